@@ -1,0 +1,1 @@
+//! An async client for Kafka 2.1 and later.

@@ -1,0 +1,82 @@
+//! Macros that declare structs and calls in Kafka's encoding.
+
+/// Declares structs whose fields are encoded in order, followed by an empty tag section.
+#[macro_export]
+macro_rules! wire_struct {
+    ($(
+        $(#[$meta:meta])*
+        $vis:vis struct $name:ident {
+            $($(#[$field_meta:meta])* $field_vis:vis $field:ident: $type:ty),* $(,)?
+        }
+    )*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Default, PartialEq)]
+        $vis struct $name {
+            $($(#[$field_meta])* $field_vis $field: $type),*
+        }
+
+        impl $crate::fields::Field for $name {
+            fn write(&self, out: &mut $crate::fields::Writer) {
+                out$(.put(&self.$field))*.no_tags();
+            }
+
+            fn read(input: &mut $crate::fields::Reader<'_>) -> Result<Self, $crate::WireError> {
+                let value = Self { $($field: input.get()?),* };
+                input.skip_tags()?;
+                Ok(value)
+            }
+        }
+    )*};
+}
+
+/// Makes two [`wire_struct!`]s the request and response of an API key with one, flexible, version.
+#[macro_export]
+macro_rules! wire_api {
+    ($key:expr, $request:ty => $response:ty) => {
+        $crate::wire_api!(@message $request, 2);
+        $crate::wire_api!(@message $response, 1);
+
+        impl $crate::__macro_support::kafka_protocol::protocol::Request for $request {
+            const KEY: i16 = $key;
+            type Response = $response;
+        }
+    };
+    (@message $message:ty, $header_version:expr) => {
+        const _: () = {
+            use $crate::__macro_support::anyhow::Result;
+            use $crate::__macro_support::kafka_protocol::protocol::{
+                Decodable, Encodable, HeaderVersion, Message, VersionRange,
+                buf::{ByteBuf, ByteBufMut},
+            };
+
+            impl Message for $message {
+                const VERSIONS: VersionRange = VersionRange { min: 0, max: 0 };
+                const DEPRECATED_VERSIONS: Option<VersionRange> = None;
+            }
+
+            impl HeaderVersion for $message {
+                fn header_version(_: i16) -> i16 {
+                    $header_version
+                }
+            }
+
+            impl Encodable for $message {
+                fn encode<B: ByteBufMut>(&self, out: &mut B, _: i16) -> Result<()> {
+                    out.put_slice(&$crate::fields::encoded(self));
+                    Ok(())
+                }
+
+                fn compute_size(&self, _: i16) -> Result<usize> {
+                    Ok($crate::fields::encoded(self).len())
+                }
+            }
+
+            impl Decodable for $message {
+                fn decode<B: ByteBuf>(input: &mut B, _: i16) -> Result<Self> {
+                    let body = input.get_bytes(input.remaining());
+                    Ok($crate::fields::Reader::new(&body, true).get()?)
+                }
+            }
+        };
+    };
+}

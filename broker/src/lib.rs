@@ -1,0 +1,1 @@
+//! A KRaft broker with cluster mirroring built in.

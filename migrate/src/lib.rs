@@ -1,0 +1,1 @@
+//! Runs a migration playbook and proves the result.
