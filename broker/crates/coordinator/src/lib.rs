@@ -1,1 +1,9 @@
 //! The group and transaction coordinators as state machines.
+
+mod deadlines;
+mod partitioning;
+mod shard;
+
+pub use deadlines::Deadlines;
+pub use partitioning::partition_for;
+pub use shard::{Decision, Record, Shard, Ticket, Transaction};
