@@ -6,6 +6,7 @@ pub mod fields;
 pub mod frame;
 mod ids;
 mod message;
+pub mod mirror;
 mod time;
 
 pub use bounded::{MAX_FIELDS_PER_MESSAGE, decode};

@@ -1,0 +1,409 @@
+//! The admin calls of cluster mirroring. Kafka has not settled their API keys, so ours start at
+//! 12790. Each is flexible from version 0, and −1 stands for "unknown" in every number.
+
+use std::fmt;
+
+use kafka_protocol::ResponseError;
+
+use crate::fields::{Field, Reader, Writer};
+use crate::{
+    ApiError, LeaderEpoch, Offset, ProducerId, Timestamp, TopicId, WireError, wire_api, wire_struct,
+};
+
+wire_api!(12790, CreateMirrorRequest => CreateMirrorResponse);
+wire_api!(12791, StartMirrorRequest => StartMirrorResponse);
+wire_api!(12792, StopMirrorRequest => StopMirrorResponse);
+wire_api!(12793, DeleteMirrorRequest => DeleteMirrorResponse);
+wire_api!(12794, ListMirrorsRequest => ListMirrorsResponse);
+wire_api!(12795, DescribeMirrorsRequest => DescribeMirrorsResponse);
+wire_api!(12796, SyncMirrorGroupsRequest => SyncMirrorGroupsResponse);
+
+/// Declares an enum that travels as one byte. A code from a newer peer reads as `Unknown`.
+macro_rules! codes {
+    ($(
+        $(#[$meta:meta])*
+        $name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal $text:literal),* $(,)? }
+    )*) => {$(
+        $(#[$meta])*
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $name {
+            #[default]
+            Unknown = -1,
+            $($(#[$doc])* $variant = $code),*
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    Self::Unknown => "UNKNOWN",
+                    $(Self::$variant => $text),*
+                })
+            }
+        }
+
+        impl Field for $name {
+            fn write(&self, out: &mut Writer) {
+                out.put(&(*self as i8));
+            }
+
+            fn read(input: &mut Reader<'_>) -> Result<Self, WireError> {
+                Ok(match input.get::<i8>()? {
+                    $($code => Self::$variant,)*
+                    _ => Self::Unknown,
+                })
+            }
+        }
+    )*};
+}
+
+codes! {
+    /// Where a partition is in its life. `Unknown` until its leader has loaded or stored a state.
+    /// The legal transitions are with the lifecycle, in `ferry-mirror`.
+    MirrorState {
+        LogAlignment = 0 "LOG_ALIGNMENT",
+        EpochFencing = 1 "EPOCH_FENCING",
+        Mirroring = 2 "MIRRORING",
+        Pausing = 3 "PAUSING",
+        Paused = 4 "PAUSED",
+        Stopping = 5 "STOPPING",
+        Stopped = 6 "STOPPED",
+        Failed = 7 "FAILED",
+    }
+
+    /// What the operator last asked of a topic.
+    DesiredState {
+        Mirroring = 0 "MIRRORING",
+        Paused = 1 "PAUSED",
+        Stopped = 2 "STOPPED",
+    }
+
+    /// Why a partition failed. The first three are retried, up to the attempt limit.
+    FailureKind {
+        /// The source could not be reached, or answered with an error.
+        SourceUnavailable = 0 "SOURCE_UNAVAILABLE",
+        CorruptData = 1 "CORRUPT_DATA",
+        /// This cluster could not write its log or its metadata.
+        Destination = 2 "DESTINATION",
+        SourceClusterChanged = 3 "SOURCE_CLUSTER_CHANGED",
+        SourceTopicDeleted = 4 "SOURCE_TOPIC_DELETED",
+        SourceTopicRecreated = 5 "SOURCE_TOPIC_RECREATED",
+        /// The source no longer has records that we copied from it.
+        Diverged = 6 "DIVERGED",
+        /// The source deleted records before we copied them.
+        SourceTrimmed = 7 "SOURCE_TRIMMED",
+        OldMessageFormat = 8 "OLD_MESSAGE_FORMAT",
+    }
+
+    /// What a sync did with one committed offset.
+    OffsetOutcome {
+        /// The destination has the source's offset.
+        Synced = 0 "SYNCED",
+        /// The offset lay below the destination's log, and was raised to its start.
+        ClampedToStart = 1 "CLAMPED_TO_START",
+        /// The offset lay past what is copied, and was lowered to the end of the copy.
+        ClampedToEnd = 2 "CLAMPED_TO_END",
+        /// Skipped: the group has members on the destination.
+        GroupActive = 3 "GROUP_ACTIVE",
+        /// Skipped: the group has committed this partition on the destination.
+        CommittedOnDestination = 4 "COMMITTED_ON_DESTINATION",
+        /// Skipped: the partition has not begun to copy, or no longer matches its source.
+        PartitionNotReady = 5 "PARTITION_NOT_READY",
+    }
+}
+
+wire_struct! {
+    /// How a call, or a part of it, ended. The default is success.
+    #[derive(Debug, Eq)]
+    pub struct Status {
+        pub error_code: i16,
+        pub error_message: Option<String>,
+    }
+
+    pub struct MirrorSetting {
+        pub key: String,
+        pub value: String,
+    }
+
+    /// To any broker. Repeating a call is harmless; the same name with other settings is refused
+    /// with DUPLICATE_RESOURCE.
+    #[derive(Debug)]
+    pub struct CreateMirrorRequest {
+        pub mirror: String,
+        pub settings: Vec<MirrorSetting>,
+        /// Checks the settings and contacts the source, but stores nothing.
+        pub validate_only: bool,
+    }
+
+    #[derive(Debug)]
+    pub struct CreateMirrorResponse {
+        pub status: Status,
+        /// The mirror was there already, with these very settings.
+        pub existed: bool,
+        /// Absent if the source has not been reached yet; a warning then says why.
+        pub source_cluster_id: Option<String>,
+        pub warnings: Vec<String>,
+    }
+
+    /// To any broker. Starts the source's topics that match, and those that come to match later.
+    /// If one of them cannot be started, none is. Repeating a call is harmless.
+    #[derive(Debug)]
+    pub struct StartMirrorRequest {
+        pub mirror: String,
+        /// Whole-name regular expressions, separated by commas.
+        pub include: String,
+        pub exclude: String,
+        /// Allows the start to destroy data on the destination. Refused for now.
+        pub force: bool,
+    }
+
+    #[derive(Debug)]
+    pub struct StartMirrorResponse {
+        pub status: Status,
+        pub topics: Vec<ChangedTopic>,
+        pub warnings: Vec<String>,
+    }
+
+    #[derive(Debug)]
+    pub struct ChangedTopic {
+        pub name: String,
+        pub partition_count: i32,
+        /// False if the topic was as asked for already.
+        pub changed: bool,
+    }
+
+    /// To any broker. Syncs groups one last time if the source answers, then begins the stop. The
+    /// topics are writable once all their partitions are described as STOPPED.
+    #[derive(Debug)]
+    pub struct StopMirrorRequest {
+        pub mirror: String,
+        /// Patterns as in a start. Absent: every topic, and discovery ends too.
+        pub topics: Option<String>,
+    }
+
+    #[derive(Debug)]
+    pub struct StopMirrorResponse {
+        pub status: Status,
+        pub topics: Vec<ChangedTopic>,
+        /// How the last group sync went. Its failure does not hold up the stop.
+        pub group_sync: Status,
+        pub groups: Vec<GroupSync>,
+    }
+
+    /// To any broker. Refused until every partition is STOPPED. The topics stay.
+    #[derive(Debug)]
+    pub struct DeleteMirrorRequest {
+        pub mirror: String,
+    }
+
+    #[derive(Debug)]
+    pub struct DeleteMirrorResponse {
+        pub status: Status,
+    }
+
+    /// To any broker.
+    #[derive(Debug)]
+    pub struct ListMirrorsRequest {
+        /// Absent: every mirror. An unknown name gives an empty list.
+        pub mirror: Option<String>,
+    }
+
+    #[derive(Debug)]
+    pub struct ListMirrorsResponse {
+        pub status: Status,
+        pub mirrors: Vec<MirrorListing>,
+    }
+
+    #[derive(Debug)]
+    pub struct MirrorListing {
+        pub name: String,
+        pub source_bootstrap: String,
+        pub source_cluster_id: Option<String>,
+        pub topic_count: i32,
+        pub stopped_topic_count: i32,
+    }
+
+    /// To every broker: each answers for the partitions that it leads.
+    #[derive(Debug)]
+    pub struct DescribeMirrorsRequest {
+        /// Absent: every mirror. An unknown name gives RESOURCE_NOT_FOUND.
+        pub mirror: Option<String>,
+    }
+
+    #[derive(Debug)]
+    pub struct DescribeMirrorsResponse {
+        pub status: Status,
+        pub mirrors: Vec<MirrorDescription>,
+    }
+
+    #[derive(Debug)]
+    pub struct MirrorDescription {
+        pub name: String,
+        /// When topics, configs and groups were last all brought up to date.
+        pub last_refresh: Timestamp,
+        /// What went wrong in the latest attempt to do so.
+        pub refresh_errors: Vec<String>,
+        pub topics: Vec<MirroredTopic>,
+    }
+
+    #[derive(Debug)]
+    pub struct MirroredTopic {
+        pub name: String,
+        pub topic_id: TopicId,
+        pub desired_state: DesiredState,
+        pub partition_count: i32,
+        pub partitions: Vec<MirroredPartition>,
+    }
+
+    #[derive(Debug)]
+    pub struct MirroredPartition {
+        pub partition: i32,
+        pub state: MirrorState,
+        /// The source's high watermark. Unknown before the first fetch, and once stale.
+        pub source_offset: Offset,
+        /// The destination's high watermark; once there is a cut, the cut.
+        pub destination_offset: Offset,
+        /// Failures since the last good fetch.
+        pub retry_attempt: i32,
+        /// Meaningful only beside an `error_message`.
+        pub failure: FailureKind,
+        pub error_message: Option<String>,
+        /// The partition is FAILED and will not be retried.
+        pub needs_operator: bool,
+        /// Since this leader took the partition up.
+        pub bytes_copied: i64,
+        /// Transactions that the copied log has begun and not ended.
+        pub open_transactions: Vec<OpenTransaction>,
+        /// What the source deleted before it was copied, oldest first.
+        pub lost_ranges: Vec<OffsetRange>,
+        /// Set by a stop: the offset after the last mirrored one. The stop's markers lie from here.
+        pub cut_offset: Offset,
+        /// Set by a stop: the leader epoch of the last mirrored batch, if there was one.
+        pub cut_epoch: LeaderEpoch,
+    }
+
+    #[derive(Debug, Copy, Eq)]
+    pub struct OpenTransaction {
+        pub producer_id: ProducerId,
+        pub first_offset: Offset,
+    }
+
+    /// From `start` up to, but without, `end`.
+    #[derive(Debug, Copy, Eq)]
+    pub struct OffsetRange {
+        pub start: Offset,
+        pub end: Offset,
+    }
+
+    /// To every broker: each syncs the groups that it coordinates.
+    #[derive(Debug)]
+    pub struct SyncMirrorGroupsRequest {
+        pub mirror: String,
+        /// Patterns that narrow the mirror's own group filter.
+        pub groups: Option<String>,
+    }
+
+    #[derive(Debug)]
+    pub struct SyncMirrorGroupsResponse {
+        pub status: Status,
+        pub groups: Vec<GroupSync>,
+    }
+
+    /// A group that has offsets on the source for a topic being mirrored, or could not be read.
+    #[derive(Debug)]
+    pub struct GroupSync {
+        pub group: String,
+        pub status: Status,
+        pub offsets: Vec<OffsetSync>,
+    }
+
+    #[derive(Debug)]
+    pub struct OffsetSync {
+        pub topic: String,
+        pub partition: i32,
+        pub outcome: OffsetOutcome,
+        pub source_offset: Offset,
+        /// What the group has on the destination now, where the sync learned it.
+        pub destination_offset: Offset,
+    }
+}
+
+impl Status {
+    pub fn result(&self) -> Result<(), ApiError> {
+        let Some(kind) = ResponseError::try_from_code(self.error_code) else { return Ok(()) };
+        Err(ApiError::new(kind, self.error_message.clone().unwrap_or_default()))
+    }
+}
+
+impl From<ApiError> for Status {
+    fn from(error: ApiError) -> Self {
+        Self { error_code: error.code(), error_message: Some(error.message) }
+    }
+}
+
+/// Leaves the value out, since it may be a secret.
+impl fmt::Debug for MirrorSetting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}=…", self.key)
+    }
+}
+
+impl MirroredPartition {
+    /// A partition of which nothing is known. Unlike the default, it claims no offset.
+    pub fn unknown(partition: i32) -> Self {
+        Self {
+            partition,
+            source_offset: Offset::NONE,
+            destination_offset: Offset::NONE,
+            cut_offset: Offset::NONE,
+            cut_epoch: LeaderEpoch::NONE,
+            ..Self::default()
+        }
+    }
+
+    /// How many offsets the copy is behind; unknown whenever either side's offset is.
+    pub fn lag(&self) -> Option<i64> {
+        Some((self.source_offset.known()? - self.destination_offset.known()?).max(0))
+    }
+}
+
+impl fmt::Display for OffsetRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} to {}", self.start, self.end + -1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fields::encoded;
+    use crate::frame::{decode_request, encode_request};
+
+    #[test]
+    fn a_request_keeps_its_bytes() {
+        let request = StopMirrorRequest { mirror: "m".into(), topics: Some("a".into()) };
+        let frame = encode_request(&request, 0, 7, "c").unwrap();
+        assert_eq!(&frame[4..], b"\x31\xf8\0\0\0\0\0\x07\0\x01c\0\x02m\x02a\0");
+        assert_eq!(decode_request::<StopMirrorRequest>(frame.slice(4..), 0).unwrap().1, request);
+    }
+
+    #[test]
+    fn a_state_from_a_newer_broker_reads_as_unknown() {
+        assert_eq!(&encoded(&MirrorState::Stopped)[..], [6]);
+        assert_eq!(Reader::new(&[99], true).get(), Ok(MirrorState::Unknown));
+    }
+
+    #[test]
+    fn lag_is_unknown_without_a_source_offset() {
+        let mut partition = MirroredPartition::unknown(0);
+        partition.destination_offset = Offset(5);
+        assert_eq!(partition.lag(), None);
+        partition.source_offset = Offset(8);
+        assert_eq!(partition.lag(), Some(3));
+    }
+
+    #[test]
+    fn settings_hide_their_values() {
+        let setting = MirrorSetting { key: "sasl.jaas.config".into(), value: "hunter2".into() };
+        assert!(!format!("{setting:?}").contains("hunter2"));
+    }
+}
