@@ -1,5 +1,6 @@
 //! Kafka's wire formats: frames, messages and record batches. No I/O happens here.
 
+pub mod batch;
 mod bounded;
 mod error;
 pub mod fields;
