@@ -1,1 +1,17 @@
-//! Metadata records, the cluster image and the controller's decisions.
+//! Metadata records, the cluster image they build, and the controller's decisions.
+//!
+//! The [`Controller`] turns a request into [`Record`]s. Once those are committed to
+//! `__cluster_metadata`, [`ClusterImage::replay`] applies them, the same way live and at start-up.
+
+pub mod config;
+mod controller;
+pub mod features;
+mod image;
+pub mod names;
+pub mod records;
+
+pub use controller::{
+    ConfigChange, Controller, NewTopic, PRODUCER_ID_BLOCK, Placement, ReplicaAssignment,
+};
+pub use image::{ClusterImage, ReplayError, Topic, TopicChange};
+pub use records::Record;

@@ -1,0 +1,86 @@
+//! The broker configs that have an effect in Ferry. Names, meanings and defaults are Apache Kafka's.
+
+use std::sync::LazyLock;
+
+use super::definition::Kind::{self, Bool, Int, Long, OneOf, Text};
+use super::definition::{Definition, INT_MAX, dynamic, fixed, int, optional};
+use super::topic::TOPIC_CONFIGS;
+
+const REPLICAS: Kind = Int(1, i16::MAX as i32);
+
+const NODE: &[Definition] = &[
+    fixed("node.id", int(0), "1"),
+    optional("cluster.id", Text),
+    fixed("process.roles", Text, "broker,controller"),
+    optional("broker.rack", Text),
+    optional("controller.quorum.voters", Text),
+    optional("controller.quorum.bootstrap.servers", Text),
+    fixed("controller.listener.names", Text, "CONTROLLER"),
+    fixed("log.dirs", Text, "data"),
+    optional("metadata.log.dir", Text),
+    optional("metrics.listener", Text),
+    fixed("logging.format", OneOf(&["text", "json"]), "text"),
+];
+
+const NETWORK: &[Definition] = &[
+    fixed("listeners", Text, "PLAINTEXT://localhost:9092"),
+    optional("advertised.listeners", Text),
+    optional("listener.security.protocol.map", Text),
+    dynamic("max.connections", int(0), INT_MAX),
+    dynamic("max.connections.per.ip", int(0), INT_MAX),
+    fixed("connections.max.idle.ms", Long(-1), "600000"),
+    fixed("socket.request.max.bytes", int(1), "104857600"),
+    // Kafka's default is no limit.
+    fixed("queued.max.request.bytes", Long(-1), "268435456"),
+    fixed("fetch.max.bytes", int(1024), "57671680"),
+    fixed("max.incremental.fetch.session.cache.slots", int(0), "1000"),
+    fixed("max.request.partition.size.limit", int(1), "2000"),
+];
+
+const TOPICS: &[Definition] = &[
+    fixed("auto.create.topics.enable", Bool, "true"),
+    fixed("delete.topic.enable", Bool, "true"),
+    fixed("num.partitions", int(1), "1"),
+    fixed("default.replication.factor", REPLICAS, "1"),
+];
+
+const LOGS: &[Definition] = &[fixed("log.flush.offset.checkpoint.interval.ms", int(1), "60000")];
+
+const GROUPS: &[Definition] = &[
+    fixed("offsets.topic.num.partitions", int(1), "50"),
+    fixed("offsets.topic.replication.factor", REPLICAS, "3"),
+    fixed("offsets.topic.segment.bytes", int(1 << 20), "104857600"),
+];
+
+const TRANSACTIONS: &[Definition] = &[
+    fixed("transaction.state.log.num.partitions", int(1), "50"),
+    fixed("transaction.state.log.replication.factor", REPLICAS, "3"),
+    fixed("transaction.state.log.segment.bytes", int(1 << 20), "104857600"),
+    fixed("transaction.state.log.min.isr", int(1), "2"),
+];
+
+const MIRRORS: &[Definition] = &[
+    fixed("mirror.state.topic.num.partitions", int(1), "50"),
+    fixed("mirror.state.topic.replication.factor", REPLICAS, "3"),
+];
+
+pub static BROKER_CONFIGS: LazyLock<Vec<Definition>> = LazyLock::new(|| {
+    let mut all = [NODE, NETWORK, TOPICS, LOGS, GROUPS, TRANSACTIONS, MIRRORS].concat();
+    all.extend(TOPIC_CONFIGS.iter().flat_map(topic_defaults));
+    all.sort_by_key(|definition| definition.name);
+    all
+});
+
+/// The broker configs that give a topic config its default.
+fn topic_defaults(topic: &Definition) -> impl Iterator<Item = Definition> {
+    topic.synonyms.iter().map(|&(name, factor)| match (factor, topic.kind) {
+        (2.., Long(min)) => optional(name, int(min as i32)),
+        _ if topic.synonyms.len() > 1 => Definition { dynamic: true, ..optional(name, topic.kind) },
+        _ => Definition { name, synonyms: &[], ..*topic },
+    })
+}
+
+pub fn broker_definition(name: &str) -> Option<&'static Definition> {
+    let index = BROKER_CONFIGS.binary_search_by_key(&name, |definition| definition.name).ok()?;
+    BROKER_CONFIGS.get(index)
+}

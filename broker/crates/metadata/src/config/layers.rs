@@ -1,0 +1,162 @@
+//! Finds the value in force among a topic's overrides, the brokers' and the defaults.
+
+use std::borrow::Cow;
+use std::str::FromStr;
+use std::time::Duration;
+
+use ferry_wire::NodeId;
+
+use super::{Definition, Overrides, Resource, broker_definition, topic_definition};
+use crate::ClusterImage;
+
+/// Where a value comes from. The numbers are those of DescribeConfigs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    Topic = 1,
+    ThisBroker = 2,
+    AllBrokers = 3,
+    File = 4,
+    Default = 5,
+}
+
+/// One candidate for a config's value.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Setting<'a> {
+    /// The name under which it was set.
+    pub name: &'static str,
+    pub text: &'a str,
+    pub source: Source,
+    factor: i64,
+}
+
+impl<'a> Setting<'a> {
+    /// The value in the unit of the config that was asked for.
+    pub fn value(&self) -> Cow<'a, str> {
+        let text = self.text.trim();
+        match text.parse::<i64>() {
+            // A negative number means "no limit" in any unit.
+            Ok(number @ 0..) if self.factor > 1 => {
+                number.saturating_mul(self.factor).to_string().into()
+            }
+            _ => text.into(),
+        }
+    }
+}
+
+/// The configs in force for a broker, or for a topic on that broker.
+#[derive(Debug, Clone, Copy)]
+pub struct Layers<'a> {
+    topic: Option<&'a Overrides>,
+    broker: [(Source, Option<&'a Overrides>); 3],
+}
+
+impl<'a> Layers<'a> {
+    /// Only what the broker was started with.
+    pub fn of_file(file: &'a Overrides) -> Self {
+        let broker =
+            [(Source::ThisBroker, None), (Source::AllBrokers, None), (Source::File, Some(file))];
+        Self { topic: None, broker }
+    }
+
+    pub fn of_broker(file: &'a Overrides, image: &'a ClusterImage, id: NodeId) -> Self {
+        let mut layers = Self::of_file(file);
+        layers.broker[0].1 = Some(image.configs(&Resource::Broker(id)));
+        layers.broker[1].1 = Some(image.configs(&Resource::AllBrokers));
+        layers
+    }
+
+    /// From here on, names are those of topic configs.
+    pub fn for_topic(self, overrides: &'a Overrides) -> Self {
+        Self { topic: Some(overrides), ..self }
+    }
+
+    /// Every value that the config has, the one in force first.
+    pub fn settings(&self, definition: &Definition) -> Vec<Setting<'a>> {
+        let own_name = [(definition.name, 1)];
+        let broker_names = if self.topic.is_some() { definition.synonyms } else { &own_name };
+        let lookup = |layer: Option<&'a Overrides>, (name, factor), source| {
+            Some(Setting { name, text: layer?.get(name)?, source, factor })
+        };
+        let mut found = Vec::from_iter(lookup(self.topic, own_name[0], Source::Topic));
+        for name in broker_names {
+            found.extend(
+                self.broker.iter().filter_map(|&(source, layer)| lookup(layer, *name, source)),
+            );
+        }
+        let name = broker_names.first().map_or(definition.name, |(name, _)| name);
+        found.extend(definition.default.map(|text| Setting {
+            name,
+            text,
+            source: Source::Default,
+            factor: 1,
+        }));
+        found
+    }
+
+    /// `None` for a config that is not set and has no default.
+    ///
+    /// # Panics
+    /// If no config has that name.
+    pub fn text(&self, name: &str) -> Option<Cow<'a, str>> {
+        let definition =
+            if self.topic.is_some() { topic_definition(name) } else { broker_definition(name) };
+        let definition =
+            definition.unwrap_or_else(|| panic!("{name} is not in the table of configs"));
+        self.settings(definition).first().map(Setting::value)
+    }
+
+    /// # Panics
+    /// If the config has no default, or its kind does not fit `T`. Values were checked when set.
+    pub fn get<T: FromStr>(&self, name: &str) -> T {
+        (self.text(name).and_then(|text| text.parse().ok()))
+            .unwrap_or_else(|| panic!("{name} is read as a type that it does not have"))
+    }
+
+    pub fn flag(&self, name: &str) -> bool {
+        self.text(name).is_some_and(|text| text.eq_ignore_ascii_case("true"))
+    }
+
+    /// A count or size, or `None` for a negative one, which means "no limit".
+    pub fn limit(&self, name: &str) -> Option<u64> {
+        self.get::<i64>(name).try_into().ok()
+    }
+
+    /// A config in milliseconds that cannot be negative.
+    pub fn millis(&self, name: &str) -> Duration {
+        Duration::from_millis(self.get(name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{BROKER_CONFIGS, TOPIC_CONFIGS};
+
+    fn overrides(pairs: &[(&str, &str)]) -> Overrides {
+        pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
+    }
+
+    #[test]
+    fn a_topic_falls_back_on_the_broker_in_its_own_unit() {
+        let none = Overrides::new();
+        let retention = |file: &[(&str, &str)], topic: &Overrides| {
+            Layers::of_file(&overrides(file)).for_topic(topic).get::<i64>("retention.ms")
+        };
+        assert_eq!(retention(&[], &none), 604_800_000);
+        assert_eq!(retention(&[("log.retention.hours", "2")], &none), 7_200_000);
+        assert_eq!(retention(&[("log.retention.hours", "-1")], &none), -1);
+        assert_eq!(retention(&[("log.retention.hours", "2"), ("log.retention.ms", "5")], &none), 5);
+        assert_eq!(
+            retention(&[("log.retention.ms", "5")], &overrides(&[("retention.ms", " 9 ")])),
+            9
+        );
+    }
+
+    #[test]
+    fn every_default_is_legal_and_every_name_unique() {
+        for definition in TOPIC_CONFIGS.iter().chain(BROKER_CONFIGS.iter()) {
+            assert_eq!(definition.default.map_or(Ok(()), |value| definition.check(value)), Ok(()));
+        }
+        assert!(BROKER_CONFIGS.windows(2).all(|pair| pair[0].name < pair[1].name));
+    }
+}

@@ -1,0 +1,98 @@
+//! Changing the configs of topics and brokers.
+
+use ferry_wire::ApiError;
+use kafka_protocol::ResponseError;
+
+use super::Controller;
+use crate::Record;
+use crate::config::{self, Kind, Overrides, Resource, list_items};
+use crate::records::ConfigEntry;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ConfigChange {
+    Set(String),
+    Delete,
+    /// Adds items to a list.
+    Append(String),
+    /// Takes items from a list.
+    Subtract(String),
+}
+
+impl Controller {
+    /// Applies all of the changes or none.
+    pub fn alter_configs(
+        &mut self,
+        resource: &Resource,
+        changes: impl IntoIterator<Item = (String, ConfigChange)>,
+    ) -> Result<(), ApiError> {
+        let mut configs = self.image.configs(resource).clone();
+        for (name, change) in changes {
+            let value = match change {
+                ConfigChange::Delete => {
+                    configs.remove(&name);
+                    continue;
+                }
+                ConfigChange::Set(value) => value,
+                ConfigChange::Append(added) => edit_list(resource, &configs, &name, &added, true)?,
+                ConfigChange::Subtract(taken) => {
+                    edit_list(resource, &configs, &name, &taken, false)?
+                }
+            };
+            configs.insert(name, value);
+        }
+        self.replace_configs(resource, &configs)
+    }
+
+    /// Makes `configs` the resource's only overrides.
+    pub fn replace_configs(
+        &mut self,
+        resource: &Resource,
+        configs: &Overrides,
+    ) -> Result<(), ApiError> {
+        if let Resource::Topic(name) = resource {
+            self.topic(name)?;
+        }
+        config::check(resource, configs)?;
+        self.emit_configs(resource, configs);
+        Ok(())
+    }
+
+    pub(super) fn emit_configs(&mut self, resource: &Resource, wanted: &Overrides) {
+        let current = self.image.configs(resource).clone();
+        let removed = current.keys().filter(|name| !wanted.contains_key(*name));
+        let changed = wanted.keys().filter(|name| current.get(*name) != wanted.get(*name));
+        let (resource_type, resource_name) = resource.to_wire();
+        for name in removed.chain(changed) {
+            self.emit(Record::Config(ConfigEntry {
+                resource_type,
+                resource_name: resource_name.clone(),
+                name: name.clone(),
+                value: wanted.get(name).cloned(),
+            }));
+        }
+    }
+}
+
+fn edit_list(
+    resource: &Resource,
+    configs: &Overrides,
+    name: &str,
+    items: &str,
+    append: bool,
+) -> Result<String, ApiError> {
+    let definition = config::alterable_definition(resource, name)?;
+    if !matches!(definition.kind, Kind::ListOf(_) | Kind::Replicas) {
+        let message = format!("{name} is not a list: set it instead.");
+        return Err(ApiError::new(ResponseError::InvalidConfig, message));
+    }
+    let current = configs.get(name).map(String::as_str).or(definition.default).unwrap_or_default();
+    let mut list: Vec<_> = list_items(current).collect();
+    for item in list_items(items) {
+        if !append {
+            list.retain(|listed| *listed != item);
+        } else if !list.contains(&item) {
+            list.push(item);
+        }
+    }
+    Ok(list.join(","))
+}

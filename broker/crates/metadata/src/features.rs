@@ -1,0 +1,32 @@
+//! The feature levels that Ferry implements.
+
+use crate::records::{FeatureLevel, Record};
+
+pub const METADATA_VERSION: &str = "metadata.version";
+
+#[derive(Debug, Clone, Copy)]
+pub struct Feature {
+    pub name: &'static str,
+    pub min: i16,
+    /// Also the level at which a new cluster starts.
+    pub max: i16,
+}
+
+pub const SUPPORTED: &[Feature] = &[
+    // Kafka 4.1.
+    Feature { name: METADATA_VERSION, min: 27, max: 27 },
+];
+
+/// Level 0 means "off", which every version supports.
+pub fn supports(name: &str, level: i16) -> bool {
+    match SUPPORTED.iter().find(|feature| feature.name == name) {
+        Some(feature) => (feature.min..=feature.max).contains(&level),
+        None => level == 0,
+    }
+}
+
+/// The first records of a new cluster.
+pub fn bootstrap_records() -> Vec<Record> {
+    let level = |feature: &Feature| FeatureLevel { name: feature.name.into(), level: feature.max };
+    SUPPORTED.iter().map(level).map(Record::FeatureLevel).collect()
+}

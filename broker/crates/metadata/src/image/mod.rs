@@ -1,0 +1,141 @@
+//! The cluster's state as of one offset of the metadata log.
+
+mod replay;
+
+use std::sync::Arc;
+
+use ferry_wire::{NodeId, Offset, ProducerId, TopicId, TopicPartition};
+use imbl::OrdMap;
+use imbl::ordmap::DiffItem;
+pub use replay::ReplayError;
+
+use crate::config::{Overrides, Resource};
+use crate::records::{Broker, Partition};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Topic {
+    pub name: Arc<str>,
+    pub id: TopicId,
+    /// By index.
+    pub partitions: Vec<Partition>,
+    pub configs: Overrides,
+}
+
+impl Topic {
+    pub fn partition(&self, index: i32) -> Option<&Partition> {
+        self.partitions.get(usize::try_from(index).ok()?)
+    }
+
+    pub fn name_of(&self, partition: &Partition) -> TopicPartition {
+        TopicPartition::new(self.name.clone(), partition.index)
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum TopicChange<'a> {
+    /// New, or different in its partitions or configs.
+    Updated(&'a Arc<Topic>),
+    Removed(&'a Arc<Topic>),
+}
+
+/// Cloning is cheap: two images share all that they have in common.
+#[derive(Debug, Clone, Default)]
+pub struct ClusterImage {
+    /// The offset of the next record to replay.
+    end_offset: Offset,
+    features: OrdMap<String, i16>,
+    brokers: OrdMap<NodeId, Arc<Broker>>,
+    topics: OrdMap<TopicId, Arc<Topic>>,
+    topic_ids: OrdMap<Arc<str>, TopicId>,
+    /// The names that have a '.' or '_', by their collision form.
+    colliding_names: OrdMap<String, Arc<str>>,
+    /// The configs of everything but topics, which carry their own.
+    configs: OrdMap<Resource, Arc<Overrides>>,
+    next_producer_id: ProducerId,
+    producer_id_floor: ProducerId,
+}
+
+static NO_OVERRIDES: Overrides = Overrides::new();
+
+impl ClusterImage {
+    pub fn end_offset(&self) -> Offset {
+        self.end_offset
+    }
+
+    /// The features that are on, with their levels.
+    pub fn features(&self) -> impl Iterator<Item = (&str, i16)> {
+        self.features.iter().map(|(name, level)| (name.as_str(), *level))
+    }
+
+    pub fn feature_level(&self, name: &str) -> i16 {
+        self.features.get(name).copied().unwrap_or(0)
+    }
+
+    pub fn broker(&self, id: NodeId) -> Option<&Broker> {
+        self.brokers.get(&id).map(Arc::as_ref)
+    }
+
+    pub fn brokers(&self) -> impl Iterator<Item = &Broker> {
+        self.brokers.values().map(Arc::as_ref)
+    }
+
+    pub fn live_brokers(&self) -> impl Iterator<Item = &Broker> {
+        self.brokers().filter(|broker| !broker.fenced)
+    }
+
+    pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.topics.get(self.topic_ids.get(name)?)
+    }
+
+    pub fn topic_by_id(&self, id: TopicId) -> Option<&Arc<Topic>> {
+        self.topics.get(&id)
+    }
+
+    /// In the order of their names.
+    pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        self.topic_ids.values().filter_map(|id| self.topics.get(id))
+    }
+
+    pub fn partition(&self, name: &TopicPartition) -> Option<&Partition> {
+        self.topic(&name.topic)?.partition(name.partition)
+    }
+
+    pub(crate) fn topic_colliding_with(&self, name: &str) -> Option<&str> {
+        self.colliding_names.get(&crate::names::collision_form(name)).map(AsRef::as_ref)
+    }
+
+    /// Costs time in proportion to the change, not to the cluster.
+    pub fn topic_changes_since<'a>(
+        &'a self,
+        old: &'a Self,
+    ) -> impl Iterator<Item = TopicChange<'a>> {
+        old.topics.diff(&self.topics).map(|item| match item {
+            DiffItem::Add(_, topic) | DiffItem::Update { new: (_, topic), .. } => {
+                TopicChange::Updated(topic)
+            }
+            DiffItem::Remove(_, topic) => TopicChange::Removed(topic),
+        })
+    }
+
+    pub fn configs(&self, resource: &Resource) -> &Overrides {
+        match resource {
+            Resource::Topic(name) => self.topic(name).map(|topic| &topic.configs),
+            _ => self.configs.get(resource).map(Arc::as_ref),
+        }
+        .unwrap_or(&NO_OVERRIDES)
+    }
+
+    /// Whether any config of a broker, or of all brokers, differs.
+    pub fn broker_configs_changed_since(&self, old: &Self) -> bool {
+        self.configs != old.configs
+    }
+
+    pub fn next_producer_id(&self) -> ProducerId {
+        self.next_producer_id
+    }
+
+    /// A broker must drop a block of producer ids that starts below this: mirrored data may use them.
+    pub fn producer_id_floor(&self) -> ProducerId {
+        self.producer_id_floor
+    }
+}
