@@ -1,1 +1,21 @@
 //! An async client for Kafka 2.1 and later.
+//!
+//! [`Connection`] speaks to one broker in raw messages. [`Cluster`] adds routing, retries and typed
+//! calls that hide the differences between versions.
+
+mod cluster;
+mod config;
+mod connection;
+mod error;
+mod properties;
+
+pub use cluster::{
+    AbortedTransaction, ActiveProducer, Answers, BrokerMetadata, Cluster, CommittedOffset,
+    ConfigChanges, ConfigEntry, ConfigResource, ConfigSource, Configs, EpochEnd, Fetched,
+    GroupDescription, GroupListing, GroupMember, GroupOffsets, Isolation, Metadata, NewTopic,
+    OffsetSpec, PartitionMetadata, TopicMetadata,
+};
+pub use config::{ClientConfig, ConfigError, SecurityProtocol};
+pub use connection::Connection;
+pub use error::ClientError;
+pub use properties::{Properties, PropertiesError, parse_properties, read_properties};

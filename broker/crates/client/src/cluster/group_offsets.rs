@@ -1,0 +1,148 @@
+//! Reading and writing groups' committed offsets.
+
+use std::collections::BTreeMap;
+
+use ferry_wire::{LeaderEpoch, Offset, TopicPartition, text};
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
+use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestGroup;
+use kafka_protocol::messages::{OffsetCommitRequest, OffsetFetchRequest};
+
+use super::fan_out::{Replies, match_up};
+use super::groups::{check_group, group_id};
+use super::{Answers, Cluster, by_topic};
+use crate::{ClientError, Connection};
+
+const REQUIRE_STABLE_SINCE: i16 = 7;
+const MANY_GROUPS_SINCE: i16 = 8;
+
+pub type GroupOffsets = BTreeMap<TopicPartition, CommittedOffset>;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct CommittedOffset {
+    pub offset: Offset,
+    pub leader_epoch: Option<LeaderEpoch>,
+    pub metadata: String,
+}
+
+/// Reads the topics of either layout of the reply: their types differ, their fields do not.
+macro_rules! read_offsets {
+    ($group:expr, $reply:expr) => {
+        check_group($group, $reply.error_code).and_then(|()| {
+            let mut offsets = GroupOffsets::new();
+            for topic in &$reply.topics {
+                for found in &topic.partitions {
+                    let key = TopicPartition::new(topic.name.as_str(), found.partition_index);
+                    ClientError::check(
+                        format_args!("group {} on {key}", $group),
+                        found.error_code,
+                        None,
+                    )?;
+                    if let Some(offset) = Offset(found.committed_offset).known() {
+                        let leader_epoch = LeaderEpoch(found.committed_leader_epoch).known();
+                        let metadata = found.metadata.as_deref().unwrap_or_default().to_owned();
+                        offsets.insert(key, CommittedOffset { offset, leader_epoch, metadata });
+                    }
+                }
+            }
+            Ok(offsets)
+        })
+    };
+}
+
+impl Cluster {
+    /// Each group's offsets on the topics that this client may describe. A group that does not
+    /// exist has none.
+    pub async fn committed_offsets(&self, groups: &[String]) -> Answers<String, GroupOffsets> {
+        self.fan_out(groups.to_vec(), groups_per_request, |to, groups| {
+            fetch_offsets(to, groups, false)
+        })
+        .await
+    }
+
+    /// As [`Self::committed_offsets`], but waits for transactions that hold offsets to end, where
+    /// the coordinator can tell (Kafka 2.5 and later).
+    pub async fn stable_offsets(&self, groups: &[String]) -> Answers<String, GroupOffsets> {
+        self.fan_out(groups.to_vec(), groups_per_request, |to, groups| {
+            fetch_offsets(to, groups, true)
+        })
+        .await
+    }
+
+    /// Commits from outside the group, which a coordinator allows only while it has no members.
+    pub async fn commit_offsets(
+        &self,
+        group: &str,
+        offsets: &GroupOffsets,
+    ) -> Result<(), ClientError> {
+        let entry = |key: &TopicPartition| {
+            let committed = &offsets[key];
+            OffsetCommitRequestPartition::default()
+                .with_partition_index(key.partition)
+                .with_committed_offset(committed.offset.0)
+                .with_committed_leader_epoch(committed.leader_epoch.unwrap_or(LeaderEpoch::NONE).0)
+                .with_committed_metadata(Some(text(&committed.metadata)))
+        };
+        let topics = by_topic(offsets.keys(), entry, |name, entries| {
+            OffsetCommitRequestTopic::default().with_name(name).with_partitions(entries)
+        });
+        let request =
+            &OffsetCommitRequest::default().with_group_id(group_id(group)).with_topics(topics);
+        let ask = |connection: Connection, _| async move {
+            let mut replies = Vec::new();
+            for topic in connection.send(request).await?.topics {
+                for found in topic.partitions {
+                    let key = TopicPartition::new(topic.name.as_str(), found.partition_index);
+                    let checked = ClientError::check(
+                        format_args!("group {group} on {key}"),
+                        found.error_code,
+                        None,
+                    );
+                    replies.push((key, checked));
+                }
+            }
+            let outcomes =
+                match_up(connection.address(), offsets.keys().cloned().collect(), Ok(replies));
+            Ok(vec![(group.to_owned(), outcomes.into_iter().try_for_each(|(_, outcome)| outcome))])
+        };
+        self.fan_out([group.to_owned()], |_| 1, ask).await.all().map(drop)
+    }
+}
+
+/// Few, since one group can have offsets on thousands of partitions.
+fn groups_per_request(connection: &Connection) -> usize {
+    match connection.version_of::<OffsetFetchRequest>() {
+        Ok(MANY_GROUPS_SINCE..) => 20,
+        _ => 1,
+    }
+}
+
+async fn fetch_offsets(
+    connection: Connection,
+    groups: Vec<String>,
+    stable: bool,
+) -> Replies<String, GroupOffsets> {
+    let version = connection.version_of::<OffsetFetchRequest>()?;
+    let request = OffsetFetchRequest::default()
+        .with_require_stable(stable && version >= REQUIRE_STABLE_SINCE);
+    let mut replies = Vec::new();
+    if version >= MANY_GROUPS_SINCE {
+        let entry = |group: &String| {
+            OffsetFetchRequestGroup::default().with_group_id(group_id(group)).with_topics(None)
+        };
+        let request = request.with_groups(groups.iter().map(entry).collect());
+        for reply in connection.send_at(&request, version).await?.groups {
+            let group = reply.group_id.as_str();
+            replies.push((group.to_owned(), read_offsets!(group, reply)));
+        }
+    } else {
+        for group in groups {
+            let request = request.clone().with_group_id(group_id(&group)).with_topics(None);
+            let reply = connection.send_at(&request, version).await?;
+            let offsets = read_offsets!(&group, reply);
+            replies.push((group, offsets));
+        }
+    }
+    Ok(replies)
+}

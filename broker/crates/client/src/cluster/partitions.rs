@@ -1,0 +1,199 @@
+//! Calls that each partition's leader answers.
+
+use std::collections::BTreeMap;
+
+use ferry_wire::{LeaderEpoch, Offset, ProducerEpoch, ProducerId, Timestamp, TopicPartition};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::delete_records_request::{
+    DeleteRecordsPartition, DeleteRecordsTopic,
+};
+use kafka_protocol::messages::describe_producers_request::TopicRequest;
+use kafka_protocol::messages::describe_producers_response::ProducerState;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::offset_for_leader_epoch_request::{
+    OffsetForLeaderPartition, OffsetForLeaderTopic,
+};
+use kafka_protocol::messages::{
+    BrokerId, DeleteRecordsRequest, DescribeProducersRequest, ListOffsetsRequest,
+    OffsetForLeaderEpochRequest,
+};
+
+use super::{Answers, Cluster, by_topic};
+use crate::{ClientError, Connection};
+
+/// Makes a leader answer as it would a consumer: with its high watermark, not its log's end.
+const CONSUMER: BrokerId = BrokerId(-1);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OffsetSpec {
+    /// The log start offset.
+    Earliest,
+    /// The high watermark.
+    Latest,
+    /// The last stable offset: where a `read_committed` consumer stops.
+    LastStable,
+}
+
+/// Where a leader epoch ends on the leader.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct EpochEnd {
+    /// The newest epoch in the log that is not above the one asked for.
+    pub epoch: LeaderEpoch,
+    pub end_offset: Offset,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ActiveProducer {
+    pub id: ProducerId,
+    pub epoch: ProducerEpoch,
+    pub last_sequence: i32,
+    pub last_timestamp: Timestamp,
+    pub coordinator_epoch: i32,
+    /// The first offset of its open transaction.
+    pub transaction_start: Option<Offset>,
+}
+
+/// More than a broker usually leads, and few enough that the reply stays small.
+fn partitions_per_request(_: &Connection) -> usize {
+    20_000
+}
+
+impl Cluster {
+    pub async fn list_offsets(
+        &self,
+        partitions: &[TopicPartition],
+        spec: OffsetSpec,
+    ) -> Answers<TopicPartition, Offset> {
+        let ask = |connection: Connection, keys: Vec<TopicPartition>| async move {
+            let timestamp = if spec == OffsetSpec::Earliest { -2 } else { -1 };
+            let entry = |key: &TopicPartition| {
+                ListOffsetsPartition::default()
+                    .with_partition_index(key.partition)
+                    .with_timestamp(timestamp)
+            };
+            let request = ListOffsetsRequest::default()
+                .with_replica_id(CONSUMER)
+                .with_isolation_level((spec == OffsetSpec::LastStable).into())
+                .with_timeout_ms(self.broker_timeout_ms())
+                .with_topics(by_topic(&keys, entry, |name, entries| {
+                    ListOffsetsTopic::default().with_name(name).with_partitions(entries)
+                }));
+            let mut replies = Vec::new();
+            for topic in connection.send(&request).await?.topics {
+                for found in topic.partitions {
+                    let key = TopicPartition::new(topic.name.as_str(), found.partition_index);
+                    let offset = ClientError::check(&key, found.error_code, None).and_then(|()| {
+                        let unknown =
+                            || ClientError::refused(&key, ResponseError::OffsetNotAvailable);
+                        Offset(found.offset).known().ok_or_else(unknown)
+                    });
+                    replies.push((key, offset));
+                }
+            }
+            Ok(replies)
+        };
+        self.fan_out(partitions.to_vec(), partitions_per_request, ask).await
+    }
+
+    /// Answers `None` where the leader cannot place the epoch.
+    pub async fn offsets_for_leader_epochs(
+        &self,
+        epochs: &BTreeMap<TopicPartition, LeaderEpoch>,
+    ) -> Answers<TopicPartition, Option<EpochEnd>> {
+        let ask = |connection: Connection, keys: Vec<TopicPartition>| async move {
+            let entry = |key: &TopicPartition| {
+                OffsetForLeaderPartition::default()
+                    .with_partition(key.partition)
+                    .with_leader_epoch(epochs[key].0)
+            };
+            let request = OffsetForLeaderEpochRequest::default()
+                .with_replica_id(CONSUMER)
+                .with_topics(by_topic(&keys, entry, |name, entries| {
+                    OffsetForLeaderTopic::default().with_topic(name).with_partitions(entries)
+                }));
+            let mut replies = Vec::new();
+            for topic in connection.send(&request).await?.topics {
+                for found in topic.partitions {
+                    let key = TopicPartition::new(topic.topic.as_str(), found.partition);
+                    let epoch = LeaderEpoch(found.leader_epoch);
+                    let end = Offset(found.end_offset)
+                        .known()
+                        .map(|end_offset| EpochEnd { epoch, end_offset });
+                    let checked = ClientError::check(&key, found.error_code, None);
+                    replies.push((key, checked.map(|()| end)));
+                }
+            }
+            Ok(replies)
+        };
+        self.fan_out(epochs.keys().cloned(), partitions_per_request, ask).await
+    }
+
+    /// Deletes the records before each offset. Answers with the new log start.
+    pub async fn delete_records(
+        &self,
+        before: &BTreeMap<TopicPartition, Offset>,
+    ) -> Answers<TopicPartition, Offset> {
+        let ask = |connection: Connection, keys: Vec<TopicPartition>| async move {
+            let entry = |key: &TopicPartition| {
+                DeleteRecordsPartition::default()
+                    .with_partition_index(key.partition)
+                    .with_offset(before[key].0)
+            };
+            let request = DeleteRecordsRequest::default()
+                .with_timeout_ms(self.broker_timeout_ms())
+                .with_topics(by_topic(&keys, entry, |name, entries| {
+                    DeleteRecordsTopic::default().with_name(name).with_partitions(entries)
+                }));
+            let mut replies = Vec::new();
+            for topic in connection.send(&request).await?.topics {
+                for found in topic.partitions {
+                    let key = TopicPartition::new(topic.name.as_str(), found.partition_index);
+                    let checked = ClientError::check(&key, found.error_code, None);
+                    replies.push((key, checked.map(|()| Offset(found.low_watermark))));
+                }
+            }
+            Ok(replies)
+        };
+        self.fan_out(before.keys().cloned(), partitions_per_request, ask).await
+    }
+
+    /// A leader older than Kafka 2.8 gives [`ClientError::Unsupported`].
+    pub async fn describe_producers(
+        &self,
+        partitions: &[TopicPartition],
+    ) -> Answers<TopicPartition, Vec<ActiveProducer>> {
+        let ask = |connection: Connection, keys: Vec<TopicPartition>| async move {
+            let request = DescribeProducersRequest::default().with_topics(by_topic(
+                &keys,
+                |key| key.partition,
+                |name, indexes| {
+                    TopicRequest::default().with_name(name).with_partition_indexes(indexes)
+                },
+            ));
+            let mut replies = Vec::new();
+            for topic in connection.send(&request).await?.topics {
+                for found in topic.partitions {
+                    let key = TopicPartition::new(topic.name.as_str(), found.partition_index);
+                    let checked =
+                        ClientError::check(&key, found.error_code, found.error_message.as_ref());
+                    let producers = found.active_producers.iter().map(active_producer).collect();
+                    replies.push((key, checked.map(|()| producers)));
+                }
+            }
+            Ok(replies)
+        };
+        // One partition can have thousands of producers.
+        self.fan_out(partitions.to_vec(), |_| 200, ask).await
+    }
+}
+
+fn active_producer(state: &ProducerState) -> ActiveProducer {
+    ActiveProducer {
+        id: ProducerId(state.producer_id.0),
+        epoch: i16::try_from(state.producer_epoch).map_or(ProducerEpoch::NONE, ProducerEpoch),
+        last_sequence: state.last_sequence,
+        last_timestamp: Timestamp(state.last_timestamp),
+        coordinator_epoch: state.coordinator_epoch,
+        transaction_start: Offset(state.current_txn_start_offset).known(),
+    }
+}

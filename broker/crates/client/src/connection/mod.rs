@@ -1,0 +1,160 @@
+//! One connection to one broker.
+
+mod pipeline;
+mod transport;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_wire::frame::decode_response;
+use ferry_wire::text;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
+use kafka_protocol::protocol::{Request, VersionRange};
+
+use self::pipeline::Pipeline;
+use crate::{ClientConfig, ClientError};
+
+/// Far above any ApiVersions reply, and far below what TLS or HTTP bytes look like as a length.
+const MAX_GREETING_BYTES: usize = 1 << 20;
+
+/// Kafka 2.1's newest, which every later release accepts too.
+const FALLBACK_API_VERSIONS: i16 = 2;
+
+/// Clones share the connection, which closes with the last of them.
+///
+/// Requests that are awaited together travel together, in the order of their first poll. Dropping
+/// a call's future loses only that reply. A time-out or a broken stream fails every request in
+/// flight and closes the connection for good.
+#[derive(Clone)]
+pub struct Connection(Arc<Shared>);
+
+struct Shared {
+    pipeline: Pipeline,
+    versions: BTreeMap<i16, VersionRange>,
+    request_timeout: Duration,
+    max_reply_bytes: usize,
+}
+
+impl Connection {
+    /// Connects to `host:port` and learns which versions the broker speaks.
+    pub async fn connect(address: &str, config: &ClientConfig) -> Result<Self, ClientError> {
+        let unreachable = |cause| ClientError::Unreachable { address: address.to_owned(), cause };
+        let open = async {
+            let stream = transport::open(address, config).await;
+            let stream = stream.map_err(|error| unreachable(error.to_string()))?;
+            let pipeline = Pipeline::start(stream, address, &config.client_id);
+            let versions = negotiate(&pipeline, config.connect_timeout).await?;
+            Ok(Self(Arc::new(Shared {
+                pipeline,
+                versions,
+                request_timeout: config.request_timeout,
+                max_reply_bytes: config.max_reply_bytes,
+            })))
+        };
+        let opened = tokio::time::timeout(config.connect_timeout, open).await;
+        opened.map_err(|_| unreachable(format!("no answer in {:.1?}", config.connect_timeout)))?
+    }
+
+    pub fn address(&self) -> &str {
+        self.0.pipeline.address()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.pipeline.is_closed()
+    }
+
+    /// The newest version of a request that both sides speak.
+    pub fn version_of<R: Request>(&self) -> Result<i16, ClientError> {
+        self.version_up_to::<R>(i16::MAX)
+    }
+
+    /// The newest version that both sides speak, but at most `newest`.
+    pub fn version_up_to<R: Request>(&self, newest: i16) -> Result<i16, ClientError> {
+        let ours = VersionRange { min: R::VERSIONS.min, max: R::VERSIONS.max.min(newest) };
+        let shared = self.0.versions.get(&R::KEY).map(|theirs| theirs.intersect(&ours));
+        shared.filter(|range| !range.is_empty()).map(|range| range.max).ok_or_else(|| {
+            let (api, remedy) = match ApiKey::try_from(R::KEY) {
+                Ok(key) => (format!("{key:?} v{}-{}", ours.min, ours.max), "check its version"),
+                Err(_) => (format!("API key {}", R::KEY), "check that it is a Ferry broker"),
+            };
+            ClientError::Unsupported { address: self.address().to_owned(), api, remedy }
+        })
+    }
+
+    /// Sends at the newest shared version. Error codes inside the reply are the caller's to read.
+    pub async fn send<R: Request>(&self, request: &R) -> Result<R::Response, ClientError> {
+        self.send_at(request, self.version_of::<R>()?).await
+    }
+
+    pub async fn send_at<R: Request>(
+        &self,
+        request: &R,
+        version: i16,
+    ) -> Result<R::Response, ClientError> {
+        self.send_waiting(request, version, Duration::ZERO).await
+    }
+
+    /// For a request that the broker may hold for `wait`, on top of the usual time-out.
+    pub async fn send_waiting<R: Request>(
+        &self,
+        request: &R,
+        version: i16,
+        wait: Duration,
+    ) -> Result<R::Response, ClientError> {
+        let Shared { pipeline, request_timeout, max_reply_bytes, .. } = &*self.0;
+        let patience = request_timeout.saturating_add(wait);
+        let frame = pipeline.exchange(request, version, patience, *max_reply_bytes).await?;
+        let decoded = decode_response::<R>(frame, version);
+        Ok(decoded.map_err(|error| ClientError::protocol(self.address(), error))?.1)
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Connection").field(&self.address()).finish()
+    }
+}
+
+async fn negotiate(
+    pipeline: &Pipeline,
+    patience: Duration,
+) -> Result<BTreeMap<i16, VersionRange>, ClientError> {
+    const HINT: &str = "check that this is a PLAINTEXT listener of Kafka 2.1 or later";
+    let address = pipeline.address();
+    let not_kafka =
+        |cause: &dyn fmt::Display| ClientError::protocol(address, format!("{cause}; {HINT}"));
+    let request = ApiVersionsRequest::default()
+        .with_client_software_name(text("ferry"))
+        .with_client_software_version(text(env!("CARGO_PKG_VERSION")));
+    for version in [3, FALLBACK_API_VERSIONS] {
+        let frame = match pipeline.exchange(&request, version, patience, MAX_GREETING_BYTES).await {
+            Ok(frame) => frame,
+            Err(ClientError::Protocol { .. }) => {
+                return Err(not_kafka(&"its answer is not Kafka's"));
+            }
+            // Worth retrying: a proxy in front of a stopped broker hangs up too.
+            Err(ClientError::Disconnected { address, cause }) => {
+                return Err(ClientError::Disconnected {
+                    address,
+                    cause: format!("{cause}; {HINT}"),
+                });
+            }
+            Err(error) => return Err(error),
+        };
+        // This refusal is laid out as v0 whatever was asked, so only its code can be relied on.
+        if frame.get(4..6) == Some(&ResponseError::UnsupportedVersion.code().to_be_bytes()) {
+            continue;
+        }
+        let (_, reply) =
+            decode_response::<ApiVersionsRequest>(frame, version).map_err(|e| not_kafka(&e))?;
+        ClientError::check(address, reply.error_code, None)?;
+        let ranges = reply.api_keys.iter();
+        return Ok(ranges
+            .map(|api| (api.api_key, VersionRange { min: api.min_version, max: api.max_version }))
+            .collect());
+    }
+    Err(not_kafka(&"the broker is too old"))
+}

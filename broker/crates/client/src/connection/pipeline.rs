@@ -1,0 +1,259 @@
+//! The task that owns a stream: it writes requests in order and hands each reply to its caller.
+//!
+//! Callers never touch the stream, so cancelling one cannot leave half a frame on it.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes};
+use ferry_wire::fields::Reader;
+use ferry_wire::frame::encode_request;
+use kafka_protocol::messages::ApiKey;
+use kafka_protocol::protocol::{HeaderVersion, Request};
+use parking_lot::Mutex;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::transport::Stream;
+use crate::ClientError;
+
+/// Further requests wait for a reply before they are written.
+const MAX_IN_FLIGHT: usize = 64;
+
+/// Kafka's quotas ask for seconds. A nonsensical number must not stall a connection for weeks.
+const MAX_THROTTLE: Duration = Duration::from_secs(300);
+
+pub(super) struct Pipeline {
+    state: Arc<State>,
+    client_id: String,
+    next_correlation_id: AtomicI32,
+    requests: mpsc::Sender<(Bytes, Expected)>,
+    task: AbortHandle,
+}
+
+struct State {
+    address: String,
+    /// Why the connection closed.
+    failure: OnceLock<ClientError>,
+    throttled_until: Mutex<Instant>,
+}
+
+/// A reply that the broker owes.
+struct Expected {
+    correlation_id: i32,
+    patience: Duration,
+    max_bytes: usize,
+    opens_with_throttle: bool,
+    flexible_header: bool,
+    caller: oneshot::Sender<Result<Bytes, ClientError>>,
+}
+
+impl Pipeline {
+    pub fn start(stream: Stream, address: &str, client_id: &str) -> Self {
+        let state = Arc::new(State {
+            address: address.to_owned(),
+            failure: OnceLock::new(),
+            throttled_until: Mutex::new(Instant::now()),
+        });
+        let (requests, queued) = mpsc::channel(MAX_IN_FLIGHT);
+        let task = tokio::spawn(Arc::clone(&state).run(stream, queued)).abort_handle();
+        Self {
+            state,
+            client_id: client_id.to_owned(),
+            next_correlation_id: 0.into(),
+            requests,
+            task,
+        }
+    }
+
+    pub fn address(&self) -> &str {
+        &self.state.address
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.state.failure.get().is_some() || self.requests.is_closed()
+    }
+
+    /// Returns the reply's frame. `patience` bounds each silence rather than the whole transfer,
+    /// so a large reply on a slow link gets through.
+    pub async fn exchange<R: Request>(
+        &self,
+        request: &R,
+        version: i16,
+        patience: Duration,
+        max_bytes: usize,
+    ) -> Result<Bytes, ClientError> {
+        let correlation_id = self.next_correlation_id.fetch_add(1, Ordering::Relaxed) & i32::MAX;
+        let frame = encode_request(request, version, correlation_id, &self.client_id)
+            .map_err(|error| ClientError::protocol(self.address(), error))?;
+        let (caller, reply) = oneshot::channel();
+        let expected = Expected {
+            correlation_id,
+            patience,
+            max_bytes,
+            opens_with_throttle: opens_with_throttle(R::KEY, version),
+            flexible_header: R::Response::header_version(version) >= 1,
+            caller,
+        };
+        self.requests.send((frame, expected)).await.map_err(|_| self.state.why_closed())?;
+        reply.await.map_err(|_| self.state.why_closed())?
+    }
+}
+
+impl Drop for Pipeline {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl State {
+    async fn run(self: Arc<Self>, stream: Stream, mut queued: mpsc::Receiver<(Bytes, Expected)>) {
+        let (owe, mut owed) = mpsc::channel(MAX_IN_FLIGHT);
+        let mut input = BufReader::new(stream.input);
+        let Err(failure) = tokio::select! {
+            ended = self.write_requests(stream.output, &mut queued, owe) => ended,
+            ended = self.read_replies(&mut input, &mut owed) => ended,
+        };
+        // Set before the queues drop, since that is what wakes the callers.
+        self.fail(failure);
+    }
+
+    async fn write_requests(
+        &self,
+        mut output: impl AsyncWrite + Unpin,
+        queued: &mut mpsc::Receiver<(Bytes, Expected)>,
+        owe: mpsc::Sender<Expected>,
+    ) -> Result<Infallible, ClientError> {
+        loop {
+            let slot = owe.reserve().await.map_err(|_| self.why_closed())?;
+            let (frame, expected) = queued.recv().await.ok_or_else(|| self.why_closed())?;
+            self.wait_out_throttle().await;
+            if expected.caller.is_closed() {
+                continue;
+            }
+            // From here the reader's time-out covers a write that blocks.
+            slot.send(expected);
+            let written = async { output.write_all(&frame).await.and(output.flush().await) };
+            written.await.map_err(|error| self.fail(self.disconnected(error)))?;
+        }
+    }
+
+    async fn read_replies(
+        &self,
+        input: &mut BufReader<impl AsyncRead + Unpin>,
+        owed: &mut mpsc::Receiver<Expected>,
+    ) -> Result<Infallible, ClientError> {
+        loop {
+            // Reading while idle notices a broker that hangs up, before a request is wasted on it.
+            let expected = tokio::select! {
+                biased;
+                expected = owed.recv() => expected.ok_or_else(|| self.why_closed())?,
+                filled = input.fill_buf() => return Err(match filled {
+                    Ok([]) => self.disconnected(io::ErrorKind::UnexpectedEof.into()),
+                    Ok(_) => ClientError::protocol(&self.address, "it sent bytes unasked"),
+                    Err(error) => self.disconnected(error),
+                }),
+            };
+            // A throttling broker reads nothing meanwhile, so that time is not its silence.
+            self.wait_out_throttle().await;
+            let reply = self.read_reply(input, &expected).await.map_err(|error| self.fail(error));
+            let failure = reply.as_ref().err().cloned();
+            // The caller may have been cancelled.
+            let _ = expected.caller.send(reply);
+            failure.map_or(Ok(()), Err)?;
+        }
+    }
+
+    async fn read_reply(
+        &self,
+        input: &mut (impl AsyncRead + Unpin),
+        expected: &Expected,
+    ) -> Result<Bytes, ClientError> {
+        let prefix = self.read_exactly(input, 4, expected.patience).await?;
+        let length = Reader::new(&prefix, false).get::<u32>().unwrap_or_default() as usize;
+        if length > expected.max_bytes {
+            let limit = expected.max_bytes;
+            let cause = format!("its reply of {length} bytes is over the limit of {limit}");
+            return Err(ClientError::protocol(&self.address, cause));
+        }
+        let frame = self.read_exactly(input, length, expected.patience).await?;
+        let mut fields = Reader::new(&frame, expected.flexible_header);
+        if fields.get() != Ok(expected.correlation_id) {
+            return Err(ClientError::protocol(&self.address, "its reply answers another request"));
+        }
+        if expected.opens_with_throttle
+            && let Ok(millis @ 1..) = fields.skip_tags().and_then(|()| fields.get::<i32>())
+        {
+            let pause = Duration::from_millis(millis.unsigned_abs().into()).min(MAX_THROTTLE);
+            tracing::debug!(address = self.address, ?pause, "throttled by a quota");
+            *self.throttled_until.lock() = Instant::now() + pause;
+        }
+        Ok(frame)
+    }
+
+    /// The bytes go from the socket straight into their final buffer, which is never zeroed.
+    async fn read_exactly(
+        &self,
+        input: &mut (impl AsyncRead + Unpin),
+        length: usize,
+        patience: Duration,
+    ) -> Result<Bytes, ClientError> {
+        let mut buffer = Vec::with_capacity(length).limit(length);
+        while buffer.has_remaining_mut() {
+            match timeout(patience, input.read_buf(&mut buffer)).await {
+                Ok(Ok(0)) => return Err(self.disconnected(io::ErrorKind::UnexpectedEof.into())),
+                Ok(Ok(_)) => {}
+                Ok(Err(error)) => return Err(self.disconnected(error)),
+                Err(_) => {
+                    let address = self.address.clone();
+                    return Err(ClientError::TimedOut { address, waited: patience });
+                }
+            }
+        }
+        Ok(buffer.into_inner().into())
+    }
+
+    async fn wait_out_throttle(&self) {
+        let until = *self.throttled_until.lock();
+        if until > Instant::now() {
+            sleep_until(until).await;
+        }
+    }
+
+    fn disconnected(&self, error: io::Error) -> ClientError {
+        let cause = match error.kind() {
+            io::ErrorKind::UnexpectedEof => "the broker closed it".to_owned(),
+            _ => error.to_string(),
+        };
+        ClientError::Disconnected { address: self.address.clone(), cause }
+    }
+
+    /// Marks the connection closed before any caller hears of it, so that none reuses it.
+    fn fail(&self, error: ClientError) -> ClientError {
+        self.failure.get_or_init(|| error).clone()
+    }
+
+    fn why_closed(&self) -> ClientError {
+        let failure = self.failure.get().cloned();
+        failure.unwrap_or_else(|| self.disconnected(io::Error::other("the client is stopping")))
+    }
+}
+
+/// Whether `throttle_time_ms` is the first field of the reply.
+fn opens_with_throttle(api_key: i16, version: i16) -> bool {
+    use ApiKey::*;
+    let since = match ApiKey::try_from(api_key) {
+        Ok(Metadata | OffsetCommit | OffsetFetch) => 3,
+        Ok(ListOffsets | OffsetForLeaderEpoch | CreateTopics) => 2,
+        Ok(Fetch | FindCoordinator | ListGroups | DescribeGroups | DeleteTopics) => 1,
+        Ok(DescribeConfigs | AlterConfigs | IncrementalAlterConfigs | DeleteRecords) => 0,
+        Ok(DescribeProducers | ConsumerGroupDescribe | DescribeAcls) => 0,
+        _ => return false,
+    };
+    version >= since
+}
