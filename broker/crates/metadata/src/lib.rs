@@ -12,6 +12,7 @@ pub mod records;
 
 pub use controller::{
     ConfigChange, Controller, NewTopic, PRODUCER_ID_BLOCK, Placement, ReplicaAssignment,
+    SourceTopic,
 };
 pub use image::{ClusterImage, ReplayError, Topic, TopicChange};
 pub use records::Record;

@@ -60,6 +60,11 @@ const TRANSACTIONS: &[Definition] = &[
 ];
 
 const MIRRORS: &[Definition] = &[
+    fixed("mirror.failed.retry.initial.backoff.ms", Long(1), "100"),
+    fixed("mirror.failed.retry.max.attempts", int(0), "20"),
+    fixed("mirror.failed.retry.max.backoff.ms", Long(1), "300000"),
+    fixed("mirror.metadata.refresh.interval.ms", int(10), "60000"),
+    fixed("mirror.num.replica.fetchers", Int(1, 64), "1"),
     fixed("mirror.state.topic.num.partitions", int(1), "50"),
     fixed("mirror.state.topic.replication.factor", REPLICAS, "3"),
 ];

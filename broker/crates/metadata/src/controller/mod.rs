@@ -2,6 +2,7 @@
 
 mod brokers;
 mod configs;
+mod mirror;
 mod placement;
 mod producer_ids;
 #[cfg(test)]
@@ -9,6 +10,7 @@ mod tests;
 mod topics;
 
 pub use configs::ConfigChange;
+pub use mirror::SourceTopic;
 pub use placement::{Placement, ReplicaAssignment};
 pub use producer_ids::PRODUCER_ID_BLOCK;
 pub use topics::NewTopic;

@@ -60,6 +60,7 @@ impl Controller {
 
     pub fn delete_topic(&mut self, id: TopicId) -> Result<Arc<Topic>, ApiError> {
         let topic = self.topic_by_id(id)?;
+        topic.check_not_mirrored()?;
         self.emit(Record::RemoveTopic(TopicRemoval { id }));
         Ok(topic)
     }
@@ -72,6 +73,16 @@ impl Controller {
         assignments: Option<Vec<ReplicaAssignment>>,
     ) -> Result<(), ApiError> {
         let topic = self.topic_by_id(id)?;
+        topic.check_not_mirrored()?;
+        self.grow_topic(&topic, total, assignments)
+    }
+
+    pub(super) fn grow_topic(
+        &mut self,
+        topic: &Topic,
+        total: i32,
+        assignments: Option<Vec<ReplicaAssignment>>,
+    ) -> Result<(), ApiError> {
         let existing = topic.partitions.len() as i32;
         if total <= existing {
             let message = format!(
@@ -93,7 +104,7 @@ impl Controller {
                 Placement::Spread { partitions: added, replication_factor: replicas as i16 }
             }
         };
-        for partition in placement.partitions(&self.image, id, &topic.partitions)? {
+        for partition in placement.partitions(&self.image, topic.id, &topic.partitions)? {
             self.emit(Record::Partition(partition));
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! The cluster's state as of one offset of the metadata log.
 
+mod mirror;
 mod replay;
 
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use imbl::ordmap::DiffItem;
 pub use replay::ReplayError;
 
 use crate::config::{Overrides, Resource};
-use crate::records::{Broker, Partition};
+use crate::records::{Broker, Mirror, Partition, TopicMirror};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Topic {
@@ -19,6 +20,8 @@ pub struct Topic {
     /// By index.
     pub partitions: Vec<Partition>,
     pub configs: Overrides,
+    /// Stays after a stop, until the mirror is deleted.
+    pub mirror: Option<Arc<TopicMirror>>,
 }
 
 impl Topic {
@@ -33,7 +36,7 @@ impl Topic {
 
 #[derive(Debug, Clone, Copy)]
 pub enum TopicChange<'a> {
-    /// New, or different in its partitions or configs.
+    /// New, or different in its partitions, configs or mirror.
     Updated(&'a Arc<Topic>),
     Removed(&'a Arc<Topic>),
 }
@@ -51,6 +54,7 @@ pub struct ClusterImage {
     colliding_names: OrdMap<String, Arc<str>>,
     /// The configs of everything but topics, which carry their own.
     configs: OrdMap<Resource, Arc<Overrides>>,
+    mirrors: OrdMap<String, Arc<Mirror>>,
     next_producer_id: ProducerId,
     producer_id_floor: ProducerId,
 }

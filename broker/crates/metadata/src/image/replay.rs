@@ -3,12 +3,12 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use ferry_wire::{Offset, TopicId};
+use ferry_wire::{Offset, TopicId, WireError};
 
 use super::{ClusterImage, Topic};
 use crate::config::{Overrides, Resource};
 use crate::names::collision_form;
-use crate::records::{ConfigEntry, Partition, PartitionChange, Record};
+use crate::records::{ConfigEntry, NoOp, Partition, PartitionChange, Record};
 use crate::{PRODUCER_ID_BLOCK, features};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -20,6 +20,8 @@ pub enum ReplayError {
     UnsupportedFeature { name: String, level: i16 },
     #[error("a metadata record refers to {0}, which does not exist")]
     Missing(String),
+    #[error("cannot read a mirror's metadata record: {0}")]
+    Mirror(#[from] WireError),
 }
 
 impl ClusterImage {
@@ -47,6 +49,7 @@ impl ClusterImage {
                 }
                 self.next_producer_id = ids.next;
             }
+            Record::NoOp(NoOp { mirror: Some(bytes) }) => self.replay_mirror(bytes)?,
             Record::NoOp(_) => {}
         }
         self.end_offset = self.end_offset + 1;
@@ -74,7 +77,8 @@ impl ClusterImage {
             self.colliding_names.insert(collision_form(&name), name.clone());
         }
         self.topic_ids.insert(name.clone(), id);
-        let topic = Topic { name, id, partitions: Vec::new(), configs: Overrides::new() };
+        let topic =
+            Topic { name, id, partitions: Vec::new(), configs: Overrides::new(), mirror: None };
         self.topics.insert(id, Arc::new(topic));
     }
 
@@ -85,7 +89,7 @@ impl ClusterImage {
         Ok(())
     }
 
-    fn topic_mut(&mut self, id: TopicId) -> Result<&mut Topic, ReplayError> {
+    pub(super) fn topic_mut(&mut self, id: TopicId) -> Result<&mut Topic, ReplayError> {
         self.topics.get_mut(&id).map(Arc::make_mut).ok_or_else(|| missing_topic(id))
     }
 

@@ -1,12 +1,15 @@
 //! The records of `__cluster_metadata`, in the versions of `metadata.version` 27.
 
 mod broker;
+mod mirror;
 mod partition;
 
 pub use broker::{Broker, BrokerChange, BrokerFeature, Endpoint};
 use bytes::Bytes;
 use ferry_wire::fields::{Reader, Writer};
 use ferry_wire::{NodeId, ProducerId, TopicId, WireError, wire_struct};
+pub(crate) use mirror::MirrorRecord;
+pub use mirror::{Mirror, TopicMirror, TopicSelection};
 pub use partition::{Partition, PartitionChange};
 
 /// The tag of a `NoOpRecord` that holds mirror metadata. Apache Kafka skips unknown tags, but exits

@@ -1,0 +1,370 @@
+//! Creating mirrors, and tying topics to them and setting them free.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use ferry_wire::mirror::DesiredState;
+use ferry_wire::{ApiError, Timestamp, TopicId};
+use kafka_protocol::ResponseError;
+
+use super::{Controller, NewTopic, Placement};
+use crate::Topic;
+use crate::config::{Overrides, Resource};
+use crate::names::check_topic_name;
+use crate::records::{Mirror, MirrorRecord, TopicMirror, TopicSelection};
+
+const MAX_MIRRORS: usize = 1_000;
+const MAX_SELECTIONS: usize = 1_000;
+/// Of all of one mirror's patterns together, since one record holds them.
+const MAX_SELECTION_BYTES: usize = 2 << 20;
+
+/// What the destination takes over from a topic of the source.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SourceTopic {
+    pub name: String,
+    /// [`TopicId::NONE`] if the source has no topic ids.
+    pub id: TopicId,
+    pub partitions: i32,
+    pub configs: Overrides,
+    /// `None` to leave the destination's in force.
+    pub min_insync_replicas: Option<i32>,
+}
+
+impl Controller {
+    /// Returns false if the mirror is there already, with the same settings.
+    pub fn create_mirror(&mut self, mirror: Mirror) -> Result<bool, ApiError> {
+        let name = &mirror.name;
+        check_topic_name(name).map_err(|_| {
+            invalid(format!(
+                "{name:?} cannot name a mirror: use up to 249 letters, digits, '.', '_' and '-'."
+            ))
+        })?;
+        match self.image.mirror(name) {
+            Ok(existing) if existing.settings == mirror.settings => Ok(false),
+            Ok(_) => Err(ApiError::new(
+                ResponseError::DuplicateResource,
+                format!("Mirror '{name}' exists with other settings: alter it, or use a new name."),
+            )),
+            Err(_) if self.image.mirrors().count() >= MAX_MIRRORS => {
+                Err(invalid(format!("There are {MAX_MIRRORS} mirrors already; delete some.")))
+            }
+            Err(_) => self.put_mirror(mirror).map(|()| true),
+        }
+    }
+
+    /// Changes a mirror's settings, pinned cluster id or selections.
+    pub fn change_mirror<T>(
+        &mut self,
+        name: &str,
+        change: impl FnOnce(&mut Mirror) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        let before = self.image.mirror(name)?.clone();
+        let mut mirror = Mirror::clone(&before);
+        let answer = change(&mut mirror)?;
+        if mirror != *before {
+            self.put_mirror(mirror)?;
+        }
+        Ok(answer)
+    }
+
+    fn put_mirror(&mut self, mirror: Mirror) -> Result<(), ApiError> {
+        let size = |selection: &TopicSelection| selection.include.len() + selection.exclude.len();
+        if mirror.selections.len() > MAX_SELECTIONS
+            || mirror.selections.iter().map(size).sum::<usize>() > MAX_SELECTION_BYTES
+        {
+            return Err(invalid(format!(
+                "Mirror '{}' would have over {MAX_SELECTIONS} lists, or {MAX_SELECTION_BYTES} \
+                 bytes, of patterns. Use wider patterns, or a second mirror.",
+                mirror.name
+            )));
+        }
+        self.emit(MirrorRecord::Mirror(mirror).into());
+        Ok(())
+    }
+
+    pub fn delete_mirror(&mut self, name: &str) -> Result<(), ApiError> {
+        self.image.mirror(name)?;
+        if let Some((topic, _)) = self.image.topics_of_mirror(name).find(|(_, t)| !t.is_stopped()) {
+            let message =
+                format!("Mirror '{name}' still holds topic '{}': stop it first.", topic.name);
+            return Err(ApiError::new(ResponseError::PolicyViolation, message));
+        }
+        self.emit(MirrorRecord::RemoveMirror(name.into()).into());
+        Ok(())
+    }
+
+    /// Creates the topic with its configs, read-only from its first moment. `spare_id` serves if
+    /// the source has none.
+    pub fn start_mirror_topic(
+        &mut self,
+        mirror: &str,
+        source: &SourceTopic,
+        spare_id: TopicId,
+        replication_factor: i16,
+        now: Timestamp,
+    ) -> Result<(), ApiError> {
+        self.image.mirror(mirror)?;
+        if let Some(topic) = self.image.topic(&source.name) {
+            return Err(name_taken(mirror, topic));
+        }
+        let (id, run) = (source.id.known().unwrap_or(spare_id), self.image.end_offset());
+        self.create_topic(&NewTopic {
+            name: source.name.clone(),
+            id,
+            placement: Placement::Spread { partitions: source.partitions, replication_factor },
+            configs: source.configs.clone(),
+        })?;
+        let tie = TopicMirror { topic_id: id, mirror: mirror.into(), run, ..Default::default() };
+        let tie = TopicMirror { started: now, desired: DesiredState::Mirroring, ..tie };
+        self.emit(MirrorRecord::Topic(following(tie, source)).into());
+        Ok(())
+    }
+
+    /// Follows the source's partition count and configs. Does nothing to a topic that is paused or
+    /// stopped, nor if the source's topic is another one by now.
+    pub fn follow_source_topic(
+        &mut self,
+        mirror: &str,
+        source: &SourceTopic,
+    ) -> Result<(), ApiError> {
+        let (topic, tie) = self.mirror_topic(mirror, &source.name)?;
+        let replaced = source.partitions < tie.partition_count
+            || tie.source_topic_id.known().zip(source.id.known()).is_some_and(|(a, b)| a != b);
+        if tie.desired != DesiredState::Mirroring || replaced {
+            return Ok(());
+        }
+        self.atomically(|controller| {
+            let mut configs = topic.configs.clone();
+            configs.retain(|name, _| !tie.copied_configs.contains(name));
+            configs.extend(source.configs.clone());
+            controller.replace_configs(&Resource::Topic(source.name.clone()), &configs)?;
+            if source.partitions > tie.partition_count {
+                controller.grow_topic(&topic, source.partitions, None)?;
+            }
+            controller.replace_tie(&tie, following(TopicMirror::clone(&tie), source));
+            Ok(())
+        })
+    }
+
+    /// Returns false if the topic was wanted in that state already.
+    pub fn set_desired_state(
+        &mut self,
+        mirror: &str,
+        name: &str,
+        desired: DesiredState,
+    ) -> Result<bool, ApiError> {
+        let (topic, tie) = self.mirror_topic(mirror, name)?;
+        if tie.desired == desired {
+            return Ok(false);
+        }
+        if tie.desired == DesiredState::Stopped {
+            return Err(name_taken(mirror, &topic));
+        }
+        let mut stopping = Vec::new();
+        if desired == DesiredState::Stopped {
+            stopping.extend(0..tie.partition_count);
+            if tie.min_insync_replicas > 0 {
+                let replicas = topic.partitions.first().map_or(1, |first| first.replicas.len());
+                let wanted = tie.min_insync_replicas.min(replicas as i32);
+                let mut configs = topic.configs.clone();
+                configs.insert("min.insync.replicas".into(), wanted.to_string());
+                self.emit_configs(&Resource::Topic(name.into()), &configs);
+            }
+        }
+        self.replace_tie(&tie, TopicMirror { desired, stopping, ..TopicMirror::clone(&tie) });
+        Ok(true)
+    }
+
+    /// Has the topic's failed partitions try again.
+    pub fn recover_mirror_topic(&mut self, mirror: &str, name: &str) -> Result<(), ApiError> {
+        let (_, tie) = self.mirror_topic(mirror, name)?;
+        let recoveries = tie.recoveries.wrapping_add(1);
+        self.replace_tie(&tie, TopicMirror { recoveries, ..TopicMirror::clone(&tie) });
+        Ok(())
+    }
+
+    /// Makes partitions writable, once their leader has finished their stop.
+    pub fn release_mirror_partitions(
+        &mut self,
+        mirror: &str,
+        name: &str,
+        partitions: &[i32],
+    ) -> Result<(), ApiError> {
+        let (_, tie) = self.mirror_topic(mirror, name)?;
+        let released: HashSet<_> = partitions.iter().collect();
+        let stopping = tie.stopping.iter().filter(|i| !released.contains(i)).copied().collect();
+        self.replace_tie(&tie, TopicMirror { stopping, ..TopicMirror::clone(&tie) });
+        Ok(())
+    }
+
+    fn replace_tie(&mut self, before: &TopicMirror, after: TopicMirror) {
+        if after != *before {
+            self.emit(MirrorRecord::Topic(after).into());
+        }
+    }
+
+    fn mirror_topic(
+        &self,
+        mirror: &str,
+        name: &str,
+    ) -> Result<(Arc<Topic>, Arc<TopicMirror>), ApiError> {
+        let topic = self.topic(name)?;
+        let tie = topic.mirror.clone().filter(|tie| tie.mirror == mirror);
+        let tie = tie.ok_or_else(|| invalid(format!("'{name}' is not in mirror '{mirror}'.")))?;
+        Ok((topic, tie))
+    }
+}
+
+fn following(tie: TopicMirror, source: &SourceTopic) -> TopicMirror {
+    TopicMirror {
+        // An id that first appears when the source is upgraded is adopted.
+        source_topic_id: tie.source_topic_id.known().unwrap_or(source.id),
+        partition_count: source.partitions,
+        copied_configs: source.configs.keys().cloned().collect(),
+        min_insync_replicas: source.min_insync_replicas.unwrap_or(-1),
+        ..tie
+    }
+}
+
+fn name_taken(mirror: &str, topic: &Topic) -> ApiError {
+    let name = &topic.name;
+    let message = match topic.mirror.as_deref() {
+        Some(tie) if !tie.is_stopped() && tie.mirror != mirror => {
+            format!("Topic '{name}' is being copied by mirror '{}'; exclude it.", tie.mirror)
+        }
+        Some(_) => format!(
+            "Topic '{name}' was stopped, and Ferry cannot restart a stopped topic yet. Exclude it, \
+             or delete it here to copy it anew."
+        ),
+        None => format!(
+            "Topic '{name}' exists on the destination, and Ferry cannot mirror into an existing \
+             topic yet. Exclude it, or delete it here to copy it anew."
+        ),
+    };
+    ApiError::new(ResponseError::TopicAlreadyExists, message)
+}
+
+fn invalid(message: String) -> ApiError {
+    ApiError::new(ResponseError::InvalidRequest, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use ferry_wire::mirror::MirrorSetting;
+    use uuid::Uuid;
+
+    use super::super::tests::{cluster, decide, topic};
+    use super::*;
+    use crate::{ClusterImage, ConfigChange};
+
+    const ID: TopicId = TopicId(Uuid::from_u128(500));
+
+    fn mirror(bootstrap: &str) -> Mirror {
+        let setting = MirrorSetting { key: "bootstrap.servers".into(), value: bootstrap.into() };
+        Mirror { name: "m".into(), settings: vec![setting], ..Mirror::default() }
+    }
+
+    fn source(partitions: i32, configs: &[(&str, &str)]) -> SourceTopic {
+        let configs = configs.iter().map(|(k, v)| (k.to_string(), v.to_string())).collect();
+        let min_insync_replicas = Some(2);
+        SourceTopic {
+            name: "t".into(),
+            id: TopicId::NONE,
+            partitions,
+            configs,
+            min_insync_replicas,
+        }
+    }
+
+    fn mirroring(source: &SourceTopic) -> ClusterImage {
+        let mut image = cluster();
+        decide(&mut image, |c| c.create_mirror(mirror("a:1"))).unwrap();
+        decide(&mut image, |c| c.start_mirror_topic("m", source, ID, 1, Timestamp(1))).unwrap();
+        image
+    }
+
+    fn write_error(image: &ClusterImage, partition: i32) -> Option<ResponseError> {
+        let tie = image.topic("t").unwrap().mirror.as_ref()?;
+        tie.check_writable("t", partition).err().map(|error| error.kind)
+    }
+
+    #[test]
+    fn only_an_identical_create_may_be_repeated() {
+        let mut image = mirroring(&source(1, &[]));
+        assert_eq!(decide(&mut image, |c| c.create_mirror(mirror("a:1"))), Ok(false));
+        let refusal = decide(&mut image, |c| c.create_mirror(mirror("b:1"))).unwrap_err();
+        assert_eq!(refusal.kind, ResponseError::DuplicateResource);
+    }
+
+    #[test]
+    fn a_topic_is_locked_until_each_partition_is_released() {
+        let mut image = mirroring(&source(2, &[]));
+        let assert_locked = |image: &mut ClusterImage| {
+            let refusals = decide(image, |c| {
+                [
+                    c.delete_topic(ID).map(drop),
+                    c.create_partitions(ID, 9, None),
+                    c.delete_mirror("m"),
+                ]
+            });
+            for refusal in refusals {
+                assert_eq!(refusal.unwrap_err().kind, ResponseError::PolicyViolation);
+            }
+        };
+        assert_locked(&mut image);
+        assert_eq!(write_error(&image, 0), Some(ResponseError::PolicyViolation));
+
+        decide(&mut image, |c| c.set_desired_state("m", "t", DesiredState::Stopped)).unwrap();
+        decide(&mut image, |c| c.release_mirror_partitions("m", "t", &[1])).unwrap();
+        assert!(write_error(&image, 0).unwrap().is_retriable());
+        assert_eq!(write_error(&image, 1), None);
+        assert_locked(&mut image);
+
+        decide(&mut image, |c| c.release_mirror_partitions("m", "t", &[0])).unwrap();
+        assert_eq!(image.topic("t").unwrap().configs["min.insync.replicas"], "1");
+        decide(&mut image, |c| c.delete_mirror("m")).unwrap();
+        assert_eq!(image.topic("t").unwrap().mirror, None);
+    }
+
+    #[test]
+    fn configs_follow_the_source_and_spare_local_ones() {
+        let mut image = mirroring(&source(1, &[("retention.ms", "5"), ("segment.ms", "7")]));
+        let local = [("flush.ms".to_owned(), ConfigChange::Set("9".into()))];
+        decide(&mut image, |c| c.alter_configs(&Resource::Topic("t".into()), local)).unwrap();
+        let changed = source(3, &[("retention.ms", "6")]);
+        decide(&mut image, |c| c.follow_source_topic("m", &changed)).unwrap();
+        let topic = image.topic("t").unwrap();
+        assert_eq!(topic.configs, source(0, &[("flush.ms", "9"), ("retention.ms", "6")]).configs);
+        assert_eq!(topic.partitions.len(), 3);
+
+        let before = image.end_offset();
+        decide(&mut image, |c| c.follow_source_topic("m", &changed)).unwrap();
+        assert_eq!(image.end_offset(), before, "an unchanged source writes no record");
+    }
+
+    #[test]
+    fn nothing_follows_a_stop_or_a_replaced_topic() {
+        let with_id = |id, n| SourceTopic { id: TopicId(Uuid::from_u128(id)), ..source(n, &[]) };
+        let mut image = mirroring(&source(1, &[]));
+        decide(&mut image, |c| c.follow_source_topic("m", &with_id(7, 1))).unwrap();
+        decide(&mut image, |c| c.follow_source_topic("m", &with_id(8, 2))).unwrap();
+        decide(&mut image, |c| c.set_desired_state("m", "t", DesiredState::Stopped)).unwrap();
+        decide(&mut image, |c| c.follow_source_topic("m", &with_id(7, 3))).unwrap();
+        let topic = image.topic("t").unwrap();
+        assert_eq!((topic.id, topic.partitions.len()), (ID, 1));
+        assert_eq!(topic.mirror.as_ref().unwrap().source_topic_id, with_id(7, 1).id);
+        let restart =
+            decide(&mut image, |c| c.set_desired_state("m", "t", DesiredState::Mirroring));
+        assert!(restart.unwrap_err().message.contains("cannot restart"));
+    }
+
+    #[test]
+    fn an_existing_topic_is_never_taken_over() {
+        let mut image = cluster();
+        decide(&mut image, |c| c.create_mirror(mirror("a:1"))).unwrap();
+        decide(&mut image, |c| c.create_topic(&topic("t", 9, 1))).unwrap();
+        let start =
+            decide(&mut image, |c| c.start_mirror_topic("m", &source(1, &[]), ID, 1, Timestamp(1)));
+        assert_eq!(start.unwrap_err().kind, ResponseError::TopicAlreadyExists);
+    }
+}

@@ -1,0 +1,103 @@
+//! Mirrors in the image, and what they forbid.
+
+use std::sync::Arc;
+
+use ferry_wire::ApiError;
+use ferry_wire::mirror::DesiredState;
+use kafka_protocol::ResponseError;
+
+use super::{ClusterImage, ReplayError, Topic};
+use crate::records::{Mirror, MirrorRecord, TopicMirror};
+
+impl TopicMirror {
+    /// Whether the partition belongs to the mirror still: it is copied, paused or stopping.
+    pub fn holds(&self, partition: i32) -> bool {
+        self.desired != DesiredState::Stopped || self.stopping.binary_search(&partition).is_ok()
+    }
+
+    /// Whether every partition is writable again.
+    pub fn is_stopped(&self) -> bool {
+        self.desired == DesiredState::Stopped && self.stopping.is_empty()
+    }
+
+    /// Refuses a client's write to a partition that the mirror holds.
+    pub fn check_writable(&self, topic: &str, partition: i32) -> Result<(), ApiError> {
+        match self.desired {
+            _ if !self.holds(partition) => Ok(()),
+            // Every client retries this error, and none takes it for a lost leader.
+            DesiredState::Stopped => Err(ApiError::new(
+                ResponseError::NotEnoughReplicas,
+                format!("Mirror '{}' is stopping; '{topic}' is writable soon.", self.mirror),
+            )),
+            _ => Err(self.read_only(topic)),
+        }
+    }
+
+    fn read_only(&self, topic: &str) -> ApiError {
+        let message = format!(
+            "Topic '{topic}' is read-only while mirror '{0}' copies it. To take it over, run \
+             kafka-cluster-mirrors --stop --mirror {0} --topics {topic}",
+            self.mirror
+        );
+        ApiError::new(ResponseError::PolicyViolation, message)
+    }
+}
+
+impl Topic {
+    /// Whether a mirror holds the partition, so that only the mirror may append to it.
+    pub fn is_mirrored(&self, partition: i32) -> bool {
+        self.mirror.as_ref().is_some_and(|mirror| mirror.holds(partition))
+    }
+
+    /// Refuses to let the topic be grown, trimmed or deleted until its mirror has stopped.
+    pub fn check_not_mirrored(&self) -> Result<(), ApiError> {
+        match &self.mirror {
+            Some(mirror) if !mirror.is_stopped() => Err(mirror.read_only(&self.name)),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl ClusterImage {
+    pub fn mirror(&self, name: &str) -> Result<&Arc<Mirror>, ApiError> {
+        self.mirrors.get(name).ok_or_else(|| {
+            let message =
+                format!("No mirror is named '{name}'; kafka-cluster-mirrors --list shows them.");
+            ApiError::new(ResponseError::ResourceNotFound, message)
+        })
+    }
+
+    /// In the order of their names.
+    pub fn mirrors(&self) -> impl Iterator<Item = &Arc<Mirror>> {
+        self.mirrors.values()
+    }
+
+    /// A mirror's topics, the stopped ones too, in the order of their names.
+    pub fn topics_of_mirror<'a>(
+        &'a self,
+        name: &'a str,
+    ) -> impl Iterator<Item = (&'a Arc<Topic>, &'a TopicMirror)> {
+        let tied = self.topics().filter_map(|topic| Some((topic, topic.mirror.as_deref()?)));
+        tied.filter(move |(_, tie)| tie.mirror == name)
+    }
+
+    pub(super) fn replay_mirror(&mut self, bytes: &[u8]) -> Result<(), ReplayError> {
+        match MirrorRecord::decode(bytes)? {
+            MirrorRecord::Mirror(mirror) => {
+                self.mirrors.insert(mirror.name.clone(), Arc::new(mirror));
+            }
+            MirrorRecord::RemoveMirror(name) => {
+                let ids: Vec<_> = self.topics_of_mirror(&name).map(|(topic, _)| topic.id).collect();
+                for id in ids {
+                    self.topic_mut(id)?.mirror = None;
+                }
+                self.mirrors.remove(&name);
+            }
+            MirrorRecord::Topic(tie) => {
+                let topic = self.topic_mut(tie.topic_id)?;
+                topic.mirror = Some(Arc::new(tie));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! Mirror metadata: a kind, a version and a body, inside a tagged field of a `NoOpRecord`.
+
+use std::fmt;
+
+use ferry_wire::fields::{Reader, Writer};
+use ferry_wire::mirror::{DesiredState, MirrorSetting};
+use ferry_wire::{Offset, Timestamp, TopicId, WireError, wire_struct};
+
+use super::{NoOp, Record};
+
+wire_struct! {
+    /// A named link to a source cluster.
+    pub struct Mirror {
+        pub name: String,
+        /// In the order of their keys.
+        pub settings: Vec<MirrorSetting>,
+        /// Pinned at first contact.
+        pub source_cluster_id: Option<String>,
+        /// A new topic of the source is started if one of these takes it.
+        pub selections: Vec<TopicSelection>,
+    }
+
+    /// Two comma-separated lists of patterns.
+    #[derive(Debug, Eq)]
+    pub struct TopicSelection {
+        pub include: String,
+        pub exclude: String,
+    }
+
+    /// What ties a topic to its mirror, from the start until the mirror is deleted.
+    #[derive(Debug, Eq)]
+    pub struct TopicMirror {
+        pub topic_id: TopicId,
+        pub mirror: String,
+        /// The metadata offset of the start. It tells this copy from an earlier one of the same
+        /// topic, which would have the same id.
+        pub run: Offset,
+        pub started: Timestamp,
+        /// [`TopicId::NONE`] while the source has no topic ids.
+        pub source_topic_id: TopicId,
+        pub desired: DesiredState,
+        /// Counts the requests to recover failed partitions.
+        pub recoveries: i32,
+        /// How many partitions are mirrored. After a stop, the topic may gain more.
+        pub partition_count: i32,
+        /// The partitions whose stop has begun and not ended, in rising order.
+        pub stopping: Vec<i32>,
+        /// The configs that the mirror set, and so may remove.
+        pub copied_configs: Vec<String>,
+        /// Applied by the stop; −1 to leave the destination's in force.
+        pub min_insync_replicas: i32,
+    }
+}
+
+impl fmt::Debug for Mirror {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mirror").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum MirrorRecord {
+    /// Creates or replaces.
+    Mirror(Mirror),
+    /// Its topics stay, as ordinary ones.
+    RemoveMirror(String),
+    /// Creates or replaces.
+    Topic(TopicMirror),
+}
+
+impl MirrorRecord {
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, WireError> {
+        let mut input = Reader::new(bytes, true);
+        match (input.varint()?, input.varint()?) {
+            (0, 0) => input.get().map(Self::Mirror),
+            (1, 0) => input.get().map(Self::RemoveMirror),
+            (2, 0) => input.get().map(Self::Topic),
+            (kind, version) => Err(WireError::malformed(format!(
+                "mirror record {kind}, version {version} is unknown to this release of Ferry"
+            ))),
+        }
+    }
+}
+
+impl From<MirrorRecord> for Record {
+    fn from(record: MirrorRecord) -> Self {
+        let mut out = Writer::new(true);
+        match &record {
+            MirrorRecord::Mirror(mirror) => out.varint(0).varint(0).put(mirror),
+            MirrorRecord::RemoveMirror(name) => out.varint(1).varint(0).put(name),
+            MirrorRecord::Topic(topic) => out.varint(2).varint(0).put(topic),
+        };
+        Self::NoOp(NoOp { mirror: Some(out.take()) })
+    }
+}
