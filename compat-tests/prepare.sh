@@ -28,3 +28,6 @@ clean_up() {
     rm -rf "$TMPDIR"
 }
 trap clean_up EXIT
+
+# Waiting makes an error at every poll, and its backtrace would bury the logs.
+export RUST_LIB_BACKTRACE=0

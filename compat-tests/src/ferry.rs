@@ -1,0 +1,174 @@
+//! Ferry's three programs, run as a user runs them.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use tokio::process::Command;
+
+use crate::{Client, Output, Port, Process, Scratch, Usage, binary};
+
+/// A `ferry-broker` process on ports and a data folder of its own.
+#[derive(Debug)]
+pub struct Ferry {
+    process: Process,
+    folder: Scratch,
+    port: Port,
+    _controller_port: Port,
+}
+
+impl Ferry {
+    pub async fn start() -> Result<Self> {
+        Self::start_with(&[]).await
+    }
+
+    pub async fn start_with(overrides: &[(&str, &str)]) -> Result<Self> {
+        let (folder, port, controller_port) = (Scratch::new()?, Port::claim()?, Port::claim()?);
+        let (address, controller) = (port.address(), controller_port.address());
+        let listeners = format!("PLAINTEXT://{address},CONTROLLER://{controller}");
+        let (advertised, voters) = (format!("PLAINTEXT://{address}"), format!("1@{controller}"));
+        let data = folder.file("data");
+        let settings = [
+            ("node.id", "1"),
+            ("process.roles", "broker,controller"),
+            ("listeners", &listeners),
+            ("advertised.listeners", &advertised),
+            ("controller.listener.names", "CONTROLLER"),
+            ("controller.quorum.voters", &voters),
+            ("log.dirs", &data),
+            ("group.initial.rebalance.delay.ms", "0"),
+        ];
+        let config =
+            folder.write_properties("server.properties", &[&settings, overrides].concat())?;
+        let mut command = Command::new(binary("ferry-broker")?);
+        command.args(["start", &config]).current_dir(folder.path());
+        let process = Process::spawn(command)?;
+        let mut ferry = Self { process, folder, port, _controller_port: controller_port };
+        ferry.wait_until_serving().await?;
+        Ok(ferry)
+    }
+
+    pub fn bootstrap(&self) -> String {
+        self.port.address()
+    }
+
+    pub fn client(&self) -> Client {
+        Client::new(self.bootstrap())
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
+    /// All that it has logged, across restarts.
+    pub fn log(&self) -> String {
+        self.process.stdout() + &self.process.stderr()
+    }
+
+    pub fn usage(&self) -> Result<Usage> {
+        self.process.usage()
+    }
+
+    /// `kill -9`.
+    pub async fn kill(&mut self) -> Result<()> {
+        self.process.kill().await
+    }
+
+    /// SIGTERM, after which it must exit 0.
+    pub async fn stop(&mut self) -> Result<()> {
+        let code = self.process.stop().await?;
+        ensure!(code == 0, "ferry-broker exited with {code} on SIGTERM");
+        Ok(())
+    }
+
+    /// Starts it on the same ports and folder, after [`Self::kill`] or [`Self::stop`].
+    pub async fn restart(&mut self) -> Result<()> {
+        self.process.restart()?;
+        self.wait_until_serving().await
+    }
+
+    /// Runs `kafka-cluster-mirrors` against this broker, whatever its exit code.
+    pub async fn mirrors(&self, arguments: &[&str]) -> Result<Output> {
+        let mut command = Command::new(binary("kafka-cluster-mirrors")?);
+        command.args(["--bootstrap-server", &self.bootstrap()]).args(arguments);
+        Process::run(command).await
+    }
+
+    /// Creates a mirror of the cluster at `source`, with no topic yet.
+    pub async fn create_mirror(
+        &self,
+        name: &str,
+        source: &str,
+        settings: &[(&str, &str)],
+    ) -> Result<()> {
+        let settings = [&[("bootstrap.servers", source)], settings].concat();
+        let config = self.folder.write_properties("mirror.properties", &settings)?;
+        self.mirrors(&["--create", "--mirror", name, "--mirror-config", &config])
+            .await?
+            .success()?;
+        Ok(())
+    }
+
+    /// The rows of `kafka-cluster-mirrors --describe --json`.
+    pub async fn describe_mirrors(&self) -> Result<Vec<Value>> {
+        let output = self.mirrors(&["--describe", "--json"]).await?.success()?;
+        serde_json::from_str(&output.stdout).with_context(|| format!("no JSON array: {output}"))
+    }
+
+    async fn wait_until_serving(&mut self) -> Result<()> {
+        let client = self.client();
+        let serving = async || {
+            ensure!(!client.metadata().await?.brokers.is_empty(), "it lists no broker");
+            Ok(())
+        };
+        self.process.until("Ferry to serve", serving).await
+    }
+}
+
+/// A playbook in a folder of its own, where its `run` steps run and its journal is kept.
+#[derive(Debug)]
+pub struct Playbook {
+    folder: Scratch,
+}
+
+impl Playbook {
+    /// The playbook's name, which is also its mirror's.
+    pub const NAME: &str = "move";
+    const FILE: &str = "playbook.yaml";
+
+    /// Each step is one line of YAML, such as `stop_mirror: { force: true }`.
+    pub fn new(source: &str, destination: &str, steps: &[&str]) -> Result<Self> {
+        let steps: String = steps.iter().map(|step| format!("  - {step}\n")).collect();
+        Self::from_yaml(&format!(
+            "name: {}\nsource:\n  bootstrap: {source}\ndestination:\n  bootstrap: {destination}\n\
+             steps:\n{steps}",
+            Self::NAME
+        ))
+    }
+
+    pub fn from_yaml(yaml: &str) -> Result<Self> {
+        let folder = Scratch::new()?;
+        folder.write(Self::FILE, yaml)?;
+        Ok(Self { folder })
+    }
+
+    /// A step that holds the playbook until the test writes `name` in its [`Self::folder`].
+    pub fn wait_for_file(name: &str) -> String {
+        format!("run: 'for _ in $(seq 3000); do test -e {name} && exit; sleep 0.1; done; false'")
+    }
+
+    pub fn folder(&self) -> &Scratch {
+        &self.folder
+    }
+
+    /// Runs `migrate ARGUMENTS PLAYBOOK` to its end, whatever its exit code.
+    pub async fn migrate(&self, arguments: &[&str]) -> Result<Output> {
+        self.spawn_migrate(arguments)?.wait().await
+    }
+
+    pub fn spawn_migrate(&self, arguments: &[&str]) -> Result<Process> {
+        let mut command = Command::new(binary("migrate")?);
+        command.args(arguments).arg(Self::FILE).current_dir(self.folder.path());
+        Process::spawn(command)
+    }
+}

@@ -1,0 +1,88 @@
+//! A loopback proxy that can hold a copy still at a chosen point.
+
+use anyhow::Result;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::Port;
+
+const CHUNK_BYTES: usize = 64 * 1024;
+
+/// Stands before each broker of a cluster. It starts open.
+#[derive(Debug)]
+pub struct Valve {
+    allowance: watch::Sender<usize>,
+    ports: Vec<Port>,
+    proxies: JoinSet<()>,
+}
+
+impl Valve {
+    pub(crate) fn new() -> Self {
+        let allowance = watch::Sender::new(usize::MAX);
+        Self { allowance, ports: Vec::new(), proxies: JoinSet::new() }
+    }
+
+    /// Returns the address that now leads to `broker`.
+    pub(crate) async fn stand_before(&mut self, broker: String) -> Result<String> {
+        let port = Port::claim()?;
+        let address = port.address();
+        let listener = TcpListener::bind(&address).await?;
+        let allowance = self.allowance.subscribe();
+        self.ports.push(port);
+        self.proxies.spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((client, _)) = listener.accept().await {
+                while connections.try_join_next().is_some() {}
+                connections.spawn(relay(client, broker.clone(), allowance.clone()));
+            }
+        });
+        Ok(address)
+    }
+
+    /// A client that starts here reaches every broker through the valve.
+    pub fn bootstrap(&self) -> String {
+        self.ports.iter().map(Port::address).collect::<Vec<_>>().join(",")
+    }
+
+    /// Each connection, old or new, stalls once it has received `bytes` in all. So a bulk copy
+    /// stops, most likely in the middle of a response, while small requests still get answers.
+    pub fn limit_each_connection(&self, bytes: usize) {
+        self.allowance.send_replace(bytes);
+    }
+
+    pub fn open(&self) {
+        self.limit_each_connection(usize::MAX);
+    }
+}
+
+/// Ends, closing both sides, when either does.
+async fn relay(
+    mut client: TcpStream,
+    broker: String,
+    mut allowance: watch::Receiver<usize>,
+) -> Result<()> {
+    let mut broker = TcpStream::connect(broker).await?;
+    client.set_nodelay(true)?;
+    broker.set_nodelay(true)?;
+    let (mut from_client, mut to_client) = client.split();
+    let (mut from_broker, mut to_broker) = broker.split();
+    let responses = async {
+        let mut chunk = vec![0; CHUNK_BYTES];
+        let mut passed = 0;
+        loop {
+            let allowed = *allowance.wait_for(|allowed| *allowed > passed).await? - passed;
+            let length = from_broker.read(&mut chunk[..allowed.min(CHUNK_BYTES)]).await?;
+            if length == 0 {
+                return Ok(());
+            }
+            to_client.write_all(&chunk[..length]).await?;
+            passed += length;
+        }
+    };
+    tokio::select! {
+        ended = responses => ended,
+        ended = tokio::io::copy(&mut from_client, &mut to_broker) => Ok(ended.map(drop)?),
+    }
+}

@@ -1,0 +1,8 @@
+//! Ferry against real Apache Kafka and real clients. `compat-tests/run` builds what these need.
+
+mod checks;
+mod dump_log;
+mod failover;
+mod lived_in;
+mod migration;
+mod mirror_tool;
