@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::fmt;
 
+use ferry_wire::ApiError;
+use kafka_protocol::ResponseError;
 use regex::{RegexSet, RegexSetBuilder};
 
 /// Room to name 10,000 topics of 200 characters one by one.
@@ -30,6 +32,12 @@ pub enum FilterError {
          bytes, or too complex); use fewer or simpler patterns"
     )]
     TooLarge,
+}
+
+impl From<FilterError> for ApiError {
+    fn from(error: FilterError) -> Self {
+        Self::new(ResponseError::InvalidRegularExpression, format!("{error}."))
+    }
 }
 
 /// A comma-separated list of regular expressions, each matching whole names.

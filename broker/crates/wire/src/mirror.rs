@@ -17,6 +17,8 @@ wire_api!(12793, DeleteMirrorRequest => DeleteMirrorResponse);
 wire_api!(12794, ListMirrorsRequest => ListMirrorsResponse);
 wire_api!(12795, DescribeMirrorsRequest => DescribeMirrorsResponse);
 wire_api!(12796, SyncMirrorGroupsRequest => SyncMirrorGroupsResponse);
+wire_api!(12797, AlterMirrorRequest => AlterMirrorResponse);
+wire_api!(12798, SteerMirrorRequest => SteerMirrorResponse);
 
 /// Declares an enum that travels as one byte. A code from a newer peer reads as `Unknown`.
 macro_rules! codes {
@@ -75,6 +77,14 @@ codes! {
         Mirroring = 0 "MIRRORING",
         Paused = 1 "PAUSED",
         Stopped = 2 "STOPPED",
+    }
+
+    SteerAction {
+        /// Stop fetching and syncing; the topics stay read-only.
+        Pause = 0 "PAUSE",
+        Resume = 1 "RESUME",
+        /// Have FAILED partitions try again. One that the source trimmed goes on past the loss.
+        Recover = 2 "RECOVER",
     }
 
     /// Why a partition failed. The first three are retried, up to the attempt limit.
@@ -187,6 +197,34 @@ wire_struct! {
         /// How the last group sync went. Its failure does not hold up the stop.
         pub group_sync: Status,
         pub groups: Vec<GroupSync>,
+    }
+
+    /// To any broker. Partitions follow a moment later; a stopped topic is left as it is.
+    #[derive(Debug)]
+    pub struct SteerMirrorRequest {
+        pub mirror: String,
+        pub action: SteerAction,
+        /// Patterns as in a start. Absent: every topic.
+        pub topics: Option<String>,
+    }
+
+    #[derive(Debug)]
+    pub struct SteerMirrorResponse {
+        pub status: Status,
+        pub topics: Vec<ChangedTopic>,
+    }
+
+    /// To any broker. Sets these settings and keeps the others.
+    #[derive(Debug)]
+    pub struct AlterMirrorRequest {
+        pub mirror: String,
+        pub settings: Vec<MirrorSetting>,
+    }
+
+    #[derive(Debug)]
+    pub struct AlterMirrorResponse {
+        pub status: Status,
+        pub warnings: Vec<String>,
     }
 
     /// To any broker. Refused until every partition is STOPPED. The topics stay.

@@ -1,0 +1,320 @@
+//! Where one partition's copy stands, and what each reply of the source means for it.
+//!
+//! Offsets alone cannot show that the source is still the log we were copying: it may have been
+//! truncated and written again, or deleted and created again. So whenever that could have happened
+//! unseen, the cursor fetches its own last batch once more and compares. This needs no more than
+//! the right to read, and works on every version.
+
+#[cfg(test)]
+mod tests;
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use ferry_wire::batch::{BatchError, BatchHeader, batches};
+use ferry_wire::mirror::FailureKind;
+use ferry_wire::{LeaderEpoch, Offset, ProducerId};
+
+use crate::{Halt, fence_epoch};
+
+/// A longer silence between two fetches, beyond their long poll, calls for a comparison.
+const MAX_BLIND_TIME: Duration = Duration::from_secs(2);
+/// Replies in a row that have bytes but no usable batch. One can be a race; this many cannot.
+const MAX_STALLS: u8 = 5;
+
+/// What identifies a batch, so that the source's can be compared with ours.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct BatchMark {
+    base: Offset,
+    last: Offset,
+    epoch: LeaderEpoch,
+    producer: ProducerId,
+    crc: u32,
+    /// Compaction has rewritten it, so its checksum proves nothing.
+    compacted: bool,
+}
+
+impl From<&BatchHeader<'_>> for BatchMark {
+    fn from(batch: &BatchHeader<'_>) -> Self {
+        Self {
+            base: batch.base_offset(),
+            last: batch.last_offset(),
+            epoch: batch.leader_epoch(),
+            producer: batch.producer_id(),
+            crc: batch.crc(),
+            compacted: batch.record_count() <= batch.last_offset_delta()
+                || batch.delete_horizon().is_some(),
+        }
+    }
+}
+
+impl BatchMark {
+    fn compare(&self, source: &Self) -> Result<(), Halt> {
+        let place = |mark: &Self| (mark.base, mark.last, mark.epoch, mark.producer);
+        if place(self) == place(source)
+            && (self.crc == source.crc || self.compacted || source.compacted)
+        {
+            return Ok(());
+        }
+        let (kind, cause) = match source.epoch > self.epoch {
+            true => (FailureKind::Diverged, "it truncated its log, as after an unclean election"),
+            false => (FailureKind::SourceTopicRecreated, "the topic was deleted and re-created"),
+        };
+        let found = format!("The source has other records at offset {} than the copy", self.last);
+        Err(cannot_follow(kind, format!("{found}: {cause}")))
+    }
+}
+
+/// One partition's part of a fetch response without an error.
+#[derive(Debug, Clone)]
+pub struct Reply {
+    pub records: Bytes,
+    pub log_start: Offset,
+    pub high_watermark: Offset,
+    /// No partition before it got any bytes, so the source had room for a whole batch.
+    pub first_in_line: bool,
+}
+
+/// What to do to the local log, in the order of the fields.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Write {
+    /// Empty the log and begin it here.
+    pub restart_at: Option<Offset>,
+    pub batches: Bytes,
+    /// Move the log's end here: the source has no batch up to it.
+    pub skip_to: Option<Offset>,
+    pub log_start: Option<Offset>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Advance {
+    pub write: Write,
+    /// The source's high watermark, if the source is known to continue our log.
+    pub source_end: Option<Offset>,
+    /// Why the copy cannot go on after `write`.
+    pub halt: Option<Halt>,
+}
+
+/// Whether the source is known to continue our log.
+///
+/// `Unchecked` goes to `JustChecked` or `Behind`; `JustChecked` to `Checked`; any to `Unchecked`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Trust {
+    Unchecked,
+    /// The source's high watermark is below our end. A new leader's is, for a moment; if its log
+    /// is shorter too, a fetch at our end is out of range.
+    Behind,
+    /// The next reply is taken as it is, so that a slow source cannot keep us comparing for ever.
+    JustChecked,
+    Checked,
+}
+
+/// It runs ahead of the log: each [`Write`] must be applied, in order, or the cursor dropped.
+#[derive(Debug, Clone)]
+pub struct Cursor {
+    start: Offset,
+    next: Offset,
+    last_batch: Option<BatchMark>,
+    leader_epoch: LeaderEpoch,
+    trust: Trust,
+    asked_at: Option<Instant>,
+    /// The high watermark of the previous reply, if that had no batch though it lay past our end.
+    gap_until: Option<Offset>,
+    stalls: u8,
+}
+
+impl Cursor {
+    /// For a local log from `start` to `end`, led at `leader_epoch`.
+    pub fn new(
+        start: Offset,
+        end: Offset,
+        last_batch: Option<BatchMark>,
+        leader_epoch: LeaderEpoch,
+    ) -> Self {
+        let (trust, asked_at, gap_until) = (Trust::Unchecked, None, None);
+        Self { start, next: end, last_batch, leader_epoch, trust, asked_at, gap_until, stalls: 0 }
+    }
+
+    /// The partition has a new source leader or a new connection, at this epoch if that is known.
+    pub fn reconnect(&mut self, source_epoch: LeaderEpoch) -> Result<(), Halt> {
+        (self.trust, self.gap_until) = (Trust::Unchecked, None);
+        self.check_epoch(source_epoch)
+    }
+
+    /// The offset for a fetch that is sent `now` and may wait for `max_wait`.
+    pub fn fetch_offset(&mut self, now: Instant, max_wait: Duration) -> Offset {
+        let blind =
+            self.asked_at.replace(now).is_some_and(|at| now > at + max_wait + MAX_BLIND_TIME);
+        if blind && self.trust == Trust::Checked {
+            self.trust = Trust::Unchecked;
+        }
+        self.to_compare().map_or(self.next, |batch| batch.last)
+    }
+
+    fn to_compare(&self) -> Option<BatchMark> {
+        self.last_batch.filter(|batch| self.trust == Trust::Unchecked && batch.last >= self.start)
+    }
+
+    pub fn advance(&mut self, reply: &Reply) -> Advance {
+        let mut advance = Advance::default();
+        advance.halt = self.try_advance(reply, &mut advance).err();
+        advance
+    }
+
+    fn try_advance(&mut self, reply: &Reply, advance: &mut Advance) -> Result<(), Halt> {
+        let gap_until = self.gap_until.take();
+        let Some(skipped) = self.establish_trust(reply)? else { return Ok(()) };
+        let before = self.next;
+        let taken = self.take_batches(reply, skipped, &mut advance.write);
+        if self.next > before || skipped > 0 || reply.records.is_empty() {
+            self.stalls = 0;
+        } else if reply.first_in_line {
+            self.stalls += 1;
+        }
+        taken?;
+        if self.stalls >= MAX_STALLS {
+            return Err(corrupt(self.next, "its replies hold no whole, committed batch"));
+        }
+        if reply.records.is_empty() && reply.first_in_line && reply.high_watermark > self.next {
+            // Compaction removed the tail. One reply could be a race with the watermark.
+            match gap_until {
+                Some(until) => {
+                    self.next = until.min(reply.high_watermark);
+                    advance.write.skip_to = Some(self.next);
+                }
+                None => self.gap_until = Some(reply.high_watermark),
+            }
+        }
+        // A start past our end is a loss, which the next fetch reports with our log untouched.
+        if reply.log_start > self.start && reply.log_start <= self.next {
+            self.start = reply.log_start;
+            advance.write.log_start = Some(self.start);
+        }
+        advance.source_end = Some(reply.high_watermark.max(self.next));
+        Ok(())
+    }
+
+    /// How many bytes of the reply repeat our last batch, or `None` if none of it may be used.
+    fn establish_trust(&mut self, reply: &Reply) -> Result<Option<usize>, Halt> {
+        let first = BatchHeader::parse(&reply.records).ok();
+        let mut skipped = 0;
+        if let (Some(ours), Some(first)) = (self.to_compare(), &first) {
+            // If compaction removed our last batch there, it is no evidence either way.
+            if first.base_offset() <= ours.last {
+                ours.compare(&first.into())?;
+                skipped = first.size().min(reply.records.len());
+            }
+        }
+        let had_its_turn = first.is_some() || reply.first_in_line;
+        // A source that truncated and wrote again did so under a new epoch.
+        let new_epoch = (first.zip(self.last_batch))
+            .is_some_and(|(first, last)| first.leader_epoch() != last.epoch);
+        self.trust = match self.trust {
+            _ if reply.high_watermark < self.next && first.is_none() => Trust::Behind,
+            Trust::Behind => Trust::Unchecked,
+            Trust::Unchecked if had_its_turn || self.to_compare().is_none() => Trust::JustChecked,
+            Trust::JustChecked if had_its_turn => Trust::Checked,
+            Trust::Checked if new_epoch => Trust::Unchecked,
+            unchanged => unchanged,
+        };
+        Ok(matches!(self.trust, Trust::JustChecked | Trust::Checked).then_some(skipped))
+    }
+
+    /// Takes the reply's whole, committed batches from `from` on, up to the first that is at fault.
+    fn take_batches(&mut self, reply: &Reply, from: usize, write: &mut Write) -> Result<(), Halt> {
+        let mut end = from;
+        let mut take = || {
+            for batch in batches(&reply.records[from..]) {
+                let batch = match batch {
+                    Ok(batch) => batch,
+                    Err(BatchError::Truncated) => break,
+                    Err(BatchError::OldFormat { magic, .. }) => {
+                        return Err(old_format(magic, self.next));
+                    }
+                    Err(error) => return Err(corrupt(self.next, error)),
+                };
+                let base = batch.base_offset();
+                if base < Offset(0) || batch.last_offset_delta() < 0 {
+                    return Err(corrupt(self.next, "a batch has negative offsets"));
+                }
+                // No checksum covers the base offset, so this also stops one that is far out.
+                if batch.next_offset() > reply.high_watermark {
+                    break;
+                }
+                self.check_epoch(batch.leader_epoch())?;
+                if base < self.next {
+                    let is_empty = self.last_batch.is_none() && self.start >= self.next;
+                    if !is_empty || batch.last_offset() < self.next {
+                        return Err(self.overlap(end > from));
+                    }
+                    // The source's log starts in the middle of this batch.
+                    (write.restart_at, write.log_start) = (Some(base), Some(self.start));
+                }
+                (self.next, self.last_batch) = (batch.next_offset(), Some((&*batch).into()));
+                end += batch.size();
+            }
+            Ok(())
+        };
+        let outcome = take();
+        if end > from {
+            write.batches = reply.records.slice(from..end);
+        }
+        outcome
+    }
+
+    fn overlap(&self, within_reply: bool) -> Halt {
+        if within_reply {
+            return corrupt(self.next, "its batches are out of order");
+        }
+        let found = format!("The source's batches do not meet the copy at offset {}", self.next);
+        cannot_follow(FailureKind::Diverged, format!("{found}: {TRUNCATED_OR_RECREATED}"))
+    }
+
+    fn check_epoch(&self, source: LeaderEpoch) -> Result<(), Halt> {
+        fence_epoch(source, self.leader_epoch).map_or(Ok(()), |_| Err(Halt::SourceEpoch(source)))
+    }
+
+    /// A fetch was out of range, and the source's log now runs from `start` to `high_watermark`.
+    pub fn out_of_range(&mut self, start: Offset, high_watermark: Offset) -> Result<(), Halt> {
+        if start > self.next {
+            return Err(Halt::Trimmed(start));
+        }
+        if high_watermark < self.next {
+            let found = format!(
+                "The source ends at offset {high_watermark}, but the copy reaches {}",
+                self.next
+            );
+            let message = format!("{found}: {TRUNCATED_OR_RECREATED}");
+            return Err(cannot_follow(FailureKind::Diverged, message));
+        }
+        self.stalls += 1;
+        if self.stalls >= MAX_STALLS {
+            return Err(corrupt(self.next, "it refuses an offset that it says it has"));
+        }
+        self.last_batch = self.last_batch.filter(|batch| batch.last >= start);
+        self.trust = Trust::Unchecked;
+        Ok(())
+    }
+}
+
+const TRUNCATED_OR_RECREATED: &str = "it truncated its log, or the topic was re-created";
+
+/// A failure that leaves the copy as it is, with what the operator can do about it.
+pub fn cannot_follow(kind: FailureKind, found: String) -> Halt {
+    let remedy = "The copy is untouched. Stop the topic to keep it; then delete it and start it \
+                  again to copy the source anew.";
+    Halt::failed(kind, format!("{found}. {remedy}"))
+}
+
+fn corrupt(offset: Offset, fault: impl std::fmt::Display) -> Halt {
+    let message = format!("The source sent bad data at offset {offset}: {fault}.");
+    Halt::failed(FailureKind::CorruptData, message)
+}
+
+fn old_format(magic: i8, offset: Offset) -> Halt {
+    let message = format!(
+        "The source holds offset {offset} in message format {magic}, from before Kafka 0.11, which \
+         Ferry cannot mirror yet. Once those records have expired or are deleted, recover the topic."
+    );
+    Halt::failed(FailureKind::OldMessageFormat, message)
+}

@@ -1,0 +1,165 @@
+use ferry_wire::Timestamp;
+use ferry_wire::batch::{Batch, BatchBuilder};
+
+use super::*;
+
+const OURS: LeaderEpoch = LeaderEpoch(15);
+
+fn batch(base: i64, count: usize, epoch: i32, value: &str) -> Vec<u8> {
+    let mut builder =
+        BatchBuilder::new(Timestamp(1)).base_offset(Offset(base)).leader_epoch(LeaderEpoch(epoch));
+    for _ in 0..count {
+        builder.push(None, Some(value.as_bytes()));
+    }
+    builder.finish()
+}
+
+/// Offsets 0 to 9 at epoch 5.
+fn copied() -> Vec<u8> {
+    batch(0, 10, 5, "copied")
+}
+
+/// A cursor that was just taken up, over a log that holds [`copied`].
+fn resumed() -> Cursor {
+    let mark = BatchMark::from(&*Batch::parse(&copied()).unwrap());
+    Cursor::new(Offset(0), Offset(10), Some(mark), OURS)
+}
+
+/// The same once it has compared and found itself at the source's end.
+fn caught_up() -> Cursor {
+    let mut cursor = resumed();
+    cursor.advance(&reply(&[&copied()], 10));
+    cursor.advance(&reply(&[], 10));
+    cursor
+}
+
+fn reply(batches: &[&[u8]], high_watermark: i64) -> Reply {
+    let (records, high_watermark) = (batches.concat().into(), Offset(high_watermark));
+    Reply { records, log_start: Offset(0), high_watermark, first_in_line: true }
+}
+
+fn asks(cursor: &mut Cursor) -> i64 {
+    cursor.asked_at = None;
+    cursor.fetch_offset(Instant::now(), Duration::ZERO).0
+}
+
+fn kind(halt: Option<Halt>) -> FailureKind {
+    match halt {
+        Some(Halt::Failed(failure)) => failure.kind,
+        other => panic!("expected a failure, got {other:?}"),
+    }
+}
+
+#[test]
+fn a_resume_compares_the_last_batch_and_drops_it_and_a_fragment() {
+    let (mut cursor, new, cut_off) = (resumed(), batch(12, 3, 6, "new"), batch(15, 1, 6, "cut"));
+    assert_eq!(asks(&mut cursor), 9);
+    let advance = cursor.advance(&reply(&[&copied(), &new, &cut_off[..65]], 16));
+    assert_eq!(advance.write, Write { batches: new.into(), ..Write::default() });
+    assert_eq!((advance.source_end, advance.halt, asks(&mut cursor)), (Some(Offset(16)), None, 15));
+}
+
+#[test]
+fn another_batch_in_our_place_ends_the_copy() {
+    let cases = [
+        (batch(0, 10, 5, "other!"), FailureKind::SourceTopicRecreated),
+        (batch(9, 1, 0, "copied"), FailureKind::SourceTopicRecreated),
+        (batch(0, 10, 6, "copied"), FailureKind::Diverged),
+    ];
+    for (theirs, expected) in cases {
+        let advance = resumed().advance(&reply(&[&theirs, &batch(10, 1, 6, "new")], 11));
+        assert_eq!((advance.write, advance.source_end), (Write::default(), None));
+        assert_eq!(kind(advance.halt), expected);
+    }
+}
+
+#[test]
+fn a_compacted_or_expired_last_batch_is_no_evidence() {
+    let new = batch(10, 1, 5, "new");
+    let emptied = BatchBuilder::replacing(&Batch::parse(&copied()).unwrap()).finish();
+    for records in [vec![&emptied[..], &new], vec![&new[..]]] {
+        assert_eq!(resumed().advance(&reply(&records, 11)).write.batches, new);
+    }
+    let mut cursor = resumed();
+    assert_eq!((cursor.out_of_range(Offset(10), Offset(11)), asks(&mut cursor)), (Ok(()), 10));
+}
+
+#[test]
+fn a_new_epoch_or_a_long_silence_calls_for_one_comparison() {
+    let (mut cursor, new) = (caught_up(), batch(10, 1, 6, "new"));
+    assert_eq!(cursor.advance(&reply(&[&new], 11)), Advance::default());
+    assert_eq!(asks(&mut cursor), 9);
+    cursor.advance(&reply(&[&copied()], 11));
+    assert_eq!(cursor.advance(&reply(&[&new], 11)).write.batches, new);
+
+    let (mut cursor, now) = (caught_up(), Instant::now());
+    let ask = |cursor: &mut Cursor, seconds| {
+        cursor.fetch_offset(now + Duration::from_secs(seconds), Duration::ZERO).0
+    };
+    assert_eq!([ask(&mut cursor, 0), ask(&mut cursor, 1), ask(&mut cursor, 9)], [10, 10, 9]);
+    cursor.advance(&reply(&[&copied()], 11));
+    assert_eq!(ask(&mut cursor, 30), 10);
+}
+
+#[test]
+fn a_source_that_is_behind_gives_no_lag_and_a_shorter_one_fails() {
+    let mut cursor = resumed();
+    assert_eq!(cursor.advance(&reply(&[], 9)), Advance::default());
+    assert_eq!(asks(&mut cursor), 10);
+    assert_eq!(
+        kind(cursor.clone().out_of_range(Offset(0), Offset(9)).err()),
+        FailureKind::Diverged
+    );
+    assert_eq!(cursor.advance(&reply(&[&batch(10, 1, 5, "new")], 11)), Advance::default());
+    assert_eq!(asks(&mut cursor), 9);
+}
+
+#[test]
+fn a_start_in_the_middle_of_a_batch_keeps_the_whole_batch() {
+    let mut cursor = Cursor::new(Offset(4), Offset(4), None, OURS);
+    let write = cursor.advance(&Reply { log_start: Offset(4), ..reply(&[&copied()], 10) }).write;
+    assert_eq!((write.restart_at, write.log_start), (Some(Offset(0)), Some(Offset(4))));
+    assert_eq!(write.batches, copied());
+}
+
+#[test]
+fn the_log_start_follows_but_never_past_the_copy() {
+    let start = |at| caught_up().advance(&Reply { log_start: Offset(at), ..reply(&[], 20) });
+    assert_eq!([start(10).write.log_start, start(11).write.log_start], [Some(Offset(10)), None]);
+    assert_eq!(caught_up().out_of_range(Offset(11), Offset(20)), Err(Halt::Trimmed(Offset(11))));
+}
+
+#[test]
+fn a_gap_at_the_tail_is_skipped_only_on_repeated_evidence() {
+    let mut cursor = caught_up();
+    let crowded_out = Reply { first_in_line: false, ..reply(&[], 30) };
+    for reply in [&crowded_out, &crowded_out, &reply(&[], 30)] {
+        assert_eq!(cursor.advance(reply).write, Write::default());
+    }
+    assert_eq!(cursor.advance(&reply(&[], 35)).write.skip_to, Some(Offset(30)));
+}
+
+#[test]
+fn batches_before_a_fault_are_kept() {
+    let good = batch(10, 2, 5, "good");
+    let mut old_format = batch(12, 1, 5, "old");
+    old_format[16] = 1;
+    let halt_at = |bad: &[u8]| {
+        let advance = caught_up().advance(&reply(&[&good, bad], 20));
+        assert_eq!(advance.write.batches, good);
+        advance.halt
+    };
+    assert_eq!(kind(halt_at(&old_format)), FailureKind::OldMessageFormat);
+    assert_eq!(kind(halt_at(&good)), FailureKind::CorruptData);
+    assert_eq!(kind(halt_at(&[0xff; 80])), FailureKind::CorruptData);
+    assert_eq!(halt_at(&batch(12, 1, 13, "elected")), Some(Halt::SourceEpoch(LeaderEpoch(13))));
+}
+
+#[test]
+fn a_source_that_never_gives_a_usable_batch_fails() {
+    for records in [batch(1 << 40, 1, 5, "far out"), batch(10, 1, 5, "cut")[..65].to_vec()] {
+        let mut cursor = caught_up();
+        let halt = (0..MAX_STALLS).find_map(|_| cursor.advance(&reply(&[&records], 20)).halt);
+        assert_eq!((kind(halt), cursor.next), (FailureKind::CorruptData, Offset(10)));
+    }
+}
