@@ -7,6 +7,7 @@ mod cluster;
 mod config;
 mod connection;
 mod error;
+mod mirror;
 mod properties;
 
 pub use cluster::{

@@ -94,7 +94,8 @@ impl Cluster {
         errors.into_values().find(|error| error.kind() != unknown).map_or(Ok(metadata), Err)
     }
 
-    pub(super) async fn survey(&self, topics: Option<&[String]>) -> Result<Survey, ClientError> {
+    /// One attempt, in which one topic's error does not hide the other topics.
+    pub async fn survey(&self, topics: Option<&[String]>) -> Result<Survey, ClientError> {
         let connection = self.any_connection().await?;
         let address = connection.address();
         let version = connection.version_of::<MetadataRequest>()?;

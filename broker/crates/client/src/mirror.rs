@@ -1,0 +1,228 @@
+//! Steering a Ferry cluster's mirrors. Every call is safe to repeat.
+
+use std::collections::BTreeMap;
+
+use ferry_wire::mirror::{
+    AlterMirrorRequest, CreateMirrorRequest, CreateMirrorResponse, DeleteMirrorRequest,
+    DescribeMirrorsRequest, GroupSync, ListMirrorsRequest, MirrorDescription, MirrorListing,
+    MirrorSetting, MirroredPartition, MirroredTopic, StartMirrorRequest, StartMirrorResponse,
+    Status, SteerAction, SteerMirrorRequest, SteerMirrorResponse, StopMirrorRequest,
+    StopMirrorResponse, SyncMirrorGroupsRequest,
+};
+use futures::future::{join_all, try_join_all};
+use kafka_protocol::protocol::Request;
+
+use crate::{ClientError, Cluster, Connection, Properties};
+
+/// More than any cluster has, so that a bad reply cannot ask for unbounded memory.
+const MAX_PARTITIONS: usize = 1_000_000;
+
+impl Cluster {
+    /// The same name with other settings is refused with `DuplicateResource`.
+    pub async fn create_mirror(
+        &self,
+        mirror: &str,
+        settings: &Properties,
+    ) -> Result<CreateMirrorResponse, ClientError> {
+        let settings = to_settings(settings);
+        let request = CreateMirrorRequest { mirror: mirror.into(), settings, validate_only: false };
+        let reply = self.ask_any(&request).await?;
+        check(mirror, &reply.status).map(|()| reply)
+    }
+
+    /// Sets these settings and keeps the others. Returns warnings.
+    pub async fn alter_mirror(
+        &self,
+        mirror: &str,
+        settings: &Properties,
+    ) -> Result<Vec<String>, ClientError> {
+        let request = AlterMirrorRequest { mirror: mirror.into(), settings: to_settings(settings) };
+        let reply = self.ask_any(&request).await?;
+        check(mirror, &reply.status).map(|()| reply.warnings)
+    }
+
+    /// Returns once the topics exist. Both lists are comma-separated patterns.
+    pub async fn start_mirror(
+        &self,
+        mirror: &str,
+        include: &str,
+        exclude: &str,
+    ) -> Result<StartMirrorResponse, ClientError> {
+        let (include, exclude) = (include.into(), exclude.into());
+        let request = StartMirrorRequest { mirror: mirror.into(), include, exclude, force: false };
+        let reply = self.ask_any(&request).await?;
+        check(mirror, &reply.status).map(|()| reply)
+    }
+
+    /// Returns once the stop has begun. It is over when every partition is described as STOPPED.
+    pub async fn stop_mirror(
+        &self,
+        mirror: &str,
+        topics: Option<&str>,
+    ) -> Result<StopMirrorResponse, ClientError> {
+        let request = StopMirrorRequest { mirror: mirror.into(), topics: topics.map(Into::into) };
+        let reply = self.ask_any(&request).await?;
+        check(mirror, &reply.status).map(|()| reply)
+    }
+
+    /// Pauses, resumes or recovers topics.
+    pub async fn steer_mirror(
+        &self,
+        mirror: &str,
+        action: SteerAction,
+        topics: Option<&str>,
+    ) -> Result<SteerMirrorResponse, ClientError> {
+        let topics = topics.map(Into::into);
+        let reply =
+            self.ask_any(&SteerMirrorRequest { mirror: mirror.into(), action, topics }).await?;
+        check(mirror, &reply.status).map(|()| reply)
+    }
+
+    /// An unknown mirror gives `ResourceNotFound`, as in every other call.
+    pub async fn delete_mirror(&self, mirror: &str) -> Result<(), ClientError> {
+        check(mirror, &self.ask_any(&DeleteMirrorRequest { mirror: mirror.into() }).await?.status)
+    }
+
+    pub async fn list_mirrors(&self) -> Result<Vec<MirrorListing>, ClientError> {
+        let reply = self.ask_any(&ListMirrorsRequest { mirror: None }).await?;
+        check_all(&reply.status).map(|()| reply.mirrors)
+    }
+
+    /// One mirror, or all. Every partition is there, in order; one whose leader did not answer is
+    /// UNKNOWN.
+    pub async fn describe_mirrors(
+        &self,
+        mirror: Option<&str>,
+    ) -> Result<Vec<MirrorDescription>, ClientError> {
+        let request = &DescribeMirrorsRequest { mirror: mirror.map(Into::into) };
+        let ask = |address: String| async move {
+            let reply = self.connection(&address).await?.send(request).await?;
+            mirror.map_or_else(|| check_all(&reply.status), |name| check(name, &reply.status))?;
+            Ok(reply.mirrors)
+        };
+        self.retrying(|| async {
+            let replies = join_all(self.broker_addresses().await?.into_iter().map(ask)).await;
+            if let Some(Err(error)) = replies.first().filter(|_| replies.iter().all(Result::is_err))
+            {
+                return Err(ClientError::clone(error));
+            }
+            Ok(merge(replies.into_iter().flatten().flatten()))
+        })
+        .await
+    }
+
+    /// Copies the offsets of the mirror's groups now, or of those that `groups` matches, and
+    /// returns once they can be read. A group's own failure is in its `status`.
+    pub async fn sync_mirror_groups(
+        &self,
+        mirror: &str,
+        groups: Option<&str>,
+    ) -> Result<Vec<GroupSync>, ClientError> {
+        let request =
+            &SyncMirrorGroupsRequest { mirror: mirror.into(), groups: groups.map(Into::into) };
+        let ask = |address: String| async move {
+            self.ask_patiently(&self.connection(&address).await?, request).await
+        };
+        let attempt =
+            || async { try_join_all(self.broker_addresses().await?.into_iter().map(ask)).await };
+        let mut synced = Vec::new();
+        for reply in self.retrying(attempt).await? {
+            check(mirror, &reply.status)?;
+            synced.extend(reply.groups);
+        }
+        synced.sort_by(|a, b| a.group.cmp(&b.group));
+        Ok(synced)
+    }
+
+    async fn broker_addresses(&self) -> Result<Vec<String>, ClientError> {
+        let brokers = self.survey(Some(&[])).await?.0.brokers;
+        Ok(brokers.into_values().map(|broker| broker.address).collect())
+    }
+
+    async fn ask_any<R: Request>(&self, request: &R) -> Result<R::Response, ClientError> {
+        self.retrying(|| async { self.ask_patiently(&self.any_connection().await?, request).await })
+            .await
+    }
+
+    /// The broker may have to wait for the source before it can answer.
+    async fn ask_patiently<R: Request>(
+        &self,
+        connection: &Connection,
+        request: &R,
+    ) -> Result<R::Response, ClientError> {
+        let version = connection.version_of::<R>()?;
+        connection.send_waiting(request, version, self.config().api_timeout).await
+    }
+}
+
+fn to_settings(properties: &Properties) -> Vec<MirrorSetting> {
+    properties.clone().into_iter().map(|(key, value)| MirrorSetting { key, value }).collect()
+}
+
+fn check(mirror: &str, status: &Status) -> Result<(), ClientError> {
+    let subject = format!("mirror {mirror}");
+    status.result().map_err(|error| ClientError::refused_with(subject, error.kind, &error.message))
+}
+
+fn check_all(status: &Status) -> Result<(), ClientError> {
+    status
+        .result()
+        .map_err(|error| ClientError::refused_with("mirrors", error.kind, &error.message))
+}
+
+/// Joins what each broker said of the partitions that it leads.
+fn merge(parts: impl Iterator<Item = MirrorDescription>) -> Vec<MirrorDescription> {
+    let mut mirrors =
+        BTreeMap::<String, (MirrorDescription, BTreeMap<String, MirroredTopic>)>::new();
+    let mut room = MAX_PARTITIONS;
+    for mut part in parts {
+        let (topics, errors) = (part.topics.split_off(0), part.refresh_errors.split_off(0));
+        let last_refresh = part.last_refresh;
+        let (mirror, merged) = mirrors.entry(part.name.clone()).or_insert((part, BTreeMap::new()));
+        mirror.last_refresh = mirror.last_refresh.min(last_refresh);
+        mirror.refresh_errors.extend(errors);
+        for mut topic in topics {
+            let (led, count) = (topic.partitions.split_off(0), topic.partition_count);
+            let whole = merged.entry(topic.name.clone()).or_insert(topic);
+            whole.partition_count = whole.partition_count.max(count);
+            let known = whole.partitions.len();
+            whole
+                .partitions
+                .extend((known as i32..count).take(room).map(MirroredPartition::unknown));
+            room -= whole.partitions.len() - known;
+            for partition in led {
+                let index = usize::try_from(partition.partition).ok();
+                if let Some(slot) = index.and_then(|index| whole.partitions.get_mut(index)) {
+                    *slot = partition;
+                }
+            }
+        }
+    }
+    let finish = |(mirror, topics): (_, BTreeMap<_, _>)| MirrorDescription {
+        topics: topics.into_values().collect(),
+        ..mirror
+    };
+    mirrors.into_values().map(finish).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use ferry_wire::mirror::MirrorState;
+
+    use super::*;
+
+    #[test]
+    fn a_partition_that_no_broker_answered_for_is_unknown() {
+        let part = |partition| {
+            let led =
+                MirroredPartition { partition, state: MirrorState::Stopped, ..Default::default() };
+            let topic =
+                MirroredTopic { partition_count: 3, partitions: vec![led], ..Default::default() };
+            MirrorDescription { topics: vec![topic], ..Default::default() }
+        };
+        let merged = merge([part(2), part(0), part(7)].into_iter());
+        let found = merged[0].topics[0].partitions.iter().map(|p| (p.partition, p.state, p.lag()));
+        let (stopped, unknown) = (MirrorState::Stopped, MirrorState::Unknown);
+        assert!(found.eq([(0, stopped, Some(0)), (1, unknown, None), (2, stopped, Some(0))]));
+    }
+}
