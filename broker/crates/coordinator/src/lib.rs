@@ -3,6 +3,7 @@
 mod deadlines;
 mod partitioning;
 mod shard;
+pub mod transaction;
 
 pub use deadlines::Deadlines;
 pub use partitioning::partition_for;
