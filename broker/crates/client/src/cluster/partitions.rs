@@ -24,6 +24,9 @@ use crate::{ClientError, Connection};
 /// Makes a leader answer as it would a consumer: with its high watermark, not its log's end.
 const CONSUMER: BrokerId = BrokerId(-1);
 
+const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OffsetSpec {
     /// The log start offset.
@@ -64,8 +67,30 @@ impl Cluster {
         partitions: &[TopicPartition],
         spec: OffsetSpec,
     ) -> Answers<TopicPartition, Offset> {
+        let timestamp = if spec == OffsetSpec::Earliest { EARLIEST } else { LATEST };
+        let read = |key: &TopicPartition, offset: Option<Offset>| {
+            offset.ok_or_else(|| ClientError::refused(key, ResponseError::OffsetNotAvailable))
+        };
+        self.look_up(partitions, timestamp, spec == OffsetSpec::LastStable, read).await
+    }
+
+    /// The first offset whose record is from `time` or later, if there is one.
+    pub async fn offsets_at(
+        &self,
+        partitions: &[TopicPartition],
+        time: Timestamp,
+    ) -> Answers<TopicPartition, Option<Offset>> {
+        self.look_up(partitions, time.0.max(0), false, |_, offset| Ok(offset)).await
+    }
+
+    async fn look_up<V: Send>(
+        &self,
+        partitions: &[TopicPartition],
+        timestamp: i64,
+        read_committed: bool,
+        read: fn(&TopicPartition, Option<Offset>) -> Result<V, ClientError>,
+    ) -> Answers<TopicPartition, V> {
         let ask = |connection: Connection, keys: Vec<TopicPartition>| async move {
-            let timestamp = if spec == OffsetSpec::Earliest { -2 } else { -1 };
             let entry = |key: &TopicPartition| {
                 ListOffsetsPartition::default()
                     .with_partition_index(key.partition)
@@ -73,7 +98,7 @@ impl Cluster {
             };
             let request = ListOffsetsRequest::default()
                 .with_replica_id(CONSUMER)
-                .with_isolation_level((spec == OffsetSpec::LastStable).into())
+                .with_isolation_level(read_committed.into())
                 .with_timeout_ms(self.broker_timeout_ms())
                 .with_topics(by_topic(&keys, entry, |name, entries| {
                     ListOffsetsTopic::default().with_name(name).with_partitions(entries)
@@ -82,12 +107,9 @@ impl Cluster {
             for topic in connection.send(&request).await?.topics {
                 for found in topic.partitions {
                     let key = TopicPartition::new(topic.name.as_str(), found.partition_index);
-                    let offset = ClientError::check(&key, found.error_code, None).and_then(|()| {
-                        let unknown =
-                            || ClientError::refused(&key, ResponseError::OffsetNotAvailable);
-                        Offset(found.offset).known().ok_or_else(unknown)
-                    });
-                    replies.push((key, offset));
+                    let checked = ClientError::check(&key, found.error_code, None);
+                    let answer = checked.and_then(|()| read(&key, Offset(found.offset).known()));
+                    replies.push((key, answer));
                 }
             }
             Ok(replies)
