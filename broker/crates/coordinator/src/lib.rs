@@ -1,6 +1,7 @@
 //! The group and transaction coordinators as state machines.
 
 mod deadlines;
+pub mod group;
 mod partitioning;
 mod shard;
 pub mod transaction;

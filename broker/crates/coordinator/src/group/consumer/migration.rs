@@ -1,0 +1,101 @@
+//! Changing a group's protocol while its members keep consuming.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_wire::ApiError;
+use kafka_protocol::ResponseError;
+
+use super::records::Classic;
+use super::{ConsumerGroup, Current, Member, Partitions};
+use crate::group::GroupConfig;
+use crate::group::classic::{self, ClassicGroup};
+use crate::group::embedded::{Assignment, Subscription};
+use crate::group::turn::{Timer, Turn};
+
+impl ConsumerGroup {
+    /// The same members with the same partitions, the generation serving as everyone's epoch.
+    pub fn upgraded_from(classic: &ClassicGroup, turn: &Turn<'_>) -> Result<Self, ApiError> {
+        if classic.is_empty() {
+            return Ok(Self::default());
+        }
+        let refusal = |why: &str| {
+            let message = format!(
+                "Group {} has members that use the classic protocol, and cannot change to the \
+                 consumer protocol because {why}. Stop them first, or set group.protocol=classic.",
+                turn.group_id
+            );
+            ApiError::new(ResponseError::GroupIdNotFound, message)
+        };
+        if !turn.config.migration_policy.upgrade {
+            return Err(refusal("group.consumer.migration.policy forbids it"));
+        } else if !classic.is_of_consumers() {
+            return Err(refusal("they are not consumers"));
+        } else if classic.members.len() > turn.config.consumer_max_size {
+            return Err(refusal("it is larger than group.consumer.max.size"));
+        }
+        let epoch = classic.generation;
+        let mut group = Self { epoch, target_epoch: epoch, ..Self::default() };
+        for (member_id, old) in &classic.members {
+            let subscription = classic.metadata_of(old).map(|bytes| Subscription::decode(bytes));
+            let (Some(Ok(subscription)), Ok(assignment)) =
+                (subscription, Assignment::decode(&old.assignment))
+            else {
+                return Err(refusal("their subscriptions or assignments cannot be read"));
+            };
+            if assignment.has_user_data {
+                return Err(refusal("they use a custom assignor"));
+            }
+            let member = Member {
+                instance_id: old.instance_id.clone(),
+                client_id: old.client_id.clone(),
+                client_host: old.client_host.clone(),
+                rebalance_timeout_ms: old.rebalance_timeout_ms,
+                classic: Some(Classic {
+                    session_timeout_ms: old.session_timeout_ms,
+                    protocols: old.protocols.clone(),
+                }),
+                ..Member::subscribing(&subscription)
+            };
+            let assigned = Partitions::from_names(&assignment.partitions, turn.topics);
+            group.members.insert(member_id.clone(), Arc::new(member));
+            group.targets.insert(member_id.clone(), Arc::new(assigned.clone()));
+            let current = Current { epoch, previous_epoch: epoch, assigned, ..Current::default() };
+            group.current.insert(member_id.clone(), Arc::new(current));
+        }
+        Ok(group)
+    }
+
+    pub(super) fn should_downgrade(&self, config: &GroupConfig) -> bool {
+        config.migration_policy.downgrade
+            && (1..=config.classic_max_size).contains(&self.members.len())
+            && self.members.values().all(|member| member.classic.is_some())
+    }
+
+    /// Writes the classic group that takes this one's place.
+    pub(super) fn downgrade(&self, turn: &mut Turn<'_>) {
+        let members = self.members.iter().filter_map(|(member_id, member)| {
+            let classic = member.classic.as_ref()?;
+            // What it may still be reading, in case the group is upgraded again before it rejoins.
+            let current = self.current_of(member_id);
+            let held = Partitions(&current.assigned.0 | &current.revoking.0);
+            let member = classic::Member {
+                instance_id: member.instance_id.clone(),
+                client_id: member.client_id.clone(),
+                client_host: member.client_host.clone(),
+                rebalance_timeout_ms: member.rebalance_timeout_ms,
+                session_timeout_ms: classic.session_timeout_ms,
+                protocols: classic.protocols.clone(),
+                assignment: classic.encode(&held, turn.topics),
+                ..classic::Member::default()
+            };
+            Some((member_id.clone(), member))
+        });
+        let record = ClassicGroup::record_of_downgrade(self.epoch, members.collect(), turn);
+        turn.write([record]);
+        for member_id in self.members.keys() {
+            turn.cancel(Timer::Rebalance(member_id.clone()));
+        }
+        turn.start(Timer::Downgraded, Duration::ZERO);
+    }
+}

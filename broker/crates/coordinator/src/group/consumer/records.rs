@@ -1,0 +1,244 @@
+//! Kafka's `ConsumerGroup*` records: writing the difference between two groups, and replaying it.
+
+use std::sync::Arc;
+
+use ferry_wire::fields::{Field, Reader, Writer, encoded};
+use ferry_wire::{Timestamp, WireError, wire_struct};
+
+use super::{ConsumerGroup, Partitions, Table};
+use crate::Record;
+use crate::group::classic::Protocol;
+use crate::group::key::{self, value_reader, value_writer};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(in crate::group) enum Key {
+    Epoch,
+    /// Only Kafka 4.0 and earlier write it. We delete it along with its group.
+    PartitionMetadata,
+    Member(String),
+    TargetEpoch,
+    Target(String),
+    Current(String),
+    Regex(String),
+}
+
+/// What a member has said of itself.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(super) struct Member {
+    pub instance_id: Option<String>,
+    pub rack_id: Option<String>,
+    pub client_id: String,
+    pub client_host: String,
+    /// Sorted, each once.
+    pub topics: Vec<String>,
+    /// Empty for none.
+    pub regex: String,
+    pub rebalance_timeout_ms: i32,
+    pub assignor: Option<String>,
+    /// Set while the member speaks the classic protocol.
+    pub classic: Option<Classic>,
+}
+
+/// Legal transitions: each state leads to any other, but `UnrevokedPartitions` is left only once
+/// the member reports that it has let go.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum MemberState {
+    /// It holds all of its target for its epoch.
+    #[default]
+    Stable = 0,
+    /// It has to give up partitions before it can move to the next epoch.
+    UnrevokedPartitions = 1,
+    /// It waits for partitions that others still hold.
+    UnreleasedPartitions = 2,
+}
+
+wire_struct! {
+    #[derive(Debug, Eq)]
+    pub(super) struct Classic {
+        pub session_timeout_ms: i32,
+        pub protocols: Vec<Protocol>,
+    }
+
+    /// How far a member has come.
+    #[derive(Debug, Eq)]
+    pub(super) struct Current {
+        pub epoch: i32,
+        pub previous_epoch: i32,
+        pub state: MemberState,
+        pub assigned: Partitions,
+        pub revoking: Partitions,
+    }
+
+    #[derive(Debug, Eq)]
+    pub(super) struct Resolved {
+        pub topics: Vec<String>,
+        pub metadata_offset: i64,
+        pub resolved_at: Timestamp,
+    }
+}
+
+impl Field for MemberState {
+    fn write(&self, out: &mut Writer) {
+        out.put(&(*self as i8));
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self, WireError> {
+        Ok(match input.get::<i8>()? {
+            0 => Self::Stable,
+            2 => Self::UnreleasedPartitions,
+            // The safe reading of a state that we do not know, too: nothing is taken as let go.
+            _ => Self::UnrevokedPartitions,
+        })
+    }
+}
+
+impl Field for Member {
+    fn write(&self, out: &mut Writer) {
+        // A tagged struct that may be null starts with a varint that says it is there.
+        let classic = self.classic.as_ref().map(|it| Writer::new(true).varint(1).put(it).take());
+        out.put(&self.instance_id)
+            .put(&self.rack_id)
+            .put(&self.client_id)
+            .put(&self.client_host)
+            .put(&self.topics)
+            .string(&self.regex)
+            .put(&self.rebalance_timeout_ms)
+            .put(&self.assignor)
+            .tags(&[(0, classic)]);
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self, WireError> {
+        let mut member = Self {
+            instance_id: input.get()?,
+            rack_id: input.get()?,
+            client_id: input.get()?,
+            client_host: input.get()?,
+            topics: input.get()?,
+            regex: input.get::<Option<String>>()?.unwrap_or_default(),
+            rebalance_timeout_ms: input.get()?,
+            assignor: input.get()?,
+            classic: None,
+        };
+        input.tags(|tag, field| {
+            if tag == 0 && field.varint()? == 1 {
+                member.classic = Some(field.get()?);
+            }
+            Ok(())
+        })?;
+        Ok(member)
+    }
+}
+
+struct Changes<'a> {
+    group_id: &'a str,
+    records: Vec<Record>,
+}
+
+impl Changes<'_> {
+    fn set(&mut self, key: Key, write: impl FnOnce(&mut Writer) -> &mut Writer) {
+        let value = write(&mut value_writer(0, true)).take();
+        self.records.push(key::Key::Consumer(key).record(self.group_id, value));
+    }
+
+    fn delete(&mut self, key: Key) {
+        self.records.push(key::Key::Consumer(key).tombstone(self.group_id));
+    }
+
+    fn delete_missing<T>(&mut self, old: &Table<T>, new: &Table<T>, key: fn(String) -> Key) {
+        if !old.ptr_eq(new) {
+            for name in old.keys().filter(|name| !new.contains_key(*name)) {
+                self.delete(key(name.clone()));
+            }
+        }
+    }
+
+    /// Kafka's replay insists on this order.
+    fn delete_all_missing(&mut self, old: &ConsumerGroup, new: &ConsumerGroup) {
+        self.delete_missing(&old.current, &new.current, Key::Current);
+        self.delete_missing(&old.targets, &new.targets, Key::Target);
+        self.delete_missing(&old.members, &new.members, Key::Member);
+        self.delete_missing(&old.regexes, &new.regexes, Key::Regex);
+    }
+}
+
+fn changed<'a, T: Eq>(
+    old: &'a Table<T>,
+    new: &'a Table<T>,
+) -> impl Iterator<Item = (String, &'a T)> {
+    let candidates = (!old.ptr_eq(new)).then(|| new.iter()).into_iter().flatten();
+    let changed = candidates.filter(|(name, value)| old.get(*name) != Some(value));
+    changed.map(|(name, value)| (name.clone(), &**value))
+}
+
+impl ConsumerGroup {
+    /// The records that make this group out of `old`, or out of nothing.
+    pub fn records_since(&self, old: Option<&Self>, group_id: &str) -> Vec<Record> {
+        let nothing = Self::default();
+        let old = old.unwrap_or(&nothing);
+        let mut changes = Changes { group_id, records: Vec::new() };
+        changes.delete_all_missing(old, self);
+        for (member_id, member) in changed(&old.members, &self.members) {
+            changes.set(Key::Member(member_id), |out| out.put(member));
+        }
+        for (pattern, resolved) in changed(&old.regexes, &self.regexes) {
+            changes.set(Key::Regex(pattern), |out| out.put(resolved));
+        }
+        if (old.epoch, old.metadata_hash) != (self.epoch, self.metadata_hash) {
+            let hash = (self.metadata_hash != 0).then(|| encoded(&self.metadata_hash));
+            changes.set(Key::Epoch, |out| out.put(&self.epoch).tags(&[(0, hash)]));
+        }
+        for (member_id, target) in changed(&old.targets, &self.targets) {
+            changes.set(Key::Target(member_id), |out| out.put(target).no_tags());
+        }
+        if old.target_epoch != self.target_epoch {
+            changes.set(Key::TargetEpoch, |out| out.put(&self.target_epoch).no_tags());
+        }
+        for (member_id, current) in changed(&old.current, &self.current) {
+            changes.set(Key::Current(member_id), |out| out.put(current));
+        }
+        changes.records
+    }
+
+    pub fn tombstones(&self, group_id: &str) -> Vec<Record> {
+        let mut changes = Changes { group_id, records: Vec::new() };
+        changes.delete_all_missing(self, &Self::default());
+        changes.delete(Key::TargetEpoch);
+        changes.delete(Key::PartitionMetadata);
+        changes.delete(Key::Epoch);
+        changes.records
+    }
+
+    pub fn replay(&mut self, key: Key, value: Option<&[u8]>) -> Result<(), WireError> {
+        let input = value.map(|value| value_reader(value, 0, 0)).transpose()?.map(|(_, it)| it);
+        match (key, input) {
+            (Key::Member(id), input) => replay_entry(&mut self.members, id, input),
+            (Key::Target(id), input) => replay_entry(&mut self.targets, id, input),
+            (Key::Current(id), input) => replay_entry(&mut self.current, id, input),
+            (Key::Regex(pattern), input) => replay_entry(&mut self.regexes, pattern, input),
+            (Key::TargetEpoch, input) => {
+                self.target_epoch = input.map_or(Ok(0), |mut input| input.get())?;
+                Ok(())
+            }
+            (Key::Epoch, Some(mut input)) => {
+                (self.epoch, self.metadata_hash) = (input.get()?, 0);
+                input.tags(|tag, field| {
+                    self.metadata_hash = field.get_if(tag == 0, self.metadata_hash)?;
+                    Ok(())
+                })
+            }
+            (Key::Epoch | Key::PartitionMetadata, _) => Ok(()),
+        }
+    }
+}
+
+fn replay_entry<T: Field>(
+    table: &mut Table<T>,
+    name: String,
+    value: Option<Reader<'_>>,
+) -> Result<(), WireError> {
+    match value {
+        Some(mut value) => table.insert(name, Arc::new(value.get()?)),
+        None => table.remove(&name),
+    };
+    Ok(())
+}

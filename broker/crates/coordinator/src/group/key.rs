@@ -1,0 +1,99 @@
+//! The keys of `__consumer_offsets`: a record type, a group id, and what else the type needs.
+
+use bytes::Bytes;
+use ferry_wire::fields::{Reader, Writer};
+use ferry_wire::{TopicPartition, WireError};
+
+use super::consumer::Key as Consumer;
+use crate::Record;
+
+/// The longest string that a key, or a value without flexible encoding, can hold.
+pub(super) const MAX_NAME_BYTES: usize = i16::MAX as usize;
+
+/// A key without its group id.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) enum Key {
+    Offset(TopicPartition),
+    Classic,
+    Consumer(Consumer),
+}
+
+impl Key {
+    pub fn record(&self, group_id: &str, value: Bytes) -> Record {
+        Record::new(self.encode(group_id), value)
+    }
+
+    pub fn tombstone(&self, group_id: &str) -> Record {
+        Record::tombstone(self.encode(group_id))
+    }
+
+    fn encode(&self, group_id: &str) -> Bytes {
+        let (record_type, name): (i16, Option<&str>) = match self {
+            Self::Offset(partition) => (1, Some(&partition.topic)),
+            Self::Classic => (2, None),
+            Self::Consumer(Consumer::Epoch) => (3, None),
+            Self::Consumer(Consumer::PartitionMetadata) => (4, None),
+            Self::Consumer(Consumer::Member(member)) => (5, Some(member)),
+            Self::Consumer(Consumer::TargetEpoch) => (6, None),
+            Self::Consumer(Consumer::Target(member)) => (7, Some(member)),
+            Self::Consumer(Consumer::Current(member)) => (8, Some(member)),
+            Self::Consumer(Consumer::Regex(pattern)) => (16, Some(pattern)),
+        };
+        let mut out = Writer::new(false);
+        out.put(&record_type).string(group_id);
+        if let Some(name) = name {
+            out.string(name);
+        }
+        if let Self::Offset(partition) = self {
+            out.put(&partition.partition);
+        }
+        out.take()
+    }
+
+    /// The group id and the rest. `None` for the types of share groups, streams groups and
+    /// whatever Kafka adds later.
+    pub fn decode(bytes: &[u8]) -> Result<Option<(String, Self)>, WireError> {
+        let mut input = Reader::new(bytes, false);
+        let record_type: i16 = input.get()?;
+        if !matches!(record_type, 0..=8 | 16) {
+            return Ok(None);
+        }
+        let group_id = input.get()?;
+        let key = match record_type {
+            0 | 1 => Self::Offset(TopicPartition::new(input.get::<String>()?, input.get()?)),
+            2 => Self::Classic,
+            3 => Self::Consumer(Consumer::Epoch),
+            4 => Self::Consumer(Consumer::PartitionMetadata),
+            5 => Self::Consumer(Consumer::Member(input.get()?)),
+            6 => Self::Consumer(Consumer::TargetEpoch),
+            7 => Self::Consumer(Consumer::Target(input.get()?)),
+            8 => Self::Consumer(Consumer::Current(input.get()?)),
+            _ => Self::Consumer(Consumer::Regex(input.get()?)),
+        };
+        Ok(Some((group_id, key)))
+    }
+}
+
+/// Starts a value with its version.
+pub(super) fn value_writer(version: i16, flexible: bool) -> Writer {
+    let mut out = Writer::new(flexible);
+    out.put(&version);
+    out
+}
+
+/// Reads a value's version, and readies a reader for the rest.
+pub(super) fn value_reader(
+    bytes: &[u8],
+    newest: i16,
+    first_flexible: i16,
+) -> Result<(i16, Reader<'_>), WireError> {
+    let mut input = Reader::new(bytes, false);
+    let version = input.get()?;
+    if !(0..=newest).contains(&version) {
+        return Err(WireError::malformed(format!(
+            "a group record has version {version}, and the newest known is {newest}"
+        )));
+    }
+    input.set_flexible(version >= first_flexible);
+    Ok((version, input))
+}

@@ -1,0 +1,179 @@
+//! The requests by which members come, stay and go, each sent on to the group's protocol.
+
+use ferry_wire::{ApiError, Now};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::leave_group_request::MemberIdentity;
+use kafka_protocol::messages::leave_group_response::MemberResponse;
+use kafka_protocol::messages::{
+    ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse, HeartbeatRequest,
+    JoinGroupRequest, SyncGroupRequest,
+};
+use kafka_protocol::protocol::StrBytes;
+
+use super::classic::{Join, join_refusal, sync_refusal};
+use super::consumer::{ConsumerGroup, Heartbeat};
+use super::{Client, GroupShard, Membership, check_joinable_id, error_code, group_not_found};
+use crate::{Decision, Ticket};
+
+/// Who a request says that it is from. A client outside the group has no ids and a negative
+/// generation.
+#[derive(Debug, Clone)]
+pub struct Caller {
+    pub(super) member_id: String,
+    pub(super) instance_id: Option<String>,
+    /// Or the member's epoch, under the consumer protocol.
+    pub(super) generation: i32,
+}
+
+impl Caller {
+    pub fn new(member_id: &str, instance_id: Option<&StrBytes>, generation: i32) -> Self {
+        let instance_id = instance_id.map(ToString::to_string);
+        Self { member_id: member_id.to_owned(), instance_id, generation }
+    }
+
+    pub(super) fn is_outsider(&self) -> bool {
+        self.generation < 0 && self.member_id.is_empty() && self.instance_id.is_none()
+    }
+}
+
+impl GroupShard {
+    /// JoinGroup. The ticket gets a [`Reply::Join`](super::Reply::Join), now or later.
+    pub fn join(
+        &mut self,
+        request: &JoinGroupRequest,
+        client: Client,
+        ticket: Ticket,
+        now: Now,
+    ) -> Decision<Self> {
+        let group_id = &**request.group_id;
+        let mut turn = self.context.turn(group_id, now);
+        let outcome = Join::new(request, client, ticket, turn.config).and_then(|join| {
+            let has_use_for_id = self.groups.get(group_id).is_some_and(|group| {
+!matches!(&group.membership, Membership::Consumer(group) if group.is_empty())
+});
+            if !join.member_id.is_empty() && !has_use_for_id {
+                return Err(ResponseError::UnknownMemberId);
+            }
+            let membership = &mut self.groups.entry(group_id.to_owned()).or_default().membership;
+            if matches!(membership, Membership::Consumer(group) if group.is_empty()) {
+                // The new group has to exist before its predecessor's tombstones are replayed.
+                turn.write(std::mem::take(membership).tombstones(group_id));
+            }
+            match membership {
+                Membership::Classic(group) => group.join(join, &mut turn),
+                Membership::Consumer(group) => group.join_classic(join, &mut turn),
+            }
+        });
+        match outcome {
+            Ok(()) => {}
+            Err(error @ ResponseError::GroupMaxSizeReached) => {
+                turn.reply(ticket, join_refusal("", error));
+            }
+            Err(error) => turn.reply(ticket, join_refusal(&request.member_id, error)),
+        }
+        turn.finish(())
+    }
+
+    /// SyncGroup. The ticket gets a [`Reply::Sync`](super::Reply::Sync), now or later.
+    pub fn sync(&mut self, request: &SyncGroupRequest, ticket: Ticket, now: Now) -> Decision<Self> {
+        let instance_id = request.group_instance_id.as_ref();
+        let caller = Caller::new(&request.member_id, instance_id, request.generation_id);
+        let mut turn = self.context.turn(&request.group_id, now);
+        let outcome = check_joinable_id(turn.group_id).and_then(|()| {
+            match self.groups.get_mut(turn.group_id).map(|group| &mut group.membership) {
+                Some(Membership::Classic(group)) => group.sync(&caller, request, ticket, &mut turn),
+                Some(Membership::Consumer(group)) => {
+                    group.sync_classic(&caller, request, ticket, &mut turn)
+                }
+                None => Err(ResponseError::UnknownMemberId),
+            }
+        });
+        if let Err(error) = outcome {
+            turn.reply(ticket, sync_refusal(error));
+        }
+        turn.finish(())
+    }
+
+    /// The classic protocol's Heartbeat, which never writes.
+    pub fn heartbeat(&mut self, request: &HeartbeatRequest, now: Now) -> Result<(), ResponseError> {
+        check_joinable_id(&request.group_id)?;
+        let instance_id = request.group_instance_id.as_ref();
+        let caller = Caller::new(&request.member_id, instance_id, request.generation_id);
+        let mut turn = self.context.turn(&request.group_id, now);
+        match self.groups.get(turn.group_id).map(|group| &group.membership) {
+            Some(Membership::Classic(group)) => group.heartbeat(&caller, &mut turn),
+            Some(Membership::Consumer(group)) => group.heartbeat_classic(&caller, &mut turn),
+            None => Err(ResponseError::UnknownMemberId),
+        }
+    }
+
+    /// LeaveGroup.
+    pub fn leave(
+        &mut self,
+        group_id: &str,
+        members: &[MemberIdentity],
+        now: Now,
+    ) -> Result<Decision<Self, Vec<MemberResponse>>, ResponseError> {
+        check_joinable_id(group_id)?;
+        let leavers: Vec<_> =
+            members.iter().map(|it| (&*it.member_id, it.group_instance_id.as_deref())).collect();
+        let mut turn = self.context.turn(group_id, now);
+        let outcomes = match self.groups.get_mut(group_id).map(|group| &mut group.membership) {
+            Some(Membership::Classic(group)) => group.leave(&leavers, &mut turn),
+            Some(Membership::Consumer(group)) => group.leave_classic(&leavers, &mut turn),
+            None => vec![Err(ResponseError::UnknownMemberId); members.len()],
+        };
+        let responses = members.iter().zip(outcomes).map(|(member, outcome)| {
+            MemberResponse::default()
+                .with_member_id(member.member_id.clone())
+                .with_group_instance_id(member.group_instance_id.clone())
+                .with_error_code(error_code(&outcome))
+        });
+        Ok(turn.finish(responses.collect()))
+    }
+
+    /// ConsumerGroupHeartbeat: the consumer protocol's one request.
+    pub fn consumer_heartbeat(
+        &mut self,
+        request: &ConsumerGroupHeartbeatRequest,
+        client: Client,
+        now: Now,
+    ) -> Result<Decision<Self, ConsumerGroupHeartbeatResponse>, ApiError> {
+        let topics_version = self.context.topics_version;
+        let mut turn = self.context.turn(&request.group_id, now);
+        let heartbeat = Heartbeat::new(request, client, turn.config)?;
+        let group_id = turn.group_id;
+        let Some(group) = self.groups.get_mut(group_id) else {
+            if !heartbeat.is_join() {
+                return Err(group_not_found(group_id));
+            }
+            let (draft, response) =
+                ConsumerGroup::default().heartbeat(heartbeat, true, &mut turn)?;
+            turn.write(draft.records_since(None, group_id));
+            return Ok(turn.finish(response));
+        };
+        let response = match &mut group.membership {
+            Membership::Consumer(current) => {
+                let topics_changed = group.topics_checked != topics_version;
+                let stays = !heartbeat.is_leave();
+                let (draft, response) = current.heartbeat(heartbeat, topics_changed, &mut turn)?;
+                current.change_to(&draft, &mut turn);
+                if stays {
+                    group.topics_checked = topics_version;
+                }
+                response
+            }
+            Membership::Classic(classic) if heartbeat.is_join() => {
+                let upgraded = ConsumerGroup::upgraded_from(classic, &turn)?;
+                let (draft, response) = upgraded.heartbeat(heartbeat, true, &mut turn)?;
+                classic.interrupt(&mut turn);
+                draft.resume(&mut turn);
+                turn.write(group.membership.tombstones(group_id));
+                turn.write(draft.records_since(None, group_id));
+                response
+            }
+            Membership::Classic(_) => return Err(super::admin::wrong_type(group_id, "consumer")),
+        };
+        Ok(turn.finish(response))
+    }
+}

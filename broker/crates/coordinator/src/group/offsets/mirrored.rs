@@ -1,0 +1,105 @@
+//! Storing the offsets that a mirror read from its source cluster.
+
+use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, Timestamp, TopicPartition};
+use kafka_protocol::ResponseError;
+
+use super::{Offsets, Value};
+use crate::Decision;
+use crate::group::key::MAX_NAME_BYTES;
+use crate::group::{GroupShard, Topics};
+
+/// A group's offset on the source, already clamped to the local log.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct MirroredOffset {
+    pub partition: TopicPartition,
+    pub offset: Offset,
+    pub leader_epoch: LeaderEpoch,
+    pub metadata: String,
+    /// When the mirror last started this partition. A commit made here since then is kept.
+    pub mirror_started: Timestamp,
+}
+
+/// What became of one [`MirroredOffset`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SyncOutcome {
+    Stored,
+    /// The group has this offset already.
+    Unchanged,
+    /// The group is running on this cluster.
+    GroupHasMembers,
+    /// This other offset was committed here since the mirror started, or is in an open transaction.
+    KeptLocalCommit(Offset),
+    UnknownPartition,
+}
+
+impl GroupShard {
+    /// Answers for each offset in turn.
+    pub fn sync_offsets(
+        &mut self,
+        group_id: &str,
+        offsets: Vec<MirroredOffset>,
+        now: Now,
+    ) -> Result<Decision<Self, Vec<SyncOutcome>>, ApiError> {
+        if group_id.len() > MAX_NAME_BYTES {
+            let message = format!("A group id can have at most {MAX_NAME_BYTES} bytes.");
+            return Err(ApiError::new(ResponseError::InvalidGroupId, message));
+        }
+        let mut none = Offsets::default();
+        let local = match self.groups.get_mut(group_id) {
+            Some(group) if !group.membership.is_empty() => {
+                return Ok(Decision::new(vec![SyncOutcome::GroupHasMembers; offsets.len()]));
+            }
+            Some(group) => &mut group.offsets,
+            None => &mut none,
+        };
+        let topics = &self.context.topics;
+        let mut decision = Decision::new(Vec::with_capacity(offsets.len()));
+        for source in offsets {
+            let outcome = local.compare(&source, topics);
+            decision.answer.push(outcome);
+            if outcome == SyncOutcome::Stored {
+                let value = Value {
+                    offset: source.offset,
+                    leader_epoch: source.leader_epoch,
+                    metadata: source.metadata,
+                    committed_at: now.wall,
+                    expires_at: None,
+                    topic_id: topics.id_for(&source.partition),
+                    mirrored: true,
+                };
+                decision.records.push(value.record(group_id, &source.partition));
+            } else if outcome == SyncOutcome::Unchanged
+                && let Some(stored) = local.committed.get_mut(&source.partition)
+            {
+                stored.confirmed_at = now.wall;
+            }
+        }
+        Ok(decision)
+    }
+}
+
+impl Offsets {
+    fn compare(&self, source: &MirroredOffset, topics: &Topics) -> SyncOutcome {
+        if topics.id_for(&source.partition).is_none() {
+            return SyncOutcome::UnknownPartition;
+        }
+        if let Some(pending) = self.pending_for(&source.partition) {
+            return SyncOutcome::KeptLocalCommit(pending.offset);
+        }
+        let Some(local) = self.current(&source.partition, topics) else {
+            return SyncOutcome::Stored;
+        };
+        if !local.mirrored && local.committed_at >= source.mirror_started {
+            return if local.offset == source.offset {
+                SyncOutcome::Unchanged
+            } else {
+                SyncOutcome::KeptLocalCommit(local.offset)
+            };
+        }
+        // An equal commit from before the mirror started is written again, which renews its age.
+        let unchanged = local.mirrored
+            && (local.offset, local.leader_epoch) == (source.offset, source.leader_epoch)
+            && local.metadata == source.metadata;
+        if unchanged { SyncOutcome::Unchanged } else { SyncOutcome::Stored }
+    }
+}

@@ -1,0 +1,94 @@
+//! What one decision about one group works with.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_wire::{Now, TopicId};
+
+use super::{GroupConfig, GroupShard, Reply, Topics};
+use crate::{Deadlines, Decision, Record, Ticket};
+
+/// One of a group's timers. It may outlive its cause, so whoever handles it checks again.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Timer {
+    /// This member has gone silent.
+    Session(String),
+    /// This member of a consumer-protocol group has not done its part of a rebalance.
+    Rebalance(String),
+    /// A classic group has waited long enough for members to join.
+    Join,
+    /// A classic group has waited long enough for members to fetch their assignments.
+    Sync,
+    /// A group that just became classic has to rebalance.
+    Downgraded,
+    Expiry,
+    TopicDeleted(Arc<str>, TopicId),
+}
+
+/// The part of a shard that its groups share.
+#[derive(Debug)]
+pub(super) struct Context {
+    pub config: Arc<GroupConfig>,
+    pub topics: Arc<Topics>,
+    /// Rises whenever `topics` is replaced.
+    pub topics_version: u64,
+    pub timers: Deadlines<(String, Timer)>,
+}
+
+impl Context {
+    pub fn new(config: Arc<GroupConfig>, topics: Arc<Topics>) -> Self {
+        Self { config, topics, topics_version: 1, timers: Deadlines::default() }
+    }
+
+    pub fn turn<'a>(&'a mut self, group_id: &'a str, now: Now) -> Turn<'a> {
+        Turn {
+            group_id,
+            now,
+            config: &self.config,
+            topics: &self.topics,
+            timers: &mut self.timers,
+            decision: Decision::default(),
+        }
+    }
+}
+
+/// A decision in the making.
+pub(super) struct Turn<'a> {
+    pub group_id: &'a str,
+    pub now: Now,
+    pub config: &'a GroupConfig,
+    pub topics: &'a Topics,
+    timers: &'a mut Deadlines<(String, Timer)>,
+    decision: Decision<GroupShard>,
+}
+
+impl Turn<'_> {
+    pub fn write(&mut self, records: impl IntoIterator<Item = Record>) {
+        self.decision.records.extend(records);
+    }
+
+    pub fn reply(&mut self, ticket: Ticket, reply: Reply) {
+        self.decision.replies.push((ticket, reply));
+    }
+
+    pub fn start(&mut self, timer: Timer, after: Duration) {
+        self.timers.set((self.group_id.to_owned(), timer), self.now.instant + after);
+    }
+
+    pub fn start_unless_running(&mut self, timer: Timer, after: Duration) {
+        self.timers.set_if_absent((self.group_id.to_owned(), timer), self.now.instant + after);
+    }
+
+    pub fn cancel(&mut self, timer: Timer) {
+        self.timers.cancel(&(self.group_id.to_owned(), timer));
+    }
+
+    pub fn finish<T>(self, answer: T) -> Decision<GroupShard, T> {
+        self.decision.map(|()| answer)
+    }
+}
+
+/// A time-out as requests and records carry it. A negative one has passed already.
+pub(super) fn millis(milliseconds: i32) -> Duration {
+    Duration::from_millis(u64::try_from(milliseconds).unwrap_or(0))
+}
