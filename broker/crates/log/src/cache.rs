@@ -1,0 +1,166 @@
+//! Files that are opened on use, so that the number of partitions does not decide the number of
+//! open files.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use parking_lot::{Mutex, RwLock};
+
+use crate::{disk, layout};
+
+/// Keeps the most recently used files of many logs open. Clones share one cache.
+#[derive(Debug, Clone)]
+pub struct FileCache {
+    open: Arc<Mutex<OpenFiles>>,
+}
+
+#[derive(Debug, Default)]
+struct OpenFiles {
+    capacity: usize,
+    clock: u64,
+    /// Each file with its last use.
+    by_id: HashMap<u64, (Arc<File>, u64)>,
+    ids_by_last_use: BTreeMap<u64, u64>,
+}
+
+impl FileCache {
+    /// Beyond `capacity`, a file stays open only for as long as an operation is using it.
+    pub fn new(capacity: usize) -> Self {
+        Self { open: Arc::new(Mutex::new(OpenFiles { capacity, ..OpenFiles::default() })) }
+    }
+
+    /// Takes half of the process's limit on open files, and leaves the rest to sockets.
+    pub fn for_this_process() -> Self {
+        const MOST: u64 = 100_000;
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+        Self::new(limit.map_or(MOST, |limit| MOST.min(limit / 2)) as usize)
+    }
+
+    pub(crate) fn file(&self, path: PathBuf) -> CachedFile {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        CachedFile {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            cache: self.clone(),
+            path: RwLock::new(path.into()),
+            revoked: AtomicBool::new(false),
+            discarded: AtomicBool::new(false),
+        }
+    }
+}
+
+impl OpenFiles {
+    fn get(&mut self, id: u64) -> Option<Arc<File>> {
+        let (file, last_use) = self.by_id.get_mut(&id)?;
+        self.ids_by_last_use.remove(last_use);
+        self.clock += 1;
+        *last_use = self.clock;
+        self.ids_by_last_use.insert(self.clock, id);
+        Some(file.clone())
+    }
+
+    /// Returns the file that had to make room, for the caller to close outside the lock.
+    fn insert(&mut self, id: u64, file: Arc<File>) -> Option<Arc<File>> {
+        let replaced = self.remove(id);
+        self.clock += 1;
+        self.by_id.insert(id, (file, self.clock));
+        self.ids_by_last_use.insert(self.clock, id);
+        match self.ids_by_last_use.first_key_value() {
+            Some((_, &oldest)) if self.by_id.len() > self.capacity => self.remove(oldest),
+            _ => replaced,
+        }
+    }
+
+    fn remove(&mut self, id: u64) -> Option<Arc<File>> {
+        let (file, last_use) = self.by_id.remove(&id)?;
+        self.ids_by_last_use.remove(&last_use);
+        Some(file)
+    }
+}
+
+/// Stands for one file, and never for a later one that takes its name.
+#[derive(Debug)]
+pub(crate) struct CachedFile {
+    id: u64,
+    cache: FileCache,
+    /// Read-locked while opening, so that a rename cannot slip in between.
+    path: RwLock<Arc<Path>>,
+    revoked: AtomicBool,
+    discarded: AtomicBool,
+}
+
+impl CachedFile {
+    pub fn path(&self) -> Arc<Path> {
+        self.path.read().clone()
+    }
+
+    pub fn open(&self) -> io::Result<Arc<File>> {
+        let path = self.path.read();
+        if self.revoked.load(Ordering::Relaxed) {
+            return Err(disk::explain("open", &path, io::Error::other("its log was closed")));
+        }
+        if let Some(file) = self.cache.open.lock().get(self.id) {
+            return Ok(file);
+        }
+        let file = File::options().read(true).write(true).open(&*path);
+        let file = Arc::new(file.map_err(|error| disk::explain("open", &path, error))?);
+        let evicted = self.cache.open.lock().insert(self.id, file.clone());
+        drop(evicted);
+        Ok(file)
+    }
+
+    pub fn read_at(&self, position: u64, buffer: &mut [u8]) -> io::Result<()> {
+        let read = self.open()?.read_exact_at(buffer, position);
+        read.map_err(|error| disk::explain("read", &self.path(), error))
+    }
+
+    pub fn write_at(&self, position: u64, bytes: &[u8]) -> io::Result<()> {
+        disk::write_at(&*self.open()?, &self.path(), position, bytes)
+    }
+
+    pub fn truncate(&self, size: u64) -> io::Result<()> {
+        disk::truncate(&*self.open()?, &self.path(), size)
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        disk::sync_data(&*self.open()?, &self.path())
+    }
+
+    pub fn rename(&self, to: PathBuf) -> io::Result<()> {
+        let mut path = self.path.write();
+        disk::rename(&path, &to)?;
+        *path = to.into();
+        Ok(())
+    }
+
+    /// Frees the file's name now, and its space once the last reader has let go.
+    pub fn discard(&self) -> io::Result<()> {
+        let aside = disk::with_suffix(&self.path(), &format!(".{}{}", self.id, layout::DELETED));
+        disk::if_present(self.rename(aside))?;
+        self.discarded.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Makes every later use fail.
+    pub fn revoke(&self) {
+        let _no_one_is_opening = self.path.write();
+        self.revoked.store(true, Ordering::Relaxed);
+        let closed = self.cache.open.lock().remove(self.id);
+        drop(closed);
+    }
+}
+
+impl Drop for CachedFile {
+    fn drop(&mut self) {
+        self.revoke();
+        if *self.discarded.get_mut()
+            && let Err(error) = disk::remove(self.path.get_mut())
+        {
+            tracing::warn!("{error}; the next start will try again");
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Every change to the disk passes through here, so errors name their file and tests can
+//! interrupt any of them.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+
+#[cfg(test)]
+use crate::tests::faults;
+
+/// Running out of file descriptors has no kind of its own, and says nothing about the disk.
+const OUT_OF_DESCRIPTORS: io::ErrorKind = io::ErrorKind::ResourceBusy;
+
+pub(crate) fn explain(action: &str, path: &Path, error: io::Error) -> io::Error {
+    let kind = match Errno::from_io_error(&error) {
+        Some(Errno::MFILE | Errno::NFILE) => OUT_OF_DESCRIPTORS,
+        _ => error.kind(),
+    };
+    io::Error::new(kind, format!("cannot {action} {}: {error}", path.display()))
+}
+
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    error.kind() == OUT_OF_DESCRIPTORS
+}
+
+fn change<T>(action: &str, path: &Path, run: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    #[cfg(test)]
+    faults::before(action)?;
+    run().map_err(|error| explain(action, path, error))
+}
+
+/// Turns "no such file" into `None`.
+pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+pub(crate) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
+pub(crate) fn read(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    if_present(fs::read(path).map_err(|error| explain("read", path, error)))
+}
+
+pub(crate) fn metadata(path: &Path) -> io::Result<fs::Metadata> {
+    fs::metadata(path).map_err(|error| explain("examine", path, error))
+}
+
+pub(crate) fn create_dir(path: &Path) -> io::Result<()> {
+    change("create", path, || fs::create_dir_all(path))
+}
+
+/// Empties the file if it exists.
+pub(crate) fn create(path: &Path) -> io::Result<File> {
+    change("create", path, || File::create(path))
+}
+
+pub(crate) fn write_at(file: &File, path: &Path, position: u64, bytes: &[u8]) -> io::Result<()> {
+    #[cfg(test)]
+    faults::tear(file, position, bytes)?;
+    file.write_all_at(bytes, position).map_err(|error| explain("write", path, error))
+}
+
+pub(crate) fn write(path: &Path, bytes: &[u8]) -> io::Result<File> {
+    let file = create(path)?;
+    write_at(&file, path, 0, bytes)?;
+    Ok(file)
+}
+
+pub(crate) fn truncate(file: &File, path: &Path, size: u64) -> io::Result<()> {
+    change("truncate", path, || file.set_len(size))
+}
+
+pub(crate) fn sync_data(file: &File, path: &Path) -> io::Result<()> {
+    change("sync", path, || file.sync_data())
+}
+
+pub(crate) fn sync_path(path: &Path) -> io::Result<()> {
+    change("sync", path, || File::open(path)?.sync_all())
+}
+
+pub(crate) fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    change("rename", from, || fs::rename(from, to))
+}
+
+/// A file that is already gone is no error.
+pub(crate) fn remove(path: &Path) -> io::Result<()> {
+    if_present(change("remove", path, || fs::remove_file(path))).map(drop)
+}
+
+/// Makes the creations, renames and removals in a folder durable.
+pub fn sync_dir(dir: &Path) -> io::Result<()> {
+    sync_path(if dir.as_os_str().is_empty() { Path::new(".") } else { dir })
+}
+
+pub(crate) fn sync_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), sync_dir)
+}
+
+/// Replaces a file durably: after a crash it has either its old content or `bytes`.
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let temporary = with_suffix(path, ".tmp");
+    sync_data(&write(&temporary, bytes)?, &temporary)?;
+    rename(&temporary, path)?;
+    sync_parent(path)
+}

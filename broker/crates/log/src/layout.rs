@@ -1,0 +1,90 @@
+//! The names in a partition's folder.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use ferry_wire::{Offset, TopicId, parse_uuid, random_uuid};
+
+use crate::disk;
+use crate::error::{LogError, Result};
+
+pub(crate) const LOG: &str = ".log";
+pub(crate) const OFFSET_INDEX: &str = ".index";
+pub(crate) const TIME_INDEX: &str = ".timeindex";
+pub(crate) const ABORT_INDEX: &str = ".txnindex";
+/// The `.log` comes last: renaming it is what commits a change to all four.
+pub(crate) const SEGMENT_FILES: [&str; 4] = [OFFSET_INDEX, TIME_INDEX, ABORT_INDEX, LOG];
+
+/// A file that compaction is still writing.
+pub(crate) const CLEANED: &str = ".cleaned";
+/// A file that compaction has finished, and that replaces the segments it covers.
+pub(crate) const SWAP: &str = ".swap";
+pub(crate) const DELETED: &str = ".deleted";
+
+pub(crate) const PARTITION_METADATA: &str = "partition.metadata";
+
+const OFFSET_DIGITS: usize = 20;
+
+pub(crate) fn path(dir: &Path, offset: Offset, suffix: &str) -> PathBuf {
+    dir.join(format!("{:0OFFSET_DIGITS$}{suffix}", offset.0))
+}
+
+/// The files named after an offset, as that offset and the rest of the name, in order.
+pub(crate) fn list(dir: &Path) -> io::Result<Vec<(Offset, String)>> {
+    let parse = |name: &str| {
+        let (digits, suffix) = name.split_at_checked(OFFSET_DIGITS)?;
+        let offset = digits.parse().ok().filter(|_| digits.starts_with('0'))?;
+        Some((Offset(offset), suffix.to_owned()))
+    };
+    let entries = fs::read_dir(dir).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+    let entries = entries.map_err(|error| disk::explain("list", dir, error))?;
+    let mut files: Vec<_> =
+        entries.iter().filter_map(|entry| parse(entry.file_name().to_str()?)).collect();
+    files.sort();
+    Ok(files)
+}
+
+/// The topic that a partition's folder belongs to. `None` if the folder does not say, as after a
+/// power cut during its creation.
+pub fn read_topic_id(dir: &Path) -> Result<Option<TopicId>> {
+    let path = dir.join(PARTITION_METADATA);
+    let bytes = disk::read(&path)?.unwrap_or_default();
+    if bytes.iter().all(|&byte| byte == 0) {
+        return Ok(None);
+    }
+    let text = String::from_utf8_lossy(&bytes);
+    let id =
+        text.lines().find_map(|line| parse_uuid(line.trim().strip_prefix("topic_id:")?.trim()));
+    let id = id.ok_or_else(|| LogError::BadFile { path, problem: "it has no topic_id".into() })?;
+    Ok(Some(TopicId(id)))
+}
+
+/// Makes sure that the folder exists and belongs to this topic. Syncs nothing.
+pub(crate) fn claim(dir: &Path, expected: TopicId) -> Result<()> {
+    match read_topic_id(dir)? {
+        Some(found) if found == expected => Ok(()),
+        Some(found) => Err(LogError::WrongTopic { dir: dir.to_owned(), found, expected }),
+        None => {
+            disk::create_dir(dir)?;
+            let path = dir.join(PARTITION_METADATA);
+            let temporary = disk::with_suffix(&path, ".tmp");
+            disk::write(&temporary, format!("version: 0\ntopic_id: {expected}").as_bytes())?;
+            Ok(disk::rename(&temporary, &path)?)
+        }
+    }
+}
+
+/// Removes a partition's folder. A crash leaves it whole, or under a name that ends in `-delete`.
+pub fn remove_partition_dir(dir: &Path) -> io::Result<()> {
+    // Kafka's form, which must fit a file name's 255 bytes.
+    let name = dir.file_name().unwrap_or_default().to_string_lossy();
+    let (topic, partition) = name.rsplit_once('-').unwrap_or((&name, "0"));
+    let topic = &topic[..topic.floor_char_boundary(200)];
+    let doomed =
+        dir.with_file_name(format!("{topic}-{partition}.{}-delete", random_uuid().simple()));
+    if disk::if_present(disk::rename(dir, &doomed))?.is_none() {
+        return Ok(());
+    }
+    fs::remove_dir_all(&doomed).map_err(|error| disk::explain("remove", &doomed, error))
+}

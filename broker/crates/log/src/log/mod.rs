@@ -1,0 +1,211 @@
+//! The owner of a partition's folder.
+
+mod append;
+mod recovery;
+mod sync;
+mod trim;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_wire::{LeaderEpoch, Offset, ProducerId, Timestamp};
+
+pub use append::{Appended, Origin};
+pub use recovery::Recovery;
+pub use sync::{SyncJob, Synced};
+
+use crate::cache::{CachedFile, FileCache};
+use crate::config::LogConfig;
+use crate::epochs::{EpochEnd, Epochs};
+use crate::error::{LogError, Result};
+use crate::layout;
+use crate::producers::{Producer, Producers};
+use crate::reader::{LogOffsets, LogReader, Shared, View};
+use crate::segment::Segment;
+use crate::snapshots::{Snapshots, Stage};
+
+/// `Open` → `Failed` → `Closed`, or `Open` → `Closed`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Health {
+    Open,
+    /// The files may differ from what is in memory. Only recovery can tell, so writes are refused.
+    Failed,
+    Closed,
+}
+
+/// Dropping a log without [`close`](Log::close) is the same as a crash of the process.
+#[derive(Debug)]
+pub struct Log {
+    dir: Arc<Path>,
+    config: LogConfig,
+    cache: FileCache,
+    health: Health,
+    shared: Arc<Shared>,
+
+    /// Never empty. The last one is the active segment, and ends where the log ends.
+    segments: Arc<Vec<Arc<Segment>>>,
+    start: Offset,
+    high_watermark: Offset,
+    producers: Producers,
+    snapshots: Snapshots,
+    epochs: Arc<Epochs>,
+    /// What `leader-epoch-checkpoint` holds, if there is one.
+    stored_epochs: Option<Arc<Epochs>>,
+
+    /// Everything before it is on disk.
+    recovery_point: Offset,
+    /// Whether the folder itself is known to be on disk.
+    folder_synced: bool,
+    /// Whether the files are just as a clean shutdown leaves them.
+    at_rest: bool,
+    last_sync: Timestamp,
+    active_since: Timestamp,
+    /// Counts the changes that void work begun outside the owner.
+    generation: u64,
+}
+
+impl Log {
+    pub fn reader(&self) -> LogReader {
+        LogReader(self.shared.clone())
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn config(&self) -> &LogConfig {
+        &self.config
+    }
+
+    pub fn set_config(&mut self, config: LogConfig) {
+        self.config = config;
+    }
+
+    pub fn offsets(&self) -> LogOffsets {
+        let (start, high_watermark) = (self.start, self.high_watermark);
+        let unstable = self.producers.first_unstable_offset();
+        let last_stable =
+            unstable.map_or(high_watermark, |first| first.clamp(start, high_watermark));
+        LogOffsets { start, last_stable, high_watermark, end: self.end() }
+    }
+
+    /// Clamps the offset to the log's range. After [`open`](Self::open) it is the log start.
+    pub fn set_high_watermark(&mut self, offset: Offset) {
+        self.high_watermark = offset;
+        self.publish();
+    }
+
+    /// Records that a leader's epoch begins at the log end, before it has written anything.
+    /// On a mirrored partition only batches may add epochs, so its leader does not call this.
+    pub fn begin_epoch(&mut self, epoch: LeaderEpoch) {
+        self.note_epoch(epoch, self.end());
+        self.publish();
+    }
+
+    pub fn latest_epoch(&self) -> Option<LeaderEpoch> {
+        self.epochs.latest()
+    }
+
+    /// `None` for an epoch newer than [`latest_epoch`](Self::latest_epoch).
+    pub fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd> {
+        self.epochs.end_of(epoch, self.end())
+    }
+
+    pub fn producer(&self, id: ProducerId) -> Option<&Producer> {
+        self.producers.get(id)
+    }
+
+    /// In the order of their ids.
+    pub fn producers(&self) -> Vec<Producer> {
+        self.producers.iter().cloned().collect()
+    }
+
+    /// The producers whose transaction has no marker yet.
+    pub fn open_transactions(&self) -> Vec<Producer> {
+        self.producers.iter().filter(|p| p.transaction_start.is_some()).cloned().collect()
+    }
+
+    /// The greatest id that this log has held, even if that producer has since been forgotten.
+    pub fn max_producer_id(&self) -> Option<ProducerId> {
+        self.producers.max_id
+    }
+
+    /// Forgets the producers that have no open transaction, and no batch newer than `after`.
+    pub fn expire_producers(&mut self, now: Timestamp, after: Duration) {
+        self.producers.expire(now, after);
+    }
+
+    /// Closes the log and removes its folder.
+    pub fn delete(&mut self) -> Result<()> {
+        self.shut();
+        Ok(layout::remove_partition_dir(&self.dir)?)
+    }
+
+    fn active(&self) -> &Arc<Segment> {
+        self.segments.last().expect("a log has at least one segment")
+    }
+
+    fn end(&self) -> Offset {
+        self.active().extent().end
+    }
+
+    fn note_epoch(&mut self, epoch: LeaderEpoch, offset: Offset) {
+        let offset = offset.max(self.start);
+        if self.epochs.lacks(epoch, offset) {
+            Arc::make_mut(&mut self.epochs).assign(epoch, offset);
+        }
+    }
+
+    /// Restores the order of the log's offsets, and shows readers the result.
+    fn publish(&mut self) {
+        self.start = self.start.clamp(self.segments[0].base, self.end());
+        self.high_watermark = self.high_watermark.clamp(self.start, self.end());
+        self.producers.replicated_to(self.high_watermark);
+        let (segments, epochs) = (self.segments.clone(), self.epochs.clone());
+        let view = View { segments, epochs, offsets: self.offsets() };
+        // Dropping the old view may delete files, which is no work to do under the lock.
+        let old = std::mem::replace(&mut *self.shared.view.lock(), view);
+        drop(old);
+    }
+
+    /// Keeps the snapshots that a truncation or a restart could start from.
+    fn prune_snapshots(&mut self) -> Result<()> {
+        let newest = self.snapshots.at_stage(Stage::Durable).next_back();
+        let segments = &self.segments;
+        self.snapshots.retain(|offset, _| {
+            segments.binary_search_by_key(&offset, |segment| segment.base).is_ok()
+                || (Some(offset) == newest && offset >= segments[0].base)
+        })?;
+        Ok(())
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        match self.health {
+            Health::Open => Ok(()),
+            Health::Failed => Err(LogError::Failed(self.dir.to_path_buf())),
+            Health::Closed => Err(LogError::Closed),
+        }
+    }
+
+    /// Runs a change that cannot be undone halfway.
+    fn or_fail<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.check_writable()?;
+        change(self).inspect_err(|error| {
+            tracing::error!("the log in {} has failed: {error}", self.dir.display());
+            self.health = Health::Failed;
+        })
+    }
+
+    fn shut(&mut self) {
+        self.health = Health::Closed;
+        *self.shared.closed.write() = true;
+        self.segments.iter().flat_map(|segment| segment.files()).for_each(CachedFile::revoke);
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.shut();
+    }
+}

@@ -1,0 +1,154 @@
+//! Removing records from either end of the log.
+
+use std::sync::Arc;
+
+use ferry_wire::{Offset, Timestamp};
+
+use super::Log;
+use crate::disk;
+use crate::epochs;
+use crate::error::{LogError, Result};
+use crate::producers::Producers;
+use crate::segment::Segment;
+
+impl Log {
+    /// Hides the records before `offset`, which may not pass the high watermark. Their segments
+    /// go at the next [`enforce_retention`](Self::enforce_retention). Until then, only the
+    /// caller's checkpoint carries the new start across a restart.
+    pub fn advance_log_start(&mut self, offset: Offset) -> Result<()> {
+        self.check_writable()?;
+        let (start, end) = (self.start, self.high_watermark);
+        if offset > end {
+            return Err(LogError::OffsetOutOfRange { offset, start, end });
+        }
+        if offset > start {
+            self.start = offset;
+            Arc::make_mut(&mut self.epochs).forget_before(offset);
+            self.publish();
+        }
+        Ok(())
+    }
+
+    /// Deletes the oldest segments while they are before the log start, too old, or more than
+    /// `retention.bytes` needs. Returns how many went.
+    pub fn enforce_retention(&mut self, now: Timestamp) -> Result<usize> {
+        self.check_writable()?;
+        let expired = self.count_expired(now)?;
+        // The active segment goes last: rolling needs space, which a full disk has only by then.
+        let rolled = expired.min(self.segments.len() - 1);
+        self.delete_oldest(rolled)?;
+        if expired > rolled {
+            self.roll(now)?;
+            self.delete_oldest(1)?;
+        }
+        Ok(expired)
+    }
+
+    fn count_expired(&self, now: Timestamp) -> Result<usize> {
+        let config = &self.config;
+        let max_age = config.retention_time.filter(|_| config.delete);
+        let max_size = config.retention_bytes.filter(|_| config.delete);
+        let mut size: u64 = self.segments.iter().map(|segment| segment.size()).sum();
+        for (index, segment) in self.segments.iter().enumerate() {
+            let next = self.segments.get(index + 1);
+            let end = next.map_or(self.end(), |next| next.base);
+            size -= segment.size();
+            let removable = end <= self.high_watermark && (next.is_some() || segment.size() > 0);
+            let too_old = || match max_age {
+                Some(max_age) => segment.age_timestamp().map(|newest| now.since(newest) > max_age),
+                None => Ok(false),
+            };
+            if !(removable
+                && (end <= self.start || max_size.is_some_and(|max| size >= max) || too_old()?))
+            {
+                return Ok(index);
+            }
+        }
+        Ok(self.segments.len())
+    }
+
+    fn delete_oldest(&mut self, count: usize) -> Result<()> {
+        if count == 0 {
+            return Ok(());
+        }
+        self.or_fail(|log| {
+            log.segments[..count].iter().try_for_each(|segment| segment.discard())?;
+            Arc::make_mut(&mut log.segments).drain(..count);
+            log.start = log.start.max(log.segments[0].base);
+            Arc::make_mut(&mut log.epochs).forget_before(log.start);
+            log.publish();
+            log.prune_snapshots()?;
+            Ok(disk::sync_dir(&log.dir)?)
+        })
+    }
+
+    /// Durably removes every batch that reaches `offset`. The log then ends after the last batch
+    /// that is left, which may be well before `offset`.
+    pub fn truncate_to(&mut self, offset: Offset) -> Result<()> {
+        self.check_writable()?;
+        if offset >= self.end() {
+            Arc::make_mut(&mut self.epochs).forget_from(offset);
+            self.publish();
+            return Ok(());
+        }
+        if offset <= self.segments[0].base {
+            return self.restart_at(offset);
+        }
+        self.rewrite(|log| {
+            while log.active().base > offset {
+                log.active().discard()?;
+                Arc::make_mut(&mut log.segments).pop();
+            }
+            // A snapshot from the removed part would pass for one of what is written there next.
+            log.snapshots.retain(|at, _| at <= offset)?;
+            disk::sync_dir(&log.dir)?;
+            log.active().truncate(offset)?;
+            let end = log.end();
+            log.snapshots.retain(|at, _| at <= end)?;
+            Arc::make_mut(&mut log.epochs).forget_from(end);
+            log.start = log.start.min(end);
+            let max_id = log.producers.max_id;
+            log.replay(end.min(log.high_watermark.max(log.segments[0].base)))?;
+            log.producers.max_id = log.producers.max_id.max(max_id);
+            log.store_epochs()?;
+            Ok(disk::sync_dir(&log.dir)?)
+        })
+    }
+
+    /// Durably empties the log, and makes `offset` both its start and its end.
+    pub fn restart_at(&mut self, offset: Offset) -> Result<()> {
+        if offset < Offset(0) {
+            return Err(LogError::OffsetOutOfRange { offset, start: self.start, end: self.end() });
+        }
+        self.rewrite(|log| {
+            // Newest first, so that a crash leaves a prefix.
+            log.segments.iter().rev().try_for_each(|segment| segment.discard())?;
+            log.snapshots.retain(|_, _| false)?;
+            disk::remove(&log.dir.join(epochs::FILE_NAME))?;
+            disk::sync_dir(&log.dir)?;
+            let segment = Segment::create(&log.dir, offset, "", &log.cache)?;
+            log.segments = Arc::new(vec![Arc::new(segment)]);
+            let max_id = std::mem::take::<Producers>(&mut log.producers).max_id;
+            log.producers.max_id = max_id;
+            (log.epochs, log.stored_epochs) = (Arc::default(), None);
+            (log.start, log.high_watermark, log.recovery_point) = (offset, offset, offset);
+            log.folder_synced = false;
+            log.sync()
+        })
+    }
+
+    /// Runs a change that gives offsets a new meaning, while readers wait.
+    fn rewrite(&mut self, change: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.or_fail(|log| {
+            let shared = log.shared.clone();
+            let mut closed = shared.closed.write();
+            log.generation += 1;
+            log.at_rest = false;
+            // Half a truncation is nothing to read from.
+            change(log).inspect_err(|_| *closed = true)?;
+            log.recovery_point = log.recovery_point.min(log.end());
+            log.publish();
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,322 @@
+//! Reading a log beside its owner.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ferry_wire::batch::{Batch, DECOMPRESSION_CEILING};
+use ferry_wire::{LeaderEpoch, Offset, Timestamp};
+use parking_lot::{Mutex, RwLock};
+
+use crate::disk;
+use crate::epochs::{EpochEnd, Epochs};
+use crate::error::{LogError, Result};
+use crate::index::AbortedTransaction;
+use crate::scanner::SHORT_READS;
+use crate::segment::{self, Segment};
+
+/// `start ≤ last_stable ≤ high_watermark ≤ end`
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct LogOffsets {
+    pub start: Offset,
+    /// Every transaction before it has ended, and its marker is below the high watermark.
+    pub last_stable: Offset,
+    pub high_watermark: Offset,
+    pub end: Offset,
+}
+
+impl LogOffsets {
+    /// The first offset that a reader at this level may not see.
+    pub fn limit(&self, isolation: Isolation) -> Offset {
+        match isolation {
+            Isolation::LogEnd => self.end,
+            Isolation::HighWatermark => self.high_watermark,
+            Isolation::Committed => self.last_stable,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Isolation {
+    /// For replicas.
+    LogEnd,
+    /// For `read_uncommitted` consumers.
+    HighWatermark,
+    /// For `read_committed` consumers.
+    Committed,
+}
+
+#[derive(Debug, Clone)]
+pub struct Read {
+    pub slice: Option<FileSlice>,
+    /// Where the next read should start. It moves on over a gap even when there is no slice.
+    pub next_offset: Offset,
+    /// Those that overlap the slice, under [`Isolation::Committed`].
+    pub aborted: Vec<AbortedTransaction>,
+    pub offsets: LogOffsets,
+}
+
+/// Whole batches in a file. It holds no file open, and outlives retention and compaction.
+#[derive(Debug, Clone)]
+pub struct FileSlice {
+    pub position: u64,
+    pub length: usize,
+    segment: Arc<Segment>,
+    cuts: u64,
+}
+
+impl FileSlice {
+    /// Fails if the log has been truncated or closed since the slice was made.
+    pub fn open(&self) -> io::Result<Arc<File>> {
+        self.check()?;
+        self.segment.data.open()
+    }
+
+    pub fn read(&self) -> io::Result<Bytes> {
+        let mut bytes = vec![0; self.length];
+        self.segment.data.read_at(self.position, &mut bytes)?;
+        self.check()?;
+        Ok(bytes.into())
+    }
+
+    fn check(&self) -> io::Result<()> {
+        if self.segment.cuts() == self.cuts {
+            return Ok(());
+        }
+        let cause = io::Error::other("it was truncated meanwhile");
+        Err(disk::explain("read", &self.segment.data.path(), cause))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct TimestampedOffset {
+    pub offset: Offset,
+    pub timestamp: Timestamp,
+    pub leader_epoch: LeaderEpoch,
+}
+
+/// The log as its owner last published it.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct View {
+    pub segments: Arc<Vec<Arc<Segment>>>,
+    pub epochs: Arc<Epochs>,
+    pub offsets: LogOffsets,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Shared {
+    pub view: Mutex<View>,
+    /// Reads hold it, and so do truncation and closing, the only changes that they wait for.
+    pub closed: RwLock<bool>,
+}
+
+/// Never waits for the owner's appends or syncs. The methods that return no `Result` do no I/O.
+#[derive(Debug, Clone)]
+pub struct LogReader(pub(crate) Arc<Shared>);
+
+impl LogReader {
+    pub fn offsets(&self) -> LogOffsets {
+        self.0.view.lock().offsets
+    }
+
+    /// The bytes in all `.log` files.
+    pub fn size(&self) -> u64 {
+        self.view().segments.iter().map(|segment| segment.size()).sum()
+    }
+
+    pub fn latest_epoch(&self) -> Option<LeaderEpoch> {
+        self.0.view.lock().epochs.latest()
+    }
+
+    pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        self.0.view.lock().epochs.at(offset)
+    }
+
+    /// `None` for an epoch newer than [`latest_epoch`](Self::latest_epoch).
+    pub fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd> {
+        let view = self.0.view.lock();
+        view.epochs.end_of(epoch, view.offsets.end)
+    }
+
+    /// Finds up to `max_bytes` of whole batches in one segment, from the batch that holds or
+    /// follows `offset`. With `min_one_batch`, the first may be larger.
+    pub fn read(
+        &self,
+        offset: Offset,
+        max_bytes: usize,
+        isolation: Isolation,
+        min_one_batch: bool,
+    ) -> Result<Read> {
+        self.with_view(|view| view.read(offset, max_bytes as u64, isolation, min_one_batch))
+    }
+
+    /// The first record whose timestamp is `timestamp` or later.
+    pub fn offset_for_timestamp(
+        &self,
+        timestamp: Timestamp,
+        isolation: Isolation,
+    ) -> Result<Option<TimestampedOffset>> {
+        self.with_view(|view| view.find_timestamp(timestamp, view.offsets.limit(isolation)))
+    }
+
+    /// The first record that has the greatest timestamp.
+    pub fn max_timestamp(&self, isolation: Isolation) -> Result<Option<TimestampedOffset>> {
+        self.with_view(|view| {
+            let limit = view.offsets.limit(isolation);
+            match view.greatest_timestamp(limit)? {
+                Timestamp(..0) => Ok(None),
+                greatest => view.find_timestamp(greatest, limit),
+            }
+        })
+    }
+
+    fn view(&self) -> View {
+        self.0.view.lock().clone()
+    }
+
+    fn with_view<T>(&self, read: impl FnOnce(&View) -> Result<T>) -> Result<T> {
+        let closed = self.0.closed.read();
+        if *closed { Err(LogError::Closed) } else { read(&self.view()) }
+    }
+}
+
+impl View {
+    fn read(
+        &self,
+        from: Offset,
+        max_bytes: u64,
+        isolation: Isolation,
+        min_one: bool,
+    ) -> Result<Read> {
+        let offsets @ LogOffsets { start, end, .. } = self.offsets;
+        if from < start || from > end {
+            return Err(LogError::OffsetOutOfRange { offset: from, start, end });
+        }
+        let limit = offsets.limit(isolation);
+        let mut read = Read { slice: None, next_offset: from, aborted: Vec::new(), offsets };
+        if from >= limit {
+            return Ok(read);
+        }
+        let mut segments = segment::from_offset(&self.segments, from).iter();
+        let holder = segments.find(|segment| segment.size() > 0 && segment.extent().end > from);
+        let Some(segment) = holder else { return Ok(Read { next_offset: limit, ..read }) };
+
+        let mut scanner = segment.scan_from(from, SHORT_READS)?;
+        let position = scanner.position();
+        let Some(first) = scanner.peek()? else { return Ok(read) };
+        if first.last_offset() >= limit {
+            return Ok(Read { next_offset: first.base_offset().clamp(from, limit), ..read });
+        }
+        let allowed = if min_one { max_bytes.max(first.size() as u64) } else { max_bytes };
+        let byte_limit = position.saturating_add(allowed);
+
+        let extent = segment.extent();
+        let mut stop = extent.size;
+        if extent.end <= limit && extent.size <= byte_limit {
+            read.next_offset = extent.end;
+        } else {
+            // Every batch before an index entry that is within both limits is within them too.
+            let within =
+                segment.offsets.last_where(|e| e.offset < limit && e.position < byte_limit);
+            if let Some(entry) = within?.filter(|entry| entry.position > position) {
+                // Should no further batch fit, the entry's own batch begins the next read.
+                scanner = segment.scan(entry.position..extent.size, SHORT_READS);
+                read.next_offset = scanner.peek()?.map_or(from, |batch| batch.base_offset());
+            }
+            stop = scanner.position();
+            scanner.skip_while(|batch| {
+                let taken = batch.last_offset() < limit && stop + batch.size() as u64 <= byte_limit;
+                if taken {
+                    (stop, read.next_offset) = (stop + batch.size() as u64, batch.next_offset());
+                }
+                taken
+            })?;
+        }
+        if stop > position {
+            let (length, cuts) = ((stop - position) as usize, segment.cuts());
+            read.slice = Some(FileSlice { position, length, segment: segment.clone(), cuts });
+            if isolation == Isolation::Committed {
+                read.aborted = segment::aborted_in(&self.segments, from..read.next_offset)?;
+            }
+        }
+        Ok(read)
+    }
+
+    fn find_timestamp(
+        &self,
+        wanted: Timestamp,
+        limit: Offset,
+    ) -> Result<Option<TimestampedOffset>> {
+        let start = self.offsets.start;
+        for segment in segment::from_offset(&self.segments, start) {
+            if segment.extent().newest.timestamp < wanted {
+                continue;
+            }
+            let indexed = segment.times.last_where(|entry| entry.timestamp <= wanted)?;
+            let from = indexed.map_or(start, |entry| entry.offset.max(start));
+            let mut scanner = segment.scan_from(from, SHORT_READS)?;
+            loop {
+                scanner.skip_while(|batch| batch.max_timestamp() < wanted)?;
+                let Some(batch) = scanner.next_batch()? else { break };
+                if let Some(found) =
+                    self.times_in(&batch)?.into_iter().find(|r| r.timestamp >= wanted)
+                {
+                    return Ok(Some(found).filter(|found| found.offset < limit));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn greatest_timestamp(&self, limit: Offset) -> Result<Timestamp> {
+        let start = self.offsets.start;
+        let mut greatest = Timestamp::NONE;
+        for segment in segment::from_offset(&self.segments, start) {
+            let newest = segment.extent().newest;
+            if newest.timestamp <= greatest || segment.base >= limit {
+                continue;
+            }
+            // Only in the first segment can the newest record be a deleted one.
+            let trimmed = segment.base <= start && start > Offset(0);
+            if !trimmed && newest.offset < limit {
+                greatest = newest.timestamp;
+                continue;
+            }
+            let mut scanner = segment.scan_from(start, SHORT_READS)?;
+            if let Some(first) = scanner.next_batch()?.filter(|first| first.last_offset() < limit) {
+                let times = self.times_in(&first)?.into_iter().map(|record| record.timestamp);
+                greatest = times.fold(greatest, Timestamp::max);
+                let indexed = segment.times.last_where(|entry| entry.offset < limit)?;
+                if let Some(entry) = indexed.filter(|entry| entry.offset > first.last_offset()) {
+                    scanner = segment.scan_from(entry.offset, SHORT_READS)?;
+                }
+            }
+            scanner.skip_while(|batch| {
+                let visible = batch.last_offset() < limit;
+                if visible {
+                    greatest = greatest.max(batch.max_timestamp());
+                }
+                visible
+            })?;
+        }
+        Ok(greatest)
+    }
+
+    /// Of the batch's records from the log start on, those that are newer than all before them.
+    fn times_in(&self, batch: &Batch<'_>) -> Result<Vec<TimestampedOffset>> {
+        let mut rising: Vec<TimestampedOffset> = Vec::new();
+        for record in &batch.records(DECOMPRESSION_CEILING)? {
+            let (offset, timestamp) = record.map(|record| (record.offset, record.timestamp))?;
+            if offset >= self.offsets.start && rising.last().is_none_or(|r| r.timestamp < timestamp)
+            {
+                rising.push(TimestampedOffset {
+                    offset,
+                    timestamp,
+                    leader_epoch: batch.leader_epoch(),
+                });
+            }
+        }
+        Ok(rising)
+    }
+}

@@ -1,0 +1,93 @@
+//! Walks the batches of a segment's file through one buffer.
+
+use std::ops::Range;
+
+use ferry_wire::batch::{Batch, BatchError, BatchHeader, HEADER_SIZE};
+
+use crate::cache::CachedFile;
+use crate::error::{LogError, Result};
+
+/// Covers the stretch between two entries of an offset index.
+pub(crate) const SHORT_READS: usize = 8 << 10;
+pub(crate) const LONG_READS: usize = 256 << 10;
+
+pub(crate) struct Scanner<'a> {
+    file: &'a CachedFile,
+    /// What is yet to be walked.
+    rest: Range<u64>,
+    read_size: usize,
+    buffer: Vec<u8>,
+    /// The part of the file that `buffer` holds.
+    buffered: Range<u64>,
+}
+
+impl<'a> Scanner<'a> {
+    pub fn new(file: &'a CachedFile, bytes: Range<u64>, read_size: usize) -> Self {
+        Self { file, rest: bytes, read_size, buffer: Vec::new(), buffered: 0..0 }
+    }
+
+    /// Where the next batch starts.
+    pub fn position(&self) -> u64 {
+        self.rest.start
+    }
+
+    /// The next batch's header, without moving on.
+    pub fn peek(&mut self) -> Result<Option<BatchHeader<'_>>> {
+        if self.rest.is_empty() {
+            return Ok(None);
+        }
+        let left = self.rest.end - self.rest.start;
+        let header = self.fill(left.min(HEADER_SIZE as u64))?;
+        match BatchHeader::parse(&self.buffer[header]) {
+            Ok(header) if header.size() as u64 <= left => Ok(Some(header)),
+            Ok(_) => Err(damaged(self.file, self.rest.start, BatchError::Truncated)),
+            Err(cause) => Err(damaged(self.file, self.rest.start, cause)),
+        }
+    }
+
+    /// Moves past the next batch, reading no more of it than its header.
+    pub fn next_header(&mut self) -> Result<Option<BatchHeader<'_>>> {
+        let Some(size) = self.peek()?.map(|header| header.size() as u64) else { return Ok(None) };
+        let header = self.fill(HEADER_SIZE as u64)?;
+        self.rest.start += size;
+        Ok(Some(BatchHeader::parse(&self.buffer[header])?))
+    }
+
+    /// Moves past the next batch, and checks its checksum.
+    pub fn next_batch(&mut self) -> Result<Option<Batch<'_>>> {
+        let Some(size) = self.peek()?.map(|header| header.size() as u64) else { return Ok(None) };
+        let bytes = self.fill(size)?;
+        let batch = Batch::parse(&self.buffer[bytes])?;
+        batch.verify_crc().map_err(|cause| damaged(self.file, self.rest.start, cause))?;
+        self.rest.start += size;
+        Ok(Some(batch))
+    }
+
+    /// Moves to the first batch that fails `skip`, or to the end.
+    pub fn skip_while(&mut self, mut skip: impl FnMut(&BatchHeader<'_>) -> bool) -> Result<()> {
+        while let Some(size) = self.peek()?.filter(&mut skip).map(|header| header.size()) {
+            self.rest.start += size as u64;
+        }
+        Ok(())
+    }
+
+    /// Where in the buffer the next `length` bytes are, after reading them if need be.
+    fn fill(&mut self, length: u64) -> Result<Range<usize>> {
+        let position = self.rest.start;
+        if position + length > self.buffered.end {
+            let size = length.max(self.read_size as u64).min(self.rest.end - position);
+            if self.buffer.len() < size as usize {
+                self.buffer = vec![0; size as usize];
+            }
+            self.buffered = 0..0;
+            self.file.read_at(position, &mut self.buffer[..size as usize])?;
+            self.buffered = position..position + size;
+        }
+        let start = (position - self.buffered.start) as usize;
+        Ok(start..start + length as usize)
+    }
+}
+
+pub(crate) fn damaged(file: &CachedFile, position: u64, cause: BatchError) -> LogError {
+    LogError::Damaged { path: file.path().to_path_buf(), position, cause }
+}

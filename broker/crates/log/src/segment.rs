@@ -1,0 +1,295 @@
+//! One `.log` file with its indexes.
+
+use std::io;
+use std::ops::{ControlFlow, Range};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ferry_wire::batch::{BatchError, BatchHeader, HEADER_SIZE};
+use ferry_wire::{Offset, Timestamp};
+use parking_lot::Mutex;
+
+use crate::cache::{CachedFile, FileCache};
+use crate::error::{LogError, Result};
+use crate::index::{AbortedTransaction, Index, OffsetEntry, TimeEntry};
+use crate::scanner::{LONG_READS, SHORT_READS, Scanner, damaged};
+use crate::{disk, layout};
+
+/// Indexes hold positions, and offsets relative to the base, in 31 bits.
+pub(crate) const MAX_SIZE: u64 = i32::MAX as u64;
+const MAX_RELATIVE_OFFSET: i64 = i32::MAX as i64;
+
+/// No batch ends before the base offset, but a log's very first batch may begin before it.
+#[derive(Debug)]
+pub(crate) struct Segment {
+    pub base: Offset,
+    pub data: CachedFile,
+    pub offsets: Index<OffsetEntry>,
+    pub times: Index<TimeEntry>,
+    pub aborts: Index<AbortedTransaction>,
+    extent: Mutex<Extent>,
+    /// Counts truncations, after which a position means something else.
+    cuts: AtomicU64,
+}
+
+/// What a segment holds so far.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Extent {
+    pub size: u64,
+    /// Follows the last batch; the base offset if there is none.
+    pub end: Offset,
+    pub first_timestamp: Timestamp,
+    pub newest: TimeEntry,
+    last_indexed_position: u64,
+}
+
+impl Extent {
+    fn empty(base: Offset) -> Self {
+        Self {
+            size: 0,
+            end: base,
+            first_timestamp: Timestamp::NONE,
+            newest: TimeEntry { timestamp: Timestamp::NONE, offset: base },
+            last_indexed_position: 0,
+        }
+    }
+
+    fn add(&mut self, batch: &BatchHeader<'_>) {
+        if self.size == 0 {
+            self.first_timestamp = batch.max_timestamp();
+        }
+        if batch.max_timestamp() > self.newest.timestamp {
+            self.newest =
+                TimeEntry { timestamp: batch.max_timestamp(), offset: batch.last_offset() };
+        }
+        self.size += batch.size() as u64;
+        self.end = batch.next_offset();
+    }
+}
+
+impl Segment {
+    /// Touches no file. `stage` ends every file's name.
+    pub fn new(dir: &Path, base: Offset, stage: &str, cache: &FileCache) -> Self {
+        let file = |kind: &str| cache.file(layout::path(dir, base, &[kind, stage].concat()));
+        Self {
+            base,
+            data: file(layout::LOG),
+            offsets: Index::new(file(layout::OFFSET_INDEX), base),
+            times: Index::new(file(layout::TIME_INDEX), base),
+            aborts: Index::new(file(layout::ABORT_INDEX), base),
+            extent: Mutex::new(Extent::empty(base)),
+            cuts: AtomicU64::new(0),
+        }
+    }
+
+    pub fn create(dir: &Path, base: Offset, stage: &str, cache: &FileCache) -> io::Result<Self> {
+        let segment = Self::new(dir, base, stage, cache);
+        disk::create(&segment.data.path())?;
+        Ok(segment)
+    }
+
+    /// In the order of [`layout::SEGMENT_FILES`].
+    pub fn files(&self) -> [&CachedFile; 4] {
+        [&self.offsets.file, &self.times.file, &self.aborts.file, &self.data]
+    }
+
+    pub fn extent(&self) -> Extent {
+        *self.extent.lock()
+    }
+
+    pub fn size(&self) -> u64 {
+        self.extent().size
+    }
+
+    pub fn cuts(&self) -> u64 {
+        self.cuts.load(Ordering::SeqCst)
+    }
+
+    pub fn can_index(&self, offset: Offset) -> bool {
+        fits(self.base, offset)
+    }
+
+    /// The greatest timestamp, or the time of the last write if no record has one.
+    pub fn age_timestamp(&self) -> io::Result<Timestamp> {
+        match self.extent().newest.timestamp {
+            Timestamp(..0) => Ok(disk::metadata(&self.data.path())?.modified()?.into()),
+            timestamp => Ok(timestamp),
+        }
+    }
+
+    /// Takes note of a batch that has been written at the end of the file.
+    pub fn track(&self, batch: &BatchHeader<'_>, index_interval: u64) {
+        let mut extent = self.extent.lock();
+        let position = extent.size;
+        extent.add(batch);
+        if position - extent.last_indexed_position > index_interval {
+            extent.last_indexed_position = position;
+            self.offsets.push(OffsetEntry { offset: batch.last_offset(), position });
+            self.index_time(extent.newest);
+        }
+    }
+
+    fn index_time(&self, newest: TimeEntry) {
+        if newest.timestamp > self.times.last().map_or(Timestamp::NONE, |last| last.timestamp) {
+            self.times.push(newest);
+        }
+    }
+
+    pub fn write_indexes_if_due(&self) -> io::Result<()> {
+        self.offsets.write_if_due()?;
+        self.times.write_if_due()?;
+        self.aborts.write_if_due()
+    }
+
+    /// Completes the index files. More batches may still follow.
+    pub fn seal(&self) -> io::Result<()> {
+        self.index_time(self.extent().newest);
+        self.offsets.write()?;
+        self.times.write()?;
+        if self.aborts.count() > 0 { self.aborts.write() } else { Ok(()) }
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        self.data.sync()?;
+        self.offsets.sync()?;
+        self.times.sync()?;
+        self.aborts.sync()
+    }
+
+    /// The `.log` goes first, so that a crash never leaves one without its aborted transactions.
+    pub fn discard(&self) -> io::Result<()> {
+        self.files().into_iter().rev().try_for_each(CachedFile::discard)
+    }
+
+    pub fn scan(&self, bytes: Range<u64>, read_size: usize) -> Scanner<'_> {
+        Scanner::new(&self.data, bytes, read_size)
+    }
+
+    /// Stands before the first batch that ends at `offset` or later.
+    pub fn scan_from(&self, offset: Offset, read_size: usize) -> Result<Scanner<'_>> {
+        let Extent { size, end, .. } = self.extent();
+        if offset >= end {
+            return Ok(self.scan(size..size, read_size));
+        }
+        let indexed = self.offsets.last_where(|entry| entry.offset <= offset)?;
+        let mut scanner = self.scan(indexed.map_or(0, |entry| entry.position)..size, read_size);
+        scanner.skip_while(|batch| batch.last_offset() < offset)?;
+        Ok(scanner)
+    }
+
+    /// Reads what the segment holds from its indexes and its last few batches. Returns false if
+    /// they disagree, and the segment needs a [`rebuild`](Self::rebuild).
+    pub fn load(&self) -> Result<bool> {
+        let size = disk::metadata(&self.data.path())?.len();
+        let whole = [self.offsets.load()?, self.times.load()?];
+        let aborts_whole = self.aborts.load()? || !self.aborts.file.path().exists();
+        if (size > 0 && whole != [true; 2]) || !aborts_whole {
+            return Ok(false);
+        }
+        match self.measure(size) {
+            Ok(()) => {}
+            Err(LogError::Damaged { .. }) => return Ok(false),
+            Err(error) => return Err(error),
+        }
+        // Kafka pads the indexes of an open segment with zeros.
+        let Extent { end, .. } = self.extent();
+        let offsets_sound = self
+            .offsets
+            .last()
+            .is_none_or(|last| last.offset < end && (1..size).contains(&last.position));
+        let times_sound = self.times.last().is_none_or(|last| {
+            last.offset < end && (last.timestamp.0 > 0 || self.times.count() == 1)
+        });
+        Ok(offsets_sound && times_sound)
+    }
+
+    fn measure(&self, size: u64) -> Result<()> {
+        let mut extent = Extent::empty(self.base);
+        extent.newest = self.times.last().unwrap_or(extent.newest);
+        extent.size = self.offsets.last().map_or(0, |last| last.position);
+        extent.last_indexed_position = extent.size;
+        if let Some(first) = self.scan(0..size, HEADER_SIZE).peek()? {
+            extent.first_timestamp = first.max_timestamp();
+        }
+        let mut scanner = self.scan(extent.size..size, SHORT_READS);
+        while let Some(batch) = scanner.next_header()? {
+            self.check_place(&batch, &extent, Offset(i64::MAX))?;
+            extent.add(&batch);
+        }
+        *self.extent.lock() = extent;
+        Ok(())
+    }
+
+    /// Checks every batch and indexes it afresh. At a [`LogError::Damaged`] the segment holds
+    /// the batches before the damage, and the file is as it was.
+    pub fn rebuild(&self, next_base: Offset, index_interval: u64) -> Result<()> {
+        self.offsets.keep_while(|_| false)?;
+        self.times.keep_while(|_| false)?;
+        *self.extent.lock() = Extent::empty(self.base);
+        let mut scanner = self.scan(0..disk::metadata(&self.data.path())?.len(), LONG_READS);
+        while let Some(batch) = scanner.next_batch()? {
+            self.check_place(&batch, &self.extent(), next_base)?;
+            self.track(&batch, index_interval);
+            self.write_indexes_if_due()?;
+        }
+        Ok(())
+    }
+
+    /// No checksum covers a base offset, so its neighbours are the only check on it.
+    fn check_place(&self, batch: &BatchHeader<'_>, before: &Extent, limit: Offset) -> Result<()> {
+        let (base, last) = (batch.base_offset(), batch.last_offset());
+        let follows = base >= before.end || before.size == 0;
+        if follows && Offset(0) <= base && base <= last && last < limit && self.can_index(last) {
+            return Ok(());
+        }
+        let cause = BatchError::Corrupt(format!("offsets {base} to {last} are out of place"));
+        Err(damaged(&self.data, before.size, cause))
+    }
+
+    /// Removes the batches that end at `offset` or later.
+    pub fn truncate(&self, offset: Offset) -> Result<()> {
+        let size = self.scan_from(offset, SHORT_READS)?.position();
+        self.cuts.fetch_add(1, Ordering::SeqCst);
+        self.data.truncate(size)?;
+        self.data.sync()?;
+        self.offsets.keep_while(|entry| entry.position < size)?;
+        self.times.keep_while(|entry| entry.offset < offset)?;
+        self.aborts.keep_while(|entry| entry.last_offset < offset)?;
+        self.measure(size)
+    }
+}
+
+/// Whether a segment that starts at `base` can index `offset`.
+pub(crate) fn fits(base: Offset, offset: Offset) -> bool {
+    (0..=MAX_RELATIVE_OFFSET).contains(&(offset - base))
+}
+
+/// The segment where `offset` belongs, and all later ones.
+pub(crate) fn from_offset(segments: &[Arc<Segment>], offset: Offset) -> &[Arc<Segment>] {
+    &segments[segments.partition_point(|segment| segment.base <= offset).saturating_sub(1)..]
+}
+
+/// The aborted transactions that overlap `offsets`, in the order of their markers.
+pub(crate) fn aborted_in(
+    segments: &[Arc<Segment>],
+    offsets: Range<Offset>,
+) -> io::Result<Vec<AbortedTransaction>> {
+    let mut found = Vec::new();
+    for segment in from_offset(segments, offsets.start) {
+        let ended_before = |aborted: &AbortedTransaction| aborted.last_offset < offsets.start;
+        let flow = segment.aborts.visit_after(ended_before, |aborted| {
+            if aborted.first_offset < offsets.end {
+                found.push(aborted);
+            }
+            if aborted.last_stable_offset >= offsets.end {
+                return ControlFlow::Break(());
+            }
+            ControlFlow::Continue(())
+        })?;
+        if flow.is_break() {
+            break;
+        }
+    }
+    Ok(found)
+}
