@@ -1,1 +1,28 @@
 //! A KRaft broker with cluster mirroring built in.
+//!
+//! ```
+//! # #[tokio::main] async fn main() -> anyhow::Result<()> {
+//! use ferry_broker::{Broker, BrokerConfig};
+//!
+//! let data = tempfile::tempdir()?;
+//! let broker = Broker::start(BrokerConfig::standalone(&data, [("num.partitions", "3")])?).await?;
+//! assert!(broker.bootstrap_servers().starts_with("127.0.0.1:"));
+//! broker.shutdown().await?;
+//! # Ok(()) }
+//! ```
+
+mod api;
+mod broker;
+mod config;
+mod controller;
+mod metadata;
+mod network;
+mod node;
+mod ops;
+mod quorum;
+mod replicas;
+mod storage;
+mod topics;
+
+pub use broker::{Broker, BrokerError, format};
+pub use config::{BrokerConfig, ConfigError};

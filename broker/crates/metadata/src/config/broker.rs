@@ -67,6 +67,7 @@ const MIRRORS: &[Definition] = &[
     fixed("mirror.num.replica.fetchers", Int(1, 64), "1"),
     fixed("mirror.state.topic.num.partitions", int(1), "50"),
     fixed("mirror.state.topic.replication.factor", REPLICAS, "3"),
+    fixed("mirror.state.topic.segment.bytes", int(1 << 20), "104857600"),
 ];
 
 pub static BROKER_CONFIGS: LazyLock<Vec<Definition>> = LazyLock::new(|| {

@@ -15,7 +15,7 @@ pub use placement::{Placement, ReplicaAssignment};
 pub use producer_ids::PRODUCER_ID_BLOCK;
 pub use topics::NewTopic;
 
-use crate::{ClusterImage, Record};
+use crate::{ClusterImage, Record, features};
 
 /// One decision in the making. Its records go into the log as one batch, so all or none of them
 /// take effect.
@@ -38,6 +38,13 @@ impl Controller {
 
     pub fn into_records(self) -> Vec<Record> {
         self.records
+    }
+
+    /// Sets a new cluster's feature levels. Does nothing to one that has them.
+    pub fn bootstrap(&mut self) {
+        if self.image.feature_level(features::METADATA_VERSION) == 0 {
+            features::bootstrap_records().into_iter().for_each(|record| self.emit(record));
+        }
     }
 
     /// Runs several steps, and keeps their records only if all succeed.

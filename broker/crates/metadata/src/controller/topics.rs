@@ -134,12 +134,7 @@ impl Controller {
     }
 
     pub fn topic(&self, name: &str) -> Result<Arc<Topic>, ApiError> {
-        self.image.topic(name).cloned().ok_or_else(|| {
-            ApiError::new(
-                ResponseError::UnknownTopicOrPartition,
-                format!("Topic '{name}' does not exist."),
-            )
-        })
+        self.image.existing_topic(name).cloned()
     }
 
     fn topic_by_id(&self, id: TopicId) -> Result<Arc<Topic>, ApiError> {

@@ -5,9 +5,10 @@ mod replay;
 
 use std::sync::Arc;
 
-use ferry_wire::{NodeId, Offset, ProducerId, TopicId, TopicPartition};
+use ferry_wire::{ApiError, NodeId, Offset, ProducerId, TopicId, TopicPartition};
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
+use kafka_protocol::ResponseError;
 pub use replay::ReplayError;
 
 use crate::config::{Overrides, Resource};
@@ -89,6 +90,15 @@ impl ClusterImage {
 
     pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
         self.topics.get(self.topic_ids.get(name)?)
+    }
+
+    pub fn existing_topic(&self, name: &str) -> Result<&Arc<Topic>, ApiError> {
+        self.topic(name).ok_or_else(|| {
+            ApiError::new(
+                ResponseError::UnknownTopicOrPartition,
+                format!("Topic '{name}' does not exist."),
+            )
+        })
     }
 
     pub fn topic_by_id(&self, id: TopicId) -> Option<&Arc<Topic>> {

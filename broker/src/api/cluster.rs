@@ -1,0 +1,55 @@
+//! DescribeCluster.
+
+use ferry_wire::{ApiError, text};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
+use kafka_protocol::messages::{DescribeClusterRequest, DescribeClusterResponse};
+
+use super::{Context, Handler, outcome};
+
+const BROKER_ENDPOINT: i8 = 1;
+const CONTROLLER_ENDPOINT: i8 = 2;
+
+/// With no authorizer everyone may do everything: bits 5 and 7 to 12, Create to IdempotentWrite.
+pub(super) const ALL_CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+
+/// A set of allowed operations, or the mark for "not asked for".
+pub(super) fn operations_if(asked: bool, operations: i32) -> i32 {
+    if asked { operations } else { i32::MIN }
+}
+
+impl Handler for DescribeClusterRequest {
+    async fn handle(self, context: &Context) -> DescribeClusterResponse {
+        if self.endpoint_type != BROKER_ENDPOINT {
+            let kind = match self.endpoint_type {
+                CONTROLLER_ENDPOINT => ResponseError::MismatchedEndpointType,
+                _ => ResponseError::UnsupportedEndpointType,
+            };
+            let refusal = ApiError::new(kind, "This port is a broker's: use --bootstrap-server.");
+            let (code, message) = outcome::<()>(&Err(refusal));
+            return DescribeClusterResponse::default()
+                .with_error_code(code)
+                .with_error_message(message);
+        }
+        let image = context.node.metadata.image();
+        let brokers =
+            image.brokers().filter(|broker| self.include_fenced_brokers || !broker.fenced);
+        let brokers = brokers.filter_map(|broker| {
+            let endpoint = broker.endpoint(&context.peer.listener)?;
+            let described = DescribeClusterBroker::default()
+                .with_broker_id(broker.id.0.into())
+                .with_host(text(&endpoint.host))
+                .with_port(endpoint.port.into())
+                .with_rack(broker.rack.as_ref().map(text))
+                .with_is_fenced(broker.fenced);
+            Some(described)
+        });
+        let operations =
+            operations_if(self.include_cluster_authorized_operations, ALL_CLUSTER_OPERATIONS);
+        DescribeClusterResponse::default()
+            .with_cluster_id(text(&context.node.cluster_id))
+            .with_controller_id(context.node.id().0.into())
+            .with_brokers(brokers.collect())
+            .with_cluster_authorized_operations(operations)
+    }
+}

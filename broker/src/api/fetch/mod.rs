@@ -1,0 +1,105 @@
+//! Fetch.
+
+mod read;
+mod response;
+mod session;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_log::Isolation;
+use ferry_wire::TopicPartition;
+use futures::future::select_all;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::FetchRequest;
+use read::{Found, Query, Target};
+use response::Response;
+pub(crate) use session::FetchSessions;
+use session::{TopicKey, Wanted};
+use tokio::time::{Instant, timeout_at};
+
+use super::{Context, RawHandler, Reply, RequestError, millis};
+use crate::node::{Node, blocking};
+
+const FIRST_WITH_TOPIC_IDS: i16 = 13;
+const FIRST_WITH_ZSTD: i16 = 10;
+/// A client that has gone away is noticed only when its answer is sent.
+const MAX_WAIT: Duration = Duration::from_secs(300);
+
+/// The isolation level of a client's request.
+pub(super) fn isolation(level: i8) -> Isolation {
+    if level == 1 { Isolation::Committed } else { Isolation::HighWatermark }
+}
+
+impl RawHandler for FetchRequest {
+    async fn reply(self, context: Context) -> Result<Reply, RequestError> {
+        let response = fetch(&context, self).await.unwrap_or_else(|error| Response {
+            error_code: error.code(),
+            session_id: 0,
+            partitions: Vec::new(),
+        });
+        Ok(Reply::Now(response.encode(context.version, context.correlation_id)?))
+    }
+}
+
+async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, ResponseError> {
+    let (node, settings) = (&context.node, context.node.config.settings());
+    let slots = settings.get("max.incremental.fetch.session.cache.slots");
+    let mut plan =
+        node.fetch_sessions.plan(&request, context.version >= FIRST_WITH_TOPIC_IDS, slots)?;
+    let query = Arc::new(Query {
+        targets: plan.wanted.iter().map(|wanted| target(node, wanted)).collect(),
+        isolation: isolation(request.isolation_level),
+        max_bytes: request.max_bytes.clamp(0, settings.get("fetch.max.bytes")) as usize,
+        zstd_allowed: context.version >= FIRST_WITH_ZSTD,
+    });
+    let min_bytes = query.max_bytes.min(request.min_bytes.max(0) as usize);
+    let found =
+        wait_for_data(query, min_bytes, Instant::now() + millis(request.max_wait_ms).min(MAX_WAIT))
+            .await;
+
+    let mut response =
+        Response { error_code: 0, session_id: plan.session_id, partitions: Vec::new() };
+    let mut served = Vec::new();
+    for (mut wanted, found) in std::mem::take(&mut plan.wanted).into_iter().zip(found) {
+        let has_records = found.size() > 0;
+        let unchanged = wanted.reported.is_some() && wanted.reported == found.offsets;
+        wanted.reported = found.offsets.filter(|_| found.error.is_none());
+        if has_records || found.is_final() || !unchanged {
+            response.partitions.push((wanted.topic.clone(), wanted.index, found));
+        }
+        // Those that got data go last, so that the others come first when the response is full.
+        if has_records { &mut served } else { &mut plan.wanted }.push(wanted);
+    }
+    plan.wanted.append(&mut served);
+    node.fetch_sessions.keep(plan);
+    Ok(response)
+}
+
+fn target(node: &Node, wanted: &Wanted) -> Target {
+    let partition = match &wanted.topic {
+        TopicKey::Name(name) => node.leader(&TopicPartition::new(name.clone(), wanted.index)),
+        TopicKey::Id(id) => node.leader_by_id(*id, wanted.index),
+    };
+    Target { partition: partition.map_err(|error| error.kind), wanted: wanted.clone() }
+}
+
+async fn wait_for_data(query: Arc<Query>, min_bytes: usize, deadline: Instant) -> Vec<Found> {
+    loop {
+        let partitions = query.targets.iter().filter_map(|target| target.partition.as_ref().ok());
+        let changes: Vec<_> = partitions.map(|partition| Box::pin(partition.changed())).collect();
+        let found = match query.read(false) {
+            Some(found) => found,
+            None => {
+                let query = query.clone();
+                blocking(move || query.read(true).unwrap_or_default()).await
+            }
+        };
+        let enough = found.iter().map(Found::size).sum::<usize>() >= min_bytes
+            || found.iter().any(|found| found.is_final() || found.has_more);
+        if enough || changes.is_empty() || timeout_at(deadline, select_all(changes)).await.is_err()
+        {
+            return found;
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Finds the records for a fetch.
+
+use std::sync::Arc;
+
+use ferry_log::{AbortedTransaction, EpochEnd, FileSlice, Isolation, LogError, LogOffsets};
+use ferry_wire::ApiError;
+use ferry_wire::batch::{Compression, batches};
+use kafka_protocol::ResponseError;
+
+use super::session::Wanted;
+use crate::network::Part;
+use crate::replicas::Partition;
+
+/// Below this, a copy costs less than a call of its own to `sendfile`.
+const MIN_ZERO_COPY_BYTES: usize = 16 * 1024;
+
+pub(super) struct Query {
+    pub targets: Vec<Target>,
+    pub isolation: Isolation,
+    pub max_bytes: usize,
+    pub zstd_allowed: bool,
+}
+
+pub(super) struct Target {
+    pub partition: Result<Arc<Partition>, ResponseError>,
+    pub wanted: Wanted,
+}
+
+/// The answer for one partition.
+#[derive(Default)]
+pub(super) struct Found {
+    pub error: Option<ResponseError>,
+    pub offsets: Option<LogOffsets>,
+    pub diverging: Option<EpochEnd>,
+    pub aborted: Option<Vec<AbortedTransaction>>,
+    pub records: Option<Part>,
+    /// More is ready than was taken, as at a segment's end.
+    pub has_more: bool,
+}
+
+impl Found {
+    pub fn size(&self) -> usize {
+        self.records.as_ref().map_or(0, Part::len)
+    }
+
+    /// Whether the client must hear of this at once.
+    pub fn is_final(&self) -> bool {
+        self.error.is_some() || self.diverging.is_some()
+    }
+}
+
+impl Query {
+    /// With `may_block` false, gives up if any partition has something to read.
+    pub fn read(&self, may_block: bool) -> Option<Vec<Found>> {
+        let mut taken = 0;
+        let read_one = |target: &Target| {
+            let found = match self.look(target) {
+                Ok((partition, found)) if found.has_more => match may_block {
+                    true => self.take(partition, &target.wanted, taken),
+                    false => return None,
+                },
+                looked => looked.map(|(_, found)| found),
+            };
+            let found =
+                found.unwrap_or_else(|error| Found { error: Some(error), ..Found::default() });
+            taken += found.size();
+            Some(found)
+        };
+        self.targets.iter().map(read_one).collect()
+    }
+
+    /// All that can be said without the disk.
+    fn look<'a>(&self, target: &'a Target) -> Result<(&'a Partition, Found), ResponseError> {
+        let (partition, wanted) =
+            (target.partition.as_deref().map_err(|error| *error)?, &target.wanted);
+        let leadership = partition.leadership().map_err(|error| error.kind)?;
+        leadership.check_epoch(wanted.current_leader_epoch).map_err(|error| error.kind)?;
+        let offsets = partition.reader().offsets();
+        if wanted.offset < offsets.start {
+            return Err(ResponseError::OffsetOutOfRange);
+        }
+        let mut found = Found { offsets: Some(offsets), ..Found::default() };
+        if let Some(last_epoch) = wanted.last_fetched_epoch {
+            let end = partition
+                .end_of_epoch(last_epoch, &leadership)
+                .ok_or(ResponseError::OffsetOutOfRange)?;
+            if end.epoch < last_epoch || end.end_offset < wanted.offset {
+                return Ok((partition, Found { diverging: Some(end), ..found }));
+            }
+        }
+        if wanted.offset > offsets.end {
+            return Err(ResponseError::OffsetOutOfRange);
+        }
+        found.aborted = (self.isolation == Isolation::Committed).then(Vec::new);
+        found.has_more = wanted.offset < offsets.limit(self.isolation);
+        Ok((partition, found))
+    }
+
+    fn take(
+        &self,
+        partition: &Partition,
+        wanted: &Wanted,
+        taken: usize,
+    ) -> Result<Found, ResponseError> {
+        let failed = |error: LogError| {
+            let error = ApiError::from(error);
+            if error.kind == ResponseError::KafkaStorageError {
+                tracing::error!("cannot read {}: {}", partition.name(), error.message);
+            }
+            error.kind
+        };
+        let room = wanted.max_bytes.min(self.max_bytes.saturating_sub(taken));
+        // The first batch comes whole, or a consumer with a small limit would be stuck on it.
+        let read = partition
+            .reader()
+            .read(wanted.offset, room, self.isolation, taken == 0)
+            .map_err(failed)?;
+        let records = read
+            .slice
+            .map(|slice| self.part(slice))
+            .transpose()
+            .map_err(|error| failed(error.into()))?;
+        if let Some(Part::Bytes(bytes)) = &records
+            && !self.zstd_allowed
+            && batches(bytes).flatten().any(|batch| batch.compression() == Compression::Zstd)
+        {
+            return Err(ResponseError::UnsupportedCompressionType);
+        }
+        Ok(Found {
+            offsets: Some(read.offsets),
+            aborted: (self.isolation == Isolation::Committed).then_some(read.aborted),
+            has_more: records.is_some() && read.next_offset < read.offsets.limit(self.isolation),
+            records,
+            ..Found::default()
+        })
+    }
+
+    fn part(&self, slice: FileSlice) -> std::io::Result<Part> {
+        if slice.length >= MIN_ZERO_COPY_BYTES && self.zstd_allowed {
+            return Ok(Part::File(slice));
+        }
+        slice.read().map(Part::Bytes)
+    }
+}

@@ -1,0 +1,99 @@
+//! Writes a Fetch response around its record data, which `kafka-protocol` would have to copy.
+
+use bytes::Bytes;
+use ferry_wire::fields::Writer;
+use ferry_wire::{NodeId, Offset, WireError};
+
+use super::read::Found;
+use super::session::TopicKey;
+use crate::network::{Outgoing, Part};
+
+const FIRST_FLEXIBLE: i16 = 12;
+const NO_THROTTLE: i32 = 0;
+
+pub(super) struct Response {
+    pub error_code: i16,
+    pub session_id: i32,
+    pub partitions: Vec<(TopicKey, i32, Found)>,
+}
+
+impl Response {
+    pub fn encode(self, version: i16, correlation_id: i32) -> Result<Outgoing, WireError> {
+        // The first part becomes the length, once that is known.
+        let mut parts = vec![Part::Bytes(Bytes::new())];
+        let mut out = Writer::new(version >= FIRST_FLEXIBLE);
+        out.put(&correlation_id).no_tags().put(&NO_THROTTLE);
+        if version >= 7 {
+            out.put(&self.error_code).put(&self.session_id);
+        }
+        let runs: Vec<_> = self
+            .partitions
+            .chunk_by(|a, b| a.0 == b.0)
+            .map(|run| (run[0].0.clone(), run.len()))
+            .collect();
+        let mut partitions = self.partitions.into_iter();
+        out.length(Some(runs.len()));
+        for (topic, count) in runs {
+            match &topic {
+                TopicKey::Name(name) => out.string(name),
+                TopicKey::Id(id) => out.put(id),
+            };
+            out.length(Some(count));
+            for (_, index, found) in partitions.by_ref().take(count) {
+                write_partition(&mut out, &mut parts, version, index, found);
+            }
+            out.no_tags();
+        }
+        parts.push(Part::Bytes(out.no_tags().take()));
+
+        let length = i32::try_from(parts.iter().map(Part::len).sum::<usize>())
+            .map_err(|_| WireError::Unencodable("a fetch response is over 2 GiB".into()))?;
+        parts[0] = Part::Bytes(out.put(&length).take());
+        // One write, and so one packet, for the length and what follows it.
+        if let [Part::Bytes(length), Part::Bytes(head), ..] = &mut parts[..]
+            && head.len() < 1 << 16
+        {
+            *head = [std::mem::take(length), head.clone()].concat().into();
+        }
+        Ok(parts.into())
+    }
+}
+
+fn write_partition(
+    out: &mut Writer,
+    parts: &mut Vec<Part>,
+    version: i16,
+    index: i32,
+    found: Found,
+) {
+    let [high_watermark, last_stable, start] = found.offsets.map_or([Offset::NONE; 3], |offsets| {
+        [offsets.high_watermark, offsets.last_stable, offsets.start]
+    });
+    out.put(&index)
+        .put(&found.error.map_or(0, |error| error.code()))
+        .put(&high_watermark)
+        .put(&last_stable);
+    if version >= 5 {
+        out.put(&start);
+    }
+    match &found.aborted {
+        None => out.length(None),
+        Some(aborted) => out.array(aborted, |out, one| {
+            out.put(&one.producer_id).put(&one.first_offset).no_tags();
+        }),
+    };
+    if version >= 11 {
+        let preferred_read_replica = NodeId::NONE;
+        out.put(&preferred_read_replica);
+    }
+    out.length(Some(found.size()));
+    match found.records {
+        Some(Part::Bytes(bytes)) => drop(out.raw(&bytes)),
+        Some(file) => parts.extend([Part::Bytes(out.take()), file]),
+        None => {}
+    }
+    let diverging = found
+        .diverging
+        .map(|end| Writer::new(true).put(&end.epoch).put(&end.end_offset).no_tags().take());
+    out.tags(&[(0, diverging)]);
+}

@@ -1,0 +1,174 @@
+//! Fetch sessions (KIP-227): a client names its partitions once, and hears only of those that changed.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use ferry_log::LogOffsets;
+use ferry_wire::{LeaderEpoch, Offset, TopicId};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::FetchRequest;
+use parking_lot::Mutex;
+
+const NO_SESSION: i32 = 0;
+const NEW_SESSION_EPOCH: i32 = 0;
+const CLOSE_SESSION_EPOCH: i32 = -1;
+/// A full cache gives up a session only after it has been unused for this long.
+const EVICT_AFTER: Duration = Duration::from_secs(120);
+/// Over all sessions. Clients past it fetch without one.
+const MAX_CACHED_PARTITIONS: usize = 1_000_000;
+
+/// Requests name topics up to version 12, and give ids from then on.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(super) enum TopicKey {
+    Name(std::sync::Arc<str>),
+    Id(TopicId),
+}
+
+/// One partition of a fetch.
+#[derive(Debug, Clone)]
+pub(super) struct Wanted {
+    pub topic: TopicKey,
+    pub index: i32,
+    pub offset: Offset,
+    pub max_bytes: usize,
+    pub current_leader_epoch: Option<LeaderEpoch>,
+    pub last_fetched_epoch: Option<LeaderEpoch>,
+    /// What the client heard last in this session.
+    pub reported: Option<LogOffsets>,
+}
+
+/// A request's partitions, in the order in which to serve them.
+pub(super) struct Plan {
+    pub session_id: i32,
+    next_epoch: i32,
+    pub wanted: Vec<Wanted>,
+}
+
+struct Session {
+    next_epoch: i32,
+    by_id: bool,
+    wanted: Vec<Wanted>,
+    used: Instant,
+}
+
+#[derive(Default)]
+pub(crate) struct FetchSessions(Mutex<HashMap<i32, Session>>);
+
+impl FetchSessions {
+    pub(super) fn plan(
+        &self,
+        request: &FetchRequest,
+        by_id: bool,
+        slots: usize,
+    ) -> Result<Plan, ResponseError> {
+        let (id, epoch) = (request.session_id, request.session_epoch);
+        if [NEW_SESSION_EPOCH, CLOSE_SESSION_EPOCH].contains(&epoch) {
+            let wanted = merge(Vec::new(), request, by_id);
+            let mut sessions = self.0.lock();
+            sessions.remove(&id);
+            let opens = epoch == NEW_SESSION_EPOCH
+                && !wanted.is_empty()
+                && make_room(&mut sessions, slots, wanted.len());
+            let session_id = if opens { open(&mut sessions, by_id) } else { NO_SESSION };
+            return Ok(Plan { session_id, next_epoch: 1, wanted });
+        }
+        let next_epoch = epoch.checked_add(1).unwrap_or(1);
+        let cached = match self.0.lock().get_mut(&id) {
+            None => return Err(ResponseError::FetchSessionIdNotFound),
+            Some(session) if session.next_epoch != epoch => {
+                return Err(ResponseError::InvalidFetchSessionEpoch);
+            }
+            Some(session) if session.by_id != by_id => {
+                return Err(ResponseError::FetchSessionTopicIdError);
+            }
+            Some(session) => {
+                // The session is unusable until `keep` puts its partitions back.
+                (session.next_epoch, session.used) = (NEW_SESSION_EPOCH, Instant::now());
+                std::mem::take(&mut session.wanted)
+            }
+        };
+        let wanted = merge(cached, request, by_id);
+        let closes = wanted.is_empty() || wanted.len() > MAX_CACHED_PARTITIONS / 10;
+        if closes {
+            self.0.lock().remove(&id);
+        }
+        Ok(Plan { session_id: if closes { NO_SESSION } else { id }, next_epoch, wanted })
+    }
+
+    /// Stores a served plan for the session's next request.
+    pub(super) fn keep(&self, plan: Plan) {
+        if let Some(session) = self.0.lock().get_mut(&plan.session_id) {
+            (session.next_epoch, session.wanted, session.used) =
+                (plan.next_epoch, plan.wanted, Instant::now());
+        }
+    }
+}
+
+fn make_room(sessions: &mut HashMap<i32, Session>, slots: usize, partitions: usize) -> bool {
+    let fits = |sessions: &HashMap<i32, Session>| {
+        let cached: usize = sessions.values().map(|session| session.wanted.len()).sum();
+        sessions.len() < slots && cached + partitions <= MAX_CACHED_PARTITIONS
+    };
+    if !fits(sessions) {
+        sessions.retain(|_, session| session.used.elapsed() < EVICT_AFTER);
+    }
+    fits(sessions)
+}
+
+fn open(sessions: &mut HashMap<i32, Session>, by_id: bool) -> i32 {
+    loop {
+        let id = rand::random_range(1..=i32::MAX);
+        if let std::collections::hash_map::Entry::Vacant(slot) = sessions.entry(id) {
+            slot.insert(Session {
+                next_epoch: NEW_SESSION_EPOCH,
+                by_id,
+                wanted: Vec::new(),
+                used: Instant::now(),
+            });
+            return id;
+        }
+    }
+}
+
+/// Applies a request's additions, updates and removals.
+fn merge(mut wanted: Vec<Wanted>, request: &FetchRequest, by_id: bool) -> Vec<Wanted> {
+    let key = |name: &str, id| {
+        if by_id { TopicKey::Id(TopicId(id)) } else { TopicKey::Name(name.into()) }
+    };
+    if !request.topics.is_empty() {
+        let mut places: HashMap<_, _> = wanted
+            .iter()
+            .enumerate()
+            .map(|(place, one)| ((one.topic.clone(), one.index), place))
+            .collect();
+        for topic in &request.topics {
+            let key = key(&topic.topic, topic.topic_id);
+            for partition in &topic.partitions {
+                let place =
+                    *places.entry((key.clone(), partition.partition)).or_insert(wanted.len());
+                let new = Wanted {
+                    topic: key.clone(),
+                    index: partition.partition,
+                    offset: Offset(partition.fetch_offset),
+                    max_bytes: partition.partition_max_bytes.max(0) as usize,
+                    current_leader_epoch: LeaderEpoch(partition.current_leader_epoch).known(),
+                    last_fetched_epoch: LeaderEpoch(partition.last_fetched_epoch).known(),
+                    reported: wanted.get(place).and_then(|old| old.reported),
+                };
+                match wanted.get_mut(place) {
+                    Some(old) => *old = new,
+                    None => wanted.push(new),
+                }
+            }
+        }
+    }
+    let mut forgotten = HashSet::new();
+    for topic in &request.forgotten_topics_data {
+        let key = key(&topic.topic, topic.topic_id);
+        forgotten.extend(topic.partitions.iter().map(|index| (key.clone(), *index)));
+    }
+    if !forgotten.is_empty() {
+        wanted.retain(|one| !forgotten.contains(&(one.topic.clone(), one.index)));
+    }
+    wanted
+}

@@ -1,0 +1,60 @@
+//! DescribeLogDirs.
+
+use std::collections::HashSet;
+
+use ferry_wire::{TopicPartition, text, topic_name};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_log_dirs_response::{
+    DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
+};
+use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
+
+use super::{Context, Handler};
+use crate::node::{Node, blocking};
+
+impl Handler for DescribeLogDirsRequest {
+    async fn handle(self, context: &Context) -> DescribeLogDirsResponse {
+        let wanted = self.topics.map(|topics| {
+            let names = topics.iter().flat_map(|topic| {
+                topic.partitions.iter().map(|i| TopicPartition::new(topic.topic.as_str(), *i))
+            });
+            names.filter(|name| context.node.replicas.get(name).is_some()).collect()
+        });
+        let node = context.node.clone();
+        DescribeLogDirsResponse::default()
+            .with_results(blocking(move || describe(&node, wanted)).await)
+    }
+}
+
+fn describe(node: &Node, wanted: Option<HashSet<TopicPartition>>) -> Vec<DescribeLogDirsResult> {
+    let mut partitions = node.replicas.all();
+    partitions
+        .retain(|partition| wanted.as_ref().is_none_or(|wanted| wanted.contains(partition.name())));
+    partitions.sort_by(|a, b| a.name().cmp(b.name()));
+    let folders = node.replicas.folders().iter().enumerate().map(|(index, folder)| {
+        let result =
+            DescribeLogDirsResult::default().with_log_dir(text(folder.path.to_string_lossy()));
+        let Ok(disk) = rustix::fs::statvfs(&folder.path) else {
+            return result.with_error_code(ResponseError::KafkaStorageError.code());
+        };
+        let here: Vec<_> =
+            partitions.iter().filter(|partition| partition.folder() == index).collect();
+        let topics = here.chunk_by(|a, b| a.topic_id() == b.topic_id()).map(|topic| {
+            let partitions = topic.iter().map(|partition| {
+                DescribeLogDirsPartition::default()
+                    .with_partition_index(partition.name().partition)
+                    .with_partition_size(partition.reader().size() as i64)
+            });
+            DescribeLogDirsTopic::default()
+                .with_name(topic_name(&topic[0].name().topic))
+                .with_partitions(partitions.collect())
+        });
+        let bytes =
+            |blocks: u64| i64::try_from(blocks.saturating_mul(disk.f_frsize)).unwrap_or(i64::MAX);
+        result
+            .with_topics(topics.collect())
+            .with_total_bytes(bytes(disk.f_blocks))
+            .with_usable_bytes(bytes(disk.f_bavail))
+    });
+    folders.collect()
+}

@@ -1,0 +1,219 @@
+//! ListOffsets, OffsetForLeaderEpoch and DeleteRecords.
+
+use std::sync::Arc;
+
+use ferry_log::{Isolation, TimestampedOffset};
+use ferry_metadata::names::is_internal;
+use ferry_wire::{ApiError, LeaderEpoch, Offset, Timestamp, TopicPartition};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::delete_records_response::{
+    DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
+};
+use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
+use kafka_protocol::messages::list_offsets_response::{
+    ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
+};
+use kafka_protocol::messages::offset_for_leader_epoch_response::{
+    EpochEndOffset, OffsetForLeaderTopicResult,
+};
+use kafka_protocol::messages::{
+    DeleteRecordsRequest, DeleteRecordsResponse, ListOffsetsRequest, ListOffsetsResponse,
+    OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse,
+};
+
+use super::fetch::isolation;
+use super::{Context, Handler, duplicates};
+use crate::node::{Node, blocking};
+use crate::replicas::{Leadership, Partition};
+
+const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
+const MAX_TIMESTAMP: i64 = -3;
+const EARLIEST_LOCAL: i64 = -4;
+const LATEST_TIERED: i64 = -5;
+
+fn leader_in_epoch(
+    node: &Node,
+    topic: &str,
+    index: i32,
+    epoch: i32,
+) -> Result<(Arc<Partition>, Arc<Leadership>), ApiError> {
+    let partition = node.leader(&TopicPartition::new(topic, index))?;
+    let leadership = partition.leadership()?;
+    leadership.check_epoch(LeaderEpoch(epoch).known())?;
+    Ok((partition, leadership))
+}
+
+impl Handler for ListOffsetsRequest {
+    async fn handle(self, context: &Context) -> ListOffsetsResponse {
+        let (node, version) = (context.node.clone(), context.version);
+        blocking(move || list_offsets(&node, &self, version)).await
+    }
+}
+
+fn list_offsets(node: &Node, request: &ListOffsetsRequest, version: i16) -> ListOffsetsResponse {
+    let isolation = if request.replica_id.0 == -1 {
+        isolation(request.isolation_level)
+    } else {
+        Isolation::LogEnd
+    };
+    let named = request
+        .topics
+        .iter()
+        .flat_map(|topic| topic.partitions.iter().map(|one| (&topic.name, one.partition_index)));
+    let repeated = duplicates(named);
+    let topics = request.topics.iter().map(|topic| {
+        let partitions = topic.partitions.iter().map(|asked| {
+            let answer =
+                ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
+            if repeated.contains(&(&topic.name, asked.partition_index)) {
+                return answer.with_error_code(ResponseError::InvalidRequest.code());
+            }
+            match find_offset(node, &topic.name, asked, isolation, version) {
+                Err(error) => answer.with_error_code(error.code()),
+                Ok(None) => answer,
+                Ok(Some(found)) => answer
+                    .with_offset(found.offset.0)
+                    .with_timestamp(found.timestamp.0)
+                    .with_leader_epoch(if version >= 4 {
+                        found.leader_epoch.0
+                    } else {
+                        LeaderEpoch::NONE.0
+                    }),
+            }
+        });
+        ListOffsetsTopicResponse::default()
+            .with_name(topic.name.clone())
+            .with_partitions(partitions.collect())
+    });
+    ListOffsetsResponse::default().with_topics(topics.collect())
+}
+
+fn find_offset(
+    node: &Node,
+    topic: &str,
+    asked: &ListOffsetsPartition,
+    isolation: Isolation,
+    version: i16,
+) -> Result<Option<TimestampedOffset>, ApiError> {
+    let (partition, leadership) =
+        leader_in_epoch(node, topic, asked.partition_index, asked.current_leader_epoch)?;
+    let (reader, offsets) = (partition.reader(), partition.reader().offsets());
+    let place = |offset, leader_epoch| {
+        Some(TimestampedOffset { offset, timestamp: Timestamp::NONE, leader_epoch })
+    };
+    Ok(match (asked.timestamp, version) {
+        (LATEST, _) => place(offsets.limit(isolation), leadership.epoch),
+        (EARLIEST, _) | (EARLIEST_LOCAL, 8..) => {
+            place(offsets.start, reader.epoch_at(offsets.start).unwrap_or(LeaderEpoch::NONE))
+        }
+        (MAX_TIMESTAMP, 7..) => reader.max_timestamp(isolation)?,
+        (LATEST_TIERED, 9..) => None,
+        (time @ 0.., _) => reader.offset_for_timestamp(Timestamp(time), isolation)?,
+        (other, _) => {
+            let message =
+                format!("Timestamp {other} means nothing in ListOffsets version {version}.");
+            return Err(ApiError::new(ResponseError::UnsupportedVersion, message));
+        }
+    })
+}
+
+impl Handler for OffsetForLeaderEpochRequest {
+    async fn handle(self, context: &Context) -> OffsetForLeaderEpochResponse {
+        let topics = self.topics.into_iter().map(|topic| {
+            let partitions = topic.partitions.iter().map(|asked| {
+                let answer = EpochEndOffset::default().with_partition(asked.partition);
+                let leader = leader_in_epoch(
+                    &context.node,
+                    &topic.topic,
+                    asked.partition,
+                    asked.current_leader_epoch,
+                );
+                match leader.map(|(partition, leadership)| {
+                    partition.end_of_epoch(LeaderEpoch(asked.leader_epoch), &leadership)
+                }) {
+                    Err(error) => answer.with_error_code(error.code()),
+                    Ok(None) => answer,
+                    Ok(Some(end)) => {
+                        answer.with_leader_epoch(end.epoch.0).with_end_offset(end.end_offset.0)
+                    }
+                }
+            });
+            OffsetForLeaderTopicResult::default()
+                .with_partitions(partitions.collect())
+                .with_topic(topic.topic)
+        });
+        OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
+    }
+}
+
+impl Handler for DeleteRecordsRequest {
+    async fn handle(self, context: &Context) -> DeleteRecordsResponse {
+        let node = context.node.clone();
+        blocking(move || delete_records(&node, self)).await
+    }
+}
+
+fn delete_records(node: &Node, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
+    let refuse = |answer: &mut DeleteRecordsPartitionResult, error: ResponseError| {
+        (answer.error_code, answer.low_watermark) = (error.code(), Offset::NONE.0);
+    };
+    let topics = request.topics.into_iter().map(|topic| {
+        let partitions = topic.partitions.iter().map(|asked| {
+            let mut answer =
+                DeleteRecordsPartitionResult::default().with_partition_index(asked.partition_index);
+            match trim(
+                node,
+                &TopicPartition::new(topic.name.as_str(), asked.partition_index),
+                asked.offset,
+            ) {
+                Ok(start) => answer.low_watermark = start.0,
+                Err(error) => refuse(&mut answer, error.kind),
+            }
+            answer
+        });
+        DeleteRecordsTopicResult::default()
+            .with_partitions(partitions.collect())
+            .with_name(topic.name)
+    });
+    let mut topics: Vec<_> = topics.collect();
+    if let Err(error) = node.replicas.checkpoint_log_starts() {
+        tracing::error!("deleted records may return after a restart: {error}");
+        let deleted = topics
+            .iter_mut()
+            .flat_map(|topic| &mut topic.partitions)
+            .filter(|one| one.error_code == 0);
+        deleted.for_each(|answer| refuse(answer, ResponseError::KafkaStorageError));
+    }
+    DeleteRecordsResponse::default().with_topics(topics)
+}
+
+/// Returns the new log start.
+fn trim(node: &Node, name: &TopicPartition, before: i64) -> Result<Offset, ApiError> {
+    if is_internal(&name.topic) {
+        return Err(ApiError::new(
+            ResponseError::InvalidTopicException,
+            "An internal topic cannot be trimmed.",
+        ));
+    }
+    node.leader(name)?.lead(|log, leadership| {
+        leadership.topic.check_not_mirrored()?;
+        if !log.config().delete {
+            return Err(ApiError::new(
+                ResponseError::PolicyViolation,
+                "The topic's cleanup.policy lacks delete.",
+            ));
+        }
+        log.advance_log_start(match before {
+            LATEST => log.offsets().high_watermark,
+            0.. => Offset(before),
+            _ => {
+                return Err(ApiError::new(
+                    ResponseError::OffsetOutOfRange,
+                    "The offset is negative.",
+                ));
+            }
+        })?;
+        Ok(log.offsets().start)
+    })
+}

@@ -1,0 +1,160 @@
+//! The Kafka protocol's requests: one file for each family, and [`table`] to list them.
+
+mod cluster;
+mod configs;
+mod describe_configs;
+mod fetch;
+mod log_dirs;
+mod log_offsets;
+mod produce;
+mod producer_ids;
+mod table;
+mod topic_metadata;
+mod topics;
+mod versions;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use ferry_wire::frame::{self, RequestPrefix};
+use ferry_wire::{ApiError, WireError, text};
+pub(crate) use fetch::FetchSessions;
+use futures::future::BoxFuture;
+use kafka_protocol::messages::ApiVersionsRequest;
+use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
+pub(crate) use producer_ids::ProducerIdAllocator;
+
+use crate::network::Outgoing;
+use crate::node::Node;
+
+/// Who is at the other end of a connection.
+#[derive(Debug, Clone)]
+pub(crate) struct Peer {
+    pub address: IpAddr,
+    pub listener: Arc<str>,
+}
+
+/// What a handler knows besides the request.
+pub(crate) struct Context {
+    pub node: Arc<Node>,
+    pub peer: Peer,
+    pub version: i16,
+    #[allow(dead_code)]
+    pub client_id: String,
+    correlation_id: i32,
+}
+
+impl Context {
+    fn encode(
+        &self,
+        response: &(impl Encodable + HeaderVersion),
+    ) -> Result<Outgoing, RequestError> {
+        Ok(frame::encode_response(response, self.version, self.correlation_id)?.into())
+    }
+}
+
+/// An API that answers with one message. The connection's next request waits for it.
+///
+/// The future is dropped if the node stops or the connection breaks.
+pub(crate) trait Handler: Request + Send {
+    fn handle(self, context: &Context) -> impl Future<Output = Self::Response> + Send;
+}
+
+/// An API that decides for itself how and when it answers.
+trait RawHandler: Request + Send {
+    fn reply(self, context: Context) -> impl Future<Output = Result<Reply, RequestError>> + Send;
+}
+
+impl<R: Handler> RawHandler for R {
+    async fn reply(self, context: Context) -> Result<Reply, RequestError> {
+        context.encode(&self.handle(&context).await).map(Reply::Now)
+    }
+}
+
+pub(crate) enum Reply {
+    Now(Outgoing),
+    /// The work is done, and the answer waits for replication.
+    Later(BoxFuture<'static, Result<Outgoing, RequestError>>),
+    Silence,
+}
+
+/// Why a connection must close: the protocol has no other way to say these.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum RequestError {
+    #[error("{0}")]
+    Wire(#[from] WireError),
+    #[error("API key {0} is not served")]
+    UnknownApi(i16),
+    #[error("{api} is not served at version {version}; is the client older than Kafka 2.1?")]
+    UnsupportedVersion { api: &'static str, version: i16 },
+    #[error("a write with acks=0 failed: {0}")]
+    UnacknowledgedWrite(ApiError),
+}
+
+pub(crate) async fn dispatch(
+    node: &Arc<Node>,
+    peer: &Peer,
+    frame: Bytes,
+) -> Result<Reply, RequestError> {
+    let RequestPrefix { api_key, version, correlation_id } = RequestPrefix::peek(&frame)?;
+    let api = table::find(api_key).ok_or(RequestError::UnknownApi(api_key))?;
+    if !api.versions.contains(&version) {
+        return match api_key {
+            ApiVersionsRequest::KEY => versions::refuse_version(api, correlation_id),
+            _ => Err(RequestError::UnsupportedVersion { api: api.name(), version }),
+        };
+    }
+    let started = Instant::now();
+    let reply = (api.run)(node.clone(), peer.clone(), version, frame).await;
+    node.metrics.observe_request(api.name(), started.elapsed());
+    reply
+}
+
+type Running = BoxFuture<'static, Result<Reply, RequestError>>;
+
+fn run<R: RawHandler + 'static>(
+    node: Arc<Node>,
+    peer: Peer,
+    version: i16,
+    frame: Bytes,
+) -> Running {
+    Box::pin(async move {
+        let (header, request) = frame::decode_request::<R>(frame, version)?;
+        let client_id = header.client_id.as_deref().unwrap_or_default().to_owned();
+        request
+            .reply(Context {
+                node,
+                peer,
+                version,
+                client_id,
+                correlation_id: header.correlation_id,
+            })
+            .await
+    })
+}
+
+/// The error code and message that stand for a result in a response.
+fn outcome<T>(result: &Result<T, ApiError>) -> (i16, Option<StrBytes>) {
+    /// Messages quote their input, and a classic string holds 32,767 bytes.
+    const MAX_MESSAGE_BYTES: usize = 4096;
+    match result {
+        Ok(_) => (0, None),
+        Err(error) => {
+            let message = &error.message[..error.message.floor_char_boundary(MAX_MESSAGE_BYTES)];
+            (error.code(), Some(text(message)))
+        }
+    }
+}
+
+/// A time-out as a request gives it; a negative one is none at all.
+fn millis(value: i32) -> Duration {
+    Duration::from_millis(value.max(0).unsigned_abs().into())
+}
+
+/// The keys that occur more than once.
+fn duplicates<K: Ord>(keys: impl IntoIterator<Item = K>) -> std::collections::BTreeSet<K> {
+    let mut seen = std::collections::BTreeSet::new();
+    keys.into_iter().filter_map(|key| seen.replace(key)).collect()
+}

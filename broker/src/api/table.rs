@@ -1,0 +1,69 @@
+//! The APIs that a listener serves. ApiVersions advertises exactly these.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::Request;
+
+use super::{Peer, Running, run};
+use crate::node::Node;
+
+pub(super) struct Api {
+    pub key: i16,
+    request_type: &'static str,
+    pub versions: RangeInclusive<i16>,
+    pub run: fn(Arc<Node>, Peer, i16, Bytes) -> Running,
+}
+
+impl Api {
+    pub fn name(&self) -> &'static str {
+        self.request_type.trim_end_matches("Request")
+    }
+}
+
+macro_rules! apis {
+    ($($request:ident: $versions:expr,)*) => {
+        &[$(Api {
+            key: $request::KEY,
+            request_type: stringify!($request),
+            versions: $versions,
+            run: run::<$request>,
+        }),*]
+    };
+}
+
+pub(super) const APIS: &[Api] = apis! {
+    // Records
+    ProduceRequest: 3..=13,
+    FetchRequest: 4..=18,
+    ListOffsetsRequest: 1..=10,
+    OffsetForLeaderEpochRequest: 2..=4,
+    DeleteRecordsRequest: 0..=2,
+
+    // The cluster and its topics
+    ApiVersionsRequest: 0..=4,
+    MetadataRequest: 0..=13,
+    DescribeClusterRequest: 0..=2,
+    DescribeTopicPartitionsRequest: 0..=0,
+    DescribeLogDirsRequest: 1..=4,
+    CreateTopicsRequest: 2..=7,
+    DeleteTopicsRequest: 1..=6,
+    CreatePartitionsRequest: 0..=3,
+    DescribeConfigsRequest: 1..=4,
+    AlterConfigsRequest: 0..=2,
+    IncrementalAlterConfigsRequest: 0..=1,
+    ListConfigResourcesRequest: 1..=1,
+
+    // Groups
+
+    // Producers and transactions
+    InitProducerIdRequest: 0..=5,
+
+    // Mirrors
+};
+
+pub(super) fn find(key: i16) -> Option<&'static Api> {
+    APIS.iter().find(|api| api.key == key)
+}

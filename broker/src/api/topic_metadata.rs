@@ -1,0 +1,204 @@
+//! Metadata and DescribeTopicPartitions: where each partition lives.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use ferry_metadata::names::{check_topic_name, is_internal};
+use ferry_metadata::records::Partition;
+use ferry_metadata::{ClusterImage, Topic};
+use ferry_wire::{NodeId, TopicId, text, topic_name};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_topic_partitions_response::{
+    Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
+};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{
+    BrokerId, DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse, MetadataRequest,
+    MetadataResponse,
+};
+
+use super::cluster::{ALL_CLUSTER_OPERATIONS, operations_if};
+use super::{Context, Handler};
+
+/// Bits 3 to 8, 10 and 11: Read to AlterConfigs.
+const ALL_TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+
+fn broker_ids(ids: &[NodeId]) -> Vec<BrokerId> {
+    ids.iter().map(|id| BrokerId(id.0)).collect()
+}
+
+fn leader_error(partition: &Partition) -> i16 {
+    partition.leader.known().map_or(ResponseError::LeaderNotAvailable.code(), |_| 0)
+}
+
+fn missing_topic_error(name: &str) -> ResponseError {
+    check_topic_name(name)
+        .map_or_else(|error| error.kind, |()| ResponseError::UnknownTopicOrPartition)
+}
+
+impl Handler for MetadataRequest {
+    async fn handle(self, context: &Context) -> MetadataResponse {
+        let node = &context.node;
+        // Version 0 has no null, and asks for every topic by naming none.
+        let mut wanted = self.topics.filter(|topics| context.version > 0 || !topics.is_empty());
+        let mut not_created = BTreeMap::new();
+        if let Some(wanted) = &mut wanted {
+            let mut seen = HashSet::new();
+            wanted.retain(|topic| seen.insert((topic.topic_id, topic.name.clone())));
+            if self.allow_auto_topic_creation
+                && node.config.settings().flag("auto.create.topics.enable")
+            {
+                let by_name = wanted.iter().filter(|topic| topic.topic_id.is_nil());
+                let names: Vec<_> =
+                    by_name.filter_map(|topic| Some(topic.name.as_ref()?.as_str())).collect();
+                not_created = node.create_missing_topics(&names).await;
+            }
+        }
+
+        let image = node.metadata.image();
+        let operations =
+            operations_if(self.include_topic_authorized_operations, ALL_TOPIC_OPERATIONS);
+        let topics = match wanted {
+            None => image.topics().map(|topic| describe(topic, operations)).collect(),
+            Some(wanted) => (wanted.into_iter())
+                .map(|wanted| look_up(&image, wanted, &not_created, operations, context.version))
+                .collect(),
+        };
+        let brokers = image.live_brokers().filter_map(|broker| {
+            let endpoint = broker.endpoint(&context.peer.listener)?;
+            let described = MetadataResponseBroker::default()
+                .with_node_id(broker.id.0.into())
+                .with_host(text(&endpoint.host))
+                .with_port(endpoint.port.into())
+                .with_rack(broker.rack.as_ref().map(text));
+            Some(described)
+        });
+        let operations =
+            operations_if(self.include_cluster_authorized_operations, ALL_CLUSTER_OPERATIONS);
+        MetadataResponse::default()
+            .with_brokers(brokers.collect())
+            .with_cluster_id(Some(text(&node.cluster_id)))
+            .with_controller_id(node.id().0.into())
+            .with_topics(topics)
+            .with_cluster_authorized_operations(operations)
+    }
+}
+
+fn look_up(
+    image: &ClusterImage,
+    wanted: MetadataRequestTopic,
+    not_created: &BTreeMap<String, ResponseError>,
+    operations: i32,
+    version: i16,
+) -> MetadataResponseTopic {
+    let missing =
+        |error: ResponseError| MetadataResponseTopic::default().with_error_code(error.code());
+    match (TopicId(wanted.topic_id).known(), wanted.name) {
+        (None, Some(name)) => {
+            image.topic(&name).map(|topic| describe(topic, operations)).unwrap_or_else(|| {
+                let error = not_created
+                    .get(name.as_str())
+                    .copied()
+                    .unwrap_or_else(|| missing_topic_error(&name));
+                missing(error).with_is_internal(is_internal(&name)).with_name(Some(name))
+            })
+        }
+        // Versions 10 and 11 have the field for an id, but no way to answer for an unknown one.
+        _ if version < 12 => missing(ResponseError::InvalidRequest),
+        _ => match image.topic_by_id(TopicId(wanted.topic_id)) {
+            Some(topic) => describe(topic, operations),
+            None => missing(ResponseError::UnknownTopicId)
+                .with_name(None)
+                .with_topic_id(wanted.topic_id),
+        },
+    }
+}
+
+fn describe(topic: &Topic, operations: i32) -> MetadataResponseTopic {
+    let partitions = topic.partitions.iter().map(|partition| {
+        MetadataResponsePartition::default()
+            .with_error_code(leader_error(partition))
+            .with_partition_index(partition.index)
+            .with_leader_id(partition.leader.0.into())
+            .with_leader_epoch(partition.leader_epoch.0)
+            .with_replica_nodes(broker_ids(&partition.replicas))
+            .with_isr_nodes(broker_ids(&partition.isr))
+    });
+    MetadataResponseTopic::default()
+        .with_name(Some(topic_name(&topic.name)))
+        .with_topic_id(topic.id.0)
+        .with_is_internal(is_internal(&topic.name))
+        .with_partitions(partitions.collect())
+        .with_topic_authorized_operations(operations)
+}
+
+impl Handler for DescribeTopicPartitionsRequest {
+    async fn handle(self, context: &Context) -> DescribeTopicPartitionsResponse {
+        let image = context.node.metadata.image();
+        let names: BTreeSet<&str> = match self.topics.is_empty() {
+            true => image.topics().map(|topic| &*topic.name).collect(),
+            false => self.topics.iter().map(|topic| topic.name.as_str()).collect(),
+        };
+        let (first_name, first_index) = (self.cursor.as_ref())
+            .map_or(("", 0), |cursor| (cursor.topic_name.as_str(), cursor.partition_index));
+        let cursor_is_sound = first_index >= 0
+            && (self.cursor.is_none() || self.topics.is_empty() || names.contains(first_name));
+        let failed = |name, error: ResponseError| {
+            DescribeTopicPartitionsResponseTopic::default()
+                .with_name(Some(topic_name(name)))
+                .with_error_code(error.code())
+        };
+        let mut response = DescribeTopicPartitionsResponse::default();
+        if !cursor_is_sound {
+            let names = self.topics.iter().map(|topic| topic.name.as_str());
+            return response.with_topics(
+                names.map(|name| failed(name, ResponseError::InvalidRequest)).collect(),
+            );
+        }
+
+        let limit = context.node.config.settings().get("max.request.partition.size.limit");
+        let mut room = self.response_partition_limit.clamp(1, limit) as usize;
+        for name in names.range(first_name..).copied() {
+            let Some(topic) = image.topic(name) else {
+                let missing = failed(name, missing_topic_error(name));
+                response
+                    .topics
+                    .push(missing.with_topic_authorized_operations(ALL_TOPIC_OPERATIONS));
+                continue;
+            };
+            let start = if name == first_name { first_index as usize } else { 0 };
+            let rest = topic.partitions.get(start..).unwrap_or_default();
+            let (page, later) = rest.split_at(rest.len().min(room));
+            if room > 0 {
+                response.topics.push(describe_page(topic, page));
+            }
+            if let Some(next) = later.first() {
+                let cursor = Cursor::default().with_topic_name(topic_name(name));
+                return response.with_next_cursor(Some(cursor.with_partition_index(next.index)));
+            }
+            room -= page.len();
+        }
+        response
+    }
+}
+
+fn describe_page(topic: &Topic, page: &[Partition]) -> DescribeTopicPartitionsResponseTopic {
+    let partitions = page.iter().map(|partition| {
+        DescribeTopicPartitionsResponsePartition::default()
+            .with_partition_index(partition.index)
+            .with_leader_id(partition.leader.0.into())
+            .with_leader_epoch(partition.leader_epoch.0)
+            .with_replica_nodes(broker_ids(&partition.replicas))
+            .with_isr_nodes(broker_ids(&partition.isr))
+            .with_eligible_leader_replicas(Some(Vec::new()))
+            .with_last_known_elr(Some(Vec::new()))
+    });
+    DescribeTopicPartitionsResponseTopic::default()
+        .with_name(Some(topic_name(&topic.name)))
+        .with_topic_id(topic.id.0)
+        .with_is_internal(is_internal(&topic.name))
+        .with_partitions(partitions.collect())
+        .with_topic_authorized_operations(ALL_TOPIC_OPERATIONS)
+}

@@ -1,0 +1,98 @@
+//! The broker's command line.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use ferry_broker::{Broker, BrokerConfig, ConfigError};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+/// Threads for disk work. More would only cost memory: they share the same disks.
+const MAX_BLOCKING_THREADS: usize = 64;
+
+/// A KRaft broker with cluster mirroring built in.
+#[derive(Parser)]
+#[command(name = "ferry-broker", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Runs a node until SIGTERM or Ctrl-C
+    Start {
+        /// A server.properties file [default: one node on localhost:9092, with its data in ./data]
+        config: Option<PathBuf>,
+        /// Sets a config, ahead of the file and of KAFKA_* variables
+        #[arg(long = "override", value_name = "KEY=VALUE")]
+        overrides: Vec<String>,
+    },
+    /// Gives a node's empty folders a cluster id; leaves formatted ones as they are
+    Format {
+        /// The node's server.properties
+        #[arg(short, long, value_name = "FILE")]
+        config: PathBuf,
+        #[arg(short = 't', long, value_name = "ID", allow_hyphen_values = true)]
+        cluster_id: String,
+    },
+}
+
+fn main() -> ExitCode {
+    let result = match Arguments::parse().command {
+        Command::Start { config, overrides } => {
+            BrokerConfig::load(config.as_deref(), &overrides).map_err(Into::into).and_then(start)
+        }
+        Command::Format { config, cluster_id } => format(config, &cluster_id),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    if error.is::<ConfigError>() { ExitCode::from(2) } else { ExitCode::FAILURE }
+}
+
+fn format(config: PathBuf, cluster_id: &str) -> anyhow::Result<()> {
+    match ferry_broker::format(&BrokerConfig::load(Some(&config), &[])?, cluster_id)? {
+        0 => println!("Every folder already belongs to cluster {cluster_id}."),
+        count => println!("Formatted {count} folder(s) for cluster {cluster_id}."),
+    }
+    Ok(())
+}
+
+fn start(config: BrokerConfig) -> anyhow::Result<()> {
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(
+            EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info")),
+        )
+        .with_writer(std::io::stderr)
+        .log_internal_errors(false)
+        .with_ansi(std::io::stderr().is_terminal());
+    if config.logs_as_json() {
+        logs.json().init()
+    } else {
+        logs.init()
+    }
+    raise_open_file_limit();
+
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    runtime.enable_all().max_blocking_threads(MAX_BLOCKING_THREADS).build()?.block_on(async {
+        let broker = Broker::start(config);
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let broker = broker.await?;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            () = broker.failed() => {}
+        }
+        Ok(broker.shutdown().await?)
+    })
+}
+
+/// As the JVM does. Ferry also runs within the lower limit, so a refusal does not matter.
+fn raise_open_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

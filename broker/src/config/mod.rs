@@ -1,0 +1,150 @@
+//! A node's settings, as it was started.
+
+mod listeners;
+mod sources;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use ferry_metadata::config::{Layers, Overrides, broker_definition, list_items};
+use ferry_wire::NodeId;
+pub(crate) use listeners::{Address, Listener};
+
+/// Settings that cannot be used. The message names the key and the remedy.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(String);
+
+/// Older names of a key.
+const ALIASES: [(&str, &str); 2] = [("broker.id", "node.id"), ("log.dir", "log.dirs")];
+
+/// Keys that would leave an operator believing in something false if they were only warned of.
+const REFUSED: [(&str, &str); 2] = [
+    ("authorizer.class.name", "Ferry has no ACLs yet and would let everyone in"),
+    (
+        "zookeeper.connect",
+        "Ferry does not use ZooKeeper; it copies such a cluster through a mirror",
+    ),
+];
+
+/// Checked settings for one node, with Apache Kafka's keys.
+#[derive(Clone)]
+pub struct BrokerConfig {
+    pub(crate) node_id: NodeId,
+    pub(crate) cluster_id: Option<String>,
+    /// Those that serve clients.
+    pub(crate) listeners: Vec<Listener>,
+    pub(crate) metrics_listener: Option<Address>,
+    pub(crate) log_dirs: Vec<PathBuf>,
+    pub(crate) metadata_dir: PathBuf,
+    /// The keys that were set and have an effect.
+    pub(crate) file: Overrides,
+    pub(crate) ignored_keys: Vec<String>,
+}
+
+impl BrokerConfig {
+    /// One node on a free loopback port, with its data in `data_dir`.
+    pub fn standalone<K: Into<String>, V: Into<String>>(
+        data_dir: impl AsRef<Path>,
+        settings: impl IntoIterator<Item = (K, V)>,
+    ) -> Result<Self, ConfigError> {
+        let defaults = [
+            ("listeners".into(), "PLAINTEXT://127.0.0.1:0".into()),
+            ("log.dirs".into(), data_dir.as_ref().display().to_string()),
+        ];
+        let settings = settings.into_iter().map(|(key, value)| (key.into(), value.into()));
+        Self::from_settings(defaults.into_iter().chain(settings))
+    }
+
+    /// The last value of a key wins.
+    pub(crate) fn from_settings(
+        settings: impl IntoIterator<Item = (String, String)>,
+    ) -> Result<Self, ConfigError> {
+        let (file, ignored_keys) = sort_keys(settings.into_iter().collect())?;
+        let layers = Layers::of_file(&file);
+        let optional = |key| layers.text(key).filter(|value| !value.is_empty());
+        let node_id = NodeId(layers.get("node.id"));
+        check_is_only_node(&layers, node_id)?;
+
+        let log_dirs: Vec<_> =
+            list_items(&layers.get::<String>("log.dirs")).map(PathBuf::from).collect();
+        let first_dir = (log_dirs.first().cloned())
+            .ok_or_else(|| ConfigError("log.dirs is empty: name a folder for the data".into()))?;
+        Ok(Self {
+            node_id,
+            cluster_id: optional("cluster.id").map(String::from),
+            listeners: listeners::client_listeners(&layers)?,
+            metrics_listener: (optional("metrics.listener"))
+                .map(|address| Address::parse("metrics.listener", &address))
+                .transpose()?,
+            metadata_dir: optional("metadata.log.dir")
+                .map_or(first_dir, |dir| PathBuf::from(&*dir)),
+            log_dirs,
+            ignored_keys,
+            file,
+        })
+    }
+
+    /// Whether `logging.format` asks for JSON lines.
+    pub fn logs_as_json(&self) -> bool {
+        self.settings().get::<String>("logging.format") == "json"
+    }
+
+    /// For keys that cannot change while the node runs.
+    pub(crate) fn settings(&self) -> Layers<'_> {
+        Layers::of_file(&self.file)
+    }
+}
+
+/// Leaves values out, as some will be secrets.
+impl fmt::Debug for BrokerConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BrokerConfig").field("node_id", &self.node_id).finish_non_exhaustive()
+    }
+}
+
+/// Splits settings into checked ones and the names of those with no effect.
+fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), ConfigError> {
+    for (old, new) in ALIASES {
+        if let Some(value) = settings.remove(old) {
+            settings.entry(new.into()).or_insert(value);
+        }
+    }
+    for (key, reason) in REFUSED {
+        if settings.get(key).is_some_and(|value| !value.trim().is_empty()) {
+            return Err(ConfigError(format!("{key} is set, but {reason}. Remove the key.")));
+        }
+    }
+    let (mut known, mut ignored) = (Overrides::new(), Vec::new());
+    for (key, value) in settings {
+        match broker_definition(&key) {
+            Some(definition) => {
+                definition.check(&value).map_err(ConfigError)?;
+                known.insert(key, value.trim().into());
+            }
+            None => ignored.push(key),
+        }
+    }
+    Ok((known, ignored))
+}
+
+fn check_is_only_node(layers: &Layers<'_>, node_id: NodeId) -> Result<(), ConfigError> {
+    let list = |key| layers.text(key).unwrap_or_default();
+    let (roles, voters) = (list("process.roles"), list("controller.quorum.voters"));
+    let mut roles: Vec<_> = list_items(&roles).collect();
+    roles.sort_unstable();
+    let is_me =
+        |voter: &str| voter.split_once('@').is_some_and(|(id, _)| id.parse() == Ok(node_id.0));
+    let remedy = if roles != ["broker", "controller"] {
+        "set process.roles=broker,controller".into()
+    } else if !list_items(&voters).all(is_me) {
+        format!("let controller.quorum.voters name this node alone, as in {node_id}@localhost:9093")
+    } else if list_items(&list("controller.quorum.bootstrap.servers")).count() > 1 {
+        "let controller.quorum.bootstrap.servers name this node alone".into()
+    } else {
+        return Ok(());
+    };
+    Err(ConfigError(format!("Ferry runs only as a cluster of one node so far: {remedy}")))
+}

@@ -1,0 +1,49 @@
+//! The broker's view of the cluster. It follows the metadata log, and shows an image only once the
+//! partitions on this broker match it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_metadata::ClusterImage;
+use tokio::sync::{mpsc, watch};
+
+use crate::node::{Node, blocking};
+
+/// How often to try again to create a log that the disk refused.
+const RETRY_OFFLINE_EVERY: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(crate) struct MetadataCache(watch::Sender<Arc<ClusterImage>>);
+
+impl MetadataCache {
+    pub fn new(image: ClusterImage) -> Self {
+        Self(watch::Sender::new(Arc::new(image)))
+    }
+
+    pub fn image(&self) -> Arc<ClusterImage> {
+        self.0.borrow().clone()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Arc<ClusterImage>> {
+        self.0.subscribe()
+    }
+}
+
+/// Applies every committed image in turn. None may be skipped: a topic can be deleted and then
+/// mirrored again under the same id.
+pub(crate) async fn follow(node: Arc<Node>, mut committed: mpsc::Receiver<ClusterImage>) {
+    loop {
+        let retry = tokio::time::sleep(RETRY_OFFLINE_EVERY);
+        let new = tokio::select! {
+            Some(image) = committed.recv() => Arc::new(image),
+            () = retry, if node.replicas.offline_count() > 0 => node.metadata.image(),
+            else => return,
+        };
+        let node = node.clone();
+        blocking(move || {
+            node.replicas.apply(&node.metadata.image(), &new);
+            node.metadata.0.send_replace(new);
+        })
+        .await;
+    }
+}

@@ -1,0 +1,10 @@
+//! Listeners and connections: bytes in, frames to the handlers, bytes out.
+
+mod connection;
+mod limits;
+mod listener;
+mod outgoing;
+
+pub(crate) use limits::NetworkLimits;
+pub(crate) use listener::{BoundListener, bind};
+pub(crate) use outgoing::{Outgoing, Part};

@@ -1,0 +1,47 @@
+//! The HTTP server of `metrics.listener`.
+
+use std::sync::{Arc, OnceLock};
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use tokio::net::TcpListener;
+
+use crate::node::Node;
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// The node, once it serves. The server starts before it, so that a long recovery looks alive.
+pub(crate) type Observed = Arc<OnceLock<Arc<Node>>>;
+
+pub(crate) async fn serve(listener: TcpListener, node: Observed) {
+    let routes = Router::new()
+        .route("/health", get(async || "alive\n"))
+        .route("/ready", get(ready))
+        .route("/metrics", get(metrics));
+    if let Err(error) = axum::serve(listener, routes.with_state(node)).await {
+        tracing::error!(%error, "the metrics listener failed");
+    }
+}
+
+fn unavailable(reason: impl std::fmt::Display) -> Response {
+    (StatusCode::SERVICE_UNAVAILABLE, format!("{reason}\n")).into_response()
+}
+
+async fn ready(State(node): State<Observed>) -> Response {
+    match node.get() {
+        None => unavailable("starting"),
+        Some(node) if node.is_stopping() => unavailable("stopping"),
+        Some(_) => "ready\n".into_response(),
+    }
+}
+
+async fn metrics(State(node): State<Observed>) -> Response {
+    match node.get().map(|node| super::metrics::render(node)) {
+        None => unavailable("starting"),
+        Some(Err(error)) => unavailable(error),
+        Some(Ok(text)) => ([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response(),
+    }
+}

@@ -1,0 +1,107 @@
+//! The node's Prometheus metrics.
+
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+
+use crate::node::Node;
+
+type Label<T> = [(&'static str, T); 1];
+
+#[derive(Debug)]
+pub(crate) struct Metrics {
+    registry: Registry,
+    pub received_bytes: Counter,
+    pub sent_bytes: Counter,
+    pub produced_records: Counter,
+    refused_writes: Family<Label<String>, Counter>,
+    request_seconds: Family<Label<&'static str>, Histogram>,
+    connections: Gauge,
+    topics: Gauge,
+    partitions: Gauge,
+    offline_partitions: Gauge,
+    log_bytes: Gauge,
+    metadata_offset: Gauge,
+}
+
+fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let mut registry = Registry::with_prefix("ferry");
+        let r = &mut registry;
+        let from_100_microseconds = || Histogram::new(exponential_buckets(0.0001, 4.0, 10));
+        Self {
+            received_bytes: add(r, "received_bytes", "Bytes of requests", Counter::default()),
+            sent_bytes: add(r, "sent_bytes", "Bytes of responses", Counter::default()),
+            produced_records: add(
+                r,
+                "produced_records",
+                "Records that clients wrote",
+                Counter::default(),
+            ),
+            refused_writes: add(
+                r,
+                "refused_writes",
+                "Batches refused, by error",
+                Family::default(),
+            ),
+            request_seconds: add(
+                r,
+                "request_duration_seconds",
+                "Time to handle a request, long polls included",
+                Family::new_with_constructor(from_100_microseconds),
+            ),
+            connections: add(r, "connections", "Open client connections", Gauge::default()),
+            topics: add(r, "topics", "Topics in the cluster", Gauge::default()),
+            partitions: add(r, "partitions", "Partitions on this broker", Gauge::default()),
+            offline_partitions: add(
+                r,
+                "offline_partitions",
+                "Partitions whose log is unusable",
+                Gauge::default(),
+            ),
+            log_bytes: add(r, "log_bytes", "Size of this broker's partitions", Gauge::default()),
+            metadata_offset: add(
+                r,
+                "metadata_offset",
+                "End of the metadata applied",
+                Gauge::default(),
+            ),
+            registry,
+        }
+    }
+}
+
+impl Metrics {
+    pub fn observe_request(&self, api: &'static str, took: Duration) {
+        self.request_seconds.get_or_create(&[("api", api)]).observe(took.as_secs_f64());
+    }
+
+    pub fn count_refused_write(&self, error: kafka_protocol::ResponseError) {
+        self.refused_writes.get_or_create(&[("error", format!("{error:?}"))]).inc();
+    }
+}
+
+/// Reads the gauges afresh and writes all metrics as OpenMetrics text.
+pub(super) fn render(node: &Node) -> Result<String, std::fmt::Error> {
+    let (metrics, image, partitions) = (&node.metrics, node.metadata.image(), node.replicas.all());
+    metrics.connections.set(node.network.open_connections() as i64);
+    metrics.topics.set(image.topics().count() as i64);
+    metrics.partitions.set(partitions.len() as i64);
+    metrics.offline_partitions.set(node.replicas.offline_count() as i64);
+    metrics
+        .log_bytes
+        .set(partitions.iter().map(|partition| partition.reader().size() as i64).sum());
+    metrics.metadata_offset.set(image.end_offset().0);
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &metrics.registry)?;
+    Ok(text)
+}

@@ -1,0 +1,7 @@
+//! What an operator's monitoring sees: `/metrics`, `/health` and `/ready`.
+
+mod http;
+mod metrics;
+
+pub(crate) use http::{Observed, serve};
+pub(crate) use metrics::Metrics;

@@ -1,0 +1,141 @@
+//! Finding and recovering the logs that are on disk when the node starts.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, bail};
+use ferry_log::FileCache;
+use ferry_metadata::names::METADATA_TOPIC;
+use ferry_wire::{NodeId, TopicPartition, random_uuid};
+
+use super::checkpoints::StoredOffsets;
+use super::{Replicas, in_parallel, settings};
+use crate::BrokerConfig;
+use crate::quorum::Loaded;
+use crate::storage::{Folder, Storage};
+
+impl Replicas {
+    /// Opens every log that the metadata assigns to this broker. Blocks.
+    pub fn open(config: &BrokerConfig, storage: &Storage, loaded: &Loaded) -> anyhow::Result<Self> {
+        let replicas = Self {
+            node_id: config.node_id,
+            file_settings: config.file.clone(),
+            folders: storage.log_dirs.clone(),
+            files: FileCache::for_this_process(),
+            partitions: Default::default(),
+            missing: Default::default(),
+            membership: Default::default(),
+            checkpointing: Default::default(),
+            checkpoints_outdated: true.into(),
+        };
+        let image = &loaded.image;
+        let found = find_logs(&replicas.folders, loaded, config.node_id)?;
+        refuse_lost_folder(&replicas, loaded, &found)?;
+        let stored = replicas.folders.iter().map(|folder| StoredOffsets::take(&folder.path));
+        let stored = stored.collect::<anyhow::Result<Vec<_>>>()?;
+
+        in_parallel(&Vec::from_iter(found), |(name, folder)| {
+            let topic = image.existing_topic(&name.topic)?;
+            let config = settings::log_config(&replicas.topic_settings(image, topic));
+            let opened =
+                replicas.open_log(name, topic, &config, *folder, stored[*folder].recovery(name));
+            opened.map(drop).with_context(|| format!("cannot open the log of {name}"))
+        })?;
+        replicas.apply(&Default::default(), image);
+        Ok(replicas)
+    }
+}
+
+/// The folder that holds each assigned partition. Clears away the logs that are not assigned.
+fn find_logs(
+    folders: &[Folder],
+    loaded: &Loaded,
+    node_id: NodeId,
+) -> anyhow::Result<HashMap<TopicPartition, usize>> {
+    let mut found = HashMap::new();
+    for (index, folder) in folders.iter().enumerate() {
+        let entries =
+            fs::read_dir(&folder.path).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
+        for entry in entries.with_context(|| format!("cannot list {}", folder.path.display()))? {
+            let path = entry.path();
+            let assigned = claim(&path, loaded, node_id)
+                .with_context(|| format!("cannot use {}", path.display()))?;
+            if let Some(other) = assigned.and_then(|name| found.insert(name, index)) {
+                bail!(
+                    "{} is in {} too; move the wrong one away",
+                    path.display(),
+                    folders[other].path.display()
+                );
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// The partition whose log `path` is, if it is assigned here.
+fn claim(path: &Path, loaded: &Loaded, node_id: NodeId) -> anyhow::Result<Option<TopicPartition>> {
+    let file_name = path.file_name().unwrap_or_default().to_string_lossy();
+    let Some((topic, last)) = file_name.rsplit_once('-').filter(|_| path.is_dir()) else {
+        return Ok(None);
+    };
+    if last == "delete" {
+        fs::remove_dir_all(path)?;
+    }
+    let Some(name) = last.parse().ok().map(|index| TopicPartition::new(topic, index)) else {
+        return Ok(None);
+    };
+    if topic == METADATA_TOPIC || name.to_string() != file_name {
+        return Ok(None);
+    }
+
+    let id = ferry_log::read_topic_id(path)?;
+    let state = loaded.image.partition(&name).filter(|state| state.replicas.contains(&node_id));
+    if state.is_some_and(|state| id.is_none_or(|id| id == state.topic_id)) {
+        return Ok(Some(name));
+    }
+    if id.is_some_and(|id| loaded.deleted_topics.contains(&id)) {
+        ferry_log::remove_partition_dir(path)?;
+    } else {
+        // Nobody asked for this data to go, so it stays, under the name that Kafka would give it.
+        let topic = &topic[..topic.floor_char_boundary(200)];
+        let aside = path.with_file_name(format!("{topic}-{last}.{}-stray", random_uuid().simple()));
+        fs::rename(path, &aside)?;
+        tracing::warn!(
+            "the metadata does not know the log in {}; moved it to {}",
+            path.display(),
+            aside.display()
+        );
+    }
+    Ok(None)
+}
+
+/// A partition without a log is normal just after its creation. If a whole folder has gone too,
+/// starting it afresh would pass lost records off as an empty partition.
+fn refuse_lost_folder(
+    replicas: &Replicas,
+    loaded: &Loaded,
+    found: &HashMap<TopicPartition, usize>,
+) -> anyhow::Result<()> {
+    let image = &loaded.image;
+    let registered = image.broker(replicas.node_id).map_or(&[][..], |broker| &broker.log_dirs);
+    let is_gone = |id| replicas.folders.iter().all(|folder| folder.id != id);
+    // A folder that was formatted in a lost one's place is the operator's word that it is lost.
+    let lost = registered.iter().copied().any(is_gone) && replicas.folders.len() < registered.len();
+    for topic in image.topics() {
+        let assigned =
+            topic.partitions.iter().filter(|state| state.replicas.contains(&replicas.node_id));
+        for name in
+            assigned.map(|state| topic.name_of(state)).filter(|name| !found.contains_key(name))
+        {
+            if lost {
+                bail!(
+                    "{name} has no log, and log.dirs has lost a folder since the last start; put that folder back, \
+                     or format an empty one in its place to give up its records"
+                );
+            }
+            tracing::warn!("{name} has no log on disk, and starts empty");
+        }
+    }
+    Ok(())
+}

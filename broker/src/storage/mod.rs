@@ -1,0 +1,164 @@
+//! The node's folders: whose they are, and that nobody else is using them.
+
+mod meta;
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use ferry_wire::{format_uuid, random_uuid};
+use meta::{META_FILE, Meta};
+use uuid::Uuid;
+
+use crate::BrokerConfig;
+
+const LOCK_FILE: &str = ".lock";
+
+#[derive(Debug, Clone)]
+pub(crate) struct Folder {
+    pub path: PathBuf,
+    pub id: Uuid,
+}
+
+#[derive(Debug)]
+pub(crate) struct Storage {
+    pub cluster_id: String,
+    pub log_dirs: Vec<Folder>,
+    _locks: Vec<File>,
+}
+
+/// A folder that this process has locked.
+struct Claimed {
+    path: PathBuf,
+    lock: File,
+    meta: Option<Meta>,
+}
+
+impl Storage {
+    /// Formats the folders if all are empty. One empty folder among others may be a disk that
+    /// did not mount, so that takes an explicit `format`.
+    pub fn open(config: &BrokerConfig) -> anyhow::Result<Self> {
+        let mut folders = claim_all(config)?;
+        let stored =
+            folders.iter().find_map(|folder| Some(folder.meta.as_ref()?.cluster_id.clone()));
+        let cluster_id = (config.cluster_id.clone().or(stored.clone()))
+            .unwrap_or_else(|| format_uuid(random_uuid()));
+        check_owner(&folders, config, &cluster_id)?;
+        if stored.is_none() {
+            format_empty(&mut folders, config, &cluster_id)?;
+        }
+        let mut storage = Self { cluster_id, log_dirs: Vec::new(), _locks: Vec::new() };
+        for Claimed { path, lock, meta } in folders {
+            let meta = meta.with_context(|| {
+                format!(
+                    "{} is empty, but the node's other folders are not. If it is a disk, mount it. If it is new, \
+                     run: ferry-broker format --config FILE --cluster-id {}",
+                    path.display(),
+                    storage.cluster_id
+                )
+            })?;
+            if storage.log_dirs.len() < config.log_dirs.len() {
+                storage.log_dirs.push(Folder { path, id: meta.directory_id });
+            }
+            storage._locks.push(lock);
+        }
+        Ok(storage)
+    }
+}
+
+pub(crate) fn format(config: &BrokerConfig, cluster_id: &str) -> anyhow::Result<usize> {
+    let mut folders = claim_all(config)?;
+    check_owner(&folders, config, cluster_id)?;
+    format_empty(&mut folders, config, cluster_id)
+}
+
+/// The log folders, and then the metadata folder if it is not one of them.
+fn claim_all(config: &BrokerConfig) -> anyhow::Result<Vec<Claimed>> {
+    let mut folders: Vec<Claimed> = Vec::new();
+    for (index, path) in config.log_dirs.iter().chain([&config.metadata_dir]).enumerate() {
+        let context = || format!("cannot use the folder {}", path.display());
+        let path =
+            fs::create_dir_all(path).and_then(|()| path.canonicalize()).with_context(context)?;
+        if folders.iter().all(|folder| folder.path != path) {
+            folders.push(claim(path).with_context(context)?);
+        } else if index < config.log_dirs.len() {
+            bail!("log.dirs names {} twice: remove one", path.display());
+        }
+    }
+    Ok(folders)
+}
+
+fn claim(path: PathBuf) -> anyhow::Result<Claimed> {
+    let meta = Meta::read(&path)?;
+    if meta.is_none() {
+        check_is_empty(&path)?;
+    }
+    let lock = File::options().create(true).append(true).open(path.join(LOCK_FILE))?;
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            bail!("another process is using it; stop that one, or change log.dirs")
+        }
+        locked => locked?,
+    }
+    // Another process may have formatted it before the lock was ours.
+    Ok(Claimed { meta: Meta::read(&path)?, path, lock })
+}
+
+fn check_is_empty(path: &Path) -> anyhow::Result<()> {
+    for entry in fs::read_dir(path)? {
+        let name = entry?.file_name();
+        let name = name.to_string_lossy();
+        let harmless = name.starts_with('.') || name.starts_with(META_FILE) || name == "lost+found";
+        ensure!(
+            harmless,
+            "it holds {name} but no {META_FILE}; restore that file, or choose an empty folder"
+        );
+    }
+    Ok(())
+}
+
+fn check_owner(folders: &[Claimed], config: &BrokerConfig, cluster_id: &str) -> anyhow::Result<()> {
+    for (path, meta) in
+        folders.iter().filter_map(|folder| Some((folder.path.display(), folder.meta.as_ref()?)))
+    {
+        ensure!(
+            meta.cluster_id == cluster_id,
+            "{path} belongs to cluster {}, not {cluster_id}; correct the cluster id or log.dirs",
+            meta.cluster_id
+        );
+        ensure!(
+            meta.node_id == config.node_id,
+            "{path} belongs to node {}, not {}; correct node.id or log.dirs",
+            meta.node_id,
+            config.node_id
+        );
+    }
+    Ok(())
+}
+
+fn format_empty(
+    folders: &mut [Claimed],
+    config: &BrokerConfig,
+    cluster_id: &str,
+) -> anyhow::Result<usize> {
+    let legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
+    ensure!(
+        (1..=255).contains(&cluster_id.len()) && cluster_id.chars().all(legal),
+        "a cluster id has 1 to 255 letters, digits, '-', '_' or '.', as in {}",
+        format_uuid(random_uuid())
+    );
+    let mut formatted = 0;
+    for folder in folders.iter_mut().filter(|folder| folder.meta.is_none()) {
+        let meta = Meta {
+            cluster_id: cluster_id.into(),
+            node_id: config.node_id,
+            directory_id: random_uuid(),
+        };
+        meta.write(&folder.path)
+            .with_context(|| format!("cannot format {}", folder.path.display()))?;
+        tracing::info!(folder = %folder.path.display(), cluster = cluster_id, "formatted");
+        folder.meta = Some(meta);
+        formatted += 1;
+    }
+    Ok(formatted)
+}

@@ -1,0 +1,10 @@
+//! Tests of a whole node, through its sockets. One binary, because linking is slow.
+#![allow(clippy::unwrap_used)]
+
+mod admin;
+mod configs;
+mod fetch;
+mod frames;
+mod process;
+mod produce;
+mod support;

@@ -1,0 +1,225 @@
+//! Produce, InitProducerId, and the calls about a log's offsets.
+
+use ferry_wire::batch::{BatchBuilder, Compression, batches};
+use ferry_wire::{Now, ProducerEpoch, ProducerId, Timestamp, topic_name};
+use kafka_protocol::ResponseError::*;
+use kafka_protocol::messages::delete_records_request::{
+    DeleteRecordsPartition, DeleteRecordsTopic,
+};
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::offset_for_leader_epoch_request::{
+    OffsetForLeaderPartition, OffsetForLeaderTopic,
+};
+use kafka_protocol::messages::*;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn every_version_appends_and_refuses_a_bad_checksum() {
+    let node = TestNode::start().await;
+    node.create_topic("t", 1, &[]).await;
+    let id = node.topic_id("t").await;
+    let mut damaged = batch(&["never stored"]).to_vec();
+    *damaged.last_mut().unwrap() ^= 1;
+    for (offset, version) in (0..).zip(node.versions::<ProduceRequest>().await) {
+        let cases = [
+            (0, batch(&["v"]), (0, offset)),
+            (0, damaged.clone().into(), (CorruptMessage.code(), -1)),
+            (1, batch(&["v"]), (UnknownTopicOrPartition.code(), -1)),
+        ];
+        for (partition, bytes, expected) in cases {
+            let mut request = produce_request("t", partition, bytes);
+            request.topic_data[0].topic_id = id;
+            let response = node.send(&request, version).await;
+            let answer = &response.responses[0].partition_responses[0];
+            assert_eq!((answer.error_code, answer.base_offset), expected, "v{version}");
+        }
+    }
+    assert!(node.read("t", 0, 0).await.iter().all(|value| value == "v"));
+}
+
+#[tokio::test]
+async fn a_retry_is_stored_once_even_across_a_restart() {
+    let mut node = TestNode::start().await;
+    node.create_topic("t", 1, &[]).await;
+    let mut ids = Vec::new();
+    for version in node.versions::<InitProducerIdRequest>().await {
+        let response =
+            node.send(&InitProducerIdRequest::default().with_transactional_id(None), version).await;
+        assert_eq!((response.error_code, response.producer_epoch), (0, 0));
+        ids.push(response.producer_id.0);
+    }
+    let numbered = |sequence, value| {
+        finish(
+            BatchBuilder::new(Now::read().wall).producer(
+                ProducerId(ids[0]),
+                ProducerEpoch(0),
+                sequence,
+            ),
+            &[value],
+        )
+    };
+    assert_eq!(node.produce("t", 0, numbered(0, "a")).await.base_offset, 0);
+    assert_eq!(node.produce("t", 0, numbered(1, "b")).await.base_offset, 1);
+    node = node.restart().await;
+    assert_eq!(node.produce("t", 0, numbered(1, "b")).await.base_offset, 1);
+    assert_eq!(
+        node.produce("t", 0, numbered(5, "gap")).await.error_code,
+        OutOfOrderSequenceNumber.code()
+    );
+    assert_eq!(node.read("t", 0, 0).await, ["a", "b"]);
+
+    ids.push(
+        node.send(&InitProducerIdRequest::default().with_transactional_id(None), 0)
+            .await
+            .producer_id
+            .0,
+    );
+    assert!(ids.is_sorted_by(|a, b| a < b), "{ids:?}");
+}
+
+#[tokio::test]
+async fn the_topics_configs_shape_what_is_stored() {
+    let node = TestNode::start().await;
+    let configs = [
+        ("compression.type", "zstd"),
+        ("message.timestamp.type", "LogAppendTime"),
+        ("max.message.bytes", "200"),
+    ];
+    node.create_topic("t", 1, &configs).await;
+    let answer = node.produce("t", 0, finish(BatchBuilder::new(Timestamp(5)), &["a"])).await;
+    let request = fetch_request("t", &[(0, 0)]);
+    let stored = node.send(&request, 12).await.responses[0].partitions[0].records.clone().unwrap();
+    let stored = batches(&stored).next().unwrap().unwrap();
+    assert_eq!(
+        (stored.compression(), stored.max_timestamp().0),
+        (Compression::Zstd, answer.log_append_time_ms)
+    );
+    assert_eq!(
+        node.send(&request, 9).await.responses[0].partitions[0].error_code,
+        UnsupportedCompressionType.code()
+    );
+    assert_eq!(
+        node.produce("t", 0, batch(&[&"x".repeat(300)])).await.error_code,
+        MessageTooLarge.code()
+    );
+}
+
+#[tokio::test]
+async fn bad_acks_and_internal_topics_are_refused() {
+    let node = TestNode::start().await;
+    node.create_topic("t", 1, &[]).await;
+    node.create_topic("__transaction_state", 1, &[]).await;
+    let response = node.send(&produce_request("t", 0, batch(&["a"])).with_acks(2), 9).await;
+    assert_eq!(response.responses[0].partition_responses[0].error_code, InvalidRequiredAcks.code());
+    assert_eq!(
+        node.produce("__transaction_state", 0, batch(&["a"])).await.error_code,
+        InvalidTopicException.code()
+    );
+}
+
+async fn list_offset(
+    node: &Client,
+    partition: i32,
+    timestamp: i64,
+    version: i16,
+) -> (i16, i64, i64) {
+    let partition =
+        ListOffsetsPartition::default().with_partition_index(partition).with_timestamp(timestamp);
+    let topic =
+        ListOffsetsTopic::default().with_name(topic_name("t")).with_partitions(vec![partition]);
+    let request =
+        ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic]);
+    let answer = node.send(&request, version).await.topics.remove(0).partitions.remove(0);
+    (answer.error_code, answer.offset, answer.timestamp)
+}
+
+#[tokio::test]
+async fn offsets_are_listed_by_place_and_by_time_at_every_version() {
+    let node = TestNode::start().await;
+    node.create_topic("t", 1, &[("retention.ms", "-1")]).await;
+    for time in [100, 300, 200] {
+        node.produce("t", 0, finish(BatchBuilder::new(Timestamp(time)), &["v"])).await;
+    }
+    for version in node.versions::<ListOffsetsRequest>().await {
+        assert_eq!(list_offset(&node, 0, -2, version).await, (0, 0, -1));
+        assert_eq!(list_offset(&node, 0, -1, version).await, (0, 3, -1));
+        assert_eq!(list_offset(&node, 0, 150, version).await, (0, 1, 300));
+        assert_eq!(list_offset(&node, 0, 301, version).await, (0, -1, -1));
+        assert_eq!(
+            list_offset(&node, 1, -1, version).await,
+            (UnknownTopicOrPartition.code(), -1, -1)
+        );
+        let newest = if version >= 7 { (0, 1, 300) } else { (UnsupportedVersion.code(), -1, -1) };
+        assert_eq!(list_offset(&node, 0, -3, version).await, newest);
+    }
+}
+
+#[tokio::test]
+async fn each_start_is_a_new_epoch_and_each_epoch_has_an_end() {
+    let mut node = TestNode::start().await;
+    node.create_topic("t", 1, &[]).await;
+    node.write("t", 0, &["a", "b"]).await;
+    node = node.restart().await.restart().await;
+    node.write("t", 0, &["c"]).await;
+    node = node.restart().await;
+    for version in node.versions::<OffsetForLeaderEpochRequest>().await {
+        let cases = [
+            ((3, 0), (0, 0, 2)),
+            ((3, 1), (0, 0, 2)),
+            ((3, 2), (0, 2, 3)),
+            ((-1, 3), (0, 3, 3)),
+            ((3, 4), (0, -1, -1)),
+            ((2, 0), (FencedLeaderEpoch.code(), -1, -1)),
+            ((4, 0), (UnknownLeaderEpoch.code(), -1, -1)),
+        ];
+        for ((current, asked), expected) in cases {
+            let partition = OffsetForLeaderPartition::default()
+                .with_current_leader_epoch(current)
+                .with_leader_epoch(asked);
+            let topic = OffsetForLeaderTopic::default()
+                .with_topic(topic_name("t"))
+                .with_partitions(vec![partition]);
+            let response = node
+                .send(&OffsetForLeaderEpochRequest::default().with_topics(vec![topic]), version)
+                .await;
+            let answer = &response.topics[0].partitions[0];
+            assert_eq!(
+                (answer.error_code, answer.leader_epoch, answer.end_offset),
+                expected,
+                "epoch {asked}"
+            );
+        }
+    }
+}
+
+pub async fn delete_records(node: &Client, topic: &str, before: i64, version: i16) -> (i16, i64) {
+    let partition = DeleteRecordsPartition::default().with_offset(before);
+    let topic =
+        DeleteRecordsTopic::default().with_name(topic_name(topic)).with_partitions(vec![partition]);
+    let response =
+        node.send(&DeleteRecordsRequest::default().with_topics(vec![topic]), version).await;
+    let answer = &response.topics[0].partitions[0];
+    (answer.error_code, answer.low_watermark)
+}
+
+#[tokio::test]
+async fn deleted_records_stay_deleted() {
+    let node = TestNode::start().await;
+    node.create_topic("t", 1, &[]).await;
+    node.create_topic("compacted", 1, &[("cleanup.policy", "compact")]).await;
+    node.write("t", 0, &["a", "b", "c", "d", "e"]).await;
+    for version in node.versions::<DeleteRecordsRequest>().await {
+        let before = i64::from(version) + 1;
+        assert_eq!(delete_records(&node, "t", before, version).await, (0, before));
+        assert_eq!(delete_records(&node, "t", 0, version).await, (0, before));
+        assert_eq!(delete_records(&node, "t", 6, version).await, (OffsetOutOfRange.code(), -1));
+        assert_eq!(
+            delete_records(&node, "compacted", 0, version).await,
+            (PolicyViolation.code(), -1)
+        );
+    }
+    let node = node.restart().await;
+    assert_eq!(list_offset(&node, 0, -2, 1).await, (0, 3, -1));
+    assert_eq!(delete_records(&node, "t", -1, 0).await, (0, 5));
+}
