@@ -170,10 +170,16 @@ async fn register(
     };
     let registered = node.controller.decide(move |controller| {
         let id = broker.id;
-        controller.bootstrap();
-        controller.register_broker(broker);
-        controller.unfence_broker(id);
-        Ok(())
+        controller.bootstrap(1);
+        let epoch = controller.register_broker(broker, None, false)?;
+        let beat = ferry_metadata::Heartbeat {
+            broker: id,
+            epoch,
+            metadata_offset: epoch,
+            want_fence: false,
+            want_shut_down: false,
+        };
+        controller.heartbeat(&beat).map(drop)
     });
     Ok(registered.await?)
 }

@@ -15,6 +15,7 @@ pub struct Feature {
 pub const SUPPORTED: &[Feature] = &[
     // Kafka 4.1.
     Feature { name: METADATA_VERSION, min: 27, max: 27 },
+    Feature { name: "eligible.leader.replicas.version", min: 0, max: 1 },
 ];
 
 /// Level 0 means "off", which every version supports.

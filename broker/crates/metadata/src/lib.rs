@@ -9,10 +9,12 @@ pub mod features;
 mod image;
 pub mod names;
 pub mod records;
+mod sessions;
 
 pub use controller::{
-    ConfigChange, Controller, NewTopic, PRODUCER_ID_BLOCK, Placement, ReplicaAssignment,
-    SourceTopic,
+    ConfigChange, Controller, Election, Heartbeat, HeartbeatReply, IsrChange, NewTopic, Placement,
+    ReplicaAssignment, SourceTopic,
 };
 pub use image::{ClusterImage, ReplayError, Topic, TopicChange};
 pub use records::Record;
+pub use sessions::Sessions;

@@ -15,6 +15,8 @@ use kafka_protocol::ResponseError;
 pub use layers::{Layers, Setting, Source};
 pub use topic::{TOPIC_CONFIGS, topic_definition};
 
+pub const MIN_INSYNC_REPLICAS: &str = "min.insync.replicas";
+
 /// Configs that someone set, by name.
 pub type Overrides = BTreeMap<String, String>;
 

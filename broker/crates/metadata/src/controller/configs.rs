@@ -3,9 +3,9 @@
 use ferry_wire::ApiError;
 use kafka_protocol::ResponseError;
 
-use super::Controller;
+use super::{Controller, Election};
 use crate::Record;
-use crate::config::{self, Kind, Overrides, Resource, list_items};
+use crate::config::{self, Kind, MIN_INSYNC_REPLICAS, Overrides, Resource, list_items};
 use crate::records::ConfigEntry;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -53,6 +53,18 @@ impl Controller {
             self.topic(name)?;
         }
         config::check(resource, configs)?;
+        let min_isr = (
+            self.image.configs(resource).get(MIN_INSYNC_REPLICAS),
+            configs.get(MIN_INSYNC_REPLICAS),
+        );
+        if let (Resource::Broker(_), (_, Some(_))) | (Resource::AllBrokers, (Some(_), None)) =
+            (resource, min_isr)
+        {
+            let message = format!(
+                "{MIN_INSYNC_REPLICAS} must have one value for all brokers: set it with --entity-default."
+            );
+            return Err(ApiError::new(ResponseError::InvalidConfig, message));
+        }
         self.emit_configs(resource, configs);
         Ok(())
     }
@@ -61,14 +73,16 @@ impl Controller {
         let current = self.image.configs(resource).clone();
         let removed = current.keys().filter(|name| !wanted.contains_key(*name));
         let changed = wanted.keys().filter(|name| current.get(*name) != wanted.get(*name));
-        let (resource_type, resource_name) = resource.to_wire();
         for name in removed.chain(changed) {
-            self.emit(Record::Config(ConfigEntry {
-                resource_type,
-                resource_name: resource_name.clone(),
-                name: name.clone(),
-                value: wanted.get(name).cloned(),
-            }));
+            self.emit(Record::Config(ConfigEntry::new(resource, name, wanted.get(name))));
+        }
+        // Under a lower minimum, records commit that the eligible replicas lack.
+        if current.get(MIN_INSYNC_REPLICAS) != wanted.get(MIN_INSYNC_REPLICAS) {
+            self.update_partitions(
+                |partition| !partition.eligible.is_empty(),
+                Election::IfNeeded,
+                |_| {},
+            );
         }
     }
 }

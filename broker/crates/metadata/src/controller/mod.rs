@@ -2,19 +2,25 @@
 
 mod brokers;
 mod configs;
+#[cfg(test)]
+mod leader_tests;
 mod mirror;
+mod partitions;
 mod placement;
 mod producer_ids;
+mod reassignment;
 #[cfg(test)]
 mod tests;
 mod topics;
 
+pub use brokers::{Heartbeat, HeartbeatReply};
 pub use configs::ConfigChange;
 pub use mirror::SourceTopic;
+pub use partitions::{Election, IsrChange};
 pub use placement::{Placement, ReplicaAssignment};
-pub use producer_ids::PRODUCER_ID_BLOCK;
 pub use topics::NewTopic;
 
+use crate::config::{MIN_INSYNC_REPLICAS, Resource};
 use crate::{ClusterImage, Record, features};
 
 /// One decision in the making. Its records go into the log as one batch, so all or none of them
@@ -40,11 +46,15 @@ impl Controller {
         self.records
     }
 
-    /// Sets a new cluster's feature levels. Does nothing to one that has them.
-    pub fn bootstrap(&mut self) {
+    /// Sets a new cluster's feature levels, and its default `min.insync.replicas`. Leaves alone what
+    /// a cluster has already.
+    pub fn bootstrap(&mut self, min_insync_replicas: usize) {
         if self.image.feature_level(features::METADATA_VERSION) == 0 {
             features::bootstrap_records().into_iter().for_each(|record| self.emit(record));
         }
+        let mut defaults = self.image.configs(&Resource::AllBrokers).clone();
+        defaults.entry(MIN_INSYNC_REPLICAS.into()).or_insert(min_insync_replicas.to_string());
+        self.emit_configs(&Resource::AllBrokers, &defaults);
     }
 
     /// Runs several steps, and keeps their records only if all succeed.

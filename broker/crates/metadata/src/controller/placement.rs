@@ -7,7 +7,7 @@ use kafka_protocol::ResponseError;
 use uuid::Uuid;
 
 use crate::ClusterImage;
-use crate::records::Partition;
+use crate::records::{Broker, Partition};
 
 const MAX_PARTITIONS_PER_TOPIC: usize = 100_000;
 
@@ -66,18 +66,35 @@ fn spread(
     count: usize,
     replication_factor: i16,
 ) -> Result<Vec<ReplicaAssignment>, ApiError> {
-    let brokers: Vec<_> = image.live_brokers().map(|broker| broker.id).collect();
-    let width = usize::try_from(replication_factor).unwrap_or(0);
-    if !(1..=brokers.len()).contains(&width) {
+    let (active, inactive): (Vec<_>, Vec<_>) =
+        image.brokers().partition(|broker| image.is_active(broker.id, None));
+    let (width, registered) =
+        (usize::try_from(replication_factor).unwrap_or(0), active.len() + inactive.len());
+    if !(1..=registered).contains(&width) || active.is_empty() {
         let message = format!(
-            "The replication factor must be from 1 to the number of brokers, {}, not {replication_factor}.",
-            brokers.len()
+            "The replication factor must be from 1 to the number of brokers, not {replication_factor}; \
+             {registered} are registered and {} running.",
+            active.len()
         );
         return Err(ApiError::new(ResponseError::InvalidReplicationFactor, message));
     }
-    let replicas_from =
-        |start| (start..start + width).map(|i| brokers[i % brokers.len()]).collect();
-    Ok((first..first + count).map(replicas_from).collect())
+    let replicas_of = |place: usize| {
+        let mut others = active.clone();
+        others.rotate_left(place % active.len());
+        let mut chosen = vec![others.remove(0)];
+        // Each round shifts the followers, so that a lost broker's partitions spread over all others.
+        let shift = (place / active.len()).checked_rem(others.len()).unwrap_or(0);
+        others.rotate_left(shift);
+        others.extend(&inactive);
+        while chosen.len() < width {
+            let crowding =
+                |broker: &Broker| chosen.iter().filter(|taken| taken.rack == broker.rack).count();
+            let best = (0..others.len()).min_by_key(|place| crowding(others[*place])).unwrap_or(0);
+            chosen.push(others.remove(best));
+        }
+        chosen.iter().map(|broker| broker.id).collect()
+    };
+    Ok((first..first + count).map(replicas_of).collect())
 }
 
 fn bad_assignment(fault: String) -> ApiError {
@@ -87,7 +104,11 @@ fn bad_assignment(fault: String) -> ApiError {
     )
 }
 
-fn check_manual(image: &ClusterImage, replicas: &[NodeId], width: usize) -> Result<(), ApiError> {
+pub(super) fn check_manual(
+    image: &ClusterImage,
+    replicas: &[NodeId],
+    width: usize,
+) -> Result<(), ApiError> {
     if replicas.len() != width {
         return Err(bad_assignment(format!("must give each partition {width} replica(s)")));
     }
@@ -109,17 +130,11 @@ fn partition(
     index: i32,
     replicas: ReplicaAssignment,
 ) -> Result<Partition, ApiError> {
-    let brokers = || replicas.iter().filter_map(|id| image.broker(*id));
-    let isr: Vec<_> = brokers().filter(|broker| !broker.fenced).map(|broker| broker.id).collect();
+    let isr: Vec<_> = replicas.iter().copied().filter(|id| image.is_active(*id, None)).collect();
     let leader = *isr
         .first()
         .ok_or_else(|| bad_assignment(format!("has no live broker for partition {index}")))?;
-    let directories = brokers()
-        .map(|broker| match broker.log_dirs[..] {
-            [only] => only,
-            _ => UNASSIGNED_DIRECTORY,
-        })
-        .collect();
+    let directories = directories(image, &replicas);
     let leader_epoch = LeaderEpoch(0);
     Ok(Partition {
         index,
@@ -131,4 +146,12 @@ fn partition(
         directories,
         ..Partition::default()
     })
+}
+
+pub(super) fn directories(image: &ClusterImage, replicas: &[NodeId]) -> Vec<Uuid> {
+    let directory = |id: &NodeId| match image.broker(*id).map(|broker| &broker.log_dirs[..]) {
+        Some([only]) => *only,
+        _ => UNASSIGNED_DIRECTORY,
+    };
+    replicas.iter().map(directory).collect()
 }

@@ -7,7 +7,7 @@ use super::Controller;
 use crate::Record;
 use crate::records::ProducerIds;
 
-pub const PRODUCER_ID_BLOCK: i64 = 1000;
+const BLOCK: i64 = 1000;
 
 /// The source's other topics, and its producers that have not written yet, hold higher ids than
 /// any that was mirrored.
@@ -16,8 +16,9 @@ const MARGIN_PAST_MIRRORED_IDS: i64 = 1_000_000;
 impl Controller {
     pub fn allocate_producer_ids(&mut self, broker: NodeId) -> Result<Range<i64>, ApiError> {
         let first = self.image.next_producer_id();
-        self.take_producer_ids(broker, first, PRODUCER_ID_BLOCK)?;
-        Ok(first.0..first.0 + PRODUCER_ID_BLOCK)
+        let next = after(first, BLOCK)?;
+        self.emit_producer_ids(broker, next, None);
+        Ok(first.0..next.0)
     }
 
     /// Makes sure that no broker hands out `mirrored` or any lower id from now on.
@@ -26,33 +27,23 @@ impl Controller {
         broker: NodeId,
         mirrored: ProducerId,
     ) -> Result<(), ApiError> {
-        if mirrored < self.image.producer_id_floor() {
-            return Ok(());
+        if mirrored >= self.image.producer_id_floor() {
+            let floor =
+                after(mirrored.max(self.image.next_producer_id()), MARGIN_PAST_MIRRORED_IDS)?;
+            self.emit_producer_ids(broker, floor, Some(floor));
         }
-        let from = mirrored.max(self.image.next_producer_id());
-        self.take_producer_ids(broker, from, MARGIN_PAST_MIRRORED_IDS)
-    }
-
-    fn take_producer_ids(
-        &mut self,
-        broker: NodeId,
-        from: ProducerId,
-        count: i64,
-    ) -> Result<(), ApiError> {
-        let broker_epoch =
-            self.image.broker(broker).map(|broker| broker.epoch).ok_or_else(|| {
-                ApiError::new(
-                    ResponseError::BrokerIdNotRegistered,
-                    format!("Broker {broker} is unknown."),
-                )
-            })?;
-        let next = from.0.checked_add(count).map(ProducerId).ok_or_else(|| {
-            ApiError::new(
-                ResponseError::UnknownServerError,
-                format!("No producer ids follow {from}."),
-            )
-        })?;
-        self.emit(Record::ProducerIds(ProducerIds { broker, broker_epoch, next }));
         Ok(())
     }
+
+    fn emit_producer_ids(&mut self, broker: NodeId, next: ProducerId, floor: Option<ProducerId>) {
+        let broker_epoch = self.image.broker(broker).map_or(-1, |broker| broker.epoch);
+        self.emit(Record::ProducerIds(ProducerIds { broker, broker_epoch, next, floor }));
+    }
+}
+
+fn after(id: ProducerId, count: i64) -> Result<ProducerId, ApiError> {
+    let exhausted = || {
+        ApiError::new(ResponseError::UnknownServerError, format!("No producer ids follow {id}."))
+    };
+    id.0.checked_add(count).map(ProducerId).ok_or_else(exhausted)
 }

@@ -19,17 +19,44 @@ pub(super) fn decide<T>(
     for record in controller.into_records() {
         image.replay(&Record::decode(&record.encode()).unwrap()).unwrap();
     }
+    let mut from_snapshot = ClusterImage::default();
+    for record in image.to_records() {
+        from_snapshot.replay(&Record::decode(&record.encode()).unwrap()).unwrap();
+    }
+    from_snapshot.skip_to(image.end_offset());
+    assert_eq!(from_snapshot, *image, "a snapshot builds the same image");
     reply
 }
 
-fn start_broker(image: &mut ClusterImage, id: NodeId) {
-    decide(image, |controller| controller.register_broker(Broker { id, ..Broker::default() }));
-    decide(image, |controller| controller.unfence_broker(id));
+pub(super) enum Start {
+    Clean,
+    AfterCrash,
+    Wiped,
+}
+
+pub(super) fn start_broker(image: &mut ClusterImage, id: NodeId, start: Start) {
+    let old = image.broker(id).cloned().unwrap_or(Broker { id, ..Broker::default() });
+    let log_dirs = match start {
+        Start::Wiped => vec![Uuid::new_v4()],
+        _ => old.log_dirs.clone(),
+    };
+    let clean_epoch = matches!(start, Start::Clean).then_some(old.epoch);
+    let broker = Broker { incarnation: Uuid::new_v4(), log_dirs, ..old };
+    let epoch =
+        decide(image, |controller| controller.register_broker(broker, clean_epoch, false)).unwrap();
+    let beat = Heartbeat {
+        broker: id,
+        epoch,
+        metadata_offset: epoch,
+        want_fence: false,
+        want_shut_down: false,
+    };
+    assert!(!decide(image, |controller| controller.heartbeat(&beat)).unwrap().is_fenced);
 }
 
 pub(super) fn cluster() -> ClusterImage {
     let mut image = ClusterImage::default();
-    start_broker(&mut image, NODE);
+    start_broker(&mut image, NODE, Start::Wiped);
     image
 }
 
@@ -79,8 +106,8 @@ fn a_refused_topic_leaves_no_record() {
 #[test]
 fn leaders_are_spread_evenly() {
     let mut image = cluster();
-    start_broker(&mut image, NodeId(2));
-    start_broker(&mut image, NodeId(3));
+    start_broker(&mut image, NodeId(2), Start::Wiped);
+    start_broker(&mut image, NodeId(3), Start::Wiped);
     decide(&mut image, |controller| controller.create_topic(&topic("t", 100, 9))).unwrap();
     for id in 1..=3 {
         let partitions = &image.topic("t").unwrap().partitions;
@@ -95,8 +122,8 @@ fn leader_epochs_only_rise() {
     decide(&mut image, |controller| controller.create_topic(&new)).unwrap();
     let mut raise = |to| decide(&mut image, |c| c.raise_leader_epoch(new.id, 0, LeaderEpoch(to)));
     assert_eq!((raise(35), raise(20)), (Ok(LeaderEpoch(35)), Ok(LeaderEpoch(35))));
-    start_broker(&mut image, NODE);
-    assert_eq!(image.topic("t").unwrap().partitions[0].leader_epoch, LeaderEpoch(36));
+    start_broker(&mut image, NODE, Start::Wiped);
+    assert_eq!(image.topic("t").unwrap().partitions[0].leader_epoch, LeaderEpoch(37));
 }
 
 #[test]

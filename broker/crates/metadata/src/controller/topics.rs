@@ -117,11 +117,7 @@ impl Controller {
         index: i32,
         at_least: LeaderEpoch,
     ) -> Result<LeaderEpoch, ApiError> {
-        let topic = self.topic_by_id(id)?;
-        let partition = topic.partition(index).ok_or_else(|| {
-            let message = format!("Topic '{}' has no partition {index}.", topic.name);
-            ApiError::new(ResponseError::UnknownTopicOrPartition, message)
-        })?;
+        let partition = self.partition(id, index)?;
         if partition.leader_epoch < at_least {
             // A change record has no field for the epoch, so the partition is written anew.
             self.emit(Record::Partition(Partition {
@@ -135,6 +131,14 @@ impl Controller {
 
     pub fn topic(&self, name: &str) -> Result<Arc<Topic>, ApiError> {
         self.image.existing_topic(name).cloned()
+    }
+
+    pub(super) fn partition(&self, id: TopicId, index: i32) -> Result<Partition, ApiError> {
+        let topic = self.topic_by_id(id)?;
+        topic.partition(index).cloned().ok_or_else(|| {
+            let message = format!("Topic '{}' has no partition {index}.", topic.name);
+            ApiError::new(ResponseError::UnknownTopicOrPartition, message)
+        })
     }
 
     fn topic_by_id(&self, id: TopicId) -> Result<Arc<Topic>, ApiError> {

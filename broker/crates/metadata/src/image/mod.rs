@@ -2,6 +2,7 @@
 
 mod mirror;
 mod replay;
+mod snapshot;
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use imbl::ordmap::DiffItem;
 use kafka_protocol::ResponseError;
 pub use replay::ReplayError;
 
-use crate::config::{Overrides, Resource};
+use crate::config::{MIN_INSYNC_REPLICAS, Overrides, Resource};
 use crate::records::{Broker, Mirror, Partition, TopicMirror};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -43,7 +44,7 @@ pub enum TopicChange<'a> {
 }
 
 /// Cloning is cheap: two images share all that they have in common.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct ClusterImage {
     /// The offset of the next record to replay.
     end_offset: Offset,
@@ -86,6 +87,28 @@ impl ClusterImage {
 
     pub fn live_brokers(&self) -> impl Iterator<Item = &Broker> {
         self.brokers().filter(|broker| !broker.fenced)
+    }
+
+    /// Whether a broker may lead and join an ISR. With an epoch, only that incarnation counts.
+    pub fn is_active(&self, id: NodeId, epoch: Option<i64>) -> bool {
+        self.broker(id).is_some_and(|broker| {
+            !broker.fenced
+                && !broker.in_controlled_shutdown
+                && epoch.is_none_or(|epoch| epoch == broker.epoch)
+        })
+    }
+
+    /// A topic's override, or else the value set for all brokers under the same name.
+    pub(crate) fn cluster_setting(&self, topic: TopicId, name: &str) -> Option<&str> {
+        let own = self.topic_by_id(topic).and_then(|topic| topic.configs.get(name));
+        own.or_else(|| self.configs(&Resource::AllBrokers).get(name)).map(|value| value.trim())
+    }
+
+    /// Leaders and the controller must agree on it, so it comes from the metadata log alone.
+    pub fn min_insync_replicas(&self, topic: TopicId) -> usize {
+        self.cluster_setting(topic, MIN_INSYNC_REPLICAS)
+            .and_then(|value| value.parse().ok())
+            .unwrap_or(1)
     }
 
     pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {

@@ -7,9 +7,9 @@ use ferry_wire::{Offset, TopicId, WireError};
 
 use super::{ClusterImage, Topic};
 use crate::config::{Overrides, Resource};
+use crate::features;
 use crate::names::collision_form;
 use crate::records::{ConfigEntry, NoOp, Partition, PartitionChange, Record};
-use crate::{PRODUCER_ID_BLOCK, features};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum ReplayError {
@@ -35,18 +35,18 @@ impl ClusterImage {
             Record::BrokerChange(change) => {
                 let broker = (self.brokers.get_mut(&change.id))
                     .ok_or_else(|| ReplayError::Missing(format!("broker {}", change.id)))?;
-                Arc::make_mut(broker).fenced = change.fenced.unwrap_or(broker.fenced);
+                let broker = Arc::make_mut(broker);
+                broker.fenced = change.fenced.unwrap_or(broker.fenced);
+                broker.in_controlled_shutdown |= change.in_controlled_shutdown;
             }
+            Record::UnregisterBroker(removal) => drop(self.brokers.remove(&removal.id)),
             Record::Topic(topic) => self.add_topic(topic.name.as_str().into(), topic.id),
             Record::RemoveTopic(removal) => self.remove_topic(removal.id)?,
             Record::Partition(partition) => self.put_partition(partition)?,
             Record::PartitionChange(change) => self.change_partition(change)?,
             Record::Config(entry) => self.set_config(entry)?,
             Record::ProducerIds(ids) => {
-                // Only a move past mirrored ids takes more than one block at a time.
-                if ids.next > self.next_producer_id + PRODUCER_ID_BLOCK {
-                    self.producer_id_floor = ids.next;
-                }
+                self.producer_id_floor = ids.floor.unwrap_or(self.producer_id_floor);
                 self.next_producer_id = ids.next;
             }
             Record::NoOp(NoOp { mirror: Some(bytes) }) => self.replay_mirror(bytes)?,
@@ -113,14 +113,7 @@ impl ClusterImage {
         let partitions = &mut self.topic_mut(change.topic_id)?.partitions;
         let partition = (usize::try_from(change.index).ok().and_then(|i| partitions.get_mut(i)))
             .ok_or_else(|| missing_partition(change.topic_id, change.index))?;
-        if let Some(isr) = &change.isr {
-            partition.isr.clone_from(isr);
-        }
-        if let Some(leader) = change.leader {
-            partition.leader = leader;
-            partition.leader_epoch = partition.leader_epoch + 1;
-        }
-        partition.partition_epoch = partition.partition_epoch.saturating_add(1);
+        change.apply_to(partition);
         Ok(())
     }
 
@@ -128,17 +121,21 @@ impl ClusterImage {
         let missing =
             || ReplayError::Missing(format!("the config resource {:?}", entry.resource_name));
         let resource = Resource::from_wire(entry.resource_type, &entry.resource_name);
-        let configs = match resource.map_err(|_| missing())? {
+        let resource = resource.map_err(|_| missing())?;
+        let configs = match &resource {
             Resource::Topic(name) => {
                 let id = *self.topic_ids.get(name.as_str()).ok_or_else(missing)?;
                 &mut self.topic_mut(id)?.configs
             }
-            resource => Arc::make_mut(self.configs.entry(resource).or_default()),
+            resource => Arc::make_mut(self.configs.entry(resource.clone()).or_default()),
         };
         match &entry.value {
             Some(value) => configs.insert(entry.name.clone(), value.clone()),
             None => configs.remove(&entry.name),
         };
+        if configs.is_empty() {
+            self.configs.remove(&resource);
+        }
         Ok(())
     }
 }

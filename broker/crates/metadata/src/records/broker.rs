@@ -18,6 +18,12 @@ wire_struct! {
         pub min: i16,
         pub max: i16,
     }
+
+    #[derive(Debug)]
+    pub struct BrokerRemoval {
+        pub id: NodeId,
+        pub epoch: i64,
+    }
 }
 
 /// Kafka's `RegisterBrokerRecord`, and a broker's entry in the image.
@@ -80,6 +86,8 @@ pub struct BrokerChange {
     pub id: NodeId,
     pub epoch: i64,
     pub fenced: Option<bool>,
+    /// False leaves it as it is.
+    pub in_controlled_shutdown: bool,
 }
 
 const FENCE: i8 = 1;
@@ -88,13 +96,20 @@ const UNFENCE: i8 = -1;
 impl Field for BrokerChange {
     fn write(&self, out: &mut Writer) {
         let fenced = self.fenced.map(|fenced| encoded(if fenced { &FENCE } else { &UNFENCE }));
-        out.put(&self.id).put(&self.epoch).tags(&[(0, fenced)]);
+        let shutting_down = self.in_controlled_shutdown.then(|| encoded(&true));
+        out.put(&self.id).put(&self.epoch).tags(&[(0, fenced), (1, shutting_down)]);
     }
 
     fn read(input: &mut Reader<'_>) -> Result<Self, WireError> {
-        let mut change = Self { id: input.get()?, epoch: input.get()?, fenced: None };
+        let mut change = Self {
+            id: input.get()?,
+            epoch: input.get()?,
+            fenced: None,
+            in_controlled_shutdown: false,
+        };
         input.tags(|tag, field| match tag {
             0 => field.get().map(|code: i8| change.fenced = (code != 0).then_some(code == FENCE)),
+            1 => field.get().map(|flag| change.in_controlled_shutdown = flag),
             _ => Err(WireError::malformed(format!("broker change tag {tag} is not supported"))),
         })?;
         Ok(change)

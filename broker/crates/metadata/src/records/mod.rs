@@ -4,9 +4,10 @@ mod broker;
 mod mirror;
 mod partition;
 
-pub use broker::{Broker, BrokerChange, BrokerFeature, Endpoint};
+use crate::config::Resource;
+pub use broker::{Broker, BrokerChange, BrokerFeature, BrokerRemoval, Endpoint};
 use bytes::Bytes;
-use ferry_wire::fields::{Reader, Writer};
+use ferry_wire::fields::{Field, Reader, Writer, encoded};
 use ferry_wire::{NodeId, ProducerId, TopicId, WireError, wire_struct};
 pub(crate) use mirror::MirrorRecord;
 pub use mirror::{Mirror, TopicMirror, TopicSelection};
@@ -44,13 +45,45 @@ wire_struct! {
         pub name: String,
         pub level: i16,
     }
+}
 
-    /// Every id below `next` is taken.
-    #[derive(Debug)]
-    pub struct ProducerIds {
-        pub broker: NodeId,
-        pub broker_epoch: i64,
-        pub next: ProducerId,
+impl ConfigEntry {
+    pub(crate) fn new(resource: &Resource, name: &str, value: Option<&String>) -> Self {
+        let (resource_type, resource_name) = resource.to_wire();
+        Self { resource_type, resource_name, name: name.into(), value: value.cloned() }
+    }
+}
+
+/// Every id below `next` is taken.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ProducerIds {
+    pub broker: NodeId,
+    pub broker_epoch: i64,
+    pub next: ProducerId,
+    /// Ferry's addition: blocks that start below this are void, since mirrored data may use them.
+    pub floor: Option<ProducerId>,
+}
+
+impl Field for ProducerIds {
+    fn write(&self, out: &mut Writer) {
+        out.put(&self.broker).put(&self.broker_epoch).put(&self.next);
+        out.tags(&[(MIRROR_TAG, self.floor.as_ref().map(encoded))]);
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self, WireError> {
+        let mut ids = Self {
+            broker: input.get()?,
+            broker_epoch: input.get()?,
+            next: input.get()?,
+            floor: None,
+        };
+        input.tags(|tag, field| {
+            if tag == MIRROR_TAG {
+                ids.floor = Some(field.get()?);
+            }
+            Ok(())
+        })?;
+        Ok(ids)
     }
 }
 
@@ -99,6 +132,7 @@ macro_rules! records {
 
 records! {
     RegisterBroker(Broker) = 0, version 3;
+    UnregisterBroker(BrokerRemoval) = 1, version 0;
     Topic(TopicCreation) = 2, version 0;
     Partition(Partition) = 3, version 2;
     Config(ConfigEntry) = 4, version 0;
@@ -116,7 +150,7 @@ pub struct NoOp {
     pub mirror: Option<Bytes>,
 }
 
-impl ferry_wire::fields::Field for NoOp {
+impl Field for NoOp {
     fn write(&self, out: &mut Writer) {
         out.tags(&[(MIRROR_TAG, self.mirror.clone())]);
     }
@@ -155,11 +189,17 @@ mod tests {
                 log_dirs: vec![Uuid::from_u128(500)],
                 ..Broker::default()
             }),
-            Record::BrokerChange(BrokerChange { id: NodeId(1), epoch: 4, fenced: Some(false) }),
+            Record::BrokerChange(BrokerChange {
+                id: NodeId(1),
+                epoch: 4,
+                fenced: Some(false),
+                in_controlled_shutdown: true,
+            }),
             Record::Partition(Partition {
                 topic_id,
                 replicas: vec![NodeId(1), NodeId(2)],
                 leader_epoch: LeaderEpoch(35),
+                eligible: vec![NodeId(2)],
                 ..Partition::default()
             }),
             Record::PartitionChange(PartitionChange {
@@ -167,6 +207,8 @@ mod tests {
                 index: 3,
                 isr: Some(vec![NodeId(2)]),
                 leader: Some(NodeId::NONE),
+                eligible: Some(vec![]),
+                ..PartitionChange::default()
             }),
             Record::NoOp(NoOp::default()),
         ];

@@ -1,0 +1,221 @@
+//! The one path by which a partition's replicas, ISR and leader change.
+
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, TopicId};
+use kafka_protocol::ResponseError;
+
+use super::Controller;
+use super::placement::directories;
+use crate::Record;
+use crate::records::{Partition, PartitionChange};
+
+/// How to choose a leader.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Election {
+    /// Keeps the leader if it can go on, and otherwise takes a replica that lacks nothing.
+    IfNeeded,
+    /// Returns the lead to the first replica, if it is in sync.
+    Preferred,
+    /// Takes any live replica if there is no better one. This can lose committed records.
+    Unclean,
+}
+
+/// A leader's request for a new ISR.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct IsrChange {
+    pub topic_id: TopicId,
+    pub index: i32,
+    pub leader_epoch: LeaderEpoch,
+    pub partition_epoch: i32,
+    /// With the broker epoch at which the leader saw each one in sync, if it knows.
+    pub isr: Vec<(NodeId, Option<i64>)>,
+}
+
+impl Controller {
+    /// Returns the partition as it then is, which has another leader if a reassignment completed.
+    pub fn alter_partition(
+        &mut self,
+        leader: NodeId,
+        change: &IsrChange,
+    ) -> Result<Partition, ApiError> {
+        let old = self.partition(change.topic_id, change.index)?;
+        let isr: Vec<_> = change.isr.iter().map(|(id, _)| *id).collect();
+        let is_sound = |(place, id)| old.replicas.contains(id) && !isr[..place].contains(id);
+        let may_join = |(id, epoch): &(NodeId, Option<i64>)| self.image.is_active(*id, *epoch);
+        let refusal = if change.leader_epoch > old.leader_epoch
+            || change.partition_epoch > old.partition_epoch
+        {
+            Some(ResponseError::NotController)
+        } else if change.leader_epoch < old.leader_epoch {
+            Some(ResponseError::FencedLeaderEpoch)
+        } else if leader != old.leader {
+            Some(ResponseError::InvalidRequest)
+        } else if change.partition_epoch < old.partition_epoch {
+            Some(ResponseError::InvalidUpdateVersion)
+        } else if !isr.contains(&leader) || !isr.iter().enumerate().all(is_sound) {
+            Some(ResponseError::InvalidRequest)
+        } else {
+            (!change.isr.iter().all(may_join)).then_some(ResponseError::IneligibleReplica)
+        };
+        if let Some(kind) = refusal {
+            return Err(ApiError::new(kind, "The ISR change is out of date or not allowed."));
+        }
+        // Even an unchanged ISR takes a new epoch, which voids the leader's earlier attempts.
+        let dropped = old.isr.iter().filter(|id| !isr.contains(id));
+        let eligible = old.eligible.iter().chain(dropped).copied().collect();
+        let new = self.settle(&old, Partition { isr, eligible, ..old.clone() }, Election::IfNeeded);
+        self.emit_change(&old, &new);
+        self.partition(change.topic_id, change.index)
+    }
+
+    /// An election that an operator asked for.
+    pub fn elect_leader(
+        &mut self,
+        topic_id: TopicId,
+        index: i32,
+        election: Election,
+    ) -> Result<(), ApiError> {
+        let old = self.partition(topic_id, index)?;
+        let (needed, unavailable) = match election {
+            Election::Preferred => (
+                old.replicas.first() != Some(&old.leader),
+                ResponseError::PreferredLeaderNotAvailable,
+            ),
+            _ => (old.leader == NodeId::NONE, ResponseError::EligibleLeadersNotAvailable),
+        };
+        if !needed {
+            return Err(ApiError::new(
+                ResponseError::ElectionNotNeeded,
+                "The partition has such a leader already.",
+            ));
+        }
+        match self.update_partition(&old, election, |_| {}) {
+            true => Ok(()),
+            false => Err(ApiError::new(unavailable, "No such replica is alive and in sync.")),
+        }
+    }
+
+    /// Gives each partition back to its first replica, where that one is in sync.
+    pub fn elect_preferred_leaders(&mut self) {
+        self.update_partitions(
+            |partition| partition.replicas.first() != Some(&partition.leader),
+            Election::Preferred,
+            |_| {},
+        );
+    }
+
+    /// Revives the leaderless partitions of topics with `unclean.leader.election.enable`.
+    pub fn elect_unclean_leaders(&mut self, enabled_by_default: bool) {
+        let image = self.image.clone();
+        let enabled = |id| {
+            let set = image.cluster_setting(id, "unclean.leader.election.enable");
+            set.map_or(enabled_by_default, |value| value.eq_ignore_ascii_case("true"))
+        };
+        self.update_partitions(
+            |partition| partition.leader == NodeId::NONE && enabled(partition.topic_id),
+            Election::Unclean,
+            |_| {},
+        );
+    }
+
+    pub(super) fn update_partitions(
+        &mut self,
+        chosen: impl Fn(&Partition) -> bool,
+        election: Election,
+        edit: impl Fn(&mut Partition),
+    ) {
+        let image = self.image.clone();
+        for old in
+            image.topics().flat_map(|topic| &topic.partitions).filter(|partition| chosen(partition))
+        {
+            self.update_partition(old, election, &edit);
+        }
+    }
+
+    /// Returns whether anything changed.
+    pub(super) fn update_partition(
+        &mut self,
+        old: &Partition,
+        election: Election,
+        edit: impl FnOnce(&mut Partition),
+    ) -> bool {
+        let mut new = old.clone();
+        edit(&mut new);
+        let new = self.settle(old, new, election);
+        if new != *old {
+            self.emit_change(old, &new);
+        }
+        new != *old
+    }
+
+    /// Draws the consequences of an edit.
+    fn settle(&self, old: &Partition, mut new: Partition, election: Election) -> Partition {
+        let min_isr = self.image.min_insync_replicas(old.topic_id);
+        super::reassignment::complete_if_ready(&mut new, min_isr);
+        let Partition { replicas, isr, eligible, last_known_eligible, .. } = &mut new;
+        for list in [&mut *isr, &mut *eligible, last_known_eligible] {
+            list.retain(|id| replicas.contains(id));
+        }
+        eligible.retain(|id| !isr.contains(id));
+        self.elect(&mut new, election);
+        if new.isr.len() >= new.min_isr(min_isr) {
+            new.eligible.clear();
+            new.last_known_eligible.clear();
+        }
+        if new.replicas != old.replicas {
+            new.directories = directories(&self.image, &new.replicas);
+        }
+        new
+    }
+
+    fn elect(&self, partition: &mut Partition, election: Election) {
+        let Partition { replicas, isr, eligible, last_known_eligible, leader, .. } = &*partition;
+        let is_active = |id: &NodeId| self.image.is_active(*id, None);
+        let in_sync = |id: &NodeId| isr.contains(id) && is_active(id);
+        let preferred = replicas.first().filter(|_| election == Election::Preferred);
+        let chosen = preferred.into_iter().chain([leader]).chain(replicas).copied().find(in_sync);
+        if let Some(id) = chosen {
+            partition.leader = id;
+            return;
+        }
+        if let Some(id) = replicas.iter().copied().find(|id| eligible.contains(id) && is_active(id))
+        {
+            partition.eligible.retain(|other| *other != id);
+            (partition.leader, partition.isr) = (id, vec![id]);
+            return;
+        }
+        // When every whole replica has crashed, the one that led last has the most. It is awaited.
+        let sole = replicas.first().filter(|_| replicas.len() == 1);
+        let best_left =
+            last_known_eligible.first().or(sole).filter(|id| eligible.is_empty() && is_active(id));
+        let any = || {
+            // A replica that lost its disk has registered since, so the longest running is the best guess.
+            let rank = |id: &&NodeId| {
+                (
+                    !last_known_eligible.contains(id),
+                    self.image.broker(**id).map(|broker| broker.epoch),
+                )
+            };
+            replicas
+                .iter()
+                .filter(|id| election == Election::Unclean && is_active(id))
+                .min_by_key(rank)
+        };
+        match best_left.or_else(any).copied() {
+            Some(id) => {
+                (partition.leader, partition.isr) = (id, vec![id]);
+                partition.eligible.clear();
+                partition.last_known_eligible.clear();
+            }
+            None => partition.leader = NodeId::NONE,
+        }
+    }
+
+    fn emit_change(&mut self, old: &Partition, new: &Partition) {
+        let mut change = PartitionChange::between(old, new);
+        // A new epoch fences the fetches of a replica that was taken away.
+        if old.replicas.iter().any(|id| !new.replicas.contains(id)) {
+            change.leader = Some(new.leader);
+        }
+        self.emit(Record::PartitionChange(change));
+    }
+}

@@ -1,0 +1,71 @@
+//! Moving a partition to other brokers: add the new replicas, wait for them, drop the old ones.
+
+use ferry_wire::{ApiError, NodeId, TopicId};
+use kafka_protocol::ResponseError;
+
+use super::placement::check_manual;
+use super::{Controller, Election};
+use crate::records::Partition;
+
+fn without(list: &[NodeId], taken: &[NodeId]) -> Vec<NodeId> {
+    list.iter().copied().filter(|id| !taken.contains(id)).collect()
+}
+
+impl Controller {
+    /// Starts a reassignment, or redirects one that is under way.
+    pub fn reassign(
+        &mut self,
+        topic_id: TopicId,
+        index: i32,
+        target: &[NodeId],
+        may_resize: bool,
+    ) -> Result<(), ApiError> {
+        let old = self.partition(topic_id, index)?;
+        check_manual(&self.image, target, target.len().max(1))?;
+        let original = without(&old.replicas, &old.adding_replicas);
+        if !may_resize && target.len() != original.len() {
+            let message = format!(
+                "The partition has {} replicas, and the request does not allow another number.",
+                original.len()
+            );
+            return Err(ApiError::new(ResponseError::InvalidReplicationFactor, message));
+        }
+        self.update_partition(&old, Election::IfNeeded, |new| {
+            new.adding_replicas = without(target, &original);
+            new.removing_replicas = without(&old.replicas, target);
+            new.replicas = [target, &new.removing_replicas].concat();
+        });
+        Ok(())
+    }
+
+    pub fn cancel_reassignment(&mut self, topic_id: TopicId, index: i32) -> Result<(), ApiError> {
+        let old = self.partition(topic_id, index)?;
+        if !old.is_reassigning() {
+            return Err(ApiError::new(
+                ResponseError::NoReassignmentInProgress,
+                "The partition is not being reassigned.",
+            ));
+        }
+        if without(&old.isr, &old.adding_replicas).is_empty() {
+            let message =
+                "None of the original replicas is in sync, so cancelling could lose records.";
+            return Err(ApiError::new(ResponseError::InvalidReplicaAssignment, message));
+        }
+        self.update_partition(&old, Election::IfNeeded, |new| {
+            new.replicas = without(&old.replicas, &old.adding_replicas);
+            (new.adding_replicas, new.removing_replicas) = Default::default();
+        });
+        Ok(())
+    }
+}
+
+/// The old replicas go once the new ones are in sync, and enough stay to keep taking writes.
+pub(super) fn complete_if_ready(partition: &mut Partition, min_isr: usize) {
+    let replicas = without(&partition.replicas, &partition.removing_replicas);
+    let in_sync = without(&partition.isr, &partition.removing_replicas).len();
+    let arrived = without(&partition.adding_replicas, &partition.isr).is_empty();
+    if partition.is_reassigning() && arrived && in_sync >= min_isr.clamp(1, replicas.len().max(1)) {
+        partition.replicas = replicas;
+        (partition.adding_replicas, partition.removing_replicas) = Default::default();
+    }
+}
