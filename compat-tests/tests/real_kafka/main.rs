@@ -1,5 +1,6 @@
 //! Ferry against real Apache Kafka and real clients. `compat-tests/run` builds what these need.
 
+mod benchmark;
 mod checks;
 mod dump_log;
 mod failover;

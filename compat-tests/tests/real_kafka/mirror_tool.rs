@@ -71,7 +71,8 @@ async fn from_creation_to_deletion(version: Version) -> Result<()> {
         assert!(!ids[0].is_nil() && ids[0] == ids[1], "{ids:?}");
     }
 
-    let refusal = destination.writer(&[])?.write(&orders, ["too soon"]).await.unwrap_err();
+    let refusal =
+        destination.writer(&[])?.write(&orders, ["too soon"]).await.expect_err("it is read-only");
     assert!(refusal.to_string().contains("PolicyViolation"), "{refusal}");
     let refusal = ferry.mirrors(&["--delete", "--mirror", "m"]).await?;
     assert_ne!(refusal.code, 0, "{refusal}");
