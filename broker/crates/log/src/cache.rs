@@ -140,8 +140,10 @@ impl CachedFile {
     /// Frees the file's name now, and its space once the last reader has let go.
     pub fn discard(&self) -> io::Result<()> {
         let aside = disk::with_suffix(&self.path(), &format!(".{}{}", self.id, layout::DELETED));
-        disk::if_present(self.rename(aside))?;
-        self.discarded.store(true, Ordering::Relaxed);
+        // If there was no file, its name may belong to another by the time this is dropped.
+        if disk::if_present(self.rename(aside))?.is_some() {
+            self.discarded.store(true, Ordering::Relaxed);
+        }
         Ok(())
     }
 

@@ -5,6 +5,7 @@
 
 mod cache;
 pub mod checkpoint;
+mod compaction;
 mod config;
 mod disk;
 mod epochs;
@@ -21,6 +22,7 @@ mod snapshots;
 mod tests;
 
 pub use cache::FileCache;
+pub use compaction::{Cleaned, Compaction};
 pub use config::LogConfig;
 pub use disk::{sync_dir, write_atomically};
 pub use epochs::EpochEnd;

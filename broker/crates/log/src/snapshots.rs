@@ -56,16 +56,15 @@ impl Snapshots {
     }
 
     pub fn write(&mut self, offset: Offset, stage: Stage, state: &Producers) -> io::Result<()> {
-        self.retain(|other, _| other != offset)?;
+        self.retain(|other, other_stage| other != offset || other_stage == stage)?;
         let (path, bytes) = (self.path(offset, stage), state.to_snapshot());
-        // Noted first, so that whatever a failure leaves behind is found and removed later.
-        self.stages.insert(offset, stage);
         let written = match stage {
             Stage::Pending => disk::write(&path, &bytes).map(drop),
             Stage::Durable => disk::write_atomically(&path, &bytes),
         };
-        if written.is_err() {
-            self.retain(|other, _| other != offset)?;
+        // Whatever a failure leaves behind must be known, so that a truncation removes it.
+        if written.is_ok() || path.exists() {
+            self.stages.insert(offset, stage);
         }
         written
     }

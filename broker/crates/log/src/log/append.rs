@@ -115,13 +115,19 @@ impl Log {
     /// `parsed` are the batches at the front of `bytes`.
     fn append(
         &mut self,
-        mut bytes: &[u8],
-        mut parsed: &[Batch<'_>],
+        bytes: &[u8],
+        parsed: &[Batch<'_>],
         now: Timestamp,
     ) -> Result<Option<Appended>> {
         let (Some(first), Some(last)) = (parsed.first(), parsed.last()) else { return Ok(None) };
         let (base_offset, last_offset) = (first.base_offset(), last.last_offset());
         self.check_offsets(parsed)?;
+        let stored = self.store(bytes, parsed, now);
+        self.publish();
+        stored.map(|()| Some(Appended { base_offset, last_offset, duplicate: false }))
+    }
+
+    fn store(&mut self, mut bytes: &[u8], mut parsed: &[Batch<'_>], now: Timestamp) -> Result<()> {
         // One round, unless the offsets leap further than one segment can index.
         while let Some(first) = parsed.first() {
             let together = |batch: &Batch| segment::fits(first.base_offset(), batch.last_offset());
@@ -135,8 +141,7 @@ impl Log {
         if (self.end() - self.recovery_point).unsigned_abs() >= self.config.flush_messages {
             self.sync()?;
         }
-        self.publish();
-        Ok(Some(Appended { base_offset, last_offset, duplicate: false }))
+        Ok(())
     }
 
     fn check_offsets(&self, parsed: &[Batch<'_>]) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The owner of a partition's folder.
 
 mod append;
+mod compact;
 mod recovery;
 mod sync;
 mod trim;
@@ -48,6 +49,9 @@ pub struct Log {
     start: Offset,
     high_watermark: Offset,
     producers: Producers,
+    /// The snapshot that `producers` began from. It does not say which of the markers before it
+    /// were replicated.
+    replayed_from: Offset,
     snapshots: Snapshots,
     epochs: Arc<Epochs>,
     /// What `leader-epoch-checkpoint` holds, if there is one.
@@ -59,6 +63,8 @@ pub struct Log {
     folder_synced: bool,
     /// Whether the files are just as a clean shutdown leaves them.
     at_rest: bool,
+    /// No key repeats before it.
+    compacted_to: Offset,
     last_sync: Timestamp,
     active_since: Timestamp,
     /// Counts the changes that void work begun outside the owner.

@@ -62,12 +62,14 @@ impl Log {
             start: first,
             high_watermark: first,
             producers: Producers::default(),
+            replayed_from: first,
             snapshots: Snapshots::among(dir.clone(), &files),
             epochs: stored_epochs.clone().unwrap_or_default(),
             stored_epochs,
             recovery_point: first,
             folder_synced: false,
             at_rest: false,
+            compacted_to: first,
             last_sync: now,
             active_since: now,
             generation: 0,
@@ -182,7 +184,7 @@ impl Log {
     pub(super) fn replay(&mut self, from: Offset) -> Result<()> {
         let snapshot = self.snapshots.load(from)?;
         let (from, producers) = snapshot.unwrap_or((self.segments[0].base, Producers::default()));
-        self.producers = producers;
+        (self.replayed_from, self.producers) = (from, producers);
         for segment in segment::from_offset(&self.segments.clone(), from) {
             let mut scanner = segment.scan_from(from, SHORT_READS)?;
             while let Some(header) = scanner.peek()? {

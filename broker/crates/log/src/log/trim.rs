@@ -30,7 +30,8 @@ impl Log {
     }
 
     /// Deletes the oldest segments while they are before the log start, too old, or more than
-    /// `retention.bytes` needs. Returns how many went.
+    /// `retention.bytes` needs, and returns how many went. Also rolls an idle segment that
+    /// `max.compaction.lag.ms` wants compacted.
     pub fn enforce_retention(&mut self, now: Timestamp) -> Result<usize> {
         self.check_writable()?;
         let expired = self.count_expired(now)?;
@@ -40,6 +41,9 @@ impl Log {
         if expired > rolled {
             self.roll(now)?;
             self.delete_oldest(1)?;
+        } else if self.is_overdue(self.active(), now) {
+            self.roll(now)?;
+            self.publish();
         }
         Ok(expired)
     }
@@ -132,7 +136,7 @@ impl Log {
             log.producers.max_id = max_id;
             (log.epochs, log.stored_epochs) = (Arc::default(), None);
             (log.start, log.high_watermark, log.recovery_point) = (offset, offset, offset);
-            log.folder_synced = false;
+            (log.replayed_from, log.folder_synced) = (offset, false);
             log.sync()
         })
     }
@@ -147,6 +151,7 @@ impl Log {
             // Half a truncation is nothing to read from.
             change(log).inspect_err(|_| *closed = true)?;
             log.recovery_point = log.recovery_point.min(log.end());
+            log.compacted_to = log.compacted_to.min(log.end());
             log.publish();
             Ok(())
         })

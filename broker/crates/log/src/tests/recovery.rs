@@ -1,0 +1,160 @@
+use super::faults::Fault;
+use super::*;
+use crate::LogError;
+
+#[test]
+fn a_tail_torn_at_any_byte_costs_only_its_own_batch() {
+    let mut f = Fixture::new(LogConfig::default());
+    f.fill(2);
+    let whole = f.bytes();
+    for length in whole.len() / 2..whole.len() {
+        fs::write(f.path(0, ".log"), &whole[..length]).unwrap();
+        f.crash_and_reopen();
+        f.fill(1);
+        assert_eq!(fs::read(f.path(0, ".log")).unwrap(), whole);
+    }
+    assert_eq!(f.files(".damaged"), [0; 0]);
+}
+
+#[test]
+fn a_clean_shutdown_is_not_believed_against_the_files() {
+    let mut f = Fixture::new(LogConfig::default());
+    f.fill(3);
+    f.log.close().unwrap();
+    f.edit(0, ".log", |bytes| bytes.truncate(bytes.len() - 1));
+    f.reopen_as_clean().unwrap();
+    assert_eq!(f.record_offsets(), [0, 1]);
+}
+
+#[test]
+fn a_lost_tail_is_not_taken_for_a_gap() {
+    let mut f = Fixture::with_tiny_segments(LogConfig::default());
+    f.fill(4);
+    f.edit(1, ".log", Vec::clear);
+    f.crash_and_reopen();
+    assert_eq!((f.record_offsets(), f.log.offsets().end), (vec![0], Offset(1)));
+}
+
+#[test]
+fn synced_bytes_that_recovery_removes_are_kept_aside() {
+    let mut f = Fixture::new(LogConfig::default());
+    f.fill(3);
+    f.log.sync().unwrap();
+    f.edit(0, ".log", |bytes| bytes[150] ^= 1);
+    let damaged = fs::read(f.path(0, ".log")).unwrap();
+    f.crash_and_reopen();
+    assert_eq!(f.record_offsets(), [0]);
+    assert_eq!(fs::read(f.path(0, ".log.76.damaged")).unwrap(), damaged[76..]);
+}
+
+#[test]
+fn damage_to_an_old_segment_is_reported_and_nothing_is_cut() {
+    let mut f = Fixture::with_tiny_segments(LogConfig::default());
+    f.fill(3);
+    f.log.close().unwrap();
+    f.edit(1, ".log", |bytes| bytes.truncate(70));
+    let error = f.reopen_as_clean().unwrap_err();
+    assert!(matches!(&error, LogError::Damaged { path, .. } if *path == f.path(1, ".log")));
+    fs::remove_file(f.path(1, ".log")).unwrap();
+    f.reopen_as_clean().unwrap();
+    assert_eq!(f.record_offsets(), [0, 2]);
+}
+
+#[test]
+fn everything_is_rebuilt_from_the_log_files_alone() {
+    let config = LogConfig { segment_bytes: 400, index_interval_bytes: 1, ..LogConfig::default() };
+    let mut f = Fixture::new(config);
+    for round in 0..10 {
+        f.produce(&filled(from_producer(1, 0, round).transactional(), 1)).unwrap();
+        f.write(&marker(1, 0, round % 2 == 0)).unwrap();
+    }
+    f.log.close().unwrap();
+    let contents = |f: &Fixture| {
+        let mut paths: Vec<_> =
+            fs::read_dir(f.log.dir()).unwrap().map(|e| e.unwrap().path()).collect();
+        paths.sort();
+        // Of the snapshots, only the last is written again.
+        paths.retain(|path| {
+            path.extension() != Some("snapshot".as_ref()) || *path == f.path(20, ".snapshot")
+        });
+        paths.into_iter().map(|path| (fs::read(&path).unwrap(), path)).collect::<Vec<_>>()
+    };
+    let original = contents(&f);
+    for clean_shutdown in [true, false] {
+        for entry in fs::read_dir(f.log.dir()).unwrap().map(|entry| entry.unwrap().path()) {
+            if entry.extension() != Some("log".as_ref()) {
+                fs::remove_file(entry).unwrap();
+            }
+        }
+        f.open_with(Recovery { clean_shutdown, recovery_point: Offset(20), log_start: Offset(0) })
+            .unwrap();
+        f.log.close().unwrap();
+        assert_eq!(contents(&f), original);
+    }
+}
+
+#[test]
+fn indexes_that_kafka_left_padded_with_zeros_are_rebuilt() {
+    let config = LogConfig { segment_bytes: 400, index_interval_bytes: 1, ..LogConfig::default() };
+    for (suffix, padding) in [(".index", 80), (".timeindex", 120), (".index", 3)] {
+        let mut f = Fixture::new(config.clone());
+        f.fill(8);
+        f.log.close().unwrap();
+        let sound = fs::read(f.path(0, suffix)).unwrap();
+        f.edit(0, suffix, |bytes| bytes.resize(bytes.len() + padding, 0));
+        f.reopen_as_clean().unwrap();
+        assert_eq!(fs::read(f.path(0, suffix)).unwrap(), sound);
+    }
+}
+
+#[test]
+fn deleted_offsets_are_not_reused_when_a_power_cut_takes_the_records() {
+    let mut f = Fixture::new(LogConfig::default());
+    f.fill(2);
+    f.open_with(Recovery { log_start: Offset(9), ..Recovery::default() }).unwrap();
+    assert_eq!((f.log.offsets().start, f.log.offsets().end), (Offset(9), Offset(9)));
+}
+
+#[test]
+fn a_write_to_a_full_disk_is_undone_and_may_be_retried() {
+    let mut f = Fixture::new(LogConfig::default());
+    f.fill(1);
+    let batch = filled(from_producer(1, 0, 0), 9);
+    faults::arm(Fault::Full, 0);
+    assert!(matches!(f.produce(&batch), Err(LogError::Io(_))));
+    faults::clear();
+    assert_eq!(fs::read(f.path(0, ".log")).unwrap(), f.bytes());
+    let stored = Appended { base_offset: Offset(1), last_offset: Offset(9), duplicate: false };
+    assert_eq!(f.produce(&batch).unwrap(), stored);
+}
+
+#[test]
+fn a_failed_sync_ends_writing_but_not_reading() {
+    let mut f = Fixture::new(LogConfig::default());
+    f.fill(1);
+    faults::arm(Fault::Crash, 0);
+    f.log.sync().unwrap_err();
+    faults::clear();
+    assert!(matches!(f.log.sync(), Err(LogError::Failed(_))));
+    assert!(matches!(f.produce(&f.bytes()), Err(LogError::Failed(_))));
+    assert_eq!((f.record_offsets(), f.log.recovery_point()), (vec![0], Offset(0)));
+}
+
+#[test]
+fn a_crash_while_restarting_leaves_a_prefix_or_nothing() {
+    for steps in 0.. {
+        let mut f = Fixture::with_tiny_segments(LogConfig::default());
+        f.fill(3);
+        f.log.sync().unwrap();
+        faults::arm(Fault::Crash, steps);
+        let finished = f.log.restart_at(Offset(50)).is_ok();
+        faults::clear();
+        f.crash_and_reopen();
+        let (records, offsets) = (f.record_offsets(), f.log.offsets());
+        assert!([0, 1, 2].starts_with(&records));
+        assert_eq!(offsets.end - offsets.start, records.len() as i64);
+        if finished {
+            return assert_eq!(offsets.start, Offset(50));
+        }
+    }
+}
