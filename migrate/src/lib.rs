@@ -1,1 +1,18 @@
-//! Runs a migration playbook and proves the result.
+//! Moves a Kafka cluster onto Ferry by a playbook, and proves the result.
+//!
+//! `playbook` reads the file, `commands` work through its `steps` and `checks`, `journal` lets a
+//! run resume, and `report` says all that is said.
+
+mod checks;
+mod cli;
+mod commands;
+mod failure;
+mod journal;
+mod migration;
+mod playbook;
+mod report;
+mod site;
+mod steps;
+mod survey;
+
+pub use cli::run;

@@ -1,0 +1,68 @@
+//! What a topic's settings allow either side to have deleted by itself.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use ferry_client::{ConfigResource, Configs};
+use ferry_wire::Timestamp;
+
+use crate::failure::Result;
+use crate::migration::Migration;
+use crate::site::Site;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Cleanup {
+    /// On either side.
+    pub is_compacted: bool,
+    /// The destination may have moved its log start past records of any age.
+    pub may_drop_anything: bool,
+    /// The destination's `retention.ms`, if it applies.
+    max_age: Option<Duration>,
+}
+
+impl Cleanup {
+    pub async fn of<'a>(
+        migration: &Migration<'_>,
+        topics: impl IntoIterator<Item = &'a str>,
+    ) -> Result<BTreeMap<&'a str, Self>> {
+        let topics: Vec<_> = topics.into_iter().collect();
+        let resources: Vec<_> =
+            topics.iter().map(|&name| ConfigResource::Topic(name.into())).collect();
+        let configs = async |site: &Site| {
+            site.cluster
+                .describe_configs(&resources)
+                .await
+                .all()
+                .map_err(|error| site.failure(error))
+        };
+        let (source, destination) =
+            tokio::try_join!(configs(&migration.source), configs(&migration.destination))?;
+        let each = topics.into_iter().zip(&resources);
+        Ok(each
+            .map(|(name, key)| (name, Self::new(name, &source[key], &destination[key])))
+            .collect())
+    }
+
+    fn new(topic: &str, source: &Configs, destination: &Configs) -> Self {
+        let has_policy = |configs, policy| value(configs, "cleanup.policy").contains(policy);
+        let deletes = has_policy(destination, "delete");
+        let limit = |name| value(destination, name).parse::<u64>().ok().filter(|_| deletes);
+        Self {
+            is_compacted: has_policy(source, "compact") || has_policy(destination, "compact"),
+            // Kafka Streams deletes from its repartition topics whatever it has consumed.
+            may_drop_anything: limit("retention.bytes").is_some()
+                || topic.ends_with("-repartition"),
+            max_age: limit("retention.ms").map(Duration::from_millis),
+        }
+    }
+
+    /// A record with no timestamp ages with its file, which cannot be seen from here.
+    pub fn has_expired(&self, written: Option<Timestamp>) -> bool {
+        let now = Timestamp::from(SystemTime::now());
+        self.max_age.is_some_and(|limit| written.is_none_or(|written| now.since(written) >= limit))
+    }
+}
+
+fn value<'a>(configs: &'a Configs, name: &str) -> &'a str {
+    configs.get(name).and_then(|entry| entry.value.as_deref()).unwrap_or_default()
+}

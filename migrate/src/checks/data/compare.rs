@@ -1,0 +1,254 @@
+//! Compares one partition, record by record.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use ferry_wire::{Offset, Timestamp, TopicPartition};
+use rdkafka::Message;
+use rdkafka::message::{BorrowedMessage, Headers};
+use tokio_util::sync::CancellationToken;
+
+use super::cleanup::Cleanup;
+use super::reader::{Cursor, Halt, Reader};
+use crate::checks::scope::Pair;
+use crate::failure::{Failure, Finding};
+use crate::journal::{Bounds, Compared};
+use crate::playbook::Side;
+use crate::site::Site;
+
+/// How many records go by between two reports of progress.
+const REPORT_EVERY: u64 = 4096;
+
+pub struct Task {
+    pub place: TopicPartition,
+    pub pair: Pair,
+    pub cleanup: Cleanup,
+    pub progress: Compared,
+}
+
+impl Task {
+    /// Where the comparison ends: at the end of the copy, as far as both logs reach.
+    pub fn end(&self) -> Offset {
+        let Pair { source, destination, cut } = self.pair;
+        source.end.min(destination.end).min(cut.map_or(source.end, |cut| cut.copied))
+    }
+
+    /// From here on, both sides have their records.
+    pub fn common_start(&self) -> Offset {
+        self.pair.source.start.max(self.pair.destination.start).min(self.end())
+    }
+
+    /// Up to here, every transaction has ended on both sides.
+    fn stable_end(&self) -> Offset {
+        self.end().min(self.pair.source.stable).min(self.pair.destination.stable)
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.progress.next >= self.end() && self.progress.committed_next >= self.stable_end()
+    }
+
+    fn differs(&self, offset: Offset, what: impl std::fmt::Display) -> Halt {
+        Halt::Differs(Finding::at(&self.place, offset, what))
+    }
+}
+
+/// One worker's readers, in the order of `SIDES`.
+pub struct Comparer {
+    all: [Reader; 2],
+    committed: [Reader; 2],
+}
+
+const SIDES: [Side; 2] = [Side::Source, Side::Destination];
+
+impl Comparer {
+    pub fn new(sites: [&Site; 2], cancel: &CancellationToken) -> Self {
+        let readers = |committed| sites.map(|site| Reader::new(site, committed, cancel));
+        Self { all: readers(false), committed: readers(true) }
+    }
+
+    /// Returns the first difference. `report` is called whenever `task.progress` is worth keeping.
+    pub fn compare(
+        &self,
+        task: &mut Task,
+        report: &impl Fn(&Task),
+    ) -> Result<Option<Finding>, Failure> {
+        let mut start = task.common_start();
+        let mut result = self.explain_missing_head(task);
+        loop {
+            match result {
+                Ok(()) => {}
+                Err(Halt::Trimmed(new_start)) => start = start.max(new_start).min(task.end()),
+                Err(Halt::Differs(difference)) => return Ok(Some(difference)),
+                Err(Halt::Failed(failure)) => return Err(failure),
+            }
+            let oldest = task.pair.source.start.min(task.pair.destination.start);
+            let progress = &mut task.progress;
+            progress.expired += (start - progress.next.max(oldest)).max(0).unsigned_abs();
+            progress.next = progress.next.max(start);
+            progress.committed_next = progress.committed_next.max(start);
+
+            result = self
+                .compare_records(task, report)
+                .and_then(|()| self.compare_verdicts(task, report));
+            report(task);
+            if result.is_ok() {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Records before the destination's log start are no difference if its retention took them.
+    fn explain_missing_head(&self, task: &Task) -> Result<(), Halt> {
+        let from = task.progress.next.max(task.pair.source.start);
+        let to = task.pair.destination.start.min(task.end());
+        if from >= to || task.cleanup.may_drop_anything {
+            return Ok(());
+        }
+        let mut source = self.all[0].read(&task.place, from, to)?;
+        while let Some(record) = source.current() {
+            if !task.cleanup.has_expired(record.timestamp().to_millis().map(Timestamp)) {
+                let what =
+                    format!("the destination starts at {to}, but this record has not expired");
+                return Err(task.differs(source.offset(), what));
+            }
+            source.advance()?;
+        }
+        Ok(())
+    }
+
+    /// Every record, aborted ones too.
+    fn compare_records(&self, task: &mut Task, report: &impl Fn(&Task)) -> Result<(), Halt> {
+        let (place, end) = (task.place.clone(), task.end());
+        if task.progress.next >= end {
+            return Ok(());
+        }
+        let mut cursors = open(&self.all, &place, task.progress.next, end)?;
+        for seen in 1_u64.. {
+            let offset = cursors[0].offset().min(cursors[1].offset());
+            task.progress.has_gaps |= offset > task.progress.next;
+            match cursors.each_ref().map(|c| c.current().filter(|_| c.offset() == offset)) {
+                [None, None] => break,
+                [Some(source), Some(copy)] => {
+                    same_record(task, source, copy)?;
+                    task.progress.equal += 1;
+                }
+                _ if task.cleanup.is_compacted => {
+                    task.progress.compacted += 1;
+                    task.progress.has_gaps = true;
+                }
+                [Some(_), None] => {
+                    return Err(task.differs(offset, "the destination lacks this record"));
+                }
+                [None, Some(_)] => {
+                    return Err(task.differs(offset, "only the destination has this record"));
+                }
+            }
+            task.progress.next = offset + 1;
+            advance_past(&mut cursors, offset)?;
+            if seen % REPORT_EVERY == 0 {
+                report(task);
+            }
+        }
+        task.progress.next = end;
+        Ok(())
+    }
+
+    /// Whether a `read_committed` consumer is given the same records by both sides.
+    fn compare_verdicts(&self, task: &mut Task, report: &impl Fn(&Task)) -> Result<(), Halt> {
+        let (place, end) = (task.place.clone(), task.stable_end());
+        // Every transaction that has ended has a marker, and a marker is a gap between records.
+        let has_no_transaction = !task.progress.has_gaps && end == task.pair.source.end;
+        if task.progress.committed_next >= end || has_no_transaction {
+            task.progress.committed_next = task.progress.committed_next.max(end);
+            return Ok(());
+        }
+        let mut cursors = open(&self.committed, &place, task.progress.committed_next, end)?;
+        let mut unfiltered = [None, None];
+        for seen in 1_u64.. {
+            let offset = cursors[0].offset().min(cursors[1].offset());
+            if offset >= end {
+                break;
+            }
+            if let Some(lacking) = cursors.iter().position(|cursor| cursor.offset() != offset) {
+                // On a compacted topic the record may be gone altogether, rather than aborted.
+                let is_there = !task.cleanup.is_compacted || {
+                    let cursor = match &mut unfiltered[lacking] {
+                        Some(cursor) => cursor,
+                        none => none.insert(self.all[lacking].read(&place, offset, end)?),
+                    };
+                    while cursor.offset() < offset {
+                        cursor.advance()?;
+                    }
+                    cursor.offset() == offset
+                };
+                if is_there {
+                    let (aborted, committed) = (SIDES[lacking], SIDES[lacking].other());
+                    let what =
+                        format!("committed on the {committed}, but aborted on the {aborted}");
+                    return Err(task.differs(offset, what));
+                }
+            }
+            task.progress.committed_next = offset + 1;
+            advance_past(&mut cursors, offset)?;
+            if seen % REPORT_EVERY == 0 {
+                report(task);
+            }
+        }
+        task.progress.committed_next = end;
+        Ok(())
+    }
+
+    /// Whether all that the source has added since `at_cut` is markers, with the same verdicts
+    /// as the stop gave those transactions on the destination.
+    pub fn only_aborts_follow(&self, task: &mut Task, at_cut: Bounds) -> Result<bool, Halt> {
+        let source = task.pair.source;
+        if source.start > at_cut.stable
+            || self.all[0].read(&task.place, at_cut.end, source.end)?.current().is_some()
+        {
+            return Ok(false);
+        }
+        task.progress = Compared { committed_next: at_cut.stable, has_gaps: true, ..task.progress };
+        self.compare_verdicts(task, &|_| {}).map(|()| true)
+    }
+}
+
+fn open<'a>(
+    [source, destination]: &'a [Reader; 2],
+    place: &'a TopicPartition,
+    from: Offset,
+    to: Offset,
+) -> Result<[Cursor<'a>; 2], Halt> {
+    Ok([source.read(place, from, to)?, destination.read(place, from, to)?])
+}
+
+fn advance_past(cursors: &mut [Cursor<'_>; 2], offset: Offset) -> Result<(), Halt> {
+    cursors.iter_mut().filter(|cursor| cursor.offset() == offset).try_for_each(Cursor::advance)
+}
+
+/// Names the part that differs, but never shows it: records may hold secrets.
+fn same_record(
+    task: &Task,
+    source: &BorrowedMessage<'_>,
+    copy: &BorrowedMessage<'_>,
+) -> Result<(), Halt> {
+    let offset = Offset(source.offset());
+    let same_headers = || {
+        let source = source.headers().into_iter().flat_map(Headers::iter);
+        source.eq(copy.headers().into_iter().flat_map(Headers::iter))
+    };
+    // rdkafka panics on a header name that is not UTF-8, which brokers do not all refuse.
+    let same_headers = catch_unwind(AssertUnwindSafe(same_headers)).map_err(|_| {
+        let what = "cannot be compared, since a header's name is not UTF-8";
+        Halt::Failed(Failure::unfinished(Finding::at(&task.place, offset, what).message))
+    })?;
+    let parts = [
+        ("key", source.key() == copy.key()),
+        ("value", source.payload() == copy.payload()),
+        ("headers", same_headers),
+        ("timestamp", source.timestamp() == copy.timestamp()),
+    ];
+    let differing: Vec<_> = parts.iter().filter(|(_, same)| !same).map(|(part, _)| *part).collect();
+    if differing.is_empty() {
+        return Ok(());
+    }
+    Err(task.differs(offset, format!("the two records differ in {}", differing.join(" and "))))
+}

@@ -1,0 +1,221 @@
+//! Reads a partition through librdkafka, so that the proof shares no code with the copy.
+
+use std::cell::OnceCell;
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use ferry_wire::{Offset, TopicPartition};
+use parking_lot::Mutex;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{ClientConfig, ClientContext, Message, TopicPartitionList};
+use tokio_util::sync::CancellationToken;
+
+use crate::failure::{Failure, Finding};
+use crate::playbook::Side;
+use crate::site::Site;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// Long enough for a `read_committed` reader to pass gigabytes of aborted records in silence.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+
+/// A reader holds at most its queue and one fetch, once decompressed.
+const SETTINGS: [(&str, &str); 14] = [
+    // librdkafka assigns nothing without one. It is never joined, and never committed to.
+    ("group.id", "ferry-migrate-verify"),
+    ("enable.auto.commit", "false"),
+    ("enable.auto.offset.store", "false"),
+    ("allow.auto.create.topics", "false"),
+    ("auto.offset.reset", "error"),
+    ("check.crcs", "true"),
+    ("enable.partition.eof", "true"),
+    ("enable.metrics.push", "false"),
+    ("queued.min.messages", "10000"),
+    ("queued.max.messages.kbytes", "8192"),
+    ("max.partition.fetch.bytes", "1048576"),
+    ("receive.message.max.bytes", "1073741824"),
+    // Both are waits with nothing to wait for: the records to be read are all there.
+    ("fetch.queue.backoff.ms", "2"),
+    ("fetch.wait.max.ms", "10"),
+];
+
+/// Why a comparison ended early.
+pub enum Halt {
+    Differs(Finding),
+    /// Retention took the offset that was being read. The log now starts here.
+    Trimmed(Offset),
+    Failed(Failure),
+}
+
+/// Keeps librdkafka's own account of its latest trouble, which names the address.
+#[derive(Default)]
+struct LastWords(Mutex<String>);
+
+impl ClientContext for LastWords {
+    fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
+
+    fn error(&self, _: KafkaError, reason: &str) {
+        reason.clone_into(&mut self.0.lock());
+    }
+}
+
+impl ConsumerContext for LastWords {}
+
+pub struct Reader {
+    side: Side,
+    config: ClientConfig,
+    /// How long errors may go on, as for any other call to this cluster.
+    patience: Duration,
+    cancel: CancellationToken,
+    /// Made when first needed, since it costs threads and connections.
+    consumer: OnceCell<BaseConsumer<LastWords>>,
+}
+
+impl Reader {
+    pub fn new(site: &Site, committed_only: bool, cancel: &CancellationToken) -> Self {
+        let client = site.cluster.config();
+        let mut config: ClientConfig =
+            SETTINGS.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
+        config
+            .set("bootstrap.servers", client.bootstrap_servers.join(","))
+            .set("client.id", &client.client_id)
+            .set(
+                "isolation.level",
+                if committed_only { "read_committed" } else { "read_uncommitted" },
+            );
+        let (side, patience, cancel) = (site.side, client.api_timeout, cancel.clone());
+        Self { side, config, patience, cancel, consumer: OnceCell::new() }
+    }
+
+    /// The records from `from` up to, but without, `to`. The log must reach `to` already.
+    pub fn read<'a>(
+        &'a self,
+        place: &'a TopicPartition,
+        from: Offset,
+        to: Offset,
+    ) -> Result<Cursor<'a>, Halt> {
+        let failed = |error: KafkaError| self.failure(place, from, error);
+        let consumer = match self.consumer.get() {
+            Some(consumer) => consumer,
+            None => {
+                let made = self.config.create_with_context(LastWords::default()).map_err(failed)?;
+                self.consumer.get_or_init(|| made)
+            }
+        };
+        let mut assignment = TopicPartitionList::new();
+        assignment
+            .add_partition_offset(&place.topic, place.partition, rdkafka::Offset::Offset(from.0))
+            .and_then(|()| consumer.assign(&assignment))
+            .map_err(failed)?;
+        let mut cursor = Cursor { reader: self, consumer, place, next: from, to, current: None };
+        cursor.advance()?;
+        Ok(cursor)
+    }
+
+    fn failure(&self, place: &TopicPartition, offset: Offset, cause: impl Display) -> Halt {
+        let servers = self.config.get("bootstrap.servers").unwrap_or_default();
+        let what = format!("cannot read the {} ({servers}): {cause}", self.side);
+        Halt::Failed(Failure::unfinished(Finding::at(place, offset, what).message))
+    }
+}
+
+pub struct Cursor<'a> {
+    reader: &'a Reader,
+    consumer: &'a BaseConsumer<LastWords>,
+    place: &'a TopicPartition,
+    /// The offset after the latest record.
+    next: Offset,
+    to: Offset,
+    current: Option<BorrowedMessage<'a>>,
+}
+
+impl<'a> Cursor<'a> {
+    /// `None` once the range is read.
+    pub fn current(&self) -> Option<&BorrowedMessage<'a>> {
+        self.current.as_ref()
+    }
+
+    /// The current record's offset, or the end of the range.
+    pub fn offset(&self) -> Offset {
+        self.current.as_ref().map_or(self.to, |record| Offset(record.offset()))
+    }
+
+    pub fn advance(&mut self) -> Result<(), Halt> {
+        self.current = None;
+        let began = Instant::now();
+        let mut trouble: Option<(Instant, KafkaError)> = None;
+        while self.next < self.to {
+            if self.reader.cancel.is_cancelled() {
+                return Err(self.failed("the check was cancelled"));
+            }
+            match self.consumer.poll(POLL_INTERVAL) {
+                Some(Ok(record)) if record.offset() < self.next.0 => {
+                    return Err(self.corrupt("its offsets go backwards"));
+                }
+                Some(Ok(record)) if record.offset() < self.to.0 => {
+                    self.next = Offset(record.offset()) + 1;
+                    self.current = Some(record);
+                    break;
+                }
+                // A range that ends in markers or gaps has no last record to wait for.
+                Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => self.next = self.to,
+                Some(Err(error)) => {
+                    self.refuse_if_final(&error)?;
+                    trouble = Some((trouble.map_or_else(Instant::now, |(since, _)| since), error));
+                }
+                None => {}
+            }
+            if let Some((_, error)) =
+                trouble.as_ref().filter(|t| t.0.elapsed() > self.reader.patience)
+            {
+                let words = self.consumer.context().0.lock().clone();
+                return Err(self.failed(if words.is_empty() { error.to_string() } else { words }));
+            }
+            if began.elapsed() > SILENCE_TIMEOUT {
+                return Err(self.failed("no record came for five minutes"));
+            }
+        }
+        Ok(())
+    }
+
+    fn refuse_if_final(&self, error: &KafkaError) -> Result<(), Halt> {
+        match error.rdkafka_error_code() {
+            Some(Code::BadMessage | Code::InvalidMessage) => {
+                Err(self.corrupt("it fails its checksum or cannot be parsed"))
+            }
+            Some(Code::BadCompression | Code::NotImplemented | Code::UnsupportedFeature) => {
+                Err(self.corrupt("it cannot be decompressed or decoded"))
+            }
+            Some(Code::AutoOffsetReset | Code::OffsetOutOfRange) => {
+                let TopicPartition { topic, partition } = self.place;
+                match self.consumer.fetch_watermarks(topic, *partition, self.reader.patience) {
+                    Ok((start, _)) if start > self.next.0 => Err(Halt::Trimmed(Offset(start))),
+                    Ok((_, end)) => Err(self.failed(format!("its log now ends at {end}"))),
+                    Err(error) => Err(self.failed(error)),
+                }
+            }
+            Some(Code::TopicAuthorizationFailed) => {
+                Err(self.failed("access is denied; grant Read"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn corrupt(&self, why: &str) -> Halt {
+        let what = format!("the {}'s next batch from here is corrupt: {why}", self.reader.side);
+        Halt::Differs(Finding::at(self.place, self.next, what))
+    }
+
+    fn failed(&self, cause: impl Display) -> Halt {
+        self.reader.failure(self.place, self.next, cause)
+    }
+}
+
+impl Drop for Cursor<'_> {
+    fn drop(&mut self) {
+        // This only ends the reading ahead; if it fails, the next assignment does so.
+        drop(self.consumer.unassign());
+    }
+}

@@ -1,0 +1,116 @@
+//! `migrate demo`: a whole migration between two embedded clusters, under live traffic.
+
+mod shop;
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use ferry_broker::{Broker, BrokerConfig};
+
+use super::{Job, until_interrupted};
+use crate::failure::{Failure, Result};
+use crate::playbook::Playbook;
+use crate::report::words::count;
+use crate::report::{Event, Report};
+use crate::steps::Operator;
+use shop::{Running, Shop};
+
+const PLAYBOOK_PATH: &str = "playbooks/live-cutover.yaml";
+const PLAYBOOK: &[u8] = include_bytes!("../../../../playbooks/live-cutover.yaml");
+const BROKER_SETTINGS: [(&str, &str); 3] = [
+    ("group.initial.rebalance.delay.ms", "0"),
+    ("offsets.topic.num.partitions", "1"),
+    ("mirror.state.topic.num.partitions", "1"),
+];
+
+pub async fn demo(state_dir: Option<PathBuf>, report: &Report) -> Result<()> {
+    let scratch = tempfile::Builder::new().prefix("ferry-demo-").tempdir().map_err(failure)?;
+    // The clusters are new each time, so an earlier demo's journal could only be in the way.
+    let state_dir = match state_dir {
+        Some(folder) => {
+            std::fs::create_dir_all(&folder).map_err(failure)?;
+            tempfile::Builder::new().prefix("demo-").tempdir_in(folder).map_err(failure)?.keep()
+        }
+        None => scratch.path().join("state"),
+    };
+    let result = until_interrupted(async {
+        report.heading(
+            "Starting two clusters, and a shop that takes and reads orders on the old one",
+        );
+        let (old, new) = (scratch.path().join("old"), scratch.path().join("new"));
+        let (old, new) = tokio::try_join!(start_cluster(&old), start_cluster(&new))?;
+        let (source, destination) = (old.bootstrap_servers(), new.bootstrap_servers());
+        let result = migrate_shop(&source, &destination, state_dir, report).await;
+        let _ = tokio::join!(old.shutdown(), new.shutdown());
+        result
+    });
+    // There is nothing left to resume.
+    result.await.map_err(|failure| Failure { standing: None, ..failure })
+}
+
+async fn start_cluster(folder: &Path) -> Result<Broker> {
+    let config = BrokerConfig::standalone(folder, BROKER_SETTINGS).map_err(failure)?;
+    Broker::start(config).await.map_err(failure)
+}
+
+async fn migrate_shop(
+    source: &str,
+    destination: &str,
+    state_dir: PathBuf,
+    report: &Report,
+) -> Result<()> {
+    let variables =
+        |name: &str| Some(if name == "SOURCE" { source } else { destination }.to_owned());
+    let playbook = Playbook::parse(Path::new(PLAYBOOK_PATH), PLAYBOOK, &variables)?;
+    let shop = Shop::open(&playbook.source).await?;
+    let running = shop.start(source);
+    running.until_read(shop::BACKLOG / 2).await?;
+    report.note(format!("{} so far, and more arriving", count(shop.written(), "order")));
+
+    report.heading(&format!("Running {PLAYBOOK_PATH}"));
+    let mut stagehand = Stagehand { shop, running: Some(running), destination, read_on_source: 0 };
+    super::run(&Job::new(playbook, Some(state_dir)), &mut stagehand, report).await?;
+
+    let Stagehand { shop, running, read_on_source: on_source, .. } = stagehand;
+    running.ok_or_else(|| failure("the playbook never restarted the shop"))?.finish().await?;
+    let (written, read, (lost, repeated)) = (shop.written(), shop.read(), shop.lost_and_repeated());
+    report.emit(Event::Demo {
+        written,
+        on_source,
+        on_destination: read - on_source,
+        lost,
+        repeated,
+    });
+    match (lost, repeated) {
+        (0, 0) => Ok(()),
+        _ => Err(Failure::found("the shop did not read each order exactly once")),
+    }
+}
+
+/// Does what the playbook's two questions ask for: stops the shop, then starts it again.
+struct Stagehand<'a> {
+    shop: Shop,
+    running: Option<Running>,
+    destination: &'a str,
+    read_on_source: usize,
+}
+
+impl Operator for Stagehand<'_> {
+    async fn confirm(&mut self, question: &str, report: &Report) -> Result<String> {
+        report.note(question);
+        if let Some(running) = self.running.take() {
+            running.stop().await?;
+            self.read_on_source = self.shop.read();
+            let unread = self.shop.written().saturating_sub(self.read_on_source);
+            return Ok(format!("stopped the shop, with {} still unread", count(unread, "order")));
+        }
+        let written = self.shop.written();
+        let running = self.running.insert(self.shop.start(self.destination));
+        running.until_read(written + shop::BACKLOG / 100).await?;
+        Ok("the shop takes and reads orders on the new cluster".to_owned())
+    }
+}
+
+fn failure(error: impl Display) -> Failure {
+    Failure::unfinished(format!("the demo cannot go on: {error:#}"))
+}

@@ -1,0 +1,171 @@
+//! What every step and check works with: the playbook, both clusters and the mirror between them.
+
+use std::collections::BTreeMap;
+
+use ferry_client::ClientError;
+use ferry_wire::TopicPartition;
+use ferry_wire::mirror::{DesiredState, MirrorListing, MirroredPartition};
+
+use crate::failure::{Failure, Finding, Result};
+use crate::journal::History;
+use crate::playbook::{Playbook, Side};
+use crate::report::words::count;
+use crate::report::{Event, Report};
+use crate::site::{Site, Topics};
+
+pub struct Migration<'a> {
+    pub playbook: &'a Playbook,
+    pub source: Site,
+    pub destination: Site,
+    pub report: &'a Report,
+}
+
+/// The destination's account of the playbook's topics.
+#[derive(Debug, Default)]
+pub struct Mirror {
+    pub partitions: BTreeMap<TopicPartition, MirroredPartition>,
+    /// A stop has been asked for on every one of these topics.
+    pub is_stopping: bool,
+    /// Topics that someone else added to the mirror, and that the playbook does not select.
+    pub other_topics: Vec<String>,
+    pub refresh_errors: Vec<String>,
+}
+
+impl Mirror {
+    /// What the source deleted before it was copied.
+    pub fn losses(&self) -> Vec<String> {
+        let losses = self.partitions.iter().flat_map(|(place, partition)| {
+            partition.lost_ranges.iter().map(|range| {
+                let size = count(range.end - range.start, "offset");
+                let what = format!("the source deleted {size} ({range}) before they were copied");
+                Finding::of_partition(place, what).message
+            })
+        });
+        losses.collect()
+    }
+}
+
+impl<'a> Migration<'a> {
+    pub fn new(playbook: &'a Playbook, report: &'a Report) -> Self {
+        Self {
+            playbook,
+            source: Site::new(Side::Source, &playbook.source),
+            destination: Site::new(Side::Destination, &playbook.destination),
+            report,
+        }
+    }
+
+    pub fn announce(&self) {
+        let Playbook { name, source, destination, .. } = self.playbook;
+        let (source, destination) = (&source.bootstrap, &destination.bootstrap);
+        self.report.emit(Event::Started { name, source, destination });
+    }
+
+    /// Asks the clusters who they are, and refuses any but the ones that the journal knows.
+    /// A hook that repoints a name can change the answer in mid-run, so every step asks.
+    pub async fn identify(
+        &self,
+        history: &History,
+        with_source: bool,
+    ) -> Result<BTreeMap<Side, String>> {
+        let sites = [&self.destination].into_iter().chain(with_source.then_some(&self.source));
+        let asked =
+            sites.map(|site| async { Ok::<_, Failure>((site.side, site.cluster_id().await?)) });
+        let ids = BTreeMap::from_iter(futures::future::try_join_all(asked).await?);
+        for (side, id) in &ids {
+            if let Some(pinned) = history.cluster_ids.get(side).filter(|pinned| *pinned != id) {
+                return Err(Failure::found(format!(
+                    "the {side} is now cluster {id}, but this migration began with {pinned}"
+                ))
+                .remedy(format!(
+                    "Point `{side}` at that cluster again. To migrate between other clusters, \
+                     give a new --state-dir."
+                )));
+            }
+        }
+        if let Some(id) = ids.get(&Side::Source).filter(|id| ids[&Side::Destination] == **id) {
+            let message = format!("the source and the destination are the same cluster ({id})");
+            return Err(Failure::bad_input(message).remedy(
+                "Correct `bootstrap` on one side, or give each cluster an id of its own.",
+            ));
+        }
+        Ok(ids)
+    }
+
+    /// Refuses a mirror of this name that copies from some other cluster than the source.
+    pub async fn refuse_foreign_mirror(&self, source_id: Option<&String>) -> Result<()> {
+        let listing = self.listing().await?;
+        let mirrored = listing.and_then(|listing| listing.source_cluster_id);
+        match mirrored.as_ref().zip(source_id) {
+            Some((mirrored, source)) if mirrored != source => Err(Failure::found(format!(
+                "the destination's mirror `{}` copies from cluster {mirrored}, but the source is \
+                 cluster {source}",
+                self.playbook.name
+            ))
+            .remedy("Correct `source`, or give this playbook another `name`.")),
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn listing(&self) -> Result<Option<MirrorListing>> {
+        let listings = self.destination.cluster.list_mirrors().await;
+        let listings = listings.map_err(|error| match error {
+            ClientError::Unsupported { address, .. } => {
+                Failure::unfinished(format!("the destination, {address}, cannot mirror"))
+                    .remedy("The destination must be a Ferry cluster. Are the two sides swapped?")
+            }
+            error => self.destination.failure(error),
+        })?;
+        Ok(listings.into_iter().find(|listing| listing.name == self.playbook.name))
+    }
+
+    pub async fn mirror_if_any(&self) -> Result<Option<Mirror>> {
+        if self.listing().await?.is_none() {
+            return Ok(None);
+        }
+        let described = self.destination.cluster.describe_mirrors(Some(&self.playbook.name)).await;
+        let described = described.map_err(|error| self.destination.failure(error))?;
+        let Some(description) = described.into_iter().next() else { return Ok(None) };
+        let (chosen, others): (Vec<_>, Vec<_>) = description
+            .topics
+            .into_iter()
+            .partition(|topic| self.playbook.topics.names.matches(&topic.name));
+        let mut mirror = Mirror {
+            is_stopping: !chosen.is_empty()
+                && chosen.iter().all(|topic| topic.desired_state == DesiredState::Stopped),
+            other_topics: others.into_iter().map(|topic| topic.name).collect(),
+            refresh_errors: description.refresh_errors,
+            ..Mirror::default()
+        };
+        for topic in chosen {
+            for partition in topic.partitions {
+                let place = TopicPartition::new(topic.name.as_str(), partition.partition);
+                mirror.partitions.insert(place, partition);
+            }
+        }
+        Ok(Some(mirror))
+    }
+
+    pub async fn mirror(&self) -> Result<Mirror> {
+        self.mirror_if_any().await?.ok_or_else(|| self.no_mirror())
+    }
+
+    pub fn no_mirror(&self) -> Failure {
+        Failure::unfinished(format!("the destination has no mirror `{}`", self.playbook.name))
+            .remedy("Check `name`. The steps `create_mirror` and `discover_topics` make a mirror.")
+    }
+
+    /// The source's topics that the playbook selects, as of now.
+    pub async fn selected_topics(&self) -> Result<Topics> {
+        let mut topics = self.source.topics().await?;
+        topics.retain(|name, _| self.playbook.topics.names.matches(name));
+        Ok(topics)
+    }
+
+    pub fn nothing_selected(&self) -> Failure {
+        Failure::found(format!("no topic on the source matches {}", self.playbook.topics)).remedy(
+            "Correct `topics`, and check that this client may describe them. A pattern is a \
+             regular expression for a whole name, like \"orders-.*\".",
+        )
+    }
+}

@@ -1,0 +1,87 @@
+//! The `topics` and `groups` of a playbook.
+
+use std::fmt;
+
+use ferry_mirror::{FilterError, NameFilter, Patterns};
+
+use super::field::Field;
+use super::mistake::Mistake;
+
+/// The mirror's own filter, so that both always choose the same names.
+#[derive(Debug, Clone)]
+pub struct Filter {
+    /// Patterns joined by commas, as the mirror takes them.
+    pub include: String,
+    pub exclude: String,
+    pub names: NameFilter,
+}
+
+type Compile = fn(&str, &str) -> Result<NameFilter, FilterError>;
+
+impl Filter {
+    pub(super) fn topics(field: Option<Field<'_>>) -> Result<Self, Mistake> {
+        let filter = Self::read(field, NameFilter::topics)?;
+        match field {
+            Some(field) if filter.include.is_empty() => Err(field.mistake(
+                "`include` is empty, so no topic would be migrated",
+                "List some topics, or write `include: [\".*\"]` for all.",
+            )),
+            _ => Ok(filter),
+        }
+    }
+
+    pub(super) fn groups(field: Option<Field<'_>>) -> Result<Self, Mistake> {
+        let filter = Self::read(field, NameFilter::groups)?;
+        match field {
+            Some(field) if filter.include.is_empty() => Err(field.mistake(
+                "`include` is empty",
+                "List some groups, or write `exclude: [\".*\"]` to migrate none.",
+            )),
+            _ => Ok(filter),
+        }
+    }
+
+    fn read(field: Option<Field<'_>>, compile: Compile) -> Result<Self, Mistake> {
+        let (mut include, mut exclude) = (".*".to_owned(), String::new());
+        if let Some(field) = field {
+            let keys = field.keys(&["include", "exclude"])?;
+            include = keys.or("include", include, patterns)?;
+            exclude = keys.or("exclude", exclude, patterns)?;
+        }
+        let names = compile(&include, &exclude)
+            .map_err(|error| bad_pattern(field.map_or(1, Field::line), &error))?;
+        Ok(Self { include, exclude, names })
+    }
+}
+
+impl fmt::Display for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}`", self.include)?;
+        if self.exclude.is_empty() { Ok(()) } else { write!(f, " except `{}`", self.exclude) }
+    }
+}
+
+fn patterns(list: Field<'_>) -> Result<String, Mistake> {
+    let mut patterns = Vec::new();
+    for item in list.items()? {
+        let text = item.text()?;
+        Patterns::parse(&text).map_err(|error| bad_pattern(item.line(), &error))?;
+        patterns.extend(Patterns::split(&text).map(str::to_owned));
+    }
+    Ok(patterns.join(","))
+}
+
+fn bad_pattern(line: usize, error: &FilterError) -> Mistake {
+    match error {
+        FilterError::BadPattern { pattern, cause } => Mistake::new(
+            line,
+            format!("`{pattern}` is not a regular expression: {cause}"),
+            "A pattern matches a whole name, and `.*` stands for any text, as in \"orders-.*\".",
+        ),
+        FilterError::TooLarge => Mistake::new(
+            line,
+            "the patterns are too many or too complex",
+            "Use fewer or simpler patterns.",
+        ),
+    }
+}

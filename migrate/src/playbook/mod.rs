@@ -1,0 +1,117 @@
+//! Reads and validates a playbook. Nothing here touches a cluster.
+
+mod field;
+mod filter;
+mod mistake;
+mod order;
+mod side;
+mod step;
+#[cfg(test)]
+mod tests;
+mod yaml;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+pub use field::Environment;
+pub use filter::Filter;
+pub use mistake::Mistake;
+pub use side::{Endpoint, Side};
+pub use step::{Action, CATCH_UP_TIMEOUT, Step, StopOptions, VERIFY_DATA_TIMEOUT};
+
+use crate::failure::{Failure, Result};
+use field::Field;
+
+const MAX_STEPS: usize = 1_000;
+const MAX_NAME_LENGTH: usize = 200;
+
+pub struct Playbook {
+    /// As the user gave it, so that messages can repeat it.
+    pub path: PathBuf,
+    /// Also the mirror's name.
+    pub name: String,
+    pub source: Endpoint,
+    pub destination: Endpoint,
+    pub topics: Filter,
+    pub groups: Filter,
+    pub steps: Vec<Step>,
+}
+
+impl Playbook {
+    pub fn load(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        let limit = yaml::MAX_FILE_BYTES as u64 + 1;
+        File::open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes)).map_err(
+            |error| {
+                Failure::bad_input(format!("cannot read the playbook {}: {error}", path.display()))
+                    .remedy("Give the path of a playbook, such as playbooks/minimal.yaml.")
+            },
+        )?;
+        Self::parse(path, &bytes, &|name| std::env::var(name).ok())
+    }
+
+    pub fn parse(path: &Path, bytes: &[u8], environment: Environment<'_>) -> Result<Self> {
+        yaml::parse(bytes)
+            .and_then(|node| Self::read(path, Field { name: "playbook", node: &node, environment }))
+            .map_err(|mistake| Failure::in_playbook(path, mistake))
+    }
+
+    /// Where hooks run, and where relative paths start.
+    pub fn folder(&self) -> &Path {
+        folder_of(&self.path)
+    }
+
+    pub fn default_state_dir(&self) -> PathBuf {
+        self.path.with_file_name(".migrate").join(&self.name)
+    }
+
+    fn read(path: &Path, root: Field<'_>) -> std::result::Result<Self, Mistake> {
+        let keys = root.keys(&["name", "source", "destination", "topics", "groups", "steps"])?;
+        let name = read_name(keys.required("name", "old-to-new")?)?;
+        let endpoint = |side: Side| {
+            let field = keys.required(side.name(), "{ bootstrap: \"host:9092\" }")?;
+            Endpoint::read(field, folder_of(path))
+        };
+        let (source, destination) = (endpoint(Side::Source)?, endpoint(Side::Destination)?);
+        destination.refuse_overlap_with(&source)?;
+        let topics = Filter::topics(keys.get("topics"))?;
+        let groups = Filter::groups(keys.get("groups"))?;
+
+        let list = keys.required("steps", "[create_mirror, discover_topics]")?;
+        let items = list.items()?;
+        if items.is_empty() || items.len() > MAX_STEPS {
+            let problem = format!("`steps` must list from 1 to {MAX_STEPS} steps");
+            return Err(list.mistake(problem, "A migration starts with `- create_mirror`."));
+        }
+        let mut steps: Vec<_> =
+            items.into_iter().map(Step::read).collect::<std::result::Result<_, _>>()?;
+        order::check(&steps)?;
+        // These steps hand a filter to the mirror, so the filter is part of what they say.
+        for step in &mut steps {
+            match step.action {
+                Action::CreateMirror { .. } => step.depend_on(&groups.to_string()),
+                Action::DiscoverTopics { .. } => step.depend_on(&topics.to_string()),
+                _ => {}
+            }
+        }
+        Ok(Self { path: path.to_owned(), name, source, destination, topics, groups, steps })
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// The name also becomes a folder's.
+fn read_name(field: Field<'_>) -> std::result::Result<String, Mistake> {
+    let name = field.text()?;
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
+    if name.len() > MAX_NAME_LENGTH || name.starts_with('.') || !name.chars().all(is_allowed) {
+        return Err(field.mistake(
+            format!("`{}` cannot be a mirror's name", mistake::shortened(&name)),
+            format!("Use up to {MAX_NAME_LENGTH} letters, digits, `-`, `_` and inner `.`."),
+        ));
+    }
+    Ok(name)
+}

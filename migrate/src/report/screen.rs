@@ -1,0 +1,287 @@
+//! Events as people see them: wrapped, coloured and with a bar on a terminal, and as plain
+//! lines with the time in a log.
+
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, SystemTime};
+
+use console::{Style, Term};
+use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
+
+use super::words::{self, count, number};
+use super::{Event, PartitionStatus, Progress, StepState, Summary};
+
+/// Of a run of like lines (topics, findings, warnings), people get this many. JSON has them all.
+const MAX_LIKE_LINES: usize = 20;
+const MAX_WIDTH: usize = 100;
+
+pub struct Screen {
+    is_terminal: bool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    bar: Option<ProgressBar>,
+    /// Set once a run has begun: only then does a log's reader care when things happened.
+    shows_time: bool,
+    /// The kind of the latest lines, and how many of them came in a row.
+    like_lines: Option<(&'static str, usize)>,
+}
+
+fn plain() -> Style {
+    Style::new().for_stderr()
+}
+
+impl Screen {
+    pub fn new() -> Self {
+        Self { is_terminal: std::io::stderr().is_terminal(), state: Mutex::default() }
+    }
+
+    pub fn show(&self, event: &Event<'_>) {
+        let Some(position) = self.place_among_like_lines(event) else { return };
+        match *event {
+            Event::Started { name, source, destination } => {
+                self.state.lock().shows_time = !self.is_terminal;
+                self.line("", plain(), &format!("{name}: from {source} to {destination}"));
+            }
+            Event::Valid { name, source, destination, ref topics, ref groups, ref steps } => {
+                self.line("✓ ", plain().green(), &format!("The playbook {name} is valid."));
+                self.line("  from    ", plain().dim(), source);
+                self.line("  to      ", plain().dim(), destination);
+                self.line("  topics  ", plain().dim(), topics);
+                self.line("  groups  ", plain().dim(), groups);
+                self.line("  steps   ", plain().dim(), &steps.join(", "));
+            }
+            Event::StepStarted { number, of, step } => {
+                self.line(&format!("[{number}/{of}] {step}"), plain().bold(), "");
+            }
+            Event::StepFinished { message, seconds, .. } => {
+                let took = words::duration(Duration::from_secs_f64(seconds));
+                let mark = if self.is_terminal { "    ✓ " } else { "    done: " };
+                self.line(mark, plain().green(), &format!("{message} ({took})"));
+            }
+            Event::Progress(progress) if !self.is_terminal => {
+                let waiting = progress.waiting_for.as_ref().map(|what| format!("; {what}"));
+                let text = format!("{}{}", figures(progress), waiting.unwrap_or_default());
+                self.line("    ", plain(), &format!("{}% {text}", percent(progress)));
+            }
+            Event::Progress(_) | Event::Cut { .. } => {}
+            Event::Topic { topic, partitions, included: true, ref reason } => {
+                let size = count(partitions, "partition");
+                self.line("    + ", plain().green(), &format!("{topic} ({size}) {reason}"));
+            }
+            Event::Topic { topic, ref reason, .. } => {
+                self.line("    - ", plain().dim(), &format!("{topic} {reason}"));
+            }
+            Event::Note { message } => self.line("    ", plain(), message),
+            Event::Warning { message } => self.line("    warning: ", plain().yellow(), message),
+            Event::Finding(finding) => {
+                let mark = if self.is_terminal { "    ✗ " } else { "    found: " };
+                self.line(mark, plain().red(), &finding.message);
+            }
+            Event::Step { number, step, state, message } => self.step(number, step, state, message),
+            Event::Partition(partition) => self.partition(partition, position),
+            Event::Status { message, next, .. } => {
+                self.gap();
+                self.line("", plain(), message);
+                next.inspect(|command| self.command(command));
+            }
+            Event::Summary(summary) => self.summary(summary),
+            Event::Demo { written, on_source, on_destination, lost, repeated } => {
+                self.heading("The shop's own count of orders");
+                for (label, value) in [
+                    ("written", written),
+                    ("read on the old cluster", on_source),
+                    ("read on the new cluster", on_destination),
+                    ("lost", lost),
+                    ("repeated", repeated),
+                ] {
+                    self.line("  ", plain(), &format!("{label:<24}{:>9}", number(value)));
+                }
+            }
+            Event::Failed { message, remedy, state, next, .. } => {
+                self.gap();
+                self.line("error: ", plain().red().bold(), message);
+                for text in remedy.into_iter().chain(state) {
+                    self.line("       ", plain(), text);
+                }
+                next.inspect(|command| self.command(command));
+            }
+        }
+    }
+
+    pub fn heading(&self, title: &str) {
+        self.gap();
+        self.line(title, plain().bold(), "");
+    }
+
+    pub fn ask(&self, question: &str) {
+        let lines = self.layout("    ? ", plain().cyan(), &format!("{question} [y/n]"));
+        drop(write!(std::io::stderr(), "{} ", lines.join("\n")));
+    }
+
+    pub fn draw_bar(&self, progress: &Progress) {
+        if !self.is_terminal {
+            return;
+        }
+        let mut state = self.state.lock();
+        let bar = state.bar.get_or_insert_with(|| {
+            let template = "    {bar:16.cyan/dim} {percent:>3}% {prefix}\n    {wide_msg:.dim}";
+            let style = ProgressStyle::with_template(template).expect("the template is valid");
+            ProgressBar::new(100).with_style(style.progress_chars("━╸─"))
+        });
+        bar.set_position(percent(progress));
+        bar.set_prefix(figures(progress));
+        bar.set_message(printable(progress.waiting_for.as_deref().unwrap_or_default()));
+    }
+
+    pub fn remove_bar(&self) {
+        if let Some(bar) = self.state.lock().bar.take() {
+            bar.finish_and_clear();
+        }
+    }
+
+    pub fn without_bar(&self, write: impl FnOnce()) {
+        let bar = self.state.lock().bar.clone();
+        match bar {
+            Some(bar) => bar.suspend(write),
+            None => write(),
+        }
+    }
+
+    /// The event's place in a run of its kind, counted from 1; `None` if it is one too many.
+    fn place_among_like_lines(&self, event: &Event<'_>) -> Option<usize> {
+        let kind = match event {
+            Event::Topic { included: true, .. } => Some("topics that are included"),
+            Event::Topic { .. } => Some("topics that are left out"),
+            Event::Finding(_) => Some("findings"),
+            Event::Warning { .. } => Some("warnings"),
+            Event::Partition(_) => Some("partitions"),
+            _ => None,
+        };
+        let earlier = self.state.lock().like_lines;
+        let position = match earlier {
+            Some((earlier, seen)) if Some(earlier) == kind => seen + 1,
+            Some((earlier, seen)) => {
+                self.left_out("    ", seen, earlier);
+                1
+            }
+            None => 1,
+        };
+        self.state.lock().like_lines = kind.map(|kind| (kind, position));
+        (position <= MAX_LIKE_LINES).then_some(position)
+    }
+
+    fn left_out(&self, indent: &str, total: usize, what: &str) {
+        if total > MAX_LIKE_LINES {
+            let more = number(total - MAX_LIKE_LINES);
+            self.line(indent, plain(), &format!("... and {more} more {what}; --json lists all"));
+        }
+    }
+
+    fn step(&self, number: usize, step: &str, state: StepState, message: Option<&str>) {
+        let (word, style) = match state {
+            StepState::Done => ("done", plain().green()),
+            StepState::Running => ("running", plain().cyan()),
+            StepState::Failed => ("failed", plain().red()),
+            StepState::Interrupted => ("cut off", plain().yellow()),
+            StepState::Pending => ("", plain().dim()),
+        };
+        self.line(&format!("{number:>3} {step:<18}{word:<8}"), style, message.unwrap_or_default());
+    }
+
+    fn partition(&self, status: &PartitionStatus, position: usize) {
+        let row = |name: &str, source: &str, copied: &str, lag: &str, state: &str| {
+            format!("{name:<25} {source:>12} {copied:>12} {lag:>10}  {state}")
+        };
+        if position == 1 {
+            self.gap();
+            self.line(&row("PARTITION", "SOURCE", "COPIED", "LAG", "STATE"), plain().dim(), "");
+        }
+        let cell = |value: Option<i64>| value.map_or("-".to_owned(), |value| value.to_string());
+        let name = format!("{}-{}", status.topic, status.partition);
+        let (source, copied) = (cell(status.source_offset), cell(status.destination_offset));
+        self.line(&row(&name, &source, &copied, &cell(status.lag), &status.state), plain(), "");
+        if let Some(error) = &status.error {
+            self.line("  error: ", plain().red(), error);
+        }
+    }
+
+    fn summary(&self, summary: &Summary) {
+        self.gap();
+        self.line("", plain(), &summary.message);
+        for (title, mark, style, lines) in [
+            ("Proven", "  ✓ ", plain().green(), &summary.proven),
+            ("Warnings", "  ! ", plain().yellow(), &summary.warnings),
+            ("Not checked", "  - ", plain().dim(), &summary.not_checked),
+        ] {
+            if !lines.is_empty() {
+                self.heading(title);
+            }
+            let mark = if self.is_terminal { mark } else { "  - " };
+            lines.iter().take(MAX_LIKE_LINES).for_each(|text| self.line(mark, style.clone(), text));
+            self.left_out("  ", lines.len(), "lines");
+        }
+    }
+
+    /// Never wrapped, so that it can be copied.
+    fn command(&self, command: &str) {
+        self.line(&format!("next:  {}", printable(command)), plain().bold(), "");
+    }
+
+    fn gap(&self) {
+        if self.is_terminal {
+            self.write("");
+        }
+    }
+
+    fn line(&self, label: &str, style: Style, text: &str) {
+        self.write(&self.layout(label, style, text).join("\n"));
+    }
+
+    /// `label`, then `text`, whose further lines start under its first.
+    fn layout(&self, label: &str, style: Style, text: &str) -> Vec<String> {
+        let text = printable(text);
+        if !self.is_terminal {
+            let time = humantime::format_rfc3339_seconds(SystemTime::now());
+            let time =
+                if self.state.lock().shows_time { format!("{time} ") } else { String::new() };
+            return vec![format!("{time}{label}{text}").trim_end().to_owned()];
+        }
+        let indent = console::measure_text_width(label);
+        let columns = usize::from(Term::stderr().size().1).min(MAX_WIDTH);
+        let mut lead = style.apply_to(label).to_string();
+        words::wrap(&text, columns.saturating_sub(indent + 1).max(20))
+            .into_iter()
+            .map(|line| std::mem::replace(&mut lead, " ".repeat(indent)) + &line)
+            .collect()
+    }
+
+    fn write(&self, text: &str) {
+        self.without_bar(|| drop(writeln!(std::io::stderr(), "{text}")));
+    }
+}
+
+/// A group's name may hold anything, escape sequences included.
+fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+/// Rounded down, so that 100 means all.
+fn percent(progress: &Progress) -> u64 {
+    let percent = (u128::from(progress.done) * 100).checked_div(progress.total.into());
+    percent.map_or(100, |percent| percent as u64)
+}
+
+fn figures(progress: &Progress) -> String {
+    let left = progress.total - progress.done;
+    if left == 0 {
+        return format!("of {}", number(progress.total));
+    }
+    let mut parts = vec![format!("{} to go", number(left))];
+    parts.extend(progress.per_second.map(|rate| format!("{}/s", number(rate))));
+    let time_left = progress.seconds_left.map(Duration::from_secs);
+    parts.extend(time_left.map(|time| format!("{} left", words::duration(time))));
+    parts.join(", ")
+}

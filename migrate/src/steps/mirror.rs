@@ -1,0 +1,128 @@
+//! `create_mirror`, `discover_topics` and `delete_mirror`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ferry_client::ClientError;
+use ferry_mirror::Patterns;
+use kafka_protocol::ResponseError;
+
+use super::wait;
+use crate::failure::{Failure, Finding, Result};
+use crate::journal::{History, Outcome};
+use crate::migration::Migration;
+use crate::playbook::{Playbook, Side};
+use crate::report::Event;
+use crate::report::words::count;
+use crate::site::Topics;
+
+/// What a client's properties file may hold that also tells the mirror how to reach the source.
+const CONNECTION_SETTINGS: [&str; 2] = ["security.protocol", "request.timeout.ms"];
+
+pub async fn create(
+    migration: &Migration<'_>,
+    history: &History,
+    config: &BTreeMap<String, String>,
+) -> Result<Outcome> {
+    let Playbook { name, source, groups, .. } = migration.playbook;
+    let mut settings = source.properties.clone();
+    settings.retain(|key, _| CONNECTION_SETTINGS.contains(&key.as_str()));
+    let ours = [
+        ("bootstrap.servers", &*source.bootstrap),
+        ("groups.include", &groups.include),
+        ("groups.exclude", &groups.exclude),
+        // Retention goes on during a long copy. What it takes is reported, not fatal.
+        ("on.source.trim", "follow"),
+    ];
+    let pinned = history.cluster_ids.get(&Side::Source).map(|id| ("source.cluster.id", &**id));
+    settings.extend(ours.into_iter().chain(pinned).map(|(key, value)| (key.into(), value.into())));
+    for (key, value) in config {
+        settings.remove(key.strip_prefix("mirror.").unwrap_or(key));
+        settings.insert(key.clone(), value.clone());
+    }
+
+    let refused = |error: ClientError| match error.kind() {
+        Some(ResponseError::InvalidConfig) => {
+            Failure::bad_input(error).remedy("Correct `config` in the step `create_mirror`.")
+        }
+        Some(ResponseError::DuplicateResource) => Failure::found(error).remedy(
+            "Give this playbook another `name`, or drop `create_mirror` to use that mirror.",
+        ),
+        _ => migration.destination.failure(error),
+    };
+    let created =
+        migration.destination.cluster.create_mirror(name, &settings).await.map_err(refused)?;
+    let message = match created.existed {
+        true => format!("the mirror {name} is there already, with these settings"),
+        false => format!("created the mirror {name}"),
+    };
+    Ok(Outcome::new(message).warnings(created.warnings))
+}
+
+pub async fn discover(migration: &Migration<'_>, timeout: Duration) -> Result<Outcome> {
+    let filter = &migration.playbook.topics;
+    let topics = migration.source.topics().await?;
+    for included in [true, false] {
+        for (topic, &partitions) in &topics {
+            let verdict = filter.names.verdict(topic);
+            if verdict.is_included() == included {
+                let reason = verdict.to_string();
+                migration.report.emit(Event::Topic { topic, partitions, included, reason });
+            }
+        }
+    }
+    let mut warnings = unmatched_patterns(migration, &topics)?;
+    if !topics.keys().any(|topic| filter.names.matches(topic)) {
+        return Err(migration.nothing_selected());
+    }
+    warnings.extend(start(migration).await?);
+    let survey = wait::until_copying(migration, timeout).await?;
+    let (topics, partitions) = (survey.topics().len(), survey.source.len());
+    let message =
+        format!("mirroring {} in {}", count(partitions, "partition"), count(topics, "topic"));
+    Ok(Outcome::new(message).warnings(warnings))
+}
+
+/// A pattern may be there for topics to come, but a plain name that is missing is a typo or a
+/// missing permission, and would leave a topic behind.
+fn unmatched_patterns(migration: &Migration<'_>, topics: &Topics) -> Result<Vec<String>> {
+    let filter = &migration.playbook.topics;
+    let mut missing: Vec<_> = filter.names.include().names().collect();
+    missing.retain(|name| !topics.contains_key(*name));
+    if !missing.is_empty() {
+        missing.sort_unstable();
+        let what = "is named in `include`, but the source does not show it";
+        return Err(Failure::found("the playbook names topics that the source does not show")
+            .findings(missing.into_iter().map(|name| Finding::of_topic(name, what)).collect())
+            .remedy("Correct `topics`, or let this client describe them."));
+    }
+    let matches_nothing = |pattern: &&str| {
+        !topics.contains_key(*pattern)
+            && Patterns::parse(pattern)
+                .is_ok_and(|alone| topics.keys().all(|topic| alone.find(topic).is_none()))
+    };
+    let unmatched = Patterns::split(&filter.include).filter(matches_nothing);
+    Ok(unmatched.map(|pattern| format!("the pattern `{pattern}` matches no topic")).collect())
+}
+
+/// Has the mirror take up every topic and partition that matches now. Returns its warnings.
+pub(super) async fn start(migration: &Migration<'_>) -> Result<Vec<String>> {
+    let Playbook { name, topics, .. } = migration.playbook;
+    match migration.destination.cluster.start_mirror(name, &topics.include, &topics.exclude).await {
+        Ok(started) => Ok(started.warnings),
+        Err(error) if error.kind() == Some(ResponseError::TopicAlreadyExists) => {
+            Err(Failure::found(error))
+        }
+        Err(error) => Err(migration.destination.failure(error)),
+    }
+}
+
+pub async fn delete(migration: &Migration<'_>) -> Result<Outcome> {
+    let name = &migration.playbook.name;
+    if migration.listing().await?.is_none() {
+        return Ok(Outcome::new(format!("the destination has no mirror {name} to delete")));
+    }
+    let deleted = migration.destination.cluster.delete_mirror(name).await;
+    deleted.map_err(|error| migration.destination.failure(error))?;
+    Ok(Outcome::new(format!("deleted the mirror {name}; its topics stay")))
+}

@@ -1,0 +1,161 @@
+//! How far the copy is from the source, measured afresh on the source itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ferry_wire::mirror::{MirrorState, MirroredPartition};
+use ferry_wire::{Offset, ProducerId, TopicPartition};
+
+use crate::failure::{Finding, Result};
+use crate::journal::{Bounds, ByPartition};
+use crate::migration::{Migration, Mirror};
+use crate::report::words::{count, some_of};
+use crate::site::partitions_of;
+
+pub struct Survey {
+    /// Every selected partition that the source has now, mirrored or not.
+    pub source: ByPartition<Bounds>,
+    pub mirror: Mirror,
+}
+
+impl Survey {
+    pub async fn take(migration: &Migration<'_>) -> Result<Self> {
+        let partitions: Vec<_> = partitions_of(&migration.selected_topics().await?).collect();
+        if partitions.is_empty() {
+            return Err(migration.nothing_selected());
+        }
+        // The source goes last, so that the lag is never understated.
+        let mirror = migration.mirror().await?;
+        Ok(Self { source: migration.source.bounds(&partitions).await?, mirror })
+    }
+
+    pub fn topics(&self) -> BTreeSet<&str> {
+        self.source.keys().map(|place| &*place.topic).collect()
+    }
+
+    pub fn size(&self) -> i64 {
+        self.source.values().map(|bounds| bounds.end - bounds.start).fold(0, i64::saturating_add)
+    }
+
+    /// A partition of which the mirror knows nothing counts in full.
+    pub fn lag(&self) -> i64 {
+        self.source
+            .iter()
+            .map(|(place, bounds)| self.lag_of(place, bounds))
+            .fold(0, i64::saturating_add)
+    }
+
+    fn lag_of(&self, place: &TopicPartition, source: &Bounds) -> i64 {
+        let copied = self.mirror.partitions.get(place).map(|copy| copy.destination_offset);
+        (source.end - copied.unwrap_or_default().max(source.start)).max(0)
+    }
+
+    pub fn has_unmirrored(&self) -> bool {
+        self.source.keys().any(|place| !self.mirror.partitions.contains_key(place))
+    }
+
+    /// Partitions that the mirror is not copying, or not yet.
+    pub fn not_copying(&self) -> Vec<Finding> {
+        let mut findings = unmirrored(self.source.keys(), &self.mirror.partitions);
+        for (place, copy) in &self.mirror.partitions {
+            let what = match (&copy.error_message, copy.state) {
+                (Some(error), state) => format!("{state}: {error}"),
+                _ if !self.source.contains_key(place) => VANISHED.to_owned(),
+                (None, MirrorState::Mirroring) if copy.destination_offset.known().is_some() => {
+                    continue;
+                }
+                (None, state) => format!("is {state}, not copying"),
+            };
+            findings.push(Finding::of_partition(place, what));
+        }
+        findings
+    }
+
+    /// Partitions whose copy does not end where the source does, the furthest behind first.
+    pub fn unequal(&self) -> Vec<Finding> {
+        let mut unequal: Vec<_> = self
+            .copies()
+            .filter_map(|(place, source, copy)| {
+                let copied = copy.destination_offset.known()?;
+                Some((source.end - copied, unequal_ends(place, source.end, copied)?))
+            })
+            .collect();
+        unequal.sort_by_key(|(lag, _)| std::cmp::Reverse(*lag));
+        unequal.into_iter().map(|(_, finding)| finding).collect()
+    }
+
+    /// Open transactions, but for those of the `waived` producers.
+    pub fn open_transactions(&self, waived: &BTreeSet<ProducerId>) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        for (place, source, copy) in self.copies() {
+            // Old sources do not name producers, so the copy must. It can once it has caught up.
+            if source.stable < source.end && copy.open_transactions.is_empty() {
+                findings.push(Finding::at(place, source.stable, "a transaction is open"));
+            }
+            for open in copy.open_transactions.iter().filter(|t| !waived.contains(&t.producer_id)) {
+                let what = format!("producer {} has a transaction open", open.producer_id);
+                findings.push(Finding::at(place, open.first_offset, what));
+            }
+        }
+        findings
+    }
+
+    /// Partitions that took writes, or appeared, since `earlier`.
+    pub fn written_since(&self, earlier: &ByPartition<Bounds>) -> Vec<Finding> {
+        let written = self.source.iter().filter_map(|(place, now)| match earlier.get(place) {
+            Some(then) if then.end == now.end => None,
+            Some(then) => Some(Finding::at(place, then.end, "the source is still being written")),
+            None => Some(Finding::of_partition(place, "has just appeared on the source")),
+        });
+        written.collect()
+    }
+
+    /// Partitions in error that `counts` picks out.
+    pub fn failing(&self, counts: impl Fn(&MirroredPartition) -> bool) -> Vec<Finding> {
+        let failing = self.mirror.partitions.iter().filter(|(_, copy)| counts(copy));
+        failing
+            .filter_map(|(place, copy)| {
+                Some(Finding::of_partition(place, copy.error_message.as_ref()?))
+            })
+            .collect()
+    }
+
+    fn copies(&self) -> impl Iterator<Item = (&TopicPartition, &Bounds, &MirroredPartition)> {
+        self.source
+            .iter()
+            .filter_map(|(at, source)| Some((at, source, self.mirror.partitions.get(at)?)))
+    }
+}
+
+pub const VANISHED: &str = "is mirrored, but the source no longer shows it";
+
+pub fn unequal_ends(place: &TopicPartition, source: Offset, copied: Offset) -> Option<Finding> {
+    let what = match source - copied {
+        0 => return None,
+        lag @ 1.. => {
+            format!("the copy ends here, {} before the source's end", count(lag, "offset"))
+        }
+        _ => format!("the source ends here, but the copy goes on to {copied}"),
+    };
+    Some(Finding::at(place, source.min(copied), what))
+}
+
+/// One finding for each topic with partitions that are not among `mirrored`.
+pub fn unmirrored<'a, T>(
+    selected: impl Iterator<Item = &'a TopicPartition>,
+    mirrored: &BTreeMap<TopicPartition, T>,
+) -> Vec<Finding> {
+    let mut topics = BTreeMap::<&str, Vec<i32>>::new();
+    for place in selected.filter(|place| !mirrored.contains_key(place)) {
+        topics.entry(&place.topic).or_default().push(place.partition);
+    }
+    let findings = topics.into_iter().map(|(topic, partitions)| match partitions[..] {
+        [0, ..] => Finding::of_topic(topic, "matches the filters, but is not mirrored"),
+        [partition] => {
+            Finding::of_partition(&TopicPartition::new(topic, partition), "is not mirrored")
+        }
+        _ => {
+            Finding::of_topic(topic, format!("partitions {} are not mirrored", some_of(partitions)))
+        }
+    });
+    findings.collect()
+}
