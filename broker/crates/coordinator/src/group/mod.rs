@@ -11,6 +11,8 @@ mod embedded;
 mod key;
 mod membership;
 mod offsets;
+#[cfg(test)]
+mod tests;
 mod topics;
 mod turn;
 

@@ -163,6 +163,8 @@ impl ClassicGroup {
         }
         if self.members.len() > turn.config.classic_max_size {
             self.rebalance("it is larger than group.max.size", turn);
+        } else if self.leader.is_none() && !self.is_empty() {
+            self.rebalance("it went back to the classic protocol", turn);
         }
     }
 

@@ -180,10 +180,7 @@ impl ClassicGroup {
                     self.rebalance("a member timed out", turn);
                 }
             }
-            (Timer::Downgraded, State::Stable) => {
-                self.resume(turn);
-                self.rebalance("it went back to the classic protocol", turn);
-            }
+            (Timer::Downgraded, State::Stable) => self.resume(turn),
             _ => {}
         }
     }

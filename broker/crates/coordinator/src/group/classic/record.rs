@@ -13,14 +13,14 @@ use crate::group::turn::Turn;
 
 impl ClassicGroup {
     /// The record of a group that comes from the consumer protocol with these members.
+    /// It names no leader, which makes [`resume`](Self::resume) rebalance, after a restart too.
     pub fn record_of_downgrade(
         generation: i32,
         members: BTreeMap<String, Member>,
         turn: &Turn<'_>,
     ) -> Record {
-        let leader = members.keys().next().cloned();
         let protocol_type = CONSUMER.to_owned();
-        let mut group = Self { generation, protocol_type, leader, members, ..Self::default() };
+        let mut group = Self { generation, protocol_type, members, ..Self::default() };
         group.protocol = group.elect_protocol();
         group.record(turn)
     }

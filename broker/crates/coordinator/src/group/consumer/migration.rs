@@ -7,7 +7,7 @@ use ferry_wire::ApiError;
 use kafka_protocol::ResponseError;
 
 use super::records::Classic;
-use super::{ConsumerGroup, Current, Member, Partitions};
+use super::{ConsumerGroup, Current, Member, MemberState, Partitions};
 use crate::group::GroupConfig;
 use crate::group::classic::{self, ClassicGroup};
 use crate::group::embedded::{Assignment, Subscription};
@@ -36,6 +36,7 @@ impl ConsumerGroup {
         }
         let epoch = classic.generation;
         let mut group = Self { epoch, target_epoch: epoch, ..Self::default() };
+        let mut claims = Vec::new();
         for (member_id, old) in &classic.members {
             let subscription = classic.metadata_of(old).map(|bytes| Subscription::decode(bytes));
             let (Some(Ok(subscription)), Ok(assignment)) =
@@ -62,8 +63,24 @@ impl ConsumerGroup {
             group.targets.insert(member_id.clone(), Arc::new(assigned.clone()));
             let current = Current { epoch, previous_epoch: epoch, assigned, ..Current::default() };
             group.current.insert(member_id.clone(), Arc::new(current));
+            claims.push((member_id, Partitions::from_names(&subscription.owned, turn.topics)));
+        }
+        for (member_id, owned) in claims {
+            group.await_revocation(member_id, &owned);
         }
         Ok(group)
+    }
+
+    /// A cooperative member may not have heard yet that the last assignment took partitions from
+    /// it. They must not go to another before it joins again without them.
+    fn await_revocation(&mut self, member_id: &str, owned: &Partitions) {
+        let before = (*self.current_of(member_id)).clone();
+        let taken = &owned.0 - &before.assigned.0;
+        let revoking = Partitions(&taken - &self.held_by_others(member_id, &taken));
+        if !revoking.0.is_empty() {
+            let after = Current { state: MemberState::UnrevokedPartitions, revoking, ..before };
+            self.current.insert(member_id.to_owned(), Arc::new(after));
+        }
     }
 
     pub(super) fn should_downgrade(&self, config: &GroupConfig) -> bool {
