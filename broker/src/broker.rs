@@ -9,6 +9,7 @@ use ferry_wire::random_uuid;
 
 use crate::BrokerConfig;
 use crate::controller::ControllerHandle;
+use crate::coordinators::groups::Groups;
 use crate::metadata::{self, MetadataCache};
 use crate::network::{self, BoundListener, NetworkLimits};
 use crate::node::{Lifetime, Node, blocking};
@@ -143,6 +144,7 @@ fn recover(
         metrics: Default::default(),
         fetch_sessions: Default::default(),
         producer_ids: Default::default(),
+        groups: Default::default(),
         config,
     });
     node.spawn_vital("applying metadata", metadata::follow(node.clone(), committed));
@@ -179,5 +181,6 @@ async fn register(
 }
 
 fn start_drivers(node: &Arc<Node>) {
+    node.groups.get_or_init(|| Groups::start(node));
     node.spawn_vital("writing checkpoints", replicas::write_checkpoints(node.clone()));
 }

@@ -15,6 +15,7 @@ mod api;
 mod broker;
 mod config;
 mod controller;
+mod coordinators;
 mod metadata;
 mod network;
 mod node;

@@ -11,6 +11,7 @@ use tokio_util::task::TaskTracker;
 use crate::BrokerConfig;
 use crate::api::{FetchSessions, ProducerIdAllocator};
 use crate::controller::ControllerHandle;
+use crate::coordinators::groups::Groups;
 use crate::metadata::MetadataCache;
 use crate::network::NetworkLimits;
 use crate::ops::Metrics;
@@ -27,6 +28,7 @@ pub(crate) struct Node {
     pub metrics: Metrics,
     pub fetch_sessions: FetchSessions,
     pub producer_ids: ProducerIdAllocator,
+    pub groups: OnceLock<Groups>,
 }
 
 impl Node {

@@ -4,6 +4,8 @@ mod cluster;
 mod configs;
 mod describe_configs;
 mod fetch;
+mod find_coordinator;
+mod groups;
 mod log_dirs;
 mod log_offsets;
 mod produce;
@@ -41,7 +43,6 @@ pub(crate) struct Context {
     pub node: Arc<Node>,
     pub peer: Peer,
     pub version: i16,
-    #[allow(dead_code)]
     pub client_id: String,
     correlation_id: i32,
 }

@@ -57,6 +57,20 @@ pub(super) const APIS: &[Api] = apis! {
     ListConfigResourcesRequest: 1..=1,
 
     // Groups
+    FindCoordinatorRequest: 0..=6,
+    JoinGroupRequest: 0..=9,
+    SyncGroupRequest: 0..=5,
+    HeartbeatRequest: 0..=4,
+    LeaveGroupRequest: 0..=5,
+    ConsumerGroupHeartbeatRequest: 0..=1,
+    OffsetCommitRequest: 2..=9,
+    OffsetFetchRequest: 1..=9,
+    OffsetDeleteRequest: 0..=0,
+    TxnOffsetCommitRequest: 0..=5,
+    ListGroupsRequest: 0..=5,
+    DescribeGroupsRequest: 0..=6,
+    ConsumerGroupDescribeRequest: 0..=1,
+    DeleteGroupsRequest: 0..=2,
 
     // Producers and transactions
     InitProducerIdRequest: 0..=5,

@@ -15,6 +15,8 @@ pub struct Feature {
 pub const SUPPORTED: &[Feature] = &[
     // Kafka 4.1.
     Feature { name: METADATA_VERSION, min: 27, max: 27 },
+    // The consumer protocol of KIP-848.
+    Feature { name: "group.version", min: 0, max: 1 },
 ];
 
 /// Level 0 means "off", which every version supports.

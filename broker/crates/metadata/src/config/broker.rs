@@ -46,7 +46,27 @@ const TOPICS: &[Definition] = &[
 
 const LOGS: &[Definition] = &[fixed("log.flush.offset.checkpoint.interval.ms", int(1), "60000")];
 
+const ASSIGNORS: &[&str] = &[
+    "uniform",
+    "range",
+    "org.apache.kafka.coordinator.group.assignor.UniformAssignor",
+    "org.apache.kafka.coordinator.group.assignor.RangeAssignor",
+];
+const MIGRATION_POLICIES: &[&str] = &["bidirectional", "upgrade", "downgrade", "disabled"];
+
 const GROUPS: &[Definition] = &[
+    fixed("group.consumer.assignors", Kind::ListOf(ASSIGNORS), "uniform,range"),
+    fixed("group.consumer.heartbeat.interval.ms", int(1), "5000"),
+    fixed("group.consumer.max.size", int(1), INT_MAX),
+    fixed("group.consumer.migration.policy", OneOf(MIGRATION_POLICIES), "bidirectional"),
+    fixed("group.consumer.session.timeout.ms", int(1), "45000"),
+    fixed("group.initial.rebalance.delay.ms", int(0), "3000"),
+    fixed("group.max.session.timeout.ms", int(0), "1800000"),
+    fixed("group.max.size", int(1), INT_MAX),
+    fixed("group.min.session.timeout.ms", int(0), "6000"),
+    fixed("offset.metadata.max.bytes", int(0), "4096"),
+    fixed("offsets.retention.check.interval.ms", Long(1), "600000"),
+    fixed("offsets.retention.minutes", int(1), "10080"),
     fixed("offsets.topic.num.partitions", int(1), "50"),
     fixed("offsets.topic.replication.factor", REPLICAS, "3"),
     fixed("offsets.topic.segment.bytes", int(1 << 20), "104857600"),

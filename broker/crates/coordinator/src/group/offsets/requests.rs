@@ -41,6 +41,15 @@ pub struct FetchedOffset {
     pub unstable: bool,
 }
 
+impl FetchedOffset {
+    pub fn none(partition: TopicPartition) -> Self {
+        let (offset, leader_epoch) = (Offset::NONE, LeaderEpoch::NONE);
+        let committed =
+            PartitionOffset { partition, offset, leader_epoch, metadata: String::new() };
+        Self { committed, unstable: false }
+    }
+}
+
 type PerPartition = Vec<Result<(), ResponseError>>;
 
 impl GroupShard {
@@ -129,10 +138,10 @@ impl GroupShard {
         });
         let fetch = |partition| {
             let unstable = require_stable && offsets.pending_for(&partition).is_some();
-            let (offset, leader_epoch, metadata) = match offsets.current(&partition, topics) {
-                Some(it) if !unstable => (it.offset, it.leader_epoch, it.metadata.clone()),
-                _ => (Offset::NONE, LeaderEpoch::NONE, String::new()),
+            let Some(value) = offsets.current(&partition, topics).filter(|_| !unstable) else {
+                return FetchedOffset { unstable, ..FetchedOffset::none(partition) };
             };
+            let Value { offset, leader_epoch, metadata, .. } = value.clone();
             let committed = PartitionOffset { partition, offset, leader_epoch, metadata };
             FetchedOffset { committed, unstable }
         };

@@ -1,0 +1,93 @@
+//! JoinGroup, SyncGroup, Heartbeat, LeaveGroup and ConsumerGroupHeartbeat.
+
+use ferry_coordinator::Decision;
+use ferry_coordinator::group::Reply;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::leave_group_request::MemberIdentity;
+use kafka_protocol::messages::{
+    ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse, HeartbeatRequest,
+    HeartbeatResponse, JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest, LeaveGroupResponse,
+    SyncGroupRequest, SyncGroupResponse,
+};
+
+use super::code;
+use crate::api::{Context, Handler, outcome};
+
+impl Handler for JoinGroupRequest {
+    async fn handle(self, context: &Context) -> JoinGroupResponse {
+        let (group_id, client) = (self.group_id.clone(), context.client());
+        let refusal = JoinGroupResponse::default().with_member_id(self.member_id.clone());
+        let groups = context.node.groups();
+        let reply = groups
+            .park(&group_id, move |shard, ticket, now| shard.join(&self, client, ticket, now));
+        let mut response = match reply.await {
+            Ok(Reply::Join(response)) => response,
+            Ok(Reply::Sync(_)) => unreachable!("a join's ticket gets a join's reply"),
+            Err(error) => refusal.with_error_code(error.code()),
+        };
+        // "No protocol" is null from version 7 on, and the empty string before.
+        let name = response.protocol_name.take().unwrap_or_default();
+        response.protocol_name = (context.version < 7 || response.error_code == 0).then_some(name);
+        response
+    }
+}
+
+impl Handler for SyncGroupRequest {
+    async fn handle(self, context: &Context) -> SyncGroupResponse {
+        let (group_id, groups) = (self.group_id.clone(), context.node.groups());
+        let reply =
+            groups.park(&group_id, move |shard, ticket, now| shard.sync(&self, ticket, now));
+        let error = match reply.await.map_err(|error| error.kind) {
+            Ok(Reply::Sync(response)) => return response,
+            Ok(Reply::Join(_)) => unreachable!("a sync's ticket gets a sync's reply"),
+            // Clients do not expect that error here, and a load loses the rebalance anyway.
+            Err(ResponseError::CoordinatorLoadInProgress) => ResponseError::RebalanceInProgress,
+            Err(error) => error,
+        };
+        SyncGroupResponse::default().with_error_code(error.code())
+    }
+}
+
+impl Handler for HeartbeatRequest {
+    async fn handle(self, context: &Context) -> HeartbeatResponse {
+        let result = context.decide(self.group_id.clone(), move |shard, _, now| {
+            shard.heartbeat(&self, now).map(Decision::new)
+        });
+        match result.await {
+            // Sessions start anew once the group is loaded, so the member need do nothing.
+            Err(ResponseError::CoordinatorLoadInProgress) => HeartbeatResponse::default(),
+            result => HeartbeatResponse::default().with_error_code(code(&result)),
+        }
+    }
+}
+
+impl Handler for LeaveGroupRequest {
+    async fn handle(self, context: &Context) -> LeaveGroupResponse {
+        let is_batched = context.version >= 3;
+        let members = if is_batched {
+            self.members
+        } else {
+            vec![MemberIdentity::default().with_member_id(self.member_id)]
+        };
+        let result =
+            context.decide(self.group_id, move |shard, id, now| shard.leave(id, &members, now));
+        let response = LeaveGroupResponse::default();
+        match result.await {
+            Ok(members) if is_batched => response.with_members(members),
+            Ok(members) => response.with_error_code(members.first().map_or(0, |it| it.error_code)),
+            Err(error) => response.with_error_code(error.code()),
+        }
+    }
+}
+
+impl Handler for ConsumerGroupHeartbeatRequest {
+    async fn handle(self, context: &Context) -> ConsumerGroupHeartbeatResponse {
+        let (group_id, client) = (self.group_id.clone(), context.client());
+        let result = (context.node.groups()).decide(&group_id, move |shard, now| {
+            shard.consumer_heartbeat(&self, client, now).into()
+        });
+        let result = result.await.flatten();
+        let (code, message) = outcome(&result);
+        result.unwrap_or_default().with_error_code(code).with_error_message(message)
+    }
+}

@@ -1,0 +1,235 @@
+//! OffsetCommit, TxnOffsetCommit, OffsetFetch and OffsetDelete.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_coordinator::group::{Caller, Commit, FetchedOffset, PartitionOffset};
+use ferry_coordinator::{Decision, Transaction};
+use ferry_wire::{
+    LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicPartition, text, topic_name,
+};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::offset_commit_response::*;
+use kafka_protocol::messages::offset_delete_response::*;
+use kafka_protocol::messages::offset_fetch_request::{
+    OffsetFetchRequestGroup, OffsetFetchRequestTopics,
+};
+use kafka_protocol::messages::offset_fetch_response::*;
+use kafka_protocol::messages::txn_offset_commit_response::*;
+use kafka_protocol::messages::{
+    GroupId, OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest, TxnOffsetCommitRequest,
+};
+
+use super::{code, each_group};
+use crate::api::{Context, Handler};
+
+/// The offsets of either kind of commit, whose messages differ only in their types' names.
+macro_rules! offsets_of {
+    ($request:expr) => {
+        ($request.topics.iter())
+            .flat_map(|topic| {
+                let name = Arc::<str>::from(topic.name.as_str());
+                topic.partitions.iter().map(move |it| PartitionOffset {
+                    partition: TopicPartition::new(name.clone(), it.partition_index),
+                    offset: Offset(it.committed_offset),
+                    leader_epoch: LeaderEpoch(it.committed_leader_epoch),
+                    metadata: it.committed_metadata.as_deref().unwrap_or_default().to_owned(),
+                })
+            })
+            .collect()
+    };
+}
+
+/// A response's topics: the request's, with the next of `$codes` for each partition.
+macro_rules! answer_each {
+    ($request:expr, $codes:expr, $topic:ty, $partition:ty) => {{
+        let mut codes = $codes;
+        let topics = $request.topics.into_iter().map(|topic| {
+            let partitions = topic.partitions.iter().zip(&mut codes).map(|(asked, code)| {
+                let partition = <$partition>::default();
+                partition.with_partition_index(asked.partition_index).with_error_code(code)
+            });
+            <$topic>::default().with_partitions(partitions.collect()).with_name(topic.name)
+        });
+        topics.collect()
+    }};
+}
+
+/// An error code for each offset.
+async fn commit(
+    context: &Context,
+    group_id: &GroupId,
+    commit: Commit,
+) -> impl Iterator<Item = i16> + use<> {
+    let count = commit.offsets.len();
+    let outcomes =
+        context.decide(group_id.clone(), |shard, _, now| Ok(shard.commit_offsets(commit, now)));
+    let outcomes = outcomes.await.unwrap_or_else(|error| vec![Err(error); count]);
+    outcomes.into_iter().map(|outcome| code(&outcome))
+}
+
+impl Handler for OffsetCommitRequest {
+    async fn handle(self, context: &Context) -> OffsetCommitResponse {
+        let (instance_id, generation) =
+            (&self.group_instance_id, self.generation_id_or_member_epoch);
+        let request = Commit {
+            group_id: self.group_id.to_string(),
+            committer: Caller::new(&self.member_id, instance_id.as_ref(), generation),
+            offsets: offsets_of!(self),
+            retention: u64::try_from(self.retention_time_ms).ok().map(Duration::from_millis),
+            transaction: None,
+            version: context.version,
+        };
+        let codes = commit(context, &self.group_id, request).await;
+        let topics =
+            answer_each!(self, codes, OffsetCommitResponseTopic, OffsetCommitResponsePartition);
+        OffsetCommitResponse::default().with_topics(topics)
+    }
+}
+
+impl Handler for TxnOffsetCommitRequest {
+    async fn handle(self, context: &Context) -> TxnOffsetCommitResponse {
+        let transaction = Transaction {
+            producer: ProducerId(self.producer_id.0),
+            epoch: ProducerEpoch(self.producer_epoch),
+        };
+        let instance_id = self.group_instance_id.as_ref();
+        let request = Commit {
+            group_id: self.group_id.to_string(),
+            committer: Caller::new(&self.member_id, instance_id, self.generation_id),
+            offsets: offsets_of!(self),
+            retention: None,
+            transaction: Some(transaction),
+            version: context.version,
+        };
+        let codes = commit(context, &self.group_id, request).await.map(|code| {
+            // Clients this old take a load for a fatal error.
+            if context.version < 2 && code == ResponseError::CoordinatorLoadInProgress.code() {
+                ResponseError::CoordinatorNotAvailable.code()
+            } else {
+                code
+            }
+        });
+        let topics = answer_each!(
+            self,
+            codes,
+            TxnOffsetCommitResponseTopic,
+            TxnOffsetCommitResponsePartition
+        );
+        TxnOffsetCommitResponse::default().with_topics(topics)
+    }
+}
+
+impl Handler for OffsetDeleteRequest {
+    async fn handle(self, context: &Context) -> OffsetDeleteResponse {
+        let partitions = self.topics.iter().flat_map(|topic| {
+            partitions_of(&topic.name, topic.partitions.iter().map(|it| it.partition_index))
+        });
+        let partitions: Vec<_> = partitions.collect();
+        let result = context.decide(self.group_id.clone(), move |shard, id, _| {
+            shard.delete_offsets(id, &partitions)
+        });
+        match result.await {
+            Ok(outcomes) => OffsetDeleteResponse::default().with_topics(answer_each!(
+                self,
+                outcomes.iter().map(code),
+                OffsetDeleteResponseTopic,
+                OffsetDeleteResponsePartition
+            )),
+            Err(error) => OffsetDeleteResponse::default().with_error_code(error.code()),
+        }
+    }
+}
+
+impl Handler for OffsetFetchRequest {
+    async fn handle(mut self, context: &Context) -> OffsetFetchResponse {
+        let require_stable = self.require_stable;
+        if context.version >= 8 {
+            // Asking twice for all of a group's offsets gets them once.
+            let mut whole = HashSet::new();
+            self.groups.retain(|it| it.topics.is_some() || whole.insert(it.group_id.clone()));
+            let groups = each_group(self.groups, |group| fetch(context, group, require_stable));
+            return OffsetFetchResponse::default().with_groups(groups.await);
+        }
+        // Older versions ask about one group, in structs of other names.
+        let topics = self.topics.map(|topics| {
+            let topics = topics.into_iter().map(|it| {
+                let topic = OffsetFetchRequestTopics::default().with_name(it.name);
+                topic.with_partition_indexes(it.partition_indexes)
+            });
+            topics.collect()
+        });
+        let request =
+            OffsetFetchRequestGroup::default().with_group_id(self.group_id).with_topics(topics);
+        let group = fetch(context, request, require_stable).await;
+        let topics = group.topics.into_iter().map(|topic| {
+            let partitions = topic.partitions.into_iter().map(|it| {
+                OffsetFetchResponsePartition::default()
+                    .with_partition_index(it.partition_index)
+                    .with_committed_offset(it.committed_offset)
+                    .with_committed_leader_epoch(it.committed_leader_epoch)
+                    .with_metadata(it.metadata)
+                    .with_error_code(it.error_code)
+            });
+            OffsetFetchResponseTopic::default()
+                .with_name(topic.name)
+                .with_partitions(partitions.collect())
+        });
+        OffsetFetchResponse::default()
+            .with_error_code(group.error_code)
+            .with_topics(topics.collect())
+    }
+}
+
+async fn fetch(
+    context: &Context,
+    request: OffsetFetchRequestGroup,
+    require_stable: bool,
+) -> OffsetFetchResponseGroup {
+    let OffsetFetchRequestGroup { group_id, member_id, member_epoch, topics, .. } = request;
+    let wanted = topics.map(|topics| {
+        let partitions = topics
+            .iter()
+            .flat_map(|it| partitions_of(&it.name, it.partition_indexes.iter().copied()));
+        partitions.collect::<Vec<_>>()
+    });
+    // Version 1 has no place for an error but its partitions.
+    let to_blame = wanted.as_ref().filter(|_| context.version < 2).cloned().unwrap_or_default();
+    let result = context.decide(group_id.clone(), move |shard, id, _| {
+        let is_member = member_id.as_ref().is_some_and(|it| !it.is_empty()) || member_epoch >= 0;
+        let member = is_member.then(|| (member_id.as_deref().unwrap_or_default(), member_epoch));
+        shard.fetch_offsets(id, member, wanted, require_stable).map(Decision::new)
+    });
+    let result = result.await;
+    let error_code = code(&result);
+    let fetched =
+        result.unwrap_or_else(|_| to_blame.into_iter().map(FetchedOffset::none).collect());
+    let by_topic =
+        fetched.chunk_by(|a, b| a.committed.partition.topic == b.committed.partition.topic);
+    let topics = by_topic.map(|offsets| {
+        let partitions = offsets.iter().map(|FetchedOffset { committed, unstable }| {
+            let unstable = unstable.then(|| ResponseError::UnstableOffsetCommit.code());
+            OffsetFetchResponsePartitions::default()
+                .with_partition_index(committed.partition.partition)
+                .with_committed_offset(committed.offset.0)
+                .with_committed_leader_epoch(committed.leader_epoch.0)
+                .with_metadata(Some(text(&committed.metadata)))
+                .with_error_code(unstable.unwrap_or(error_code))
+        });
+        let name = topic_name(&offsets[0].committed.partition.topic);
+        OffsetFetchResponseTopics::default().with_name(name).with_partitions(partitions.collect())
+    });
+    OffsetFetchResponseGroup::default()
+        .with_group_id(group_id)
+        .with_error_code(error_code)
+        .with_topics(topics.collect())
+}
+
+fn partitions_of<I: Iterator<Item = i32>>(
+    topic: &str,
+    indexes: I,
+) -> impl Iterator<Item = TopicPartition> + use<I> {
+    let topic = Arc::<str>::from(topic);
+    indexes.map(move |index| TopicPartition::new(topic.clone(), index))
+}

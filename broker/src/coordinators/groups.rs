@@ -1,0 +1,190 @@
+//! The group coordinator: a [`GroupShard`] for each partition of `__consumer_offsets` led here.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_coordinator::group::{
+    Assignor, GroupConfig, GroupShard, MigrationPolicy, MirroredOffset, Reply, SyncOutcome,
+    TopicInfo, Topics,
+};
+use ferry_coordinator::{Decision, Ticket, Transaction};
+use ferry_metadata::config::{Layers, list_items};
+use ferry_metadata::names::OFFSETS_TOPIC;
+use ferry_metadata::{ClusterImage, Topic};
+use ferry_wire::{ApiError, Now, Offset, ProducerEpoch, ProducerId};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::runtime::Runtime;
+use crate::node::Node;
+
+#[derive(Clone)]
+pub(crate) struct Groups {
+    runtime: Runtime<GroupShard>,
+    topics: Arc<TopicsCache>,
+}
+
+impl Node {
+    pub fn groups(&self) -> &Groups {
+        self.groups.get().expect("the group coordinator starts before all that uses it")
+    }
+
+    /// Stores the offsets that a mirror read from its source, and answers for each in turn.
+    #[allow(dead_code)]
+    pub async fn sync_offsets(
+        &self,
+        group_id: &str,
+        offsets: Vec<MirroredOffset>,
+    ) -> Result<Vec<SyncOutcome>, ApiError> {
+        self.ensure_internal_topic(OFFSETS_TOPIC).await?;
+        let id = group_id.to_owned();
+        let sync = move |shard: &mut GroupShard, now| shard.sync_offsets(&id, offsets, now).into();
+        self.groups().decide(group_id, sync).await?
+    }
+}
+
+impl Groups {
+    pub fn start(node: &Arc<Node>) -> Self {
+        let config = Arc::new(read_config(&node.config.settings()));
+        let topics = Arc::new(TopicsCache::new(node.metadata.subscribe()));
+        let known = topics.clone();
+        let new_shard = move |_, _| GroupShard::new(config.clone(), known.current());
+        let runtime = Runtime::start(node, OFFSETS_TOPIC, new_shard, |_, _, never| match never {});
+        let groups = Self { runtime, topics };
+        node.spawn_vital("telling groups of topics", groups.clone().follow_topics());
+        groups
+    }
+
+    /// Runs a decision on the shard that holds a group.
+    pub async fn decide<T: Send + 'static>(
+        &self,
+        group_id: &str,
+        decide: impl FnOnce(&mut GroupShard, Now) -> Decision<GroupShard, T> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let topics = self.topics.clone();
+        let decision =
+            self.runtime.decide(self.runtime.partition_for(group_id)?, move |shard, now| {
+                shard.set_topics(topics.current(), now);
+                decide(shard, now)
+            });
+        decision.await
+    }
+
+    /// Like [`Self::decide`], for a request that may have to wait for other members.
+    pub async fn park(
+        &self,
+        group_id: &str,
+        decide: impl FnOnce(&mut GroupShard, Ticket, Now) -> Decision<GroupShard> + Send + 'static,
+    ) -> Result<Reply, ApiError> {
+        let topics = self.topics.clone();
+        let partition = self.runtime.partition_for(group_id)?;
+        let reply = self.runtime.park(partition, move |shard, ticket, now| {
+            shard.set_topics(topics.current(), now);
+            decide(shard, ticket, now)
+        });
+        reply.await
+    }
+
+    pub async fn read_all<T: Send + 'static>(
+        &self,
+        read: impl Fn(&GroupShard) -> T + Send + Sync + 'static,
+    ) -> Vec<Result<T, ApiError>> {
+        let topics = self.topics.clone();
+        let answers = self.runtime.decide_on_all(move |shard, now| {
+            shard.set_topics(topics.current(), now);
+            Decision::new(read(shard))
+        });
+        answers.await
+    }
+
+    /// Commits or aborts the offsets that a producer sent to a partition of `__consumer_offsets`.
+    #[allow(dead_code)]
+    pub async fn write_marker(
+        &self,
+        partition: i32,
+        producer: ProducerId,
+        epoch: ProducerEpoch,
+        commit: bool,
+        coordinator_epoch: i32,
+    ) -> Result<(), ApiError> {
+        let transaction = Transaction { producer, epoch };
+        self.runtime.write_marker(partition, transaction, commit, coordinator_epoch).await
+    }
+
+    /// Wakes the shards when topics change, so that an idle one removes offsets too.
+    async fn follow_topics(self) {
+        let mut images = self.topics.images.clone();
+        let mut told = self.topics.current();
+        while images.changed().await.is_ok() {
+            let topics = self.topics.current();
+            if !Arc::ptr_eq(&topics, &told) {
+                told = topics;
+                // A shard that misses this catches up at its next decision.
+                self.read_all(|_| ()).await;
+            }
+        }
+    }
+}
+
+/// The cluster's topics in the shards' form. It stays the same object until they differ.
+struct TopicsCache {
+    images: watch::Receiver<Arc<ClusterImage>>,
+    /// With the end offset of the image that it was last compared with.
+    latest: Mutex<(Offset, Arc<Topics>)>,
+}
+
+impl TopicsCache {
+    fn new(images: watch::Receiver<Arc<ClusterImage>>) -> Self {
+        Self { images, latest: Mutex::new((Offset::NONE, Arc::default())) }
+    }
+
+    fn current(&self) -> Arc<Topics> {
+        let info = |topic: &Topic| TopicInfo {
+            id: topic.id,
+            partitions: i32::try_from(topic.partitions.len()).unwrap_or(i32::MAX),
+        };
+        let (compared_at, topics) = &mut *self.latest.lock();
+        let image = self.images.borrow().clone();
+        if std::mem::replace(compared_at, image.end_offset()) != image.end_offset()
+            && !topics.same_as(image.topics().map(|topic| (&*topic.name, info(topic))))
+        {
+            let all = image.topics().map(|topic| (topic.name.clone(), info(topic)));
+            *topics = Arc::new(Topics::new(image.end_offset().0 - 1, all));
+        }
+        topics.clone()
+    }
+}
+
+fn read_config(settings: &Layers<'_>) -> GroupConfig {
+    let defaults = GroupConfig::default();
+    let assignors = settings.get::<String>("group.consumer.assignors");
+    let policy = settings.get::<String>("group.consumer.migration.policy");
+    GroupConfig {
+        classic_session_timeouts: settings.millis("group.min.session.timeout.ms")
+            ..=settings.millis("group.max.session.timeout.ms"),
+        initial_rebalance_delay: settings.millis("group.initial.rebalance.delay.ms"),
+        classic_max_size: settings.get("group.max.size"),
+        consumer_session_timeout: settings.millis("group.consumer.session.timeout.ms"),
+        consumer_heartbeat_interval: settings.millis("group.consumer.heartbeat.interval.ms"),
+        consumer_max_size: settings.get("group.consumer.max.size"),
+        assignors: list_items(&assignors).filter_map(Assignor::parse).collect(),
+        migration_policy: MigrationPolicy::parse(&policy).unwrap_or(defaults.migration_policy),
+        max_metadata_size: settings.get("offset.metadata.max.bytes"),
+        offsets_retention: Duration::from_mins(settings.get("offsets.retention.minutes")),
+        // A deadline further away than this could overflow the clock.
+        retention_check_interval: (settings.millis("offsets.retention.check.interval.ms"))
+            .min(Duration::from_hours(100 * 365 * 24)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ferry_metadata::config::Overrides;
+
+    use super::*;
+
+    #[test]
+    fn the_table_of_configs_and_the_shard_agree_on_defaults() {
+        assert_eq!(read_config(&Layers::of_file(&Overrides::new())), GroupConfig::default());
+    }
+}

@@ -1,0 +1,204 @@
+//! Runs one [`Shard`] for each partition of an internal topic that this broker leads.
+//!
+//! Each shard has a task of its own, which sleeps until a request or a deadline comes. No answer,
+//! reply or action leaves it before all the records decided so far are committed.
+
+mod driver;
+mod load;
+mod task;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use ferry_coordinator::{Decision, Shard, Ticket, Transaction, partition_for};
+use ferry_wire::{ApiError, LeaderEpoch, Now, TopicPartition};
+use futures::future::join_all;
+use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use self::driver::{Driver, Job, Seat};
+use self::task::Hooks;
+use crate::node::Node;
+
+/// Requests that may wait for one shard. Further ones hold up their connections.
+const QUEUE_LENGTH: usize = 4096;
+/// How long a request waits for a shard to load before it is told to come back.
+const LOAD_PATIENCE: Duration = Duration::from_secs(5);
+
+pub(crate) struct Runtime<S: Shard>(Arc<Shared<S>>);
+
+impl<S: Shard> Clone for Runtime<S> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+struct Shared<S: Shard> {
+    node: Weak<Node>,
+    topic: Arc<str>,
+    hooks: Arc<Hooks<S>>,
+    shards: Mutex<HashMap<i32, Arc<Handle<S>>>>,
+}
+
+/// The way to a shard's task, which ends when this is dropped.
+struct Handle<S: Shard> {
+    epoch: LeaderEpoch,
+    jobs: mpsc::Sender<Job<S>>,
+    serving: watch::Receiver<bool>,
+}
+
+impl<S: Shard> Runtime<S> {
+    /// Loads shards as their partitions come to this broker; the topic need not exist yet.
+    ///
+    /// `new_shard` makes an empty shard for a partition and its leader epoch, again after any
+    /// failure. `on_action` gets a shard's actions in order, and must not block.
+    pub fn start(
+        node: &Arc<Node>,
+        topic: &'static str,
+        new_shard: impl Fn(i32, LeaderEpoch) -> S + Send + Sync + 'static,
+        on_action: impl Fn(i32, LeaderEpoch, S::Action) + Send + Sync + 'static,
+    ) -> Self {
+        let runtime = Self(Arc::new(Shared {
+            node: Arc::downgrade(node),
+            topic: topic.into(),
+            hooks: Arc::new(Hooks {
+                new_shard: Box::new(new_shard),
+                on_action: Box::new(on_action),
+            }),
+            shards: Mutex::default(),
+        }));
+        let (follower, mut images) = (runtime.clone(), node.metadata.subscribe());
+        node.spawn_vital("following an internal topic's leaders", async move {
+            loop {
+                follower.led_partitions();
+                if images.changed().await.is_err() {
+                    return;
+                }
+            }
+        });
+        runtime
+    }
+
+    /// The partition that holds a group id, a transactional id or the like.
+    pub fn partition_for(&self, key: &str) -> Result<i32, ApiError> {
+        match self.partition_count() {
+            0 => Err(ApiError::new(
+                ResponseError::NotCoordinator,
+                format!("{} does not exist yet. Find the coordinator first.", self.0.topic),
+            )),
+            count => Ok(partition_for(key, count)),
+        }
+    }
+
+    /// Runs a decision, and returns its answer once it is committed.
+    ///
+    /// After an error, or if the future is dropped, the decision may still have taken effect.
+    pub async fn decide<T: Send + 'static>(
+        &self,
+        partition: i32,
+        decide: impl FnOnce(&mut S, Now) -> Decision<S, T> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        self.submit(partition, |driver, caller| driver.decide(decide, caller)).await
+    }
+
+    /// Runs a decision that gets a ticket, and returns the reply that it or a later one makes.
+    pub async fn park(
+        &self,
+        partition: i32,
+        decide: impl FnOnce(&mut S, Ticket, Now) -> Decision<S> + Send + 'static,
+    ) -> Result<S::Reply, ApiError> {
+        self.submit(partition, |driver, caller| driver.park(decide, caller)).await
+    }
+
+    /// Runs a decision on every shard of this broker.
+    pub async fn decide_on_all<T: Send + 'static>(
+        &self,
+        decide: impl Fn(&mut S, Now) -> Decision<S, T> + Send + Sync + 'static,
+    ) -> Vec<Result<T, ApiError>> {
+        let decide = Arc::new(decide);
+        let decisions = self.led_partitions().into_iter().map(|partition| {
+            let decide = decide.clone();
+            self.decide(partition, move |shard, now| decide(shard, now))
+        });
+        join_all(decisions).await
+    }
+
+    /// Ends a transaction in one partition, in order with the shard's own records.
+    pub async fn write_marker(
+        &self,
+        partition: i32,
+        transaction: Transaction,
+        commit: bool,
+        coordinator_epoch: i32,
+    ) -> Result<(), ApiError> {
+        self.submit(partition, move |driver, caller| {
+            driver.write_marker(transaction, commit, coordinator_epoch, caller)
+        })
+        .await
+    }
+
+    async fn submit<T: Send + 'static>(
+        &self,
+        partition: i32,
+        job: impl FnOnce(&mut Driver<S>, driver::Caller<T>) -> Result<(), ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let (caller, answer) = oneshot::channel();
+        {
+            let handle = self.handle(partition).ok_or_else(|| self.not_here(partition))?;
+            let mut serving = handle.serving.clone();
+            if tokio::time::timeout(LOAD_PATIENCE, serving.wait_for(|it| *it)).await.is_err() {
+                let message = format!("{}-{partition} is being loaded. Try again.", self.0.topic);
+                return Err(ApiError::new(ResponseError::CoordinatorLoadInProgress, message));
+            }
+            let job = Box::new(|driver: &mut Driver<S>| job(driver, caller));
+            handle.jobs.send(job).await.map_err(|_| self.not_here(partition))?;
+        }
+        // A shard that is thrown away drops its callers.
+        answer.await.unwrap_or_else(|_| Err(self.not_here(partition)))
+    }
+
+    fn not_here(&self, partition: i32) -> ApiError {
+        let message = format!(
+            "This broker does not lead {}-{partition}, or could not write to it.",
+            self.0.topic
+        );
+        ApiError::new(ResponseError::NotCoordinator, message)
+    }
+
+    fn partition_count(&self) -> i32 {
+        let image = self.0.node.upgrade().map(|node| node.metadata.image());
+        let topic = image.as_ref().and_then(|image| image.topic(&self.0.topic));
+        topic.map_or(0, |topic| i32::try_from(topic.partitions.len()).unwrap_or(i32::MAX))
+    }
+
+    /// Also starts and ends shards to match.
+    fn led_partitions(&self) -> Vec<i32> {
+        (0..self.partition_count()).filter(|partition| self.handle(*partition).is_some()).collect()
+    }
+
+    /// The shard for the partition's present leadership, started if need be.
+    fn handle(&self, index: i32) -> Option<Arc<Handle<S>>> {
+        let node = self.0.node.upgrade()?;
+        let mut shards = self.0.shards.lock();
+        let partition = node.replicas.get(&TopicPartition::new(self.0.topic.clone(), index));
+        let seat = partition.and_then(|partition| {
+            Some(Seat { epoch: partition.leadership().ok()?.epoch, partition })
+        });
+        let Some(seat) = seat else {
+            shards.remove(&index);
+            return None;
+        };
+        if shards.get(&index).is_none_or(|handle| handle.epoch != seat.epoch) {
+            let (jobs, queue) = mpsc::channel(QUEUE_LENGTH);
+            let (announce, serving) = watch::channel(false);
+            shards.insert(index, Arc::new(Handle { epoch: seat.epoch, jobs, serving }));
+            node.spawn_vital(
+                "a coordinator",
+                task::run(seat, self.0.hooks.clone(), queue, announce),
+            );
+        }
+        shards.get(&index).cloned()
+    }
+}
