@@ -10,6 +10,7 @@ use ferry_wire::random_uuid;
 use crate::BrokerConfig;
 use crate::controller::ControllerHandle;
 use crate::coordinators::groups::Groups;
+use crate::coordinators::transactions::Transactions;
 use crate::metadata::{self, MetadataCache};
 use crate::network::{self, BoundListener, NetworkLimits};
 use crate::node::{Lifetime, Node, blocking};
@@ -145,6 +146,7 @@ fn recover(
         fetch_sessions: Default::default(),
         producer_ids: Default::default(),
         groups: Default::default(),
+        transactions: Default::default(),
         config,
     });
     node.spawn_vital("applying metadata", metadata::follow(node.clone(), committed));
@@ -182,5 +184,6 @@ async fn register(
 
 fn start_drivers(node: &Arc<Node>) {
     node.groups.get_or_init(|| Groups::start(node));
+    node.transactions.get_or_init(|| Transactions::start(node));
     node.spawn_vital("writing checkpoints", replicas::write_checkpoints(node.clone()));
 }

@@ -12,6 +12,7 @@ use crate::BrokerConfig;
 use crate::api::{FetchSessions, ProducerIdAllocator};
 use crate::controller::ControllerHandle;
 use crate::coordinators::groups::Groups;
+use crate::coordinators::transactions::Transactions;
 use crate::metadata::MetadataCache;
 use crate::network::NetworkLimits;
 use crate::ops::Metrics;
@@ -29,6 +30,7 @@ pub(crate) struct Node {
     pub fetch_sessions: FetchSessions,
     pub producer_ids: ProducerIdAllocator,
     pub groups: OnceLock<Groups>,
+    pub transactions: OnceLock<Transactions>,
 }
 
 impl Node {

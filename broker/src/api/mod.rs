@@ -13,6 +13,7 @@ mod producer_ids;
 mod table;
 mod topic_metadata;
 mod topics;
+mod transactions;
 mod versions;
 
 use std::net::IpAddr;

@@ -1,11 +1,13 @@
 //! Produce.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferry_log::Origin;
+use ferry_coordinator::transaction::Producer;
+use ferry_log::{Log, LogError, Origin};
 use ferry_metadata::names::is_internal;
-use ferry_wire::batch::{ProduceRules, Rejected, validate_produced};
+use ferry_wire::batch::{BatchHeader, ProduceRules, Rejected, Validated, validate_produced};
 use ferry_wire::{ApiError, Now, Offset, Timestamp, TopicId, TopicPartition, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_request::TopicProduceData;
@@ -16,11 +18,14 @@ use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Context, RawHandler, Reply, RequestError, millis, outcome};
+use crate::coordinators::transactions::{Entrance, opens_transaction};
 use crate::node::blocking;
 use crate::replicas::Partition;
 
 const FIRST_WITH_ZSTD: i16 = 7;
 const FIRST_WITH_TOPIC_IDS: i16 = 13;
+/// The first version that knows TRANSACTION_ABORTABLE, and the first that adds its partitions.
+const FIRST_TRANSACTION_VERSIONS: (i16, i16) = (11, 12);
 const ACKS_NONE: i16 = 0;
 const ACKS_ALL: i16 = -1;
 
@@ -28,6 +33,11 @@ const ACKS_ALL: i16 = -1;
 struct Write {
     partition: Arc<Partition>,
     records: Bytes,
+}
+
+struct Valid {
+    partition: Arc<Partition>,
+    batch: Validated,
 }
 
 struct Written {
@@ -60,20 +70,17 @@ impl RawHandler for ProduceRequest {
                 .push(answer.with_topic_id(topic.topic_id).with_partition_responses(answers));
         }
 
-        let (node, zstd_allowed) = (context.node.clone(), context.version >= FIRST_WITH_ZSTD);
-        let mut results: Vec<_> = blocking(move || {
-            let results = writes.into_iter().map(|write| append(write?, zstd_allowed));
-            let count = |result: &Result<Written, Rejected>| match result {
+        let transactional_id = self.transactional_id.as_ref().map(|id| id.as_str());
+        let mut results = write_all(&context, writes, transactional_id).await;
+        let metrics = &context.node.metrics;
+        for result in &results {
+            match result {
                 Ok(written) => drop(
-                    node.metrics
-                        .produced_records
-                        .inc_by((written.end - written.base_offset) as u64),
+                    metrics.produced_records.inc_by((written.end - written.base_offset) as u64),
                 ),
-                Err(rejected) => node.metrics.count_refused_write(rejected.error.kind),
-            };
-            results.inspect(count).collect()
-        })
-        .await;
+                Err(rejected) => metrics.count_refused_write(rejected.error.kind),
+            }
+        }
 
         let acks = self.acks;
         if acks == ACKS_NONE {
@@ -124,13 +131,80 @@ fn find_partition(
     Ok(partition)
 }
 
-fn append(Write { partition, records }: Write, zstd_allowed: bool) -> Result<Written, Rejected> {
-    let now = Now::read().wall;
+/// A write that opens a transaction on its partition takes a second step, after the transaction
+/// coordinator has admitted it. All others are appended at once.
+async fn write_all(
+    Context { node, version, .. }: &Context,
+    writes: Vec<Result<Write, ApiError>>,
+    transactional_id: Option<&str>,
+) -> Vec<Result<Written, Rejected>> {
+    let entrance = Entrance::of_version(*version, FIRST_TRANSACTION_VERSIONS);
+    let owner = node.clone();
+    let zstd_allowed = *version >= FIRST_WITH_ZSTD;
+    let (mut results, openers) = blocking(move || {
+        let mut openers = BTreeMap::<Producer, Vec<(usize, Valid)>>::new();
+        let first_step = |(place, write): (usize, Result<Write, ApiError>)| {
+            let write = validate(write?, zstd_allowed)?;
+            let mut opener = None;
+            let written = append(&write, |log, batch| {
+                opener = opens_transaction(log, batch).filter(|_| entrance.is_guarded(&owner));
+                // This stands only if the request has no id to ask the coordinator with.
+                opener.map_or(Ok(()), |_| Err(no_transactional_id()))
+            });
+            if let Some(producer) = opener {
+                openers.entry(producer).or_default().push((place, write));
+            }
+            written
+        };
+        (writes.into_iter().enumerate().map(first_step).collect::<Vec<_>>(), openers)
+    })
+    .await;
+
+    let Some(id) = transactional_id else { return results };
+    for (producer, writes) in openers {
+        let partitions: Vec<_> = writes.iter().map(|(_, write)| write.partition.clone()).collect();
+        let admissions = node.transactions().admit(node, id, producer, &partitions, entrance).await;
+        results = blocking(move || {
+            for ((place, write), admission) in writes.into_iter().zip(admissions) {
+                results[place] = append(&write, |log, batch| {
+                    admission
+                        .as_ref()
+                        .map_err(|error| entrance.refusal_of_produce(error))?
+                        .check()?;
+                    entrance.check_first_sequence(log, batch)
+                });
+            }
+            results
+        })
+        .await;
+    }
+    results
+}
+
+fn no_transactional_id() -> ApiError {
+    let message = "A transactional batch needs a transactional id in its request.";
+    ApiError::new(ResponseError::TransactionalIdAuthorizationFailed, message)
+}
+
+fn validate(Write { partition, records }: Write, zstd_allowed: bool) -> Result<Valid, Rejected> {
     let rules = ProduceRules { zstd_allowed, ..(*partition.leadership()?.rules).clone() };
-    let validated = validate_produced(records, &rules, now)?;
+    Ok(Valid { batch: validate_produced(records, &rules, Now::read().wall)?, partition })
+}
+
+/// `allow` has the last word, while the partition is held.
+fn append(
+    Valid { partition, batch }: &Valid,
+    allow: impl FnOnce(&Log, &BatchHeader<'_>) -> Result<(), ApiError>,
+) -> Result<Written, Rejected> {
     let appended = partition.lead(|log, leadership| {
         leadership.check_writable(partition.name().partition)?;
-        Ok(log.append_as_leader(&validated.bytes, leadership.epoch, Origin::Client, now)?)
+        allow(log, &BatchHeader::parse(&batch.bytes).map_err(LogError::from)?)?;
+        Ok(log.append_as_leader(
+            &batch.bytes,
+            leadership.epoch,
+            Origin::Client,
+            Now::read().wall,
+        )?)
     });
     let appended = appended.inspect_err(|error| {
         if error.kind == ResponseError::KafkaStorageError {
@@ -138,10 +212,10 @@ fn append(Write { partition, records }: Write, zstd_allowed: bool) -> Result<Wri
         }
     })?;
     Ok(Written {
-        partition,
+        partition: partition.clone(),
         base_offset: appended.base_offset,
         end: appended.last_offset + 1,
-        log_append_time: validated.log_append_time,
+        log_append_time: batch.log_append_time,
     })
 }
 

@@ -2,13 +2,17 @@
 
 use std::ops::Range;
 
+use ferry_coordinator::transaction::Producer;
 use ferry_wire::{ApiError, ProducerId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
 use tokio::sync::Mutex;
 
+use super::transactions::fencing_code;
 use super::{Context, Handler};
 use crate::node::Node;
+
+const FIRST_WITH_PRODUCER_FENCED: i16 = 4;
 
 #[derive(Debug, Default)]
 pub(crate) struct ProducerIdAllocator {
@@ -27,23 +31,43 @@ impl Node {
             *block = self
                 .controller
                 .decide(move |controller| controller.allocate_producer_ids(broker))
-                .await?;
+                .await
+                // Of the errors that fit, clients retry this one.
+                .map_err(|error| ApiError {
+                    kind: ResponseError::CoordinatorLoadInProgress,
+                    ..error
+                })?;
         }
     }
 }
 
 impl Handler for InitProducerIdRequest {
     async fn handle(self, context: &Context) -> InitProducerIdResponse {
-        let failed = |error: ResponseError| {
-            InitProducerIdResponse::default().with_error_code(error.code()).with_producer_epoch(-1)
-        };
-        if self.transactional_id.is_some() {
-            return failed(ResponseError::CoordinatorNotAvailable);
+        let granted = grant(&context.node, &self).await;
+        let code = fencing_code(&granted, context.version >= FIRST_WITH_PRODUCER_FENCED);
+        let Producer { id, epoch } = granted.unwrap_or(Producer::new(-1, -1));
+        InitProducerIdResponse::default()
+            .with_error_code(code)
+            .with_producer_id(id.0.into())
+            .with_producer_epoch(epoch.0)
+    }
+}
+
+async fn grant(node: &Node, request: &InitProducerIdRequest) -> Result<Producer, ApiError> {
+    let current = match (request.producer_id.0, request.producer_epoch) {
+        (-1, -1) => None,
+        (-1, _) | (_, -1) => {
+            let message = "Give both a producer id and its epoch, or neither.";
+            return Err(ApiError::new(ResponseError::InvalidRequest, message));
         }
-        match context.node.new_producer_id().await {
-            Ok(id) => InitProducerIdResponse::default().with_producer_id(id.0.into()),
-            // Of the errors that fit, clients retry this one.
-            Err(_) => failed(ResponseError::CoordinatorLoadInProgress),
+        (id, epoch) => Some(Producer::new(id, epoch)),
+    };
+    match &request.transactional_id {
+        Some(id) => {
+            node.transactions()
+                .init_producer(node, id, request.transaction_timeout_ms, current)
+                .await
         }
+        None => Ok(Producer::new(node.new_producer_id().await?.0, 0)),
     }
 }

@@ -74,6 +74,13 @@ pub(super) const APIS: &[Api] = apis! {
 
     // Producers and transactions
     InitProducerIdRequest: 0..=5,
+    AddPartitionsToTxnRequest: 0..=5,
+    AddOffsetsToTxnRequest: 0..=4,
+    EndTxnRequest: 0..=5,
+    WriteTxnMarkersRequest: 1..=1,
+    DescribeProducersRequest: 0..=0,
+    DescribeTransactionsRequest: 0..=0,
+    ListTransactionsRequest: 0..=2,
 
     // Mirrors
 };

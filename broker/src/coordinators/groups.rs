@@ -11,7 +11,7 @@ use ferry_coordinator::{Decision, Ticket, Transaction};
 use ferry_metadata::config::{Layers, list_items};
 use ferry_metadata::names::OFFSETS_TOPIC;
 use ferry_metadata::{ClusterImage, Topic};
-use ferry_wire::{ApiError, Now, Offset, ProducerEpoch, ProducerId};
+use ferry_wire::{ApiError, Now, Offset, ProducerEpoch, ProducerId, TopicPartition};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -53,6 +53,11 @@ impl Groups {
         let groups = Self { runtime, topics };
         node.spawn_vital("telling groups of topics", groups.clone().follow_topics());
         groups
+    }
+
+    /// The partition that holds a group's offsets.
+    pub fn partition_of(&self, group_id: &str) -> Result<TopicPartition, ApiError> {
+        Ok(TopicPartition::new(OFFSETS_TOPIC, self.runtime.partition_for(group_id)?))
     }
 
     /// Runs a decision on the shard that holds a group.
@@ -98,7 +103,6 @@ impl Groups {
     }
 
     /// Commits or aborts the offsets that a producer sent to a partition of `__consumer_offsets`.
-    #[allow(dead_code)]
     pub async fn write_marker(
         &self,
         partition: i32,

@@ -17,6 +17,8 @@ pub const SUPPORTED: &[Feature] = &[
     Feature { name: METADATA_VERSION, min: 27, max: 27 },
     // The consumer protocol of KIP-848.
     Feature { name: "group.version", min: 0, max: 1 },
+    // KIP-890: every transaction bumps its producer's epoch.
+    Feature { name: "transaction.version", min: 0, max: 2 },
 ];
 
 /// Level 0 means "off", which every version supports.

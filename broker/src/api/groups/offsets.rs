@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_coordinator::group::{Caller, Commit, FetchedOffset, PartitionOffset};
+use ferry_coordinator::transaction::Producer;
 use ferry_coordinator::{Decision, Transaction};
 use ferry_wire::{
-    LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicPartition, text, topic_name,
+    ApiError, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicPartition, text, topic_name,
 };
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_response::*;
@@ -23,6 +24,10 @@ use kafka_protocol::messages::{
 
 use super::{code, each_group};
 use crate::api::{Context, Handler};
+use crate::coordinators::transactions::{Admission, Entrance};
+
+/// The first TxnOffsetCommit that knows TRANSACTION_ABORTABLE, and the first that adds its partition.
+const FIRST_TXN_COMMIT_VERSIONS: (i16, i16) = (4, 5);
 
 /// The offsets of either kind of commit, whose messages differ only in their types' names.
 macro_rules! offsets_of {
@@ -61,10 +66,17 @@ async fn commit(
     context: &Context,
     group_id: &GroupId,
     commit: Commit,
+    admission: Result<Option<Admission>, ResponseError>,
 ) -> impl Iterator<Item = i16> + use<> {
     let count = commit.offsets.len();
-    let outcomes =
-        context.decide(group_id.clone(), |shard, _, now| Ok(shard.commit_offsets(commit, now)));
+    let outcomes = context.decide(group_id.clone(), |shard, _, now| {
+        // Markers go through the same shard, so none can come between this and the append.
+        admission?
+            .iter()
+            .try_for_each(Admission::check)
+            .map_err(|error| as_coordinator(error.kind))?;
+        Ok(shard.commit_offsets(commit, now))
+    });
     let outcomes = outcomes.await.unwrap_or_else(|error| vec![Err(error); count]);
     outcomes.into_iter().map(|outcome| code(&outcome))
 }
@@ -81,7 +93,7 @@ impl Handler for OffsetCommitRequest {
             transaction: None,
             version: context.version,
         };
-        let codes = commit(context, &self.group_id, request).await;
+        let codes = commit(context, &self.group_id, request, Ok(None)).await;
         let topics =
             answer_each!(self, codes, OffsetCommitResponseTopic, OffsetCommitResponsePartition);
         OffsetCommitResponse::default().with_topics(topics)
@@ -103,7 +115,8 @@ impl Handler for TxnOffsetCommitRequest {
             transaction: Some(transaction),
             version: context.version,
         };
-        let codes = commit(context, &self.group_id, request).await.map(|code| {
+        let admission = admit(context, &self).await.map_err(|error| as_coordinator(error.kind));
+        let codes = commit(context, &self.group_id, request, admission).await.map(|code| {
             // Clients this old take a load for a fatal error.
             if context.version < 2 && code == ResponseError::CoordinatorLoadInProgress.code() {
                 ResponseError::CoordinatorNotAvailable.code()
@@ -118,6 +131,35 @@ impl Handler for TxnOffsetCommitRequest {
             TxnOffsetCommitResponsePartition
         );
         TxnOffsetCommitResponse::default().with_topics(topics)
+    }
+}
+
+/// Has the transaction coordinator vouch for the group's partition.
+async fn admit(
+    Context { node, version, .. }: &Context,
+    request: &TxnOffsetCommitRequest,
+) -> Result<Option<Admission>, ApiError> {
+    let entrance = Entrance::of_version(*version, FIRST_TXN_COMMIT_VERSIONS);
+    if !entrance.is_guarded(node) {
+        return Ok(None);
+    }
+    let partition = node.leader(&node.groups().partition_of(&request.group_id)?)?;
+    let producer = Producer::new(request.producer_id.0, request.producer_epoch);
+    let mut admitted = node
+        .transactions()
+        .admit(node, &request.transactional_id, producer, &[partition], entrance)
+        .await;
+    admitted.pop().transpose()
+}
+
+/// An error of a write, as the client of a group coordinator knows it.
+fn as_coordinator(kind: ResponseError) -> ResponseError {
+    match kind {
+        ResponseError::NotLeaderOrFollower | ResponseError::KafkaStorageError => {
+            ResponseError::NotCoordinator
+        }
+        ResponseError::ConcurrentTransactions => ResponseError::CoordinatorLoadInProgress,
+        kind => kind,
     }
 }
 

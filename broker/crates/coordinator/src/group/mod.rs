@@ -26,6 +26,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{JoinGroupResponse, SyncGroupResponse};
 
 pub use self::config::{Assignor, GroupConfig, MigrationPolicy};
+pub use self::consumer::subscriptions::compile as compile_pattern;
 pub use self::membership::Caller;
 pub use self::offsets::{Commit, FetchedOffset, MirroredOffset, PartitionOffset, SyncOutcome};
 pub use self::topics::{TopicInfo, Topics};

@@ -49,11 +49,18 @@ impl TransactionShard {
         Ok(self.write(id, next, now).map(|()| successor))
     }
 
-    /// Completes the transaction that `markers` belong to, if it is still the one that is ending.
+    /// Whether these are the markers of the transaction that is ending now.
+    pub fn awaits(&self, markers: &Markers) -> bool {
+        let id = &markers.transactional_id;
+        self.get(id).and_then(|entry| entry.markers(id)).as_ref() == Some(markers)
+    }
+
+    /// Completes the transaction, if it still awaits these markers.
     pub fn markers_written(&mut self, markers: &Markers, now: Now) -> Decision<Self> {
         let id = &markers.transactional_id;
-        let ending = |entry: &&Entry| entry.markers(id).as_ref() == Some(markers);
-        let Some(entry) = self.get(id).filter(ending) else { return Decision::default() };
+        let Some(entry) = self.get(id).filter(|_| self.awaits(markers)) else {
+            return Decision::default();
+        };
         let mut next = entry.next_id.map_or_else(|| entry.clone(), |id| entry.rotated(id));
         next.state = State::Complete(markers.outcome);
         next.partitions.clear();

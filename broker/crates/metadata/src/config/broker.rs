@@ -77,6 +77,9 @@ const TRANSACTIONS: &[Definition] = &[
     fixed("transaction.state.log.replication.factor", REPLICAS, "3"),
     fixed("transaction.state.log.segment.bytes", int(1 << 20), "104857600"),
     fixed("transaction.state.log.min.isr", int(1), "2"),
+    fixed("transaction.max.timeout.ms", int(1), "900000"),
+    fixed("transactional.id.expiration.ms", int(1), "604800000"),
+    dynamic("transaction.partition.verification.enable", Bool, "true"),
 ];
 
 const MIRRORS: &[Definition] = &[

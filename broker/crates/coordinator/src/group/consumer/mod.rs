@@ -12,7 +12,7 @@ mod migration;
 mod partitions;
 mod reconcile;
 mod records;
-mod subscriptions;
+pub(super) mod subscriptions;
 
 use std::sync::Arc;
 

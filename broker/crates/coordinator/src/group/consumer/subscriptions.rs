@@ -16,7 +16,7 @@ use crate::group::{Assignor, GroupConfig};
 const MAX_COMPILED_REGEX_BYTES: usize = 4 << 20;
 
 /// Compiles an RE2 pattern so that it matches whole names only.
-pub(super) fn compile(pattern: &str) -> Result<Regex, regex::Error> {
+pub fn compile(pattern: &str) -> Result<Regex, regex::Error> {
     let build = |it: &str| RegexBuilder::new(it).size_limit(MAX_COMPILED_REGEX_BYTES).build();
     let pattern = expand_quotes(pattern);
     // On its own first, or "a)(b" would pass inside the brackets below.

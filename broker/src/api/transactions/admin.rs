@@ -1,0 +1,180 @@
+//! ListTransactions, DescribeTransactions, DescribeProducers and WriteTxnMarkers: how an operator
+//! finds a hanging transaction and aborts it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_coordinator::group::compile_pattern;
+use ferry_coordinator::transaction::{Entry, Producer, State};
+use ferry_wire::{ApiError, Now, Offset, TopicPartition, text, topic_name};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_producers_response::{
+    PartitionResponse, ProducerState, TopicResponse,
+};
+use kafka_protocol::messages::describe_transactions_response::{
+    TopicData, TransactionState as Described,
+};
+use kafka_protocol::messages::list_transactions_response::TransactionState as Listed;
+use kafka_protocol::messages::write_txn_markers_request::WritableTxnMarker;
+use kafka_protocol::messages::write_txn_markers_response::{
+    WritableTxnMarkerPartitionResult, WritableTxnMarkerResult, WritableTxnMarkerTopicResult,
+};
+use kafka_protocol::messages::{
+    DescribeProducersRequest, DescribeProducersResponse, DescribeTransactionsRequest,
+    DescribeTransactionsResponse, ListTransactionsRequest, ListTransactionsResponse,
+    WriteTxnMarkersRequest, WriteTxnMarkersResponse,
+};
+
+use super::outcome_of;
+use crate::api::{Context, Handler, outcome};
+use crate::coordinators::transactions::{Marker, write_markers};
+use crate::node::{Node, blocking};
+
+impl Handler for ListTransactionsRequest {
+    async fn handle(self, context: &Context) -> ListTransactionsResponse {
+        let mut response = ListTransactionsResponse::default();
+        response.unknown_state_filters =
+            self.state_filters.iter().filter(|name| !State::is_name(name)).cloned().collect();
+        match list(&context.node, self).await {
+            Ok(listed) => response.with_transaction_states(listed),
+            Err(error) => response.with_error_code(error.code()),
+        }
+    }
+}
+
+async fn list(node: &Node, request: ListTransactionsRequest) -> Result<Vec<Listed>, ApiError> {
+    let pattern = request.transactional_id_pattern.filter(|pattern| !pattern.is_empty());
+    let pattern =
+        blocking(move || pattern.map(|pattern| compile_pattern(&pattern)).transpose()).await;
+    let pattern = pattern.map_err(|error| {
+        ApiError::new(ResponseError::InvalidRegularExpression, error.to_string())
+    })?;
+    let states: HashSet<String> =
+        request.state_filters.iter().map(|name| name.to_string()).collect();
+    let producers: HashSet<i64> = request.producer_id_filters.iter().map(|id| id.0).collect();
+    let longer_than = u64::try_from(request.duration_filter).ok().map(Duration::from_millis);
+    let now = Now::read().wall;
+    let select = move |id: &str, entry: &Entry| {
+        let wanted = (states.is_empty() || states.contains(entry.state.name()))
+            && (producers.is_empty() || producers.contains(&entry.producer.id.0))
+            && longer_than.is_none_or(|duration| now.since(entry.started) > duration)
+            && pattern.as_ref().is_none_or(|pattern| pattern.is_match(id));
+        wanted.then(|| {
+            Listed::default()
+                .with_transactional_id(text(id).into())
+                .with_producer_id(entry.producer.id.0.into())
+                .with_transaction_state(text(entry.state.name()))
+        })
+    };
+    node.transactions().list(select).await
+}
+
+impl Handler for DescribeTransactionsRequest {
+    async fn handle(self, context: &Context) -> DescribeTransactionsResponse {
+        let mut response = DescribeTransactionsResponse::default();
+        // Asking twice gets one answer, so a small request cannot make a huge reply.
+        let mut seen = HashSet::new();
+        for id in self.transactional_ids.into_iter().filter(|id| seen.insert(id.clone())) {
+            let described = match context.node.transactions().describe(&id).await {
+                Ok(Some(entry)) => describe(&entry),
+                Ok(None) => Described::default()
+                    .with_error_code(ResponseError::TransactionalIdNotFound.code()),
+                Err(error) => Described::default().with_error_code(error.code()),
+            };
+            response.transaction_states.push(described.with_transactional_id(id));
+        }
+        response
+    }
+}
+
+fn describe(entry: &Entry) -> Described {
+    let topics = entry.partitions_by_topic().into_iter().map(|(name, partitions)| {
+        TopicData::default().with_topic(topic_name(name)).with_partitions(partitions)
+    });
+    Described::default()
+        .with_transaction_state(text(entry.state.name()))
+        .with_transaction_timeout_ms(i32::try_from(entry.timeout.as_millis()).unwrap_or(i32::MAX))
+        .with_transaction_start_time_ms(entry.started.0)
+        .with_producer_id(entry.producer.id.0.into())
+        .with_producer_epoch(entry.producer.epoch.0)
+        .with_topics(topics.collect())
+}
+
+impl Handler for DescribeProducersRequest {
+    async fn handle(self, context: &Context) -> DescribeProducersResponse {
+        let node = context.node.clone();
+        let describe_all = move || {
+            let mut seen = HashSet::new();
+            let topics = self.topics.into_iter().map(|topic| {
+                let name = Arc::<str>::from(topic.name.as_str());
+                let partitions = (topic.partition_indexes.iter())
+                    .map(|index| TopicPartition::new(name.clone(), *index))
+                    .filter(|partition| seen.insert(partition.clone()))
+                    .map(|partition| producers_of(&node, &partition));
+                TopicResponse::default().with_partitions(partitions.collect()).with_name(topic.name)
+            });
+            topics.collect()
+        };
+        DescribeProducersResponse::default().with_topics(blocking(describe_all).await)
+    }
+}
+
+fn producers_of(node: &Node, name: &TopicPartition) -> PartitionResponse {
+    let producers =
+        node.leader(name).and_then(|partition| partition.lead(|log, _| Ok(log.producers())));
+    let (code, message) = outcome(&producers);
+    let states = producers.unwrap_or_default().into_iter().map(|producer| {
+        ProducerState::default()
+            .with_producer_id(producer.id.0.into())
+            .with_producer_epoch(producer.epoch.0.into())
+            .with_last_sequence(producer.last_sequence())
+            .with_last_timestamp(producer.last_timestamp.0)
+            .with_coordinator_epoch(producer.coordinator_epoch)
+            .with_current_txn_start_offset(producer.transaction_start.unwrap_or(Offset::NONE).0)
+    });
+    PartitionResponse::default()
+        .with_partition_index(name.partition)
+        .with_error_code(code)
+        .with_error_message(message)
+        .with_active_producers(states.collect())
+}
+
+impl Handler for WriteTxnMarkersRequest {
+    async fn handle(self, context: &Context) -> WriteTxnMarkersResponse {
+        let mut response = WriteTxnMarkersResponse::default();
+        for marker in self.markers {
+            response.markers.push(write(&context.node, marker).await);
+        }
+        response
+    }
+}
+
+async fn write(node: &Arc<Node>, request: WritableTxnMarker) -> WritableTxnMarkerResult {
+    let marker = Marker {
+        producer: Producer::new(request.producer_id.0, request.producer_epoch),
+        outcome: outcome_of(request.transaction_result),
+        coordinator_epoch: request.coordinator_epoch,
+    };
+    let mut partitions = Vec::new();
+    for topic in &request.topics {
+        let name = Arc::<str>::from(topic.name.as_str());
+        partitions.extend(
+            topic.partition_indexes.iter().map(|index| TopicPartition::new(name.clone(), *index)),
+        );
+    }
+    let mut results = write_markers(node, marker, partitions).await.into_iter();
+    let topics = request.topics.into_iter().map(|topic| {
+        let partitions = topic.partition_indexes.iter().zip(&mut results).map(|(index, result)| {
+            WritableTxnMarkerPartitionResult::default()
+                .with_partition_index(*index)
+                .with_error_code(outcome(&result).0)
+        });
+        WritableTxnMarkerTopicResult::default()
+            .with_partitions(partitions.collect())
+            .with_name(topic.name)
+    });
+    WritableTxnMarkerResult::default()
+        .with_topics(topics.collect())
+        .with_producer_id(request.producer_id)
+}

@@ -1,0 +1,53 @@
+//! The requests of transactional producers, and of those who watch over them.
+
+mod admin;
+mod partitions;
+
+use ferry_coordinator::transaction::{Outcome, Producer, Protocol};
+use ferry_wire::ApiError;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{EndTxnRequest, EndTxnResponse};
+
+use super::{Context, Handler};
+
+/// Of AddPartitionsToTxn, AddOffsetsToTxn and EndTxn alike.
+const FIRST_WITH_PRODUCER_FENCED: i16 = 2;
+const FIRST_END_WITH_EPOCH_BUMP: i16 = 5;
+
+/// The error code of a result, for a client that may be too old to know PRODUCER_FENCED.
+pub(super) fn fencing_code<T>(result: &Result<T, ApiError>, knows_fenced: bool) -> i16 {
+    match result.as_ref().map_err(|error| error.kind) {
+        Ok(_) => 0,
+        Err(ResponseError::ProducerFenced) if !knows_fenced => {
+            ResponseError::InvalidProducerEpoch.code()
+        }
+        Err(kind) => kind.code(),
+    }
+}
+
+fn outcome_of(committed: bool) -> Outcome {
+    if committed { Outcome::Commit } else { Outcome::Abort }
+}
+
+impl Handler for EndTxnRequest {
+    async fn handle(self, Context { node, version, .. }: &Context) -> EndTxnResponse {
+        let protocol = match *version {
+            FIRST_END_WITH_EPOCH_BUMP.. => Protocol::EpochPerTransaction,
+            _ => Protocol::Classic,
+        };
+        let (id, producer) =
+            (&self.transactional_id, Producer::new(self.producer_id.0, self.producer_epoch));
+        let ended = node
+            .transactions()
+            .end_transaction(node, id, producer, outcome_of(self.committed), protocol)
+            .await;
+        let response = EndTxnResponse::default()
+            .with_error_code(fencing_code(&ended, *version >= FIRST_WITH_PRODUCER_FENCED));
+        match ended {
+            Ok(next) => {
+                response.with_producer_id(next.id.0.into()).with_producer_epoch(next.epoch.0)
+            }
+            Err(_) => response,
+        }
+    }
+}

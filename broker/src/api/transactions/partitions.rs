@@ -1,0 +1,125 @@
+//! AddPartitionsToTxn and AddOffsetsToTxn.
+
+use std::sync::Arc;
+
+use ferry_coordinator::transaction::{Producer, Protocol};
+use ferry_metadata::names::OFFSETS_TOPIC;
+use ferry_wire::{ApiError, TopicPartition};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTransaction;
+use kafka_protocol::messages::add_partitions_to_txn_response::{
+    AddPartitionsToTxnPartitionResult, AddPartitionsToTxnResult, AddPartitionsToTxnTopicResult,
+};
+use kafka_protocol::messages::{
+    AddOffsetsToTxnRequest, AddOffsetsToTxnResponse, AddPartitionsToTxnRequest,
+    AddPartitionsToTxnResponse,
+};
+
+use super::{FIRST_WITH_PRODUCER_FENCED, fencing_code};
+use crate::api::{Context, Handler};
+
+/// From here on it is a call between brokers, for many transactions at once.
+const FIRST_BATCHED: i16 = 4;
+
+impl Handler for AddPartitionsToTxnRequest {
+    async fn handle(self, context: &Context) -> AddPartitionsToTxnResponse {
+        let mut response = AddPartitionsToTxnResponse::default();
+        if context.version < FIRST_BATCHED {
+            let transaction = AddPartitionsToTxnTransaction::default()
+                .with_transactional_id(self.v3_and_below_transactional_id)
+                .with_producer_id(self.v3_and_below_producer_id)
+                .with_producer_epoch(self.v3_and_below_producer_epoch)
+                .with_topics(self.v3_and_below_topics);
+            response.results_by_topic_v3_and_below =
+                answer(context, transaction).await.topic_results;
+        }
+        for transaction in self.transactions {
+            response.results_by_transaction.push(answer(context, transaction).await);
+        }
+        response
+    }
+}
+
+async fn answer(
+    context: &Context,
+    transaction: AddPartitionsToTxnTransaction,
+) -> AddPartitionsToTxnResult {
+    let mut codes = add_or_verify(context, &transaction).await.into_iter();
+    let topics = transaction.topics.into_iter().map(|topic| {
+        let partitions = topic.partitions.iter().zip(&mut codes).map(|(index, code)| {
+            AddPartitionsToTxnPartitionResult::default()
+                .with_partition_index(*index)
+                .with_partition_error_code(code)
+        });
+        AddPartitionsToTxnTopicResult::default()
+            .with_results_by_partition(partitions.collect())
+            .with_name(topic.name)
+    });
+    AddPartitionsToTxnResult::default()
+        .with_topic_results(topics.collect())
+        .with_transactional_id(transaction.transactional_id)
+}
+
+/// An error code for each partition. Either all are added or none is.
+async fn add_or_verify(
+    Context { node, version, .. }: &Context,
+    transaction: &AddPartitionsToTxnTransaction,
+) -> Vec<i16> {
+    let mut partitions = Vec::new();
+    for topic in &transaction.topics {
+        let name = Arc::<str>::from(topic.name.as_str());
+        partitions
+            .extend(topic.partitions.iter().map(|index| TopicPartition::new(name.clone(), *index)));
+    }
+    let image = node.metadata.image();
+    if partitions.iter().any(|partition| image.partition(partition).is_none()) {
+        let code = |partition| match image.partition(partition) {
+            None => ResponseError::UnknownTopicOrPartition.code(),
+            Some(_) => ResponseError::OperationNotAttempted.code(),
+        };
+        return partitions.iter().map(code).collect();
+    }
+    let id = &transaction.transactional_id;
+    let producer = Producer::new(transaction.producer_id.0, transaction.producer_epoch);
+    let (count, coordinator) = (partitions.len(), node.transactions());
+    let results = if transaction.verify_only {
+        coordinator.verify_partitions(id, producer, partitions.into()).await
+    } else {
+        let protocol = if *version >= FIRST_BATCHED {
+            Protocol::EpochPerTransaction
+        } else {
+            Protocol::Classic
+        };
+        let added =
+            coordinator.add_partitions(node, id, producer, partitions.into(), protocol).await;
+        added.map(|()| vec![Ok(()); count])
+    };
+    let code = |result: &Result<(), ApiError>| {
+        fencing_code(result, *version >= FIRST_WITH_PRODUCER_FENCED)
+    };
+    match results {
+        Ok(results) => results.iter().map(code).collect(),
+        Err(error) => vec![code(&Err(error)); count],
+    }
+}
+
+impl Handler for AddOffsetsToTxnRequest {
+    async fn handle(self, Context { node, version, .. }: &Context) -> AddOffsetsToTxnResponse {
+        let add = async {
+            node.ensure_internal_topic(OFFSETS_TOPIC).await?;
+            let partitions = [node.groups().partition_of(&self.group_id)?].into();
+            let producer = Producer::new(self.producer_id.0, self.producer_epoch);
+            node.transactions()
+                .add_partitions(
+                    node,
+                    &self.transactional_id,
+                    producer,
+                    partitions,
+                    Protocol::Classic,
+                )
+                .await
+        };
+        let code = fencing_code(&add.await, *version >= FIRST_WITH_PRODUCER_FENCED);
+        AddOffsetsToTxnResponse::default().with_error_code(code)
+    }
+}

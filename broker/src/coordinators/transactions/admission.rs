@@ -1,0 +1,196 @@
+//! Lets a producer's first write to a partition in only if a marker will follow it (KIP-890).
+//!
+//! The transaction could end between the coordinator's answer and the append. The write would then
+//! land behind the marker, in a transaction that nothing ends. So a write registers before it asks,
+//! a marker revokes the registrations before it is appended, and the write looks at its own while
+//! it holds the partition.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ferry_coordinator::transaction::{Producer, Protocol};
+use ferry_log::{Log, LogError};
+use ferry_wire::batch::BatchHeader;
+use ferry_wire::{ApiError, LeaderEpoch, ProducerId, TopicPartition};
+use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+
+use super::Transactions;
+use crate::node::Node;
+use crate::replicas::Partition;
+
+/// How a write gets into its transaction, which its request's version decides.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Entrance {
+    /// The client has added the partition, and does not know TRANSACTION_ABORTABLE.
+    AddedByOldClient,
+    /// The client has added the partition.
+    AddedByClient,
+    /// The write itself adds the partition.
+    Implicit,
+}
+
+impl Entrance {
+    /// `first_versions` are those of the API that know TRANSACTION_ABORTABLE, and that add.
+    pub fn of_version(version: i16, first_versions: (i16, i16)) -> Self {
+        match first_versions {
+            (_, implicit) if version >= implicit => Self::Implicit,
+            (abortable, _) if version >= abortable => Self::AddedByClient,
+            _ => Self::AddedByOldClient,
+        }
+    }
+
+    /// Whether the coordinator has to be asked.
+    pub fn is_guarded(self, node: &Node) -> bool {
+        self == Self::Implicit
+            || node
+                .settings(&node.metadata.image())
+                .flag("transaction.partition.verification.enable")
+    }
+
+    /// A producer retries only the errors that it expects from a partition's leader.
+    pub fn refusal_of_produce(self, error: &ApiError) -> ApiError {
+        use ResponseError::*;
+        let kind = match error.kind {
+            ConcurrentTransactions if self == Self::Implicit => ConcurrentTransactions,
+            ConcurrentTransactions
+            | NotCoordinator
+            | CoordinatorNotAvailable
+            | CoordinatorLoadInProgress => NotEnoughReplicas,
+            kind => kind,
+        };
+        ApiError::new(kind, &error.message)
+    }
+
+    /// With an epoch per transaction, sequences start at 0. A later batch must not overtake a
+    /// first one that was refused and will come again.
+    pub fn check_first_sequence(self, log: &Log, batch: &BatchHeader<'_>) -> Result<(), ApiError> {
+        let (producer, found) = (batch.producer_id(), batch.base_sequence());
+        if self == Self::Implicit && found != 0 && log.producer(producer).is_none() {
+            return Err(LogError::OutOfOrderSequence { producer, found, expected: 0 }.into());
+        }
+        Ok(())
+    }
+
+    /// The coordinator's refusal, as a writer knows it.
+    fn translate(self, error: ApiError) -> ApiError {
+        let kind = match error.kind {
+            ResponseError::ProducerFenced => ResponseError::InvalidProducerEpoch,
+            ResponseError::TransactionAbortable if self == Self::AddedByOldClient => {
+                ResponseError::InvalidTxnState
+            }
+            kind => kind,
+        };
+        ApiError { kind, ..error }
+    }
+}
+
+/// The batch's producer, if the batch would open a transaction on this log.
+pub(crate) fn opens_transaction(log: &Log, batch: &BatchHeader<'_>) -> Option<Producer> {
+    let producer = Producer { id: batch.producer_id(), epoch: batch.producer_epoch() };
+    let continues = |known: &ferry_log::Producer| {
+        known.epoch == producer.epoch && known.transaction_start.is_some()
+    };
+    (batch.is_transactional() && !log.producer(producer.id).is_some_and(continues))
+        .then_some(producer)
+}
+
+/// The number tells apart writes of one producer to one partition.
+type Key = (ProducerId, TopicPartition, u64);
+
+/// Holds one key for each write that is under way, so it is as bounded as requests are.
+#[derive(Debug, Default)]
+pub(super) struct Admissions {
+    valid: Arc<Mutex<BTreeSet<Key>>>,
+    next_number: AtomicU64,
+}
+
+impl Admissions {
+    fn register(&self, producer: ProducerId, partition: &Arc<Partition>) -> Admission {
+        let key =
+            (producer, partition.name().clone(), self.next_number.fetch_add(1, Ordering::Relaxed));
+        self.valid.lock().insert(key.clone());
+        let leader_epoch = partition.leadership().ok().map(|leadership| leadership.epoch);
+        Admission { key, valid: self.valid.clone(), partition: partition.clone(), leader_epoch }
+    }
+
+    pub fn revoke(&self, producer: ProducerId, partition: &TopicPartition) {
+        let keys = (producer, partition.clone(), 0)..=(producer, partition.clone(), u64::MAX);
+        self.valid.lock().extract_if(keys, |_| true).for_each(drop);
+    }
+}
+
+/// The coordinator's leave for one write.
+#[derive(Debug)]
+pub(crate) struct Admission {
+    key: Key,
+    valid: Arc<Mutex<BTreeSet<Key>>>,
+    partition: Arc<Partition>,
+    leader_epoch: Option<LeaderEpoch>,
+}
+
+impl Admission {
+    /// Call this in the step that appends, where no marker can come between.
+    pub fn check(&self) -> Result<(), ApiError> {
+        // Another leader could have taken the marker meanwhile.
+        if Some(self.partition.leadership()?.epoch) != self.leader_epoch {
+            let message = format!("The leader of {} changed; try again.", self.partition.name());
+            return Err(ApiError::new(ResponseError::NotLeaderOrFollower, message));
+        }
+        if !self.valid.lock().contains(&self.key) {
+            let message = "The transaction ended before this write could be stored.";
+            return Err(ApiError::new(ResponseError::InvalidTxnState, message));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        self.valid.lock().remove(&self.key);
+    }
+}
+
+impl Transactions {
+    /// Asks once for all the partitions, and answers for each in their order.
+    pub async fn admit(
+        &self,
+        node: &Node,
+        id: &str,
+        producer: Producer,
+        partitions: &[Arc<Partition>],
+        entrance: Entrance,
+    ) -> Vec<Result<Admission, ApiError>> {
+        let names: Arc<[_]> = partitions.iter().map(|partition| partition.name().clone()).collect();
+        let attempt = || async {
+            let mut admissions = Vec::new();
+            for partition in partitions {
+                admissions.push(self.admissions.register(producer.id, partition));
+            }
+            let verdicts = if entrance == Entrance::Implicit {
+                self.try_to_add(node, id, producer, names.clone(), Protocol::EpochPerTransaction)
+                    .await?;
+                vec![Ok(()); names.len()]
+            } else {
+                self.verify_partitions(id, producer, names.clone()).await?
+            };
+            if let Some(Err(error)) = verdicts.first()
+                && error.kind == ResponseError::ConcurrentTransactions
+            {
+                return Err(error.clone());
+            }
+            Ok(verdicts
+                .into_iter()
+                .zip(admissions)
+                .map(|(verdict, admission)| verdict.map(|()| admission))
+                .collect())
+        };
+        let admitted: Vec<_> = (self.patiently(id, attempt).await)
+            .unwrap_or_else(|error| partitions.iter().map(|_| Err(error.clone())).collect());
+        admitted
+            .into_iter()
+            .map(|admitted| admitted.map_err(|error| entrance.translate(error)))
+            .collect()
+    }
+}

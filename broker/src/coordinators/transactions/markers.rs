@@ -1,0 +1,210 @@
+//! Writes the markers that end transactions.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_coordinator::Decision;
+use ferry_coordinator::transaction::{Markers, Outcome, Producer};
+use ferry_log::Origin;
+use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC, is_internal};
+use ferry_wire::batch::end_txn_marker;
+use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, TopicPartition};
+use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+
+use crate::node::{Node, blocking};
+use crate::replicas::Partition;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(20);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Marker {
+    pub producer: Producer,
+    pub outcome: Outcome,
+    pub coordinator_epoch: i32,
+}
+
+/// What is left to do once the data partitions have their marker appended.
+enum Rest {
+    Nothing,
+    Replicate(Arc<Partition>, Offset),
+    /// The group coordinator must see the marker in order with its records.
+    TellGroups(i32),
+}
+
+/// Writes a marker to partitions that this broker leads. Answers for each, in their order, once
+/// it has committed.
+pub(crate) async fn write_markers(
+    node: &Arc<Node>,
+    marker: Marker,
+    partitions: Vec<TopicPartition>,
+) -> Vec<Result<(), ApiError>> {
+    let owner = node.clone();
+    let appended: Vec<_> =
+        blocking(move || partitions.iter().map(|name| append(&owner, name, marker)).collect())
+            .await;
+    let Marker { producer, outcome, coordinator_epoch } = marker;
+    let mut results = Vec::with_capacity(appended.len());
+    for rest in appended {
+        results.push(match rest {
+            Ok(Rest::Nothing) => Ok(()),
+            Ok(Rest::Replicate(partition, end)) => partition.wait_for_high_watermark(end).await,
+            Ok(Rest::TellGroups(index)) => {
+                let commit = outcome == Outcome::Commit;
+                node.groups()
+                    .write_marker(index, producer.id, producer.epoch, commit, coordinator_epoch)
+                    .await
+            }
+            Err(error) => Err(error),
+        });
+    }
+    results
+}
+
+fn append(node: &Node, name: &TopicPartition, marker: Marker) -> Result<Rest, ApiError> {
+    let Marker { producer, outcome, coordinator_epoch } = marker;
+    if producer.id.known().and(producer.epoch.known()).is_none() {
+        return Err(ApiError::new(
+            ResponseError::InvalidRequest,
+            "A marker needs a producer id and epoch.",
+        ));
+    }
+    let partition = node.leader(name)?;
+    node.transactions().admissions.revoke(producer.id, name);
+    if &*name.topic == OFFSETS_TOPIC {
+        return Ok(Rest::TellGroups(name.partition));
+    }
+    // No transaction writes to the other coordinators' topics, and their logs are theirs alone.
+    if is_internal(&name.topic) {
+        return Ok(Rest::Nothing);
+    }
+    let now = Now::read().wall;
+    let batch = end_txn_marker(
+        producer.id,
+        producer.epoch,
+        outcome == Outcome::Commit,
+        coordinator_epoch,
+        now,
+    );
+    partition.lead(|log, leadership| {
+        // A mirrored partition holds only its source's transactions, and its source's offsets.
+        if leadership.topic.is_mirrored(name.partition) {
+            return Ok(Rest::Nothing);
+        }
+        let appended = log.append_as_leader(&batch, leadership.epoch, Origin::Coordinator, now)?;
+        Ok(Rest::Replicate(partition.clone(), appended.last_offset + 1))
+    })
+}
+
+/// Writes a transaction's markers and completes it, trying for as long as that is this broker's job.
+pub(super) async fn deliver(node: Arc<Node>, shard: i32, epoch: LeaderEpoch, markers: Markers) {
+    let turns = &node.transactions().turns;
+    let id = markers.transactional_id.clone();
+    let turn = turns.join(&id);
+    let delivery =
+        Delivery { shard, epoch, missing: markers.partitions.clone(), markers: Arc::new(markers) };
+    let held = turn.lock().await;
+    delivery.persist(&node).await;
+    drop(held);
+    turns.leave(&id, turn);
+}
+
+struct Delivery {
+    shard: i32,
+    epoch: LeaderEpoch,
+    markers: Arc<Markers>,
+    missing: Vec<TopicPartition>,
+}
+
+impl Delivery {
+    async fn persist(mut self, node: &Arc<Node>) {
+        let mut backoff = FIRST_BACKOFF;
+        // Whoever loads the shard next sends the markers again.
+        while self.still_leads(node) {
+            match self.attempt(node).await {
+                Ok(()) => return,
+                Err(error) if error.kind == ResponseError::NotCoordinator => return,
+                Err(error) => {
+                    let transactional_id = &*self.markers.transactional_id;
+                    tracing::warn!(transactional_id, "cannot end a transaction yet: {error}");
+                }
+            }
+            tokio::time::sleep(backoff).await;
+            backoff = (backoff * 2).min(MAX_BACKOFF);
+        }
+    }
+
+    fn still_leads(&self, node: &Node) -> bool {
+        let partition = node.leader(&TopicPartition::new(TRANSACTIONS_TOPIC, self.shard));
+        partition
+            .and_then(|partition| partition.leadership())
+            .is_ok_and(|led| led.epoch == self.epoch)
+    }
+
+    async fn attempt(&mut self, node: &Arc<Node>) -> Result<(), ApiError> {
+        let transactions = node.transactions();
+        let markers = self.markers.clone();
+        let wanted = transactions
+            .runtime
+            .decide(self.shard, move |shard, _| Decision::new(shard.awaits(&markers)));
+        if !wanted.await? {
+            return Ok(());
+        }
+        self.write_missing(node).await?;
+        let markers = self.markers.clone();
+        transactions
+            .runtime
+            .decide(self.shard, move |shard, now| shard.markers_written(&markers, now))
+            .await?;
+        transactions.completions_of(self.shard).notify_waiters();
+        Ok(())
+    }
+
+    async fn write_missing(&mut self, node: &Arc<Node>) -> Result<(), ApiError> {
+        let Markers { producer, outcome, .. } = *self.markers;
+        let marker = Marker { producer, outcome, coordinator_epoch: self.epoch.0 };
+        let results = write_markers(node, marker, self.missing.clone()).await;
+        let mut failure = Ok(());
+        for (partition, result) in std::mem::take(&mut self.missing).into_iter().zip(results) {
+            let Err(error) = result else { continue };
+            match error.kind {
+                // The topic was deleted.
+                ResponseError::UnknownTopicOrPartition => {}
+                // No try could succeed: a marker from elsewhere has moved the producer on.
+                ResponseError::InvalidProducerEpoch => {
+                    tracing::warn!(%partition, "skipped a marker: {error}")
+                }
+                _ => {
+                    // Under another code, since the groups' NOT_COORDINATOR is no reason to give up.
+                    let message = format!("{partition} refuses its marker: {error}");
+                    failure = Err(ApiError::new(ResponseError::ConcurrentTransactions, message));
+                    self.missing.push(partition);
+                }
+            }
+        }
+        failure
+    }
+}
+
+/// Lets one delivery of an id work at a time. A reloaded shard asks for its markers again, and
+/// the slower of two deliveries must not mark the producer's next transaction.
+#[derive(Debug, Default)]
+pub(super) struct Turns(Mutex<HashMap<Arc<str>, Turn>>);
+
+type Turn = Arc<tokio::sync::Mutex<()>>;
+
+impl Turns {
+    fn join(&self, id: &Arc<str>) -> Turn {
+        self.0.lock().entry(id.clone()).or_default().clone()
+    }
+
+    fn leave(&self, id: &str, turn: Turn) {
+        let mut turns = self.0.lock();
+        drop(turn);
+        if turns.get(id).is_some_and(|turn| Arc::strong_count(turn) == 1) {
+            turns.remove(id);
+        }
+    }
+}

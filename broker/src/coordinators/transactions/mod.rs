@@ -1,0 +1,224 @@
+//! The driver of the transaction coordinator.
+
+mod admission;
+mod markers;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_coordinator::Decision;
+use ferry_coordinator::transaction::{
+    Decided, Entry, Outcome, Producer, Protocol, Refusal, TransactionConfig, TransactionShard,
+    check_id,
+};
+use ferry_metadata::names::TRANSACTIONS_TOPIC;
+use ferry_wire::{ApiError, Now, ProducerId, TopicPartition};
+use kafka_protocol::ResponseError;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use self::admission::Admissions;
+pub(crate) use self::admission::{Admission, Entrance, opens_transaction};
+use self::markers::Turns;
+pub(crate) use self::markers::{Marker, write_markers};
+use super::runtime::Runtime;
+use crate::node::Node;
+
+/// How long a request waits for the markers of the transaction before it. They take a moment, so
+/// this spares a busy producer its back-off after CONCURRENT_TRANSACTIONS.
+const ENDING_PATIENCE: Duration = Duration::from_millis(500);
+
+/// Shards share this many signals, so that one completion wakes few requests.
+const COMPLETION_SIGNALS: usize = 64;
+
+pub(crate) struct Transactions {
+    runtime: Runtime<TransactionShard>,
+    completions: [Notify; COMPLETION_SIGNALS],
+    admissions: Admissions,
+    turns: Turns,
+}
+
+impl Node {
+    pub fn transactions(&self) -> &Transactions {
+        // A shard may load, and want markers, in the instant before `start` has returned.
+        self.transactions.wait()
+    }
+}
+
+impl Transactions {
+    pub fn start(node: &Arc<Node>) -> Self {
+        let settings = node.config.settings();
+        let config = TransactionConfig {
+            max_timeout: settings.millis("transaction.max.timeout.ms"),
+            id_expiration: settings.millis("transactional.id.expiration.ms"),
+        };
+        let owner = Arc::downgrade(node);
+        let runtime = Runtime::start(
+            node,
+            TRANSACTIONS_TOPIC,
+            move |_, _| TransactionShard::new(config),
+            move |shard, epoch, markers| {
+                if let Some(node) = owner.upgrade() {
+                    node.spawn(markers::deliver(node.clone(), shard, epoch, markers));
+                }
+            },
+        );
+        Self {
+            runtime,
+            completions: std::array::from_fn(|_| Notify::new()),
+            admissions: Admissions::default(),
+            turns: Turns::default(),
+        }
+    }
+
+    pub async fn init_producer(
+        &self,
+        node: &Node,
+        id: &str,
+        timeout_ms: i32,
+        current: Option<Producer>,
+    ) -> Result<Producer, ApiError> {
+        let init = move |shard: &mut TransactionShard, id: &str, unused, now| {
+            shard.init_producer(id, timeout_ms, current, unused, now)
+        };
+        self.patiently(id, || async { self.decide(node, id, init).await? }).await
+    }
+
+    pub async fn add_partitions(
+        &self,
+        node: &Node,
+        id: &str,
+        producer: Producer,
+        partitions: Arc<[TopicPartition]>,
+        protocol: Protocol,
+    ) -> Result<(), ApiError> {
+        self.patiently(id, || self.try_to_add(node, id, producer, partitions.clone(), protocol))
+            .await
+    }
+
+    async fn try_to_add(
+        &self,
+        node: &Node,
+        id: &str,
+        producer: Producer,
+        partitions: Arc<[TopicPartition]>,
+        protocol: Protocol,
+    ) -> Result<(), ApiError> {
+        let add = move |shard: &mut TransactionShard, id: &str, _, now| {
+            shard.add_partitions(id, producer, &partitions, protocol, now)
+        };
+        self.decide(node, id, add).await
+    }
+
+    /// Says of each partition whether it belongs to the producer's open transaction.
+    pub async fn verify_partitions(
+        &self,
+        id: &str,
+        producer: Producer,
+        partitions: Arc<[TopicPartition]>,
+    ) -> Result<Vec<Result<(), ApiError>>, ApiError> {
+        self.read(id, move |shard, id| {
+            partitions
+                .iter()
+                .map(|partition| shard.verify_partition(id, producer, partition))
+                .collect()
+        })
+        .await
+    }
+
+    /// Returns once the outcome is durable. The markers follow.
+    pub async fn end_transaction(
+        &self,
+        node: &Node,
+        id: &str,
+        producer: Producer,
+        outcome: Outcome,
+        protocol: Protocol,
+    ) -> Result<Producer, ApiError> {
+        let end = move |shard: &mut TransactionShard, id: &str, unused, now| {
+            shard.end_transaction(id, producer, outcome, protocol, unused, now)
+        };
+        self.patiently(id, || self.decide(node, id, end)).await
+    }
+
+    pub async fn describe(&self, id: &str) -> Result<Option<Entry>, ApiError> {
+        self.read(id, |shard, id| shard.get(id).cloned()).await
+    }
+
+    /// What `select` makes of every id that this broker coordinates.
+    pub async fn list<T: Send + 'static>(
+        &self,
+        select: impl Fn(&str, &Entry) -> Option<T> + Send + Sync + 'static,
+    ) -> Result<Vec<T>, ApiError> {
+        let select = Arc::new(select);
+        let shards = self.runtime.decide_on_all(move |shard, _| {
+            Decision::new(shard.entries().filter_map(|(id, entry)| select(id, entry)).collect())
+        });
+        let shards: Result<Vec<Vec<T>>, _> = shards.await.into_iter().collect();
+        Ok(shards?.into_iter().flatten().collect())
+    }
+
+    fn shard_of(&self, id: &str) -> Result<i32, ApiError> {
+        check_id(id)?;
+        self.runtime.partition_for(id)
+    }
+
+    async fn read<T: Send + 'static>(
+        &self,
+        id: &str,
+        read: impl FnOnce(&TransactionShard, &str) -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let (shard, id) = (self.shard_of(id)?, id.to_owned());
+        self.runtime.decide(shard, move |shard, _| Decision::new(read(shard, &id))).await
+    }
+
+    /// Runs a decision, a second time with an unused producer id if it asks for one.
+    async fn decide<T: Send + 'static>(
+        &self,
+        node: &Node,
+        id: &str,
+        decide: impl Fn(&mut TransactionShard, &str, Option<ProducerId>, Now) -> Decided<T>
+        + Clone
+        + Send
+        + 'static,
+    ) -> Result<T, ApiError> {
+        let shard = self.shard_of(id)?;
+        let mut unused = None;
+        loop {
+            let (decide, id) = (decide.clone(), id.to_owned());
+            let decided = self
+                .runtime
+                .decide(shard, move |shard, now| decide(shard, &id, unused, now).into());
+            match decided.await? {
+                Ok(answer) => return Ok(answer),
+                Err(Refusal::Error(error)) => return Err(error),
+                Err(Refusal::NeedsProducerId) => unused = Some(node.new_producer_id().await?),
+            }
+        }
+    }
+
+    /// Repeats an attempt that met an ending transaction, whenever one completes.
+    async fn patiently<T, F>(&self, id: &str, attempt: impl Fn() -> F) -> Result<T, ApiError>
+    where
+        F: Future<Output = Result<T, ApiError>>,
+    {
+        let deadline = Instant::now() + ENDING_PATIENCE;
+        let completions = self.completions_of(self.shard_of(id)?);
+        loop {
+            let completion = completions.notified();
+            match attempt().await {
+                Err(error) if error.kind == ResponseError::ConcurrentTransactions => {
+                    if Instant::now() >= deadline || timeout_at(deadline, completion).await.is_err()
+                    {
+                        return Err(error);
+                    }
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn completions_of(&self, shard: i32) -> &Notify {
+        &self.completions[shard.unsigned_abs() as usize % COMPLETION_SIGNALS]
+    }
+}
