@@ -186,4 +186,5 @@ fn start_drivers(node: &Arc<Node>) {
     node.groups.get_or_init(|| Groups::start(node));
     node.transactions.get_or_init(|| Transactions::start(node));
     node.spawn_vital("writing checkpoints", replicas::write_checkpoints(node.clone()));
+    replicas::start_maintenance(node);
 }

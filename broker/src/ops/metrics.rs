@@ -24,6 +24,7 @@ pub(crate) struct Metrics {
     topics: Gauge,
     partitions: Gauge,
     offline_partitions: Gauge,
+    failing_upkeep: Family<Label<&'static str>, Gauge>,
     log_bytes: Gauge,
     metadata_offset: Gauge,
 }
@@ -68,6 +69,12 @@ impl Default for Metrics {
                 "Partitions whose log is unusable",
                 Gauge::default(),
             ),
+            failing_upkeep: add(
+                r,
+                "failing_upkeep_partitions",
+                "Partitions whose syncing, retention or compaction fails, by task",
+                Family::default(),
+            ),
             log_bytes: add(r, "log_bytes", "Size of this broker's partitions", Gauge::default()),
             metadata_offset: add(
                 r,
@@ -83,6 +90,10 @@ impl Default for Metrics {
 impl Metrics {
     pub fn observe_request(&self, api: &'static str, took: Duration) {
         self.request_seconds.get_or_create(&[("api", api)]).observe(took.as_secs_f64());
+    }
+
+    pub fn set_failing_upkeep(&self, task: &'static str, partitions: usize) {
+        self.failing_upkeep.get_or_create(&[("task", task)]).set(partitions as i64);
     }
 
     pub fn count_refused_write(&self, error: kafka_protocol::ResponseError) {

@@ -21,6 +21,7 @@ pub(super) struct StoredOffsets {
     clean_shutdown: bool,
     recovery_points: HashMap<TopicPartition, Offset>,
     log_starts: HashMap<TopicPartition, Offset>,
+    compacted: HashMap<TopicPartition, Offset>,
 }
 
 impl StoredOffsets {
@@ -31,12 +32,17 @@ impl StoredOffsets {
             clean_shutdown: mark.exists(),
             recovery_points: OffsetCheckpoint::RecoveryPoint.read(folder)?,
             log_starts: OffsetCheckpoint::LogStart.read(folder)?,
+            compacted: OffsetCheckpoint::Cleaner.read(folder)?,
         };
         if stored.clean_shutdown {
             let removed = std::fs::remove_file(&mark).and_then(|()| ferry_log::sync_dir(folder));
             removed.with_context(|| format!("cannot remove {}", mark.display()))?;
         }
         Ok(stored)
+    }
+
+    pub fn compacted_to(&self, name: &TopicPartition) -> Offset {
+        self.compacted.get(name).copied().unwrap_or_default()
     }
 
     pub fn recovery(&self, name: &TopicPartition) -> Recovery {
@@ -63,6 +69,9 @@ impl Replicas {
         self.checkpoint(OffsetCheckpoint::HighWatermark, |partition| {
             partition.reader().offsets().high_watermark
         })?;
+        self.checkpoint(OffsetCheckpoint::Cleaner, |partition| {
+            partition.with_log(|log| log.compacted_to())
+        })?;
         self.checkpoints_outdated.store(false, Ordering::Relaxed);
         Ok(())
     }
@@ -82,6 +91,7 @@ impl Replicas {
 
     /// Syncs and closes every log. Blocks.
     pub fn close(&self, broker_epoch: i64) -> anyhow::Result<()> {
+        let _no_maintenance = self.maintaining.write();
         let mut closed = self.membership.lock();
         *closed = true;
         let logs = in_parallel(&self.all(), |partition| {

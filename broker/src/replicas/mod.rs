@@ -1,6 +1,7 @@
 //! The partitions on this broker, kept in step with the cluster's metadata.
 
 mod checkpoints;
+mod maintenance;
 mod partition;
 mod settings;
 mod startup;
@@ -15,6 +16,7 @@ use ferry_metadata::config::{Layers, Overrides};
 use ferry_metadata::{ClusterImage, Topic, TopicChange};
 use ferry_wire::{ApiError, NodeId, Now, TopicId, TopicPartition};
 use kafka_protocol::ResponseError;
+pub(crate) use maintenance::start_maintenance;
 use parking_lot::{Mutex, RwLock};
 pub(crate) use partition::{Leadership, Partition};
 
@@ -35,6 +37,8 @@ pub(crate) struct Replicas {
     /// Held while partitions come and go. True once closed.
     membership: Mutex<bool>,
     checkpointing: Mutex<()>,
+    /// Read-locked by the periodic work, so that closing can wait for it.
+    maintaining: RwLock<()>,
     /// The checkpoints may speak of a deleted log, and would mislead a new one of the same name.
     checkpoints_outdated: AtomicBool,
 }

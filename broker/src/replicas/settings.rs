@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ferry_log::LogConfig;
 use ferry_metadata::config::{Layers, list_items};
-use ferry_wire::batch::{Compression, ProduceRules, TimestampType};
+use ferry_wire::batch::{Compression, DECOMPRESSION_CEILING, ProduceRules, TimestampType};
 
 pub(super) fn log_config(topic: &Layers<'_>) -> LogConfig {
     LogConfig {
@@ -23,6 +23,9 @@ pub(super) fn log_config(topic: &Layers<'_>) -> LogConfig {
         min_compaction_lag: topic.millis("min.compaction.lag.ms"),
         max_compaction_lag: topic.millis("max.compaction.lag.ms"),
         min_cleanable_dirty_ratio: topic.get("min.cleanable.dirty.ratio"),
+        // Lowering the topic's limit must not shut out the batches that are already stored.
+        decompression_ceiling: DECOMPRESSION_CEILING
+            .max(topic.get("max.decompressed.message.bytes")),
     }
 }
 

@@ -27,6 +27,7 @@ impl Replicas {
             missing: Default::default(),
             membership: Default::default(),
             checkpointing: Default::default(),
+            maintaining: Default::default(),
             checkpoints_outdated: true.into(),
         };
         let image = &loaded.image;
@@ -40,7 +41,9 @@ impl Replicas {
             let config = settings::log_config(&replicas.topic_settings(image, topic));
             let opened =
                 replicas.open_log(name, topic, &config, *folder, stored[*folder].recovery(name));
-            opened.map(drop).with_context(|| format!("cannot open the log of {name}"))
+            let partition = opened.with_context(|| format!("cannot open the log of {name}"))?;
+            partition.with_log(|log| log.resume_compaction_at(stored[*folder].compacted_to(name)));
+            anyhow::Ok(())
         })?;
         replicas.apply(&Default::default(), image);
         Ok(replicas)

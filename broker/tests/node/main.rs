@@ -5,6 +5,7 @@ mod admin;
 mod configs;
 mod fetch;
 mod frames;
+mod maintenance;
 mod process;
 mod produce;
 mod support;

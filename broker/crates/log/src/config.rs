@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use ferry_wire::batch::DECOMPRESSION_CEILING;
+
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// The topic settings that the log obeys. The default has Kafka's default values.
@@ -35,6 +37,8 @@ pub struct LogConfig {
     pub max_compaction_lag: Duration,
     /// `min.cleanable.dirty.ratio`
     pub min_cleanable_dirty_ratio: f64,
+    /// Bounds one batch's records in compaction and in look-ups by timestamp.
+    pub decompression_ceiling: usize,
 }
 
 impl Default for LogConfig {
@@ -55,6 +59,7 @@ impl Default for LogConfig {
             min_compaction_lag: Duration::ZERO,
             max_compaction_lag: Duration::MAX,
             min_cleanable_dirty_ratio: 0.5,
+            decompression_ceiling: DECOMPRESSION_CEILING,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferry_wire::batch::{Batch, DECOMPRESSION_CEILING};
+use ferry_wire::batch::Batch;
 use ferry_wire::{LeaderEpoch, Offset, Timestamp};
 use parking_lot::{Mutex, RwLock};
 
@@ -101,6 +101,7 @@ pub struct TimestampedOffset {
 pub(crate) struct View {
     pub segments: Arc<Vec<Arc<Segment>>>,
     pub epochs: Arc<Epochs>,
+    pub decompression_ceiling: usize,
     pub offsets: LogOffsets,
 }
 
@@ -306,7 +307,7 @@ impl View {
     /// Of the batch's records from the log start on, those that are newer than all before them.
     fn times_in(&self, batch: &Batch<'_>) -> Result<Vec<TimestampedOffset>> {
         let mut rising: Vec<TimestampedOffset> = Vec::new();
-        for record in &batch.records(DECOMPRESSION_CEILING)? {
+        for record in &batch.records(self.decompression_ceiling)? {
             let (offset, timestamp) = record.map(|record| (record.offset, record.timestamp))?;
             if offset >= self.offsets.start && rising.last().is_none_or(|r| r.timestamp < timestamp)
             {

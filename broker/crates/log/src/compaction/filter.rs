@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use ferry_wire::batch::{Batch, BatchBuilder, BatchError, DECOMPRESSION_CEILING, Record};
+use ferry_wire::batch::{Batch, BatchBuilder, BatchError, Record};
 use ferry_wire::{Offset, ProducerEpoch, ProducerId, Timestamp};
 
 use super::key_map::KeyMap;
@@ -13,6 +13,7 @@ use crate::index::AbortedTransaction;
 
 #[derive(Debug)]
 pub(super) struct Filter {
+    pub decompression_ceiling: usize,
     pub now: Timestamp,
     /// When the tombstones and spent markers that this pass is the first to see may go.
     pub horizon: Timestamp,
@@ -71,7 +72,7 @@ impl Filter {
         } else if self.is_past_horizon(batch) {
             kept.batch = None;
         } else if batch.delete_horizon().is_none() {
-            let records = batch.records(DECOMPRESSION_CEILING)?;
+            let records = batch.records(self.decompression_ceiling)?;
             kept.batch = Some(rebuild(batch, records.iter(), Some(self.horizon))?.into());
         }
         Ok(kept)
@@ -82,7 +83,7 @@ impl Filter {
         if self.transactions.aborted(batch).is_some() {
             return Ok(Remains::default());
         }
-        let records = batch.records(DECOMPRESSION_CEILING)?;
+        let records = batch.records(self.decompression_ceiling)?;
         let drop_tombstones = self.is_past_horizon(batch);
         let keep = |record: &Record<'_>| {
             let is_latest = |key| self.keys.get(key).is_none_or(|latest| record.offset >= latest);

@@ -13,7 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ferry_wire::batch::{Batch, DECOMPRESSION_CEILING};
+use ferry_wire::batch::Batch;
 use ferry_wire::{Offset, Timestamp};
 
 use self::filter::Filter;
@@ -56,6 +56,12 @@ pub struct Cleaned {
     pub(crate) installed: bool,
 }
 
+impl Cleaned {
+    pub fn bytes_freed(&self) -> u64 {
+        self.replaces.iter().map(|old| old.size()).sum::<u64>().saturating_sub(self.segment.size())
+    }
+}
+
 impl Drop for Cleaned {
     fn drop(&mut self) {
         if !self.installed
@@ -88,6 +94,7 @@ impl Compaction {
             generation: plan.generation,
             segments: plan.segments.iter().cloned().collect(),
             filter: Filter {
+                decompression_ceiling: plan.config.decompression_ceiling,
                 now,
                 horizon: now + plan.config.delete_retention,
                 producers: producers.collect(),
@@ -147,7 +154,7 @@ impl Compaction {
                 if batch.is_control() || transactions.aborted(&batch).is_some() {
                     continue;
                 }
-                for record in &batch.records(DECOMPRESSION_CEILING)? {
+                for record in &batch.records(self.config.decompression_ceiling)? {
                     let (key, offset) = record.map(|record| (record.key, record.offset))?;
                     let key = key.filter(|_| offset >= self.dirty.start);
                     if key.is_some_and(|key| !self.filter.keys.insert(key, offset)) {

@@ -86,6 +86,7 @@ impl Log {
 
     pub fn set_config(&mut self, config: LogConfig) {
         self.config = config;
+        self.publish();
     }
 
     pub fn offsets(&self) -> LogOffsets {
@@ -169,7 +170,8 @@ impl Log {
         self.high_watermark = self.high_watermark.clamp(self.start, self.end());
         self.producers.replicated_to(self.high_watermark);
         let (segments, epochs) = (self.segments.clone(), self.epochs.clone());
-        let view = View { segments, epochs, offsets: self.offsets() };
+        let decompression_ceiling = self.config.decompression_ceiling;
+        let view = View { segments, epochs, decompression_ceiling, offsets: self.offsets() };
         // Dropping the old view may delete files, which is no work to do under the lock.
         let old = std::mem::replace(&mut *self.shared.view.lock(), view);
         drop(old);

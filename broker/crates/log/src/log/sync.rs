@@ -72,15 +72,15 @@ impl Log {
 
     /// The sync that is due, if any: of the segments that have rolled, or of everything once
     /// `flush.ms` has passed.
-    pub fn due_sync(&mut self, now: Timestamp) -> Option<SyncJob> {
-        self.check_writable().ok()?;
+    pub fn due_sync(&mut self, now: Timestamp) -> Result<Option<SyncJob>> {
+        self.check_writable()?;
         let flush = self.recovery_point < self.end()
             && now.since(self.last_sync) >= self.config.flush_interval;
         if flush {
             self.last_sync = now;
         }
         let job = self.plan_sync(flush);
-        (flush || !job.rolled.is_empty() || !job.snapshots.is_empty()).then_some(job)
+        Ok((flush || !job.rolled.is_empty() || !job.snapshots.is_empty()).then_some(job))
     }
 
     /// A failed sync fails the log: the system may have dropped the data, and will not say so twice.

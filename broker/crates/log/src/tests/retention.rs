@@ -40,8 +40,8 @@ fn the_flush_settings_move_the_recovery_point() {
     });
     f.fill(4);
     assert_eq!(f.log.recovery_point(), Offset(3));
-    assert!(f.log.due_sync(NOW + MINUTE / 2).is_none());
-    let job = f.log.due_sync(NOW + MINUTE).unwrap();
+    assert!(f.log.due_sync(NOW + MINUTE / 2).unwrap().is_none());
+    let job = f.log.due_sync(NOW + MINUTE).unwrap().unwrap();
     f.fill(1);
     f.log.finish_sync(job.run()).unwrap();
     assert_eq!(f.log.recovery_point(), Offset(4));
@@ -51,7 +51,7 @@ fn the_flush_settings_move_the_recovery_point() {
 fn a_sync_that_a_truncation_overtook_counts_for_nothing() {
     let mut f = Fixture::with_tiny_segments(LogConfig::default());
     f.fill(4);
-    let synced = f.log.due_sync(NOW).unwrap().run();
+    let synced = f.log.due_sync(NOW).unwrap().unwrap().run();
     f.log.truncate_to(Offset(1)).unwrap();
     f.fill(3);
     f.log.finish_sync(synced).unwrap();

@@ -83,7 +83,7 @@ impl World {
             }
             75..82 => {
                 let log = &mut self.fixture.log;
-                log.due_sync(self.now).map_or(Ok(()), |job| log.finish_sync(job.run()))?;
+                log.due_sync(self.now)?.map_or(Ok(()), |job| log.finish_sync(job.run()))?;
                 self.recovery_point = log.recovery_point();
                 Ok(())
             }

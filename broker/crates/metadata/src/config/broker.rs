@@ -44,7 +44,18 @@ const TOPICS: &[Definition] = &[
     fixed("default.replication.factor", REPLICAS, "1"),
 ];
 
-const LOGS: &[Definition] = &[fixed("log.flush.offset.checkpoint.interval.ms", int(1), "60000")];
+const LOGS: &[Definition] = &[
+    fixed("log.cleaner.backoff.ms", Long(1), "15000"),
+    dynamic("log.cleaner.dedupe.buffer.size", Long(1024), "134217728"),
+    fixed("log.cleaner.enable", Bool, "true"),
+    fixed("log.flush.offset.checkpoint.interval.ms", int(1), "60000"),
+    // Kafka's default is never. Here the same task syncs the segments that have rolled.
+    fixed("log.flush.scheduler.interval.ms", Long(1), "1000"),
+    fixed("log.initial.task.delay.ms", Long(0), "30000"),
+    fixed("log.retention.check.interval.ms", Long(1), "300000"),
+    fixed("producer.id.expiration.check.interval.ms", int(1), "600000"),
+    dynamic("producer.id.expiration.ms", int(1), "86400000"),
+];
 
 const ASSIGNORS: &[&str] = &[
     "uniform",

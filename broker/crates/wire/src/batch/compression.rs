@@ -8,8 +8,8 @@ use lz4_flex::frame::{BlockMode, BlockSize, FrameDecoder, FrameEncoder, FrameInf
 
 use super::BatchError;
 
-/// The usual bound on one batch's decompressed records: 128 times the default size of a batch.
-pub const DECOMPRESSION_CEILING: usize = 128 << 20;
+/// The usual bound on one batch's decompressed records: 256 times the default size of a batch.
+pub const DECOMPRESSION_CEILING: usize = 256 << 20;
 
 /// Java's snappy library opens its stream with a name and two version numbers.
 const XERIAL_HEADER: &[u8; 16] = b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01";

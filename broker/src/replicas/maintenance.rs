@@ -1,0 +1,179 @@
+//! The periodic work on every log: syncing, retention, producer expiry and compaction.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use ferry_log::LogError;
+use ferry_wire::{Now, TopicId};
+
+use super::Partition;
+use crate::node::{Node, blocking};
+
+/// How long a partition whose upkeep failed is left alone, so that it cannot starve the others
+/// or flood the log. Short, because a full disk may soon have room again.
+const RETRY_AFTER: Duration = Duration::from_secs(30);
+
+pub(crate) fn start_maintenance(node: &Arc<Node>) {
+    let millis = |key| node.config.settings().millis(key);
+    let start = |name, first: Duration, interval: Duration, work: fn(&mut Chore)| {
+        let chore =
+            Chore { node: node.clone(), name, stop: Arc::default(), failed: HashMap::new() };
+        node.spawn_vital(name, chore.repeat(first, interval, work));
+    };
+    let interval = millis("log.flush.scheduler.interval.ms");
+    start("syncing", interval, interval, sync);
+    let interval = millis("log.retention.check.interval.ms");
+    start("retention", millis("log.initial.task.delay.ms"), interval, enforce_retention);
+    let interval = millis("producer.id.expiration.check.interval.ms");
+    start("producer expiry", interval, interval, expire_producers);
+    if node.config.settings().flag("log.cleaner.enable") {
+        let interval = millis("log.cleaner.backoff.ms");
+        start("compaction", interval, interval, compact);
+    }
+}
+
+/// One kind of upkeep, which has a thread to itself while it runs.
+struct Chore {
+    node: Arc<Node>,
+    name: &'static str,
+    stop: Arc<AtomicBool>,
+    /// When each partition's last attempt failed, if it did.
+    failed: HashMap<(TopicId, i32), Instant>,
+}
+
+struct SetOnDrop(Arc<AtomicBool>);
+
+impl Drop for SetOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Chore {
+    async fn repeat(mut self, first: Duration, interval: Duration, work: fn(&mut Self)) {
+        // Stopping the node drops this future, but would not by itself stop the thread.
+        let _stop = SetOnDrop(self.stop.clone());
+        tokio::time::sleep(first).await;
+        loop {
+            let round = move || {
+                let node = self.node.clone();
+                let _running = node.replicas.maintaining.read();
+                work(&mut self);
+                self.forget_deleted();
+                node.metrics.set_failing_upkeep(self.name, self.failed.len());
+                self
+            };
+            self = blocking(round).await;
+            tokio::time::sleep(interval).await;
+        }
+    }
+
+    /// Returns whether the work was done.
+    fn attempt(
+        &mut self,
+        partition: &Partition,
+        work: impl FnOnce() -> Result<(), LogError>,
+    ) -> bool {
+        let key = (partition.topic_id(), partition.name().partition);
+        let resting = self.failed.get(&key).is_some_and(|failed| failed.elapsed() < RETRY_AFTER);
+        if resting || self.stop.load(Ordering::Relaxed) {
+            return false;
+        }
+        let Err(error) = work() else {
+            self.failed.remove(&key);
+            return true;
+        };
+        // Deleting a partition pulls its files away from under the work.
+        let present = self.node.replicas.get(partition.name());
+        if present.is_some_and(|present| present.topic_id() == partition.topic_id()) {
+            tracing::error!(
+                "{} of {} failed, and will be retried: {error}",
+                self.name,
+                partition.name()
+            );
+            self.failed.insert(key, Instant::now());
+        }
+        false
+    }
+
+    fn for_each(&mut self, work: impl Fn(&Partition) -> Result<(), LogError>) {
+        for partition in self.node.replicas.all() {
+            self.attempt(&partition, || work(&partition));
+        }
+    }
+
+    fn forget_deleted(&mut self) {
+        let image = self.node.metadata.image();
+        self.failed.retain(|(topic, _), _| image.topic_by_id(*topic).is_some());
+    }
+}
+
+/// Writers wait for none of this: the sync itself runs without the log's owner.
+fn sync(chore: &mut Chore) {
+    chore.for_each(|partition| {
+        let Some(job) = partition.with_log(|log| log.due_sync(Now::read().wall))? else {
+            return Ok(());
+        };
+        let synced = job.run();
+        partition.with_log(|log| log.finish_sync(synced))
+    });
+}
+
+fn enforce_retention(chore: &mut Chore) {
+    chore.for_each(|partition| {
+        let segments = partition.with_log(|log| log.enforce_retention(Now::read().wall))?;
+        if segments > 0 {
+            let start = partition.reader().offsets().start.0;
+            tracing::info!(partition = %partition.name(), segments, start, "deleted old segments");
+        }
+        Ok(())
+    });
+}
+
+fn expire_producers(chore: &mut Chore) {
+    let after =
+        chore.node.settings(&chore.node.metadata.image()).millis("producer.id.expiration.ms");
+    chore.for_each(|partition| {
+        partition.with_log(|log| log.expire_producers(Now::read().wall, after));
+        Ok(())
+    });
+}
+
+/// Gives each due partition one pass, the dirtiest first, until none is due.
+fn compact(chore: &mut Chore) {
+    let (node, stop) = (chore.node.clone(), chore.stop.clone());
+    let mut progress = true;
+    while std::mem::take(&mut progress) {
+        let memory = node.settings(&node.metadata.image()).get("log.cleaner.dedupe.buffer.size");
+        let dirtiness = |partition: Arc<Partition>| {
+            Some((partition.with_log(|log| log.compaction_due(Now::read().wall))?, partition))
+        };
+        let mut due: Vec<_> = node.replicas.all().into_iter().filter_map(dirtiness).collect();
+        due.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let is_due = |&(topic, index): &(TopicId, i32)| {
+            due.iter().any(|(_, due)| (due.topic_id(), due.name().partition) == (topic, index))
+        };
+        chore.failed.retain(|key, _| is_due(key));
+        for (_, partition) in &due {
+            progress |= chore.attempt(partition, || compact_once(partition, memory, &stop));
+        }
+    }
+}
+
+fn compact_once(partition: &Partition, memory: usize, stop: &AtomicBool) -> Result<(), LogError> {
+    let pass = partition.with_log(|log| log.plan_compaction(memory, Now::read().wall));
+    let Some(mut pass) = pass else { return Ok(()) };
+    let mut freed = 0;
+    while let Some(cleaned) = pass.run(stop)? {
+        freed += cleaned.bytes_freed();
+        if !partition.with_log(|log| log.install(cleaned))? {
+            return Ok(());
+        }
+    }
+    if !stop.load(Ordering::Relaxed) {
+        tracing::info!(partition = %partition.name(), bytes_freed = freed, "compacted");
+    }
+    Ok(())
+}
