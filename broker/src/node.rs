@@ -11,6 +11,8 @@ use tokio_util::task::TaskTracker;
 use crate::BrokerConfig;
 use crate::api::{FetchSessions, ProducerIdAllocator};
 use crate::controller::ControllerHandle;
+use crate::coordinators::groups::Groups;
+use crate::coordinators::transactions::Transactions;
 use crate::metadata::MetadataCache;
 use crate::network::NetworkLimits;
 use crate::ops::Metrics;
@@ -27,6 +29,8 @@ pub(crate) struct Node {
     pub metrics: Metrics,
     pub fetch_sessions: FetchSessions,
     pub producer_ids: ProducerIdAllocator,
+    pub groups: OnceLock<Groups>,
+    pub transactions: OnceLock<Transactions>,
 }
 
 impl Node {

@@ -15,7 +15,12 @@ pub struct Feature {
 pub const SUPPORTED: &[Feature] = &[
     // Kafka 4.1.
     Feature { name: METADATA_VERSION, min: 27, max: 27 },
+    // KIP-966: who may lead once the ISR is empty.
     Feature { name: "eligible.leader.replicas.version", min: 0, max: 1 },
+    // The consumer protocol of KIP-848.
+    Feature { name: "group.version", min: 0, max: 1 },
+    // KIP-890: every transaction bumps its producer's epoch.
+    Feature { name: "transaction.version", min: 0, max: 2 },
 ];
 
 /// Level 0 means "off", which every version supports.

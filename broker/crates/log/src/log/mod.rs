@@ -1,6 +1,7 @@
 //! The owner of a partition's folder.
 
 mod append;
+mod compact;
 mod recovery;
 mod sync;
 mod trim;
@@ -48,6 +49,9 @@ pub struct Log {
     start: Offset,
     high_watermark: Offset,
     producers: Producers,
+    /// The snapshot that `producers` began from. It does not say which of the markers before it
+    /// were replicated.
+    replayed_from: Offset,
     snapshots: Snapshots,
     epochs: Arc<Epochs>,
     /// What `leader-epoch-checkpoint` holds, if there is one.
@@ -59,6 +63,8 @@ pub struct Log {
     folder_synced: bool,
     /// Whether the files are just as a clean shutdown leaves them.
     at_rest: bool,
+    /// No key repeats before it.
+    compacted_to: Offset,
     last_sync: Timestamp,
     active_since: Timestamp,
     /// Counts the changes that void work begun outside the owner.
@@ -80,6 +86,7 @@ impl Log {
 
     pub fn set_config(&mut self, config: LogConfig) {
         self.config = config;
+        self.publish();
     }
 
     pub fn offsets(&self) -> LogOffsets {
@@ -163,7 +170,8 @@ impl Log {
         self.high_watermark = self.high_watermark.clamp(self.start, self.end());
         self.producers.replicated_to(self.high_watermark);
         let (segments, epochs) = (self.segments.clone(), self.epochs.clone());
-        let view = View { segments, epochs, offsets: self.offsets() };
+        let decompression_ceiling = self.config.decompression_ceiling;
+        let view = View { segments, epochs, decompression_ceiling, offsets: self.offsets() };
         // Dropping the old view may delete files, which is no work to do under the lock.
         let old = std::mem::replace(&mut *self.shared.view.lock(), view);
         drop(old);

@@ -44,9 +44,40 @@ const TOPICS: &[Definition] = &[
     fixed("default.replication.factor", REPLICAS, "1"),
 ];
 
-const LOGS: &[Definition] = &[fixed("log.flush.offset.checkpoint.interval.ms", int(1), "60000")];
+const LOGS: &[Definition] = &[
+    fixed("log.cleaner.backoff.ms", Long(1), "15000"),
+    dynamic("log.cleaner.dedupe.buffer.size", Long(1024), "134217728"),
+    fixed("log.cleaner.enable", Bool, "true"),
+    fixed("log.flush.offset.checkpoint.interval.ms", int(1), "60000"),
+    // Kafka's default is never. Here the same task syncs the segments that have rolled.
+    fixed("log.flush.scheduler.interval.ms", Long(1), "1000"),
+    fixed("log.initial.task.delay.ms", Long(0), "30000"),
+    fixed("log.retention.check.interval.ms", Long(1), "300000"),
+    fixed("producer.id.expiration.check.interval.ms", int(1), "600000"),
+    dynamic("producer.id.expiration.ms", int(1), "86400000"),
+];
+
+const ASSIGNORS: &[&str] = &[
+    "uniform",
+    "range",
+    "org.apache.kafka.coordinator.group.assignor.UniformAssignor",
+    "org.apache.kafka.coordinator.group.assignor.RangeAssignor",
+];
+const MIGRATION_POLICIES: &[&str] = &["bidirectional", "upgrade", "downgrade", "disabled"];
 
 const GROUPS: &[Definition] = &[
+    fixed("group.consumer.assignors", Kind::ListOf(ASSIGNORS), "uniform,range"),
+    fixed("group.consumer.heartbeat.interval.ms", int(1), "5000"),
+    fixed("group.consumer.max.size", int(1), INT_MAX),
+    fixed("group.consumer.migration.policy", OneOf(MIGRATION_POLICIES), "bidirectional"),
+    fixed("group.consumer.session.timeout.ms", int(1), "45000"),
+    fixed("group.initial.rebalance.delay.ms", int(0), "3000"),
+    fixed("group.max.session.timeout.ms", int(0), "1800000"),
+    fixed("group.max.size", int(1), INT_MAX),
+    fixed("group.min.session.timeout.ms", int(0), "6000"),
+    fixed("offset.metadata.max.bytes", int(0), "4096"),
+    fixed("offsets.retention.check.interval.ms", Long(1), "600000"),
+    fixed("offsets.retention.minutes", int(1), "10080"),
     fixed("offsets.topic.num.partitions", int(1), "50"),
     fixed("offsets.topic.replication.factor", REPLICAS, "3"),
     fixed("offsets.topic.segment.bytes", int(1 << 20), "104857600"),
@@ -57,6 +88,9 @@ const TRANSACTIONS: &[Definition] = &[
     fixed("transaction.state.log.replication.factor", REPLICAS, "3"),
     fixed("transaction.state.log.segment.bytes", int(1 << 20), "104857600"),
     fixed("transaction.state.log.min.isr", int(1), "2"),
+    fixed("transaction.max.timeout.ms", int(1), "900000"),
+    fixed("transactional.id.expiration.ms", int(1), "604800000"),
+    dynamic("transaction.partition.verification.enable", Bool, "true"),
 ];
 
 const MIRRORS: &[Definition] = &[
