@@ -8,14 +8,15 @@ use ferry_metadata::records::{self, BrokerFeature};
 use ferry_wire::random_uuid;
 
 use crate::BrokerConfig;
-use crate::controller::ControllerHandle;
+use crate::config::ListenerKind;
+use crate::controller::{self, ControllerHandle};
 use crate::coordinators::groups::Groups;
 use crate::coordinators::transactions::Transactions;
 use crate::metadata::{self, MetadataCache};
 use crate::network::{self, BoundListener, NetworkLimits};
 use crate::node::{Lifetime, Node, blocking};
 use crate::ops::{self, Observed};
-use crate::quorum::MetadataLog;
+use crate::quorum::QuorumHandle;
 use crate::replicas::{self, Replicas};
 use crate::storage::{self, Storage};
 
@@ -52,7 +53,7 @@ impl Broker {
         Self::try_start(config).await.map_err(BrokerError)
     }
 
-    async fn try_start(config: BrokerConfig) -> anyhow::Result<Self> {
+    async fn try_start(mut config: BrokerConfig) -> anyhow::Result<Self> {
         for key in &config.ignored_keys {
             tracing::warn!("{key} has no effect in Ferry");
         }
@@ -66,6 +67,10 @@ impl Broker {
         for listener in &config.listeners {
             listeners.push(BoundListener::bind(listener).await?);
         }
+        if config.quorum.voters.is_empty() {
+            let own = listeners.iter().find(|listener| listener.kind == ListenerKind::Controller);
+            config.quorum.voters.extend(own.map(|own| own.advertised.as_voter(config.node_id)));
+        }
         let observed = Observed::default();
         if let Some(address) = &config.metrics_listener {
             let socket = network::bind(address).await?;
@@ -75,15 +80,29 @@ impl Broker {
 
         let lifetime = running.0.clone();
         let (node, storage) =
-            blocking(move || recover(config, &storage, lifetime).map(|node| (node, storage)))
+            blocking(move || assemble(config, &storage, lifetime).map(|node| (node, storage)))
                 .await?;
-        register(&node, &storage, &listeners).await.context("cannot write to the metadata log")?;
-        start_drivers(&node);
+        let (for_controllers, for_clients): (Vec<_>, Vec<_>) =
+            listeners.into_iter().partition(|listener| listener.kind == ListenerKind::Controller);
+        let first = for_clients.first().or(for_controllers.first());
+        let bootstrap_servers = first.map(|first| first.advertised.to_string()).unwrap_or_default();
 
-        let bootstrap_servers =
-            listeners.first().map(|first| first.advertised.to_string()).unwrap_or_default();
-        for listener in listeners {
-            node.spawn_vital("a listener", listener.serve(node.clone()));
+        // The quorum needs these before it can tell the broker anything.
+        serve(&node, for_controllers);
+        if node.config.roles.controller {
+            node.spawn_vital("the controller", controller::bootstrap(node.clone()));
+        }
+        if node.config.roles.broker {
+            follow_metadata(&node).await?;
+            register(&node, &storage, &for_clients)
+                .await
+                .context("cannot write to the metadata log")?;
+            start_drivers(&node);
+            serve(&node, for_clients);
+        } else {
+            // A controller is ready without a quorum, which may need the others to start first.
+            let following = node.clone();
+            node.spawn(async move { drop(follow_metadata(&following).await) });
         }
         observed.get_or_init(|| node.clone());
         tracing::info!(
@@ -95,7 +114,8 @@ impl Broker {
         Ok(Self { node, bootstrap_servers, _running: running, _storage: storage })
     }
 
-    /// The advertised address of the first listener.
+    /// The advertised address of the first listener for clients, or on a node that is only a
+    /// controller, of its first.
     pub fn bootstrap_servers(&self) -> &str {
         &self.bootstrap_servers
     }
@@ -107,13 +127,15 @@ impl Broker {
 
     /// Stops serving and syncs every log, so that the next start needs no recovery.
     pub async fn shutdown(self) -> Result<(), BrokerError> {
+        self.node.quorum.retire(&self.node.config).await;
         self.node.lifetime.stop();
         self.node.lifetime.ended().await;
         let node = self.node.clone();
         let closed = blocking(move || {
             let broker_epoch =
                 node.metadata.image().broker(node.id()).map_or(-1, |broker| broker.epoch);
-            node.controller.close().and(node.replicas.close(broker_epoch))
+            let replicas = node.config.roles.broker.then(|| node.replicas.close(broker_epoch));
+            node.quorum.close().and(replicas.unwrap_or(Ok(())))
         });
         let closed = closed.await;
         match self.node.lifetime.failure() {
@@ -124,21 +146,22 @@ impl Broker {
     }
 }
 
-/// Replays the metadata log and opens every partition's log.
-fn recover(
+/// Joins the quorum. The node holds no partition yet. Blocks.
+fn assemble(
     config: BrokerConfig,
     storage: &Storage,
     lifetime: Arc<Lifetime>,
 ) -> anyhow::Result<Arc<Node>> {
-    let (log, loaded) = MetadataLog::open(&config)?;
-    let replicas = Replicas::open(&config, storage, &loaded)?;
-    let metadata = MetadataCache::new(loaded.image.clone());
-    let (controller, committed) =
-        ControllerHandle::new(log, loaded.image, metadata.subscribe(), lifetime.clone());
+    let quorum = QuorumHandle::start(&config, &storage.cluster_id, &lifetime)?;
+    let replicas = Replicas::new(&config, storage);
+    let metadata = MetadataCache::default();
+    let controller =
+        ControllerHandle::new(&config, quorum.clone(), metadata.subscribe(), lifetime.clone());
     let node = Arc::new(Node {
         cluster_id: storage.cluster_id.clone(),
         lifetime,
         metadata,
+        quorum,
         controller,
         replicas,
         network: NetworkLimits::new(&config.settings()),
@@ -149,8 +172,31 @@ fn recover(
         transactions: Default::default(),
         config,
     });
-    node.spawn_vital("applying metadata", metadata::follow(node.clone(), committed));
     Ok(node)
+}
+
+fn serve(node: &Arc<Node>, listeners: Vec<BoundListener>) {
+    for listener in listeners {
+        node.spawn_vital("a listener", listener.serve(node.clone()));
+    }
+}
+
+/// Waits until the node has caught up with the quorum, opens its partitions' logs, and keeps them
+/// in step from then on.
+async fn follow_metadata(node: &Arc<Node>) -> anyhow::Result<()> {
+    let stopped = || node.lifetime.failure().unwrap_or("the node was stopped").to_owned();
+    let (loaded, committed) = node.quorum.follow().await.with_context(stopped)?;
+    let loading = node.clone();
+    blocking(move || {
+        if loading.config.roles.broker {
+            loading.replicas.load(&loaded)?;
+        }
+        loading.metadata.begin(loaded.image);
+        anyhow::Ok(())
+    })
+    .await?;
+    node.spawn_vital("applying metadata", metadata::follow(node.clone(), committed));
+    Ok(())
 }
 
 async fn register(
@@ -174,7 +220,6 @@ async fn register(
     };
     let registered = node.controller.decide(move |controller| {
         let id = broker.id;
-        controller.bootstrap(1);
         let epoch = controller.register_broker(broker, None, false)?;
         let beat = ferry_metadata::Heartbeat {
             broker: id,

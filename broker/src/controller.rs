@@ -4,86 +4,100 @@ use std::sync::Arc;
 
 use ferry_metadata::{ClusterImage, Controller};
 use ferry_wire::{ApiError, Offset};
-use kafka_protocol::ResponseError;
-use tokio::sync::{Mutex, mpsc, watch};
+use tokio::sync::{Mutex, oneshot, watch};
 
-use crate::node::{Lifetime, blocking};
-use crate::quorum::{CommitError, MetadataLog};
-
-/// Committed images that the broker has yet to apply. Past this, decisions wait.
-const MAX_UNAPPLIED: usize = 16;
+use crate::BrokerConfig;
+use crate::node::{Lifetime, Node, blocking};
+use crate::quorum::{QuorumHandle, not_controller};
 
 pub(crate) struct ControllerHandle {
-    /// `None` once closed, or once the log can no longer be trusted.
-    active: Arc<Mutex<Option<Active>>>,
-    committed: mpsc::Sender<ClusterImage>,
+    quorum: QuorumHandle,
+    /// Held from the start of a decision until its records have committed, or never will.
+    turn: Arc<Mutex<()>>,
     applied: watch::Receiver<Arc<ClusterImage>>,
     lifetime: Arc<Lifetime>,
+    /// The value that a new cluster starts with.
+    min_insync_replicas: usize,
 }
 
-struct Active {
-    log: MetadataLog,
-    image: ClusterImage,
-}
-
-fn stopping() -> ApiError {
-    ApiError::new(ResponseError::NotController, "The controller is shutting down.")
+/// Gives a new cluster its first records, as soon as it has an active controller.
+pub(crate) async fn bootstrap(node: Arc<Node>) {
+    let mut leader = node.quorum.leader();
+    leader.mark_changed();
+    while leader.changed().await.is_ok() {
+        // Every decision begins with them, so a failure here is made up for by the next.
+        if node.controller.commit(|_| Ok(())).await.is_ok() {
+            return;
+        }
+    }
 }
 
 impl ControllerHandle {
-    /// Also returns the stream of committed images, which `applied` is to follow.
     pub fn new(
-        log: MetadataLog,
-        image: ClusterImage,
+        config: &BrokerConfig,
+        quorum: QuorumHandle,
         applied: watch::Receiver<Arc<ClusterImage>>,
         lifetime: Arc<Lifetime>,
-    ) -> (Self, mpsc::Receiver<ClusterImage>) {
-        let (committed, images) = mpsc::channel(MAX_UNAPPLIED);
-        (
-            Self {
-                active: Arc::new(Mutex::new(Some(Active { log, image }))),
-                committed,
-                applied,
-                lifetime,
-            },
-            images,
-        )
+    ) -> Self {
+        let min_insync_replicas = config.settings().get("min.insync.replicas");
+        Self { quorum, turn: Arc::default(), applied, lifetime, min_insync_replicas }
     }
 
     /// Returns once the decision's records are committed and this broker has applied them.
-    /// A decision that fails leaves no record.
+    /// A decision that fails leaves no record. Only the active controller decides; if it loses its
+    /// leadership meanwhile, the error is NOT_CONTROLLER too, and the records may yet commit.
     pub async fn decide<T: Send + 'static>(
         &self,
         decision: impl FnOnce(&mut Controller) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let mut slot = self.active.clone().lock_owned().await;
-        let publish = self.committed.clone().reserve_owned().await.map_err(|_| stopping())?;
-        let lifetime = self.lifetime.clone();
-        let decided = blocking(move || -> Result<(Result<T, ApiError>, Offset), ApiError> {
-            let active = slot.as_mut().ok_or_else(stopping)?;
-            let mut controller = Controller::new(&active.image);
-            let answer = decision(&mut controller);
-            let records = controller.into_records();
-            if answer.is_ok() && !records.is_empty() {
-                match active.log.commit(&records, &mut active.image) {
-                    Ok(()) => drop(publish.send(active.image.clone())),
-                    Err(CommitError::NotWritten(error)) => return Err(error),
-                    Err(CommitError::Fatal(cause)) => {
-                        *slot = None;
-                        lifetime.fail(format!("{cause:#}"));
-                        return Err(stopping());
-                    }
-                }
-            }
-            Ok((answer, active.image.end_offset()))
-        });
         // A refusal waits too: whoever hears "already exists" must then find the topic.
-        let (answer, seen) = decided.await?;
+        let (answer, seen) = self.run(decision).await?;
         let mut applied = self.applied.clone();
         tokio::select! {
+            biased;
             Ok(_) = applied.wait_for(|image| image.end_offset() >= seen) => answer,
-            () = self.committed.closed() => Err(stopping()),
+            () = self.lifetime.stopping() => Err(not_controller()),
         }
+    }
+
+    /// Like [`Self::decide`], without waiting for this node's own broker.
+    pub async fn commit<T: Send + 'static>(
+        &self,
+        decision: impl FnOnce(&mut Controller) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        self.run(decision).await?.0
+    }
+
+    /// Returns the decision's answer, and the end of the log that it rests on.
+    async fn run<T: Send + 'static>(
+        &self,
+        decision: impl FnOnce(&mut Controller) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<(Result<T, ApiError>, Offset), ApiError> {
+        let turn = self.turn.clone().lock_owned().await;
+        let leader = self.quorum.leader().borrow().clone();
+        if !leader.active {
+            return Err(not_controller());
+        }
+        let image = self.quorum.committed();
+        let (base, min_insync_replicas) = (image.end_offset(), self.min_insync_replicas);
+        let decided = blocking(move || {
+            let mut controller = Controller::new(&image);
+            controller.bootstrap(min_insync_replicas);
+            (decision(&mut controller), controller.into_records())
+        });
+        let (answer, records) = decided.await;
+        if answer.is_err() || records.is_empty() {
+            return Ok((answer, base));
+        }
+        let end = base + records.len() as i64;
+        let (quorum, (sender, outcome)) = (self.quorum.clone(), oneshot::channel());
+        // A task of its own keeps the turn even if the caller gives up.
+        self.lifetime.spawn(async move {
+            let _ = sender.send(quorum.append(leader.epoch, base, &records).await);
+            drop(turn);
+        });
+        outcome.await.map_err(|_| not_controller())??;
+        Ok((answer, end))
     }
 
     /// Decides on each item separately, and commits those that succeed together.
@@ -105,10 +119,5 @@ impl ControllerHandle {
             Ok(results)
         });
         decided.await.unwrap_or_else(|error| (0..count).map(|_| Err(error.clone())).collect())
-    }
-
-    /// Blocks until a running decision has ended.
-    pub fn close(&self) -> anyhow::Result<()> {
-        self.active.blocking_lock().take().map_or(Ok(()), |active| active.log.close())
     }
 }

@@ -12,12 +12,13 @@ use crate::node::{Node, blocking};
 /// How often to try again to create a log that the disk refused.
 const RETRY_OFFLINE_EVERY: Duration = Duration::from_secs(2);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct MetadataCache(watch::Sender<Arc<ClusterImage>>);
 
 impl MetadataCache {
-    pub fn new(image: ClusterImage) -> Self {
-        Self(watch::Sender::new(Arc::new(image)))
+    /// Shows the image that the node starts from.
+    pub fn begin(&self, image: ClusterImage) {
+        self.0.send_replace(Arc::new(image));
     }
 
     pub fn image(&self) -> Arc<ClusterImage> {
@@ -41,7 +42,9 @@ pub(crate) async fn follow(node: Arc<Node>, mut committed: mpsc::Receiver<Cluste
         };
         let node = node.clone();
         blocking(move || {
-            node.replicas.apply(&node.metadata.image(), &new);
+            if node.config.roles.broker {
+                node.replicas.apply(&node.metadata.image(), &new);
+            }
             node.metadata.0.send_replace(new);
         })
         .await;

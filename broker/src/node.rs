@@ -16,6 +16,7 @@ use crate::coordinators::transactions::Transactions;
 use crate::metadata::MetadataCache;
 use crate::network::NetworkLimits;
 use crate::ops::Metrics;
+use crate::quorum::QuorumHandle;
 use crate::replicas::Replicas;
 
 pub(crate) struct Node {
@@ -23,6 +24,7 @@ pub(crate) struct Node {
     pub cluster_id: String,
     pub lifetime: Arc<Lifetime>,
     pub metadata: MetadataCache,
+    pub quorum: QuorumHandle,
     pub controller: ControllerHandle,
     pub replicas: Replicas,
     pub network: Arc<NetworkLimits>,
@@ -50,13 +52,7 @@ impl Node {
 
     /// Like [`Self::spawn`], for a task that the node cannot do without: its panic stops the node.
     pub fn spawn_vital(&self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
-        use futures::FutureExt;
-        let lifetime = self.lifetime.clone();
-        self.spawn(async move {
-            if std::panic::AssertUnwindSafe(task).catch_unwind().await.is_err() {
-                lifetime.fail(format!("{name} crashed; this is a bug in Ferry"));
-            }
-        });
+        self.lifetime.spawn_vital(name, task);
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -75,6 +71,25 @@ pub(crate) struct Lifetime {
 impl Lifetime {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.tasks.spawn(self.stop.clone().run_until_cancelled_owned(task));
+    }
+
+    pub fn spawn_vital(
+        self: &Arc<Self>,
+        name: &'static str,
+        task: impl Future<Output = ()> + Send + 'static,
+    ) {
+        use futures::FutureExt;
+        let lifetime = self.clone();
+        self.spawn(async move {
+            if std::panic::AssertUnwindSafe(task).catch_unwind().await.is_err() {
+                lifetime.fail(format!("{name} crashed; this is a bug in Ferry"));
+            }
+        });
+    }
+
+    /// Returns once the node has begun to stop.
+    pub async fn stopping(&self) {
+        self.stop.cancelled().await;
     }
 
     /// Stops the node because it cannot go on safely.

@@ -1,11 +1,12 @@
 //! DescribeCluster.
 
-use ferry_wire::{ApiError, text};
+use ferry_wire::{ApiError, NodeId, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{DescribeClusterRequest, DescribeClusterResponse};
 
 use super::{Context, Handler, outcome};
+use crate::config::ListenerKind;
 
 const BROKER_ENDPOINT: i8 = 1;
 const CONTROLLER_ENDPOINT: i8 = 2;
@@ -20,16 +21,41 @@ pub(super) fn operations_if(asked: bool, operations: i32) -> i32 {
 
 impl Handler for DescribeClusterRequest {
     async fn handle(self, context: &Context) -> DescribeClusterResponse {
-        if self.endpoint_type != BROKER_ENDPOINT {
+        let (own_type, remedy) = match context.peer.kind {
+            ListenerKind::Broker => {
+                (BROKER_ENDPOINT, "This port is a broker's: use --bootstrap-server.")
+            }
+            ListenerKind::Controller => {
+                (CONTROLLER_ENDPOINT, "This port is a controller's: use --bootstrap-controller.")
+            }
+        };
+        if self.endpoint_type != own_type {
             let kind = match self.endpoint_type {
-                CONTROLLER_ENDPOINT => ResponseError::MismatchedEndpointType,
+                BROKER_ENDPOINT | CONTROLLER_ENDPOINT => ResponseError::MismatchedEndpointType,
                 _ => ResponseError::UnsupportedEndpointType,
             };
-            let refusal = ApiError::new(kind, "This port is a broker's: use --bootstrap-server.");
+            let refusal = ApiError::new(kind, remedy);
             let (code, message) = outcome::<()>(&Err(refusal));
             return DescribeClusterResponse::default()
                 .with_error_code(code)
                 .with_error_message(message);
+        }
+        let operations =
+            operations_if(self.include_cluster_authorized_operations, ALL_CLUSTER_OPERATIONS);
+        let response = DescribeClusterResponse::default()
+            .with_endpoint_type(own_type)
+            .with_cluster_id(text(&context.node.cluster_id))
+            .with_cluster_authorized_operations(operations);
+        if context.peer.kind == ListenerKind::Controller {
+            let quorum = &context.node.quorum;
+            let voters = quorum.identity.voters.iter().map(|voter| {
+                DescribeClusterBroker::default()
+                    .with_broker_id(voter.id.0.into())
+                    .with_host(text(&voter.host))
+                    .with_port(voter.port.into())
+            });
+            let leader = quorum.leader().borrow().id.unwrap_or(NodeId::NONE);
+            return response.with_controller_id(leader.0.into()).with_brokers(voters.collect());
         }
         let image = context.node.metadata.image();
         let brokers =
@@ -44,12 +70,6 @@ impl Handler for DescribeClusterRequest {
                 .with_is_fenced(broker.fenced);
             Some(described)
         });
-        let operations =
-            operations_if(self.include_cluster_authorized_operations, ALL_CLUSTER_OPERATIONS);
-        DescribeClusterResponse::default()
-            .with_cluster_id(text(&context.node.cluster_id))
-            .with_controller_id(context.node.id().0.into())
-            .with_brokers(brokers.collect())
-            .with_cluster_authorized_operations(operations)
+        response.with_controller_id(context.node.id().0.into()).with_brokers(brokers.collect())
     }
 }

@@ -10,6 +10,7 @@ mod log_dirs;
 mod log_offsets;
 mod produce;
 mod producer_ids;
+mod quorum;
 mod table;
 mod topic_metadata;
 mod topics;
@@ -29,6 +30,7 @@ use kafka_protocol::messages::ApiVersionsRequest;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
 pub(crate) use producer_ids::ProducerIdAllocator;
 
+use crate::config::ListenerKind;
 use crate::network::Outgoing;
 use crate::node::Node;
 
@@ -37,6 +39,7 @@ use crate::node::Node;
 pub(crate) struct Peer {
     pub address: IpAddr,
     pub listener: Arc<str>,
+    pub kind: ListenerKind,
 }
 
 /// What a handler knows besides the request.
@@ -87,7 +90,7 @@ pub(crate) enum Reply {
 pub(crate) enum RequestError {
     #[error("{0}")]
     Wire(#[from] WireError),
-    #[error("API key {0} is not served")]
+    #[error("API key {0} is not served on this listener")]
     UnknownApi(i16),
     #[error("{api} is not served at version {version}; is the client older than Kafka 2.1?")]
     UnsupportedVersion { api: &'static str, version: i16 },
@@ -101,7 +104,7 @@ pub(crate) async fn dispatch(
     frame: Bytes,
 ) -> Result<Reply, RequestError> {
     let RequestPrefix { api_key, version, correlation_id } = RequestPrefix::peek(&frame)?;
-    let api = table::find(api_key).ok_or(RequestError::UnknownApi(api_key))?;
+    let api = table::find(api_key, peer.kind).ok_or(RequestError::UnknownApi(api_key))?;
     if !api.versions.contains(&version) {
         return match api_key {
             ApiVersionsRequest::KEY => versions::refuse_version(api, correlation_id),
@@ -122,18 +125,21 @@ fn run<R: RawHandler + 'static>(
     version: i16,
     frame: Bytes,
 ) -> Running {
+    run_with(node, peer, version, frame, R::reply)
+}
+
+fn run_with<R: Request + Send, F: Future<Output = Result<Reply, RequestError>> + Send>(
+    node: Arc<Node>,
+    peer: Peer,
+    version: i16,
+    frame: Bytes,
+    reply: impl FnOnce(R, Context) -> F + Send + 'static,
+) -> Running {
     Box::pin(async move {
         let (header, request) = frame::decode_request::<R>(frame, version)?;
         let client_id = header.client_id.as_deref().unwrap_or_default().to_owned();
-        request
-            .reply(Context {
-                node,
-                peer,
-                version,
-                client_id,
-                correlation_id: header.correlation_id,
-            })
-            .await
+        let correlation_id = header.correlation_id;
+        reply(request, Context { node, peer, version, client_id, correlation_id }).await
     })
 }
 

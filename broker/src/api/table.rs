@@ -7,13 +7,15 @@ use bytes::Bytes;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 
-use super::{Peer, Running, run};
+use super::{Peer, Running, quorum, run};
+use crate::config::ListenerKind::{self, Broker, Controller};
 use crate::node::Node;
 
 pub(super) struct Api {
     pub key: i16,
     request_type: &'static str,
     pub versions: RangeInclusive<i16>,
+    listeners: &'static [ListenerKind],
     pub run: fn(Arc<Node>, Peer, i16, Bytes) -> Running,
 }
 
@@ -23,18 +25,22 @@ impl Api {
     }
 }
 
+/// An entry is `Request: versions => [kinds of listener] function,`. Without the kinds it is for
+/// brokers, and without the function it goes to the request's handler.
 macro_rules! apis {
-    ($($request:ident: $versions:expr,)*) => {
+    (@first $given:expr $(, $default:expr)?) => { $given };
+    ($($request:ident: $versions:expr $(=> [$($kind:ident),+] $($run:path)?)?,)*) => {
         &[$(Api {
             key: $request::KEY,
             request_type: stringify!($request),
             versions: $versions,
-            run: run::<$request>,
+            listeners: apis!(@first $(&[$($kind),+],)? &[Broker]),
+            run: apis!(@first $($($run,)?)? run::<$request>),
         }),*]
     };
 }
 
-pub(super) const APIS: &[Api] = apis! {
+const APIS: &[Api] = apis! {
     // Records
     ProduceRequest: 3..=13,
     FetchRequest: 4..=18,
@@ -43,9 +49,9 @@ pub(super) const APIS: &[Api] = apis! {
     DeleteRecordsRequest: 0..=2,
 
     // The cluster and its topics
-    ApiVersionsRequest: 0..=4,
+    ApiVersionsRequest: 0..=4 => [Broker, Controller],
     MetadataRequest: 0..=13,
-    DescribeClusterRequest: 0..=2,
+    DescribeClusterRequest: 0..=2 => [Broker, Controller],
     DescribeTopicPartitionsRequest: 0..=0,
     DescribeLogDirsRequest: 1..=4,
     CreateTopicsRequest: 2..=7,
@@ -55,6 +61,14 @@ pub(super) const APIS: &[Api] = apis! {
     AlterConfigsRequest: 0..=2,
     IncrementalAlterConfigsRequest: 0..=1,
     ListConfigResourcesRequest: 1..=1,
+
+    // The quorum
+    VoteRequest: 0..=2 => [Controller],
+    BeginQuorumEpochRequest: 0..=1 => [Controller],
+    EndQuorumEpochRequest: 0..=1 => [Controller],
+    FetchRequest: 13..=18 => [Controller] quorum::fetch,
+    FetchSnapshotRequest: 0..=1 => [Controller],
+    DescribeQuorumRequest: 0..=2 => [Controller],
 
     // Groups
     FindCoordinatorRequest: 0..=6,
@@ -85,6 +99,10 @@ pub(super) const APIS: &[Api] = apis! {
     // Mirrors
 };
 
-pub(super) fn find(key: i16) -> Option<&'static Api> {
-    APIS.iter().find(|api| api.key == key)
+pub(super) fn served_on(kind: ListenerKind) -> impl Iterator<Item = &'static Api> {
+    APIS.iter().filter(move |api| api.listeners.contains(&kind))
+}
+
+pub(super) fn find(key: i16, kind: ListenerKind) -> Option<&'static Api> {
+    served_on(kind).find(|api| api.key == key)
 }

@@ -9,8 +9,9 @@ use kafka_protocol::messages::api_versions_response::{
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse, ProduceRequest};
 use kafka_protocol::protocol::Request;
 
-use super::table::{APIS, Api};
+use super::table::{Api, served_on};
 use super::{Context, Handler, Reply, RequestError};
+use crate::config::ListenerKind;
 
 fn advertised(api: &Api) -> ApiVersion {
     // librdkafka turns compression off unless Produce starts at 0, so Kafka 4 says so too.
@@ -31,13 +32,16 @@ pub(super) fn refuse_version(api: &Api, correlation_id: i32) -> Result<Reply, Re
 
 impl Handler for ApiVersionsRequest {
     async fn handle(self, context: &Context) -> ApiVersionsResponse {
-        let mut apis: Vec<_> = APIS.iter().map(advertised).collect();
+        let mut apis: Vec<_> = served_on(context.peer.kind).map(advertised).collect();
         apis.sort_by_key(|api| api.api_key);
         let response = ApiVersionsResponse::default().with_api_keys(apis);
         if context.version < 3 {
             return response;
         }
-        let image = context.node.metadata.image();
+        let image = match context.peer.kind {
+            ListenerKind::Broker => context.node.metadata.image(),
+            ListenerKind::Controller => context.node.quorum.committed(),
+        };
         // Clients that ask with version 3 fail on a feature whose lowest level is 0.
         let supported = (features::SUPPORTED.iter())
             .filter(|feature| feature.min > 0 || context.version >= 4)

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use ferry_metadata::config::{Layers, list_items};
 
-use super::ConfigError;
+use super::{ConfigError, Roles};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Address {
@@ -35,27 +35,56 @@ impl fmt::Display for Address {
     }
 }
 
+/// Each kind serves its own APIs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ListenerKind {
+    Broker,
+    Controller,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Listener {
     pub name: String,
+    pub kind: ListenerKind,
     pub bind: Address,
     /// An empty host stands for the machine's name, and port 0 for the port that was bound.
     pub advertised: Address,
 }
 
-/// Every listener but the controller's, which has nobody to serve in a cluster of one.
-pub(super) fn client_listeners(layers: &Layers<'_>) -> Result<Vec<Listener>, ConfigError> {
+/// A broker that is `alone`, as its own only voter, can do without a controller listener.
+pub(super) fn parse(
+    layers: &Layers<'_>,
+    roles: Roles,
+    alone: bool,
+) -> Result<Vec<Listener>, ConfigError> {
     let upper = |key| layers.text(key).unwrap_or_default().to_uppercase();
     let (controllers, protocols) =
         (upper("controller.listener.names"), upper("listener.security.protocol.map"));
-    let for_clients =
-        |(name, _): &(String, Address)| list_items(&controllers).all(|other| other != name);
-    let bound: Vec<_> = parse_list(layers, "listeners")?.into_iter().filter(for_clients).collect();
-    let advertised: Vec<_> =
-        parse_list(layers, "advertised.listeners")?.into_iter().filter(for_clients).collect();
+    let kind_of = |name: &str| match list_items(&controllers).any(|other| other == name) {
+        true => ListenerKind::Controller,
+        false => ListenerKind::Broker,
+    };
+    let bound = parse_list(layers, "listeners")?;
+    let mut advertised = parse_list(layers, "advertised.listeners")?;
+    advertised.retain(|(name, _)| kind_of(name) == ListenerKind::Broker);
 
-    if bound.is_empty() {
-        return Err(ConfigError("listeners has none for clients: add PLAINTEXT://:9092".into()));
+    let first = |kind| bound.iter().map(|(name, _)| name).find(|name| kind_of(name) == kind);
+    let controller = list_items(&controllers).next().unwrap_or("CONTROLLER");
+    let problem = match (first(ListenerKind::Broker), first(ListenerKind::Controller)) {
+        (None, _) if roles.broker => Some("none for clients: add PLAINTEXT://:9092".into()),
+        (_, None) if roles.controller && !(alone && roles.broker) => {
+            Some(format!("none for the controller: add {controller}://:9093"))
+        }
+        (Some(name), _) if !roles.broker => {
+            Some(format!("{name}, but this node is no broker: remove it, or change process.roles"))
+        }
+        (_, Some(name)) if !roles.controller => Some(format!(
+            "{name}, but this node is no controller: remove it, or change process.roles"
+        )),
+        _ => None,
+    };
+    if let Some(problem) = problem {
+        return Err(ConfigError(format!("listeners has {problem}")));
     }
     if let Some((name, _)) = advertised.iter().find(|(name, _)| find(&bound, name).is_none()) {
         return Err(ConfigError(format!(
@@ -63,14 +92,16 @@ pub(super) fn client_listeners(layers: &Layers<'_>) -> Result<Vec<Listener>, Con
         )));
     }
     let listener = |(name, bind): &(String, Address)| {
-        check_is_plaintext(name, &protocols)?;
+        let kind = kind_of(name);
+        check_is_plaintext(name, kind, &protocols)?;
         let advertised = find(&advertised, name).unwrap_or(bind).clone();
-        if advertised.is_wildcard() {
+        // Controllers are reached at the addresses in controller.quorum.voters.
+        if kind == ListenerKind::Broker && advertised.is_wildcard() {
             return Err(ConfigError(format!(
                 "clients cannot connect to {advertised}: give {name} this machine's name in advertised.listeners"
             )));
         }
-        Ok(Listener { name: name.clone(), bind: bind.clone(), advertised })
+        Ok(Listener { name: name.clone(), kind, bind: bind.clone(), advertised })
     };
     bound.iter().map(listener).collect()
 }
@@ -95,7 +126,7 @@ fn parse_list(layers: &Layers<'_>, key: &str) -> Result<Vec<(String, Address)>, 
     Ok(list)
 }
 
-fn check_is_plaintext(name: &str, protocols: &str) -> Result<(), ConfigError> {
+fn check_is_plaintext(name: &str, kind: ListenerKind, protocols: &str) -> Result<(), ConfigError> {
     let mapped = (list_items(protocols).filter_map(|pair| pair.split_once(':')))
         .find_map(|(listener, protocol)| (listener.trim() == name).then_some(protocol.trim()));
     match mapped.unwrap_or(name) {
@@ -103,6 +134,7 @@ fn check_is_plaintext(name: &str, protocols: &str) -> Result<(), ConfigError> {
         protocol @ ("SSL" | "SASL_SSL" | "SASL_PLAINTEXT") => Err(ConfigError(format!(
             "listener {name} uses {protocol}, but Ferry serves only PLAINTEXT so far: remove it from listeners"
         ))),
+        _ if mapped.is_none() && kind == ListenerKind::Controller => Ok(()),
         _ => Err(ConfigError(format!(
             "listener {name} has no protocol: add {name}:PLAINTEXT to listener.security.protocol.map"
         ))),

@@ -1,6 +1,7 @@
 //! A node's settings, as it was started.
 
 mod listeners;
+mod quorum;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -10,7 +11,8 @@ use std::path::{Path, PathBuf};
 
 use ferry_metadata::config::{Layers, Overrides, broker_definition, list_items};
 use ferry_wire::NodeId;
-pub(crate) use listeners::{Address, Listener};
+pub(crate) use listeners::{Address, Listener, ListenerKind};
+pub(crate) use quorum::{QuorumSettings, Roles};
 
 /// Settings that cannot be used. The message names the key and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -34,7 +36,8 @@ const REFUSED: [(&str, &str); 2] = [
 pub struct BrokerConfig {
     pub(crate) node_id: NodeId,
     pub(crate) cluster_id: Option<String>,
-    /// Those that serve clients.
+    pub(crate) roles: Roles,
+    pub(crate) quorum: QuorumSettings,
     pub(crate) listeners: Vec<Listener>,
     pub(crate) metrics_listener: Option<Address>,
     pub(crate) log_dirs: Vec<PathBuf>,
@@ -66,7 +69,8 @@ impl BrokerConfig {
         let layers = Layers::of_file(&file);
         let optional = |key| layers.text(key).filter(|value| !value.is_empty());
         let node_id = NodeId(layers.get("node.id"));
-        check_is_only_node(&layers, node_id)?;
+        let roles = Roles::parse(&layers)?;
+        let quorum = QuorumSettings::parse(&layers, node_id, roles)?;
 
         let log_dirs: Vec<_> =
             list_items(&layers.get::<String>("log.dirs")).map(PathBuf::from).collect();
@@ -75,7 +79,9 @@ impl BrokerConfig {
         Ok(Self {
             node_id,
             cluster_id: optional("cluster.id").map(String::from),
-            listeners: listeners::client_listeners(&layers)?,
+            listeners: listeners::parse(&layers, roles, quorum.is_sole_voter(node_id))?,
+            roles,
+            quorum,
             metrics_listener: (optional("metrics.listener"))
                 .map(|address| Address::parse("metrics.listener", &address))
                 .transpose()?,
@@ -128,23 +134,4 @@ fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), Config
         }
     }
     Ok((known, ignored))
-}
-
-fn check_is_only_node(layers: &Layers<'_>, node_id: NodeId) -> Result<(), ConfigError> {
-    let list = |key| layers.text(key).unwrap_or_default();
-    let (roles, voters) = (list("process.roles"), list("controller.quorum.voters"));
-    let mut roles: Vec<_> = list_items(&roles).collect();
-    roles.sort_unstable();
-    let is_me =
-        |voter: &str| voter.split_once('@').is_some_and(|(id, _)| id.parse() == Ok(node_id.0));
-    let remedy = if roles != ["broker", "controller"] {
-        "set process.roles=broker,controller".into()
-    } else if !list_items(&voters).all(is_me) {
-        format!("let controller.quorum.voters name this node alone, as in {node_id}@localhost:9093")
-    } else if list_items(&list("controller.quorum.bootstrap.servers")).count() > 1 {
-        "let controller.quorum.bootstrap.servers name this node alone".into()
-    } else {
-        return Ok(());
-    };
-    Err(ConfigError(format!("Ferry runs only as a cluster of one node so far: {remedy}")))
 }

@@ -25,7 +25,7 @@ fn a_kraft_configuration_works_and_its_idle_keys_are_listed() {
     )
     .unwrap();
     let advertised: Vec<_> = config.listeners.iter().map(|l| l.advertised.to_string()).collect();
-    assert_eq!(advertised, ["kafka-7:19092", "[::1]:9094"]);
+    assert_eq!(advertised, ["kafka-7:19092", ":9093", "[::1]:9094"]);
     assert_eq!(
         (config.node_id, config.ignored_keys),
         (NodeId(7), vec!["num.network.threads".into()])
@@ -42,8 +42,16 @@ fn each_bad_setting_names_its_remedy() {
         ("listeners=OUT://:9093", "add OUT:PLAINTEXT"),
         ("listeners=PLAINTEXT://0.0.0.0:9092", "advertised.listeners"),
         ("listeners=CONTROLLER://:9093", "add PLAINTEXT://:9092"),
-        ("process.roles=broker", "process.roles=broker,controller"),
-        ("controller.quorum.voters=1@a:1,2@b:1", "this node alone"),
+        ("process.roles=both", "broker, controller or broker,controller"),
+        ("process.roles=broker", "list every controller"),
+        ("process.roles=controller", "add CONTROLLER://:9093"),
+        ("process.roles=controller\nlisteners=CONTROLLER://:1,PLAINTEXT://:2", "is no broker"),
+        ("process.roles=broker\ncontroller.quorum.voters=1@a:1", "change node.id"),
+        ("controller.quorum.voters=1@a:1,2@b:1", "add CONTROLLER://:9093"),
+        ("controller.quorum.voters=2@a:1,3@b:1", "add node 1"),
+        ("controller.quorum.voters=1@a:1,1@b:1", "twice"),
+        ("controller.quorum.voters=a:1", "as id@host:port"),
+        ("controller.quorum.bootstrap.servers=a:1,b:1", "list every controller"),
         ("authorizer.class.name=StandardAuthorizer", "no ACLs"),
         ("zookeeper.connect=localhost:2181", "through a mirror"),
         ("log.dirs= ", "name a folder"),

@@ -40,7 +40,7 @@ enum Closed {
     Request(#[from] RequestError),
 }
 
-pub(super) async fn serve(node: Arc<Node>, stream: TcpStream, peer: Peer, _seat: Seat) {
+pub(super) async fn serve(node: Arc<Node>, stream: TcpStream, peer: Peer, _seat: Option<Seat>) {
     // Failing to set it costs only latency.
     let _ = stream.set_nodelay(true);
     let (input, output) = stream.into_split();

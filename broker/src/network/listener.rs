@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpSocket, lookup_host};
 
 use super::connection;
 use crate::api::Peer;
-use crate::config::{Address, Listener};
+use crate::config::{Address, Listener, ListenerKind};
 use crate::node::Node;
 
 const BACKLOG: u32 = 1024;
@@ -43,6 +43,7 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 
 pub(crate) struct BoundListener {
     name: Arc<str>,
+    pub kind: ListenerKind,
     pub advertised: Address,
     socket: TcpListener,
 }
@@ -57,7 +58,7 @@ impl BoundListener {
         if advertised.host.is_empty() {
             advertised.host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         }
-        Ok(Self { name: listener.name.as_str().into(), advertised, socket })
+        Ok(Self { name: listener.name.as_str().into(), kind: listener.kind, advertised, socket })
     }
 
     pub fn endpoint(&self) -> Endpoint {
@@ -75,8 +76,17 @@ impl BoundListener {
                     continue;
                 }
             };
-            let peer = Peer { address: address.ip().to_canonical(), listener: self.name.clone() };
-            match node.network.admit(peer.address, &node.settings(&node.metadata.image())) {
+            let (listener, kind) = (self.name.clone(), self.kind);
+            let peer = Peer { address: address.ip().to_canonical(), listener, kind };
+            let seat = match kind {
+                ListenerKind::Broker => node
+                    .network
+                    .admit(peer.address, &node.settings(&node.metadata.image()))
+                    .map(Some),
+                // However many clients come, the quorum must go on.
+                ListenerKind::Controller => Ok(None),
+            };
+            match seat {
                 Ok(seat) => node.spawn(connection::serve(node.clone(), stream, peer, seat)),
                 Err(limit) => {
                     tracing::warn!(peer = %address, "refused a connection: {limit} is reached")

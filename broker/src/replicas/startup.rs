@@ -16,9 +16,9 @@ use crate::quorum::Loaded;
 use crate::storage::{Folder, Storage};
 
 impl Replicas {
-    /// Opens every log that the metadata assigns to this broker. Blocks.
-    pub fn open(config: &BrokerConfig, storage: &Storage, loaded: &Loaded) -> anyhow::Result<Self> {
-        let replicas = Self {
+    /// Holds no partition until [`Self::load`].
+    pub fn new(config: &BrokerConfig, storage: &Storage) -> Self {
+        Self {
             node_id: config.node_id,
             file_settings: config.file.clone(),
             folders: storage.log_dirs.clone(),
@@ -29,24 +29,28 @@ impl Replicas {
             checkpointing: Default::default(),
             maintaining: Default::default(),
             checkpoints_outdated: true.into(),
-        };
+        }
+    }
+
+    /// Opens every log that the metadata assigns to this broker. Blocks.
+    pub fn load(&self, loaded: &Loaded) -> anyhow::Result<()> {
         let image = &loaded.image;
-        let found = find_logs(&replicas.folders, loaded, config.node_id)?;
-        refuse_lost_folder(&replicas, loaded, &found)?;
-        let stored = replicas.folders.iter().map(|folder| StoredOffsets::take(&folder.path));
+        let found = find_logs(&self.folders, loaded, self.node_id)?;
+        refuse_lost_folder(self, loaded, &found)?;
+        let stored = self.folders.iter().map(|folder| StoredOffsets::take(&folder.path));
         let stored = stored.collect::<anyhow::Result<Vec<_>>>()?;
 
         in_parallel(&Vec::from_iter(found), |(name, folder)| {
             let topic = image.existing_topic(&name.topic)?;
-            let config = settings::log_config(&replicas.topic_settings(image, topic));
+            let config = settings::log_config(&self.topic_settings(image, topic));
             let opened =
-                replicas.open_log(name, topic, &config, *folder, stored[*folder].recovery(name));
+                self.open_log(name, topic, &config, *folder, stored[*folder].recovery(name));
             let partition = opened.with_context(|| format!("cannot open the log of {name}"))?;
             partition.with_log(|log| log.resume_compaction_at(stored[*folder].compacted_to(name)));
             anyhow::Ok(())
         })?;
-        replicas.apply(&Default::default(), image);
-        Ok(replicas)
+        self.apply(&Default::default(), image);
+        Ok(())
     }
 }
 

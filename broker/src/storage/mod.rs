@@ -41,8 +41,16 @@ impl Storage {
         let mut folders = claim_all(config)?;
         let stored =
             folders.iter().find_map(|folder| Some(folder.meta.as_ref()?.cluster_id.clone()));
+        let fresh = || format_uuid(random_uuid());
         let cluster_id = (config.cluster_id.clone().or(stored.clone()))
-            .unwrap_or_else(|| format_uuid(random_uuid()));
+            .or_else(|| config.quorum.is_sole_voter(config.node_id).then(fresh))
+            .with_context(|| {
+                format!(
+                    "this node's folders are empty, and it does not know its cluster. Give every node \
+                     the same cluster.id: the one that the others have, or for a new cluster one like {}",
+                    fresh()
+                )
+            })?;
         check_owner(&folders, config, &cluster_id)?;
         if stored.is_none() {
             format_empty(&mut folders, config, &cluster_id)?;

@@ -9,6 +9,8 @@ pub struct ElectionState {
     pub leader: Option<NodeId>,
     pub voted_for: Option<NodeId>,
     pub voters: Vec<NodeId>,
+    /// The voter started with nothing, and has not yet made up for what it may have forgotten.
+    pub catching_up: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +32,9 @@ struct File {
     current_voters: Vec<Voter>,
     #[serde(rename = "data_version")]
     data_version: i16,
+    /// Ferry's own, and there only while it is true.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    catching_up: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,6 +51,7 @@ impl ElectionState {
             leader: NodeId(file.leader_id).known(),
             voted_for: NodeId(file.voted_id).known(),
             voters: file.current_voters.iter().map(|voter| NodeId(voter.voter_id)).collect(),
+            catching_up: file.catching_up,
         })
     }
 
@@ -58,6 +64,7 @@ impl ElectionState {
             applied_offset: 0,
             current_voters: self.voters.iter().map(|id| Voter { voter_id: id.0 }).collect(),
             data_version: 0,
+            catching_up: self.catching_up,
         };
         serde_json::to_vec(&file).expect("numbers and strings always serialise")
     }
@@ -76,5 +83,8 @@ mod tests {
             (LeaderEpoch(4), Some(NodeId(1)), None)
         );
         assert_eq!(state.to_json(), json.as_bytes());
+
+        let catching_up = ElectionState { catching_up: true, ..state };
+        assert_eq!(ElectionState::from_json(&catching_up.to_json()).unwrap(), catching_up);
     }
 }

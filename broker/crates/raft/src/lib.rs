@@ -1,8 +1,21 @@
-//! The KRaft quorum as a state machine. It elects and commits by majority, but has no messages
-//! between voters yet, so only a quorum of one makes progress.
+//! The KRaft quorum (KIP-595, with the pre-vote of KIP-996) as a state machine, for static voters.
+//!
+//! A driver hands [`Quorum::step`] each [`Input`], and gets a [`Ready`], which gives up its
+//! messages only once its writes are on disk. After every input, and at
+//! [`Quorum::next_deadline`], the driver steps with [`Input::Tick`] until nothing is left to do.
 
 mod election;
+mod message;
 mod quorum;
+mod ready;
+pub mod snapshot;
+mod storage;
+pub mod wire;
 
 pub use election::{ElectionState, ElectionStateError};
-pub use quorum::{LeaderChange, Quorum, Ready};
+pub use message::{
+    Body, Fetch, FetchSnapshot, Input, Lane, Message, ReplyTo, Request, RequestId, Response, Vote,
+};
+pub use quorum::{CommittedLogDiffers, Description, Quorum, QuorumConfig, ReplicaState, Timeouts};
+pub use ready::Ready;
+pub use storage::{LogView, Position, Storage};

@@ -22,6 +22,18 @@ const NODE: &[Definition] = &[
     fixed("logging.format", OneOf(&["text", "json"]), "text"),
 ];
 
+const QUORUM: &[Definition] = &[
+    fixed("controller.quorum.election.backoff.max.ms", int(0), "1000"),
+    fixed("controller.quorum.election.timeout.ms", int(1), "1000"),
+    fixed("controller.quorum.fetch.timeout.ms", int(1), "2000"),
+    fixed("controller.quorum.request.timeout.ms", int(1), "2000"),
+    fixed("controller.quorum.retry.backoff.ms", int(1), "20"),
+    fixed("metadata.log.max.record.bytes.between.snapshots", Long(1), "20971520"),
+    fixed("metadata.log.max.snapshot.interval.ms", Long(0), "3600000"),
+    // Kafka's default is 1 GiB.
+    fixed("metadata.log.segment.bytes", int(1024), "134217728"),
+];
+
 const NETWORK: &[Definition] = &[
     fixed("listeners", Text, "PLAINTEXT://localhost:9092"),
     optional("advertised.listeners", Text),
@@ -105,7 +117,7 @@ const MIRRORS: &[Definition] = &[
 ];
 
 pub static BROKER_CONFIGS: LazyLock<Vec<Definition>> = LazyLock::new(|| {
-    let mut all = [NODE, NETWORK, TOPICS, LOGS, GROUPS, TRANSACTIONS, MIRRORS].concat();
+    let mut all = [NODE, QUORUM, NETWORK, TOPICS, LOGS, GROUPS, TRANSACTIONS, MIRRORS].concat();
     all.extend(TOPIC_CONFIGS.iter().flat_map(topic_defaults));
     all.sort_by_key(|definition| definition.name);
     all

@@ -1,0 +1,120 @@
+//! What nodes say to each other, without the wrapping that [`crate::wire`] adds.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use ferry_wire::{LeaderEpoch, NodeId, Offset};
+use kafka_protocol::ResponseError;
+
+use crate::Position;
+
+/// The quorum's name for a request that it sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RequestId(pub(crate) u64);
+
+/// The driver's name for a request that it received. Each gets exactly one response.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ReplyTo(pub u64);
+
+#[derive(Debug, Clone)]
+pub enum Input {
+    Tick,
+    Request(ReplyTo, Request),
+    /// With no response if the request failed on its way. The quorum keeps its own time-outs.
+    Response(RequestId, Option<Response>),
+    /// Hands leadership over, and stands in no further election.
+    Retire,
+}
+
+#[derive(Debug, Clone)]
+pub enum Message {
+    Request { to: NodeId, id: RequestId, request: Request },
+    Response(ReplyTo, Response),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Request {
+    Vote(Vote),
+    BeginEpoch { leader: NodeId, epoch: LeaderEpoch },
+    EndEpoch { leader: NodeId, epoch: LeaderEpoch, successors: Vec<NodeId> },
+    Fetch(Fetch),
+    FetchSnapshot(FetchSnapshot),
+}
+
+/// A fetch may be held, so it needs a connection on which no election waits behind it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    Election,
+    Fetch,
+}
+
+impl Request {
+    pub fn lane(&self) -> Lane {
+        match self {
+            Self::Fetch(_) | Self::FetchSnapshot(_) => Lane::Fetch,
+            Self::Vote(_) | Self::BeginEpoch { .. } | Self::EndEpoch { .. } => Lane::Election,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Vote {
+    pub candidate: NodeId,
+    pub epoch: LeaderEpoch,
+    pub log_end: Position,
+    /// Asks only whether a vote would be granted in the next epoch.
+    pub pre_vote: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Fetch {
+    /// With none, the fetch acknowledges nothing.
+    pub replica: Option<NodeId>,
+    pub epoch: LeaderEpoch,
+    pub log_end: Position,
+    /// The one that the replica knows: [`Offset::NONE`] for none, the greatest if it does not say.
+    pub high_watermark: Offset,
+    pub max_wait: Duration,
+    pub max_bytes: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct FetchSnapshot {
+    pub replica: Option<NodeId>,
+    pub epoch: LeaderEpoch,
+    pub snapshot: Position,
+    pub position: u64,
+    pub max_bytes: usize,
+}
+
+/// Every response tells what its sender knows of the leader.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Response {
+    pub epoch: LeaderEpoch,
+    pub leader: Option<NodeId>,
+    pub body: Body,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Body {
+    Refused(ResponseError),
+    Acknowledged,
+    Vote {
+        granted: bool,
+    },
+    Records {
+        batches: Bytes,
+        log_start: Offset,
+        high_watermark: Option<Offset>,
+    },
+    /// The logs agree up to here at most.
+    Diverging(Position),
+    /// The leader's log no longer reaches back far enough.
+    Snapshot(Position),
+    Chunk {
+        snapshot: Position,
+        size: u64,
+        position: u64,
+        bytes: Bytes,
+    },
+}

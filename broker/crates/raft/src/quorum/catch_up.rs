@@ -1,0 +1,77 @@
+//! A voter that starts with nothing. It may be new, or it may have lost a disk that held votes and
+//! acknowledged records, so it neither votes nor acknowledges until it has found out.
+//!
+//! It asks every other voter for a pre-vote. That binds nobody, and tells two things:
+//! - Only an empty voter grants one to an empty log. If a majority does, and none of those in reach
+//!   refuses, the quorum is new.
+//! - Each answer brings its sender's epoch. Any vote that this node forgot went to a candidate that
+//!   remembers it, so once all have answered, the node is past every promise that it made. Its
+//!   fetches count again, and it votes again once it holds the leader's whole log.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use ferry_wire::{NodeId, Offset};
+
+use super::Quorum;
+use crate::{LogView, Vote};
+
+#[derive(Debug)]
+pub(super) struct Census {
+    answered: BTreeSet<NodeId>,
+    /// Whether anything has shown that the quorum once had a leader.
+    has_history: bool,
+    /// Until then, a majority of empty voters waits for the rest.
+    pub patience_ends: Instant,
+}
+
+impl Census {
+    pub fn new(patience_ends: Instant) -> Self {
+        Self { answered: BTreeSet::new(), has_history: false, patience_ends }
+    }
+
+    /// Grants only what lets other empty voters see that the quorum is new.
+    pub fn on_vote(&mut self, vote: Vote, log: &impl LogView) -> bool {
+        self.has_history |= vote.log_end.offset.max(log.end().offset) > Offset(0);
+        vote.pre_vote && !self.has_history
+    }
+}
+
+impl Quorum {
+    pub(super) fn take_census(&mut self, log: &impl LogView) {
+        let (mut silent, majority) = (self.other_voters(), self.majority());
+        let Some(census) = &mut self.census else { return };
+        census.has_history |= self.election.leader.is_some() || log.end().offset > Offset(0);
+        silent.retain(|voter| !census.answered.contains(voter));
+        let waited = silent.is_empty() || self.now.instant >= census.patience_ends;
+        if !census.has_history && waited && census.answered.len() + 1 >= majority {
+            return self.finish_catching_up();
+        }
+        for voter in silent {
+            self.ask_for_vote(voter, true, log);
+        }
+    }
+
+    pub(super) fn on_census_answer(&mut self, voter: NodeId, granted: bool) {
+        if let Some(census) = &mut self.census {
+            census.answered.insert(voter);
+            census.has_history |= !granted;
+        }
+    }
+
+    /// Until then it might follow a deposed leader, and help it commit.
+    pub(super) fn may_acknowledge(&self) -> bool {
+        let others = self.election.voters.len().saturating_sub(1);
+        self.census.as_ref().is_none_or(|census| census.answered.len() == others)
+    }
+
+    pub(super) fn on_reached_leaders_end(&mut self) {
+        if self.may_acknowledge() {
+            self.finish_catching_up();
+        }
+    }
+
+    fn finish_catching_up(&mut self) {
+        (self.census, self.election.catching_up) = (None, false);
+    }
+}

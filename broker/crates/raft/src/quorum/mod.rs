@@ -1,0 +1,340 @@
+//! One node's part in the quorum. Each role has a file; this one passes inputs to them.
+
+mod catch_up;
+mod config;
+mod elections;
+mod follower;
+mod leader;
+mod requests;
+mod serve;
+
+use std::time::Instant;
+
+use catch_up::Census;
+pub use config::{QuorumConfig, Timeouts};
+use elections::{Ballot, Resigned};
+use ferry_wire::{LeaderEpoch, NodeId, Now, Offset};
+use follower::Follower;
+use kafka_protocol::ResponseError;
+use leader::Leader;
+pub use leader::{Description, ReplicaState};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use requests::Requests;
+use serve::HeldFetch;
+
+use crate::{
+    Body, ElectionState, Input, LogView, Message, Ready, ReplyTo, Request, RequestId, Response,
+};
+
+/// ```text
+/// Unattached  → Prospective
+/// Follower    → Prospective
+/// Prospective → Candidate, or back to Follower or Unattached
+/// Candidate   → Leader, Prospective
+/// Leader      → Resigned
+/// Resigned    → Unattached, in the next epoch
+/// ```
+/// News of a later epoch, or of this epoch's leader, leads from any to Unattached or Follower.
+/// An observer has only those two.
+#[derive(Debug)]
+enum Role {
+    Unattached,
+    Follower(Follower),
+    Prospective(Ballot),
+    Candidate(Ballot),
+    Leader(Leader),
+    Resigned(Resigned),
+}
+
+/// The node cannot go on: it has applied records that the leader does not have.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "node {leader} leads with a metadata log that differs from this node's at offset {offset}, \
+     which was committed; did most controllers lose their disks?"
+)]
+pub struct CommittedLogDiffers {
+    leader: NodeId,
+    offset: Offset,
+}
+
+#[derive(Debug)]
+pub struct Quorum {
+    id: NodeId,
+    timeouts: Timeouts,
+    random: SmallRng,
+    election: ElectionState,
+    stored: Option<ElectionState>,
+    role: Role,
+    /// When the role runs out. A leader's is renewed by the fetches of a majority.
+    role_ends: Instant,
+    high_watermark: Offset,
+    /// The last one that a leader made known. It may lie beyond this node's log.
+    leaders_high_watermark: Option<Offset>,
+    /// Present while `election.catching_up`.
+    census: Option<Census>,
+    retiring: bool,
+    requests: Requests,
+    held: Vec<HeldFetch>,
+    /// Counts the voters asked in search of the leader.
+    searches: usize,
+    ready: Ready,
+    /// The time of the step in progress, or of the last.
+    now: Now,
+}
+
+impl Quorum {
+    pub fn new(
+        config: QuorumConfig,
+        stored: Option<ElectionState>,
+        log: &impl LogView,
+        seed: u64,
+        now: Now,
+    ) -> Self {
+        let QuorumConfig { id, voters, timeouts } = config;
+        let end = log.end();
+        let catching_up = voters.len() > 1
+            && voters.contains(&id)
+            && stored.as_ref().map_or(end.offset == Offset(0), |stored| stored.catching_up);
+        let known = (stored.clone().filter(|stored| stored.epoch >= end.epoch))
+            .unwrap_or(ElectionState { epoch: end.epoch, ..ElectionState::default() });
+        let leader = known.leader.filter(|leader| voters.contains(leader));
+        let mut random = SmallRng::seed_from_u64(seed);
+        let mut quorum = Self {
+            id,
+            timeouts,
+            election: ElectionState { voters, catching_up, leader, ..known },
+            stored,
+            role: Role::Unattached,
+            role_ends: now.instant,
+            high_watermark: log.latest_snapshot().unwrap_or_default().offset,
+            leaders_high_watermark: None,
+            census: catching_up.then(|| Census::new(now.instant + timeouts.election)),
+            retiring: false,
+            // So that a response to an earlier process matches nothing.
+            requests: Requests::starting_at(random.random()),
+            held: Vec::new(),
+            searches: 0,
+            ready: Ready::default(),
+            random,
+            now,
+        };
+        match leader {
+            _ if quorum.election.voters == [id] => {}
+            Some(leader) if leader == id => quorum.become_resigned(quorum.other_voters()),
+            _ => quorum.follow_or_wait(),
+        }
+        quorum
+    }
+
+    pub fn step(
+        &mut self,
+        input: Input,
+        log: &impl LogView,
+        now: Now,
+    ) -> Result<Ready, CommittedLogDiffers> {
+        self.now = now;
+        match input {
+            Input::Tick => self.tick(log),
+            Input::Request(reply_to, request) => self.on_request(reply_to, request, log),
+            Input::Response(id, response) => self.on_response(id, response, log)?,
+            Input::Retire => {
+                self.retiring = true;
+                self.resign();
+            }
+        }
+        if self.stored.as_ref() != Some(&self.election) {
+            self.stored = Some(self.election.clone());
+            self.ready.election = self.stored.clone();
+        }
+        Ok(std::mem::take(&mut self.ready))
+    }
+
+    /// When the next [`Input::Tick`] is due, if no other input comes first.
+    pub fn next_deadline(&self) -> Instant {
+        let timers = (self.requests.deadlines())
+            .chain(self.held.iter().map(|held| held.until))
+            .chain(self.census.as_ref().map(|census| census.patience_ends));
+        timers.filter(|at| *at > self.now.instant).fold(self.role_ends, Instant::min)
+    }
+
+    pub fn epoch(&self) -> LeaderEpoch {
+        self.election.epoch
+    }
+
+    /// The node that leads, as far as this one knows.
+    pub fn leader(&self) -> Option<NodeId> {
+        match &self.role {
+            Role::Leader(_) => Some(self.id),
+            Role::Follower(follower) if !follower.leader_resigned => self.election.leader,
+            _ => None,
+        }
+    }
+
+    /// The end of what this node holds and knows to be committed.
+    pub fn high_watermark(&self) -> Offset {
+        self.high_watermark
+    }
+
+    /// The end of what the quorum has committed, once the present leader has made it known.
+    pub fn leaders_high_watermark(&self) -> Option<Offset> {
+        self.leaders_high_watermark
+    }
+
+    /// Whether this voter started empty and takes no part in elections yet.
+    pub fn is_catching_up(&self) -> bool {
+        self.election.catching_up
+    }
+
+    fn tick(&mut self, log: &impl LogView) {
+        self.requests.expire(self.now.instant);
+        self.take_census(log);
+        self.count_acknowledgements(log);
+        if self.now.instant >= self.role_ends {
+            self.on_timeout(log);
+        }
+        // What follows speaks of the log, which must first be as this step leaves it.
+        if self.ready.write.is_some() {
+            return;
+        }
+        self.release_fetches(log);
+        match self.role {
+            Role::Unattached | Role::Follower(_) => self.fetch(log),
+            Role::Prospective(_) | Role::Candidate(_) => self.ask_for_votes(log),
+            Role::Leader(_) => self.announce_epoch(),
+            Role::Resigned(_) => self.announce_resignation(),
+        }
+    }
+
+    fn on_request(&mut self, reply_to: ReplyTo, request: Request, log: &impl LogView) {
+        let body = match request {
+            Request::Vote(vote) => self.on_vote(vote, log),
+            Request::BeginEpoch { leader, epoch } => self.on_begin_epoch(leader, epoch),
+            Request::EndEpoch { leader, epoch, successors } => {
+                self.on_end_epoch(leader, epoch, &successors)
+            }
+            Request::Fetch(fetch) => return self.on_fetch(reply_to, fetch, log),
+            Request::FetchSnapshot(fetch) => return self.on_fetch_snapshot(reply_to, fetch, log),
+        };
+        self.reply(reply_to, body.unwrap_or_else(Body::Refused));
+    }
+
+    fn on_response(
+        &mut self,
+        id: RequestId,
+        response: Option<Response>,
+        log: &impl LogView,
+    ) -> Result<(), CommittedLogDiffers> {
+        let retry_at = self.now.instant + self.timeouts.retry_backoff;
+        let Some((from, request)) = self.requests.finish(id, retry_at) else { return Ok(()) };
+        let body = response.and_then(|response| {
+            let asked_in = self.epoch();
+            self.observe(response.epoch, response.leader);
+            (response.epoch == asked_in).then_some(response.body)
+        });
+        match (request, body) {
+            (Request::Fetch(_) | Request::FetchSnapshot(_), body) => {
+                self.on_fetched(from, body, log)?;
+            }
+            (Request::Vote(_), Some(Body::Vote { granted })) if self.is_catching_up() => {
+                self.on_census_answer(from, granted);
+            }
+            (Request::Vote(_), Some(Body::Vote { granted })) => self.on_ballot(from, granted, log),
+            (Request::BeginEpoch { .. }, Some(Body::Acknowledged)) => {
+                self.postpone_announcement(from)
+            }
+            (Request::EndEpoch { .. }, Some(Body::Acknowledged)) => self.on_resignation_heard(from),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Takes in what another node knows of the leader.
+    fn observe(&mut self, epoch: LeaderEpoch, leader: Option<NodeId>) {
+        // A node that is told that it leads, and does not know it, has lost its disk since.
+        let leader = leader.filter(|leader| *leader != self.id && self.is_voter(*leader));
+        if epoch > self.epoch() {
+            let waiting_until = matches!(self.role, Role::Unattached).then_some(self.role_ends);
+            self.enter_epoch(epoch);
+            self.election.leader = leader;
+            self.follow_or_wait();
+            // Or a candidate that cannot win would keep the others from ever standing.
+            if let (Some(deadline), None) = (waiting_until, leader) {
+                self.role_ends = deadline;
+            }
+        } else if epoch == self.epoch() && self.election.leader.is_none() && leader.is_some() {
+            self.election.leader = leader;
+            self.follow_or_wait();
+        }
+    }
+
+    fn enter_epoch(&mut self, epoch: LeaderEpoch) {
+        self.election.epoch = epoch;
+        (self.election.leader, self.election.voted_for) = (None, None);
+        self.leaders_high_watermark = None;
+    }
+
+    fn follow_or_wait(&mut self) {
+        if self.election.leader.is_some_and(|leader| leader != self.id) {
+            let deadline = self.fetch_deadline();
+            self.assume(Role::Follower(Follower::default()), deadline);
+        } else {
+            let deadline = self.election_deadline();
+            self.assume(Role::Unattached, deadline);
+        }
+    }
+
+    /// Answers to what an earlier role asked mean nothing to the new one.
+    fn assume(&mut self, role: Role, ends: Instant) {
+        (self.role, self.role_ends) = (role, ends);
+        self.requests.forget_all();
+    }
+
+    /// The checks on a request that only a voter may send.
+    fn check_sender(&self, sender: NodeId, epoch: LeaderEpoch) -> Result<(), ResponseError> {
+        if epoch < self.epoch() {
+            Err(ResponseError::FencedLeaderEpoch)
+        } else if sender == self.id || !self.is_voter(sender) || !self.is_voter(self.id) {
+            Err(ResponseError::InconsistentVoterSet)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Does nothing while an earlier request is under way or has just failed.
+    fn send(&mut self, to: NodeId, request: Request) {
+        let timeout = self.timeouts.request + self.timeouts.fetch_wait();
+        if let Some(id) = self.requests.begin(to, &request, self.now.instant + timeout) {
+            self.ready.messages.push(Message::Request { to, id, request });
+        }
+    }
+
+    fn response(&self, body: Body) -> Response {
+        Response { epoch: self.epoch(), leader: self.election.leader, body }
+    }
+
+    fn reply(&mut self, reply_to: ReplyTo, body: Body) {
+        self.ready.messages.push(Message::Response(reply_to, self.response(body)));
+    }
+
+    fn is_voter(&self, id: NodeId) -> bool {
+        self.election.voters.contains(&id)
+    }
+
+    fn other_voters(&self) -> Vec<NodeId> {
+        self.election.voters.iter().copied().filter(|voter| *voter != self.id).collect()
+    }
+
+    fn majority(&self) -> usize {
+        self.election.voters.len() / 2 + 1
+    }
+
+    fn election_deadline(&mut self) -> Instant {
+        self.now.instant + self.timeouts.election.mul_f64(self.random.random_range(1.0..2.0))
+    }
+
+    /// Followers hear from a leader together. If they also gave up together, they would split the vote.
+    fn fetch_deadline(&mut self) -> Instant {
+        self.now.instant + self.timeouts.fetch.mul_f64(self.random.random_range(0.85..1.0))
+    }
+}

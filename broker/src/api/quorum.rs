@@ -1,0 +1,51 @@
+//! What the quorum's nodes ask of each other, and DescribeQuorum.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ferry_raft::wire::{self, QuorumApi};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::*;
+
+use super::{Context, Handler, Peer, Reply, Running, run_with};
+use crate::node::Node;
+
+async fn answer<A: QuorumApi>(request: A, context: &Context) -> A::Response {
+    let quorum = &context.node.quorum;
+    let response = match request.read(&quorum.identity) {
+        Ok(request) => quorum.answer(request).await.ok_or(ResponseError::BrokerNotAvailable),
+        Err(error) => Err(error),
+    };
+    A::write_response(response, &quorum.identity)
+}
+
+macro_rules! answered_by_the_quorum {
+    ($($request:ident),*) => {$(
+        impl Handler for $request {
+            async fn handle(self, context: &Context) -> Self::Response {
+                answer(self, context).await
+            }
+        }
+    )*};
+}
+
+answered_by_the_quorum!(
+    VoteRequest,
+    BeginQuorumEpochRequest,
+    EndQuorumEpochRequest,
+    FetchSnapshotRequest
+);
+
+/// On a controller's listener, a Fetch is for the metadata log.
+pub(super) fn fetch(node: Arc<Node>, peer: Peer, version: i16, frame: Bytes) -> Running {
+    run_with(node, peer, version, frame, |request: FetchRequest, context| async move {
+        context.encode(&answer(request, &context).await).map(Reply::Now)
+    })
+}
+
+impl Handler for DescribeQuorumRequest {
+    async fn handle(self, context: &Context) -> DescribeQuorumResponse {
+        let quorum = &context.node.quorum;
+        wire::describe_quorum(&self, context.version, quorum.describe().await, &quorum.identity)
+    }
+}

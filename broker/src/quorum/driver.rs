@@ -1,0 +1,284 @@
+//! The one owner of the quorum's state and disk. It takes turns on a blocking thread.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use ferry_metadata::ClusterImage;
+use ferry_raft::{
+    Description, Input, LogView, Message, Position, Quorum, ReplyTo, Request, Response,
+};
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, Offset};
+use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::disk::{Disk, DiskError};
+use super::peers::Peers;
+use super::replay::{Replayer, SnapshotJob};
+use super::{Loaded, QuorumLeader, not_controller};
+use crate::config::{Address, QuorumSettings};
+use crate::node::{Lifetime, blocking};
+
+/// Committed images that the broker has yet to apply. Past this, replaying waits.
+const MAX_UNAPPLIED: usize = 16;
+const MAX_EVENTS_PER_TURN: usize = 256;
+
+pub(super) type Subscription = (Loaded, mpsc::Receiver<ClusterImage>);
+type Outcome = oneshot::Sender<Result<(), ApiError>>;
+
+pub(super) enum Event {
+    Input(Input),
+    Request(Request, oneshot::Sender<Response>),
+    Describe(oneshot::Sender<Option<Description>>),
+    /// Records that were decided in `epoch`, on the image that ends at `base`.
+    Append {
+        epoch: LeaderEpoch,
+        base: Offset,
+        values: Vec<Bytes>,
+        outcome: Outcome,
+    },
+    Subscribe(oneshot::Sender<Subscription>),
+    SnapshotWritten(io::Result<(Position, u64)>),
+}
+
+/// Absent → Waiting → Following.
+#[derive(Default)]
+pub(super) enum Subscriber {
+    #[default]
+    Absent,
+    /// Until the image has caught up with the leader.
+    Waiting(oneshot::Sender<Subscription>),
+    Following(mpsc::Sender<ClusterImage>),
+}
+
+pub(super) struct Driver {
+    pub id: NodeId,
+    pub settings: QuorumSettings,
+    pub quorum: Quorum,
+    pub disk: Disk,
+    pub replayer: Replayer,
+    pub peers: Peers,
+    pub leader: watch::Sender<QuorumLeader>,
+    pub committed: watch::Sender<Arc<ClusterImage>>,
+    pub waiters: Waiters,
+}
+
+#[derive(Default)]
+pub(super) struct Waiters {
+    /// Bounded by the fetches that the quorum holds.
+    requests: BTreeMap<ReplyTo, oneshot::Sender<Response>>,
+    requests_seen: u64,
+    /// The epoch and the end of the one append that has yet to commit.
+    append: Option<(LeaderEpoch, Offset, Outcome)>,
+    subscriber: Subscriber,
+}
+
+/// What, besides an event, calls for the next turn.
+struct Next {
+    deadline: Instant,
+    room_in: Option<mpsc::Sender<ClusterImage>>,
+    snapshot: Option<SnapshotJob>,
+}
+
+pub(super) async fn run(
+    driver: Arc<Mutex<Option<Driver>>>,
+    (sender, mut inbox): (mpsc::Sender<Event>, mpsc::Receiver<Event>),
+    lifetime: Arc<Lifetime>,
+) {
+    let mut events = Vec::new();
+    loop {
+        let (driver, taken) = (driver.clone(), std::mem::take(&mut events));
+        let next = match blocking(move || Some(driver.lock().as_mut()?.turn(taken))).await {
+            Some(Ok(next)) => next,
+            Some(Err(cause)) => {
+                return lifetime.fail(format!("the metadata log failed: {cause:#}"));
+            }
+            None => return,
+        };
+        if let Some(job) = next.snapshot {
+            let sender = sender.clone();
+            lifetime.spawn(async move {
+                let _ = sender.send(Event::SnapshotWritten(blocking(|| job.run()).await)).await;
+            });
+        }
+        let room = async { next.room_in.as_ref()?.reserve().await.ok().map(drop) };
+        tokio::select! {
+            biased;
+            _ = inbox.recv_many(&mut events, MAX_EVENTS_PER_TURN) => {}
+            () = std::future::ready(()), if next.deadline <= Instant::now() => {}
+            () = tokio::time::sleep_until(next.deadline.into()) => {}
+            Some(()) = room => {}
+        }
+    }
+}
+
+impl Driver {
+    fn turn(&mut self, events: Vec<Event>) -> anyhow::Result<Next> {
+        for event in events {
+            self.handle(event)?;
+        }
+        while self.step(Input::Tick)? {}
+        let mut next =
+            Next { deadline: self.quorum.next_deadline(), room_in: None, snapshot: None };
+        match &self.waiters.subscriber {
+            _ if !self.has_more_to_replay() => {}
+            Subscriber::Following(images) if images.capacity() == 0 => {
+                next.room_in = Some(images.clone());
+            }
+            _ => {
+                self.replay()?;
+                if self.has_more_to_replay() {
+                    next.deadline = Instant::now();
+                }
+            }
+        }
+        self.publish_leader();
+        self.answer_append();
+        self.answer_subscriber();
+        if self.replayed() <= self.quorum.high_watermark() {
+            next.snapshot = self.replayer.due_snapshot(&self.disk, &self.settings);
+        }
+        Ok(next)
+    }
+
+    fn handle(&mut self, event: Event) -> anyhow::Result<()> {
+        match event {
+            Event::Input(input) => drop(self.step(input)?),
+            Event::Request(request, response) => {
+                self.waiters.requests_seen += 1;
+                let reply_to = ReplyTo(self.waiters.requests_seen);
+                self.waiters.requests.insert(reply_to, response);
+                self.step(Input::Request(reply_to, request))?;
+            }
+            Event::Describe(reply) => {
+                drop(reply.send(self.quorum.describe(&self.disk, Now::read())))
+            }
+            Event::Append { epoch, base, values, outcome } => {
+                match self.append(epoch, base, &values)? {
+                    Ok(()) => self.waiters.append = Some((epoch, self.disk.end().offset, outcome)),
+                    refusal => drop(outcome.send(refusal)),
+                }
+            }
+            Event::Subscribe(reply) => self.waiters.subscriber = Subscriber::Waiting(reply),
+            Event::SnapshotWritten(written) => {
+                self.replayer.snapshot_ended(written.is_ok());
+                match written {
+                    Ok((id, size)) => self.disk.adopt_snapshot(id, size)?,
+                    Err(error) => tracing::warn!("cannot write a metadata snapshot: {error}"),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether the step did anything.
+    fn step(&mut self, input: Input) -> anyhow::Result<bool> {
+        let was_catching_up = self.quorum.is_catching_up();
+        let ready = self.quorum.step(input, &self.disk, Now::read())?;
+        let busy = !ready.is_empty();
+        for message in ready.persist(&mut self.disk)? {
+            match message {
+                Message::Request { to, id, request } => self.peers.send(to, id, request),
+                Message::Response(reply_to, response) => {
+                    if let Some(asker) = self.waiters.requests.remove(&reply_to) {
+                        let _ = asker.send(response);
+                    }
+                }
+            }
+        }
+        if was_catching_up && !self.quorum.is_catching_up() {
+            tracing::info!("this controller takes part in elections from now on");
+        }
+        Ok(busy)
+    }
+
+    fn append(
+        &mut self,
+        epoch: LeaderEpoch,
+        base: Offset,
+        values: &[Bytes],
+    ) -> anyhow::Result<Result<(), ApiError>> {
+        let is_current = self.leads_in(epoch) && base == self.disk.end().offset;
+        let ready = self.quorum.append(values, &self.disk, Now::read()).filter(|_| is_current);
+        match ready.map(|ready| ready.persist(&mut self.disk)) {
+            None => Ok(Err(not_controller())),
+            Some(Err(DiskError::NotWritten(error))) => Ok(Err(error.into())),
+            Some(persisted) => Ok(persisted.map(|_| Ok(()))?),
+        }
+    }
+
+    fn replay(&mut self) -> anyhow::Result<()> {
+        self.replayer.advance(&self.disk, self.quorum.high_watermark())?;
+        let image = &self.replayer.image;
+        self.committed.send_replace(Arc::new(image.clone()));
+        if let Subscriber::Following(images) = &self.waiters.subscriber {
+            // There is room, so this fails only once the broker has stopped.
+            let _ = images.try_send(image.clone());
+            self.replayer.deleted_topics.clear();
+        }
+        Ok(())
+    }
+
+    fn publish_leader(&self) {
+        let (id, epoch) = (self.quorum.leader(), self.quorum.epoch());
+        let voter = self.settings.voters.iter().find(|voter| Some(voter.id) == id);
+        self.leader.send_if_modified(|known| {
+            let has_whole_log = (known.active && known.epoch == epoch)
+                || (self.is_caught_up() && self.replayed() == self.disk.end().offset);
+            let active = self.leads_in(epoch) && has_whole_log;
+            let new = QuorumLeader { id, address: voter.map(Address::from), epoch, active };
+            match id {
+                _ if (id, epoch) == (known.id, known.epoch) => {}
+                Some(id) => tracing::info!(epoch = epoch.0, "node {id} leads the quorum"),
+                None if known.id.is_some() => tracing::info!("the quorum has no known leader"),
+                None => {}
+            }
+            std::mem::replace(known, new) != *known
+        });
+    }
+
+    fn answer_append(&mut self) {
+        let Some((epoch, end, outcome)) = self.waiters.append.take() else { return };
+        if !self.leads_in(epoch) {
+            let message =
+                "The controller lost its leadership; the change may or may not take effect.";
+            let _ = outcome.send(Err(ApiError::new(ResponseError::NotController, message)));
+        } else if self.replayed() >= end {
+            let _ = outcome.send(Ok(()));
+        } else {
+            self.waiters.append = Some((epoch, end, outcome));
+        }
+    }
+
+    fn answer_subscriber(&mut self) {
+        self.waiters.subscriber = match std::mem::take(&mut self.waiters.subscriber) {
+            Subscriber::Waiting(reply) if self.is_caught_up() => {
+                let (sender, images) = mpsc::channel(MAX_UNAPPLIED);
+                let deleted_topics = std::mem::take(&mut self.replayer.deleted_topics);
+                let loaded = Loaded { image: self.replayer.image.clone(), deleted_topics };
+                let _ = reply.send((loaded, images));
+                Subscriber::Following(sender)
+            }
+            unchanged => unchanged,
+        };
+    }
+
+    fn leads_in(&self, epoch: LeaderEpoch) -> bool {
+        self.quorum.leader() == Some(self.id) && self.quorum.epoch() == epoch
+    }
+
+    fn replayed(&self) -> Offset {
+        self.replayer.image.end_offset()
+    }
+
+    fn has_more_to_replay(&self) -> bool {
+        self.replayed() < self.quorum.high_watermark()
+    }
+
+    fn is_caught_up(&self) -> bool {
+        self.quorum.leaders_high_watermark().is_some_and(|end| self.replayed() >= end)
+    }
+}

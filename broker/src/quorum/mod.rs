@@ -1,0 +1,204 @@
+//! The quorum's driver. Every node runs it, as a voter or as an observer.
+
+mod disk;
+mod driver;
+mod peers;
+mod replay;
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use disk::Disk;
+use driver::{Driver, Event};
+use ferry_metadata::names::METADATA_TOPIC;
+use ferry_metadata::{ClusterImage, Record};
+use ferry_raft::wire::Identity;
+use ferry_raft::{Description, Input, LogView, Quorum, QuorumConfig, Request, Response};
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, Offset, TopicId};
+use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+use peers::Peers;
+use replay::Replayer;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::BrokerConfig;
+use crate::config::Address;
+use crate::node::Lifetime;
+
+/// Past this, whoever has another event for the driver waits.
+const MAX_EVENTS: usize = 1024;
+
+/// The quorum's leader, as far as this node knows.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct QuorumLeader {
+    pub id: Option<NodeId>,
+    /// Its controller listener. A node that is alone may have none.
+    pub address: Option<Address>,
+    pub epoch: LeaderEpoch,
+    /// This node leads and has replayed its whole log, so it is the active controller.
+    pub active: bool,
+}
+
+/// The metadata as it was when the node had caught up with the quorum.
+#[derive(Default)]
+pub(crate) struct Loaded {
+    pub image: ClusterImage,
+    /// A folder of one of these is a deletion that the node missed, or that a crash interrupted.
+    pub deleted_topics: HashSet<TopicId>,
+}
+
+#[derive(Clone)]
+pub(crate) struct QuorumHandle {
+    pub identity: Arc<Identity>,
+    events: mpsc::Sender<Event>,
+    leader: watch::Receiver<QuorumLeader>,
+    committed: watch::Receiver<Arc<ClusterImage>>,
+    /// `None` once closed.
+    driver: Arc<Mutex<Option<Driver>>>,
+}
+
+pub(crate) fn not_controller() -> ApiError {
+    ApiError::new(ResponseError::NotController, "This node is not the active controller.")
+}
+
+impl QuorumHandle {
+    /// Opens the metadata log and joins the quorum. Blocks.
+    pub fn start(
+        config: &BrokerConfig,
+        cluster_id: &str,
+        lifetime: &Arc<Lifetime>,
+    ) -> anyhow::Result<Self> {
+        let dir = config.metadata_dir.join(format!("{METADATA_TOPIC}-0"));
+        let (disk, quorum, replayer) =
+            open(&dir, config).with_context(|| format!("cannot open {}", dir.display()))?;
+        let settings = config.quorum.clone();
+        let identity = Arc::new(Identity {
+            cluster_id: cluster_id.into(),
+            id: config.node_id,
+            listener: settings.listener.clone(),
+            voters: settings.voters.clone(),
+        });
+        let (events, inbox) = mpsc::channel(MAX_EVENTS);
+        let driver = Driver {
+            id: config.node_id,
+            peers: Peers::start(&identity, settings.timeouts, &events, lifetime)?,
+            leader: watch::Sender::default(),
+            committed: watch::Sender::new(Arc::new(replayer.image.clone())),
+            waiters: Default::default(),
+            settings,
+            quorum,
+            disk,
+            replayer,
+        };
+        let (leader, committed) = (driver.leader.subscribe(), driver.committed.subscribe());
+        let driver = Arc::new(Mutex::new(Some(driver)));
+        let running = driver::run(driver.clone(), (events.clone(), inbox), lifetime.clone());
+        lifetime.spawn_vital("the quorum", running);
+        Ok(Self { identity, events, leader, committed, driver })
+    }
+
+    pub fn leader(&self) -> watch::Receiver<QuorumLeader> {
+        self.leader.clone()
+    }
+
+    /// All that this node has replayed, which the broker may not have applied yet.
+    pub fn committed(&self) -> Arc<ClusterImage> {
+        self.committed.borrow().clone()
+    }
+
+    /// Waits until this node has replayed what the leader has committed. Returns that, and every
+    /// later image, which must be taken for the node to go on replaying. To be called once.
+    pub async fn follow(&self) -> Option<(Loaded, mpsc::Receiver<ClusterImage>)> {
+        self.ask(Event::Subscribe).await
+    }
+
+    /// Answers another node. `None`, here and elsewhere, means that this one is stopping.
+    pub async fn answer(&self, request: Request) -> Option<Response> {
+        self.ask(|response| Event::Request(request, response)).await
+    }
+
+    /// `None` unless this node leads.
+    pub async fn describe(&self) -> Option<Description> {
+        self.ask(Event::Describe).await.flatten()
+    }
+
+    /// Commits, as one batch, records that were decided in `epoch` on the image that ends at `base`.
+    pub async fn append(
+        &self,
+        epoch: LeaderEpoch,
+        base: Offset,
+        records: &[Record],
+    ) -> Result<(), ApiError> {
+        let values = records.iter().map(Record::encode).collect();
+        let outcome = self.ask(|outcome| Event::Append { epoch, base, values, outcome });
+        outcome.await.unwrap_or_else(|| Err(not_controller()))
+    }
+
+    /// Stands in no further election. A leader hands over, and stays to vote for its successor.
+    pub async fn retire(&self, config: &BrokerConfig) {
+        let (me, mut leader) = (Some(self.identity.id), self.leader());
+        let hands_over = leader.borrow().id == me && !config.quorum.is_sole_voter(config.node_id);
+        if self.events.send(Event::Input(Input::Retire)).await.is_ok() && hands_over {
+            let succeeded = leader.wait_for(|leader| leader.id.is_some() && leader.id != me);
+            let _ = tokio::time::timeout(config.quorum.timeouts.fetch, succeeded).await;
+        }
+    }
+
+    /// Blocks until the driver's turn has ended.
+    pub fn close(&self) -> anyhow::Result<()> {
+        let closed = self.driver.lock().take().map_or(Ok(()), |mut driver| driver.disk.close());
+        closed.context("cannot close the metadata log")
+    }
+
+    async fn ask<T>(&self, event: impl FnOnce(oneshot::Sender<T>) -> Event) -> Option<T> {
+        let (sender, answer) = oneshot::channel();
+        self.events.send(event(sender)).await.ok()?;
+        tokio::select! {
+            biased;
+            answer = answer => answer.ok(),
+            () = self.events.closed() => None,
+        }
+    }
+}
+
+fn open(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(Disk, Quorum, Replayer)> {
+    let (id, settings) = (config.node_id, &config.quorum);
+    let (voters, alone) = (settings.voter_ids(id), settings.is_sole_voter(id));
+    let remedy = match alone {
+        true => "restore it from a backup",
+        false => "move that folder away, and the node will copy it from the quorum's leader",
+    };
+    let disk = Disk::open(dir, settings.segment_bytes, remedy)?;
+    let stored = disk.read_election().context(match alone {
+        true => "move quorum-state away; the log has what it needs",
+        false => remedy,
+    })?;
+    if let Some(stored) = stored.as_ref().filter(|_| config.roles.controller) {
+        let (mut before, now) = (stored.voters.clone(), &voters);
+        before.sort_unstable();
+        let ids: Vec<_> = before.iter().map(NodeId::to_string).collect();
+        ensure!(
+            before.is_empty() || before == *now,
+            "it belongs to a quorum of the voters {}, and they cannot change; name those in controller.quorum.voters",
+            ids.join(", ")
+        );
+    }
+    // A sole voter's whole log commits as soon as it leads again, so it leads only once all of
+    // that is understood.
+    let known = if alone { disk.end() } else { disk.latest_snapshot().unwrap_or_default() };
+    let mut replayer = Replayer::new();
+    while replayer.image.end_offset() < known.offset {
+        replayer.advance(&disk, known.offset)?;
+    }
+    let config = QuorumConfig { id, voters, timeouts: settings.timeouts };
+    let quorum = Quorum::new(config, stored, &disk, rand::random(), Now::read());
+    if quorum.is_catching_up() {
+        tracing::info!(
+            "this controller started empty; it votes once the quorum proves to be new, or once it \
+             has heard from every other controller and copied the leader's log"
+        );
+    }
+    Ok((disk, quorum, replayer))
+}

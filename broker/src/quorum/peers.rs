@@ -1,0 +1,114 @@
+//! Carrying the quorum's requests to the other voters.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use ferry_client::{ClientConfig, Connection};
+use ferry_raft::wire::{self, Identity, QuorumApi};
+use ferry_raft::{Input, Lane, Request, RequestId, Response, Timeouts};
+use ferry_wire::NodeId;
+use kafka_protocol::ResponseError;
+use tokio::sync::{mpsc, watch};
+
+use super::driver::Event;
+use crate::config::Address;
+use crate::node::Lifetime;
+
+/// The quorum awaits one request for each voter and lane, so a new one replaces any that waits.
+type Latest = Option<(RequestId, Request)>;
+
+pub(super) struct Peers(BTreeMap<(NodeId, Lane), watch::Sender<Latest>>);
+
+impl Peers {
+    pub fn start(
+        me: &Arc<Identity>,
+        timeouts: Timeouts,
+        events: &mpsc::Sender<Event>,
+        lifetime: &Lifetime,
+    ) -> anyhow::Result<Self> {
+        let mut links = BTreeMap::new();
+        for voter in me.voters.iter().filter(|voter| voter.id != me.id) {
+            let address = Address::from(voter).to_string();
+            let mut config = ClientConfig::new(&address)?;
+            config.client_id = format!("raft-client-{}", me.id);
+            config.connect_timeout = timeouts.request;
+            config.request_timeout = timeouts.request + timeouts.fetch_wait();
+            for lane in [Lane::Election, Lane::Fetch] {
+                let (sender, requests) = watch::channel(None);
+                let (me, address, config) = (me.clone(), address.clone(), config.clone());
+                let link = Link { me, to: voter.id, address, config, connection: None };
+                lifetime.spawn(link.run(requests, events.clone()));
+                links.insert((voter.id, lane), sender);
+            }
+        }
+        Ok(Self(links))
+    }
+
+    pub fn send(&self, to: NodeId, id: RequestId, request: Request) {
+        if let Some(link) = self.0.get(&(to, request.lane())) {
+            link.send_replace(Some((id, request)));
+        }
+    }
+}
+
+struct Link {
+    me: Arc<Identity>,
+    to: NodeId,
+    address: String,
+    config: ClientConfig,
+    connection: Option<Connection>,
+}
+
+impl Link {
+    async fn run(mut self, mut requests: watch::Receiver<Latest>, events: mpsc::Sender<Event>) {
+        let mut last_failure = None;
+        while requests.changed().await.is_ok() {
+            let Some((id, request)) = requests.borrow_and_update().clone() else { continue };
+            let response = self.exchange(request).await;
+            let failure = response.as_ref().err().map(ToString::to_string);
+            if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
+                tracing::warn!("cannot talk to controller {}: {cause}", self.to);
+            }
+            last_failure = failure;
+            if events.send(Event::Input(Input::Response(id, response.ok()))).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    async fn exchange(&mut self, request: Request) -> anyhow::Result<Response> {
+        let (me, to) = (self.me.clone(), self.to);
+        match request {
+            Request::Vote(vote) => self.call(wire::vote_request(vote, to, &me)).await,
+            Request::BeginEpoch { epoch, .. } => {
+                self.call(wire::begin_epoch_request(epoch, to, &me)).await
+            }
+            Request::EndEpoch { epoch, successors, .. } => {
+                self.call(wire::end_epoch_request(epoch, &successors, &me)).await
+            }
+            Request::Fetch(fetch) => self.call(wire::fetch_request(fetch, &me)).await,
+            Request::FetchSnapshot(fetch) => {
+                self.call(wire::fetch_snapshot_request(fetch, &me)).await
+            }
+        }
+    }
+
+    async fn call<A: QuorumApi>(&mut self, request: A) -> anyhow::Result<Response> {
+        let connection = match self.connection.take().filter(|open| !open.is_closed()) {
+            Some(open) => open,
+            None => Connection::connect(&self.address, &self.config).await?,
+        };
+        let response = self.connection.insert(connection).send(&request).await?;
+        A::read_response(response).map_err(|error| {
+            let cause = match error {
+                ResponseError::InconsistentClusterId => {
+                    format!("is not of cluster {}; correct cluster.id or", self.me.cluster_id)
+                }
+                ResponseError::InvalidVoterKey => "has another node.id; correct".into(),
+                other => format!("answered {other}; check"),
+            };
+            anyhow!("{} {cause} controller.quorum.voters", self.address)
+        })
+    }
+}

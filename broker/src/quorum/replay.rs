@@ -1,0 +1,152 @@
+//! Turning the committed log into an image, and the image into snapshots.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use ferry_metadata::{ClusterImage, Record};
+use ferry_raft::{LogView, Position, Storage, snapshot};
+use ferry_wire::batch::{Batch, DECOMPRESSION_CEILING, batches};
+use ferry_wire::{Offset, Timestamp, TopicId};
+
+use super::disk::Disk;
+use crate::config::QuorumSettings;
+
+/// How much to replay before the quorum's messages get their turn again.
+const READ_BYTES: usize = 256 << 10;
+const RETRY_SNAPSHOT_AFTER: Duration = Duration::from_secs(10);
+
+pub(super) struct Replayer {
+    pub image: ClusterImage,
+    /// Removed since the driver last took them.
+    pub deleted_topics: HashSet<TopicId>,
+    end: Position,
+    last_append: Timestamp,
+    bytes_since_snapshot: u64,
+    last_snapshot: Instant,
+    snapshotting: Snapshotting,
+}
+
+/// Idle → Writing → Idle, or → Failed → Writing.
+enum Snapshotting {
+    Idle,
+    Writing,
+    Failed,
+}
+
+/// The slow part of taking a snapshot.
+pub(super) struct SnapshotJob {
+    id: Position,
+    image: ClusterImage,
+    last_append: Timestamp,
+    path: PathBuf,
+}
+
+impl SnapshotJob {
+    /// Returns the snapshot's id and size.
+    pub fn run(self) -> io::Result<(Position, u64)> {
+        let records = self.image.to_records();
+        let file = snapshot::encode(self.id, self.last_append, records.iter().map(Record::encode));
+        ferry_log::write_atomically(&self.path, &file)?;
+        Ok((self.id, file.len() as u64))
+    }
+}
+
+impl Replayer {
+    pub fn new() -> Self {
+        Self {
+            image: ClusterImage::default(),
+            deleted_topics: HashSet::new(),
+            end: Position::default(),
+            last_append: Timestamp::NONE,
+            bytes_since_snapshot: 0,
+            last_snapshot: Instant::now(),
+            snapshotting: Snapshotting::Idle,
+        }
+    }
+
+    /// Replays a snapshot or some batches, on the way to `limit`. Stops after a topic's removal,
+    /// since the next batch may bring it back under the same id.
+    pub fn advance(&mut self, disk: &Disk, limit: Offset) -> anyhow::Result<()> {
+        if let Some(id) = disk.latest_snapshot().filter(|id| id.offset > self.end.offset) {
+            let path = disk.snapshot_path(id);
+            let loaded = fs::read(&path).map_err(Into::into).and_then(|file| self.load(id, &file));
+            return loaded.with_context(|| format!("cannot read the snapshot {}", path.display()));
+        }
+        let bytes = disk.read(self.end.offset, READ_BYTES)?;
+        let (expected, mut removes_topic) = (self.end.offset, false);
+        for batch in batches(&bytes) {
+            let batch = batch?;
+            if batch.base_offset() != self.end.offset
+                || batch.next_offset() > limit
+                || removes_topic
+            {
+                break;
+            }
+            replay(&batch, &mut self.image, |record| {
+                if let Record::RemoveTopic(removal) = record {
+                    self.deleted_topics.insert(removal.id);
+                    removes_topic = true;
+                }
+            })?;
+            self.image.skip_to(batch.next_offset());
+            self.end = Position { epoch: batch.leader_epoch(), offset: batch.next_offset() };
+            self.last_append = batch.max_timestamp();
+            self.bytes_since_snapshot += batch.size() as u64;
+        }
+        ensure!(self.end.offset > expected, "offset {expected} is missing");
+        Ok(())
+    }
+
+    fn load(&mut self, id: Position, file: &[u8]) -> anyhow::Result<()> {
+        let mut image = ClusterImage::default();
+        for batch in snapshot::decode(file)? {
+            replay(&batch, &mut image, |_| {})?;
+        }
+        image.skip_to(id.offset);
+        (self.image, self.end) = (image, id);
+        (self.bytes_since_snapshot, self.last_snapshot) = (0, Instant::now());
+        Ok(())
+    }
+
+    pub fn due_snapshot(&mut self, disk: &Disk, settings: &QuorumSettings) -> Option<SnapshotJob> {
+        let (bytes, age) = (self.bytes_since_snapshot, self.last_snapshot.elapsed());
+        let is_old = settings.snapshot_interval.is_some_and(|interval| age >= interval);
+        let due = match self.snapshotting {
+            Snapshotting::Idle => bytes >= settings.snapshot_bytes || (bytes > 0 && is_old),
+            Snapshotting::Writing => false,
+            Snapshotting::Failed => age >= RETRY_SNAPSHOT_AFTER,
+        };
+        due.then(|| {
+            self.snapshotting = Snapshotting::Writing;
+            (self.bytes_since_snapshot, self.last_snapshot) = (0, Instant::now());
+            let (id, image, last_append) = (self.end, self.image.clone(), self.last_append);
+            SnapshotJob { id, image, last_append, path: disk.snapshot_path(id) }
+        })
+    }
+
+    pub fn snapshot_ended(&mut self, written: bool) {
+        self.snapshotting = if written { Snapshotting::Idle } else { Snapshotting::Failed };
+    }
+}
+
+fn replay(
+    batch: &Batch<'_>,
+    image: &mut ClusterImage,
+    mut seen: impl FnMut(&Record),
+) -> anyhow::Result<()> {
+    if batch.is_control() {
+        return Ok(());
+    }
+    for entry in &batch.records(DECOMPRESSION_CEILING)? {
+        let entry = entry?;
+        let place = || format!("at offset {}", entry.offset);
+        let record = Record::decode(entry.value.unwrap_or_default()).with_context(place)?;
+        image.replay(&record).with_context(place)?;
+        seen(&record);
+    }
+    Ok(())
+}
