@@ -102,6 +102,17 @@ fn find_offset(
     let place = |offset, leader_epoch| {
         Some(TimestampedOffset { offset, timestamp: Timestamp::NONE, leader_epoch })
     };
+    // Until then a new leader could give a lower answer than the last one did (KIP-207).
+    let is_settled =
+        partition.with_followers(|leader, _| offsets.high_watermark >= leader.epoch_start())?;
+    if asked.timestamp == LATEST && isolation != Isolation::LogEnd && !is_settled {
+        let kind = if version >= 5 {
+            ResponseError::OffsetNotAvailable
+        } else {
+            ResponseError::LeaderNotAvailable
+        };
+        return Err(ApiError::new(kind, "The new leader does not yet know what is committed."));
+    }
     Ok(match (asked.timestamp, version) {
         (LATEST, _) => place(offsets.limit(isolation), leadership.epoch),
         (EARLIEST, _) | (EARLIEST_LOCAL, 8..) => {

@@ -8,7 +8,7 @@ use ferry_coordinator::transaction::Producer;
 use ferry_log::{Log, LogError, Origin};
 use ferry_metadata::names::is_internal;
 use ferry_wire::batch::{BatchHeader, ProduceRules, Rejected, Validated, validate_produced};
-use ferry_wire::{ApiError, Now, Offset, Timestamp, TopicId, TopicPartition, text};
+use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, Timestamp, TopicId, TopicPartition, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_request::TopicProduceData;
 use kafka_protocol::messages::produce_response::{
@@ -42,6 +42,7 @@ struct Valid {
 
 struct Written {
     partition: Arc<Partition>,
+    epoch: LeaderEpoch,
     base_offset: Offset,
     end: Offset,
     log_append_time: Option<Timestamp>,
@@ -128,6 +129,9 @@ fn find_partition(
             format!("Only the broker writes to {name}."),
         ));
     }
+    if acks == ACKS_ALL {
+        partition.check_enough_replicas()?;
+    }
     Ok(partition)
 }
 
@@ -199,20 +203,19 @@ fn append(
     let appended = partition.lead(|log, leadership| {
         leadership.check_writable(partition.name().partition)?;
         allow(log, &BatchHeader::parse(&batch.bytes).map_err(LogError::from)?)?;
-        Ok(log.append_as_leader(
-            &batch.bytes,
+        Ok((
+            log.append_as_leader(&batch.bytes, leadership.epoch, Origin::Client, Now::read().wall)?,
             leadership.epoch,
-            Origin::Client,
-            Now::read().wall,
-        )?)
+        ))
     });
-    let appended = appended.inspect_err(|error| {
+    let (appended, epoch) = appended.inspect_err(|error| {
         if error.kind == ResponseError::KafkaStorageError {
             tracing::error!("cannot write to {}: {}", partition.name(), error.message);
         }
     })?;
     Ok(Written {
         partition: partition.clone(),
+        epoch,
         base_offset: appended.base_offset,
         end: appended.last_offset + 1,
         log_append_time: batch.log_append_time,
@@ -221,7 +224,7 @@ fn append(
 
 async fn replicated(written: &Written, deadline: Instant) -> Result<(), ApiError> {
     let committed =
-        timeout_at(deadline, written.partition.wait_for_high_watermark(written.end)).await;
+        timeout_at(deadline, written.partition.wait_for_commit(written.epoch, written.end)).await;
     committed.map_err(|_| {
         ApiError::new(ResponseError::RequestTimedOut, "The replicas did not follow in time.")
     })?

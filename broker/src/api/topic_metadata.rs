@@ -25,7 +25,7 @@ use super::{Context, Handler};
 /// Bits 3 to 8, 10 and 11: Read to AlterConfigs.
 const ALL_TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
 
-fn broker_ids(ids: &[NodeId]) -> Vec<BrokerId> {
+pub(super) fn broker_ids(ids: &[NodeId]) -> Vec<BrokerId> {
     ids.iter().map(|id| BrokerId(id.0)).collect()
 }
 
@@ -192,8 +192,8 @@ fn describe_page(topic: &Topic, page: &[Partition]) -> DescribeTopicPartitionsRe
             .with_leader_epoch(partition.leader_epoch.0)
             .with_replica_nodes(broker_ids(&partition.replicas))
             .with_isr_nodes(broker_ids(&partition.isr))
-            .with_eligible_leader_replicas(Some(Vec::new()))
-            .with_last_known_elr(Some(Vec::new()))
+            .with_eligible_leader_replicas(Some(broker_ids(&partition.eligible)))
+            .with_last_known_elr(Some(broker_ids(&partition.last_known_eligible)))
     });
     DescribeTopicPartitionsResponseTopic::default()
         .with_name(Some(topic_name(&topic.name)))

@@ -36,7 +36,7 @@ fn too_many_partitions() -> ApiError {
     ApiError::new(ResponseError::PolicyViolation, message)
 }
 
-fn replicas(brokers: &[BrokerId]) -> ReplicaAssignment {
+pub(super) fn replicas(brokers: &[BrokerId]) -> ReplicaAssignment {
     brokers.iter().map(|id| NodeId(id.0)).collect()
 }
 

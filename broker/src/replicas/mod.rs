@@ -3,6 +3,7 @@
 mod checkpoints;
 mod maintenance;
 mod partition;
+mod role;
 mod settings;
 mod startup;
 
@@ -18,7 +19,9 @@ use ferry_wire::{ApiError, NodeId, Now, TopicId, TopicPartition};
 use kafka_protocol::ResponseError;
 pub(crate) use maintenance::start_maintenance;
 use parking_lot::{Mutex, RwLock};
-pub(crate) use partition::{Leadership, Partition};
+pub(crate) use partition::Partition;
+use role::Assignment;
+pub(crate) use role::{Following, Leadership};
 
 use crate::node::Node;
 use crate::storage::Folder;
@@ -102,7 +105,9 @@ impl Replicas {
         let mut changed = HashMap::new();
         for change in new.topic_changes_since(old) {
             match change {
-                TopicChange::Removed(topic) => self.delete_topic(topic),
+                TopicChange::Removed(topic) => {
+                    topic.partitions.iter().for_each(|state| self.delete(&topic.name_of(state)))
+                }
                 TopicChange::Updated(topic) => drop(changed.insert(topic.id, topic)),
             }
         }
@@ -142,17 +147,27 @@ impl Replicas {
         let layers = self.topic_settings(image, topic);
         let (config, rules) =
             (settings::log_config(&layers), Arc::new(settings::produce_rules(&layers)));
-        for state in topic.partitions.iter().filter(|state| state.replicas.contains(&self.node_id))
-        {
+        let min_isr = image.min_insync_replicas(topic.id);
+        let max_lag = Layers::of_file(&self.file_settings).millis("replica.lag.time.max.ms");
+        for state in &topic.partitions {
             let name = topic.name_of(state);
+            if !state.replicas.contains(&self.node_id) {
+                self.delete(&name);
+                continue;
+            }
             match self.get(&name).map_or_else(|| create(&name, &config), Ok) {
                 Ok(partition) => {
-                    let leadership = Leadership {
-                        epoch: state.leader_epoch,
-                        topic: topic.clone(),
-                        rules: rules.clone(),
-                    };
-                    partition.update((state.leader == self.node_id).then_some(leadership), &config);
+                    partition.update(
+                        Assignment {
+                            me: self.node_id,
+                            topic,
+                            state,
+                            rules: &rules,
+                            min_isr,
+                            max_lag,
+                        },
+                        &config,
+                    );
                     self.missing.lock().remove(&name);
                 }
                 Err(error) if self.missing.lock().insert(name.clone()) => {
@@ -185,14 +200,12 @@ impl Replicas {
         Ok(partition)
     }
 
-    fn delete_topic(&self, topic: &Topic) {
+    fn delete(&self, name: &TopicPartition) {
+        self.missing.lock().remove(name);
+        let Some(partition) = self.partitions.write().remove(name) else { return };
         self.checkpoints_outdated.store(true, Ordering::Relaxed);
-        for name in topic.partitions.iter().map(|state| topic.name_of(state)) {
-            self.missing.lock().remove(&name);
-            let removed = self.partitions.write().remove(&name);
-            if let Some(Err(error)) = removed.map(|partition| partition.retire(Log::delete)) {
-                tracing::error!("cannot delete {name} until the next start: {error}");
-            }
+        if let Err(error) = partition.retire(Log::delete) {
+            tracing::error!("cannot delete {name} until the next start: {error}");
         }
     }
 

@@ -1,44 +1,17 @@
 //! One partition on this broker: the single owner of its log, and those who wait on it.
 
-use std::cmp::Ordering;
 use std::sync::Arc;
+use std::time::Instant;
 
-use ferry_log::{EpochEnd, Log, LogConfig, LogError, LogReader};
-use ferry_metadata::Topic;
-use ferry_wire::batch::ProduceRules;
+use ferry_log::{EpochEnd, Log, LogConfig, LogError, LogOffsets, LogReader};
+use ferry_replication::Leader;
 use ferry_wire::{ApiError, LeaderEpoch, Offset, TopicId, TopicPartition};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
-/// What the metadata says of a partition that this broker leads.
-#[derive(Debug)]
-pub(crate) struct Leadership {
-    pub epoch: LeaderEpoch,
-    pub topic: Arc<Topic>,
-    pub rules: Arc<ProduceRules>,
-}
-
-impl Leadership {
-    /// Refuses a request that was meant for another epoch. `None` is for any.
-    pub fn check_epoch(&self, expected: Option<LeaderEpoch>) -> Result<(), ApiError> {
-        let kind = match expected.map_or(Ordering::Equal, |expected| expected.cmp(&self.epoch)) {
-            Ordering::Equal => return Ok(()),
-            Ordering::Less => ResponseError::FencedLeaderEpoch,
-            Ordering::Greater => ResponseError::UnknownLeaderEpoch,
-        };
-        Err(ApiError::new(kind, format!("The partition's leader epoch is {}.", self.epoch)))
-    }
-
-    /// Refuses a client's write to a partition that a mirror holds.
-    pub fn check_writable(&self, partition: i32) -> Result<(), ApiError> {
-        self.topic
-            .mirror
-            .as_ref()
-            .map_or(Ok(()), |mirror| mirror.check_writable(&self.topic.name, partition))
-    }
-}
+use super::role::{Assignment, Following, Leadership, Role};
 
 #[derive(Debug)]
 pub(crate) struct Partition {
@@ -48,8 +21,8 @@ pub(crate) struct Partition {
     folder: usize,
     /// Held across disk writes.
     log: Mutex<Log>,
-    /// Changes only while `log` is held, so that fencing cannot race a write.
-    leadership: Mutex<Option<Arc<Leadership>>>,
+    /// Passes to another role only while `log` is held, so that fencing cannot race a write.
+    role: Mutex<Role>,
     reader: LogReader,
     changed: Notify,
 }
@@ -62,7 +35,7 @@ impl Partition {
             topic_id,
             folder,
             log: Mutex::new(log),
-            leadership: Mutex::new(None),
+            role: Mutex::new(Role::Idle),
             reader,
             changed: Notify::new(),
         }
@@ -85,7 +58,28 @@ impl Partition {
     }
 
     pub fn leadership(&self) -> Result<Arc<Leadership>, ApiError> {
-        self.leadership.lock().clone().ok_or_else(|| not_leader(&self.name))
+        match &*self.role.lock() {
+            Role::Leading(leadership, _) => Ok(leadership.clone()),
+            _ => Err(not_leader(&self.name)),
+        }
+    }
+
+    pub fn following(&self) -> Option<Following> {
+        match *self.role.lock() {
+            Role::Following(following) => Some(following),
+            _ => None,
+        }
+    }
+
+    /// Consults or informs the leader's view of its followers. Does not block.
+    pub fn with_followers<T>(
+        &self,
+        work: impl FnOnce(&mut Leader, LogOffsets) -> T,
+    ) -> Result<T, ApiError> {
+        match &mut *self.role.lock() {
+            Role::Leading(_, followers) => Ok(work(followers, self.reader.offsets())),
+            _ => Err(not_leader(&self.name)),
+        }
     }
 
     /// Runs a leader's work on the log. Blocks. The leadership cannot change meanwhile.
@@ -96,20 +90,51 @@ impl Partition {
         self.with_log(|log| work(log, &*self.leadership()?))
     }
 
+    /// Runs a follower's work on the log, unless the partition has another leader or epoch by now. Blocks.
+    pub fn follow<T>(&self, following: Following, work: impl FnOnce(&mut Log) -> T) -> Option<T> {
+        self.with_log(|log| (self.following() == Some(following)).then(|| work(log)))
+    }
+
     /// Runs work that any replica does, as the log's owner. Blocks. Wakes readers afterwards.
     pub fn with_log<T>(&self, work: impl FnOnce(&mut Log) -> T) -> T {
         let mut log = self.log.lock();
         let before = log.offsets();
         let result = work(&mut log);
-        // The leader is the whole ISR, so what it has written is committed.
-        let offsets = log.offsets();
-        if offsets.high_watermark != offsets.end && self.leadership.lock().is_some() {
-            log.set_high_watermark(offsets.end);
+        if let Some(committed) = self.newly_committed() {
+            log.set_high_watermark(committed);
         }
         if log.offsets() != before {
             self.changed.notify_waiters();
         }
         result
+    }
+
+    /// The high watermark that a leader's followers allow, if it is above the present one. Any
+    /// [`Self::with_log`] puts it into effect.
+    pub fn newly_committed(&self) -> Option<Offset> {
+        let ahead = |followers: &mut Leader, offsets: LogOffsets| {
+            let waiting = offsets.high_watermark < offsets.end;
+            waiting
+                .then(|| followers.committed(offsets.end, Instant::now()))?
+                .filter(|end| *end > offsets.high_watermark)
+        };
+        match &mut *self.role.lock() {
+            Role::Leading(_, followers) => ahead(followers, self.reader.offsets()),
+            _ => None,
+        }
+    }
+
+    /// Refuses, before it is appended, a write that could not commit.
+    pub fn check_enough_replicas(&self) -> Result<(), ApiError> {
+        self.with_followers(|followers, _| followers.has_enough_replicas())?
+            .then_some(())
+            .ok_or_else(|| {
+                let message = format!(
+                    "Fewer replicas of {} are in sync than min.insync.replicas asks.",
+                    self.name
+                );
+                ApiError::new(ResponseError::NotEnoughReplicas, message)
+            })
     }
 
     /// Completes when the offsets or the leadership change. It counts from its creation, so make it
@@ -118,12 +143,16 @@ impl Partition {
         self.changed.notified()
     }
 
-    /// Returns once all before `end` is committed. Fails if this broker stops leading first.
-    pub async fn wait_for_high_watermark(&self, end: Offset) -> Result<(), ApiError> {
+    /// Returns once what was appended in `epoch`, up to `end`, is committed. Fails if this broker
+    /// stops leading first: the records at those offsets may then be others.
+    pub async fn wait_for_commit(&self, epoch: LeaderEpoch, end: Offset) -> Result<(), ApiError> {
         loop {
             let changed = self.changed();
-            self.leadership()?;
-            if self.reader.offsets().high_watermark >= end {
+            let high_watermark = self.reader.offsets().high_watermark;
+            if self.leadership()?.since > epoch {
+                return Err(not_leader(&self.name));
+            }
+            if high_watermark >= end {
                 return Ok(());
             }
             changed.await;
@@ -140,24 +169,22 @@ impl Partition {
         })
     }
 
-    pub(super) fn update(&self, leadership: Option<Leadership>, config: &LogConfig) {
+    pub(super) fn update(&self, assignment: Assignment<'_>, config: &LogConfig) {
         self.with_log(|log| {
             log.set_config(config.clone());
             // On a mirrored partition only the source's batches add epochs.
-            if let Some(new) =
-                leadership.as_ref().filter(|new| !new.topic.is_mirrored(self.name.partition))
-            {
-                log.begin_epoch(new.epoch);
+            if assignment.leads() && !assignment.topic.is_mirrored(self.name.partition) {
+                log.begin_epoch(assignment.state.leader_epoch);
             }
-            *self.leadership.lock() = leadership.map(Arc::new);
+            self.role.lock().take_on(assignment, log.offsets().end);
         });
         self.changed.notify_waiters();
     }
 
-    /// Stops leading, and closes or deletes the log.
+    /// Gives up its role, and closes or deletes the log.
     pub(super) fn retire(&self, end: fn(&mut Log) -> Result<(), LogError>) -> Result<(), LogError> {
         let mut log = self.log.lock();
-        *self.leadership.lock() = None;
+        *self.role.lock() = Role::Idle;
         self.changed.notify_waiters();
         end(&mut log)
     }

@@ -126,6 +126,17 @@ impl LogReader {
         self.view().segments.iter().map(|segment| segment.size()).sum()
     }
 
+    /// The log end if no batch lies between `offset` and it, and otherwise `offset`.
+    pub fn past_trailing_gap(&self, offset: Offset) -> Offset {
+        let view = self.0.view.lock();
+        let last = view.segments.iter().rev().find(|segment| segment.size() > 0);
+        if last.is_none_or(|last| last.extent().end <= offset) {
+            view.offsets.end.max(offset)
+        } else {
+            offset
+        }
+    }
+
     pub fn latest_epoch(&self) -> Option<LeaderEpoch> {
         self.0.view.lock().epochs.latest()
     }

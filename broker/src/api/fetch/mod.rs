@@ -1,5 +1,6 @@
 //! Fetch.
 
+mod follower;
 mod read;
 mod response;
 mod session;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use ferry_log::Isolation;
 use ferry_wire::TopicPartition;
+use follower::Follower;
 use futures::future::select_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
@@ -20,6 +22,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Context, RawHandler, Reply, RequestError, millis};
 use crate::node::{Node, blocking};
+use crate::replication::Side;
 
 const FIRST_WITH_TOPIC_IDS: i16 = 13;
 const FIRST_WITH_ZSTD: i16 = 10;
@@ -47,16 +50,29 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     let slots = settings.get("max.incremental.fetch.session.cache.slots");
     let mut plan =
         node.fetch_sessions.plan(&request, context.version >= FIRST_WITH_TOPIC_IDS, slots)?;
-    let query = Arc::new(Query {
-        targets: plan.wanted.iter().map(|wanted| target(node, wanted)).collect(),
-        isolation: isolation(request.isolation_level),
+    let follower = Follower::of(&request);
+    let mut query = Query {
+        targets: plan.wanted.iter().map(|wanted| target(node, wanted, follower)).collect(),
+        isolation: follower.map_or(isolation(request.isolation_level), |_| Isolation::LogEnd),
         max_bytes: request.max_bytes.clamp(0, settings.get("fetch.max.bytes")) as usize,
         zstd_allowed: context.version >= FIRST_WITH_ZSTD,
-    });
+    };
+    if let Some(follower) = follower {
+        follower.report(node, &mut query).await;
+    }
+    let query = Arc::new(query);
     let min_bytes = query.max_bytes.min(request.min_bytes.max(0) as usize);
-    let found =
-        wait_for_data(query, min_bytes, Instant::now() + millis(request.max_wait_ms).min(MAX_WAIT))
-            .await;
+    let found = wait_for_data(
+        query.clone(),
+        min_bytes,
+        Instant::now() + millis(request.max_wait_ms).min(MAX_WAIT),
+    )
+    .await;
+    for (target, found) in query.targets.iter().zip(&found) {
+        if let Some(rate) = target.throttled_rate {
+            node.replication.throttles.record(Side::Leader, found.size(), rate);
+        }
+    }
 
     let mut response =
         Response { error_code: 0, session_id: plan.session_id, partitions: Vec::new() };
@@ -76,12 +92,20 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     Ok(response)
 }
 
-fn target(node: &Node, wanted: &Wanted) -> Target {
+fn target(node: &Node, wanted: &Wanted, follower: Option<Follower>) -> Target {
     let partition = match &wanted.topic {
         TopicKey::Name(name) => node.leader(&TopicPartition::new(name.clone(), wanted.index)),
         TopicKey::Id(id) => node.leader_by_id(*id, wanted.index),
     };
-    Target { partition: partition.map_err(|error| error.kind), wanted: wanted.clone() }
+    let throttled_rate = follower.zip(partition.as_ref().ok()).and_then(|(follower, partition)| {
+        node.throttled_rate(Side::Leader, partition.name(), follower.id)
+    });
+    Target {
+        partition: partition.map_err(|error| error.kind),
+        wanted: wanted.clone(),
+        throttled_rate,
+        held_back: throttled_rate.is_some() && !node.replication.throttles.allow(Side::Leader),
+    }
 }
 
 async fn wait_for_data(query: Arc<Query>, min_bytes: usize, deadline: Instant) -> Vec<Found> {

@@ -24,6 +24,9 @@ pub(super) struct Query {
 pub(super) struct Target {
     pub partition: Result<Arc<Partition>, ResponseError>,
     pub wanted: Wanted,
+    pub throttled_rate: Option<u64>,
+    /// By that throttle, for this request.
+    pub held_back: bool,
 }
 
 /// The answer for one partition.
@@ -70,7 +73,7 @@ impl Query {
     }
 
     /// All that can be said without the disk.
-    fn look<'a>(&self, target: &'a Target) -> Result<(&'a Partition, Found), ResponseError> {
+    pub fn look<'a>(&self, target: &'a Target) -> Result<(&'a Partition, Found), ResponseError> {
         let (partition, wanted) =
             (target.partition.as_deref().map_err(|error| *error)?, &target.wanted);
         let leadership = partition.leadership().map_err(|error| error.kind)?;
@@ -92,7 +95,7 @@ impl Query {
             return Err(ResponseError::OffsetOutOfRange);
         }
         found.aborted = (self.isolation == Isolation::Committed).then(Vec::new);
-        found.has_more = wanted.offset < offsets.limit(self.isolation);
+        found.has_more = !target.held_back && wanted.offset < offsets.limit(self.isolation);
         Ok((partition, found))
     }
 

@@ -70,7 +70,7 @@ async fn serve<S: Shard>(
     let mut driver = blocking(move || load(own_seat, empty)).await.context("cannot load")?;
     serving.send_replace(true);
     loop {
-        let committed = seat.partition.wait_for_high_watermark(driver.end);
+        let committed = seat.partition.wait_for_commit(seat.epoch, driver.end);
         timeout(COMMIT_TIMEOUT, committed).await.context("its records were not replicated")??;
         // Under a later leader, the records at those offsets may be others.
         seat.check()?;

@@ -29,7 +29,7 @@ pub(crate) struct Marker {
 /// What is left to do once the data partitions have their marker appended.
 enum Rest {
     Nothing,
-    Replicate(Arc<Partition>, Offset),
+    Replicate(Arc<Partition>, LeaderEpoch, Offset),
     /// The group coordinator must see the marker in order with its records.
     TellGroups(i32),
 }
@@ -50,7 +50,9 @@ pub(crate) async fn write_markers(
     for rest in appended {
         results.push(match rest {
             Ok(Rest::Nothing) => Ok(()),
-            Ok(Rest::Replicate(partition, end)) => partition.wait_for_high_watermark(end).await,
+            Ok(Rest::Replicate(partition, epoch, end)) => {
+                partition.wait_for_commit(epoch, end).await
+            }
             Ok(Rest::TellGroups(index)) => {
                 let commit = outcome == Outcome::Commit;
                 node.groups()
@@ -94,7 +96,7 @@ fn append(node: &Node, name: &TopicPartition, marker: Marker) -> Result<Rest, Ap
             return Ok(Rest::Nothing);
         }
         let appended = log.append_as_leader(&batch, leadership.epoch, Origin::Coordinator, now)?;
-        Ok(Rest::Replicate(partition.clone(), appended.last_offset + 1))
+        Ok(Rest::Replicate(partition.clone(), leadership.epoch, appended.last_offset + 1))
     })
 }
 

@@ -49,6 +49,27 @@ const NETWORK: &[Definition] = &[
     fixed("max.request.partition.size.limit", int(1), "2000"),
 ];
 
+const CLUSTER: &[Definition] = &[
+    optional("inter.broker.listener.name", Text),
+    fixed("request.timeout.ms", int(1), "30000"),
+    fixed("broker.heartbeat.interval.ms", int(1), "2000"),
+    fixed("broker.session.timeout.ms", int(1), "9000"),
+    fixed("initial.broker.registration.timeout.ms", int(1), "60000"),
+    fixed("controlled.shutdown.enable", Bool, "true"),
+    fixed("auto.leader.rebalance.enable", Bool, "true"),
+    fixed("leader.imbalance.check.interval.seconds", int(1), "300"),
+    fixed("num.replica.fetchers", Int(1, 64), "1"),
+    fixed("replica.lag.time.max.ms", int(2), "30000"),
+    fixed("replica.fetch.backoff.ms", int(1), "1000"),
+    fixed("replica.fetch.max.bytes", int(0), "1048576"),
+    fixed("replica.fetch.min.bytes", int(0), "1"),
+    fixed("replica.fetch.response.max.bytes", int(0), "10485760"),
+    fixed("replica.fetch.wait.max.ms", int(0), "500"),
+    fixed("replica.high.watermark.checkpoint.interval.ms", int(1), "5000"),
+    dynamic("leader.replication.throttled.rate", Long(0), super::definition::LONG_MAX),
+    dynamic("follower.replication.throttled.rate", Long(0), super::definition::LONG_MAX),
+];
+
 const TOPICS: &[Definition] = &[
     fixed("auto.create.topics.enable", Bool, "true"),
     fixed("delete.topic.enable", Bool, "true"),
@@ -117,7 +138,7 @@ const MIRRORS: &[Definition] = &[
 ];
 
 pub static BROKER_CONFIGS: LazyLock<Vec<Definition>> = LazyLock::new(|| {
-    let mut all = [NODE, QUORUM, NETWORK, TOPICS, LOGS, GROUPS, TRANSACTIONS, MIRRORS].concat();
+    let mut all = [NODE, QUORUM, NETWORK, CLUSTER, TOPICS, LOGS, GROUPS, TRANSACTIONS, MIRRORS].concat();
     all.extend(TOPIC_CONFIGS.iter().flat_map(topic_defaults));
     all.sort_by_key(|definition| definition.name);
     all

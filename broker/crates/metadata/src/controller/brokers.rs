@@ -79,11 +79,7 @@ impl Controller {
 
     fn check_features(&self, broker: &Broker) -> Result<(), ApiError> {
         for (name, level) in self.image.features() {
-            if !broker
-                .features
-                .iter()
-                .any(|own| own.name == name && (own.min..=own.max).contains(&level))
-            {
+            if !broker.supports(name, level) {
                 let message = format!(
                     "The cluster uses {name} at level {level}, which broker {} lacks.",
                     broker.id

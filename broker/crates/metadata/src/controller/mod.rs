@@ -21,7 +21,10 @@ pub use placement::{Placement, ReplicaAssignment};
 pub use topics::NewTopic;
 
 use crate::config::{MIN_INSYNC_REPLICAS, Resource};
+use crate::records::FeatureLevel;
 use crate::{ClusterImage, Record, features};
+use ferry_wire::ApiError;
+use kafka_protocol::ResponseError;
 
 /// One decision in the making. Its records go into the log as one batch, so all or none of them
 /// take effect.
@@ -55,6 +58,28 @@ impl Controller {
         let mut defaults = self.image.configs(&Resource::AllBrokers).clone();
         defaults.entry(MIN_INSYNC_REPLICAS.into()).or_insert(min_insync_replicas.to_string());
         self.emit_configs(&Resource::AllBrokers, &defaults);
+    }
+
+    /// Turns a feature on, or raises its level. Going back could strand records of the higher level.
+    pub fn raise_feature(&mut self, name: &str, level: i16) -> Result<(), ApiError> {
+        let current = self.image.feature_level(name);
+        let lacking = self.image.brokers().find(|broker| !broker.supports(name, level));
+        let fault = match lacking {
+            _ if level == current => return Ok(()),
+            _ if level < current => {
+                format!("it is at level {current}, and Ferry does not downgrade")
+            }
+            _ if !features::supports(name, level) => "this controller lacks that level".into(),
+            Some(broker) => format!("broker {} lacks that level", broker.id),
+            None => {
+                self.emit(Record::FeatureLevel(FeatureLevel { name: name.into(), level }));
+                return Ok(());
+            }
+        };
+        Err(ApiError::new(
+            ResponseError::InvalidUpdateVersion,
+            format!("Cannot set {name} to {level}: {fault}."),
+        ))
     }
 
     /// Runs several steps, and keeps their records only if all succeed.

@@ -42,6 +42,10 @@ pub struct Broker {
 }
 
 impl Broker {
+    pub fn supports(&self, feature: &str, level: i16) -> bool {
+        self.features.iter().any(|own| own.name == feature && (own.min..=own.max).contains(&level))
+    }
+
     pub fn endpoint(&self, listener: &str) -> Option<&Endpoint> {
         self.endpoints.iter().find(|endpoint| endpoint.listener == listener)
     }

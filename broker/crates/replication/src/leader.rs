@@ -1,0 +1,232 @@
+//! One term of leading a partition: who is in sync, and what is committed.
+//!
+//! The ISR changes only when the metadata log says so. While a change is pending, a record commits
+//! only once every replica of the old and of the new ISR has it, since either could be in force.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use ferry_metadata::IsrChange;
+use ferry_metadata::records::Partition;
+use ferry_wire::{NodeId, Offset};
+use kafka_protocol::ResponseError;
+
+/// The high watermark waits this long for a replica that is about to join, which under steady
+/// writes could otherwise never reach it.
+const JOIN_GRACE: Duration = Duration::from_secs(1);
+
+/// A follower's fetch, which says that it has everything before `offset`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct FollowerFetch {
+    pub follower: NodeId,
+    pub broker_epoch: Option<i64>,
+    /// Whether the metadata shows that incarnation as fit for an ISR.
+    pub is_active: bool,
+    pub offset: Offset,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Progress {
+    fetch: FollowerFetch,
+    fetched_at: Instant,
+    leader_end_at_fetch: Offset,
+    /// The last moment at which the leader had nothing that this follower now lacks.
+    caught_up_at: Option<Instant>,
+}
+
+/// Unsent → Sent → gone, once the metadata shows a newer partition epoch. An attempt whose outcome
+/// is unknown goes back to Unsent; a first attempt that is refused is gone at once.
+#[derive(Debug, Clone)]
+struct Pending {
+    isr: Vec<(NodeId, Option<i64>)>,
+    /// Those whom any attempt would add.
+    joining: Vec<NodeId>,
+    sent: bool,
+    may_have_applied: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Leader {
+    partition: Partition,
+    min_isr: usize,
+    max_lag: Duration,
+    epoch_start: Offset,
+    since: Instant,
+    followers: BTreeMap<NodeId, Progress>,
+    pending: Option<Pending>,
+}
+
+impl Leader {
+    pub fn new(
+        partition: Partition,
+        min_isr: usize,
+        max_lag: Duration,
+        log_end: Offset,
+        now: Instant,
+    ) -> Self {
+        Self {
+            partition,
+            min_isr,
+            max_lag,
+            epoch_start: log_end,
+            since: now,
+            followers: BTreeMap::new(),
+            pending: None,
+        }
+    }
+
+    pub fn partition(&self) -> &Partition {
+        &self.partition
+    }
+
+    /// Takes in newer metadata of the same leader epoch.
+    pub fn update(&mut self, partition: Partition, min_isr: usize) {
+        if partition.partition_epoch > self.partition.partition_epoch {
+            self.pending = None;
+        }
+        // One that was dropped may have restarted, and must show its log again.
+        self.followers
+            .retain(|id, _| partition.isr.contains(id) || !self.partition.isr.contains(id));
+        (self.partition, self.min_isr) = (partition, min_isr);
+    }
+
+    pub fn has_enough_replicas(&self) -> bool {
+        self.partition.isr.len() >= self.partition.min_isr(self.min_isr)
+    }
+
+    /// A new leader's high watermark may trail the last one's until it reaches this offset.
+    pub fn epoch_start(&self) -> Offset {
+        self.epoch_start
+    }
+
+    /// Refuses a broker that is no replica, and a late fetch from one that has since restarted.
+    pub fn fetched(
+        &mut self,
+        fetch: FollowerFetch,
+        log_end: Offset,
+        now: Instant,
+    ) -> Result<(), ResponseError> {
+        let last = self.followers.get(&fetch.follower).copied();
+        let is_replica = fetch.follower != self.partition.leader
+            && self.partition.replicas.contains(&fetch.follower);
+        if !is_replica || last.is_some_and(|last| last.fetch.broker_epoch > fetch.broker_epoch) {
+            return Err(ResponseError::NotLeaderOrFollower);
+        }
+        let caught_up_at = match last.filter(|last| last.fetch.broker_epoch == fetch.broker_epoch) {
+            _ if fetch.offset >= log_end => Some(now),
+            Some(last) if fetch.offset >= last.leader_end_at_fetch => Some(last.fetched_at),
+            last => last.and_then(|last| last.caught_up_at),
+        };
+        self.followers.insert(
+            fetch.follower,
+            Progress { fetch, fetched_at: now, leader_end_at_fetch: log_end, caught_up_at },
+        );
+        Ok(())
+    }
+
+    /// The end of what is committed, if that is known. Nothing commits while the ISR is below its
+    /// minimum: that is what keeps the replicas which left it eligible to lead.
+    pub fn committed(&self, log_end: Offset, now: Instant) -> Option<Offset> {
+        let joining = self.pending.iter().flat_map(|pending| &pending.joining);
+        let mut required =
+            self.partition.isr.iter().chain(joining).filter(|id| **id != self.partition.leader);
+        let held_by_all = required
+            .try_fold(log_end, |end, id| Some(end.min(self.followers.get(id)?.fetch.offset)))?;
+        let about_to_join = (self.followers.values()).filter(|one| {
+            one.fetch.is_active && one.caught_up_at.is_some_and(|at| now < at + JOIN_GRACE)
+        });
+        self.has_enough_replicas()
+            .then(|| about_to_join.map(|one| one.fetch.offset).fold(held_by_all, Offset::min))
+    }
+
+    /// Whether [`Self::propose`] has something to send that should not wait for the next timer.
+    pub fn has_joiner(&self, high_watermark: Offset, now: Instant) -> bool {
+        self.pending.is_none() && self.joiners(high_watermark, now).next().is_some()
+    }
+
+    fn joiners(&self, high_watermark: Offset, now: Instant) -> impl Iterator<Item = NodeId> {
+        let ready = move |one: &&Progress| {
+            one.fetch.is_active
+                && one.fetch.offset >= high_watermark.max(self.epoch_start)
+                && now < one.fetched_at + self.max_lag
+        };
+        let Partition { replicas, isr, .. } = &self.partition;
+        self.followers
+            .values()
+            .filter(ready)
+            .map(|one| one.fetch.follower)
+            .filter(|id| replicas.contains(id) && !isr.contains(id))
+    }
+
+    fn is_lagging(&self, id: NodeId, log_end: Offset, now: Instant) -> bool {
+        let progress = self.followers.get(&id);
+        let caught_up_at = progress.and_then(|one| one.caught_up_at).unwrap_or(self.since);
+        id != self.partition.leader
+            && progress.is_none_or(|one| one.fetch.offset < log_end)
+            && now > caught_up_at + self.max_lag
+    }
+
+    /// The ISR change to send to the controller now, if any. Report its failure to [`Self::failed`].
+    pub fn propose(
+        &mut self,
+        high_watermark: Offset,
+        log_end: Offset,
+        now: Instant,
+    ) -> Option<IsrChange> {
+        if self.pending.is_none() {
+            let joining: Vec<_> = self.joiners(high_watermark, now).collect();
+            let staying =
+                self.partition.isr.iter().copied().filter(|id| !self.is_lagging(*id, log_end, now));
+            let isr: Vec<_> = staying.chain(joining.iter().copied()).collect();
+            if isr != self.partition.isr {
+                for id in &joining {
+                    // Joining counts as being caught up, or it would be dropped again at once.
+                    self.followers.entry(*id).and_modify(|one| one.caught_up_at = Some(now));
+                }
+                self.pending = Some(Pending {
+                    isr: self.with_epochs(&isr),
+                    joining,
+                    sent: false,
+                    may_have_applied: false,
+                });
+            }
+        }
+        let pending = self.pending.as_mut().filter(|pending| !pending.sent)?;
+        pending.sent = true;
+        let Partition { topic_id, index, leader_epoch, partition_epoch, .. } = self.partition;
+        Some(IsrChange { topic_id, index, leader_epoch, partition_epoch, isr: pending.isr.clone() })
+    }
+
+    fn with_epochs(&self, isr: &[NodeId]) -> Vec<(NodeId, Option<i64>)> {
+        isr.iter()
+            .map(|id| (*id, self.followers.get(id).and_then(|one| one.fetch.broker_epoch)))
+            .collect()
+    }
+
+    /// `error` is `None` if no answer came.
+    pub fn failed(&mut self, change: &IsrChange, error: Option<ResponseError>) {
+        let Partition { leader_epoch, partition_epoch, isr, .. } = &self.partition;
+        let is_current =
+            (change.leader_epoch, change.partition_epoch) == (*leader_epoch, *partition_epoch);
+        let Some(pending) = self.pending.as_mut().filter(|_| is_current) else { return };
+        match error {
+            Some(ResponseError::IneligibleReplica) => {
+                self.followers.retain(|id, _| !pending.joining.contains(id));
+                if pending.may_have_applied {
+                    // An earlier attempt may still arrive. A change that changes nothing voids it.
+                    (pending.isr, pending.sent) =
+                        (isr.iter().map(|id| (*id, None)).collect(), false);
+                } else {
+                    self.pending = None;
+                }
+            }
+            // The metadata that explains these is on its way.
+            Some(
+                ResponseError::FencedLeaderEpoch
+                | ResponseError::InvalidUpdateVersion
+                | ResponseError::NewLeaderElected,
+            ) => {}
+            _ => (pending.sent, pending.may_have_applied) = (false, true),
+        }
+    }
+}

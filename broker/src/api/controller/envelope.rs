@@ -1,0 +1,74 @@
+//! Brokers pass the requests that change metadata on to the active controller, in an Envelope.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use ferry_wire::ApiError;
+use ferry_wire::fields::Writer;
+use ferry_wire::frame::RequestPrefix;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{EnvelopeRequest, EnvelopeResponse};
+
+use crate::api::{Context, Handler, Peer, Reply, RequestError, run_forwarded};
+use crate::node::Node;
+use crate::quorum::not_controller;
+
+/// Kafka's `DefaultPrincipalData` for a client that did not log in.
+fn anonymous() -> Bytes {
+    let (version, by_token) = (0i16, false);
+    Writer::new(true).put(&version).string("User").string("ANONYMOUS").put(&by_token).no_tags().take()
+}
+
+/// Returns the whole response frame, or `None` if this node has to answer by itself: because it is
+/// the active controller, or because none could be reached and the client must hear so.
+pub(in crate::api) async fn forward(node: &Arc<Node>, peer: &Peer, frame: &Bytes) -> Option<Bytes> {
+    if node.quorum.leader().borrow().active {
+        return None;
+    }
+    let host = match peer.address {
+        IpAddr::V4(address) => address.octets().to_vec(),
+        IpAddr::V6(address) => address.octets().to_vec(),
+    };
+    let envelope = EnvelopeRequest::default()
+        .with_request_data(frame.clone())
+        .with_request_principal(Some(anonymous()))
+        .with_client_host_address(host.into());
+    let response = node.ask_controller(envelope, |response| [response.error_code]).await.ok()?.response_data?;
+    // So that the client's next request to this broker finds the change.
+    node.catch_up_with_controller().await;
+    let mut frame = BytesMut::with_capacity(4 + response.len());
+    frame.put_u32(response.len() as u32);
+    frame.put(response);
+    Some(frame.freeze())
+}
+
+impl Handler for EnvelopeRequest {
+    async fn handle(self, context: &Context) -> EnvelopeResponse {
+        match open(context, self).await {
+            Ok(response) => EnvelopeResponse::default().with_response_data(Some(response)),
+            Err(error) => EnvelopeResponse::default().with_error_code(error.code()),
+        }
+    }
+}
+
+async fn open(context: &Context, envelope: EnvelopeRequest) -> Result<Bytes, ApiError> {
+    if !context.node.quorum.leader().borrow().active {
+        return Err(not_controller());
+    }
+    let invalid = |message: String| ApiError::new(ResponseError::InvalidRequest, message);
+    let host = &envelope.client_host_address[..];
+    let address = <[u8; 4]>::try_from(host).map(IpAddr::from).or(<[u8; 16]>::try_from(host).map(IpAddr::from));
+    let peer = Peer { address: address.map_err(|error| invalid(error.to_string()))?, ..context.peer.clone() };
+    let prefix = RequestPrefix::peek(&envelope.request_data).map_err(|error| invalid(error.to_string()))?;
+    match run_forwarded(&context.node, peer, prefix, envelope.request_data).await {
+        Ok(Reply::Now(frame)) => {
+            let mut bytes = frame.into_bytes().ok_or_else(|| invalid("That request cannot be forwarded.".into()))?;
+            bytes.advance(4);
+            Ok(bytes)
+        }
+        Err(error @ RequestError::UnsupportedVersion { .. }) => Err(ApiError::new(ResponseError::UnsupportedVersion, error.to_string())),
+        Err(error) => Err(invalid(error.to_string())),
+        Ok(_) => Err(invalid("That request cannot be forwarded.".into())),
+    }
+}

@@ -1,0 +1,78 @@
+//! What a follower's fetch tells its leader.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ferry_replication::FollowerFetch;
+use ferry_wire::NodeId;
+use kafka_protocol::messages::FetchRequest;
+
+use super::read::{Query, Target};
+use crate::node::{Node, blocking};
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Follower {
+    pub id: NodeId,
+    epoch: Option<i64>,
+}
+
+impl Follower {
+    /// `None` for a consumer.
+    pub fn of(request: &FetchRequest) -> Option<Self> {
+        let id = NodeId(request.replica_id.0.max(request.replica_state.replica_id.0)).known()?;
+        Some(Self {
+            id,
+            epoch: Some(request.replica_state.replica_epoch).filter(|epoch| *epoch >= 0),
+        })
+    }
+
+    /// Notes how far the follower has come, and commits what that allows.
+    pub async fn report(self, node: &Node, query: &mut Query) {
+        let (is_active, now) =
+            (node.metadata.image().is_active(self.id, self.epoch), Instant::now());
+        let (mut advancing, mut any_joiner) = (Vec::new(), false);
+        for place in 0..query.targets.len() {
+            let Target { partition: Ok(partition), wanted, .. } = &query.targets[place] else {
+                continue;
+            };
+            let noted = partition.leadership().and_then(|leadership| {
+                // A follower whose log diverges does not have what its offset claims.
+                if !query
+                    .look(&query.targets[place])
+                    .is_ok_and(|(_, found)| found.diverging.is_none())
+                {
+                    return Ok(Ok(false));
+                }
+                let offset = partition.reader().past_trailing_gap(wanted.offset);
+                partition.with_followers(|leader, offsets| {
+                    if leader.partition().leader_epoch != leadership.epoch {
+                        return Ok(false);
+                    }
+                    leader.fetched(
+                        FollowerFetch {
+                            follower: self.id,
+                            broker_epoch: self.epoch,
+                            is_active,
+                            offset,
+                        },
+                        offsets.end,
+                        now,
+                    )?;
+                    Ok(leader.has_joiner(offsets.high_watermark, now))
+                })
+            });
+            advancing.extend(partition.newly_committed().map(|_| Arc::clone(partition)));
+            match noted.map_err(|error| error.kind).flatten() {
+                Ok(has_joiner) => any_joiner |= has_joiner,
+                Err(error) => query.targets[place].partition = Err(error),
+            }
+        }
+        if any_joiner {
+            node.replication.joiner_waits.notify_one();
+        }
+        if !advancing.is_empty() {
+            blocking(move || advancing.iter().for_each(|partition| partition.with_log(|_| ())))
+                .await;
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! What the metadata makes of this broker for one partition.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ferry_metadata::{Topic, records};
+use ferry_replication::Leader;
+use ferry_wire::batch::ProduceRules;
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
+use kafka_protocol::ResponseError;
+
+/// Any role may follow any other.
+#[derive(Debug)]
+pub(super) enum Role {
+    /// The partition has no leader, or its log is closed.
+    Idle,
+    Leading(Arc<Leadership>, Box<Leader>),
+    Following(Following),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Following {
+    pub leader: NodeId,
+    pub epoch: LeaderEpoch,
+}
+
+#[derive(Debug)]
+pub(crate) struct Leadership {
+    pub epoch: LeaderEpoch,
+    /// This broker has followed nobody from this epoch on, so its log has only grown.
+    pub(super) since: LeaderEpoch,
+    pub topic: Arc<Topic>,
+    pub rules: Arc<ProduceRules>,
+}
+
+impl Leadership {
+    /// Refuses a request that was meant for another epoch. `None` is for any.
+    pub fn check_epoch(&self, expected: Option<LeaderEpoch>) -> Result<(), ApiError> {
+        let kind = match expected.map_or(Ordering::Equal, |expected| expected.cmp(&self.epoch)) {
+            Ordering::Equal => return Ok(()),
+            Ordering::Less => ResponseError::FencedLeaderEpoch,
+            Ordering::Greater => ResponseError::UnknownLeaderEpoch,
+        };
+        Err(ApiError::new(kind, format!("The partition's leader epoch is {}.", self.epoch)))
+    }
+
+    /// Refuses a client's write to a partition that a mirror holds.
+    pub fn check_writable(&self, partition: i32) -> Result<(), ApiError> {
+        self.topic
+            .mirror
+            .as_ref()
+            .map_or(Ok(()), |mirror| mirror.check_writable(&self.topic.name, partition))
+    }
+}
+
+/// The metadata of one partition that has a replica here.
+#[derive(Clone, Copy)]
+pub(super) struct Assignment<'a> {
+    pub me: NodeId,
+    pub topic: &'a Arc<Topic>,
+    pub state: &'a records::Partition,
+    pub rules: &'a Arc<ProduceRules>,
+    pub min_isr: usize,
+    pub max_lag: Duration,
+}
+
+impl Assignment<'_> {
+    pub fn leads(&self) -> bool {
+        self.state.leader == self.me
+    }
+}
+
+impl Role {
+    pub fn take_on(&mut self, assignment: Assignment<'_>, log_end: Offset) {
+        let Assignment { topic, state, rules, min_isr, max_lag, .. } = assignment;
+        let epoch = state.leader_epoch;
+        if !assignment.leads() {
+            *self = state
+                .leader
+                .known()
+                .map_or(Self::Idle, |leader| Self::Following(Following { leader, epoch }));
+            return;
+        }
+        let new_term =
+            || Box::new(Leader::new(state.clone(), min_isr, max_lag, log_end, Instant::now()));
+        let (since, followers) = match std::mem::replace(self, Self::Idle) {
+            Self::Leading(old, mut followers) if old.epoch == epoch => {
+                followers.update(state.clone(), min_isr);
+                (old.since, followers)
+            }
+            Self::Leading(old, _) => (old.since, new_term()),
+            Self::Idle | Self::Following(_) => (epoch, new_term()),
+        };
+        *self = Self::Leading(
+            Arc::new(Leadership { epoch, since, topic: topic.clone(), rules: rules.clone() }),
+            followers,
+        );
+    }
+}
