@@ -99,8 +99,8 @@ fn exercise(log: &mut Log, offset: Offset) -> Result<(), LogError> {
     log.append_as_leader(&batch, LeaderEpoch(9), Origin::Client, NOW)?;
     log.sync()?;
     if let Some(mut pass) = log.plan_compaction(1000, NOW) {
-        while let Some(cleaned) = pass.run(&AtomicBool::new(false))? {
-            log.install(cleaned)?;
+        while let Some(mut cleaned) = pass.run(&AtomicBool::new(false))? {
+            log.install(&mut cleaned)?;
         }
     }
     log.truncate_to(offset)?;

@@ -123,7 +123,7 @@ fn sync(chore: &mut Chore) {
 
 fn enforce_retention(chore: &mut Chore) {
     chore.for_each(|partition| {
-        let segments = partition.with_log(|log| log.enforce_retention(Now::read().wall))?;
+        let segments = partition.with_log(|log| log.enforce_retention(Now::read().wall))?.count();
         if segments > 0 {
             let start = partition.reader().offsets().start.0;
             tracing::info!(partition = %partition.name(), segments, start, "deleted old segments");
@@ -166,9 +166,9 @@ fn compact_once(partition: &Partition, memory: usize, stop: &AtomicBool) -> Resu
     let pass = partition.with_log(|log| log.plan_compaction(memory, Now::read().wall));
     let Some(mut pass) = pass else { return Ok(()) };
     let mut freed = 0;
-    while let Some(cleaned) = pass.run(stop)? {
+    while let Some(mut cleaned) = pass.run(stop)? {
         freed += cleaned.bytes_freed();
-        if !partition.with_log(|log| log.install(cleaned))? {
+        if !partition.with_log(|log| log.install(&mut cleaned))? {
             return Ok(());
         }
     }

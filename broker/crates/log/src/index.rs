@@ -5,6 +5,7 @@
 
 use std::io;
 use std::ops::{ControlFlow, Range};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::{Buf, BufMut};
 use ferry_wire::{Offset, ProducerId, Timestamp};
@@ -105,6 +106,7 @@ pub(crate) struct Index<E> {
     pub file: CachedFile,
     base: Offset,
     state: Mutex<State<E>>,
+    was_cut: AtomicBool,
 }
 
 #[derive(Debug, Clone)]
@@ -120,7 +122,7 @@ impl<E: Entry> Index<E> {
     /// An index with no file yet.
     pub fn new(file: CachedFile, base: Offset) -> Self {
         let state = State { file_exists: false, stored: 0, last_stored: None, waiting: Vec::new() };
-        Self { file, base, state: Mutex::new(state) }
+        Self { file, base, state: Mutex::new(state), was_cut: AtomicBool::new(false) }
     }
 
     /// Adopts the file. Returns whether there is one, and it holds only whole entries.
@@ -175,10 +177,10 @@ impl<E: Entry> Index<E> {
         Ok(())
     }
 
-    /// An empty file needs no sync of its own: syncing its folder covers it.
+    /// A file that was always empty needs no sync of its own: syncing its folder covers it.
     pub fn sync(&self) -> io::Result<()> {
         let stored = self.state.lock().stored;
-        if stored > 0 { self.file.sync() } else { Ok(()) }
+        if stored > 0 || self.was_cut.load(Ordering::Relaxed) { self.file.sync() } else { Ok(()) }
     }
 
     /// The last of the leading entries that satisfy `before`.
@@ -228,6 +230,7 @@ impl<E: Entry> Index<E> {
         }
         state.waiting.retain(keep);
         if state.file_exists && disk::metadata(&self.file.path())?.len() != kept * E::SIZE {
+            self.was_cut.store(true, Ordering::Relaxed);
             self.file.truncate(kept * E::SIZE)?;
         }
         *self.state.lock() = State { stored: kept, last_stored: last_kept, ..state };

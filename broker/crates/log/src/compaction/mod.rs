@@ -44,7 +44,8 @@ pub struct Compaction {
     keys_mapped: bool,
 }
 
-/// A compacted segment that is on disk, ready to replace others. Dropping it removes its files.
+/// A compacted segment that is on disk, ready to replace others. Dropping it removes their files
+/// if it was installed and its own if not, which can be slow, so it is best done without the owner.
 #[derive(Debug)]
 #[must_use]
 pub struct Cleaned {

@@ -95,9 +95,19 @@ impl Log {
         }
         // Recovery can tell this gap from a lost tail only if all before it is on disk.
         self.come_to_rest()?;
+        let created = (self.snapshots.write(offset, Stage::Durable, &self.producers))
+            .and_then(|()| Segment::create(&self.dir, offset, "", &self.cache));
+        let segment = match created {
+            Ok(segment) => segment,
+            Err(error) => {
+                self.or_fail(|log| {
+                    log.snapshots.retain(|at, _| at != offset)?;
+                    Ok(disk::sync_dir(&log.dir)?)
+                })?;
+                return Err(error.into());
+            }
+        };
         self.or_fail(|log| {
-            log.snapshots.write(offset, Stage::Durable, &log.producers)?;
-            let segment = Segment::create(&log.dir, offset, "", &log.cache)?;
             // The first segment stays even if empty, because its name is the log start.
             if log.segments.len() > 1 && log.active().size() == 0 {
                 disk::sync_dir(&log.dir)?;

@@ -54,7 +54,7 @@ impl Log {
 
     /// Swaps a compacted segment in. Returns false, and ends the pass, if the log has been
     /// truncated or has lost those segments meanwhile.
-    pub fn install(&mut self, mut cleaned: Cleaned) -> Result<bool> {
+    pub fn install(&mut self, cleaned: &mut Cleaned) -> Result<bool> {
         self.check_writable()?;
         let segment = cleaned.segment.clone();
         let first = self.segments.partition_point(|other| other.base < segment.base);

@@ -15,6 +15,7 @@ use ferry_wire::{LeaderEpoch, Offset, ProducerId, Timestamp};
 pub use append::{Appended, Origin};
 pub use recovery::Recovery;
 pub use sync::{SyncJob, Synced};
+pub use trim::Expired;
 
 use crate::cache::{CachedFile, FileCache};
 use crate::config::LogConfig;

@@ -97,6 +97,9 @@ impl Log {
                     self.rebuild(segment, next, trusted)?;
                     repaired.push(segment.clone());
                 }
+            } else if next.is_some_and(|next| next <= durable) {
+                // No crash damages this segment, and cutting here would cost all the later ones.
+                self.rebuild(segment, next, trusted)?;
             } else if !self.check(index, trusted, durable.max(recovery.recovery_point))? {
                 break;
             }
@@ -120,6 +123,11 @@ impl Log {
         if !clean {
             let unsynced = segment::from_offset(&self.segments, self.recovery_point);
             unsynced[..unsynced.len() - 1].iter().try_for_each(|segment| segment.seal())?;
+        }
+        // The next recovery may trust the snapshot, and with it the aborts that were just rebuilt.
+        if trusted < durable && self.active().aborts.count() > 0 {
+            self.active().aborts.write()?;
+            self.active().aborts.sync()?;
         }
         self.prune_snapshots()?;
 

@@ -11,6 +11,17 @@ use crate::error::{LogError, Result};
 use crate::producers::Producers;
 use crate::segment::Segment;
 
+/// Segments that have left the log. Dropping them frees their space, which can be slow, so it is
+/// best done without the log's owner.
+#[derive(Debug)]
+pub struct Expired(Vec<Arc<Segment>>);
+
+impl Expired {
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+}
+
 impl Log {
     /// Hides the records before `offset`, which may not pass the high watermark. Their segments
     /// go at the next [`enforce_retention`](Self::enforce_retention). Until then, only the
@@ -30,22 +41,22 @@ impl Log {
     }
 
     /// Deletes the oldest segments while they are before the log start, too old, or more than
-    /// `retention.bytes` needs, and returns how many went. Also rolls an idle segment that
-    /// `max.compaction.lag.ms` wants compacted.
-    pub fn enforce_retention(&mut self, now: Timestamp) -> Result<usize> {
+    /// `retention.bytes` needs. Also rolls an idle segment that `max.compaction.lag.ms` wants
+    /// compacted.
+    pub fn enforce_retention(&mut self, now: Timestamp) -> Result<Expired> {
         self.check_writable()?;
         let expired = self.count_expired(now)?;
-        // The active segment goes last: rolling needs space, which a full disk has only by then.
+        // The active segment goes last, because rolling fails on a full disk.
         let rolled = expired.min(self.segments.len() - 1);
-        self.delete_oldest(rolled)?;
+        let mut deleted = self.delete_oldest(rolled)?;
         if expired > rolled {
             self.roll(now)?;
-            self.delete_oldest(1)?;
+            deleted.extend(self.delete_oldest(1)?);
         } else if self.is_overdue(self.active(), now) {
             self.roll(now)?;
             self.publish();
         }
-        Ok(expired)
+        Ok(Expired(deleted))
     }
 
     fn count_expired(&self, now: Timestamp) -> Result<usize> {
@@ -71,18 +82,19 @@ impl Log {
         Ok(self.segments.len())
     }
 
-    fn delete_oldest(&mut self, count: usize) -> Result<()> {
+    fn delete_oldest(&mut self, count: usize) -> Result<Vec<Arc<Segment>>> {
         if count == 0 {
-            return Ok(());
+            return Ok(Vec::new());
         }
         self.or_fail(|log| {
             log.segments[..count].iter().try_for_each(|segment| segment.discard())?;
-            Arc::make_mut(&mut log.segments).drain(..count);
+            let deleted = Arc::make_mut(&mut log.segments).drain(..count).collect();
             log.start = log.start.max(log.segments[0].base);
             Arc::make_mut(&mut log.epochs).forget_before(log.start);
             log.publish();
             log.prune_snapshots()?;
-            Ok(disk::sync_dir(&log.dir)?)
+            disk::sync_dir(&log.dir)?;
+            Ok(deleted)
         })
     }
 

@@ -148,9 +148,10 @@ fn a_pass_that_is_stopped_or_overtaken_changes_nothing() {
     f.log.sync().unwrap();
     let plan = |f: &Fixture| f.log.plan_compaction(PLENTY, NOW).unwrap();
     assert!(plan(&f).run(&AtomicBool::new(true)).unwrap().is_none());
-    let cleaned = plan(&f).run(&AtomicBool::new(false)).unwrap().unwrap();
+    let mut cleaned = plan(&f).run(&AtomicBool::new(false)).unwrap().unwrap();
     f.log.truncate_to(Offset(2)).unwrap();
-    assert!(!f.log.install(cleaned).unwrap());
+    assert!(!f.log.install(&mut cleaned).unwrap());
+    drop(cleaned);
     assert_eq!(
         (f.record_offsets(), f.files(".cleaned"), f.files(".deleted")),
         (vec![0, 1], vec![], vec![])

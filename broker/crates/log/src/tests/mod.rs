@@ -88,8 +88,8 @@ impl Fixture {
     fn compact(&mut self, key_map_bytes: usize, now: Timestamp) -> Result<bool> {
         self.log.sync()?;
         let Some(mut pass) = self.log.plan_compaction(key_map_bytes, now) else { return Ok(false) };
-        while let Some(cleaned) = pass.run(&AtomicBool::new(false))? {
-            assert!(self.log.install(cleaned)?);
+        while let Some(mut cleaned) = pass.run(&AtomicBool::new(false))? {
+            assert!(self.log.install(&mut cleaned)?);
         }
         Ok(true)
     }

@@ -55,6 +55,7 @@ fn damage_to_an_old_segment_is_reported_and_nothing_is_cut() {
     f.edit(1, ".log", |bytes| bytes.truncate(70));
     let error = f.reopen_as_clean().unwrap_err();
     assert!(matches!(&error, LogError::Damaged { path, .. } if *path == f.path(1, ".log")));
+    assert!(matches!(f.open_with(Recovery::default()), Err(LogError::Damaged { .. })));
     fs::remove_file(f.path(1, ".log")).unwrap();
     f.reopen_as_clean().unwrap();
     assert_eq!(f.record_offsets(), [0, 2]);
@@ -90,6 +91,36 @@ fn everything_is_rebuilt_from_the_log_files_alone() {
             .unwrap();
         f.log.close().unwrap();
         assert_eq!(contents(&f), original);
+    }
+}
+
+#[test]
+fn aborts_that_a_stale_checkpoint_had_rebuilt_survive_the_next_crash() {
+    let mut f = Fixture::new(LogConfig::default());
+    f.produce(&filled(from_producer(1, 0, 0).transactional(), 1)).unwrap();
+    f.write(&marker(1, 0, false)).unwrap();
+    f.log.close().unwrap();
+    f.open_with(Recovery::default()).unwrap();
+    f.log.sync().unwrap();
+    f.crash_and_reopen();
+    f.commit_all();
+    let read = f.log.reader().read(Offset(0), 1000, Isolation::Committed, true).unwrap();
+    assert_eq!(read.aborted.len(), 1);
+}
+
+#[test]
+fn a_gap_that_a_full_disk_refuses_may_be_retried() {
+    for steps in 0.. {
+        let mut f = Fixture::new(LogConfig::default());
+        f.fill(1);
+        faults::arm(Fault::Full, steps);
+        let refused = f.log.skip_to(Offset(5)).is_err();
+        faults::clear();
+        if !refused {
+            break;
+        }
+        assert_eq!((f.log.offsets().end, f.path(5, ".snapshot").exists()), (Offset(1), false));
+        f.log.skip_to(Offset(5)).unwrap();
     }
 }
 

@@ -64,11 +64,11 @@ fn old_segments_go_but_never_uncommitted_ones() {
     let mut f = Fixture::with_tiny_segments(config);
     (0..4).for_each(|minute| assert!(f.produce(&at_minute(minute)).is_ok()));
     f.log.set_high_watermark(Offset(3));
-    assert_eq!(f.log.enforce_retention(NOW + MINUTE * 12).unwrap(), 2);
-    assert_eq!(f.log.enforce_retention(NOW + MINUTE * 99).unwrap(), 1);
+    assert_eq!(f.log.enforce_retention(NOW + MINUTE * 12).unwrap().count(), 2);
+    assert_eq!(f.log.enforce_retention(NOW + MINUTE * 99).unwrap().count(), 1);
     f.commit_all();
-    assert_eq!(f.log.enforce_retention(NOW + MINUTE * 99).unwrap(), 1);
-    assert_eq!(f.log.enforce_retention(NOW + MINUTE * 99).unwrap(), 0);
+    assert_eq!(f.log.enforce_retention(NOW + MINUTE * 99).unwrap().count(), 1);
+    assert_eq!(f.log.enforce_retention(NOW + MINUTE * 99).unwrap().count(), 0);
     f.crash_and_reopen();
     assert_eq!((f.log.offsets().start, f.log.offsets().end), (Offset(4), Offset(4)));
     assert_eq!(f.files(".log"), [4]);

@@ -81,7 +81,12 @@ impl World {
                 self.model.end = self.possible_ends.end;
                 Ok(())
             }
-            75..82 => {
+            75..77 => {
+                self.fixture.log.sync()?;
+                self.recovery_point = self.fixture.log.recovery_point();
+                Ok(())
+            }
+            77..82 => {
                 let log = &mut self.fixture.log;
                 log.due_sync(self.now)?.map_or(Ok(()), |job| log.finish_sync(job.run()))?;
                 self.recovery_point = log.recovery_point();
@@ -91,7 +96,12 @@ impl World {
                 self.fixture.log.close()?;
                 self.reopen(true)
             }
-            85..88 => self.reopen(false),
+            85..88 => {
+                if self.rng.random_ratio(1, 4) {
+                    self.recovery_point = Offset(0);
+                }
+                self.reopen(false)
+            }
             _ if compact => {
                 let key_map_bytes = self.rng.random_range(0..2000);
                 self.fixture.compact(key_map_bytes, self.now).map(drop)
@@ -238,7 +248,8 @@ impl World {
 
     /// Any file that was not synced may lose its end, or have rubbish there.
     fn cut_the_power(&mut self) {
-        let synced = self.fixture.log.recovery_point();
+        let snapshot = self.fixture.files(".snapshot").pop().unwrap_or(0);
+        let synced = self.fixture.log.recovery_point().max(Offset(snapshot));
         let bases = self.fixture.files(layout::LOG);
         let unsynced = &bases[bases.partition_point(|&base| base <= synced.0).max(1) - 1..];
         for (offset, suffix) in layout::list(self.fixture.log.dir()).unwrap() {
