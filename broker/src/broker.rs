@@ -147,6 +147,7 @@ fn recover(
         producer_ids: Default::default(),
         groups: Default::default(),
         transactions: Default::default(),
+        mirrors: Default::default(),
         config,
     });
     node.spawn_vital("applying metadata", metadata::follow(node.clone(), committed));
@@ -185,6 +186,7 @@ async fn register(
 fn start_drivers(node: &Arc<Node>) {
     node.groups.get_or_init(|| Groups::start(node));
     node.transactions.get_or_init(|| Transactions::start(node));
+    crate::mirror::start(node);
     node.spawn_vital("writing checkpoints", replicas::write_checkpoints(node.clone()));
     replicas::start_maintenance(node);
 }

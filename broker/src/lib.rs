@@ -17,6 +17,7 @@ mod config;
 mod controller;
 mod coordinators;
 mod metadata;
+mod mirror;
 mod network;
 mod node;
 mod ops;

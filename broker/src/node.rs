@@ -14,6 +14,7 @@ use crate::controller::ControllerHandle;
 use crate::coordinators::groups::Groups;
 use crate::coordinators::transactions::Transactions;
 use crate::metadata::MetadataCache;
+use crate::mirror::Mirrors;
 use crate::network::NetworkLimits;
 use crate::ops::Metrics;
 use crate::replicas::Replicas;
@@ -31,6 +32,7 @@ pub(crate) struct Node {
     pub producer_ids: ProducerIdAllocator,
     pub groups: OnceLock<Groups>,
     pub transactions: OnceLock<Transactions>,
+    pub mirrors: OnceLock<Mirrors>,
 }
 
 impl Node {

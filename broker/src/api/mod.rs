@@ -8,6 +8,7 @@ mod find_coordinator;
 mod groups;
 mod log_dirs;
 mod log_offsets;
+mod mirrors;
 mod produce;
 mod producer_ids;
 mod table;

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ferry_wire::mirror::*;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 
@@ -83,6 +84,15 @@ pub(super) const APIS: &[Api] = apis! {
     ListTransactionsRequest: 0..=2,
 
     // Mirrors
+    CreateMirrorRequest: 0..=0,
+    StartMirrorRequest: 0..=0,
+    StopMirrorRequest: 0..=0,
+    DeleteMirrorRequest: 0..=0,
+    ListMirrorsRequest: 0..=0,
+    DescribeMirrorsRequest: 0..=0,
+    SyncMirrorGroupsRequest: 0..=0,
+    AlterMirrorRequest: 0..=0,
+    SteerMirrorRequest: 0..=0,
 };
 
 pub(super) fn find(key: i16) -> Option<&'static Api> {

@@ -30,7 +30,6 @@ impl Node {
     }
 
     /// Stores the offsets that a mirror read from its source, and answers for each in turn.
-    #[allow(dead_code)]
     pub async fn sync_offsets(
         &self,
         group_id: &str,

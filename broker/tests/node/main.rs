@@ -6,6 +6,7 @@ mod configs;
 mod fetch;
 mod frames;
 mod maintenance;
+mod mirror;
 mod process;
 mod produce;
 mod support;

@@ -11,9 +11,9 @@ use crate::support::*;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_ferry-broker");
 
-struct Process {
+pub struct Process {
     child: Child,
-    client: Client,
+    pub client: Client,
     /// The JSON lines logged up to and including "ready".
     start_log: Vec<serde_json::Value>,
 }
@@ -32,7 +32,7 @@ fn start_command(data: &Path, limits: &str, overrides: &[&str]) -> Command {
 }
 
 impl Process {
-    async fn start(data: &Path, limits: &str, overrides: &[&str]) -> Self {
+    pub async fn start(data: &Path, limits: &str, overrides: &[&str]) -> Self {
         let mut child =
             start_command(data, limits, overrides).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
@@ -46,14 +46,14 @@ impl Process {
         Self { client: Client::connect(address).await, child, start_log }
     }
 
-    async fn end(mut self, signal: Signal) -> Option<i32> {
+    pub async fn end(mut self, signal: Signal) -> Option<i32> {
         kill_process(Pid::from_raw(self.child.id().unwrap() as i32).unwrap(), signal).unwrap();
         self.child.wait().await.unwrap().code()
     }
 }
 
 /// The exit code, and all that was printed.
-async fn run(command: &mut Command) -> (i32, String) {
+pub async fn run(command: &mut Command) -> (i32, String) {
     let output = command.output().await.unwrap();
     (
         output.status.code().unwrap(),

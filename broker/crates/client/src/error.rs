@@ -57,7 +57,8 @@ impl ClientError {
         Err(Self::refused_with(subject, kind, message.unwrap_or(explain(kind))))
     }
 
-    pub(crate) fn refused(subject: impl Display, kind: ResponseError) -> Self {
+    /// An error code as a broker would give it, with its usual explanation.
+    pub fn refused(subject: impl Display, kind: ResponseError) -> Self {
         Self::refused_with(subject, kind, explain(kind))
     }
 

@@ -47,9 +47,13 @@ const DEFAULTS: &[(&str, &str)] = &[
 const CLIENT_KEYS: &[&str] = &[
     "bootstrap.servers",
     "client.id",
+    "receive.buffer.bytes",
     "request.timeout.ms",
+    "retry.backoff.max.ms",
+    "retry.backoff.ms",
     "security.protocol",
     "socket.connection.setup.timeout.ms",
+    "socket.receive.buffer.bytes",
 ];
 
 /// Keys that a client's properties file often has, and that change nothing here.
@@ -61,8 +65,6 @@ const IDLE_KEYS: &[&str] = &[
     "metadata.max.age.ms",
     "reconnect.backoff.max.ms",
     "reconnect.backoff.ms",
-    "retry.backoff.ms",
-    "socket.receive.buffer.bytes",
 ];
 
 /// What to do when the source has deleted records that are not copied yet.
@@ -166,7 +168,10 @@ impl MirrorConfig {
     /// The settings for connections to the source, under a Java client's names.
     pub fn client_settings(&self) -> impl Iterator<Item = (&str, &str)> {
         let pairs = self.settings.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-        pairs.filter(|(key, _)| is_client_key(key))
+        pairs.filter(|(key, _)| is_client_key(key)).map(|(key, value)| match key {
+            "socket.receive.buffer.bytes" => ("receive.buffer.bytes", value),
+            _ => (key, value),
+        })
     }
 
     pub fn bootstrap_servers(&self) -> &str {

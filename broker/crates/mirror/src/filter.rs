@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 
+use ferry_metadata::records::TopicSelection;
 use ferry_wire::ApiError;
 use kafka_protocol::ResponseError;
 use regex::{RegexSet, RegexSetBuilder};
@@ -221,6 +222,27 @@ impl fmt::Display for Verdict<'_> {
     }
 }
 
+/// Keeps a selection from taking the `stopped` patterns again, with as little added to it as will
+/// do. Returns false if nothing is left of it.
+pub fn withdraw(selection: &mut TopicSelection, stopped: &str) -> bool {
+    let withdrawn: HashSet<_> = Patterns::split(stopped).collect();
+    let kept = Patterns::split(&selection.include).filter(|each| !withdrawn.contains(each));
+    selection.include = kept.collect::<Vec<_>>().join(",");
+    let Ok(filter) = NameFilter::groups(&selection.include, &selection.exclude) else {
+        return true;
+    };
+    let mut exclude: Vec<_> = Patterns::split(&selection.exclude).collect();
+    for pattern in Patterns::split(stopped) {
+        let needed = match plain_name(pattern) {
+            Some(name) => filter.matches(&name),
+            None => !exclude.contains(&pattern),
+        };
+        exclude.extend(needed.then_some(pattern));
+    }
+    selection.exclude = exclude.join(",");
+    !selection.include.is_empty()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -253,6 +275,16 @@ mod tests {
         assert_eq!(filter.verdict("__secret"), Verdict::Excluded { pattern: "__secret" });
         assert_eq!(filter.verdict("__consumer_offsets"), Verdict::Internal);
         assert!(NameFilter::groups(".*", "").unwrap().matches("__consumer_offsets"));
+    }
+
+    #[test]
+    fn a_stop_takes_its_topics_out_of_a_selection_once() {
+        let mut selection = TopicSelection { include: "a,b-.*".into(), exclude: "x".into() };
+        for _ in 0..2 {
+            assert!(withdraw(&mut selection, "a,b-1,c,b-eu.*"));
+            assert_eq!((&*selection.include, &*selection.exclude), ("b-.*", "x,b-1,b-eu.*"));
+        }
+        assert!(!withdraw(&mut selection, "b-.*"));
     }
 
     #[test]

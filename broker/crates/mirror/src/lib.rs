@@ -15,7 +15,7 @@ mod topic_configs;
 pub use config::{FetchConfig, MirrorConfig, OnTrim};
 pub use cursor::{Advance, BatchMark, Cursor, Reply, Write, cannot_follow};
 pub use failure::{Failure, Halt, RetryPolicy, fence_epoch};
-pub use filter::{FilterError, NameFilter, Patterns, Verdict};
+pub use filter::{FilterError, NameFilter, Patterns, Verdict, withdraw};
 pub use group_offsets::Commit;
 pub use lifecycle::{Event, Facts, Lifecycle, Step};
 pub use state::{StateKey, StateShard, StoredState};

@@ -175,12 +175,15 @@ impl Controller {
         Ok(true)
     }
 
-    /// Has the topic's failed partitions try again.
-    pub fn recover_mirror_topic(&mut self, mirror: &str, name: &str) -> Result<(), ApiError> {
+    /// Has the topic's failed partitions try again. Returns false if it has stopped.
+    pub fn recover_mirror_topic(&mut self, mirror: &str, name: &str) -> Result<bool, ApiError> {
         let (_, tie) = self.mirror_topic(mirror, name)?;
+        if tie.is_stopped() {
+            return Ok(false);
+        }
         let recoveries = tie.recoveries.wrapping_add(1);
         self.replace_tie(&tie, TopicMirror { recoveries, ..TopicMirror::clone(&tie) });
-        Ok(())
+        Ok(true)
     }
 
     /// Makes partitions writable, once their leader has finished their stop.

@@ -78,18 +78,22 @@ pub struct Reply {
 /// What to do to the local log, in the order of the fields.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Write {
-    /// Empty the log and begin it here.
-    pub restart_at: Option<Offset>,
     pub batches: Bytes,
     /// Move the log's end here: the source has no batch up to it.
     pub skip_to: Option<Offset>,
     pub log_start: Option<Offset>,
 }
 
+impl Write {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Advance {
     pub write: Write,
-    /// The source's high watermark, if the source is known to continue our log.
+    /// The source's high watermark, unless it would claim a match with our log that is not proven.
     pub source_end: Option<Offset>,
     /// Why the copy cannot go on after `write`.
     pub halt: Option<Halt>,
@@ -151,6 +155,11 @@ impl Cursor {
         self.to_compare().map_or(self.next, |batch| batch.last)
     }
 
+    /// Whether the next reply is the first since the source was last in doubt.
+    pub fn is_unchecked(&self) -> bool {
+        self.trust == Trust::Unchecked
+    }
+
     fn to_compare(&self) -> Option<BatchMark> {
         self.last_batch.filter(|batch| self.trust == Trust::Unchecked && batch.last >= self.start)
     }
@@ -163,7 +172,10 @@ impl Cursor {
 
     fn try_advance(&mut self, reply: &Reply, advance: &mut Advance) -> Result<(), Halt> {
         let gap_until = self.gap_until.take();
-        let Some(skipped) = self.establish_trust(reply)? else { return Ok(()) };
+        let Some(skipped) = self.establish_trust(reply)? else {
+            advance.source_end = Some(reply.high_watermark).filter(|end| *end > self.next);
+            return Ok(());
+        };
         let before = self.next;
         let taken = self.take_batches(reply, skipped, &mut advance.write);
         if self.next > before || skipped > 0 || reply.records.is_empty() {
@@ -242,13 +254,13 @@ impl Cursor {
                     break;
                 }
                 self.check_epoch(batch.leader_epoch())?;
-                if base < self.next {
-                    let is_empty = self.last_batch.is_none() && self.start >= self.next;
-                    if !is_empty || batch.last_offset() < self.next {
-                        return Err(self.overlap(end > from));
-                    }
-                    // The source's log starts in the middle of this batch.
-                    (write.restart_at, write.log_start) = (Some(base), Some(self.start));
+                // The source's log may start in the middle of the first batch that we copy.
+                let is_empty = self.last_batch.is_none() && self.start >= self.next;
+                if base < self.next && (!is_empty || batch.last_offset() < self.next) {
+                    return Err(match end > from {
+                        true => corrupt(self.next, "its batches are out of order"),
+                        false => Self::misfit(self.next),
+                    });
                 }
                 (self.next, self.last_batch) = (batch.next_offset(), Some((&*batch).into()));
                 end += batch.size();
@@ -262,11 +274,9 @@ impl Cursor {
         outcome
     }
 
-    fn overlap(&self, within_reply: bool) -> Halt {
-        if within_reply {
-            return corrupt(self.next, "its batches are out of order");
-        }
-        let found = format!("The source's batches do not meet the copy at offset {}", self.next);
+    /// The source has a batch across the `end` of the copy.
+    pub fn misfit(end: Offset) -> Halt {
+        let found = format!("The source's batches do not meet the copy at offset {end}");
         cannot_follow(FailureKind::Diverged, format!("{found}: {TRUNCATED_OR_RECREATED}"))
     }
 

@@ -87,7 +87,7 @@ fn a_compacted_or_expired_last_batch_is_no_evidence() {
 #[test]
 fn a_new_epoch_or_a_long_silence_calls_for_one_comparison() {
     let (mut cursor, new) = (caught_up(), batch(10, 1, 6, "new"));
-    assert_eq!(cursor.advance(&reply(&[&new], 11)), Advance::default());
+    assert!(cursor.advance(&reply(&[&new], 11)).write.is_empty());
     assert_eq!(asks(&mut cursor), 9);
     cursor.advance(&reply(&[&copied()], 11));
     assert_eq!(cursor.advance(&reply(&[&new], 11)).write.batches, new);
@@ -110,7 +110,7 @@ fn a_source_that_is_behind_gives_no_lag_and_a_shorter_one_fails() {
         kind(cursor.clone().out_of_range(Offset(0), Offset(9)).err()),
         FailureKind::Diverged
     );
-    assert_eq!(cursor.advance(&reply(&[&batch(10, 1, 5, "new")], 11)), Advance::default());
+    assert!(cursor.advance(&reply(&[&batch(10, 1, 5, "new")], 11)).write.is_empty());
     assert_eq!(asks(&mut cursor), 9);
 }
 
@@ -118,8 +118,7 @@ fn a_source_that_is_behind_gives_no_lag_and_a_shorter_one_fails() {
 fn a_start_in_the_middle_of_a_batch_keeps_the_whole_batch() {
     let mut cursor = Cursor::new(Offset(4), Offset(4), None, OURS);
     let write = cursor.advance(&Reply { log_start: Offset(4), ..reply(&[&copied()], 10) }).write;
-    assert_eq!((write.restart_at, write.log_start), (Some(Offset(0)), Some(Offset(4))));
-    assert_eq!(write.batches, copied());
+    assert_eq!(write, Write { batches: copied().into(), ..Write::default() });
 }
 
 #[test]

@@ -1,0 +1,30 @@
+//! The admin calls of cluster mirroring.
+
+use ferry_wire::mirror::*;
+
+use super::{Context, Handler};
+use crate::mirror::{admin, describe};
+
+macro_rules! handlers {
+    ($($request:ty => $response:ident by $call:path,)*) => {$(
+        impl Handler for $request {
+            async fn handle(self, context: &Context) -> $response {
+                let answer = $call(&context.node, self).await;
+                #[allow(clippy::needless_update, reason = "one response has only a status")]
+                answer.unwrap_or_else(|error| $response { status: error.into(), ..Default::default() })
+            }
+        }
+    )*};
+}
+
+handlers! {
+    CreateMirrorRequest => CreateMirrorResponse by admin::create,
+    StartMirrorRequest => StartMirrorResponse by admin::start,
+    StopMirrorRequest => StopMirrorResponse by admin::stop,
+    DeleteMirrorRequest => DeleteMirrorResponse by admin::delete,
+    ListMirrorsRequest => ListMirrorsResponse by describe::list,
+    DescribeMirrorsRequest => DescribeMirrorsResponse by describe::describe,
+    SyncMirrorGroupsRequest => SyncMirrorGroupsResponse by admin::sync_groups,
+    AlterMirrorRequest => AlterMirrorResponse by admin::alter,
+    SteerMirrorRequest => SteerMirrorResponse by admin::steer,
+}

@@ -1,0 +1,107 @@
+//! The output of `--describe` and `--list`.
+
+use anyhow::Result;
+use ferry_wire::mirror::{MirrorDescription, MirrorListing, MirrorState, MirroredPartition};
+use serde::Serialize;
+
+use crate::warn;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Row<'a> {
+    mirror: &'a str,
+    topic: &'a str,
+    partition: i32,
+    source_offset: i64,
+    destination_offset: i64,
+    lag: i64,
+    state: String,
+    retry_attempt: i32,
+    error_message: Option<&'a str>,
+}
+
+/// Every partition, with the names of its mirror and topic.
+pub fn partitions(
+    mirrors: &[MirrorDescription],
+) -> impl Iterator<Item = (&str, &str, &MirroredPartition)> {
+    mirrors.iter().flat_map(|mirror| {
+        mirror.topics.iter().flat_map(|topic| {
+            topic.partitions.iter().map(|each| (mirror.name.as_str(), topic.name.as_str(), each))
+        })
+    })
+}
+
+/// The rows are the result. Errors and losses go to stderr, so that they break no script.
+pub fn describe(mirrors: &[MirrorDescription], only_failed: bool, json: bool) -> Result<String> {
+    let shown = || {
+        partitions(mirrors).filter(|(_, _, each)| !only_failed || each.state == MirrorState::Failed)
+    };
+    for mirror in mirrors {
+        let errors = mirror.refresh_errors.iter();
+        warn(&errors.map(|error| format!("mirror {}: {error}", mirror.name)).collect::<Vec<_>>());
+    }
+    warn(&shown().filter_map(|(_, topic, each)| loss(topic, each)).collect::<Vec<_>>());
+    let rows = shown().map(|(mirror, topic, each)| Row {
+        mirror,
+        topic,
+        partition: each.partition,
+        source_offset: each.source_offset.0,
+        destination_offset: each.destination_offset.0,
+        lag: each.lag().unwrap_or(-1),
+        state: each.state.to_string(),
+        retry_attempt: each.retry_attempt,
+        error_message: each.error_message.as_deref(),
+    });
+    if json {
+        return Ok(serde_json::to_string_pretty(&rows.collect::<Vec<_>>())? + "\n");
+    }
+    let number = |value: i64| if value < 0 { "-".into() } else { value.to_string() };
+    let mut header =
+        vec!["MIRROR", "TOPIC", "PARTITION", "SOURCE-OFFSET", "DESTINATION-OFFSET", "LAG", "STATE"];
+    header.extend(only_failed.then_some(["RETRY-ATTEMPT", "ERROR"]).into_iter().flatten());
+    let cells = rows.map(|row| {
+        let mut cells = vec![row.mirror.into(), row.topic.into(), row.partition.to_string()];
+        cells.extend([row.source_offset, row.destination_offset, row.lag].map(number));
+        let error = row.error_message.unwrap_or_default().into();
+        cells.extend([row.state, row.retry_attempt.to_string(), error]);
+        cells
+    });
+    if !only_failed && shown().any(|(_, _, each)| each.state == MirrorState::Failed) {
+        warn(&["some partitions have FAILED; add --failed to see why".into()]);
+    }
+    Ok(table(&header, cells))
+}
+
+pub fn loss(topic: &str, partition: &MirroredPartition) -> Option<String> {
+    let ranges: Vec<_> = partition.lost_ranges.iter().map(ToString::to_string).collect();
+    (!ranges.is_empty()).then(|| {
+        let (index, ranges) = (partition.partition, ranges.join(", "));
+        format!("{topic}-{index}: the source deleted offsets {ranges} before they were copied")
+    })
+}
+
+pub fn list(mirrors: &[MirrorListing]) -> String {
+    let cells = mirrors.iter().map(|mirror| {
+        vec![
+            mirror.name.clone(),
+            mirror.topic_count.to_string(),
+            mirror.stopped_topic_count.to_string(),
+            mirror.source_cluster_id.clone().unwrap_or_else(|| "-".into()),
+            mirror.source_bootstrap.clone(),
+        ]
+    });
+    table(&["MIRROR", "TOPICS", "STOPPED", "CLUSTER-ID", "BOOTSTRAP-SERVER"], cells)
+}
+
+/// Cells past the header's are left out.
+fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let header_row = header.iter().map(ToString::to_string).collect();
+    let rows: Vec<Vec<String>> = std::iter::once(header_row).chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: Vec<_> = (0..header.len()).filter_map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
+        format!("{}\n", cells.collect::<String>().trim_end())
+    };
+    rows.iter().map(line).collect()
+}

@@ -1,0 +1,183 @@
+//! Creates, steers and describes the mirrors of a Ferry cluster.
+
+mod describe;
+mod stop;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::{ArgGroup, Parser};
+use ferry_client::{ClientConfig, Cluster, Properties, read_properties};
+use ferry_wire::mirror::{ChangedTopic, SteerAction};
+
+/// Longer than a broker spends on the source before it answers.
+const API_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Mirrors topics from another Kafka cluster into this Ferry cluster.
+#[derive(Debug, Parser)]
+#[command(name = "kafka-cluster-mirrors", version)]
+#[command(group(ArgGroup::new("action").required(true)))]
+struct Arguments {
+    /// The destination cluster, which runs the mirrors
+    #[arg(long, value_name = "HOST:PORT")]
+    bootstrap_server: String,
+    /// Client settings for the destination
+    #[arg(long, value_name = "FILE")]
+    command_config: Option<PathBuf>,
+
+    /// Create a mirror
+    #[arg(long, group = "action", requires_all = ["mirror", "mirror_config"], help_heading = "Actions")]
+    create: bool,
+    /// Start copying the topics that match, now and later
+    #[arg(long, group = "action", requires_all = ["mirror", "topics"], help_heading = "Actions")]
+    start: bool,
+    /// Stop for good, however far the copy is; returns once the topics are writable
+    #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
+    stop: bool,
+    /// Stop fetching for now; the topics stay read-only
+    #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
+    pause: bool,
+    /// Go on after a pause
+    #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
+    resume: bool,
+    /// Retry failed partitions, passing over any records that the source has deleted
+    #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
+    recover: bool,
+    /// Change the settings in --mirror-config, and keep the others
+    #[arg(long, group = "action", requires_all = ["mirror", "mirror_config"], help_heading = "Actions")]
+    alter: bool,
+    /// Show each partition's offsets, lag and state
+    #[arg(long, group = "action", help_heading = "Actions")]
+    describe: bool,
+    /// List the mirrors
+    #[arg(long, group = "action", conflicts_with = "mirror", help_heading = "Actions")]
+    list: bool,
+    /// Delete a stopped mirror; its topics stay
+    #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
+    delete: bool,
+
+    /// The mirror's name
+    #[arg(long, value_name = "NAME")]
+    mirror: Option<String>,
+    /// The mirror's settings; at least the source's bootstrap.servers
+    #[arg(long, value_name = "FILE", conflicts_with_all = all_but(&["create", "alter"]))]
+    mirror_config: Option<PathBuf>,
+    /// Whole-name regular expressions, separated by commas [default: all the mirror's topics]
+    #[arg(long, value_name = "PATTERNS")]
+    #[arg(conflicts_with_all = all_but(&["start", "stop", "pause", "resume", "recover"]))]
+    topics: Option<String>,
+    /// Topics for --start to leave out
+    #[arg(long, value_name = "PATTERNS", conflicts_with_all = all_but(&["start"]))]
+    exclude: Option<String>,
+    /// Describe only the failed partitions
+    #[arg(long, conflicts_with_all = all_but(&["describe"]))]
+    failed: bool,
+    /// Describe as one JSON array, with -1 for unknown
+    #[arg(long, conflicts_with_all = all_but(&["describe"]))]
+    json: bool,
+}
+
+/// The other actions. An option is refused beside them, not ignored.
+fn all_but(wanted: &[&str]) -> Vec<&'static str> {
+    let actions = "create start stop pause resume recover alter describe list delete";
+    actions.split(' ').filter(|action| !wanted.contains(action)).collect()
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let output = run(Arguments::parse()).await;
+    let printed = output.and_then(|text| match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    });
+    printed.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+/// Returns what to print.
+async fn run(arguments: Arguments) -> Result<String> {
+    let settings = read_file(&arguments.mirror_config)?;
+    let cluster = connect(&arguments).await?;
+    let (name, topics) = (arguments.mirror.as_deref(), arguments.topics.as_deref());
+    let mirror = name.unwrap_or_default();
+    match arguments {
+        Arguments { create: true, .. } => {
+            let reply = cluster.create_mirror(mirror, &settings).await?;
+            warn(&reply.warnings);
+            Ok(match reply.existed {
+                true => format!("Mirror {mirror} exists already, with these settings.\n"),
+                false => format!("Created mirror {mirror}.\n"),
+            })
+        }
+        Arguments { alter: true, .. } => {
+            warn(&cluster.alter_mirror(mirror, &settings).await?);
+            Ok(format!("Altered mirror {mirror}.\n"))
+        }
+        Arguments { start: true, ref exclude, .. } => {
+            let exclude = exclude.as_deref().unwrap_or_default();
+            let reply = cluster.start_mirror(mirror, topics.unwrap_or_default(), exclude).await?;
+            warn(&reply.warnings);
+            Ok(summary(&reply.topics, "Started", "Already started"))
+        }
+        Arguments { stop: true, .. } => stop::stop(&cluster, mirror, topics).await,
+        Arguments { pause: true, .. } => {
+            let reply = cluster.steer_mirror(mirror, SteerAction::Pause, topics).await?;
+            Ok(summary(&reply.topics, "Pausing", "Already paused or stopped"))
+        }
+        Arguments { resume: true, .. } => {
+            let reply = cluster.steer_mirror(mirror, SteerAction::Resume, topics).await?;
+            Ok(summary(&reply.topics, "Resuming", "Not paused"))
+        }
+        Arguments { recover: true, .. } => {
+            let reply = cluster.steer_mirror(mirror, SteerAction::Recover, topics).await?;
+            Ok(summary(&reply.topics, "Retrying any failed partitions of", "Stopped"))
+        }
+        Arguments { delete: true, .. } => {
+            cluster.delete_mirror(mirror).await?;
+            Ok(format!("Deleted mirror {mirror}. Its topics stay.\n"))
+        }
+        Arguments { list: true, .. } => Ok(describe::list(&cluster.list_mirrors().await?)),
+        Arguments { failed, json, .. } => {
+            describe::describe(&cluster.describe_mirrors(name).await?, failed, json)
+        }
+    }
+}
+
+fn read_file(path: &Option<PathBuf>) -> Result<Properties> {
+    Ok(path.as_ref().map(read_properties).transpose()?.unwrap_or_default())
+}
+
+async fn connect(arguments: &Arguments) -> Result<Cluster> {
+    let mut properties = read_file(&arguments.command_config)?;
+    properties.insert("bootstrap.servers".into(), arguments.bootstrap_server.clone());
+    let timeout = API_TIMEOUT.as_millis().to_string();
+    properties.entry("default.api.timeout.ms".into()).or_insert(timeout);
+    let config = ClientConfig::from_properties(&properties)
+        .context("check --bootstrap-server and --command-config")?;
+    Ok(Cluster::connect(config).await?)
+}
+
+fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+}
+
+/// A line for the topics that changed, and one for those that did not.
+fn summary(topics: &[ChangedTopic], changed: &str, unchanged: &str) -> String {
+    let line = |(verb, wanted): (&str, bool)| {
+        let chosen = topics.iter().filter(|topic| topic.changed == wanted);
+        let names: Vec<_> = chosen.map(|topic| topic.name.as_str()).collect();
+        (!names.is_empty()).then(|| format!("{verb}: {}\n", names.join(", ")))
+    };
+    match topics {
+        [] => "There is no such topic yet.\n".into(),
+        _ => [(changed, true), (unchanged, false)].into_iter().filter_map(line).collect(),
+    }
+}

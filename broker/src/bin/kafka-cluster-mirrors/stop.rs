@@ -1,0 +1,90 @@
+//! `--stop`: begins the stop, waits for its end, and says what it left behind.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use ferry_client::Cluster;
+use ferry_wire::mirror::{GroupSync, MirrorState, OffsetOutcome};
+use tokio::time::{Instant, sleep};
+
+use crate::describe::{loss, partitions};
+use crate::{summary, warn};
+
+const STOP_TIMEOUT: Duration = Duration::from_secs(300);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+pub async fn stop(cluster: &Cluster, mirror: &str, topics: Option<&str>) -> Result<String> {
+    let before = cluster.describe_mirrors(Some(mirror)).await?;
+    let reply = cluster.stop_mirror(mirror, topics).await?;
+    if let Err(error) = reply.group_sync.result() {
+        warn(&[format!("groups keep the offsets of their last sync: {}", error.message)]);
+    }
+    warn(&reply.groups.iter().filter_map(group_warning).collect::<Vec<_>>());
+
+    let stopped: HashSet<_> = reply.topics.iter().map(|topic| topic.name.as_str()).collect();
+    let deadline = Instant::now() + STOP_TIMEOUT;
+    let after = loop {
+        let now = cluster.describe_mirrors(Some(mirror)).await?;
+        let waiting: Vec<_> = partitions(&now)
+            .filter(|(_, topic, each)| {
+                stopped.contains(topic) && each.state != MirrorState::Stopped
+            })
+            .collect();
+        let stuck = waiting.iter().find(|(_, _, each)| each.needs_operator);
+        match stuck.or(waiting.first()) {
+            None => break now,
+            Some((_, topic, each)) if each.needs_operator || Instant::now() > deadline => bail!(
+                "{} partition(s) are not writable yet; {topic}-{} is {}. {}",
+                waiting.len(),
+                each.partition,
+                each.state,
+                each.error_message.as_deref().unwrap_or("The stop goes on; see --describe.")
+            ),
+            Some(_) => sleep(POLL_INTERVAL).await,
+        }
+    };
+
+    let seen: HashMap<_, _> =
+        partitions(&before).map(|(_, topic, each)| ((topic, each.partition), each)).collect();
+    let (mut warnings, mut unknown) = (Vec::new(), 0);
+    for (_, topic, each) in partitions(&after).filter(|(_, topic, _)| stopped.contains(topic)) {
+        warnings.extend(loss(topic, each));
+        let earlier = seen.get(&(topic, each.partition));
+        match earlier.and_then(|earlier| earlier.source_offset.known()) {
+            Some(end) if end > each.cut_offset => warnings.push(format!(
+                "{topic}-{} stopped at offset {}, but the source had reached {end}",
+                each.partition, each.cut_offset
+            )),
+            None if earlier.is_none_or(|earlier| earlier.state != MirrorState::Stopped) => {
+                unknown += 1;
+            }
+            _ => {}
+        }
+    }
+    if unknown > 0 {
+        warnings.push(format!(
+            "the source may have more records for {unknown} partition(s) whose lag was unknown"
+        ));
+    }
+    warn(&warnings);
+    Ok(summary(&reply.topics, "Stopped and writable", "Already stopped"))
+}
+
+/// Names the first of a group's offsets that is not the source's.
+fn group_warning(sync: &GroupSync) -> Option<String> {
+    if let Err(error) = sync.status.result() {
+        return Some(format!("group {} was not synced: {}", sync.group, error.message));
+    }
+    let mut differing = sync.offsets.iter().filter(|each| each.outcome != OffsetOutcome::Synced);
+    let first = differing.next()?;
+    Some(format!(
+        "group {} does not have the source's offset on {} partition(s), such as {} on {}-{}: {}",
+        sync.group,
+        differing.count() + 1,
+        first.source_offset,
+        first.topic,
+        first.partition,
+        first.outcome
+    ))
+}

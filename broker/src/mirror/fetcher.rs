@@ -1,0 +1,297 @@
+//! Copies partitions from one broker of a source: whole batches, from the socket to the log.
+//!
+//! One reply is written while the next is fetched, so a fetcher holds at most two. Each takes its
+//! room from the broker's budget before it is asked for.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_client::{ClientError, Connection, OffsetSpec};
+use ferry_mirror::{Advance, Halt, Reply};
+use ferry_wire::{Offset, TopicId, topic_name};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::messages::{FetchRequest, FetchResponse, MetadataRequest};
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+use super::copy::PartitionCopy;
+use super::router::Assignment;
+use super::source::Source;
+use crate::node::Node;
+
+const FIRST_VERSION_BY_ID: i16 = 13;
+/// What a fetcher with little to copy asks for, so that its long polls leave the budget to others.
+const SMALLEST_REQUEST_BYTES: i32 = 1 << 20;
+/// A partition that was let go comes back within moments. For that long, polls are kept short, so
+/// that it need not wait behind one while the source trims it again.
+const EAGER_TIME: Duration = Duration::from_secs(1);
+const EAGER_WAIT: Duration = Duration::from_millis(25);
+/// The broker has just answered a fetch, and its other partitions wait meanwhile.
+const BOUNDS_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) struct Fetcher {
+    node: Arc<Node>,
+    source: Arc<Source>,
+    address: String,
+    connection: Option<Connection>,
+    /// In the order of the next request. The source fills a reply from the front, so a partition
+    /// that was served goes to the back.
+    assignments: Vec<Assignment>,
+    request_bytes: i32,
+    eager_until: Instant,
+    writing: Option<JoinHandle<()>>,
+}
+
+impl Fetcher {
+    pub async fn run(
+        node: Arc<Node>,
+        source: Arc<Source>,
+        address: String,
+        mut inbox: mpsc::UnboundedReceiver<Vec<Assignment>>,
+    ) {
+        let mut fetcher = Self {
+            request_bytes: SMALLEST_REQUEST_BYTES.min(source.config.fetch.response_max_bytes),
+            node,
+            source,
+            address,
+            connection: None,
+            assignments: Vec::new(),
+            eager_until: Instant::now(),
+            writing: None,
+        };
+        loop {
+            while let Ok(assignments) = inbox.try_recv() {
+                fetcher.assignments.extend(assignments);
+            }
+            fetcher.assignments.retain(|assignment| assignment.copy.is_open());
+            if fetcher.assignments.is_empty() {
+                fetcher.connection = None;
+                match inbox.recv().await {
+                    Some(assignments) => fetcher.assignments = assignments,
+                    None => return,
+                }
+            } else if let Err(error) = fetcher.fetch().await {
+                fetcher.connection = None;
+                let all = fetcher.assignments.drain(..).map(|each| (each, error.clone())).collect();
+                fetcher.give_back(all).await;
+            }
+        }
+    }
+
+    async fn fetch(&mut self) -> Result<(), ClientError> {
+        let Some(connection) = self.connect().await? else { return Ok(()) };
+        let newest = match self.assignments.iter().all(|assignment| assignment.fetch_by_id) {
+            true => i16::MAX,
+            false => FIRST_VERSION_BY_ID - 1,
+        };
+        let version = connection.version_up_to::<FetchRequest>(newest)?;
+        let by_id = version >= FIRST_VERSION_BY_ID;
+        let room =
+            self.node.mirrors().fetch_budget.clone().acquire_many_owned(self.request_bytes as u32);
+        let room = room.await.expect("the budget is never closed");
+        let asked_at = Instant::now();
+        let request = self.request(by_id, asked_at);
+        let wait = self.source.config.fetch.max_wait;
+        let response = connection.send_waiting(&request, version, wait).await?;
+        ClientError::check(&self.address, response.error_code, None)?;
+        // A quota's answer is empty, and the connection waits the throttle out.
+        if response.throttle_time_ms <= 0 || !response.responses.is_empty() {
+            let replies = self.match_up(response, by_id);
+            self.absorb(replies, asked_at + wait, room).await;
+        }
+        Ok(())
+    }
+
+    /// `None` if the address now belongs to another cluster, which ends every copy.
+    async fn connect(&mut self) -> Result<Option<Connection>, ClientError> {
+        if self.connection.is_none() {
+            let connection = Connection::connect(&self.address, &self.source.fetch_client).await?;
+            let no_topics = MetadataRequest::default().with_topics(Some(Vec::new()));
+            let cluster_id = connection.send(&no_topics).await?.cluster_id.unwrap_or_default();
+            if let Err(failure) = self.source.check_identity(&self.node, &cluster_id).await {
+                for assignment in self.assignments.drain(..) {
+                    assignment.copy.halt(Halt::Failed(failure.clone()));
+                }
+                return Ok(None);
+            }
+            self.connection = Some(connection);
+        }
+        Ok(self.connection.clone())
+    }
+
+    fn request(&mut self, by_id: bool, now: Instant) -> FetchRequest {
+        let config = &self.source.config.fetch;
+        let same_topic = |a: &Assignment, b: &Assignment| a.copy.name.topic == b.copy.name.topic;
+        let topics = self.assignments.chunk_by_mut(same_topic).map(|run| {
+            let topic = match run[0].source_id.filter(|_| by_id) {
+                Some(id) => FetchTopic::default().with_topic_id(id.0),
+                None => FetchTopic::default().with_topic(topic_name(&run[0].copy.name.topic)),
+            };
+            let partitions = run.iter_mut().map(|assignment| {
+                let offset = assignment.cursor.fetch_offset(now.into_std(), config.max_wait);
+                FetchPartition::default()
+                    .with_partition(assignment.copy.name.partition)
+                    .with_current_leader_epoch(assignment.source_epoch.0)
+                    .with_fetch_offset(offset.0)
+                    .with_partition_max_bytes(config.partition_max_bytes)
+            });
+            topic.with_partitions(partitions.collect())
+        });
+        let topics = topics.collect();
+        // A partition's lag is unknown until it has had a reply, so that must not be held back.
+        let eager = now < self.eager_until
+            || self.assignments.iter().any(|each| each.cursor.is_unchecked());
+        let wait = if eager { config.max_wait.min(EAGER_WAIT) } else { config.max_wait };
+        FetchRequest::default()
+            .with_max_wait_ms(wait.as_millis() as i32)
+            .with_min_bytes(config.min_bytes)
+            .with_max_bytes(self.request_bytes)
+            .with_topics(topics)
+    }
+
+    /// What the response says of each assignment, in their order.
+    fn match_up(&self, response: FetchResponse, by_id: bool) -> Vec<Option<PartitionData>> {
+        let mut found = HashMap::with_capacity(self.assignments.len());
+        let mut topics = response.responses;
+        for topic in &mut topics {
+            let (name, id) = (topic.topic.as_str(), TopicId(topic.topic_id).known());
+            for data in topic.partitions.drain(..) {
+                found.insert((name, id, data.partition_index), data);
+            }
+        }
+        let replies = self.assignments.iter().map(|Assignment { copy, source_id, .. }| {
+            let (name, id) = if by_id { ("", *source_id) } else { (&*copy.name.topic, None) };
+            found.remove(&(name, id, copy.name.partition))
+        });
+        replies.collect()
+    }
+
+    async fn absorb(
+        &mut self,
+        replies: Vec<Option<PartitionData>>,
+        due: Instant,
+        room: OwnedSemaphorePermit,
+    ) {
+        let (mut advances, mut served) = (Vec::new(), Vec::new());
+        let (mut out_of_range, mut refused) = (Vec::new(), Vec::new());
+        let mut bytes = 0;
+        for (mut assignment, data) in std::mem::take(&mut self.assignments).into_iter().zip(replies)
+        {
+            let data = match checked(&assignment.copy, data) {
+                Ok(data) => data,
+                Err(error) => {
+                    match error.kind() {
+                        Some(ResponseError::OffsetOutOfRange) => out_of_range.push(assignment),
+                        _ => refused.push((assignment, error)),
+                    }
+                    continue;
+                }
+            };
+            let reply = Reply {
+                records: data.records.unwrap_or_default(),
+                log_start: Offset(data.log_start_offset),
+                high_watermark: Offset(data.high_watermark),
+                first_in_line: bytes == 0,
+            };
+            bytes += reply.records.len();
+            let advance = assignment.cursor.advance(&reply);
+            assignment.troubled_since = None;
+            let halts = advance.halt.is_some();
+            advances.push((assignment.copy.clone(), advance));
+            match (halts, reply.records.is_empty()) {
+                (true, _) => self.eager_until = Instant::now() + EAGER_TIME,
+                (false, true) => self.assignments.push(assignment),
+                (false, false) => served.push(assignment),
+            }
+        }
+        self.assignments.append(&mut served);
+        self.resize_requests(bytes);
+        self.apply(advances, due, room).await;
+        self.look_up_bounds(out_of_range, &mut refused).await;
+        self.give_back(refused).await;
+    }
+
+    fn resize_requests(&mut self, received: usize) {
+        let wanted = i32::try_from(received).unwrap_or(i32::MAX).saturating_mul(4);
+        let limit = self.source.config.fetch.response_max_bytes;
+        self.request_bytes = wanted.max(SMALLEST_REQUEST_BYTES).min(limit);
+    }
+
+    /// Waits for the previous reply's writes, but not for these.
+    async fn apply(
+        &mut self,
+        advances: Vec<(Arc<PartitionCopy>, Advance)>,
+        due: Instant,
+        room: OwnedSemaphorePermit,
+    ) {
+        self.finish_writing().await;
+        let writes = advances.iter().any(|(_, advance)| !advance.write.is_empty());
+        let apply = move || {
+            advances.into_iter().for_each(|(copy, advance)| copy.apply(advance, due));
+            drop(room);
+        };
+        match writes {
+            true => self.writing = Some(tokio::task::spawn_blocking(apply)),
+            false => apply(),
+        }
+    }
+
+    async fn finish_writing(&mut self) {
+        if let Some(writing) = self.writing.take()
+            && let Err(Ok(panic)) = writing.await.map_err(|error| error.try_into_panic())
+        {
+            std::panic::resume_unwind(panic);
+        }
+    }
+
+    async fn look_up_bounds(
+        &mut self,
+        assignments: Vec<Assignment>,
+        refused: &mut Vec<(Assignment, ClientError)>,
+    ) {
+        if assignments.is_empty() {
+            return;
+        }
+        let names: Vec<_> = assignments.iter().map(|each| each.copy.name.clone()).collect();
+        let cluster = self.source.cluster.with_timeout(BOUNDS_TIMEOUT);
+        let starts =
+            HashMap::<_, _>::from_iter(cluster.list_offsets(&names, OffsetSpec::Earliest).await);
+        let ends =
+            HashMap::<_, _>::from_iter(cluster.list_offsets(&names, OffsetSpec::Latest).await);
+        for (mut assignment, name) in assignments.into_iter().zip(&names) {
+            assignment.copy.lose_sight_of_source();
+            match (&starts[name], &ends[name]) {
+                (Ok(start), Ok(end)) => match assignment.cursor.out_of_range(*start, *end) {
+                    Ok(()) => self.assignments.push(assignment),
+                    Err(halt) => assignment.copy.halt(halt),
+                },
+                (Err(error), _) | (_, Err(error)) => refused.push((assignment, error.clone())),
+            }
+        }
+        self.eager_until = Instant::now() + EAGER_TIME;
+    }
+
+    /// Returns partitions to the router, once nothing is left to write for them.
+    async fn give_back(&mut self, refused: Vec<(Assignment, ClientError)>) {
+        if !refused.is_empty() {
+            self.finish_writing().await;
+            let backoff = self.source.config.fetch.backoff;
+            let again =
+                refused.into_iter().filter_map(|(each, cause)| each.troubled(&cause, backoff));
+            self.source.fetch(again.collect());
+        }
+    }
+}
+
+fn checked(
+    copy: &PartitionCopy,
+    data: Option<PartitionData>,
+) -> Result<PartitionData, ClientError> {
+    let left_out = || ClientError::refused(&copy.name, ResponseError::UnknownTopicOrPartition);
+    let data = data.ok_or_else(left_out)?;
+    ClientError::check(&copy.name, data.error_code, None).map(|()| data)
+}

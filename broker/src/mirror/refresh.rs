@@ -1,0 +1,95 @@
+//! Brings a mirror's topics and groups up to date, at intervals.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_wire::mirror::DesiredState;
+use ferry_wire::{ApiError, Now, Timestamp};
+use tokio::sync::{Mutex, MutexGuard, Notify};
+
+use super::source::Source;
+use super::{groups, topics};
+use crate::node::Node;
+
+/// How many errors of one refresh are kept for `--describe`.
+const MAX_ERRORS: usize = 20;
+/// A refresh that fails as a whole, or is cut short, is repeated this soon.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Refresher {
+    /// Held from reading the source to storing what was read, so that old offsets never
+    /// overwrite newer ones.
+    turn: Mutex<()>,
+    give_way: Notify,
+    latest: parking_lot::Mutex<Latest>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Latest {
+    pub succeeded: Option<Timestamp>,
+    pub errors: Vec<String>,
+}
+
+impl Refresher {
+    pub async fn wait_for_turn(&self) -> MutexGuard<'_, ()> {
+        self.turn.lock().await
+    }
+
+    /// Cuts the periodic refresh short: a stop must not wait for a source that hangs.
+    pub async fn take_turn(&self) -> MutexGuard<'_, ()> {
+        self.give_way.notify_waiters();
+        self.wait_for_turn().await
+    }
+
+    pub fn latest(&self) -> Latest {
+        self.latest.lock().clone()
+    }
+
+    fn record(&self, mirror: &str, mut errors: Vec<String>) {
+        errors.dedup();
+        errors.truncate(MAX_ERRORS);
+        let mut latest = self.latest.lock();
+        for error in errors.iter().filter(|error| !latest.errors.contains(error)) {
+            tracing::warn!(mirror, "cannot refresh: {error}");
+        }
+        if errors.is_empty() {
+            latest.succeeded = Some(Now::read().wall);
+        }
+        latest.errors = errors;
+    }
+}
+
+pub(super) async fn run(node: Arc<Node>, source: Arc<Source>) {
+    let interval = node.config.settings().millis("mirror.metadata.refresh.interval.ms");
+    let refresher = &source.refresher;
+    loop {
+        let outcome = tokio::select! {
+            outcome = refresh(&node, &source) => Some(outcome),
+            () = refresher.give_way.notified() => None,
+        };
+        let pause = if matches!(outcome, Some(Ok(_))) { interval } else { RETRY_INTERVAL };
+        if let Some(outcome) = outcome {
+            refresher.record(&source.mirror, outcome.unwrap_or_else(|error| vec![error.message]));
+        }
+        tokio::time::sleep(pause.min(interval)).await;
+    }
+}
+
+/// Returns what went wrong for single topics and groups.
+async fn refresh(node: &Arc<Node>, source: &Source) -> Result<Vec<String>, ApiError> {
+    let _turn = source.refresher.wait_for_turn().await;
+    let image = node.metadata.image();
+    let any = |desired| image.topics_of_mirror(&source.mirror).any(|(_, t)| t.desired == desired);
+    // A mirror whose topics are all paused finds no new ones either.
+    let is_idle = any(DesiredState::Paused) || image.mirror(&source.mirror)?.selections.is_empty();
+    if is_idle && !any(DesiredState::Mirroring) {
+        return Ok(Vec::new());
+    }
+    let mut errors = topics::refresh(node, source, true).await?;
+    for group in groups::sync(node, source, |_| true, |_| true).await? {
+        let failure = group.status.result().err();
+        errors.extend(failure.map(|error| format!("Group {}: {}", group.group, error.message)));
+    }
+    Ok(errors)
+}

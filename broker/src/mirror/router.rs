@@ -1,0 +1,237 @@
+//! Finds each partition's leader on the source, and hands the partition to that leader's fetcher.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_client::{ClientError, Metadata};
+use ferry_coordinator::partition_for;
+use ferry_mirror::{Cursor, Halt, cannot_follow};
+use ferry_wire::mirror::FailureKind;
+use ferry_wire::{LeaderEpoch, TopicId, TopicPartition};
+use kafka_protocol::ResponseError;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+
+use super::copy::PartitionCopy;
+use super::fetcher::Fetcher;
+use super::source::{Source, unavailable};
+use crate::node::Node;
+
+/// A source's election is no failure, unless the partition has no working leader for this long.
+const MAX_TROUBLE: Duration = Duration::from_secs(10);
+/// A broker can miss a topic while it starts. One that stays missing for this long was deleted.
+const MISSING_MEANS_DELETED: Duration = Duration::from_secs(3);
+
+/// A partition is in at most one such queue, so their length is bounded by the partition count.
+pub(super) type Queue = mpsc::UnboundedSender<Vec<Assignment>>;
+
+/// A partition to fetch. The router or one fetcher owns it.
+pub(super) struct Assignment {
+    pub copy: Arc<PartitionCopy>,
+    pub cursor: Cursor,
+    /// The topic's id on the source, once it is known to have one.
+    pub source_id: Option<TopicId>,
+    /// Whether the source's leader knows the topic by that id now.
+    pub fetch_by_id: bool,
+    /// For the source to fence our fetches with, or none.
+    pub source_epoch: LeaderEpoch,
+    pub troubled_since: Option<Instant>,
+    missing_since: Option<Instant>,
+    not_before: Instant,
+}
+
+impl Assignment {
+    pub fn new(copy: Arc<PartitionCopy>, cursor: Cursor, source_id: Option<TopicId>) -> Self {
+        Self {
+            copy,
+            cursor,
+            source_id,
+            fetch_by_id: false,
+            source_epoch: LeaderEpoch::NONE,
+            troubled_since: None,
+            missing_since: None,
+            not_before: Instant::now(),
+        }
+    }
+
+    /// Readies the partition for another search after `backoff`, unless it has failed by now.
+    pub fn troubled(mut self, cause: &ClientError, backoff: Duration) -> Option<Self> {
+        let now = Instant::now();
+        self.copy.lose_sight_of_source();
+        if !cause.is_retriable() || now > *self.troubled_since.get_or_insert(now) + MAX_TROUBLE {
+            self.copy.halt(Halt::Failed(unavailable(cause)));
+            return None;
+        }
+        self.not_before = now + backoff;
+        Some(self)
+    }
+}
+
+pub(super) struct Router {
+    node: Arc<Node>,
+    source: Arc<Source>,
+    waiting: Vec<Assignment>,
+    /// By the leader's address and the fetcher's number.
+    fetchers: HashMap<(String, i32), Queue>,
+    /// Dropping the router ends them.
+    tasks: JoinSet<()>,
+}
+
+impl Router {
+    pub async fn run(
+        node: Arc<Node>,
+        source: Arc<Source>,
+        mut queue: mpsc::UnboundedReceiver<Vec<Assignment>>,
+    ) {
+        let mut router = Self {
+            node,
+            source,
+            waiting: Vec::new(),
+            fetchers: HashMap::new(),
+            tasks: JoinSet::new(),
+        };
+        loop {
+            let due = router.waiting.iter().map(|waiting| waiting.not_before).min();
+            tokio::select! {
+                biased;
+                Some(assignments) = queue.recv() => router.waiting.extend(assignments),
+                Some(ended) = router.tasks.join_next() => {
+                    // Its partitions would pass for mirroring, and stand still.
+                    if let Err(Ok(panic)) = ended.map_err(|error| error.try_into_panic()) {
+                        std::panic::resume_unwind(panic);
+                    }
+                }
+                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {
+                    router.route().await;
+                }
+                else => return,
+            }
+        }
+    }
+
+    async fn route(&mut self) {
+        self.waiting.retain(|waiting| waiting.copy.is_open());
+        let now = Instant::now();
+        let due: Vec<_> = self.waiting.extract_if(.., |each| each.not_before <= now).collect();
+        let topics: BTreeSet<_> = due.iter().map(|each| each.copy.name.topic.to_string()).collect();
+        if topics.is_empty() {
+            return;
+        }
+        let backoff = self.source.config.fetch.backoff;
+        let (metadata, errors) =
+            match self.source.cluster.survey(Some(&Vec::from_iter(topics))).await {
+                Ok(survey) => survey,
+                // No broker at all answers, so this is no mere election.
+                Err(error @ ClientError::Unreachable { .. }) => {
+                    return halt_all(due, &Halt::Failed(unavailable(&error)));
+                }
+                Err(error) => {
+                    return self
+                        .waiting
+                        .extend(due.into_iter().filter_map(|a| a.troubled(&error, backoff)));
+                }
+            };
+        if let Err(failure) = self.source.check_identity(&self.node, &metadata.cluster_id).await {
+            return halt_all(due, &Halt::Failed(failure));
+        }
+        let fetchers = self.node.config.settings().get("mirror.num.replica.fetchers");
+        let mut routed = HashMap::<_, Vec<_>>::new();
+        for mut assignment in due {
+            let topic_error = errors.get(&*assignment.copy.name.topic);
+            match locate(&mut assignment, &metadata, topic_error) {
+                Ok(Ok(address)) => {
+                    let name = assignment.copy.name.to_string();
+                    let number = partition_for(&name, fetchers);
+                    routed.entry((address.to_owned(), number)).or_default().push(assignment);
+                }
+                Ok(Err(cause)) => self.waiting.extend(assignment.troubled(&cause, backoff)),
+                Err(halt) => assignment.copy.halt(halt),
+            }
+        }
+        for (key, assignments) in routed {
+            self.hand_over(key, assignments);
+        }
+        // Let go of the fetchers of brokers that have left; each ends once it holds nothing.
+        let addresses: BTreeSet<_> = metadata.brokers.values().map(|b| &b.address).collect();
+        self.fetchers.retain(|(address, _), _| addresses.contains(address));
+    }
+
+    fn hand_over(&mut self, key: (String, i32), assignments: Vec<Assignment>) {
+        let queue = self.fetchers.entry(key.clone()).or_insert_with(|| {
+            let (queue, inbox) = mpsc::unbounded_channel();
+            self.tasks.spawn(Fetcher::run(
+                self.node.clone(),
+                self.source.clone(),
+                key.0.clone(),
+                inbox,
+            ));
+            queue
+        });
+        if let Err(returned) = queue.send(assignments) {
+            self.fetchers.remove(&key);
+            self.waiting.extend(returned.0);
+        }
+    }
+}
+
+fn halt_all(assignments: Vec<Assignment>, halt: &Halt) {
+    assignments.iter().for_each(|assignment| assignment.copy.halt(halt.clone()));
+}
+
+/// Refuses a topic that has the name of the one we copied, but another id.
+pub(super) fn check_topic_id(
+    ours: Option<TopicId>,
+    metadata: &Metadata,
+    name: &TopicPartition,
+) -> Result<(), Halt> {
+    match ours.zip(metadata.topics.get(&*name.topic).and_then(|topic| topic.id)) {
+        Some((ours, theirs)) if ours != theirs => Err(cannot_follow(
+            FailureKind::SourceTopicRecreated,
+            format!("The source's topic was re-created: its id is {theirs}, not {ours}"),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// The address of the partition's leader, or why there is none just now, or why to give up.
+fn locate<'a>(
+    assignment: &mut Assignment,
+    metadata: &'a Metadata,
+    topic_error: Option<&ClientError>,
+) -> Result<Result<&'a str, ClientError>, Halt> {
+    let name = &assignment.copy.name;
+    let refused = |kind: ResponseError| ClientError::refused(name, kind);
+    let missing = ResponseError::UnknownTopicOrPartition;
+    if let Some(error) = topic_error.filter(|error| error.kind() != Some(missing)) {
+        return Ok(Err(error.clone()));
+    }
+    let topic = metadata.topics.get(&*name.topic);
+    let found_id = topic.and_then(|topic| topic.id);
+    check_topic_id(assignment.source_id, metadata, name)?;
+    let Some(partition) = metadata.partition(name) else {
+        let since = *assignment.missing_since.get_or_insert_with(Instant::now);
+        return match topic {
+            _ if since.elapsed() < MISSING_MEANS_DELETED => Ok(Err(refused(missing))),
+            None => Err(cannot_follow(
+                FailureKind::SourceTopicDeleted,
+                format!("Topic '{}' was deleted on the source", name.topic),
+            )),
+            Some(_) => Err(cannot_follow(
+                FailureKind::SourceTopicRecreated,
+                "The source's topic was re-created with fewer partitions".into(),
+            )),
+        };
+    };
+    assignment.missing_since = None;
+    let Some(leader) = partition.leader.and_then(|id| metadata.brokers.get(&id)) else {
+        return Ok(Err(refused(ResponseError::LeaderNotAvailable)));
+    };
+    let epoch = partition.leader_epoch.unwrap_or(LeaderEpoch::NONE);
+    assignment.cursor.reconnect(epoch)?;
+    assignment.source_epoch = if metadata.reliable_epochs { epoch } else { LeaderEpoch::NONE };
+    assignment.source_id = assignment.source_id.or(found_id);
+    assignment.fetch_by_id = found_id.is_some();
+    Ok(Ok(&leader.address))
+}

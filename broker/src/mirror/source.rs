@@ -1,0 +1,167 @@
+//! One mirror's way to its source cluster.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_client::{ClientConfig, ClientError, Cluster, Metadata, Properties};
+use ferry_metadata::records::Mirror;
+use ferry_mirror::{Failure, MirrorConfig};
+use ferry_wire::ApiError;
+use ferry_wire::mirror::{FailureKind, MirrorSetting};
+use kafka_protocol::ResponseError;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::refresh::{self, Refresher};
+use super::router::{Assignment, Queue, Router};
+use crate::node::Node;
+
+/// How long a source that refuses connections is tried, so that a failover is not kept waiting.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a silent source is waited for after that.
+const SILENCE_PATIENCE: Duration = Duration::from_secs(10);
+/// For each call to a source that has answered.
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+/// The largest batch that a Kafka broker takes by default: `socket.request.max.bytes`.
+const MAX_BATCH_BYTES: usize = 100 << 20;
+
+/// The source's metadata, and the errors of the topics that are missing from it.
+pub(super) type Survey = (Metadata, BTreeMap<String, ClientError>);
+
+pub(super) struct Source {
+    pub mirror: String,
+    pub settings: Vec<MirrorSetting>,
+    pub config: MirrorConfig,
+    /// For all but fetches, whose long polls need connections of their own.
+    pub cluster: Cluster,
+    pub fetch_client: ClientConfig,
+    pub refresher: Refresher,
+    router: Queue,
+    retired: CancellationToken,
+}
+
+impl Source {
+    pub fn start(node: &Arc<Node>, mirror: &Mirror) -> Result<Arc<Self>, ApiError> {
+        let config = MirrorConfig::parse(&mirror.settings)?;
+        let client = client_config(&mirror.name, &config)?;
+        let mut fetch_client = client.clone();
+        fetch_client.request_timeout = config.fetch.timeout;
+        fetch_client.max_reply_bytes = config.fetch.response_max_bytes as usize + MAX_BATCH_BYTES;
+        let (router, queue) = mpsc::unbounded_channel();
+        let source = Arc::new(Self {
+            mirror: mirror.name.clone(),
+            settings: mirror.settings.clone(),
+            config,
+            cluster: Cluster::new(client),
+            fetch_client,
+            refresher: Refresher::default(),
+            router,
+            retired: CancellationToken::new(),
+        });
+        let tasks = futures::future::join(
+            Router::run(node.clone(), source.clone(), queue),
+            refresh::run(node.clone(), source.clone()),
+        );
+        let tasks = source.retired.clone().run_until_cancelled_owned(tasks);
+        node.spawn_vital("a mirror", async move { _ = tasks.await });
+        Ok(source)
+    }
+
+    /// Ends its tasks. The supervisor hands their partitions to the source that replaces it.
+    pub fn retire(&self) {
+        self.retired.cancel();
+    }
+
+    /// Has the partitions fetched from their leaders, wherever those are.
+    pub fn fetch(&self, assignments: Vec<Assignment>) {
+        // The queue closes only when the source is retired.
+        let _ = self.router.send(assignments);
+    }
+
+    /// Fresh metadata of some topics or all, from the right cluster.
+    pub async fn survey(&self, node: &Node, topics: Option<&[String]>) -> Result<Survey, Failure> {
+        let survey = survey(&self.cluster, topics).await.map_err(|error| unavailable(&error))?;
+        self.check_identity(node, &survey.0.cluster_id).await.map(|()| survey)
+    }
+
+    /// Pins the first cluster that answers, and refuses any other.
+    pub async fn check_identity(&self, node: &Node, found: &str) -> Result<(), Failure> {
+        let local = |error: ApiError| Failure::new(FailureKind::Destination, error.message);
+        let mut pinned =
+            node.metadata.image().mirror(&self.mirror).map_err(local)?.source_cluster_id.clone();
+        check_cluster(node, &self.config, pinned.as_deref(), found)?;
+        if pinned.is_none() {
+            let (name, id) = (self.mirror.clone(), found.to_owned());
+            let pin = node.controller.decide(move |controller| {
+                controller.change_mirror(&name, |mirror| {
+                    Ok(Some(mirror.source_cluster_id.get_or_insert(id).clone()))
+                })
+            });
+            pinned = pin.await.map_err(local)?;
+        }
+        check_cluster(node, &self.config, pinned.as_deref(), found)
+    }
+}
+
+pub(super) fn client_config(mirror: &str, config: &MirrorConfig) -> Result<ClientConfig, ApiError> {
+    let mut properties: Properties =
+        config.client_settings().map(|(key, value)| (key.into(), value.into())).collect();
+    properties.entry("client.id".into()).or_insert_with(|| format!("ferry-mirror-{mirror}"));
+    let mut client = ClientConfig::from_properties(&properties)
+        .map_err(|error| ApiError::new(ResponseError::InvalidConfig, format!("{error}.")))?;
+    client.api_timeout = CALL_TIMEOUT;
+    Ok(client)
+}
+
+pub(super) async fn survey(
+    cluster: &Cluster,
+    topics: Option<&[String]>,
+) -> Result<Survey, ClientError> {
+    let ask = || cluster.survey(topics);
+    match cluster.with_timeout(REFUSAL_PATIENCE).retrying(ask).await {
+        Err(ClientError::TimedOut { .. }) => {
+            cluster.with_timeout(SILENCE_PATIENCE).retrying(ask).await
+        }
+        answer => answer,
+    }
+}
+
+/// Refuses a cluster other than the pinned one, and this cluster itself.
+pub(super) fn check_cluster(
+    node: &Node,
+    config: &MirrorConfig,
+    pinned: Option<&str>,
+    found: &str,
+) -> Result<(), Failure> {
+    let address = config.bootstrap_servers();
+    let message = match pinned {
+        _ if found.is_empty() => {
+            let message = format!("{address} has not told its cluster id; is it still starting?");
+            return Err(Failure::new(FailureKind::SourceUnavailable, message));
+        }
+        _ if found == node.cluster_id => format!(
+            "{address} leads to this very cluster ({found}). Set bootstrap.servers to the source, \
+             and check the source's advertised.listeners."
+        ),
+        Some(pinned) if pinned != found => format!(
+            "{address} leads to cluster {found}, but the mirror's source is cluster {pinned}. \
+             Bring that one back or alter bootstrap.servers, then recover the mirror."
+        ),
+        _ => return Ok(()),
+    };
+    Err(Failure::new(FailureKind::SourceClusterChanged, message))
+}
+
+pub(super) fn unavailable(error: &ClientError) -> Failure {
+    Failure::new(FailureKind::SourceUnavailable, format!("The source failed: {error}."))
+}
+
+/// A failure as an admin call reports it.
+pub(super) fn refusal(failure: Failure) -> ApiError {
+    let kind = match failure.kind() {
+        FailureKind::SourceClusterChanged => ResponseError::InconsistentClusterId,
+        _ => ResponseError::BrokerNotAvailable,
+    };
+    ApiError::new(kind, failure.message())
+}

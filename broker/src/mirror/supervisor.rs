@@ -1,0 +1,293 @@
+//! Runs the lifecycle of every mirrored partition that this broker leads.
+//!
+//! Each round asks every idle partition for its next step, and starts one job for each kind of
+//! step in each mirror. So a thousand partitions cost about as many writes as one, and a job that
+//! waits holds up only its own partitions.
+
+use std::collections::HashMap;
+use std::mem::discriminant;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Instant;
+
+use ferry_metadata::records::TopicMirror;
+use ferry_metadata::{ClusterImage, Topic, TopicChange};
+use ferry_mirror::{Event, Facts, Halt, Lifecycle, OnTrim, RetryPolicy, Step};
+use ferry_wire::mirror::{MirrorState, MirroredPartition};
+use ferry_wire::{LeaderEpoch, Offset, TopicPartition};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
+
+use super::copy::PartitionCopy;
+use super::router::Assignment;
+use super::source::Source;
+use super::steps::{self, Outcome, Task};
+use crate::node::Node;
+use crate::replicas::Partition;
+
+pub(super) enum Report {
+    /// At most two come from each copy.
+    Copy(Arc<PartitionCopy>, Event),
+    /// At most one comes for each partition in each refresh.
+    SourceEpoch(TopicPartition, LeaderEpoch),
+}
+
+/// The supervisor's inbox.
+#[derive(Clone, Default)]
+pub(super) struct Reports(Arc<(Mutex<Vec<Report>>, Notify)>);
+
+impl Reports {
+    pub fn send(&self, report: Report) {
+        self.0.0.lock().push(report);
+        self.0.1.notify_one();
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Supervisor {
+    partitions: Mutex<HashMap<TopicPartition, Supervised>>,
+    pub reports: Reports,
+    round_ended: Notify,
+}
+
+struct Supervised {
+    partition: Arc<Partition>,
+    lifecycle: Lifecycle,
+    /// A step is under way.
+    busy: bool,
+    /// While it is fetched, and from where.
+    copy: Option<(Arc<PartitionCopy>, Arc<Source>)>,
+    /// Also tells this entry from an earlier one of the same partition.
+    bytes_copied: Arc<AtomicI64>,
+}
+
+impl Drop for Supervised {
+    fn drop(&mut self) {
+        self.copy.iter().for_each(|(copy, _)| copy.close());
+    }
+}
+
+impl Supervised {
+    /// `None` if the partition has just been lost, which the next image will show.
+    fn facts(&self, retry: RetryPolicy) -> Option<(Facts, Arc<TopicMirror>)> {
+        let leadership = self.partition.leadership().ok()?;
+        let tie = leadership.topic.mirror.clone()?;
+        let facts = Facts {
+            run: tie.run,
+            desired: tie.desired,
+            held: tie.holds(self.partition.name().partition),
+            recoveries: tie.recoveries,
+            leader_epoch: leadership.epoch,
+            log_end: self.partition.reader().offsets().end,
+            on_trim: OnTrim::Fail,
+            retry,
+        };
+        Some((facts, tie))
+    }
+}
+
+impl Supervisor {
+    /// A partition as it is now, less its open transactions. `None` if it is not led here.
+    pub fn describe(&self, name: &TopicPartition, retry: RetryPolicy) -> Option<MirroredPartition> {
+        let partitions = self.partitions.lock();
+        let entry = partitions.get(name)?;
+        let mut described = entry.lifecycle.describe(name.partition, &entry.facts(retry)?.0);
+        // The source's offset is read first: ours only grows, so the lag is never made too small
+        // by more than has been copied since.
+        let source_end = entry.copy.as_ref().and_then(|(copy, _)| copy.source_end());
+        described.source_offset = source_end.unwrap_or(Offset::NONE);
+        described.destination_offset = match described.cut_offset.known() {
+            Some(cut) => cut,
+            None => entry.partition.reader().offsets().high_watermark,
+        };
+        described.bytes_copied = entry.bytes_copied.load(Ordering::Relaxed);
+        Some(described)
+    }
+
+    /// Completes when any state may have changed. It counts from its creation.
+    pub fn round_ended(&self) -> Notified<'_> {
+        self.round_ended.notified()
+    }
+}
+
+pub(super) fn retry_policy(node: &Node) -> RetryPolicy {
+    let settings = node.config.settings();
+    RetryPolicy {
+        initial_backoff: settings.millis("mirror.failed.retry.initial.backoff.ms"),
+        max_backoff: settings.millis("mirror.failed.retry.max.backoff.ms"),
+        max_attempts: settings.get("mirror.failed.retry.max.attempts"),
+    }
+}
+
+pub(super) async fn run(node: Arc<Node>) {
+    let supervisor = &node.mirrors().supervisor;
+    let (inbox, retry) = (&*supervisor.reports.0, retry_policy(&node));
+    let mut images = node.metadata.subscribe();
+    let mut seen = Arc::new(ClusterImage::default());
+    let mut jobs = FuturesUnordered::new();
+    node.spawn(super::states::forget_obsolete(node.clone()));
+    loop {
+        let image = images.borrow_and_update().clone();
+        if !Arc::ptr_eq(&image, &seen) {
+            follow_image(&node, &seen, &image);
+            seen = image;
+        }
+        take_reports(supervisor, std::mem::take(&mut *inbox.0.lock()));
+        let (batches, wake_at) = plan(&node, retry);
+        for (source, tasks) in batches {
+            jobs.push(steps::perform(node.clone(), source, tasks));
+        }
+        supervisor.round_ended.notify_waiters();
+        tokio::select! {
+            Some(mut outcomes) = jobs.next() => {
+                while let Some(Some(more)) = jobs.next().now_or_never() {
+                    outcomes.extend(more);
+                }
+                finish(supervisor, outcomes);
+            }
+            Ok(()) = images.changed() => {}
+            () = inbox.1.notified() => {}
+            () = tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now).into()), if wake_at.is_some() => {}
+        }
+    }
+}
+
+/// Takes up the mirrored partitions that this broker has come to lead, and drops the others.
+fn follow_image(node: &Arc<Node>, old: &ClusterImage, new: &ClusterImage) {
+    super::update_sources(node, new);
+    let mut partitions = node.mirrors().supervisor.partitions.lock();
+    let run_of = |topic: &Topic| topic.mirror.as_ref().map(|tie| tie.run);
+    let mut a_run_ended = false;
+    for change in new.topic_changes_since(old) {
+        let (TopicChange::Updated(topic) | TopicChange::Removed(topic)) = change;
+        let before = old.topic_by_id(topic.id).filter(|before| run_of(before).is_some());
+        let run = new.topic_by_id(topic.id).and_then(|now| run_of(now));
+        if let Some(before) = before.filter(|before| run_of(before) != run) {
+            a_run_ended = true;
+            before
+                .partitions
+                .iter()
+                .for_each(|each| drop(partitions.remove(&before.name_of(each))));
+        }
+    }
+    // All of them, since a log that the disk refused at first comes with no change of its topic.
+    for topic in new.topics() {
+        for index in 0..topic.mirror.as_ref().map_or(0, |tie| tie.partition_count) {
+            let name = TopicPartition::new(topic.name.clone(), index);
+            match node.leader(&name) {
+                Err(_) => drop(partitions.remove(&name)),
+                Ok(led)
+                    if partitions.get(&name).is_some_and(|e| Arc::ptr_eq(&e.partition, &led)) => {}
+                Ok(partition) => {
+                    let (lifecycle, bytes_copied) = Default::default();
+                    let entry =
+                        Supervised { partition, lifecycle, busy: false, copy: None, bytes_copied };
+                    partitions.insert(name, entry);
+                }
+            }
+        }
+    }
+    if a_run_ended {
+        node.spawn(super::states::forget_obsolete(node.clone()));
+    }
+}
+
+fn take_reports(supervisor: &Supervisor, reports: Vec<Report>) {
+    let (mut partitions, now) = (supervisor.partitions.lock(), Instant::now());
+    for report in reports {
+        let (entry, event) = match report {
+            Report::Copy(copy, event) => {
+                let is_current = |entry: &&mut Supervised| {
+                    entry.copy.as_ref().is_some_and(|(current, _)| Arc::ptr_eq(current, &copy))
+                };
+                (partitions.get_mut(&copy.name).filter(is_current), event)
+            }
+            Report::SourceEpoch(name, epoch) => {
+                (partitions.get_mut(&name), Event::Halted(Halt::SourceEpoch(epoch)))
+            }
+        };
+        if let Some(entry) = entry {
+            entry.lifecycle.on(event, now);
+        }
+    }
+}
+
+type Batch = (Arc<Source>, Vec<Task>);
+
+/// The steps that are due, in batches, and when the next one is.
+fn plan(node: &Arc<Node>, retry: RetryPolicy) -> (Vec<Batch>, Option<Instant>) {
+    let sources = node.mirrors().sources.lock().clone();
+    // One draw for the round, so that partitions that failed together are retried in one batch.
+    let (now, chance) = (Instant::now(), rand::random());
+    let mut batches = HashMap::<_, Batch>::new();
+    let mut wake_at = None;
+    for entry in
+        node.mirrors().supervisor.partitions.lock().values_mut().filter(|entry| !entry.busy)
+    {
+        let Some((mut facts, tie)) = entry.facts(retry) else { continue };
+        let Some(source) = sources.get(&tie.mirror) else { continue };
+        facts.on_trim = source.config.on_trim;
+        if entry.copy.as_ref().is_some_and(|(_, from)| !Arc::ptr_eq(from, source)) {
+            entry.lifecycle.on(Event::Interrupted, now);
+        }
+        let Some(step) = entry.lifecycle.next(&facts, now, chance) else {
+            wake_at = wake_at.into_iter().chain(entry.lifecycle.wake_at()).min();
+            continue;
+        };
+        if step == Step::StopFetching {
+            entry.copy.take().iter().for_each(|(copy, _)| copy.close());
+        }
+        entry.busy = true;
+        let key = (source.mirror.as_str(), discriminant(&step));
+        let (partition, bytes_copied) = (entry.partition.clone(), entry.bytes_copied.clone());
+        let task = Task { partition, tie, step, bytes_copied };
+        batches.entry(key).or_insert_with(|| (source.clone(), Vec::new())).1.push(task);
+    }
+    (batches.into_values().collect(), wake_at)
+}
+
+fn finish(supervisor: &Supervisor, outcomes: Vec<(Task, Outcome)>) {
+    let (mut partitions, now) = (supervisor.partitions.lock(), Instant::now());
+    let mut to_fetch = HashMap::<_, (Arc<Source>, Vec<_>)>::new();
+    let mut news = HashMap::<_, (TopicPartition, usize)>::new();
+    for (Task { partition, tie, bytes_copied, .. }, outcome) in outcomes {
+        let name = partition.name();
+        let entry = partitions.get_mut(name);
+        let Some(entry) = entry.filter(|entry| Arc::ptr_eq(&entry.bytes_copied, &bytes_copied))
+        else {
+            continue;
+        };
+        let event = match outcome {
+            Outcome::Event(event) => event,
+            Outcome::Fetch(source, cursor) => {
+                let reports = supervisor.reports.clone();
+                let copy = Arc::new(PartitionCopy::new(partition.clone(), bytes_copied, reports));
+                entry.copy = Some((copy.clone(), source.clone()));
+                let (_, assignments) =
+                    to_fetch.entry(Arc::as_ptr(&source)).or_insert((source, Vec::new()));
+                assignments.push(Assignment::new(copy, cursor, tie.source_topic_id.known()));
+                Event::FetchingStarted
+            }
+        };
+        if let Event::Stored(stored) = &event {
+            let error = stored.error.clone().filter(|_| stored.state == MirrorState::Failed);
+            news.entry((tie.mirror.clone(), stored.state, error)).or_insert((name.clone(), 0)).1 +=
+                1;
+        }
+        entry.busy = false;
+        entry.lifecycle.on(event, now);
+    }
+    for (source, mut assignments) in to_fetch.into_values() {
+        assignments.sort_by(|a, b| a.copy.name.cmp(&b.copy.name));
+        source.fetch(assignments);
+    }
+    for ((mirror, state, error), (first, count)) in news {
+        match error {
+            Some(error) => tracing::warn!(mirror, %first, count, "partitions are {state}: {error}"),
+            None => tracing::info!(mirror, %first, count, "partitions are {state}"),
+        }
+    }
+}
