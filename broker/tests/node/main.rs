@@ -10,3 +10,4 @@ mod mirror;
 mod process;
 mod produce;
 mod support;
+mod transactions;
