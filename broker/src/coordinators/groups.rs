@@ -47,7 +47,8 @@ impl Groups {
         let config = Arc::new(read_config(&node.config.settings()));
         let topics = Arc::new(TopicsCache::new(node.metadata.subscribe()));
         let known = topics.clone();
-        let new_shard = move |_, _| GroupShard::new(config.clone(), known.current());
+        let new_shard =
+            move |_, _| GroupShard::new(config.clone(), known.current(), uuid::Uuid::new_v4());
         let runtime = Runtime::start(node, OFFSETS_TOPIC, new_shard, |_, _, never| match never {});
         let groups = Self { runtime, topics };
         node.spawn_vital("telling groups of topics", groups.clone().follow_topics());

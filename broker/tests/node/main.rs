@@ -5,6 +5,7 @@ mod admin;
 mod configs;
 mod fetch;
 mod frames;
+mod groups;
 mod maintenance;
 mod mirror;
 mod process;

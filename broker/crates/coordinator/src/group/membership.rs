@@ -141,7 +141,7 @@ impl GroupShard {
     ) -> Result<Decision<Self, ConsumerGroupHeartbeatResponse>, ApiError> {
         let topics_version = self.context.topics_version;
         let mut turn = self.context.turn(&request.group_id, now);
-        let heartbeat = Heartbeat::new(request, client, turn.config)?;
+        let heartbeat = Heartbeat::new(request, client, &mut turn)?;
         let group_id = turn.group_id;
         let Some(group) = self.groups.get_mut(group_id) else {
             if !heartbeat.is_join() {

@@ -24,6 +24,7 @@ use std::time::Instant;
 use ferry_wire::{ApiError, Now, ProducerId, Timestamp, WireError};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{JoinGroupResponse, SyncGroupResponse};
+use uuid::Uuid;
 
 pub use self::config::{Assignor, GroupConfig, MigrationPolicy};
 pub use self::consumer::subscriptions::compile as compile_pattern;
@@ -106,14 +107,15 @@ pub struct GroupShard {
 }
 
 impl GroupShard {
-    pub fn new(config: Arc<GroupConfig>, topics: Arc<Topics>) -> Self {
+    /// Member ids are made from `seed`, so it has to be random.
+    pub fn new(config: Arc<GroupConfig>, topics: Arc<Topics>, seed: Uuid) -> Self {
         Self {
             groups: BTreeMap::new(),
             open_transactions: BTreeMap::new(),
             offsets_replayed: 0,
             loaded_at: Timestamp::NONE,
             next_expiry_check: None,
-            context: Context::new(config, topics),
+            context: Context::new(config, topics, seed),
         }
     }
 

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_wire::{Now, TopicId};
+use uuid::Uuid;
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::{GroupConfig, GroupShard, Reply, Topics};
 use crate::{Deadlines, Decision, Record, Ticket};
@@ -33,11 +35,19 @@ pub(super) struct Context {
     /// Rises whenever `topics` is replaced.
     pub topics_version: u64,
     pub timers: Deadlines<(String, Timer)>,
+    /// Member ids are hashes of this counter, which starts at a random place.
+    id_counter: u128,
 }
 
 impl Context {
-    pub fn new(config: Arc<GroupConfig>, topics: Arc<Topics>) -> Self {
-        Self { config, topics, topics_version: 1, timers: Deadlines::default() }
+    pub fn new(config: Arc<GroupConfig>, topics: Arc<Topics>, seed: Uuid) -> Self {
+        Self {
+            config,
+            topics,
+            topics_version: 1,
+            timers: Deadlines::default(),
+            id_counter: seed.as_u128(),
+        }
     }
 
     pub fn turn<'a>(&'a mut self, group_id: &'a str, now: Now) -> Turn<'a> {
@@ -47,6 +57,7 @@ impl Context {
             config: &self.config,
             topics: &self.topics,
             timers: &mut self.timers,
+            id_counter: &mut self.id_counter,
             decision: Decision::default(),
         }
     }
@@ -59,6 +70,7 @@ pub(super) struct Turn<'a> {
     pub config: &'a GroupConfig,
     pub topics: &'a Topics,
     timers: &'a mut Deadlines<(String, Timer)>,
+    id_counter: &'a mut u128,
     decision: Decision<GroupShard>,
 }
 
@@ -81,6 +93,11 @@ impl Turn<'_> {
 
     pub fn cancel(&mut self, timer: Timer) {
         self.timers.cancel(&(self.group_id.to_owned(), timer));
+    }
+
+    pub fn new_id(&mut self) -> Uuid {
+        *self.id_counter = self.id_counter.wrapping_add(1);
+        Uuid::from_u128(xxh3_128(&self.id_counter.to_be_bytes()))
     }
 
     pub fn finish<T>(self, answer: T) -> Decision<GroupShard, T> {

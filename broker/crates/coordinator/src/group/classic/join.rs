@@ -7,7 +7,6 @@ use ferry_wire::text;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
-use uuid::Uuid;
 
 use super::{ClassicGroup, Member, Protocol, State, Waiting, join_refusal};
 use crate::Ticket;
@@ -83,9 +82,9 @@ impl Join {
     }
 }
 
-pub(in crate::group) fn new_member_id(join: &Join) -> String {
+pub(in crate::group) fn new_member_id(join: &Join, turn: &mut Turn<'_>) -> String {
     let prefix = join.instance_id.as_ref().unwrap_or(&join.client.id);
-    format!("{}-{}", &prefix[..prefix.floor_char_boundary(MAX_ID_PREFIX_BYTES)], Uuid::new_v4())
+    format!("{}-{}", &prefix[..prefix.floor_char_boundary(MAX_ID_PREFIX_BYTES)], turn.new_id())
 }
 
 impl ClassicGroup {
@@ -104,7 +103,7 @@ impl ClassicGroup {
             return self.hand_out_id(&join, turn);
         }
         if join.member_id.is_empty() {
-            let member_id = new_member_id(&join);
+            let member_id = new_member_id(&join, turn);
             match join.instance_id.as_deref().and_then(|id| self.static_member(id)).cloned() {
                 Some(old_id) => self.replace_static_member(&old_id, member_id, join, turn),
                 None => self.add(member_id, join, turn),
@@ -141,7 +140,7 @@ impl ClassicGroup {
         if self.expected.len() >= MAX_EXPECTED_MEMBERS {
             return Err(ResponseError::CoordinatorLoadInProgress);
         }
-        let member_id = new_member_id(join);
+        let member_id = new_member_id(join, turn);
         turn.reply(join.ticket, join_refusal(&member_id, ResponseError::MemberIdRequired));
         turn.start(Timer::Session(member_id.clone()), millis(join.session_timeout_ms));
         self.expected.insert(member_id);
@@ -153,7 +152,9 @@ impl ClassicGroup {
             delay.member_added = true;
         }
         self.protocol_type.clone_from(&join.protocol_type);
-        self.leader.get_or_insert_with(|| member_id.clone());
+        if self.is_empty() {
+            self.leader = Some(member_id.clone());
+        }
         let mut member = Member {
             instance_id: join.instance_id.clone(),
             waiting: Waiting { is_new: true, ..Waiting::default() },

@@ -163,14 +163,18 @@ impl ClassicGroup {
         }
         if self.members.len() > turn.config.classic_max_size {
             self.rebalance("it is larger than group.max.size", turn);
-        } else if self.leader.is_none() && !self.is_empty() {
+        } else if self.was_just_downgraded() {
             self.rebalance("it went back to the classic protocol", turn);
         }
     }
 
     pub fn check_generation(&self, caller: &Caller) -> Result<&Member, ResponseError> {
         let member = self.check_member(&caller.member_id, caller.instance_id.as_deref())?;
-        if caller.generation == self.generation {
+        // Until they have rejoined, the members of a downgraded group go by their own epochs.
+        // Refusing those would cost them their last commits.
+        if caller.generation == self.generation
+            || (self.was_just_downgraded() && (0..self.generation).contains(&caller.generation))
+        {
             Ok(member)
         } else {
             Err(ResponseError::IllegalGeneration)
@@ -234,6 +238,11 @@ impl ClassicGroup {
             .with_protocol_type(text(&self.protocol_type))
             .with_protocol_data(text(protocol.unwrap_or_default()))
             .with_members(members.collect())
+    }
+
+    /// True until the first generation after the consumer protocol is formed.
+    fn was_just_downgraded(&self) -> bool {
+        self.leader.is_none() && !self.is_empty()
     }
 
     fn is_leader(&self, member_id: &str) -> bool {

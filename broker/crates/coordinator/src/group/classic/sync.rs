@@ -22,6 +22,9 @@ impl ClassicGroup {
         turn: &mut Turn<'_>,
     ) -> Result<(), ResponseError> {
         self.check_generation(caller)?;
+        if self.was_just_downgraded() {
+            return Err(ResponseError::RebalanceInProgress);
+        }
         check_sync_protocol(request, &self.protocol_type, self.protocol.as_deref())?;
         if matches!(self.state, State::PreparingRebalance(_)) {
             return Err(ResponseError::RebalanceInProgress);

@@ -29,7 +29,7 @@ impl ConsumerGroup {
             self.read_subscription(&join).ok_or(ResponseError::InconsistentGroupProtocol)?;
         let is_first_attempt = join.member_id.is_empty();
         let member_id =
-            if is_first_attempt { new_member_id(&join) } else { join.member_id.clone() };
+            if is_first_attempt { new_member_id(&join, turn) } else { join.member_id.clone() };
         if join.must_fetch_id_first() {
             turn.reply(join.ticket, join_refusal(&member_id, ResponseError::MemberIdRequired));
             return Ok(());

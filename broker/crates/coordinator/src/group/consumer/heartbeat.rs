@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ferry_wire::{ApiError, TopicId, format_uuid, random_uuid, text};
+use ferry_wire::{ApiError, TopicId, format_uuid, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
@@ -30,19 +30,19 @@ impl<'a> Heartbeat<'a> {
     pub fn new(
         request: &'a ConsumerGroupHeartbeatRequest,
         client: Client,
-        config: &GroupConfig,
+        turn: &mut Turn<'_>,
     ) -> Result<Self, ApiError> {
         let member_id = match &*request.member_id {
             // Since version 1 a client makes up its own id.
             "" if client.version == 0 && request.member_epoch == JOIN_EPOCH => {
-                format_uuid(random_uuid())
+                format_uuid(turn.new_id())
             }
             given => given.to_owned(),
         };
         if let Some(fault) = find_fault(request, &member_id) {
             return Err(ApiError::new(ResponseError::InvalidRequest, fault));
         }
-        let known = || config.assignors.iter().map(|assignor| assignor.name());
+        let known = || turn.config.assignors.iter().map(|assignor| assignor.name());
         if let Some(name) = request.server_assignor.as_deref()
             && !known().any(|known| known == name)
         {

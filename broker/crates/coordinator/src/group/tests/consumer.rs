@@ -204,6 +204,8 @@ fn a_running_group_is_upgraded_and_downgraded() {
     bench.assert_is("classic PreparingRebalance");
     bench.restart();
     bench.assert_is("classic PreparingRebalance");
+    assert_eq!(bench.heartbeat(&old), Err(RebalanceInProgress));
+    assert_eq!(bench.commit(commit_by(&old.member_id, 2, 6)), Ok(()), "its last commit is taken");
     let ticket = bench.join(&old.member_id);
     assert_eq!(bench.joined(ticket).leader, old.member_id);
 }

@@ -19,7 +19,6 @@ use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 use kafka_protocol::messages::*;
-use uuid::Uuid;
 
 use super::embedded::NamedPartitions;
 use super::*;
@@ -58,7 +57,7 @@ impl Bench {
         configure(&mut config);
         let config = Arc::new(config);
         let mut bench = Self {
-            shard: GroupShard::new(config.clone(), Arc::default()),
+            shard: GroupShard::new(config.clone(), Arc::default(), Uuid::nil()),
             config,
             topics: BTreeMap::new(),
             topics_made: 0,
@@ -139,7 +138,8 @@ impl Bench {
     }
 
     fn replayed(&self) -> GroupShard {
-        let mut shard = GroupShard::new(self.config.clone(), self.view());
+        let seed = Uuid::from_u64_pair(self.tickets, 0);
+        let mut shard = GroupShard::new(self.config.clone(), self.view(), seed);
         for entry in &self.log {
             match entry {
                 Entry::Record(record, producer) => shard.replay(record, *producer).unwrap(),

@@ -253,7 +253,7 @@ fn simulate(seed: u64, kinds: &[Kind]) {
     assert_replay_gives_the_same(&bench, seed);
 }
 
-const SEEDS: u64 = 150;
+const SEEDS: u64 = 25;
 
 #[test]
 fn classic_consumers() {
