@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use ferry_mirror::MirrorConfig;
 use ferry_wire::ProducerId;
+use ferry_wire::mirror::MirrorSetting;
 
 use super::field::{Field, Keys};
 use super::mistake::{Mistake, nearest, shortened};
@@ -233,10 +235,21 @@ fn create_mirror(options: Field<'_>) -> Result<Action, Mistake> {
                     format!("Remove it here, and set `{owner}` at the top of the playbook."),
                 ));
             }
-            config.insert(entry.key.clone(), settings.child(entry).text_or_nothing()?);
+            let value = settings.child(entry).text_or_nothing()?;
+            check_mirror_setting(entry.line, &entry.key, &value)?;
+            config.insert(entry.key.clone(), value);
         }
     }
     Ok(Action::CreateMirror { config })
+}
+
+/// By the mirror's own rules, so that a slip shows in `migrate check`.
+fn check_mirror_setting(line: usize, key: &str, value: &str) -> Result<(), Mistake> {
+    let settings = [("bootstrap.servers", "source:9092"), (key, value)]
+        .map(|(key, value)| MirrorSetting { key: key.into(), value: value.into() });
+    MirrorConfig::parse(&settings).map(drop).map_err(|error| {
+        Mistake::new(line, format!("the mirror refuses `{}`", shortened(key)), error.message)
+    })
 }
 
 fn wait_for_lag(options: Field<'_>) -> Result<Action, Mistake> {

@@ -42,9 +42,7 @@ pub async fn create(
     }
 
     let refused = |error: ClientError| match error.kind() {
-        Some(ResponseError::InvalidConfig) => {
-            Failure::bad_input(error).remedy("Correct `config` in the step `create_mirror`.")
-        }
+        Some(ResponseError::InvalidConfig) => Failure::bad_input(error),
         Some(ResponseError::DuplicateResource) => Failure::found(error).remedy(
             "Give this playbook another `name`, or drop `create_mirror` to use that mirror.",
         ),

@@ -40,7 +40,7 @@ pub async fn demo(state_dir: Option<PathBuf>, report: &Report) -> Result<()> {
         let (old, new) = (scratch.path().join("old"), scratch.path().join("new"));
         let (old, new) = tokio::try_join!(start_cluster(&old), start_cluster(&new))?;
         let (source, destination) = (old.bootstrap_servers(), new.bootstrap_servers());
-        let result = migrate_shop(&source, &destination, state_dir, report).await;
+        let result = migrate_shop(source, destination, state_dir, report).await;
         let _ = tokio::join!(old.shutdown(), new.shutdown());
         result
     });

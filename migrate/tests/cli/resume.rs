@@ -1,0 +1,144 @@
+//! Hooks, crashes, interruptions and the journal.
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::cluster::{TestCluster, wait_until};
+use crate::workspace::{JOURNAL, START, shop};
+
+#[test]
+fn a_failed_hook_stops_the_run_and_the_next_run_starts_with_it() {
+    let (work, old, new) = shop();
+    work.write("hook.sh", "echo not-json; env | grep ^MIGRATE_ > env; test -e fixed");
+    work.playbook(&format!("run: echo x >> once, {START}, run: sh hook.sh, stop_mirror"));
+    assert_eq!(work.status().exits(0).events("status")[0]["state"], "not_started");
+    work.run().exits(1).says("not-json").says("exit status: 1").says("4 of 6 steps done");
+
+    let status = work.status().exits(0).says("next:  migrate run p.yaml");
+    let states: Vec<_> = status.events("step").iter().map(|step| &step["state"]).collect();
+    assert_eq!(states, ["done", "done", "done", "done", "failed", "pending"]);
+    assert_eq!(status.events("partition")[0]["destination_offset"], 100);
+
+    work.write("fixed", "");
+    work.run().exits(0).says("resuming at step 5 of 6");
+    assert_eq!(work.read("once"), "x\n");
+    let id = old.wait(old.client.metadata()).unwrap().cluster_id;
+    for variable in [
+        "NAME=m".to_owned(),
+        "STEP=5".to_owned(),
+        "ATTEMPT=2".to_owned(),
+        "STOPPED=false".to_owned(),
+        format!("DESTINATION={}", new.address),
+        format!("SOURCE_CLUSTER_ID={id}"),
+    ] {
+        assert!(work.read("env").contains(&format!("MIGRATE_{variable}\n")), "{variable}");
+    }
+
+    // A finished playbook needs no cluster, and writes nothing.
+    let journal = work.read(JOURNAL);
+    drop((old, new));
+    work.run().exits(0).says("had finished already");
+    assert_eq!(work.read(JOURNAL), journal);
+}
+
+#[test]
+fn a_hook_has_a_time_out() {
+    let (work, _old, _new) = shop();
+    work.playbook("run: {command: exec sleep 600, timeout: 1s}");
+    work.run().exits(1).says("did not end within 1s");
+}
+
+/// A crash leaves the step's work done or undone, and any part of its entries.
+#[test]
+fn every_step_can_be_repeated_from_each_of_its_journal_entries() {
+    let (work, _old, new) = shop();
+    let steps = [
+        "create_mirror",
+        "discover_topics",
+        "wait_for_lag",
+        "wait_for_zero_lag: {quiet_for: 0s}",
+        "sync_groups",
+        "verify_data",
+        "stop_mirror",
+        "verify_offsets",
+        "verify_groups",
+        "delete_mirror",
+    ];
+    for last in 0..steps.len() {
+        work.playbook(&steps[..=last].join(", ")).run().exits(0);
+        let journal = work.read(JOURNAL);
+        let mut ends: Vec<_> = journal.match_indices('\n').map(|(end, _)| end).collect();
+        let first_of_step = journal.rfind("step_started").unwrap();
+        // Nothing is stopped before the decision is on disk.
+        ends.retain(|end| *end > first_of_step && !journal[*end..].contains("stop_decided"));
+        for end in ends
+            .into_iter()
+            .filter(|end| !journal[..*end].rsplit('\n').next().unwrap().contains("stop_decided"))
+        {
+            work.write(JOURNAL, &journal[..end]);
+            work.run().exits(0).says(&format!("[{0}/{0}]", last + 1));
+        }
+    }
+    work.run()
+        .sums_up("proven", "140 records in 2 partitions equal up to the cut")
+        .sums_up("proven", "2 positions of 1 group equal at the cut");
+    assert_eq!(new.end("orders", 0), 101);
+}
+
+#[test]
+fn killing_each_step_in_turn_gives_the_same_end() {
+    let (work, _old, new) = shop();
+    work.playbook(&format!("{START}, verify_data, stop_mirror, verify_offsets, verify_groups"));
+    for step in 1..=7 {
+        let process = work.spawn(&["run", "p.yaml"]);
+        // The journal tells even if an earlier run was quick enough to get this far.
+        wait_until("the step begins", || {
+            let journal = std::fs::read_to_string(work.path(JOURNAL)).unwrap_or_default();
+            let finished = journal.matches("step_finished").count();
+            finished >= step
+                || (finished == step - 1
+                    && journal.rfind("step_started") > journal.rfind("step_finished"))
+        });
+        drop(process);
+    }
+    work.run().exits(0).sums_up("proven", "140 records in 2 partitions equal up to the cut");
+    assert_eq!((new.end("orders", 0), new.committed("billing", "orders", 0)), (101, Some(50)));
+}
+
+#[test]
+fn a_second_run_is_refused_and_ctrl_c_says_what_to_do_next() {
+    let (work, _old, _new) = shop();
+    work.playbook("create_mirror, discover_topics, wait_for_zero_lag: {quiet_for: 1h}");
+    let first = work.spawn(&["run", "p.yaml"]);
+    first.wait_for("[3/3]");
+    work.run().exits(1).says(&format!("under way (process {})", first.child.id()));
+    assert_eq!(work.status().exits(0).events("status")[0]["state"], "running");
+
+    kill_process(Pid::from_child(&first.child), Signal::INT).unwrap();
+    first.finish().exits(1).says("interrupted").says("read-only").says("next:  migrate run p.yaml");
+    work.playbook(START).run().exits(0).says("resuming at step 3");
+}
+
+#[test]
+fn what_has_run_cannot_be_changed() {
+    let (mut work, _old, _new) = shop();
+    work.playbook(START).run().exits(0);
+    for (extra, steps, problem) in [
+        ("", START.replace("0s", "1s"), "step 3 (`wait_for_zero_lag`) has changed"),
+        ("", format!("run: ls, {START}"), "step 1 is `run`, but `create_mirror` ran there"),
+        (
+            "",
+            "create_mirror".to_owned(),
+            "step 2 (`discover_topics`) has run, but is no longer here",
+        ),
+        ("topics: {exclude: orders}", START.to_owned(), "or `topics`, has changed"),
+    ] {
+        work.playbook_with(extra, &steps).run().exits(2).says("p.yaml:6: ").says(problem);
+    }
+
+    let other = TestCluster::start();
+    work.playbook(&format!("{START}, stop_mirror"));
+    work.source = other.address.clone();
+    work.run().exits(3).says("the source is now cluster");
+    work.verify().exits(3).says("the source is now cluster");
+    work.migrate(&["run", "p.yaml", "--state-dir", "new"]).exits(3).says("copies from cluster");
+}

@@ -1,0 +1,79 @@
+//! Every playbook in `playbooks/`, and the demo.
+
+use std::fs;
+
+use ferry_client::NewTopic;
+
+use crate::workspace::{Output, Workspace, shop};
+
+const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../playbooks");
+
+fn run(work: &Workspace, name: &str) -> Output {
+    work.migrate(&["run", &format!("{FOLDER}/{name}.yaml"), "--yes", "--state-dir", name])
+}
+
+#[test]
+fn every_shipped_playbook_has_a_test_here() {
+    let tests = include_str!("shipped.rs");
+    let files = fs::read_dir(FOLDER).unwrap().map(|entry| entry.unwrap().file_name());
+    let names: Vec<_> =
+        files.filter_map(|file| Some(file.to_str()?.strip_suffix(".yaml")?.to_owned())).collect();
+    assert!(!names.is_empty());
+    for name in names {
+        assert!(tests.contains(&format!("run(&work, \"{name}\")")), "{name}.yaml is not run");
+    }
+}
+
+#[test]
+fn minimal_migrates_and_admits_that_it_read_no_record() {
+    let (work, _old, new) = shop();
+    let output = run(&work, "minimal")
+        .exits(0)
+        .sums_up("proven", "2 partitions copied up to the cut")
+        .sums_up("proven", "2 positions of 1 group equal at the cut")
+        .sums_up("not_checked", "records: the playbook has no verify_data");
+    let cuts: Vec<_> = output.events("cut").iter().map(|cut| cut["offset"].as_i64()).collect();
+    assert_eq!(cuts, [Some(100), Some(40)]);
+    assert_eq!(new.committed("billing", "orders", 0), Some(50));
+    new.write("orders", 0, 1);
+}
+
+#[test]
+fn live_cutover_proves_every_record_and_deletes_its_mirror() {
+    let (work, old, new) = shop();
+    old.create(NewTopic::new("tmp-1", 1, 1));
+    old.create(NewTopic::new("empty", 1, 1));
+    run(&work, "live-cutover")
+        .exits(0)
+        .says("orders (2 partitions) is included by `.*`")
+        .says("tmp-1 is excluded by `tmp-.*`")
+        .sums_up("proven", "140 records in 3 partitions equal up to the cut")
+        .sums_up("not_checked", "topics outside the filter");
+    assert_eq!(new.wait(new.client.list_mirrors()).unwrap(), []);
+
+    let playbook = format!("{FOLDER}/live-cutover.yaml");
+    let verified = work.migrate(&["verify", &playbook, "--state-dir", "live-cutover"]);
+    verified.exits(0).sums_up("proven", "140 records");
+}
+
+#[test]
+fn failover_takes_up_the_standby_when_the_source_is_gone() {
+    let (work, mut old, new) = shop();
+    run(&work, "standby").exits(0).says("has not stopped the mirror");
+    crate::cluster::wait_until("all is copied", || new.end("orders", 0) == 100);
+    old.shut_down();
+    let output = run(&work, "failover").exits(0).sums_up("warnings", "the source was not measured");
+    assert_eq!(output.events("summary")[0]["proven"], serde_json::json!([]));
+    assert_eq!(new.committed("billing", "orders", 0), Some(50));
+    new.write("orders", 0, 1);
+}
+
+#[test]
+fn the_demo_reads_each_order_once_across_both_clusters() {
+    let output = Workspace::new("", "").migrate(&["demo"]).exits(0);
+    let count = |name: &str| output.events("demo")[0][name].as_u64().unwrap();
+    assert_eq!((count("lost"), count("repeated")), (0, 0));
+    assert!(count("on_source") > 0 && count("on_destination") > 0);
+    assert_eq!(count("on_source") + count("on_destination"), count("written"));
+    output.sums_up("proven", "equal up to the cut");
+}
