@@ -26,12 +26,28 @@ pub struct Mirror {
     pub partitions: BTreeMap<TopicPartition, MirroredPartition>,
     /// A stop has been asked for on every one of these topics.
     pub is_stopping: bool,
+    /// Those of them on which a stop has been asked for.
+    pub stopped_topics: Vec<String>,
     /// Topics that someone else added to the mirror, and that the playbook does not select.
     pub other_topics: Vec<String>,
     pub refresh_errors: Vec<String>,
 }
 
 impl Mirror {
+    /// A stopped topic never catches up, and to start it again would lock its new writers out.
+    pub fn refuse_stopped(&self) -> Result<()> {
+        if self.stopped_topics.is_empty() {
+            return Ok(());
+        }
+        let topics = self.stopped_topics.iter();
+        Err(Failure::found("the mirror was stopped outside this run")
+            .findings(topics.map(|topic| Finding::of_topic(topic, "is stopped")).collect())
+            .remedy(
+                "`migrate verify` shows whether the copy is whole. If an earlier run stopped it, \
+                 give that run's --state-dir.",
+            ))
+    }
+
     /// What the source deleted before it was copied.
     pub fn losses(&self) -> Vec<String> {
         let losses = self.partitions.iter().flat_map(|(place, partition)| {
@@ -130,9 +146,11 @@ impl<'a> Migration<'a> {
             .topics
             .into_iter()
             .partition(|topic| self.playbook.topics.names.matches(&topic.name));
+        let stopped = chosen.iter().filter(|topic| topic.desired_state == DesiredState::Stopped);
+        let stopped_topics: Vec<_> = stopped.map(|topic| topic.name.clone()).collect();
         let mut mirror = Mirror {
-            is_stopping: !chosen.is_empty()
-                && chosen.iter().all(|topic| topic.desired_state == DesiredState::Stopped),
+            is_stopping: !chosen.is_empty() && stopped_topics.len() == chosen.len(),
+            stopped_topics,
             other_topics: others.into_iter().map(|topic| topic.name).collect(),
             refresh_errors: description.refresh_errors,
             ..Mirror::default()

@@ -65,6 +65,10 @@ fn patterns(list: Field<'_>) -> Result<String, Mistake> {
     let mut patterns = Vec::new();
     for item in list.items()? {
         let text = item.text()?;
+        // Such a pattern is valid and matches nothing, so an exclusion would fail in silence.
+        if text.contains(['“', '”', '‘', '’']) {
+            return Err(item.mistake("a pattern has curly quotes", "Use plain quotes: \" or '."));
+        }
         Patterns::parse(&text).map_err(|error| bad_pattern(item.line(), &error))?;
         patterns.extend(Patterns::split(&text).map(str::to_owned));
     }

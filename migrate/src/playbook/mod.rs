@@ -110,7 +110,7 @@ fn read_name(field: Field<'_>) -> std::result::Result<String, Mistake> {
     if name.len() > MAX_NAME_LENGTH || name.starts_with('.') || !name.chars().all(is_allowed) {
         return Err(field.mistake(
             format!("`{}` cannot be a mirror's name", mistake::shortened(&name)),
-            format!("Use up to {MAX_NAME_LENGTH} letters, digits, `-`, `_` and inner `.`."),
+            format!("Use up to {MAX_NAME_LENGTH} ASCII letters, digits, `-`, `_` and inner `.`."),
         ));
     }
     Ok(name)

@@ -79,7 +79,12 @@ impl Endpoint {
         settings.entry("default.api.timeout.ms".into()).or_insert(DEFAULT_API_TIMEOUT_MS.into());
         let client = ClientConfig::from_properties(&settings).map_err(|error| {
             let subject = format!("{}: {}", path.unwrap_or_default().display(), error.key);
-            mistake(file, &subject, &error.problem)
+            match settings.get(error.key) {
+                Some(value) if value.starts_with(['"', '\'']) => {
+                    mistake(file, &subject, "quotes are part of a value here; remove them")
+                }
+                _ => mistake(file, &subject, &error.problem),
+            }
         })?;
         Ok(Self { bootstrap, properties, client, line: addresses.line() })
     }

@@ -75,6 +75,7 @@ fn the_way_a_file_was_saved_changes_neither_its_meaning_nor_its_fingerprints() {
         format!("\u{feff}{PLAYBOOK}").into_bytes(),
         PLAYBOOK.replace('\n', "\r\n").into_bytes(),
         PLAYBOOK.replace('\n', "\r").into_bytes(),
+        PLAYBOOK.replace(' ', "\u{a0}").into_bytes(),
         PLAYBOOK.replace('\n', "  # why\n\n").into_bytes(),
         PLAYBOOK.replace("below: 1_000, timeout: 5M", "timeout: '5M', below: 1_000").into_bytes(),
         format!("\u{feff}---\n{PLAYBOOK}").encode_utf16().flat_map(u16::to_le_bytes).collect(),

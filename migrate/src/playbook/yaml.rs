@@ -68,7 +68,8 @@ pub fn parse(bytes: &[u8]) -> Result<Node, Mistake> {
         let line = index.unwrap_or(0) + 1;
         return Err(Mistake::new(line, "this line is not UTF-8 text", "Save the file as UTF-8."));
     }
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    // Text pasted from a web page has no-break spaces, which look like spaces and are meant as such.
+    let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ");
     refuse_what_the_scanner_handles_badly(&text)?;
 
     let budget = Budget { nodes: Cell::new(MAX_NODES), bytes: Cell::new(MAX_TEXT_BYTES) };
@@ -127,7 +128,6 @@ fn syntax_mistake(error: &serde_yaml::Error, text: &str) -> Mistake {
     let message = error.to_string();
     let line = error.location().map_or(1, |location| location.line());
     let content = text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
-    let indentation = content.strip_suffix(content.trim_start()).unwrap_or_default();
 
     if message.contains(TOO_BIG) || message.contains("repetition limit") {
         return Mistake::new(line, TOO_BIG, "Use fewer aliases, or shorter lists.");
@@ -143,8 +143,10 @@ fn syntax_mistake(error: &serde_yaml::Error, text: &str) -> Mistake {
         let line = markers.last().map_or(1, |(line, _)| line);
         return Mistake::new(line, "more than one YAML document", "Keep one playbook in a file.");
     }
-    let remedy = if content.contains('\t') || !indentation.is_ascii() {
-        "Indent with plain spaces, not tabs or other blanks."
+    let remedy = if content.contains('\t') {
+        "Indent with plain spaces, not tabs."
+    } else if content.starts_with("```") {
+        "Remove the ``` lines that came along from a chat or a web page."
     } else if message.contains("flow") && content.contains("${") {
         "Inside [ ] or { }, put \"${VARIABLE}\" in quotes."
     } else if message.contains("alias") || message.contains("anchor") {

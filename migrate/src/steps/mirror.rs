@@ -59,6 +59,7 @@ pub async fn create(
 
 pub async fn discover(migration: &Migration<'_>, timeout: Duration) -> Result<Outcome> {
     let filter = &migration.playbook.topics;
+    migration.mirror().await?.refuse_stopped()?;
     let topics = migration.source.topics().await?;
     for included in [true, false] {
         for (topic, &partitions) in &topics {
@@ -99,8 +100,13 @@ fn unmatched_patterns(migration: &Migration<'_>, topics: &Topics) -> Result<Vec<
             && Patterns::parse(pattern)
                 .is_ok_and(|alone| topics.keys().all(|topic| alone.find(topic).is_none()))
     };
-    let unmatched = Patterns::split(&filter.include).filter(matches_nothing);
-    Ok(unmatched.map(|pattern| format!("the pattern `{pattern}` matches no topic")).collect())
+    // An exclusion may well match nothing, but `tmp-*` was surely meant as a wildcard.
+    let wildcards =
+        Patterns::split(&filter.exclude).filter(|it| it.replace(".*", "").contains('*'));
+    let unmatched = Patterns::split(&filter.include).chain(wildcards).filter(matches_nothing);
+    Ok(unmatched
+        .map(|pattern| format!("the pattern `{pattern}` matches no topic (any text is `.*`)"))
+        .collect())
 }
 
 /// Has the mirror take up every topic and partition that matches now. Returns its warnings.

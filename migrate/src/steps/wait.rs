@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use ferry_wire::mirror::MirrorState;
 use tokio::time::{Instant, sleep};
 
 use super::mirror;
@@ -40,7 +39,7 @@ impl<'a> Watch<'a> {
     pub async fn survey(&mut self) -> Result<Survey> {
         let survey = Survey::take(self.migration).await?;
         self.refuse_failed(&survey)?;
-        refuse_stopped(&survey)?;
+        survey.mirror.refuse_stopped()?;
         // Left alone, the mirror looks for new topics only once a minute.
         if survey.has_unmirrored()
             && self.reminded.is_none_or(|at| at.elapsed() > REMINDER_INTERVAL)
@@ -101,22 +100,6 @@ impl<'a> Watch<'a> {
         }
         Ok(())
     }
-}
-
-/// A stopped partition will never catch up.
-fn refuse_stopped(survey: &Survey) -> Result<()> {
-    let is_stopped = |state| matches!(state, MirrorState::Stopping | MirrorState::Stopped);
-    let stopped = survey.mirror.partitions.iter().filter(|(_, copy)| is_stopped(copy.state));
-    let stopped: Vec<_> = stopped
-        .map(|(place, copy)| Finding::of_partition(place, format!("is {}", copy.state)))
-        .collect();
-    if stopped.is_empty() {
-        return Ok(());
-    }
-    Err(Failure::unfinished("the mirror was stopped outside this run").findings(stopped).remedy(
-        "`migrate verify` shows whether the copy is whole. If an earlier run stopped it, give \
-         that run's --state-dir.",
-    ))
 }
 
 /// Waits until every selected partition is being copied.

@@ -18,6 +18,7 @@ fn silent_sides() -> (Workspace, [TcpListener; 2]) {
 fn assert_refused<'a>(cases: impl IntoIterator<Item = (Vec<u8>, usize, &'a str, &'a str)>) {
     let (work, listeners) = silent_sides();
     work.write("tls.properties", "security.protocol=SSL\nssl.key.password=hunter2\n");
+    work.write("quoted.properties", "security.protocol=\"PLAINTEXT\"");
     for (playbook, line, problem, remedy) in cases {
         work.write("p.yaml", playbook);
         let output = work.run().exits(2).says(&format!("p.yaml:{line}: ")).says(problem);
@@ -134,6 +135,9 @@ fn a_bad_setting_is_named_with_its_line_and_a_remedy() {
         ("steps", "topics: {include: [*]}\nsteps", 6, "not valid YAML", "\".*\""),
         ("steps", "topics: {include: []}\nsteps", 6, "no topic would be migrated", "List some"),
         ("steps", "groups: {exlude: a}\nsteps", 6, "in `groups`", "Did you mean `exclude`?"),
+        ("steps", "topics: {exclude: “tmp”}\nsteps", 6, "curly quotes", "plain quotes"),
+        ("name", "```yaml\nname", 1, "not valid YAML", "Remove the ```"),
+        ("destination", "  config: quoted.properties\ndestination", 4, "quotes are part", "Remove"),
         ("steps", "---\nsteps", 6, "more than one YAML document", "Keep one"),
     ];
     assert_refused(cases.map(|(old, new, line, problem, remedy)| {

@@ -19,8 +19,9 @@ fn an_empty_selection_is_no_success() {
         .run()
         .exits(3)
         .says("topic ordres: ");
-    let output = work.playbook_with("topics: {include: [orders, 'x.*']}", START).run();
-    output.exits(0).sums_up("warnings", "`x.*` matches no topic");
+    let output =
+        work.playbook_with("topics: {include: [orders, 'x.*'], exclude: 'ord*'}", START).run();
+    output.exits(0).sums_up("warnings", "`x.*` matches no topic").sums_up("warnings", "`ord*`");
 }
 
 #[test]

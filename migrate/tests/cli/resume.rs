@@ -142,3 +142,13 @@ fn what_has_run_cannot_be_changed() {
     work.verify().exits(3).says("the source is now cluster");
     work.migrate(&["run", "p.yaml", "--state-dir", "new"]).exits(3).says("copies from cluster");
 }
+
+#[test]
+fn a_run_without_its_journal_does_not_restart_a_promoted_mirror() {
+    let (work, _old, new) = shop();
+    work.playbook(&format!("{START}, stop_mirror")).run().exits(0);
+    work.migrate(&["run", "p.yaml", "--state-dir", "new"])
+        .exits(3)
+        .says("stopped outside this run");
+    new.write("orders", 0, 1);
+}
