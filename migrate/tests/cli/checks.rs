@@ -94,17 +94,17 @@ fn a_corrupt_batch_on_either_side_is_a_difference() {
 #[test]
 fn a_step_reads_only_what_is_new_but_verify_reads_all() {
     let (work, old, new) = shop();
-    work.playbook(&format!("{START}, verify_data")).run().exits(0).says("140 records");
-    work.verify().exits(3).says("sync_groups").never_says("differ in").never_says("lacks");
+    work.playbook(&format!("{START}, sync_groups, verify_data")).run().exits(0).says("140 records");
+    work.verify().exits(0).says("The mirror has not been stopped");
     new.damage("orders-0", 3, true, flip("value-3."));
     old.write("orders", 0, 10);
 
-    work.playbook(&format!("{START}, verify_data, stop_mirror"));
+    work.playbook(&format!("{START}, sync_groups, verify_data, stop_mirror"));
     work.run()
         .exits(0)
         .sums_up("proven", "140 records in 2 partitions equal short of the cut")
         .sums_up("warnings", "10 offsets not compared");
-    work.playbook(&format!("{START}, verify_data, stop_mirror, verify_data"));
+    work.playbook(&format!("{START}, sync_groups, verify_data, stop_mirror, verify_data"));
     work.run().exits(0).sums_up("proven", "150 records in 2 partitions equal up to the cut");
     work.verify().exits(3).finds("orders", 0, 3);
 }
@@ -153,11 +153,11 @@ fn a_record_on_one_side_only_is_allowed_for_just_on_a_compacted_topic() {
     old.write("latest", 0, 1);
     old.write("orders", 1, 1);
     work.playbook(&format!("{START}, stop_mirror")).run().exits(0);
-    // A batch that counts no record is what compaction leaves.
-    let empty = |batch: &mut [u8]| batch[57..61].fill(0);
-    new.damage("latest-0", 10, true, empty);
+    // Consumers skip a control batch, which leaves them the gap that compaction would.
+    let hide = |batch: &mut [u8]| batch[22] |= 0x20;
+    new.damage("latest-0", 10, true, hide);
     work.verify().exits(0).sums_up("warnings", "1 record not compared");
-    new.damage("orders-1", 40, true, empty);
+    new.damage("orders-1", 40, true, hide);
     work.verify().exits(3).finds("orders", 1, 40).says("the destination lacks this record");
 }
 

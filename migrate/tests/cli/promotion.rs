@@ -50,7 +50,7 @@ fn a_topic_that_appears_late_is_migrated_or_else_reported() {
 fn a_forgotten_writer_times_the_wait_out() {
     let (work, old, _new) = shop();
     work.playbook(START).run().exits(0);
-    work.playbook(&format!("{START}, wait_for_zero_lag: {{quiet_for: 4s, timeout: 5s}}"));
+    work.playbook(&format!("{START}, wait_for_zero_lag: {{quiet_for: 9s, timeout: 10s}}"));
     let is_over = AtomicBool::new(false);
     let output = std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -62,21 +62,21 @@ fn a_forgotten_writer_times_the_wait_out() {
         is_over.store(true, Ordering::Relaxed);
         output
     });
-    output.exits(1).says("timed out after 5s").says("the source is still being written");
+    output.exits(1).says("timed out after 10s").says("the source is still being written");
 }
 
 #[test]
 fn lag_blocks_a_promotion_and_a_forced_stop_lists_it_as_lost() {
     let (work, old, new) = shop();
-    work.playbook(START).run().exits(0);
+    work.playbook(&format!("{START}, sync_groups")).run().exits(0);
     new.steer("m", SteerAction::Pause, MirrorState::Paused);
     old.write("orders", 0, 5);
 
-    work.playbook(&format!("{START}, stop_mirror: {{timeout: 1s}}"));
+    work.playbook(&format!("{START}, sync_groups, stop_mirror: {{timeout: 1s}}"));
     work.run().exits(3).says("offset 100: the copy ends here, 5 offsets before");
     assert_eq!(new.states("m"), [MirrorState::Paused; 2]);
 
-    work.playbook(&format!("{START}, stop_mirror: {{force: true}}"));
+    work.playbook(&format!("{START}, sync_groups, stop_mirror: {{force: true}}"));
     work.run().exits(0).sums_up("warnings", "offset 100: 5 offsets were never copied");
     work.verify().exits(3).finds("orders", 0, 100);
 }
