@@ -24,11 +24,8 @@ impl<K: Ord + Clone> Deadlines<K> {
         self.by_time.insert((at, key));
     }
 
-    /// Leaves a running deadline as it is.
-    pub fn set_if_absent(&mut self, key: K, at: Instant) {
-        if !self.by_key.contains_key(&key) {
-            self.set(key, at);
-        }
+    pub fn contains(&self, key: &K) -> bool {
+        self.by_key.contains_key(key)
     }
 
     pub fn cancel(&mut self, key: &K) {

@@ -87,8 +87,8 @@ impl Turn<'_> {
         self.timers.set((self.group_id.to_owned(), timer), self.now.instant + after);
     }
 
-    pub fn start_unless_running(&mut self, timer: Timer, after: Duration) {
-        self.timers.set_if_absent((self.group_id.to_owned(), timer), self.now.instant + after);
+    pub fn is_running(&self, timer: Timer) -> bool {
+        self.timers.contains(&(self.group_id.to_owned(), timer))
     }
 
     pub fn cancel(&mut self, timer: Timer) {

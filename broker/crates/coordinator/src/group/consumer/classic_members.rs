@@ -15,7 +15,7 @@ use super::{ConsumerGroup, Member, MemberState, Partitions};
 use crate::Ticket;
 use crate::group::classic::{Join, check_sync_protocol, join_refusal, new_member_id};
 use crate::group::embedded::{Assignment, CONSUMER, Subscription};
-use crate::group::turn::{Timer, Turn};
+use crate::group::turn::{Timer, Turn, millis};
 use crate::group::{Caller, Reply, Topics};
 
 impl ConsumerGroup {
@@ -32,7 +32,16 @@ impl ConsumerGroup {
             if is_first_attempt { new_member_id(&join, turn) } else { join.member_id.clone() };
         if join.must_fetch_id_first() {
             turn.reply(join.ticket, join_refusal(&member_id, ResponseError::MemberIdRequired));
+            turn.start(Timer::Session(member_id), millis(join.session_timeout_ms));
             return Ok(());
+        }
+        // Members, and ids just handed out, have a session. One that was thrown out has to hear
+        // of it, or it would go on reading partitions that are now another's.
+        if !is_first_attempt
+            && instance_id.is_none()
+            && !turn.is_running(Timer::Session(member_id.clone()))
+        {
+            return Err(ResponseError::UnknownMemberId);
         }
         let mut draft = self.clone();
         if let Some(instance) = instance_id {

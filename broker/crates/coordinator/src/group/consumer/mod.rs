@@ -220,7 +220,9 @@ impl Member {
 
     /// Gives the member its rebalance time-out to take the next step, unless that already runs.
     fn expect_progress(&self, member_id: &str, turn: &mut Turn<'_>) {
-        let timeout = millis(self.rebalance_timeout_ms);
-        turn.start_unless_running(Timer::Rebalance(member_id.to_owned()), timeout);
+        let timer = Timer::Rebalance(member_id.to_owned());
+        if !turn.is_running(timer.clone()) {
+            turn.start(timer, millis(self.rebalance_timeout_ms));
+        }
     }
 }

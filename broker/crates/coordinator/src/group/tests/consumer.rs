@@ -217,3 +217,32 @@ fn a_group_of_other_clients_is_not_upgraded() {
     assert_eq!(step(&mut bench, first_beat("x")), Err(GroupIdNotFound));
     assert_eq!(bench.heartbeat(&worker), Ok(()));
 }
+
+#[test]
+fn a_classic_member_that_was_thrown_out_is_told_so() {
+    let mut bench = Bench::new();
+    let old = bench.start_alone(&join_request(""));
+    step(&mut bench, first_beat("x")).unwrap();
+    bench.wait(SESSION);
+    let ticket = bench.join(&old.member_id);
+    assert_eq!(error_of(bench.joined(ticket).error_code), Some(UnknownMemberId));
+    let ticket = bench.join_at(&join_request(""), 9);
+    let new_id = bench.joined(ticket).member_id;
+    let ticket = bench.join(&new_id);
+    assert_eq!(bench.joined(ticket).error_code, 0);
+}
+
+#[test]
+fn an_upgrade_waits_for_a_cooperative_member_that_has_yet_to_let_go() {
+    let mut bench = Bench::new();
+    let owning = |partitions: &[i32], member_id: &str| {
+        let owned = vec![("a".to_owned(), partitions.to_vec())];
+        join_request(member_id).with_protocols(vec![protocol("range", &["a"], &owned)])
+    };
+    let ticket = bench.join_at(&owning(&[0, 1, 2, 3], ""), 3);
+    let old = bench.joined(ticket);
+    bench.sync(&old, &[(&old.member_id, assignment(&[0, 1]))]);
+    assert_eq!(step(&mut bench, first_beat("x")), given(2, &[]));
+    bench.join_at(&owning(&[0, 1], &old.member_id), 3);
+    assert_eq!(step(&mut bench, beat("x", 2)), given(2, &[2, 3]));
+}
