@@ -2,6 +2,7 @@
 
 mod benchmark;
 mod checks;
+mod differential;
 mod dump_log;
 mod failover;
 mod lived_in;
