@@ -215,7 +215,7 @@ fn append(
         partition: partition.clone(),
         base_offset: appended.base_offset,
         end: appended.last_offset + 1,
-        log_append_time: batch.log_append_time,
+        log_append_time: batch.log_append_time.map(|now| appended.first_stored.unwrap_or(now)),
     })
 }
 

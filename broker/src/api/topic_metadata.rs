@@ -102,7 +102,10 @@ fn look_up(
                     .get(name.as_str())
                     .copied()
                     .unwrap_or_else(|| missing_topic_error(&name));
-                missing(error).with_is_internal(is_internal(&name)).with_name(Some(name))
+                missing(error)
+                    .with_is_internal(is_internal(&name))
+                    .with_name(Some(name))
+                    .with_topic_authorized_operations(operations)
             })
         }
         // Versions 10 and 11 have the field for an id, but no way to answer for an unknown one.

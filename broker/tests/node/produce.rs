@@ -41,7 +41,7 @@ async fn every_version_appends_and_refuses_a_bad_checksum() {
 #[tokio::test]
 async fn a_retry_is_stored_once_even_across_a_restart() {
     let mut node = TestNode::start().await;
-    node.create_topic("t", 1, &[]).await;
+    node.create_topic("t", 1, &[("message.timestamp.type", "LogAppendTime")]).await;
     let mut ids = Vec::new();
     for version in node.versions::<InitProducerIdRequest>().await {
         let response =
@@ -60,9 +60,9 @@ async fn a_retry_is_stored_once_even_across_a_restart() {
         )
     };
     assert_eq!(node.produce("t", 0, numbered(0, "a")).await.base_offset, 0);
-    assert_eq!(node.produce("t", 0, numbered(1, "b")).await.base_offset, 1);
+    let first_try = node.produce("t", 0, numbered(1, "b")).await;
     node = node.restart().await;
-    assert_eq!(node.produce("t", 0, numbered(1, "b")).await.base_offset, 1);
+    assert_eq!(node.produce("t", 0, numbered(1, "b")).await, first_try);
     assert_eq!(
         node.produce("t", 0, numbered(5, "gap")).await.error_code,
         OutOfOrderSequenceNumber.code()

@@ -33,10 +33,16 @@ pub(crate) struct StoredBatch {
     last_sequence: i32,
     pub last_offset: Offset,
     pub offset_delta: i32,
+    pub timestamp: Timestamp,
 }
 
 impl StoredBatch {
-    const NONE: Self = Self { last_sequence: -1, last_offset: Offset::NONE, offset_delta: 0 };
+    const NONE: Self = Self {
+        last_sequence: -1,
+        last_offset: Offset::NONE,
+        offset_delta: 0,
+        timestamp: Timestamp::NONE,
+    };
 }
 
 impl Producer {
@@ -196,6 +202,7 @@ impl Producers {
             last_sequence: batch.last_sequence(),
             last_offset: batch.last_offset(),
             offset_delta: batch.last_offset_delta(),
+            timestamp: batch.max_timestamp(),
         };
         producer.note(batch.producer_epoch(), batch.max_timestamp(), Some(stored));
         if batch.is_transactional() && producer.transaction_start.is_none() {
@@ -249,9 +256,10 @@ impl Producers {
                 last_sequence: input.get()?,
                 last_offset: input.get()?,
                 offset_delta: input.get()?,
+                timestamp: input.get()?,
             };
             let producer = producers.entry(id).ok_or(WireError::malformed("an id is negative"))?;
-            producer.note(epoch, input.get()?, batch.last_offset.known().map(|_| batch));
+            producer.note(epoch, batch.timestamp, batch.last_offset.known().map(|_| batch));
             producer.coordinator_epoch = input.get()?;
             producer.transaction_start = input.get::<Offset>()?.known();
         }

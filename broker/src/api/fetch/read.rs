@@ -61,8 +61,12 @@ impl Query {
                 },
                 looked => looked.map(|(_, found)| found),
             };
-            let found =
-                found.unwrap_or_else(|error| Found { error: Some(error), ..Found::default() });
+            let found = found.unwrap_or_else(|error| Found {
+                error: Some(error),
+                // As Kafka does: an empty list if there is no such partition, and otherwise none.
+                aborted: target.partition.is_err().then(Vec::new),
+                ..Found::default()
+            });
             taken += found.size();
             Some(found)
         };

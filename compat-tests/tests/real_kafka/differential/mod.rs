@@ -11,7 +11,10 @@ use ferry_compat_tests::{Client, Ferry, KAFKA_4_4, Kafka};
 use probe::Probe;
 
 /// The requests that Ferry answers differently on purpose. Each must still differ.
-const ON_PURPOSE: &[(&str, &str)] = &[];
+const ON_PURPOSE: &[(&str, &str)] = &[
+    ("the topic config max.decompressed.message.bytes", "256 MiB by default, not 2 GiB"),
+    ("write it again", "Kafka gives a retry a log append time even on a CreateTime topic"),
+];
 
 async fn transcript(client: Client) -> Result<Vec<(String, String)>> {
     let mut probe = Probe::new(&client).await?;
@@ -29,15 +32,25 @@ async fn transcript(client: Client) -> Result<Vec<(String, String)>> {
 #[tokio::test]
 async fn ferry_answers_as_kafka_does() -> Result<()> {
     let kafka = Kafka::builder(KAFKA_4_4).set("auto.create.topics.enable", "false").start().await?;
-    let ferry = Ferry::start_with(&[("auto.create.topics.enable", "false")]).await?;
-    let (expected, found) = tokio::try_join!(transcript(kafka.client()), transcript(ferry.client()))?;
+    let like_kafka = [
+        ("auto.create.topics.enable", "false"),
+        ("node.id", "0"),
+        ("controller.quorum.voters", ""),
+    ];
+    let ferry = Ferry::start_with(&like_kafka).await?;
+    let (expected, found) =
+        tokio::try_join!(transcript(kafka.client()), transcript(ferry.client()))?;
     assert_eq!(expected.len(), found.len());
 
     let mut report = String::new();
     for ((request, kafka), (_, ferry)) in expected.iter().zip(&found) {
         let on_purpose = ON_PURPOSE.iter().any(|(listed, _)| listed == request);
         if (kafka != ferry) != on_purpose {
-            report += &format!("\n{request}\n  Kafka: {}\n  Ferry: {}", excerpt(kafka, ferry), excerpt(ferry, kafka));
+            report += &format!(
+                "\n{request}\n  Kafka: {}\n  Ferry: {}",
+                excerpt(kafka, ferry),
+                excerpt(ferry, kafka)
+            );
         }
     }
     assert!(report.is_empty(), "the answers do not differ as listed:{report}");

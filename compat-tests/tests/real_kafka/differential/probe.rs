@@ -21,8 +21,11 @@ const VOLATILE: [(&str, &str); 7] = [
     (r"(, )?unknown_tagged_fields: \{\}", ""),
     (r"[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}", "ID"),
     (r#"cluster_id: (Some\()?"[\w-]+"\)?"#, "CLUSTER"),
-    (r"\b(port|session_id|log_append_time_ms|last_timestamp|transaction_start_time_ms): [1-9]\d*", "$1: N"),
-    (r"BrokerId\([01]\)|(\bproducer_id: )ProducerId\(\d+\)", "${1}N"),
+    (
+        r"\b(port|session_id|log_append_time_ms|last_timestamp|transaction_start_time_ms): [1-9]\d*",
+        "$1: N",
+    ),
+    (r"\bproducer_id: \d+", "producer_id: N"),
     (r#"(client_host: )"[^"]+""#, "${1}HOST"),
 ];
 
@@ -35,7 +38,8 @@ pub struct Probe {
 
 impl Probe {
     pub async fn new(client: &Client) -> Result<Self> {
-        let volatile = VOLATILE.iter().map(|(pattern, instead)| Ok((Regex::new(pattern)?, *instead)));
+        let volatile =
+            VOLATILE.iter().map(|(pattern, instead)| Ok((Regex::new(pattern)?, *instead)));
         Ok(Self {
             connection: client.connect().await?,
             broker: client.metadata().await?.brokers[0].node_id,
@@ -52,7 +56,12 @@ impl Probe {
         self.transcript.push((label.into(), answer));
     }
 
-    pub async fn ask<R: Request<Response: Debug>>(&mut self, label: &str, request: &R, version: i16) -> Result<R::Response> {
+    pub async fn ask<R: Request<Response: Debug>>(
+        &mut self,
+        label: &str,
+        request: &R,
+        version: i16,
+    ) -> Result<R::Response> {
         let response = self.connection.send_at(request, version).await?;
         self.note(label, &response);
         Ok(response)
@@ -93,18 +102,26 @@ impl Probe {
 
     pub async fn served(&self, name: &str, partition: i32) -> Result<()> {
         let request = list_offsets(name, partition, -1);
-        self.wait_until(name, (&request, 7), |answer| answer.topics[0].partitions[0].error_code == 0).await.map(drop)
+        self.wait_until(name, (&request, 7), |answer| {
+            answer.topics[0].partitions[0].error_code == 0
+        })
+        .await
+        .map(drop)
     }
 
     /// Waits until the coordinator of a group (0) or of a transaction (1) exists.
     pub async fn coordinator(&mut self, key_type: i8, key: &str) -> Result<()> {
         let request = FindCoordinatorRequest::default().with_key_type(key_type).with_key(text(key));
-        self.ask_until("find a coordinator", (&request, 3), |answer| answer.error_code == 0).await.map(drop)
+        self.ask_until("find a coordinator", (&request, 3), |answer| answer.error_code == 0)
+            .await
+            .map(drop)
     }
 }
 
 pub fn creatable(name: &str, partitions: i32, configs: &[(&str, &str)]) -> CreatableTopic {
-    let configs = configs.iter().map(|(key, value)| CreatableTopicConfig::default().with_name(text(*key)).with_value(Some(text(*value))));
+    let configs = configs.iter().map(|(key, value)| {
+        CreatableTopicConfig::default().with_name(text(*key)).with_value(Some(text(*value)))
+    });
     CreatableTopic::default()
         .with_name(topic_name(name))
         .with_num_partitions(partitions)
@@ -113,14 +130,18 @@ pub fn creatable(name: &str, partitions: i32, configs: &[(&str, &str)]) -> Creat
 }
 
 pub fn list_offsets(topic: &str, partition: i32, timestamp: i64) -> ListOffsetsRequest {
-    let partition = ListOffsetsPartition::default().with_partition_index(partition).with_timestamp(timestamp);
-    let topic = ListOffsetsTopic::default().with_name(topic_name(topic)).with_partitions(vec![partition]);
+    let partition =
+        ListOffsetsPartition::default().with_partition_index(partition).with_timestamp(timestamp);
+    let topic =
+        ListOffsetsTopic::default().with_name(topic_name(topic)).with_partitions(vec![partition]);
     ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic])
 }
 
 pub fn produce(topic: &str, batch: impl Into<Bytes>) -> ProduceRequest {
     let partition = PartitionProduceData::default().with_records(Some(batch.into()));
-    let topic = TopicProduceData::default().with_name(topic_name(topic)).with_partition_data(vec![partition]);
+    let topic = TopicProduceData::default()
+        .with_name(topic_name(topic))
+        .with_partition_data(vec![partition]);
     ProduceRequest::default().with_acks(-1).with_timeout_ms(60_000).with_topic_data(vec![topic])
 }
 

@@ -26,8 +26,8 @@ pub enum Origin {
 pub struct Appended {
     pub base_offset: Offset,
     pub last_offset: Offset,
-    /// The batch was a retry. Nothing was written, and the offsets are those of the first try.
-    pub duplicate: bool,
+    /// Set for a retry, to the first try's timestamp. Nothing was written, and the offsets are the first try's too.
+    pub first_stored: Option<Timestamp>,
 }
 
 impl Log {
@@ -55,7 +55,7 @@ impl Log {
                 return Ok(Appended {
                     base_offset,
                     last_offset: stored.last_offset,
-                    duplicate: true,
+                    first_stored: Some(stored.timestamp),
                 });
             }
             self.producers.check(&batch, origin)?;
@@ -134,7 +134,7 @@ impl Log {
         self.check_offsets(parsed)?;
         let stored = self.store(bytes, parsed, now);
         self.publish();
-        stored.map(|()| Some(Appended { base_offset, last_offset, duplicate: false }))
+        stored.map(|()| Some(Appended { base_offset, last_offset, first_stored: None }))
     }
 
     fn store(&mut self, mut bytes: &[u8], mut parsed: &[Batch<'_>], now: Timestamp) -> Result<()> {

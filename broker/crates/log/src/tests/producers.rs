@@ -14,12 +14,13 @@ fn refusal(outcome: Result<Appended>) -> ResponseError {
 fn a_retry_of_any_of_the_last_five_batches_is_stored_once_across_restarts() {
     let mut f = Fixture::new(LogConfig::default());
     let batch = |number: i32| filled(from_producer(1, 0, number * 2), 2);
-    (0..6).for_each(|number| assert!(!f.produce(&batch(number)).unwrap().duplicate));
+    (0..6).for_each(|number| assert_eq!(f.produce(&batch(number)).unwrap().first_stored, None));
     for restart in [|_: &mut Fixture| (), Fixture::crash_and_reopen, Fixture::close_and_reopen] {
         restart(&mut f);
         for number in 1..6 {
             let base_offset = Offset(i64::from(number) * 2);
-            let first_try = Appended { base_offset, last_offset: base_offset + 1, duplicate: true };
+            let first_try =
+                Appended { base_offset, last_offset: base_offset + 1, first_stored: Some(NOW) };
             assert_eq!(f.produce(&batch(number)).unwrap(), first_try);
         }
         assert_eq!(refusal(f.produce(&batch(0))), OutOfOrderSequenceNumber);
@@ -36,7 +37,7 @@ fn sequences_and_epochs_are_checked_as_kafka_checks_them() {
     send(3, 0).expect("sequences wrap");
     assert_eq!(refusal(send(2, 2)), InvalidProducerEpoch);
     assert_eq!(refusal(send(4, 2)), OutOfOrderSequenceNumber);
-    assert!(!send(4, 0).unwrap().duplicate);
+    assert_eq!(send(4, 0).unwrap().first_stored, None);
 }
 
 #[test]

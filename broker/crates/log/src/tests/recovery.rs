@@ -155,7 +155,7 @@ fn a_write_to_a_full_disk_is_undone_and_may_be_retried() {
     assert!(matches!(f.produce(&batch), Err(LogError::Io(_))));
     faults::clear();
     assert_eq!(fs::read(f.path(0, ".log")).unwrap(), f.bytes());
-    let stored = Appended { base_offset: Offset(1), last_offset: Offset(9), duplicate: false };
+    let stored = Appended { base_offset: Offset(1), last_offset: Offset(9), first_stored: None };
     assert_eq!(f.produce(&batch).unwrap(), stored);
 }
 

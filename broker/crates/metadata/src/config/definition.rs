@@ -9,6 +9,8 @@ pub enum Kind {
     /// A switch for something that Ferry lacks, named here.
     Unsupported(&'static str),
     Int(i32, i32),
+    /// -1 for the default, or 1 to 9.
+    GzipLevel,
     /// At least this.
     Long(i64),
     /// From 0 to 1.
@@ -75,6 +77,9 @@ impl Definition {
             Kind::Int(min, max) if !value.parse().is_ok_and(|n: i32| (min..=max).contains(&n)) => {
                 format!("a whole number from {min} to {max}")
             }
+            Kind::GzipLevel if !matches!(value.parse(), Ok(-1 | 1..=9)) => {
+                "-1, or from 1 to 9".into()
+            }
             Kind::Long(min) if !value.parse().is_ok_and(|n: i64| n >= min) => match min {
                 i64::MIN => "a whole number".into(),
                 _ => format!("a whole number of at least {min}"),
@@ -99,7 +104,7 @@ impl Definition {
         match self.kind {
             Kind::Bool | Kind::Unsupported(_) => 1,
             Kind::Text | Kind::OneOf(_) => 2,
-            Kind::Int(..) => 3,
+            Kind::Int(..) | Kind::GzipLevel => 3,
             Kind::Long(_) => 5,
             Kind::Ratio => 6,
             Kind::ListOf(_) | Kind::Replicas => 7,

@@ -1,6 +1,8 @@
 //! Every topic config of Apache Kafka 4.x.
 
-use super::definition::Kind::{Bool, Int, ListOf, Long, OneOf, Ratio, Replicas, Unsupported};
+use super::definition::Kind::{
+    Bool, GzipLevel, Int, ListOf, Long, OneOf, Ratio, Replicas, Unsupported,
+};
 use super::definition::{Definition, LONG_MAX, dynamic, int};
 
 const MINUTE: i64 = 60_000;
@@ -10,7 +12,7 @@ const CODECS: &[&str] = &["uncompressed", "zstd", "lz4", "snappy", "gzip", "prod
 #[rustfmt::skip]
 pub const TOPIC_CONFIGS: &[Definition] = &[
     dynamic("cleanup.policy", ListOf(&["compact", "delete"]), "delete").from(&[("log.cleanup.policy", 1)]),
-    dynamic("compression.gzip.level", Int(-1, 9), "-1").from(&[("compression.gzip.level", 1)]),
+    dynamic("compression.gzip.level", GzipLevel, "-1").from(&[("compression.gzip.level", 1)]),
     dynamic("compression.lz4.level", Int(1, 17), "9").from(&[("compression.lz4.level", 1)]),
     dynamic("compression.type", OneOf(CODECS), "producer").from(&[("compression.type", 1)]),
     dynamic("compression.zstd.level", Int(-131_072, 22), "3").from(&[("compression.zstd.level", 1)]),
