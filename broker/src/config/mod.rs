@@ -67,6 +67,7 @@ impl BrokerConfig {
         let optional = |key| layers.text(key).filter(|value| !value.is_empty());
         let node_id = NodeId(layers.get("node.id"));
         check_is_only_node(&layers, node_id)?;
+        check_groups(&layers)?;
 
         let log_dirs: Vec<_> =
             list_items(&layers.get::<String>("log.dirs")).map(PathBuf::from).collect();
@@ -128,6 +129,24 @@ fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), Config
         }
     }
     Ok((known, ignored))
+}
+
+/// Refuses settings that are legal one by one, but would let no consumer stay in a group.
+fn check_groups(layers: &Layers<'_>) -> Result<(), ConfigError> {
+    let remedy = if layers.millis("group.min.session.timeout.ms")
+        > layers.millis("group.max.session.timeout.ms")
+    {
+        "set group.min.session.timeout.ms to at most group.max.session.timeout.ms"
+    } else if layers.millis("group.consumer.heartbeat.interval.ms")
+        >= layers.millis("group.consumer.session.timeout.ms")
+    {
+        "set group.consumer.heartbeat.interval.ms below group.consumer.session.timeout.ms"
+    } else if list_items(&layers.get::<String>("group.consumer.assignors")).next().is_none() {
+        "let group.consumer.assignors name uniform, range or both"
+    } else {
+        return Ok(());
+    };
+    Err(ConfigError(format!("Consumer groups cannot work with these settings: {remedy}")))
 }
 
 fn check_is_only_node(layers: &Layers<'_>, node_id: NodeId) -> Result<(), ConfigError> {

@@ -47,6 +47,9 @@ fn each_bad_setting_names_its_remedy() {
         ("authorizer.class.name=StandardAuthorizer", "no ACLs"),
         ("zookeeper.connect=localhost:2181", "through a mirror"),
         ("log.dirs= ", "name a folder"),
+        ("group.max.session.timeout.ms=10", "at most group.max.session.timeout.ms"),
+        ("group.consumer.session.timeout.ms=5000", "below group.consumer.session.timeout.ms"),
+        ("group.consumer.assignors=,", "uniform, range or both"),
     ] {
         let error = config(setting).unwrap_err().to_string();
         assert!(error.contains(remedy), "{setting}: {error}");

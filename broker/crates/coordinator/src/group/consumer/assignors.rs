@@ -8,6 +8,9 @@ use ferry_wire::TopicId;
 use super::partitions::{Partition, Partitions};
 use crate::group::Assignor;
 
+/// How many topics, and how many partitions of each, one move looks at. Keeps huge groups quick.
+const MAX_COUNTED: usize = 32;
+
 #[derive(Debug, Clone)]
 pub(super) struct Subscriber {
     /// With their partition counts.
@@ -133,9 +136,6 @@ impl<'a> Uniform<'a> {
         self.by_load.insert((share.len(), member));
     }
 }
-
-/// How many topics, and how many partitions of each, one move looks at. Keeps huge groups quick.
-const MAX_COUNTED: usize = 32;
 
 #[cfg(test)]
 mod tests {
