@@ -83,7 +83,9 @@ impl PartitionCopy {
         }
         // Only now, so that a lag of zero also means that the log start is the source's.
         if let Some(end) = source_end {
-            *self.source_end.lock() = Some((end, due + STALE_AFTER));
+            if self.source_end.lock().replace((end, due + STALE_AFTER)).is_none() {
+                self.reports.wake();
+            }
             let went_well =
                 !write.batches.is_empty() || end == self.partition.reader().offsets().end;
             if went_well && !self.has_fetched.swap(true, Ordering::Relaxed) {

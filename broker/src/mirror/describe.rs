@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use ferry_metadata::records::Mirror;
 use ferry_metadata::{ClusterImage, Topic};
-use ferry_mirror::RetryPolicy;
 use ferry_wire::mirror::{
     DescribeMirrorsRequest, DescribeMirrorsResponse, ListMirrorsRequest, ListMirrorsResponse,
     MirrorDescription, MirrorListing, MirroredPartition, MirroredTopic, OpenTransaction,
 };
 use ferry_wire::{ApiError, Timestamp, TopicPartition};
 
-use super::supervisor::retry_policy;
 use crate::node::{Node, blocking};
 
 /// The oldest of a partition's open transactions are the ones that hold readers up.
@@ -60,14 +58,13 @@ pub(crate) async fn describe(
 }
 
 fn describe_mirror(node: &Node, image: &ClusterImage, name: &str) -> MirrorDescription {
-    let retry = retry_policy(node);
     let topics = image.topics_of_mirror(name).map(|(topic, tie)| MirroredTopic {
         name: topic.name.to_string(),
         topic_id: topic.id,
         desired_state: tie.desired,
         partition_count: tie.partition_count,
         partitions: (0..tie.partition_count)
-            .filter_map(|index| describe_partition(node, topic, index, retry))
+            .filter_map(|index| describe_partition(node, topic, index))
             .collect(),
     });
     let latest = node.mirrors().sources.lock().get(name).map(|source| source.refresher.latest());
@@ -81,14 +78,9 @@ fn describe_mirror(node: &Node, image: &ClusterImage, name: &str) -> MirrorDescr
 }
 
 /// Blocks, but only on a log that has an open transaction.
-fn describe_partition(
-    node: &Node,
-    topic: &Topic,
-    index: i32,
-    retry: RetryPolicy,
-) -> Option<MirroredPartition> {
+fn describe_partition(node: &Node, topic: &Topic, index: i32) -> Option<MirroredPartition> {
     let name = TopicPartition::new(topic.name.clone(), index);
-    let mut described = node.mirrors().supervisor.describe(&name, retry)?;
+    let mut described = node.mirrors().supervisor.describe(&name)?;
     let partition = node.leader(&name).ok()?;
     let offsets = partition.reader().offsets();
     // The log start can pass the first record of a transaction that is still open.

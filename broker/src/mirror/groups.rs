@@ -2,25 +2,20 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ferry_client::{ClientError, GroupOffsets};
 use ferry_coordinator::group::{MirroredOffset, SyncOutcome};
 use ferry_mirror::Commit;
-use ferry_wire::mirror::{
-    DesiredState, FailureKind, GroupSync, MirrorState, MirroredPartition, OffsetOutcome, OffsetSync,
-};
+use ferry_wire::mirror::{DesiredState, GroupSync, OffsetOutcome, OffsetSync};
 use ferry_wire::{ApiError, LeaderEpoch, Offset, Timestamp, TopicPartition};
 use futures::{StreamExt, stream};
 
 use super::source::{Source, refusal, unavailable};
-use super::supervisor::retry_policy;
+use super::standing;
 use crate::node::Node;
 
 /// Bounds how many groups' offsets are in memory, and being stored, at once.
 const GROUPS_AT_ONCE: usize = 200;
-/// After a start or a restart, partitions take a moment to know where they stand.
-const SETTLING_TIME: Duration = Duration::from_secs(10);
 
 /// A mirrored partition, as far as offsets go.
 struct Target {
@@ -53,7 +48,7 @@ pub(super) async fn sync(
         source.cluster.list_groups().await.map_err(|error| refusal(unavailable(&error)))?;
     let wanted = |group: &String| source.config.groups.matches(group) && wanted_group(group);
     let groups: Vec<_> = listed.into_keys().filter(wanted).collect();
-    let _ = tokio::time::timeout(SETTLING_TIME, settled(node, &partitions)).await;
+    standing::settle(node, partitions.iter().map(|(name, _)| name.clone()).collect()).await;
 
     let mut synced = Vec::new();
     for groups in groups.chunks(GROUPS_AT_ONCE) {
@@ -71,42 +66,18 @@ pub(super) async fn sync(
     Ok(synced)
 }
 
-async fn settled(node: &Node, partitions: &[(TopicPartition, Timestamp)]) {
-    let (supervisor, retry) = (&node.mirrors().supervisor, retry_policy(node));
-    for (name, _) in partitions {
-        loop {
-            let round_ended = supervisor.round_ended();
-            match supervisor.describe(name, retry).unwrap_or_default().state {
-                MirrorState::Unknown | MirrorState::LogAlignment => round_ended.await,
-                _ => break,
-            }
-        }
-    }
-}
-
 fn targets(
     node: &Node,
     partitions: &[(TopicPartition, Timestamp)],
 ) -> HashMap<TopicPartition, Target> {
-    let retry = retry_policy(node);
     let log = |name: &TopicPartition| {
-        node.mirrors().supervisor.describe(name, retry).filter(offsets_carry_over)?;
+        standing::offsets_carry_over(node, name).then_some(())?;
         let partition = node.leader(name).ok()?;
         let offsets = partition.reader().offsets();
         Some((offsets.start, offsets.high_watermark, partition.leadership().ok()?.epoch))
     };
     let target = |(name, started): &(_, _)| Target { log: log(name), started: *started };
     partitions.iter().map(|each| (each.0.clone(), target(each))).collect()
-}
-
-/// Whether an offset of the source means the same record here.
-fn offsets_carry_over(partition: &MirroredPartition) -> bool {
-    use FailureKind::{Diverged, SourceClusterChanged, SourceTopicDeleted, SourceTopicRecreated};
-    let is_another_log = matches!(
-        partition.failure,
-        Diverged | SourceClusterChanged | SourceTopicDeleted | SourceTopicRecreated
-    );
-    !is_another_log && !matches!(partition.state, MirrorState::Unknown | MirrorState::LogAlignment)
 }
 
 async fn store(

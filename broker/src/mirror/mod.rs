@@ -6,6 +6,7 @@
 //! | [`supervisor`], [`steps`] | Each led partition's lifecycle, with its steps done in batches |
 //! | [`source`] | One mirror's connections, and the tasks below |
 //! | [`refresh`], [`topics`], [`groups`] | New topics, partitions, configs and group offsets |
+//! | [`standing`] | Whether those may still be taken from the source |
 //! | [`router`], [`fetcher`], [`copy`] | The records' way from the source's leader to the log |
 //! | [`states`] | `__mirror_state` |
 
@@ -17,6 +18,7 @@ mod groups;
 mod refresh;
 mod router;
 mod source;
+mod standing;
 mod states;
 mod steps;
 mod supervisor;
@@ -56,7 +58,7 @@ impl Node {
 pub(crate) fn start(node: &Arc<Node>) {
     node.mirrors.get_or_init(|| Mirrors {
         sources: Mutex::default(),
-        supervisor: Supervisor::default(),
+        supervisor: Supervisor::new(&node.config.settings()),
         states: states::start(node),
         fetch_budget: Arc::new(Semaphore::new(FETCH_BUDGET_BYTES)),
     });

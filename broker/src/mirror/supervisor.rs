@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Instant;
 
+use ferry_metadata::config::Layers;
 use ferry_metadata::records::TopicMirror;
 use ferry_metadata::{ClusterImage, Topic, TopicChange};
 use ferry_mirror::{Event, Facts, Halt, Lifecycle, OnTrim, RetryPolicy, Step};
@@ -37,17 +38,28 @@ pub(super) enum Report {
 
 /// The supervisor's inbox.
 #[derive(Clone, Default)]
-pub(super) struct Reports(Arc<(Mutex<Vec<Report>>, Notify)>);
+pub(super) struct Reports(Arc<Inbox>);
+
+#[derive(Default)]
+struct Inbox {
+    reports: Mutex<Vec<Report>>,
+    arrived: Notify,
+}
 
 impl Reports {
     pub fn send(&self, report: Report) {
-        self.0.0.lock().push(report);
-        self.0.1.notify_one();
+        self.0.reports.lock().push(report);
+        self.wake();
+    }
+
+    /// Brings about a round, for those who wait on one.
+    pub fn wake(&self) {
+        self.0.arrived.notify_one();
     }
 }
 
-#[derive(Default)]
 pub(super) struct Supervisor {
+    retry: RetryPolicy,
     partitions: Mutex<HashMap<TopicPartition, Supervised>>,
     pub reports: Reports,
     round_ended: Notify,
@@ -90,13 +102,21 @@ impl Supervised {
 }
 
 impl Supervisor {
+    pub fn new(settings: &Layers<'_>) -> Self {
+        let retry = RetryPolicy {
+            initial_backoff: settings.millis("mirror.failed.retry.initial.backoff.ms"),
+            max_backoff: settings.millis("mirror.failed.retry.max.backoff.ms"),
+            max_attempts: settings.get("mirror.failed.retry.max.attempts"),
+        };
+        let (partitions, reports, round_ended) = Default::default();
+        Self { retry, partitions, reports, round_ended }
+    }
+
     /// A partition as it is now, less its open transactions. `None` if it is not led here.
-    pub fn describe(&self, name: &TopicPartition, retry: RetryPolicy) -> Option<MirroredPartition> {
+    pub fn describe(&self, name: &TopicPartition) -> Option<MirroredPartition> {
         let partitions = self.partitions.lock();
         let entry = partitions.get(name)?;
-        let mut described = entry.lifecycle.describe(name.partition, &entry.facts(retry)?.0);
-        // The source's offset is read first: ours only grows, so the lag is never made too small
-        // by more than has been copied since.
+        let mut described = entry.lifecycle.describe(name.partition, &entry.facts(self.retry)?.0);
         let source_end = entry.copy.as_ref().and_then(|(copy, _)| copy.source_end());
         described.source_offset = source_end.unwrap_or(Offset::NONE);
         described.destination_offset = match described.cut_offset.known() {
@@ -113,18 +133,9 @@ impl Supervisor {
     }
 }
 
-pub(super) fn retry_policy(node: &Node) -> RetryPolicy {
-    let settings = node.config.settings();
-    RetryPolicy {
-        initial_backoff: settings.millis("mirror.failed.retry.initial.backoff.ms"),
-        max_backoff: settings.millis("mirror.failed.retry.max.backoff.ms"),
-        max_attempts: settings.get("mirror.failed.retry.max.attempts"),
-    }
-}
-
 pub(super) async fn run(node: Arc<Node>) {
     let supervisor = &node.mirrors().supervisor;
-    let (inbox, retry) = (&*supervisor.reports.0, retry_policy(&node));
+    let inbox = &*supervisor.reports.0;
     let mut images = node.metadata.subscribe();
     let mut seen = Arc::new(ClusterImage::default());
     let mut jobs = FuturesUnordered::new();
@@ -135,8 +146,9 @@ pub(super) async fn run(node: Arc<Node>) {
             follow_image(&node, &seen, &image);
             seen = image;
         }
-        take_reports(supervisor, std::mem::take(&mut *inbox.0.lock()));
-        let (batches, wake_at) = plan(&node, retry);
+        let reports = std::mem::take(&mut *inbox.reports.lock());
+        take_reports(supervisor, reports);
+        let (batches, wake_at) = plan(&node, supervisor.retry);
         for (source, tasks) in batches {
             jobs.push(steps::perform(node.clone(), source, tasks));
         }
@@ -149,7 +161,7 @@ pub(super) async fn run(node: Arc<Node>) {
                 finish(supervisor, outcomes);
             }
             Ok(()) = images.changed() => {}
-            () = inbox.1.notified() => {}
+            () = inbox.arrived.notified() => {}
             () = tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now).into()), if wake_at.is_some() => {}
         }
     }

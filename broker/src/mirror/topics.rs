@@ -11,6 +11,7 @@ use ferry_wire::{ApiError, LeaderEpoch, Now, TopicId, random_uuid};
 use kafka_protocol::ResponseError;
 
 use super::source::{Source, refusal, unavailable};
+use super::standing;
 use super::supervisor::Report;
 use crate::node::Node;
 
@@ -24,6 +25,8 @@ struct Found {
     topic: SourceTopic,
     replication_factor: i16,
     warnings: Vec<String>,
+    /// A running topic of this name may be a copy of an earlier one, so it must not follow.
+    in_doubt: bool,
 }
 
 type Findings = BTreeMap<String, Result<Found, ApiError>>;
@@ -116,6 +119,7 @@ pub(super) async fn refresh(
         for (name, found) in findings {
             let outcome = found.and_then(|found| {
                 match desired_state(controller.image(), &mirror.name, &name) {
+                    Some(_) if found.in_doubt => {}
                     Some(_) => controller.follow_source_topic(&mirror.name, &found.topic)?,
                     None if still_selected => {
                         take_up(controller, &mirror.name, &found, &mut partitions)?;
@@ -142,13 +146,16 @@ fn desired_state(image: &ClusterImage, mirror: &str, topic: &str) -> Option<Desi
 fn take_up(
     controller: &mut Controller,
     mirror: &str,
-    Found { topic, replication_factor, .. }: &Found,
+    Found { topic, replication_factor, in_doubt, .. }: &Found,
     new_partitions: &mut usize,
 ) -> Result<bool, ApiError> {
     if let Some(DesiredState::Mirroring | DesiredState::Paused) =
         desired_state(controller.image(), mirror, &topic.name)
     {
-        return controller.follow_source_topic(mirror, topic).map(|()| false);
+        if !in_doubt {
+            controller.follow_source_topic(mirror, topic)?;
+        }
+        return Ok(false);
     }
     if *new_partitions + topic.partitions as usize > MAX_PARTITIONS_PER_START {
         let message = format!("Start up to {MAX_PARTITIONS_PER_START} partitions at a time.");
@@ -189,6 +196,13 @@ async fn read(
     let errors = errors.into_iter().filter(|(name, _)| wanted(name));
     let mut findings: Findings = errors.map(|(name, error)| (name, Err(failed(error)))).collect();
     let image = node.metadata.image();
+    let without_ids = image
+        .topics_of_mirror(&source.mirror)
+        .filter(|(topic, tie)| tie.source_topic_id.known().is_none() && wanted(&topic.name));
+    let partitions =
+        without_ids.flat_map(|(topic, _)| topic.partitions.iter().map(|p| topic.name_of(p)));
+    let partitions = partitions.collect();
+    standing::settle(node, partitions).await;
     for (resource, configs) in described {
         let ConfigResource::Topic(name) = resource else { continue };
         let found = configs.map_err(failed).map(|configs| {
@@ -223,6 +237,10 @@ fn found<'a>(
             "Topic '{name}' gets {brokers} replica(s), not {wanted}: there are no more brokers."
         ));
     }
+    let in_doubt = image.topic(name).is_some_and(|local| {
+        let ours = local.mirror.as_ref().and_then(|tie| tie.source_topic_id.known());
+        (ours.is_none() || ours != topic.id) && !standing::is_same_topic(node, local)
+    });
     let topic = SourceTopic {
         name: name.into(),
         id: topic.id.unwrap_or(TopicId::NONE),
@@ -230,5 +248,5 @@ fn found<'a>(
         configs: copied.overrides,
         min_insync_replicas: copied.min_insync_replicas,
     };
-    Found { topic, replication_factor: wanted.min(brokers) as i16, warnings }
+    Found { topic, replication_factor: wanted.min(brokers) as i16, warnings, in_doubt }
 }

@@ -11,7 +11,7 @@ use crate::support::{TestNode, eventually, fetch_request, finish, values};
 
 const HOUR: i64 = 3_600_000;
 
-async fn busy_node(more: &[(&str, &str)]) -> TestNode {
+pub async fn busy_node(more: &[(&str, &str)]) -> TestNode {
     let intervals = [
         "log.initial.task.delay.ms",
         "log.retention.check.interval.ms",
@@ -23,12 +23,12 @@ async fn busy_node(more: &[(&str, &str)]) -> TestNode {
     TestNode::with(&[&intervals.map(|key| (key, "20")), more].concat()).await
 }
 
-fn aged(hours: i64) -> BatchBuilder {
+pub fn aged(hours: i64) -> BatchBuilder {
     BatchBuilder::new(Timestamp(Now::read().wall.0 - hours * HOUR))
 }
 
 impl TestNode {
-    async fn put(&self, topic: &str, mut batch: BatchBuilder, key: &str, value: Option<&str>) {
+    pub async fn put(&self, topic: &str, mut batch: BatchBuilder, key: &str, value: Option<&str>) {
         let batch = batch.push(Some(key.as_bytes()), value.map(str::as_bytes)).finish();
         assert_eq!(self.produce(topic, 0, Bytes::from(batch)).await.error_code, 0);
     }
@@ -53,7 +53,7 @@ impl TestNode {
         }
     }
 
-    async fn comes_to_hold(&self, topic: &str, start: i64, expected: &[&str]) {
+    pub async fn comes_to_hold(&self, topic: &str, start: i64, expected: &[&str]) {
         eventually(&format!("{topic} holds {expected:?} from offset {start}"), async || {
             self.contents(topic).await.filter(|found| found.0 == start && found.1 == expected)
         })

@@ -11,6 +11,7 @@ use kafka_protocol::messages::InitProducerIdRequest;
 use rustix::process::Signal;
 
 use super::*;
+use crate::maintenance::{aged, busy_node};
 use crate::process::Process;
 
 #[tokio::test]
@@ -145,6 +146,35 @@ async fn a_paused_topic_stands_still_and_a_trim_meanwhile_waits_for_the_operator
     let lost = mirror.copied_up_to("t", 7).await.lost_ranges;
     assert_eq!(lost.iter().map(ToString::to_string).collect::<Vec<_>>(), ["1 to 2", "4 to 5"]);
     assert_eq!(mirror.log("t", 0, 7).await, source.log("t", 0, 7).await);
+}
+
+#[tokio::test]
+async fn retention_and_compaction_here_do_not_break_the_copy() {
+    // Only the destination ever cleans its logs.
+    let source = TestNode::with(&[
+        ("log.initial.task.delay.ms", "86400000"),
+        ("log.cleaner.backoff.ms", "86400000"),
+    ])
+    .await;
+    let mirror = busy_node(&BRISK).await;
+    source.create_topic("aged", 1, &[("retention.ms", "3600000")]).await;
+    let compacted =
+        [("cleanup.policy", "compact"), ("segment.ms", "1"), ("min.cleanable.dirty.ratio", "0")];
+    source.create_topic("compacted", 1, &compacted).await;
+    source.put("aged", aged(9), "k", Some("expired")).await;
+    mirror.mirror(&source.address, ".*", &[]).await;
+    for (offset, value) in (0..).zip(["one", "two", "three"]) {
+        source.put("compacted", aged(9 - offset), "k", Some(value)).await;
+        mirror.copied_up_to("compacted", offset + 1).await;
+    }
+    mirror.comes_to_hold("aged", 1, &[]).await;
+    mirror.comes_to_hold("compacted", 0, &["two", "three"]).await;
+
+    let mirror = mirror.restart().await;
+    source.put("aged", aged(0), "k", Some("fresh")).await;
+    source.put("compacted", aged(0), "other", Some("four")).await;
+    mirror.comes_to_hold("aged", 1, &["fresh"]).await;
+    mirror.comes_to_hold("compacted", 0, &["three", "four"]).await;
 }
 
 #[tokio::test]

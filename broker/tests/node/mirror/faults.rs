@@ -103,6 +103,17 @@ async fn a_source_that_is_another_log_now_fails_by_name() {
 }
 
 #[tokio::test]
+async fn the_configs_of_a_recreated_topic_do_not_reach_the_old_copy() {
+    let (source, mirror) = copied_abc().await;
+    source.come_back_with(Log::of([stored(0, 0, &["x", "y", "z"])]));
+    mirror.fails_for_good("t", FailureKind::SourceTopicRecreated).await;
+    source.change(|script| script.retention_ms = "1".into());
+    let followed = async || (mirror.overrides("other").await == ["retention.ms=1"]).then_some(());
+    eventually("a refresh has run", followed).await;
+    assert_eq!(mirror.overrides("t").await, ["retention.ms=-1"]);
+}
+
+#[tokio::test]
 async fn a_deleted_topic_fails_and_can_still_be_stopped() {
     let (source, mirror) = copied_abc().await;
     source.change(|script| script.t = None);

@@ -30,6 +30,8 @@ pub struct Script {
     /// `None` once deleted.
     pub t: Option<Log>,
     pub other: Log,
+    /// Of both topics.
+    pub retention_ms: String,
     /// Hangs up on every request.
     pub down: bool,
     /// Ends every connection at its next request, as a restart would.
@@ -67,7 +69,8 @@ impl OldSource {
     pub async fn start(t: Log) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let script = Script { cluster_id: "old".into(), t: Some(t), ..Script::default() };
+        let (cluster_id, retention_ms) = ("old".into(), "-1".into());
+        let script = Script { cluster_id, retention_ms, t: Some(t), ..Script::default() };
         let script = Arc::new(Mutex::new(script));
         let shared = script.clone();
         let task = tokio::spawn(async move {
@@ -128,7 +131,7 @@ impl Script {
             ApiKey::ApiVersions => reply(frame, |_: ApiVersionsRequest| versions()),
             ApiKey::Metadata => reply(frame, |request| self.metadata(request, port)),
             ApiKey::ListGroups => reply(frame, |_: ListGroupsRequest| Default::default()),
-            ApiKey::DescribeConfigs => reply(frame, configs),
+            ApiKey::DescribeConfigs => reply(frame, |request| configs(request, &self.retention_ms)),
             ApiKey::ListOffsets => reply(frame, |request| self.offsets(request)),
             _ => (self.garbage.clone().map(Bytes::from))
                 .unwrap_or_else(|| reply(frame, |request| self.fetch(request))),
@@ -213,17 +216,20 @@ fn versions() -> ApiVersionsResponse {
     ApiVersionsResponse::default().with_api_keys(newest.map(api).into())
 }
 
-fn configs(request: DescribeConfigsRequest) -> DescribeConfigsResponse {
+fn configs(request: DescribeConfigsRequest, retention_ms: &str) -> DescribeConfigsResponse {
     use describe_configs_response::*;
     let results = request.resources.into_iter().map(|resource| {
-        let config = DescribeConfigsResourceResult::default()
-            .with_name(text("message.format.version"))
-            .with_value(Some(text("2.0")))
-            .with_config_source(1);
+        let config = |(name, value): (&str, &str)| {
+            DescribeConfigsResourceResult::default()
+                .with_name(text(name))
+                .with_value(Some(text(value)))
+                .with_config_source(1)
+        };
+        let configs = [("message.format.version", "2.0"), ("retention.ms", retention_ms)];
         DescribeConfigsResult::default()
             .with_resource_type(resource.resource_type)
             .with_resource_name(resource.resource_name)
-            .with_configs(vec![config])
+            .with_configs(configs.map(config).into())
     });
     DescribeConfigsResponse::default().with_results(results.collect())
 }

@@ -10,7 +10,7 @@ use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use super::*;
 
 impl Client {
-    async fn overrides(&self, topic: &str) -> Vec<String> {
+    pub(super) async fn overrides(&self, topic: &str) -> Vec<String> {
         let described = self.cluster.describe_configs(&[ConfigResource::Topic(topic.into())]).await;
         let configs = described.all().unwrap().into_values().flatten();
         let own = configs.filter(|(_, entry)| entry.source == ConfigSource::Topic);

@@ -325,14 +325,23 @@ impl Lifecycle {
             state => state,
         };
         let failed = state == MirrorState::Failed;
+        let needs_operator = failed
+            && current.recoveries == facts.recoveries
+            && !facts.retry.retries(current.failure, current.failures);
+        let mut error_message = current.error.filter(|_| failed || current.failures > 0);
+        if let Some(message) = &mut error_message
+            && needs_operator
+            && facts.retry.retries(current.failure, 0)
+        {
+            *message +=
+                " No retry is left: mend the cause, then run kafka-cluster-mirrors --recover.";
+        }
         MirroredPartition {
             state,
             retry_attempt: current.failures,
             failure: current.failure,
-            needs_operator: failed
-                && current.recoveries == facts.recoveries
-                && !facts.retry.retries(current.failure, current.failures),
-            error_message: current.error.filter(|_| failed || current.failures > 0),
+            needs_operator,
+            error_message,
             lost_ranges: current.lost,
             cut_offset: current.cut_offset,
             cut_epoch: current.cut_epoch,

@@ -200,6 +200,7 @@ fn retries_back_off_until_the_limit_and_a_good_fetch_resets_them() {
     world.fail(FailureKind::SourceUnavailable);
     world.wait(60_000);
     assert!(!world.fetching && world.describe().needs_operator);
+    assert!(world.describe().error_message.unwrap().contains("--recover"));
 }
 
 #[test]
