@@ -39,10 +39,10 @@ async fn the_copy_has_the_sources_bytes_starts_and_ids() {
         [("codecs", 3, 11), ("trimmed", 4, 6), ("empty", 0, 0), ("emptied", 6, 6)]
     {
         assert_eq!(mirror.copied_up_to(topic, end).await.lost_ranges, []);
-        let theirs = source.log(topic, 0, end).await;
-        assert_eq!(theirs.0, start);
-        let same = async || (mirror.log(topic, 0, end).await == theirs).then_some(());
-        eventually("the log start has followed", same).await;
+        let name = TopicPartition::new(topic, 0);
+        let followed = async || (mirror.log_start(&name).await == Offset(start)).then_some(());
+        eventually("the log start has followed", followed).await;
+        assert_eq!(mirror.log(topic, 0, end).await, source.log(topic, 0, end).await);
         assert_eq!(mirror.topic_id(topic).await, source.topic_id(topic).await);
     }
 }

@@ -79,11 +79,15 @@ impl Client {
         self.until(topic, |each| each.state == MirrorState::Stopped).await
     }
 
+    async fn log_start(&self, name: &TopicPartition) -> Offset {
+        let starts = self.cluster.list_offsets(std::slice::from_ref(name), OffsetSpec::Earliest);
+        starts.await.all().unwrap()[name]
+    }
+
     /// A partition's start offset, and its bytes from there up to `end`.
     async fn log(&self, topic: &str, partition: i32, end: i64) -> (i64, Vec<u8>) {
         let name = TopicPartition::new(topic, partition);
-        let starts = self.cluster.list_offsets(std::slice::from_ref(&name), OffsetSpec::Earliest);
-        let start = starts.await.all().unwrap()[&name];
+        let start = self.log_start(&name).await;
         let (mut next, mut bytes) = (start, Vec::new());
         while next < Offset(end) {
             let fetched = self.cluster.fetch(&name, next, 1 << 24, Isolation::ReadUncommitted);
