@@ -3,11 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use ferry_metadata::features;
-use ferry_metadata::records::{self, BrokerFeature};
-use ferry_wire::random_uuid;
+use ferry_wire::Offset;
 
-use crate::BrokerConfig;
 use crate::config::ListenerKind;
 use crate::controller::{self, ControllerHandle};
 use crate::coordinators::groups::Groups;
@@ -19,6 +16,7 @@ use crate::ops::{self, Observed};
 use crate::quorum::QuorumHandle;
 use crate::replicas::{self, Replicas};
 use crate::storage::{self, Storage};
+use crate::{BrokerConfig, duties, replication};
 
 /// Why a node could not start, go on or stop cleanly. The message has the whole chain of causes.
 #[derive(Debug, thiserror::Error)]
@@ -91,14 +89,10 @@ impl Broker {
         serve(&node, for_controllers);
         if node.config.roles.controller {
             node.spawn_vital("the controller", controller::bootstrap(node.clone()));
+            node.spawn_vital("watching the brokers", duties::run(node.clone()));
         }
         if node.config.roles.broker {
-            follow_metadata(&node).await?;
-            register(&node, &storage, &for_clients)
-                .await
-                .context("cannot write to the metadata log")?;
-            start_drivers(&node);
-            serve(&node, for_clients);
+            start_broker(&node, for_clients).await?;
         } else {
             // A controller is ready without a quorum, which may need the others to start first.
             let following = node.clone();
@@ -127,14 +121,16 @@ impl Broker {
 
     /// Stops serving and syncs every log, so that the next start needs no recovery.
     pub async fn shutdown(self) -> Result<(), BrokerError> {
+        if self.node.config.roles.broker {
+            self.node.leave().await;
+        }
         self.node.quorum.retire(&self.node.config).await;
         self.node.lifetime.stop();
         self.node.lifetime.ended().await;
         let node = self.node.clone();
         let closed = blocking(move || {
-            let broker_epoch =
-                node.metadata.image().broker(node.id()).map_or(-1, |broker| broker.epoch);
-            let replicas = node.config.roles.broker.then(|| node.replicas.close(broker_epoch));
+            let replicas =
+                node.config.roles.broker.then(|| node.replicas.close(node.broker_epoch()));
             node.quorum.close().and(replicas.unwrap_or(Ok(())))
         });
         let closed = closed.await;
@@ -164,12 +160,17 @@ fn assemble(
         quorum,
         controller,
         replicas,
+        replication: Default::default(),
+        sessions: Default::default(),
+        membership: Default::default(),
+        peers: Default::default(),
         network: NetworkLimits::new(&config.settings()),
         metrics: Default::default(),
         fetch_sessions: Default::default(),
         producer_ids: Default::default(),
         groups: Default::default(),
         transactions: Default::default(),
+        mirrors: Default::default(),
         config,
     });
     Ok(node)
@@ -199,43 +200,27 @@ async fn follow_metadata(node: &Arc<Node>) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn register(
-    node: &Node,
-    storage: &Storage,
-    listeners: &[BoundListener],
-) -> anyhow::Result<()> {
-    let feature = |feature: &features::Feature| BrokerFeature {
-        name: feature.name.into(),
-        min: feature.min,
-        max: feature.max,
-    };
-    let broker = records::Broker {
-        id: node.id(),
-        incarnation: random_uuid(),
-        endpoints: listeners.iter().map(BoundListener::endpoint).collect(),
-        features: features::SUPPORTED.iter().map(feature).collect(),
-        rack: node.config.settings().text("broker.rack").map(String::from),
-        log_dirs: storage.log_dirs.iter().map(|dir| dir.id).collect(),
-        ..Default::default()
-    };
-    let registered = node.controller.decide(move |controller| {
-        let id = broker.id;
-        let epoch = controller.register_broker(broker, None, false)?;
-        let beat = ferry_metadata::Heartbeat {
-            broker: id,
-            epoch,
-            metadata_offset: epoch,
-            want_fence: false,
-            want_shut_down: false,
-        };
-        controller.heartbeat(&beat).map(drop)
-    });
-    Ok(registered.await?)
+async fn start_broker(node: &Arc<Node>, listeners: Vec<BoundListener>) -> anyhow::Result<()> {
+    let owner = node.clone();
+    let clean_epoch = blocking(move || owner.replicas.clean_shutdown_epoch()).await;
+    node.register(listeners.iter().map(BoundListener::endpoint).collect(), clean_epoch).await?;
+    // Older metadata could still show this broker as a leader, of a log that a crash has cut.
+    tokio::select! {
+        () = node.quorum.replayed(Offset(node.broker_epoch() + 1)) => {}
+        () = node.lifetime.stopping() => {}
+    }
+    follow_metadata(node).await?;
+    start_drivers(node);
+    node.unfence().await?;
+    serve(node, listeners);
+    Ok(())
 }
 
 fn start_drivers(node: &Arc<Node>) {
     node.groups.get_or_init(|| Groups::start(node));
     node.transactions.get_or_init(|| Transactions::start(node));
+    crate::mirror::start(node);
     node.spawn_vital("writing checkpoints", replicas::write_checkpoints(node.clone()));
     replicas::start_maintenance(node);
+    replication::start(node);
 }

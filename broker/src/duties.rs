@@ -28,25 +28,38 @@ impl Node {
         let mut slot = self.sessions.0.lock();
         slot.take_if(|(epoch, _)| *epoch != leader.epoch);
         let timeout = self.config.settings().millis("broker.session.timeout.ms");
-        Ok(slot.get_or_insert_with(|| (leader.epoch, Arc::new(Mutex::new(Sessions::new(timeout, Instant::now()))))).1.clone())
+        Ok(slot
+            .get_or_insert_with(|| {
+                (leader.epoch, Arc::new(Mutex::new(Sessions::new(timeout, Instant::now()))))
+            })
+            .1
+            .clone())
     }
 }
 
 pub(crate) async fn run(node: Arc<Node>) {
     let settings = node.config.settings();
-    let rebalance_every = Duration::from_secs(settings.get("leader.imbalance.check.interval.seconds"));
+    let rebalance_every =
+        Duration::from_secs(settings.get("leader.imbalance.check.interval.seconds"));
     let (mut leader, mut rebalanced) = (node.quorum.leader(), Instant::now());
     while leader.wait_for(|leader| leader.active).await.is_ok() {
         let Ok(sessions) = node.sessions() else { continue };
-        let rebalance = settings.flag("auto.leader.rebalance.enable") && rebalanced.elapsed() >= rebalance_every;
+        let rebalance = settings.flag("auto.leader.rebalance.enable")
+            && rebalanced.elapsed() >= rebalance_every;
         if rebalance {
             rebalanced = Instant::now();
         }
-        let (unclean_by_default, owner) = (settings.flag("unclean.leader.election.enable"), node.clone());
+        let (unclean_by_default, owner) =
+            (settings.flag("unclean.leader.election.enable"), node.clone());
         let decided = node.controller.commit(move |controller| {
             // A controller in the same process as its only broker cannot outlive it, only stall with it.
             let is_alone = controller.image().brokers().all(|broker| broker.id == owner.id());
-            for id in sessions.lock().expired(controller.image(), Instant::now()).into_iter().filter(|_| !is_alone) {
+            for id in sessions
+                .lock()
+                .expired(controller.image(), Instant::now())
+                .into_iter()
+                .filter(|_| !is_alone)
+            {
                 tracing::warn!("fencing broker {id}: its heartbeats have stopped");
                 controller.fence_broker(id);
             }

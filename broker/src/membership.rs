@@ -13,7 +13,7 @@ use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::broker_registration_request::{Feature, Listener};
 use kafka_protocol::messages::{BrokerHeartbeatRequest, BrokerRegistrationRequest};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use crate::node::Node;
 
@@ -43,32 +43,52 @@ impl Node {
     }
 
     /// Returns once the controller knows this broker, which stays fenced until [`Self::unfence`].
-    pub async fn register(self: &Arc<Self>, endpoints: Vec<Endpoint>, clean_epoch: Option<i64>) -> anyhow::Result<()> {
+    pub async fn register(
+        self: &Arc<Self>,
+        endpoints: Vec<Endpoint>,
+        clean_epoch: Option<i64>,
+    ) -> anyhow::Result<()> {
         let request = self.registration(endpoints, clean_epoch);
         let patience = self.config.settings().millis("initial.broker.registration.timeout.ms");
-        let deadline = Instant::now() + patience;
+        let (deadline, mut leader) = (Instant::now() + patience, self.quorum.leader());
         loop {
-            let obstacle = match self.try_controller(request.clone()).await.map(|response| (response.error_code.err(), response)) {
+            let obstacle = match self
+                .try_controller(request.clone())
+                .await
+                .map(|response| (response.error_code.err(), response))
+            {
                 Ok((None, response)) => {
                     self.membership.epoch.store(response.broker_epoch, Ordering::Relaxed);
                     self.spawn_vital("heartbeats", send_heartbeats(self.clone()));
                     return Ok(());
                 }
                 // The run before this one may be dead, and its session about to end.
-                Ok((Some(ResponseError::DuplicateBrokerRegistration), _)) => format!("another broker is running with node.id {}", self.id()),
-                Ok((Some(error), _)) if error.is_retriable() => format!("the controller answered {error}"),
-                Ok((Some(error), _)) => bail!("the controller refused this broker with {error}; its log says why"),
+                Ok((Some(ResponseError::DuplicateBrokerRegistration), _)) => {
+                    format!("another broker is running with node.id {}", self.id())
+                }
+                Ok((Some(error), _)) if error.is_retriable() => {
+                    format!("the controller answered {error}")
+                }
+                Ok((Some(error), _)) => {
+                    bail!("the controller refused this broker with {error}; its log says why")
+                }
                 Err(error) => error.message,
             };
             if Instant::now() > deadline || self.is_stopping() {
                 let cause = self.lifetime.failure().unwrap_or(&obstacle);
-                bail!("cannot join the cluster: {cause} Check node.id, cluster.id and controller.quorum.voters, and that most controllers run");
+                bail!(
+                    "cannot join the cluster ({cause}); check node.id, cluster.id and controller.quorum.voters, and that most controllers run"
+                );
             }
-            sleep(SHORT_PAUSE).await;
+            let _ = timeout(SHORT_PAUSE, leader.changed()).await;
         }
     }
 
-    fn registration(&self, endpoints: Vec<Endpoint>, clean_epoch: Option<i64>) -> BrokerRegistrationRequest {
+    fn registration(
+        &self,
+        endpoints: Vec<Endpoint>,
+        clean_epoch: Option<i64>,
+    ) -> BrokerRegistrationRequest {
         let listeners = endpoints.into_iter().map(|endpoint| {
             Listener::default()
                 .with_name(text(endpoint.listener))
@@ -77,7 +97,10 @@ impl Node {
                 .with_security_protocol(endpoint.security_protocol)
         });
         let features = features::SUPPORTED.iter().map(|feature| {
-            Feature::default().with_name(text(feature.name)).with_min_supported_version(feature.min).with_max_supported_version(feature.max)
+            Feature::default()
+                .with_name(text(feature.name))
+                .with_min_supported_version(feature.min)
+                .with_max_supported_version(feature.max)
         });
         BrokerRegistrationRequest::default()
             .with_broker_id(self.id().0.into())
@@ -118,7 +141,8 @@ impl Node {
 
 async fn send_heartbeats(node: Arc<Node>) {
     let interval = node.config.settings().millis("broker.heartbeat.interval.ms");
-    let (mut changes, mut images) = (node.membership.standing.subscribe(), node.metadata.subscribe());
+    let (mut changes, mut images) =
+        (node.membership.standing.subscribe(), node.metadata.subscribe());
     loop {
         let standing = *changes.borrow_and_update();
         let request = BrokerHeartbeatRequest::default()
@@ -128,10 +152,14 @@ async fn send_heartbeats(node: Arc<Node>) {
             .with_want_fence(standing == Standing::Recovering)
             .with_want_shut_down(standing == Standing::Leaving);
         // A controller that hangs must not use up the session while another is being elected.
-        let answer = timeout(interval, node.try_controller(request)).await.ok().and_then(Result::ok);
+        let answer =
+            timeout(interval, node.try_controller(request)).await.ok().and_then(Result::ok);
         let pause = match answer.map(|response| (response.error_code.err(), response)) {
             Some((Some(ResponseError::StaleBrokerEpoch), _)) => {
-                return node.lifetime.fail(format!("broker {} was unregistered, or another has taken its node.id", node.id()));
+                return node.lifetime.fail(format!(
+                    "broker {} was unregistered, or another has taken its node.id",
+                    node.id()
+                ));
             }
             Some((None, response)) if response.should_shut_down => {
                 node.membership.standing.send_replace(Standing::Left);
@@ -139,10 +167,14 @@ async fn send_heartbeats(node: Arc<Node>) {
             }
             Some((None, _)) if standing == Standing::Leaving => {
                 // Until it has seen its partitions go, it cannot send their clients onward.
-                let _ = timeout(interval, images.wait_for(|image| !image.is_active(node.id(), None))).await;
+                let _ =
+                    timeout(interval, images.wait_for(|image| !image.is_active(node.id(), None)))
+                        .await;
                 SHORT_PAUSE
             }
-            Some((None, response)) if !response.is_fenced || standing == Standing::Recovering => interval,
+            Some((None, response)) if !response.is_fenced || standing == Standing::Recovering => {
+                interval
+            }
             _ => SHORT_PAUSE,
         };
         let _ = timeout(pause, changes.changed()).await;

@@ -13,11 +13,16 @@ use crate::api::{FetchSessions, ProducerIdAllocator};
 use crate::controller::ControllerHandle;
 use crate::coordinators::groups::Groups;
 use crate::coordinators::transactions::Transactions;
+use crate::duties::SessionsOfEpoch;
+use crate::membership::Membership;
 use crate::metadata::MetadataCache;
+use crate::mirror::Mirrors;
 use crate::network::NetworkLimits;
 use crate::ops::Metrics;
+use crate::peers::Peers;
 use crate::quorum::QuorumHandle;
 use crate::replicas::Replicas;
+use crate::replication::Replication;
 
 pub(crate) struct Node {
     pub config: BrokerConfig,
@@ -26,13 +31,18 @@ pub(crate) struct Node {
     pub metadata: MetadataCache,
     pub quorum: QuorumHandle,
     pub controller: ControllerHandle,
+    pub sessions: SessionsOfEpoch,
+    pub membership: Membership,
+    pub peers: Peers,
     pub replicas: Replicas,
+    pub replication: Replication,
     pub network: Arc<NetworkLimits>,
     pub metrics: Metrics,
     pub fetch_sessions: FetchSessions,
     pub producer_ids: ProducerIdAllocator,
     pub groups: OnceLock<Groups>,
     pub transactions: OnceLock<Transactions>,
+    pub mirrors: OnceLock<Mirrors>,
 }
 
 impl Node {

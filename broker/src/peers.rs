@@ -28,24 +28,34 @@ pub(crate) fn unreachable(error: ClientError) -> ApiError {
 impl Node {
     /// A connection of its own, for a caller that keeps it busy.
     pub async fn connect(&self, address: &str) -> Result<Connection, ApiError> {
-        let config = ClientConfig::new(address).map_err(|error| ApiError::new(ResponseError::NetworkException, error.to_string()))?;
+        let config = ClientConfig::new(address)
+            .map_err(|error| ApiError::new(ResponseError::NetworkException, error.to_string()))?;
         let request_timeout = self.config.settings().millis("request.timeout.ms");
-        let config = ClientConfig { client_id: format!("broker-{}", self.id()), request_timeout, ..config };
+        let config =
+            ClientConfig { client_id: format!("broker-{}", self.id()), request_timeout, ..config };
         Connection::connect(address, &config).await.map_err(unreachable)
     }
 
     /// Where a broker listens for the other brokers.
     pub fn address_of(&self, broker: NodeId) -> Result<String, ApiError> {
         let (image, listener) = (self.metadata.image(), &self.config.inter_broker_listener);
-        let endpoint = image.broker(broker).and_then(|broker| broker.endpoint(listener)).ok_or_else(|| {
-            ApiError::new(ResponseError::BrokerNotAvailable, format!("Broker {broker} has no listener named {listener}."))
-        })?;
+        let endpoint =
+            image.broker(broker).and_then(|broker| broker.endpoint(listener)).ok_or_else(|| {
+                ApiError::new(
+                    ResponseError::BrokerNotAvailable,
+                    format!("Broker {broker} has no listener named {listener}."),
+                )
+            })?;
         Ok(Address { host: endpoint.host.clone(), port: endpoint.port }.to_string())
     }
 
     /// One attempt, at the newest version that both sides have. `NetworkException` means that the
     /// request may or may not have run.
-    pub async fn send_to<R: Request>(&self, address: &str, request: &R) -> Result<R::Response, ApiError> {
+    pub async fn send_to<R: Request>(
+        &self,
+        address: &str,
+        request: &R,
+    ) -> Result<R::Response, ApiError> {
         let pooled = self.peers.idle.lock().get_mut(address).and_then(|idle| {
             idle.retain(|connection| !connection.is_closed());
             idle.pop()

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ferry_metadata::config::Overrides;
+use ferry_metadata::Topic;
 use ferry_metadata::names::{MIRROR_STATE_TOPIC, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
-use ferry_metadata::{NewTopic, Placement, Topic};
-use ferry_wire::{ApiError, TopicId, random_uuid};
+use ferry_wire::{ApiError, text, topic_name};
 use kafka_protocol::ResponseError;
+use kafka_protocol::error::ParseResponseErrorCode;
+use kafka_protocol::messages::CreateTopicsRequest;
+use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 
 use crate::node::Node;
 
@@ -22,77 +24,100 @@ const INTERNAL_TOPICS: [(&str, &str); 3] = [
 ];
 
 impl Node {
-    /// Creates a coordinator's topic on its first use.
-    pub async fn ensure_internal_topic(&self, name: &'static str) -> Result<Arc<Topic>, ApiError> {
-        if let Some(topic) = self.metadata.image().topic(name) {
-            return Ok(topic.clone());
-        }
-        let topic = self.default_topic(name);
-        let created = self.controller.decide(move |controller| {
-            controller
-                .topic(name)
-                .or_else(|_| controller.create_topic(&topic).and_then(|()| controller.topic(name)))
-        });
-        created.await.map_err(|error| {
-            tracing::warn!(topic = name, "cannot create an internal topic: {}", error.message);
+    /// Creates a coordinator's topic on its first use. It waits for as many brokers as it has replicas.
+    pub async fn ensure_internal_topic(
+        self: &Arc<Self>,
+        name: &'static str,
+    ) -> Result<Arc<Topic>, ApiError> {
+        let refusal = self.create_missing_topics(&[name]).await.remove(name);
+        self.metadata.image().topic(name).cloned().ok_or_else(|| {
+            let cause =
+                refusal.map_or("The controller has not answered.".into(), |error| error.message);
+            tracing::warn!("cannot create {name} yet: {cause}");
             ApiError::new(
                 ResponseError::CoordinatorNotAvailable,
-                format!("Cannot create {name}: {}", error.message),
+                format!("Cannot create {name}: {cause}"),
             )
         })
     }
 
-    /// Returns why each topic that is still missing was refused. Those past the limit of one request
-    /// are left for the client's next.
-    pub async fn create_missing_topics(&self, names: &[&str]) -> BTreeMap<String, ResponseError> {
+    /// Returns why each topic that the controller refused is still missing. Those past the limit of
+    /// one request are left for the client's next.
+    pub async fn create_missing_topics(
+        self: &Arc<Self>,
+        names: &[&str],
+    ) -> BTreeMap<String, ApiError> {
         let image = self.metadata.image();
-        let per_request =
-            (MAX_NEW_PARTITIONS / self.config.settings().get::<usize>("num.partitions")).max(1);
-        let missing = names.iter().filter(|name| image.topic(name).is_none()).take(per_request);
-        let topics: Vec<_> = missing.clone().map(|name| self.default_topic(name)).collect();
-        if topics.is_empty() {
-            return BTreeMap::new();
-        }
-        let results = self
-            .controller
-            .decide_each(topics, false, |controller, topic| controller.create_topic(&topic));
-        let refusals = missing
-            .zip(results.await)
-            .filter_map(|(name, result)| Some((name.to_string(), result.err()?.kind)));
-        refusals.collect()
-    }
-
-    fn default_topic(&self, name: &str) -> NewTopic {
-        let settings = self.config.settings();
-        let mut configs = Overrides::new();
-        let placement = match INTERNAL_TOPICS.iter().find(|(internal, _)| *internal == name) {
-            None => Placement::Spread {
-                partitions: settings.get("num.partitions"),
-                replication_factor: settings.get("default.replication.factor"),
-            },
-            Some((_, prefix)) => {
-                configs.insert("cleanup.policy".into(), "compact".into());
-                configs.insert("compression.type".into(), "producer".into());
-                configs.insert(
-                    "segment.bytes".into(),
-                    settings.get(&format!("{prefix}.segment.bytes")),
-                );
-                if name == TRANSACTIONS_TOPIC {
-                    let min_isr = self.replica_setting("transaction.state.log.min.isr");
-                    configs.insert("min.insync.replicas".into(), min_isr.to_string());
-                }
-                Placement::Spread {
-                    partitions: settings.get(&format!("{prefix}.num.partitions")),
-                    replication_factor: self
-                        .replica_setting(&format!("{prefix}.replication.factor")),
-                }
-            }
+        let mut room = MAX_NEW_PARTITIONS as i64;
+        let fits = |topic: &CreatableTopic| {
+            let is_first = room == MAX_NEW_PARTITIONS as i64;
+            room -= i64::from(topic.num_partitions);
+            is_first || room >= 0
         };
-        NewTopic { name: name.into(), id: TopicId(random_uuid()), placement, configs }
+        let missing = names.iter().filter(|name| image.topic(name).is_none());
+        let topics: Vec<_> =
+            missing.map(|name| self.default_topic(name)).take_while(fits).collect();
+        let mut refusals = BTreeMap::new();
+        if topics.is_empty() {
+            return refusals;
+        }
+        let Ok(response) =
+            self.try_controller(CreateTopicsRequest::default().with_topics(topics)).await
+        else {
+            return refusals;
+        };
+        let mut created = Vec::new();
+        for topic in response.topics {
+            match topic.error_code.err() {
+                None | Some(ResponseError::TopicAlreadyExists) => created.push(topic.name),
+                Some(ResponseError::NotController) => {}
+                Some(kind) => drop(refusals.insert(
+                    topic.name.to_string(),
+                    ApiError::new(kind, topic.error_message.as_deref().unwrap_or_default()),
+                )),
+            }
+        }
+        self.metadata_when(|image| created.iter().all(|name| image.topic(name).is_some())).await;
+        refusals
     }
 
-    /// Kafka's defaults assume three brokers, and would keep a cluster of one from ever serving.
+    fn default_topic(&self, name: &str) -> CreatableTopic {
+        let (settings, topic) =
+            (self.config.settings(), CreatableTopic::default().with_name(topic_name(name)));
+        let Some((_, prefix)) = INTERNAL_TOPICS.iter().find(|(internal, _)| *internal == name)
+        else {
+            return topic
+                .with_num_partitions(settings.get("num.partitions"))
+                .with_replication_factor(settings.get("default.replication.factor"));
+        };
+        let mut configs = vec![
+            ("cleanup.policy", "compact".to_owned()),
+            ("compression.type", "producer".to_owned()),
+            ("segment.bytes", settings.get(&format!("{prefix}.segment.bytes"))),
+        ];
+        if name == TRANSACTIONS_TOPIC {
+            configs.push((
+                "min.insync.replicas",
+                self.replica_setting("transaction.state.log.min.isr").to_string(),
+            ));
+        }
+        let configs = configs.into_iter().map(|(key, value)| {
+            CreatableTopicConfig::default().with_name(text(key)).with_value(Some(text(value)))
+        });
+        topic
+            .with_num_partitions(settings.get(&format!("{prefix}.num.partitions")))
+            .with_replication_factor(self.replica_setting(&format!("{prefix}.replication.factor")))
+            .with_configs(configs.collect())
+    }
+
+    /// Kafka's defaults assume three brokers, and would keep a node that is alone from ever serving.
     fn replica_setting(&self, key: &str) -> i16 {
-        if self.config.file.contains_key(key) { self.config.settings().get(key) } else { 1 }
+        let is_alone = self.config.quorum.is_sole_voter(self.id())
+            && self.metadata.image().brokers().count() == 1;
+        if is_alone && !self.config.file.contains_key(key) {
+            1
+        } else {
+            self.config.settings().get(key)
+        }
     }
 }

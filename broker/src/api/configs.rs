@@ -12,6 +12,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::{Context, Handler, duplicates, outcome};
+use crate::config::ListenerKind;
 
 fn invalid(message: String) -> ApiError {
     ApiError::new(ResponseError::InvalidRequest, message)
@@ -24,10 +25,14 @@ pub(super) fn local_resource(
     name: &str,
 ) -> Result<Resource, ApiError> {
     match Resource::from_wire(kind, name)? {
-        Resource::Broker(id) if id != context.node.id() => Err(invalid(format!(
-            "This is broker {}: send the request to broker {id}.",
-            context.node.id()
-        ))),
+        Resource::Broker(id)
+            if id != context.node.id() && context.peer.kind == ListenerKind::Broker =>
+        {
+            Err(invalid(format!(
+                "This is broker {}: send the request to broker {id}.",
+                context.node.id()
+            )))
+        }
         resource => Ok(resource),
     }
 }

@@ -2,12 +2,14 @@
 
 mod cluster;
 mod configs;
+mod controller;
 mod describe_configs;
 mod fetch;
 mod find_coordinator;
 mod groups;
 mod log_dirs;
 mod log_offsets;
+mod mirrors;
 mod produce;
 mod producer_ids;
 mod quorum;
@@ -17,7 +19,7 @@ mod topics;
 mod transactions;
 mod versions;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -112,9 +114,31 @@ pub(crate) async fn dispatch(
         };
     }
     let started = Instant::now();
-    let reply = (api.run)(node.clone(), peer.clone(), version, frame).await;
+    let forwards = peer.kind == ListenerKind::Broker && table::forwarded(api_key).is_some();
+    let reply = if forwards && let Some(response) = controller::forward(node, peer, &frame).await {
+        Ok(Reply::Now(response.into()))
+    } else {
+        (api.run)(node.clone(), peer.clone(), version, frame).await
+    };
     node.metrics.observe_request(api.name(), started.elapsed());
     reply
+}
+
+/// Answers a request of this node's own, as its controller listener would.
+pub(crate) async fn call_locally<R: Handler>(node: &Arc<Node>, request: R) -> R::Response {
+    let peer = Peer {
+        address: Ipv4Addr::LOCALHOST.into(),
+        listener: "".into(),
+        kind: ListenerKind::Controller,
+    };
+    let context = Context {
+        node: node.clone(),
+        peer,
+        version: R::VERSIONS.max,
+        client_id: String::new(),
+        correlation_id: 0,
+    };
+    request.handle(&context).await
 }
 
 type Running = BoxFuture<'static, Result<Reply, RequestError>>;

@@ -12,7 +12,7 @@ use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, Timestamp, TopicId, TopicPa
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_request::TopicProduceData;
 use kafka_protocol::messages::produce_response::{
-    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+    BatchIndexAndErrorMessage, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use tokio::time::{Instant, timeout_at};
@@ -23,6 +23,7 @@ use crate::node::blocking;
 use crate::replicas::Partition;
 
 const FIRST_WITH_ZSTD: i16 = 7;
+const FIRST_WITH_LEADER_HINTS: i16 = 10;
 const FIRST_WITH_TOPIC_IDS: i16 = 13;
 /// The first version that knows TRANSACTION_ABORTABLE, and the first that adds its partitions.
 const FIRST_TRANSACTION_VERSIONS: (i16, i16) = (11, 12);
@@ -101,6 +102,7 @@ impl RawHandler for ProduceRequest {
             let answers =
                 response.responses.iter_mut().flat_map(|topic| &mut topic.partition_responses);
             answers.zip(results).for_each(|(answer, result)| fill_in(answer, result));
+            point_to_new_leaders(&context, &mut response);
             context.encode(&response)
         })))
     }
@@ -218,7 +220,7 @@ fn append(
         epoch,
         base_offset: appended.base_offset,
         end: appended.last_offset + 1,
-        log_append_time: batch.log_append_time,
+        log_append_time: batch.log_append_time.map(|now| appended.first_stored.unwrap_or(now)),
     })
 }
 
@@ -245,6 +247,38 @@ fn fill_in(answer: &mut PartitionProduceResponse, result: Result<Written, Reject
                     .with_batch_index(record.index)
                     .with_batch_index_error_message(Some(text(record.message)))
             }));
+        }
+    }
+}
+
+/// Spares a producer the round trip for metadata, and its pause before the retry (KIP-951).
+fn point_to_new_leaders(context: &Context, response: &mut ProduceResponse) {
+    if context.version < FIRST_WITH_LEADER_HINTS {
+        return;
+    }
+    let image = context.node.metadata.image();
+    for topic in &mut response.responses {
+        let known = image.topic_by_id(TopicId(topic.topic_id)).or(image.topic(&topic.name));
+        for answer in topic
+            .partition_responses
+            .iter_mut()
+            .filter(|answer| answer.error_code == ResponseError::NotLeaderOrFollower.code())
+        {
+            let Some(state) = known.and_then(|topic| topic.partition(answer.index)) else {
+                continue;
+            };
+            let Some(broker) = image.broker(state.leader) else { continue };
+            let Some(endpoint) = broker.endpoint(&context.peer.listener) else { continue };
+            (answer.current_leader.leader_id, answer.current_leader.leader_epoch) =
+                (broker.id.0.into(), state.leader_epoch.0);
+            if response.node_endpoints.iter().all(|listed| listed.node_id != broker.id.0) {
+                let node = NodeEndpoint::default()
+                    .with_node_id(broker.id.0.into())
+                    .with_rack(broker.rack.as_ref().map(text));
+                response
+                    .node_endpoints
+                    .push(node.with_host(text(&endpoint.host)).with_port(endpoint.port.into()));
+            }
         }
     }
 }

@@ -1,11 +1,14 @@
 //! InitProducerId, and the block of ids that this broker hands out.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use ferry_coordinator::transaction::Producer;
 use ferry_wire::{ApiError, ProducerId};
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
+use kafka_protocol::messages::{
+    AllocateProducerIdsRequest, InitProducerIdRequest, InitProducerIdResponse,
+};
 use tokio::sync::Mutex;
 
 use super::transactions::fencing_code;
@@ -20,23 +23,27 @@ pub(crate) struct ProducerIdAllocator {
 }
 
 impl Node {
-    pub async fn new_producer_id(&self) -> Result<ProducerId, ApiError> {
+    pub async fn new_producer_id(self: &Arc<Self>) -> Result<ProducerId, ApiError> {
         let mut block = self.producer_ids.block.lock().await;
         loop {
             let floor = self.metadata.image().producer_id_floor();
             if let Some(id) = block.next().map(ProducerId).filter(|id| *id >= floor) {
                 return Ok(id);
             }
-            let broker = self.id();
-            *block = self
-                .controller
-                .decide(move |controller| controller.allocate_producer_ids(broker))
-                .await
-                // Of the errors that fit, clients retry this one.
-                .map_err(|error| ApiError {
-                    kind: ResponseError::CoordinatorLoadInProgress,
-                    ..error
-                })?;
+            let request = AllocateProducerIdsRequest::default()
+                .with_broker_id(self.id().0.into())
+                .with_broker_epoch(self.broker_epoch());
+            let granted =
+                self.try_controller(request).await.ok().filter(|response| response.error_code == 0);
+            // Of the errors that fit, clients retry this one.
+            let granted = granted.ok_or_else(|| {
+                ApiError::new(
+                    ResponseError::CoordinatorLoadInProgress,
+                    "The controller gave no producer ids.",
+                )
+            })?;
+            let first = granted.producer_id_start.0;
+            *block = first..first.saturating_add(granted.producer_id_len.into());
         }
     }
 }
@@ -53,7 +60,7 @@ impl Handler for InitProducerIdRequest {
     }
 }
 
-async fn grant(node: &Node, request: &InitProducerIdRequest) -> Result<Producer, ApiError> {
+async fn grant(node: &Arc<Node>, request: &InitProducerIdRequest) -> Result<Producer, ApiError> {
     let current = match (request.producer_id.0, request.producer_epoch) {
         (-1, -1) => None,
         (-1, _) | (_, -1) => {

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ferry_wire::mirror::*;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 
@@ -54,11 +55,7 @@ const APIS: &[Api] = apis! {
     DescribeClusterRequest: 0..=2 => [Broker, Controller],
     DescribeTopicPartitionsRequest: 0..=0,
     DescribeLogDirsRequest: 1..=4,
-    CreateTopicsRequest: 2..=7,
-    DeleteTopicsRequest: 1..=6,
-    CreatePartitionsRequest: 0..=3,
     DescribeConfigsRequest: 1..=4,
-    AlterConfigsRequest: 0..=2,
     IncrementalAlterConfigsRequest: 0..=1,
     ListConfigResourcesRequest: 1..=1,
 
@@ -68,7 +65,13 @@ const APIS: &[Api] = apis! {
     EndQuorumEpochRequest: 0..=1 => [Controller],
     FetchRequest: 13..=18 => [Controller] quorum::fetch,
     FetchSnapshotRequest: 0..=1 => [Controller],
-    DescribeQuorumRequest: 0..=2 => [Controller],
+
+    // What brokers ask of the controller
+    BrokerRegistrationRequest: 0..=4 => [Controller],
+    BrokerHeartbeatRequest: 0..=1 => [Controller],
+    AlterPartitionRequest: 2..=3 => [Controller],
+    AllocateProducerIdsRequest: 0..=0 => [Controller],
+    EnvelopeRequest: 0..=0 => [Controller],
 
     // Groups
     FindCoordinatorRequest: 0..=6,
@@ -97,10 +100,38 @@ const APIS: &[Api] = apis! {
     ListTransactionsRequest: 0..=2,
 
     // Mirrors
+    CreateMirrorRequest: 0..=0,
+    StartMirrorRequest: 0..=0,
+    StopMirrorRequest: 0..=0,
+    DeleteMirrorRequest: 0..=0,
+    ListMirrorsRequest: 0..=0,
+    DescribeMirrorsRequest: 0..=0,
+    SyncMirrorGroupsRequest: 0..=0,
+    AlterMirrorRequest: 0..=0,
+    SteerMirrorRequest: 0..=0,
+};
+
+/// Served on every listener. A broker passes these on to the active controller.
+const FORWARDED: &[Api] = apis! {
+    CreateTopicsRequest: 2..=7,
+    DeleteTopicsRequest: 1..=6,
+    CreatePartitionsRequest: 0..=3,
+    AlterConfigsRequest: 0..=2,
+    IncrementalAlterConfigsRequest: 0..=1,
+    ElectLeadersRequest: 0..=2,
+    AlterPartitionReassignmentsRequest: 0..=1,
+    ListPartitionReassignmentsRequest: 0..=0,
+    UnregisterBrokerRequest: 0..=0,
+    UpdateFeaturesRequest: 0..=2,
+    DescribeQuorumRequest: 0..=2,
 };
 
 pub(super) fn served_on(kind: ListenerKind) -> impl Iterator<Item = &'static Api> {
-    APIS.iter().filter(move |api| api.listeners.contains(&kind))
+    APIS.iter().filter(move |api| api.listeners.contains(&kind)).chain(FORWARDED)
+}
+
+pub(super) fn forwarded(key: i16) -> Option<&'static Api> {
+    FORWARDED.iter().find(|api| api.key == key)
 }
 
 pub(super) fn find(key: i16, kind: ListenerKind) -> Option<&'static Api> {

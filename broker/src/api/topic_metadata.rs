@@ -29,6 +29,11 @@ pub(super) fn broker_ids(ids: &[NodeId]) -> Vec<BrokerId> {
     ids.iter().map(|id| BrokerId(id.0)).collect()
 }
 
+fn offline(image: &ClusterImage, partition: &Partition) -> Vec<BrokerId> {
+    let is_down = |id: &&NodeId| image.broker(**id).is_none_or(|broker| broker.fenced);
+    partition.replicas.iter().filter(is_down).map(|id| BrokerId(id.0)).collect()
+}
+
 fn leader_error(partition: &Partition) -> i16 {
     partition.leader.known().map_or(ResponseError::LeaderNotAvailable.code(), |_| 0)
 }
@@ -61,7 +66,7 @@ impl Handler for MetadataRequest {
         let operations =
             operations_if(self.include_topic_authorized_operations, ALL_TOPIC_OPERATIONS);
         let topics = match wanted {
-            None => image.topics().map(|topic| describe(topic, operations)).collect(),
+            None => image.topics().map(|topic| describe(&image, topic, operations)).collect(),
             Some(wanted) => (wanted.into_iter())
                 .map(|wanted| look_up(&image, wanted, &not_created, operations, context.version))
                 .collect(),
@@ -89,26 +94,29 @@ impl Handler for MetadataRequest {
 fn look_up(
     image: &ClusterImage,
     wanted: MetadataRequestTopic,
-    not_created: &BTreeMap<String, ResponseError>,
+    not_created: &BTreeMap<String, ferry_wire::ApiError>,
     operations: i32,
     version: i16,
 ) -> MetadataResponseTopic {
     let missing =
         |error: ResponseError| MetadataResponseTopic::default().with_error_code(error.code());
     match (TopicId(wanted.topic_id).known(), wanted.name) {
-        (None, Some(name)) => {
-            image.topic(&name).map(|topic| describe(topic, operations)).unwrap_or_else(|| {
+        (None, Some(name)) => image
+            .topic(&name)
+            .map(|topic| describe(image, topic, operations))
+            .unwrap_or_else(|| {
                 let error = not_created
                     .get(name.as_str())
-                    .copied()
-                    .unwrap_or_else(|| missing_topic_error(&name));
-                missing(error).with_is_internal(is_internal(&name)).with_name(Some(name))
-            })
-        }
+                    .map_or_else(|| missing_topic_error(&name), |error| error.kind);
+                missing(error)
+                    .with_is_internal(is_internal(&name))
+                    .with_name(Some(name))
+                    .with_topic_authorized_operations(operations)
+            }),
         // Versions 10 and 11 have the field for an id, but no way to answer for an unknown one.
         _ if version < 12 => missing(ResponseError::InvalidRequest),
         _ => match image.topic_by_id(TopicId(wanted.topic_id)) {
-            Some(topic) => describe(topic, operations),
+            Some(topic) => describe(image, topic, operations),
             None => missing(ResponseError::UnknownTopicId)
                 .with_name(None)
                 .with_topic_id(wanted.topic_id),
@@ -116,7 +124,7 @@ fn look_up(
     }
 }
 
-fn describe(topic: &Topic, operations: i32) -> MetadataResponseTopic {
+fn describe(image: &ClusterImage, topic: &Topic, operations: i32) -> MetadataResponseTopic {
     let partitions = topic.partitions.iter().map(|partition| {
         MetadataResponsePartition::default()
             .with_error_code(leader_error(partition))
@@ -125,6 +133,7 @@ fn describe(topic: &Topic, operations: i32) -> MetadataResponseTopic {
             .with_leader_epoch(partition.leader_epoch.0)
             .with_replica_nodes(broker_ids(&partition.replicas))
             .with_isr_nodes(broker_ids(&partition.isr))
+            .with_offline_replicas(offline(image, partition))
     });
     MetadataResponseTopic::default()
         .with_name(Some(topic_name(&topic.name)))
@@ -172,7 +181,7 @@ impl Handler for DescribeTopicPartitionsRequest {
             let rest = topic.partitions.get(start..).unwrap_or_default();
             let (page, later) = rest.split_at(rest.len().min(room));
             if room > 0 {
-                response.topics.push(describe_page(topic, page));
+                response.topics.push(describe_page(&image, topic, page));
             }
             if let Some(next) = later.first() {
                 let cursor = Cursor::default().with_topic_name(topic_name(name));
@@ -184,7 +193,11 @@ impl Handler for DescribeTopicPartitionsRequest {
     }
 }
 
-fn describe_page(topic: &Topic, page: &[Partition]) -> DescribeTopicPartitionsResponseTopic {
+fn describe_page(
+    image: &ClusterImage,
+    topic: &Topic,
+    page: &[Partition],
+) -> DescribeTopicPartitionsResponseTopic {
     let partitions = page.iter().map(|partition| {
         DescribeTopicPartitionsResponsePartition::default()
             .with_partition_index(partition.index)
@@ -192,6 +205,7 @@ fn describe_page(topic: &Topic, page: &[Partition]) -> DescribeTopicPartitionsRe
             .with_leader_epoch(partition.leader_epoch.0)
             .with_replica_nodes(broker_ids(&partition.replicas))
             .with_isr_nodes(broker_ids(&partition.isr))
+            .with_offline_replicas(offline(image, partition))
             .with_eligible_leader_replicas(Some(broker_ids(&partition.eligible)))
             .with_last_known_elr(Some(broker_ids(&partition.last_known_eligible)))
     });

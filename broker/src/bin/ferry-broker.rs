@@ -80,7 +80,12 @@ fn start(config: BrokerConfig) -> anyhow::Result<()> {
         let broker = Broker::start(config);
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let broker = broker.await?;
+        // A broker may wait long for its quorum. What it has done by then is safe to interrupt.
+        let broker = tokio::select! {
+            broker = broker => broker?,
+            _ = terminate.recv() => return Ok(()),
+            _ = interrupt.recv() => return Ok(()),
+        };
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}

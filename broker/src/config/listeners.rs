@@ -140,3 +140,22 @@ fn check_is_plaintext(name: &str, kind: ListenerKind, protocols: &str) -> Result
         ))),
     }
 }
+
+/// `inter.broker.listener.name`, or else PLAINTEXT as in Kafka, or else the first for clients.
+pub(super) fn inter_broker(
+    layers: &Layers<'_>,
+    listeners: &[Listener],
+) -> Result<String, ConfigError> {
+    let names = || {
+        listeners.iter().filter(|one| one.kind == ListenerKind::Broker).map(|one| one.name.clone())
+    };
+    match layers.text("inter.broker.listener.name").map(|name| name.to_uppercase()) {
+        Some(name) if names().next().is_some() && names().all(|other| other != name) => {
+            Err(ConfigError(format!("inter.broker.listener.name is {name}: add it to listeners")))
+        }
+        named => Ok(named
+            .or(names().find(|name| name == "PLAINTEXT"))
+            .or(names().next())
+            .unwrap_or_default()),
+    }
+}

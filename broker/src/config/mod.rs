@@ -39,6 +39,8 @@ pub struct BrokerConfig {
     pub(crate) roles: Roles,
     pub(crate) quorum: QuorumSettings,
     pub(crate) listeners: Vec<Listener>,
+    /// The listener on which the other brokers are reached.
+    pub(crate) inter_broker_listener: String,
     pub(crate) metrics_listener: Option<Address>,
     pub(crate) log_dirs: Vec<PathBuf>,
     pub(crate) metadata_dir: PathBuf,
@@ -71,15 +73,18 @@ impl BrokerConfig {
         let node_id = NodeId(layers.get("node.id"));
         let roles = Roles::parse(&layers)?;
         let quorum = QuorumSettings::parse(&layers, node_id, roles)?;
+        check_groups(&layers)?;
 
         let log_dirs: Vec<_> =
             list_items(&layers.get::<String>("log.dirs")).map(PathBuf::from).collect();
         let first_dir = (log_dirs.first().cloned())
             .ok_or_else(|| ConfigError("log.dirs is empty: name a folder for the data".into()))?;
+        let listeners = listeners::parse(&layers, roles, quorum.is_sole_voter(node_id))?;
         Ok(Self {
             node_id,
+            inter_broker_listener: listeners::inter_broker(&layers, &listeners)?,
             cluster_id: optional("cluster.id").map(String::from),
-            listeners: listeners::parse(&layers, roles, quorum.is_sole_voter(node_id))?,
+            listeners,
             roles,
             quorum,
             metrics_listener: (optional("metrics.listener"))
@@ -134,4 +139,22 @@ fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), Config
         }
     }
     Ok((known, ignored))
+}
+
+/// Refuses settings that are legal one by one, but would let no consumer stay in a group.
+fn check_groups(layers: &Layers<'_>) -> Result<(), ConfigError> {
+    let remedy = if layers.millis("group.min.session.timeout.ms")
+        > layers.millis("group.max.session.timeout.ms")
+    {
+        "set group.min.session.timeout.ms to at most group.max.session.timeout.ms"
+    } else if layers.millis("group.consumer.heartbeat.interval.ms")
+        >= layers.millis("group.consumer.session.timeout.ms")
+    {
+        "set group.consumer.heartbeat.interval.ms below group.consumer.session.timeout.ms"
+    } else if list_items(&layers.get::<String>("group.consumer.assignors")).next().is_none() {
+        "let group.consumer.assignors name uniform, range or both"
+    } else {
+        return Ok(());
+    };
+    Err(ConfigError(format!("Consumer groups cannot work with these settings: {remedy}")))
 }

@@ -48,6 +48,14 @@ impl Outgoing {
         self.0.iter().map(Part::len).sum()
     }
 
+    /// `None` if it is in several parts.
+    pub fn into_bytes(mut self) -> Option<Bytes> {
+        match (self.0.pop_front(), self.0.is_empty()) {
+            (Some(Part::Bytes(bytes)), true) => Some(bytes),
+            _ => None,
+        }
+    }
+
     /// Gives up on a peer that takes nothing for `max_stall`.
     pub(super) async fn send(
         mut self,

@@ -108,6 +108,11 @@ impl QuorumHandle {
         self.committed.borrow().clone()
     }
 
+    /// Waits until this node has replayed everything before `end`.
+    pub async fn replayed(&self, end: Offset) {
+        let _stopped = self.committed.clone().wait_for(|image| image.end_offset() >= end).await;
+    }
+
     /// Waits until this node has replayed what the leader has committed. Returns that, and every
     /// later image, which must be taken for the node to go on replaying. To be called once.
     pub async fn follow(&self) -> Option<(Loaded, mpsc::Receiver<ClusterImage>)> {

@@ -21,6 +21,7 @@ pub(super) struct StoredOffsets {
     clean_shutdown: bool,
     recovery_points: HashMap<TopicPartition, Offset>,
     log_starts: HashMap<TopicPartition, Offset>,
+    high_watermarks: HashMap<TopicPartition, Offset>,
     compacted: HashMap<TopicPartition, Offset>,
 }
 
@@ -32,6 +33,7 @@ impl StoredOffsets {
             clean_shutdown: mark.exists(),
             recovery_points: OffsetCheckpoint::RecoveryPoint.read(folder)?,
             log_starts: OffsetCheckpoint::LogStart.read(folder)?,
+            high_watermarks: OffsetCheckpoint::HighWatermark.read(folder)?,
             compacted: OffsetCheckpoint::Cleaner.read(folder)?,
         };
         if stored.clean_shutdown {
@@ -39,6 +41,10 @@ impl StoredOffsets {
             removed.with_context(|| format!("cannot remove {}", mark.display()))?;
         }
         Ok(stored)
+    }
+
+    pub fn high_watermark(&self, name: &TopicPartition) -> Offset {
+        self.high_watermarks.get(name).copied().unwrap_or_default()
     }
 
     pub fn compacted_to(&self, name: &TopicPartition) -> Offset {
@@ -55,6 +61,21 @@ impl StoredOffsets {
 }
 
 impl Replicas {
+    /// The broker epoch in which every folder was last closed cleanly, if there is one. Blocks.
+    pub fn clean_shutdown_epoch(&self) -> Option<i64> {
+        let mut epochs = self.folders.iter().map(|folder| {
+            let mark = std::fs::read(folder.path.join(CLEAN_SHUTDOWN)).ok()?;
+            serde_json::from_slice::<serde_json::Value>(&mark).ok()?["brokerEpoch"].as_i64()
+        });
+        epochs.next()?.filter(|first| epochs.all(|other| other == Some(*first)))
+    }
+
+    fn checkpoint_high_watermarks(&self) -> io::Result<()> {
+        self.checkpoint(OffsetCheckpoint::HighWatermark, |partition| {
+            partition.reader().offsets().high_watermark
+        })
+    }
+
     /// Makes every log's start offset survive a crash. Blocks.
     pub fn checkpoint_log_starts(&self) -> io::Result<()> {
         self.checkpoint(OffsetCheckpoint::LogStart, |partition| partition.reader().offsets().start)
@@ -66,9 +87,7 @@ impl Replicas {
         self.checkpoint(OffsetCheckpoint::RecoveryPoint, |partition| {
             partition.with_log(|log| log.recovery_point())
         })?;
-        self.checkpoint(OffsetCheckpoint::HighWatermark, |partition| {
-            partition.reader().offsets().high_watermark
-        })?;
+        self.checkpoint_high_watermarks()?;
         self.checkpoint(OffsetCheckpoint::Cleaner, |partition| {
             partition.with_log(|log| log.compacted_to())
         })?;
@@ -109,18 +128,27 @@ impl Replicas {
     }
 }
 
-/// Bounds how much of each log the next start must check after a crash.
+/// Bounds how much of each log the next start must check after a crash, and how far a replica's
+/// high watermark then falls back.
 pub(crate) async fn write_checkpoints(node: Arc<Node>) {
-    let interval = node.config.settings().millis("log.flush.offset.checkpoint.interval.ms");
-    loop {
-        tokio::time::sleep(interval).await;
-        let node = node.clone();
-        blocking(move || {
-            let closed = node.replicas.membership.lock();
-            if !*closed && let Err(error) = node.replicas.checkpoint_all() {
-                tracing::error!("{error}");
-            }
-        })
-        .await;
-    }
+    let repeat = async |key, write: fn(&Replicas) -> io::Result<()>| {
+        loop {
+            tokio::time::sleep(node.config.settings().millis(key)).await;
+            let node = node.clone();
+            blocking(move || {
+                let closed = node.replicas.membership.lock();
+                if !*closed && let Err(error) = write(&node.replicas) {
+                    tracing::error!("{error}");
+                }
+            })
+            .await;
+        }
+    };
+    tokio::join!(
+        repeat("log.flush.offset.checkpoint.interval.ms", Replicas::checkpoint_all),
+        repeat(
+            "replica.high.watermark.checkpoint.interval.ms",
+            Replicas::checkpoint_high_watermarks
+        ),
+    );
 }

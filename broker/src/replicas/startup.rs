@@ -46,7 +46,10 @@ impl Replicas {
             let opened =
                 self.open_log(name, topic, &config, *folder, stored[*folder].recovery(name));
             let partition = opened.with_context(|| format!("cannot open the log of {name}"))?;
-            partition.with_log(|log| log.resume_compaction_at(stored[*folder].compacted_to(name)));
+            partition.with_log(|log| {
+                log.set_high_watermark(stored[*folder].high_watermark(name));
+                log.resume_compaction_at(stored[*folder].compacted_to(name))
+            });
             anyhow::Ok(())
         })?;
         self.apply(&Default::default(), image);
@@ -101,7 +104,8 @@ fn claim(path: &Path, loaded: &Loaded, node_id: NodeId) -> anyhow::Result<Option
     if state.is_some_and(|state| id.is_none_or(|id| id == state.topic_id)) {
         return Ok(Some(name));
     }
-    if id.is_some_and(|id| loaded.deleted_topics.contains(&id)) {
+    let moved_away = loaded.image.partition(&name).is_some_and(|state| Some(state.topic_id) == id);
+    if moved_away || id.is_some_and(|id| loaded.deleted_topics.contains(&id)) {
         ferry_log::remove_partition_dir(path)?;
     } else {
         // Nobody asked for this data to go, so it stays, under the name that Kafka would give it.

@@ -57,17 +57,31 @@ struct Fetcher {
 }
 
 /// Returns when `assigned` is dropped.
-pub(super) async fn run(node: Arc<Node>, leader: NodeId, mut assigned: watch::Receiver<Vec<Followed>>) {
+pub(super) async fn run(
+    node: Arc<Node>,
+    leader: NodeId,
+    mut assigned: watch::Receiver<Vec<Followed>>,
+) {
     let max_backoff = node.config.settings().millis("replica.fetch.backoff.ms");
-    let mut fetcher = Fetcher { node, leader, entries: HashMap::new(), connection: None, session: Session::default(), max_backoff };
+    let mut fetcher = Fetcher {
+        node,
+        leader,
+        entries: HashMap::new(),
+        connection: None,
+        session: Session::default(),
+        max_backoff,
+    };
     let (mut backoff, mut busy) = (FIRST_BACKOFF, false);
     while assigned.has_changed().is_ok() {
         fetcher.assign(&assigned.borrow_and_update());
         let (wanted, next_due) = fetcher.due();
-        let known: HashMap<_, _> = fetcher.entries.iter().map(|(key, entry)| (*key, entry.followed.following)).collect();
+        let known: HashMap<_, _> =
+            fetcher.entries.iter().map(|(key, entry)| (*key, entry.followed.following)).collect();
         // An idle long poll is given up for a partition that is new or due, or it would delay a failover.
         let more_to_fetch = async {
-            let has_new = |all: &Vec<Followed>| all.iter().any(|one| known.get(&key_of(one)) != Some(&one.following));
+            let has_new = |all: &Vec<Followed>| {
+                all.iter().any(|one| known.get(&key_of(one)) != Some(&one.following))
+            };
             tokio::select! {
                 _ = assigned.wait_for(has_new) => {}
                 () = sleep_until(next_due.unwrap_or_else(Instant::now)), if next_due.is_some() => {}
@@ -87,7 +101,10 @@ pub(super) async fn run(node: Arc<Node>, leader: NodeId, mut assigned: watch::Re
             Ok(response) => (busy, backoff) = (fetcher.store(response).await, FIRST_BACKOFF),
             Err(error) => {
                 if backoff == FIRST_BACKOFF {
-                    tracing::warn!("cannot fetch from broker {leader}, and will keep trying: {}", error.message);
+                    tracing::warn!(
+                        "cannot fetch from broker {leader}, and will keep trying: {}",
+                        error.message
+                    );
                 }
                 (fetcher.connection, busy) = (None, false);
                 sleep(backoff).await;
@@ -105,23 +122,42 @@ impl Fetcher {
     fn assign(&mut self, assigned: &[Followed]) {
         let mut before = std::mem::take(&mut self.entries);
         for followed in assigned {
-            let same = |old: &Entry| old.followed.following == followed.following && Arc::ptr_eq(&old.followed.partition, &followed.partition);
-            let fresh = || Entry { followed: followed.clone(), resting_until: None, backoff: FIRST_BACKOFF, served_at: Instant::now() };
-            self.entries.insert(key_of(followed), before.remove(&key_of(followed)).filter(same).unwrap_or_else(fresh));
+            let same = |old: &Entry| {
+                old.followed.following == followed.following
+                    && Arc::ptr_eq(&old.followed.partition, &followed.partition)
+            };
+            let fresh = || Entry {
+                followed: followed.clone(),
+                resting_until: None,
+                backoff: FIRST_BACKOFF,
+                served_at: Instant::now(),
+            };
+            self.entries.insert(
+                key_of(followed),
+                before.remove(&key_of(followed)).filter(same).unwrap_or_else(fresh),
+            );
         }
     }
 
     /// What to fetch now, and when the first of the others is due.
     fn due(&mut self) -> (Vec<(Uuid, FetchPartition)>, Option<Instant>) {
         let (node, now) = (&self.node, Instant::now());
-        let (max_bytes, over_rate) = (node.config.settings().get("replica.fetch.max.bytes"), !node.replication.throttles.allow(Side::Follower));
+        let (max_bytes, over_rate) = (
+            node.config.settings().get("replica.fetch.max.bytes"),
+            !node.replication.throttles.allow(Side::Follower),
+        );
         for entry in self.entries.values_mut() {
             entry.resting_until.take_if(|until| *until <= now);
-            if over_rate && node.throttled_rate(Side::Follower, entry.followed.partition.name(), node.id()).is_some() {
+            if over_rate
+                && node
+                    .throttled_rate(Side::Follower, entry.followed.partition.name(), node.id())
+                    .is_some()
+            {
                 entry.resting_until.get_or_insert(now + THROTTLED_PAUSE);
             }
         }
-        let mut awake: Vec<_> = self.entries.iter().filter(|(_, entry)| entry.resting_until.is_none()).collect();
+        let mut awake: Vec<_> =
+            self.entries.iter().filter(|(_, entry)| entry.resting_until.is_none()).collect();
         awake.sort_by_key(|(_, entry)| entry.served_at);
         let wanted = awake.into_iter().map(|((topic_id, index), entry)| {
             let reader = entry.followed.partition.reader();
@@ -145,22 +181,32 @@ impl Fetcher {
         Ok(self.connection.insert(connection).clone())
     }
 
-    async fn fetch(&mut self, wanted: Vec<(Uuid, FetchPartition)>, busy: bool) -> Result<FetchResponse, ApiError> {
+    async fn fetch(
+        &mut self,
+        wanted: Vec<(Uuid, FetchPartition)>,
+        busy: bool,
+    ) -> Result<FetchResponse, ApiError> {
         let connection = self.connection().await?;
         let settings = self.node.config.settings();
         let wait = settings.millis("replica.fetch.wait.max.ms");
         // While records flow, a poll is not given up, so it must be short.
         let wait = if busy { wait.min(FIRST_BACKOFF) } else { wait };
-        let me = ReplicaState::default().with_replica_id(self.node.id().0.into()).with_replica_epoch(self.node.broker_epoch());
+        let me = ReplicaState::default()
+            .with_replica_id(self.node.id().0.into())
+            .with_replica_epoch(self.node.broker_epoch());
         let request: FetchRequest = (self.session.request(wanted))
             .with_replica_state(me)
             .with_max_wait_ms(wait.as_millis() as i32)
             .with_min_bytes(settings.get("replica.fetch.min.bytes"))
             .with_max_bytes(settings.get("replica.fetch.response.max.bytes"));
-        let response = connection.send_waiting(&request, FETCH_VERSION, wait).await.map_err(unreachable)?;
+        let response =
+            connection.send_waiting(&request, FETCH_VERSION, wait).await.map_err(unreachable)?;
         self.session.answered(&request, &response);
         match response.error_code.err() {
-            None | Some(ResponseError::FetchSessionIdNotFound | ResponseError::InvalidFetchSessionEpoch) => Ok(response),
+            None
+            | Some(
+                ResponseError::FetchSessionIdNotFound | ResponseError::InvalidFetchSessionEpoch,
+            ) => Ok(response),
             Some(error) => Err(ApiError::new(error, format!("it answered {error}"))),
         }
     }
@@ -170,11 +216,18 @@ impl Fetcher {
         let (mut answers, mut any_records) = (Vec::new(), false);
         for topic in response.responses {
             for data in topic.partitions {
-                let Some(entry) = self.entries.get_mut(&(topic.topic_id, data.partition_index)) else { continue };
+                let Some(entry) = self.entries.get_mut(&(topic.topic_id, data.partition_index))
+                else {
+                    continue;
+                };
                 let size = data.records.as_ref().map_or(0, |records| records.len());
                 if size > 0 {
                     (entry.served_at, any_records) = (Instant::now(), true);
-                    if let Some(rate) = self.node.throttled_rate(Side::Follower, entry.followed.partition.name(), self.node.id()) {
+                    if let Some(rate) = self.node.throttled_rate(
+                        Side::Follower,
+                        entry.followed.partition.name(),
+                        self.node.id(),
+                    ) {
                         self.node.replication.throttles.record(Side::Follower, size, rate);
                     }
                 }
@@ -186,7 +239,9 @@ impl Fetcher {
         }
         let node = self.node.clone();
         let outcomes = blocking(move || {
-            let store = |(followed, data): (Followed, PartitionData)| (store_one(&node, &followed, &data), followed);
+            let store = |(followed, data): (Followed, PartitionData)| {
+                (store_one(&node, &followed, &data), followed)
+            };
             answers.into_iter().map(store).collect::<Vec<_>>()
         });
         for (mut outcome, followed) in outcomes.await {
@@ -207,34 +262,53 @@ impl Fetcher {
         entry.resting_until = Some(Instant::now() + entry.backoff);
         let longer = (entry.backoff * 2).min(self.max_backoff);
         if entry.backoff < longer && longer == self.max_backoff {
-            tracing::warn!("cannot copy {} from broker {}, and will keep trying: {error}", followed.partition.name(), self.leader);
+            tracing::warn!(
+                "cannot copy {} from broker {}, and will keep trying: {error}",
+                followed.partition.name(),
+                self.leader
+            );
         }
         entry.backoff = longer;
     }
 
     async fn get_into_range(&mut self, followed: Followed) -> Result<(), ApiError> {
-        let leader = self.list_offset(&followed, -2).await?..self.list_offset(&followed, -1).await?;
+        let leader =
+            self.list_offset(&followed, -2).await?..self.list_offset(&followed, -1).await?;
         let node = self.node.clone();
         blocking(move || {
             let repair = repair_out_of_range(leader, followed.partition.reader().offsets().end);
-            let repair = repair.ok_or_else(|| ApiError::new(ResponseError::OffsetOutOfRange, "its log does not match ours"))?;
+            let repair = repair.ok_or_else(|| {
+                ApiError::new(ResponseError::OffsetOutOfRange, "its log does not match ours")
+            })?;
             carry_out(&node, &followed, |_| repair)
         })
         .await
     }
 
-    async fn list_offset(&mut self, followed: &Followed, timestamp: i64) -> Result<Offset, ApiError> {
+    async fn list_offset(
+        &mut self,
+        followed: &Followed,
+        timestamp: i64,
+    ) -> Result<Offset, ApiError> {
         let name = followed.partition.name();
         let partition = ListOffsetsPartition::default()
             .with_partition_index(name.partition)
             .with_current_leader_epoch(followed.following.epoch.0)
             .with_timestamp(timestamp);
-        let topic = ListOffsetsTopic::default().with_name(topic_name(&name.topic)).with_partitions(vec![partition]);
-        let request = ListOffsetsRequest::default().with_replica_id(self.node.id().0.into()).with_topics(vec![topic]);
+        let topic = ListOffsetsTopic::default()
+            .with_name(topic_name(&name.topic))
+            .with_partitions(vec![partition]);
+        let request = ListOffsetsRequest::default()
+            .with_replica_id(self.node.id().0.into())
+            .with_topics(vec![topic]);
         let response = self.connection().await?.send(&request).await.map_err(unreachable)?;
         let answer = response.topics.first().and_then(|topic| topic.partitions.first());
-        let offset = answer.filter(|answer| answer.error_code == 0).and_then(|answer| Offset(answer.offset).known());
-        offset.ok_or_else(|| ApiError::new(ResponseError::OffsetNotAvailable, "it did not tell its offsets"))
+        let offset = answer
+            .filter(|answer| answer.error_code == 0)
+            .and_then(|answer| Offset(answer.offset).known());
+        offset.ok_or_else(|| {
+            ApiError::new(ResponseError::OffsetNotAvailable, "it did not tell its offsets")
+        })
     }
 }
 
@@ -256,7 +330,11 @@ fn store_one(node: &Node, followed: &Followed, data: &PartitionData) -> Result<(
     Ok(stored.unwrap_or(Ok(()))?)
 }
 
-fn carry_out(node: &Node, followed: &Followed, decide: impl FnOnce(&Log) -> Repair) -> Result<(), ApiError> {
+fn carry_out(
+    node: &Node,
+    followed: &Followed,
+    decide: impl FnOnce(&Log) -> Repair,
+) -> Result<(), ApiError> {
     let moved_start = followed.partition.follow(followed.following, |log| {
         let (before, repair) = (log.offsets(), decide(log));
         match repair {

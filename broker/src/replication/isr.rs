@@ -18,14 +18,19 @@ const LONGEST_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_REQUEST: Duration = Duration::from_millis(20);
 
 pub(super) async fn maintain(node: Arc<Node>) {
-    let interval = (node.config.settings().millis("replica.lag.time.max.ms") / 2).min(LONGEST_CHECK_INTERVAL);
+    let interval =
+        (node.config.settings().millis("replica.lag.time.max.ms") / 2).min(LONGEST_CHECK_INTERVAL);
     loop {
-        let _either = tokio::time::timeout(interval, node.replication.joiner_waits.notified()).await;
+        let _either =
+            tokio::time::timeout(interval, node.replication.joiner_waits.notified()).await;
         if node.metadata.image().brokers().nth(1).is_none() {
             continue;
         }
         let owner = node.clone();
-        let changes = blocking(move || owner.replicas.all().into_iter().filter_map(propose).collect::<Vec<_>>()).await;
+        let changes = blocking(move || {
+            owner.replicas.all().into_iter().filter_map(propose).collect::<Vec<_>>()
+        })
+        .await;
         if !changes.is_empty() {
             submit(&node, changes).await;
             tokio::time::sleep(PAUSE_AFTER_REQUEST).await;
@@ -39,7 +44,9 @@ fn propose(partition: Arc<Partition>) -> Option<(Arc<Partition>, IsrChange)> {
         partition.with_log(|_| ());
     }
     // With the log held, the watermark cannot pass a joiner between the test and the proposal.
-    let wanted = |leader: &mut ferry_replication::Leader, offsets: ferry_log::LogOffsets| leader.propose(offsets.high_watermark, offsets.end, Instant::now());
+    let wanted = |leader: &mut ferry_replication::Leader, offsets: ferry_log::LogOffsets| {
+        leader.propose(offsets.high_watermark, offsets.end, Instant::now())
+    };
     partition.with_followers(|leader, _| leader.partition().replicas.get(1).copied()).ok()??;
     let change = partition.with_log(|_| partition.with_followers(wanted)).ok()??;
     let isr: Vec<_> = change.isr.iter().map(|(id, _)| id.0).collect();
@@ -51,7 +58,9 @@ async fn submit(node: &Arc<Node>, changes: Vec<(Arc<Partition>, IsrChange)>) {
     let mut topics = HashMap::<_, Vec<_>>::new();
     for (_, change) in &changes {
         let member = |(id, epoch): &(ferry_wire::NodeId, Option<i64>)| {
-            BrokerState::default().with_broker_id(id.0.into()).with_broker_epoch(epoch.unwrap_or(-1))
+            BrokerState::default()
+                .with_broker_id(id.0.into())
+                .with_broker_epoch(epoch.unwrap_or(-1))
         };
         let partition = PartitionData::default()
             .with_partition_index(change.index)
@@ -60,7 +69,9 @@ async fn submit(node: &Arc<Node>, changes: Vec<(Arc<Partition>, IsrChange)>) {
             .with_new_isr_with_epochs(change.isr.iter().map(member).collect());
         topics.entry(change.topic_id.0).or_default().push(partition);
     }
-    let topics = topics.into_iter().map(|(id, partitions)| TopicData::default().with_topic_id(id).with_partitions(partitions));
+    let topics = topics
+        .into_iter()
+        .map(|(id, partitions)| TopicData::default().with_topic_id(id).with_partitions(partitions));
     let request = AlterPartitionRequest::default()
         .with_broker_id(node.id().0.into())
         .with_broker_epoch(node.broker_epoch())
@@ -71,13 +82,17 @@ async fn submit(node: &Arc<Node>, changes: Vec<(Arc<Partition>, IsrChange)>) {
     match node.try_controller(request).await {
         Err(error) => tracing::warn!("cannot change an ISR yet: {}", error.message),
         Ok(response) => answers.extend(response.topics.iter().flat_map(|topic| {
-            topic.partitions.iter().map(|one| ((topic.topic_id, one.partition_index), one.error_code.err()))
+            topic
+                .partitions
+                .iter()
+                .map(|one| ((topic.topic_id, one.partition_index), one.error_code.err()))
         })),
     }
     for (partition, change) in changes {
         let answer = answers.get(&(change.topic_id.0, change.index)).copied();
         if answer != Some(None) {
-            let _no_longer_leading = partition.with_followers(|leader, _| leader.failed(&change, answer.flatten()));
+            let _no_longer_leading =
+                partition.with_followers(|leader, _| leader.failed(&change, answer.flatten()));
         }
     }
 }

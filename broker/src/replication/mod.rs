@@ -36,8 +36,12 @@ async fn assign_fetchers(node: Arc<Node>) {
         let mut wanted = HashMap::<_, Vec<_>>::new();
         for partition in node.replicas.all() {
             if let Some(following) = partition.following() {
-                let lane = (partition.topic_id().0.as_u128() as usize).wrapping_add(partition.name().partition as usize);
-                wanted.entry((following.leader, lane % per_leader)).or_default().push(Followed { partition, following });
+                let lane = (partition.topic_id().0.as_u128() as usize)
+                    .wrapping_add(partition.name().partition as usize);
+                wanted
+                    .entry((following.leader, lane % per_leader))
+                    .or_default()
+                    .push(Followed { partition, following });
             }
         }
         fetchers.retain(|key, _| wanted.contains_key(key));

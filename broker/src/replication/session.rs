@@ -28,12 +28,18 @@ impl Session {
             if before.remove(&key).as_ref() != Some(&partition) {
                 match topics.last_mut().filter(|topic| topic.topic_id == topic_id) {
                     Some(topic) => topic.partitions.push(partition.clone()),
-                    None => topics.push(FetchTopic::default().with_topic_id(topic_id).with_partitions(vec![partition.clone()])),
+                    None => topics.push(
+                        FetchTopic::default()
+                            .with_topic_id(topic_id)
+                            .with_partitions(vec![partition.clone()]),
+                    ),
                 }
             }
             self.sent.insert(key, partition);
         }
-        let forgotten = before.keys().map(|(id, index)| ForgottenTopic::default().with_topic_id(*id).with_partitions(vec![*index]));
+        let forgotten = before.keys().map(|(id, index)| {
+            ForgottenTopic::default().with_topic_id(*id).with_partitions(vec![*index])
+        });
         FetchRequest::default()
             .with_session_id(self.id)
             .with_session_epoch(epoch)
@@ -44,7 +50,8 @@ impl Session {
     pub fn answered(&mut self, request: &FetchRequest, response: &FetchResponse) {
         if response.error_code == 0 {
             self.id = response.session_id;
-            self.epoch = if self.id == 0 { 0 } else { request.session_epoch.checked_add(1).unwrap_or(1) };
+            self.epoch =
+                if self.id == 0 { 0 } else { request.session_epoch.checked_add(1).unwrap_or(1) };
         }
     }
 }

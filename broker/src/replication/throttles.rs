@@ -30,16 +30,26 @@ impl Throttles {
 
 impl Node {
     /// The bytes per second that this broker's side of `follower`'s copy shares with others like it.
-    pub fn throttled_rate(&self, side: Side, name: &TopicPartition, follower: NodeId) -> Option<u64> {
+    pub fn throttled_rate(
+        &self,
+        side: Side,
+        name: &TopicPartition,
+        follower: NodeId,
+    ) -> Option<u64> {
         let (replicas_key, rate_key) = match side {
-            Side::Leader => ("leader.replication.throttled.replicas", "leader.replication.throttled.rate"),
-            Side::Follower => ("follower.replication.throttled.replicas", "follower.replication.throttled.rate"),
+            Side::Leader => {
+                ("leader.replication.throttled.replicas", "leader.replication.throttled.rate")
+            }
+            Side::Follower => {
+                ("follower.replication.throttled.replicas", "follower.replication.throttled.rate")
+            }
         };
         let image = self.metadata.image();
         let topic = image.topic(&name.topic)?;
         let listed = topic.configs.get(replicas_key)?;
         let mine = format!("{}:{}", name.partition, self.id());
-        let applies = list_items(listed).any(|item| item == "*" || item == mine) && !topic.partition(name.partition)?.isr.contains(&follower);
+        let applies = list_items(listed).any(|item| item == "*" || item == mine)
+            && !topic.partition(name.partition)?.isr.contains(&follower);
         applies.then(|| self.settings(&image).get(rate_key))
     }
 }

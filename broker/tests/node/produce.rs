@@ -41,7 +41,7 @@ async fn every_version_appends_and_refuses_a_bad_checksum() {
 #[tokio::test]
 async fn a_retry_is_stored_once_even_across_a_restart() {
     let mut node = TestNode::start().await;
-    node.create_topic("t", 1, &[]).await;
+    node.create_topic("t", 1, &[("message.timestamp.type", "LogAppendTime")]).await;
     let mut ids = Vec::new();
     for version in node.versions::<InitProducerIdRequest>().await {
         let response =
@@ -60,9 +60,9 @@ async fn a_retry_is_stored_once_even_across_a_restart() {
         )
     };
     assert_eq!(node.produce("t", 0, numbered(0, "a")).await.base_offset, 0);
-    assert_eq!(node.produce("t", 0, numbered(1, "b")).await.base_offset, 1);
+    let first_try = node.produce("t", 0, numbered(1, "b")).await;
     node = node.restart().await;
-    assert_eq!(node.produce("t", 0, numbered(1, "b")).await.base_offset, 1);
+    assert_eq!(node.produce("t", 0, numbered(1, "b")).await, first_try);
     assert_eq!(
         node.produce("t", 0, numbered(5, "gap")).await.error_code,
         OutOfOrderSequenceNumber.code()
@@ -157,6 +157,7 @@ async fn offsets_are_listed_by_place_and_by_time_at_every_version() {
 
 #[tokio::test]
 async fn each_start_is_a_new_epoch_and_each_epoch_has_an_end() {
+    // A restart takes two: one without a leader, and one with.
     let mut node = TestNode::start().await;
     node.create_topic("t", 1, &[]).await;
     node.write("t", 0, &["a", "b"]).await;
@@ -165,13 +166,13 @@ async fn each_start_is_a_new_epoch_and_each_epoch_has_an_end() {
     node = node.restart().await;
     for version in node.versions::<OffsetForLeaderEpochRequest>().await {
         let cases = [
-            ((3, 0), (0, 0, 2)),
-            ((3, 1), (0, 0, 2)),
-            ((3, 2), (0, 2, 3)),
-            ((-1, 3), (0, 3, 3)),
-            ((3, 4), (0, -1, -1)),
-            ((2, 0), (FencedLeaderEpoch.code(), -1, -1)),
-            ((4, 0), (UnknownLeaderEpoch.code(), -1, -1)),
+            ((6, 0), (0, 0, 2)),
+            ((6, 3), (0, 0, 2)),
+            ((6, 4), (0, 4, 3)),
+            ((-1, 6), (0, 6, 3)),
+            ((6, 7), (0, -1, -1)),
+            ((5, 0), (FencedLeaderEpoch.code(), -1, -1)),
+            ((7, 0), (UnknownLeaderEpoch.code(), -1, -1)),
         ];
         for ((current, asked), expected) in cases {
             let partition = OffsetForLeaderPartition::default()

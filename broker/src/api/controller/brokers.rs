@@ -3,15 +3,15 @@
 use std::time::Instant;
 
 use ferry_metadata::Heartbeat;
-use ferry_metadata::config::MIN_INSYNC_REPLICAS;
 use ferry_metadata::records::{Broker, BrokerFeature, Endpoint};
 use ferry_wire::{ApiError, NodeId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::update_features_response::UpdatableFeatureResult;
 use kafka_protocol::messages::{
-    AllocateProducerIdsRequest, AllocateProducerIdsResponse, BrokerHeartbeatRequest, BrokerHeartbeatResponse,
-    BrokerRegistrationRequest, BrokerRegistrationResponse, UnregisterBrokerRequest, UnregisterBrokerResponse,
-    UpdateFeaturesRequest, UpdateFeaturesResponse,
+    AllocateProducerIdsRequest, AllocateProducerIdsResponse, BrokerHeartbeatRequest,
+    BrokerHeartbeatResponse, BrokerRegistrationRequest, BrokerRegistrationResponse,
+    UnregisterBrokerRequest, UnregisterBrokerResponse, UpdateFeaturesRequest,
+    UpdateFeaturesResponse,
 };
 
 use crate::api::{Context, Handler, outcome};
@@ -34,11 +34,19 @@ impl Handler for BrokerRegistrationRequest {
 
 async fn register(node: &Node, request: BrokerRegistrationRequest) -> Result<i64, ApiError> {
     if request.cluster_id.as_str() != node.cluster_id {
-        let message = format!("It belongs to cluster {:?}, and this is {}.", request.cluster_id, node.cluster_id);
+        let message = format!(
+            "It belongs to cluster {:?}, and this is {}.",
+            request.cluster_id, node.cluster_id
+        );
         return Err(ApiError::new(ResponseError::InconsistentClusterId, message));
     }
     let id = NodeId(request.broker_id.0).known().filter(|_| !request.is_migrating_zk_broker);
-    let id = id.ok_or_else(|| ApiError::new(ResponseError::InvalidRegistration, "Only a KRaft broker with an id can register."))?;
+    let id = id.ok_or_else(|| {
+        ApiError::new(
+            ResponseError::InvalidRegistration,
+            "Only a KRaft broker with an id can register.",
+        )
+    })?;
     let endpoints = request.listeners.iter().map(|listener| Endpoint {
         listener: listener.name.to_string(),
         host: listener.host.to_string(),
@@ -60,9 +68,8 @@ async fn register(node: &Node, request: BrokerRegistrationRequest) -> Result<i64
         ..Broker::default()
     };
     let clean_epoch = Some(request.previous_broker_epoch).filter(|epoch| *epoch >= 0);
-    let (sessions, min_isr) = (node.sessions()?, node.config.settings().get(MIN_INSYNC_REPLICAS));
-    let registered = node.controller.decide(move |controller| {
-        controller.bootstrap(min_isr);
+    let sessions = node.sessions()?;
+    let registered = node.controller.commit(move |controller| {
         let is_alive = sessions.lock().is_alive(id, Instant::now());
         controller.register_broker(broker, clean_epoch, is_alive)
     });
@@ -82,11 +89,18 @@ impl Handler for BrokerHeartbeatRequest {
         let answered = async {
             let sessions = node.sessions()?;
             // Noted on arrival too: a long queue of decisions is no fault of the broker's.
-            if node.metadata.image().broker(beat.broker).is_some_and(|broker| broker.epoch == beat.epoch) {
+            if node
+                .quorum
+                .committed()
+                .broker(beat.broker)
+                .is_some_and(|broker| broker.epoch == beat.epoch)
+            {
                 sessions.lock().heard_from(beat.broker, Instant::now());
             }
-            let decided = node.controller.decide(move |controller| {
-                controller.heartbeat(&beat).inspect(|_| sessions.lock().heard_from(beat.broker, Instant::now()))
+            let decided = node.controller.commit(move |controller| {
+                controller
+                    .heartbeat(&beat)
+                    .inspect(|_| sessions.lock().heard_from(beat.broker, Instant::now()))
             });
             decided.await
         };
@@ -102,7 +116,7 @@ impl Handler for BrokerHeartbeatRequest {
 
 impl Handler for AllocateProducerIdsRequest {
     async fn handle(self, context: &Context) -> AllocateProducerIdsResponse {
-        let allocated = context.node.controller.decide(move |controller| {
+        let allocated = context.node.controller.commit(move |controller| {
             let broker = controller.broker_in_epoch(NodeId(self.broker_id.0), self.broker_epoch)?;
             controller.allocate_producer_ids(broker.id)
         });
@@ -117,7 +131,10 @@ impl Handler for AllocateProducerIdsRequest {
 
 impl Handler for UnregisterBrokerRequest {
     async fn handle(self, context: &Context) -> UnregisterBrokerResponse {
-        let removed = context.node.controller.decide(move |controller| controller.unregister_broker(NodeId(self.broker_id.0)));
+        let removed = context
+            .node
+            .controller
+            .decide(move |controller| controller.unregister_broker(NodeId(self.broker_id.0)));
         let (code, message) = outcome(&removed.await);
         UnregisterBrokerResponse::default().with_error_code(code).with_error_message(message)
     }
@@ -125,7 +142,11 @@ impl Handler for UnregisterBrokerRequest {
 
 impl Handler for UpdateFeaturesRequest {
     async fn handle(self, context: &Context) -> UpdateFeaturesResponse {
-        let updates: Vec<_> = self.feature_updates.iter().map(|one| (one.feature.to_string(), one.max_version_level)).collect();
+        let updates: Vec<_> = self
+            .feature_updates
+            .iter()
+            .map(|one| (one.feature.to_string(), one.max_version_level))
+            .collect();
         let updated = context.node.controller.decide(move |controller| {
             updates.iter().try_for_each(|(name, level)| controller.raise_feature(name, *level))?;
             if self.validate_only {
@@ -135,7 +156,12 @@ impl Handler for UpdateFeaturesRequest {
         });
         let (code, message) = outcome(&updated.await);
         let results = self.feature_updates.into_iter().filter(|_| code == 0 && context.version < 2);
-        let results = results.map(|one| UpdatableFeatureResult::default().with_feature(one.feature).with_error_message(None));
-        UpdateFeaturesResponse::default().with_error_code(code).with_error_message(message).with_results(results.collect())
+        let results = results.map(|one| {
+            UpdatableFeatureResult::default().with_feature(one.feature).with_error_message(None)
+        });
+        UpdateFeaturesResponse::default()
+            .with_error_code(code)
+            .with_error_message(message)
+            .with_results(results.collect())
     }
 }

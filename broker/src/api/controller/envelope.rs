@@ -3,21 +3,27 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 use ferry_wire::ApiError;
 use ferry_wire::fields::Writer;
 use ferry_wire::frame::RequestPrefix;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{EnvelopeRequest, EnvelopeResponse};
 
-use crate::api::{Context, Handler, Peer, Reply, RequestError, run_forwarded};
+use crate::api::{Context, Handler, Peer, Reply, table};
 use crate::node::Node;
 use crate::quorum::not_controller;
 
 /// Kafka's `DefaultPrincipalData` for a client that did not log in.
 fn anonymous() -> Bytes {
     let (version, by_token) = (0i16, false);
-    Writer::new(true).put(&version).string("User").string("ANONYMOUS").put(&by_token).no_tags().take()
+    Writer::new(true)
+        .put(&version)
+        .string("User")
+        .string("ANONYMOUS")
+        .put(&by_token)
+        .no_tags()
+        .take()
 }
 
 /// Returns the whole response frame, or `None` if this node has to answer by itself: because it is
@@ -34,7 +40,8 @@ pub(in crate::api) async fn forward(node: &Arc<Node>, peer: &Peer, frame: &Bytes
         .with_request_data(frame.clone())
         .with_request_principal(Some(anonymous()))
         .with_client_host_address(host.into());
-    let response = node.ask_controller(envelope, |response| [response.error_code]).await.ok()?.response_data?;
+    let response =
+        node.ask_controller(envelope, |response| [response.error_code]).await.ok()?.response_data?;
     // So that the client's next request to this broker finds the change.
     node.catch_up_with_controller().await;
     let mut frame = BytesMut::with_capacity(4 + response.len());
@@ -58,17 +65,28 @@ async fn open(context: &Context, envelope: EnvelopeRequest) -> Result<Bytes, Api
     }
     let invalid = |message: String| ApiError::new(ResponseError::InvalidRequest, message);
     let host = &envelope.client_host_address[..];
-    let address = <[u8; 4]>::try_from(host).map(IpAddr::from).or(<[u8; 16]>::try_from(host).map(IpAddr::from));
-    let peer = Peer { address: address.map_err(|error| invalid(error.to_string()))?, ..context.peer.clone() };
-    let prefix = RequestPrefix::peek(&envelope.request_data).map_err(|error| invalid(error.to_string()))?;
-    match run_forwarded(&context.node, peer, prefix, envelope.request_data).await {
-        Ok(Reply::Now(frame)) => {
-            let mut bytes = frame.into_bytes().ok_or_else(|| invalid("That request cannot be forwarded.".into()))?;
-            bytes.advance(4);
-            Ok(bytes)
-        }
-        Err(error @ RequestError::UnsupportedVersion { .. }) => Err(ApiError::new(ResponseError::UnsupportedVersion, error.to_string())),
-        Err(error) => Err(invalid(error.to_string())),
-        Ok(_) => Err(invalid("That request cannot be forwarded.".into())),
+    let address = <[u8; 4]>::try_from(host)
+        .map(IpAddr::from)
+        .or(<[u8; 16]>::try_from(host).map(IpAddr::from));
+    let peer = Peer {
+        address: address.map_err(|error| invalid(error.to_string()))?,
+        ..context.peer.clone()
+    };
+    let prefix =
+        RequestPrefix::peek(&envelope.request_data).map_err(|error| invalid(error.to_string()))?;
+    let api = table::forwarded(prefix.api_key)
+        .ok_or_else(|| invalid("That API is not forwarded.".into()))?;
+    if !api.versions.contains(&prefix.version) {
+        return Err(ApiError::new(
+            ResponseError::UnsupportedVersion,
+            "That version is not served.",
+        ));
     }
+    let reply = (api.run)(context.node.clone(), peer, prefix.version, envelope.request_data).await;
+    let frame = match reply.map_err(|error| invalid(error.to_string()))? {
+        Reply::Now(frame) => frame.into_bytes(),
+        Reply::Later(_) | Reply::Silence => None,
+    };
+    let length_prefix = 4;
+    Ok(frame.ok_or_else(|| invalid("That API has no plain answer.".into()))?.slice(length_prefix..))
 }

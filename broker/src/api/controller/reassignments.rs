@@ -3,11 +3,15 @@
 use ferry_metadata::{Controller, Topic};
 use ferry_wire::{ApiError, topic_name};
 use kafka_protocol::messages::alter_partition_reassignments_request::ReassignablePartition;
-use kafka_protocol::messages::alter_partition_reassignments_response::{ReassignablePartitionResponse, ReassignableTopicResponse};
-use kafka_protocol::messages::list_partition_reassignments_response::{OngoingPartitionReassignment, OngoingTopicReassignment};
+use kafka_protocol::messages::alter_partition_reassignments_response::{
+    ReassignablePartitionResponse, ReassignableTopicResponse,
+};
+use kafka_protocol::messages::list_partition_reassignments_response::{
+    OngoingPartitionReassignment, OngoingTopicReassignment,
+};
 use kafka_protocol::messages::{
-    AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse, ListPartitionReassignmentsRequest,
-    ListPartitionReassignmentsResponse,
+    AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse,
+    ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
 };
 
 use crate::api::topic_metadata::broker_ids;
@@ -20,10 +24,16 @@ impl Handler for AlterPartitionReassignmentsRequest {
         let decided = context.node.controller.decide(move |controller| {
             let topics = self.topics.into_iter().map(|topic| {
                 let partitions = topic.partitions.iter().map(|asked| {
-                    let (code, message) = outcome(&reassign(controller, &topic.name, asked, may_resize));
-                    ReassignablePartitionResponse::default().with_partition_index(asked.partition_index).with_error_code(code).with_error_message(message)
+                    let (code, message) =
+                        outcome(&reassign(controller, &topic.name, asked, may_resize));
+                    ReassignablePartitionResponse::default()
+                        .with_partition_index(asked.partition_index)
+                        .with_error_code(code)
+                        .with_error_message(message)
                 });
-                ReassignableTopicResponse::default().with_partitions(partitions.collect()).with_name(topic.name)
+                ReassignableTopicResponse::default()
+                    .with_partitions(partitions.collect())
+                    .with_name(topic.name)
             });
             Ok(topics.collect())
         });
@@ -37,10 +47,17 @@ impl Handler for AlterPartitionReassignmentsRequest {
     }
 }
 
-fn reassign(controller: &mut Controller, topic: &str, asked: &ReassignablePartition, may_resize: bool) -> Result<(), ApiError> {
+fn reassign(
+    controller: &mut Controller,
+    topic: &str,
+    asked: &ReassignablePartition,
+    may_resize: bool,
+) -> Result<(), ApiError> {
     let id = controller.topic(topic)?.id;
     match &asked.replicas {
-        Some(target) => controller.reassign(id, asked.partition_index, &replicas(target), may_resize),
+        Some(target) => {
+            controller.reassign(id, asked.partition_index, &replicas(target), may_resize)
+        }
         None => controller.cancel_reassignment(id, asked.partition_index),
     }
 }
@@ -51,17 +68,27 @@ impl Handler for ListPartitionReassignmentsRequest {
             let image = controller.image();
             Ok(match &self.topics {
                 None => image.topics().filter_map(|topic| ongoing(topic, None)).collect(),
-                Some(asked) => asked.iter().filter_map(|one| ongoing(image.topic(&one.name)?, Some(&one.partition_indexes))).collect(),
+                Some(asked) => asked
+                    .iter()
+                    .filter_map(|one| {
+                        ongoing(image.topic(&one.name)?, Some(&one.partition_indexes))
+                    })
+                    .collect(),
             })
         });
         let listed = listed.await;
         let (code, message) = outcome(&listed);
-        ListPartitionReassignmentsResponse::default().with_error_code(code).with_error_message(message).with_topics(listed.unwrap_or_default())
+        ListPartitionReassignmentsResponse::default()
+            .with_error_code(code)
+            .with_error_message(message)
+            .with_topics(listed.unwrap_or_default())
     }
 }
 
 fn ongoing(topic: &Topic, indexes: Option<&[i32]>) -> Option<OngoingTopicReassignment> {
-    let moving = topic.partitions.iter().filter(|one| one.is_reassigning() && indexes.is_none_or(|indexes| indexes.contains(&one.index)));
+    let moving = topic.partitions.iter().filter(|one| {
+        one.is_reassigning() && indexes.is_none_or(|indexes| indexes.contains(&one.index))
+    });
     let partitions: Vec<_> = moving
         .map(|partition| {
             OngoingPartitionReassignment::default()
@@ -71,5 +98,9 @@ fn ongoing(topic: &Topic, indexes: Option<&[i32]>) -> Option<OngoingTopicReassig
                 .with_removing_replicas(broker_ids(&partition.removing_replicas))
         })
         .collect();
-    (!partitions.is_empty()).then(|| OngoingTopicReassignment::default().with_name(topic_name(&topic.name)).with_partitions(partitions))
+    (!partitions.is_empty()).then(|| {
+        OngoingTopicReassignment::default()
+            .with_name(topic_name(&topic.name))
+            .with_partitions(partitions)
+    })
 }

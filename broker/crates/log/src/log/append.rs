@@ -26,8 +26,8 @@ pub enum Origin {
 pub struct Appended {
     pub base_offset: Offset,
     pub last_offset: Offset,
-    /// The batch was a retry. Nothing was written, and the offsets are those of the first try.
-    pub duplicate: bool,
+    /// Set for a retry, to the first try's timestamp. Nothing was written, and the offsets are the first try's too.
+    pub first_stored: Option<Timestamp>,
 }
 
 impl Log {
@@ -55,7 +55,7 @@ impl Log {
                 return Ok(Appended {
                     base_offset,
                     last_offset: stored.last_offset,
-                    duplicate: true,
+                    first_stored: Some(stored.timestamp),
                 });
             }
             self.producers.check(&batch, origin)?;
@@ -95,9 +95,19 @@ impl Log {
         }
         // Recovery can tell this gap from a lost tail only if all before it is on disk.
         self.come_to_rest()?;
+        let created = (self.snapshots.write(offset, Stage::Durable, &self.producers))
+            .and_then(|()| Segment::create(&self.dir, offset, "", &self.cache));
+        let segment = match created {
+            Ok(segment) => segment,
+            Err(error) => {
+                self.or_fail(|log| {
+                    log.snapshots.retain(|at, _| at != offset)?;
+                    Ok(disk::sync_dir(&log.dir)?)
+                })?;
+                return Err(error.into());
+            }
+        };
         self.or_fail(|log| {
-            log.snapshots.write(offset, Stage::Durable, &log.producers)?;
-            let segment = Segment::create(&log.dir, offset, "", &log.cache)?;
             // The first segment stays even if empty, because its name is the log start.
             if log.segments.len() > 1 && log.active().size() == 0 {
                 disk::sync_dir(&log.dir)?;
@@ -124,7 +134,7 @@ impl Log {
         self.check_offsets(parsed)?;
         let stored = self.store(bytes, parsed, now);
         self.publish();
-        stored.map(|()| Some(Appended { base_offset, last_offset, duplicate: false }))
+        stored.map(|()| Some(Appended { base_offset, last_offset, first_stored: None }))
     }
 
     fn store(&mut self, mut bytes: &[u8], mut parsed: &[Batch<'_>], now: Timestamp) -> Result<()> {

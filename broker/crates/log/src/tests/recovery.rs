@@ -55,6 +55,7 @@ fn damage_to_an_old_segment_is_reported_and_nothing_is_cut() {
     f.edit(1, ".log", |bytes| bytes.truncate(70));
     let error = f.reopen_as_clean().unwrap_err();
     assert!(matches!(&error, LogError::Damaged { path, .. } if *path == f.path(1, ".log")));
+    assert!(matches!(f.open_with(Recovery::default()), Err(LogError::Damaged { .. })));
     fs::remove_file(f.path(1, ".log")).unwrap();
     f.reopen_as_clean().unwrap();
     assert_eq!(f.record_offsets(), [0, 2]);
@@ -94,6 +95,36 @@ fn everything_is_rebuilt_from_the_log_files_alone() {
 }
 
 #[test]
+fn aborts_that_a_stale_checkpoint_had_rebuilt_survive_the_next_crash() {
+    let mut f = Fixture::new(LogConfig::default());
+    f.produce(&filled(from_producer(1, 0, 0).transactional(), 1)).unwrap();
+    f.write(&marker(1, 0, false)).unwrap();
+    f.log.close().unwrap();
+    f.open_with(Recovery::default()).unwrap();
+    f.log.sync().unwrap();
+    f.crash_and_reopen();
+    f.commit_all();
+    let read = f.log.reader().read(Offset(0), 1000, Isolation::Committed, true).unwrap();
+    assert_eq!(read.aborted.len(), 1);
+}
+
+#[test]
+fn a_gap_that_a_full_disk_refuses_may_be_retried() {
+    for steps in 0.. {
+        let mut f = Fixture::new(LogConfig::default());
+        f.fill(1);
+        faults::arm(Fault::Full, steps);
+        let refused = f.log.skip_to(Offset(5)).is_err();
+        faults::clear();
+        if !refused {
+            break;
+        }
+        assert_eq!((f.log.offsets().end, f.path(5, ".snapshot").exists()), (Offset(1), false));
+        f.log.skip_to(Offset(5)).unwrap();
+    }
+}
+
+#[test]
 fn indexes_that_kafka_left_padded_with_zeros_are_rebuilt() {
     let config = LogConfig { segment_bytes: 400, index_interval_bytes: 1, ..LogConfig::default() };
     for (suffix, padding) in [(".index", 80), (".timeindex", 120), (".index", 3)] {
@@ -124,7 +155,7 @@ fn a_write_to_a_full_disk_is_undone_and_may_be_retried() {
     assert!(matches!(f.produce(&batch), Err(LogError::Io(_))));
     faults::clear();
     assert_eq!(fs::read(f.path(0, ".log")).unwrap(), f.bytes());
-    let stored = Appended { base_offset: Offset(1), last_offset: Offset(9), duplicate: false };
+    let stored = Appended { base_offset: Offset(1), last_offset: Offset(9), first_stored: None };
     assert_eq!(f.produce(&batch).unwrap(), stored);
 }
 

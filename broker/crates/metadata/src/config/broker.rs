@@ -138,7 +138,8 @@ const MIRRORS: &[Definition] = &[
 ];
 
 pub static BROKER_CONFIGS: LazyLock<Vec<Definition>> = LazyLock::new(|| {
-    let mut all = [NODE, QUORUM, NETWORK, CLUSTER, TOPICS, LOGS, GROUPS, TRANSACTIONS, MIRRORS].concat();
+    let mut all =
+        [NODE, QUORUM, NETWORK, CLUSTER, TOPICS, LOGS, GROUPS, TRANSACTIONS, MIRRORS].concat();
     all.extend(TOPIC_CONFIGS.iter().flat_map(topic_defaults));
     all.sort_by_key(|definition| definition.name);
     all
