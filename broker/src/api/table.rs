@@ -57,9 +57,9 @@ const APIS: &[Api] = apis! {
     CreateTopicsRequest: 2..=7,
     DeleteTopicsRequest: 1..=6,
     CreatePartitionsRequest: 0..=3,
-    DescribeConfigsRequest: 1..=4,
+    DescribeConfigsRequest: 1..=4 => [Broker, Controller],
     AlterConfigsRequest: 0..=2,
-    IncrementalAlterConfigsRequest: 0..=1,
+    IncrementalAlterConfigsRequest: 0..=1 => [Broker, Controller],
     ListConfigResourcesRequest: 1..=1,
 
     // The quorum

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use ferry_client::{ClientConfig, Connection};
 use ferry_raft::wire::{self, Identity, QuorumApi};
-use ferry_raft::{Input, Lane, Request, RequestId, Response, Timeouts};
+use ferry_raft::{Body, Input, Lane, Request, RequestId, Response, Timeouts};
 use ferry_wire::NodeId;
 use kafka_protocol::ResponseError;
 use tokio::sync::{mpsc, watch};
@@ -100,12 +100,19 @@ impl Link {
             None => Connection::connect(&self.address, &self.config).await?,
         };
         let response = self.connection.insert(connection).send(&request).await?;
-        A::read_response(response).map_err(|error| {
+        let response = A::read_response(response).and_then(|response| match response.body {
+            Body::Refused(error @ ResponseError::InconsistentVoterSet) => Err(error),
+            _ => Ok(response),
+        });
+        response.map_err(|error| {
             let cause = match error {
                 ResponseError::InconsistentClusterId => {
                     format!("is not of cluster {}; correct cluster.id or", self.me.cluster_id)
                 }
                 ResponseError::InvalidVoterKey => "has another node.id; correct".into(),
+                ResponseError::InconsistentVoterSet => {
+                    "knows other voters; give every node the same".into()
+                }
                 other => format!("answered {other}; check"),
             };
             anyhow!("{} {cause} controller.quorum.voters", self.address)

@@ -8,4 +8,5 @@ mod frames;
 mod maintenance;
 mod process;
 mod produce;
+mod quorum;
 mod support;
