@@ -55,8 +55,7 @@ const APIS: &[Api] = apis! {
     DescribeClusterRequest: 0..=2 => [Broker, Controller],
     DescribeTopicPartitionsRequest: 0..=0,
     DescribeLogDirsRequest: 1..=4,
-    DescribeConfigsRequest: 1..=4,
-    IncrementalAlterConfigsRequest: 0..=1,
+    DescribeConfigsRequest: 1..=4 => [Broker, Controller],
     ListConfigResourcesRequest: 1..=1,
 
     // The quorum

@@ -10,5 +10,6 @@ mod maintenance;
 mod mirror;
 mod process;
 mod produce;
+mod quorum;
 mod support;
 mod transactions;
