@@ -23,8 +23,8 @@ pub(super) use self::heartbeat::Heartbeat;
 use self::partitions::Partitions;
 pub(super) use self::records::Key;
 use self::records::{Current, Member, MemberState, Resolved};
-use super::Caller;
 use super::turn::{Timer, Turn, millis};
+use super::{Caller, Commit, PartitionOffset, Topics};
 
 /// The epoch of a static member that has left and keeps its partitions for its return.
 const AWAY_EPOCH: i32 = -2;
@@ -88,17 +88,27 @@ impl ConsumerGroup {
         }
     }
 
-    pub fn check_commit(
-        &self,
-        caller: &Caller,
-        transactional: bool,
-        knows_epochs: bool,
-    ) -> Result<(), ResponseError> {
-        let member = self.members.get(&caller.member_id).ok_or(ResponseError::UnknownMemberId)?;
-        if !transactional && !knows_epochs && member.classic.is_none() {
+    pub fn check_commit(&self, commit: &Commit, topics: &Topics) -> Result<(), ResponseError> {
+        let Caller { member_id, generation: epoch, .. } = &commit.committer;
+        let member = self.members.get(member_id).ok_or(ResponseError::UnknownMemberId)?;
+        let transactional = commit.transaction.is_some();
+        if !transactional && !commit.knows_member_epochs() && member.classic.is_none() {
             return Err(ResponseError::UnsupportedVersion);
         }
-        match self.check_epoch(&caller.member_id, caller.generation) {
+        // A commit that crossed a rise of the epoch is good for what the member held all along.
+        let current = self.current_of(member_id);
+        let held_all_along = |PartitionOffset { partition, .. }: &PartitionOffset| {
+            // A partition that does not exist is refused on its own.
+            topics.id_for(partition).is_none_or(|topic| {
+                current.held_since(&(topic, partition.partition)).is_some_and(|at| at <= *epoch)
+            })
+        };
+        match self.check_epoch(member_id, *epoch) {
+            Err(ResponseError::StaleMemberEpoch)
+                if *epoch < current.epoch && commit.offsets.iter().all(held_all_along) =>
+            {
+                Ok(())
+            }
             Err(_) if transactional => Err(ResponseError::IllegalGeneration),
             outcome => outcome,
         }

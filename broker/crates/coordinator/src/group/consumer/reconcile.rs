@@ -36,7 +36,10 @@ impl ConsumerGroup {
             };
             (state, self.target_epoch, BTreeSet::new())
         };
+        let since =
+            |partition: &Partition| (*partition, before.held_since(partition).unwrap_or(epoch));
         let after = Current {
+            assignment_epochs: assigned.union(&revoking).map(since).collect(),
             epoch,
             // It stays when the epoch does, for a member that has missed more than one answer.
             previous_epoch: if epoch == before.epoch {

@@ -1,10 +1,12 @@
 //! Kafka's `ConsumerGroup*` records: writing the difference between two groups, and replaying it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ferry_wire::fields::{Field, Reader, Writer, encoded};
-use ferry_wire::{Timestamp, WireError, wire_struct};
+use ferry_wire::{Timestamp, TopicId, WireError, wire_struct};
 
+use super::partitions::Partition;
 use super::{ConsumerGroup, Partitions, Table};
 use crate::Record;
 use crate::group::classic::Protocol;
@@ -59,21 +61,64 @@ wire_struct! {
         pub protocols: Vec<Protocol>,
     }
 
-    /// How far a member has come.
-    #[derive(Debug, Eq)]
-    pub(super) struct Current {
-        pub epoch: i32,
-        pub previous_epoch: i32,
-        pub state: MemberState,
-        pub assigned: Partitions,
-        pub revoking: Partitions,
-    }
-
     #[derive(Debug, Eq)]
     pub(super) struct Resolved {
         pub topics: Vec<String>,
         pub metadata_offset: i64,
         pub resolved_at: Timestamp,
+    }
+}
+
+/// How far a member has come.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(super) struct Current {
+    pub epoch: i32,
+    pub previous_epoch: i32,
+    pub state: MemberState,
+    pub assigned: Partitions,
+    pub revoking: Partitions,
+    /// Read it through [`Self::held_since`].
+    pub assignment_epochs: BTreeMap<Partition, i32>,
+}
+
+impl Current {
+    /// The epoch at which the member got a partition, if it holds it.
+    pub fn held_since(&self, partition: &Partition) -> Option<i32> {
+        let holds = self.assigned.0.contains(partition) || self.revoking.0.contains(partition);
+        holds.then(|| self.assignment_epochs.get(partition).copied().unwrap_or(self.epoch.max(0)))
+    }
+}
+
+/// The assignment epochs are a tagged field that Kafka added after 4.1, which skips it.
+impl Field for Current {
+    fn write(&self, out: &mut Writer) {
+        out.put(&self.epoch).put(&self.previous_epoch).put(&self.state);
+        for held in [&self.assigned, &self.revoking] {
+            out.array(held.by_topic(), |out, (topic, partitions)| {
+                let epochs = partitions.iter().filter_map(|it| self.held_since(&(topic, *it)));
+                let epochs = encoded(&epochs.collect::<Vec<_>>());
+                out.put(&topic).put(&partitions).tags(&[(0, Some(epochs))]);
+            });
+        }
+        out.no_tags();
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self, WireError> {
+        let (epoch, previous_epoch, state) = (input.get()?, input.get()?, input.get()?);
+        let mut current = Self { epoch, previous_epoch, state, ..Self::default() };
+        for held in [&mut current.assigned, &mut current.revoking] {
+            input.array(|input| {
+                let (topic, indexes): (TopicId, Vec<i32>) = (input.get()?, input.get()?);
+                let partitions = || indexes.iter().map(|index| (topic, *index));
+                held.0.extend(partitions());
+                input.tags(|tag, field| {
+                    let epochs: Option<Vec<i32>> = field.get_if(tag == 0, None)?;
+                    current.assignment_epochs.extend(partitions().zip(epochs.unwrap_or_default()));
+                    Ok(())
+                })
+            })?;
+        }
+        Ok(current)
     }
 }
 

@@ -33,6 +33,12 @@ pub struct Commit {
     pub version: i16,
 }
 
+impl Commit {
+    pub(in crate::group) fn knows_member_epochs(&self) -> bool {
+        self.version >= FIRST_VERSION_WITH_MEMBER_EPOCHS
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct FetchedOffset {
     /// With [`Offset::NONE`] if there is none.
@@ -92,13 +98,14 @@ impl GroupShard {
         if transactional || group_id.len() > MAX_NAME_BYTES {
             check_joinable_id(group_id)?;
         }
-        let knows_epochs = commit.version >= FIRST_VERSION_WITH_MEMBER_EPOCHS;
         let membership = self.groups.get(group_id).map(|group| &group.membership);
         if committer.generation < 0 && membership.is_none_or(Membership::is_empty) {
             return Ok(());
         }
         match membership {
-            None if knows_epochs && !transactional => Err(ResponseError::GroupIdNotFound),
+            None if commit.knows_member_epochs() && !transactional => {
+                Err(ResponseError::GroupIdNotFound)
+            }
             None => Err(ResponseError::IllegalGeneration),
             // Producers from before KIP-447 cannot say whose offsets they send.
             Some(_) if transactional && committer.is_outsider() => Ok(()),
@@ -108,9 +115,7 @@ impl GroupShard {
             Some(Membership::Classic(group)) => {
                 group.accept_commit(committer, &mut self.context.turn(group_id, now))
             }
-            Some(Membership::Consumer(group)) => {
-                group.check_commit(committer, transactional, knows_epochs)
-            }
+            Some(Membership::Consumer(group)) => group.check_commit(commit, &self.context.topics),
         }
     }
 

@@ -246,3 +246,18 @@ fn an_upgrade_waits_for_a_cooperative_member_that_has_yet_to_let_go() {
     bench.join_at(&owning(&[0, 1], &old.member_id), 3);
     assert_eq!(step(&mut bench, beat("x", 2)), given(2, &[2, 3]));
 }
+
+#[test]
+fn an_earlier_epoch_commits_only_for_partitions_held_ever_since() {
+    let mut bench = Bench::new();
+    start_handover(&mut bench);
+    step(&mut bench, owning("x", 1, &[0, 1])).unwrap();
+    step(&mut bench, beat("y", -1)).unwrap();
+    assert_eq!(step(&mut bench, beat("x", 2)), given(3, &[0, 1, 2, 3]));
+    bench.restart();
+    for (epoch, partition, accepted) in [(1, 0, true), (1, 2, false), (3, 2, true), (4, 0, false)] {
+        let mut commit = commit_by("x", epoch, 5);
+        commit.offsets[0].partition.partition = partition;
+        assert_eq!(bench.commit(commit).err(), (!accepted).then_some(StaleMemberEpoch));
+    }
+}
