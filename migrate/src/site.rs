@@ -10,6 +10,8 @@ use crate::failure::{Failure, Result};
 use crate::journal::{Bounds, ByPartition, Position, Positions};
 use crate::playbook::{Endpoint, Filter, Side};
 
+const SLOW_CALL_TIMEOUT: Duration = Duration::from_secs(60);
+
 /// Partition counts, by topic.
 pub type Topics = BTreeMap<String, usize>;
 
@@ -34,6 +36,11 @@ impl Site {
     pub fn impatient(&self, limit: Duration) -> Self {
         let limit = limit.min(self.cluster.config().api_timeout);
         Self { side: self.side, cluster: self.cluster.with_timeout(limit) }
+    }
+
+    /// For calls that have the destination wait on the source, or change every partition.
+    pub fn patient(&self) -> Cluster {
+        self.cluster.with_timeout(SLOW_CALL_TIMEOUT.max(self.cluster.config().api_timeout))
     }
 
     pub fn failure(&self, error: ClientError) -> Failure {

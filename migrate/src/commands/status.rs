@@ -93,7 +93,7 @@ fn describe_lag(mirror: &Mirror) -> (Option<i64>, String) {
         mirror.partitions.values().filter_map(MirroredPartition::lag).fold(0, i64::saturating_add);
     match unknown {
         _ if mirror.partitions.is_empty() => (None, "The mirror has no topic yet.".to_owned()),
-        0 => (Some(lag), format!("The lag is {} over {partitions}.", number(lag))),
+        0 => (Some(lag), format!("The total lag of {partitions} is {}.", number(lag))),
         _ => (None, format!("The lag is unknown for {} of {partitions}.", number(unknown))),
     }
 }

@@ -12,7 +12,7 @@ const WINDOW: Duration = Duration::from_secs(20);
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 /// A log gets a line this often; a terminal's bar follows every sample.
 const EVENT_INTERVAL: Duration = Duration::from_secs(5);
-const FIRST_EVENT_AFTER: Duration = Duration::from_secs(1);
+const FIRST_EVENT_AFTER: Duration = Duration::from_secs(2);
 
 /// Counts are in offsets, which are records and transaction markers.
 #[derive(Debug, Clone, PartialEq, Serialize)]

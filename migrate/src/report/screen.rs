@@ -57,7 +57,7 @@ impl Screen {
                 self.line(&format!("[{number}/{of}] {step}"), plain().bold(), "");
             }
             Event::StepFinished { message, seconds, .. } => {
-                let took = words::duration(Duration::from_secs_f64(seconds));
+                let took = words::duration(Duration::from_secs_f64(seconds.max(0.001)));
                 let mark = if self.is_terminal { "    ✓ " } else { "    done: " };
                 self.line(mark, plain().green(), &format!("{message} ({took})"));
             }

@@ -30,7 +30,7 @@ pub async fn sync_step(migration: &Migration<'_>) -> Result<Outcome> {
 }
 
 pub(super) async fn sync(migration: &Migration<'_>) -> Result<Synced> {
-    let cluster = &migration.destination.cluster;
+    let cluster = migration.destination.patient();
     let groups = cluster.sync_mirror_groups(&migration.playbook.name, None).await;
     let mut synced = Synced::default();
     for GroupSync { group, status, offsets } in

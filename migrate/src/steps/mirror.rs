@@ -112,7 +112,8 @@ fn unmatched_patterns(migration: &Migration<'_>, topics: &Topics) -> Result<Vec<
 /// Has the mirror take up every topic and partition that matches now. Returns its warnings.
 pub(super) async fn start(migration: &Migration<'_>) -> Result<Vec<String>> {
     let Playbook { name, topics, .. } = migration.playbook;
-    match migration.destination.cluster.start_mirror(name, &topics.include, &topics.exclude).await {
+    match migration.destination.patient().start_mirror(name, &topics.include, &topics.exclude).await
+    {
         Ok(started) => Ok(started.warnings),
         Err(error) if error.kind() == Some(ResponseError::TopicAlreadyExists) => {
             Err(Failure::found(error))

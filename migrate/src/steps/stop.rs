@@ -158,7 +158,7 @@ async fn ask_for_stop(migration: &Migration<'_>, mirror: &Mirror) -> Result<()> 
         let ours: BTreeSet<_> = mirror.partitions.keys().map(|place| &*place.topic).collect();
         ours.into_iter().map(|topic| topic.replace('.', r"\.")).collect::<Vec<_>>().join(",")
     });
-    let cluster = &migration.destination.cluster;
+    let cluster = migration.destination.patient();
     let stopping = cluster.stop_mirror(&migration.playbook.name, only.as_deref()).await;
     stopping.map(drop).map_err(|error| migration.destination.failure(error))
 }

@@ -162,6 +162,10 @@ pub async fn for_zero_lag(
         if !is_quiet {
             obstacles.extend_from_slice(&last_writes);
         }
+        if obstacles.is_empty() {
+            let message = format!("{} must pass with no write", words::duration(quiet_for));
+            obstacles.push(Finding { message, ..Finding::default() });
+        }
         if !watch.pause(&survey, &obstacles).await {
             return Err(watch.timed_out("zero lag on a quiet source", &survey, obstacles).remedy(
                 "Stop the source's producers and let their transactions end, or raise `timeout`.",

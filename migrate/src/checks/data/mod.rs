@@ -89,7 +89,8 @@ pub async fn verify(
         }
         let done =
             starts.iter().filter_map(|(at, start)| Some((progress.get(at)?.next - *start).max(0)));
-        meter.update(done.fold(0, i64::saturating_add), total, None);
+        let done = done.fold(0, i64::saturating_add);
+        meter.update(done, total, (done >= total).then(|| "comparing commit status".to_owned()));
     }
 
     let mut differences = scope.findings.clone();

@@ -33,8 +33,9 @@ const SETTINGS: [(&str, &str); 14] = [
     ("enable.partition.eof", "true"),
     ("enable.metrics.push", "false"),
     ("queued.min.messages", "10000"),
-    ("queued.max.messages.kbytes", "8192"),
-    ("max.partition.fetch.bytes", "1048576"),
+    ("queued.max.messages.kbytes", "4096"),
+    // Small, since librdkafka decompresses a whole fetch at once, and ratios of 100 do occur.
+    ("max.partition.fetch.bytes", "131072"),
     ("receive.message.max.bytes", "1073741824"),
     // Both are waits with nothing to wait for: the records to be read are all there.
     ("fetch.queue.backoff.ms", "2"),
