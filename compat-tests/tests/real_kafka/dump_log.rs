@@ -124,7 +124,7 @@ async fn check_metadata_log(ferry: &Ferry) -> Result<()> {
 }
 
 /// The tool exits 0 whatever it finds, so this looks for its complaints.
-async fn dump(files: &[PathBuf], flags: &[&str]) -> Result<String> {
+pub async fn dump(files: &[PathBuf], flags: &[&str]) -> Result<String> {
     ensure!(!files.is_empty(), "there is no file to dump");
     let files: Vec<_> = files.iter().map(|file| file.display().to_string()).collect();
     let tool = Java::tool("DumpLogSegments").args(["--files", &files.join(",")]).args(flags);

@@ -8,3 +8,4 @@ mod failover;
 mod lived_in;
 mod migration;
 mod mirror_tool;
+mod transactions;

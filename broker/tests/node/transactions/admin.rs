@@ -92,3 +92,35 @@ async fn a_hanging_transaction_is_found_and_aborted() {
     assert_eq!((held_back(&node).await, describe().await.transaction_start), (0, None));
     assert_eq!(producer.abort_by_hand(&node, TOPIC, 4).await, Err(TransactionCoordinatorFenced));
 }
+
+#[tokio::test]
+async fn a_mirrored_partition_takes_no_marker_and_joins_no_transaction() {
+    let source = start_node(&[]).await;
+    let remote = Producer::start(&source, "id").await;
+    remote.write(&source, 0, 0, ADDING_PRODUCE).await.unwrap();
+
+    let node = TestNode::with(&[
+        ("mirror.state.topic.num.partitions", "1"),
+        ("transaction.state.log.num.partitions", "1"),
+    ])
+    .await;
+    let settings = [("bootstrap.servers".to_owned(), source.address.clone())].into();
+    node.cluster.create_mirror("m", &settings).await.unwrap();
+    node.cluster.start_mirror("m", TOPIC, "").await.unwrap();
+    let partition = TopicPartition::new(TOPIC, 0);
+    let copied = async || {
+        let fetched =
+            node.cluster.fetch(&partition, Offset(0), 1, Isolation::ReadUncommitted).await;
+        fetched.ok().filter(|fetched| fetched.high_watermark == Offset(1))
+    };
+    eventually("the record is copied", copied).await;
+
+    remote.abort_by_hand(&node, TOPIC, 0).await.unwrap();
+    assert_eq!(log(&node, 0).await, ["data@0"]);
+
+    let request = FindCoordinatorRequest::default().with_key(text("id")).with_key_type(1);
+    assert_eq!(node.send(&request, 3).await.error_code, 0);
+    let local = Producer::start(&node, "id").await;
+    assert_eq!(local.write(&node, 0, 0, ADDING_PRODUCE).await, Err(PolicyViolation));
+    assert_eq!(local.describe(&node).await.transaction_state.as_str(), "Empty");
+}
