@@ -243,6 +243,8 @@ fn the_topics_codec_and_clock_are_applied_and_wrong_numbers_repaired() {
     let rules = ProduceRules::default();
     assert_eq!(stored(batch_of(&[(1, None, 9), (1, None, 5)]), &rules), unchanged);
     assert_eq!(stored(edited(sent.clone(), |batch| batch[42] = 1), &rules), unchanged);
+    let flagged = edited(sent.clone(), |batch| (batch[22], batch[42]) = (0x08, 1));
+    assert_eq!(stored(flagged, &rules), (Compression::None, 1, vec![(0, 1), (1, 1)]));
     for compression in [None, Some(Compression::Lz4)] {
         let timestamp_type = TimestampType::LogAppendTime;
         let rules = ProduceRules { compression, timestamp_type, ..ProduceRules::default() };

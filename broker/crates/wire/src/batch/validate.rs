@@ -96,7 +96,9 @@ pub fn validate_produced(
     let compression = rules.compression.unwrap_or(batch.compression());
     let rebuild = compression != batch.compression()
         || !survey.offsets_in_order
-        || batch.delete_horizon().is_some();
+        || batch.delete_horizon().is_some()
+        // Only the batch's time was checked, and clearing the flag would expose the records' own.
+        || batch.timestamp_type() == TimestampType::LogAppendTime;
     let mut changed = if rebuild {
         let mut builder = BatchBuilder::replacing(&batch)
             .compression(compression)
