@@ -50,7 +50,7 @@ impl Migrated {
         let output = self.playbook.migrate(&["verify", "--json"]).await?.exited(3)?;
         let events = output.stdout.lines().map(serde_json::from_str::<Value>);
         let mut differences = events.collect::<Result<Vec<_>, _>>()?;
-        differences.retain(|event| event["event"] == "difference");
+        differences.retain(|event| event["event"] == "finding");
         assert!(!differences.is_empty(), "{output}");
         for difference in &differences {
             assert_eq!(difference["topic"], *self.partition.topic, "{difference}");
