@@ -161,6 +161,15 @@ impl Jvm {
         self.exit_code().await.map(drop)
     }
 
+    /// Freezes it until [`Self::resume`].
+    pub async fn pause(&self) -> Result<()> {
+        Ok(self.container.pause().await?)
+    }
+
+    pub async fn resume(&self) -> Result<()> {
+        Ok(self.container.unpause().await?)
+    }
+
     /// Runs the same command line again, after [`Self::stop`] or [`Self::kill`].
     pub async fn restart(&self) -> Result<()> {
         ensure!(!self.is_running().await?, "{} is still running", self.streams.name());

@@ -159,7 +159,7 @@ pub async fn check_same_bytes(old: &Client, new: &Client, topics: &[&str]) -> Re
 }
 
 /// Like `assert_eq!`, but shows only the first difference of two long lists.
-fn check_equal<T: PartialEq + Debug>(expected: &[T], found: &[T]) -> Result<()> {
+pub fn check_equal<T: PartialEq + Debug>(expected: &[T], found: &[T]) -> Result<()> {
     for index in 0..expected.len().max(found.len()) {
         let (expected, found) = (expected.get(index), found.get(index));
         ensure!(expected == found, "item {index} should be {expected:?}, but is {found:?}");

@@ -1,0 +1,131 @@
+//! A stateful Kafka Streams application under `exactly_once_v2`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use ferry_compat_tests::{
+    Client, Ferry, Isolation, Java, Jvm, KAFKA_3_9, KAFKA_4_4, Kafka, Playbook, Scratch,
+};
+use ferry_wire::TopicPartition;
+
+use super::progress;
+use crate::migration::check_equal;
+
+const PARTITIONS: i32 = 2;
+const WORDS: [&str; 7] = ["bow", "deck", "hull", "keel", "mast", "port", "stern"];
+
+#[tokio::test]
+async fn counts_are_right_across_broker_kills() -> Result<()> {
+    let mut ferry = Ferry::start().await?;
+    let client = ferry.client();
+    let mut text = Text::create(&client).await?;
+    let application = Application::start(&client).await?;
+    text.write(&client, 100).await?;
+    application.check_counts(&client, &text).await?;
+
+    for _ in 0..3 {
+        let before = progress(&client, "counts").await?;
+        text.write(&client, 5_000).await?;
+        let is_counting = async || {
+            ensure!(progress(&client, "counts").await? > before + 100, "there are few new counts");
+            Ok(())
+        };
+        application.jvm.until("new counts", is_counting).await?;
+        ferry.kill().await?;
+        ferry.restart().await?;
+    }
+    text.write(&client, 100).await?;
+    application.check_counts(&client, &text).await
+}
+
+#[tokio::test]
+async fn counting_carries_on_after_a_migration() -> Result<()> {
+    let (kafka, ferry) = (Kafka::start(KAFKA_3_9).await?, Ferry::start().await?);
+    let (old, new) = (kafka.client(), ferry.client());
+    let mut text = Text::create(&old).await?;
+    let application = Application::start(&old).await?;
+    for _ in 0..2 {
+        text.write(&old, 200).await?;
+        application.check_counts(&old, &text).await?;
+    }
+    application.jvm.stop().await?;
+    // These wait, uncounted, through the migration.
+    text.write(&old, 100).await?;
+
+    let steps = [
+        "create_mirror",
+        "discover_topics",
+        "wait_for_zero_lag",
+        "verify_data",
+        "stop_mirror: { timeout: 4m }",
+        "verify_offsets",
+        "verify_groups",
+    ];
+    let playbook = Playbook::new(&kafka.bootstrap(), &ferry.bootstrap(), &steps)?;
+    playbook.migrate(&["run"]).await?.success()?;
+    drop(kafka);
+
+    // Its state folder is new, so every count so far has to come from the mirrored changelog.
+    let application = Application::start(&new).await?;
+    text.write(&new, 100).await?;
+    application.check_counts(&new, &text).await
+}
+
+/// The application's input.
+struct Text {
+    occurrences: BTreeMap<String, usize>,
+}
+
+impl Text {
+    async fn create(client: &Client) -> Result<Self> {
+        client.create_topic("words", PARTITIONS, &[]).await?;
+        client.create_topic("counts", PARTITIONS, &[]).await?;
+        Ok(Self { occurrences: BTreeMap::new() })
+    }
+
+    /// Writes `length` words to each partition, and then one that was never written before. Were
+    /// earlier words counted again, their surplus would be there before the new word's count.
+    async fn write(&mut self, client: &Client, length: usize) -> Result<()> {
+        let writer = client.writer(&[("enable.idempotence", "true")])?;
+        for number in 0..PARTITIONS {
+            let new_word = format!("word-{}", self.occurrences.len());
+            let words = WORDS.into_iter().cycle().take(length).map(String::from).chain([new_word]);
+            words.clone().for_each(|word| *self.occurrences.entry(word).or_default() += 1);
+            writer.write(&TopicPartition::new("words", number), words).await?;
+        }
+        Ok(())
+    }
+}
+
+struct Application {
+    jvm: Jvm,
+    _state: Scratch,
+}
+
+impl Application {
+    async fn start(client: &Client) -> Result<Self> {
+        let state = Scratch::new()?;
+        let arguments = [client.bootstrap(), &state.file("state"), "words", "counts"];
+        let jvm = Java::new(KAFKA_4_4, "CountWords.java").args(arguments).spawn().await?;
+        Ok(Self { jvm, _state: state })
+    }
+
+    /// Each word's counts must come to be 1, 2, 3 and so on, up to the number of times that it was
+    /// written.
+    async fn check_counts(&self, client: &Client, text: &Text) -> Result<()> {
+        let total: usize = text.occurrences.values().sum();
+        let has_finished = async || {
+            let records = client.read(&["counts"], Isolation::ReadCommitted).await?;
+            ensure!(records.len() >= total, "there are {} of {total} counts", records.len());
+            Ok(records)
+        };
+        let records = self.jvm.until("all words to be counted", has_finished).await?;
+        for (word, &occurrences) in &text.occurrences {
+            let of_word = records.iter().filter(|record| record.key.as_ref() == Some(word));
+            let counts: Vec<_> = of_word.map(|record| record.value.clone()).collect();
+            let expected: Vec<_> = (1..=occurrences).map(|count| Some(count.to_string())).collect();
+            check_equal(&expected, &counts).context(word.clone())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,64 @@
+//! Real client libraries produce, consume in groups and use transactions, all in the same scenarios.
+
+mod driver;
+mod history;
+mod rebalances;
+mod transactions;
+
+use anyhow::{Context, Result};
+use ferry_compat_tests::{Ferry, KAFKA_2_1, KAFKA_3_9, KAFKA_4_4};
+
+use driver::Protocol::{Consumer, Cooperative, Eager};
+use driver::{Driver, Library, Protocol};
+use rebalances::Membership::{self, Dynamic, Static};
+
+#[tokio::test]
+async fn java_2_1() -> Result<()> {
+    check(Library::Java(KAFKA_2_1), &[Eager], &[Dynamic]).await
+}
+
+#[tokio::test]
+async fn java_3_9() -> Result<()> {
+    check(Library::Java(KAFKA_3_9), &[Eager, Cooperative], &[Dynamic, Static]).await
+}
+
+#[tokio::test]
+async fn java_4_4() -> Result<()> {
+    check(Library::Java(KAFKA_4_4), &[Eager, Cooperative, Consumer], &[Dynamic, Static]).await
+}
+
+#[tokio::test]
+async fn librdkafka() -> Result<()> {
+    check(Library::Librdkafka, &[Eager, Cooperative, Consumer], &[Dynamic, Static]).await
+}
+
+#[tokio::test]
+async fn franz_go() -> Result<()> {
+    check(Library::FranzGo, &[Eager, Cooperative, Consumer], &[Dynamic, Static]).await
+}
+
+#[tokio::test]
+async fn kafka_python() -> Result<()> {
+    check(Library::KafkaPython, &[Eager, Cooperative], &[Dynamic, Static]).await
+}
+
+async fn check(library: Library, protocols: &[Protocol], memberships: &[Membership]) -> Result<()> {
+    // No session ends within a test's patience, so only a member's own word moves its partitions.
+    let ferry = Ferry::start_with(&[
+        ("group.consumer.heartbeat.interval.ms", "200"),
+        ("group.consumer.session.timeout.ms", "600000"),
+    ])
+    .await?;
+    let (client, mut driver) = (ferry.client(), Driver::start(library, &ferry.bootstrap()).await?);
+    for &protocol in protocols {
+        for &membership in memberships {
+            rebalances::check(&client, &mut driver, protocol, membership)
+                .await
+                .with_context(|| format!("{membership:?} members under the {protocol} protocol"))?;
+        }
+        transactions::check(&client, &mut driver, protocol)
+            .await
+            .with_context(|| format!("transactions under the {protocol} protocol"))?;
+    }
+    Ok(())
+}
