@@ -119,6 +119,20 @@ impl Broker {
         self.node.lifetime.ended().await;
     }
 
+    /// Stops as dropping it does, with no handover, and returns once its folders are free.
+    #[doc(hidden)]
+    pub async fn abort(self) {
+        self.node.lifetime.stop();
+        self.node.lifetime.ended().await;
+        let node = self.node.clone();
+        blocking(move || {
+            node.replicas.abandon();
+            // The quorum's log is synced as it is written, so closing it hides nothing.
+            let _ = node.quorum.close();
+        })
+        .await;
+    }
+
     /// Stops serving and syncs every log, so that the next start needs no recovery.
     pub async fn shutdown(self) -> Result<(), BrokerError> {
         if self.node.config.roles.broker {
@@ -201,9 +215,7 @@ async fn follow_metadata(node: &Arc<Node>) -> anyhow::Result<()> {
 }
 
 async fn start_broker(node: &Arc<Node>, listeners: Vec<BoundListener>) -> anyhow::Result<()> {
-    let owner = node.clone();
-    let clean_epoch = blocking(move || owner.replicas.clean_shutdown_epoch()).await;
-    node.register(listeners.iter().map(BoundListener::endpoint).collect(), clean_epoch).await?;
+    node.register(listeners.iter().map(BoundListener::endpoint).collect()).await?;
     // Older metadata could still show this broker as a leader, of a log that a crash has cut.
     tokio::select! {
         () = node.quorum.replayed(Offset(node.broker_epoch() + 1)) => {}

@@ -13,9 +13,9 @@ use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::broker_registration_request::{Feature, Listener};
 use kafka_protocol::messages::{BrokerHeartbeatRequest, BrokerRegistrationRequest};
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::node::Node;
+use crate::node::{Node, blocking};
 
 /// Between attempts while there is no controller, and between the beats of a start or a shutdown.
 const SHORT_PAUSE: Duration = Duration::from_millis(50);
@@ -43,14 +43,16 @@ impl Node {
     }
 
     /// Returns once the controller knows this broker, which stays fenced until [`Self::unfence`].
-    pub async fn register(
-        self: &Arc<Self>,
-        endpoints: Vec<Endpoint>,
-        clean_epoch: Option<i64>,
-    ) -> anyhow::Result<()> {
-        let request = self.registration(endpoints, clean_epoch);
+    pub async fn register(self: &Arc<Self>, endpoints: Vec<Endpoint>) -> anyhow::Result<()> {
         let patience = self.config.settings().millis("initial.broker.registration.timeout.ms");
         let (deadline, mut leader) = (Instant::now() + patience, self.quorum.leader());
+        if !matches!(timeout_at(deadline, leader.wait_for(|it| it.caught_up)).await, Ok(Ok(_))) {
+            return Err(self.cannot_join("no leader of the quorum answers"));
+        }
+        let node = self.clone();
+        let clean_epoch =
+            blocking(move || node.replicas.whole_since(&node.quorum.committed())).await?;
+        let request = self.registration(endpoints, clean_epoch);
         loop {
             let obstacle = match self
                 .try_controller(request.clone())
@@ -75,13 +77,18 @@ impl Node {
                 Err(error) => error.message,
             };
             if Instant::now() > deadline || self.is_stopping() {
-                let cause = self.lifetime.failure().unwrap_or(&obstacle);
-                bail!(
-                    "cannot join the cluster ({cause}); check node.id, cluster.id and controller.quorum.voters, and that most controllers run"
-                );
+                return Err(self.cannot_join(&obstacle));
             }
             let _ = timeout(SHORT_PAUSE, leader.changed()).await;
         }
+    }
+
+    fn cannot_join(&self, obstacle: &str) -> anyhow::Error {
+        let cause = self.lifetime.failure().unwrap_or(obstacle);
+        anyhow!(
+            "cannot join the cluster ({cause}); check node.id, cluster.id and controller.quorum.voters, \
+             and that most controllers run"
+        )
     }
 
     fn registration(

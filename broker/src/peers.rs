@@ -28,11 +28,10 @@ pub(crate) fn unreachable(error: ClientError) -> ApiError {
 impl Node {
     /// A connection of its own, for a caller that keeps it busy.
     pub async fn connect(&self, address: &str) -> Result<Connection, ApiError> {
-        let config = ClientConfig::new(address)
+        let mut config = ClientConfig::new(address)
             .map_err(|error| ApiError::new(ResponseError::NetworkException, error.to_string()))?;
-        let request_timeout = self.config.settings().millis("request.timeout.ms");
-        let config =
-            ClientConfig { client_id: format!("broker-{}", self.id()), request_timeout, ..config };
+        config.client_id = format!("broker-{}", self.id());
+        config.request_timeout = self.config.settings().millis("request.timeout.ms");
         Connection::connect(address, &config).await.map_err(unreachable)
     }
 
@@ -47,6 +46,20 @@ impl Node {
                 )
             })?;
         Ok(Address { host: endpoint.host.clone(), port: endpoint.port }.to_string())
+    }
+
+    /// Like [`Self::send_to`], but does not wait out a broker that the controller has fenced.
+    pub async fn send_to_broker<R: Request>(
+        &self,
+        broker: NodeId,
+        request: &R,
+    ) -> Result<R::Response, ApiError> {
+        let (address, mut images) = (self.address_of(broker)?, self.metadata.subscribe());
+        let fenced = images.wait_for(|image| image.broker(broker).is_none_or(|it| it.fenced));
+        tokio::select! {
+            response = self.send_to(&address, request) => response,
+            _ = fenced => Err(ApiError::new(ResponseError::NetworkException, format!("Broker {broker} is down."))),
+        }
     }
 
     /// One attempt, at the newest version that both sides have. `NetworkException` means that the

@@ -1,14 +1,12 @@
-//! ListOffsets, OffsetForLeaderEpoch and DeleteRecords.
+//! ListOffsets and OffsetForLeaderEpoch.
 
 use std::sync::Arc;
 
 use ferry_log::{Isolation, TimestampedOffset};
-use ferry_metadata::names::is_internal;
-use ferry_wire::{ApiError, LeaderEpoch, Offset, Timestamp, TopicPartition};
+
+use ferry_wire::{ApiError, LeaderEpoch, Timestamp, TopicPartition};
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::delete_records_response::{
-    DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
-};
+
 use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use kafka_protocol::messages::list_offsets_response::{
     ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
@@ -17,8 +15,8 @@ use kafka_protocol::messages::offset_for_leader_epoch_response::{
     EpochEndOffset, OffsetForLeaderTopicResult,
 };
 use kafka_protocol::messages::{
-    DeleteRecordsRequest, DeleteRecordsResponse, ListOffsetsRequest, ListOffsetsResponse,
-    OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse,
+    ListOffsetsRequest, ListOffsetsResponse, OffsetForLeaderEpochRequest,
+    OffsetForLeaderEpochResponse,
 };
 
 use super::fetch::isolation;
@@ -156,75 +154,4 @@ impl Handler for OffsetForLeaderEpochRequest {
         });
         OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
     }
-}
-
-impl Handler for DeleteRecordsRequest {
-    async fn handle(self, context: &Context) -> DeleteRecordsResponse {
-        let node = context.node.clone();
-        blocking(move || delete_records(&node, self)).await
-    }
-}
-
-fn delete_records(node: &Node, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
-    let refuse = |answer: &mut DeleteRecordsPartitionResult, error: ResponseError| {
-        (answer.error_code, answer.low_watermark) = (error.code(), Offset::NONE.0);
-    };
-    let topics = request.topics.into_iter().map(|topic| {
-        let partitions = topic.partitions.iter().map(|asked| {
-            let mut answer =
-                DeleteRecordsPartitionResult::default().with_partition_index(asked.partition_index);
-            match trim(
-                node,
-                &TopicPartition::new(topic.name.as_str(), asked.partition_index),
-                asked.offset,
-            ) {
-                Ok(start) => answer.low_watermark = start.0,
-                Err(error) => refuse(&mut answer, error.kind),
-            }
-            answer
-        });
-        DeleteRecordsTopicResult::default()
-            .with_partitions(partitions.collect())
-            .with_name(topic.name)
-    });
-    let mut topics: Vec<_> = topics.collect();
-    if let Err(error) = node.replicas.checkpoint_log_starts() {
-        tracing::error!("deleted records may return after a restart: {error}");
-        let deleted = topics
-            .iter_mut()
-            .flat_map(|topic| &mut topic.partitions)
-            .filter(|one| one.error_code == 0);
-        deleted.for_each(|answer| refuse(answer, ResponseError::KafkaStorageError));
-    }
-    DeleteRecordsResponse::default().with_topics(topics)
-}
-
-/// Returns the new log start.
-fn trim(node: &Node, name: &TopicPartition, before: i64) -> Result<Offset, ApiError> {
-    if is_internal(&name.topic) {
-        return Err(ApiError::new(
-            ResponseError::InvalidTopicException,
-            "An internal topic cannot be trimmed.",
-        ));
-    }
-    node.leader(name)?.lead(|log, leadership| {
-        leadership.topic.check_not_mirrored()?;
-        if !log.config().delete {
-            return Err(ApiError::new(
-                ResponseError::PolicyViolation,
-                "The topic's cleanup.policy lacks delete.",
-            ));
-        }
-        log.advance_log_start(match before {
-            LATEST => log.offsets().high_watermark,
-            0.. => Offset(before),
-            _ => {
-                return Err(ApiError::new(
-                    ResponseError::OffsetOutOfRange,
-                    "The offset is negative.",
-                ));
-            }
-        })?;
-        Ok(log.offsets().start)
-    })
 }

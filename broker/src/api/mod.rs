@@ -3,6 +3,7 @@
 mod cluster;
 mod configs;
 mod controller;
+mod delete_records;
 mod describe_configs;
 mod fetch;
 mod find_coordinator;

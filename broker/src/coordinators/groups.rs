@@ -31,7 +31,7 @@ impl Node {
 
     /// Stores the offsets that a mirror read from its source, and answers for each in turn.
     pub async fn sync_offsets(
-        &self,
+        self: &Arc<Self>,
         group_id: &str,
         offsets: Vec<MirroredOffset>,
     ) -> Result<Vec<SyncOutcome>, ApiError> {

@@ -229,7 +229,9 @@ impl Driver {
             let has_whole_log = (known.active && known.epoch == epoch)
                 || (self.is_caught_up() && self.replayed() == self.disk.end().offset);
             let active = self.leads_in(epoch) && has_whole_log;
-            let new = QuorumLeader { id, address: voter.map(Address::from), epoch, active };
+            let caught_up = known.caught_up || self.is_caught_up();
+            let new =
+                QuorumLeader { id, address: voter.map(Address::from), epoch, active, caught_up };
             match id {
                 _ if (id, epoch) == (known.id, known.epoch) => {}
                 Some(id) => tracing::info!(epoch = epoch.0, "node {id} leads the quorum"),

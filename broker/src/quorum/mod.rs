@@ -39,6 +39,8 @@ pub(crate) struct QuorumLeader {
     pub epoch: LeaderEpoch,
     /// This node leads and has replayed its whole log, so it is the active controller.
     pub active: bool,
+    /// This node has at some time replayed all that a leader had committed.
+    pub caught_up: bool,
 }
 
 /// The metadata as it was when the node had caught up with the quorum.
@@ -110,7 +112,8 @@ impl QuorumHandle {
 
     /// Waits until this node has replayed everything before `end`.
     pub async fn replayed(&self, end: Offset) {
-        let _stopped = self.committed.clone().wait_for(|image| image.end_offset() >= end).await;
+        let mut images = self.committed.clone();
+        let _stopped = images.wait_for(|image| image.end_offset() >= end).await;
     }
 
     /// Waits until this node has replayed what the leader has committed. Returns that, and every

@@ -62,7 +62,7 @@ impl StoredOffsets {
 
 impl Replicas {
     /// The broker epoch in which every folder was last closed cleanly, if there is one. Blocks.
-    pub fn clean_shutdown_epoch(&self) -> Option<i64> {
+    pub(super) fn clean_shutdown_epoch(&self) -> Option<i64> {
         let mut epochs = self.folders.iter().map(|folder| {
             let mark = std::fs::read(folder.path.join(CLEAN_SHUTDOWN)).ok()?;
             serde_json::from_slice::<serde_json::Value>(&mark).ok()?["brokerEpoch"].as_i64()
@@ -106,6 +106,15 @@ impl Replicas {
             let here = partitions.iter().filter(|partition| partition.folder() == index);
             file.write(&folder.path, here.map(|partition| (partition.name(), offset_of(partition))))
         })
+    }
+
+    /// Lets the writes that are under way end, and allows no more. Blocks.
+    pub fn abandon(&self) {
+        let _no_maintenance = self.maintaining.write();
+        *self.membership.lock() = true;
+        for partition in self.all() {
+            let _nothing_to_fail = partition.retire(|_| Ok(()));
+        }
     }
 
     /// Syncs and closes every log. Blocks.

@@ -1,11 +1,12 @@
 //! One partition on this broker: the single owner of its log, and those who wait on it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use ferry_log::{EpochEnd, Log, LogConfig, LogError, LogOffsets, LogReader};
 use ferry_replication::Leader;
-use ferry_wire::{ApiError, LeaderEpoch, Offset, TopicId, TopicPartition};
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset, TopicId, TopicPartition};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -23,6 +24,8 @@ pub(crate) struct Partition {
     log: Mutex<Log>,
     /// Passes to another role only while `log` is held, so that fencing cannot race a write.
     role: Mutex<Role>,
+    /// The log starts that followers have reported to this broker as their leader.
+    follower_starts: Mutex<BTreeMap<NodeId, Offset>>,
     reader: LogReader,
     changed: Notify,
 }
@@ -36,6 +39,7 @@ impl Partition {
             folder,
             log: Mutex::new(log),
             role: Mutex::new(Role::Idle),
+            follower_starts: Mutex::default(),
             reader,
             changed: Notify::new(),
         }
@@ -135,6 +139,26 @@ impl Partition {
                 );
                 ApiError::new(ResponseError::NotEnoughReplicas, message)
             })
+    }
+
+    pub fn note_follower_start(&self, follower: NodeId, start: Offset) {
+        if self.follower_starts.lock().insert(follower, start) != Some(start) {
+            self.changed.notify_waiters();
+        }
+    }
+
+    /// Whether each follower that `counts` has dropped the records before `start`.
+    pub fn followers_start_at(
+        &self,
+        start: Offset,
+        counts: impl Fn(NodeId) -> bool,
+    ) -> Result<bool, ApiError> {
+        self.with_followers(|leader, _| {
+            let (state, starts) = (leader.partition(), self.follower_starts.lock());
+            let mut followers =
+                state.replicas.iter().filter(|id| **id != state.leader && counts(**id));
+            followers.all(|id| starts.get(id).is_some_and(|reported| *reported >= start))
+        })
     }
 
     /// Completes when the offsets or the leadership change. It counts from its creation, so make it

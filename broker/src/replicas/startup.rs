@@ -4,9 +4,11 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use ferry_log::FileCache;
+use ferry_metadata::ClusterImage;
 use ferry_metadata::names::METADATA_TOPIC;
+use ferry_metadata::records::Partition;
 use ferry_wire::{NodeId, TopicPartition, random_uuid};
 
 use super::checkpoints::StoredOffsets;
@@ -32,11 +34,49 @@ impl Replicas {
         }
     }
 
+    /// The broker epoch since whose end this broker has lost nothing, if there is one. `image` is
+    /// from before it registers again. Blocks.
+    ///
+    /// A partition without a log is normal just after its creation. If a whole folder has gone too,
+    /// starting it afresh would pass lost records off as an empty partition.
+    pub fn whole_since(&self, image: &ClusterImage) -> anyhow::Result<Option<i64>> {
+        let has_log = |name: &TopicPartition| {
+            self.folders.iter().any(|folder| folder.path.join(name.to_string()).is_dir())
+        };
+        let mut absent = Vec::new();
+        for topic in image.topics() {
+            let assigned =
+                topic.partitions.iter().filter(|state| state.replicas.contains(&self.node_id));
+            absent.extend(
+                assigned
+                    .map(|state| (topic.name_of(state), state))
+                    .filter(|(name, _)| !has_log(name)),
+            );
+        }
+        let Some((name, _)) = absent.first() else { return Ok(self.clean_shutdown_epoch()) };
+        // A folder that was formatted in a lost one's place is the operator's word that it is lost.
+        let registered = image.broker(self.node_id).map_or(0, |broker| broker.log_dirs.len());
+        ensure!(
+            self.folders.len() >= registered,
+            "{name} has no log, and log.dirs has lost a folder since the last start; put that folder back, \
+             or format an empty one in its place to give up its records"
+        );
+        tracing::warn!(
+            "{} assigned partitions have no log on disk and start empty, such as {name}",
+            absent.len()
+        );
+        let is_trusted = |state: &Partition| {
+            state.isr.contains(&self.node_id) || state.eligible.contains(&self.node_id)
+        };
+        let lost_records = absent.iter().any(|(_, state)| is_trusted(state));
+        Ok(self.clean_shutdown_epoch().filter(|_| !lost_records))
+    }
+
     /// Opens every log that the metadata assigns to this broker. Blocks.
     pub fn load(&self, loaded: &Loaded) -> anyhow::Result<()> {
         let image = &loaded.image;
         let found = find_logs(&self.folders, loaded, self.node_id)?;
-        refuse_lost_folder(self, loaded, &found)?;
+
         let stored = self.folders.iter().map(|folder| StoredOffsets::take(&folder.path));
         let stored = stored.collect::<anyhow::Result<Vec<_>>>()?;
 
@@ -119,34 +159,4 @@ fn claim(path: &Path, loaded: &Loaded, node_id: NodeId) -> anyhow::Result<Option
         );
     }
     Ok(None)
-}
-
-/// A partition without a log is normal just after its creation. If a whole folder has gone too,
-/// starting it afresh would pass lost records off as an empty partition.
-fn refuse_lost_folder(
-    replicas: &Replicas,
-    loaded: &Loaded,
-    found: &HashMap<TopicPartition, usize>,
-) -> anyhow::Result<()> {
-    let image = &loaded.image;
-    let registered = image.broker(replicas.node_id).map_or(&[][..], |broker| &broker.log_dirs);
-    let is_gone = |id| replicas.folders.iter().all(|folder| folder.id != id);
-    // A folder that was formatted in a lost one's place is the operator's word that it is lost.
-    let lost = registered.iter().copied().any(is_gone) && replicas.folders.len() < registered.len();
-    for topic in image.topics() {
-        let assigned =
-            topic.partitions.iter().filter(|state| state.replicas.contains(&replicas.node_id));
-        for name in
-            assigned.map(|state| topic.name_of(state)).filter(|name| !found.contains_key(name))
-        {
-            if lost {
-                bail!(
-                    "{name} has no log, and log.dirs has lost a folder since the last start; put that folder back, \
-                     or format an empty one in its place to give up its records"
-                );
-            }
-            tracing::warn!("{name} has no log on disk, and starts empty");
-        }
-    }
-    Ok(())
 }

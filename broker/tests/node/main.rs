@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod admin;
+mod cluster;
 mod configs;
 mod fetch;
 mod frames;
@@ -10,6 +11,6 @@ mod maintenance;
 mod mirror;
 mod process;
 mod produce;
-mod quorum;
+
 mod support;
 mod transactions;

@@ -63,7 +63,10 @@ impl Follower {
             });
             advancing.extend(partition.newly_committed().map(|_| Arc::clone(partition)));
             match noted.map_err(|error| error.kind).flatten() {
-                Ok(has_joiner) => any_joiner |= has_joiner,
+                Ok(has_joiner) => {
+                    any_joiner |= has_joiner;
+                    partition.note_follower_start(self.id, wanted.log_start);
+                }
                 Err(error) => query.targets[place].partition = Err(error),
             }
         }

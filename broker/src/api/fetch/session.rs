@@ -30,6 +30,8 @@ pub(super) struct Wanted {
     pub topic: TopicKey,
     pub index: i32,
     pub offset: Offset,
+    /// A follower's own.
+    pub log_start: Offset,
     pub max_bytes: usize,
     pub current_leader_epoch: Option<LeaderEpoch>,
     pub last_fetched_epoch: Option<LeaderEpoch>,
@@ -150,6 +152,7 @@ fn merge(mut wanted: Vec<Wanted>, request: &FetchRequest, by_id: bool) -> Vec<Wa
                     topic: key.clone(),
                     index: partition.partition,
                     offset: Offset(partition.fetch_offset),
+                    log_start: Offset(partition.log_start_offset),
                     max_bytes: partition.partition_max_bytes.max(0) as usize,
                     current_leader_epoch: LeaderEpoch(partition.current_leader_epoch).known(),
                     last_fetched_epoch: LeaderEpoch(partition.last_fetched_epoch).known(),

@@ -85,13 +85,14 @@ async fn add_or_verify(
     let results = if transaction.verify_only {
         coordinator.verify_partitions(id, producer, partitions.into()).await
     } else {
-        let protocol = if *version >= FIRST_BATCHED {
-            Protocol::EpochPerTransaction
+        let partitions = partitions.into();
+        let added = if *version >= FIRST_BATCHED {
+            coordinator
+                .try_to_add(node, id, producer, partitions, Protocol::EpochPerTransaction)
+                .await
         } else {
-            Protocol::Classic
+            coordinator.add_partitions(node, id, producer, partitions, Protocol::Classic).await
         };
-        let added =
-            coordinator.add_partitions(node, id, producer, partitions.into(), protocol).await;
         added.map(|()| vec![Ok(()); count])
     };
     let code = |result: &Result<(), ApiError>| {

@@ -8,17 +8,23 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use ferry_coordinator::transaction::{Producer, Protocol};
 use ferry_log::{Log, LogError};
+use ferry_metadata::names::TRANSACTIONS_TOPIC;
 use ferry_wire::batch::BatchHeader;
 use ferry_wire::{ApiError, LeaderEpoch, ProducerId, TopicPartition};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
 
-use super::Transactions;
+use super::{ENDING_PATIENCE, Transactions, remote};
 use crate::node::Node;
 use crate::replicas::Partition;
+
+/// Between questions to another broker's coordinator, whose last transaction is still ending.
+const REMOTE_PAUSE: Duration = Duration::from_millis(5);
 
 /// How a write gets into its transaction, which its request's version decides.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -139,8 +145,9 @@ impl Admission {
             return Err(ApiError::new(ResponseError::NotLeaderOrFollower, message));
         }
         if !self.valid.lock().contains(&self.key) {
-            let message = "The transaction ended before this write could be stored.";
-            return Err(ApiError::new(ResponseError::InvalidTxnState, message));
+            // The marker may have been a repeat of an earlier transaction's. A retry asks afresh.
+            let message = "A transaction ended before this write could be stored; try again.";
+            return Err(ApiError::new(ResponseError::NotLeaderOrFollower, message));
         }
         Ok(())
     }
@@ -156,41 +163,52 @@ impl Transactions {
     /// Asks once for all the partitions, and answers for each in their order.
     pub async fn admit(
         &self,
-        node: &Node,
+        node: &Arc<Node>,
         id: &str,
         producer: Producer,
         partitions: &[Arc<Partition>],
         entrance: Entrance,
     ) -> Vec<Result<Admission, ApiError>> {
         let names: Arc<[_]> = partitions.iter().map(|partition| partition.name().clone()).collect();
-        let attempt = || async {
-            let mut admissions = Vec::new();
-            for partition in partitions {
-                admissions.push(self.admissions.register(producer.id, partition));
+        let deadline = Instant::now() + ENDING_PATIENCE;
+        let completions = self.completions_of(self.shard_of(id).unwrap_or_default());
+        loop {
+            let completion = completions.notified();
+            let register = |partition| self.admissions.register(producer.id, partition);
+            let admissions: Vec<_> = partitions.iter().map(register).collect();
+            let verdicts = self.ask(node, id, producer, names.clone(), entrance).await;
+            let verdicts = verdicts.unwrap_or_else(|error| vec![Err(error); names.len()]);
+            let is_ending = |error: &ApiError| error.kind == ResponseError::ConcurrentTransactions;
+            let must_wait = verdicts.iter().any(|verdict| verdict.as_ref().is_err_and(is_ending));
+            if !must_wait || Instant::now() >= deadline {
+                let answer = |(verdict, admission): (Result<(), ApiError>, Admission)| {
+                    verdict.map(|()| admission).map_err(|error| entrance.translate(error))
+                };
+                return verdicts.into_iter().zip(admissions).map(answer).collect();
             }
-            let verdicts = if entrance == Entrance::Implicit {
-                self.try_to_add(node, id, producer, names.clone(), Protocol::EpochPerTransaction)
-                    .await?;
-                vec![Ok(()); names.len()]
-            } else {
-                self.verify_partitions(id, producer, names.clone()).await?
-            };
-            if let Some(Err(error)) = verdicts.first()
-                && error.kind == ResponseError::ConcurrentTransactions
-            {
-                return Err(error.clone());
-            }
-            Ok(verdicts
-                .into_iter()
-                .zip(admissions)
-                .map(|(verdict, admission)| verdict.map(|()| admission))
-                .collect())
-        };
-        let admitted: Vec<_> = (self.patiently(id, attempt).await)
-            .unwrap_or_else(|error| partitions.iter().map(|_| Err(error.clone())).collect());
-        admitted
-            .into_iter()
-            .map(|admitted| admitted.map_err(|error| entrance.translate(error)))
-            .collect()
+            let _either = timeout(REMOTE_PAUSE, completion).await;
+        }
+    }
+
+    async fn ask(
+        &self,
+        node: &Arc<Node>,
+        id: &str,
+        producer: Producer,
+        names: Arc<[TopicPartition]>,
+        entrance: Entrance,
+    ) -> Result<Vec<Result<(), ApiError>>, ApiError> {
+        let shard = TopicPartition::new(TRANSACTIONS_TOPIC, self.shard_of(id)?);
+        let coordinator = node.metadata.image().partition(&shard).and_then(|it| it.leader.known());
+        let verify_only = entrance != Entrance::Implicit;
+        if let Some(other) = coordinator.filter(|coordinator| *coordinator != node.id()) {
+            return remote::ask_coordinator(node, other, (id, producer), &names, verify_only).await;
+        }
+        if verify_only {
+            return self.verify_partitions(id, producer, names).await;
+        }
+        let count = names.len();
+        self.try_to_add(node, id, producer, names, Protocol::EpochPerTransaction).await?;
+        Ok(vec![Ok(()); count])
     }
 }

@@ -1,6 +1,6 @@
 //! Writes the markers that end transactions.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,15 +9,17 @@ use ferry_coordinator::transaction::{Markers, Outcome, Producer};
 use ferry_log::Origin;
 use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC, is_internal};
 use ferry_wire::batch::end_txn_marker;
-use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, TopicPartition};
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, Offset, TopicPartition};
+use futures::future::join_all;
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 
+use super::remote;
 use crate::node::{Node, blocking};
 use crate::replicas::Partition;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
-const MAX_BACKOFF: Duration = Duration::from_secs(5);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Marker {
@@ -82,6 +84,7 @@ fn append(node: &Node, name: &TopicPartition, marker: Marker) -> Result<Rest, Ap
     if is_internal(&name.topic) {
         return Ok(Rest::Nothing);
     }
+    partition.check_enough_replicas()?;
     let now = Now::read().wall;
     let batch = end_txn_marker(
         producer.id,
@@ -125,15 +128,21 @@ impl Delivery {
         let mut backoff = FIRST_BACKOFF;
         // Whoever loads the shard next sends the markers again.
         while self.still_leads(node) {
+            let mut images = node.metadata.subscribe();
             match self.attempt(node).await {
                 Ok(()) => return,
                 Err(error) if error.kind == ResponseError::NotCoordinator => return,
-                Err(error) => {
+                // The first failures are those of any change of leader.
+                Err(error) if backoff < MAX_BACKOFF && backoff * 2 >= MAX_BACKOFF => {
                     let transactional_id = &*self.markers.transactional_id;
-                    tracing::warn!(transactional_id, "cannot end a transaction yet: {error}");
+                    tracing::warn!(
+                        transactional_id,
+                        "cannot end a transaction yet, and will keep trying: {error}"
+                    );
                 }
+                Err(_) => {}
             }
-            tokio::time::sleep(backoff).await;
+            let _either = tokio::time::timeout(backoff, images.changed()).await;
             backoff = (backoff * 2).min(MAX_BACKOFF);
         }
     }
@@ -167,13 +176,25 @@ impl Delivery {
     async fn write_missing(&mut self, node: &Arc<Node>) -> Result<(), ApiError> {
         let Markers { producer, outcome, .. } = *self.markers;
         let marker = Marker { producer, outcome, coordinator_epoch: self.epoch.0 };
-        let results = write_markers(node, marker, self.missing.clone()).await;
+        let image = node.metadata.image();
+        let mut by_leader = BTreeMap::<NodeId, Vec<TopicPartition>>::new();
+        for name in std::mem::take(&mut self.missing) {
+            // A partition that is absent here was deleted. A leader that lacks one may only be behind.
+            if let Some(state) = image.partition(&name) {
+                by_leader.entry(state.leader).or_default().push(name);
+            }
+        }
+        let writes = by_leader.into_iter().map(async |(leader, partitions)| {
+            let results = match leader == node.id() {
+                true => write_markers(node, marker, partitions.clone()).await,
+                false => remote::write_markers(node, leader, marker, &partitions).await,
+            };
+            partitions.into_iter().zip(results)
+        });
         let mut failure = Ok(());
-        for (partition, result) in std::mem::take(&mut self.missing).into_iter().zip(results) {
+        for (partition, result) in join_all(writes).await.into_iter().flatten() {
             let Err(error) = result else { continue };
             match error.kind {
-                // The topic was deleted.
-                ResponseError::UnknownTopicOrPartition => {}
                 // No try could succeed: a marker from elsewhere has moved the producer on.
                 ResponseError::InvalidProducerEpoch => {
                     tracing::warn!(%partition, "skipped a marker: {error}")

@@ -2,6 +2,7 @@
 
 mod admission;
 mod markers;
+mod remote;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -73,7 +74,7 @@ impl Transactions {
 
     pub async fn init_producer(
         &self,
-        node: &Node,
+        node: &Arc<Node>,
         id: &str,
         timeout_ms: i32,
         current: Option<Producer>,
@@ -86,7 +87,7 @@ impl Transactions {
 
     pub async fn add_partitions(
         &self,
-        node: &Node,
+        node: &Arc<Node>,
         id: &str,
         producer: Producer,
         partitions: Arc<[TopicPartition]>,
@@ -96,9 +97,11 @@ impl Transactions {
             .await
     }
 
-    async fn try_to_add(
+    /// One attempt. A partition's leader repeats its own, since the marker that the attempt would
+    /// wait for also voids the write's admission there.
+    pub async fn try_to_add(
         &self,
-        node: &Node,
+        node: &Arc<Node>,
         id: &str,
         producer: Producer,
         partitions: Arc<[TopicPartition]>,
@@ -129,7 +132,7 @@ impl Transactions {
     /// Returns once the outcome is durable. The markers follow.
     pub async fn end_transaction(
         &self,
-        node: &Node,
+        node: &Arc<Node>,
         id: &str,
         producer: Producer,
         outcome: Outcome,
@@ -175,7 +178,7 @@ impl Transactions {
     /// Runs a decision, a second time with an unused producer id if it asks for one.
     async fn decide<T: Send + 'static>(
         &self,
-        node: &Node,
+        node: &Arc<Node>,
         id: &str,
         decide: impl Fn(&mut TransactionShard, &str, Option<ProducerId>, Now) -> Decided<T>
         + Clone

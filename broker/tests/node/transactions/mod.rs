@@ -46,7 +46,7 @@ async fn start_node(settings: &[(&str, &str)]) -> TestNode {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-struct Producer {
+pub struct Producer {
     name: TransactionalId,
     id: i64,
     epoch: i16,
@@ -69,7 +69,7 @@ impl Producer {
         })
     }
 
-    async fn start(client: &Client, name: &str) -> Self {
+    pub async fn start(client: &Client, name: &str) -> Self {
         Self::init(client, &Self::init_request(name), 4).await.unwrap()
     }
 
@@ -82,7 +82,7 @@ impl Producer {
             .with_v3_and_below_topics(vec![topic.with_partitions(partitions.to_vec())])
     }
 
-    async fn add(&self, client: &Client, partition: i32) {
+    pub async fn add(&self, client: &Client, partition: i32) {
         let reply = client.send(&self.add_request(&[partition]), 3).await;
         assert_eq!(
             reply.results_by_topic_v3_and_below[0].results_by_partition[0].partition_error_code,
@@ -100,7 +100,13 @@ impl Producer {
         request.with_transactional_id(Some(self.name.clone()))
     }
 
-    async fn write(&self, client: &Client, partition: i32, sequence: i32, version: i16) -> Answer {
+    pub async fn write(
+        &self,
+        client: &Client,
+        partition: i32,
+        sequence: i32,
+        version: i16,
+    ) -> Answer {
         let mut request = self.produce_request(partition, sequence);
         if version >= 13 {
             request.topic_data[0].topic_id = client.topic_id(TOPIC).await;
@@ -117,7 +123,7 @@ impl Producer {
     }
 
     /// Waits for the markers too. Returns the producer as it goes on.
-    async fn end(&self, client: &Client, commit: bool, version: i16) -> Answer<Self> {
+    pub async fn end(&self, client: &Client, commit: bool, version: i16) -> Answer<Self> {
         let reply = client.send(&self.end_request(commit), version).await;
         answer(reply.error_code)?;
         self.wait_for(client, if commit { "CompleteCommit" } else { "CompleteAbort" }).await;
@@ -131,7 +137,7 @@ impl Producer {
         client.send(&request, 0).await.transaction_states.remove(0)
     }
 
-    async fn wait_for(&self, client: &Client, state: &str) {
+    pub async fn wait_for(&self, client: &Client, state: &str) {
         let reached = async || {
             (self.describe(client).await.transaction_state.as_str() == state).then_some(())
         };

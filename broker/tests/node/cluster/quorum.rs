@@ -2,15 +2,13 @@
 
 use std::path::PathBuf;
 
-use ferry_broker::{Broker, BrokerConfig};
+use ferry_broker::Broker;
 use ferry_raft::snapshot::parse_file_name;
 use ferry_wire::{text, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::*;
-use tempfile::TempDir;
-use tokio::net::TcpSocket;
 
-use crate::support::{Client, TestNode, eventually};
+use crate::support::{Client, TestCluster, TestNode, eventually};
 
 const SNAPSHOT_ALWAYS: &[(&str, &str)] = &[
     ("metadata.log.max.record.bytes.between.snapshots", "1"),
@@ -19,81 +17,11 @@ const SNAPSHOT_ALWAYS: &[(&str, &str)] = &[
 const BROKER_RESOURCE: i8 = 4;
 const KEY: &str = "max.connections";
 
-/// A node's id is its index.
-struct Controllers {
-    nodes: [Option<Broker>; 3],
-    /// Bound and never listening, which keeps each port for its node across restarts.
-    ports: [TcpSocket; 3],
-    settings: &'static [(&'static str, &'static str)],
-    data: TempDir,
+async fn three_controllers(settings: &[(&str, &str)]) -> TestCluster {
+    TestCluster::with_roles(&["controller"; 3], settings).await
 }
 
-impl Controllers {
-    async fn start(settings: &'static [(&str, &str)]) -> Self {
-        let ports = [(); 3].map(|()| {
-            let socket = TcpSocket::new_v4().unwrap();
-            socket.set_reuseaddr(true).unwrap();
-            socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
-            socket
-        });
-        let data = TempDir::new().unwrap();
-        let mut all = Self { nodes: Default::default(), ports, settings, data };
-        for id in 0..3 {
-            all.start_node(id).await;
-        }
-        all.wait_until_all_vote().await;
-        all
-    }
-
-    fn address(&self, id: usize) -> String {
-        self.ports[id].local_addr().unwrap().to_string()
-    }
-
-    fn folder(&self, id: usize) -> PathBuf {
-        self.data.path().join(id.to_string())
-    }
-
-    fn log_folder(&self, id: usize) -> PathBuf {
-        self.folder(id).join("__cluster_metadata-0")
-    }
-
-    fn config(&self, id: usize, cluster_id: &str) -> BrokerConfig {
-        let voters: Vec<_> = (0..3).map(|id| format!("{id}@{}", self.address(id))).collect();
-        let own = [
-            ("node.id", id.to_string()),
-            ("cluster.id", cluster_id.into()),
-            ("process.roles", "controller".into()),
-            ("listeners", format!("CONTROLLER://{}", self.address(id))),
-            ("controller.quorum.voters", voters.join(",")),
-        ];
-        let shared = self.settings.iter().map(|(key, value)| (*key, value.to_string()));
-        BrokerConfig::standalone(self.folder(id), own.into_iter().chain(shared)).unwrap()
-    }
-
-    async fn start_node(&mut self, id: usize) {
-        self.nodes[id] = Some(Broker::start(self.config(id, "ours")).await.unwrap());
-    }
-
-    async fn stop_node(&mut self, id: usize) {
-        self.nodes[id].take().unwrap().shutdown().await.unwrap();
-    }
-
-    fn running(&self) -> Vec<usize> {
-        (0..3).filter(|id| self.nodes[*id].is_some()).collect()
-    }
-
-    async fn client(&self, id: usize) -> Client {
-        Client::connect(&self.address(id)).await
-    }
-
-    async fn wait_until_all_vote(&self) {
-        let votes = |id| {
-            let state = std::fs::read_to_string(self.log_folder(id).join("quorum-state"));
-            state.is_ok_and(|json| !json.contains("catchingUp"))
-        };
-        eventually("every voter has caught up", async || (0..3).all(votes).then_some(())).await;
-    }
-
+impl TestCluster {
     /// Commits a setting, and returns the node that took it.
     async fn set(&self, value: u32) -> usize {
         eventually("a controller is active", async || {
@@ -159,7 +87,7 @@ fn is_trimmed(folder: PathBuf) -> bool {
 
 #[tokio::test]
 async fn three_controllers_elect_a_leader_that_describes_the_quorum() {
-    let all = Controllers::start(&[]).await;
+    let all = three_controllers(&[]).await;
     all.set(1000).await;
     all.wait_until_all_have(1000).await;
     for version in all.client(0).await.versions::<DescribeQuorumRequest>().await {
@@ -179,23 +107,22 @@ async fn three_controllers_elect_a_leader_that_describes_the_quorum() {
 
 #[tokio::test]
 async fn the_others_take_over_and_the_old_leader_catches_up_from_the_log() {
-    let mut all = Controllers::start(&[]).await;
+    let mut all = three_controllers(&[]).await;
     let stopped = all.set(1000).await;
     all.stop_node(stopped).await;
     let crashed = all.set(1001).await;
     all.start_node(stopped).await;
     all.wait_until_all_have(1001).await;
 
-    // Dropping a node gives it no chance to resign.
-    all.nodes[crashed] = None;
+    all.crash_node(crashed).await;
     all.set(1002).await;
     all.wait_until_all_have(1002).await;
-    assert!(!is_trimmed(all.log_folder(stopped)));
+    assert!(!is_trimmed(all.metadata_folder(stopped)));
 }
 
 #[tokio::test]
 async fn a_leader_without_a_majority_commits_nothing() {
-    let mut all = Controllers::start(&[]).await;
+    let mut all = three_controllers(&[]).await;
     let leader = all.set(1000).await;
     all.wait_until_all_have(1000).await;
     for id in (0..3).filter(|id| *id != leader) {
@@ -212,18 +139,18 @@ async fn a_leader_without_a_majority_commits_nothing() {
 
 #[tokio::test]
 async fn a_voter_that_is_far_behind_or_wiped_catches_up_from_a_snapshot() {
-    let mut all = Controllers::start(SNAPSHOT_ALWAYS).await;
+    let mut all = three_controllers(SNAPSHOT_ALWAYS).await;
     let mut value = 1000;
     all.stop_node(0).await;
     eventually("the others have trimmed their logs", async || {
         value += 1;
         all.set(value).await;
-        (1..3).all(|id| is_trimmed(all.log_folder(id))).then_some(())
+        (1..3).all(|id| is_trimmed(all.metadata_folder(id))).then_some(())
     })
     .await;
     all.start_node(0).await;
     all.wait_until_all_have(value).await;
-    assert!(is_trimmed(all.log_folder(0)));
+    assert!(is_trimmed(all.metadata_folder(0)));
 
     all.stop_node(1).await;
     std::fs::remove_dir_all(all.folder(1)).unwrap();
@@ -243,7 +170,7 @@ async fn a_voter_that_is_far_behind_or_wiped_catches_up_from_a_snapshot() {
 
 #[tokio::test]
 async fn a_node_needs_the_clusters_id() {
-    let mut all = Controllers::start(&[]).await;
+    let mut all = three_controllers(&[]).await;
     all.stop_node(0).await;
     std::fs::remove_dir_all(all.folder(0)).unwrap();
     let refusal = Broker::start(all.config(0, "")).await.err().unwrap().to_string();
@@ -272,7 +199,7 @@ async fn one_node_starts_from_its_snapshot_with_all_its_records() {
 
 #[tokio::test]
 async fn each_kind_of_listener_serves_its_own_apis() {
-    let (node, all) = (TestNode::start().await, Controllers::start(&[]).await);
+    let (node, all) = (TestNode::start().await, three_controllers(&[]).await);
     let controller = all.client(0).await.connection;
     assert!(controller.version_of::<VoteRequest>().is_ok());
     assert!(controller.version_of::<ProduceRequest>().is_err());

@@ -1,9 +1,12 @@
 //! An embedded node, and the requests that most tests need.
 
+mod cluster;
+
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+pub use cluster::TestCluster;
 use ferry_broker::{Broker, BrokerConfig};
 use ferry_client::{ClientConfig, Cluster, Connection, NewTopic};
 use ferry_wire::batch::{BatchBuilder, DECOMPRESSION_CEILING, batches};
