@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use ferry_client::{ClientConfig, Connection};
 use ferry_wire::batch::{Batch, BatchError, batches};
@@ -35,9 +35,16 @@ impl Client {
         &self.bootstrap
     }
 
-    /// A connection to the first bootstrap server.
+    /// A connection to the first bootstrap server that takes one.
     pub async fn connect(&self) -> Result<Connection> {
-        connect(self.bootstrap.split(',').next().unwrap_or_default()).await
+        let mut outcome = Err(anyhow!("there is no bootstrap server"));
+        for address in self.bootstrap.split(',') {
+            outcome = connect(address).await;
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
     }
 
     /// Of all topics.

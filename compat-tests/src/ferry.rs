@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::Signal;
 use serde_json::Value;
 use tokio::process::Command;
 
@@ -14,7 +15,7 @@ pub struct Ferry {
     process: Process,
     folder: Scratch,
     port: Port,
-    _controller_port: Port,
+    _other_ports: Vec<Port>,
 }
 
 impl Ferry {
@@ -27,7 +28,7 @@ impl Ferry {
         let (address, controller) = (port.address(), controller_port.address());
         let listeners = format!("PLAINTEXT://{address},CONTROLLER://{controller}");
         let (advertised, voters) = (format!("PLAINTEXT://{address}"), format!("1@{controller}"));
-        let data = folder.file("data");
+
         let settings = [
             ("node.id", "1"),
             ("process.roles", "broker,controller"),
@@ -35,17 +36,27 @@ impl Ferry {
             ("advertised.listeners", &advertised),
             ("controller.listener.names", "CONTROLLER"),
             ("controller.quorum.voters", &voters),
-            ("log.dirs", &data),
             ("group.initial.rebalance.delay.ms", "0"),
         ];
-        let config =
-            folder.write_properties("server.properties", &[&settings, overrides].concat())?;
+        let settings = [&settings, overrides].concat();
+        let mut ferry = Self::spawn(folder, port, vec![controller_port], &settings)?;
+        ferry.wait_until_it_knows(1).await?;
+        Ok(ferry)
+    }
+
+    /// Does not wait. `port` is the one for clients.
+    pub(crate) fn spawn(
+        folder: Scratch,
+        port: Port,
+        other_ports: Vec<Port>,
+        settings: &[(&str, &str)],
+    ) -> Result<Self> {
+        let data = folder.file("data");
+        let settings = [&[("log.dirs", &*data)], settings].concat();
+        let config = folder.write_properties("server.properties", &settings)?;
         let mut command = Command::new(binary("ferry-broker")?);
         command.args(["start", &config]).current_dir(folder.path());
-        let process = Process::spawn(command)?;
-        let mut ferry = Self { process, folder, port, _controller_port: controller_port };
-        ferry.wait_until_serving().await?;
-        Ok(ferry)
+        Ok(Self { process: Process::spawn(command)?, folder, port, _other_ports: other_ports })
     }
 
     pub fn bootstrap(&self) -> String {
@@ -83,8 +94,22 @@ impl Ferry {
 
     /// Starts it on the same ports and folder, after [`Self::kill`] or [`Self::stop`].
     pub async fn restart(&mut self) -> Result<()> {
-        self.process.restart()?;
-        self.wait_until_serving().await
+        self.restart_in_background()?;
+        self.wait_until_it_knows(1).await
+    }
+
+    /// For nodes that cannot serve until others have started too.
+    pub fn restart_in_background(&mut self) -> Result<()> {
+        self.process.restart()
+    }
+
+    /// SIGSTOP, until [`Self::resume`].
+    pub fn pause(&self) -> Result<()> {
+        self.process.signal(Signal::STOP)
+    }
+
+    pub fn resume(&self) -> Result<()> {
+        self.process.signal(Signal::CONT)
     }
 
     /// Runs `kafka-cluster-mirrors` against this broker, whatever its exit code.
@@ -115,10 +140,11 @@ impl Ferry {
         serde_json::from_str(&output.stdout).with_context(|| format!("no JSON array: {output}"))
     }
 
-    async fn wait_until_serving(&mut self) -> Result<()> {
+    pub(crate) async fn wait_until_it_knows(&mut self, brokers: usize) -> Result<()> {
         let client = self.client();
         let serving = async || {
-            ensure!(!client.metadata().await?.brokers.is_empty(), "it lists no broker");
+            let known = client.metadata().await?.brokers.len();
+            ensure!(known >= brokers, "it lists {known} brokers");
             Ok(())
         };
         self.process.until("Ferry to serve", serving).await

@@ -1,14 +1,16 @@
 //! What the tests and the benchmark against real Apache Kafka are made of.
 //!
-//! [`Kafka`] and [`Ferry`] are the servers, and [`Client`] talks to either. [`Java`] runs any main
+//! [`Kafka`], [`Ferry`] and [`FerryCluster`] are the servers, and [`Client`] talks to any. [`Java`] runs any main
 //! class of a Kafka release, [`Process`] any other program, and [`Playbook`] runs `migrate`.
 //! Dropping a value ends what it started and, in a failing test, shows the end of its log.
 
 mod client;
 mod ferry;
+mod ferry_cluster;
 mod java;
 mod kafka;
 mod librdkafka;
+mod links;
 mod output;
 mod ports;
 mod process;
@@ -20,9 +22,11 @@ mod wait;
 pub use client::{Client, RawLog};
 pub use ferry::{Ferry, Playbook};
 pub use ferry_client::Isolation;
+pub use ferry_cluster::{FerryCluster, FerryClusterBuilder};
 pub use java::{Java, Jvm, KAFKA_2_1, KAFKA_3_9, KAFKA_4_4, Version};
 pub use kafka::{Kafka, KafkaBuilder};
 pub use librdkafka::{Record, Transactor, Writer};
+pub use links::Links;
 pub use output::{Output, hide_logs};
 pub use ports::Port;
 pub use process::{Process, binary};

@@ -72,9 +72,13 @@ impl Process {
 
     /// Sends SIGTERM and returns the exit code.
     pub async fn stop(&mut self) -> Result<i32> {
-        let pid = Pid::from_raw(i32::try_from(self.pid()?)?).context("a child has process id 0")?;
-        kill_process(pid, Signal::TERM)?;
+        self.signal(Signal::TERM)?;
         self.exit_code().await
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        let pid = Pid::from_raw(i32::try_from(self.pid()?)?).context("a child has process id 0")?;
+        Ok(kill_process(pid, signal)?)
     }
 
     /// Sends SIGKILL and waits for the end. Fails if the program had ended by itself.

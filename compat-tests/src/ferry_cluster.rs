@@ -1,0 +1,137 @@
+//! Several `ferry-broker` processes that form one cluster.
+
+use anyhow::{Result, ensure};
+use ferry_wire::{format_uuid, random_uuid};
+
+use crate::{Client, Ferry, Links, Port, Scratch, eventually};
+
+/// Makes a small cluster that notices failures soon. A stall of a busy machine may look like one.
+const COMMON_SETTINGS: &[(&str, &str)] = &[
+    ("process.roles", "broker,controller"),
+    ("controller.listener.names", "CONTROLLER"),
+    ("inter.broker.listener.name", "INTERNAL"),
+    (
+        "listener.security.protocol.map",
+        "PLAINTEXT:PLAINTEXT,INTERNAL:PLAINTEXT,CONTROLLER:PLAINTEXT",
+    ),
+    ("broker.heartbeat.interval.ms", "500"),
+    ("broker.session.timeout.ms", "4000"),
+    ("offsets.topic.num.partitions", "4"),
+    ("transaction.state.log.num.partitions", "4"),
+    ("mirror.state.topic.num.partitions", "4"),
+    ("group.initial.rebalance.delay.ms", "0"),
+];
+
+/// What kind of cluster to start.
+#[derive(Debug, Clone, Default)]
+pub struct FerryClusterBuilder {
+    overrides: Vec<(String, String)>,
+    cuttable: bool,
+}
+
+impl FerryClusterBuilder {
+    pub fn set(mut self, key: &str, value: &str) -> Self {
+        self.overrides.push((key.into(), value.into()));
+        self
+    }
+
+    /// Leads the traffic between the nodes through [`FerryCluster::links`].
+    pub fn cuttable(self) -> Self {
+        Self { cuttable: true, ..self }
+    }
+
+    /// Returns once every node serves and knows the others.
+    pub async fn start(self) -> Result<FerryCluster> {
+        let mut cluster = self.spawn().await?;
+        for node in &mut cluster.nodes {
+            node.wait_until_it_knows(FerryCluster::SIZE).await?;
+        }
+        Ok(cluster)
+    }
+
+    /// Does not wait, and so needs no way in.
+    pub async fn spawn(self) -> Result<FerryCluster> {
+        let mut links = Links::default();
+        let mut route = async |id, port: &Port| match self.cuttable {
+            true => links.stand_before(id, port.address()).await,
+            false => Ok(port.address()),
+        };
+        let (mut ports, mut voters) = (Vec::new(), Vec::new());
+        for id in 0..FerryCluster::SIZE {
+            let (internal, controller) = (Port::claim()?, Port::claim()?);
+            voters.push(format!("{id}@{}", route(id, &controller).await?));
+            ports.push((route(id, &internal).await?, internal, controller));
+        }
+        let (id, voters) = (format_uuid(random_uuid()), voters.join(","));
+        let mut nodes = Vec::new();
+        for (node_id, (advertised, internal, controller)) in ports.into_iter().enumerate() {
+            let port = Port::claim()?;
+            let clients = format!("PLAINTEXT://{}", port.address());
+            let listeners = format!(
+                "{clients},INTERNAL://{},CONTROLLER://{}",
+                internal.address(),
+                controller.address()
+            );
+            let own = [
+                ("node.id", &*node_id.to_string()),
+                ("cluster.id", &id),
+                ("controller.quorum.voters", &voters),
+                ("listeners", &listeners),
+                ("advertised.listeners", &format!("{clients},INTERNAL://{advertised}")),
+            ];
+            let mut settings = [COMMON_SETTINGS, &own].concat();
+            settings.extend(self.overrides.iter().map(|(key, value)| (&**key, &**value)));
+            nodes.push(Ferry::spawn(Scratch::new()?, port, vec![internal, controller], &settings)?);
+        }
+        Ok(FerryCluster { nodes, links, id, voters })
+    }
+}
+
+/// Three nodes, each a broker and a controller, with the listeners PLAINTEXT, INTERNAL and CONTROLLER.
+#[derive(Debug)]
+pub struct FerryCluster {
+    /// A node's id is its index.
+    pub nodes: Vec<Ferry>,
+    pub links: Links,
+    pub id: String,
+    /// As `controller.quorum.voters` has them.
+    pub voters: String,
+}
+
+impl FerryCluster {
+    pub const SIZE: usize = 3;
+
+    pub async fn start() -> Result<Self> {
+        Self::builder().start().await
+    }
+
+    pub fn builder() -> FerryClusterBuilder {
+        FerryClusterBuilder::default()
+    }
+
+    pub fn bootstrap(&self) -> String {
+        Vec::from_iter(self.nodes.iter().map(Ferry::bootstrap)).join(",")
+    }
+
+    pub fn client(&self) -> Client {
+        Client::new(self.bootstrap())
+    }
+
+    /// Waits until, in each node's eyes, all nodes are live and every partition has its whole ISR.
+    pub async fn wait_until_whole(&self) -> Result<()> {
+        eventually("a whole cluster", async || {
+            for node in &self.nodes {
+                let metadata = node.client().metadata().await?;
+                ensure!(metadata.brokers.len() >= Self::SIZE, "a broker is missing");
+                for topic in &metadata.topics {
+                    for one in &topic.partitions {
+                        let is_whole = one.isr_nodes.len() == one.replica_nodes.len();
+                        ensure!(is_whole && one.leader_id.0 >= 0, "{:?} has {one:?}", topic.name);
+                    }
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+}
