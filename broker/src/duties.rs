@@ -71,6 +71,11 @@ pub(crate) async fn run(node: Arc<Node>) {
         });
         let next_check = Instant::now() + CHECK_INTERVAL;
         let next_expiry = decided.await.ok().flatten().unwrap_or(next_check);
-        tokio::time::sleep_until(next_expiry.min(next_check).into()).await;
+        let wake_at = next_expiry.min(next_check).max(Instant::now());
+        tokio::time::sleep_until(wake_at.into()).await;
+        // This process was frozen, so the brokers' silence says nothing about them.
+        if wake_at.elapsed() > settings.millis("broker.session.timeout.ms") / 2 {
+            node.sessions.0.lock().take();
+        }
     }
 }

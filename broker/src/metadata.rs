@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_metadata::ClusterImage;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 
 use crate::node::{Node, blocking};
+use crate::quorum::Images;
 
 /// How often to try again to create a log that the disk refused.
 const RETRY_OFFLINE_EVERY: Duration = Duration::from_secs(2);
@@ -30,15 +31,14 @@ impl MetadataCache {
     }
 }
 
-/// Applies every committed image in turn. None may be skipped: a topic can be deleted and then
-/// mirrored again under the same id.
-pub(crate) async fn follow(node: Arc<Node>, mut committed: mpsc::Receiver<ClusterImage>) {
+/// Applies each image that the quorum hands over.
+pub(crate) async fn follow(node: Arc<Node>, committed: Arc<Images>) {
     loop {
         let retry = tokio::time::sleep(RETRY_OFFLINE_EVERY);
         let new = tokio::select! {
-            Some(image) = committed.recv() => Arc::new(image),
+            image = committed.next() => Arc::new(image),
             () = retry, if node.replicas.offline_count() > 0 => node.metadata.image(),
-            else => return,
+            
         };
         let node = node.clone();
         blocking(move || {

@@ -18,15 +18,14 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::disk::{Disk, DiskError};
 use super::peers::Peers;
 use super::replay::{Replayer, SnapshotJob};
-use super::{Loaded, QuorumLeader, not_controller};
+use super::{Images, Loaded, QuorumLeader, not_controller};
 use crate::config::{Address, QuorumSettings};
 use crate::node::{Lifetime, blocking};
 
-/// Committed images that the broker has yet to apply. Past this, replaying waits.
-const MAX_UNAPPLIED: usize = 16;
+
 const MAX_EVENTS_PER_TURN: usize = 256;
 
-pub(super) type Subscription = (Loaded, mpsc::Receiver<ClusterImage>);
+pub(super) type Subscription = (Loaded, Arc<Images>);
 type Outcome = oneshot::Sender<Result<(), ApiError>>;
 
 pub(super) enum Event {
@@ -51,7 +50,7 @@ pub(super) enum Subscriber {
     Absent,
     /// Until the image has caught up with the leader.
     Waiting(oneshot::Sender<Subscription>),
-    Following(mpsc::Sender<ClusterImage>),
+    Following(Arc<Images>),
 }
 
 pub(super) struct Driver {
@@ -79,7 +78,7 @@ pub(super) struct Waiters {
 /// What, besides an event, calls for the next turn.
 struct Next {
     deadline: Instant,
-    room_in: Option<mpsc::Sender<ClusterImage>>,
+    
     snapshot: Option<SnapshotJob>,
 }
 
@@ -104,13 +103,13 @@ pub(super) async fn run(
                 let _ = sender.send(Event::SnapshotWritten(blocking(|| job.run()).await)).await;
             });
         }
-        let room = async { next.room_in.as_ref()?.reserve().await.ok().map(drop) };
+        
         tokio::select! {
             biased;
             _ = inbox.recv_many(&mut events, MAX_EVENTS_PER_TURN) => {}
             () = std::future::ready(()), if next.deadline <= Instant::now() => {}
             () = tokio::time::sleep_until(next.deadline.into()) => {}
-            Some(()) = room => {}
+            
         }
     }
 }
@@ -121,21 +120,14 @@ impl Driver {
             self.handle(event)?;
         }
         while self.step(Input::Tick)? {}
-        let mut next =
-            Next { deadline: self.quorum.next_deadline(), room_in: None, snapshot: None };
-        match &self.waiters.subscriber {
-            _ if !self.has_more_to_replay() => {}
-            Subscriber::Following(images) if images.capacity() == 0 => {
-                next.room_in = Some(images.clone());
-            }
-            _ => {
-                self.replay()?;
-                if self.has_more_to_replay() {
-                    next.deadline = Instant::now();
-                }
-            }
+        let mut next = Next { deadline: self.quorum.next_deadline(), snapshot: None };
+        if self.has_more_to_replay() {
+            self.replay()?;
         }
-        self.publish_leader();
+        if self.has_more_to_replay() {
+            next.deadline = Instant::now();
+        }
+self.publish_leader();
         self.answer_append();
         self.answer_subscriber();
         if self.replayed() <= self.quorum.high_watermark() {
@@ -205,7 +197,8 @@ impl Driver {
         let ready = self.quorum.append(values, &self.disk, Now::read()).filter(|_| is_current);
         match ready.map(|ready| ready.persist(&mut self.disk)) {
             None => Ok(Err(not_controller())),
-            Some(Err(DiskError::NotWritten(error))) => Ok(Err(error.into())),
+            // With other voters the node stops instead, so that one with room on its disk takes over.
+Some(Err(DiskError::NotWritten(error))) if self.settings.is_sole_voter(self.id) => Ok(Err(error.into())),
             Some(persisted) => Ok(persisted.map(|_| Ok(()))?),
         }
     }
@@ -215,9 +208,8 @@ impl Driver {
         let image = &self.replayer.image;
         self.committed.send_replace(Arc::new(image.clone()));
         if let Subscriber::Following(images) = &self.waiters.subscriber {
-            // There is room, so this fails only once the broker has stopped.
-            let _ = images.try_send(image.clone());
-            self.replayer.deleted_topics.clear();
+            images.push(image.clone(), !self.replayer.deleted_topics.is_empty());
+self.replayer.deleted_topics.clear();
         }
         Ok(())
     }
@@ -258,11 +250,10 @@ impl Driver {
     fn answer_subscriber(&mut self) {
         self.waiters.subscriber = match std::mem::take(&mut self.waiters.subscriber) {
             Subscriber::Waiting(reply) if self.is_caught_up() => {
-                let (sender, images) = mpsc::channel(MAX_UNAPPLIED);
+                let images = Arc::new(Images::default());
                 let deleted_topics = std::mem::take(&mut self.replayer.deleted_topics);
                 let loaded = Loaded { image: self.replayer.image.clone(), deleted_topics };
-                let _ = reply.send((loaded, images));
-                Subscriber::Following(sender)
+                let _ = reply.send((loaded, images.clone())); Subscriber::Following(images)
             }
             unchanged => unchanged,
         };

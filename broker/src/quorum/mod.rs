@@ -2,6 +2,7 @@
 
 mod disk;
 mod driver;
+mod images;
 mod peers;
 mod replay;
 
@@ -23,6 +24,7 @@ use peers::Peers;
 use replay::Replayer;
 use tokio::sync::{mpsc, oneshot, watch};
 
+pub(crate) use self::images::Images;
 use crate::BrokerConfig;
 use crate::config::Address;
 use crate::node::Lifetime;
@@ -116,9 +118,9 @@ impl QuorumHandle {
         let _stopped = images.wait_for(|image| image.end_offset() >= end).await;
     }
 
-    /// Waits until this node has replayed what the leader has committed. Returns that, and every
-    /// later image, which must be taken for the node to go on replaying. To be called once.
-    pub async fn follow(&self) -> Option<(Loaded, mpsc::Receiver<ClusterImage>)> {
+    /// Waits until this node has replayed what the leader has committed. Returns that, and the
+    /// later images. To be called once.
+    pub async fn follow(&self) -> Option<(Loaded, Arc<Images>)> {
         self.ask(Event::Subscribe).await
     }
 
