@@ -193,8 +193,7 @@ self.publish_leader();
         base: Offset,
         values: &[Bytes],
     ) -> anyhow::Result<Result<(), ApiError>> {
-        let is_current = self.leads_in(epoch) && base == self.disk.end().offset;
-        let ready = self.quorum.append(values, &self.disk, Now::read()).filter(|_| is_current);
+        let ready = self.quorum.append((epoch, base), values, &self.disk, Now::read());
         match ready.map(|ready| ready.persist(&mut self.disk)) {
             None => Ok(Err(not_controller())),
             // With other voters the node stops instead, so that one with room on its disk takes over.

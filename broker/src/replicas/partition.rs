@@ -173,7 +173,7 @@ impl Partition {
         loop {
             let changed = self.changed();
             let high_watermark = self.reader.offsets().high_watermark;
-            if self.leadership()?.since > epoch {
+            if !self.with_followers(|leader, _| leader.has_led_since(epoch))? {
                 return Err(not_leader(&self.name));
             }
             if high_watermark >= end {
@@ -183,14 +183,8 @@ impl Partition {
         }
     }
 
-    /// A mirrored partition's epoch runs ahead of its batches'. Asking about one in between must not
-    /// give "unknown", which would reset a migrated consumer.
     pub fn end_of_epoch(&self, asked: LeaderEpoch, leadership: &Leadership) -> Option<EpochEnd> {
-        asked.known().filter(|asked| *asked <= leadership.epoch)?;
-        self.reader.end_of_epoch(asked).or_else(|| {
-            let epoch = self.reader.latest_epoch().map_or(asked, |latest| latest.min(asked));
-            Some(EpochEnd { epoch, end_offset: self.reader.offsets().end })
-        })
+        ferry_replication::end_of_epoch(&self.reader, asked, leadership.epoch)
     }
 
     pub(super) fn update(&self, assignment: Assignment<'_>, config: &LogConfig) {

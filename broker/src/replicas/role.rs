@@ -1,6 +1,5 @@
 //! What the metadata makes of this broker for one partition.
 
-use std::cmp::Ordering;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,7 +7,7 @@ use ferry_metadata::{Topic, records};
 use ferry_replication::Leader;
 use ferry_wire::batch::ProduceRules;
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
-use kafka_protocol::ResponseError;
+
 
 /// Any role may follow any other.
 #[derive(Debug)]
@@ -28,8 +27,6 @@ pub(crate) struct Following {
 #[derive(Debug)]
 pub(crate) struct Leadership {
     pub epoch: LeaderEpoch,
-    /// This broker has followed nobody from this epoch on, so its log has only grown.
-    pub(super) since: LeaderEpoch,
     pub topic: Arc<Topic>,
     pub rules: Arc<ProduceRules>,
 }
@@ -37,12 +34,9 @@ pub(crate) struct Leadership {
 impl Leadership {
     /// Refuses a request that was meant for another epoch. `None` is for any.
     pub fn check_epoch(&self, expected: Option<LeaderEpoch>) -> Result<(), ApiError> {
-        let kind = match expected.map_or(Ordering::Equal, |expected| expected.cmp(&self.epoch)) {
-            Ordering::Equal => return Ok(()),
-            Ordering::Less => ResponseError::FencedLeaderEpoch,
-            Ordering::Greater => ResponseError::UnknownLeaderEpoch,
-        };
-        Err(ApiError::new(kind, format!("The partition's leader epoch is {}.", self.epoch)))
+        ferry_replication::check_epoch(expected, self.epoch).map_err(|kind| {
+            ApiError::new(kind, format!("The partition's leader epoch is {}.", self.epoch))
+        })
     }
 
     /// Refuses a client's write to a partition that a mirror holds.
@@ -82,18 +76,17 @@ impl Role {
                 .map_or(Self::Idle, |leader| Self::Following(Following { leader, epoch }));
             return;
         }
-        let new_term =
-            || Box::new(Leader::new(state.clone(), min_isr, max_lag, log_end, Instant::now()));
-        let (since, followers) = match std::mem::replace(self, Self::Idle) {
-            Self::Leading(old, mut followers) if old.epoch == epoch => {
-                followers.update(state.clone(), min_isr);
-                (old.since, followers)
+        let followers = match std::mem::replace(self, Self::Idle) {
+            Self::Leading(_, mut followers) => {
+                followers.update(state.clone(), min_isr, log_end, Instant::now());
+                followers
             }
-            Self::Leading(old, _) => (old.since, new_term()),
-            Self::Idle | Self::Following(_) => (epoch, new_term()),
+            Self::Idle | Self::Following(_) => {
+                Box::new(Leader::new(state.clone(), min_isr, max_lag, log_end, Instant::now()))
+            }
         };
         *self = Self::Leading(
-            Arc::new(Leadership { epoch, since, topic: topic.clone(), rules: rules.clone() }),
+            Arc::new(Leadership { epoch, topic: topic.clone(), rules: rules.clone() }),
             followers,
         );
     }

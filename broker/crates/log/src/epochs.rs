@@ -20,7 +20,7 @@ pub struct EpochEnd {
 
 /// Epochs with their first offsets. Both rise strictly.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Epochs(Vec<(LeaderEpoch, Offset)>);
+pub struct Epochs(Vec<(LeaderEpoch, Offset)>);
 
 impl Epochs {
     /// `None` if the file is missing or damaged, so that the batches must be consulted.

@@ -25,7 +25,7 @@ pub use cache::FileCache;
 pub use compaction::{Cleaned, Compaction};
 pub use config::LogConfig;
 pub use disk::{sync_dir, write_atomically};
-pub use epochs::EpochEnd;
+pub use epochs::{EpochEnd, Epochs};
 pub use error::LogError;
 pub use index::AbortedTransaction;
 pub use layout::{read_topic_id, remove_partition_dir};

@@ -1,4 +1,4 @@
-//! One term of leading a partition: who is in sync, and what is committed.
+//! Leading a partition: who is in sync, and what is committed.
 //!
 //! The ISR changes only when the metadata log says so. While a change is pending, a record commits
 //! only once every replica of the old and of the new ISR has it, since either could be in force.
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use ferry_metadata::IsrChange;
 use ferry_metadata::records::Partition;
-use ferry_wire::{NodeId, Offset};
+use ferry_wire::{LeaderEpoch, NodeId, Offset};
 use kafka_protocol::ResponseError;
 
 /// The high watermark waits this long for a replica that is about to join, which under steady
@@ -34,15 +34,14 @@ struct Progress {
     caught_up_at: Option<Instant>,
 }
 
-/// Unsent → Sent → gone, once the metadata shows a newer partition epoch. An attempt whose outcome
-/// is unknown goes back to Unsent; a first attempt that is refused is gone at once.
+/// Unsent → Sent → gone, once the metadata shows a newer partition epoch. Until then a copy of
+/// any attempt may still take effect, so one that fails goes back to Unsent.
 #[derive(Debug, Clone)]
 struct Pending {
     isr: Vec<(NodeId, Option<i64>)>,
     /// Those whom any attempt would add.
     joining: Vec<NodeId>,
     sent: bool,
-    may_have_applied: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -52,6 +51,8 @@ pub struct Leader {
     max_lag: Duration,
     epoch_start: Offset,
     since: Instant,
+    /// This broker has followed nobody from this epoch on, so its log has only grown.
+    first_epoch: LeaderEpoch,
     followers: BTreeMap<NodeId, Progress>,
     pending: Option<Pending>,
 }
@@ -64,10 +65,7 @@ impl Leader {
         log_end: Offset,
         now: Instant,
     ) -> Self {
-        Self {
-            partition,
-            min_isr,
-            max_lag,
+        Self { first_epoch: partition.leader_epoch, partition, min_isr, max_lag,
             epoch_start: log_end,
             since: now,
             followers: BTreeMap::new(),
@@ -79,8 +77,14 @@ impl Leader {
         &self.partition
     }
 
-    /// Takes in newer metadata of the same leader epoch.
-    pub fn update(&mut self, partition: Partition, min_isr: usize) {
+    /// Takes in newer metadata, in which this broker still leads.
+    pub fn update(&mut self, partition: Partition, min_isr: usize, log_end: Offset, now: Instant) {
+        if partition.leader_epoch != self.partition.leader_epoch {
+            // Another may have led in between, and the followers may have matched its log.
+            let first_epoch = self.first_epoch;
+            *self = Self { first_epoch, ..Self::new(partition, min_isr, self.max_lag, log_end, now) };
+            return;
+        }
         if partition.partition_epoch > self.partition.partition_epoch {
             self.pending = None;
         }
@@ -97,6 +101,12 @@ impl Leader {
     /// A new leader's high watermark may trail the last one's until it reaches this offset.
     pub fn epoch_start(&self) -> Offset {
         self.epoch_start
+    }
+
+    /// Whether this broker's log still has what it appended as the leader of `epoch`. If not, the
+    /// high watermark says nothing about those records.
+    pub fn has_led_since(&self, epoch: LeaderEpoch) -> bool {
+        self.first_epoch <= epoch
     }
 
     /// Refuses a broker that is no replica, and a late fetch from one that has since restarted.
@@ -187,7 +197,6 @@ impl Leader {
                     isr: self.with_epochs(&isr),
                     joining,
                     sent: false,
-                    may_have_applied: false,
                 });
             }
         }
@@ -212,13 +221,9 @@ impl Leader {
         match error {
             Some(ResponseError::IneligibleReplica) => {
                 self.followers.retain(|id, _| !pending.joining.contains(id));
-                if pending.may_have_applied {
-                    // An earlier attempt may still arrive. A change that changes nothing voids it.
-                    (pending.isr, pending.sent) =
-                        (isr.iter().map(|id| (*id, None)).collect(), false);
-                } else {
-                    self.pending = None;
-                }
+                // A copy may still arrive, at a better moment. A change that changes nothing voids it.
+                pending.isr = isr.iter().map(|id| (*id, None)).collect();
+                pending.sent = false;
             }
             // The metadata that explains these is on its way.
             Some(
@@ -226,7 +231,7 @@ impl Leader {
                 | ResponseError::InvalidUpdateVersion
                 | ResponseError::NewLeaderElected,
             ) => {}
-            _ => (pending.sent, pending.may_have_applied) = (false, true),
+            _ => pending.sent = false,
         }
     }
 }

@@ -2,10 +2,12 @@
 
 mod follower;
 mod leader;
+mod position;
 #[cfg(test)]
 mod tests;
 mod throttle;
 
 pub use follower::{Repair, repair_divergence, repair_out_of_range};
 pub use leader::{FollowerFetch, Leader};
+pub use position::{FetchPosition, LogOutline, check_epoch, end_of_epoch};
 pub use throttle::Throttle;

@@ -2,7 +2,7 @@ use std::time::{Duration, Instant};
 
 use ferry_metadata::IsrChange;
 use ferry_metadata::records::Partition;
-use ferry_wire::{NodeId, Offset};
+use ferry_wire::{LeaderEpoch, NodeId, Offset};
 use kafka_protocol::ResponseError;
 
 use super::*;
@@ -55,8 +55,8 @@ impl Term {
     fn accept(&mut self, change: &IsrChange) {
         let (isr, partition_epoch) =
             (change.isr.iter().map(|(id, _)| *id).collect(), change.partition_epoch + 1);
-        self.leader
-            .update(Partition { isr, partition_epoch, ..self.leader.partition().clone() }, 2);
+        let partition = Partition { isr, partition_epoch, ..self.leader.partition().clone() };
+        self.leader.update(partition, 2, self.end, self.now);
     }
 }
 
@@ -118,6 +118,29 @@ fn a_join_of_unknown_outcome_counts_until_it_is_voided() {
     assert_eq!((members(&void), term.committed()), (vec![1, 2], None));
     term.accept(&void);
     assert_eq!(term.committed(), Some(20));
+}
+
+#[test]
+fn a_refused_join_counts_too_since_a_copy_of_it_may_follow() {
+    let mut term = Term::with_isr(&[1, 2]);
+    term.fetch(2, 10);
+    term.fetch(3, 10);
+    let join = term.propose().unwrap();
+    term.leader.failed(&join, Some(ResponseError::IneligibleReplica));
+    term.end = Offset(20);
+    term.fetch(2, 20);
+    assert_eq!((term.committed(), members(&term.propose().unwrap())), (None, vec![1, 2]));
+}
+
+#[test]
+fn a_new_epoch_forgets_the_followers_but_not_the_writes_that_wait() {
+    let mut term = Term::with_isr(&[1, 2]);
+    term.fetch(2, 10);
+    let later = Partition { leader_epoch: LeaderEpoch(2), ..term.leader.partition().clone() };
+    term.leader.update(later.clone(), 2, term.end, term.now);
+    assert_eq!((term.committed(), term.leader.has_led_since(LeaderEpoch(0))), (None, true));
+    let after_following = Leader::new(later, 2, MAX_LAG, term.end, term.now);
+    assert!(!after_following.has_led_since(LeaderEpoch(0)));
 }
 
 #[test]

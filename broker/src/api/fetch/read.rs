@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ferry_log::{AbortedTransaction, EpochEnd, FileSlice, Isolation, LogError, LogOffsets};
+use ferry_replication::FetchPosition;
 use ferry_wire::ApiError;
 use ferry_wire::batch::{Compression, batches};
 use kafka_protocol::ResponseError;
@@ -81,22 +82,16 @@ impl Query {
         let (partition, wanted) =
             (target.partition.as_deref().map_err(|error| *error)?, &target.wanted);
         let leadership = partition.leadership().map_err(|error| error.kind)?;
-        leadership.check_epoch(wanted.current_leader_epoch).map_err(|error| error.kind)?;
+        let position = FetchPosition {
+            leader_epoch: wanted.current_leader_epoch,
+            offset: wanted.offset,
+            last_epoch: wanted.last_fetched_epoch,
+        };
+        let diverging = position.divergence(partition.reader(), leadership.epoch)?;
         let offsets = partition.reader().offsets();
-        if wanted.offset < offsets.start {
-            return Err(ResponseError::OffsetOutOfRange);
-        }
-        let mut found = Found { offsets: Some(offsets), ..Found::default() };
-        if let Some(last_epoch) = wanted.last_fetched_epoch {
-            let end = partition
-                .end_of_epoch(last_epoch, &leadership)
-                .ok_or(ResponseError::OffsetOutOfRange)?;
-            if end.epoch < last_epoch || end.end_offset < wanted.offset {
-                return Ok((partition, Found { diverging: Some(end), ..found }));
-            }
-        }
-        if wanted.offset > offsets.end {
-            return Err(ResponseError::OffsetOutOfRange);
+        let mut found = Found { offsets: Some(offsets), diverging, ..Found::default() };
+        if diverging.is_some() {
+            return Ok((partition, found));
         }
         found.aborted = (self.isolation == Isolation::Committed).then(Vec::new);
         found.has_more = !target.held_back && wanted.offset < offsets.limit(self.isolation);
@@ -122,8 +117,10 @@ impl Query {
             .reader()
             .read(wanted.offset, room, self.isolation, taken == 0)
             .map_err(failed)?;
-        let records = read
-            .slice
+        // Had this broker begun to follow meanwhile, these could be another leader's records.
+        let leadership = partition.leadership().map_err(|error| error.kind)?;
+        leadership.check_epoch(wanted.current_leader_epoch).map_err(|error| error.kind)?;
+        let records = read.slice
             .map(|slice| self.part(slice))
             .transpose()
             .map_err(|error| failed(error.into()))?;

@@ -148,6 +148,11 @@ impl Controller {
 
     /// Refuses a request from an incarnation that has been replaced.
     pub fn broker_in_epoch(&self, id: NodeId, epoch: i64) -> Result<Broker, ApiError> {
+        // A deposed controller has not seen the registration, and must not end a healthy broker.
+        if epoch >= self.image.end_offset().0 {
+            let message = format!("Another controller gave broker {id} its epoch {epoch}.");
+            return Err(ApiError::new(ResponseError::NotController, message));
+        }
         self.image.broker(id).filter(|broker| broker.epoch == epoch).cloned().ok_or_else(|| {
             ApiError::new(
                 ResponseError::StaleBrokerEpoch,

@@ -193,6 +193,51 @@ fn old_replicas_go_only_once_the_new_ones_are_in_sync() {
 }
 
 #[test]
+fn a_reassignment_is_not_cancelled_while_a_new_replica_makes_up_the_minimum() {
+    let mut cluster = Cluster::new();
+    let cancel = |controller: &mut Controller| controller.cancel_reassignment(ID, 0);
+    decide(&mut cluster.0, |controller| controller.reassign(ID, 0, &ids(&[4, 2, 3]), false)).unwrap();
+    cluster.alter(&cluster.change(&[1, 4])).unwrap();
+    let refusal = decide(&mut cluster.0, cancel).unwrap_err();
+    assert_eq!(refusal.kind, ResponseError::InvalidReplicaAssignment);
+}
+
+#[test]
+fn a_replica_that_only_crashed_outlasts_the_disk_of_the_one_elected_before_it() {
+    let mut cluster = Cluster::new();
+    cluster.fence(&[3, 2, 1]);
+    cluster.start(2, Start::AfterCrash);
+    assert_eq!(cluster.start(1, Start::AfterCrash), 1);
+    assert_eq!(cluster.start(1, Start::Wiped), 2);
+}
+
+#[test]
+fn a_partition_created_below_its_minimum_outlasts_its_first_leader() {
+    let mut cluster = Cluster::new();
+    cluster.fence(&[2, 3]);
+    let new = NewTopic {
+        placement: Placement::Manual(vec![ids(&[1, 2, 3])]),
+        configs: [(MIN_INSYNC_REPLICAS.into(), "2".into())].into(),
+        ..topic("new", 101, 1)
+    };
+    decide(&mut cluster.0, |controller| controller.create_topic(&new)).unwrap();
+    cluster.start(1, Start::Wiped);
+    cluster.start(3, Start::Clean);
+    assert_eq!(cluster.0.topic("new").unwrap().partitions[0].leader, NodeId(3));
+}
+
+#[test]
+fn a_deposed_controller_does_not_call_a_newer_registration_stale() {
+    let mut cluster = Cluster::new();
+    let (deposed, old) = (Controller::new(&cluster.0), cluster.0.broker(NodeId(1)).unwrap().epoch);
+    cluster.start(1, Start::Clean);
+    let new = cluster.0.broker(NodeId(1)).unwrap().epoch;
+    let refusal = |by: &Controller, epoch| by.broker_in_epoch(NodeId(1), epoch).unwrap_err().kind;
+    assert_eq!(refusal(&deposed, new), ResponseError::NotController);
+    assert_eq!(refusal(&Controller::new(&cluster.0), old), ResponseError::StaleBrokerEpoch);
+}
+
+#[test]
 fn replicas_spread_over_racks() {
     let mut image = ClusterImage::default();
     for (id, rack) in (1..).zip(["a", "a", "a", "b", "c"]) {

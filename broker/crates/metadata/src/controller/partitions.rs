@@ -187,20 +187,17 @@ impl Controller {
         let sole = replicas.first().filter(|_| replicas.len() == 1);
         let best_left =
             last_known_eligible.first().or(sole).filter(|id| eligible.is_empty() && is_active(id));
-        let any = || {
-            // A replica that lost its disk has registered since, so the longest running is the best guess.
-            let rank = |id: &&NodeId| {
-                (
-                    !last_known_eligible.contains(id),
-                    self.image.broker(**id).map(|broker| broker.epoch),
-                )
-            };
-            replicas
-                .iter()
-                .filter(|id| election == Election::Unclean && is_active(id))
-                .min_by_key(rank)
+        if let Some(id) = best_left.copied() {
+            partition.last_known_eligible.retain(|other| *other != id);
+            (partition.leader, partition.isr) = (id, vec![id]);
+            return;
+        }
+        // A replica that lost its disk has registered since, so the longest running is the best guess.
+        let rank = |id: &&NodeId| {
+            (!last_known_eligible.contains(id), self.image.broker(**id).map(|broker| broker.epoch))
         };
-        match best_left.or_else(any).copied() {
+        let candidates = replicas.iter().filter(|id| election == Election::Unclean && is_active(id));
+        match candidates.min_by_key(rank).copied() {
             Some(id) => {
                 (partition.leader, partition.isr) = (id, vec![id]);
                 partition.eligible.clear();
@@ -208,6 +205,16 @@ impl Controller {
             }
             None => partition.leader = NodeId::NONE,
         }
+    }
+
+    /// While too few replicas run for anything to commit, the absent ones lack nothing.
+    pub(super) fn emit_new_partition(&mut self, mut partition: Partition) {
+        let min_isr = partition.min_isr(self.image.min_insync_replicas(partition.topic_id));
+        if partition.isr.len() < min_isr {
+            partition.eligible = partition.replicas.clone();
+            partition.eligible.retain(|id| !partition.isr.contains(id));
+        }
+        self.emit(Record::Partition(partition));
     }
 
     fn emit_change(&mut self, old: &Partition, new: &Partition) {

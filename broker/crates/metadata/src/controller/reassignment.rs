@@ -46,13 +46,19 @@ impl Controller {
                 "The partition is not being reassigned.",
             ));
         }
-        if without(&old.isr, &old.adding_replicas).is_empty() {
-            let message =
-                "None of the original replicas is in sync, so cancelling could lose records.";
+        let original = without(&old.replicas, &old.adding_replicas);
+        let min_isr = self.image.min_insync_replicas(topic_id).min(original.len());
+        // Records may have committed on the strength of the new replicas.
+        let whole = [&old.isr[..], &old.eligible, &old.last_known_eligible].concat();
+        let staying = original.iter().filter(|id| whole.contains(id)).count();
+        let weakens = staying < min_isr && old.adding_replicas.iter().any(|id| whole.contains(id));
+        if weakens || without(&old.isr, &old.adding_replicas).is_empty() {
+            let message = "Too few of the original replicas are in sync, so cancelling could lose \
+                           records. Wait for them, or reassign to replicas that are in sync.";
             return Err(ApiError::new(ResponseError::InvalidReplicaAssignment, message));
         }
         self.update_partition(&old, Election::IfNeeded, |new| {
-            new.replicas = without(&old.replicas, &old.adding_replicas);
+            new.replicas = original;
             (new.adding_replicas, new.removing_replicas) = Default::default();
         });
         Ok(())

@@ -30,7 +30,7 @@ impl Controller {
 
         self.emit(Record::Topic(TopicCreation { name: name.clone(), id: *id }));
         self.emit_configs(&resource, configs);
-        partitions.into_iter().for_each(|partition| self.emit(Record::Partition(partition)));
+        partitions.into_iter().for_each(|partition| self.emit_new_partition(partition));
         Ok(())
     }
 
@@ -104,8 +104,7 @@ impl Controller {
                 Placement::Spread { partitions: added, replication_factor: replicas as i16 }
             }
         };
-        for partition in placement.partitions(&self.image, topic.id, &topic.partitions)? {
-            self.emit(Record::Partition(partition));
+        for partition in placement.partitions(&self.image, topic.id, &topic.partitions)? { self.emit_new_partition(partition);
         }
         Ok(())
     }

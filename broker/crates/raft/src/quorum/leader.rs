@@ -85,15 +85,20 @@ impl Leader {
 }
 
 impl Quorum {
-    /// Adds the values to the log as one batch. `None` unless this node leads and there are some.
+    /// Adds, as one batch, values that were decided in `epoch` on the log that ends at `base`.
+    /// `None` unless there are some, this node leads in that epoch, and its log still ends there.
     /// If the write fails and leaves the log as it was, the quorum can go on.
     pub fn append(
         &self,
+        (epoch, base): (LeaderEpoch, Offset),
         values: impl IntoIterator<Item = impl AsRef<[u8]>>,
         log: &impl LogView,
         now: Now,
     ) -> Option<Ready> {
         let Role::Leader(_) = self.role else { return None };
+        if (epoch, base) != (self.epoch(), log.end().offset) {
+            return None;
+        }
         let mut batch = self.next_batch(log, now);
         for value in values {
             batch.push(None, Some(value.as_ref()));

@@ -1,0 +1,93 @@
+//! Whether a reader's log is a prefix of the leader's.
+
+use std::cmp::Ordering;
+
+use ferry_log::{EpochEnd, LogOffsets, LogReader};
+use ferry_wire::{LeaderEpoch, Offset};
+use kafka_protocol::ResponseError;
+
+/// What is known of a log without reading it.
+pub trait LogOutline {
+    fn offsets(&self) -> LogOffsets;
+
+    fn latest_epoch(&self) -> Option<LeaderEpoch>;
+
+    /// `None` for an epoch newer than the latest.
+    fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd>;
+}
+
+impl LogOutline for LogReader {
+    fn offsets(&self) -> LogOffsets {
+        LogReader::offsets(self)
+    }
+
+    fn latest_epoch(&self) -> Option<LeaderEpoch> {
+        LogReader::latest_epoch(self)
+    }
+
+    fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd> {
+        LogReader::end_of_epoch(self, epoch)
+    }
+}
+
+/// Where a fetch wants to go on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct FetchPosition {
+    /// The epoch in which the reader takes this broker to lead.
+    pub leader_epoch: Option<LeaderEpoch>,
+    pub offset: Offset,
+    /// Of what the reader has before `offset`.
+    pub last_epoch: Option<LeaderEpoch>,
+}
+
+impl FetchPosition {
+    /// `None` if the leader of `current` may serve it, and otherwise how far the logs agree at most.
+    pub fn divergence(
+        &self,
+        log: &impl LogOutline,
+        current: LeaderEpoch,
+    ) -> Result<Option<EpochEnd>, ResponseError> {
+        check_epoch(self.leader_epoch, current)?;
+        let offsets = log.offsets();
+        if self.offset < offsets.start {
+            return Err(ResponseError::OffsetOutOfRange);
+        }
+        if let Some(last_epoch) = self.last_epoch {
+            let end =
+                end_of_epoch(log, last_epoch, current).ok_or(ResponseError::OffsetOutOfRange)?;
+            if end.epoch < last_epoch || end.end_offset < self.offset {
+                return Ok(Some(end));
+            }
+        }
+        if self.offset > offsets.end {
+            return Err(ResponseError::OffsetOutOfRange);
+        }
+        Ok(None)
+    }
+}
+
+/// Refuses a request that was meant for another epoch. `None` is for any.
+pub fn check_epoch(
+    expected: Option<LeaderEpoch>,
+    current: LeaderEpoch,
+) -> Result<(), ResponseError> {
+    match expected.map_or(Ordering::Equal, |expected| expected.cmp(&current)) {
+        Ordering::Equal => Ok(()),
+        Ordering::Less => Err(ResponseError::FencedLeaderEpoch),
+        Ordering::Greater => Err(ResponseError::UnknownLeaderEpoch),
+    }
+}
+
+/// A mirrored partition's epoch runs ahead of its batches'. Asking about one in between must not
+/// give "unknown", which would reset a migrated consumer.
+pub fn end_of_epoch(
+    log: &impl LogOutline,
+    asked: LeaderEpoch,
+    current: LeaderEpoch,
+) -> Option<EpochEnd> {
+    asked.known().filter(|asked| *asked <= current)?;
+    log.end_of_epoch(asked).or_else(|| {
+        let epoch = log.latest_epoch().map_or(asked, |latest| latest.min(asked));
+        Some(EpochEnd { epoch, end_offset: log.offsets().end })
+    })
+}
