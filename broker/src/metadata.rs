@@ -38,7 +38,7 @@ pub(crate) async fn follow(node: Arc<Node>, committed: Arc<Images>) {
         let new = tokio::select! {
             image = committed.next() => Arc::new(image),
             () = retry, if node.replicas.offline_count() > 0 => node.metadata.image(),
-            
+
         };
         let node = node.clone();
         blocking(move || {

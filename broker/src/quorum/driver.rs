@@ -22,7 +22,6 @@ use super::{Images, Loaded, QuorumLeader, not_controller};
 use crate::config::{Address, QuorumSettings};
 use crate::node::{Lifetime, blocking};
 
-
 const MAX_EVENTS_PER_TURN: usize = 256;
 
 pub(super) type Subscription = (Loaded, Arc<Images>);
@@ -78,7 +77,7 @@ pub(super) struct Waiters {
 /// What, besides an event, calls for the next turn.
 struct Next {
     deadline: Instant,
-    
+
     snapshot: Option<SnapshotJob>,
 }
 
@@ -103,13 +102,13 @@ pub(super) async fn run(
                 let _ = sender.send(Event::SnapshotWritten(blocking(|| job.run()).await)).await;
             });
         }
-        
+
         tokio::select! {
             biased;
             _ = inbox.recv_many(&mut events, MAX_EVENTS_PER_TURN) => {}
             () = std::future::ready(()), if next.deadline <= Instant::now() => {}
             () = tokio::time::sleep_until(next.deadline.into()) => {}
-            
+
         }
     }
 }
@@ -127,7 +126,7 @@ impl Driver {
         if self.has_more_to_replay() {
             next.deadline = Instant::now();
         }
-self.publish_leader();
+        self.publish_leader();
         self.answer_append();
         self.answer_subscriber();
         if self.replayed() <= self.quorum.high_watermark() {
@@ -197,7 +196,9 @@ self.publish_leader();
         match ready.map(|ready| ready.persist(&mut self.disk)) {
             None => Ok(Err(not_controller())),
             // With other voters the node stops instead, so that one with room on its disk takes over.
-Some(Err(DiskError::NotWritten(error))) if self.settings.is_sole_voter(self.id) => Ok(Err(error.into())),
+            Some(Err(DiskError::NotWritten(error))) if self.settings.is_sole_voter(self.id) => {
+                Ok(Err(error.into()))
+            }
             Some(persisted) => Ok(persisted.map(|_| Ok(()))?),
         }
     }
@@ -208,7 +209,7 @@ Some(Err(DiskError::NotWritten(error))) if self.settings.is_sole_voter(self.id) 
         self.committed.send_replace(Arc::new(image.clone()));
         if let Subscriber::Following(images) = &self.waiters.subscriber {
             images.push(image.clone(), !self.replayer.deleted_topics.is_empty());
-self.replayer.deleted_topics.clear();
+            self.replayer.deleted_topics.clear();
         }
         Ok(())
     }
@@ -252,7 +253,8 @@ self.replayer.deleted_topics.clear();
                 let images = Arc::new(Images::default());
                 let deleted_topics = std::mem::take(&mut self.replayer.deleted_topics);
                 let loaded = Loaded { image: self.replayer.image.clone(), deleted_topics };
-                let _ = reply.send((loaded, images.clone())); Subscriber::Following(images)
+                let _ = reply.send((loaded, images.clone()));
+                Subscriber::Following(images)
             }
             unchanged => unchanged,
         };

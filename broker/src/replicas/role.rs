@@ -8,7 +8,6 @@ use ferry_replication::Leader;
 use ferry_wire::batch::ProduceRules;
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
 
-
 /// Any role may follow any other.
 #[derive(Debug)]
 pub(super) enum Role {

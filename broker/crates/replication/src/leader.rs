@@ -65,7 +65,11 @@ impl Leader {
         log_end: Offset,
         now: Instant,
     ) -> Self {
-        Self { first_epoch: partition.leader_epoch, partition, min_isr, max_lag,
+        Self {
+            first_epoch: partition.leader_epoch,
+            partition,
+            min_isr,
+            max_lag,
             epoch_start: log_end,
             since: now,
             followers: BTreeMap::new(),
@@ -82,7 +86,8 @@ impl Leader {
         if partition.leader_epoch != self.partition.leader_epoch {
             // Another may have led in between, and the followers may have matched its log.
             let first_epoch = self.first_epoch;
-            *self = Self { first_epoch, ..Self::new(partition, min_isr, self.max_lag, log_end, now) };
+            *self =
+                Self { first_epoch, ..Self::new(partition, min_isr, self.max_lag, log_end, now) };
             return;
         }
         if partition.partition_epoch > self.partition.partition_epoch {
@@ -193,11 +198,7 @@ impl Leader {
                     // Joining counts as being caught up, or it would be dropped again at once.
                     self.followers.entry(*id).and_modify(|one| one.caught_up_at = Some(now));
                 }
-                self.pending = Some(Pending {
-                    isr: self.with_epochs(&isr),
-                    joining,
-                    sent: false,
-                });
+                self.pending = Some(Pending { isr: self.with_epochs(&isr), joining, sent: false });
             }
         }
         let pending = self.pending.as_mut().filter(|pending| !pending.sent)?;

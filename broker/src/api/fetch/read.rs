@@ -120,7 +120,8 @@ impl Query {
         // Had this broker begun to follow meanwhile, these could be another leader's records.
         let leadership = partition.leadership().map_err(|error| error.kind)?;
         leadership.check_epoch(wanted.current_leader_epoch).map_err(|error| error.kind)?;
-        let records = read.slice
+        let records = read
+            .slice
             .map(|slice| self.part(slice))
             .transpose()
             .map_err(|error| failed(error.into()))?;

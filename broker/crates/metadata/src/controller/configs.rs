@@ -79,7 +79,9 @@ impl Controller {
         // Under a lower minimum, records commit that the eligible replicas lack.
         if current.get(MIN_INSYNC_REPLICAS) != wanted.get(MIN_INSYNC_REPLICAS) {
             self.update_partitions(
-                |partition| !(partition.eligible.is_empty() && partition.last_known_eligible.is_empty()),
+                |partition| {
+                    !(partition.eligible.is_empty() && partition.last_known_eligible.is_empty())
+                },
                 Election::IfNeeded,
                 |_| {},
             );

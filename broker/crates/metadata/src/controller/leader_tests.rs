@@ -196,7 +196,8 @@ fn old_replicas_go_only_once_the_new_ones_are_in_sync() {
 fn a_reassignment_is_not_cancelled_while_a_new_replica_makes_up_the_minimum() {
     let mut cluster = Cluster::new();
     let cancel = |controller: &mut Controller| controller.cancel_reassignment(ID, 0);
-    decide(&mut cluster.0, |controller| controller.reassign(ID, 0, &ids(&[4, 2, 3]), false)).unwrap();
+    decide(&mut cluster.0, |controller| controller.reassign(ID, 0, &ids(&[4, 2, 3]), false))
+        .unwrap();
     cluster.alter(&cluster.change(&[1, 4])).unwrap();
     let refusal = decide(&mut cluster.0, cancel).unwrap_err();
     assert_eq!(refusal.kind, ResponseError::InvalidReplicaAssignment);

@@ -196,7 +196,8 @@ impl Controller {
         let rank = |id: &&NodeId| {
             (!last_known_eligible.contains(id), self.image.broker(**id).map(|broker| broker.epoch))
         };
-        let candidates = replicas.iter().filter(|id| election == Election::Unclean && is_active(id));
+        let candidates =
+            replicas.iter().filter(|id| election == Election::Unclean && is_active(id));
         match candidates.min_by_key(rank).copied() {
             Some(id) => {
                 (partition.leader, partition.isr) = (id, vec![id]);

@@ -104,7 +104,8 @@ impl Controller {
                 Placement::Spread { partitions: added, replication_factor: replicas as i16 }
             }
         };
-        for partition in placement.partitions(&self.image, topic.id, &topic.partitions)? { self.emit_new_partition(partition);
+        for partition in placement.partitions(&self.image, topic.id, &topic.partitions)? {
+            self.emit_new_partition(partition);
         }
         Ok(())
     }

@@ -89,7 +89,8 @@ impl Node {
             Stimulus::Input(input) => input,
             Stimulus::Packet(packet) => process.accept(packet),
             Stimulus::Write(values) => {
-                if let Some(ready) = process.quorum.append(values, &self.disk, now) {
+                let basis = (process.quorum.epoch(), self.disk.end().offset);
+                if let Some(ready) = process.quorum.append(basis, values, &self.disk, now) {
                     ready.persist(&mut self.disk)?;
                 }
                 Input::Tick
