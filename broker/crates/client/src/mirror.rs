@@ -1,5 +1,6 @@
 //! Steering a Ferry cluster's mirrors. Every call is safe to repeat.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use ferry_wire::mirror::{
@@ -9,7 +10,7 @@ use ferry_wire::mirror::{
     Status, SteerAction, SteerMirrorRequest, SteerMirrorResponse, StopMirrorRequest,
     StopMirrorResponse, SyncMirrorGroupsRequest,
 };
-use futures::future::{join_all, try_join_all};
+use futures::future::join_all;
 use kafka_protocol::protocol::Request;
 
 use crate::{ClientError, Cluster, Connection, Properties};
@@ -49,9 +50,18 @@ impl Cluster {
         exclude: &str,
     ) -> Result<StartMirrorResponse, ClientError> {
         let (include, exclude) = (include.into(), exclude.into());
-        let request = StartMirrorRequest { mirror: mirror.into(), include, exclude, force: false };
-        let reply = self.ask_any(&request).await?;
-        check(mirror, &reply.status).map(|()| reply)
+        let mirror = mirror.into();
+        let request = StartMirrorRequest { mirror, include, exclude, ..Default::default() };
+        self.start_mirror_with(&request).await
+    }
+
+    /// Like [`Self::start_mirror`], which takes up no existing topic except in a failback.
+    pub async fn start_mirror_with(
+        &self,
+        request: &StartMirrorRequest,
+    ) -> Result<StartMirrorResponse, ClientError> {
+        let reply = self.ask_any(request).await?;
+        check(&request.mirror, &reply.status).map(|()| reply)
     }
 
     /// Returns once the stop has begun. It is over when every partition is described as STOPPED.
@@ -119,19 +129,9 @@ impl Cluster {
         groups: Option<&str>,
     ) -> Result<Vec<GroupSync>, ClientError> {
         let request =
-            &SyncMirrorGroupsRequest { mirror: mirror.into(), groups: groups.map(Into::into) };
-        let ask = |address: String| async move {
-            self.ask_patiently(&self.connection(&address).await?, request).await
-        };
-        let attempt =
-            || async { try_join_all(self.broker_addresses().await?.into_iter().map(ask)).await };
-        let mut synced = Vec::new();
-        for reply in self.retrying(attempt).await? {
-            check(mirror, &reply.status)?;
-            synced.extend(reply.groups);
-        }
-        synced.sort_by(|a, b| a.group.cmp(&b.group));
-        Ok(synced)
+            SyncMirrorGroupsRequest { mirror: mirror.into(), groups: groups.map(Into::into) };
+        let reply = self.ask_any(&request).await?;
+        check(mirror, &reply.status).map(|()| reply.groups)
     }
 
     async fn broker_addresses(&self) -> Result<Vec<String>, ClientError> {
@@ -179,11 +179,17 @@ fn merge(parts: impl Iterator<Item = MirrorDescription>) -> Vec<MirrorDescriptio
         let (topics, errors) = (part.topics.split_off(0), part.refresh_errors.split_off(0));
         let last_refresh = part.last_refresh;
         let (mirror, merged) = mirrors.entry(part.name.clone()).or_insert((part, BTreeMap::new()));
-        mirror.last_refresh = mirror.last_refresh.min(last_refresh);
+        mirror.last_refresh = mirror.last_refresh.max(last_refresh);
         mirror.refresh_errors.extend(errors);
         for mut topic in topics {
             let (led, count) = (topic.partitions.split_off(0), topic.partition_count);
-            let whole = merged.entry(topic.name.clone()).or_insert(topic);
+            // A broker whose metadata trails may still speak of an earlier start of the topic.
+            let whole = merged.entry(topic.name.clone()).or_insert_with(|| topic.clone());
+            match topic.run.cmp(&whole.run) {
+                Ordering::Less => continue,
+                Ordering::Equal => {}
+                Ordering::Greater => *whole = topic,
+            }
             whole.partition_count = whole.partition_count.max(count);
             let known = whole.partitions.len();
             whole
@@ -192,7 +198,9 @@ fn merge(parts: impl Iterator<Item = MirrorDescription>) -> Vec<MirrorDescriptio
             room -= whole.partitions.len() - known;
             for partition in led {
                 let index = usize::try_from(partition.partition).ok();
-                if let Some(slot) = index.and_then(|index| whole.partitions.get_mut(index)) {
+                if let Some(slot) = index.and_then(|index| whole.partitions.get_mut(index))
+                    && partition.leader_epoch >= slot.leader_epoch
+                {
                     *slot = partition;
                 }
             }
@@ -224,5 +232,26 @@ mod tests {
         let found = merged[0].topics[0].partitions.iter().map(|p| (p.partition, p.state, p.lag()));
         let (stopped, unknown) = (MirrorState::Stopped, MirrorState::Unknown);
         assert!(found.eq([(0, stopped, Some(0)), (1, unknown, None), (2, stopped, Some(0))]));
+    }
+
+    #[test]
+    fn a_deposed_leader_and_an_earlier_run_are_not_believed() {
+        let part = |run, epoch, state| {
+            let leader_epoch = ferry_wire::LeaderEpoch(epoch);
+            let partitions = vec![MirroredPartition { state, leader_epoch, ..Default::default() }];
+            let run = ferry_wire::Offset(run);
+            let topic = MirroredTopic { run, partition_count: 1, partitions, ..Default::default() };
+            MirrorDescription { topics: vec![topic], ..Default::default() }
+        };
+        let mut parts = [
+            part(1, 9, MirrorState::Stopped),
+            part(2, 5, MirrorState::Failed),
+            part(2, 4, MirrorState::Mirroring),
+        ];
+        for _ in 0..parts.len() {
+            let merged = merge(parts.iter().cloned());
+            assert_eq!(merged[0].topics[0].partitions[0].state, MirrorState::Failed);
+            parts.rotate_left(1);
+        }
     }
 }

@@ -13,7 +13,7 @@ mod sessions;
 
 pub use controller::{
     ConfigChange, Controller, Election, Heartbeat, HeartbeatReply, IsrChange, NewTopic, Placement,
-    ReplicaAssignment, SourceTopic,
+    ReplicaAssignment, SourceTopic, Takeover,
 };
 pub use image::{ClusterImage, ReplayError, Topic, TopicChange};
 pub use records::Record;

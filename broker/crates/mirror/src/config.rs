@@ -20,13 +20,14 @@ const MAX_FETCH_BYTES: i32 = 64 << 20;
 /// The mirror's own keys, with their defaults. An empty value means "not set".
 const DEFAULTS: &[(&str, &str)] = &[
     ("acls.exclude", ""),
-    ("acls.include", ""),
+    ("acls.include", ".*"),
     ("bootstrap.servers", ""),
     ("fetch.backoff.ms", "200"),
     ("fetch.max.bytes", "4194304"),
     ("fetch.min.bytes", "1"),
     ("fetch.response.max.bytes", "8388608"),
     ("fetch.wait.max.ms", "500"),
+    ("frozen.topics", ""),
     ("groups.exclude", ""),
     ("groups.include", ".*"),
     ("on.source.trim", "fail"),
@@ -95,6 +96,10 @@ pub struct MirrorConfig {
     /// `None` follows the source.
     pub replication_factor: Option<i16>,
     pub on_trim: OnTrim,
+    /// Whether to cut from the copy what the source has lost, unless the topic says otherwise.
+    pub follow_unclean: bool,
+    /// Their configs and ACLs stay as they are, so that a fence on the source is not copied.
+    pub frozen_topics: Patterns,
     pub fetch: FetchConfig,
 }
 
@@ -119,12 +124,12 @@ impl MirrorConfig {
         if get("bootstrap.servers").is_empty() {
             return Err(invalid("Set bootstrap.servers to the source cluster's host:port."));
         }
-        if !get("unclean.leader.election.enable").eq_ignore_ascii_case("false") {
-            return Err(invalid(
-                "mirror.unclean.leader.election.enable must be false: Ferry cannot follow a \
-                 source that lost records yet.",
-            ));
-        }
+        let unclean = get("unclean.leader.election.enable").to_ascii_lowercase();
+        let follow_unclean = unclean.parse().map_err(|_| {
+            invalid(format!(
+                "unclean.leader.election.enable must be true or false, not {unclean:?}."
+            ))
+        })?;
         let patterns = |key| Patterns::parse(get(key)).map_err(|e| invalid(format!("{key}: {e}.")));
         for key in ["topics.include", "topics.exclude", "groups.include", "groups.exclude"] {
             patterns(key)?;
@@ -134,6 +139,8 @@ impl MirrorConfig {
         Ok(Self {
             groups: NameFilter::groups(get("groups.include"), get("groups.exclude"))?,
             excluded_topic_configs: patterns("topic.properties.exclude")?,
+            follow_unclean,
+            frozen_topics: patterns("frozen.topics")?,
             replication_factor: match get("replication.factor") {
                 "" | "-1" => None,
                 text => Some(number("replication.factor", text, 1..=i16::MAX)?),
@@ -296,7 +303,7 @@ mod tests {
             (("groups.exclude", "*"), "groups.exclude: `*` is not a regular expression"),
             (("fetch.max.bytes", "0"), "from 1 to 67108864"),
             (("replication.factor", "40000"), "from 1 to 32767"),
-            (("mirror.unclean.leader.election.enable", "true"), "must be false"),
+            (("mirror.unclean.leader.election.enable", "yes"), "must be true or false"),
         ];
         for (pair, expected) in cases {
             let message = parse(&[pair]).err().unwrap().message;

@@ -3,20 +3,29 @@
 //! A partition's [`Lifecycle`] says when it is fetched and how it stops, and keeps its state in a
 //! [`StateShard`]. While it is fetched, its [`Cursor`] turns the source's replies into writes.
 
+pub mod calls;
+mod changes;
 mod config;
 mod cursor;
 mod failure;
 mod filter;
 mod group_offsets;
 mod lifecycle;
+mod old_format;
+mod pace;
+mod rewind;
 mod state;
 mod topic_configs;
 
+pub use changes::{Choice, refuse_all};
 pub use config::{FetchConfig, MirrorConfig, OnTrim};
 pub use cursor::{Advance, BatchMark, Cursor, Reply, Write, cannot_follow};
 pub use failure::{Failure, Halt, RetryPolicy, fence_epoch};
 pub use filter::{FilterError, NameFilter, Patterns, Verdict, withdraw};
 pub use group_offsets::Commit;
 pub use lifecycle::{Event, Facts, Lifecycle, Step};
+pub use old_format::{convert_old_formats, has_old_format};
+pub use pace::{Allowance, LagClock};
+pub use rewind::{Basis, LocalLog, Rewind, Search};
 pub use state::{StateKey, StateShard, StoredState};
 pub use topic_configs::{CopiedConfigs, SourceConfig, copy_configs};

@@ -42,6 +42,15 @@ wire_struct! {
         /// The copy has nothing to fetch below this. Unknown before the first alignment.
         pub origin: Offset,
         pub lost: Vec<OffsetRange>,
+        /// The log holds nothing but what the source had.
+        pub aligned: bool,
+        /// Known from the decision to truncate until the followers have done so too.
+        pub truncate_to: Offset,
+        /// That truncation waits for the replicas outside the ISR as well.
+        pub await_all: bool,
+        pub truncated: Vec<OffsetRange>,
+        /// The leader epoch at which the stop began. Only its markers have a later one.
+        pub stop_epoch: LeaderEpoch,
         pub cut_offset: Offset,
         pub cut_epoch: LeaderEpoch,
     }

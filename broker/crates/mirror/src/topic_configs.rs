@@ -54,7 +54,8 @@ pub fn copy_configs<'a>(
             copied.min_insync_replicas = value.parse().ok();
         }
         let wanted = is_override || (COPIED_DEFAULTS.contains(&name) && differs());
-        if !wanted || excluded.find(name).is_some() {
+        // A source that is itself a mirror has these for its own copy.
+        if !wanted || name.starts_with("mirror.") || excluded.find(name).is_some() {
             continue;
         }
         match topic_definition(name).map(|definition| definition.check(value)) {

@@ -70,6 +70,7 @@ codes! {
         Stopping = 5 "STOPPING",
         Stopped = 6 "STOPPED",
         Failed = 7 "FAILED",
+ UleRecovery = 8 "ULE_RECOVERY",
     }
 
     /// What the operator last asked of a topic.
@@ -101,7 +102,10 @@ codes! {
         Diverged = 6 "DIVERGED",
         /// The source deleted records before we copied them.
         SourceTrimmed = 7 "SOURCE_TRIMMED",
-        OldMessageFormat = 8 "OLD_MESSAGE_FORMAT",
+        /// The source mirrors the topic from this cluster.
+        Loop = 8 "LOOP",
+        /// The copy could begin only by destroying records here, and the start was not forced.
+        NeedsForce = 9 "NEEDS_FORCE",
     }
 
     /// What a sync did with one committed offset.
@@ -134,7 +138,7 @@ wire_struct! {
         pub value: String,
     }
 
-    /// To any broker. Repeating a call is harmless; the same name with other settings is refused
+    /// To any broker, which contacts the source itself. Repeating a call is harmless; the same name with other settings is refused
     /// with DUPLICATE_RESOURCE.
     #[derive(Debug)]
     pub struct CreateMirrorRequest {
@@ -162,14 +166,18 @@ wire_struct! {
         /// Whole-name regular expressions, separated by commas.
         pub include: String,
         pub exclude: String,
-        /// Allows the start to destroy data on the destination. Refused for now.
+        /// Allows the start to destroy data on the destination.
         pub force: bool,
+        /// Allows it to take up a topic that exists here. A failback needs no such leave.
+        pub restart: bool,
     }
 
     #[derive(Debug)]
     pub struct StartMirrorResponse {
         pub status: Status,
         pub topics: Vec<ChangedTopic>,
+        /// Those whose logs were here already. LOG_ALIGNMENT cuts them back to match the source.
+        pub reused: Vec<String>,
         pub warnings: Vec<String>,
     }
 
@@ -287,6 +295,8 @@ wire_struct! {
     pub struct MirroredTopic {
         pub name: String,
         pub topic_id: TopicId,
+        /// Rises with each start of the topic.
+        pub run: Offset,
         pub desired_state: DesiredState,
         pub partition_count: i32,
         pub partitions: Vec<MirroredPartition>,
@@ -296,10 +306,15 @@ wire_struct! {
     pub struct MirroredPartition {
         pub partition: i32,
         pub state: MirrorState,
+        /// Of the leader that answered.
+        pub leader_epoch: LeaderEpoch,
         /// The source's high watermark. Unknown before the first fetch, and once stale.
         pub source_offset: Offset,
         /// The destination's high watermark; once there is a cut, the cut.
         pub destination_offset: Offset,
+        /// The oldest record that is not copied reached the source at most this long ago, unless it
+        /// was there before this leader took the partition up.
+        pub lag_ms: i64,
         /// Failures since the last good fetch.
         pub retry_attempt: i32,
         /// Meaningful only beside an `error_message`.
@@ -309,14 +324,33 @@ wire_struct! {
         pub needs_operator: bool,
         /// Since this leader took the partition up.
         pub bytes_copied: i64,
+        /// Likewise: batches that were converted from a format older than Kafka 0.11.
+        pub converted_batches: i64,
+        /// The topic is compacted, and the copy has been behind for longer than tombstones last.
+        pub may_miss_tombstones: bool,
         /// Transactions that the copied log has begun and not ended.
         pub open_transactions: Vec<OpenTransaction>,
         /// What the source deleted before it was copied, oldest first.
         pub lost_ranges: Vec<OffsetRange>,
+        /// What this run cut from the local log so as to match the source, oldest first.
+        pub truncated_ranges: Vec<OffsetRange>,
         /// Set by a stop: the offset after the last mirrored one. The stop's markers lie from here.
         pub cut_offset: Offset,
         /// Set by a stop: the leader epoch of the last mirrored batch, if there was one.
         pub cut_epoch: LeaderEpoch,
+    }
+
+    /// Where a stop ended a copy. Up to there the two logs were equal.
+    #[derive(Debug, Copy, Eq)]
+    pub struct MirrorCut {
+        pub partition: i32,
+        pub offset: Offset,
+        /// Of the last mirrored batch, if it had one.
+        pub epoch: LeaderEpoch,
+        /// The end of the stop's own markers.
+        pub sealed_end: Offset,
+        /// The copy's leader epoch at the stop. All that was written there since has a later one.
+        pub stop_epoch: LeaderEpoch,
     }
 
     #[derive(Debug, Copy, Eq)]
@@ -332,7 +366,7 @@ wire_struct! {
         pub end: Offset,
     }
 
-    /// To every broker: each syncs the groups that it coordinates.
+    /// To any broker.
     #[derive(Debug)]
     pub struct SyncMirrorGroupsRequest {
         pub mirror: String,
@@ -390,6 +424,8 @@ impl MirroredPartition {
     pub fn unknown(partition: i32) -> Self {
         Self {
             partition,
+            leader_epoch: LeaderEpoch::NONE,
+            lag_ms: -1,
             source_offset: Offset::NONE,
             destination_offset: Offset::NONE,
             cut_offset: Offset::NONE,

@@ -1,4 +1,4 @@
-//! Every topic config of Apache Kafka 4.x.
+//! Every topic config of Apache Kafka 4.x, and mirroring's two.
 
 use super::definition::Kind::{
     Bool, GzipLevel, Int, ListOf, Long, OneOf, Ratio, Replicas, Unsupported,
@@ -36,6 +36,8 @@ pub const TOPIC_CONFIGS: &[Definition] = &[
     dynamic("min.cleanable.dirty.ratio", Ratio, "0.5").from(&[("log.cleaner.min.cleanable.ratio", 1)]),
     dynamic("min.compaction.lag.ms", Long(0), "0").from(&[("log.cleaner.min.compaction.lag.ms", 1)]),
     dynamic("min.insync.replicas", int(1), "1").from(&[("min.insync.replicas", 1)]),
+    dynamic("mirror.replication.throttled.replicas", Replicas, "*"),
+    dynamic("mirror.unclean.leader.election.enable", Bool, "false"),
     dynamic("preallocate", Unsupported("preallocated segments"), "false"),
     dynamic("remote.copy.lag.bytes", Long(-1), "-1"),
     dynamic("remote.copy.lag.ms", Long(-1), "0"),

@@ -1,10 +1,10 @@
 //! Creating mirrors, and tying topics to them and setting them free.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use ferry_wire::mirror::DesiredState;
-use ferry_wire::{ApiError, Timestamp, TopicId};
+use ferry_wire::mirror::{DesiredState, MirrorCut};
+use ferry_wire::{ApiError, Offset, Timestamp, TopicId};
 use kafka_protocol::ResponseError;
 
 use super::{Controller, NewTopic, Placement};
@@ -28,6 +28,19 @@ pub struct SourceTopic {
     pub configs: Overrides,
     /// `None` to leave the destination's in force.
     pub min_insync_replicas: Option<i32>,
+}
+
+/// What starting a source's topic would do to the destination's of that name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Takeover {
+    /// There is none.
+    Create,
+    /// This mirror is copying it already.
+    Running,
+    /// It is the same topic. Its logs stay, as far as they match the source's.
+    Reuse,
+    /// It is another topic, which would have to go.
+    Replace,
 }
 
 impl Controller {
@@ -93,6 +106,63 @@ impl Controller {
         Ok(())
     }
 
+    pub fn takeover(&self, mirror: &str, source: &SourceTopic) -> Result<Takeover, ApiError> {
+        let Some(topic) = self.image.topic(&source.name) else { return Ok(Takeover::Create) };
+        if let Some(tie) = topic.mirror.as_ref().filter(|tie| !tie.is_stopped()) {
+            let is_ours = tie.mirror == mirror && tie.desired != DesiredState::Stopped;
+            return if is_ours { Ok(Takeover::Running) } else { Err(name_taken(mirror, topic)) };
+        }
+        let was_copied_from_it = (self.image.earlier_tie(mirror, topic))
+            .is_some_and(|tie| !ids_differ(tie.source_topic_id, source.id));
+        if topic.id != source.id && !was_copied_from_it {
+            return Ok(Takeover::Replace);
+        }
+        if topic.partitions.len() > source.partitions as usize {
+            return Err(invalid(format!(
+                "Topic '{}' has more partitions here than on the source. Add them there, or \
+                 delete it here.",
+                topic.name
+            )));
+        }
+        Ok(Takeover::Reuse)
+    }
+
+    /// Makes a topic read-only, for its leaders to align it. See [`Takeover::Reuse`].
+    pub fn restart_mirror_topic(
+        &mut self,
+        mirror: &str,
+        source: &SourceTopic,
+        force: bool,
+        now: Timestamp,
+    ) -> Result<(), ApiError> {
+        let topic = self.topic(&source.name)?;
+        let earlier = self.image.earlier_tie(mirror, &topic).cloned().unwrap_or_default();
+        let tie = TopicMirror {
+            topic_id: topic.id,
+            mirror: mirror.into(),
+            run: self.image.end_offset(),
+            started: now,
+            desired: DesiredState::Mirroring,
+            partition_count: topic.partitions.len() as i32,
+            reused: true,
+            force,
+            ..earlier
+        };
+        self.emit(MirrorRecord::Topic(tie).into());
+        self.follow_source_topic(mirror, source)
+    }
+
+    /// Lets a running topic's partitions that wait for `--force` go on.
+    pub fn force_mirror_topic(&mut self, mirror: &str, name: &str) -> Result<(), ApiError> {
+        let (_, tie) = self.mirror_topic(mirror, name)?;
+        if tie.reused && !tie.force {
+            let recoveries = tie.recoveries.wrapping_add(1);
+            let forced = TopicMirror { force: true, recoveries, ..TopicMirror::clone(&tie) };
+            self.replace_tie(&tie, forced);
+        }
+        Ok(())
+    }
+
     /// Creates the topic with its configs, read-only from its first moment. `spare_id` serves if
     /// the source has none.
     pub fn start_mirror_topic(
@@ -128,8 +198,8 @@ impl Controller {
         source: &SourceTopic,
     ) -> Result<(), ApiError> {
         let (topic, tie) = self.mirror_topic(mirror, &source.name)?;
-        let replaced = source.partitions < tie.partition_count
-            || tie.source_topic_id.known().zip(source.id.known()).is_some_and(|(a, b)| a != b);
+        let replaced =
+            source.partitions < tie.partition_count || ids_differ(tie.source_topic_id, source.id);
         if tie.desired != DesiredState::Mirroring || replaced {
             return Ok(());
         }
@@ -186,18 +256,24 @@ impl Controller {
         Ok(true)
     }
 
-    /// Makes partitions writable, once their leader has finished their stop.
+    /// Makes partitions writable, once their leader has finished their stop in this `run`.
     pub fn release_mirror_partitions(
         &mut self,
-        mirror: &str,
-        name: &str,
+        topic: TopicId,
+        run: Offset,
         partitions: &[i32],
-    ) -> Result<(), ApiError> {
-        let (_, tie) = self.mirror_topic(mirror, name)?;
+        cuts: &[MirrorCut],
+    ) {
+        let tie = self.image.topic_by_id(topic).and_then(|topic| topic.mirror.clone());
+        let Some(tie) = tie.filter(|tie| tie.run == run) else { return };
         let released: HashSet<_> = partitions.iter().collect();
         let stopping = tie.stopping.iter().filter(|i| !released.contains(i)).copied().collect();
-        self.replace_tie(&tie, TopicMirror { stopping, ..TopicMirror::clone(&tie) });
-        Ok(())
+        // A late repeat must not replace the cut of a partition that is writable already.
+        let new = cuts.iter().filter(|cut| tie.holds(cut.partition));
+        let cuts: BTreeMap<_, _> =
+            tie.cuts.iter().chain(new).map(|cut| (cut.partition, *cut)).collect();
+        let cuts = cuts.into_values().collect();
+        self.replace_tie(&tie, TopicMirror { stopping, cuts, ..TopicMirror::clone(&tie) });
     }
 
     fn replace_tie(&mut self, before: &TopicMirror, after: TopicMirror) {
@@ -218,6 +294,10 @@ impl Controller {
     }
 }
 
+fn ids_differ(a: TopicId, b: TopicId) -> bool {
+    a.known().zip(b.known()).is_some_and(|(a, b)| a != b)
+}
+
 fn following(tie: TopicMirror, source: &SourceTopic) -> TopicMirror {
     TopicMirror {
         // An id that first appears when the source is upgraded is adopted.
@@ -235,13 +315,12 @@ fn name_taken(mirror: &str, topic: &Topic) -> ApiError {
         Some(tie) if !tie.is_stopped() && tie.mirror != mirror => {
             format!("Topic '{name}' is being copied by mirror '{}'; exclude it.", tie.mirror)
         }
-        Some(_) => format!(
-            "Topic '{name}' was stopped, and Ferry cannot restart a stopped topic yet. Exclude it, \
-             or delete it here to copy it anew."
-        ),
-        None => format!(
-            "Topic '{name}' exists on the destination, and Ferry cannot mirror into an existing \
-             topic yet. Exclude it, or delete it here to copy it anew."
+        Some(tie) if !tie.is_stopped() => {
+            format!("Topic '{name}' is still stopping; wait until it is STOPPED.")
+        }
+        _ => format!(
+            "Topic '{name}' exists on the destination. Exclude it, or name it in \
+             kafka-cluster-mirrors --start."
         ),
     };
     ApiError::new(ResponseError::TopicAlreadyExists, message)
@@ -286,6 +365,12 @@ mod tests {
         image
     }
 
+    fn release(image: &mut ClusterImage, partition: i32) {
+        let run = image.topic("t").unwrap().mirror.as_ref().unwrap().run;
+        let cut = MirrorCut { partition, offset: Offset(7), ..MirrorCut::default() };
+        decide(image, |c| c.release_mirror_partitions(ID, run, &[partition], &[cut]));
+    }
+
     fn write_error(image: &ClusterImage, partition: i32) -> Option<ResponseError> {
         let tie = image.topic("t").unwrap().mirror.as_ref()?;
         tie.check_writable("t", partition).err().map(|error| error.kind)
@@ -318,12 +403,12 @@ mod tests {
         assert_eq!(write_error(&image, 0), Some(ResponseError::PolicyViolation));
 
         decide(&mut image, |c| c.set_desired_state("m", "t", DesiredState::Stopped)).unwrap();
-        decide(&mut image, |c| c.release_mirror_partitions("m", "t", &[1])).unwrap();
+        release(&mut image, 1);
         assert!(write_error(&image, 0).unwrap().is_retriable());
         assert_eq!(write_error(&image, 1), None);
         assert_locked(&mut image);
 
-        decide(&mut image, |c| c.release_mirror_partitions("m", "t", &[0])).unwrap();
+        release(&mut image, 0);
         assert_eq!(image.topic("t").unwrap().configs["min.insync.replicas"], "1");
         decide(&mut image, |c| c.delete_mirror("m")).unwrap();
         assert_eq!(image.topic("t").unwrap().mirror, None);
@@ -358,11 +443,29 @@ mod tests {
         assert_eq!(topic.mirror.as_ref().unwrap().source_topic_id, with_id(7, 1).id);
         let restart =
             decide(&mut image, |c| c.set_desired_state("m", "t", DesiredState::Mirroring));
-        assert!(restart.unwrap_err().message.contains("cannot restart"));
+        assert!(restart.unwrap_err().message.contains("still stopping"));
     }
 
     #[test]
-    fn an_existing_topic_is_never_taken_over() {
+    fn a_restart_is_a_new_run_that_knows_the_last_cut() {
+        let mut image = mirroring(&source(1, &[]));
+        let pin = |mirror: &mut Mirror| Ok(mirror.source_cluster_id.replace("a".into()));
+        decide(&mut image, |c| c.change_mirror("m", pin)).unwrap();
+        decide(&mut image, |c| c.set_desired_state("m", "t", DesiredState::Stopped)).unwrap();
+        release(&mut image, 0);
+        let before = image.topic("t").unwrap().mirror.clone().unwrap();
+        let grown = source(2, &[]);
+        assert_eq!(decide(&mut image, |c| c.takeover("m", &grown)), Ok(Takeover::Reuse));
+        assert_eq!(decide(&mut image, |c| c.takeover("other", &grown)), Ok(Takeover::Replace));
+
+        decide(&mut image, |c| c.restart_mirror_topic("m", &grown, false, Timestamp(2))).unwrap();
+        let after = image.topic("t").unwrap().mirror.clone().unwrap();
+        assert!(after.run > before.run && after.holds(0));
+        assert_eq!((after.partition_count, after.cuts[0].offset), (2, Offset(7)));
+    }
+
+    #[test]
+    fn an_existing_topic_is_never_taken_over_unasked() {
         let mut image = cluster();
         decide(&mut image, |c| c.create_mirror(mirror("a:1"))).unwrap();
         decide(&mut image, |c| c.create_topic(&topic("t", 9, 1))).unwrap();

@@ -15,7 +15,7 @@ mod topics;
 
 pub use brokers::{Heartbeat, HeartbeatReply};
 pub use configs::ConfigChange;
-pub use mirror::SourceTopic;
+pub use mirror::{SourceTopic, Takeover};
 pub use partitions::{Election, IsrChange};
 pub use placement::{Placement, ReplicaAssignment};
 pub use topics::NewTopic;

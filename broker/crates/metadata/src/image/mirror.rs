@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferry_wire::ApiError;
-use ferry_wire::mirror::DesiredState;
+use ferry_wire::mirror::{DesiredState, MirrorCut};
 use kafka_protocol::ResponseError;
 
 use super::{ClusterImage, ReplayError, Topic};
@@ -79,6 +79,27 @@ impl ClusterImage {
     ) -> impl Iterator<Item = (&'a Arc<Topic>, &'a TopicMirror)> {
         let tied = self.topics().filter_map(|topic| Some((topic, topic.mirror.as_deref()?)));
         tied.filter(move |(_, tie)| tie.mirror == name)
+    }
+
+    /// What ties the topic to a mirror, of any name, whose source is that cluster.
+    pub fn tie_to_cluster<'a>(&self, topic: &'a Topic, cluster: &str) -> Option<&'a TopicMirror> {
+        let tie = topic.mirror.as_deref()?;
+        let source = self.mirrors.get(&tie.mirror)?.source_cluster_id.as_deref();
+        (source == Some(cluster)).then_some(tie)
+    }
+
+    /// The tie of an earlier copy from the same cluster as `mirror`'s.
+    pub(crate) fn earlier_tie<'a>(
+        &self,
+        mirror: &str,
+        topic: &'a Topic,
+    ) -> Option<&'a TopicMirror> {
+        self.tie_to_cluster(topic, self.mirrors.get(mirror)?.source_cluster_id.as_deref()?)
+    }
+
+    /// Where earlier copies of the topic from the same cluster as `mirror`'s ended.
+    pub fn earlier_cuts<'a>(&self, mirror: &str, topic: &'a Topic) -> &'a [MirrorCut] {
+        self.earlier_tie(mirror, topic).map_or(&[], |tie| &tie.cuts)
     }
 
     pub(super) fn replay_mirror(&mut self, bytes: &[u8]) -> Result<(), ReplayError> {

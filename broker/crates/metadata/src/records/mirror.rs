@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ferry_wire::fields::{Reader, Writer};
-use ferry_wire::mirror::{DesiredState, MirrorSetting};
+use ferry_wire::mirror::{DesiredState, MirrorCut, MirrorSetting};
 use ferry_wire::{Offset, Timestamp, TopicId, WireError, wire_struct};
 
 use super::{NoOp, Record};
@@ -49,6 +49,12 @@ wire_struct! {
         pub copied_configs: Vec<String>,
         /// Applied by the stop; −1 to leave the destination's in force.
         pub min_insync_replicas: i32,
+        /// The topic was here before this start, so its logs may differ from the source's.
+        pub reused: bool,
+        /// The operator allows those logs to be destroyed.
+        pub force: bool,
+        /// Where the copy last ended, in the order of the partitions. A restart inherits them.
+        pub cuts: Vec<MirrorCut>,
     }
 }
 

@@ -3,7 +3,8 @@
 //! Offsets alone cannot show that the source is still the log we were copying: it may have been
 //! truncated and written again, or deleted and created again. So whenever that could have happened
 //! unseen, the cursor fetches its own last batch once more and compares. This needs no more than
-//! the right to read, and works on every version.
+//! the right to read, and works on every version. Where that batch is gone, leader epochs still
+//! show a truncation: see [`Cursor::last_epoch`].
 
 #[cfg(test)]
 mod tests;
@@ -49,7 +50,27 @@ impl From<&BatchHeader<'_>> for BatchMark {
 }
 
 impl BatchMark {
+    /// Whether the source has this batch, given its reply to a fetch at the batch's last offset.
+    /// `None` if that is no evidence either way.
+    pub fn is_in(&self, records: &[u8]) -> Option<bool> {
+        let first = BatchHeader::parse(records).ok()?;
+        (first.base_offset() <= self.last).then(|| self.compare(&(&first).into()).is_ok())
+    }
+
+    pub fn last_offset(&self) -> Offset {
+        self.last
+    }
+
     fn compare(&self, source: &Self) -> Result<(), Halt> {
+        // Only converted batches have no epoch, and compaction can move where one of them begins.
+        let is_converted = |mark: &Self| mark.epoch.known().is_none();
+        if is_converted(self)
+            && is_converted(source)
+            && self.last == source.last
+            && self.base < source.base
+        {
+            return Ok(());
+        }
         let place = |mark: &Self| (mark.base, mark.last, mark.epoch, mark.producer);
         if place(self) == place(source)
             && (self.crc == source.crc || self.compacted || source.compacted)
@@ -125,6 +146,8 @@ pub struct Cursor {
     /// The high watermark of the previous reply, if that had no batch though it lay past our end.
     gap_until: Option<Offset>,
     stalls: u8,
+    /// The last fetch was out of range, as one is that names an epoch newer than the source's.
+    refused: bool,
 }
 
 impl Cursor {
@@ -136,7 +159,17 @@ impl Cursor {
         leader_epoch: LeaderEpoch,
     ) -> Self {
         let (trust, asked_at, gap_until) = (Trust::Unchecked, None, None);
-        Self { start, next: end, last_batch, leader_epoch, trust, asked_at, gap_until, stalls: 0 }
+        Self {
+            start,
+            next: end,
+            last_batch,
+            leader_epoch,
+            trust,
+            asked_at,
+            gap_until,
+            stalls: 0,
+            refused: false,
+        }
     }
 
     /// The partition has a new source leader or a new connection, at this epoch if that is known.
@@ -160,11 +193,41 @@ impl Cursor {
         self.trust == Trust::Unchecked
     }
 
+    /// The next offset to copy.
+    pub fn position(&self) -> Offset {
+        self.next
+    }
+
+    /// The epoch at the end of the copy. On the source it must not end any sooner.
+    pub fn last_epoch(&self) -> Option<LeaderEpoch> {
+        let at_the_end = |batch: &BatchMark| batch.last + 1 == self.next && !self.refused;
+        self.last_batch.filter(at_the_end)?.epoch.known()
+    }
+
+    /// Asked about [`Self::last_epoch`], the source says that its `epoch` lasts until `end`.
+    pub fn check_epoch_end(&self, epoch: LeaderEpoch, end: Offset) -> Result<(), Halt> {
+        if self.last_epoch().is_none_or(|ours| epoch >= ours && end >= self.next) {
+            return Ok(());
+        }
+        Err(self.diverged(epoch, end))
+    }
+
+    /// The source has found that the copy does not fit its log, where `epoch` lasts until `end`.
+    pub fn diverged(&self, epoch: LeaderEpoch, end: Offset) -> Halt {
+        let found = format!(
+            "The source's leader epoch {epoch} ends at offset {end}, which does not fit the copy \
+             up to offset {}",
+            self.next
+        );
+        cannot_follow(FailureKind::Diverged, format!("{found}: {TRUNCATED_OR_RECREATED}"))
+    }
+
     fn to_compare(&self) -> Option<BatchMark> {
         self.last_batch.filter(|batch| self.trust == Trust::Unchecked && batch.last >= self.start)
     }
 
     pub fn advance(&mut self, reply: &Reply) -> Advance {
+        self.refused = false;
         let mut advance = Advance::default();
         advance.halt = self.try_advance(reply, &mut advance).err();
         advance
@@ -240,9 +303,6 @@ impl Cursor {
                 let batch = match batch {
                     Ok(batch) => batch,
                     Err(BatchError::Truncated) => break,
-                    Err(BatchError::OldFormat { magic, .. }) => {
-                        return Err(old_format(magic, self.next));
-                    }
                     Err(error) => return Err(corrupt(self.next, error)),
                 };
                 let base = batch.base_offset();
@@ -302,6 +362,7 @@ impl Cursor {
             return Err(corrupt(self.next, "it refuses an offset that it says it has"));
         }
         self.last_batch = self.last_batch.filter(|batch| batch.last >= start);
+        self.refused = true;
         self.trust = Trust::Unchecked;
         Ok(())
     }
@@ -311,20 +372,12 @@ const TRUNCATED_OR_RECREATED: &str = "it truncated its log, or the topic was re-
 
 /// A failure that leaves the copy as it is, with what the operator can do about it.
 pub fn cannot_follow(kind: FailureKind, found: String) -> Halt {
-    let remedy = "The copy is untouched. Stop the topic to keep it; then delete it and start it \
-                  again to copy the source anew.";
+    let remedy = "The copy is untouched. Stop the topic to keep it; then start it with --force to \
+                  copy the source anew.";
     Halt::failed(kind, format!("{found}. {remedy}"))
 }
 
-fn corrupt(offset: Offset, fault: impl std::fmt::Display) -> Halt {
+pub(crate) fn corrupt(offset: Offset, fault: impl std::fmt::Display) -> Halt {
     let message = format!("The source sent bad data at offset {offset}: {fault}.");
     Halt::failed(FailureKind::CorruptData, message)
-}
-
-fn old_format(magic: i8, offset: Offset) -> Halt {
-    let message = format!(
-        "The source holds offset {offset} in message format {magic}, from before Kafka 0.11, which \
-         Ferry cannot mirror yet. Once those records have expired or are deleted, recover the topic."
-    );
-    Halt::failed(FailureKind::OldMessageFormat, message)
 }

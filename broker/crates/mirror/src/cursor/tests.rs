@@ -141,14 +141,13 @@ fn a_gap_at_the_tail_is_skipped_only_on_repeated_evidence() {
 #[test]
 fn batches_before_a_fault_are_kept() {
     let good = batch(10, 2, 5, "good");
-    let mut old_format = batch(12, 1, 5, "old");
-    old_format[16] = 1;
+
     let halt_at = |bad: &[u8]| {
         let advance = caught_up().advance(&reply(&[&good, bad], 20));
         assert_eq!(advance.write.batches, good);
         advance.halt
     };
-    assert_eq!(kind(halt_at(&old_format)), FailureKind::OldMessageFormat);
+
     assert_eq!(kind(halt_at(&good)), FailureKind::CorruptData);
     assert_eq!(kind(halt_at(&[0xff; 80])), FailureKind::CorruptData);
     assert_eq!(halt_at(&batch(12, 1, 13, "elected")), Some(Halt::SourceEpoch(LeaderEpoch(13))));
@@ -161,4 +160,19 @@ fn a_source_that_never_gives_a_usable_batch_fails() {
         let halt = (0..MAX_STALLS).find_map(|_| cursor.advance(&reply(&[&records], 20)).halt);
         assert_eq!((kind(halt), cursor.next), (FailureKind::CorruptData, Offset(10)));
     }
+}
+
+#[test]
+fn the_last_epoch_must_last_as_long_on_the_source() {
+    let mut cursor = caught_up();
+    let check =
+        |cursor: &Cursor, epoch, end| cursor.check_epoch_end(LeaderEpoch(epoch), Offset(end));
+    assert_eq!((check(&cursor, 5, 10), check(&cursor, 5, 99)), (Ok(()), Ok(())));
+    assert_eq!(kind(check(&cursor, 5, 9).err()), FailureKind::Diverged);
+    assert_eq!(kind(check(&cursor, 4, 99).err()), FailureKind::Diverged);
+
+    // A gap at the end may have held any epoch.
+    cursor.advance(&reply(&[], 30));
+    cursor.advance(&reply(&[], 30));
+    assert_eq!((cursor.position(), cursor.last_epoch()), (Offset(30), None));
 }

@@ -5,95 +5,38 @@
 //!
 //! | State | From |
 //! |---|---|
-//! | LOG_ALIGNMENT | new, FAILED |
+//! | LOG_ALIGNMENT | new, FAILED; a restart after STOPPED is a new run |
 //! | EPOCH_FENCING | LOG_ALIGNMENT, MIRRORING, FAILED |
-//! | MIRRORING | LOG_ALIGNMENT, EPOCH_FENCING, PAUSED, FAILED |
+//! | MIRRORING | LOG_ALIGNMENT, EPOCH_FENCING, ULE_RECOVERY, PAUSED, FAILED |
+//! | ULE_RECOVERY | MIRRORING, FAILED |
 //! | PAUSING | MIRRORING |
 //! | PAUSED | PAUSING |
 //! | STOPPING | any but STOPPED |
 //! | STOPPED | STOPPING |
-//! | FAILED | LOG_ALIGNMENT, EPOCH_FENCING, MIRRORING, STOPPING |
+//! | FAILED | LOG_ALIGNMENT, EPOCH_FENCING, MIRRORING, ULE_RECOVERY, STOPPING |
+//!
+//! Any state may also be stored again. A new leader does that first, to fence the one before it.
 
+mod steps;
 #[cfg(test)]
 mod tests;
 
 use std::time::{Duration, Instant};
 
-use ferry_wire::mirror::{DesiredState, FailureKind, MirrorState, MirroredPartition, OffsetRange};
+use ferry_wire::mirror::{
+    DesiredState, FailureKind, MirrorCut, MirrorState, MirroredPartition, OffsetRange,
+};
 use ferry_wire::{LeaderEpoch, Offset};
 
-use crate::{Failure, Halt, OnTrim, RetryPolicy, StoredState, fence_epoch};
+pub use self::steps::{Event, Facts, Step};
+use crate::{Failure, Halt, OnTrim, Rewind, StoredState, fence_epoch};
 
 /// After a step that the controller or the coordinator could not serve.
 const PAUSE_AFTER_INTERRUPTION: Duration = Duration::from_millis(250);
-/// Past this many, the two oldest lost ranges are joined.
-const MAX_LOST_RANGES: usize = 16;
+/// Past this many, the two oldest lost or truncated ranges are joined.
+const MAX_RANGES: usize = 16;
 /// No cluster holds this many elections, and ours would have no room to stay ahead.
-const MAX_SOURCE_EPOCH: LeaderEpoch = LeaderEpoch(i32::MAX / 2);
-
-/// What the metadata and the local log say of a partition now.
-#[derive(Debug, Clone, Copy)]
-pub struct Facts {
-    pub run: Offset,
-    pub desired: DesiredState,
-    /// False once the partition is writable.
-    pub held: bool,
-    pub recoveries: i32,
-    pub leader_epoch: LeaderEpoch,
-    pub log_end: Offset,
-    pub on_trim: OnTrim,
-    pub retry: RetryPolicy,
-}
-
-/// What the driver must do next. It reports one [`Event`] before it asks again.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Step {
-    Load,
-    Store(StoredState),
-    /// Ask the source where its log starts, and for its leader epoch.
-    Align,
-    /// Have the controller raise the leader epoch to this, and wait to see it.
-    RaiseEpoch(LeaderEpoch),
-    /// Move the log up to `origin` if it ends below, and fetch from its end.
-    StartFetching {
-        origin: Offset,
-    },
-    /// Take the partition from its fetcher, and wait for any write that is under way.
-    StopFetching,
-    /// Find where the copy ends.
-    MeasureCut,
-    /// Abort the open transactions and reset the producers, unless the log has that after `cut`
-    /// already. Wait for it to replicate, and sync it to disk.
-    Seal {
-        cut: Offset,
-    },
-    /// Have the controller move the producer ids past the mirrored ones, and allow writes.
-    Release,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Event {
-    Loaded(Option<StoredState>),
-    Stored(StoredState),
-    Aligned {
-        source_start: Offset,
-        source_epoch: LeaderEpoch,
-    },
-    FetchingStarted,
-    FetchingStopped,
-    CutMeasured {
-        offset: Offset,
-        epoch: LeaderEpoch,
-    },
-    Sealed,
-    /// The controller did as asked; the facts show it.
-    Decided,
-    /// The step may or may not have taken effect.
-    Interrupted,
-    /// A fetch went well, and what it brought is in the log.
-    Fetched,
-    Halted(Halt),
-}
+pub(crate) const MAX_SOURCE_EPOCH: LeaderEpoch = LeaderEpoch(i32::MAX / 2);
 
 #[derive(Debug, Default)]
 pub struct Lifecycle {
@@ -102,6 +45,8 @@ pub struct Lifecycle {
     fetching: bool,
     /// The highest that the source's metadata or batches have shown.
     source_epoch: LeaderEpoch,
+    /// The epoch that this leader last asked for. Reaching it is no change of leader.
+    raised_to: Option<LeaderEpoch>,
     /// What the steps of the present state have found out. A store clears it.
     found: Findings,
     wake_at: Option<Instant>,
@@ -117,6 +62,13 @@ enum Loaded {
 struct Findings {
     halt: Option<Halt>,
     source_start: Option<Offset>,
+    rewind: Option<Rewind>,
+    /// The source was asked where its log parts from the copy.
+    searched: bool,
+    common_end: Option<Offset>,
+    /// The leader epoch under which the log was truncated.
+    truncated_at: Option<LeaderEpoch>,
+    replicated: bool,
     fetched: bool,
     cut: Option<(Offset, LeaderEpoch)>,
     sealed: bool,
@@ -136,22 +88,28 @@ impl Lifecycle {
                 self.found = Findings::default();
             }
             Event::Stored(state) => {
+                let before = std::mem::take(&mut self.found);
+                // A fetcher that ran through the write may have reported meanwhile.
+                if self.fetching {
+                    (self.found.halt, self.found.fetched) = (before.halt, before.fetched);
+                }
+                self.found.cut = before.cut.filter(|_| state.state == MirrorState::Stopping);
                 self.stored = Some(Loaded::State(state));
-                // A fetcher that ran through the write may have given up meanwhile.
-                let halt = self.found.halt.take().filter(|_| self.fetching);
-                self.found = Findings { halt, ..Findings::default() };
             }
-            Event::Aligned { source_start, source_epoch } => {
-                self.found.source_start = Some(source_start);
+            Event::Aligned { source_start, source_epoch, rewind } => {
+                (self.found.source_start, self.found.rewind) = (Some(source_start), rewind);
                 self.on(Event::Halted(Halt::SourceEpoch(source_epoch)), now);
             }
+            Event::Located(common_end) => self.found.common_end = common_end,
+            Event::Truncated(epoch) => self.found.truncated_at = Some(epoch),
+            Event::Replicated => self.found.replicated = true,
             Event::FetchingStarted => self.fetching = true,
             Event::FetchingStopped => self.fetching = false,
             Event::CutMeasured { offset, epoch } => self.found.cut = Some((offset, epoch)),
             Event::Sealed => self.found.sealed = true,
-            Event::Decided => {}
+            Event::Decided | Event::Waiting => {}
             Event::Interrupted => {
-                self.stored = None;
+                (self.stored, self.raised_to) = (None, None);
                 self.wake_at = Some(now + PAUSE_AFTER_INTERRUPTION);
             }
             Event::Fetched => self.found.fetched = true,
@@ -180,17 +138,21 @@ impl Lifecycle {
             }
             Some(_) => self.current(facts),
         };
+        let is_claimed = current.state == MirrorState::Unknown
+            || current.leader_epoch == facts.leader_epoch
+            || self.raised_to == Some(facts.leader_epoch);
         if self.fetching {
-            let undisturbed = self.found.halt.is_none() && facts.desired == DesiredState::Mirroring;
-            return match undisturbed {
-                false => Some(Step::StopFetching),
-                true => (self.found.fetched && current.failures > 0)
-                    .then(|| store(StoredState { failures: 0, ..current }, facts)),
-            };
+            if self.found.halt.is_some() || facts.desired != DesiredState::Mirroring {
+                return Some(Step::StopFetching);
+            }
+            let failures = if self.found.fetched { 0 } else { current.failures };
+            return (failures != current.failures || !is_claimed)
+                .then(|| store(StoredState { failures, ..current }, facts));
         }
         match current.state {
             _ if !facts.held => None,
-            MirrorState::Stopped => Some(Step::Release),
+            _ if !is_claimed => Some(store(current, facts)),
+            MirrorState::Stopped => Some(release(&current, facts)),
             MirrorState::Failed if !is_stop_due(&current, facts) => {
                 self.after_failure(current, facts, now, chance)
             }
@@ -205,6 +167,8 @@ impl Lifecycle {
             _ => StoredState {
                 run: facts.run,
                 origin: Offset::NONE,
+                truncate_to: Offset::NONE,
+                stop_epoch: LeaderEpoch::NONE,
                 cut_offset: Offset::NONE,
                 cut_epoch: LeaderEpoch::NONE,
                 ..StoredState::default()
@@ -214,6 +178,21 @@ impl Lifecycle {
 
     fn toward_copy(&mut self, current: StoredState, facts: &Facts) -> Option<Step> {
         use MirrorState::{EpochFencing, LogAlignment, Mirroring, Paused, Pausing};
+        let is_another_log = matches!(
+            &self.found.halt,
+            Some(Halt::Failed(Failure {
+                kind: FailureKind::Diverged | FailureKind::SourceTopicRecreated,
+                ..
+            }))
+        );
+        if is_another_log && current.state == Mirroring {
+            if !std::mem::replace(&mut self.found.searched, true) {
+                return Some(Step::Locate);
+            }
+            if let Some(end) = self.found.common_end.filter(|end| *end < facts.log_end) {
+                return Some(self.after_divergence(current, end, facts));
+            }
+        }
         match self.found.halt.take() {
             Some(Halt::Failed(failure)) => return Some(self.fail(current, failure, facts)),
             Some(Halt::Trimmed(start)) if facts.on_trim == OnTrim::Follow => {
@@ -226,17 +205,21 @@ impl Lifecycle {
             Some(Halt::SourceEpoch(_)) | None => {}
         }
         let fence = fence_epoch(self.source_epoch, facts.leader_epoch);
+        if let Some(to) = current.truncate_to.known() {
+            return Some(self.toward_truncation(current, to, fence, facts));
+        }
         let paused = facts.desired == DesiredState::Paused;
         let enter = |state, from| Some(store(StoredState { state, ..from }, facts));
         match (current.state, fence) {
-            (LogAlignment, _) => match self.found.source_start {
-                None => Some(Step::Align),
-                Some(start) => {
+            (LogAlignment, _) => match (self.found.source_start, self.found.rewind) {
+                (None, _) => Some(Step::Align { first: !current.aligned }),
+                (Some(_), Some(rewind)) => enter(LogAlignment, rewinding(current, rewind)),
+                (Some(start), None) => {
                     let state = if fence.is_some() { EpochFencing } else { Mirroring };
-                    enter(state, resume_at(current, start, facts))
+                    enter(state, StoredState { aligned: true, ..resume_at(current, start, facts) })
                 }
             },
-            (EpochFencing, Some(epoch)) => Some(Step::RaiseEpoch(epoch)),
+            (EpochFencing, Some(epoch)) => Some(self.raise(epoch)),
             (EpochFencing, None) => enter(Mirroring, current),
             (Mirroring, _) if paused => enter(Pausing, current),
             (Mirroring, Some(_)) => enter(EpochFencing, current),
@@ -248,25 +231,68 @@ impl Lifecycle {
         }
     }
 
+    fn raise(&mut self, epoch: LeaderEpoch) -> Step {
+        self.raised_to = Some(epoch);
+        Step::RaiseEpoch(epoch)
+    }
+
+    /// The source has lost what the copy holds from `common_end` on.
+    fn after_divergence(&self, current: StoredState, common_end: Offset, facts: &Facts) -> Step {
+        let discarded = OffsetRange { start: common_end, end: facts.log_end };
+        if !facts.follow_unclean {
+            return self.fail(current, diverged(discarded), facts);
+        }
+        let rewind = Rewind { to: common_end, discarded: Some(discarded), all_replicas: true };
+        store(StoredState { state: MirrorState::UleRecovery, ..rewinding(current, rewind) }, facts)
+    }
+
+    /// Nothing is appended before the followers have truncated too: the epochs that come next may
+    /// be ones under which they hold other records.
+    fn toward_truncation(
+        &mut self,
+        current: StoredState,
+        to: Offset,
+        fence: Option<LeaderEpoch>,
+        facts: &Facts,
+    ) -> Step {
+        match self.found.truncated_at {
+            None => Step::Truncate { to },
+            // Only a new term makes the leader forget how far its followers had come.
+            Some(epoch) if facts.leader_epoch <= epoch => self.raise(fence.unwrap_or(epoch + 1)),
+            Some(_) if !self.found.replicated => Step::AwaitReplicas { all: current.await_all },
+            Some(_) => {
+                let state = match current.state {
+                    MirrorState::UleRecovery => MirrorState::Mirroring,
+                    aligning => aligning,
+                };
+                let (origin, truncate_to) = (current.origin.min(to), Offset::NONE);
+                store(StoredState { state, origin, truncate_to, aligned: true, ..current }, facts)
+            }
+        }
+    }
+
     fn toward_stop(&mut self, current: StoredState, facts: &Facts) -> Step {
         let stopping = current.state == MirrorState::Stopping;
         if let (true, Some(Halt::Failed(failure))) = (stopping, self.found.halt.take()) {
             return self.fail(current, failure, facts);
         }
-        // The log ends below the cut if a crash, or a change of leader, cost it its tail.
-        if !stopping || facts.log_end < current.cut_offset {
-            let Some((cut_offset, cut_epoch)) = self.found.cut else { return Step::MeasureCut };
+        // Each leader measures for itself: its copy may be shorter or longer than the last one's.
+        let stop_epoch = current.stop_epoch.known().unwrap_or(facts.leader_epoch);
+        let Some((cut_offset, cut_epoch)) = self.found.cut else {
+            return Step::MeasureCut { stop_epoch, origin: current.origin };
+        };
+        if !stopping || (cut_offset, cut_epoch) != (current.cut_offset, current.cut_epoch) {
             let state = MirrorState::Stopping;
-            return store(
-                StoredState { state, cut_offset, cut_epoch, failures: 0, ..current },
-                facts,
-            );
+            let measured = StoredState { state, stop_epoch, cut_offset, cut_epoch, ..current };
+            return store(StoredState { failures: 0, ..measured }, facts);
         }
-        let newest = current.leader_epoch.max(current.cut_epoch).max(self.source_epoch);
+        let newest = stop_epoch.max(self.source_epoch);
         if facts.leader_epoch <= newest {
-            Step::RaiseEpoch(newest + 1)
+            self.raise(newest + 1)
         } else if !self.found.sealed {
-            Step::Seal { cut: current.cut_offset }
+            Step::Seal { cut: cut_offset }
+        } else if !self.found.replicated {
+            Step::AwaitReplicas { all: false }
         } else {
             store(StoredState { state: MirrorState::Stopped, failures: 0, ..current }, facts)
         }
@@ -311,6 +337,19 @@ impl Lifecycle {
         Some(store(StoredState { state: failed.previous, ..failed }, facts))
     }
 
+    /// Whether the log holds only what the source had, and so the same records at the same offsets.
+    pub fn is_aligned(&self, facts: &Facts) -> bool {
+        let current = self.current(facts);
+        current.aligned && current.truncate_to.known().is_none()
+    }
+
+    /// While it waits for followers: whether for those outside the ISR too.
+    pub fn awaited_replicas(&self, facts: &Facts) -> Option<bool> {
+        let all = !self.found.sealed && self.current(facts).await_all;
+        let waits = self.found.sealed || self.found.truncated_at.is_some();
+        (waits && !self.found.replicated).then_some(all)
+    }
+
     /// All that the lifecycle knows of the partition. Offsets and bytes are the driver's to add.
     pub fn describe(&self, partition: i32, facts: &Facts) -> MirroredPartition {
         if self.stored.is_none() {
@@ -343,6 +382,7 @@ impl Lifecycle {
             needs_operator,
             error_message,
             lost_ranges: current.lost,
+            truncated_ranges: current.truncated,
             cut_offset: current.cut_offset,
             cut_epoch: current.cut_epoch,
             ..MirroredPartition::unknown(partition)
@@ -364,6 +404,34 @@ fn store(mut state: StoredState, facts: &Facts) -> Step {
     Step::Store(state)
 }
 
+fn release(stopped: &StoredState, facts: &Facts) -> Step {
+    let cut = MirrorCut {
+        partition: -1,
+        offset: stopped.cut_offset,
+        epoch: stopped.cut_epoch,
+        sealed_end: facts.log_end,
+        stop_epoch: stopped.stop_epoch,
+    };
+    // A log that was never aligned says nothing of the source's.
+    let is_a_copy = stopped.aligned && stopped.truncate_to.known().is_none();
+    Step::Release { cut: is_a_copy.then_some(cut) }
+}
+
+fn rewinding(mut state: StoredState, rewind: Rewind) -> StoredState {
+    if let Some(discarded) = rewind.discarded {
+        note(&mut state.truncated, discarded);
+    }
+    StoredState { truncate_to: rewind.to, await_all: rewind.all_replicas, ..state }
+}
+
+fn note(ranges: &mut Vec<OffsetRange>, range: OffsetRange) {
+    ranges.push(range);
+    if ranges.len() > MAX_RANGES {
+        let OffsetRange { start, end } = ranges.remove(0);
+        ranges[0] = OffsetRange { start: start.min(ranges[0].start), end: end.max(ranges[0].end) };
+    }
+}
+
 /// The next offset to copy.
 fn position(state: &StoredState, facts: &Facts) -> Offset {
     facts.log_end.max(state.origin)
@@ -375,11 +443,7 @@ fn resume_at(mut state: StoredState, source_start: Offset, facts: &Facts) -> Sto
     if source_start > start && (state.origin.known().is_some() || start > Offset(0)) {
         match state.lost.last_mut() {
             Some(last) if last.end == start => last.end = source_start,
-            _ => state.lost.push(OffsetRange { start, end: source_start }),
-        }
-        if state.lost.len() > MAX_LOST_RANGES {
-            let oldest = state.lost.remove(0);
-            state.lost[0].start = oldest.start;
+            _ => note(&mut state.lost, OffsetRange { start, end: source_start }),
         }
     }
     StoredState { origin: state.origin.max(source_start), ..state }
@@ -392,4 +456,13 @@ fn trimmed(start: Offset, end: Offset) -> Failure {
         OffsetRange { start, end }
     );
     Failure::new(FailureKind::SourceTrimmed, message)
+}
+
+fn diverged(lost: OffsetRange) -> Failure {
+    let message = format!(
+        "The source has lost offsets {lost}, as after an unclean election. The copy is untouched. \
+         Stop the topic to keep it, or set mirror.unclean.leader.election.enable=true and run \
+         kafka-cluster-mirrors --recover to cut them here too."
+    );
+    Failure::new(FailureKind::Diverged, message)
 }

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::{StateKey, StateShard};
+use crate::{RetryPolicy, StateKey, StateShard};
 
 const RETRY: RetryPolicy = RetryPolicy {
     initial_backoff: Duration::from_millis(100),
@@ -17,6 +17,12 @@ struct World {
     now: Instant,
     source_start: Offset,
     source_epoch: LeaderEpoch,
+    /// What the first alignment, and a search for a divergence, will find.
+    rewind: Option<Rewind>,
+    common_end: Option<Offset>,
+    /// A replica outside the ISR has not truncated yet.
+    straggler: bool,
+    released: Option<MirrorCut>,
     fetching: bool,
     /// The offset and epoch of each producer reset in the log.
     resets: Vec<(Offset, LeaderEpoch)>,
@@ -33,6 +39,7 @@ impl World {
             leader_epoch: LeaderEpoch(0),
             log_end: Offset(0),
             on_trim,
+            follow_unclean: false,
             retry: RETRY,
         };
         Self {
@@ -42,6 +49,10 @@ impl World {
             now: Instant::now(),
             source_start: Offset(0),
             source_epoch: LeaderEpoch(25),
+            rewind: None,
+            common_end: None,
+            straggler: false,
+            released: None,
             fetching: false,
             resets: Vec::new(),
             states: Vec::new(),
@@ -58,9 +69,10 @@ impl World {
     fn step(&mut self) -> bool {
         let Some(step) = self.lifecycle.next(&self.facts, self.now, 0.5) else { return false };
         let event = self.perform(step);
+        let moved = event != Event::Waiting;
         self.lifecycle.on(event, self.now);
         assert!(self.facts.held || !self.fetching, "writable and fetching at once");
-        true
+        moved
     }
 
     fn perform(&mut self, step: Step) -> Event {
@@ -74,9 +86,19 @@ impl World {
                 self.states.push(state.state);
                 Event::Stored(state)
             }
-            Step::Align => {
-                Event::Aligned { source_start: self.source_start, source_epoch: self.source_epoch }
+            Step::Align { first } => Event::Aligned {
+                source_start: self.source_start,
+                source_epoch: self.source_epoch,
+                rewind: self.rewind.filter(|_| first),
+            },
+            Step::Locate => Event::Located(self.common_end),
+            Step::Truncate { to } => {
+                assert!(self.facts.held && !self.fetching);
+                self.facts.log_end = self.facts.log_end.min(to);
+                Event::Truncated(self.facts.leader_epoch)
             }
+            Step::AwaitReplicas { all } if all && self.straggler => Event::Waiting,
+            Step::AwaitReplicas { .. } => Event::Replicated,
             Step::RaiseEpoch(epoch) => {
                 self.facts.leader_epoch = epoch;
                 Event::Decided
@@ -91,9 +113,11 @@ impl World {
                 self.fetching = false;
                 Event::FetchingStopped
             }
-            Step::MeasureCut => {
-                assert!(!self.fetching && self.resets.is_empty());
-                Event::CutMeasured { offset: self.facts.log_end, epoch: self.source_epoch }
+            Step::MeasureCut { stop_epoch, .. } => {
+                assert!(!self.fetching);
+                let marker = self.resets.iter().find(|(_, epoch)| *epoch > stop_epoch);
+                let offset = marker.map_or(self.facts.log_end, |(offset, _)| *offset);
+                Event::CutMeasured { offset, epoch: self.source_epoch }
             }
             Step::Seal { cut } => {
                 assert!(self.facts.held && !self.fetching);
@@ -103,7 +127,8 @@ impl World {
                 }
                 Event::Sealed
             }
-            Step::Release => {
+            Step::Release { cut } => {
+                self.released = cut;
                 self.facts.held = false;
                 Event::Decided
             }
@@ -145,14 +170,16 @@ impl World {
 fn assert_legal(from: MirrorState, to: MirrorState) {
     use MirrorState::*;
     let sources: &[_] = match to {
+        _ if from == to => return,
         LogAlignment => &[Unknown, Failed],
         EpochFencing => &[LogAlignment, Mirroring, Failed],
-        Mirroring => &[LogAlignment, EpochFencing, Mirroring, Paused, Failed],
+        Mirroring => &[LogAlignment, EpochFencing, UleRecovery, Paused, Failed],
+        UleRecovery => &[Mirroring, Failed],
         Pausing => &[Mirroring],
         Paused => &[Pausing],
         Stopping => return assert_ne!(from, Stopped),
         Stopped => &[Stopping],
-        Failed => &[LogAlignment, EpochFencing, Mirroring, Stopping],
+        Failed => &[LogAlignment, EpochFencing, Mirroring, UleRecovery, Stopping],
         Unknown => &[],
     };
     assert!(sources.contains(&from), "{from} to {to}");
@@ -257,16 +284,74 @@ fn a_pause_keeps_the_partition_held_and_a_resume_needs_no_alignment() {
 }
 
 #[test]
-fn a_cut_whose_tail_a_crash_took_is_measured_again() {
-    let mut world = World::copying(OnTrim::Fail);
-    world.facts.desired = DesiredState::Stopped;
-    while world.states.last() != Some(&MirrorState::Stopping) {
-        world.step();
+fn each_leader_of_a_stop_measures_its_own_cut() {
+    for log_end in [Offset(40), Offset(60)] {
+        let mut world = World::copying(OnTrim::Fail);
+        world.facts.desired = DesiredState::Stopped;
+        while world.states.last() != Some(&MirrorState::Stopping) {
+            world.step();
+        }
+        world.crash();
+        (world.facts.log_end, world.facts.leader_epoch) = (log_end, LeaderEpoch(36));
+        world.settle();
+        assert_eq!((world.describe().cut_offset, world.resets[0].0), (log_end, log_end));
+        assert_eq!(world.released.unwrap().sealed_end, log_end + 1);
     }
+}
+
+#[test]
+fn a_new_leader_fences_the_old_one_before_it_fetches() {
+    let mut world = World::copying(OnTrim::Fail);
+    let mut late = world.shard.read(&StateKey::default()).cloned().unwrap();
     world.crash();
-    world.facts.log_end = Offset(40);
+    world.facts.leader_epoch = world.facts.leader_epoch + 1;
     world.settle();
-    assert_eq!((world.describe().cut_offset, world.resets[0].0), (Offset(40), Offset(40)));
+    assert!(world.fetching);
+    late.state_epoch += 1;
+    assert_eq!(world.shard.write(&[(StateKey::default(), late)]).answer, [false]);
+}
+
+#[test]
+fn a_divergence_fails_untouched_until_it_may_be_followed_by_every_replica() {
+    let mut world = World::copying(OnTrim::Fail);
+    (world.common_end, world.straggler) = (Some(Offset(30)), true);
+    world.fail(FailureKind::Diverged);
+    assert!(world.describe().error_message.unwrap().contains("lost offsets 30 to 49"));
+    assert_eq!(world.facts.log_end, Offset(50));
+
+    (world.facts.follow_unclean, world.facts.recoveries) = (true, 1);
+    world.settle();
+    world.fail(FailureKind::Diverged);
+    // The next leader has not truncated yet.
+    world.crash();
+    world.facts.log_end = Offset(50);
+    world.settle();
+    assert_eq!((world.describe().state, world.fetching), (MirrorState::UleRecovery, false));
+    assert_eq!(world.facts.log_end, Offset(30));
+    world.straggler = false;
+    world.settle();
+    assert_eq!((world.fetching, world.describe().truncated_ranges), (true, vec![range(30, 50)]));
+}
+
+#[test]
+fn a_failback_cuts_once_and_a_stop_before_it_leaves_no_record() {
+    let rewind = Rewind { to: Offset(30), discarded: Some(range(30, 50)), all_replicas: false };
+    let start = || {
+        let mut world = World::new(OnTrim::Fail);
+        (world.rewind, world.facts.log_end, world.straggler) = (Some(rewind), Offset(50), true);
+        world
+    };
+    let mut world = start();
+    world.settle();
+    assert_eq!((world.fetching, world.facts.log_end), (true, Offset(30)));
+    world.facts.log_end = Offset(70);
+    world.crash();
+    world.settle();
+    assert_eq!((world.facts.log_end, world.describe().truncated_ranges.len()), (Offset(70), 1));
+
+    let mut world = start();
+    world.want(DesiredState::Stopped);
+    assert_eq!((world.facts.held, world.released), (false, None));
 }
 
 proptest! {

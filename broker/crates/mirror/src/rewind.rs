@@ -1,0 +1,170 @@
+//! How much of a log can stay when it has to match the source's.
+
+use ferry_wire::mirror::{FailureKind, MirrorCut, OffsetRange};
+use ferry_wire::{LeaderEpoch, Offset};
+
+use crate::Failure;
+
+/// A truncation that was decided on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Rewind {
+    pub to: Offset,
+    /// What goes, unless that is nothing, or only a stop's markers.
+    pub discarded: Option<OffsetRange>,
+    /// A replica that missed it could not tell later, by the epochs, that its records differ.
+    pub all_replicas: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct LocalLog {
+    pub start: Offset,
+    pub end: Offset,
+    pub leader_epoch: LeaderEpoch,
+}
+
+/// What is known of how a log that was here before relates to the source's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Basis {
+    /// The source copied it from here, up to the cut, and took over.
+    Failback(MirrorCut),
+    /// It was copied from the source, up to the cut.
+    Restart(MirrorCut),
+    Scratch,
+}
+
+impl Basis {
+    /// The newest of both sides' records. Each copy's epochs run ahead of its source's, so that is
+    /// the one with the later epoch.
+    pub fn choose(partition: i32, ours: &[MirrorCut], theirs: &[MirrorCut]) -> Self {
+        let find = |cuts: &[MirrorCut]| {
+            cuts.binary_search_by_key(&partition, |cut| cut.partition).ok().map(|at| cuts[at])
+        };
+        match (find(ours), find(theirs)) {
+            (Some(ours), Some(theirs)) if theirs.stop_epoch < ours.stop_epoch => {
+                Self::Restart(ours)
+            }
+            (_, Some(theirs)) => Self::Failback(theirs),
+            (Some(ours), None) => Self::Restart(ours),
+            (None, None) => Self::Scratch,
+        }
+    }
+
+    pub fn cut(&self) -> Option<MirrorCut> {
+        match *self {
+            Self::Failback(cut) | Self::Restart(cut) => Some(cut),
+            Self::Scratch => None,
+        }
+    }
+
+    /// The two logs are equal below `common_end`.
+    pub fn rewind(self, common_end: Offset, log: LocalLog, force: bool) -> Result<Rewind, Failure> {
+        let to = self
+            .cut()
+            .map_or(Offset(0), |cut| common_end.clamp(Offset(0), cut.offset.max(Offset(0))));
+        let to = to.min(log.end);
+        let range = OffsetRange { start: to.max(log.start), end: log.end };
+        let mut discarded = Some(range).filter(|range| range.start < range.end);
+        let (all_replicas, objection) = match self {
+            // Past the cut, the source has only epochs that are later than the stop's.
+            Self::Failback(cut) => (log.leader_epoch > cut.stop_epoch, None),
+            Self::Restart(cut) if to >= cut.offset && log.end <= cut.sealed_end => {
+                discarded = None;
+                (true, None)
+            }
+            Self::Restart(_) => (true, Some("the source does not have them")),
+            Self::Scratch => {
+                (log.end > Offset(0), Some("nothing shows that they match the source's"))
+            }
+        };
+        if let (Some(range), Some(objection), false) = (discarded, objection, force) {
+            let message = format!(
+                "The start would destroy offsets {range} here: {objection}. To give them up, start \
+                 the topic with --force."
+            );
+            return Err(Failure::new(FailureKind::NeedsForce, message));
+        }
+        Ok(Rewind { to, discarded, all_replicas })
+    }
+}
+
+/// Finds by leader epochs where two logs part: at `limit` or before.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Search {
+    pub limit: Offset,
+    /// The one to ask the source about.
+    pub epoch: LeaderEpoch,
+}
+
+impl Search {
+    /// Takes the source's answer: its newest epoch that is no later, and where that ends. `ours`
+    /// answers the same of the local log. Returns whether to ask again, about an earlier epoch.
+    pub fn narrow(
+        &mut self,
+        (epoch, end): (LeaderEpoch, Offset),
+        ours: impl FnOnce(LeaderEpoch) -> (LeaderEpoch, Offset),
+    ) -> bool {
+        let epoch = epoch.min(self.epoch);
+        let (own_epoch, own_end) = ours(epoch);
+        (self.limit, self.epoch) = (self.limit.min(end).min(own_end), own_epoch);
+        own_epoch < epoch
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cut(offset: i64, stop_epoch: i32) -> MirrorCut {
+        MirrorCut {
+            offset: Offset(offset),
+            sealed_end: Offset(offset + 2),
+            stop_epoch: LeaderEpoch(stop_epoch),
+            ..MirrorCut::default()
+        }
+    }
+
+    /// Where it cuts, how many offsets it reports, and whether it waits for all replicas.
+    fn rewind(basis: Basis, common: i64, end: i64, force: bool) -> Option<(i64, i64, bool)> {
+        let log = LocalLog { start: Offset(0), end: Offset(end), leader_epoch: LeaderEpoch(12) };
+        let rewind = basis.rewind(Offset(common), log, force).ok()?;
+        let count = rewind.discarded.map_or(0, |range| range.end - range.start);
+        Some((rewind.to.0, count, rewind.all_replicas))
+    }
+
+    #[test]
+    fn the_newest_record_wins() {
+        let (old, new) = (cut(5, 10), cut(9, 21));
+        assert_eq!(Basis::choose(0, &[old], &[new]), Basis::Failback(new));
+        assert_eq!(Basis::choose(0, &[new], &[old]), Basis::Restart(new));
+        assert_eq!(Basis::choose(1, &[new], &[old]), Basis::Scratch);
+    }
+
+    #[test]
+    fn only_a_failback_cuts_records_unasked() {
+        assert_eq!(rewind(Basis::Failback(cut(10, 20)), 99, 15, false), Some((10, 5, false)));
+        assert_eq!(rewind(Basis::Failback(cut(10, 11)), 8, 15, false), Some((8, 7, true)));
+        let restart = Basis::Restart(cut(10, 11));
+        assert_eq!(rewind(restart, 10, 12, false), Some((10, 0, true)));
+        assert_eq!([rewind(restart, 10, 13, false), rewind(restart, 9, 12, false)], [None; 2]);
+        assert_eq!(rewind(restart, 10, 13, true), Some((10, 3, true)));
+        assert_eq!(rewind(Basis::Scratch, 5, 5, false), None);
+        assert_eq!(rewind(Basis::Scratch, 5, 5, true), Some((0, 5, true)));
+        assert_eq!(rewind(Basis::Scratch, 0, 0, false), Some((0, 0, false)));
+    }
+
+    #[test]
+    fn a_search_goes_on_while_the_sources_epoch_is_unknown_here() {
+        // Each epoch with its end. Both sides won an election that the other never heard of.
+        let (ours, theirs) = ([(1, 10), (3, 20), (5, 30)], [(1, 7), (2, 15), (4, 25), (6, 40)]);
+        let end_of = |log: &[(i32, i64)], asked: LeaderEpoch| {
+            let (epoch, end) = log.iter().rfind(|(epoch, _)| *epoch <= asked.0).unwrap();
+            (LeaderEpoch(*epoch), Offset(*end))
+        };
+        let mut search = Search { limit: Offset(30), epoch: LeaderEpoch(5) };
+        let mut asked = vec![search.epoch.0];
+        while search.narrow(end_of(&theirs, search.epoch), |epoch| end_of(&ours, epoch)) {
+            asked.push(search.epoch.0);
+        }
+        assert_eq!((search.limit, asked), (Offset(7), vec![5, 3, 1]));
+    }
+}
