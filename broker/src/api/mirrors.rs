@@ -1,9 +1,10 @@
-//! The admin calls of cluster mirroring.
+//! The calls of cluster mirroring: the operator's, and those between nodes.
 
+use ferry_mirror::calls::*;
 use ferry_wire::mirror::*;
 
 use super::{Context, Handler};
-use crate::mirror::{admin, describe};
+use crate::mirror::{admin, calls, describe, groups, refresh, reuse, standing, states};
 
 macro_rules! handlers {
     ($($request:ty => $response:ident by $call:path,)*) => {$(
@@ -27,4 +28,11 @@ handlers! {
     SyncMirrorGroupsRequest => SyncMirrorGroupsResponse by admin::sync_groups,
     AlterMirrorRequest => AlterMirrorResponse by admin::alter,
     SteerMirrorRequest => SteerMirrorResponse by admin::steer,
+    MirrorHistoryRequest => MirrorHistoryResponse by reuse::history,
+    ChangeMirrorRequest => ChangeMirrorResponse by calls::decide,
+    ReadMirrorStatesRequest => ReadMirrorStatesResponse by states::read,
+    WriteMirrorStatesRequest => WriteMirrorStatesResponse by states::write,
+    DescribeMirrorLogsRequest => DescribeMirrorLogsResponse by standing::describe_logs,
+    StoreMirrorOffsetsRequest => StoreMirrorOffsetsResponse by groups::store,
+    RefreshMirrorRequest => RefreshMirrorResponse by refresh::on_demand,
 }

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ferry_mirror::calls::*;
 use ferry_wire::mirror::*;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
@@ -108,6 +109,15 @@ const APIS: &[Api] = apis! {
     SyncMirrorGroupsRequest: 0..=0,
     AlterMirrorRequest: 0..=0,
     SteerMirrorRequest: 0..=0,
+
+    // What nodes ask of each other to run a mirror
+    MirrorHistoryRequest: 0..=0,
+    ChangeMirrorRequest: 0..=0 => [Controller],
+    ReadMirrorStatesRequest: 0..=0,
+    WriteMirrorStatesRequest: 0..=0,
+    DescribeMirrorLogsRequest: 0..=0,
+    StoreMirrorOffsetsRequest: 0..=0,
+    RefreshMirrorRequest: 0..=0,
 };
 
 /// Served on every listener. A broker passes these on to the active controller.

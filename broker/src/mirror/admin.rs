@@ -1,30 +1,36 @@
 //! What an operator asks of a mirror. Each call ends in one decision of the controller; the
 //! partitions follow by themselves, across crashes too.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_client::Cluster;
-use ferry_metadata::Controller;
-use ferry_metadata::names::{MIRROR_STATE_TOPIC, OFFSETS_TOPIC};
-use ferry_metadata::records::{Mirror, TopicSelection};
-use ferry_mirror::{MirrorConfig, Patterns, withdraw};
+use ferry_metadata::names::MIRROR_STATE_TOPIC;
+use ferry_metadata::records::Mirror;
+use ferry_metadata::{ClusterImage, Controller};
+use ferry_mirror::calls::{Alteration, Change, RefreshMirrorRequest, Steer};
+use ferry_mirror::{Choice, MirrorConfig, Patterns};
 use ferry_wire::ApiError;
 use ferry_wire::mirror::{
-    AlterMirrorRequest, AlterMirrorResponse, ChangedTopic, CreateMirrorRequest,
-    CreateMirrorResponse, DeleteMirrorRequest, DeleteMirrorResponse, DesiredState, GroupSync,
-    StartMirrorRequest, StartMirrorResponse, SteerAction, SteerMirrorRequest, SteerMirrorResponse,
-    StopMirrorRequest, StopMirrorResponse, SyncMirrorGroupsRequest, SyncMirrorGroupsResponse,
+    AlterMirrorRequest, AlterMirrorResponse, CreateMirrorRequest, CreateMirrorResponse,
+    DeleteMirrorRequest, DeleteMirrorResponse, DesiredState, GroupSync, StartMirrorRequest,
+    StartMirrorResponse, SteerMirrorRequest, SteerMirrorResponse, StopMirrorRequest,
+    StopMirrorResponse, SyncMirrorGroupsRequest, SyncMirrorGroupsResponse,
 };
 use kafka_protocol::ResponseError;
 
-use super::source::{Source, check_cluster, client_config, refusal, survey};
-use super::{groups, source, steps, topics};
-use crate::node::{Node, blocking};
+use super::source::{check_cluster, client_config, refusal, survey};
+use super::{calls, source, topics};
+use crate::node::Node;
 
 /// A source that answers but never finishes must not keep the topics read-only.
-const LAST_SYNC_TIMEOUT: Duration = Duration::from_secs(45);
+const SYNC_TIMEOUT: Duration = Duration::from_secs(45);
+
+/// The operator's last call may have gone through another broker.
+pub(super) async fn current_image(node: &Arc<Node>) -> Arc<ClusterImage> {
+    node.catch_up_with_controller().await;
+    node.metadata.image()
+}
 
 pub(crate) async fn create(
     node: &Arc<Node>,
@@ -33,31 +39,26 @@ pub(crate) async fn create(
     let CreateMirrorRequest { mirror: name, settings, validate_only } = request;
     let config = MirrorConfig::parse(&settings)?;
     let mut warnings = config.warnings();
-    let include = config.topics_include().to_owned();
-    let selection = (!include.is_empty()).then(|| TopicSelection { include, ..Default::default() });
     let mut mirror = Mirror {
         name: name.clone(),
         settings: config.settings(),
         source_cluster_id: config.source_cluster_id().map(Into::into),
-        selections: selection.into_iter().collect(),
+        selections: config.selection().into_iter().collect(),
     };
     // What the controller would refuse, or has already, needs no word with the source.
-    if Controller::new(&node.metadata.image()).create_mirror(mirror.clone())? {
-        let pinned = mirror.source_cluster_id.take();
-        mirror.source_cluster_id = contact(node, &name, &config, pinned, &mut warnings).await?;
-    }
+    let image = current_image(node).await;
+    let mut existed = !Controller::new(&image).create_mirror(mirror.clone())?;
+    mirror.source_cluster_id = match existed {
+        true => image.mirror(&name)?.source_cluster_id.clone(),
+        false => contact(node, &name, &config, mirror.source_cluster_id, &mut warnings).await?,
+    };
+    let mut source_cluster_id = mirror.source_cluster_id.clone();
     if !validate_only {
         node.ensure_internal_topic(MIRROR_STATE_TOPIC).await?;
+        let reply = calls::change(node, &name, Change::Create(mirror)).await?;
+        (existed, source_cluster_id) = (reply.existed, reply.source_cluster_id);
     }
-    let decided = node.controller.decide(move |controller| {
-        let existed = !controller.create_mirror(mirror)?;
-        let source_cluster_id = controller.image().mirror(&name)?.source_cluster_id.clone();
-        if validate_only {
-            controller.discard_records();
-        }
-        Ok(CreateMirrorResponse { existed, source_cluster_id, warnings, ..Default::default() })
-    });
-    decided.await
+    Ok(CreateMirrorResponse { existed, source_cluster_id, warnings, ..Default::default() })
 }
 
 /// The cluster id to pin. A source that is down is no reason to refuse settings; a wrong one is.
@@ -85,206 +86,100 @@ pub(crate) async fn alter(
     node: &Arc<Node>,
     request: AlterMirrorRequest,
 ) -> Result<AlterMirrorResponse, ApiError> {
-    let before = node.metadata.image().mirror(&request.mirror)?.clone();
+    let before = current_image(node).await.mirror(&request.mirror)?.clone();
     let old = MirrorConfig::parse(&before.settings)?;
     let new = old.altered(&request.settings)?;
     let mut warnings = new.warnings();
     let repinned = new.source_cluster_id().filter(|id| Some(*id) != old.source_cluster_id());
     let pinned = repinned.map(Into::into).or(before.source_cluster_id.clone());
-    let pinned = contact(node, &before.name, &new, pinned, &mut warnings).await?;
-    let decided = node.controller.decide(move |controller| {
-        controller.change_mirror(&before.name, |mirror| {
-            if mirror.settings != before.settings {
-                return Err(invalid("The mirror was altered meanwhile; try again."));
-            }
-            if new.topics_include() != old.topics_include() {
-                mirror.selections.retain(|selection| selection.include != old.topics_include());
-                let include = new.topics_include().to_owned();
-                let added = (!include.is_empty()).then_some(include);
-                let selection = |include| TopicSelection { include, ..Default::default() };
-                mirror.selections.extend(added.map(selection));
-            }
-            mirror.settings = new.settings();
-            mirror.source_cluster_id = pinned.or(mirror.source_cluster_id.take());
-            Ok(AlterMirrorResponse { warnings, ..Default::default() })
-        })
-    });
-    decided.await
+    let source_cluster_id = contact(node, &before.name, &new, pinned, &mut warnings).await?;
+    let alteration =
+        Alteration { before: before.settings.clone(), after: new.settings(), source_cluster_id };
+    calls::change(node, &before.name, Change::Alter(alteration)).await?;
+    Ok(AlterMirrorResponse { warnings, ..Default::default() })
 }
 
 pub(crate) async fn start(
     node: &Arc<Node>,
     request: StartMirrorRequest,
 ) -> Result<StartMirrorResponse, ApiError> {
-    let StartMirrorRequest { mirror, include, exclude, force } = request;
-    let source = source(node, &mirror)?;
-    if force {
-        return Err(invalid(
-            "Ferry cannot force a start yet. Delete the topics in the way instead.",
-        ));
-    }
-    if Patterns::parse(&include)?.is_empty() {
+    node.catch_up_with_controller().await;
+    let source = source(node, &request.mirror)?;
+    if Patterns::parse(&request.include)?.is_empty() {
         return Err(invalid("Name the topics to start; `.*` takes all of them."));
     }
-    let (topics, warnings) =
-        topics::start(node, &source, TopicSelection { include, exclude }).await?;
-    Ok(StartMirrorResponse { topics, warnings, ..Default::default() })
+    topics::start(node, &source, request).await
 }
 
 pub(crate) async fn stop(
     node: &Arc<Node>,
-    request: StopMirrorRequest,
+    StopMirrorRequest { mirror, topics }: StopMirrorRequest,
 ) -> Result<StopMirrorResponse, ApiError> {
-    let source = source(node, &request.mirror)?;
-    let choice = Choice::parse(request.topics)?;
-    let _turn = source.refresher.take_turn().await;
+    let chosen = Choice::parse(topics.clone())?.topics(&*current_image(node).await, &mirror)?;
+    let any = |wanted| chosen.iter().any(|(_, desired)| *desired == wanted);
     let mut response = StopMirrorResponse::default();
     // The sync comes first, so that a stop that has begun is never owed one.
-    let chosen = choice.topics(&Controller::new(&node.metadata.image()), &source.mirror)?;
-    if chosen.iter().any(|(_, desired)| *desired == DesiredState::Mirroring) {
-        let synced =
-            tokio::time::timeout(LAST_SYNC_TIMEOUT, last_sync(node, &source, &choice)).await;
-        let timed_out = ApiError::new(ResponseError::RequestTimedOut, "The source was too slow.");
-        match synced.unwrap_or(Err(timed_out)) {
+    if any(DesiredState::Mirroring) {
+        let (mirror, topics) = (mirror.clone(), topics.clone());
+        let last = RefreshMirrorRequest { mirror, topics, last: true, ..Default::default() };
+        match sync_now(node, last).await {
             Ok(groups) => response.groups = groups,
             Err(error) => response.group_sync = error.into(),
         }
-    } else if chosen.iter().any(|(_, desired)| *desired == DesiredState::Paused) {
+    } else if any(DesiredState::Paused) {
         response.group_sync = invalid("A paused topic is not synced.").into();
     }
-    // A failure shows again when the logs are sealed.
-    let _ = steps::checkpoint_log_starts(node).await;
-    let name = source.mirror.clone();
-    let decided = node.controller.decide(move |controller| {
-        for (mut topic, _) in choice.topics(controller, &name)? {
-            topic.changed =
-                controller.set_desired_state(&name, &topic.name, DesiredState::Stopped)?;
-            response.topics.push(topic);
-        }
-        controller.change_mirror(&name, |mirror| {
-            match &choice.0 {
-                None => mirror.selections.clear(),
-                Some((list, _)) => mirror.selections.retain_mut(|each| withdraw(each, list)),
-            }
-            Ok(response)
-        })
-    });
-    decided.await
+    response.topics = calls::change(node, &mirror, Change::Stop(topics)).await?.topics;
+    Ok(response)
 }
 
-async fn last_sync(
+/// Asks the mirror's home, wherever that moves.
+async fn sync_now(
     node: &Arc<Node>,
-    source: &Source,
-    choice: &Choice,
+    request: RefreshMirrorRequest,
 ) -> Result<Vec<GroupSync>, ApiError> {
-    let synced = groups::sync(node, source, |_| true, |topic| choice.takes(topic)).await?;
-    // The source may be switched off next, so these offsets must outlive a power cut here.
-    let partitions = node.replicas.all();
-    blocking(move || {
-        let mut offsets = partitions.iter().filter(|each| &*each.name().topic == OFFSETS_TOPIC);
-        offsets.try_for_each(|partition| {
-            partition.with_log(|log| match log.recovery_point() < log.offsets().end {
-                true => log.sync(),
-                false => Ok(()),
-            })
-        })
-    })
-    .await?;
-    let errors =
-        topics::refresh(node, source, false).await.unwrap_or_else(|error| vec![error.message]);
-    for error in errors {
-        tracing::warn!(
-            mirror = source.mirror,
-            "stopping with the configs of the last refresh: {error}"
-        );
-    }
-    Ok(synced)
+    let mut cause = ApiError::new(ResponseError::RequestTimedOut, "The source was too slow.");
+    let attempts = async {
+        loop {
+            let image = node.metadata.image();
+            let request =
+                RefreshMirrorRequest { metadata_end: image.end_offset(), ..request.clone() };
+            let ask =
+                async { calls::ask(node, calls::home(&image, &request.mirror)?, request).await };
+            match ask.await {
+                Err(error) if calls::has_moved(&error) => cause = error,
+                reply => return reply.map(|reply| reply.groups),
+            }
+            tokio::time::sleep(calls::RETRY_PAUSE).await;
+        }
+    };
+    let synced = tokio::time::timeout(SYNC_TIMEOUT, attempts).await;
+    synced.unwrap_or(Err(cause))
 }
 
 pub(crate) async fn steer(
     node: &Arc<Node>,
-    request: SteerMirrorRequest,
+    SteerMirrorRequest { mirror, action, topics }: SteerMirrorRequest,
 ) -> Result<SteerMirrorResponse, ApiError> {
-    let SteerMirrorRequest { mirror, action, topics } = request;
-    let choice = Choice::parse(topics)?;
-    let decided = node.controller.decide(move |controller| {
-        let mut response = SteerMirrorResponse::default();
-        for (mut topic, desired) in choice.topics(controller, &mirror)? {
-            let name = &topic.name;
-            topic.changed = match action {
-                SteerAction::Unknown => return Err(invalid("This broker knows no such action.")),
-                SteerAction::Recover => controller.recover_mirror_topic(&mirror, name)?,
-                _ if desired == DesiredState::Stopped => false,
-                SteerAction::Pause => {
-                    controller.set_desired_state(&mirror, name, DesiredState::Paused)?
-                }
-                SteerAction::Resume => {
-                    controller.set_desired_state(&mirror, name, DesiredState::Mirroring)?
-                }
-            };
-            response.topics.push(topic);
-        }
-        Ok(response)
-    });
-    decided.await
+    let reply = calls::change(node, &mirror, Change::Steer(Steer { action, topics })).await?;
+    Ok(SteerMirrorResponse { topics: reply.topics, ..Default::default() })
 }
 
 pub(crate) async fn delete(
     node: &Arc<Node>,
     request: DeleteMirrorRequest,
 ) -> Result<DeleteMirrorResponse, ApiError> {
-    node.controller.decide(move |controller| controller.delete_mirror(&request.mirror)).await?;
+    calls::change(node, &request.mirror, Change::Delete).await?;
     Ok(DeleteMirrorResponse::default())
 }
 
 pub(crate) async fn sync_groups(
     node: &Arc<Node>,
-    request: SyncMirrorGroupsRequest,
+    SyncMirrorGroupsRequest { mirror, groups }: SyncMirrorGroupsRequest,
 ) -> Result<SyncMirrorGroupsResponse, ApiError> {
-    let source = source(node, &request.mirror)?;
-    let choice = Choice::parse(request.groups)?;
-    let _turn = source.refresher.wait_for_turn().await;
-    let groups = groups::sync(node, &source, |group| choice.takes(group), |_| true).await?;
-    Ok(SyncMirrorGroupsResponse { groups, ..Default::default() })
-}
-
-/// A request's patterns, as given and parsed. Without any, it takes everything.
-struct Choice(Option<(String, Patterns)>);
-
-impl Choice {
-    fn parse(list: Option<String>) -> Result<Self, ApiError> {
-        let patterns = list.as_deref().map(Patterns::parse).transpose()?;
-        Ok(Self(list.zip(patterns)))
-    }
-
-    fn takes(&self, name: &str) -> bool {
-        self.0.as_ref().is_none_or(|(_, patterns)| patterns.find(name).is_some())
-    }
-
-    /// The mirror's topics that it takes. A mistyped name is refused, so that it cannot pass for done.
-    fn topics(
-        &self,
-        controller: &Controller,
-        mirror: &str,
-    ) -> Result<Vec<(ChangedTopic, DesiredState)>, ApiError> {
-        controller.image().mirror(mirror)?;
-        let mut chosen = Vec::new();
-        for (topic, tie) in controller.image().topics_of_mirror(mirror) {
-            if self.takes(&topic.name) {
-                let (name, partition_count) = (topic.name.to_string(), tie.partition_count);
-                chosen.push((ChangedTopic { name, partition_count, changed: false }, tie.desired));
-            }
-        }
-        let Some((_, patterns)) = &self.0 else { return Ok(chosen) };
-        let used: HashSet<_> =
-            chosen.iter().filter_map(|(topic, _)| patterns.find(&topic.name)).collect();
-        let message = match patterns.names().find(|name| !used.contains(name)) {
-            Some(name) => format!("Mirror '{mirror}' has no topic '{name}'; nothing was changed."),
-            None if chosen.is_empty() => format!("No topic of mirror '{mirror}' matches."),
-            None => return Ok(chosen),
-        };
-        Err(ApiError::new(ResponseError::UnknownTopicOrPartition, message))
-    }
+    current_image(node).await.mirror(&mirror)?;
+    let groups = sync_now(node, RefreshMirrorRequest { mirror, groups, ..Default::default() });
+    Ok(SyncMirrorGroupsResponse { groups: groups.await?, ..Default::default() })
 }
 
 fn invalid(message: &str) -> ApiError {

@@ -1,46 +1,84 @@
-//! All that a mirror does to a local log. Everything here that touches one blocks.
+//! Writes what a fetcher brings, and keeps count of it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use ferry_log::{Isolation, Log, LogError, Origin};
-use ferry_mirror::{Advance, BatchMark, Cursor, Event, Halt, Write};
-use ferry_wire::batch::{Batch, Control, end_txn_marker, mirror_pid_reset};
-use ferry_wire::mirror::FailureKind;
-use ferry_wire::{ApiError, Now, Offset, TopicPartition};
-use kafka_protocol::ResponseError;
+use ferry_log::{Log, LogConfig, LogError};
+use ferry_mirror::{Advance, Cursor, Event, Halt, LagClock, Write};
+use ferry_wire::mirror::{FailureKind, MirroredPartition};
+use ferry_wire::{Now, Offset, TopicPartition};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::supervisor::{Report, Reports};
-use crate::replicas::{Leadership, Partition};
+use super::supervisor::Reports;
+use super::tenure::Tenure;
 
 /// A source offset is stale this long after a reply was due.
 const STALE_AFTER: Duration = Duration::from_secs(10);
 
+/// What one leader has seen of a partition's copy.
+#[derive(Default)]
+pub(super) struct Tally(Mutex<Counts>);
+
+#[derive(Default)]
+struct Counts {
+    bytes: i64,
+    converted_batches: i64,
+    clock: Option<LagClock>,
+    /// How long the source keeps a tombstone, if the topic is compacted.
+    tombstone_life: Option<Duration>,
+    may_miss_tombstones: bool,
+}
+
+impl Tally {
+    pub fn follow_config(&self, config: &LogConfig) {
+        self.0.lock().tombstone_life = config.compact.then_some(config.delete_retention);
+    }
+
+    fn observe(&self, name: &TopicPartition, source_end: Offset, copied: Offset) {
+        let (counts, now) = (&mut *self.0.lock(), std::time::Instant::now());
+        let clock = counts.clock.get_or_insert_with(|| LagClock::new(now));
+        clock.observe(source_end, copied, now);
+        let too_long = counts.tombstone_life.is_some_and(|life| clock.lag(copied, now) > life);
+        if too_long && !std::mem::replace(&mut counts.may_miss_tombstones, true) {
+            tracing::warn!(%name, "behind for longer than delete.retention.ms: may miss tombstones");
+        }
+    }
+
+    /// Adds the counts to a description that has its offsets.
+    pub fn describe(&self, partition: &mut MirroredPartition) {
+        let counts = self.0.lock();
+        partition.bytes_copied = counts.bytes;
+        partition.converted_batches = counts.converted_batches;
+        partition.may_miss_tombstones = counts.may_miss_tombstones;
+        if let Some(clock) = counts.clock.as_ref().filter(|_| partition.lag().is_some()) {
+            let lag = clock.lag(partition.destination_offset, std::time::Instant::now());
+            partition.lag_ms = lag.as_millis() as i64;
+        }
+    }
+}
+
 /// A fetcher's permission to write to one partition. The supervisor closes it.
 pub(super) struct PartitionCopy {
     pub name: TopicPartition,
-    partition: Arc<Partition>,
+    pub tenure: Arc<Tenure>,
     /// Read under the log's lock, so that no write can follow a close and one pass of that lock.
     open: AtomicBool,
     has_fetched: AtomicBool,
     /// The source's high watermark, and until when it may be believed.
     source_end: Mutex<Option<(Offset, Instant)>>,
-    bytes_copied: Arc<AtomicI64>,
     reports: Reports,
 }
 
 impl PartitionCopy {
-    pub fn new(partition: Arc<Partition>, bytes_copied: Arc<AtomicI64>, reports: Reports) -> Self {
+    pub fn new(tenure: Arc<Tenure>, reports: Reports) -> Self {
         Self {
-            name: partition.name().clone(),
-            partition,
+            name: tenure.name().clone(),
+            tenure,
             open: true.into(),
             has_fetched: false.into(),
             source_end: Mutex::new(None),
-            bytes_copied,
             reports,
         }
     }
@@ -61,7 +99,7 @@ impl PartitionCopy {
     }
 
     fn report(self: &Arc<Self>, event: Event) {
-        self.reports.send(Report::Copy(self.clone(), event));
+        self.reports.send(self.clone(), event);
     }
 
     pub fn source_end(&self) -> Option<Offset> {
@@ -73,6 +111,14 @@ impl PartitionCopy {
         *self.source_end.lock() = None;
     }
 
+    pub fn count_converted(&self, batches: usize) {
+        let mut counts = self.tenure.tally.0.lock();
+        if counts.converted_batches == 0 {
+            tracing::info!(name = %self.name, "converting messages from before Kafka 0.11");
+        }
+        counts.converted_batches += batches as i64;
+    }
+
     /// Acts on a reply that was due by `due`. Blocks only if there is something to write.
     pub fn apply(self: &Arc<Self>, advance: Advance, due: Instant) {
         let Advance { write, source_end, halt } = advance;
@@ -81,13 +127,15 @@ impl PartitionCopy {
         {
             return self.halt(halt);
         }
-        // Only now, so that a lag of zero also means that the log start is the source's.
+        // A lag of zero also means that the log start is the source's.
+        let offsets = self.tenure.reader().offsets();
+        let source_end = source_end.filter(|_| write.log_start <= Some(offsets.start));
         if let Some(end) = source_end {
+            self.tenure.tally.observe(&self.name, end, offsets.high_watermark);
             if self.source_end.lock().replace((end, due + STALE_AFTER)).is_none() {
                 self.reports.wake();
             }
-            let went_well =
-                !write.batches.is_empty() || end == self.partition.reader().offsets().end;
+            let went_well = !write.batches.is_empty() || end == offsets.end;
             if went_well && !self.has_fetched.swap(true, Ordering::Relaxed) {
                 self.report(Event::Fetched);
             }
@@ -101,9 +149,9 @@ impl PartitionCopy {
         let local = |error: &dyn std::fmt::Display| {
             Halt::failed(FailureKind::Destination, format!("Cannot write the copy: {error}."))
         };
-        let written = as_mirror(&self.partition, |log, _| {
-            Ok(if self.is_open() { append(log, write) } else { Ok(()) })
-        });
+        let written = self
+            .tenure
+            .with_log(|log, _| Ok(if self.is_open() { append(log, write) } else { Ok(()) }));
         written.map_err(|error| local(&error))?.map_err(|error| match error {
             LogError::Batch(_) => Halt::failed(
                 FailureKind::CorruptData,
@@ -112,10 +160,10 @@ impl PartitionCopy {
             LogError::UnexpectedOffset { end, .. } => Cursor::misfit(end),
             _ => local(&error),
         })?;
-        self.bytes_copied.fetch_add(write.batches.len() as i64, Ordering::Relaxed);
+        self.tenure.tally.0.lock().bytes += write.batches.len() as i64;
         // A separate turn of the lock, since the start may not pass the high watermark.
         let Some(start) = write.log_start else { return Ok(()) };
-        let followed = as_mirror(&self.partition, |log, _| match self.is_open() {
+        let followed = self.tenure.with_log(|log, _| match self.is_open() {
             true => Ok(log.advance_log_start(start.min(log.offsets().high_watermark))?),
             false => Ok(()),
         });
@@ -126,57 +174,4 @@ impl PartitionCopy {
 fn append(log: &mut Log, write: &Write) -> Result<(), LogError> {
     log.append_as_mirror(&write.batches, Now::read().wall)?;
     write.skip_to.map_or(Ok(()), |offset| log.skip_to(offset))
-}
-
-/// Runs work on the log only while this broker leads it and a mirror holds it.
-fn as_mirror<T>(
-    partition: &Partition,
-    work: impl FnOnce(&mut Log, &Leadership) -> Result<T, ApiError>,
-) -> Result<T, ApiError> {
-    partition.lead(|log, leadership| {
-        if !leadership.topic.is_mirrored(partition.name().partition) {
-            return Err(ApiError::new(ResponseError::PolicyViolation, "No mirror holds the log."));
-        }
-        work(log, leadership)
-    })
-}
-
-/// Readies the log to be fetched into from `origin` or its end, whichever is later.
-pub(super) fn open_cursor(partition: &Partition, origin: Offset) -> Result<Cursor, ApiError> {
-    as_mirror(partition, |log, leadership| {
-        if log.offsets().end < origin {
-            log.restart_at(origin)?;
-        }
-        let last = with_last_batch(log, |batch| BatchMark::from(&*batch))?;
-        Ok(Cursor::new(log.offsets().start, log.offsets().end, last, leadership.epoch))
-    })
-}
-
-/// Ends the copied transactions and producers, and returns the new log end. Safe to repeat.
-pub(super) fn seal(partition: &Partition, cut: Offset) -> Result<Offset, ApiError> {
-    as_mirror(partition, |log, leadership| {
-        let is_reset = |batch: Batch<'_>| batch.control() == Some(Control::MirrorPidReset);
-        // A reset below the cut is an upstream mirror's.
-        if log.offsets().end <= cut || with_last_batch(log, is_reset)? != Some(true) {
-            let now = Now::read().wall;
-            let aborts = log.open_transactions().into_iter().map(|open| {
-                end_txn_marker(open.id, open.epoch, false, open.coordinator_epoch.max(0), now)
-            });
-            for batch in aborts.chain([mirror_pid_reset(now)]) {
-                log.append_as_leader(&batch, leadership.epoch, Origin::Coordinator, now)?;
-            }
-        }
-        Ok(log.offsets().end)
-    })
-}
-
-/// `None` if the log is empty, or ends in a gap.
-fn with_last_batch<T>(log: &Log, look: impl FnOnce(Batch<'_>) -> T) -> Result<Option<T>, LogError> {
-    let offsets = log.offsets();
-    if offsets.end <= offsets.start {
-        return Ok(None);
-    }
-    let read = log.reader().read(offsets.end + -1, 0, Isolation::LogEnd, true)?;
-    let Some(slice) = read.slice else { return Ok(None) };
-    Ok(Some(look(Batch::parse(&slice.read()?)?)))
 }

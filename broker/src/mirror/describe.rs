@@ -10,6 +10,8 @@ use ferry_wire::mirror::{
 };
 use ferry_wire::{ApiError, Timestamp, TopicPartition};
 
+use super::admin::current_image;
+use super::calls;
 use crate::node::{Node, blocking};
 
 /// The oldest of a partition's open transactions are the ones that hold readers up.
@@ -26,7 +28,7 @@ pub(crate) async fn list(
     node: &Arc<Node>,
     request: ListMirrorsRequest,
 ) -> Result<ListMirrorsResponse, ApiError> {
-    let image = node.metadata.image();
+    let image = current_image(node).await;
     let listing = |mirror: &Arc<Mirror>| {
         let ties = || image.topics_of_mirror(&mirror.name).map(|(_, tie)| tie);
         let bootstrap = mirror.settings.iter().find(|setting| setting.key == "bootstrap.servers");
@@ -57,10 +59,11 @@ pub(crate) async fn describe(
     .await
 }
 
-fn describe_mirror(node: &Node, image: &ClusterImage, name: &str) -> MirrorDescription {
+pub(crate) fn describe_mirror(node: &Node, image: &ClusterImage, name: &str) -> MirrorDescription {
     let topics = image.topics_of_mirror(name).map(|(topic, tie)| MirroredTopic {
         name: topic.name.to_string(),
         topic_id: topic.id,
+        run: tie.run,
         desired_state: tie.desired,
         partition_count: tie.partition_count,
         partitions: (0..tie.partition_count)
@@ -68,7 +71,7 @@ fn describe_mirror(node: &Node, image: &ClusterImage, name: &str) -> MirrorDescr
             .collect(),
     });
     let latest = node.mirrors().sources.lock().get(name).map(|source| source.refresher.latest());
-    let latest = latest.unwrap_or_default();
+    let latest = latest.filter(|_| calls::is_home(node, image, name)).unwrap_or_default();
     MirrorDescription {
         name: name.into(),
         last_refresh: latest.succeeded.unwrap_or(Timestamp::NONE),

@@ -3,13 +3,13 @@
 //! One reply is written while the next is fetched, so a fetcher holds at most two. Each takes its
 //! room from the broker's budget before it is asked for.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_client::{ClientError, Connection, OffsetSpec};
-use ferry_mirror::{Advance, Halt, Reply};
-use ferry_wire::{Offset, TopicId, topic_name};
+use ferry_mirror::{Advance, Halt, Reply, convert_old_formats, has_old_format};
+use ferry_wire::{LeaderEpoch, Offset, TopicId, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
@@ -19,10 +19,12 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::copy::PartitionCopy;
+use super::pacing::Throttle;
 use super::router::Assignment;
 use super::source::Source;
-use crate::node::Node;
+use crate::node::{Node, blocking};
 
+const FIRST_VERSION_WITH_DIVERGENCE: i16 = 12;
 const FIRST_VERSION_BY_ID: i16 = 13;
 /// What a fetcher with little to copy asks for, so that its long polls leave the budget to others.
 const SMALLEST_REQUEST_BYTES: i32 = 1 << 20;
@@ -89,21 +91,74 @@ impl Fetcher {
             false => FIRST_VERSION_BY_ID - 1,
         };
         let version = connection.version_up_to::<FetchRequest>(newest)?;
-        let by_id = version >= FIRST_VERSION_BY_ID;
-        let room =
-            self.node.mirrors().fetch_budget.clone().acquire_many_owned(self.request_bytes as u32);
-        let room = room.await.expect("the budget is never closed");
-        let asked_at = Instant::now();
-        let request = self.request(by_id, asked_at);
-        let wait = self.source.config.fetch.max_wait;
+        if version < FIRST_VERSION_WITH_DIVERGENCE {
+            self.check_epochs().await;
+        }
+        let throttle = Throttle::read(&self.node);
+        let is_throttled =
+            |each: &Assignment| throttle.as_ref().is_some_and(|it| it.applies_to(&each.copy.name));
+        let in_debt = throttle.as_ref().is_some_and(|throttle| !throttle.delay.is_zero());
+        let held: Vec<_> = (self.assignments)
+            .extract_if(.., |it| {
+                it.lead.is_too_long(&it.copy.tenure) || (in_debt && is_throttled(it))
+            })
+            .collect();
+        let eager = !held.is_empty();
+        let fetched = match self.assignments.is_empty() {
+            true => Ok(tokio::time::sleep(EAGER_WAIT).await),
+            false => self.exchange(&connection, version, throttle.as_ref(), eager).await,
+        };
+        self.assignments.splice(..0, held);
+        fetched
+    }
+
+    async fn exchange(
+        &mut self,
+        connection: &Connection,
+        version: i16,
+        throttle: Option<&Throttle>,
+        eager: bool,
+    ) -> Result<(), ClientError> {
+        let room = self.node.mirrors().limits.reserve(self.request_bytes).await;
+        let (asked_at, wait) = (Instant::now(), self.source.config.fetch.max_wait);
+        // A partition's lag is unknown until it has had a reply, so that must not be held back.
+        let eager = eager
+            || asked_at < self.eager_until
+            || self.assignments.iter().any(|each| each.cursor.is_unchecked());
+        let all_throttled =
+            |it: &&Throttle| self.assignments.iter().all(|each| it.applies_to(&each.copy.name));
+        let portion = throttle.filter(all_throttled).map_or(i32::MAX, |throttle| throttle.portion);
+        let request = (self.request(version, asked_at, throttle))
+            .with_max_wait_ms(if eager { wait.min(EAGER_WAIT) } else { wait }.as_millis() as i32)
+            .with_max_bytes(portion.min(room.num_permits() as i32));
         let response = connection.send_waiting(&request, version, wait).await?;
         ClientError::check(&self.address, response.error_code, None)?;
         // A quota's answer is empty, and the connection waits the throttle out.
         if response.throttle_time_ms <= 0 || !response.responses.is_empty() {
-            let replies = self.match_up(response, by_id);
-            self.absorb(replies, asked_at + wait, room).await;
+            let replies = self.match_up(response, version >= FIRST_VERSION_BY_ID);
+            self.absorb(replies, asked_at + wait, room, throttle).await;
         }
         Ok(())
+    }
+
+    /// Does for an old source what a fetch does by itself for a newer one. Kafka 2.1 answers only
+    /// those who may act as brokers, so a refusal is no failure: the last batch is still compared.
+    async fn check_epochs(&mut self) {
+        let mut asked = BTreeMap::new();
+        for each in &mut self.assignments {
+            if !std::mem::replace(&mut each.epochs_checked, true) {
+                asked.extend(each.cursor.last_epoch().map(|epoch| (each.copy.name.clone(), epoch)));
+            }
+        }
+        if asked.is_empty() {
+            return;
+        }
+        let cluster = self.source.cluster.with_timeout(BOUNDS_TIMEOUT);
+        let ends = HashMap::<_, _>::from_iter(cluster.offsets_for_leader_epochs(&asked).await);
+        self.assignments.retain(|Assignment { copy, cursor, .. }| {
+            let Some(Ok(Some(end))) = ends.get(&copy.name) else { return true };
+            cursor.check_epoch_end(end.epoch, end.end_offset).map_err(|it| copy.halt(it)).is_ok()
+        });
     }
 
     /// `None` if the address now belongs to another cluster, which ends every copy.
@@ -123,8 +178,8 @@ impl Fetcher {
         Ok(self.connection.clone())
     }
 
-    fn request(&mut self, by_id: bool, now: Instant) -> FetchRequest {
-        let config = &self.source.config.fetch;
+    fn request(&mut self, version: i16, now: Instant, throttle: Option<&Throttle>) -> FetchRequest {
+        let (config, by_id) = (&self.source.config.fetch, version >= FIRST_VERSION_BY_ID);
         let same_topic = |a: &Assignment, b: &Assignment| a.copy.name.topic == b.copy.name.topic;
         let topics = self.assignments.chunk_by_mut(same_topic).map(|run| {
             let topic = match run[0].source_id.filter(|_| by_id) {
@@ -133,24 +188,22 @@ impl Fetcher {
             };
             let partitions = run.iter_mut().map(|assignment| {
                 let offset = assignment.cursor.fetch_offset(now.into_std(), config.max_wait);
+                let last_epoch = assignment
+                    .cursor
+                    .last_epoch()
+                    .filter(|_| version >= FIRST_VERSION_WITH_DIVERGENCE);
+                let throttle = throttle.filter(|it| it.applies_to(&assignment.copy.name));
+                let portion = throttle.map_or(i32::MAX, |throttle| throttle.portion);
                 FetchPartition::default()
+                    .with_last_fetched_epoch(last_epoch.unwrap_or(LeaderEpoch::NONE).0)
                     .with_partition(assignment.copy.name.partition)
                     .with_current_leader_epoch(assignment.source_epoch.0)
                     .with_fetch_offset(offset.0)
-                    .with_partition_max_bytes(config.partition_max_bytes)
+                    .with_partition_max_bytes(config.partition_max_bytes.min(portion))
             });
             topic.with_partitions(partitions.collect())
         });
-        let topics = topics.collect();
-        // A partition's lag is unknown until it has had a reply, so that must not be held back.
-        let eager = now < self.eager_until
-            || self.assignments.iter().any(|each| each.cursor.is_unchecked());
-        let wait = if eager { config.max_wait.min(EAGER_WAIT) } else { config.max_wait };
-        FetchRequest::default()
-            .with_max_wait_ms(wait.as_millis() as i32)
-            .with_min_bytes(config.min_bytes)
-            .with_max_bytes(self.request_bytes)
-            .with_topics(topics)
+        FetchRequest::default().with_min_bytes(config.min_bytes).with_topics(topics.collect())
     }
 
     /// What the response says of each assignment, in their order.
@@ -175,6 +228,7 @@ impl Fetcher {
         replies: Vec<Option<PartitionData>>,
         due: Instant,
         room: OwnedSemaphorePermit,
+        throttle: Option<&Throttle>,
     ) {
         let (mut advances, mut served) = (Vec::new(), Vec::new());
         let (mut out_of_range, mut refused) = (Vec::new(), Vec::new());
@@ -191,18 +245,19 @@ impl Fetcher {
                     continue;
                 }
             };
-            let reply = Reply {
-                records: data.records.unwrap_or_default(),
-                log_start: Offset(data.log_start_offset),
-                high_watermark: Offset(data.high_watermark),
-                first_in_line: bytes == 0,
-            };
-            bytes += reply.records.len();
-            let advance = assignment.cursor.advance(&reply);
+            let size = data.records.as_ref().map_or(0, |records| records.len());
+            if size > 0 && throttle.is_some_and(|it| it.applies_to(&assignment.copy.name)) {
+                self.node.mirrors().limits.spend(size);
+            }
+            assignment.lead.add(size);
+            let advance = advance(&mut assignment, data, bytes == 0).await;
+            let advance =
+                advance.unwrap_or_else(|halt| Advance { halt: Some(halt), ..Advance::default() });
+            bytes += size;
             assignment.troubled_since = None;
             let halts = advance.halt.is_some();
             advances.push((assignment.copy.clone(), advance));
-            match (halts, reply.records.is_empty()) {
+            match (halts, size == 0) {
                 (true, _) => self.eager_until = Instant::now() + EAGER_TIME,
                 (false, true) => self.assignments.push(assignment),
                 (false, false) => served.push(assignment),
@@ -285,6 +340,30 @@ impl Fetcher {
             self.source.fetch(again.collect());
         }
     }
+}
+
+/// What one partition's reply means for its log.
+async fn advance(
+    Assignment { copy, cursor, .. }: &mut Assignment,
+    data: PartitionData,
+    first_in_line: bool,
+) -> Result<Advance, Halt> {
+    if let Some(end) = Offset(data.diverging_epoch.end_offset).known() {
+        return Err(cursor.diverged(LeaderEpoch(data.diverging_epoch.epoch), end));
+    }
+    let mut records = data.records.unwrap_or_default();
+    if has_old_format(&records) {
+        let count;
+        (records, count) = blocking(move || convert_old_formats(&records)).await?;
+        copy.count_converted(count);
+    }
+    let (log_start, high_watermark) = (Offset(data.log_start_offset), Offset(data.high_watermark));
+    let mut advance = cursor.advance(&Reply { records, log_start, high_watermark, first_in_line });
+    // The start cannot pass the high watermark, so an earlier move may have fallen short.
+    if cursor.log_start() > copy.tenure.reader().offsets().start {
+        advance.write.log_start = Some(cursor.log_start());
+    }
+    Ok(advance)
 }
 
 fn checked(

@@ -2,26 +2,33 @@
 //!
 //! | Part | Job |
 //! |---|---|
-//! | [`admin`] | What the operator asks for, turned into metadata records |
-//! | [`supervisor`], [`steps`] | Each led partition's lifecycle, with its steps done in batches |
+//! | [`admin`], [`reuse`] | What the operator asks for, turned into the controller's decisions |
+//! | [`calls`] | The way to the controller, to a mirror's home and to other brokers |
+//! | [`supervisor`], [`steps`], [`align`] | Each led partition's lifecycle, in batches of steps |
+//! | [`tenure`] | What those steps do to a local log |
 //! | [`source`] | One mirror's connections, and the tasks below |
 //! | [`refresh`], [`topics`], [`groups`] | New topics, partitions, configs and group offsets |
 //! | [`standing`] | Whether those may still be taken from the source |
-//! | [`router`], [`fetcher`], [`copy`] | The records' way from the source's leader to the log |
+//! | [`router`], [`fetcher`], [`pacing`], [`copy`] | The records' way from the source to the log |
 //! | [`states`] | `__mirror_state` |
 
 pub(crate) mod admin;
+mod align;
+pub(crate) mod calls;
 mod copy;
 pub(crate) mod describe;
 mod fetcher;
-mod groups;
-mod refresh;
+pub(crate) mod groups;
+mod pacing;
+pub(crate) mod refresh;
+pub(crate) mod reuse;
 mod router;
 mod source;
-mod standing;
-mod states;
+pub(crate) mod standing;
+pub(crate) mod states;
 mod steps;
 mod supervisor;
+mod tenure;
 mod topics;
 
 use std::collections::HashMap;
@@ -31,22 +38,18 @@ use ferry_metadata::ClusterImage;
 use ferry_mirror::StateShard;
 use ferry_wire::ApiError;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 
+use self::pacing::Limits;
 use self::source::Source;
 use self::supervisor::Supervisor;
 use crate::coordinators::runtime::Runtime;
 use crate::node::Node;
 
-/// What all fetchers together may have asked for and not yet written. A reply exceeds its share
-/// only by a first batch that is larger than the whole request.
-const FETCH_BUDGET_BYTES: usize = 96 << 20;
-
 pub(crate) struct Mirrors {
     sources: Mutex<HashMap<String, Arc<Source>>>,
     supervisor: Supervisor,
     states: Runtime<StateShard>,
-    fetch_budget: Arc<Semaphore>,
+    limits: Limits,
 }
 
 impl Node {
@@ -60,7 +63,7 @@ pub(crate) fn start(node: &Arc<Node>) {
         sources: Mutex::default(),
         supervisor: Supervisor::new(&node.config.settings()),
         states: states::start(node),
-        fetch_budget: Arc::new(Semaphore::new(FETCH_BUDGET_BYTES)),
+        limits: Limits::new(&node.config.settings()),
     });
     node.spawn_vital("supervising mirrors", supervisor::run(node.clone()));
 }

@@ -1,14 +1,17 @@
-//! Brings a mirror's topics and groups up to date, at intervals.
+//! What a mirror's home does: brings its topics and groups up to date, at intervals and on demand.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferry_mirror::Choice;
+use ferry_mirror::calls::{RefreshMirrorRequest, RefreshMirrorResponse};
 use ferry_wire::mirror::DesiredState;
 use ferry_wire::{ApiError, Now, Timestamp};
 use tokio::sync::{Mutex, MutexGuard, Notify};
 
+use super::groups::Scope;
 use super::source::Source;
-use super::{groups, topics};
+use super::{calls, groups, topics};
 use crate::node::Node;
 
 /// How many errors of one refresh are kept for `--describe`.
@@ -32,12 +35,12 @@ pub(super) struct Latest {
 }
 
 impl Refresher {
-    pub async fn wait_for_turn(&self) -> MutexGuard<'_, ()> {
+    async fn wait_for_turn(&self) -> MutexGuard<'_, ()> {
         self.turn.lock().await
     }
 
     /// Cuts the periodic refresh short: a stop must not wait for a source that hangs.
-    pub async fn take_turn(&self) -> MutexGuard<'_, ()> {
+    async fn take_turn(&self) -> MutexGuard<'_, ()> {
         self.give_way.notify_waiters();
         self.wait_for_turn().await
     }
@@ -63,7 +66,9 @@ impl Refresher {
 pub(super) async fn run(node: Arc<Node>, source: Arc<Source>) {
     let interval = node.config.settings().millis("mirror.metadata.refresh.interval.ms");
     let refresher = &source.refresher;
-    loop {
+    let is_home = |image: &Arc<_>| calls::is_home(&node, image, &source.mirror);
+    let mut images = node.metadata.subscribe();
+    while images.wait_for(is_home).await.is_ok() {
         let outcome = tokio::select! {
             outcome = refresh(&node, &source) => Some(outcome),
             () = refresher.give_way.notified() => None,
@@ -87,9 +92,33 @@ async fn refresh(node: &Arc<Node>, source: &Source) -> Result<Vec<String>, ApiEr
         return Ok(Vec::new());
     }
     let mut errors = topics::refresh(node, source, true).await?;
-    for group in groups::sync(node, source, |_| true, |_| true).await? {
+    for group in groups::sync(node, source, &Scope::default()).await? {
         let failure = group.status.result().err();
         errors.extend(failure.map(|error| format!("Group {}: {}", group.group, error.message)));
     }
     Ok(errors)
+}
+
+pub(crate) async fn on_demand(
+    node: &Arc<Node>,
+    request: RefreshMirrorRequest,
+) -> Result<RefreshMirrorResponse, ApiError> {
+    let RefreshMirrorRequest { mirror, metadata_end, groups, topics, last } = request;
+    if !calls::is_home(node, &*calls::image_at(node, metadata_end).await?, &mirror) {
+        return Err(calls::not_home(node.id(), &mirror));
+    }
+    let source = super::source(node, &mirror)?;
+    let (groups, topics) = (Choice::parse(groups)?, Choice::parse(topics)?);
+    let _turn = match last {
+        true => source.refresher.take_turn().await,
+        false => source.refresher.wait_for_turn().await,
+    };
+    let groups = groups::sync(node, &source, &Scope { groups, topics, durable: last }).await?;
+    if last {
+        let errors = topics::refresh(node, &source, false).await;
+        for error in errors.unwrap_or_else(|error| vec![error.message]) {
+            tracing::warn!(mirror, "stopping with the configs of the last refresh: {error}");
+        }
+    }
+    Ok(RefreshMirrorResponse { groups, ..Default::default() })
 }

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::copy::PartitionCopy;
 use super::fetcher::Fetcher;
+use super::pacing::Lead;
 use super::source::{Source, unavailable};
 use crate::node::Node;
 
@@ -37,6 +38,9 @@ pub(super) struct Assignment {
     pub fetch_by_id: bool,
     /// For the source to fence our fetches with, or none.
     pub source_epoch: LeaderEpoch,
+    /// Whether that leader has been asked if its epochs fit the copy's.
+    pub epochs_checked: bool,
+    pub lead: Lead,
     pub troubled_since: Option<Instant>,
     missing_since: Option<Instant>,
     not_before: Instant,
@@ -50,6 +54,8 @@ impl Assignment {
             source_id,
             fetch_by_id: false,
             source_epoch: LeaderEpoch::NONE,
+            epochs_checked: false,
+            lead: Lead::default(),
             troubled_since: None,
             missing_since: None,
             not_before: Instant::now(),
@@ -230,6 +236,7 @@ fn locate<'a>(
     };
     let epoch = partition.leader_epoch.unwrap_or(LeaderEpoch::NONE);
     assignment.cursor.reconnect(epoch)?;
+    assignment.epochs_checked = false;
     assignment.source_epoch = if metadata.reliable_epochs { epoch } else { LeaderEpoch::NONE };
     assignment.source_id = assignment.source_id.or(found_id);
     assignment.fetch_by_id = found_id.is_some();

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ferry_client::{ClientConfig, ClientError, Cluster, Metadata, Properties};
 use ferry_metadata::records::Mirror;
+use ferry_mirror::calls::Change;
 use ferry_mirror::{Failure, MirrorConfig};
 use ferry_wire::ApiError;
 use ferry_wire::mirror::{FailureKind, MirrorSetting};
@@ -13,6 +14,7 @@ use kafka_protocol::ResponseError;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use super::calls;
 use super::refresh::{self, Refresher};
 use super::router::{Assignment, Queue, Router};
 use crate::node::Node;
@@ -80,25 +82,24 @@ impl Source {
     }
 
     /// Fresh metadata of some topics or all, from the right cluster.
-    pub async fn survey(&self, node: &Node, topics: Option<&[String]>) -> Result<Survey, Failure> {
+    pub async fn survey(
+        &self,
+        node: &Arc<Node>,
+        topics: Option<&[String]>,
+    ) -> Result<Survey, Failure> {
         let survey = survey(&self.cluster, topics).await.map_err(|error| unavailable(&error))?;
         self.check_identity(node, &survey.0.cluster_id).await.map(|()| survey)
     }
 
     /// Pins the first cluster that answers, and refuses any other.
-    pub async fn check_identity(&self, node: &Node, found: &str) -> Result<(), Failure> {
+    pub async fn check_identity(&self, node: &Arc<Node>, found: &str) -> Result<(), Failure> {
         let local = |error: ApiError| Failure::new(FailureKind::Destination, error.message);
         let mut pinned =
             node.metadata.image().mirror(&self.mirror).map_err(local)?.source_cluster_id.clone();
         check_cluster(node, &self.config, pinned.as_deref(), found)?;
         if pinned.is_none() {
-            let (name, id) = (self.mirror.clone(), found.to_owned());
-            let pin = node.controller.decide(move |controller| {
-                controller.change_mirror(&name, |mirror| {
-                    Ok(Some(mirror.source_cluster_id.get_or_insert(id).clone()))
-                })
-            });
-            pinned = pin.await.map_err(local)?;
+            let pin = calls::change(node, &self.mirror, Change::Pin(found.into()));
+            pinned = pin.await.map_err(local)?.source_cluster_id;
         }
         check_cluster(node, &self.config, pinned.as_deref(), found)
     }

@@ -5,7 +5,11 @@ use std::sync::Arc;
 
 use ferry_coordinator::Decision;
 use ferry_metadata::names::MIRROR_STATE_TOPIC;
-use ferry_mirror::{StateKey, StateShard, StoredState};
+use ferry_mirror::StateShard;
+use ferry_mirror::calls::{
+    KeyedState, ReadMirrorStatesRequest, ReadMirrorStatesResponse, WriteMirrorStatesRequest,
+    WriteMirrorStatesResponse,
+};
 use ferry_wire::{ApiError, TopicPartition};
 
 use crate::coordinators::runtime::Runtime;
@@ -19,34 +23,34 @@ pub(super) fn start(node: &Arc<Node>) -> Runtime<StateShard> {
     Runtime::start(node, MIRROR_STATE_TOPIC, new_shard, |_, _, never| match never {})
 }
 
-pub(super) async fn read(
-    node: &Node,
-    mirror: &str,
-    keys: Vec<StateKey>,
-) -> Result<Vec<Option<StoredState>>, ApiError> {
+pub(crate) async fn read(
+    node: &Arc<Node>,
+    ReadMirrorStatesRequest { mirror, keys }: ReadMirrorStatesRequest,
+) -> Result<ReadMirrorStatesResponse, ApiError> {
     let states = &node.mirrors().states;
     let read = move |shard: &mut StateShard, _| {
-        Decision::new(keys.iter().map(|key| shard.read(key).cloned()).collect())
+        let found = |key| Some(KeyedState { state: shard.read(&key)?.clone(), key });
+        Decision::new(keys.into_iter().filter_map(found).collect())
     };
-    states.decide(states.partition_for(mirror)?, read).await
+    let states = states.decide(states.partition_for(&mirror)?, read).await?;
+    Ok(ReadMirrorStatesResponse { states, ..Default::default() })
 }
 
-/// Answers, for each write, whether it was taken or fenced.
-pub(super) async fn write(
-    node: &Node,
-    mirror: &str,
-    writes: &[(StateKey, StoredState)],
-) -> Result<Vec<bool>, ApiError> {
+pub(crate) async fn write(
+    node: &Arc<Node>,
+    request: WriteMirrorStatesRequest,
+) -> Result<WriteMirrorStatesResponse, ApiError> {
     let states = &node.mirrors().states;
-    let index = states.partition_for(mirror)?;
-    let mut taken = Vec::with_capacity(writes.len());
-    for batch in writes.chunks(STATES_PER_BATCH).map(<[_]>::to_vec) {
+    let index = states.partition_for(&request.mirror)?;
+    let mut taken = Vec::with_capacity(request.states.len());
+    for batch in request.states.chunks(STATES_PER_BATCH) {
+        let batch: Vec<_> = batch.iter().map(|it| (it.key.clone(), it.state.clone())).collect();
         taken.extend(states.decide(index, move |shard, _| shard.write(&batch)).await?);
     }
     // A power cut must not keep a stop's markers and lose its cut.
     let partition = node.leader(&TopicPartition::new(MIRROR_STATE_TOPIC, index))?;
     blocking(move || partition.with_log(|log| log.sync())).await?;
-    Ok(taken)
+    Ok(WriteMirrorStatesResponse { taken, ..Default::default() })
 }
 
 /// Removes the states of deleted mirrors and topics. What a failure leaves goes the next time.

@@ -1,40 +1,43 @@
 //! Does one kind of lifecycle step for many partitions of one mirror at once.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::AtomicI64;
 use std::time::Duration;
 
-use ferry_client::{ClientError, OffsetSpec};
 use ferry_metadata::records::TopicMirror;
+use ferry_mirror::calls::{
+    Change, EpochRaise, KeyedState, ReadMirrorStatesRequest, Release, ReleasedTopic,
+    WriteMirrorStatesRequest,
+};
 use ferry_mirror::{Cursor, Event, Halt, StateKey, Step};
-use ferry_wire::mirror::FailureKind;
-use ferry_wire::{ApiError, LeaderEpoch};
+use ferry_wire::mirror::{FailureKind, MirrorCut};
+use ferry_wire::{ApiError, LeaderEpoch, ProducerId};
+use futures::future::join_all;
 use futures::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 
-use super::router::check_topic_id;
-use super::source::{Source, unavailable};
-use super::{copy, states};
+use super::source::Source;
+use super::tenure::Tenure;
+use super::{align, calls};
 use crate::node::{Node, blocking};
-use crate::replicas::Partition;
 
 /// Syncs mostly wait for the disk, which does better with several at once.
-const LOGS_AT_ONCE: usize = 32;
-/// A partition whose leader does not answer fails alone after this, and is retried.
-const ALIGNMENT_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const LOGS_AT_ONCE: usize = 32;
+/// How long partitions whose replicas have come wait for the others of their batch.
+const REPLICA_PATIENCE: Duration = Duration::from_millis(100);
 
 pub(super) struct Task {
-    pub partition: Arc<Partition>,
+    pub tenure: Arc<Tenure>,
     pub tie: Arc<TopicMirror>,
+    /// The leader epoch under which the step was chosen.
+    pub epoch: LeaderEpoch,
     pub step: Step,
-    pub bytes_copied: Arc<AtomicI64>,
 }
 
 impl Task {
     fn key(&self) -> StateKey {
         let TopicMirror { mirror, topic_id, .. } = &*self.tie;
-        let partition = self.partition.name().partition;
+        let partition = self.tenure.name().partition;
         StateKey { mirror: mirror.clone(), topic_id: *topic_id, partition }
     }
 }
@@ -52,169 +55,151 @@ pub(super) async fn perform(
     source: Arc<Source>,
     tasks: Vec<Task>,
 ) -> Vec<(Task, Outcome)> {
+    let mirror = &source.mirror;
     let events = match tasks.first().map(|task| &task.step) {
         None => Ok(Vec::new()),
-        Some(Step::Load) => load(&node, &source, &tasks).await,
-        Some(Step::Store(_)) => store(&node, &source, &tasks).await,
-        Some(Step::Align) => Ok(align(&node, &source, &tasks).await),
-        Some(Step::RaiseEpoch(_)) => raise_epochs(&node, &tasks).await,
+        Some(Step::Load) => load(&node, mirror, &tasks).await,
+        Some(Step::Store(_)) => store(&node, mirror, &tasks).await,
+        Some(Step::Align { .. }) => Ok(align::align(&node, &source, &tasks).await),
+        Some(Step::Locate) => Ok(align::locate(&node, &source, &tasks).await),
+        Some(Step::RaiseEpoch(_)) => raise_epochs(&node, mirror, &tasks).await,
+        Some(Step::AwaitReplicas { .. }) => Ok(join_all(tasks.iter().map(await_replicas)).await),
         Some(Step::StartFetching { .. }) => {
             let outcomes = start_fetching(&source, &tasks).await;
             return tasks.into_iter().zip(outcomes).collect();
         }
         Some(Step::StopFetching) => {
-            Ok(on_each_log(&tasks, |log, _| log.with_log(|_| Event::FetchingStopped)).await)
+            let pass = |tenure: &Tenure, _| tenure.partition.with_log(|_| Event::FetchingStopped);
+            Ok(on_each_log(&tasks, pass).await)
         }
-        Some(Step::MeasureCut) => Ok(measure_cuts(&node, &tasks).await),
-        Some(Step::Seal { .. }) => Ok(seal(&node, &tasks).await),
-        Some(Step::Release) => release(&node, &source, &tasks).await,
+        Some(Step::Truncate { .. } | Step::MeasureCut { .. } | Step::Seal { .. }) => {
+            Ok(change_logs(&node, &tasks).await)
+        }
+        Some(Step::Release { .. }) => release(&node, mirror, &tasks).await,
     };
     let events = events.unwrap_or_else(|error| {
-        tracing::warn!(mirror = source.mirror, "will try again: {error}");
+        tracing::warn!(mirror, "will try again: {error}");
         vec![Event::Interrupted; tasks.len()]
     });
     tasks.into_iter().zip(events.into_iter().map(Outcome::Event)).collect()
 }
 
-async fn on_each_log<T: Send + 'static>(tasks: &[Task], work: fn(&Partition, Step) -> T) -> Vec<T> {
-    let jobs: Vec<_> =
-        tasks.iter().map(|task| (task.partition.clone(), task.step.clone())).collect();
-    let run = |(partition, step): (Arc<Partition>, Step)| blocking(move || work(&partition, step));
+async fn on_each_log<T: Send + 'static>(tasks: &[Task], work: fn(&Tenure, Step) -> T) -> Vec<T> {
+    let jobs: Vec<_> = tasks.iter().map(|task| (task.tenure.clone(), task.step.clone())).collect();
+    let run = |(tenure, step): (Arc<Tenure>, Step)| blocking(move || work(&tenure, step));
     stream::iter(jobs).map(run).buffered(LOGS_AT_ONCE).collect().await
 }
 
-fn failed_here(error: &ApiError) -> Event {
-    Event::Halted(Halt::failed(FailureKind::Destination, format!("The local log failed: {error}.")))
+pub(super) fn failed_here(error: &ApiError) -> Halt {
+    Halt::failed(FailureKind::Destination, format!("The local log failed: {error}."))
 }
 
-async fn load(node: &Node, source: &Source, tasks: &[Task]) -> Result<Vec<Event>, ApiError> {
-    let states = states::read(node, &source.mirror, tasks.iter().map(Task::key).collect()).await?;
-    Ok(states.into_iter().map(Event::Loaded).collect())
+async fn load(node: &Arc<Node>, mirror: &str, tasks: &[Task]) -> Result<Vec<Event>, ApiError> {
+    let keys = tasks.iter().map(Task::key).collect();
+    let request = ReadMirrorStatesRequest { mirror: mirror.into(), keys };
+    let reply = calls::ask(node, calls::home(&node.metadata.image(), mirror)?, request).await?;
+    let mut states: HashMap<_, _> = reply.states.into_iter().map(|it| (it.key, it.state)).collect();
+    Ok(tasks.iter().map(|task| Event::Loaded(states.remove(&task.key()))).collect())
 }
 
-async fn store(node: &Node, source: &Source, tasks: &[Task]) -> Result<Vec<Event>, ApiError> {
+async fn store(node: &Arc<Node>, mirror: &str, tasks: &[Task]) -> Result<Vec<Event>, ApiError> {
     let write = |task: &Task| match &task.step {
-        Step::Store(state) => Some((task.key(), state.clone())),
+        Step::Store(state) => Some(KeyedState { key: task.key(), state: state.clone() }),
         _ => None,
     };
-    let writes: Vec<_> = tasks.iter().filter_map(write).collect();
-    let taken = states::write(node, &source.mirror, &writes).await?;
-    let event = |((_, state), taken)| if taken { Event::Stored(state) } else { Event::Interrupted };
-    Ok(writes.into_iter().zip(taken).map(event).collect())
+    let states: Vec<_> = tasks.iter().filter_map(write).collect();
+    let request = WriteMirrorStatesRequest { mirror: mirror.into(), states: states.clone() };
+    let reply = calls::ask(node, calls::home(&node.metadata.image(), mirror)?, request).await?;
+    let event = |(place, written): (usize, KeyedState)| match reply.taken.get(place) {
+        Some(true) => Event::Stored(written.state),
+        _ => Event::Interrupted,
+    };
+    Ok(states.into_iter().enumerate().map(event).collect())
 }
 
-async fn align(node: &Node, source: &Source, tasks: &[Task]) -> Vec<Event> {
-    let names = || tasks.iter().map(|task| task.partition.name());
-    let topics = Vec::from_iter(BTreeSet::from_iter(names().map(|name| name.topic.to_string())));
-    let (metadata, errors) = match source.survey(node, Some(&topics)).await {
-        Ok(survey) => survey,
-        Err(failure) => return vec![Event::Halted(Halt::Failed(failure)); tasks.len()],
+async fn raise_epochs(
+    node: &Arc<Node>,
+    mirror: &str,
+    tasks: &[Task],
+) -> Result<Vec<Event>, ApiError> {
+    let raise = |task: &Task| {
+        let Step::RaiseEpoch(to) = task.step else { return None };
+        let (topic_id, partition) = (task.tie.topic_id, task.tenure.name().partition);
+        Some(EpochRaise { topic_id, partition, from: task.epoch, to })
     };
-    let has_leader = |name: &&_| metadata.partition(name).is_some_and(|it| it.leader.is_some());
-    let led: Vec<_> = names().filter(has_leader).cloned().collect();
-    let cluster = source.cluster.with_timeout(ALIGNMENT_TIMEOUT);
-    let mut starts =
-        HashMap::<_, _>::from_iter(cluster.list_offsets(&led, OffsetSpec::Earliest).await);
-    let mut aligned = |task: &Task| {
-        let name = task.partition.name();
-        check_topic_id(task.tie.source_topic_id.known(), &metadata, name)?;
-        let start = starts.remove(name).unwrap_or_else(|| {
-            let leaderless = || ClientError::refused(name, ResponseError::LeaderNotAvailable);
-            Err(errors.get(&*name.topic).cloned().unwrap_or_else(leaderless))
-        });
-        let source_start = start.map_err(|error| Halt::Failed(unavailable(&error)))?;
-        let epoch = metadata.partition(name).and_then(|partition| partition.leader_epoch);
-        Ok(Event::Aligned { source_start, source_epoch: epoch.unwrap_or(LeaderEpoch::NONE) })
-    };
-    tasks.iter().map(|task| aligned(task).unwrap_or_else(Event::Halted)).collect()
+    let raises = Change::RaiseEpochs(tasks.iter().filter_map(raise).collect());
+    calls::change(node, mirror, raises).await.map(|_| vec![Event::Decided; tasks.len()])
 }
 
-async fn raise_epochs(node: &Node, tasks: &[Task]) -> Result<Vec<Event>, ApiError> {
-    let raise = |task: &Task| match task.step {
-        Step::RaiseEpoch(epoch) => {
-            Some((task.tie.topic_id, task.partition.name().partition, epoch))
+async fn await_replicas(task: &Task) -> Event {
+    let all = task.step == Step::AwaitReplicas { all: true };
+    let have_come = || task.tenure.awaited(all).is_ok_and(|awaited| awaited.is_empty());
+    let arrival = async {
+        loop {
+            let changed = task.tenure.partition.changed();
+            if have_come() {
+                return;
+            }
+            changed.await;
         }
-        _ => None,
     };
-    let raises: Vec<_> = tasks.iter().filter_map(raise).collect();
-    let decided = node.controller.decide(move |controller| {
-        for (topic, index, epoch) in raises {
-            controller.raise_leader_epoch(topic, index, epoch)?;
-        }
-        Ok(())
-    });
-    decided.await.map(|()| vec![Event::Decided; tasks.len()])
+    // A follower that only truncates moves no offset here, so it is noticed at the time-out.
+    let _ = tokio::time::timeout(REPLICA_PATIENCE, arrival).await;
+    if have_come() { Event::Replicated } else { Event::Waiting }
 }
 
 async fn start_fetching(source: &Arc<Source>, tasks: &[Task]) -> Vec<Outcome> {
-    let opened = on_each_log(tasks, |partition, step| match step {
-        Step::StartFetching { origin } => copy::open_cursor(partition, origin),
+    let opened = on_each_log(tasks, |tenure, step| match step {
+        Step::StartFetching { origin } => tenure.open_cursor(origin),
         _ => unreachable!("a batch has one kind of step"),
     });
     let outcome = |opened| match opened {
         Ok(cursor) => Outcome::Fetch(source.clone(), cursor),
-        Err(error) => Outcome::Event(failed_here(&error)),
+        Err(error) => Outcome::Event(Event::Halted(failed_here(&error))),
     };
     opened.await.into_iter().map(outcome).collect()
 }
 
-async fn measure_cuts(node: &Arc<Node>, tasks: &[Task]) -> Vec<Event> {
-    // From here on no fetch could restore a log start that a crash takes. Sealing reports a failure.
-    let _ = checkpoint_log_starts(node).await;
-    let measure = |task: &Task| {
-        let log = task.partition.reader();
-        let epoch = log.latest_epoch().unwrap_or(LeaderEpoch::NONE);
-        Event::CutMeasured { offset: log.offsets().end, epoch }
-    };
-    tasks.iter().map(measure).collect()
-}
-
-pub(super) async fn checkpoint_log_starts(node: &Arc<Node>) -> Result<(), ApiError> {
-    let node = node.clone();
-    let written = blocking(move || node.replicas.checkpoint_log_starts()).await;
-    written.map_err(|error| ApiError::new(ResponseError::KafkaStorageError, error.to_string()))
-}
-
-async fn seal(node: &Arc<Node>, tasks: &[Task]) -> Vec<Event> {
-    if let Err(error) = checkpoint_log_starts(node).await {
-        return vec![failed_here(&error); tasks.len()];
-    }
-    let ends = on_each_log(tasks, |partition, step| match step {
-        Step::Seal { cut } => {
-            let epoch = partition.leadership()?.epoch;
-            let end = copy::seal(partition, cut)?;
-            partition.with_log(|log| log.sync())?;
-            Ok::<_, ApiError>((epoch, end))
+async fn change_logs(node: &Arc<Node>, tasks: &[Task]) -> Vec<Event> {
+    let changed = on_each_log(tasks, |tenure, step| match step {
+        Step::Truncate { to } => tenure.truncate(to).map(Event::Truncated),
+        Step::MeasureCut { stop_epoch, origin } => {
+            let (offset, epoch) = tenure.measure_cut(stop_epoch, origin)?;
+            Ok(Event::CutMeasured { offset, epoch })
         }
+        Step::Seal { cut } => tenure.seal(cut).map(|()| Event::Sealed),
         _ => unreachable!("a batch has one kind of step"),
     });
-    let mut events = Vec::with_capacity(tasks.len());
-    for (task, end) in tasks.iter().zip(ends.await) {
-        let replicated = async {
-            let (epoch, end) = end?;
-            task.partition.wait_for_commit(epoch, end).await
-        };
-        events.push(replicated.await.map_or_else(|error| failed_here(&error), |()| Event::Sealed));
-    }
-    events
+    let changed = changed.await;
+    // After a stop no fetch could restore a log start that a crash takes, and after a truncation
+    // an old start would hide the records that come next.
+    let node = node.clone();
+    let checkpointed = blocking(move || node.replicas.checkpoint_log_starts()).await;
+    let checkpointed = checkpointed
+        .map_err(|error| ApiError::new(ResponseError::KafkaStorageError, error.to_string()));
+    let event = |event: Result<Event, ApiError>| {
+        checkpointed.clone().and(event).unwrap_or_else(|error| Event::Halted(failed_here(&error)))
+    };
+    changed.into_iter().map(event).collect()
 }
 
-async fn release(node: &Node, source: &Source, tasks: &[Task]) -> Result<Vec<Event>, ApiError> {
-    let ids = on_each_log(tasks, |partition, _| partition.with_log(|log| log.max_producer_id()));
-    let highest = ids.await.into_iter().flatten().max();
-    let mut topics = BTreeMap::<_, Vec<_>>::new();
-    for name in tasks.iter().map(|task| task.partition.name()) {
-        topics.entry(name.topic.clone()).or_default().push(name.partition);
-    }
-    let (broker, mirror) = (node.id(), source.mirror.clone());
-    let decided = node.controller.decide(move |controller| {
-        // The reset keeps Ferry right without this, so an absurd id must not hold up the stop.
-        if let Some(Err(error)) = highest.map(|id| controller.move_producer_ids_past(broker, id)) {
-            tracing::warn!(mirror, "new producer ids may repeat mirrored ones: {error}");
+async fn release(node: &Arc<Node>, mirror: &str, tasks: &[Task]) -> Result<Vec<Event>, ApiError> {
+    let ids = on_each_log(tasks, |tenure, _| tenure.partition.with_log(|it| it.max_producer_id()));
+    let highest_producer_id = ids.await.into_iter().flatten().max().unwrap_or(ProducerId::NONE);
+    let mut topics = BTreeMap::new();
+    for Task { tenure, tie, step, .. } in tasks {
+        let (topic_id, run, partition) = (tie.topic_id, tie.run, tenure.name().partition);
+        let empty = || ReleasedTopic { topic_id, run, ..Default::default() };
+        let topic = topics.entry((topic_id, run)).or_insert_with(empty);
+        topic.partitions.push(partition);
+        if let Step::Release { cut: Some(cut) } = step {
+            topic.cuts.push(MirrorCut { partition, ..*cut });
         }
-        topics.iter().try_for_each(|(topic, partitions)| {
-            controller.release_mirror_partitions(&mirror, topic, partitions)
-        })
-    });
-    decided.await.map(|()| vec![Event::Decided; tasks.len()])
+    }
+    let topics = topics.into_values().collect();
+    let release = Release { broker: node.id(), highest_producer_id, topics };
+    for warning in calls::change(node, mirror, Change::Release(release)).await?.errors {
+        tracing::warn!(mirror, "{warning}");
+    }
+    Ok(vec![Event::Decided; tasks.len()])
 }

@@ -7,15 +7,14 @@
 use std::collections::HashMap;
 use std::mem::discriminant;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Instant;
 
 use ferry_metadata::config::Layers;
 use ferry_metadata::records::TopicMirror;
-use ferry_metadata::{ClusterImage, Topic, TopicChange};
-use ferry_mirror::{Event, Facts, Halt, Lifecycle, OnTrim, RetryPolicy, Step};
-use ferry_wire::mirror::{MirrorState, MirroredPartition};
-use ferry_wire::{LeaderEpoch, Offset, TopicPartition};
+use ferry_metadata::{ClusterImage, TopicChange};
+use ferry_mirror::{Event, Facts, Lifecycle, OnTrim, RetryPolicy, Step};
+use ferry_wire::mirror::{FailureKind, MirrorState, MirroredPartition};
+use ferry_wire::{Offset, TopicPartition};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
@@ -26,15 +25,11 @@ use super::copy::PartitionCopy;
 use super::router::Assignment;
 use super::source::Source;
 use super::steps::{self, Outcome, Task};
+use super::tenure::Tenure;
 use crate::node::Node;
-use crate::replicas::Partition;
 
-pub(super) enum Report {
-    /// At most two come from each copy.
-    Copy(Arc<PartitionCopy>, Event),
-    /// At most one comes for each partition in each refresh.
-    SourceEpoch(TopicPartition, LeaderEpoch),
-}
+/// At most two come from each copy.
+type Report = (Arc<PartitionCopy>, Event);
 
 /// The supervisor's inbox.
 #[derive(Clone, Default)]
@@ -47,8 +42,8 @@ struct Inbox {
 }
 
 impl Reports {
-    pub fn send(&self, report: Report) {
-        self.0.reports.lock().push(report);
+    pub fn send(&self, copy: Arc<PartitionCopy>, event: Event) {
+        self.0.reports.lock().push((copy, event));
         self.wake();
     }
 
@@ -66,14 +61,12 @@ pub(super) struct Supervisor {
 }
 
 struct Supervised {
-    partition: Arc<Partition>,
+    tenure: Arc<Tenure>,
     lifecycle: Lifecycle,
     /// A step is under way.
     busy: bool,
     /// While it is fetched, and from where.
     copy: Option<(Arc<PartitionCopy>, Arc<Source>)>,
-    /// Also tells this entry from an earlier one of the same partition.
-    bytes_copied: Arc<AtomicI64>,
 }
 
 impl Drop for Supervised {
@@ -85,19 +78,30 @@ impl Drop for Supervised {
 impl Supervised {
     /// `None` if the partition has just been lost, which the next image will show.
     fn facts(&self, retry: RetryPolicy) -> Option<(Facts, Arc<TopicMirror>)> {
-        let leadership = self.partition.leadership().ok()?;
+        let leadership = self.tenure.leadership().ok()?;
         let tie = leadership.topic.mirror.clone()?;
         let facts = Facts {
             run: tie.run,
             desired: tie.desired,
-            held: tie.holds(self.partition.name().partition),
+            held: tie.holds(self.tenure.name().partition),
             recoveries: tie.recoveries,
             leader_epoch: leadership.epoch,
-            log_end: self.partition.reader().offsets().end,
+            log_end: self.tenure.reader().offsets().end,
             on_trim: OnTrim::Fail,
+            follow_unclean: false,
             retry,
         };
         Some((facts, tie))
+    }
+
+    /// Names the replicas outside the ISR that the partition waits for, which may never come.
+    fn absence(&self, facts: &Facts) -> Option<String> {
+        let awaited = self.tenure.awaited(self.lifecycle.awaited_replicas(facts)?).ok()?;
+        let isr = self.tenure.partition.with_followers(|leader, _| leader.partition().isr.clone());
+        let isr = isr.ok()?;
+        let absent = awaited.iter().filter(|id| !isr.contains(id)).map(ToString::to_string);
+        let absent = Some(absent.collect::<Vec<_>>().join(", ")).filter(|ids| !ids.is_empty())?;
+        Some(format!("Waiting for broker {absent}: start it, or reassign the partition."))
     }
 }
 
@@ -116,15 +120,29 @@ impl Supervisor {
     pub fn describe(&self, name: &TopicPartition) -> Option<MirroredPartition> {
         let partitions = self.partitions.lock();
         let entry = partitions.get(name)?;
-        let mut described = entry.lifecycle.describe(name.partition, &entry.facts(self.retry)?.0);
+        let facts = entry.facts(self.retry)?.0;
+        let mut described = entry.lifecycle.describe(name.partition, &facts);
         let source_end = entry.copy.as_ref().and_then(|(copy, _)| copy.source_end());
+        described.leader_epoch = facts.leader_epoch;
         described.source_offset = source_end.unwrap_or(Offset::NONE);
         described.destination_offset = match described.cut_offset.known() {
             Some(cut) => cut,
-            None => entry.partition.reader().offsets().high_watermark,
+            None => entry.tenure.reader().offsets().high_watermark,
         };
-        described.bytes_copied = entry.bytes_copied.load(Ordering::Relaxed);
+        entry.tenure.tally.describe(&mut described);
+        if let Some(absence) = entry.absence(&facts) {
+            (described.failure, described.error_message) =
+                (FailureKind::Destination, Some(absence));
+        }
         Some(described)
+    }
+
+    /// Whether the log holds only what the source had.
+    pub fn is_aligned(&self, name: &TopicPartition) -> bool {
+        let is_aligned = |entry: &Supervised| {
+            entry.facts(self.retry).is_some_and(|(facts, _)| entry.lifecycle.is_aligned(&facts))
+        };
+        self.partitions.lock().get(name).is_some_and(is_aligned)
     }
 
     /// Completes when any state may have changed. It counts from its creation.
@@ -171,37 +189,24 @@ pub(super) async fn run(node: Arc<Node>) {
 fn follow_image(node: &Arc<Node>, old: &ClusterImage, new: &ClusterImage) {
     super::update_sources(node, new);
     let mut partitions = node.mirrors().supervisor.partitions.lock();
-    let run_of = |topic: &Topic| topic.mirror.as_ref().map(|tie| tie.run);
-    let mut a_run_ended = false;
-    for change in new.topic_changes_since(old) {
-        let (TopicChange::Updated(topic) | TopicChange::Removed(topic)) = change;
-        let before = old.topic_by_id(topic.id).filter(|before| run_of(before).is_some());
-        let run = new.topic_by_id(topic.id).and_then(|now| run_of(now));
-        if let Some(before) = before.filter(|before| run_of(before) != run) {
-            a_run_ended = true;
-            before
-                .partitions
-                .iter()
-                .for_each(|each| drop(partitions.remove(&before.name_of(each))));
-        }
-    }
+    partitions.retain(|_, entry| entry.tenure.leadership().is_ok());
     // All of them, since a log that the disk refused at first comes with no change of its topic.
     for topic in new.topics() {
         for index in 0..topic.mirror.as_ref().map_or(0, |tie| tie.partition_count) {
             let name = TopicPartition::new(topic.name.clone(), index);
-            match node.leader(&name) {
-                Err(_) => drop(partitions.remove(&name)),
-                Ok(led)
-                    if partitions.get(&name).is_some_and(|e| Arc::ptr_eq(&e.partition, &led)) => {}
-                Ok(partition) => {
-                    let (lifecycle, bytes_copied) = Default::default();
-                    let entry =
-                        Supervised { partition, lifecycle, busy: false, copy: None, bytes_copied };
-                    partitions.insert(name, entry);
-                }
+            if !partitions.contains_key(&name)
+                && let Some(tenure) = node.replicas.get(&name).and_then(Tenure::begin)
+            {
+                let (tenure, lifecycle) = (Arc::new(tenure), Lifecycle::default());
+                partitions.insert(name, Supervised { tenure, lifecycle, busy: false, copy: None });
             }
         }
     }
+    let a_run_ended = new.topic_changes_since(old).any(|change| {
+        let (TopicChange::Updated(topic) | TopicChange::Removed(topic)) = change;
+        let run_in = |image: &ClusterImage| Some(image.topic_by_id(topic.id)?.mirror.as_ref()?.run);
+        run_in(old).is_some() && run_in(old) != run_in(new)
+    });
     if a_run_ended {
         node.spawn(super::states::forget_obsolete(node.clone()));
     }
@@ -209,19 +214,11 @@ fn follow_image(node: &Arc<Node>, old: &ClusterImage, new: &ClusterImage) {
 
 fn take_reports(supervisor: &Supervisor, reports: Vec<Report>) {
     let (mut partitions, now) = (supervisor.partitions.lock(), Instant::now());
-    for report in reports {
-        let (entry, event) = match report {
-            Report::Copy(copy, event) => {
-                let is_current = |entry: &&mut Supervised| {
-                    entry.copy.as_ref().is_some_and(|(current, _)| Arc::ptr_eq(current, &copy))
-                };
-                (partitions.get_mut(&copy.name).filter(is_current), event)
-            }
-            Report::SourceEpoch(name, epoch) => {
-                (partitions.get_mut(&name), Event::Halted(Halt::SourceEpoch(epoch)))
-            }
+    for (copy, event) in reports {
+        let is_current = |entry: &&mut Supervised| {
+            entry.copy.as_ref().is_some_and(|(current, _)| Arc::ptr_eq(current, &copy))
         };
-        if let Some(entry) = entry {
+        if let Some(entry) = partitions.get_mut(&copy.name).filter(is_current) {
             entry.lifecycle.on(event, now);
         }
     }
@@ -231,7 +228,7 @@ type Batch = (Arc<Source>, Vec<Task>);
 
 /// The steps that are due, in batches, and when the next one is.
 fn plan(node: &Arc<Node>, retry: RetryPolicy) -> (Vec<Batch>, Option<Instant>) {
-    let sources = node.mirrors().sources.lock().clone();
+    let (sources, image) = (node.mirrors().sources.lock().clone(), node.metadata.image());
     // One draw for the round, so that partitions that failed together are retried in one batch.
     let (now, chance) = (Instant::now(), rand::random());
     let mut batches = HashMap::<_, Batch>::new();
@@ -242,6 +239,10 @@ fn plan(node: &Arc<Node>, retry: RetryPolicy) -> (Vec<Batch>, Option<Instant>) {
         let Some((mut facts, tie)) = entry.facts(retry) else { continue };
         let Some(source) = sources.get(&tie.mirror) else { continue };
         facts.on_trim = source.config.on_trim;
+        let topic = image.topic_by_id(tie.topic_id);
+        let unclean = topic.and_then(|it| it.configs.get("mirror.unclean.leader.election.enable"));
+        facts.follow_unclean = unclean
+            .map_or(source.config.follow_unclean, |value| value.eq_ignore_ascii_case("true"));
         if entry.copy.as_ref().is_some_and(|(_, from)| !Arc::ptr_eq(from, source)) {
             entry.lifecycle.on(Event::Interrupted, now);
         }
@@ -254,8 +255,7 @@ fn plan(node: &Arc<Node>, retry: RetryPolicy) -> (Vec<Batch>, Option<Instant>) {
         }
         entry.busy = true;
         let key = (source.mirror.as_str(), discriminant(&step));
-        let (partition, bytes_copied) = (entry.partition.clone(), entry.bytes_copied.clone());
-        let task = Task { partition, tie, step, bytes_copied };
+        let task = Task { tenure: entry.tenure.clone(), tie, epoch: facts.leader_epoch, step };
         batches.entry(key).or_insert_with(|| (source.clone(), Vec::new())).1.push(task);
     }
     (batches.into_values().collect(), wake_at)
@@ -265,18 +265,17 @@ fn finish(supervisor: &Supervisor, outcomes: Vec<(Task, Outcome)>) {
     let (mut partitions, now) = (supervisor.partitions.lock(), Instant::now());
     let mut to_fetch = HashMap::<_, (Arc<Source>, Vec<_>)>::new();
     let mut news = HashMap::<_, (TopicPartition, usize)>::new();
-    for (Task { partition, tie, bytes_copied, .. }, outcome) in outcomes {
-        let name = partition.name();
+    for (Task { tenure, tie, .. }, outcome) in outcomes {
+        let name = tenure.name();
         let entry = partitions.get_mut(name);
-        let Some(entry) = entry.filter(|entry| Arc::ptr_eq(&entry.bytes_copied, &bytes_copied))
-        else {
+        let Some(entry) = entry.filter(|entry| Arc::ptr_eq(&entry.tenure, &tenure)) else {
             continue;
         };
         let event = match outcome {
             Outcome::Event(event) => event,
             Outcome::Fetch(source, cursor) => {
                 let reports = supervisor.reports.clone();
-                let copy = Arc::new(PartitionCopy::new(partition.clone(), bytes_copied, reports));
+                let copy = Arc::new(PartitionCopy::new(tenure.clone(), reports));
                 entry.copy = Some((copy.clone(), source.clone()));
                 let (_, assignments) =
                     to_fetch.entry(Arc::as_ptr(&source)).or_insert((source, Vec::new()));

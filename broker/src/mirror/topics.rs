@@ -1,192 +1,95 @@
 //! Follows the source's topics: new ones, their partition counts and their configs.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use ferry_client::{ConfigResource, ConfigSource, Metadata, TopicMetadata};
-use ferry_metadata::records::{Mirror, TopicSelection};
-use ferry_metadata::{ClusterImage, Controller, SourceTopic};
-use ferry_mirror::{SourceConfig, copy_configs, fence_epoch};
-use ferry_wire::mirror::{ChangedTopic, DesiredState};
+use ferry_client::{ConfigResource, ConfigSource, TopicMetadata};
+use ferry_metadata::ClusterImage;
+use ferry_metadata::records::TopicSelection;
+use ferry_mirror::calls::{Change, Follow, FoundTopic, Start};
+use ferry_mirror::{SourceConfig, copy_configs, refuse_all};
+use ferry_wire::mirror::{DesiredState, MirrorSetting, StartMirrorRequest, StartMirrorResponse};
 use ferry_wire::{ApiError, LeaderEpoch, Now, TopicId, random_uuid};
-use kafka_protocol::ResponseError;
 
 use super::source::{Source, refusal, unavailable};
-use super::standing;
-use super::supervisor::Report;
+use super::standing::{self, Patience};
+use super::{calls, reuse};
 use crate::node::Node;
 
-/// One start is one batch of the metadata log.
-const MAX_PARTITIONS_PER_START: usize = 50_000;
-/// How many refusals one error spells out.
-const MAX_REFUSALS_SHOWN: usize = 10;
-
-/// A topic of the source, ready for the controller.
-struct Found {
-    topic: SourceTopic,
-    replication_factor: i16,
-    warnings: Vec<String>,
-    /// A running topic of this name may be a copy of an earlier one, so it must not follow.
-    in_doubt: bool,
+/// What the source has of the topics that were asked for.
+#[derive(Default)]
+struct Findings {
+    topics: Vec<FoundTopic>,
+    /// By topic: why it cannot be mirrored.
+    errors: BTreeMap<String, ApiError>,
+    warnings: BTreeMap<String, Vec<String>>,
 }
 
-type Findings = BTreeMap<String, Result<Found, ApiError>>;
-
-/// Starts every topic that the selection takes, or none, and keeps the selection for later topics.
+/// Starts every topic that the request takes, or none, and keeps its patterns for later topics.
 pub(super) async fn start(
-    node: &Node,
+    node: &Arc<Node>,
     source: &Source,
-    selection: TopicSelection,
-) -> Result<(Vec<ChangedTopic>, Vec<String>), ApiError> {
-    let filter = source.config.topic_filter(&selection.include, &selection.exclude)?;
-    let (_, findings) = read(node, source, |name| filter.matches(name)).await?;
-    let absent = filter.include().names().filter(|name| !findings.contains_key(*name));
-    let mut warnings: Vec<_> = absent
-        .map(|name| match filter.verdict(name) {
-            verdict if !verdict.is_included() => format!("Topic '{name}' {verdict}."),
-            _ => {
-                format!("The source has no topic '{name}' yet, or does not let the mirror see it.")
-            }
-        })
-        .collect();
-    warnings.sort();
-    let mirror = source.mirror.clone();
-    let decided = node.controller.decide(move |controller| {
-        let (mut started, mut refusals, mut partitions) = (Vec::new(), Vec::new(), 0);
-        for (name, found) in findings {
-            let outcome = found.and_then(|found| {
-                let changed = take_up(controller, &mirror, &found, &mut partitions)?;
-                warnings.extend(found.warnings);
-                Ok(ChangedTopic { name, partition_count: found.topic.partitions, changed })
-            });
-            match outcome {
-                Ok(topic) => started.push(topic),
-                Err(error) => refusals.push(error),
-            }
-        }
-        refuse_all(refusals)?;
-        controller.change_mirror(&mirror, |mirror| {
-            if !mirror.selections.contains(&selection) {
-                mirror.selections.push(selection);
-            }
-            Ok((started, warnings))
-        })
+    request: StartMirrorRequest,
+) -> Result<StartMirrorResponse, ApiError> {
+    let filter = source.config.topic_filter(&request.include, &request.exclude)?;
+    let Findings { topics, errors, warnings } = read(node, source, |it| filter.matches(it)).await?;
+    refuse_all(errors.into_values().collect())?;
+    let absent = filter.include().names().filter(|name| !warnings.contains_key(*name));
+    let absent = absent.map(|name| match filter.verdict(name) {
+        verdict if !verdict.is_included() => format!("Topic '{name}' {verdict}."),
+        _ => format!("The source has no topic '{name}' yet, or does not let the mirror see it."),
     });
-    decided.await
-}
+    let mut all_warnings: Vec<_> = absent.collect();
+    all_warnings.sort();
+    all_warnings.extend(warnings.into_values().flatten());
 
-fn refuse_all(mut refusals: Vec<ApiError>) -> Result<(), ApiError> {
-    let Some(kind) = refusals.first().map(|first| first.kind) else { return Ok(()) };
-    refusals.dedup();
-    let shown = refusals.iter().take(MAX_REFUSALS_SHOWN).map(|each| each.message.as_str());
-    let mut message = format!("Nothing was started. {}", shown.collect::<Vec<_>>().join("\n"));
-    if let Some(more @ 1..) = refusals.len().checked_sub(MAX_REFUSALS_SHOWN) {
-        message += &format!("\n{more} more topics were refused.");
-    }
-    Err(ApiError::new(kind, message))
+    let reused = reuse::admit(node, source, &request, &topics).await?;
+    let StartMirrorRequest { include, exclude, force, .. } = request;
+    let (selection, now) = (TopicSelection { include, exclude }, Now::read().wall);
+    let start = Start { selection, force, now, topics, reused: reused.clone() };
+    let topics = calls::change(node, &source.mirror, Change::Start(start)).await?.topics;
+    Ok(StartMirrorResponse { topics, reused, warnings: all_warnings, ..Default::default() })
 }
 
 /// Brings the mirror's running topics up to date and, if asked, starts new ones that it selects.
 /// Returns what went wrong for single topics.
 pub(super) async fn refresh(
-    node: &Node,
+    node: &Arc<Node>,
     source: &Source,
     discover: bool,
 ) -> Result<Vec<String>, ApiError> {
-    let image = node.metadata.image();
-    let mirror = image.mirror(&source.mirror)?.clone();
-    let filters = (mirror.selections.iter().filter(|_| discover))
+    let (image, mirror) = (node.metadata.image(), &source.mirror);
+    let selections = if discover { image.mirror(mirror)?.selections.clone() } else { Vec::new() };
+    let filters = (selections.iter())
         .map(|selection| source.config.topic_filter(&selection.include, &selection.exclude))
         .collect::<Result<Vec<_>, _>>()?;
-    let wanted = |name: &str| match desired_state(&image, &mirror.name, name) {
-        Some(desired) => desired == DesiredState::Mirroring,
-        None => filters.iter().any(|filter| filter.matches(name)),
+    let wanted = |name: &str| {
+        let tie = image.topic(name).and_then(|topic| topic.mirror.as_ref());
+        match tie.filter(|tie| tie.mirror == *mirror) {
+            Some(tie) => tie.desired == DesiredState::Mirroring,
+            None => filters.iter().any(|filter| filter.matches(name)),
+        }
     };
-    let (metadata, mut findings) = read(node, source, wanted).await?;
-    if !discover {
+    let Findings { mut topics, errors, warnings } = read(node, source, wanted).await?;
+    for found in topics.iter_mut().filter(|_| !discover) {
         // A partition added at the stop would be sealed empty, and pass for copied.
-        for (name, found) in &mut findings {
-            if let (Ok(found), Some(local)) = (found, image.topic(name)) {
-                found.topic.partitions = found.topic.partitions.min(local.partitions.len() as i32);
-            }
-        }
+        let count = image.topic(&found.name).map_or(0, |local| local.partitions.len());
+        found.leader_epochs.truncate(count);
     }
-    report_epochs(node, &image, &mirror, &metadata);
-    let decided = node.controller.decide(move |controller| {
-        let (mut errors, mut partitions) = (Vec::new(), 0);
-        // A stop since the survey may have taken a selection back.
-        let still_selected =
-            controller.image().mirror(&mirror.name)?.selections == mirror.selections;
-        for (name, found) in findings {
-            let outcome = found.and_then(|found| {
-                match desired_state(controller.image(), &mirror.name, &name) {
-                    Some(_) if found.in_doubt => {}
-                    Some(_) => controller.follow_source_topic(&mirror.name, &found.topic)?,
-                    None if still_selected => {
-                        take_up(controller, &mirror.name, &found, &mut partitions)?;
-                        tracing::info!(mirror = mirror.name, topic = name, "found a new topic");
-                        found.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-                    }
-                    None => {}
-                }
-                Ok(())
-            });
-            errors.extend(outcome.err().map(|error| error.message));
-        }
-        Ok(errors)
-    });
-    decided.await
+    let follow = Follow { selections, now: Now::read().wall, topics };
+    let reply = calls::change(node, mirror, Change::Follow(follow)).await?;
+    for topic in &reply.topics {
+        tracing::info!(mirror, topic = topic.name, "found a new topic");
+        warnings.get(&topic.name).into_iter().flatten().for_each(|it| tracing::warn!("{it}"));
+    }
+    Ok(errors.into_values().map(|error| error.message).chain(reply.errors).collect())
 }
 
-/// `None` if the topic is not this mirror's.
-fn desired_state(image: &ClusterImage, mirror: &str, topic: &str) -> Option<DesiredState> {
-    image.topic(topic)?.mirror.as_ref().filter(|tie| tie.mirror == mirror).map(|tie| tie.desired)
-}
-
-/// Starts the topic, or follows it if it has started. Returns whether it is new.
-fn take_up(
-    controller: &mut Controller,
-    mirror: &str,
-    Found { topic, replication_factor, in_doubt, .. }: &Found,
-    new_partitions: &mut usize,
-) -> Result<bool, ApiError> {
-    if let Some(DesiredState::Mirroring | DesiredState::Paused) =
-        desired_state(controller.image(), mirror, &topic.name)
-    {
-        if !in_doubt {
-            controller.follow_source_topic(mirror, topic)?;
-        }
-        return Ok(false);
-    }
-    if *new_partitions + topic.partitions as usize > MAX_PARTITIONS_PER_START {
-        let message = format!("Start up to {MAX_PARTITIONS_PER_START} partitions at a time.");
-        return Err(ApiError::new(ResponseError::PolicyViolation, message));
-    }
-    let (spare_id, now) = (TopicId(random_uuid()), Now::read().wall);
-    controller.start_mirror_topic(mirror, topic, spare_id, *replication_factor, now)?;
-    *new_partitions += topic.partitions as usize;
-    Ok(true)
-}
-
-/// An election on an idle partition of the source shows in no batch.
-fn report_epochs(node: &Node, image: &ClusterImage, mirror: &Mirror, metadata: &Metadata) {
-    for (topic, tie) in image.topics_of_mirror(&mirror.name) {
-        for local in topic.partitions.iter().filter(|_| tie.desired == DesiredState::Mirroring) {
-            let name = topic.name_of(local);
-            let theirs = metadata.partition(&name).and_then(|partition| partition.leader_epoch);
-            let too_close = |epoch: &LeaderEpoch| fence_epoch(*epoch, local.leader_epoch).is_some();
-            if let Some(epoch) = theirs.filter(too_close) {
-                node.mirrors().supervisor.reports.send(Report::SourceEpoch(name, epoch));
-            }
-        }
-    }
-}
-
-/// The source's topics that are `wanted`, each with its configs or with why it cannot be mirrored.
 async fn read(
-    node: &Node,
+    node: &Arc<Node>,
     source: &Source,
     wanted: impl Fn(&str) -> bool,
-) -> Result<(Metadata, Findings), ApiError> {
+) -> Result<Findings, ApiError> {
     let (metadata, errors) = source.survey(node, None).await.map_err(refusal)?;
     let names = metadata.topics.keys().filter(|name| wanted(name));
     let resources: Vec<_> = names.cloned().map(ConfigResource::Topic).collect();
@@ -194,27 +97,40 @@ async fn read(
 
     let failed = |error| refusal(unavailable(&error));
     let errors = errors.into_iter().filter(|(name, _)| wanted(name));
-    let mut findings: Findings = errors.map(|(name, error)| (name, Err(failed(error)))).collect();
+    let errors = errors.map(|(name, error)| (name, failed(error))).collect();
+    let mut findings = Findings { errors, ..Findings::default() };
     let image = node.metadata.image();
-    let without_ids = image
-        .topics_of_mirror(&source.mirror)
-        .filter(|(topic, tie)| tie.source_topic_id.known().is_none() && wanted(&topic.name));
-    let partitions =
-        without_ids.flat_map(|(topic, _)| topic.partitions.iter().map(|p| topic.name_of(p)));
-    let partitions = partitions.collect();
-    standing::settle(node, partitions).await;
+    let mut unproven = BTreeMap::new();
+    for (topic, tie) in image.topics_of_mirror(&source.mirror) {
+        let theirs = metadata.topics.get(&*topic.name).filter(|_| wanted(&topic.name));
+        let ours = tie.source_topic_id.known();
+        if !tie.is_stopped() && theirs.is_some_and(|theirs| ours.is_none() || ours != theirs.id) {
+            unproven.insert(&*topic.name, topic);
+        }
+    }
+    let partitions = unproven.values().flat_map(|it| it.partitions.iter().map(|p| it.name_of(p)));
+    let standings = standing::gather(node, partitions.collect(), Patience::ForSource).await;
     for (resource, configs) in described {
         let ConfigResource::Topic(name) = resource else { continue };
-        let found = configs.map_err(failed).map(|configs| {
-            let configs = configs.iter().filter_map(|(name, entry)| {
-                let is_override = entry.source == ConfigSource::Topic;
-                Some(SourceConfig { name, value: entry.value.as_deref()?, is_override })
-            });
-            found(node, &image, source, &name, &metadata.topics[&name], configs)
+        let configs = match configs {
+            Ok(configs) => configs,
+            Err(error) => {
+                findings.errors.insert(name, failed(error));
+                continue;
+            }
+        };
+        let configs = configs.iter().filter_map(|(name, entry)| {
+            let is_override = entry.source == ConfigSource::Topic;
+            Some(SourceConfig { name, value: entry.value.as_deref()?, is_override })
         });
-        findings.insert(name, found);
+        let (mut topic, warnings) =
+            found(node, &image, source, &name, &metadata.topics[&name], configs);
+        let local = unproven.get(name.as_str());
+        topic.in_doubt = local.is_some_and(|local| !standing::is_same_topic(local, &standings));
+        findings.topics.push(topic);
+        findings.warnings.insert(name, warnings);
     }
-    Ok((metadata, findings))
+    Ok(findings)
 }
 
 fn found<'a>(
@@ -224,29 +140,31 @@ fn found<'a>(
     name: &str,
     topic: &TopicMetadata,
     configs: impl Iterator<Item = SourceConfig<'a>>,
-) -> Found {
+) -> (FoundTopic, Vec<String>) {
     let copied = copy_configs(configs, &source.config.excluded_topic_configs, node.settings(image));
     let mut warnings: Vec<_> =
         copied.dropped.iter().map(|dropped| format!("Topic '{name}': {dropped}")).collect();
     // A reassignment adds replicas for a while, so the fewest is the factor.
     let theirs = topic.partitions.iter().map(|partition| partition.replicas.len()).min();
     let wanted = source.config.replication_factor.map(|factor| factor as usize).or(theirs);
-    let (wanted, brokers) = (wanted.unwrap_or(1).max(1), image.live_brokers().count());
+    // A broker that is down counts, or a restart would cost new topics a replica for good.
+    let (wanted, brokers) = (wanted.unwrap_or(1).max(1), image.brokers().count());
     if wanted > brokers {
         warnings.push(format!(
             "Topic '{name}' gets {brokers} replica(s), not {wanted}: there are no more brokers."
         ));
     }
-    let in_doubt = image.topic(name).is_some_and(|local| {
-        let ours = local.mirror.as_ref().and_then(|tie| tie.source_topic_id.known());
-        (ours.is_none() || ours != topic.id) && !standing::is_same_topic(node, local)
-    });
-    let topic = SourceTopic {
+    let epochs = topic.partitions.iter().map(|it| it.leader_epoch.unwrap_or(LeaderEpoch::NONE));
+    let configs = copied.overrides.into_iter().map(|(key, value)| MirrorSetting { key, value });
+    let topic = FoundTopic {
         name: name.into(),
         id: topic.id.unwrap_or(TopicId::NONE),
-        partitions: topic.partitions.len() as i32,
-        configs: copied.overrides,
-        min_insync_replicas: copied.min_insync_replicas,
+        spare_id: TopicId(random_uuid()),
+        leader_epochs: epochs.collect(),
+        replication_factor: wanted.min(brokers) as i16,
+        configs: configs.collect(),
+        min_insync_replicas: copied.min_insync_replicas.unwrap_or(-1),
+        in_doubt: false,
     };
-    Found { topic, replication_factor: wanted.min(brokers) as i16, warnings, in_doubt }
+    (topic, warnings)
 }

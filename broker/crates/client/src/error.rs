@@ -62,7 +62,7 @@ impl ClientError {
         Self::refused_with(subject, kind, explain(kind))
     }
 
-    pub(crate) fn refused_with(subject: impl Display, kind: ResponseError, message: &str) -> Self {
+    pub fn refused_with(subject: impl Display, kind: ResponseError, message: &str) -> Self {
         Self::Refused { subject: subject.to_string(), kind, message: message.to_owned() }
     }
 

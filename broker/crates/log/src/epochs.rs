@@ -52,6 +52,10 @@ impl Epochs {
         self.0.last().map(|&(epoch, _)| epoch)
     }
 
+    pub fn first_offset(&self) -> Option<Offset> {
+        self.0.first().map(|&(_, start)| start)
+    }
+
     pub fn at(&self, offset: Offset) -> Option<LeaderEpoch> {
         let started = self.0.partition_point(|&(_, start)| start <= offset);
         self.0[..started].last().map(|&(epoch, _)| epoch)

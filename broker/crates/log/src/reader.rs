@@ -141,6 +141,11 @@ impl LogReader {
         self.0.view.lock().epochs.latest()
     }
 
+    /// Only batches that were converted from an old format lie before it.
+    pub fn first_offset_with_epoch(&self) -> Option<Offset> {
+        self.0.view.lock().epochs.first_offset()
+    }
+
     pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
         self.0.view.lock().epochs.at(offset)
     }

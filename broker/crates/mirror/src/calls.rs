@@ -112,6 +112,8 @@ wire_struct! {
     pub struct DescribeMirrorLogsRequest {
         pub metadata_end: Offset,
         pub partitions: Vec<PartitionName>,
+        /// Wait, for a while, until each has heard from the source or has failed to.
+        pub settle: bool,
     }
 
     pub struct PartitionName {
@@ -132,8 +134,6 @@ wire_struct! {
         pub start: Offset,
         pub high_watermark: Offset,
         pub end: Offset,
-        /// Waiting would tell no more: it has heard from the source, or has failed to.
-        pub settled: bool,
         /// It is being copied, and an offset of the source means the same record here.
         pub carries_over: bool,
         /// A recent fetch has shown that the source continues it.
@@ -242,6 +242,8 @@ wire_struct! {
     pub struct Start {
         pub selection: TopicSelection,
         pub force: bool,
+        /// The existing topics that were found fit to be taken up. No other is.
+        pub reused: Vec<String>,
         pub now: Timestamp,
         pub topics: Vec<FoundTopic>,
     }

@@ -103,10 +103,14 @@ impl<'a> Intake<'a> {
         controller: &mut Controller,
         found: &FoundTopic,
         force: bool,
+        may_reuse: bool,
     ) -> Result<bool, ApiError> {
         let (source, name) = (found.source_topic(), &found.name);
         match controller.takeover(self.mirror, &source)? {
             Takeover::Create => self.create(controller, found)?,
+            Takeover::Reuse if !may_reuse => {
+                return Err(invalid(&format!("Topic '{name}' changed meanwhile; try again.")));
+            }
             Takeover::Reuse => {
                 controller.restart_mirror_topic(self.mirror, &source, force, self.now)?;
             }
@@ -172,12 +176,13 @@ impl<'a> Intake<'a> {
 fn start(
     controller: &mut Controller,
     mirror: &str,
-    Start { selection, force, now, topics }: Start,
+    Start { selection, force, reused, now, topics }: Start,
 ) -> Result<Vec<ChangedTopic>, ApiError> {
     let mut intake = Intake::new(controller.image(), mirror, now)?;
     let (mut started, mut refusals) = (Vec::new(), Vec::new());
+    let reused: HashSet<_> = reused.into_iter().collect();
     for found in &topics {
-        match intake.start(controller, found, force) {
+        match intake.start(controller, found, force, reused.contains(&found.name)) {
             Ok(changed) => started.push(found.changed(changed)),
             Err(error) => refusals.push(error),
         }

@@ -154,6 +154,20 @@ impl Leader {
             .then(|| about_to_join.map(|one| one.fetch.offset).fold(held_by_all, Offset::min))
     }
 
+    /// The followers that have not fetched at `log_end` in this epoch, and must for it to commit.
+    /// With `all`, or while the ISR is too small, those outside the ISR count too.
+    pub fn lacking(&self, log_end: Offset, all: bool) -> Vec<NodeId> {
+        let (Partition { replicas, isr, leader, .. }, enough) =
+            (&self.partition, self.has_enough_replicas());
+        let is_joining = |id| self.pending.as_ref().is_some_and(|it| it.joining.contains(id));
+        let has_all = |id| self.followers.get(id).is_some_and(|one| one.fetch.offset >= log_end);
+        let lacks = |id| match isr.contains(id) {
+            false if !enough => true,
+            is_in_sync => (all || is_in_sync || is_joining(id)) && !has_all(id),
+        };
+        replicas.iter().filter(|id| *id != leader && lacks(*id)).copied().collect()
+    }
+
     /// Whether [`Self::propose`] has something to send that should not wait for the next timer.
     pub fn has_joiner(&self, high_watermark: Offset, now: Instant) -> bool {
         self.pending.is_none() && self.joiners(high_watermark, now).next().is_some()

@@ -12,6 +12,8 @@ pub trait LogOutline {
 
     fn latest_epoch(&self) -> Option<LeaderEpoch>;
 
+    fn first_offset_with_epoch(&self) -> Option<Offset>;
+
     /// `None` for an epoch newer than the latest.
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd>;
 }
@@ -23,6 +25,10 @@ impl LogOutline for LogReader {
 
     fn latest_epoch(&self) -> Option<LeaderEpoch> {
         LogReader::latest_epoch(self)
+    }
+
+    fn first_offset_with_epoch(&self) -> Option<Offset> {
+        LogReader::first_offset_with_epoch(self)
     }
 
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd> {
@@ -38,6 +44,8 @@ pub struct FetchPosition {
     pub offset: Offset,
     /// Of what the reader has before `offset`.
     pub last_epoch: Option<LeaderEpoch>,
+    /// A follower that names no last epoch has none; a consumer just does not say.
+    pub is_follower: bool,
 }
 
 impl FetchPosition {
@@ -58,6 +66,11 @@ impl FetchPosition {
             if end.epoch < last_epoch || end.end_offset < self.offset {
                 return Ok(Some(end));
             }
+        } else if let Some(first) = log.first_offset_with_epoch()
+            && self.is_follower
+            && first < self.offset
+        {
+            return Ok(Some(EpochEnd { epoch: LeaderEpoch::NONE, end_offset: first }));
         }
         if self.offset > offsets.end {
             return Err(ResponseError::OffsetOutOfRange);

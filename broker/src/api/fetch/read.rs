@@ -86,6 +86,7 @@ impl Query {
             leader_epoch: wanted.current_leader_epoch,
             offset: wanted.offset,
             last_epoch: wanted.last_fetched_epoch,
+            is_follower: self.isolation == Isolation::LogEnd,
         };
         let diverging = position.divergence(partition.reader(), leadership.epoch)?;
         let offsets = partition.reader().offsets();

@@ -40,7 +40,7 @@ pub fn describe(mirrors: &[MirrorDescription], only_failed: bool, json: bool) ->
         let errors = mirror.refresh_errors.iter();
         warn(&errors.map(|error| format!("mirror {}: {error}", mirror.name)).collect::<Vec<_>>());
     }
-    warn(&shown().filter_map(|(_, topic, each)| loss(topic, each)).collect::<Vec<_>>());
+    warn(&shown().flat_map(|(_, topic, each)| notes(topic, each)).collect::<Vec<_>>());
     let rows = shown().map(|(mirror, topic, each)| Row {
         mirror,
         topic,
@@ -72,12 +72,20 @@ pub fn describe(mirrors: &[MirrorDescription], only_failed: bool, json: bool) ->
     Ok(table(&header, cells))
 }
 
-pub fn loss(topic: &str, partition: &MirroredPartition) -> Option<String> {
-    let ranges: Vec<_> = partition.lost_ranges.iter().map(ToString::to_string).collect();
-    (!ranges.is_empty()).then(|| {
-        let (index, ranges) = (partition.partition, ranges.join(", "));
-        format!("{topic}-{index}: the source deleted offsets {ranges} before they were copied")
-    })
+/// All the ways in which a partition is not simply what the source has had.
+pub fn notes(topic: &str, partition: &MirroredPartition) -> Vec<String> {
+    let lost = (partition.lost_ranges.iter())
+        .map(|range| format!("the source deleted offsets {range} before they were copied"));
+    let cut = partition.truncated_ranges.iter().map(|range| {
+        format!("{} offset(s), {range}, were cut here to match the source", range.end - range.start)
+    });
+    let converted = (partition.converted_batches > 0)
+        .then(|| "messages from before Kafka 0.11 were converted to today's format".into());
+    let tombstones = partition.may_miss_tombstones.then(|| {
+        "the copy was behind for longer than delete.retention.ms, and may miss tombstones".into()
+    });
+    let all = lost.chain(cut).chain(converted).chain(tombstones);
+    all.map(|note| format!("{topic}-{}: {note}", partition.partition)).collect()
 }
 
 pub fn list(mirrors: &[MirrorListing]) -> String {

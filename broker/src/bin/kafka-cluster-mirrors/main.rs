@@ -1,6 +1,7 @@
 //! Creates, steers and describes the mirrors of a Ferry cluster.
 
 mod describe;
+mod start;
 mod stop;
 
 use std::io::{self, Write};
@@ -11,10 +12,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{ArgGroup, Parser};
 use ferry_client::{ClientConfig, Cluster, Properties, read_properties};
-use ferry_wire::mirror::{ChangedTopic, SteerAction};
+use ferry_wire::mirror::{ChangedTopic, StartMirrorRequest, SteerAction};
 
 /// Longer than a broker spends on the source before it answers.
 const API_TIMEOUT: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Mirrors topics from another Kafka cluster into this Ferry cluster.
 #[derive(Debug, Parser)]
@@ -72,6 +74,9 @@ struct Arguments {
     /// Topics for --start to leave out
     #[arg(long, value_name = "PATTERNS", conflicts_with_all = all_but(&["start"]))]
     exclude: Option<String>,
+    /// Let --start destroy what the destination has of these topics, and copy them anew
+    #[arg(long, conflicts_with_all = all_but(&["start"]))]
+    force: bool,
     /// Describe only the failed partitions
     #[arg(long, conflicts_with_all = all_but(&["describe"]))]
     failed: bool,
@@ -121,11 +126,15 @@ async fn run(arguments: Arguments) -> Result<String> {
             warn(&cluster.alter_mirror(mirror, &settings).await?);
             Ok(format!("Altered mirror {mirror}.\n"))
         }
-        Arguments { start: true, ref exclude, .. } => {
-            let exclude = exclude.as_deref().unwrap_or_default();
-            let reply = cluster.start_mirror(mirror, topics.unwrap_or_default(), exclude).await?;
-            warn(&reply.warnings);
-            Ok(summary(&reply.topics, "Started", "Already started"))
+        Arguments { start: true, ref exclude, force, .. } => {
+            let request = StartMirrorRequest {
+                mirror: mirror.into(),
+                include: topics.unwrap_or_default().into(),
+                exclude: exclude.clone().unwrap_or_default(),
+                force,
+                restart: true,
+            };
+            start::start(&cluster, &request).await
         }
         Arguments { stop: true, .. } => stop::stop(&cluster, mirror, topics).await,
         Arguments { pause: true, .. } => {

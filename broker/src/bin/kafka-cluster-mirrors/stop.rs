@@ -8,11 +8,10 @@ use ferry_client::Cluster;
 use ferry_wire::mirror::{GroupSync, MirrorState, OffsetOutcome};
 use tokio::time::{Instant, sleep};
 
-use crate::describe::{loss, partitions};
-use crate::{summary, warn};
+use crate::describe::{notes, partitions};
+use crate::{POLL_INTERVAL, summary, warn};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(300);
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub async fn stop(cluster: &Cluster, mirror: &str, topics: Option<&str>) -> Result<String> {
     let before = cluster.describe_mirrors(Some(mirror)).await?;
@@ -49,7 +48,7 @@ pub async fn stop(cluster: &Cluster, mirror: &str, topics: Option<&str>) -> Resu
         partitions(&before).map(|(_, topic, each)| ((topic, each.partition), each)).collect();
     let (mut warnings, mut unknown) = (Vec::new(), 0);
     for (_, topic, each) in partitions(&after).filter(|(_, topic, _)| stopped.contains(topic)) {
-        warnings.extend(loss(topic, each));
+        warnings.extend(notes(topic, each));
         let earlier = seen.get(&(topic, each.partition));
         match earlier.and_then(|earlier| earlier.source_offset.known()) {
             Some(end) if end > each.cut_offset => warnings.push(format!(

@@ -193,9 +193,9 @@ impl Cursor {
         self.trust == Trust::Unchecked
     }
 
-    /// The next offset to copy.
-    pub fn position(&self) -> Offset {
-        self.next
+    /// Where the log should start.
+    pub fn log_start(&self) -> Offset {
+        self.start
     }
 
     /// The epoch at the end of the copy. On the source it must not end any sooner.

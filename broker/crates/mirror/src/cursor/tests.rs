@@ -174,5 +174,5 @@ fn the_last_epoch_must_last_as_long_on_the_source() {
     // A gap at the end may have held any epoch.
     cursor.advance(&reply(&[], 30));
     cursor.advance(&reply(&[], 30));
-    assert_eq!((cursor.position(), cursor.last_epoch()), (Offset(30), None));
+    assert_eq!((cursor.next, cursor.last_epoch()), (Offset(30), None));
 }

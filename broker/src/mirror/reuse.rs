@@ -1,0 +1,131 @@
+//! Starting a topic that exists here already: a failback, or a restart.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ferry_client::{ClientError, Cluster};
+use ferry_metadata::{Controller, Takeover, Topic};
+use ferry_mirror::calls::{
+    FoundTopic, LogStanding, MirrorHistoryRequest, MirrorHistoryResponse, TopicHistory,
+};
+use ferry_mirror::{Basis, Failure, LocalLog, refuse_all};
+use ferry_wire::mirror::{FailureKind, MirrorCut, StartMirrorRequest};
+use ferry_wire::{ApiError, Offset, TopicId, TopicPartition};
+use kafka_protocol::ResponseError;
+
+use super::source::{Source, refusal, unavailable};
+use super::standing;
+use crate::node::Node;
+
+/// Tells another cluster how its topics were mirrored here.
+pub(crate) async fn history(
+    node: &Arc<Node>,
+    request: MirrorHistoryRequest,
+) -> Result<MirrorHistoryResponse, ApiError> {
+    node.catch_up_with_controller().await;
+    let image = node.metadata.image();
+    let history = |name: String| {
+        let tie = image.tie_to_cluster(image.topic(&name)?, &request.cluster_id)?;
+        let (mirror, source_topic_id) = (tie.mirror.clone(), tie.source_topic_id);
+        let (stopped, cuts) = (tie.is_stopped(), tie.cuts.clone());
+        Some(TopicHistory { name, mirror, source_topic_id, stopped, cuts })
+    };
+    let topics = request.topics.into_iter().filter_map(history).collect();
+    Ok(MirrorHistoryResponse { topics, ..Default::default() })
+}
+
+/// By topic. Apache Kafka has never mirrored anything.
+pub(super) async fn ask_history(
+    node: &Node,
+    source: &Cluster,
+    topics: Vec<String>,
+) -> Result<HashMap<String, TopicHistory>, ClientError> {
+    if topics.is_empty() {
+        return Ok(HashMap::new());
+    }
+    let request = MirrorHistoryRequest { cluster_id: node.cluster_id.clone(), topics };
+    let reply = match source.send(&request).await {
+        Err(ClientError::Unsupported { .. }) => return Ok(HashMap::new()),
+        reply => reply?,
+    };
+    let refused =
+        |error: ApiError| ClientError::refused_with("mirrors", error.kind, &error.message);
+    reply.status.result().map_err(refused)?;
+    Ok(reply.topics.into_iter().map(|topic| (topic.name.clone(), topic)).collect())
+}
+
+/// Where the source's copy of our topic ended. Refuses a loop.
+pub(super) fn their_cuts(
+    history: Option<&TopicHistory>,
+    topic: TopicId,
+) -> Result<&[MirrorCut], Failure> {
+    match history {
+        Some(TopicHistory { stopped: false, name, mirror, .. }) => Err(Failure::new(
+            FailureKind::Loop,
+            format!(
+                "The source is mirroring '{name}' from this cluster. Stop its mirror '{mirror}' \
+                 first."
+            ),
+        )),
+        Some(history) if history.source_topic_id == topic => Ok(&history.cuts),
+        _ => Ok(&[]),
+    }
+}
+
+/// Returns the topics whose logs the start would take up. It refuses what their alignment would,
+/// since by then they are read-only, and they may be in use.
+pub(super) async fn admit(
+    node: &Arc<Node>,
+    source: &Source,
+    request: &StartMirrorRequest,
+    found: &[FoundTopic],
+) -> Result<Vec<String>, ApiError> {
+    let image = node.metadata.image();
+    let controller = Controller::new(&image);
+    let is_reused = |found: &&FoundTopic| {
+        controller.takeover(&source.mirror, &found.source_topic()) == Ok(Takeover::Reuse)
+    };
+    let names: Vec<_> = found.iter().filter(is_reused).map(|found| found.name.clone()).collect();
+    let history = ask_history(node, &source.cluster, names.clone()).await;
+    let history = history.map_err(|error| refusal(unavailable(&error)))?;
+    let topics = || names.iter().filter_map(|name| image.topic(name));
+    let partitions = topics().flat_map(|topic| topic.partitions.iter().map(|it| topic.name_of(it)));
+    let logs = standing::gather(node, partitions.collect(), standing::Patience::ForLeaders).await;
+    let refusals = topics().filter_map(|topic| {
+        let ours = image.earlier_cuts(&source.mirror, topic);
+        let objection = objection(topic, ours, history.get(&*topic.name), &logs, request)?;
+        Some(ApiError::new(ResponseError::TopicAlreadyExists, objection))
+    });
+    refuse_all(refusals.collect()).map(|()| names)
+}
+
+fn objection(
+    topic: &Topic,
+    ours: &[MirrorCut],
+    history: Option<&TopicHistory>,
+    logs: &HashMap<TopicPartition, LogStanding>,
+    request: &StartMirrorRequest,
+) -> Option<String> {
+    let theirs = match their_cuts(history, topic.id) {
+        Ok(cuts) => cuts,
+        Err(failure) => return Some(failure.message().into()),
+    };
+    let is_failback = matches!(Basis::choose(0, ours, theirs), Basis::Failback(_));
+    if !is_failback && !request.restart && !request.force {
+        return Some(format!(
+            "Topic '{}' exists on the destination. Exclude it, or name it in \
+             kafka-cluster-mirrors --start.",
+            topic.name
+        ));
+    }
+    topic.partitions.iter().find_map(|partition| {
+        let name = topic.name_of(partition);
+        let Some(log) = logs.get(&name) else {
+            return Some(format!("{name} has no leader here; start its brokers first."));
+        };
+        let log = LocalLog { start: log.start, end: log.end, leader_epoch: log.leader_epoch };
+        let basis = Basis::choose(partition.index, ours, theirs);
+        let failure = basis.rewind(Offset(i64::MAX), log, request.force).err()?;
+        Some(format!("{name}: {}", failure.message()))
+    })
+}

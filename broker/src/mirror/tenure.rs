@@ -1,0 +1,148 @@
+//! One broker's time as a mirrored partition's leader, and all that it does to the log.
+
+use std::sync::Arc;
+
+use ferry_log::{Isolation, Log, LogReader, Origin};
+use ferry_mirror::{BatchMark, Cursor};
+use ferry_wire::batch::{Batch, Control, end_txn_marker, mirror_pid_reset};
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, Offset, TopicPartition};
+use kafka_protocol::ResponseError;
+
+use super::copy::Tally;
+use crate::replicas::{Leadership, Partition};
+
+/// It ends when the broker follows another, even for a moment, and when a new run begins. Work
+/// that was decided before then must not reach the log.
+pub(super) struct Tenure {
+    pub partition: Arc<Partition>,
+    since: LeaderEpoch,
+    run: Offset,
+    pub tally: Tally,
+}
+
+impl Tenure {
+    pub fn begin(partition: Arc<Partition>) -> Option<Self> {
+        let leadership = partition.leadership().ok()?;
+        let (since, run) = (leadership.epoch, leadership.topic.mirror.as_ref()?.run);
+        Some(Self { partition, since, run, tally: Tally::default() })
+    }
+
+    pub fn name(&self) -> &TopicPartition {
+        self.partition.name()
+    }
+
+    pub fn reader(&self) -> &LogReader {
+        self.partition.reader()
+    }
+
+    /// Fails once the tenure is over.
+    pub fn leadership(&self) -> Result<Arc<Leadership>, ApiError> {
+        let leadership = self.partition.leadership()?;
+        let same_run = leadership.topic.mirror.as_ref().is_some_and(|tie| tie.run == self.run);
+        match self.partition.with_followers(|leader, _| leader.has_led_since(self.since))? {
+            true if same_run => Ok(leadership),
+            _ => Err(ApiError::new(ResponseError::NotLeaderOrFollower, "The leader has changed.")),
+        }
+    }
+
+    /// Runs work on the log only while the tenure lasts and the mirror holds the log. Blocks.
+    pub fn with_log<T>(
+        &self,
+        work: impl FnOnce(&mut Log, &Leadership) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        self.partition.with_log(|log| {
+            let leadership = self.leadership()?;
+            if !leadership.topic.is_mirrored(self.name().partition) {
+                let message = "No mirror holds the log.";
+                return Err(ApiError::new(ResponseError::PolicyViolation, message));
+            }
+            work(log, &leadership)
+        })
+    }
+
+    /// Readies the log to be fetched into from `origin` or its end, whichever is later.
+    pub fn open_cursor(&self, origin: Offset) -> Result<Cursor, ApiError> {
+        self.with_log(|log, leadership| {
+            if log.offsets().end < origin {
+                log.restart_at(origin)?;
+            }
+            self.tally.follow_config(log.config());
+            let offsets = log.offsets();
+            let last = self.batch_before(offsets.end, |batch| BatchMark::from(&*batch))?;
+            Ok(Cursor::new(offsets.start, offsets.end, last, leadership.epoch))
+        })
+    }
+
+    /// Returns the leader epoch under which it happened.
+    pub fn truncate(&self, to: Offset) -> Result<LeaderEpoch, ApiError> {
+        self.with_log(|log, leadership| Ok(log.truncate_to(to).map(|()| leadership.epoch)?))
+    }
+
+    /// Where the mirrored batches end, and the epoch of the last. An earlier leader of this stop
+    /// may have left its markers after them.
+    pub fn measure_cut(
+        &self,
+        stop_epoch: LeaderEpoch,
+        origin: Offset,
+    ) -> Result<(Offset, LeaderEpoch), ApiError> {
+        self.with_log(|log, _| {
+            let offsets = log.offsets();
+            if offsets.start >= offsets.end && offsets.end < origin {
+                log.restart_at(origin)?;
+            }
+            let cut = log.end_of_epoch(stop_epoch).map_or(log.offsets().end, |end| end.end_offset);
+            Ok((cut, self.reader().epoch_at(cut + -1).unwrap_or(LeaderEpoch::NONE)))
+        })
+    }
+
+    /// Ends the copied transactions and producers, durably. Safe to repeat.
+    pub fn seal(&self, cut: Offset) -> Result<(), ApiError> {
+        self.with_log(|log, leadership| {
+            // A reset below the cut is an upstream mirror's.
+            let end = log.offsets().end;
+            if end <= cut || !self.has_reset_before(end)? {
+                let now = Now::read().wall;
+                let aborts = log.open_transactions().into_iter().map(|open| {
+                    end_txn_marker(open.id, open.epoch, false, open.coordinator_epoch.max(0), now)
+                });
+                for batch in aborts.chain([mirror_pid_reset(now)]) {
+                    log.append_as_leader(&batch, leadership.epoch, Origin::Coordinator, now)?;
+                }
+            }
+            Ok(log.sync()?)
+        })
+    }
+
+    /// The replicas that have yet to fetch at the log's end: of the ISR, or of `all`.
+    pub fn awaited(&self, all: bool) -> Result<Vec<NodeId>, ApiError> {
+        self.partition.with_followers(|leader, offsets| leader.lacking(offsets.end, all))
+    }
+
+    /// Blocks.
+    pub fn has_reset_before(&self, end: Offset) -> Result<bool, ApiError> {
+        let is_reset = |batch: Batch<'_>| {
+            batch.next_offset() == end && batch.control() == Some(Control::MirrorPidReset)
+        };
+        Ok(self.batch_before(end, is_reset)? == Some(true))
+    }
+
+    /// Looks at the batch that holds the offset before `end`, if there is one. Blocks.
+    pub fn batch_before<T>(
+        &self,
+        end: Offset,
+        look: impl FnOnce(Batch<'_>) -> T,
+    ) -> Result<Option<T>, ApiError> {
+        let read = || -> Result<_, ferry_log::LogError> {
+            let offsets = self.reader().offsets();
+            if end <= offsets.start || end > offsets.end {
+                return Ok(None);
+            }
+            let read = self.reader().read(end + -1, 0, Isolation::LogEnd, true)?;
+            let Some(slice) = read.slice else { return Ok(None) };
+            let bytes = slice.read()?;
+            let batch = Batch::parse(&bytes)?;
+            Ok((batch.base_offset() < end).then(|| look(batch)))
+        };
+        Ok(read()?)
+    }
+}
