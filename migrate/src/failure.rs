@@ -28,6 +28,8 @@ pub struct Failure {
     pub remedy: Option<String>,
     pub findings: Vec<Finding>,
     pub standing: Option<Box<Standing>>,
+    /// It may pass by itself, as when a broker restarts or a leader moves.
+    pub is_passing: bool,
 }
 
 /// Where a migration stands, and the command that goes on from there.
@@ -40,7 +42,14 @@ pub struct Standing {
 impl Failure {
     fn new(exit: Exit, message: impl Display) -> Self {
         let message = message.to_string();
-        Self { exit, message, remedy: None, findings: Vec::new(), standing: None }
+        Self {
+            exit,
+            message,
+            remedy: None,
+            findings: Vec::new(),
+            standing: None,
+            is_passing: false,
+        }
     }
 
     pub fn unfinished(message: impl Display) -> Self {
@@ -64,6 +73,10 @@ impl Failure {
         Self { remedy: Some(remedy.to_string()), ..self }
     }
 
+    pub fn passing(self, is_passing: bool) -> Self {
+        Self { is_passing, ..self }
+    }
+
     pub fn findings(self, findings: Vec<Finding>) -> Self {
         Self { findings, ..self }
     }
@@ -84,6 +97,10 @@ pub struct Finding {
 }
 
 impl Finding {
+    pub fn new(message: impl Display) -> Self {
+        Self { message: message.to_string(), ..Self::default() }
+    }
+
     pub fn of_topic(topic: &str, what: impl Display) -> Self {
         let message = format!("topic {topic}: {what}");
         Self { message, topic: Some(topic.to_owned()), ..Self::default() }

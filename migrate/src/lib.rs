@@ -9,6 +9,7 @@ mod commands;
 mod failure;
 mod journal;
 mod migration;
+mod outage;
 mod playbook;
 mod report;
 mod site;

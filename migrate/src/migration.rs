@@ -1,10 +1,12 @@
 //! What every step and check works with: the playbook, both clusters and the mirror between them.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use ferry_client::ClientError;
 use ferry_wire::TopicPartition;
 use ferry_wire::mirror::{DesiredState, MirrorListing, MirroredPartition};
+use tokio::time::{Instant, sleep};
 
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::History;
@@ -12,6 +14,8 @@ use crate::playbook::{Playbook, Side};
 use crate::report::words::count;
 use crate::report::{Event, Report};
 use crate::site::{Site, Topics};
+
+const SPREADING_TIME: Duration = Duration::from_secs(2);
 
 pub struct Migration<'a> {
     pub playbook: &'a Playbook,
@@ -165,7 +169,15 @@ impl<'a> Migration<'a> {
     }
 
     pub async fn mirror(&self) -> Result<Mirror> {
-        self.mirror_if_any().await?.ok_or_else(|| self.no_mirror())
+        // A new mirror takes a moment to reach every broker.
+        let deadline = Instant::now() + SPREADING_TIME;
+        loop {
+            match self.mirror_if_any().await? {
+                Some(mirror) => return Ok(mirror),
+                None if Instant::now() > deadline => return Err(self.no_mirror()),
+                None => sleep(SPREADING_TIME / 20).await,
+            }
+        }
     }
 
     pub fn no_mirror(&self) -> Failure {

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ferry_client::{ClientError, Cluster, GroupDescription, OffsetSpec};
-use ferry_wire::TopicPartition;
+use ferry_wire::{Offset, TopicPartition};
+use kafka_protocol::ResponseError;
 
 use crate::failure::{Failure, Result};
 use crate::journal::{Bounds, ByPartition, Position, Positions};
@@ -44,7 +45,10 @@ impl Site {
     }
 
     pub fn failure(&self, error: ClientError) -> Failure {
+        // A broker that has just started may not know every topic yet, but the client waits for that.
+        let is_missing = error.kind() == Some(ResponseError::UnknownTopicOrPartition);
         Failure::unfinished(format!("{}: {error}", self.side))
+            .passing(error.is_retriable() && !is_missing)
     }
 
     pub async fn cluster_id(&self) -> Result<String> {
@@ -64,16 +68,17 @@ impl Site {
         };
         // In this order, a write between the calls cannot look like an open transaction.
         let ends = list(OffsetSpec::Latest).await?;
-        let (stables, starts) =
-            tokio::try_join!(list(OffsetSpec::LastStable), list(OffsetSpec::Earliest))?;
-        let others = stables.into_values().zip(starts.into_values());
-        Ok(ends
-            .into_iter()
-            .zip(others)
-            .map(|((place, end), (stable, start))| {
-                (place, Bounds { start: start.min(end), stable: stable.min(end), end })
-            })
-            .collect())
+        let (stables, starts, written) = tokio::try_join!(
+            list(OffsetSpec::LastStable),
+            list(OffsetSpec::Earliest),
+            list(OffsetSpec::LogEnd)
+        )?;
+        let bounds = |(place, end): (TopicPartition, Offset)| {
+            let (start, stable) = (starts[&place].min(end), stables[&place].min(end));
+            let written = written[&place].max(end);
+            (place, Bounds { start, stable, end, written })
+        };
+        Ok(ends.into_iter().map(bounds).collect())
     }
 
     /// What the chosen groups have committed on the chosen topics.

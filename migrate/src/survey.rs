@@ -80,7 +80,13 @@ impl Survey {
             })
             .collect();
         unequal.sort_by_key(|(lag, _)| std::cmp::Reverse(*lag));
-        unequal.into_iter().map(|(_, finding)| finding).collect()
+        // The mirror cannot see these, but a producer with `acks=1` has been told they are safe.
+        let unreplicated = self.source.iter().filter(|(_, source)| source.written > source.end);
+        let unreplicated = unreplicated.map(|(place, source)| {
+            let size = count(source.written - source.end, "offset");
+            Finding::at(place, source.end, format!("the source has yet to replicate {size}"))
+        });
+        unequal.into_iter().map(|(_, finding)| finding).chain(unreplicated).collect()
     }
 
     /// Open transactions, but for those of the `waived` producers.
@@ -102,7 +108,7 @@ impl Survey {
     /// Partitions that took writes, or appeared, since `earlier`.
     pub fn written_since(&self, earlier: &ByPartition<Bounds>) -> Vec<Finding> {
         let written = self.source.iter().filter_map(|(place, now)| match earlier.get(place) {
-            Some(then) if then.end == now.end => None,
+            Some(then) if then.written == now.written => None,
             Some(then) => Some(Finding::at(place, then.end, "the source is still being written")),
             None => Some(Finding::of_partition(place, "has just appeared on the source")),
         });

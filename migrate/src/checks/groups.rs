@@ -34,6 +34,8 @@ enum Judgement {
     AheadUnseen,
     /// The source's offset lies outside the copy, and the destination has the nearest one.
     Clamped,
+    /// The destination has dropped records that the group has yet to read, and the source has.
+    Skips,
     Differs(String),
 }
 
@@ -49,8 +51,12 @@ fn judge(evidence: Evidence) -> Judgement {
         return Judgement::Differs("the destination has no committed offset".to_owned());
     };
     let differs = |effect: &str| Judgement::Differs(format!("the destination has {now}, {effect}"));
+    let clamped = |to: Offset| match source.max(pair.source.start) < to {
+        true => Judgement::Skips,
+        false => Judgement::Clamped,
+    };
     if is_clamp(now) {
-        return Judgement::Clamped;
+        return clamped(now);
     } else if now == source {
         return Judgement::Equal;
     } else if now < source.min(copy_end) {
@@ -66,7 +72,7 @@ fn judge(evidence: Evidence) -> Judgement {
     }
     match at_stop {
         Some(then) if then == source => Judgement::MovedOn,
-        Some(then) if is_clamp(then) => Judgement::Clamped,
+        Some(then) if is_clamp(then) => clamped(then),
         Some(then) if then < source => Judgement::Differs(format!(
             "the destination had {then} at the stop, so consumers have read records again"
         )),
@@ -177,6 +183,9 @@ impl<'a> Tally<'a> {
             Judgement::Clamped => {
                 self.warn(group, "had a position outside the copied log, clamped to the nearest");
             }
+            Judgement::Skips => {
+                self.warn(group, "will skip unread records that only the source still has");
+            }
             Judgement::Differs(how) => {
                 let what = format!("this is the source's position, but {how}");
                 self.differences.push(Finding::at(place, source, what).in_group(group));
@@ -211,7 +220,12 @@ mod tests {
 
     /// The copy holds offsets 10 to 99, and the destination has written on to 200.
     fn judged(source: i64, at_stop: i64, now: i64, has_joined: bool) -> Judgement {
-        let bounds = |end| Bounds { start: Offset(10), stable: Offset(end), end: Offset(end) };
+        let bounds = |end| Bounds {
+            start: Offset(10),
+            stable: Offset(end),
+            end: Offset(end),
+            written: Offset(end),
+        };
         let cut = Some(Cut { source: Some(bounds(100)), copied: Offset(100) });
         judge(Evidence {
             source: Offset(source),

@@ -65,6 +65,7 @@ impl Scope {
             if let Some(cut) = &pair.cut {
                 scope.findings.extend(short_of_cut(&place, cut));
                 scope.findings.extend(shrunk(&place, &pair, cut));
+                scope.warnings.extend(still_open(&place, &pair, cut));
                 scope.findings.extend(taken_after_cut(migration, &place, &pair, cut).await?);
             }
             scope.pairs.insert(place, pair);
@@ -128,14 +129,21 @@ fn were(offsets: i64) -> String {
 }
 
 fn shrunk(place: &TopicPartition, pair: &Pair, cut: &Cut) -> Option<Finding> {
-    let (side, end, had) = if pair.destination.end < cut.copied {
-        ("destination", pair.destination.end, cut.copied)
-    } else if pair.source.end < cut.offset().max(cut.copied) {
-        ("source", pair.source.end, cut.offset().max(cut.copied))
+    let (side, end, had) = if pair.destination.written < cut.copied {
+        ("destination", pair.destination.written, cut.copied)
+    } else if pair.source.written < cut.offset().max(cut.copied) {
+        ("source", pair.source.written, cut.offset().max(cut.copied))
     } else {
         return None;
     };
     Some(Finding::at(place, end, format!("the {side} now ends here, but once reached {had}")))
+}
+
+fn still_open(place: &TopicPartition, pair: &Pair, cut: &Cut) -> Option<String> {
+    let what = "this transaction is still open on the source, but the stop aborted it; if it \
+                commits, the destination lacks its records";
+    let is_open = pair.source.stable < cut.copied.min(pair.source.end);
+    is_open.then(|| Finding::at(place, pair.source.stable, what).message)
 }
 
 async fn taken_after_cut(
@@ -144,12 +152,13 @@ async fn taken_after_cut(
     pair: &Pair,
     cut: &Cut,
 ) -> Result<Option<Finding>> {
-    let more = pair.source.end - cut.offset();
+    let more = pair.source.written - cut.offset();
     if more <= 0 {
         return Ok(None);
     }
     // A transaction that was open at the cut ends on the source later, with a marker.
     if let Some(at_cut) = cut.source.filter(|at_cut| at_cut.stable < at_cut.end)
+        && pair.source.written == pair.source.end
         && data::only_aborts_follow(migration, place, *pair, at_cut).await?
     {
         return Ok(None);

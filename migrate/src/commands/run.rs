@@ -6,6 +6,7 @@ use super::{Job, summary, until_interrupted};
 use crate::failure::{Failure, Result, Standing};
 use crate::journal::{Entry, FinishedStep, Journal, Outcome};
 use crate::migration::Migration;
+use crate::outage::Outages;
 use crate::playbook::{Action, Side, Step};
 use crate::report::{Event, Report};
 use crate::steps::{self, Operator};
@@ -74,10 +75,19 @@ async fn perform(
     journal: &mut Journal,
     operator: &mut impl Operator,
 ) -> Result<Outcome> {
-    if step.action.needs_destination() {
-        pin_clusters(migration, journal, step.action.needs_source()).await?;
+    let mut outages = Outages::new(job.playbook.patience, migration.report);
+    loop {
+        let attempt = async {
+            if step.action.needs_destination() {
+                pin_clusters(migration, journal, step.action.needs_source()).await?;
+            }
+            steps::perform(&step.action, migration, journal, &job.state_dir, operator).await
+        };
+        match attempt.await {
+            Ok(outcome) => return Ok(outcome),
+            Err(failure) => outages.ride_out(failure).await?,
+        }
     }
-    steps::perform(&step.action, migration, journal, &job.state_dir, operator).await
 }
 
 async fn pin_clusters(

@@ -8,6 +8,7 @@ use crate::checks::{self, Scope, Verdict};
 use crate::failure::{Finding, Result};
 use crate::journal::{ByPartition, Journal};
 use crate::migration::Migration;
+use crate::outage::Outages;
 use crate::playbook::{CATCH_UP_TIMEOUT, Playbook, Side, VERIFY_DATA_TIMEOUT};
 use crate::report::{Event, Report, Summary};
 
@@ -20,7 +21,8 @@ pub async fn verify(job: &Job, report: &Report) -> Result<()> {
     until_interrupted(async {
         let ids = migration.identify(&history, true).await?;
         migration.refuse_foreign_mirror(ids.get(&Side::Source)).await?;
-        let scope = Scope::take(&migration, &history).await?;
+        let outages = Outages::new(job.playbook.patience, report);
+        let scope = outages.repeat(async || Scope::take(&migration, &history).await).await?;
 
         let mut all =
             Checks { report, started: 0, summary: Summary::default(), found: HashSet::new() };

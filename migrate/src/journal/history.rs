@@ -73,8 +73,12 @@ pub struct Bounds {
     /// Below `end` while a transaction is open.
     #[serde(with = "Number")]
     pub stable: Offset,
+    /// The high watermark: as far as consumers, and the mirror, can read.
     #[serde(with = "Number")]
     pub end: Offset,
+    /// Past `end` while the leader has records that its followers lack.
+    #[serde(with = "Number")]
+    pub written: Offset,
 }
 
 /// A group's committed offset in one partition.
@@ -114,7 +118,7 @@ pub struct Cut {
 impl Cut {
     /// The source's end offset at the stop, as far as it is known.
     pub fn offset(&self) -> Offset {
-        self.source.map_or(self.copied, |source| source.end)
+        self.source.map_or(self.copied, |source| source.written)
     }
 }
 
@@ -134,6 +138,14 @@ pub struct Compared {
     pub committed_next: Offset,
     /// Some offset held no record, so the partition may have transactions.
     pub has_gaps: bool,
+    /// Of all the equal records, in order.
+    pub digest: u64,
+    /// The last equal record's offset and hash, which show whether the logs are still the same.
+    pub anchor: Option<(i64, u64)>,
+    /// The two sides of a compacted partition may differ in some key's latest value.
+    pub keys_in_doubt: bool,
+    /// When they were last known not to, in milliseconds since 1970.
+    pub keys_agreed_at: Option<i64>,
 }
 
 #[derive(Debug, Clone, PartialEq)]

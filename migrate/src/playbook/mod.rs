@@ -13,6 +13,7 @@ mod yaml;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub use field::Environment;
 pub use filter::Filter;
@@ -23,6 +24,8 @@ pub use step::{Action, CATCH_UP_TIMEOUT, Step, StopOptions, VERIFY_DATA_TIMEOUT}
 use crate::failure::{Failure, Result};
 use field::Field;
 
+/// Time for a broker to be missed, and to start again.
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(5 * 60);
 const MAX_STEPS: usize = 1_000;
 const MAX_NAME_LENGTH: usize = 200;
 
@@ -35,6 +38,8 @@ pub struct Playbook {
     pub destination: Endpoint,
     pub topics: Filter,
     pub groups: Filter,
+    /// How long a step waits for a cluster that has stopped answering.
+    pub patience: Duration,
     pub steps: Vec<Step>,
 }
 
@@ -67,7 +72,8 @@ impl Playbook {
     }
 
     fn read(path: &Path, root: Field<'_>) -> std::result::Result<Self, Mistake> {
-        let keys = root.keys(&["name", "source", "destination", "topics", "groups", "steps"])?;
+        let keys =
+            root.keys(&["name", "source", "destination", "topics", "groups", "patience", "steps"])?;
         let name = read_name(keys.required("name", "old-to-new")?)?;
         let endpoint = |side: Side| {
             let field = keys.required(side.name(), "{ bootstrap: \"host:9092\" }")?;
@@ -77,6 +83,8 @@ impl Playbook {
         destination.refuse_overlap_with(&source)?;
         let topics = Filter::topics(keys.get("topics"))?;
         let groups = Filter::groups(keys.get("groups"))?;
+
+        let patience = keys.or("patience", DEFAULT_PATIENCE, Field::duration)?;
 
         let list = keys.required("steps", "[create_mirror, discover_topics]")?;
         let items = list.items()?;
@@ -95,7 +103,16 @@ impl Playbook {
                 _ => {}
             }
         }
-        Ok(Self { path: path.to_owned(), name, source, destination, topics, groups, steps })
+        Ok(Self {
+            path: path.to_owned(),
+            name,
+            source,
+            destination,
+            topics,
+            groups,
+            patience,
+            steps,
+        })
     }
 }
 

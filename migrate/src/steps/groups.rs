@@ -1,6 +1,6 @@
 //! `sync_groups`, which `stop_mirror` does too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ferry_wire::TopicPartition;
 use ferry_wire::mirror::{GroupSync, OffsetOutcome};
@@ -16,6 +16,8 @@ pub(super) struct Synced {
     positions: usize,
     /// Each group that was skipped or clamped.
     pub warnings: Vec<String>,
+    /// Their names.
+    pub explained: BTreeSet<String>,
     /// Each group that could not be synced at all.
     pub errors: Vec<Finding>,
 }
@@ -23,7 +25,9 @@ pub(super) struct Synced {
 pub async fn sync_step(migration: &Migration<'_>) -> Result<Outcome> {
     let synced = sync(migration).await?;
     if !synced.errors.is_empty() {
-        return Err(Failure::unfinished("not every group could be synced").findings(synced.errors));
+        return Err(Failure::unfinished("not every group could be synced")
+            .findings(synced.errors)
+            .passing(true));
     }
     let (positions, groups) = (count(synced.positions, "position"), count(synced.groups, "group"));
     Ok(Outcome::new(format!("synced {positions} of {groups}")).warnings(synced.warnings))
@@ -69,6 +73,7 @@ impl Synced {
                 return self.errors.push(Finding::of_group(group, what));
             }
         };
+        self.explained.insert(group.to_owned());
         self.warnings.push(format!("group {group} {what} ({})", some_of(places)));
     }
 }

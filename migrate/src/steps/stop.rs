@@ -74,6 +74,8 @@ async fn await_promotion(
             let earlier = std::mem::replace(&mut survey, watch.survey().await?);
 
             found = synced.errors;
+            let copied = migration.destination.positions(groups, topics).await?;
+            found.extend(not_synced(&before_sync, &positions, &copied, &synced.explained));
             found.extend(survey.written_since(&earlier.source));
             found.extend(blockers(migration, &survey, options).await?);
             if !options.allow_active_groups {
@@ -114,6 +116,24 @@ async fn blockers(
         }
     }
     Ok(blockers)
+}
+
+/// A sync that met a moving coordinator can miss a group without knowing it.
+fn not_synced(
+    before_sync: &Positions,
+    after_sync: &Positions,
+    copied: &Positions,
+    explained: &BTreeSet<String>,
+) -> Vec<Finding> {
+    let moving: BTreeSet<_> =
+        checks::commits_since(before_sync, after_sync).map(|it| it.0).collect();
+    checks::commits_since(copied, after_sync)
+        .filter(|(group, ..)| !explained.contains(*group) && !moving.contains(group))
+        .map(|(group, place, offset)| {
+            Finding::at(place, offset, "the destination does not have this position yet")
+                .in_group(group)
+        })
+        .collect()
 }
 
 /// Consumers that assign their own partitions are no members, and show only by their commits.
@@ -222,6 +242,7 @@ async fn conclude(
     }
 
     let scope = Scope::take(migration, history).await?;
+    warnings.extend(scope.warnings.into_iter().filter(|it| !stop.losses.contains(it)));
     if !scope.findings.is_empty() {
         return Err(Failure::found(
             "the mirror has stopped, but the source has more than the copy",

@@ -15,8 +15,6 @@ use crate::survey::Survey;
 
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// How long the mirror may go on retrying a fault, as it does while a source broker restarts.
-const RETRY_GRACE: Duration = Duration::from_secs(20);
 /// How often the mirror is told of partitions that it has not found yet.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -91,7 +89,7 @@ impl<'a> Watch<'a> {
             self.migration.report.warn(format!("the mirror is retrying {}", first.message));
             Instant::now()
         });
-        if since.elapsed() > RETRY_GRACE {
+        if since.elapsed() > self.migration.playbook.patience {
             let message =
                 format!("the mirror keeps failing on {}", count(failing.len(), "partition"));
             return Err(Failure::unfinished(message)
@@ -164,7 +162,7 @@ pub async fn for_zero_lag(
         }
         if obstacles.is_empty() {
             let message = format!("{} must pass with no write", words::duration(quiet_for));
-            obstacles.push(Finding { message, ..Finding::default() });
+            obstacles.push(Finding::new(message));
         }
         if !watch.pause(&survey, &obstacles).await {
             return Err(watch.timed_out("zero lag on a quiet source", &survey, obstacles).remedy(

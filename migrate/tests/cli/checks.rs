@@ -110,6 +110,16 @@ fn a_step_reads_only_what_is_new_but_verify_reads_all() {
 }
 
 #[test]
+fn a_log_that_changed_under_the_last_comparison_is_compared_afresh() {
+    let (work, old, new) = shop();
+    work.playbook(&format!("{START}, verify_data")).run().exits(0);
+    new.damage("orders-0", 99, true, flip("value-99."));
+    old.write("orders", 0, 1);
+    work.playbook(&format!("{START}, verify_data, wait_for_lag: {{below: 1}}, verify_data"));
+    work.run().exits(3).finds("orders", 0, 99);
+}
+
+#[test]
 fn aborted_records_are_compared_and_a_tail_of_markers_ends_the_read() {
     let (work, old, new) = shop();
     for commit in [true, false] {
@@ -146,17 +156,33 @@ fn retention_is_allowed_for_but_an_early_deletion_is_not() {
 }
 
 #[test]
-fn a_record_on_one_side_only_is_allowed_for_just_on_a_compacted_topic() {
+fn a_record_on_one_side_only_is_allowed_for_just_where_compaction_explains_it() {
     let (work, old, new) = shop();
     old.create(NewTopic::new("latest", 1, 1).with_config("cleanup.policy", "compact"));
-    old.write("latest", 0, 10);
-    old.write("latest", 0, 1);
+    let keyed =
+        [("a", Some("1")), ("a", Some("2")), ("b", Some("3")), ("b", None), ("c", Some("4"))];
+    keyed.iter().for_each(|(key, value)| old.put("latest", key, *value));
     old.write("orders", 1, 1);
     work.playbook(&format!("{START}, stop_mirror")).run().exits(0);
     // Consumers skip a control batch, which leaves them the gap that compaction would.
-    let hide = |batch: &mut [u8]| batch[22] |= 0x20;
-    new.damage("latest-0", 10, true, hide);
+    let hide = |batch: &mut [u8]| batch[22] ^= 0x20;
+    new.damage("latest-0", 0, true, hide);
     work.verify().exits(0).sums_up("warnings", "1 record not compared");
+
+    for (cluster, hidden, offset, what) in [
+        (&new, &[4][..], 4, "its key's latest value, and the destination lacks it"),
+        (&new, &[3], 2, "lives only on the destination: the source has deleted it"),
+        (&old, &[4], 4, "lives only on the destination"),
+    ] {
+        hidden.iter().for_each(|at| cluster.damage("latest-0", *at, true, hide));
+        work.verify().exits(3).finds("latest", 0, offset).says(what);
+        hidden.iter().for_each(|at| cluster.damage("latest-0", *at, true, hide));
+    }
+    // A later value on the destination, or a tombstone that has served, explains a gap.
+    new.put("latest", "c", Some("5"));
+    [2, 3, 4].iter().for_each(|at| new.damage("latest-0", *at, true, hide));
+    work.verify().exits(0).sums_up("warnings", "4 records not compared");
+
     new.damage("orders-1", 40, true, hide);
     work.verify().exits(3).finds("orders", 1, 40).says("the destination lacks this record");
 }

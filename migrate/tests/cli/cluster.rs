@@ -75,6 +75,14 @@ impl TestCluster {
         self.write_with(&self.config().create().unwrap(), topic, partition, records);
     }
 
+    /// Writes a value or a tombstone to partition 0, as a batch of its own.
+    pub fn put(&self, topic: &str, key: &str, value: Option<&str>) {
+        let producer: BaseProducer = self.config().create().unwrap();
+        let record = BaseRecord { payload: value, ..BaseRecord::to(topic).partition(0).key(key) };
+        producer.send(record).unwrap();
+        producer.flush(PATIENCE).unwrap();
+    }
+
     pub fn write_with(&self, producer: &BaseProducer, topic: &str, partition: i32, records: i64) {
         let first = self.end(topic, partition);
         for number in first..first + records {

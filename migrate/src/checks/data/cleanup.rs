@@ -18,6 +18,8 @@ pub struct Cleanup {
     pub may_drop_anything: bool,
     /// The destination's `retention.ms`, if it applies.
     max_age: Option<Duration>,
+    /// The source's `delete.retention.ms`.
+    tombstone_life: Duration,
 }
 
 impl Cleanup {
@@ -53,7 +55,16 @@ impl Cleanup {
             may_drop_anything: limit("retention.bytes").is_some()
                 || topic.ends_with("-repartition"),
             max_age: limit("retention.ms").map(Duration::from_millis),
+            tombstone_life: Duration::from_millis(
+                value(source, "delete.retention.ms").parse().unwrap_or(0),
+            ),
         }
+    }
+
+    /// Whether a tombstone may have come and gone on the source, unseen by the mirror.
+    pub fn may_have_lost_tombstones(&self, since: Option<i64>) -> bool {
+        let now = Timestamp::from(SystemTime::now());
+        since.is_none_or(|since| now.since(Timestamp(since)) >= self.tombstone_life / 2)
     }
 
     /// A record with no timestamp ages with its file, which cannot be seen from here.

@@ -1,13 +1,17 @@
 //! Compares one partition, record by record.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::SystemTime;
 
 use ferry_wire::{Offset, Timestamp, TopicPartition};
 use rdkafka::Message;
 use rdkafka::message::{BorrowedMessage, Headers};
 use tokio_util::sync::CancellationToken;
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use super::cleanup::Cleanup;
+use super::keys;
 use super::reader::{Cursor, Halt, Reader};
 use crate::checks::scope::Pair;
 use crate::failure::{Failure, Finding};
@@ -17,6 +21,9 @@ use crate::site::Site;
 
 /// How many records go by between two reports of progress.
 const REPORT_EVERY: u64 = 4096;
+
+/// A copy that is no further behind than this gets its tombstones within moments.
+const SMALL_LAG: i64 = 1_000;
 
 pub struct Task {
     pub place: TopicPartition,
@@ -43,10 +50,25 @@ impl Task {
     }
 
     pub fn is_done(&self) -> bool {
-        self.progress.next >= self.end() && self.progress.committed_next >= self.stable_end()
+        let Compared { next, committed_next, keys_in_doubt, .. } = self.progress;
+        next >= self.end() && committed_next >= self.stable_end() && !keys_in_doubt
     }
 
-    fn differs(&self, offset: Offset, what: impl std::fmt::Display) -> Halt {
+    /// Whether a log has been cut back to before what an earlier comparison reached.
+    pub fn was_truncated(&self) -> bool {
+        let Pair { source, destination, cut } = self.pair;
+        let reach = source.written.min(cut.map_or(destination.written, |cut| cut.copied));
+        self.progress.next > reach
+    }
+
+    /// Starts the time in which no tombstone can have been missed.
+    fn note_keys_agree(&mut self) {
+        let keeps_up = self.pair.source.end - self.end() <= SMALL_LAG;
+        self.progress.keys_agreed_at = keeps_up.then(|| Timestamp::from(SystemTime::now()).0);
+        self.progress.keys_in_doubt = false;
+    }
+
+    pub fn differs(&self, offset: Offset, what: impl std::fmt::Display) -> Halt {
         Halt::Differs(Finding::at(&self.place, offset, what))
     }
 }
@@ -57,7 +79,7 @@ pub struct Comparer {
     committed: [Reader; 2],
 }
 
-const SIDES: [Side; 2] = [Side::Source, Side::Destination];
+pub const SIDES: [Side; 2] = [Side::Source, Side::Destination];
 
 impl Comparer {
     pub fn new(sites: [&Site; 2], cancel: &CancellationToken) -> Self {
@@ -71,6 +93,9 @@ impl Comparer {
         task: &mut Task,
         report: &impl Fn(&Task),
     ) -> Result<Option<Finding>, Failure> {
+        if !self.is_anchored(task)? {
+            task.progress = Compared::default();
+        }
         let mut start = task.common_start();
         let mut result = self.explain_missing_head(task);
         loop {
@@ -88,12 +113,40 @@ impl Comparer {
 
             result = self
                 .compare_records(task, report)
-                .and_then(|()| self.compare_verdicts(task, report));
+                .and_then(|()| self.compare_verdicts(task, report))
+                .and_then(|()| self.compare_keys(task, start));
             report(task);
             if result.is_ok() {
                 return Ok(None);
             }
         }
+    }
+
+    /// Whether both logs still have the record at which the last comparison ended. If one was
+    /// truncated and written again, what that comparison found no longer holds.
+    fn is_anchored(&self, task: &Task) -> Result<bool, Failure> {
+        let Some((offset, hash)) = task.progress.anchor else { return Ok(true) };
+        let offset = Offset(offset);
+        if offset < task.common_start() || offset >= task.end() {
+            return Ok(true);
+        }
+        match open(&self.all, &task.place, offset, offset + 1) {
+            Ok(cursors) => Ok(cursors.iter().all(|cursor| match cursor.current() {
+                Some(record) => hash_of(record) == hash,
+                None => task.cleanup.is_compacted,
+            })),
+            Err(Halt::Failed(failure)) => Err(failure),
+            Err(Halt::Trimmed(_)) => Ok(true),
+            Err(Halt::Differs(_)) => Ok(false),
+        }
+    }
+
+    fn compare_keys(&self, task: &mut Task, start: Offset) -> Result<(), Halt> {
+        if task.progress.keys_in_doubt {
+            keys::compare(&self.committed, task, start, task.stable_end().max(start))?;
+            task.note_keys_agree();
+        }
+        Ok(())
     }
 
     /// Records before the destination's log start are no difference if its retention took them.
@@ -121,19 +174,32 @@ impl Comparer {
         if task.progress.next >= end {
             return Ok(());
         }
+        let is_first = task.progress.equal == 0 && task.progress.compacted == 0;
+        if is_first {
+            task.note_keys_agree();
+        }
+        let gaps_hide_tombstones = task.cleanup.is_compacted
+            && !is_first
+            && task.cleanup.may_have_lost_tombstones(task.progress.keys_agreed_at);
         let mut cursors = open(&self.all, &place, task.progress.next, end)?;
         for seen in 1_u64.. {
             let offset = cursors[0].offset().min(cursors[1].offset());
-            task.progress.has_gaps |= offset > task.progress.next;
+            let is_gap = offset > task.progress.next;
+            task.progress.has_gaps |= is_gap;
+            task.progress.keys_in_doubt |= is_gap && gaps_hide_tombstones;
             match cursors.each_ref().map(|c| c.current().filter(|_| c.offset() == offset)) {
                 [None, None] => break,
                 [Some(source), Some(copy)] => {
                     same_record(task, source, copy)?;
-                    task.progress.equal += 1;
+                    let (progress, hash) = (&mut task.progress, hash_of(copy));
+                    progress.equal += 1;
+                    progress.digest = xxh3_64_with_seed(&hash.to_be_bytes(), progress.digest);
+                    progress.anchor = Some((offset.0, hash));
                 }
                 _ if task.cleanup.is_compacted => {
                     task.progress.compacted += 1;
                     task.progress.has_gaps = true;
+                    task.progress.keys_in_doubt = true;
                 }
                 [Some(_), None] => {
                     return Err(task.differs(offset, "the destination lacks this record"));
@@ -211,7 +277,7 @@ impl Comparer {
     }
 }
 
-fn open<'a>(
+pub fn open<'a>(
     [source, destination]: &'a [Reader; 2],
     place: &'a TopicPartition,
     from: Offset,
@@ -220,8 +286,24 @@ fn open<'a>(
     Ok([source.read(place, from, to)?, destination.read(place, from, to)?])
 }
 
-fn advance_past(cursors: &mut [Cursor<'_>; 2], offset: Offset) -> Result<(), Halt> {
+pub fn advance_past(cursors: &mut [Cursor<'_>; 2], offset: Offset) -> Result<(), Halt> {
     cursors.iter_mut().filter(|cursor| cursor.offset() == offset).try_for_each(Cursor::advance)
+}
+
+/// Of a record's offset, timestamp, key, value and headers.
+fn hash_of(record: &BorrowedMessage<'_>) -> u64 {
+    let add = |hash: u64, part: Option<&[u8]>| match part {
+        Some(bytes) => xxh3_64_with_seed(bytes, hash),
+        None => !hash,
+    };
+    let timestamp = record.timestamp().to_millis().unwrap_or(-1);
+    let mut hash = xxh3_64_with_seed(&timestamp.to_be_bytes(), record.offset().unsigned_abs());
+    hash = add(add(hash, record.key()), record.payload());
+    let with_headers = || {
+        let headers = record.headers().into_iter().flat_map(Headers::iter);
+        headers.fold(hash, |hash, it| add(add(hash, Some(it.key.as_bytes())), it.value))
+    };
+    catch_unwind(AssertUnwindSafe(with_headers)).unwrap_or(hash)
 }
 
 /// Names the part that differs, but never shows it: records may hold secrets.

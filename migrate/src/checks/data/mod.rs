@@ -2,6 +2,7 @@
 
 mod cleanup;
 mod compare;
+mod keys;
 mod reader;
 
 use std::collections::BTreeMap;
@@ -122,8 +123,10 @@ pub fn conclusion<'a>(
         undecided.add(place, compared.next.min(goal) - compared.committed_next);
     }
     let mut warnings = Vec::new();
-    warnings
-        .extend(compacted.not_compared("record", "only one side of a compacted topic has them"));
+    warnings.extend(compacted.not_compared(
+        "record",
+        "compaction has taken them from one side; each key's latest value is the same",
+    ));
     warnings.extend(expired.not_compared("offset", "one side's log starts after them"));
     let extent = match (at_cut, unread.amount) {
         (true, 0) => "up to the cut".to_owned(),
@@ -200,7 +203,15 @@ async fn plan(
         cleanup: cleanups[&*place.topic],
         progress: progress.get(place).copied().unwrap_or_default(),
     });
-    let mut tasks: Vec<_> = tasks.filter(|task| !task.is_done()).collect();
+    let afresh = |task: Task| match task.was_truncated() {
+        true => Task { progress: Compared::default(), ..task },
+        false => task,
+    };
+    let mut tasks: Vec<_> = tasks.map(afresh).collect();
+    // A partition that starts afresh is kept even if empty, so that its old progress is replaced.
+    tasks.retain(|task| {
+        !task.is_done() || progress.get(&task.place).is_some_and(|it| *it != task.progress)
+    });
     tasks.sort_by_key(size);
     Ok(tasks)
 }

@@ -105,13 +105,11 @@ impl Reader {
                 self.consumer.get_or_init(|| made)
             }
         };
-        let mut assignment = TopicPartitionList::new();
-        assignment
-            .add_partition_offset(&place.topic, place.partition, rdkafka::Offset::Offset(from.0))
-            .and_then(|()| consumer.assign(&assignment))
-            .map_err(failed)?;
         let mut cursor = Cursor { reader: self, consumer, place, next: from, to, current: None };
-        cursor.advance()?;
+        if from < to {
+            cursor.assign()?;
+            cursor.advance()?;
+        }
         Ok(cursor)
     }
 
@@ -143,10 +141,40 @@ impl<'a> Cursor<'a> {
         self.current.as_ref().map_or(self.to, |record| Offset(record.offset()))
     }
 
+    /// How far this reader could read now.
+    pub fn log_end(&self) -> Result<Offset, Halt> {
+        Ok(self.watermarks()?.1)
+    }
+
+    fn watermarks(&self) -> Result<(Offset, Offset), Halt> {
+        let TopicPartition { topic, partition } = self.place;
+        let marks = self.consumer.fetch_watermarks(topic, *partition, self.reader.patience);
+        marks.map(|(start, end)| (Offset(start), Offset(end))).map_err(|error| self.passing(error))
+    }
+
+    fn assign(&self) -> Result<(), Halt> {
+        let (TopicPartition { topic, partition }, from) = (self.place, self.next.0);
+        let mut assignment = TopicPartitionList::new();
+        assignment
+            .add_partition_offset(topic, *partition, rdkafka::Offset::Offset(from))
+            .and_then(|()| self.consumer.assign(&assignment))
+            .map_err(|error| self.failed(error))
+    }
+
+    /// A new leader shows less of the log for a moment, so an early end is believed only when it
+    /// comes again from a leader that is known to reach the end of the range.
+    fn read_the_rest_again(&self) -> Result<(), Halt> {
+        match self.log_end()? {
+            end if end < self.to => Err(self.passing(format!("its log now ends at {end}"))),
+            _ => self.assign(),
+        }
+    }
+
     pub fn advance(&mut self) -> Result<(), Halt> {
         self.current = None;
         let began = Instant::now();
         let mut trouble: Option<(Instant, KafkaError)> = None;
+        let mut has_seen_end = false;
         while self.next < self.to {
             if self.reader.cancel.is_cancelled() {
                 return Err(self.failed("the check was cancelled"));
@@ -160,6 +188,12 @@ impl<'a> Cursor<'a> {
                     self.current = Some(record);
                     break;
                 }
+                Some(Err(KafkaError::PartitionEOF(_))) if !has_seen_end => {
+                    has_seen_end = true;
+                    self.read_the_rest_again()?;
+                }
+                // The group is never used, so it needs no permission.
+                Some(Err(KafkaError::MessageConsumption(Code::GroupAuthorizationFailed))) => {}
                 // A range that ends in markers or gaps has no last record to wait for.
                 Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => self.next = self.to,
                 Some(Err(error)) => {
@@ -172,7 +206,7 @@ impl<'a> Cursor<'a> {
                 trouble.as_ref().filter(|t| t.0.elapsed() > self.reader.patience)
             {
                 let words = self.consumer.context().0.lock().clone();
-                return Err(self.failed(if words.is_empty() { error.to_string() } else { words }));
+                return Err(self.passing(if words.is_empty() { error.to_string() } else { words }));
             }
             if began.elapsed() > SILENCE_TIMEOUT {
                 return Err(self.failed("no record came for five minutes"));
@@ -189,14 +223,10 @@ impl<'a> Cursor<'a> {
             Some(Code::BadCompression | Code::NotImplemented | Code::UnsupportedFeature) => {
                 Err(self.corrupt("it cannot be decompressed or decoded"))
             }
-            Some(Code::AutoOffsetReset | Code::OffsetOutOfRange) => {
-                let TopicPartition { topic, partition } = self.place;
-                match self.consumer.fetch_watermarks(topic, *partition, self.reader.patience) {
-                    Ok((start, _)) if start > self.next.0 => Err(Halt::Trimmed(Offset(start))),
-                    Ok((_, end)) => Err(self.failed(format!("its log now ends at {end}"))),
-                    Err(error) => Err(self.failed(error)),
-                }
-            }
+            Some(Code::AutoOffsetReset | Code::OffsetOutOfRange) => match self.watermarks()? {
+                (start, _) if start > self.next => Err(Halt::Trimmed(start)),
+                (_, end) => Err(self.passing(format!("its log now ends at {end}"))),
+            },
             Some(Code::TopicAuthorizationFailed) => {
                 Err(self.failed("access is denied; grant Read"))
             }
@@ -207,6 +237,13 @@ impl<'a> Cursor<'a> {
     fn corrupt(&self, why: &str) -> Halt {
         let what = format!("the {}'s next batch from here is corrupt: {why}", self.reader.side);
         Halt::Differs(Finding::at(self.place, self.next, what))
+    }
+
+    fn passing(&self, cause: impl Display) -> Halt {
+        match self.failed(cause) {
+            Halt::Failed(failure) => Halt::Failed(failure.passing(true)),
+            other => other,
+        }
     }
 
     fn failed(&self, cause: impl Display) -> Halt {

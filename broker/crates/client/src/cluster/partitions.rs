@@ -24,6 +24,9 @@ use crate::{ClientError, Connection};
 /// Makes a leader answer as it would a consumer: with its high watermark, not its log's end.
 const CONSUMER: BrokerId = BrokerId(-1);
 
+/// Makes a broker answer with its log's end. Kafka keeps this id for tools.
+const TOOL: BrokerId = BrokerId(-2);
+
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 
@@ -35,6 +38,8 @@ pub enum OffsetSpec {
     Latest,
     /// The last stable offset: where a `read_committed` consumer stops.
     LastStable,
+    /// Past the high watermark while followers lack records, which `acks=1` has acknowledged.
+    LogEnd,
 }
 
 /// Where a leader epoch ends on the leader.
@@ -71,7 +76,7 @@ impl Cluster {
         let read = |key: &TopicPartition, offset: Option<Offset>| {
             offset.ok_or_else(|| ClientError::refused(key, ResponseError::OffsetNotAvailable))
         };
-        self.look_up(partitions, timestamp, spec == OffsetSpec::LastStable, read).await
+        self.look_up(partitions, timestamp, spec, read).await
     }
 
     /// The first offset whose record is from `time` or later, if there is one.
@@ -80,14 +85,14 @@ impl Cluster {
         partitions: &[TopicPartition],
         time: Timestamp,
     ) -> Answers<TopicPartition, Option<Offset>> {
-        self.look_up(partitions, time.0.max(0), false, |_, offset| Ok(offset)).await
+        self.look_up(partitions, time.0.max(0), OffsetSpec::Latest, |_, offset| Ok(offset)).await
     }
 
     async fn look_up<V: Send>(
         &self,
         partitions: &[TopicPartition],
         timestamp: i64,
-        read_committed: bool,
+        spec: OffsetSpec,
         read: fn(&TopicPartition, Option<Offset>) -> Result<V, ClientError>,
     ) -> Answers<TopicPartition, V> {
         let ask = |connection: Connection, keys: Vec<TopicPartition>| async move {
@@ -97,8 +102,8 @@ impl Cluster {
                     .with_timestamp(timestamp)
             };
             let request = ListOffsetsRequest::default()
-                .with_replica_id(CONSUMER)
-                .with_isolation_level(read_committed.into())
+                .with_replica_id(if spec == OffsetSpec::LogEnd { TOOL } else { CONSUMER })
+                .with_isolation_level((spec == OffsetSpec::LastStable).into())
                 .with_timeout_ms(self.broker_timeout_ms())
                 .with_topics(by_topic(&keys, entry, |name, entries| {
                     ListOffsetsTopic::default().with_name(name).with_partitions(entries)
