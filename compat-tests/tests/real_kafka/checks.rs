@@ -59,9 +59,9 @@ impl Migrated {
         }
 
         let output = self.playbook.migrate(&["verify"]).await?.exited(3)?;
-        let (partition, offset) = (self.partition.to_string(), offset.to_string());
-        let says_where = |line: &str| line.contains(&partition) && line.contains(&offset);
-        assert!(output.stderr.lines().any(says_where), "{output}");
+        let TopicPartition { topic, partition } = &self.partition;
+        let place = format!("topic {topic}, partition {partition}, offset {offset}:");
+        assert!(output.stderr.contains(&place), "{output}");
         Ok(())
     }
 }

@@ -81,7 +81,9 @@ async fn check_indexes(folders: &Folders) -> Result<()> {
         let files = folders.files("", suffix)?;
         assert_eq!(files.len(), folders.files("", ".log")?.len(), "{suffix}");
         let sane = dump(&files, &["--index-sanity-check"]).await?;
-        assert_eq!(count(&sane, "passed sanity check"), files.len(), "{sane}");
+        // A segment of under 4 KiB needs no entry.
+        let (passed, empty) = (count(&sane, "passed sanity check"), count(&sane, " is empty."));
+        assert!(passed > empty && passed + empty == files.len(), "{sane}");
         // Here the tool looks up each entry in its segment.
         let entries = dump(&files, &[]).await?;
         assert!(count(&entries, "offset: ") > files.len(), "{entries}");

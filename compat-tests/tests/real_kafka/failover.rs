@@ -75,8 +75,8 @@ async fn a_plain_stop_refuses_while_a_transaction_is_open() -> Result<()> {
     ];
     let playbook = Playbook::new(&kafka.bootstrap(), &ferry.bootstrap(), &steps)?;
     let refusal = playbook.migrate(&["run"]).await?.exited(3)?;
-    assert!(refusal.stderr.contains("transaction"), "{refusal}");
-    assert!(refusal.stderr.contains(&payments.to_string()), "{refusal}");
+    let finding = "topic payments, partition 0, offset 0: producer 0 has a transaction open";
+    assert!(refusal.stderr.contains(finding), "{refusal}");
 
     till.commit().await?;
     eventually("the commit marker", async || {

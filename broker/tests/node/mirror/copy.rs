@@ -80,7 +80,7 @@ async fn a_topic_is_read_only_until_its_stop_and_across_restarts() {
     assert_eq!(mirror.read("t", 0, 0).await, ["a", "b", "c"]);
 
     let restart = mirror.cluster.start_mirror("m", "t", "").await.unwrap_err();
-    assert!(restart.to_string().contains("cannot restart a stopped topic"), "{restart}");
+    assert!(restart.to_string().contains("'t' exists on the destination"), "{restart}");
     // The same id comes back, and must not meet the state of its earlier copy.
     mirror.cluster.delete_topics(&["t".into()]).await.unwrap();
     mirror.cluster.start_mirror("m", "t", "").await.unwrap();

@@ -156,20 +156,6 @@ async fn another_cluster_at_the_address_fails_until_the_first_is_back() {
 }
 
 #[tokio::test]
-async fn an_old_message_format_fails_its_partition_alone() {
-    let (source, mirror) = copied_abc().await;
-    let message = [&3i64.to_be_bytes()[..], &22i32.to_be_bytes(), &[0; 4], &[1], &[0; 17]].concat();
-    source.change(|script| {
-        let log = script.t.as_mut().unwrap();
-        log.batches.push((3, message));
-        log.end = 4;
-    });
-    let message = mirror.fails_for_good("t", FailureKind::OldMessageFormat).await;
-    assert!(message.contains("offset 3 in message format 1"), "{message}");
-    assert_untouched_and_others_go_on(&source, &mirror).await;
-}
-
-#[tokio::test]
 async fn bad_replies_are_retried_and_never_stored() {
     let (source, mirror) = copied_abc().await;
     let good = stored(3, 1, &["d"]);

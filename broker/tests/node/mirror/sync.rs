@@ -73,7 +73,7 @@ async fn one_topic_in_the_way_refuses_the_whole_start() {
     mirror.create_topic("b", 1, &[]).await;
     mirror.cluster.create_mirror("m", &settings(&source.address, &[])).await.unwrap();
     let refusal = mirror.cluster.start_mirror("m", ".*", "").await.unwrap_err();
-    assert!(refusal.to_string().contains("'b' exists on the destination"), "{refusal}");
+    assert!(refusal.to_string().contains("named 'b' exists on the destination"), "{refusal}");
     assert_eq!(mirror.topic_names().await, [""; 0]);
 
     let started = mirror.cluster.start_mirror("m", "a,typo", "").await.unwrap();

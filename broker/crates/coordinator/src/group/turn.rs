@@ -97,7 +97,8 @@ impl Turn<'_> {
 
     pub fn new_id(&mut self) -> Uuid {
         *self.id_counter = self.id_counter.wrapping_add(1);
-        Uuid::from_u128(xxh3_128(&self.id_counter.to_be_bytes()))
+        let bytes = xxh3_128(&self.id_counter.to_be_bytes()).to_be_bytes();
+        uuid::Builder::from_random_bytes(bytes).into_uuid()
     }
 
     pub fn finish<T>(self, answer: T) -> Decision<GroupShard, T> {
