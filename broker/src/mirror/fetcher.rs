@@ -103,10 +103,11 @@ impl Fetcher {
                 it.lead.is_too_long(&it.copy.tenure) || (in_debt && is_throttled(it))
             })
             .collect();
-        let eager = !held.is_empty();
-        let fetched = match self.assignments.is_empty() {
-            true => Ok(tokio::time::sleep(EAGER_WAIT).await),
-            false => self.exchange(&connection, version, throttle.as_ref(), eager).await,
+        let fetched = if self.assignments.is_empty() {
+            tokio::time::sleep(EAGER_WAIT).await;
+            Ok(())
+        } else {
+            self.exchange(&connection, version, throttle.as_ref(), !held.is_empty()).await
         };
         self.assignments.splice(..0, held);
         fetched

@@ -88,7 +88,7 @@ fn examine(
                 }
                 cursor.advance()?;
             }
-            Ok(cursor.log_end()?)
+            cursor.log_end()
         };
         let end = scan(from, to, |held, cursor| {
             held.latest = cursor.current().map(|it| (cursor.offset(), it.payload().is_some()));
