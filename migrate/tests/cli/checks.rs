@@ -159,8 +159,9 @@ fn retention_is_allowed_for_but_an_early_deletion_is_not() {
 fn a_record_on_one_side_only_is_allowed_for_just_where_compaction_explains_it() {
     let (work, old, new) = shop();
     old.create(NewTopic::new("latest", 1, 1).with_config("cleanup.policy", "compact"));
+    // Keys of two bytes, the least that librdkafka parses in a control batch.
     let keyed =
-        [("a", Some("1")), ("a", Some("2")), ("b", Some("3")), ("b", None), ("c", Some("4"))];
+        [("aa", Some("1")), ("aa", Some("2")), ("bb", Some("3")), ("bb", None), ("cc", Some("4"))];
     keyed.iter().for_each(|(key, value)| old.put("latest", key, *value));
     old.write("orders", 1, 1);
     work.playbook(&format!("{START}, stop_mirror")).run().exits(0);
@@ -179,7 +180,7 @@ fn a_record_on_one_side_only_is_allowed_for_just_where_compaction_explains_it() 
         hidden.iter().for_each(|at| cluster.damage("latest-0", *at, true, hide));
     }
     // A later value on the destination, or a tombstone that has served, explains a gap.
-    new.put("latest", "c", Some("5"));
+    new.put("latest", "cc", Some("5"));
     [2, 3, 4].iter().for_each(|at| new.damage("latest-0", *at, true, hide));
     work.verify().exits(0).sums_up("warnings", "4 records not compared");
 

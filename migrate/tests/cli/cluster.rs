@@ -26,6 +26,17 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+async fn start_broker(data: &TempDir, settings: &[(&str, &str)]) -> Broker {
+    let usual = [
+        ("group.initial.rebalance.delay.ms", "0"),
+        ("offsets.topic.num.partitions", "2"),
+        ("mirror.state.topic.num.partitions", "2"),
+        ("transaction.state.log.num.partitions", "2"),
+    ];
+    let settings = usual.into_iter().chain(settings.iter().copied());
+    Broker::start(BrokerConfig::standalone(data, settings).unwrap()).await.unwrap()
+}
+
 pub struct TestCluster {
     pub address: String,
     pub client: Cluster,
@@ -36,18 +47,21 @@ pub struct TestCluster {
 
 impl TestCluster {
     pub fn start() -> Self {
+        Self::start_with(&[])
+    }
+
+    pub fn start_with(settings: &[(&str, &str)]) -> Self {
         let (runtime, data) = (Runtime::new().unwrap(), TempDir::new().unwrap());
-        let settings = [
-            ("group.initial.rebalance.delay.ms", "0"),
-            ("offsets.topic.num.partitions", "2"),
-            ("mirror.state.topic.num.partitions", "2"),
-            ("transaction.state.log.num.partitions", "2"),
-        ];
-        let config = BrokerConfig::standalone(&data, settings).unwrap();
-        let broker = runtime.block_on(Broker::start(config)).unwrap();
+        let broker = runtime.block_on(start_broker(&data, settings));
         let address = broker.bootstrap_servers().to_owned();
         let client = Cluster::new(ClientConfig::new(&address).unwrap());
         Self { address, client, broker: Some(broker), runtime, data }
+    }
+
+    /// After [`Self::shut_down`], at the same address.
+    pub fn start_again(&mut self) {
+        let listener = format!("PLAINTEXT://{}", self.address);
+        self.broker = Some(self.wait(start_broker(&self.data, &[("listeners", &listener)])));
     }
 
     pub fn shut_down(&mut self) {

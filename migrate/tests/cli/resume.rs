@@ -152,3 +152,33 @@ fn a_run_without_its_journal_does_not_restart_a_promoted_mirror() {
         .says("stopped outside this run");
     new.write("orders", 0, 1);
 }
+
+#[test]
+fn a_step_rides_out_a_restart_for_as_long_as_its_patience_lasts() {
+    let (work, mut old, _new) = shop();
+    work.write("quick.properties", "default.api.timeout.ms=1000");
+    let hold = "run: 'touch held; until test -e go; do sleep 0.05; done; rm go held'";
+    let playbook = |patience: &str| {
+        work.playbook_with(patience, &format!("{START}, {hold}, verify_data, {hold}, stop_mirror"));
+        let config = "  config: quick.properties\ndestination:";
+        work.write("p.yaml", work.read("p.yaml").replace("destination:", config));
+    };
+    let stop_during_hook = |old: &mut TestCluster| {
+        wait_until("the hook runs", || work.path("held").exists());
+        old.shut_down();
+        work.write("go", "");
+    };
+
+    playbook("patience: 0s");
+    let run = work.spawn(&["run", "p.yaml"]);
+    stop_during_hook(&mut old);
+    run.finish().exits(1).says("error: source: ").never_says("trying again");
+    old.start_again();
+
+    playbook("");
+    let run = work.spawn(&["run", "p.yaml"]);
+    stop_during_hook(&mut old);
+    run.wait_for("trying again for up to 5m");
+    old.start_again();
+    run.finish().exits(0).sums_up("proven", "140 records in 2 partitions equal up to the cut");
+}
