@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use ferry_wire::Offset;
 
+use crate::api::Quotas;
 use crate::config::ListenerKind;
 use crate::controller::{self, ControllerHandle};
 use crate::coordinators::groups::Groups;
@@ -179,6 +180,7 @@ fn assemble(
         membership: Default::default(),
         peers: Default::default(),
         network: NetworkLimits::new(&config.settings()),
+        quotas: Quotas::new(&config.settings()),
         metrics: Default::default(),
         fetch_sessions: Default::default(),
         producer_ids: Default::default(),

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::BrokerConfig;
-use crate::api::{FetchSessions, ProducerIdAllocator};
+use crate::api::{FetchSessions, ProducerIdAllocator, Quotas};
 use crate::controller::ControllerHandle;
 use crate::coordinators::groups::Groups;
 use crate::coordinators::transactions::Transactions;
@@ -37,6 +37,7 @@ pub(crate) struct Node {
     pub replicas: Replicas,
     pub replication: Replication,
     pub network: Arc<NetworkLimits>,
+    pub quotas: Quotas,
     pub metrics: Metrics,
     pub fetch_sessions: FetchSessions,
     pub producer_ids: ProducerIdAllocator,

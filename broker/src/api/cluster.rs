@@ -5,19 +5,12 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{DescribeClusterRequest, DescribeClusterResponse};
 
+use super::access::On;
 use super::{Context, Handler, outcome};
 use crate::config::ListenerKind;
 
 const BROKER_ENDPOINT: i8 = 1;
 const CONTROLLER_ENDPOINT: i8 = 2;
-
-/// With no authorizer everyone may do everything: bits 5 and 7 to 12, Create to IdempotentWrite.
-pub(super) const ALL_CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
-
-/// A set of allowed operations, or the mark for "not asked for".
-pub(super) fn operations_if(asked: bool, operations: i32) -> i32 {
-    if asked { operations } else { i32::MIN }
-}
 
 impl Handler for DescribeClusterRequest {
     async fn handle(self, context: &Context) -> DescribeClusterResponse {
@@ -41,7 +34,7 @@ impl Handler for DescribeClusterRequest {
                 .with_error_message(message);
         }
         let operations =
-            operations_if(self.include_cluster_authorized_operations, ALL_CLUSTER_OPERATIONS);
+            context.operations_if(self.include_cluster_authorized_operations, On::Cluster);
         let response = DescribeClusterResponse::default()
             .with_endpoint_type(own_type)
             .with_cluster_id(text(&context.node.cluster_id))

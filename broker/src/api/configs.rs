@@ -3,6 +3,7 @@
 use ferry_metadata::ConfigChange;
 use ferry_metadata::config::{Overrides, Resource};
 use ferry_wire::ApiError;
+use ferry_wire::security::Operation;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::incremental_alter_configs_request::AlterableConfig;
 use kafka_protocol::messages::{
@@ -11,6 +12,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
+use super::access::On;
 use super::{Context, Handler, duplicates, outcome};
 use crate::config::ListenerKind;
 
@@ -18,13 +20,17 @@ fn invalid(message: String) -> ApiError {
     ApiError::new(ResponseError::InvalidRequest, message)
 }
 
-/// A resource whose configs this broker can speak for.
+/// A resource whose configs this broker can speak for, and on which `operation` is allowed.
 pub(super) fn local_resource(
     context: &Context,
+    operation: Operation,
     kind: i8,
     name: &str,
 ) -> Result<Resource, ApiError> {
-    match Resource::from_wire(kind, name)? {
+    let resource = Resource::from_wire(kind, name)?;
+    let is_topic = matches!(resource, Resource::Topic(_));
+    context.check(operation, if is_topic { On::Topic(name) } else { On::Cluster })?;
+    match resource {
         Resource::Broker(id)
             if id != context.node.id() && context.peer.kind == ListenerKind::Broker =>
         {
@@ -44,7 +50,7 @@ fn resolve<'a>(
 ) -> Vec<Result<Resource, ApiError>> {
     let repeated = duplicates(asked.iter().map(|(kind, name, _)| (*kind, *name)));
     let resolve_one = |(kind, name, keys): (i8, &str, Vec<&'a StrBytes>)| {
-        let resource = local_resource(context, kind, name)?;
+        let resource = local_resource(context, Operation::AlterConfigs, kind, name)?;
         if repeated.contains(&(kind, name)) {
             return Err(invalid(format!("The request names {resource} more than once.")));
         }

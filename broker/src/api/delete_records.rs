@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ferry_metadata::names::is_internal;
+use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, Offset, TopicPartition};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_records_response::{
@@ -11,6 +12,7 @@ use kafka_protocol::messages::delete_records_response::{
 use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 use tokio::time::{Instant, timeout_at};
 
+use super::access::On;
 use super::{Context, Handler, millis};
 use crate::node::{Node, blocking};
 use crate::replicas::Partition;
@@ -26,12 +28,15 @@ impl Handler for DeleteRecordsRequest {
         let mut wanted = Vec::new();
         for topic in &self.topics {
             let name = Arc::<str>::from(topic.name.as_str());
+            let allowed = context.check(Operation::Delete, On::Topic(&name));
             for one in &topic.partitions {
-                wanted.push((TopicPartition::new(name.clone(), one.partition_index), one.offset));
+                wanted.push(allowed.clone().map(|()| {
+                    (TopicPartition::new(name.clone(), one.partition_index), one.offset)
+                }));
             }
         }
         let node = context.node.clone();
-        let mut trimmed = blocking(move || trim_all(&node, &wanted)).await.into_iter();
+        let mut trimmed = blocking(move || trim_all(&node, wanted)).await.into_iter();
 
         let mut response = DeleteRecordsResponse::default();
         for topic in self.topics {
@@ -52,8 +57,11 @@ impl Handler for DeleteRecordsRequest {
     }
 }
 
-fn trim_all(node: &Node, wanted: &[(TopicPartition, i64)]) -> Vec<Trimmed> {
-    let trimmed: Vec<_> = wanted.iter().map(|(name, before)| trim(node, name, *before)).collect();
+fn trim_all(node: &Node, wanted: Vec<Result<(TopicPartition, i64), ApiError>>) -> Vec<Trimmed> {
+    let trimmed: Vec<_> = wanted
+        .into_iter()
+        .map(|one| one.and_then(|(name, before)| trim(node, &name, before)))
+        .collect();
     let Err(error) = node.replicas.checkpoint_log_starts() else { return trimmed };
     tracing::error!("deleted records may return after a restart: {error}");
     let failure = ApiError::new(ResponseError::KafkaStorageError, error.to_string());

@@ -5,6 +5,7 @@ use ferry_metadata::config::{
     BROKER_CONFIGS, Definition, Resource, Setting, Source, TOPIC_CONFIGS,
 };
 use ferry_metadata::names::check_topic_name;
+use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
@@ -52,7 +53,12 @@ fn describe(
     asked: &DescribeConfigsResource,
     with_synonyms: bool,
 ) -> Result<Vec<DescribeConfigsResourceResult>, ApiError> {
-    let resource = local_resource(context, asked.resource_type, &asked.resource_name)?;
+    let resource = local_resource(
+        context,
+        Operation::DescribeConfigs,
+        asked.resource_type,
+        &asked.resource_name,
+    )?;
     let broker = context.node.settings(image);
     let (layers, definitions) = match &resource {
         Resource::Topic(name) => {

@@ -3,12 +3,14 @@
 use ferry_coordinator::partition_for;
 use ferry_metadata::Topic;
 use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
 
+use super::access::On;
 use super::{Context, Handler, outcome};
 
 const GROUP: i8 = 0;
@@ -17,7 +19,20 @@ const FIRST_BATCHED_VERSION: i16 = 4;
 
 impl Handler for FindCoordinatorRequest {
     async fn handle(self, context: &Context) -> FindCoordinatorResponse {
+        let on =
+            |key| if self.key_type == GROUP { On::Group(key) } else { On::TransactionalId(key) };
+        let keys = if context.version >= FIRST_BATCHED_VERSION {
+            &self.coordinator_keys[..]
+        } else {
+            std::slice::from_ref(&self.key)
+        };
+        let allowed: Vec<_> =
+            keys.iter().map(|key| context.check(Operation::Describe, on(key.as_str()))).collect();
         let topic = match self.key_type {
+            // One who may ask nothing does not get to create a topic.
+            GROUP | TRANSACTION if allowed.iter().all(Result::is_err) => {
+                Err(ApiError::new(ResponseError::InvalidRequest, "No key was allowed."))
+            }
             GROUP => context.node.ensure_internal_topic(OFFSETS_TOPIC).await,
             TRANSACTION => context.node.ensure_internal_topic(TRANSACTIONS_TOPIC).await,
             _ => Err(ApiError::new(
@@ -25,8 +40,13 @@ impl Handler for FindCoordinatorRequest {
                 "Ferry coordinates groups and transactions only.",
             )),
         };
-        let find = |key: StrBytes| {
-            let found = topic.clone().and_then(|topic| locate(context, &topic, &key));
+        let mut allowed = allowed.into_iter();
+        let mut find = |key: StrBytes| {
+            let found = allowed
+                .next()
+                .unwrap_or(Ok(()))
+                .and(topic.clone())
+                .and_then(|topic| locate(context, &topic, &key));
             let (code, message) = outcome(&found);
             let nobody = || Coordinator::default().with_node_id((-1).into()).with_port(-1);
             let coordinator = found.unwrap_or_else(|_| nobody());

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ferry_log::{Isolation, TimestampedOffset};
 
+use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, LeaderEpoch, Timestamp, TopicPartition};
 use kafka_protocol::ResponseError;
 
@@ -19,6 +20,7 @@ use kafka_protocol::messages::{
     OffsetForLeaderEpochResponse,
 };
 
+use super::access::On;
 use super::fetch::isolation;
 use super::{Context, Handler, duplicates};
 use crate::node::{Node, blocking};
@@ -44,12 +46,13 @@ fn leader_in_epoch(
 
 impl Handler for ListOffsetsRequest {
     async fn handle(self, context: &Context) -> ListOffsetsResponse {
-        let (node, version) = (context.node.clone(), context.version);
-        blocking(move || list_offsets(&node, &self, version)).await
+        let context = context.clone();
+        blocking(move || list_offsets(&context, &self)).await
     }
 }
 
-fn list_offsets(node: &Node, request: &ListOffsetsRequest, version: i16) -> ListOffsetsResponse {
+fn list_offsets(context: &Context, request: &ListOffsetsRequest) -> ListOffsetsResponse {
+    let (node, version) = (&context.node, context.version);
     let isolation = if request.replica_id.0 == -1 {
         isolation(request.isolation_level)
     } else {
@@ -61,13 +64,17 @@ fn list_offsets(node: &Node, request: &ListOffsetsRequest, version: i16) -> List
         .flat_map(|topic| topic.partitions.iter().map(|one| (&topic.name, one.partition_index)));
     let repeated = duplicates(named);
     let topics = request.topics.iter().map(|topic| {
+        let allowed = context.check(Operation::Describe, On::Topic(&topic.name));
         let partitions = topic.partitions.iter().map(|asked| {
             let answer =
                 ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
             if repeated.contains(&(&topic.name, asked.partition_index)) {
                 return answer.with_error_code(ResponseError::InvalidRequest.code());
             }
-            match find_offset(node, &topic.name, asked, isolation, version) {
+            match allowed
+                .clone()
+                .and_then(|()| find_offset(node, &topic.name, asked, isolation, version))
+            {
                 Err(error) => answer.with_error_code(error.code()),
                 Ok(None) => answer,
                 Ok(Some(found)) => answer
@@ -129,7 +136,13 @@ fn find_offset(
 
 impl Handler for OffsetForLeaderEpochRequest {
     async fn handle(self, context: &Context) -> OffsetForLeaderEpochResponse {
+        let is_broker = context.allows(Operation::ClusterAction, On::Cluster);
         let topics = self.topics.into_iter().map(|topic| {
+            let allowed = if is_broker {
+                Ok(())
+            } else {
+                context.check(Operation::Describe, On::Topic(&topic.topic))
+            };
             let partitions = topic.partitions.iter().map(|asked| {
                 let answer = EpochEndOffset::default().with_partition(asked.partition);
                 let leader = leader_in_epoch(
@@ -138,7 +151,7 @@ impl Handler for OffsetForLeaderEpochRequest {
                     asked.partition,
                     asked.current_leader_epoch,
                 );
-                match leader.map(|(partition, leadership)| {
+                match allowed.clone().and(leader).map(|(partition, leadership)| {
                     partition.end_of_epoch(LeaderEpoch(asked.leader_epoch), &leadership)
                 }) {
                     Err(error) => answer.with_error_code(error.code()),

@@ -1,5 +1,6 @@
 //! The Kafka protocol's requests: one file for each family, and [`table`] to list them.
 
+mod access;
 mod cluster;
 mod configs;
 mod controller;
@@ -14,6 +15,7 @@ mod mirrors;
 mod produce;
 mod producer_ids;
 mod quorum;
+mod security;
 mod table;
 mod topic_metadata;
 mod topics;
@@ -24,6 +26,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use access::{Guarded, timed};
+pub(crate) use access::{Pause, Quotas};
 use bytes::Bytes;
 use ferry_wire::frame::{self, RequestPrefix};
 use ferry_wire::{ApiError, WireError, text};
@@ -43,9 +47,23 @@ pub(crate) struct Peer {
     pub address: IpAddr,
     pub listener: Arc<str>,
     pub kind: ListenerKind,
+    /// With its type, as in `User:alice`.
+    pub principal: Arc<str>,
+    /// The request came by no connection, and needs no rights.
+    pub is_this_node: bool,
+    pub pause: Arc<Pause>,
+}
+
+impl Peer {
+    /// One who has not logged in.
+    pub fn anonymous(address: IpAddr, listener: Arc<str>, kind: ListenerKind) -> Self {
+        let principal = ferry_security::ANONYMOUS.into();
+        Self { address, listener, kind, principal, is_this_node: false, pause: Arc::default() }
+    }
 }
 
 /// What a handler knows besides the request.
+#[derive(Clone)]
 pub(crate) struct Context {
     pub node: Arc<Node>,
     pub peer: Peer,
@@ -71,13 +89,17 @@ pub(crate) trait Handler: Request + Send {
 }
 
 /// An API that decides for itself how and when it answers.
-trait RawHandler: Request + Send {
+trait RawHandler: Guarded + Send {
     fn reply(self, context: Context) -> impl Future<Output = Result<Reply, RequestError>> + Send;
 }
 
-impl<R: Handler> RawHandler for R {
+impl<R: Handler + Guarded> RawHandler for R {
     async fn reply(self, context: Context) -> Result<Reply, RequestError> {
-        context.encode(&self.handle(&context).await).map(Reply::Now)
+        let (mut response, busy) = timed(self.handle(&context)).await;
+        if let Some(throttle) = R::THROTTLE {
+            throttle(&mut response, context.charge_time(busy));
+        }
+        context.encode(&response).map(Reply::Now)
     }
 }
 
@@ -127,11 +149,8 @@ pub(crate) async fn dispatch(
 
 /// Answers a request of this node's own, as its controller listener would.
 pub(crate) async fn call_locally<R: Handler>(node: &Arc<Node>, request: R) -> R::Response {
-    let peer = Peer {
-        address: Ipv4Addr::LOCALHOST.into(),
-        listener: "".into(),
-        kind: ListenerKind::Controller,
-    };
+    let peer = Peer::anonymous(Ipv4Addr::LOCALHOST.into(), "".into(), ListenerKind::Controller);
+    let peer = Peer { is_this_node: true, ..peer };
     let context = Context {
         node: node.clone(),
         peer,
@@ -153,7 +172,7 @@ fn run<R: RawHandler + 'static>(
     run_with(node, peer, version, frame, R::reply)
 }
 
-fn run_with<R: Request + Send, F: Future<Output = Result<Reply, RequestError>> + Send>(
+fn run_with<R: Guarded + Send, F: Future<Output = Result<Reply, RequestError>> + Send>(
     node: Arc<Node>,
     peer: Peer,
     version: i16,
@@ -164,7 +183,11 @@ fn run_with<R: Request + Send, F: Future<Output = Result<Reply, RequestError>> +
         let (header, request) = frame::decode_request::<R>(frame, version)?;
         let client_id = header.client_id.as_deref().unwrap_or_default().to_owned();
         let correlation_id = header.correlation_id;
-        reply(request, Context { node, peer, version, client_id, correlation_id }).await
+        let context = Context { node, peer, version, client_id, correlation_id };
+        if let Some(refusal) = request.refusal(&context) {
+            return context.encode(&refusal).map(Reply::Now);
+        }
+        reply(request, context).await
     })
 }
 

@@ -8,6 +8,7 @@ use ferry_coordinator::transaction::Producer;
 use ferry_log::{Log, LogError, Origin};
 use ferry_metadata::names::is_internal;
 use ferry_wire::batch::{BatchHeader, ProduceRules, Rejected, Validated, validate_produced};
+use ferry_wire::security::{Operation, QuotaKind};
 use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, Timestamp, TopicId, TopicPartition, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_request::TopicProduceData;
@@ -17,7 +18,8 @@ use kafka_protocol::messages::produce_response::{
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Context, RawHandler, Reply, RequestError, millis, outcome};
+use super::access::On;
+use super::{Context, RawHandler, Reply, RequestError, millis, outcome, timed};
 use crate::coordinators::transactions::{Entrance, opens_transaction};
 use crate::node::blocking;
 use crate::replicas::Partition;
@@ -51,13 +53,17 @@ struct Written {
 
 impl RawHandler for ProduceRequest {
     async fn reply(self, context: Context) -> Result<Reply, RequestError> {
+        let may_transact = check_transactional_id(&context, &self);
         let deadline = Instant::now() + millis(self.timeout_ms);
         let mut response = ProduceResponse::default();
         let mut writes = Vec::new();
         for topic in &self.topic_data {
             let mut answers = Vec::new();
+            let allowed = may_transact.clone().and_then(|()| check_topic(&context, topic));
             for data in &topic.partition_data {
-                let partition = find_partition(&context, self.acks, topic, data.index);
+                let partition = allowed
+                    .clone()
+                    .and_then(|()| find_partition(&context, self.acks, topic, data.index));
                 writes.push(partition.map(|partition| Write {
                     partition,
                     records: data.records.clone().unwrap_or_default(),
@@ -73,7 +79,10 @@ impl RawHandler for ProduceRequest {
         }
 
         let transactional_id = self.transactional_id.as_ref().map(|id| id.as_str());
-        let mut results = write_all(&context, writes, transactional_id).await;
+        let bytes: usize = writes.iter().flatten().map(|write| write.records.len()).sum();
+        let (mut results, busy) = timed(write_all(&context, writes, transactional_id)).await;
+        response.throttle_time_ms =
+            context.charge(QuotaKind::Produce, bytes as f64).max(context.charge_time(busy));
         let metrics = &context.node.metrics;
         for result in &results {
             match result {
@@ -105,6 +114,26 @@ impl RawHandler for ProduceRequest {
             point_to_new_leaders(&context, &mut response);
             context.encode(&response)
         })))
+    }
+}
+
+fn check_transactional_id(context: &Context, request: &ProduceRequest) -> Result<(), ApiError> {
+    let mut batches = (request.topic_data.iter().flat_map(|topic| &topic.partition_data))
+        .filter_map(|data| BatchHeader::parse(data.records.as_ref()?).ok());
+    match &request.transactional_id {
+        _ if !batches.any(|batch| batch.is_transactional()) => Ok(()),
+        Some(id) => context.check(Operation::Write, On::TransactionalId(id)),
+        None => Err(no_transactional_id()),
+    }
+}
+
+fn check_topic(context: &Context, topic: &TopicProduceData) -> Result<(), ApiError> {
+    if context.version < FIRST_WITH_TOPIC_IDS {
+        return context.check(Operation::Write, On::Topic(&topic.name));
+    }
+    match context.node.metadata.image().topic_by_id(TopicId(topic.topic_id)) {
+        Some(topic) => context.check_unnamed(Operation::Write, &topic.name),
+        None => Err(ApiError::new(ResponseError::UnknownTopicId, "No topic has this id.")),
     }
 }
 

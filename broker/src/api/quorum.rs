@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use ferry_raft::wire::{self, QuorumApi};
+use ferry_wire::security::Operation;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::*;
 
+use super::access::On;
 use super::{Context, Handler, Peer, Reply, Running, run_with};
 use crate::node::Node;
 
@@ -39,7 +41,11 @@ answered_by_the_quorum!(
 /// On a controller's listener, a Fetch is for the metadata log.
 pub(super) fn fetch(node: Arc<Node>, peer: Peer, version: i16, frame: Bytes) -> Running {
     run_with(node, peer, version, frame, |request: FetchRequest, context| async move {
-        context.encode(&answer(request, &context).await).map(Reply::Now)
+        let response = match context.check(Operation::ClusterAction, On::Cluster) {
+            Ok(()) => answer(request, &context).await,
+            Err(error) => FetchResponse::default().with_error_code(error.code()),
+        };
+        context.encode(&response).map(Reply::Now)
     })
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ferry_mirror::calls::*;
 use ferry_wire::mirror::*;
+use ferry_wire::security::ImportScramCredentialsRequest;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 
@@ -58,6 +59,11 @@ const APIS: &[Api] = apis! {
     DescribeLogDirsRequest: 1..=4,
     DescribeConfigsRequest: 1..=4 => [Broker, Controller],
     ListConfigResourcesRequest: 1..=1,
+
+    // Security
+    DescribeAclsRequest: 1..=3 => [Broker, Controller],
+    DescribeUserScramCredentialsRequest: 0..=0 => [Broker, Controller],
+    DescribeClientQuotasRequest: 0..=1,
 
     // The quorum
     VoteRequest: 0..=2 => [Controller],
@@ -133,6 +139,11 @@ const FORWARDED: &[Api] = apis! {
     UnregisterBrokerRequest: 0..=0,
     UpdateFeaturesRequest: 0..=2,
     DescribeQuorumRequest: 0..=2,
+    CreateAclsRequest: 1..=3,
+    DeleteAclsRequest: 1..=3,
+    AlterUserScramCredentialsRequest: 0..=0,
+    AlterClientQuotasRequest: 0..=1,
+    ImportScramCredentialsRequest: 0..=0,
 };
 
 pub(super) fn served_on(kind: ListenerKind) -> impl Iterator<Item = &'static Api> {

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use ferry_metadata::names::{check_topic_name, is_internal};
 use ferry_metadata::records::Partition;
 use ferry_metadata::{ClusterImage, Topic};
-use ferry_wire::{NodeId, TopicId, text, topic_name};
+use ferry_wire::security::Operation;
+use ferry_wire::{ApiError, NodeId, TopicId, text, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_topic_partitions_response::{
     Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
@@ -19,11 +20,8 @@ use kafka_protocol::messages::{
     MetadataResponse,
 };
 
-use super::cluster::{ALL_CLUSTER_OPERATIONS, operations_if};
+use super::access::On;
 use super::{Context, Handler};
-
-/// Bits 3 to 8, 10 and 11: Read to AlterConfigs.
-const ALL_TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
 
 pub(super) fn broker_ids(ids: &[NodeId]) -> Vec<BrokerId> {
     ids.iter().map(|id| BrokerId(id.0)).collect()
@@ -58,19 +56,28 @@ impl Handler for MetadataRequest {
                 let by_name = wanted.iter().filter(|topic| topic.topic_id.is_nil());
                 let names: Vec<_> =
                     by_name.filter_map(|topic| Some(topic.name.as_ref()?.as_str())).collect();
-                not_created = node.create_missing_topics(&names).await;
+                not_created = create_missing(context, names).await;
             }
         }
 
         let image = node.metadata.image();
-        let operations =
-            operations_if(self.include_topic_authorized_operations, ALL_TOPIC_OPERATIONS);
-        let topics = match wanted {
-            None => image.topics().map(|topic| describe(&image, topic, operations)).collect(),
-            Some(wanted) => (wanted.into_iter())
-                .map(|wanted| look_up(&image, wanted, &not_created, operations, context.version))
+        let mut topics: Vec<_> = match wanted {
+            None => (image.topics())
+                .filter(|topic| context.allows(Operation::Describe, On::Topic(&topic.name)))
+                .map(|topic| describe(&image, topic))
+                .collect(),
+            Some(wanted) => wanted
+                .into_iter()
+                .map(|wanted| look_up(context, &image, wanted, &not_created))
                 .collect(),
         };
+        for topic in &mut topics {
+            let is_denied = topic.error_code == ResponseError::TopicAuthorizationFailed.code();
+            if let Some(name) = topic.name.as_ref().filter(|name| !is_denied && !name.is_empty()) {
+                topic.topic_authorized_operations = context
+                    .operations_if(self.include_topic_authorized_operations, On::Topic(name));
+            }
+        }
         let brokers = image.live_brokers().filter_map(|broker| {
             let endpoint = broker.endpoint(&context.peer.listener)?;
             let described = MetadataResponseBroker::default()
@@ -81,7 +88,7 @@ impl Handler for MetadataRequest {
             Some(described)
         });
         let operations =
-            operations_if(self.include_cluster_authorized_operations, ALL_CLUSTER_OPERATIONS);
+            context.operations_if(self.include_cluster_authorized_operations, On::Cluster);
         MetadataResponse::default()
             .with_brokers(brokers.collect())
             .with_cluster_id(Some(text(&node.cluster_id)))
@@ -91,40 +98,51 @@ impl Handler for MetadataRequest {
     }
 }
 
+/// Returns why each topic that was refused is still missing.
+async fn create_missing(context: &Context, mut names: Vec<&str>) -> BTreeMap<String, ApiError> {
+    let (image, mut refusals) = (context.node.metadata.image(), BTreeMap::new());
+    names.retain(|name| {
+        image.topic(name).is_none() && context.allows(Operation::Describe, On::Topic(name))
+    });
+    names.retain(|name| {
+        let denial = context.check_topic_creation(name).err();
+        denial.map(|denial| refusals.insert(name.to_string(), denial)).is_none()
+    });
+    refusals.extend(context.node.create_missing_topics(&names).await);
+    refusals
+}
+
 fn look_up(
+    context: &Context,
     image: &ClusterImage,
     wanted: MetadataRequestTopic,
-    not_created: &BTreeMap<String, ferry_wire::ApiError>,
-    operations: i32,
-    version: i16,
+    not_created: &BTreeMap<String, ApiError>,
 ) -> MetadataResponseTopic {
     let missing =
         |error: ResponseError| MetadataResponseTopic::default().with_error_code(error.code());
+    let check = |name: &str| {
+        context.check(Operation::Describe, On::Topic(name)).map_err(|error| error.kind)
+    };
     match (TopicId(wanted.topic_id).known(), wanted.name) {
-        (None, Some(name)) => image
-            .topic(&name)
-            .map(|topic| describe(image, topic, operations))
-            .unwrap_or_else(|| {
+        (None, Some(name)) => match (check(&name), image.topic(&name)) {
+            (Err(denial), _) => missing(denial).with_name(Some(name)),
+            (Ok(()), Some(topic)) => describe(image, topic),
+            (Ok(()), None) => {
                 let error = not_created
                     .get(name.as_str())
                     .map_or_else(|| missing_topic_error(&name), |error| error.kind);
-                missing(error)
-                    .with_is_internal(is_internal(&name))
-                    .with_name(Some(name))
-                    .with_topic_authorized_operations(operations)
-            }),
-        // Versions 10 and 11 have the field for an id, but no way to answer for an unknown one.
-        _ if version < 12 => missing(ResponseError::InvalidRequest),
-        _ => match image.topic_by_id(TopicId(wanted.topic_id)) {
-            Some(topic) => describe(image, topic, operations),
-            None => missing(ResponseError::UnknownTopicId)
-                .with_name(None)
-                .with_topic_id(wanted.topic_id),
+                missing(error).with_is_internal(is_internal(&name)).with_name(Some(name))
+            }
         },
+        // Versions 10 and 11 have the field for an id, but no way to answer for an unknown one.
+        _ if context.version < 12 => missing(ResponseError::InvalidRequest),
+        _ => (image.topic_by_id(TopicId(wanted.topic_id)).ok_or(ResponseError::UnknownTopicId))
+            .and_then(|topic| check(&topic.name).map(|()| describe(image, topic)))
+            .unwrap_or_else(|error| missing(error).with_name(None).with_topic_id(wanted.topic_id)),
     }
 }
 
-fn describe(image: &ClusterImage, topic: &Topic, operations: i32) -> MetadataResponseTopic {
+fn describe(image: &ClusterImage, topic: &Topic) -> MetadataResponseTopic {
     let partitions = topic.partitions.iter().map(|partition| {
         MetadataResponsePartition::default()
             .with_error_code(leader_error(partition))
@@ -140,14 +158,17 @@ fn describe(image: &ClusterImage, topic: &Topic, operations: i32) -> MetadataRes
         .with_topic_id(topic.id.0)
         .with_is_internal(is_internal(&topic.name))
         .with_partitions(partitions.collect())
-        .with_topic_authorized_operations(operations)
 }
 
 impl Handler for DescribeTopicPartitionsRequest {
     async fn handle(self, context: &Context) -> DescribeTopicPartitionsResponse {
         let image = context.node.metadata.image();
         let names: BTreeSet<&str> = match self.topics.is_empty() {
-            true => image.topics().map(|topic| &*topic.name).collect(),
+            true => image
+                .topics()
+                .map(|topic| &*topic.name)
+                .filter(|name| context.allows(Operation::Describe, On::Topic(name)))
+                .collect(),
             false => self.topics.iter().map(|topic| topic.name.as_str()).collect(),
         };
         let (first_name, first_index) = (self.cursor.as_ref())
@@ -170,18 +191,23 @@ impl Handler for DescribeTopicPartitionsRequest {
         let limit = context.node.config.settings().get("max.request.partition.size.limit");
         let mut room = self.response_partition_limit.clamp(1, limit) as usize;
         for name in names.range(first_name..).copied() {
+            if let Err(denial) = context.check(Operation::Describe, On::Topic(name)) {
+                response.topics.push(failed(name, denial.kind));
+                continue;
+            }
+            let operations = context.operations_if(true, On::Topic(name));
             let Some(topic) = image.topic(name) else {
                 let missing = failed(name, missing_topic_error(name));
-                response
-                    .topics
-                    .push(missing.with_topic_authorized_operations(ALL_TOPIC_OPERATIONS));
+                response.topics.push(missing.with_topic_authorized_operations(operations));
                 continue;
             };
             let start = if name == first_name { first_index as usize } else { 0 };
             let rest = topic.partitions.get(start..).unwrap_or_default();
             let (page, later) = rest.split_at(rest.len().min(room));
             if room > 0 {
-                response.topics.push(describe_page(&image, topic, page));
+                response.topics.push(
+                    describe_page(&image, topic, page).with_topic_authorized_operations(operations),
+                );
             }
             if let Some(next) = later.first() {
                 let cursor = Cursor::default().with_topic_name(topic_name(name));
@@ -214,5 +240,4 @@ fn describe_page(
         .with_topic_id(topic.id.0)
         .with_is_internal(is_internal(&topic.name))
         .with_partitions(partitions.collect())
-        .with_topic_authorized_operations(ALL_TOPIC_OPERATIONS)
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ferry_metadata::config::{Layers, Overrides, TOPIC_CONFIGS};
 use ferry_metadata::names::is_internal;
 use ferry_metadata::{Controller, NewTopic, Placement, ReplicaAssignment, Topic};
+use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, NodeId, TopicId, random_uuid, text, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
@@ -19,6 +20,7 @@ use kafka_protocol::messages::{
     CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse,
 };
 
+use super::access::On;
 use super::{Context, Handler, duplicates, outcome};
 use crate::topics::MAX_NEW_PARTITIONS;
 
@@ -47,7 +49,9 @@ impl Handler for CreateTopicsRequest {
         let mut wanted: Vec<_> = (self.topics.iter())
             .map(|topic| match repeated.contains(&topic.name) {
                 true => Err(named_twice()),
-                false => new_topic(topic, &node.config.settings()),
+                false => context
+                    .check_topic_creation(&topic.name)
+                    .and_then(|()| new_topic(topic, &node.config.settings())),
             })
             .collect();
         let partitions = wanted.iter().flatten().map(|topic| match &topic.placement {
@@ -72,8 +76,13 @@ impl Handler for CreateTopicsRequest {
                 .with_error_code(code)
                 .with_error_message(message);
             match result {
-                Ok(topic) => describe_created(answer, &topic, node.settings(&image)),
-                Err(_) => answer,
+                Ok(topic) if context.allows(Operation::DescribeConfigs, On::Topic(&topic.name)) => {
+                    describe_created(answer, &topic, node.settings(&image))
+                }
+                Ok(topic) if context.version >= 5 => answer
+                    .with_topic_id(topic.id.0)
+                    .with_topic_config_error_code(ResponseError::TopicAuthorizationFailed.code()),
+                _ => answer,
             }
         });
         CreateTopicsResponse::default().with_topics(topics.collect())
@@ -156,10 +165,11 @@ impl Handler for DeleteTopicsRequest {
             };
             ApiError::new(kind, "This cluster has delete.topic.enable=false.")
         });
+        let asker = context.clone();
         let delete = move |controller: &mut Controller, topic: DeleteTopicState| match &disabled {
             Some(refusal) => Err(refusal.clone()),
             None if repeated.contains(&(topic.name.clone(), topic.topic_id)) => Err(named_twice()),
-            None => delete_topic(controller, &topic),
+            None => delete_topic(&asker, controller, &topic),
         };
         let results = context.node.controller.decide_each(asked.clone(), false, delete).await;
         let responses = asked.into_iter().zip(results).map(|(asked, result)| {
@@ -178,12 +188,23 @@ impl Handler for DeleteTopicsRequest {
 }
 
 fn delete_topic(
+    context: &Context,
     controller: &mut Controller,
     asked: &DeleteTopicState,
 ) -> Result<Arc<Topic>, ApiError> {
     let id = match (&asked.name, TopicId(asked.topic_id).known()) {
-        (Some(name), None) => controller.topic(name)?.id,
-        (None, Some(id)) => id,
+        (Some(name), None) => {
+            if context.allows(Operation::Describe, On::Topic(name)) {
+                controller.topic(name)?;
+            }
+            context.check(Operation::Delete, On::Topic(name))?;
+            controller.topic(name)?.id
+        }
+        (None, Some(id)) => {
+            let topic = controller.image().topic_by_id(id);
+            topic.map_or(Ok(()), |topic| context.check_unnamed(Operation::Delete, &topic.name))?;
+            id
+        }
         _ => return Err(invalid("Give a topic's name or its id, and not both.")),
     };
     controller.delete_topic(id)
@@ -193,11 +214,12 @@ impl Handler for CreatePartitionsRequest {
     async fn handle(self, context: &Context) -> CreatePartitionsResponse {
         let repeated = duplicates(self.topics.iter().map(|topic| topic.name.clone()));
         let names: Vec<_> = self.topics.iter().map(|topic| topic.name.clone()).collect();
-        let mut room = MAX_NEW_PARTITIONS;
+        let (mut room, asker) = (MAX_NEW_PARTITIONS, context.clone());
         let results = context.node.controller.decide_each(self.topics, self.validate_only, move |controller, asked| {
             if repeated.contains(&asked.name) {
                 return Err(named_twice());
             }
+            asker.check(Operation::Alter, On::Topic(&asked.name))?;
             let topic = controller.topic(&asked.name)?;
             if is_internal(&topic.name) {
                 return Err(invalid("An internal topic cannot grow: its keys are placed by the partition count."));

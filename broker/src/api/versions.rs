@@ -11,7 +11,6 @@ use kafka_protocol::protocol::Request;
 
 use super::table::{Api, served_on};
 use super::{Context, Handler, Reply, RequestError};
-use crate::config::ListenerKind;
 
 fn advertised(api: &Api) -> ApiVersion {
     // librdkafka turns compression off unless Produce starts at 0, so Kafka 4 says so too.
@@ -38,10 +37,7 @@ impl Handler for ApiVersionsRequest {
         if context.version < 3 {
             return response;
         }
-        let image = match context.peer.kind {
-            ListenerKind::Broker => context.node.metadata.image(),
-            ListenerKind::Controller => context.node.quorum.committed(),
-        };
+        let image = context.peer.image(&context.node);
         // Clients that ask with version 3 fail on a feature whose lowest level is 0.
         let supported = (features::SUPPORTED.iter())
             .filter(|feature| feature.min > 0 || context.version >= 4)

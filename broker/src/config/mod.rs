@@ -2,6 +2,7 @@
 
 mod listeners;
 mod quorum;
+mod security;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -23,13 +24,10 @@ pub struct ConfigError(String);
 const ALIASES: [(&str, &str); 2] = [("broker.id", "node.id"), ("log.dir", "log.dirs")];
 
 /// Keys that would leave an operator believing in something false if they were only warned of.
-const REFUSED: [(&str, &str); 2] = [
-    ("authorizer.class.name", "Ferry has no ACLs yet and would let everyone in"),
-    (
-        "zookeeper.connect",
-        "Ferry does not use ZooKeeper; it copies such a cluster through a mirror",
-    ),
-];
+const REFUSED: [(&str, &str); 1] = [(
+    "zookeeper.connect",
+    "Ferry does not use ZooKeeper; it copies such a cluster through a mirror",
+)];
 
 /// Checked settings for one node, with Apache Kafka's keys.
 #[derive(Clone)]
@@ -41,6 +39,7 @@ pub struct BrokerConfig {
     pub(crate) listeners: Vec<Listener>,
     /// The listener on which the other brokers are reached.
     pub(crate) inter_broker_listener: String,
+    pub(crate) authorizer: Option<ferry_security::Authorizer>,
     pub(crate) metrics_listener: Option<Address>,
     pub(crate) log_dirs: Vec<PathBuf>,
     pub(crate) metadata_dir: PathBuf,
@@ -83,6 +82,7 @@ impl BrokerConfig {
         Ok(Self {
             node_id,
             inter_broker_listener: listeners::inter_broker(&layers, &listeners)?,
+            authorizer: security::authorizer(&layers)?,
             cluster_id: optional("cluster.id").map(String::from),
             listeners,
             roles,

@@ -52,7 +52,7 @@ fn each_bad_setting_names_its_remedy() {
         ("controller.quorum.voters=1@a:1,1@b:1", "twice"),
         ("controller.quorum.voters=a:1", "as id@host:port"),
         ("controller.quorum.bootstrap.servers=a:1,b:1", "list every controller"),
-        ("authorizer.class.name=StandardAuthorizer", "no ACLs"),
+        ("authorizer.class.name=com.example.Mine", "StandardAuthorizer"),
         ("zookeeper.connect=localhost:2181", "through a mirror"),
         ("log.dirs= ", "name a folder"),
         ("group.max.session.timeout.ms=10", "at most group.max.session.timeout.ms"),

@@ -71,6 +71,7 @@ async fn read_requests(
     replies: mpsc::Sender<Reply>,
 ) -> Result<(), Closed> {
     loop {
+        peer.pause.wait().await;
         match timeout(node.network.max_idle, input.fill_buf()).await {
             Err(_) | Ok(Ok([])) => return Ok(()),
             Ok(filled) => filled?,

@@ -77,7 +77,7 @@ impl BoundListener {
                 }
             };
             let (listener, kind) = (self.name.clone(), self.kind);
-            let peer = Peer { address: address.ip().to_canonical(), listener, kind };
+            let peer = Peer::anonymous(address.ip().to_canonical(), listener, kind);
             let seat = match kind {
                 ListenerKind::Broker => node
                     .network

@@ -11,6 +11,6 @@ mod maintenance;
 mod mirror;
 mod process;
 mod produce;
-
+mod security;
 mod support;
 mod transactions;

@@ -14,7 +14,7 @@ pub use cluster::{
     AbortedTransaction, ActiveProducer, Answers, BrokerMetadata, Cluster, CommittedOffset,
     ConfigChanges, ConfigEntry, ConfigResource, ConfigSource, Configs, EpochEnd, Fetched,
     GroupDescription, GroupListing, GroupMember, GroupOffsets, Isolation, Metadata, NewTopic,
-    OffsetSpec, PartitionMetadata, TopicMetadata,
+    OffsetSpec, PartitionMetadata, ScramUsers, TopicMetadata,
 };
 pub use config::{ClientConfig, ConfigError, SecurityProtocol};
 pub use connection::Connection;

@@ -8,6 +8,7 @@ pub mod frame;
 mod ids;
 mod message;
 pub mod mirror;
+pub mod security;
 mod time;
 
 pub use bounded::{MAX_FIELDS_PER_MESSAGE, decode};

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes, BytesMut};
-use ferry_wire::ApiError;
-use ferry_wire::fields::Writer;
+use ferry_wire::fields::{Reader, Writer};
 use ferry_wire::frame::RequestPrefix;
+use ferry_wire::{ApiError, WireError};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{EnvelopeRequest, EnvelopeResponse};
 
@@ -14,16 +14,17 @@ use crate::api::{Context, Handler, Peer, Reply, table};
 use crate::node::Node;
 use crate::quorum::not_controller;
 
-/// Kafka's `DefaultPrincipalData` for a client that did not log in.
-fn anonymous() -> Bytes {
-    let (version, by_token) = (0i16, false);
-    Writer::new(true)
-        .put(&version)
-        .string("User")
-        .string("ANONYMOUS")
-        .put(&by_token)
-        .no_tags()
-        .take()
+/// Kafka's `DefaultPrincipalData`.
+fn write_principal(principal: &str) -> Bytes {
+    let ((kind, name), version, by_token) =
+        (principal.split_once(':').unwrap_or_default(), 0i16, false);
+    Writer::new(true).put(&version).string(kind).string(name).put(&by_token).no_tags().take()
+}
+
+fn read_principal(bytes: &[u8]) -> Result<String, WireError> {
+    let mut input = Reader::new(bytes, true);
+    let (_version, kind, name): (i16, String, String) = (input.get()?, input.get()?, input.get()?);
+    Ok(format!("{kind}:{name}"))
 }
 
 /// Returns the whole response frame, or `None` if this node has to answer by itself: because it is
@@ -38,7 +39,7 @@ pub(in crate::api) async fn forward(node: &Arc<Node>, peer: &Peer, frame: &Bytes
     };
     let envelope = EnvelopeRequest::default()
         .with_request_data(frame.clone())
-        .with_request_principal(Some(anonymous()))
+        .with_request_principal(Some(write_principal(&peer.principal)))
         .with_client_host_address(host.into());
     let response =
         node.ask_controller(envelope, |response| [response.error_code]).await.ok()?.response_data?;
@@ -68,7 +69,13 @@ async fn open(context: &Context, envelope: EnvelopeRequest) -> Result<Bytes, Api
     let address = <[u8; 4]>::try_from(host)
         .map(IpAddr::from)
         .or(<[u8; 16]>::try_from(host).map(IpAddr::from));
+    let principal =
+        read_principal(&envelope.request_principal.unwrap_or_default()).map_err(|error| {
+            ApiError::new(ResponseError::PrincipalDeserializationFailure, error.to_string())
+        })?;
     let peer = Peer {
+        principal: principal.into(),
+        is_this_node: false,
         address: address.map_err(|error| invalid(error.to_string()))?,
         ..context.peer.clone()
     };

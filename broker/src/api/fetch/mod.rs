@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use ferry_log::Isolation;
 use ferry_wire::TopicPartition;
+use ferry_wire::security::{Operation, QuotaKind};
 use follower::Follower;
 use futures::future::select_all;
 use kafka_protocol::ResponseError;
@@ -20,7 +21,8 @@ pub(crate) use session::FetchSessions;
 use session::{TopicKey, Wanted};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Context, RawHandler, Reply, RequestError, millis};
+use super::{Context, RawHandler, Reply, RequestError, millis, timed};
+use crate::api::access::On;
 use crate::node::{Node, blocking};
 use crate::replication::Side;
 
@@ -36,11 +38,15 @@ pub(super) fn isolation(level: i8) -> Isolation {
 
 impl RawHandler for FetchRequest {
     async fn reply(self, context: Context) -> Result<Reply, RequestError> {
-        let response = fetch(&context, self).await.unwrap_or_else(|error| Response {
-            error_code: error.code(),
-            session_id: 0,
-            partitions: Vec::new(),
-        });
+        let is_consumer = Follower::of(&self).is_none();
+        let (response, busy) = timed(fetch(&context, self)).await;
+        let mut response = response
+            .unwrap_or_else(|error| Response { error_code: error.code(), ..Response::default() });
+        if is_consumer {
+            let bytes: usize = response.partitions.iter().map(|(_, _, found)| found.size()).sum();
+            response.throttle_time_ms =
+                context.charge(QuotaKind::Fetch, bytes as f64).max(context.charge_time(busy));
+        }
         Ok(Reply::Now(response.encode(context.version, context.correlation_id)?))
     }
 }
@@ -51,8 +57,21 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     let mut plan =
         node.fetch_sessions.plan(&request, context.version >= FIRST_WITH_TOPIC_IDS, slots)?;
     let follower = Follower::of(&request);
+    let may_follow = follower.map(|_| context.check(Operation::ClusterAction, On::Cluster).is_ok());
+    // A client that is over its quota must gain nothing by connecting anew.
+    let is_in_debt = follower.is_none() && context.charge(QuotaKind::Fetch, 0.0) > 0;
+    let targets = plan.wanted.iter().map(|wanted| {
+        let mut target = target(node, wanted, follower);
+        target.held_back |= is_in_debt;
+        let allowed = match may_follow {
+            Some(true) => Ok(()),
+            Some(false) => Err(ResponseError::TopicAuthorizationFailed),
+            None => check_topic(context, &wanted.topic),
+        };
+        Target { partition: allowed.and(target.partition), ..target }
+    });
     let mut query = Query {
-        targets: plan.wanted.iter().map(|wanted| target(node, wanted, follower)).collect(),
+        targets: targets.collect(),
         isolation: follower.map_or(isolation(request.isolation_level), |_| Isolation::LogEnd),
         max_bytes: request.max_bytes.clamp(0, settings.get("fetch.max.bytes")) as usize,
         zstd_allowed: context.version >= FIRST_WITH_ZSTD,
@@ -61,7 +80,8 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
         follower.report(node, &mut query).await;
     }
     let query = Arc::new(query);
-    let min_bytes = query.max_bytes.min(request.min_bytes.max(0) as usize);
+    let min_bytes =
+        if is_in_debt { 0 } else { query.max_bytes.min(request.min_bytes.max(0) as usize) };
     let found = wait_for_data(
         query.clone(),
         min_bytes,
@@ -74,8 +94,7 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
         }
     }
 
-    let mut response =
-        Response { error_code: 0, session_id: plan.session_id, partitions: Vec::new() };
+    let mut response = Response { session_id: plan.session_id, ..Response::default() };
     let mut served = Vec::new();
     for (mut wanted, found) in std::mem::take(&mut plan.wanted).into_iter().zip(found) {
         let has_records = found.size() > 0;
@@ -90,6 +109,18 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     plan.wanted.append(&mut served);
     node.fetch_sessions.keep(plan);
     Ok(response)
+}
+
+fn check_topic(context: &Context, topic: &TopicKey) -> Result<(), ResponseError> {
+    let check =
+        |name: &str| context.check(Operation::Read, On::Topic(name)).map_err(|error| error.kind);
+    let image = context.node.metadata.image();
+    match topic {
+        TopicKey::Name(name) => check(name),
+        TopicKey::Id(id) => {
+            check(&image.topic_by_id(*id).ok_or(ResponseError::UnknownTopicId)?.name)
+        }
+    }
 }
 
 fn target(node: &Node, wanted: &Wanted, follower: Option<Follower>) -> Target {

@@ -9,9 +9,10 @@ use super::session::TopicKey;
 use crate::network::{Outgoing, Part};
 
 const FIRST_FLEXIBLE: i16 = 12;
-const NO_THROTTLE: i32 = 0;
 
+#[derive(Default)]
 pub(super) struct Response {
+    pub throttle_time_ms: i32,
     pub error_code: i16,
     pub session_id: i32,
     pub partitions: Vec<(TopicKey, i32, Found)>,
@@ -22,7 +23,7 @@ impl Response {
         // The first part becomes the length, once that is known.
         let mut parts = vec![Part::Bytes(Bytes::new())];
         let mut out = Writer::new(version >= FIRST_FLEXIBLE);
-        out.put(&correlation_id).no_tags().put(&NO_THROTTLE);
+        out.put(&correlation_id).no_tags().put(&self.throttle_time_ms);
         if version >= 7 {
             out.put(&self.error_code).put(&self.session_id);
         }

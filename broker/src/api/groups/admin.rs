@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use ferry_coordinator::Decision;
 use ferry_coordinator::group::GroupShard;
+use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
@@ -14,18 +15,22 @@ use kafka_protocol::messages::{
 };
 
 use super::{code, each_group};
-use crate::api::cluster::operations_if;
+use crate::api::access::On;
 use crate::api::{Context, Handler, outcome};
-
-/// With no authorizer everyone may Read, Delete, Describe, DescribeConfigs and AlterConfigs.
-const ALL_GROUP_OPERATIONS: i32 = 0b1101_0100_1000;
 
 impl Handler for ListGroupsRequest {
     async fn handle(self, context: &Context) -> ListGroupsResponse {
         let shards = context.node.groups().read_all(move |shard| shard.list(&self)).await;
         // A list with one shard missing would look complete.
         let error = match shards.into_iter().collect::<Result<Vec<_>, _>>() {
-            Ok(groups) => return ListGroupsResponse::default().with_groups(groups.concat()),
+            Ok(groups) => {
+                let mut groups = groups.concat();
+                if !context.allows(Operation::Describe, On::Cluster) {
+                    groups
+                        .retain(|it| context.allows(Operation::Describe, On::Group(&it.group_id)));
+                }
+                return ListGroupsResponse::default().with_groups(groups);
+            }
             Err(error) if error.kind == ResponseError::CoordinatorLoadInProgress => error.kind,
             Err(_) => ResponseError::CoordinatorNotAvailable,
         };
@@ -50,7 +55,8 @@ impl Handler for DescribeGroupsRequest {
             } else if !is_missing {
                 group.error_code = code;
             }
-            let operations = operations_if(asked && group.error_code == 0, ALL_GROUP_OPERATIONS);
+            let operations =
+                context.operations_if(asked && group.error_code == 0, On::Group(&group.group_id));
             group.with_authorized_operations(operations)
         });
         DescribeGroupsResponse::default().with_groups(groups.await)
@@ -62,11 +68,20 @@ impl Handler for ConsumerGroupDescribeRequest {
         let asked = self.include_authorized_operations;
         let groups = each_group(distinct(self.group_ids), |group_id| async move {
             let result = describe(context, &group_id, GroupShard::describe_consumer).await;
+            let result = result.and_then(|group| {
+                let assignments =
+                    group.members.iter().flat_map(|it| [&it.assignment, &it.target_assignment]);
+                for topic in assignments.flat_map(|it| &it.topic_partitions) {
+                    context.check_unnamed(Operation::Describe, &topic.topic_name)?;
+                }
+                Ok(group)
+            });
             let (code, message) = outcome(&result);
+            let operations = context.operations_if(asked && code == 0, On::Group(&group_id));
             (result.unwrap_or_default().with_group_id(group_id))
                 .with_error_code(code)
                 .with_error_message(message)
-                .with_authorized_operations(operations_if(asked && code == 0, ALL_GROUP_OPERATIONS))
+                .with_authorized_operations(operations)
         });
         ConsumerGroupDescribeResponse::default().with_groups(groups.await)
     }
@@ -75,7 +90,10 @@ impl Handler for ConsumerGroupDescribeRequest {
 impl Handler for DeleteGroupsRequest {
     async fn handle(self, context: &Context) -> DeleteGroupsResponse {
         let results = each_group(distinct(self.groups_names), |group_id| async move {
-            let result = context.decide(group_id.clone(), |shard, id, _| shard.delete(id)).await;
+            let result = match context.check(Operation::Delete, On::Group(&group_id)) {
+                Ok(()) => context.decide(group_id.clone(), |shard, id, _| shard.delete(id)).await,
+                Err(denial) => Err(denial.kind),
+            };
             DeletableGroupResult::default().with_group_id(group_id).with_error_code(code(&result))
         });
         DeleteGroupsResponse::default().with_results(results.await)
@@ -87,6 +105,7 @@ async fn describe<T: Send + 'static>(
     group_id: &GroupId,
     describe: fn(&GroupShard, &str) -> Result<T, ApiError>,
 ) -> Result<T, ApiError> {
+    context.check(Operation::Describe, On::Group(group_id))?;
     let id = group_id.clone();
     context
         .node

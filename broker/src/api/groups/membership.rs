@@ -2,6 +2,7 @@
 
 use ferry_coordinator::Decision;
 use ferry_coordinator::group::Reply;
+use ferry_wire::security::Operation;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::{
@@ -11,6 +12,7 @@ use kafka_protocol::messages::{
 };
 
 use super::code;
+use crate::api::access::On;
 use crate::api::{Context, Handler, outcome};
 
 impl Handler for JoinGroupRequest {
@@ -88,6 +90,16 @@ impl Handler for ConsumerGroupHeartbeatRequest {
         });
         let result = result.await.flatten();
         let (code, message) = outcome(&result);
-        result.unwrap_or_default().with_error_code(code).with_error_message(message)
+        let mut response = result.unwrap_or_default();
+        if let Some(assignment) = &mut response.assignment {
+            // A pattern may match topics that this member must not know of.
+            let image = context.node.metadata.image();
+            assignment.topic_partitions.retain(|assigned| {
+                let topic = image.topic_by_id(ferry_wire::TopicId(assigned.topic_id));
+                topic
+                    .is_none_or(|topic| context.allows(Operation::Describe, On::Topic(&topic.name)))
+            });
+        }
+        response.with_error_code(code).with_error_message(message)
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use ferry_coordinator::group::{Caller, Commit, FetchedOffset, PartitionOffset};
 use ferry_coordinator::transaction::Producer;
 use ferry_coordinator::{Decision, Transaction};
+use ferry_wire::security::Operation;
 use ferry_wire::{
     ApiError, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicPartition, text, topic_name,
 };
@@ -23,6 +24,7 @@ use kafka_protocol::messages::{
 };
 
 use super::{code, each_group};
+use crate::api::access::On;
 use crate::api::{Context, Handler};
 use crate::coordinators::transactions::{Admission, Entrance};
 
@@ -49,7 +51,7 @@ macro_rules! offsets_of {
 /// A response's topics: the request's, with the next of `$codes` for each partition.
 macro_rules! answer_each {
     ($request:expr, $codes:expr, $topic:ty, $partition:ty) => {{
-        let mut codes = $codes;
+        let mut codes = $codes.into_iter();
         let topics = $request.topics.into_iter().map(|topic| {
             let partitions = topic.partitions.iter().zip(&mut codes).map(|(asked, code)| {
                 let partition = <$partition>::default();
@@ -61,24 +63,56 @@ macro_rules! answer_each {
     }};
 }
 
-/// An error code for each offset.
+/// Takes out the items whose topics may not be read, and returns which they were.
+fn take_out_denied<T>(context: &Context, items: &mut Vec<T>, topic: fn(&T) -> &str) -> Vec<bool> {
+    let by_topic = items.chunk_by(|a, b| topic(a) == topic(b)).flat_map(|run| {
+        let is_denied = context.check(Operation::Read, On::Topic(topic(&run[0]))).is_err();
+        std::iter::repeat_n(is_denied, run.len())
+    });
+    let denied: Vec<_> = by_topic.collect();
+    let mut each = denied.iter();
+    items.retain(|_| each.next() == Some(&false));
+    denied
+}
+
+/// An error code for every item, from the outcomes of those that were not denied.
+fn with_denials(
+    denied: Vec<bool>,
+    outcomes: Vec<Result<(), ResponseError>>,
+) -> impl Iterator<Item = i16> {
+    let mut outcomes = outcomes.into_iter();
+    denied.into_iter().map(move |is_denied| {
+        let outcome = if is_denied { None } else { outcomes.next() };
+        code(&outcome.unwrap_or(Err(ResponseError::TopicAuthorizationFailed)))
+    })
+}
+
+/// An error code for each offset. `admission` is awaited only if something is to be committed.
 async fn commit(
     context: &Context,
     group_id: &GroupId,
-    commit: Commit,
-    admission: Result<Option<Admission>, ResponseError>,
-) -> impl Iterator<Item = i16> + use<> {
+    allowed: Result<(), ApiError>,
+    mut commit: Commit,
+    admission: impl Future<Output = Result<Option<Admission>, ApiError>>,
+) -> Vec<i16> {
+    if let Err(denial) = allowed.and_then(|()| context.check(Operation::Read, On::Group(group_id)))
+    {
+        return vec![denial.code(); commit.offsets.len()];
+    }
+    let denied = take_out_denied(context, &mut commit.offsets, |it| &it.partition.topic);
     let count = commit.offsets.len();
+    if count == 0 {
+        return with_denials(denied, Vec::new()).collect();
+    }
+    let admission = admission.await;
     let outcomes = context.decide(group_id.clone(), |shard, _, now| {
         // Markers go through the same shard, so none can come between this and the append.
-        admission?
-            .iter()
-            .try_for_each(Admission::check)
+        admission
+            .and_then(|admission| admission.iter().try_for_each(Admission::check))
             .map_err(|error| as_coordinator(error.kind))?;
         Ok(shard.commit_offsets(commit, now))
     });
-    let outcomes = outcomes.await.unwrap_or_else(|error| vec![Err(error); count]);
-    outcomes.into_iter().map(|outcome| code(&outcome))
+    with_denials(denied, outcomes.await.unwrap_or_else(|error| vec![Err(error); count])).collect()
 }
 
 impl Handler for OffsetCommitRequest {
@@ -93,7 +127,7 @@ impl Handler for OffsetCommitRequest {
             transaction: None,
             version: context.version,
         };
-        let codes = commit(context, &self.group_id, request, Ok(None)).await;
+        let codes = commit(context, &self.group_id, Ok(()), request, async { Ok(None) }).await;
         let topics =
             answer_each!(self, codes, OffsetCommitResponseTopic, OffsetCommitResponsePartition);
         OffsetCommitResponse::default().with_topics(topics)
@@ -115,8 +149,9 @@ impl Handler for TxnOffsetCommitRequest {
             transaction: Some(transaction),
             version: context.version,
         };
-        let admission = admit(context, &self).await.map_err(|error| as_coordinator(error.kind));
-        let codes = commit(context, &self.group_id, request, admission).await.map(|code| {
+        let allowed = context.check(Operation::Write, On::TransactionalId(&self.transactional_id));
+        let codes = commit(context, &self.group_id, allowed, request, admit(context, &self)).await;
+        let codes = codes.into_iter().map(|code| {
             // Clients this old take a load for a fatal error.
             if context.version < 2 && code == ResponseError::CoordinatorLoadInProgress.code() {
                 ResponseError::CoordinatorNotAvailable.code()
@@ -168,14 +203,15 @@ impl Handler for OffsetDeleteRequest {
         let partitions = self.topics.iter().flat_map(|topic| {
             partitions_of(&topic.name, topic.partitions.iter().map(|it| it.partition_index))
         });
-        let partitions: Vec<_> = partitions.collect();
+        let mut partitions: Vec<_> = partitions.collect();
+        let denied = take_out_denied(context, &mut partitions, |it| &it.topic);
         let result = context.decide(self.group_id.clone(), move |shard, id, _| {
             shard.delete_offsets(id, &partitions)
         });
         match result.await {
             Ok(outcomes) => OffsetDeleteResponse::default().with_topics(answer_each!(
                 self,
-                outcomes.iter().map(code),
+                with_denials(denied, outcomes),
                 OffsetDeleteResponseTopic,
                 OffsetDeleteResponsePartition
             )),
@@ -229,7 +265,16 @@ async fn fetch(
     request: OffsetFetchRequestGroup,
     require_stable: bool,
 ) -> OffsetFetchResponseGroup {
-    let OffsetFetchRequestGroup { group_id, member_id, member_epoch, topics, .. } = request;
+    let OffsetFetchRequestGroup { group_id, member_id, member_epoch, mut topics, .. } = request;
+    let allowed =
+        context.check(Operation::Describe, On::Group(&group_id)).map_err(|denial| denial.kind);
+    let is_denied = |it: &mut OffsetFetchRequestTopics| {
+        allowed.is_ok() && context.check(Operation::Describe, On::Topic(&it.name)).is_err()
+    };
+    let denied: Vec<_> = topics
+        .as_mut()
+        .map(|topics| topics.extract_if(.., is_denied).collect())
+        .unwrap_or_default();
     let wanted = topics.map(|topics| {
         let partitions = topics
             .iter()
@@ -243,7 +288,15 @@ async fn fetch(
         let member = is_member.then(|| (member_id.as_deref().unwrap_or_default(), member_epoch));
         shard.fetch_offsets(id, member, wanted, require_stable).map(Decision::new)
     });
-    let result = result.await;
+    let mut result = match allowed {
+        Ok(()) => result.await,
+        Err(denial) => Err(denial),
+    };
+    if let Ok(fetched) = &mut result {
+        fetched.retain(|it| {
+            context.allows(Operation::Describe, On::Topic(&it.committed.partition.topic))
+        });
+    }
     let error_code = code(&result);
     let fetched =
         result.unwrap_or_else(|_| to_blame.into_iter().map(FetchedOffset::none).collect());
@@ -262,10 +315,21 @@ async fn fetch(
         let name = topic_name(&offsets[0].committed.partition.topic);
         OffsetFetchResponseTopics::default().with_name(name).with_partitions(partitions.collect())
     });
+    let denied = denied.into_iter().filter(|_| error_code == 0).map(denied_topic);
     OffsetFetchResponseGroup::default()
         .with_group_id(group_id)
         .with_error_code(error_code)
-        .with_topics(topics.collect())
+        .with_topics(topics.chain(denied).collect())
+}
+
+fn denied_topic(asked: OffsetFetchRequestTopics) -> OffsetFetchResponseTopics {
+    let partitions = asked.partition_indexes.iter().map(|index| {
+        OffsetFetchResponsePartitions::default()
+            .with_partition_index(*index)
+            .with_committed_offset(Offset::NONE.0)
+            .with_error_code(ResponseError::TopicAuthorizationFailed.code())
+    });
+    OffsetFetchResponseTopics::default().with_partitions(partitions.collect()).with_name(asked.name)
 }
 
 fn partitions_of<I: Iterator<Item = i32>>(

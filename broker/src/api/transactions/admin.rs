@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ferry_coordinator::group::compile_pattern;
 use ferry_coordinator::transaction::{Entry, Producer, State};
+use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, Now, Offset, TopicPartition, text, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_producers_response::{
@@ -27,6 +28,7 @@ use kafka_protocol::messages::{
 };
 
 use super::outcome_of;
+use crate::api::access::On;
 use crate::api::{Context, Handler, outcome};
 use crate::coordinators::transactions::{Marker, write_markers};
 use crate::node::{Node, blocking};
@@ -37,7 +39,12 @@ impl Handler for ListTransactionsRequest {
         response.unknown_state_filters =
             self.state_filters.iter().filter(|name| !State::is_name(name)).cloned().collect();
         match list(&context.node, self).await {
-            Ok(listed) => response.with_transaction_states(listed),
+            Ok(mut listed) => {
+                listed.retain(|it| {
+                    context.allows(Operation::Describe, On::TransactionalId(&it.transactional_id))
+                });
+                response.with_transaction_states(listed)
+            }
             Err(error) => response.with_error_code(error.code()),
         }
     }
@@ -76,12 +83,17 @@ impl Handler for DescribeTransactionsRequest {
         // Asking twice gets one answer, so a small request cannot make a huge reply.
         let mut seen = HashSet::new();
         for id in self.transactional_ids.into_iter().filter(|id| seen.insert(id.clone())) {
-            let described = match context.node.transactions().describe(&id).await {
+            let found = match context.check(Operation::Describe, On::TransactionalId(&id)) {
+                Ok(()) => context.node.transactions().describe(&id).await,
+                Err(denial) => Err(denial),
+            };
+            let mut described = match found {
                 Ok(Some(entry)) => describe(&entry),
                 Ok(None) => Described::default()
                     .with_error_code(ResponseError::TransactionalIdNotFound.code()),
                 Err(error) => Described::default().with_error_code(error.code()),
             };
+            described.topics.retain(|it| context.allows(Operation::Describe, On::Topic(&it.topic)));
             response.transaction_states.push(described.with_transactional_id(id));
         }
         response
@@ -103,15 +115,16 @@ fn describe(entry: &Entry) -> Described {
 
 impl Handler for DescribeProducersRequest {
     async fn handle(self, context: &Context) -> DescribeProducersResponse {
-        let node = context.node.clone();
+        let context = context.clone();
         let describe_all = move || {
             let mut seen = HashSet::new();
             let topics = self.topics.into_iter().map(|topic| {
                 let name = Arc::<str>::from(topic.name.as_str());
+                let allowed = context.check(Operation::Read, On::Topic(&name));
                 let partitions = (topic.partition_indexes.iter())
                     .map(|index| TopicPartition::new(name.clone(), *index))
                     .filter(|partition| seen.insert(partition.clone()))
-                    .map(|partition| producers_of(&node, &partition));
+                    .map(|partition| producers_of(&context.node, allowed.clone(), &partition));
                 TopicResponse::default().with_partitions(partitions.collect()).with_name(topic.name)
             });
             topics.collect()
@@ -120,9 +133,14 @@ impl Handler for DescribeProducersRequest {
     }
 }
 
-fn producers_of(node: &Node, name: &TopicPartition) -> PartitionResponse {
-    let producers =
-        node.leader(name).and_then(|partition| partition.lead(|log, _| Ok(log.producers())));
+fn producers_of(
+    node: &Node,
+    allowed: Result<(), ApiError>,
+    name: &TopicPartition,
+) -> PartitionResponse {
+    let producers = allowed
+        .and_then(|()| node.leader(name))
+        .and_then(|partition| partition.lead(|log, _| Ok(log.producers())));
     let (code, message) = outcome(&producers);
     let states = producers.unwrap_or_default().into_iter().map(|producer| {
         ProducerState::default()

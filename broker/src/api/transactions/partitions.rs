@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ferry_coordinator::transaction::{Producer, Protocol};
 use ferry_metadata::names::OFFSETS_TOPIC;
+use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, TopicPartition};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTransaction;
@@ -16,6 +17,7 @@ use kafka_protocol::messages::{
 };
 
 use super::{FIRST_WITH_PRODUCER_FENCED, fencing_code};
+use crate::api::access::On;
 use crate::api::{Context, Handler};
 
 /// From here on it is a call between brokers, for many transactions at once.
@@ -62,7 +64,7 @@ async fn answer(
 
 /// An error code for each partition. Either all are added or none is.
 async fn add_or_verify(
-    Context { node, version, .. }: &Context,
+    context @ Context { node, version, .. }: &Context,
     transaction: &AddPartitionsToTxnTransaction,
 ) -> Vec<i16> {
     let mut partitions = Vec::new();
@@ -71,15 +73,28 @@ async fn add_or_verify(
         partitions
             .extend(topic.partitions.iter().map(|index| TopicPartition::new(name.clone(), *index)));
     }
-    let image = node.metadata.image();
-    if partitions.iter().any(|partition| image.partition(partition).is_none()) {
-        let code = |partition| match image.partition(partition) {
-            None => ResponseError::UnknownTopicOrPartition.code(),
-            Some(_) => ResponseError::OperationNotAttempted.code(),
-        };
-        return partitions.iter().map(code).collect();
+    let (image, id) = (node.metadata.image(), &transaction.transactional_id);
+    // A broker has checked its client's rights already.
+    let check =
+        |on| if *version < FIRST_BATCHED { context.check(Operation::Write, on) } else { Ok(()) };
+    if let Err(denial) = check(On::TransactionalId(id)) {
+        return vec![denial.code(); partitions.len()];
     }
-    let id = &transaction.transactional_id;
+    let faults: Vec<_> = (partitions.iter())
+        .map(|partition| match check(On::Topic(&partition.topic)) {
+            Err(denial) => Some(denial.kind),
+            Ok(()) => image
+                .partition(partition)
+                .is_none()
+                .then_some(ResponseError::UnknownTopicOrPartition),
+        })
+        .collect();
+    if faults.iter().any(Option::is_some) {
+        return faults
+            .iter()
+            .map(|it| it.unwrap_or(ResponseError::OperationNotAttempted).code())
+            .collect();
+    }
     let producer = Producer::new(transaction.producer_id.0, transaction.producer_epoch);
     let (count, coordinator) = (partitions.len(), node.transactions());
     let results = if transaction.verify_only {

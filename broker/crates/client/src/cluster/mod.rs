@@ -1,5 +1,6 @@
 //! Typed calls on a whole cluster.
 
+mod acls;
 mod configs;
 mod fan_out;
 mod fetch;
@@ -8,6 +9,7 @@ mod groups;
 mod metadata;
 mod partitions;
 mod topics;
+mod users;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -29,6 +31,7 @@ pub use self::groups::{GroupDescription, GroupListing, GroupMember};
 pub use self::metadata::{BrokerMetadata, Metadata, PartitionMetadata, TopicMetadata};
 pub use self::partitions::{ActiveProducer, EpochEnd, OffsetSpec};
 pub use self::topics::NewTopic;
+pub use self::users::ScramUsers;
 use crate::{ClientConfig, ClientError, Connection};
 
 /// A mistyped address should be reported soon, whatever the time-out of later calls.

@@ -49,6 +49,22 @@ const NETWORK: &[Definition] = &[
     fixed("max.request.partition.size.limit", int(1), "2000"),
 ];
 
+/// Key stores, JAAS lines and other secrets are not here, so that DescribeConfigs cannot show them.
+const SECURITY: &[Definition] = &[
+    optional("authorizer.class.name", Text),
+    optional("super.users", Text),
+    fixed("allow.everyone.if.no.acl.found", Bool, "false"),
+    optional("security.inter.broker.protocol", Text),
+    fixed("sasl.mechanism.inter.broker.protocol", Text, "GSSAPI"),
+    fixed("sasl.mechanism.controller.protocol", Text, "GSSAPI"),
+    fixed("sasl.server.max.receive.size", int(1024), "524288"),
+    fixed("connection.failed.authentication.delay.ms", int(0), "100"),
+    // Kafka has no such deadline.
+    fixed("connection.login.timeout.ms", int(1), "30000"),
+    fixed("quota.window.num", int(1), "11"),
+    fixed("quota.window.size.seconds", int(1), "1"),
+];
+
 const CLUSTER: &[Definition] = &[
     optional("inter.broker.listener.name", Text),
     fixed("request.timeout.ms", int(1), "30000"),
@@ -141,7 +157,8 @@ const MIRRORS: &[Definition] = &[
 
 pub static BROKER_CONFIGS: LazyLock<Vec<Definition>> = LazyLock::new(|| {
     let mut all =
-        [NODE, QUORUM, NETWORK, CLUSTER, TOPICS, LOGS, GROUPS, TRANSACTIONS, MIRRORS].concat();
+        [NODE, QUORUM, NETWORK, SECURITY, CLUSTER, TOPICS, LOGS, GROUPS, TRANSACTIONS, MIRRORS]
+            .concat();
     all.extend(TOPIC_CONFIGS.iter().flat_map(topic_defaults));
     all.sort_by_key(|definition| definition.name);
     all

@@ -9,6 +9,7 @@ mod partitions;
 mod placement;
 mod producer_ids;
 mod reassignment;
+mod security;
 #[cfg(test)]
 mod tests;
 mod topics;

@@ -2,6 +2,7 @@
 
 mod mirror;
 mod replay;
+mod security;
 mod snapshot;
 
 use std::sync::Arc;
@@ -59,6 +60,7 @@ pub struct ClusterImage {
     mirrors: OrdMap<String, Arc<Mirror>>,
     next_producer_id: ProducerId,
     producer_id_floor: ProducerId,
+    security: security::Security,
 }
 
 static NO_OVERRIDES: Overrides = Overrides::new();

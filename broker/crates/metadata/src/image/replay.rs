@@ -51,6 +51,11 @@ impl ClusterImage {
             }
             Record::NoOp(NoOp { mirror: Some(bytes) }) => self.replay_mirror(bytes)?,
             Record::NoOp(_) => {}
+            Record::Acl(entry) => self.security.add_acl(entry),
+            Record::RemoveAcl(removal) => self.security.remove_acl(removal.id)?,
+            Record::ScramCredential(credential) => self.security.put_credential(credential),
+            Record::RemoveScramCredential(removal) => self.security.remove_credential(removal),
+            Record::ClientQuota(change) => self.security.change_quota(change),
         }
         self.end_offset = self.end_offset + 1;
         Ok(())

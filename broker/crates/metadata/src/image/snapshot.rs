@@ -8,7 +8,6 @@ use crate::config::{Overrides, Resource};
 use crate::features::METADATA_VERSION;
 use crate::records::{
     Broker, ConfigEntry, FeatureLevel, Mirror, MirrorRecord, ProducerIds, TopicCreation,
-    TopicMirror,
 };
 
 impl ClusterImage {
@@ -33,13 +32,10 @@ impl ClusterImage {
                 .extend(config_records(&Resource::Topic(topic.name.to_string()), &topic.configs));
             records.extend(topic.partitions.iter().cloned().map(Record::Partition));
             records.extend(
-                topic
-                    .mirror
-                    .as_deref()
-                    .map(TopicMirror::clone)
-                    .map(|tie| MirrorRecord::Topic(tie).into()),
+                topic.mirror.as_deref().cloned().map(|tie| MirrorRecord::Topic(tie).into()),
             );
         }
+        records.extend(self.security.to_records());
         if self.next_producer_id.0 > 0 {
             let (next, floor) = (self.next_producer_id, Some(self.producer_id_floor));
             records.push(Record::ProducerIds(ProducerIds {

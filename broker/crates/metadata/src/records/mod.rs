@@ -3,15 +3,18 @@
 mod broker;
 mod mirror;
 mod partition;
+mod security;
 
 use crate::config::Resource;
 pub use broker::{Broker, BrokerChange, BrokerFeature, BrokerRemoval, Endpoint};
 use bytes::Bytes;
 use ferry_wire::fields::{Field, Reader, Writer, encoded};
+use ferry_wire::security::ScramCredential;
 use ferry_wire::{NodeId, ProducerId, TopicId, WireError, wire_struct};
 pub(crate) use mirror::MirrorRecord;
 pub use mirror::{Mirror, TopicMirror, TopicSelection};
 pub use partition::{Partition, PartitionChange};
+pub use security::{AclEntry, AclRemoval, CredentialRemoval, QuotaChange};
 
 /// The tag of a `NoOpRecord` that holds mirror metadata. Apache Kafka skips unknown tags, but exits
 /// on an unknown record type.
@@ -138,10 +141,15 @@ records! {
     Config(ConfigEntry) = 4, version 0;
     PartitionChange(PartitionChange) = 5, version 2;
     RemoveTopic(TopicRemoval) = 9, version 0;
+    ScramCredential(ScramCredential) = 11, version 0;
     FeatureLevel(FeatureLevel) = 12, version 0;
+    ClientQuota(QuotaChange) = 14, version 0;
     ProducerIds(ProducerIds) = 15, version 0;
     BrokerChange(BrokerChange) = 17, version 2;
+    Acl(AclEntry) = 18, version 0;
+    RemoveAcl(AclRemoval) = 19, version 0;
     NoOp(NoOp) = 20, version 0;
+    RemoveScramCredential(CredentialRemoval) = 22, version 0;
 }
 
 /// Means nothing to Apache Kafka; carries mirror metadata for Ferry.

@@ -1,0 +1,100 @@
+//! Reading and changing ACLs. Every call is safe to repeat.
+
+use std::collections::BTreeSet;
+
+use ferry_wire::security::{Acl, AclFilter, Operation, PatternType, Permission, ResourceType};
+use ferry_wire::text;
+use kafka_protocol::messages::create_acls_request::AclCreation;
+use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
+use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
+
+use super::Cluster;
+use crate::ClientError;
+
+/// A ZooKeeper-era broker writes each one before it answers.
+const ACLS_PER_REQUEST: usize = 500;
+
+impl Cluster {
+    /// A cluster with no authorizer refuses with `SecurityDisabled`, which is not an empty set.
+    pub async fn describe_acls(&self, filter: &AclFilter) -> Result<BTreeSet<Acl>, ClientError> {
+        let request = DescribeAclsRequest::default()
+            .with_resource_type_filter(filter.resource_type.code())
+            .with_resource_name_filter(filter.resource_name.as_ref().map(text))
+            .with_pattern_type_filter(filter.pattern.code())
+            .with_principal_filter(filter.principal.as_ref().map(text))
+            .with_host_filter(filter.host.as_ref().map(text))
+            .with_operation(filter.operation.code())
+            .with_permission_type(filter.permission.code());
+        let reply = self.send(&request).await?;
+        ClientError::check("the ACLs", reply.error_code, reply.error_message.as_ref())?;
+        let acls = reply.resources.iter().flat_map(|resource| {
+            resource.acls.iter().map(|entry| Acl {
+                resource_type: ResourceType::from_code(resource.resource_type),
+                resource_name: resource.resource_name.to_string(),
+                pattern: PatternType::from_code(resource.pattern_type),
+                principal: entry.principal.to_string(),
+                host: entry.host.to_string(),
+                operation: Operation::from_code(entry.operation),
+                permission: Permission::from_code(entry.permission_type),
+            })
+        });
+        Ok(acls.collect())
+    }
+
+    /// Other brokers learn of them a moment later. After an error, some may exist.
+    pub async fn create_acls(&self, acls: &[Acl]) -> Result<(), ClientError> {
+        for acls in acls.chunks(ACLS_PER_REQUEST) {
+            let request =
+                CreateAclsRequest::default().with_creations(acls.iter().map(creation).collect());
+            self.retrying(|| async {
+                let results = self.any_connection().await?.send(&request).await?.results;
+                acls.iter().zip(results).try_for_each(|(acl, result)| {
+                    ClientError::check(acl, result.error_code, result.error_message.as_ref())
+                })
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes exactly these; one that does not exist is no error. After an error, some may be gone.
+    pub async fn delete_acls(&self, acls: &[Acl]) -> Result<(), ClientError> {
+        for acls in acls.chunks(ACLS_PER_REQUEST) {
+            let request =
+                DeleteAclsRequest::default().with_filters(acls.iter().map(deletion).collect());
+            self.retrying(|| async {
+                let results = self.any_connection().await?.send(&request).await?.filter_results;
+                acls.iter().zip(results).try_for_each(|(acl, result)| {
+                    ClientError::check(acl, result.error_code, result.error_message.as_ref())?;
+                    result.matching_acls.iter().try_for_each(|matched| {
+                        ClientError::check(acl, matched.error_code, matched.error_message.as_ref())
+                    })
+                })
+            })
+            .await?;
+        }
+        Ok(())
+    }
+}
+
+fn creation(acl: &Acl) -> AclCreation {
+    AclCreation::default()
+        .with_resource_type(acl.resource_type.code())
+        .with_resource_name(text(&acl.resource_name))
+        .with_resource_pattern_type(acl.pattern.code())
+        .with_principal(text(&acl.principal))
+        .with_host(text(&acl.host))
+        .with_operation(acl.operation.code())
+        .with_permission_type(acl.permission.code())
+}
+
+fn deletion(acl: &Acl) -> DeleteAclsFilter {
+    DeleteAclsFilter::default()
+        .with_resource_type_filter(acl.resource_type.code())
+        .with_resource_name_filter(Some(text(&acl.resource_name)))
+        .with_pattern_type_filter(acl.pattern.code())
+        .with_principal_filter(Some(text(&acl.principal)))
+        .with_host_filter(Some(text(&acl.host)))
+        .with_operation(acl.operation.code())
+        .with_permission_type(acl.permission.code())
+}

@@ -1,0 +1,122 @@
+//! Users' SCRAM credentials and quotas. Every call is safe to repeat.
+
+use std::collections::BTreeMap;
+
+use ferry_wire::security::{ImportScramCredentialsRequest, QuotaEntity, Quotas, ScramMechanism};
+use ferry_wire::text;
+use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryData, OpData};
+use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialUpsertion;
+use kafka_protocol::messages::{
+    AlterClientQuotasRequest, AlterUserScramCredentialsRequest, DescribeClientQuotasRequest,
+    DescribeUserScramCredentialsRequest,
+};
+
+use super::Cluster;
+use crate::ClientError;
+
+const ENTITIES_PER_REQUEST: usize = 500;
+
+/// Each user's mechanisms, with their iteration counts.
+pub type ScramUsers = BTreeMap<String, BTreeMap<ScramMechanism, i32>>;
+
+impl Cluster {
+    /// Every quota. `Unsupported` before Kafka 2.6.
+    pub async fn describe_quotas(&self) -> Result<BTreeMap<QuotaEntity, Quotas>, ClientError> {
+        const SUBJECT: &str = "the quotas";
+        let reply = self.send(&DescribeClientQuotasRequest::default()).await?;
+        ClientError::check(SUBJECT, reply.error_code, reply.error_message.as_ref())?;
+        let entries = reply.entries.into_iter().flatten().map(|entry| {
+            let parts = entry.entity.iter().map(|it| (&*it.entity_type, it.entity_name.as_deref()));
+            let entity = QuotaEntity::from_parts(parts)
+                .map_err(|error| ClientError::refused_with(SUBJECT, error.kind, &error.message))?;
+            Ok((entity, entry.values.iter().map(|it| (it.key.to_string(), it.value)).collect()))
+        });
+        entries.collect()
+    }
+
+    /// Sets these quotas and keeps the rest. After an error, some may be set.
+    pub async fn set_quotas(
+        &self,
+        quotas: &BTreeMap<QuotaEntity, Quotas>,
+    ) -> Result<(), ClientError> {
+        let entries: Vec<_> = quotas.iter().map(|(entity, quotas)| entry(entity, quotas)).collect();
+        for entries in entries.chunks(ENTITIES_PER_REQUEST) {
+            let request = AlterClientQuotasRequest::default().with_entries(entries.to_vec());
+            self.retrying(|| async {
+                let results = self.any_connection().await?.send(&request).await?.entries;
+                results.iter().try_for_each(|result| {
+                    let parts = result.entity.iter();
+                    let parts = parts.map(|it| (&*it.entity_type, it.entity_name.as_deref()));
+                    let entity = QuotaEntity::from_parts(parts).unwrap_or_default();
+                    let subject = format_args!("the quotas of {entity}");
+                    ClientError::check(subject, result.error_code, result.error_message.as_ref())
+                })
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// `Unsupported` before Kafka 2.7.
+    pub async fn describe_scram_users(&self) -> Result<ScramUsers, ClientError> {
+        let request = DescribeUserScramCredentialsRequest::default().with_users(None);
+        let reply = self.send(&request).await?;
+        ClientError::check("the SCRAM users", reply.error_code, reply.error_message.as_ref())?;
+        let users = reply.results.into_iter().map(|found| {
+            let subject = format_args!("user {}", found.user);
+            ClientError::check(subject, found.error_code, found.error_message.as_ref())?;
+            let infos = found.credential_infos.iter();
+            let infos = infos.map(|it| (ScramMechanism::from_code(it.mechanism), it.iterations));
+            Ok((found.user.to_string(), infos.collect()))
+        });
+        users.collect()
+    }
+
+    /// Creates the user if need be. The password itself is not sent.
+    pub async fn set_scram_password(
+        &self,
+        user: &str,
+        mechanism: ScramMechanism,
+        password: &str,
+    ) -> Result<(), ClientError> {
+        let salted = ferry_security::SaltedPassword::new(mechanism, password);
+        let upsertion = ScramCredentialUpsertion::default()
+            .with_name(text(user))
+            .with_mechanism(mechanism.code())
+            .with_iterations(salted.iterations)
+            .with_salt(salted.salt)
+            .with_salted_password(salted.hash);
+        let request = AlterUserScramCredentialsRequest::default().with_upsertions(vec![upsertion]);
+        self.retrying(|| async {
+            let results = self.any_connection().await?.send(&request).await?.results;
+            results.iter().try_for_each(|result| {
+                let subject = format_args!("user {user}");
+                ClientError::check(subject, result.error_code, result.error_message.as_ref())
+            })
+        })
+        .await
+    }
+
+    /// Ferry's own call. Returns, for each credential, whether the user had a different one.
+    pub async fn import_scram_credentials(
+        &self,
+        request: &ImportScramCredentialsRequest,
+    ) -> Result<Vec<bool>, ClientError> {
+        self.retrying(|| async {
+            let reply = self.any_connection().await?.send(request).await?;
+            let message = reply.status.error_message.as_ref().map(text);
+            ClientError::check("the SCRAM users", reply.status.error_code, message.as_ref())?;
+            Ok(reply.differed)
+        })
+        .await
+    }
+}
+
+fn entry(entity: &QuotaEntity, quotas: &Quotas) -> EntryData {
+    let parts = entity.parts().map(|(kind, name)| {
+        EntityData::default().with_entity_type(text(kind)).with_entity_name(name.map(text))
+    });
+    let ops =
+        quotas.iter().map(|(key, value)| OpData::default().with_key(text(key)).with_value(*value));
+    EntryData::default().with_entity(parts.collect()).with_ops(ops.collect())
+}

@@ -1,0 +1,194 @@
+//! The image's ACLs, SCRAM credentials and client quotas.
+
+use std::ops::Bound::{Included, Unbounded};
+use std::sync::Arc;
+
+use ferry_wire::security::{
+    Acl, EntityName, PatternType, QuotaEntity, QuotaKind, Quotas, ResourceType, ScramCredential,
+    ScramMechanism, WILDCARD,
+};
+use imbl::OrdMap;
+use uuid::Uuid;
+
+use super::{ClusterImage, ReplayError};
+use crate::Record;
+use crate::records::{AclEntry, CredentialRemoval, QuotaChange};
+
+/// The ACLs of one resource name, with their ids.
+type Entries = Arc<Vec<(Uuid, Arc<Acl>)>>;
+type ByName = OrdMap<String, Entries>;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(super) struct Security {
+    acls: OrdMap<Uuid, Arc<Acl>>,
+    /// Each list is in the order of its ids.
+    acls_by_resource: OrdMap<(ResourceType, PatternType), ByName>,
+    credentials: OrdMap<(String, ScramMechanism), Arc<ScramCredential>>,
+    quotas: OrdMap<QuotaEntity, Arc<Quotas>>,
+}
+
+impl Security {
+    pub fn add_acl(&mut self, AclEntry { id, acl }: &AclEntry) {
+        let acl = Arc::new(acl.clone());
+        let by_name = self.acls_by_resource.entry((acl.resource_type, acl.pattern)).or_default();
+        let entries = Arc::make_mut(by_name.entry(acl.resource_name.clone()).or_default());
+        entries.insert(entries.partition_point(|(other, _)| other < id), (*id, acl.clone()));
+        self.acls.insert(*id, acl);
+    }
+
+    pub fn remove_acl(&mut self, id: Uuid) -> Result<(), ReplayError> {
+        let acl = self.acls.remove(&id).ok_or_else(|| ReplayError::Missing(format!("ACL {id}")))?;
+        let kind = (acl.resource_type, acl.pattern);
+        let by_name = self.acls_by_resource.entry(kind).or_default();
+        let entries = Arc::make_mut(by_name.entry(acl.resource_name.clone()).or_default());
+        entries.retain(|(other, _)| *other != id);
+        if entries.is_empty() {
+            by_name.remove(&acl.resource_name);
+        }
+        if by_name.is_empty() {
+            self.acls_by_resource.remove(&kind);
+        }
+        Ok(())
+    }
+
+    pub fn put_credential(&mut self, credential: &ScramCredential) {
+        let key = (credential.user.clone(), credential.mechanism);
+        self.credentials.insert(key, Arc::new(credential.clone()));
+    }
+
+    pub fn remove_credential(&mut self, removal: &CredentialRemoval) {
+        self.credentials.remove(&(removal.user.clone(), removal.mechanism));
+    }
+
+    pub fn change_quota(&mut self, change: &QuotaChange) {
+        let quotas = Arc::make_mut(self.quotas.entry(change.entity.clone()).or_default());
+        match change.value {
+            Some(value) => quotas.insert(change.key.clone(), value),
+            None => quotas.remove(&change.key),
+        };
+        if quotas.is_empty() {
+            self.quotas.remove(&change.entity);
+        }
+    }
+
+    pub fn to_records(&self) -> impl Iterator<Item = Record> {
+        let acls = self.acls.iter().map(|(id, acl)| AclEntry { id: *id, acl: Acl::clone(acl) });
+        let credentials = self.credentials.values().map(|it| ScramCredential::clone(it));
+        let quotas = self.quotas.iter().flat_map(|(entity, quotas)| {
+            quotas.iter().map(|(key, value)| QuotaChange {
+                entity: entity.clone(),
+                key: key.clone(),
+                value: Some(*value),
+            })
+        });
+        (acls.map(Record::Acl))
+            .chain(credentials.map(Record::ScramCredential))
+            .chain(quotas.map(Record::ClientQuota))
+    }
+}
+
+impl ClusterImage {
+    /// In the order of their resources.
+    pub fn acls(&self) -> impl Iterator<Item = &Acl> {
+        self.security.acls_by_resource.values().flat_map(OrdMap::values).flat_map(acls_of)
+    }
+
+    pub fn has_acl(&self, acl: &Acl) -> bool {
+        self.acl_id(acl).is_some()
+    }
+
+    pub(crate) fn acl_id(&self, acl: &Acl) -> Option<Uuid> {
+        let by_name = self.security.acls_by_resource.get(&(acl.resource_type, acl.pattern))?;
+        let entries = by_name.get(&acl.resource_name)?;
+        entries.iter().find(|(_, other)| **other == *acl).map(|(id, _)| *id)
+    }
+
+    /// The ACLs that cover one resource: by its name, by a prefix of it, or by the wildcard.
+    pub fn acls_on<'a>(
+        &'a self,
+        kind: ResourceType,
+        name: &'a str,
+    ) -> impl Iterator<Item = &'a Acl> {
+        let of = |pattern| self.security.acls_by_resource.get(&(kind, pattern)).into_iter();
+        let literal = of(PatternType::Literal)
+            .flat_map(move |by_name| [by_name.get(name), by_name.get(WILDCARD)])
+            .flatten();
+        let prefixed = of(PatternType::Prefixed).flat_map(move |by_name| prefixes(by_name, name));
+        literal.chain(prefixed).flat_map(acls_of)
+    }
+
+    pub fn acls_of_type(&self, kind: ResourceType) -> impl Iterator<Item = &Acl> {
+        let kinds = self.security.acls_by_resource.iter().filter(move |(key, _)| key.0 == kind);
+        kinds.flat_map(|(_, by_name)| by_name.values()).flat_map(acls_of)
+    }
+
+    pub fn scram_credential(
+        &self,
+        user: &str,
+        mechanism: ScramMechanism,
+    ) -> Option<&ScramCredential> {
+        self.security.credentials.get(&(user.to_owned(), mechanism)).map(Arc::as_ref)
+    }
+
+    /// In the order of their users.
+    pub fn scram_credentials(&self) -> impl Iterator<Item = &ScramCredential> {
+        self.security.credentials.values().map(Arc::as_ref)
+    }
+
+    pub fn quotas(&self) -> impl Iterator<Item = (&QuotaEntity, &Quotas)> {
+        self.security.quotas.iter().map(|(entity, quotas)| (entity, quotas.as_ref()))
+    }
+
+    pub(crate) fn quota(&self, entity: &QuotaEntity, key: &str) -> Option<f64> {
+        self.security.quotas.get(entity)?.get(key).copied()
+    }
+
+    /// A client's limit, by Kafka's order of precedence, and those who share it.
+    pub fn quota_of_client(
+        &self,
+        kind: QuotaKind,
+        user: &str,
+        client_id: &str,
+    ) -> Option<(QuotaEntity, f64)> {
+        if self.security.quotas.is_empty() {
+            return None;
+        }
+        let named = |name: &str| EntityName::Named(name.into());
+        let choices = |name| [Some(named(name)), Some(EntityName::Default), None];
+        let mut entity = QuotaEntity::default();
+        for user_choice in choices(user) {
+            entity.user = user_choice;
+            for client_choice in choices(client_id) {
+                entity.client_id = client_choice;
+                if let Some(limit) = self.quota(&entity, kind.key()) {
+                    // A default gives each name a limit of its own.
+                    entity.user = entity.user.map(|_| named(user));
+                    entity.client_id = entity.client_id.map(|_| named(client_id));
+                    return Some((entity, limit));
+                }
+            }
+        }
+        None
+    }
+}
+
+fn acls_of(entries: &Entries) -> impl Iterator<Item = &Acl> {
+    entries.iter().map(|(_, acl)| acl.as_ref())
+}
+
+/// The entries whose key is a prefix of `name`, without a look-up for each of its characters.
+fn prefixes<'a>(by_name: &'a ByName, mut name: &'a str) -> impl Iterator<Item = &'a Entries> {
+    std::iter::from_fn(move || {
+        while !name.is_empty() {
+            let (key, entries) =
+                by_name.range::<_, str>((Unbounded, Included(name))).next_back()?;
+            let shared = key.bytes().zip(name.bytes()).take_while(|(a, b)| a == b).count();
+            if shared == key.len() {
+                name = &name[..name.floor_char_boundary(shared.saturating_sub(1))];
+                return Some(entries);
+            }
+            name = &name[..name.floor_char_boundary(shared)];
+        }
+        None
+    })
+}

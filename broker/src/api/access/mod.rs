@@ -1,0 +1,158 @@
+//! What a request's principal may do, and how much. [`rules`] has each API's part.
+
+mod quotas;
+mod rules;
+
+use std::sync::Arc;
+
+use ferry_metadata::{ClusterImage, features};
+use ferry_security::{Authorizer, Requester};
+use ferry_wire::ApiError;
+use ferry_wire::security::Operation::{self, *};
+use ferry_wire::security::{CLUSTER_NAME, ResourceType};
+use kafka_protocol::ResponseError;
+pub(super) use quotas::timed;
+pub(crate) use quotas::{Pause, Quotas};
+pub(super) use rules::Guarded;
+
+use super::{Context, Peer};
+use crate::config::ListenerKind;
+use crate::node::Node;
+
+/// The log's target for denials, so that they can be filtered like Kafka's.
+const DENIALS: &str = "ferry_broker::authorizer";
+const NOT_ASKED_FOR: i32 = i32::MIN;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum On<'a> {
+    Cluster,
+    Topic(&'a str),
+    Group(&'a str),
+    TransactionalId(&'a str),
+}
+
+impl<'a> On<'a> {
+    fn resource(self) -> (ResourceType, &'a str) {
+        match self {
+            Self::Cluster => (ResourceType::Cluster, CLUSTER_NAME),
+            Self::Topic(name) => (ResourceType::Topic, name),
+            Self::Group(name) => (ResourceType::Group, name),
+            Self::TransactionalId(name) => (ResourceType::TransactionalId, name),
+        }
+    }
+
+    fn denial(self) -> ResponseError {
+        match self {
+            Self::Cluster => ResponseError::ClusterAuthorizationFailed,
+            Self::Topic(_) => ResponseError::TopicAuthorizationFailed,
+            Self::Group(_) => ResponseError::GroupAuthorizationFailed,
+            Self::TransactionalId(_) => ResponseError::TransactionalIdAuthorizationFailed,
+        }
+    }
+
+    fn operations(self) -> &'static [Operation] {
+        match self {
+            Self::Cluster => &[
+                Create,
+                Alter,
+                Describe,
+                ClusterAction,
+                DescribeConfigs,
+                AlterConfigs,
+                IdempotentWrite,
+            ],
+            Self::Topic(_) => {
+                &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs]
+            }
+            Self::Group(_) => &[Read, Delete, Describe, DescribeConfigs, AlterConfigs],
+            Self::TransactionalId(_) => &[Write, Describe],
+        }
+    }
+}
+
+impl Peer {
+    /// The metadata that its listener goes by. A controller serves before its broker has any.
+    pub fn image(&self, node: &Node) -> Arc<ClusterImage> {
+        match self.kind {
+            ListenerKind::Broker => node.metadata.image(),
+            ListenerKind::Controller => node.quorum.committed(),
+        }
+    }
+}
+
+impl Context {
+    /// `None` if everything is allowed.
+    fn authorizer(&self) -> Option<&Authorizer> {
+        let authorizer = self.node.config.authorizer.as_ref();
+        authorizer.filter(|it| !self.peer.is_this_node && !it.is_super_user(&self.peer.principal))
+    }
+
+    fn requester(&self) -> Requester<'_> {
+        Requester { principal: &self.peer.principal, address: self.peer.address }
+    }
+
+    /// Logs nothing: for leaving things out of a list, and for rights that others can replace.
+    pub(super) fn allows(&self, operation: Operation, on: On<'_>) -> bool {
+        let Some(authorizer) = self.authorizer() else { return true };
+        let (image, (kind, name)) = (self.peer.image(&self.node), on.resource());
+        // With no metadata yet, every resource would look as if it had no ACL.
+        image.feature_level(features::METADATA_VERSION) > 0
+            && authorizer.allows(self.requester(), operation, image.acls_on(kind, name))
+    }
+
+    pub(super) fn check(&self, operation: Operation, on: On<'_>) -> Result<(), ApiError> {
+        if self.allows(operation, on) { Ok(()) } else { Err(self.deny(operation, on)) }
+    }
+
+    /// Logs a denial, and words it for the client.
+    pub(super) fn deny(&self, operation: Operation, on: On<'_>) -> ApiError {
+        let ((kind, name), Peer { principal, address, .. }) = (on.resource(), &self.peer);
+        let name = &name[..name.floor_char_boundary(1024)];
+        tracing::info!(target: DENIALS, ?principal, host = %address, "denied {operation} on {kind} {name:?}");
+        let message = format!(
+            "{principal} lacks {operation} on {kind} {name}. Grant it with kafka-acls.sh --add."
+        );
+        ApiError::new(on.denial(), message)
+    }
+
+    /// For a topic that a request names by its id: the answer must not give its name away.
+    pub(super) fn check_unnamed(&self, operation: Operation, topic: &str) -> Result<(), ApiError> {
+        self.check(operation, On::Topic(topic)).map_err(|error| {
+            match self.allows(Describe, On::Topic(topic)) {
+                true => error,
+                false => {
+                    let principal = &self.peer.principal;
+                    let message = format!("{principal} lacks {operation} on this topic. Grant it with kafka-acls.sh --add.");
+                    ApiError::new(error.kind, message)
+                }
+            }
+        })
+    }
+
+    pub(super) fn check_topic_creation(&self, name: &str) -> Result<(), ApiError> {
+        if self.allows(Create, On::Cluster) { Ok(()) } else { self.check(Create, On::Topic(name)) }
+    }
+
+    fn may_write_some_topic(&self) -> bool {
+        self.authorizer().is_none_or(|authorizer| {
+            let image = self.peer.image(&self.node);
+            authorizer.allows_on_any(
+                self.requester(),
+                Write,
+                image.acls_of_type(ResourceType::Topic),
+            )
+        })
+    }
+
+    /// The allowed operations as a response carries them: a bit for each.
+    pub(super) fn operations_if(&self, asked: bool, on: On<'_>) -> i32 {
+        if !asked {
+            return NOT_ASKED_FOR;
+        }
+        if matches!(on, On::Cluster) && !self.allows(Describe, on) {
+            return 0;
+        }
+        let allowed = on.operations().iter().filter(|operation| self.allows(**operation, on));
+        allowed.map(|operation| 1 << operation.code()).sum()
+    }
+}
