@@ -91,6 +91,7 @@ impl Broker {
         if node.config.roles.controller {
             node.spawn_vital("the controller", controller::bootstrap(node.clone()));
             node.spawn_vital("watching the brokers", duties::run(node.clone()));
+            node.spawn_vital("finding dead brokers", crate::dead_brokers::watch(node.clone()));
         }
         if node.config.roles.broker {
             start_broker(&node, for_clients).await?;

@@ -17,6 +17,7 @@ mod config;
 mod controller;
 mod controller_link;
 mod coordinators;
+mod dead_brokers;
 mod duties;
 mod membership;
 mod metadata;

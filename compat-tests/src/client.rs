@@ -4,14 +4,16 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
-use ferry_client::{ClientConfig, Connection};
+use ferry_client::{ClientConfig, Cluster, Connection};
 use ferry_wire::batch::{Batch, BatchError, batches};
 use ferry_wire::{Offset, TopicPartition, topic_name};
 use kafka_protocol::error::ParseResponseErrorCode;
+use kafka_protocol::messages::describe_quorum_request::TopicData;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::{
-    BrokerId, FetchRequest, ListOffsetsRequest, MetadataRequest, MetadataResponse,
+    BrokerId, DescribeQuorumRequest, FetchRequest, ListOffsetsRequest, MetadataRequest,
+    MetadataResponse,
 };
 
 /// The newest that Kafka 2.1 speaks, and the oldest that carries zstd.
@@ -33,6 +35,11 @@ impl Client {
 
     pub fn bootstrap(&self) -> &str {
         &self.bootstrap
+    }
+
+    /// For typed admin calls, which find leaders and coordinators by themselves.
+    pub fn cluster(&self) -> Result<Cluster> {
+        Ok(Cluster::new(ClientConfig::new(&self.bootstrap)?))
     }
 
     /// A connection to the first bootstrap server that takes one.
@@ -67,6 +74,15 @@ impl Client {
     }
 
     pub async fn connect_to_leader(&self, partition: &TopicPartition) -> Result<Connection> {
+        connect(&self.find_leader(partition).await?.1).await
+    }
+
+    pub async fn leader(&self, partition: &TopicPartition) -> Result<usize> {
+        Ok(self.find_leader(partition).await?.0)
+    }
+
+    /// Its id and address.
+    async fn find_leader(&self, partition: &TopicPartition) -> Result<(usize, String)> {
         let metadata = self.metadata().await?;
         let name = Some(topic_name(&partition.topic));
         let leader = (metadata.topics.iter().filter(|topic| topic.name == name))
@@ -74,7 +90,18 @@ impl Client {
             .find(|found| found.partition_index == partition.partition)
             .and_then(|found| metadata.brokers.iter().find(|b| b.node_id == found.leader_id))
             .with_context(|| format!("{partition} has no leader on {}", self.bootstrap))?;
-        connect(&format!("{}:{}", leader.host, leader.port)).await
+        Ok((leader.node_id.0.try_into()?, format!("{}:{}", leader.host, leader.port)))
+    }
+
+    /// The leader of a KRaft cluster's quorum.
+    pub async fn active_controller(&self) -> Result<usize> {
+        let topic = TopicData::default().with_topic_name(topic_name("__cluster_metadata"));
+        let topic = topic.with_partitions(vec![Default::default()]);
+        let request = DescribeQuorumRequest::default().with_topics(vec![topic]);
+        let response = self.connect().await?.send(&request).await?;
+        let mut answers = response.topics.iter().flat_map(|topic| &topic.partitions);
+        let answer = answers.find(|answer| answer.error_code == 0).context("it has no leader")?;
+        Ok(answer.leader_id.0.try_into()?)
     }
 
     /// From the log start to the high watermark.

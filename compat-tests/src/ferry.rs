@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use ferry_wire::TopicPartition;
+use ferry_wire::mirror::MirroredPartition;
 use rustix::process::Signal;
 use serde_json::Value;
 use tokio::process::Command;
 
-use crate::{Client, Output, Port, Process, Scratch, Usage, binary};
+use crate::{Client, Output, Port, Process, Scratch, Usage, binary, eventually};
 
 /// A `ferry-broker` process on ports and a data folder of its own.
 #[derive(Debug)]
@@ -138,6 +140,31 @@ impl Ferry {
     pub async fn describe_mirrors(&self) -> Result<Vec<Value>> {
         let output = self.mirrors(&["--describe", "--json"]).await?.success()?;
         serde_json::from_str(&output.stdout).with_context(|| format!("no JSON array: {output}"))
+    }
+
+    /// Waits until each partition of a mirrored topic passes, and returns the first.
+    pub async fn mirrored(
+        &self,
+        topic: &str,
+        passes: impl Fn(&MirroredPartition) -> bool,
+    ) -> Result<MirroredPartition> {
+        let cluster = self.client().cluster()?;
+        eventually(&format!("the mirror of {topic}"), async || {
+            let mirrors = cluster.describe_mirrors(None).await?;
+            let mut topics = mirrors.into_iter().flat_map(|mirror| mirror.topics);
+            let mut found =
+                topics.find(|found| found.name == topic).context("it is not mirrored")?;
+            ensure!(found.partitions.iter().all(&passes), "{:?}", found.partitions);
+            Ok(found.partitions.remove(0))
+        })
+        .await
+    }
+
+    /// Waits until a topic of one partition is copied as far as `source` has it now.
+    pub async fn caught_up(&self, source: &Client, topic: &str) -> Result<MirroredPartition> {
+        let partition = TopicPartition::new(topic, 0);
+        let end = eventually("the source", async || source.offsets(&partition).await).await?.end;
+        self.mirrored(topic, |it| it.destination_offset >= end && it.lag() == Some(0)).await
     }
 
     pub(crate) async fn wait_until_it_knows(&mut self, brokers: usize) -> Result<()> {

@@ -1,9 +1,9 @@
 //! Several `ferry-broker` processes that form one cluster.
 
 use anyhow::{Result, ensure};
-use ferry_wire::{format_uuid, random_uuid};
+use ferry_wire::{TopicPartition, format_uuid, random_uuid};
 
-use crate::{Client, Ferry, Links, Port, Scratch, eventually};
+use crate::{Client, Ferry, Links, Port, Scratch, eventually, log_on_disk};
 
 /// Makes a small cluster that notices failures soon. A stall of a busy machine may look like one.
 const COMMON_SETTINGS: &[(&str, &str)] = &[
@@ -115,6 +115,20 @@ impl FerryCluster {
 
     pub fn client(&self) -> Client {
         Client::new(self.bootstrap())
+    }
+
+    /// Waits until all three nodes have the same bytes of each partition.
+    pub async fn wait_until_equal(&self, partitions: &[TopicPartition]) -> Result<()> {
+        eventually("equal replicas", async || {
+            for partition in partitions {
+                let logs = self.nodes.iter().map(|node| log_on_disk(&node.data_dir(), partition));
+                let logs = logs.collect::<Result<Vec<_>>>()?;
+                let sizes = Vec::from_iter(logs.iter().map(Vec::len));
+                ensure!(logs.iter().all(|log| *log == logs[0]), "{partition} has {sizes:?} bytes");
+            }
+            Ok(())
+        })
+        .await
     }
 
     /// Waits until, in each node's eyes, all nodes are live and every partition has its whole ISR.

@@ -19,7 +19,10 @@ use crate::{Output, PATIENCE, Usage, eventually, scratch};
 pub struct Version(pub u8, pub u8, pub u8);
 
 pub const KAFKA_2_1: Version = Version(2, 1, 1);
+pub const KAFKA_2_4: Version = Version(2, 4, 1);
+pub const KAFKA_2_8: Version = Version(2, 8, 2);
 pub const KAFKA_3_9: Version = Version(3, 9, 1);
+pub const KAFKA_4_1: Version = Version(4, 1, 1);
 pub const KAFKA_4_4: Version = Version(4, 4, 0);
 
 impl fmt::Display for Version {

@@ -36,6 +36,7 @@ const KRAFT_SETTINGS: &[(&str, &str)] = &[
 pub struct KafkaBuilder {
     version: Version,
     brokers: usize,
+    controllers: usize,
     overrides: Vec<(String, String)>,
     jvm_options: Option<String>,
 }
@@ -44,6 +45,12 @@ impl KafkaBuilder {
     /// Their ids count from 0. The default is one.
     pub fn brokers(mut self, count: usize) -> Self {
         self.brokers = count;
+        self
+    }
+
+    /// On KRaft, how many of the brokers are controllers too. The default is one.
+    pub fn controllers(mut self, count: usize) -> Self {
+        self.controllers = count;
         self
     }
 
@@ -65,7 +72,7 @@ impl KafkaBuilder {
             zookeeper: None,
             valve: Valve::new(),
             folder: Scratch::new()?,
-            metadata_port: Port::claim()?,
+            metadata_ports: (0..self.controllers).map(|_| Port::claim()).collect::<Result<_>>()?,
         };
         if !self.is_kraft() {
             kafka.zookeeper = Some(self.start_zookeeper(&kafka).await?);
@@ -87,7 +94,7 @@ impl KafkaBuilder {
         let settings = [
             ("dataDir", &*kafka.folder.file("zookeeper")),
             ("clientPortAddress", "127.0.0.1"),
-            ("clientPort", &kafka.metadata_port.number().to_string()),
+            ("clientPort", &kafka.metadata_ports[0].number().to_string()),
             ("maxSessionTimeout", "120000"),
             ("forceSync", "no"),
             ("preAllocSize", "1024"),
@@ -100,18 +107,20 @@ impl KafkaBuilder {
 
     async fn start_broker(&self, id: usize, cluster_id: &str, kafka: &mut Kafka) -> Result<Broker> {
         let (port, valve_port) = (Port::claim()?, Port::claim()?);
-        let (direct, metadata) = (port.address(), kafka.metadata_port.address());
+        let (direct, metadata) = (port.address(), kafka.metadata_ports[0].address());
         let valve = kafka.valve.stand_before(valve_port.address()).await?;
         let mut listeners = format!("PLAINTEXT://{direct},VALVE://{}", valve_port.address());
         let advertised = format!("PLAINTEXT://{direct},VALVE://{valve}");
-        let (id_text, voters) = (id.to_string(), format!("0@{metadata}"));
+        let voters = kafka.metadata_ports.iter().enumerate();
+        let voters = Vec::from_iter(voters.map(|(id, port)| format!("{id}@{}", port.address())));
+        let (id_text, voters) = (id.to_string(), voters.join(","));
         let data = kafka.data_dir(id).display().to_string();
 
         let mut settings = COMMON_SETTINGS.to_vec();
         if self.is_kraft() {
-            let roles = if id == 0 { "broker,controller" } else { "broker" };
-            if id == 0 {
-                listeners += &format!(",CONTROLLER://{metadata}");
+            let roles = if id < self.controllers { "broker,controller" } else { "broker" };
+            if let Some(port) = kafka.metadata_ports.get(id) {
+                listeners += &format!(",CONTROLLER://{}", port.address());
             }
             settings.extend(KRAFT_SETTINGS);
             settings.extend([("node.id", &*id_text), ("process.roles", roles)]);
@@ -155,8 +164,8 @@ pub struct Kafka {
     zookeeper: Option<Jvm>,
     valve: Valve,
     folder: Scratch,
-    /// ZooKeeper's, or the KRaft controller's.
-    metadata_port: Port,
+    /// ZooKeeper's, or the KRaft controllers'.
+    metadata_ports: Vec<Port>,
 }
 
 impl Kafka {
@@ -166,7 +175,13 @@ impl Kafka {
     }
 
     pub fn builder(version: Version) -> KafkaBuilder {
-        KafkaBuilder { version, brokers: 1, overrides: Vec::new(), jvm_options: None }
+        KafkaBuilder {
+            version,
+            brokers: 1,
+            controllers: 1,
+            overrides: Vec::new(),
+            jvm_options: None,
+        }
     }
 
     pub fn bootstrap(&self) -> String {
@@ -175,6 +190,10 @@ impl Kafka {
 
     pub fn client(&self) -> Client {
         Client::new(self.bootstrap())
+    }
+
+    pub fn zookeeper_address(&self) -> String {
+        self.metadata_ports[0].address()
     }
 
     /// A second way in, which a test can throttle.
@@ -207,7 +226,31 @@ impl Kafka {
         Ok(())
     }
 
-    async fn wait_until_serving(&self) -> Result<()> {
+    /// Stops each broker, and starts another release on the same ports and folders.
+    pub async fn upgrade(&mut self, version: Version) -> Result<()> {
+        for (id, broker) in self.brokers.iter_mut().enumerate() {
+            broker.jvm.stop().await?;
+            let config = self.folder.file(&format!("{id}.properties"));
+            broker.jvm = Java::new(version, "kafka.Kafka").args([config]).spawn().await?;
+        }
+        self.wait_until_serving().await
+    }
+
+    /// Puts a new, empty ZooKeeper cluster at the same addresses.
+    pub async fn start_afresh(&self) -> Result<()> {
+        let zookeeper = self.zookeeper.as_ref().context("the cluster has no ZooKeeper")?;
+        self.kill().await?;
+        zookeeper.kill().await?;
+        std::fs::remove_dir_all(self.folder.file("zookeeper"))?;
+        zookeeper.restart().await?;
+        for (id, broker) in self.brokers.iter().enumerate() {
+            std::fs::remove_dir_all(self.data_dir(id))?;
+            broker.jvm.restart().await?;
+        }
+        self.wait_until_serving().await
+    }
+
+    pub async fn wait_until_serving(&self) -> Result<()> {
         for broker in &self.brokers {
             let client = Client::new(broker.port.address());
             let serving = async || {

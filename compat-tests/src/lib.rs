@@ -23,14 +23,16 @@ pub use client::{Client, RawLog};
 pub use ferry::{Ferry, Playbook};
 pub use ferry_client::Isolation;
 pub use ferry_cluster::{FerryCluster, FerryClusterBuilder};
-pub use java::{Java, Jvm, KAFKA_2_1, KAFKA_3_9, KAFKA_4_4, Version};
+pub use java::{
+    Java, Jvm, KAFKA_2_1, KAFKA_2_4, KAFKA_2_8, KAFKA_3_9, KAFKA_4_1, KAFKA_4_4, Version,
+};
 pub use kafka::{Kafka, KafkaBuilder};
 pub use librdkafka::{Record, Transactor, Writer};
 pub use links::Links;
 pub use output::{Output, hide_logs};
 pub use ports::Port;
 pub use process::{Process, binary};
-pub use scratch::{Scratch, files_ending};
+pub use scratch::{Scratch, files_ending, log_on_disk};
 pub use usage::Usage;
 pub use valve::Valve;
 pub use wait::{PATIENCE, eventually};

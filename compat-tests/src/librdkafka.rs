@@ -9,7 +9,7 @@ use ferry_wire::{Offset, TopicPartition};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
-use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::{BorrowedMessage, Headers};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{ClientConfig, Message, TopicPartitionList};
@@ -71,7 +71,28 @@ impl Client {
         replicas: i32,
         configs: &[(&str, &str)],
     ) -> Result<()> {
-        let mut topic = NewTopic::new(name, partitions, TopicReplication::Fixed(replicas));
+        self.create(name, partitions, TopicReplication::Fixed(replicas), configs).await
+    }
+
+    /// Each list is a partition's replicas, its leader first.
+    pub async fn create_topic_on(
+        &self,
+        name: &str,
+        replicas: &[&[i32]],
+        configs: &[(&str, &str)],
+    ) -> Result<()> {
+        let partitions = replicas.len().try_into()?;
+        self.create(name, partitions, TopicReplication::Variable(replicas), configs).await
+    }
+
+    async fn create(
+        &self,
+        name: &str,
+        partitions: i32,
+        replicas: TopicReplication<'_>,
+        configs: &[(&str, &str)],
+    ) -> Result<()> {
+        let mut topic = NewTopic::new(name, partitions, replicas);
         topic.config = configs.to_vec();
         for outcome in self.admin()?.create_topics([&topic], &admin_options()).await? {
             outcome.map_err(|(name, error)| anyhow!("cannot create {name}: {error}"))?;
@@ -102,10 +123,13 @@ impl Client {
     }
 
     pub async fn transactor(&self, transactional_id: &str) -> Result<Transactor> {
+        self.transactor_with(transactional_id, &[]).await
+    }
+
+    pub async fn transactor_with(&self, id: &str, settings: &[(&str, &str)]) -> Result<Transactor> {
         // The longest that Kafka allows: a transaction left open must stay so.
-        let settings =
-            [("transactional.id", transactional_id), ("transaction.timeout.ms", "900000")];
-        let transactor = Transactor(self.writer(&settings)?);
+        let own = [("transactional.id", id), ("transaction.timeout.ms", "900000")];
+        let transactor = Transactor(self.writer(&[&own, settings].concat())?);
         transactor.call(|producer| producer.init_transactions(PATIENCE)).await?;
         Ok(transactor)
     }
@@ -184,7 +208,7 @@ impl Client {
         Ok(self.librdkafka(&[]).create()?)
     }
 
-    fn consumer(&self, group: &str, settings: &[(&str, &str)]) -> Result<BaseConsumer> {
+    pub fn consumer(&self, group: &str, settings: &[(&str, &str)]) -> Result<BaseConsumer> {
         let defaults = [
             ("group.id", group),
             ("enable.auto.commit", "false"),
@@ -285,6 +309,9 @@ fn read_to_end(consumer: &BaseConsumer, partitions: usize) -> Result<Vec<Record>
         let Some(left) = left else { bail!("only {ended} of {partitions} partitions ended") };
         match consumer.poll(left) {
             Some(Err(KafkaError::PartitionEOF(_))) => ended += 1,
+            // Some other broker than the leader may be down.
+            Some(Err(KafkaError::MessageConsumption(RDKafkaErrorCode::BrokerTransportFailure))) => {
+            }
             Some(message) => records.push(message?.into()),
             None => {}
         }

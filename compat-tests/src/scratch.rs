@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use ferry_wire::TopicPartition;
 use tempfile::TempDir;
 
 /// A folder that is deleted on drop, and that every [`crate::Java`] program can read and write.
@@ -48,6 +49,12 @@ impl Scratch {
 /// Holds every scratch folder, and is mounted into every container.
 pub(crate) fn root() -> PathBuf {
     std::env::temp_dir().join(format!("ferry-compat-{}", rustix::process::getuid().as_raw()))
+}
+
+/// A replica's segments, joined.
+pub fn log_on_disk(data_dir: &Path, partition: &TopicPartition) -> Result<Vec<u8>> {
+    let segments = files_ending(&data_dir.join(partition.to_string()), ".log")?;
+    Ok(segments.iter().map(fs::read).collect::<Result<Vec<_>, _>>()?.concat())
 }
 
 /// The files in `folder` whose names end in `suffix`, in order of name.

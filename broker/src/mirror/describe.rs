@@ -59,7 +59,14 @@ pub(crate) async fn describe(
     .await
 }
 
-pub(crate) fn describe_mirror(node: &Node, image: &ClusterImage, name: &str) -> MirrorDescription {
+/// Blocks. Empty on a node that is only a controller, or is still starting.
+pub(crate) fn describe_all(node: &Node) -> Vec<MirrorDescription> {
+    let image = node.metadata.image();
+    let mirrors = image.mirrors().filter(|_| node.mirrors.get().is_some());
+    mirrors.map(|mirror| describe_mirror(node, &image, &mirror.name)).collect()
+}
+
+fn describe_mirror(node: &Node, image: &ClusterImage, name: &str) -> MirrorDescription {
     let topics = image.topics_of_mirror(name).map(|(topic, tie)| MirroredTopic {
         name: topic.name.to_string(),
         topic_id: topic.id,

@@ -39,7 +39,7 @@ async fn ready(State(node): State<Observed>) -> Response {
 }
 
 async fn metrics(State(node): State<Observed>) -> Response {
-    match node.get().map(|node| super::metrics::render(node)) {
+    match crate::node::blocking(move || node.get().map(|node| super::metrics::render(node))).await {
         None => unavailable("starting"),
         Some(Err(error)) => unavailable(error),
         Some(Ok(text)) => ([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response(),

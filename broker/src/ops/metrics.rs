@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
+use ferry_metadata::records::Partition;
+use prometheus_client::encoding::text::{encode, encode_registry};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
+use super::mirror_metrics::MirrorMetrics;
+use crate::mirror::describe::describe_all;
 use crate::node::Node;
 
 type Label<T> = [(&'static str, T); 1];
@@ -24,6 +28,8 @@ pub(crate) struct Metrics {
     topics: Gauge,
     partitions: Gauge,
     offline_partitions: Gauge,
+    under_replicated_partitions: Gauge,
+    active_controller: Gauge,
     failing_upkeep: Family<Label<&'static str>, Gauge>,
     log_bytes: Gauge,
     metadata_offset: Gauge,
@@ -69,6 +75,18 @@ impl Default for Metrics {
                 "Partitions whose log is unusable",
                 Gauge::default(),
             ),
+            under_replicated_partitions: add(
+                r,
+                "under_replicated_partitions",
+                "Partitions led here that have a replica outside the ISR",
+                Gauge::default(),
+            ),
+            active_controller: add(
+                r,
+                "active_controller",
+                "1 on the quorum's leader",
+                Gauge::default(),
+            ),
             failing_upkeep: add(
                 r,
                 "failing_upkeep_partitions",
@@ -111,8 +129,17 @@ pub(super) fn render(node: &Node) -> Result<String, std::fmt::Error> {
     metrics
         .log_bytes
         .set(partitions.iter().map(|partition| partition.reader().size() as i64).sum());
+    let lacks_replica = |partition: &&Partition| {
+        partition.leader == node.id() && partition.isr.len() < partition.replicas.len()
+    };
+    let led = image.topics().flat_map(|topic| &topic.partitions).filter(lacks_replica);
+    metrics.under_replicated_partitions.set(led.count() as i64);
+    metrics.active_controller.set(node.quorum.leader().borrow().active.into());
     metrics.metadata_offset.set(image.end_offset().0);
     let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &metrics.registry)?;
+    let mut of_mirrors = Registry::with_prefix("ferry");
+    of_mirrors.register_collector(Box::new(MirrorMetrics(describe_all(node))));
+    encode_registry(&mut text, &metrics.registry)?;
+    encode(&mut text, &of_mirrors)?;
     Ok(text)
 }

@@ -2,6 +2,7 @@
 
 mod http;
 mod metrics;
+mod mirror_metrics;
 
 pub(crate) use http::{Observed, serve};
 pub(crate) use metrics::Metrics;

@@ -46,6 +46,17 @@ impl Process {
         Self { client: Client::connect(address).await, child, start_log }
     }
 
+    /// From its `metrics.listener`.
+    pub async fn get(&self, path: &str) -> String {
+        let address = self.start_log.iter().find_map(|line| line["fields"]["metrics"].as_str());
+        let mut stream = tokio::net::TcpStream::connect(address.unwrap()).await.unwrap();
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+        let mut response = String::new();
+        stream.read_to_string(&mut response).await.unwrap();
+        assert!(response.starts_with("HTTP/1.0 200"), "{response}");
+        response
+    }
+
     pub async fn end(mut self, signal: Signal) -> Option<i32> {
         kill_process(Pid::from_raw(self.child.id().unwrap() as i32).unwrap(), signal).unwrap();
         self.child.wait().await.unwrap().code()
@@ -155,18 +166,9 @@ async fn monitoring_sees_the_node_and_idle_keys_are_named_without_their_values()
 
     broker.client.create_topic("t", 3, &[]).await;
     broker.client.write("t", 0, &["a", "b"]).await;
-    let address =
-        broker.start_log.iter().find_map(|line| line["fields"]["metrics"].as_str()).unwrap();
-    let get = async |path: &str| {
-        let mut stream = tokio::net::TcpStream::connect(address).await.unwrap();
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
-        let mut response = String::new();
-        stream.read_to_string(&mut response).await.unwrap();
-        assert!(response.starts_with("HTTP/1.0 200"), "{response}");
-        response
-    };
-    assert!(get("/health").await.ends_with("alive\n") && get("/ready").await.ends_with("ready\n"));
-    let metrics = get("/metrics").await;
+    assert!(broker.get("/health").await.ends_with("alive\n"));
+    assert!(broker.get("/ready").await.ends_with("ready\n"));
+    let metrics = broker.get("/metrics").await;
     for line in [
         "ferry_partitions 3",
         "ferry_produced_records_total 2",

@@ -71,6 +71,9 @@ func consumerOptions(group, topic, protocol, instance string) []kgo.Opt {
 	switch protocol {
 	case "eager":
 		return append(options, kgo.Balancers(kgo.RangeBalancer()))
+	case "resume":
+		// As eager, and a missing or impossible offset is an error.
+		return append(options, kgo.Balancers(kgo.RangeBalancer()), kgo.ConsumeResetOffset(kgo.NewOffset().AtCommitted()))
 	case "cooperative":
 		return append(options, kgo.Balancers(kgo.CooperativeStickyBalancer()))
 	default:

@@ -23,8 +23,12 @@ impl Sessions {
         self.last_contact.insert(broker, now);
     }
 
+    pub fn silent_since(&self, broker: NodeId) -> Instant {
+        *self.last_contact.get(&broker).unwrap_or(&self.active_since)
+    }
+
     fn expiry(&self, broker: NodeId) -> Instant {
-        *self.last_contact.get(&broker).unwrap_or(&self.active_since) + self.timeout
+        self.silent_since(broker) + self.timeout
     }
 
     pub fn is_alive(&self, broker: NodeId, now: Instant) -> bool {

@@ -4,6 +4,8 @@ mod cli;
 mod copy;
 mod faults;
 mod old_source;
+mod pace;
+mod restart;
 mod sync;
 
 use ferry_client::{Isolation, OffsetSpec, Properties};

@@ -1,25 +1,42 @@
-//! Copies one zstd backlog from Kafka 2.1 in three ways, and compares them.
-//! `docs/performance.md` gives the method.
+//! Measures Ferry beside its peers, in one run. `docs/performance.md` gives the methods.
 
 mod backlog;
 mod contestants;
+mod copy;
+mod failover;
+mod throttle;
 
-use anyhow::{Context, Result};
-use clap::Parser;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
 
 use crate::backlog::Backlog;
-use crate::contestants::{Contestant, Run};
 
-/// Copies a zstd backlog from Kafka 2.1 with Ferry, with MirrorMaker 2 and with a bare fetch.
+#[derive(Clone, Copy, ValueEnum)]
+enum Benchmark {
+    /// A zstd backlog from Kafka 2.1, with Ferry, with MirrorMaker 2 and with a bare fetch.
+    Copy,
+    /// How long writes pause when a leader dies, on Ferry and on Kafka 4.4.
+    Failover,
+    /// How closely a copy keeps to a throttle, and to a quota of the source.
+    Throttle,
+}
+
 #[derive(Parser)]
 #[command(bin_name = "compat-tests/benchmark")]
 struct Options {
+    #[arg(default_value = "copy")]
+    benchmark: Benchmark,
     /// The backlog's compressed size, in millions of bytes.
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
     megabytes: u32,
-    /// How often each contestant copies it. Its fastest copy counts.
+    /// How often each contestant is measured.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+    /// How long each rate of the throttle benchmark is measured.
+    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
+    seconds: u64,
     /// Show the end of each server's log when it stops.
     #[arg(long)]
     logs: bool,
@@ -31,55 +48,15 @@ async fn main() -> Result<()> {
     if !options.logs {
         ferry_compat_tests::hide_logs();
     }
-    eprintln!("Writing {} MB to Kafka 2.1", options.megabytes);
-    let backlog = Backlog::write(u64::from(options.megabytes) * 1_000_000).await?;
-
-    let mut runs = Vec::new();
-    for round in 1..=options.rounds {
-        for contestant in Contestant::ALL {
-            let run = contestant.copy(&backlog).await.with_context(|| contestant.name())?;
-            let seconds = run.time.as_secs_f64();
-            eprintln!(
-                "Round {round}: {} made a complete copy in {seconds:.2} s",
-                contestant.name()
-            );
-            runs.push((contestant, run));
+    let backlog = async || {
+        eprintln!("Writing {} MB to Kafka 2.1", options.megabytes);
+        Backlog::write(u64::from(options.megabytes) * 1_000_000).await
+    };
+    match options.benchmark {
+        Benchmark::Copy => copy::run(&backlog().await?, options.rounds).await,
+        Benchmark::Failover => failover::run(options.rounds).await,
+        Benchmark::Throttle => {
+            throttle::run(&backlog().await?, Duration::from_secs(options.seconds)).await
         }
     }
-    report(&backlog, &runs)
-}
-
-fn report(backlog: &Backlog, runs: &[(Contestant, Run)]) -> Result<()> {
-    let runs_of = |wanted| runs.iter().filter(move |(who, _)| *who == wanted).map(|(_, run)| run);
-    let best = |who| runs_of(who).min_by_key(|run| run.time).context("nothing was measured");
-    let megabytes = backlog.bytes() as f64 / 1e6;
-
-    let build = if cfg!(debug_assertions) { "DEBUG build" } else { "release build" };
-    let cores = std::thread::available_parallelism()?;
-    println!("{megabytes:.0} MB of zstd, {} records; {cores} cores; {build}\n", backlog.records());
-    println!("| Copier | Best time | MB/s | CPU time | Peak memory | All times |");
-    println!("|---|--:|--:|--:|--:|---|");
-    for contestant in Contestant::ALL {
-        let run = best(contestant)?;
-        let seconds = run.time.as_secs_f64();
-        let peak = runs_of(contestant).filter_map(|run| run.peak_memory).max();
-        let times = runs_of(contestant).map(|run| format!("{:.2}", run.time.as_secs_f64()));
-        println!(
-            "| {} | {seconds:.2} s | {:.0} | {:.2} s | {} | {} |",
-            contestant.name(),
-            megabytes / seconds,
-            run.cpu.as_secs_f64(),
-            peak.map_or("-".into(), |bytes| format!("{} MiB", bytes >> 20)),
-            times.collect::<Vec<_>>().join(", "),
-        );
-    }
-
-    let (ferry, rival) = (best(Contestant::Ferry)?, best(Contestant::MirrorMaker)?);
-    println!(
-        "\nFerry's speed is {:.2} times MirrorMaker 2's and {:.2} times the bare fetch's.",
-        rival.time.div_duration_f64(ferry.time),
-        best(Contestant::BareFetch)?.time.div_duration_f64(ferry.time),
-    );
-    println!("MirrorMaker 2 uses {:.1} times Ferry's CPU.", rival.cpu.div_duration_f64(ferry.cpu));
-    Ok(())
 }

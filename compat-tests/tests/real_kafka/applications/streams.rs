@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use ferry_compat_tests::{
-    Client, Ferry, Isolation, Java, Jvm, KAFKA_3_9, KAFKA_4_4, Kafka, Playbook, Scratch,
+    Client, Ferry, Isolation, Java, Jvm, KAFKA_3_9, KAFKA_4_4, Kafka, Playbook, Scratch, eventually,
 };
 use ferry_wire::TopicPartition;
+use ferry_wire::mirror::MirrorState;
 
 use super::progress;
 use crate::migration::check_equal;
@@ -40,21 +41,21 @@ async fn counts_are_right_across_broker_kills() -> Result<()> {
 
 #[tokio::test]
 async fn counting_carries_on_after_a_migration() -> Result<()> {
-    let (kafka, ferry) = (Kafka::start(KAFKA_3_9).await?, Ferry::start().await?);
+    let kafka = Kafka::builder(KAFKA_3_9)
+        .set("log.initial.task.delay.ms", "0")
+        .set("log.retention.check.interval.ms", "200");
+    let (kafka, ferry) = (kafka.start().await?, Ferry::start().await?);
     let (old, new) = (kafka.client(), ferry.client());
     let mut text = Text::create(&old).await?;
+    old.create_topic("fleeting", 1, &[("retention.ms", "500")]).await?;
     let application = Application::start(&old).await?;
-    for _ in 0..2 {
-        text.write(&old, 200).await?;
-        application.check_counts(&old, &text).await?;
-    }
-    application.jvm.stop().await?;
-    // These wait, uncounted, through the migration.
-    text.write(&old, 100).await?;
+    text.write(&old, 200).await?;
+    application.check_counts(&old, &text).await?;
 
     let steps = [
         "create_mirror",
         "discover_topics",
+        &Playbook::wait_for_file("stopped"),
         "wait_for_zero_lag",
         "verify_data",
         "stop_mirror: { timeout: 4m }",
@@ -62,13 +63,43 @@ async fn counting_carries_on_after_a_migration() -> Result<()> {
         "verify_groups",
     ];
     let playbook = Playbook::new(&kafka.bootstrap(), &ferry.bootstrap(), &steps)?;
-    playbook.migrate(&["run"]).await?.success()?;
+    let migrate = playbook.spawn_migrate(&["run"])?;
+    fall_behind(&ferry, &old, &mut text).await?;
+    application.check_counts(&old, &text).await?;
+    application.jvm.stop().await?;
+    // These wait, uncounted, through the migration.
+    text.write(&old, 100).await?;
+    playbook.folder().write("stopped", "")?;
+    migrate.wait().await?.success()?;
     drop(kafka);
 
     // Its state folder is new, so every count so far has to come from the mirrored changelog.
     let application = Application::start(&new).await?;
     text.write(&new, 100).await?;
     application.check_counts(&new, &text).await
+}
+
+/// Has retention, and the application's purges, overtake the copy.
+async fn fall_behind(ferry: &Ferry, source: &Client, text: &mut Text) -> Result<()> {
+    ferry.caught_up(source, "fleeting").await?;
+    ferry.mirrors(&["--pause", "--mirror", Playbook::NAME]).await?.success()?;
+    ferry.mirrored("fleeting", |it| it.state == MirrorState::Paused).await?;
+    let mut topics = source.cluster()?.metadata().await?.topics.into_keys();
+    let purged = topics.find(|name| name.ends_with("-repartition")).context("no repartitioning")?;
+    source.writer(&[])?.write(&TopicPartition::new("fleeting", 0), ["soon gone"]).await?;
+    for topic in [&purged, "fleeting"] {
+        let partition = TopicPartition::new(topic, 0);
+        let copied = ferry.client().offsets(&partition).await?.end;
+        // The application purges when it commits, which it does when it has had work.
+        eventually("the source's log to pass the copy", async || {
+            text.write(source, 10).await?;
+            ensure!(source.offsets(&partition).await?.start > copied, "{partition} has not");
+            Ok(())
+        })
+        .await?;
+    }
+    ferry.mirrors(&["--resume", "--mirror", Playbook::NAME]).await?.success()?;
+    ferry.mirrored("fleeting", |it| !it.lost_ranges.is_empty()).await.map(drop)
 }
 
 /// The application's input.

@@ -5,11 +5,13 @@ mod history;
 mod rebalances;
 mod transactions;
 
-use anyhow::{Context, Result};
-use ferry_compat_tests::{Ferry, KAFKA_2_1, KAFKA_3_9, KAFKA_4_4};
+use anyhow::{Context, Result, ensure};
+use ferry_compat_tests::{Client, Ferry, KAFKA_2_1, KAFKA_3_9, KAFKA_4_4};
+use ferry_wire::TopicPartition;
 
+pub use driver::Library;
 use driver::Protocol::{Consumer, Cooperative, Eager};
-use driver::{Driver, Library, Protocol};
+use driver::{Driver, Protocol};
 use rebalances::Membership::{self, Dynamic, Static};
 
 #[tokio::test]
@@ -61,4 +63,26 @@ async fn check(library: Library, protocols: &[Protocol], memberships: &[Membersh
             .with_context(|| format!("transactions under the {protocol} protocol"))?;
     }
     Ok(())
+}
+
+/// The values that a member reads until it has committed the end of a topic of one partition.
+pub async fn read_in_group(
+    library: Library,
+    client: &Client,
+    group: &str,
+    protocol: &str,
+    partition: &TopicPartition,
+) -> Result<Vec<String>> {
+    let log = client.raw_log(partition).await?;
+    let end = log.batches().filter(|batch| !batch.is_control()).last().map(|it| it.next_offset());
+    let mut driver = Driver::start(library, client.bootstrap()).await?;
+    driver.command(&format!("join {group}/one {group} {} {protocol} -", partition.topic)).await?;
+    let has_finished = async || {
+        let committed = client.committed(group, partition).await?;
+        ensure!(committed >= end, "{library:?} is at {committed:?}");
+        Ok(())
+    };
+    driver.until("the group to reach the end", has_finished).await?;
+    driver.command(&format!("leave {group}/one")).await?;
+    Ok(history::History::replay(group, &driver.events()).read.into_values().flatten().collect())
 }

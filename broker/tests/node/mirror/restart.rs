@@ -1,0 +1,87 @@
+//! Starting a topic that exists here: nothing is destroyed unasked.
+
+use ferry_wire::mirror::StartMirrorRequest;
+
+use super::*;
+
+impl Client {
+    /// As `kafka-cluster-mirrors --start` does. Returns the refusal, if there is one.
+    async fn restart_t(&self, force: bool) -> Option<String> {
+        let (mirror, include) = ("m".into(), "t".into());
+        let request =
+            StartMirrorRequest { mirror, include, force, restart: true, ..Default::default() };
+        self.cluster.start_mirror_with(&request).await.err().map(|error| error.to_string())
+    }
+}
+
+/// The second has copied "a" from the first.
+async fn copied_a() -> (TestNode, TestNode) {
+    let (source, mirror) = tokio::join!(destination(), destination());
+    source.create_topic("t", 1, &[]).await;
+    source.write("t", 0, &["a"]).await;
+    mirror.mirror(&source.address, "t", &[]).await;
+    mirror.copied_up_to("t", 1).await;
+    (source, mirror)
+}
+
+#[tokio::test]
+async fn a_restart_copies_only_the_rest_and_cuts_local_writes_only_by_force() {
+    let (source, mirror) = copied_a().await;
+    mirror.stop("t").await;
+    source.write("t", 0, &["b"]).await;
+    assert_eq!(mirror.restart_t(false).await, None);
+    let restarted = mirror.copied_up_to("t", 2).await;
+    assert_eq!(restarted.truncated_ranges, []);
+    assert_eq!(restarted.bytes_copied as usize, batch(&["b"]).len());
+
+    mirror.stop("t").await;
+    mirror.write("t", 0, &["local"]).await;
+    let refusal = mirror.restart_t(false).await.unwrap();
+    assert!(refusal.contains("destroy offsets 2 to 3") && refusal.contains("--force"), "{refusal}");
+    mirror.write("t", 0, &["still writable"]).await;
+    assert_eq!(mirror.restart_t(true).await, None);
+    assert_eq!(mirror.copied_up_to("t", 2).await.truncated_ranges[0].to_string(), "2 to 4");
+    assert_eq!(mirror.log("t", 0, 2).await, source.log("t", 0, 2).await);
+}
+
+#[tokio::test]
+async fn another_topic_of_the_same_name_is_replaced_only_by_force() {
+    let (source, mirror) = two_nodes().await;
+    for (node, value) in [(&source, "theirs"), (&mirror, "ours")] {
+        node.create_topic("t", 1, &[]).await;
+        node.write("t", 0, &[value]).await;
+    }
+    mirror.cluster.create_mirror("m", &settings(&source.address, &[])).await.unwrap();
+    assert!(mirror.restart_t(false).await.unwrap().contains("--force"));
+    assert_eq!(mirror.read("t", 0, 0).await, ["ours"]);
+    assert_eq!(mirror.restart_t(true).await, None);
+    mirror.copied_up_to("t", 1).await;
+    assert_eq!(mirror.read("t", 0, 0).await, ["theirs"]);
+}
+
+#[tokio::test]
+async fn a_loop_is_refused_and_the_topic_stays_writable() {
+    let (first, second) = copied_a().await;
+    first.cluster.create_mirror("m", &settings(&second.address, &[])).await.unwrap();
+    for force in [false, true] {
+        let refusal = first.restart_t(force).await.unwrap();
+        assert!(refusal.contains("is mirroring 't' from this cluster"), "{refusal}");
+    }
+    first.write("t", 0, &["b"]).await;
+}
+
+#[tokio::test]
+async fn a_failback_that_has_happened_does_not_cut_again() {
+    let (first, second) = copied_a().await;
+    second.stop("t").await;
+    first.mirror(&second.address, "t", &[]).await;
+    first.copied_up_to("t", 2).await;
+    first.stop("t").await;
+    first.cluster.delete_mirror("m").await.unwrap();
+    first.write("t", 0, &["precious"]).await;
+
+    first.mirror(&second.address, "t", &[]).await;
+    first.fails_for_good("t", FailureKind::NeedsForce).await;
+    first.stop("t").await;
+    assert_eq!(first.read("t", 0, 0).await, ["a", "precious"]);
+}

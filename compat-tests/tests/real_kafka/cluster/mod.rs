@@ -1,0 +1,6 @@
+//! Three Ferry processes as one cluster.
+
+mod faults;
+mod migration;
+mod stock_kafka;
+mod traffic;

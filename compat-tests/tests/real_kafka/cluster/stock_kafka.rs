@@ -1,0 +1,141 @@
+//! It is KRaft on the wire: Kafka 4.4's own broker and tools work with a Ferry cluster.
+
+use anyhow::{Result, ensure};
+use ferry_compat_tests::{
+    Client, FerryCluster, Java, Jvm, KAFKA_4_4, Port, Scratch, eventually, log_on_disk,
+};
+use ferry_wire::TopicPartition;
+
+use crate::applications::values;
+
+const STOCK: usize = 3;
+
+async fn start_stock_broker(
+    cluster: &FerryCluster,
+    folder: &Scratch,
+    ports: &[Port; 2],
+) -> Result<Jvm> {
+    let listeners = format!("PLAINTEXT://{},INTERNAL://{}", ports[0].address(), ports[1].address());
+    let protocols = "PLAINTEXT:PLAINTEXT,INTERNAL:PLAINTEXT,CONTROLLER:PLAINTEXT";
+    let settings = [
+        ("node.id", &*STOCK.to_string()),
+        ("process.roles", "broker"),
+        ("controller.quorum.voters", &cluster.voters),
+        ("controller.listener.names", "CONTROLLER"),
+        ("inter.broker.listener.name", "INTERNAL"),
+        ("listener.security.protocol.map", protocols),
+        ("listeners", &listeners),
+        ("log.dirs", &folder.file("data")),
+        ("log.cleaner.dedupe.buffer.size", "8388608"),
+    ];
+    let config = folder.write_properties("server.properties", &settings)?;
+    let format = ["format", "--config", &config, "--cluster-id", &cluster.id];
+    Java::new(KAFKA_4_4, "kafka.tools.StorageTool").args(format).run().await?.success()?;
+    let broker = Java::new(KAFKA_4_4, "kafka.Kafka").args([config]).spawn().await?;
+    let client = Client::new(ports[0].address());
+    let has_joined = async || {
+        ensure!(client.metadata().await?.brokers.len() == 4, "it does not know all brokers");
+        Ok(())
+    };
+    broker.until("the stock broker to join", has_joined).await?;
+    Ok(broker)
+}
+
+async fn wait_for_leader(client: &Client, partition: &TopicPartition, id: usize) -> Result<()> {
+    eventually(&format!("broker {id} to lead {partition}"), async || {
+        let leader = client.leader(partition).await?;
+        ensure!(leader == id, "broker {leader} does");
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_stock_broker_registers_follows_and_leads() -> Result<()> {
+    let cluster = FerryCluster::builder().set("broker.session.timeout.ms", "60000").start().await?;
+    let (folder, ports) = (Scratch::new()?, [Port::claim()?, Port::claim()?]);
+    let stock = start_stock_broker(&cluster, &folder, &ports).await?;
+    let client = cluster.client();
+    client.create_topic_on("shared", &[&[0, 3], &[3, 0]], &[]).await?;
+    let partitions = client.partitions(&["shared"]).await?;
+    wait_for_leader(&client, &partitions[0], 0).await?;
+    wait_for_leader(&client, &partitions[1], STOCK).await?;
+
+    // The coordinator is Ferry's or Kafka's, and its markers reach a leader of each kind.
+    let till = client.transactor("till").await?;
+    let write = async |value: &str| {
+        till.begin()?;
+        for partition in &partitions {
+            till.write(partition, [value]).await?;
+        }
+        till.commit().await
+    };
+    write("both").await?;
+    stock.stop().await?;
+    wait_for_leader(&client, &partitions[1], 0).await?;
+    write("without Kafka").await?;
+    stock.restart().await?;
+    cluster.wait_until_whole().await?;
+    write("both again").await?;
+
+    eventually("equal replicas with all their markers", async || {
+        for partition in &partitions {
+            ensure!(client.offsets(partition).await?.end.0 == 6, "{partition} lacks a marker");
+            let theirs = log_on_disk(&folder.path().join("data"), partition)?;
+            ensure!(theirs == log_on_disk(&cluster.nodes[0].data_dir(), partition)?, "{partition}");
+        }
+        Ok(())
+    })
+    .await?;
+    let through_kafka = Client::new(ports[0].address());
+    let read = values(&through_kafka, "shared", ferry_client::Isolation::ReadCommitted).await?;
+    assert_eq!(read, ["both", "without Kafka", "both again"].repeat(2));
+    // Kafka passes this on to Ferry's controller.
+    through_kafka.create_replicated_topic("forwarded", 4, 4, &[]).await?;
+    let log = stock.stderr();
+    let complaints = ["UnsupportedVersion", "FATAL", "fatal fault", "Error loading metadata"];
+    assert!(!complaints.iter().any(|complaint| log.contains(complaint)), "{log}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn kafkas_cluster_tools_work() -> Result<()> {
+    let (cluster, folder) = (FerryCluster::start().await?, Scratch::new()?);
+    let (client, orders) = (cluster.client(), TopicPartition::new("orders", 0));
+    let says = async |tool: &str, arguments: &str, expected: &[&str]| {
+        let arguments =
+            arguments.replace("@@", &format!("--bootstrap-server {}", cluster.bootstrap()));
+        let output = Java::tool(tool).args(arguments.split(' ')).run().await?.success()?;
+        let words = Vec::from_iter(output.stdout.split_whitespace()).join(" ");
+        ensure!(expected.iter().all(|part| words.contains(part)), "no {expected:?} in {output}");
+        Ok(())
+    };
+    let id = format!("ClusterId: {}", cluster.id);
+    says("MetadataQuorumCommand", "@@ describe --status", &[&id, r#"CurrentVoters: [{"id": 0"#])
+        .await?;
+    says("MetadataQuorumCommand", "@@ describe --replication", &["Leader", "Follower"]).await?;
+    says("ClusterTool", "cluster-id @@", &[&cluster.id]).await?;
+    says("ClusterTool", "list-endpoints @@", &["unfenced broker"]).await?;
+    says("FeatureCommand", "@@ describe", &["FinalizedVersionLevel: 4.1-IV1"]).await?;
+
+    client.create_topic_on("orders", &[&[0, 1]], &[]).await?;
+    client.writer(&[])?.write(&orders, (0..100).map(|n| format!("order-{n}"))).await?;
+    let before = client.raw_log(&orders).await?;
+    let plan = r#"{"version":1,"partitions":[{"topic":"orders","partition":0,"replicas":[2,0]}]}"#;
+    let plan = format!("@@ --reassignment-json-file {}", folder.write("plan.json", plan)?);
+    let reassign = "reassign.ReassignPartitionsCommand";
+    says(reassign, &format!("{plan} --execute --throttle 1000000"), &["Successfully started"])
+        .await?;
+    eventually("the old replica to go", async || {
+        ensure!(!cluster.nodes[1].data_dir().join("orders-0").exists(), "it is still there");
+        Ok(())
+    })
+    .await?;
+    says(reassign, &format!("{plan} --verify"), &["is completed", "Clearing"]).await?;
+    let election = "@@ --election-type preferred --topic orders --partition 0";
+    says("LeaderElectionCommand", election, &["Successfully completed"]).await?;
+    wait_for_leader(&client, &orders, 2).await?;
+    let after = eventually("the new leader", async || client.raw_log(&orders).await).await?;
+    assert!(after == before);
+    Ok(())
+}
