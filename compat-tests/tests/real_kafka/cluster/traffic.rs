@@ -1,12 +1,13 @@
 //! An idempotent writer, a transactional one and a consumer group, which keep account of their work.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ferry_compat_tests::{Client, Isolation, Record, Transactor, eventually};
 use ferry_wire::{Offset, TopicPartition};
+use parking_lot::Mutex;
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::error::KafkaError;
 use tokio::task::JoinSet;
@@ -44,7 +45,7 @@ struct Account {
 
 impl Account {
     fn sizes(&self) -> [usize; 3] {
-        [&self.acknowledged, &self.committed, &self.consumed].map(|list| list.lock().unwrap().len())
+        [&self.acknowledged, &self.committed, &self.consumed].map(|list| list.lock().len())
     }
 }
 
@@ -104,8 +105,7 @@ impl Traffic {
 
         // The sort is stable, so each partition stays in the order of writing, or of reading.
         let by_partition = |lists: &[&Mutex<Vec<Entry>>]| {
-            let mut all =
-                Vec::from_iter(lists.iter().flat_map(|list| list.lock().unwrap().clone()));
+            let mut all = Vec::from_iter(lists.iter().flat_map(|list| list.lock().clone()));
             all.sort_by(|a, b| a.0.cmp(&b.0));
             all
         };
@@ -146,7 +146,7 @@ async fn write(client: Client, account: Arc<Account>) -> Result<()> {
         client.writer(&[&BRISK[..], &PRODUCER, &[("message.timeout.ms", "0")]].concat())?;
     for round in (0..).take_while(|_| !account.writers_stop.load(Ordering::Relaxed)) {
         let entries = write_round(&writer, PLAIN, round).await?;
-        account.acknowledged.lock().unwrap().extend(entries);
+        account.acknowledged.lock().extend(entries);
         sleep(WRITE_INTERVAL).await;
     }
     Ok(())
@@ -159,7 +159,7 @@ async fn transact(client: Client, account: Arc<Account>) -> Result<()> {
         till.begin()?;
         match write_round(&till, LEDGER, round).await {
             Ok(entries) if round % 3 > 0 && try_commit(&till).await? => {
-                account.committed.lock().unwrap().extend(entries);
+                account.committed.lock().extend(entries);
             }
             _ => till.abort().await?,
         }
@@ -188,7 +188,7 @@ fn consume(client: &Client, account: &Account) -> Result<()> {
     consumer.subscribe(TOPICS)?;
     while !account.reader_stops.load(Ordering::Relaxed) {
         if let Some(Ok(message)) = consumer.poll(Duration::from_millis(50)) {
-            let mut consumed = account.consumed.lock().unwrap();
+            let mut consumed = account.consumed.lock();
             consumed.push(entry(message.into()));
             if consumed.len().is_multiple_of(50) {
                 consumer.commit_consumer_state(CommitMode::Async)?;
