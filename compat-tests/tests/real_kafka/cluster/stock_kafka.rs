@@ -26,6 +26,9 @@ async fn start_stock_broker(
         ("listener.security.protocol.map", protocols),
         ("listeners", &listeners),
         ("log.dirs", &folder.file("data")),
+        // As on the Ferry nodes.
+        ("offsets.topic.num.partitions", "4"),
+        ("transaction.state.log.num.partitions", "4"),
         ("log.cleaner.dedupe.buffer.size", "8388608"),
     ];
     let config = folder.write_properties("server.properties", &settings)?;
