@@ -73,7 +73,8 @@ async fn the_primary_dies_returns_and_takes_over_three_times() -> Result<()> {
         assert!(a.raw_log(&orders).await? == theirs);
 
         let report = run_section("Hand back", &primary, &standby).await?;
-        assert!(!report.stderr.contains("cut"), "{report}");
+        // The stop repeats that report, and the start adds none.
+        assert_eq!(report.stderr.matches("were cut").count(), 1, "{report}");
         assert_eq!(a.committed("billing", &orders).await?, b.committed("billing", &orders).await?);
         let writer = a.writer(&[("enable.idempotence", "true")])?;
         let written = writer.write(&orders, [format!("primary-{round}")]).await?;
