@@ -1,7 +1,7 @@
 //! This broker's standing in the cluster: it registers, sends heartbeats, and takes its leave.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
@@ -34,12 +34,21 @@ enum Standing {
 pub(crate) struct Membership {
     epoch: AtomicI64,
     standing: watch::Sender<Standing>,
+    /// No controller has answered for a whole session.
+    cut_off: AtomicBool,
 }
 
 impl Node {
     /// Tells this run of the broker from earlier ones.
     pub fn broker_epoch(&self) -> i64 {
         self.membership.epoch.load(Ordering::Relaxed)
+    }
+
+    /// Whether to hang up on a request for metadata. A broker that is cut off has probably been
+    /// replaced as a leader, and librdkafka would ask it for ever. It still answers half of them,
+    /// since it may be the controllers that are gone, and then nobody knows better.
+    pub fn sends_client_elsewhere(&self) -> bool {
+        self.membership.cut_off.load(Ordering::Relaxed) && rand::random()
     }
 
     /// Returns once the controller knows this broker, which stays fenced until [`Self::unfence`].
@@ -150,6 +159,8 @@ async fn send_heartbeats(node: Arc<Node>) {
     let interval = node.config.settings().millis("broker.heartbeat.interval.ms");
     let (mut changes, mut images) =
         (node.membership.standing.subscribe(), node.metadata.subscribe());
+    let session = node.config.settings().millis("broker.session.timeout.ms");
+    let mut answered_at = Instant::now();
     loop {
         let standing = *changes.borrow_and_update();
         let request = BrokerHeartbeatRequest::default()
@@ -161,6 +172,10 @@ async fn send_heartbeats(node: Arc<Node>) {
         // A controller that hangs must not use up the session while another is being elected.
         let answer =
             timeout(interval, node.try_controller(request)).await.ok().and_then(Result::ok);
+        if answer.as_ref().is_some_and(|response| response.error_code == 0) {
+            answered_at = Instant::now();
+        }
+        node.membership.cut_off.store(answered_at.elapsed() > session, Ordering::Relaxed);
         let pause = match answer.map(|response| (response.error_code.err(), response)) {
             Some((Some(ResponseError::StaleBrokerEpoch), _)) => {
                 return node.lifetime.fail(format!(

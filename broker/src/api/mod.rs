@@ -33,7 +33,7 @@ use ferry_wire::frame::{self, RequestPrefix};
 use ferry_wire::{ApiError, WireError, text};
 pub(crate) use fetch::FetchSessions;
 use futures::future::BoxFuture;
-use kafka_protocol::messages::ApiVersionsRequest;
+use kafka_protocol::messages::{ApiVersionsRequest, MetadataRequest};
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
 pub(crate) use producer_ids::ProducerIdAllocator;
 
@@ -121,6 +121,8 @@ pub(crate) enum RequestError {
     UnsupportedVersion { api: &'static str, version: i16 },
     #[error("a write with acks=0 failed: {0}")]
     UnacknowledgedWrite(ApiError),
+    #[error("this broker cannot reach a controller, so another may have newer metadata")]
+    CutOff,
 }
 
 pub(crate) async fn dispatch(
@@ -135,6 +137,9 @@ pub(crate) async fn dispatch(
             ApiVersionsRequest::KEY => versions::refuse_version(api, correlation_id),
             _ => Err(RequestError::UnsupportedVersion { api: api.name(), version }),
         };
+    }
+    if api_key == MetadataRequest::KEY && node.sends_client_elsewhere() {
+        return Err(RequestError::CutOff);
     }
     let started = Instant::now();
     let forwards = peer.kind == ListenerKind::Broker && table::forwarded(api_key).is_some();
