@@ -65,8 +65,9 @@ async fn relay(
     caller.set_nodelay(true)?;
     callee.set_nodelay(true)?;
     let (head, from) = identify(&mut caller).await?;
-    callee.write_all(&head).await?;
     let link = pair(from, node);
+    cuts.clone().wait_for(|cuts| !cuts.contains(&link)).await?;
+    callee.write_all(&head).await?;
     let ((requests, to_caller), (responses, to_callee)) = (caller.split(), callee.split());
     tokio::select! {
         ended = pass(requests, to_callee, link, cuts.clone()) => ended,

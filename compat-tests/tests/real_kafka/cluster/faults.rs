@@ -77,7 +77,10 @@ async fn suffer(
         Fault::Isolate => others.iter().for_each(|other| cluster.links.cut(victim, *other)),
         Fault::CutOneLink => cluster.links.cut(victim, others[0]),
     }
-    traffic.goes_on().await?;
+    match fault {
+        Fault::CutOneLink => traffic.goes_on_but_for_transactions().await?,
+        _ => traffic.goes_on().await?,
+    }
     match fault {
         Fault::Kill | Fault::Restart => node.restart().await?,
         Fault::Wipe => {

@@ -77,13 +77,26 @@ impl Traffic {
 
     /// Waits until all three have done some more work on every partition.
     pub async fn goes_on(&mut self) -> Result<()> {
+        self.grows(&[0, 1, 2]).await
+    }
+
+    /// As in Kafka, a transaction waits while its coordinator cannot reach one of its leaders.
+    pub async fn goes_on_but_for_transactions(&mut self) -> Result<()> {
+        self.grows(&[0, 2]).await
+    }
+
+    /// `lists` are places in [`Account::sizes`].
+    async fn grows(&mut self, lists: &[usize]) -> Result<()> {
         let before = self.account.sizes();
         eventually("the traffic to go on", async || {
             if let Some(ended) = self.writers.try_join_next().or(self.reader.try_join_next()) {
                 return Ok(ended?);
             }
             let now = self.account.sizes();
-            ensure!((0..3).all(|at| now[at] > before[at] + 30), "{before:?}, and now {now:?}");
+            ensure!(
+                lists.iter().all(|&at| now[at] > before[at] + 30),
+                "{before:?}, and now {now:?}"
+            );
             Ok(Ok(()))
         })
         .await?
