@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use ferry_client::{ClientError, Cluster, Isolation, Metadata, OffsetSpec};
 use ferry_mirror::calls::TopicHistory;
-use ferry_mirror::{Basis, BatchMark, Event, Halt, LocalLog, Rewind, Search, Step};
+use ferry_mirror::{
+    Basis, BatchMark, Comparison, Event, Halt, LocalLog, Rewind, Search, Step, convert_old_formats,
+    has_old_format,
+};
 use ferry_wire::{LeaderEpoch, Offset, TopicPartition};
 use futures::{StreamExt, stream};
 use kafka_protocol::ResponseError;
@@ -79,23 +82,53 @@ async fn rewinds(
         if let Some(cut) = basis.as_ref().ok().and_then(Basis::cut) {
             let own_end = task.tenure.reader().end_of_epoch(cut.epoch);
             let limit = own_end.map_or(cut.offset, |own| own.end_offset.min(cut.offset));
-            searches.push((&*task.tenure, limit));
+            searches.push((&task.tenure, limit));
         }
         bases.push(basis);
     }
-    let mut searched = search(cluster, searches).await;
+    let mut compared = compare(cluster, searches).await;
     let rewind = |(task, basis): (&Task, Result<Basis, Halt>)| {
-        let (name, offsets) = (task.tenure.name(), task.tenure.reader().offsets());
+        let (name, offsets, force) =
+            (task.tenure.name(), task.tenure.reader().offsets(), task.tie.force);
         let log = LocalLog { start: offsets.start, end: offsets.end, leader_epoch: task.epoch };
-        // Where epochs tell nothing, the first fetch still compares the last batch.
-        let common_end = searched.remove(name).transpose().map_err(|error| failed_there(&error));
         let rewind = basis.and_then(|basis| {
-            let common_end = common_end?.map_or(Offset(0), |found| found.limit);
-            basis.rewind(common_end, log, task.tie.force).map_err(Halt::Failed)
+            match compared.remove(name).transpose()? {
+                Some(seen) => {
+                    basis.held_against(&seen, log, force).rewind(seen.common_end, log, force)
+                }
+                None => basis.rewind(Offset(0), log, force),
+            }
+            .map_err(Halt::Failed)
         });
         (name.clone(), rewind)
     };
     tasks.iter().copied().zip(bases).map(rewind).collect()
+}
+
+/// Where each log parts from the source's, at its limit or before, and what the source has there.
+async fn compare(
+    cluster: &Cluster,
+    logs: Vec<(&Arc<Tenure>, Offset)>,
+) -> HashMap<TopicPartition, Result<Comparison, Halt>> {
+    let names: Vec<_> = logs.iter().map(|(tenure, _)| tenure.name().clone()).collect();
+    let found =
+        search(cluster, logs.iter().map(|(tenure, limit)| (&***tenure, *limit)).collect()).await;
+    let bounds = async |spec| HashMap::<_, _>::from_iter(cluster.list_offsets(&names, spec).await);
+    let (starts, ends) = (bounds(OffsetSpec::Earliest).await, bounds(OffsetSpec::Latest).await);
+    let mut comparisons = Vec::new();
+    for (tenure, _) in logs {
+        let (name, tenure) = (tenure.name().clone(), tenure.clone());
+        let (found, start, end) = (&found[&name], &starts[&name], &ends[&name]);
+        let comparison = async move {
+            let common_end = found.as_ref().map_err(failed_there)?.limit;
+            let source =
+                *start.as_ref().map_err(failed_there)?..*end.as_ref().map_err(failed_there)?;
+            let differs = differs_before(cluster, tenure, common_end).await?;
+            Ok(Comparison { common_end, source, differs })
+        };
+        comparisons.push(async move { (name, comparison.await) });
+    }
+    stream::iter(comparisons).buffered(LOGS_AT_ONCE).collect().await
 }
 
 async fn basis_of(task: &Task, history: Option<&TopicHistory>) -> Result<Basis, Halt> {
@@ -142,12 +175,23 @@ fn tenure_of(task: &Task) -> &Tenure {
 
 /// `end`, unless the source has another batch before it than the copy.
 async fn confirmed(cluster: &Cluster, tenure: Arc<Tenure>, end: Option<Offset>) -> Option<Offset> {
-    let (end, name) = (end?, tenure.name().clone());
+    let differs = differs_before(cluster, tenure, end?).await.ok()?;
+    end.filter(|_| !differs)
+}
+
+/// False too if either side has no batch there to compare.
+async fn differs_before(cluster: &Cluster, tenure: Arc<Tenure>, end: Offset) -> Result<bool, Halt> {
+    let name = tenure.name().clone();
     let ours = blocking(move || tenure.batch_before(end, |batch| BatchMark::from(&*batch)));
-    let Some(ours) = ours.await.ok()? else { return Some(end) };
+    let Some(ours) = ours.await.map_err(|error| failed_here(&error))? else { return Ok(false) };
     match cluster.fetch(&name, ours.last_offset(), 1, Isolation::ReadUncommitted).await {
-        Ok(theirs) => (ours.is_in(&theirs.records) != Some(false)).then_some(end),
-        Err(error) => (error.kind() == Some(ResponseError::OffsetOutOfRange)).then_some(end),
+        Ok(theirs) if has_old_format(&theirs.records) => {
+            let converted = blocking(move || convert_old_formats(&theirs.records)).await?.0;
+            Ok(ours.is_in(&converted) == Some(false))
+        }
+        Ok(theirs) => Ok(ours.is_in(&theirs.records) == Some(false)),
+        Err(error) if error.kind() == Some(ResponseError::OffsetOutOfRange) => Ok(false),
+        Err(error) => Err(failed_there(&error)),
     }
 }
 

@@ -133,7 +133,7 @@ async fn raise_epochs(
 
 async fn await_replicas(task: &Task) -> Event {
     let all = task.step == Step::AwaitReplicas { all: true };
-    let have_come = || task.tenure.awaited(all).is_ok_and(|awaited| awaited.is_empty());
+    let have_come = || task.tenure.is_replicated(all);
     let arrival = async {
         loop {
             let changed = task.tenure.partition.changed();

@@ -75,7 +75,10 @@ impl Tenure {
 
     /// Returns the leader epoch under which it happened.
     pub fn truncate(&self, to: Offset) -> Result<LeaderEpoch, ApiError> {
-        self.with_log(|log, leadership| Ok(log.truncate_to(to).map(|()| leadership.epoch)?))
+        self.with_log(|log, leadership| {
+            self.partition.with_followers(|leader, _| leader.about_to_truncate())?;
+            Ok(log.truncate_to(to).map(|()| leadership.epoch)?)
+        })
     }
 
     /// Where the mirrored batches end, and the epoch of the last. An earlier leader of this stop
@@ -111,6 +114,13 @@ impl Tenure {
             }
             Ok(log.sync()?)
         })
+    }
+
+    pub fn is_replicated(&self, all: bool) -> bool {
+        let asked = self.partition.with_followers(|leader, offsets| {
+            leader.has_replicated(offsets.high_watermark, offsets.end, all)
+        });
+        asked == Ok(true)
     }
 
     /// The replicas that have yet to fetch at the log's end: of the ISR, or of `all`.

@@ -168,12 +168,12 @@ impl Partition {
     }
 
     /// Returns once what was appended in `epoch`, up to `end`, is committed. Fails if this broker
-    /// stops leading first: the records at those offsets may then be others.
+    /// stops leading first, or a mirror truncates: the records at those offsets may then be others.
     pub async fn wait_for_commit(&self, epoch: LeaderEpoch, end: Offset) -> Result<(), ApiError> {
         loop {
             let changed = self.changed();
             let high_watermark = self.reader.offsets().high_watermark;
-            if !self.with_followers(|leader, _| leader.has_led_since(epoch))? {
+            if !self.with_followers(|leader, _| leader.keeps_writes_of(epoch))? {
                 return Err(not_leader(&self.name));
             }
             if high_watermark >= end {

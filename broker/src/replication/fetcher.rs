@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use ferry_client::Connection;
 use ferry_log::{Log, LogError};
-use ferry_replication::{Repair, repair_divergence, repair_out_of_range};
+use ferry_replication::{Repair, repair_divergence, repair_out_of_range, repair_overlap};
+use ferry_wire::batch::BatchHeader;
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, Offset, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
@@ -322,8 +323,16 @@ fn store_one(node: &Node, followed: &Followed, data: &PartitionData) -> Result<(
             repair_divergence(leader_end, own.map(|own| own.end_offset), log.offsets().end)
         });
     }
+    let (records, own_end) =
+        (data.records.as_deref().unwrap_or_default(), followed.partition.reader().offsets().end);
+    if let Ok(first) = BatchHeader::parse(records)
+        && let Some(repair) =
+            repair_overlap(first.base_offset(), Offset(data.log_start_offset), own_end)
+    {
+        carry_out(node, followed, |_| repair)?;
+    }
     let stored = followed.partition.follow(followed.following, |log| -> Result<(), LogError> {
-        log.append_as_follower(data.records.as_deref().unwrap_or_default(), Now::read().wall)?;
+        log.append_as_follower(records, Now::read().wall)?;
         log.set_high_watermark(Offset(data.high_watermark));
         log.advance_log_start(Offset(data.log_start_offset).min(log.offsets().high_watermark))
     });

@@ -1,5 +1,7 @@
 //! How much of a log can stay when it has to match the source's.
 
+use std::ops::Range;
+
 use ferry_wire::mirror::{FailureKind, MirrorCut, OffsetRange};
 use ferry_wire::{LeaderEpoch, Offset};
 
@@ -20,6 +22,16 @@ pub struct LocalLog {
     pub start: Offset,
     pub end: Offset,
     pub leader_epoch: LeaderEpoch,
+}
+
+/// What the source shows of the place where, by their epochs, two logs part.
+#[derive(Debug, Clone)]
+pub struct Comparison {
+    pub common_end: Offset,
+    /// From its log start to its high watermark.
+    pub source: Range<Offset>,
+    /// Its batch before `common_end` is not ours.
+    pub differs: bool,
 }
 
 /// What is known of how a log that was here before relates to the source's.
@@ -54,6 +66,15 @@ impl Basis {
             Self::Failback(cut) | Self::Restart(cut) => Some(cut),
             Self::Scratch => None,
         }
+    }
+
+    /// Epochs cannot tell a re-created topic from the one that was copied, and what a start kept
+    /// of another log would fail it again.
+    pub fn held_against(self, seen: &Comparison, log: LocalLog, force: bool) -> Self {
+        // No record that both hold is left to compare, so a fresh copy gives nothing up.
+        let is_unproven = force && seen.source.start.max(log.start) >= seen.common_end;
+        let is_refuted = seen.differs || seen.common_end > seen.source.end;
+        if is_refuted || is_unproven { Self::Scratch } else { self }
     }
 
     /// The two logs are equal below `common_end`.
@@ -150,6 +171,20 @@ mod tests {
         assert_eq!(rewind(Basis::Scratch, 5, 5, false), None);
         assert_eq!(rewind(Basis::Scratch, 5, 5, true), Some((0, 5, true)));
         assert_eq!(rewind(Basis::Scratch, 0, 0, false), Some((0, 0, false)));
+    }
+
+    #[test]
+    fn nothing_is_kept_of_a_log_that_the_source_refutes() {
+        let log = LocalLog { start: Offset(0), end: Offset(12), leader_epoch: LeaderEpoch(12) };
+        let keeps = |start, end, differs, force| {
+            let source = Offset(start)..Offset(end);
+            let seen = Comparison { common_end: Offset(10), source, differs };
+            Basis::Restart(cut(10, 11)).held_against(&seen, log, force) != Basis::Scratch
+        };
+        assert!(keeps(0, 10, false, true) && keeps(10, 20, false, false));
+        assert!(!keeps(0, 20, true, false), "another batch");
+        assert!(!keeps(0, 9, false, false), "a shorter log");
+        assert!(!keeps(10, 20, false, true), "nothing to compare");
     }
 
     #[test]

@@ -29,3 +29,9 @@ pub fn repair_out_of_range(leader: Range<Offset>, own_end: Offset) -> Option<Rep
         (own_end > leader.end).then_some(Repair::TruncateTo(leader.end))
     }
 }
+
+/// What must precede an append that begins at `first_base`. A leader that has deleted up to the
+/// middle of a batch no longer knows the epochs before it, and so lets a diverged log end there.
+pub fn repair_overlap(first_base: Offset, leader_start: Offset, own_end: Offset) -> Option<Repair> {
+    (first_base < own_end && own_end == leader_start).then_some(Repair::RestartAt(leader_start))
+}

@@ -4,6 +4,7 @@
 //! only once every replica of the old and of the new ISR has it, since either could be in force.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use ferry_metadata::IsrChange;
@@ -51,8 +52,10 @@ pub struct Leader {
     max_lag: Duration,
     epoch_start: Offset,
     since: Instant,
-    /// This broker has followed nobody from this epoch on, so its log has only grown.
+    /// This broker has followed nobody from this epoch on.
     first_epoch: LeaderEpoch,
+    /// The epoch in which a mirror last truncated the log.
+    cut_in: Option<LeaderEpoch>,
     followers: BTreeMap<NodeId, Progress>,
     pending: Option<Pending>,
 }
@@ -67,6 +70,7 @@ impl Leader {
     ) -> Self {
         Self {
             first_epoch: partition.leader_epoch,
+            cut_in: None,
             partition,
             min_isr,
             max_lag,
@@ -85,9 +89,12 @@ impl Leader {
     pub fn update(&mut self, partition: Partition, min_isr: usize, log_end: Offset, now: Instant) {
         if partition.leader_epoch != self.partition.leader_epoch {
             // Another may have led in between, and the followers may have matched its log.
-            let first_epoch = self.first_epoch;
-            *self =
-                Self { first_epoch, ..Self::new(partition, min_isr, self.max_lag, log_end, now) };
+            let Self { first_epoch, cut_in, .. } = *self;
+            *self = Self {
+                first_epoch,
+                cut_in,
+                ..Self::new(partition, min_isr, self.max_lag, log_end, now)
+            };
             return;
         }
         if partition.partition_epoch > self.partition.partition_epoch {
@@ -108,10 +115,19 @@ impl Leader {
         self.epoch_start
     }
 
-    /// Whether this broker's log still has what it appended as the leader of `epoch`. If not, the
-    /// high watermark says nothing about those records.
     pub fn has_led_since(&self, epoch: LeaderEpoch) -> bool {
         self.first_epoch <= epoch
+    }
+
+    /// To be told before a mirror truncates the log, which otherwise only grows.
+    pub fn about_to_truncate(&mut self) {
+        self.cut_in = Some(self.partition.leader_epoch);
+    }
+
+    /// Whether this broker's log still has what it appended as the leader of `epoch`. If not, the
+    /// high watermark says nothing about those records.
+    pub fn keeps_writes_of(&self, epoch: LeaderEpoch) -> bool {
+        self.has_led_since(epoch) && self.cut_in < Some(epoch)
     }
 
     /// Refuses a broker that is no replica, and a late fetch from one that has since restarted.
@@ -166,6 +182,21 @@ impl Leader {
             is_in_sync => (all || is_in_sync || is_joining(id)) && !has_all(id),
         };
         replicas.iter().filter(|id| *id != leader && lacks(*id)).copied().collect()
+    }
+
+    /// Whether every later leader will have the log as it is. That the ISR has it is not enough: a
+    /// replica may still join with no more than the high watermark.
+    pub fn has_replicated(&self, high_watermark: Offset, log_end: Offset, all: bool) -> bool {
+        high_watermark >= log_end && self.lacking(log_end, all).is_empty()
+    }
+
+    /// Whether a follower that holds `log`, and names no epoch, must fetch it anew. One that may be
+    /// elected must not go back for nothing: as the leader it would hand out offsets a second time.
+    pub fn doubts(&self, follower: NodeId, log: Range<Offset>) -> bool {
+        let Partition { isr, eligible, last_known_eligible, .. } = &self.partition;
+        let may_lead =
+            [isr, eligible, last_known_eligible].iter().any(|ids| ids.contains(&follower));
+        !(may_lead && log.is_empty())
     }
 
     /// Whether [`Self::propose`] has something to send that should not wait for the next timer.

@@ -7,7 +7,7 @@ mod position;
 mod tests;
 mod throttle;
 
-pub use follower::{Repair, repair_divergence, repair_out_of_range};
+pub use follower::{Repair, repair_divergence, repair_out_of_range, repair_overlap};
 pub use leader::{FollowerFetch, Leader};
 pub use position::{FetchPosition, LogOutline, check_epoch, end_of_epoch};
 pub use throttle::Throttle;

@@ -44,8 +44,9 @@ pub struct FetchPosition {
     pub offset: Offset,
     /// Of what the reader has before `offset`.
     pub last_epoch: Option<LeaderEpoch>,
-    /// A follower that names no last epoch has none; a consumer just does not say.
-    pub is_follower: bool,
+    /// A follower that names no last epoch has none; a consumer just does not say. See
+    /// [`Leader::doubts`](crate::Leader::doubts).
+    pub is_doubted: bool,
 }
 
 impl FetchPosition {
@@ -67,7 +68,7 @@ impl FetchPosition {
                 return Ok(Some(end));
             }
         } else if let Some(first) = log.first_offset_with_epoch()
-            && self.is_follower
+            && self.is_doubted
             && first < self.offset
         {
             return Ok(Some(EpochEnd { epoch: LeaderEpoch::NONE, end_offset: first }));

@@ -184,3 +184,45 @@ fn a_throttle_keeps_its_rate() {
     }
     assert_eq!(sent, 100_000);
 }
+
+#[test]
+fn a_log_is_not_replicated_while_a_replica_could_join_without_its_end() {
+    let mut term = Term::with_isr(&[1, 2]);
+    term.fetch(3, 10);
+    term.end = Offset(12);
+    term.fetch(2, 12);
+    let is_replicated = |term: &Term| {
+        term.leader.has_replicated(Offset(term.committed().unwrap()), term.end, false)
+    };
+    assert!(term.leader.has_joiner(Offset(10), term.now) && !is_replicated(&term));
+    term.fetch(3, 12);
+    assert!(is_replicated(&term));
+}
+
+#[test]
+fn only_an_empty_log_that_may_lead_needs_no_epoch() {
+    let leader = Term::with_isr(&[1, 2]).leader;
+    let doubts = |id, start| leader.doubts(NodeId(id), Offset(start)..Offset(8));
+    assert_eq!([doubts(2, 8), doubts(2, 7), doubts(3, 8)], [false, true, true]);
+}
+
+#[test]
+fn a_mirrors_truncation_voids_the_writes_that_still_wait() {
+    let Term { mut leader, now, end } = Term::with_isr(&[1, 2]);
+    assert!(leader.keeps_writes_of(LeaderEpoch(0)));
+    leader.about_to_truncate();
+    leader.update(
+        Partition { leader_epoch: LeaderEpoch(1), ..leader.partition().clone() },
+        2,
+        end,
+        now,
+    );
+    assert_eq!([0, 1].map(|epoch| leader.keeps_writes_of(LeaderEpoch(epoch))), [false, true]);
+}
+
+#[test]
+fn a_follower_that_ends_inside_the_leaders_first_batch_starts_again_there() {
+    let repair = |base, start| repair_overlap(Offset(base), Offset(start), Offset(17));
+    assert_eq!(repair(16, 17), Some(Repair::RestartAt(Offset(17))));
+    assert_eq!([repair(17, 17), repair(16, 0)], [None; 2]);
+}

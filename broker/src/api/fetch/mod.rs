@@ -72,6 +72,7 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     });
     let mut query = Query {
         targets: targets.collect(),
+        follower: follower.map(|follower| follower.id),
         isolation: follower.map_or(isolation(request.isolation_level), |_| Isolation::LogEnd),
         max_bytes: request.max_bytes.clamp(0, settings.get("fetch.max.bytes")) as usize,
         zstd_allowed: context.version >= FIRST_WITH_ZSTD,

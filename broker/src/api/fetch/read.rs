@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use ferry_log::{AbortedTransaction, EpochEnd, FileSlice, Isolation, LogError, LogOffsets};
 use ferry_replication::FetchPosition;
-use ferry_wire::ApiError;
 use ferry_wire::batch::{Compression, batches};
+use ferry_wire::{ApiError, NodeId};
 use kafka_protocol::ResponseError;
 
 use super::session::Wanted;
@@ -17,6 +17,7 @@ const MIN_ZERO_COPY_BYTES: usize = 16 * 1024;
 
 pub(super) struct Query {
     pub targets: Vec<Target>,
+    pub follower: Option<NodeId>,
     pub isolation: Isolation,
     pub max_bytes: usize,
     pub zstd_allowed: bool,
@@ -82,11 +83,16 @@ impl Query {
         let (partition, wanted) =
             (target.partition.as_deref().map_err(|error| *error)?, &target.wanted);
         let leadership = partition.leadership().map_err(|error| error.kind)?;
+        let is_doubted =
+            self.follower.filter(|_| wanted.last_fetched_epoch.is_none()).is_some_and(|id| {
+                let log = wanted.log_start..wanted.offset;
+                partition.with_followers(|leader, _| leader.doubts(id, log)) != Ok(false)
+            });
         let position = FetchPosition {
             leader_epoch: wanted.current_leader_epoch,
             offset: wanted.offset,
             last_epoch: wanted.last_fetched_epoch,
-            is_follower: self.isolation == Isolation::LogEnd,
+            is_doubted,
         };
         let diverging = position.divergence(partition.reader(), leadership.epoch)?;
         let offsets = partition.reader().offsets();

@@ -129,7 +129,8 @@ enum Trust {
     /// The source's high watermark is below our end. A new leader's is, for a moment; if its log
     /// is shorter too, a fetch at our end is out of range.
     Behind,
-    /// The next reply is taken as it is, so that a slow source cannot keep us comparing for ever.
+    /// The next reply is taken however late it comes, so that a slow source cannot keep us
+    /// comparing for ever.
     JustChecked,
     Checked,
 }
@@ -142,6 +143,8 @@ pub struct Cursor {
     last_batch: Option<BatchMark>,
     leader_epoch: LeaderEpoch,
     trust: Trust,
+    /// The epoch that a reply went on with before the last comparison, which so vouches for it.
+    next_epoch: Option<LeaderEpoch>,
     asked_at: Option<Instant>,
     /// The high watermark of the previous reply, if that had no batch though it lay past our end.
     gap_until: Option<Offset>,
@@ -165,6 +168,7 @@ impl Cursor {
             last_batch,
             leader_epoch,
             trust,
+            next_epoch: None,
             asked_at,
             gap_until,
             stalls: 0,
@@ -272,27 +276,32 @@ impl Cursor {
     /// How many bytes of the reply repeat our last batch, or `None` if none of it may be used.
     fn establish_trust(&mut self, reply: &Reply) -> Result<Option<usize>, Halt> {
         let first = BatchHeader::parse(&reply.records).ok();
-        let mut skipped = 0;
+        let (mut skipped, mut is_gone) = (0, false);
         if let (Some(ours), Some(first)) = (self.to_compare(), &first) {
-            // If compaction removed our last batch there, it is no evidence either way.
-            if first.base_offset() <= ours.last {
+            // If compaction removed our last batch there, only its epoch can tell, and a fetch
+            // from inside the batch has not asked whether that epoch reaches its end.
+            is_gone = first.base_offset() > ours.last;
+            if !is_gone {
                 ours.compare(&first.into())?;
                 skipped = first.size().min(reply.records.len());
             }
         }
         let had_its_turn = first.is_some() || reply.first_in_line;
         // A source that truncated and wrote again did so under a new epoch.
-        let new_epoch = (first.zip(self.last_batch))
-            .is_some_and(|(first, last)| first.leader_epoch() != last.epoch);
+        let epoch = first.map(|first| first.leader_epoch());
+        let new_epoch = epoch.zip(self.last_batch).is_some_and(|(epoch, last)| epoch != last.epoch);
+        let is_unvouched = new_epoch && std::mem::replace(&mut self.next_epoch, epoch) != epoch;
         self.trust = match self.trust {
             _ if reply.high_watermark < self.next && first.is_none() => Trust::Behind,
             Trust::Behind => Trust::Unchecked,
             Trust::Unchecked if had_its_turn || self.to_compare().is_none() => Trust::JustChecked,
+            Trust::JustChecked if is_unvouched => Trust::Unchecked,
             Trust::JustChecked if had_its_turn => Trust::Checked,
             Trust::Checked if new_epoch => Trust::Unchecked,
             unchanged => unchanged,
         };
-        Ok(matches!(self.trust, Trust::JustChecked | Trust::Checked).then_some(skipped))
+        let is_trusted = matches!(self.trust, Trust::JustChecked | Trust::Checked);
+        Ok((is_trusted && !is_gone).then_some(skipped))
     }
 
     /// Takes the reply's whole, committed batches from `from` on, up to the first that is at fault.

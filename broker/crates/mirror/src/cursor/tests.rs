@@ -77,9 +77,13 @@ fn another_batch_in_our_place_ends_the_copy() {
 fn a_compacted_or_expired_last_batch_is_no_evidence() {
     let new = batch(10, 1, 5, "new");
     let emptied = BatchBuilder::replacing(&Batch::parse(&copied()).unwrap()).finish();
-    for records in [vec![&emptied[..], &new], vec![&new[..]]] {
-        assert_eq!(resumed().advance(&reply(&records, 11)).write.batches, new);
-    }
+    assert_eq!(resumed().advance(&reply(&[&emptied, &new], 11)).write.batches, new);
+
+    let mut cursor = resumed();
+    assert!(cursor.advance(&reply(&[&new], 11)).write.is_empty());
+    assert_eq!((asks(&mut cursor), cursor.last_epoch()), (10, Some(LeaderEpoch(5))));
+    assert_eq!(cursor.advance(&reply(&[&new], 11)).write.batches, new);
+
     let mut cursor = resumed();
     assert_eq!((cursor.out_of_range(Offset(10), Offset(11)), asks(&mut cursor)), (Ok(()), 10));
 }
@@ -99,6 +103,15 @@ fn a_new_epoch_or_a_long_silence_calls_for_one_comparison() {
     assert_eq!([ask(&mut cursor, 0), ask(&mut cursor, 1), ask(&mut cursor, 9)], [10, 10, 9]);
     cursor.advance(&reply(&[&copied()], 11));
     assert_eq!(ask(&mut cursor, 30), 10);
+}
+
+#[test]
+fn a_comparison_does_not_vouch_for_an_epoch_that_first_shows_after_it() {
+    let mut cursor = resumed();
+    cursor.advance(&reply(&[&copied()], 10));
+    assert!(cursor.advance(&reply(&[&batch(10, 1, 6, "new")], 11)).write.is_empty());
+    let rewritten = cursor.advance(&reply(&[&batch(0, 10, 6, "other")], 11));
+    assert_eq!(kind(rewritten.halt), FailureKind::Diverged);
 }
 
 #[test]

@@ -70,6 +70,7 @@ struct Findings {
     truncated_at: Option<LeaderEpoch>,
     replicated: bool,
     fetched: bool,
+    measuring: bool,
     cut: Option<(Offset, LeaderEpoch)>,
     sealed: bool,
     retry_at: Option<Instant>,
@@ -273,12 +274,21 @@ impl Lifecycle {
 
     fn toward_stop(&mut self, current: StoredState, facts: &Facts) -> Step {
         let stopping = current.state == MirrorState::Stopping;
-        if let (true, Some(Halt::Failed(failure))) = (stopping, self.found.halt.take()) {
-            return self.fail(current, failure, facts);
+        match self.found.halt.take() {
+            Some(Halt::Failed(failure)) if stopping => return self.fail(current, failure, facts),
+            // Only a stop that has begun can fail, and so wait before it tries a broken log again.
+            Some(_) if self.found.measuring => {
+                return store(
+                    StoredState { state: MirrorState::Stopping, failures: 0, ..current },
+                    facts,
+                );
+            }
+            _ => {}
         }
         // Each leader measures for itself: its copy may be shorter or longer than the last one's.
         let stop_epoch = current.stop_epoch.known().unwrap_or(facts.leader_epoch);
         let Some((cut_offset, cut_epoch)) = self.found.cut else {
+            self.found.measuring = true;
             return Step::MeasureCut { stop_epoch, origin: current.origin };
         };
         if !stopping || (cut_offset, cut_epoch) != (current.cut_offset, current.cut_epoch) {
@@ -412,9 +422,9 @@ fn release(stopped: &StoredState, facts: &Facts) -> Step {
         sealed_end: facts.log_end,
         stop_epoch: stopped.stop_epoch,
     };
-    // A log that was never aligned says nothing of the source's.
-    let is_a_copy = stopped.aligned && stopped.truncate_to.known().is_none();
-    Step::Release { cut: is_a_copy.then_some(cut) }
+    // A log that was never aligned says nothing of the source's. Any other must record its cut,
+    // even one that has diverged, or an older record would let a failback cut what is written next.
+    Step::Release { cut: stopped.aligned.then_some(cut) }
 }
 
 fn rewinding(mut state: StoredState, rewind: Rewind) -> StoredState {

@@ -22,6 +22,8 @@ struct World {
     common_end: Option<Offset>,
     /// A replica outside the ISR has not truncated yet.
     straggler: bool,
+    copied_epoch: LeaderEpoch,
+    is_log_broken: bool,
     released: Option<MirrorCut>,
     fetching: bool,
     /// The offset and epoch of each producer reset in the log.
@@ -52,6 +54,8 @@ impl World {
             rewind: None,
             common_end: None,
             straggler: false,
+            copied_epoch: LeaderEpoch::NONE,
+            is_log_broken: false,
             released: None,
             fetching: false,
             resets: Vec::new(),
@@ -113,11 +117,14 @@ impl World {
                 self.fetching = false;
                 Event::FetchingStopped
             }
+            Step::MeasureCut { .. } if self.is_log_broken => {
+                Event::Halted(Halt::failed(FailureKind::Destination, "full"))
+            }
             Step::MeasureCut { stop_epoch, .. } => {
                 assert!(!self.fetching);
                 let marker = self.resets.iter().find(|(_, epoch)| *epoch > stop_epoch);
                 let offset = marker.map_or(self.facts.log_end, |(offset, _)| *offset);
-                Event::CutMeasured { offset, epoch: self.source_epoch }
+                Event::CutMeasured { offset, epoch: self.copied_epoch }
             }
             Step::Seal { cut } => {
                 assert!(self.facts.held && !self.fetching);
@@ -334,6 +341,27 @@ fn a_divergence_fails_untouched_until_it_may_be_followed_by_every_replica() {
 }
 
 #[test]
+fn a_stop_in_the_middle_of_a_recovery_records_its_cut() {
+    let mut world = World::copying(OnTrim::Fail);
+    (world.common_end, world.straggler, world.facts.follow_unclean) =
+        (Some(Offset(30)), true, true);
+    world.fail(FailureKind::Diverged);
+    world.want(DesiredState::Stopped);
+    assert_eq!(world.released.map(|cut| cut.offset), Some(Offset(30)));
+}
+
+#[test]
+fn a_stop_that_cannot_measure_its_cut_fails_and_waits() {
+    let mut world = World::copying(OnTrim::Fail);
+    (world.is_log_broken, world.facts.desired) = (true, DesiredState::Stopped);
+    world.settle();
+    assert_eq!((world.describe().state, world.facts.held), (MirrorState::Failed, true));
+    world.is_log_broken = false;
+    world.wait(200);
+    assert_eq!(world.released.map(|cut| cut.offset), Some(Offset(50)));
+}
+
+#[test]
 fn a_failback_cuts_once_and_a_stop_before_it_leaves_no_record() {
     let rewind = Rewind { to: Offset(30), discarded: Some(range(30, 50)), all_replicas: false };
     let start = || {
@@ -375,7 +403,13 @@ proptest! {
                 0 => world.crash(),
                 1 if index < stop_at => world.facts.desired = DesiredState::Paused,
                 2 if index < stop_at => world.facts.desired = DesiredState::Mirroring,
-                3 if world.fetching => world.facts.log_end = end + 10,
+                // As a cursor does, since a new leader has not heard of the source's epoch.
+                3 if world.fetching && world.facts.leader_epoch <= world.source_epoch => {
+                    halt(&mut world, Halt::SourceEpoch(LeaderEpoch(25)));
+                }
+                3 if world.fetching => {
+                    (world.facts.log_end, world.copied_epoch) = (end + 10, world.source_epoch);
+                }
                 4 if world.fetching => halt(&mut world, Halt::Trimmed(end + 5)),
                 5 if world.fetching => {
                     halt(&mut world, Halt::failed(FailureKind::SourceUnavailable, "down"));
