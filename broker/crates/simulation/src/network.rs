@@ -52,6 +52,12 @@ impl<P: Clone> Network<P> {
         }
     }
 
+    /// Keeps a packet for a receiver that cannot take it before `time`.
+    pub fn hold(&mut self, packet: Packet<P>, time: Duration) {
+        self.sent += 1;
+        self.in_flight.insert((time, self.sent), packet);
+    }
+
     pub fn next_arrival(&self) -> Option<Duration> {
         self.in_flight.keys().next().map(|(arrival, _)| *arrival)
     }

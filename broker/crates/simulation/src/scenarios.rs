@@ -1,11 +1,11 @@
-//! Promises that random faults would not single out.
+//! Promises of the quorum that random faults would not single out.
 
 use std::time::Duration;
 
-use ferry_raft::{Input, LogView, Position};
+use ferry_raft::{LogView, Position};
 use ferry_wire::{LeaderEpoch, NodeId};
 
-use crate::node::Stimulus;
+use crate::machine::Stimulus;
 use crate::world::{TIMEOUTS, World};
 use crate::{faults, for_seeds};
 
@@ -21,7 +21,7 @@ fn settled(seed: u64) -> (World, NodeId, [NodeId; 2]) {
 }
 
 fn epoch(world: &mut World, id: NodeId) -> LeaderEpoch {
-    world.node(id).process.as_ref().unwrap().quorum.epoch()
+    world.node(id).member().unwrap().quorum.epoch()
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn a_leader_that_is_cut_off_steps_down_and_its_observer_finds_the_next() {
         world.run_for(A_WHILE);
         let [next] = world.leaders()[..] else { panic!("there should be one leader") };
         assert_ne!(next, leader);
-        assert_eq!(world.node(OBSERVER).process.as_ref().unwrap().quorum.leader(), Some(next));
+        assert_eq!(world.node(OBSERVER).member().unwrap().quorum.leader(), Some(next));
     });
 }
 
@@ -63,7 +63,7 @@ fn a_leader_that_is_cut_off_steps_down_and_its_observer_finds_the_next() {
 fn a_leader_that_retires_is_replaced_before_any_time_out() {
     for_seeds(0..20, |seed| {
         let (mut world, leader, _) = settled(seed);
-        world.wake(leader, Stimulus::Input(Input::Retire));
+        world.wake(leader, Stimulus::Retire);
         let took = world.run_until("another leads", |world| !world.leaders().is_empty());
         assert!(took < TIMEOUTS.election / 2, "it took {took:?} of simulated time");
     });

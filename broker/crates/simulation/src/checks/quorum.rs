@@ -1,15 +1,18 @@
-//! What must hold at every moment, judged from what nodes send, store and replay.
+//! What must hold of the quorum, judged from what nodes send, store and replay.
 
 use std::collections::BTreeMap;
 
+use ferry_metadata::ClusterImage;
 use ferry_raft::{Body, LogView, Position, Request, Response, Vote};
 use ferry_wire::{LeaderEpoch, NodeId, Offset};
 
-use crate::disk::Disk;
-use crate::node::{Node, State};
+use crate::drivers::State;
+use crate::machine::{Disk, Node};
 
-#[derive(Debug, Default, PartialEq)]
-pub struct Checks {
+#[derive(Default)]
+pub struct QuorumChecks {
+    /// As of the last commit.
+    pub image: ClusterImage,
     leaders: BTreeMap<LeaderEpoch, NodeId>,
     /// By voter and epoch.
     votes: BTreeMap<(NodeId, LeaderEpoch), NodeId>,
@@ -18,7 +21,7 @@ pub struct Checks {
     unchecked_commit: Option<Position>,
 }
 
-impl Checks {
+impl QuorumChecks {
     pub fn committed_end(&self) -> Position {
         self.committed.values().next_back().map(|(state, _)| state.end).unwrap_or_default()
     }
@@ -47,10 +50,10 @@ impl Checks {
         }
     }
 
-    pub fn replayed(&mut self, state: State, epoch: LeaderEpoch) {
+    pub fn replayed(&mut self, state: State, image: &ClusterImage, epoch: LeaderEpoch) {
         if state.end.offset > self.committed_end().offset {
             self.committed.insert(state.end.offset, (state, epoch));
-            self.unchecked_commit = Some(state.end);
+            (self.unchecked_commit, self.image) = (Some(state.end), image.clone());
         }
         let first = self.committed.get(&state.end.offset).map(|(first, _)| *first);
         assert_eq!(first, Some(state), "a committed prefix changed");
@@ -74,8 +77,8 @@ impl Checks {
         if let Some(end) = self.unchecked_commit.take() {
             check_cannot_be_undone(end, voters);
         }
-        let Some(process) = node.process.as_ref().filter(|_| node.leads()) else { return };
-        let (id, epoch) = (node.id(), process.quorum.epoch());
+        let Some(member) = node.member().filter(|_| node.leads()) else { return };
+        let (id, epoch) = (node.id(), member.quorum.epoch());
         let first = *self.leaders.entry(epoch).or_insert(id);
         assert_eq!(first, id, "epoch {epoch} has two leaders");
         if let Some((state, _)) = self.committed.values().rfind(|(_, seen_in)| *seen_in < epoch) {

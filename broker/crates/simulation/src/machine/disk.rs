@@ -1,4 +1,4 @@
-//! A disk in memory, whose power can fail between any two operations.
+//! The quorum's disk in memory, whose power can fail between any two operations.
 
 use std::collections::BTreeMap;
 
