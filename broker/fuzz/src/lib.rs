@@ -3,6 +3,7 @@
 
 pub mod batches;
 pub mod frames;
+pub mod old_formats;
 pub mod recovery;
 
 use std::fs;

@@ -5,6 +5,8 @@
 mod batches;
 #[path = "../../../fuzz/src/frames.rs"]
 mod frames;
+#[path = "../../../fuzz/src/old_formats.rs"]
+mod old_formats;
 #[path = "../../../fuzz/src/recovery.rs"]
 mod recovery;
 
@@ -39,6 +41,11 @@ fn frames_survive_mutation() {
 #[test]
 fn batches_survive_mutation() {
     mutate_and_run(batches::run, &batches::seeds(), 10_000);
+}
+
+#[test]
+fn old_formats_survive_mutation() {
+    mutate_and_run(old_formats::run, &old_formats::seeds(), 5_000);
 }
 
 #[test]
