@@ -25,8 +25,20 @@ use crate::{BrokerConfig, duties, replication};
 pub struct BrokerError(anyhow::Error);
 
 /// Gives the configured folders a cluster id. Returns how many were not formatted before.
-pub fn format(config: &BrokerConfig, cluster_id: &str) -> Result<usize, BrokerError> {
-    storage::format(config, cluster_id).map_err(BrokerError)
+///
+/// A new cluster starts with `scram_users`, each as `SCRAM-SHA-256=[name=a,password=b]`.
+pub fn format(
+    config: &BrokerConfig,
+    cluster_id: &str,
+    scram_users: &[String],
+) -> Result<usize, BrokerError> {
+    let users = scram_users.iter().map(|user| {
+        let user = config.security.providers.resolve_text(user);
+        let user = user.and_then(|user| Ok(ferry_security::SaltedPassword::parse_argument(&user)?));
+        user.map_err(|problem| anyhow::anyhow!("--add-scram: {problem}"))
+    });
+    let users = users.collect::<Result<_, _>>();
+    users.and_then(|users| storage::format(config, cluster_id, users)).map_err(BrokerError)
 }
 
 /// A running node. Dropping it stops it without a clean shutdown.
@@ -168,7 +180,7 @@ fn assemble(
     let replicas = Replicas::new(&config, storage);
     let metadata = MetadataCache::default();
     let controller =
-        ControllerHandle::new(&config, quorum.clone(), metadata.subscribe(), lifetime.clone());
+        ControllerHandle::new(&config, quorum.clone(), metadata.subscribe(), lifetime.clone())?;
     let node = Arc::new(Node {
         cluster_id: storage.cluster_id.clone(),
         lifetime,

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use ferry_metadata::{ClusterImage, Controller};
+use ferry_metadata::{ClusterImage, Controller, features};
+use ferry_wire::security::{ScramCredential, ScramMechanism};
 use ferry_wire::{ApiError, Offset};
 use tokio::sync::{Mutex, oneshot, watch};
 
@@ -18,6 +19,7 @@ pub(crate) struct ControllerHandle {
     lifetime: Arc<Lifetime>,
     /// The value that a new cluster starts with.
     min_insync_replicas: usize,
+    first_users: Arc<[ScramCredential]>,
 }
 
 /// Gives a new cluster its first records, as soon as it has an active controller.
@@ -32,15 +34,44 @@ pub(crate) async fn bootstrap(node: Arc<Node>) {
     }
 }
 
+fn is_new(image: &ClusterImage) -> bool {
+    image.feature_level(features::METADATA_VERSION) == 0
+}
+
 impl ControllerHandle {
     pub fn new(
         config: &BrokerConfig,
         quorum: QuorumHandle,
         applied: watch::Receiver<Arc<ClusterImage>>,
         lifetime: Arc<Lifetime>,
-    ) -> Self {
+    ) -> anyhow::Result<Self> {
         let min_insync_replicas = config.settings().get("min.insync.replicas");
-        Self { quorum, turn: Arc::default(), applied, lifetime, min_insync_replicas }
+        let first_users = crate::storage::read_first_users(&config.metadata_dir)?.into();
+        Ok(Self {
+            quorum,
+            turn: Arc::default(),
+            applied,
+            lifetime,
+            min_insync_replicas,
+            first_users,
+        })
+    }
+
+    /// The controllers of a new cluster must log in to each other before it has any metadata.
+    pub fn scram_credential(
+        &self,
+        image: &ClusterImage,
+        user: &str,
+        mechanism: ScramMechanism,
+    ) -> Option<ScramCredential> {
+        match is_new(image) {
+            true => self
+                .first_users
+                .iter()
+                .rfind(|it| it.user == user && it.mechanism == mechanism)
+                .cloned(),
+            false => image.scram_credential(user, mechanism).cloned(),
+        }
     }
 
     /// Returns once the decision's records are committed and this broker has applied them.
@@ -80,10 +111,13 @@ impl ControllerHandle {
         }
         let image = self.quorum.committed();
         let (base, min_insync_replicas) = (image.end_offset(), self.min_insync_replicas);
+        let first_users = if is_new(&image) { self.first_users.clone() } else { Arc::default() };
         let decided = blocking(move || {
             let mut controller = Controller::new(&image);
             controller.bootstrap(min_insync_replicas);
-            (decision(&mut controller), controller.into_records())
+            let added =
+                first_users.iter().try_for_each(|user| controller.put_scram_credential(user));
+            (added.and_then(|()| decision(&mut controller)), controller.into_records())
         });
         let (answer, records) = decided.await;
         if answer.is_err() || records.is_empty() {

@@ -11,6 +11,7 @@ use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::api::{Handler, call_locally};
+use crate::config::ListenerKind;
 use crate::node::Node;
 use crate::quorum::not_controller;
 
@@ -40,7 +41,7 @@ impl Node {
             })?
             .to_string();
         tokio::select! {
-            response = self.send_to(&address, &request) => response,
+            response = self.send_to(ListenerKind::Controller, &address, &request) => response,
             _ = leaders.wait_for(|now| now.epoch > leader.epoch) => Err(not_controller()),
         }
     }

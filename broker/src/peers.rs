@@ -8,7 +8,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::Request;
 use parking_lot::Mutex;
 
-use crate::config::Address;
+use crate::config::{Address, ListenerKind};
 use crate::node::Node;
 
 /// Idle connections that are kept for each address.
@@ -28,8 +28,14 @@ pub(crate) fn unreachable(error: ClientError) -> ApiError {
 impl Node {
     /// A connection of its own, for a caller that keeps it busy.
     pub async fn connect(&self, address: &str) -> Result<Connection, ApiError> {
-        let mut config = ClientConfig::new(address)
-            .map_err(|error| ApiError::new(ResponseError::NetworkException, error.to_string()))?;
+        self.connect_to(ListenerKind::Broker, address).await
+    }
+
+    async fn connect_to(&self, kind: ListenerKind, address: &str) -> Result<Connection, ApiError> {
+        let failed = |cause: String| ApiError::new(ResponseError::NetworkException, cause);
+        let mut config = ClientConfig::new(address).map_err(|error| failed(error.to_string()))?;
+        config.security =
+            self.config.security.toward(kind).map_err(|error| failed(error.to_string()))?;
         config.client_id = format!("broker-{}", self.id());
         config.request_timeout = self.config.settings().millis("request.timeout.ms");
         Connection::connect(address, &config).await.map_err(unreachable)
@@ -57,7 +63,7 @@ impl Node {
         let (address, mut images) = (self.address_of(broker)?, self.metadata.subscribe());
         let fenced = images.wait_for(|image| image.broker(broker).is_none_or(|it| it.fenced));
         tokio::select! {
-            response = self.send_to(&address, request) => response,
+            response = self.send_to(ListenerKind::Broker, &address, request) => response,
             _ = fenced => Err(ApiError::new(ResponseError::NetworkException, format!("Broker {broker} is down."))),
         }
     }
@@ -66,6 +72,7 @@ impl Node {
     /// request may or may not have run.
     pub async fn send_to<R: Request>(
         &self,
+        kind: ListenerKind,
         address: &str,
         request: &R,
     ) -> Result<R::Response, ApiError> {
@@ -75,7 +82,7 @@ impl Node {
         });
         let connection = match pooled {
             Some(connection) => connection,
-            None => self.connect(address).await?,
+            None => self.connect_to(kind, address).await?,
         };
         let response = connection.send(request).await.map_err(unreachable)?;
         let mut idle = self.peers.idle.lock();

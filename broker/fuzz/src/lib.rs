@@ -5,6 +5,7 @@ pub mod batches;
 pub mod frames;
 pub mod old_formats;
 pub mod recovery;
+pub mod security;
 
 use std::fs;
 use std::path::Path;

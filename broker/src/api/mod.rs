@@ -23,6 +23,7 @@ mod transactions;
 mod versions;
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -95,7 +96,7 @@ trait RawHandler: Guarded + Send {
 
 impl<R: Handler + Guarded> RawHandler for R {
     async fn reply(self, context: Context) -> Result<Reply, RequestError> {
-        let (mut response, busy) = timed(self.handle(&context)).await;
+        let (mut response, busy) = timed(pin!(self.handle(&context))).await;
         if let Some(throttle) = R::THROTTLE {
             throttle(&mut response, context.charge_time(busy));
         }

@@ -1,6 +1,7 @@
 //! Produce.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -80,7 +81,7 @@ impl RawHandler for ProduceRequest {
 
         let transactional_id = self.transactional_id.as_ref().map(|id| id.as_str());
         let bytes: usize = writes.iter().flatten().map(|write| write.records.len()).sum();
-        let (mut results, busy) = timed(write_all(&context, writes, transactional_id)).await;
+        let (mut results, busy) = timed(pin!(write_all(&context, writes, transactional_id))).await;
         response.throttle_time_ms =
             context.charge(QuotaKind::Produce, bytes as f64).max(context.charge_time(busy));
         let metrics = &context.node.metrics;

@@ -61,6 +61,8 @@ const APIS: &[Api] = apis! {
     ListConfigResourcesRequest: 1..=1,
 
     // Security
+    SaslHandshakeRequest: 0..=1 => [Broker, Controller],
+    SaslAuthenticateRequest: 0..=2 => [Broker, Controller],
     DescribeAclsRequest: 1..=3 => [Broker, Controller],
     DescribeUserScramCredentialsRequest: 0..=0 => [Broker, Controller],
     DescribeClientQuotasRequest: 0..=1,

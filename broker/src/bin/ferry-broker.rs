@@ -37,6 +37,9 @@ enum Command {
         config: PathBuf,
         #[arg(short = 't', long, value_name = "ID", allow_hyphen_values = true)]
         cluster_id: String,
+        /// A user that a new cluster starts with, as 'SCRAM-SHA-256=[name=NAME,password=PASSWORD]'
+        #[arg(short = 'S', long, value_name = "USER")]
+        add_scram: Vec<String>,
     },
 }
 
@@ -45,15 +48,17 @@ fn main() -> ExitCode {
         Command::Start { config, overrides } => {
             BrokerConfig::load(config.as_deref(), &overrides).map_err(Into::into).and_then(start)
         }
-        Command::Format { config, cluster_id } => format(config, &cluster_id),
+        Command::Format { config, cluster_id, add_scram } => {
+            format(config, &cluster_id, &add_scram)
+        }
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
     if error.is::<ConfigError>() { ExitCode::from(2) } else { ExitCode::FAILURE }
 }
 
-fn format(config: PathBuf, cluster_id: &str) -> anyhow::Result<()> {
-    match ferry_broker::format(&BrokerConfig::load(Some(&config), &[])?, cluster_id)? {
+fn format(config: PathBuf, cluster_id: &str, users: &[String]) -> anyhow::Result<()> {
+    match ferry_broker::format(&BrokerConfig::load(Some(&config), &[])?, cluster_id, users)? {
         0 => println!("Every folder already belongs to cluster {cluster_id}."),
         count => println!("Formatted {count} folder(s) for cluster {cluster_id}."),
     }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 
 use ferry_metadata::config::{Layers, list_items};
+use ferry_security::SecurityProtocol;
 
 use super::{ConfigError, Roles};
 
@@ -46,6 +47,7 @@ pub(crate) enum ListenerKind {
 pub(crate) struct Listener {
     pub name: String,
     pub kind: ListenerKind,
+    pub protocol: SecurityProtocol,
     pub bind: Address,
     /// An empty host stands for the machine's name, and port 0 for the port that was bound.
     pub advertised: Address,
@@ -58,8 +60,7 @@ pub(super) fn parse(
     alone: bool,
 ) -> Result<Vec<Listener>, ConfigError> {
     let upper = |key| layers.text(key).unwrap_or_default().to_uppercase();
-    let (controllers, protocols) =
-        (upper("controller.listener.names"), upper("listener.security.protocol.map"));
+    let controllers = upper("controller.listener.names");
     let kind_of = |name: &str| match list_items(&controllers).any(|other| other == name) {
         true => ListenerKind::Controller,
         false => ListenerKind::Broker,
@@ -93,7 +94,7 @@ pub(super) fn parse(
     }
     let listener = |(name, bind): &(String, Address)| {
         let kind = kind_of(name);
-        check_is_plaintext(name, kind, &protocols)?;
+        let protocol = protocol_of(layers, name, kind)?;
         let advertised = find(&advertised, name).unwrap_or(bind).clone();
         // Controllers are reached at the addresses in controller.quorum.voters.
         if kind == ListenerKind::Broker && advertised.is_wildcard() {
@@ -101,7 +102,7 @@ pub(super) fn parse(
                 "clients cannot connect to {advertised}: give {name} this machine's name in advertised.listeners"
             )));
         }
-        Ok(Listener { name: name.clone(), kind, bind: bind.clone(), advertised })
+        Ok(Listener { name: name.clone(), kind, protocol, bind: bind.clone(), advertised })
     };
     bound.iter().map(listener).collect()
 }
@@ -126,22 +127,30 @@ fn parse_list(layers: &Layers<'_>, key: &str) -> Result<Vec<(String, Address)>, 
     Ok(list)
 }
 
-fn check_is_plaintext(name: &str, kind: ListenerKind, protocols: &str) -> Result<(), ConfigError> {
-    let mapped = (list_items(protocols).filter_map(|pair| pair.split_once(':')))
-        .find_map(|(listener, protocol)| (listener.trim() == name).then_some(protocol.trim()));
-    match mapped.unwrap_or(name) {
-        "PLAINTEXT" => Ok(()),
-        protocol @ ("SSL" | "SASL_SSL" | "SASL_PLAINTEXT") => Err(ConfigError(format!(
-            "listener {name} uses {protocol}, but Ferry serves only PLAINTEXT so far: remove it from listeners"
-        ))),
-        _ if mapped.is_none() && kind == ListenerKind::Controller => Ok(()),
-        _ => Err(ConfigError(format!(
-            "listener {name} has no protocol: add {name}:PLAINTEXT to listener.security.protocol.map"
+pub(super) fn protocol_of(
+    layers: &Layers<'_>,
+    name: &str,
+    kind: ListenerKind,
+) -> Result<SecurityProtocol, ConfigError> {
+    let map = layers.text("listener.security.protocol.map").unwrap_or_default();
+    let mapped = (list_items(&map).filter_map(|pair| pair.split_once(':'))).find_map(
+        |(listener, protocol)| {
+            listener.trim().eq_ignore_ascii_case(name).then_some(protocol.trim())
+        },
+    );
+    match SecurityProtocol::from_name(mapped.unwrap_or(name)) {
+        Some(protocol) => Ok(protocol),
+        None if mapped.is_none() && kind == ListenerKind::Controller => {
+            Ok(SecurityProtocol::Plaintext)
+        }
+        None => Err(ConfigError(format!(
+            "listener {name} has no protocol: add {name}:PLAINTEXT to listener.security.protocol.map, \
+             or SSL, SASL_PLAINTEXT or SASL_SSL"
         ))),
     }
 }
 
-/// `inter.broker.listener.name`, or else PLAINTEXT as in Kafka, or else the first for clients.
+/// The one that a key names, or else PLAINTEXT as in Kafka, or else the first for clients.
 pub(super) fn inter_broker(
     layers: &Layers<'_>,
     listeners: &[Listener],
@@ -149,11 +158,12 @@ pub(super) fn inter_broker(
     let names = || {
         listeners.iter().filter(|one| one.kind == ListenerKind::Broker).map(|one| one.name.clone())
     };
-    match layers.text("inter.broker.listener.name").map(|name| name.to_uppercase()) {
-        Some(name) if names().next().is_some() && names().all(|other| other != name) => {
-            Err(ConfigError(format!("inter.broker.listener.name is {name}: add it to listeners")))
+    let keys = ["inter.broker.listener.name", "security.inter.broker.protocol"];
+    match keys.into_iter().find_map(|key| Some((key, layers.text(key)?.to_uppercase()))) {
+        Some((key, name)) if names().next().is_some() && names().all(|other| other != name) => {
+            Err(ConfigError(format!("{key} is {name}: add it to listeners")))
         }
-        named => Ok(named
+        named => Ok((named.map(|(_, name)| name))
             .or(names().find(|name| name == "PLAINTEXT"))
             .or(names().next())
             .unwrap_or_default()),

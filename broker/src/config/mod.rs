@@ -14,6 +14,7 @@ use ferry_metadata::config::{Layers, Overrides, broker_definition, list_items};
 use ferry_wire::NodeId;
 pub(crate) use listeners::{Address, Listener, ListenerKind};
 pub(crate) use quorum::{QuorumSettings, Roles};
+pub(crate) use security::{Gate, Offer, Security};
 
 /// Settings that cannot be used. The message names the key and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -40,6 +41,7 @@ pub struct BrokerConfig {
     /// The listener on which the other brokers are reached.
     pub(crate) inter_broker_listener: String,
     pub(crate) authorizer: Option<ferry_security::Authorizer>,
+    pub(crate) security: Security,
     pub(crate) metrics_listener: Option<Address>,
     pub(crate) log_dirs: Vec<PathBuf>,
     pub(crate) metadata_dir: PathBuf,
@@ -66,7 +68,11 @@ impl BrokerConfig {
     pub(crate) fn from_settings(
         settings: impl IntoIterator<Item = (String, String)>,
     ) -> Result<Self, ConfigError> {
-        let (file, ignored_keys) = sort_keys(settings.into_iter().collect())?;
+        let mut settings: Overrides = settings.into_iter().collect();
+        let providers = ferry_client::Providers::declared_in(&settings).map_err(ConfigError)?;
+        providers.resolve(&mut settings).map_err(ConfigError)?;
+        let secure_keys = security::take_keys(&mut settings);
+        let (file, ignored_keys) = sort_keys(settings)?;
         let layers = Layers::of_file(&file);
         let optional = |key| layers.text(key).filter(|value| !value.is_empty());
         let node_id = NodeId(layers.get("node.id"));
@@ -78,10 +84,14 @@ impl BrokerConfig {
             list_items(&layers.get::<String>("log.dirs")).map(PathBuf::from).collect();
         let first_dir = (log_dirs.first().cloned())
             .ok_or_else(|| ConfigError("log.dirs is empty: name a folder for the data".into()))?;
-        let listeners = listeners::parse(&layers, roles, quorum.is_sole_voter(node_id))?;
+        let alone = quorum.is_sole_voter(node_id);
+        let listeners = listeners::parse(&layers, roles, alone)?;
+        let inter_broker_listener = listeners::inter_broker(&layers, &listeners)?;
+        let between_nodes = (&*inter_broker_listener, &*quorum.listener);
         Ok(Self {
             node_id,
-            inter_broker_listener: listeners::inter_broker(&layers, &listeners)?,
+            security: Security::new(&layers, &secure_keys, &listeners, between_nodes, alone)?,
+            inter_broker_listener,
             authorizer: security::authorizer(&layers)?,
             cluster_id: optional("cluster.id").map(String::from),
             listeners,

@@ -1,11 +1,237 @@
 //! The keys that say who may connect, and what they may do.
 
-use ferry_metadata::config::Layers;
-use ferry_security::Authorizer;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
-use super::ConfigError;
+use ferry_client::{AllowedPaths, Providers};
+use ferry_metadata::config::{Layers, broker_definition, list_items};
+use ferry_security::{
+    Authorizer, ClientSecurity, Mechanism, SecurityProtocol, ServerTls, SettingError, Settings,
+    Verifier,
+};
+
+use super::{ConfigError, Listener, ListenerKind, listeners};
 
 const STANDARD_AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
+const DEFAULT_PRINCIPAL_BUILDER: &str =
+    "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder";
+const MAX_REAUTH: &str = "connections.max.reauth.ms";
+
+/// Each may also follow `listener.name.NAME.`, and then a mechanism's name too.
+const LISTENER_KEYS: &[&str] = &[
+    MAX_REAUTH,
+    "principal.builder.class",
+    "sasl.client.callback.handler.class",
+    "sasl.enabled.mechanisms",
+    "sasl.jaas.config",
+    "sasl.login.callback.handler.class",
+    "sasl.login.class",
+    "sasl.oauthbearer.client.credentials.client.id",
+    "sasl.oauthbearer.client.credentials.client.secret",
+    "sasl.oauthbearer.clock.skew.seconds",
+    "sasl.oauthbearer.expected.audience",
+    "sasl.oauthbearer.expected.issuer",
+    "sasl.oauthbearer.header.urlencode",
+    "sasl.oauthbearer.jwks.endpoint.refresh.ms",
+    "sasl.oauthbearer.jwks.endpoint.url",
+    "sasl.oauthbearer.scope",
+    "sasl.oauthbearer.sub.claim.name",
+    "sasl.oauthbearer.token.endpoint.url",
+    "sasl.server.callback.handler.class",
+    "ssl.cipher.suites",
+    "ssl.client.auth",
+    "ssl.enabled.protocols",
+    "ssl.endpoint.identification.algorithm",
+    "ssl.key.password",
+    "ssl.keystore.certificate.chain",
+    "ssl.keystore.key",
+    "ssl.keystore.location",
+    "ssl.keystore.password",
+    "ssl.keystore.type",
+    "ssl.principal.mapping.rules",
+    "ssl.truststore.certificates",
+    "ssl.truststore.location",
+    "ssl.truststore.password",
+    "ssl.truststore.type",
+];
+
+/// Takes out the keys that may hold secrets, so that DescribeConfigs never has them.
+pub(super) fn take_keys(settings: &mut Settings) -> Settings {
+    let is_ours = |key: &String, _: &mut String| {
+        let is_per_listener =
+            |known: &str| key.starts_with("listener.name.") && key.ends_with(&format!(".{known}"));
+        broker_definition(key).is_none()
+            && (key.starts_with("config.providers")
+                || LISTENER_KEYS.iter().any(|known| key == known || is_per_listener(known)))
+    };
+    settings.extract_if(.., is_ours).collect()
+}
+
+/// What one listener asks of its peers.
+pub(crate) struct Gate {
+    pub tls: Option<ServerTls>,
+    /// Empty if it takes no login.
+    pub mechanisms: Vec<Offer>,
+}
+
+pub(crate) struct Offer {
+    pub mechanism: Mechanism,
+    pub verifier: Verifier,
+    /// `connections.max.reauth.ms`
+    pub max_session: Option<Duration>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Security {
+    /// By the listener's name.
+    pub gates: BTreeMap<String, Arc<Gate>>,
+    to_brokers: Result<ClientSecurity, ConfigError>,
+    to_controllers: Result<ClientSecurity, ConfigError>,
+    pub providers: Providers,
+    mirror_paths: AllowedPaths,
+    mirror_urls: Vec<String>,
+}
+
+impl Security {
+    /// A node that is `alone` connects to no other, and so needs no credentials until one joins.
+    pub(super) fn new(
+        layers: &Layers<'_>,
+        keys: &Settings,
+        listeners: &[Listener],
+        (inter_broker, controller): (&str, &str),
+        alone: bool,
+    ) -> Result<Self, ConfigError> {
+        let gates = listeners.iter().map(|listener| {
+            let gate = gate(keys, listener)
+                .map_err(|error| ConfigError(format!("listener {}: {error}", listener.name)));
+            Ok((listener.name.clone(), Arc::new(gate?)))
+        });
+        let toward = |name: &str, kind, mechanism_key| {
+            let protocol = match name {
+                "" => SecurityProtocol::Plaintext,
+                _ => listeners::protocol_of(layers, name, kind)?,
+            };
+            let mechanism: String = layers.get(mechanism_key);
+            let cause = |problem| {
+                ConfigError(format!("to connect to other nodes' listener {name}: {problem}"))
+            };
+            if protocol.has_sasl() && mechanism == "GSSAPI" {
+                return Err(cause(format!(
+                    "set {mechanism_key} to a mechanism that it has enabled"
+                )));
+            }
+            let mut settings = view(keys, name, &mechanism);
+            settings.insert("security.protocol".into(), protocol.to_string());
+            settings.insert("sasl.mechanism".into(), mechanism);
+            ClientSecurity::new(&settings).map_err(|error| cause(error.to_string()))
+        };
+        let list = |key| layers.text(key).unwrap_or_default();
+        let security = Self {
+            gates: gates.collect::<Result<_, _>>()?,
+            to_brokers: toward(
+                inter_broker,
+                ListenerKind::Broker,
+                "sasl.mechanism.inter.broker.protocol",
+            ),
+            to_controllers: toward(
+                controller,
+                ListenerKind::Controller,
+                "sasl.mechanism.controller.protocol",
+            ),
+            providers: Providers::declared_in(keys).map_err(ConfigError)?,
+            mirror_paths: AllowedPaths::new(&list("mirror.allowed.paths")),
+            mirror_urls: list_items(&list("mirror.allowed.urls")).map(String::from).collect(),
+        };
+        if !alone {
+            security.toward(ListenerKind::Broker).and(security.toward(ListenerKind::Controller))?;
+        }
+        Ok(security)
+    }
+
+    /// For this node's connections to the other nodes.
+    pub fn toward(&self, kind: ListenerKind) -> Result<ClientSecurity, ConfigError> {
+        match kind {
+            ListenerKind::Broker => self.to_brokers.clone(),
+            ListenerKind::Controller => self.to_controllers.clone(),
+        }
+    }
+
+    /// Resolves a mirror's client settings. The right to create a mirror is no right to the
+    /// broker's files, variables or network, so they may name only what its own config allows.
+    pub fn resolve_for_mirror(&self, settings: &mut Settings) -> Result<(), String> {
+        self.providers.clone().for_others().resolve(settings)?;
+        for (key, resource) in ferry_security::outside_resources(settings) {
+            let (is_allowed, list) = match resource.strip_prefix("file:") {
+                None if key.ends_with(".url") => (self.mirror_urls.contains(&resource), "urls"),
+                Some(path) if key.ends_with(".url") => {
+                    (self.mirror_paths.contain(path.as_ref()), "paths")
+                }
+                _ => (self.mirror_paths.contain(resource.as_ref()), "paths"),
+            };
+            if !is_allowed {
+                return Err(format!(
+                    "{key}: a mirror may not open {resource}; add it to every broker's mirror.allowed.{list}"
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The keys as one listener and mechanism see them: the most specific wins.
+fn view(keys: &Settings, listener: &str, mechanism: &str) -> Settings {
+    let of_listener = format!("listener.name.{}.", listener.to_lowercase());
+    let of_mechanism = format!("{of_listener}{}.", mechanism.to_lowercase());
+    let under = |prefix| {
+        keys.iter().filter_map(move |(key, value)| {
+            Some((key.strip_prefix(prefix)?.to_owned(), value.clone()))
+        })
+    };
+    ["", &of_listener, &of_mechanism].into_iter().flat_map(under).collect()
+}
+
+fn gate(keys: &Settings, Listener { name, protocol, .. }: &Listener) -> Result<Gate, SettingError> {
+    let fault = |key, problem: &str| SettingError { key, problem: problem.into() };
+    let mut settings = view(keys, name, "");
+    if settings
+        .get("principal.builder.class")
+        .is_some_and(|it| ![DEFAULT_PRINCIPAL_BUILDER, ""].contains(&it.trim()))
+    {
+        return Err(fault(
+            "principal.builder.class",
+            "Ferry runs no Java classes; use ssl.principal.mapping.rules",
+        ));
+    }
+    // As in Kafka, a SASL listener asks for certificates only by a key of its own.
+    if protocol.has_sasl()
+        && !keys.contains_key(&format!("listener.name.{}.ssl.client.auth", name.to_lowercase()))
+    {
+        settings.remove("ssl.client.auth");
+    }
+    let offer = |mechanism: &str| {
+        let settings = view(keys, name, mechanism);
+        let mechanism = Mechanism::from_name(mechanism).ok_or_else(|| {
+            fault(
+                "sasl.enabled.mechanisms",
+                "one is unknown; use PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER",
+            )
+        })?;
+        let millis = settings.get(MAX_REAUTH).map_or(Ok(0), |it| it.trim().parse::<u32>());
+        let millis = millis
+            .map_err(|_| fault(MAX_REAUTH, "not a time; write milliseconds up to 4294967295"))?;
+        let max_session = (millis > 0).then(|| Duration::from_millis(millis.into()));
+        Ok(Offer { mechanism, verifier: Verifier::new(mechanism, &settings)?, max_session })
+    };
+    let enabled =
+        settings.get("sasl.enabled.mechanisms").filter(|it| list_items(it).next().is_some());
+    let enabled =
+        list_items(enabled.map_or("GSSAPI", String::as_str)).filter(|_| protocol.has_sasl());
+    Ok(Gate {
+        mechanisms: enabled.map(offer).collect::<Result<_, _>>()?,
+        tls: protocol.has_tls().then(|| ServerTls::new(&settings)).transpose()?,
+    })
+}
 
 pub(super) fn authorizer(layers: &Layers<'_>) -> Result<Option<Authorizer>, ConfigError> {
     match layers.text("authorizer.class.name").as_deref() {

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferry_client::Cluster;
+use ferry_client::{ClientError, Cluster};
 use ferry_metadata::names::MIRROR_STATE_TOPIC;
 use ferry_metadata::records::Mirror;
 use ferry_metadata::{ClusterImage, Controller};
@@ -69,11 +69,14 @@ async fn contact(
     pinned: Option<String>,
     warnings: &mut Vec<String>,
 ) -> Result<Option<String>, ApiError> {
-    match survey(&Cluster::new(client_config(name, config)?), Some(&[])).await {
+    match survey(&Cluster::new(client_config(node, name, config)?), Some(&[])).await {
         Ok((metadata, _)) => {
             check_cluster(node, config, pinned.as_deref(), &metadata.cluster_id)
                 .map_err(refusal)?;
             Ok(Some(metadata.cluster_id))
+        }
+        Err(error @ ClientError::Rejected { .. }) => {
+            Err(ApiError::new(ResponseError::InvalidConfig, format!("The mirror has {error}.")))
         }
         Err(error) => {
             warnings.push(format!("The source did not answer: {error}."));

@@ -12,6 +12,7 @@
 //! | [`router`], [`fetcher`], [`pacing`], [`copy`] | The records' way from the source to the log |
 //! | [`states`] | `__mirror_state` |
 
+mod acls;
 pub(crate) mod admin;
 mod align;
 pub(crate) mod calls;

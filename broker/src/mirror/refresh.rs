@@ -1,4 +1,4 @@
-//! What a mirror's home does: brings its topics and groups up to date, at intervals and on demand.
+//! What a mirror's home does: brings its topics, ACLs and groups up to date, at intervals and on demand.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::groups::Scope;
 use super::source::Source;
-use super::{calls, groups, topics};
+use super::{acls, calls, groups, topics};
 use crate::node::Node;
 
 /// How many errors of one refresh are kept for `--describe`.
@@ -92,6 +92,7 @@ async fn refresh(node: &Arc<Node>, source: &Source) -> Result<Vec<String>, ApiEr
         return Ok(Vec::new());
     }
     let mut errors = topics::refresh(node, source, true).await?;
+    errors.extend(acls::sync(node, source).await);
     for group in groups::sync(node, source, &Scope::default()).await? {
         let failure = group.status.result().err();
         errors.extend(failure.map(|error| format!("Group {}: {}", group.group, error.message)));
@@ -114,6 +115,9 @@ pub(crate) async fn on_demand(
         false => source.refresher.wait_for_turn().await,
     };
     let groups = groups::sync(node, &source, &Scope { groups, topics, durable: last }).await?;
+    for error in acls::sync(node, &source).await {
+        tracing::warn!(mirror, "{error}");
+    }
     if last {
         let errors = topics::refresh(node, &source, false).await;
         for error in errors.unwrap_or_else(|error| vec![error.message]) {

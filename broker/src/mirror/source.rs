@@ -39,6 +39,8 @@ pub(super) struct Source {
     pub cluster: Cluster,
     pub fetch_client: ClientConfig,
     pub refresher: Refresher,
+    /// Held from reading the source's ACLs to storing them, so that old ones never come back.
+    pub acl_turn: tokio::sync::Mutex<()>,
     router: Queue,
     retired: CancellationToken,
 }
@@ -46,7 +48,7 @@ pub(super) struct Source {
 impl Source {
     pub fn start(node: &Arc<Node>, mirror: &Mirror) -> Result<Arc<Self>, ApiError> {
         let config = MirrorConfig::parse(&mirror.settings)?;
-        let client = client_config(&mirror.name, &config)?;
+        let client = client_config(node, &mirror.name, &config)?;
         let mut fetch_client = client.clone();
         fetch_client.request_timeout = config.fetch.timeout;
         fetch_client.max_reply_bytes = config.fetch.response_max_bytes as usize + MAX_BATCH_BYTES;
@@ -58,10 +60,12 @@ impl Source {
             cluster: Cluster::new(client),
             fetch_client,
             refresher: Refresher::default(),
+            acl_turn: Default::default(),
             router,
             retired: CancellationToken::new(),
         });
-        let tasks = futures::future::join(
+        let tasks = futures::future::join3(
+            super::acls::follow_starts(node.clone(), source.clone()),
             Router::run(node.clone(), source.clone(), queue),
             refresh::run(node.clone(), source.clone()),
         );
@@ -105,12 +109,18 @@ impl Source {
     }
 }
 
-pub(super) fn client_config(mirror: &str, config: &MirrorConfig) -> Result<ClientConfig, ApiError> {
+pub(super) fn client_config(
+    node: &Node,
+    mirror: &str,
+    config: &MirrorConfig,
+) -> Result<ClientConfig, ApiError> {
     let mut properties: Properties =
         config.client_settings().map(|(key, value)| (key.into(), value.into())).collect();
     properties.entry("client.id".into()).or_insert_with(|| format!("ferry-mirror-{mirror}"));
-    let mut client = ClientConfig::from_properties(&properties)
-        .map_err(|error| ApiError::new(ResponseError::InvalidConfig, format!("{error}.")))?;
+    let invalid = |problem| ApiError::new(ResponseError::InvalidConfig, format!("{problem}."));
+    node.config.security.resolve_for_mirror(&mut properties).map_err(invalid)?;
+    let mut client =
+        ClientConfig::from_properties(&properties).map_err(|error| invalid(error.to_string()))?;
     client.api_timeout = CALL_TIMEOUT;
     Ok(client)
 }

@@ -13,6 +13,8 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 pub(crate) struct NetworkLimits {
     pub(super) max_request_bytes: usize,
     pub(super) max_idle: Duration,
+    pub(super) max_login_bytes: usize,
+    pub(super) login_timeout: Duration,
     budget_bytes: usize,
     budget: Semaphore,
     open: Mutex<Open>,
@@ -33,6 +35,8 @@ impl NetworkLimits {
             max_idle: settings
                 .limit("connections.max.idle.ms")
                 .map_or(Duration::MAX, Duration::from_millis),
+            max_login_bytes: settings.get("sasl.server.max.receive.size"),
+            login_timeout: settings.millis("connection.login.timeout.ms"),
             budget_bytes,
             budget: Semaphore::new(budget_bytes),
             open: Mutex::default(),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use ferry_metadata::records::Endpoint;
+use ferry_security::SecurityProtocol;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 
 use super::connection;
@@ -15,7 +16,6 @@ use crate::config::{Address, Listener, ListenerKind};
 use crate::node::Node;
 
 const BACKLOG: u32 = 1024;
-const PLAINTEXT: i16 = 0;
 /// Accepting fails when the process is out of file descriptors, and would fail again at once.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
@@ -45,6 +45,7 @@ pub(crate) struct BoundListener {
     name: Arc<str>,
     pub kind: ListenerKind,
     pub advertised: Address,
+    protocol: SecurityProtocol,
     socket: TcpListener,
 }
 
@@ -58,15 +59,27 @@ impl BoundListener {
         if advertised.host.is_empty() {
             advertised.host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         }
-        Ok(Self { name: listener.name.as_str().into(), kind: listener.kind, advertised, socket })
+        Ok(Self {
+            name: listener.name.as_str().into(),
+            kind: listener.kind,
+            protocol: listener.protocol,
+            advertised,
+            socket,
+        })
     }
 
     pub fn endpoint(&self) -> Endpoint {
         let Address { host, port } = self.advertised.clone();
-        Endpoint { listener: self.name.to_string(), host, port, security_protocol: PLAINTEXT }
+        Endpoint {
+            listener: self.name.to_string(),
+            host,
+            port,
+            security_protocol: self.protocol as i16,
+        }
     }
 
     pub async fn serve(self, node: Arc<Node>) {
+        let gate = &node.config.security.gates[&*self.name];
         loop {
             let (stream, address) = match self.socket.accept().await {
                 Ok(accepted) => accepted,
@@ -87,7 +100,9 @@ impl BoundListener {
                 ListenerKind::Controller => Ok(None),
             };
             match seat {
-                Ok(seat) => node.spawn(connection::serve(node.clone(), stream, peer, seat)),
+                Ok(seat) => {
+                    node.spawn(connection::serve(node.clone(), gate.clone(), stream, peer, seat))
+                }
                 Err(limit) => {
                     tracing::warn!(peer = %address, "refused a connection: {limit} is reached")
                 }

@@ -3,6 +3,7 @@
 mod connection;
 mod limits;
 mod listener;
+mod login;
 mod outgoing;
 
 pub(crate) use limits::NetworkLimits;

@@ -7,11 +7,55 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use ferry_log::FileSlice;
-use tokio::io::Interest;
+use tokio::io::{AsyncWriteExt, Interest, WriteHalf};
 use tokio::net::TcpStream;
 use tokio::net::tcp::OwnedWriteHalf;
+use tokio::time::timeout;
+use tokio_rustls::server::TlsStream;
 
 use crate::node::blocking;
+
+/// Records pass through memory to be encrypted, this much at a time.
+const TLS_CHUNK_BYTES: usize = 256 * 1024;
+
+pub(super) enum Output {
+    Plain(Arc<OwnedWriteHalf>),
+    Tls(WriteHalf<TlsStream<TcpStream>>),
+}
+
+impl Output {
+    /// Gives up on a peer that takes nothing for `max_stall`.
+    pub async fn send(&mut self, frame: Outgoing, max_stall: Duration) -> io::Result<()> {
+        let stream = match self {
+            Self::Plain(socket) => return frame.send(socket, max_stall).await,
+            Self::Tls(stream) => stream,
+        };
+        for mut part in frame.0 {
+            while part.len() > 0 {
+                let length = part.len().min(TLS_CHUNK_BYTES);
+                let chunk = match &mut part {
+                    Part::Bytes(bytes) => bytes.split_to(length),
+                    Part::File(slice) => {
+                        let mut head = slice.clone();
+                        head.length = length;
+                        slice.position += length as u64;
+                        slice.length -= length;
+                        blocking(move || head.read()).await?
+                    }
+                };
+                timeout(max_stall, stream.write_all(&chunk)).await??;
+            }
+        }
+        timeout(max_stall, stream.flush()).await?
+    }
+
+    pub async fn close(self) {
+        if let Self::Tls(mut stream) = self {
+            // Only a courtesy, which tells the peer that nothing was cut off.
+            drop(timeout(Duration::from_secs(1), stream.shutdown()).await);
+        }
+    }
+}
 
 #[derive(Debug)]
 pub(crate) enum Part {
@@ -56,15 +100,10 @@ impl Outgoing {
         }
     }
 
-    /// Gives up on a peer that takes nothing for `max_stall`.
-    pub(super) async fn send(
-        mut self,
-        output: &Arc<OwnedWriteHalf>,
-        max_stall: Duration,
-    ) -> io::Result<()> {
+    async fn send(mut self, output: &Arc<OwnedWriteHalf>, max_stall: Duration) -> io::Result<()> {
         let reads_files = self.0.iter().any(|part| matches!(part, Part::File(_)));
         loop {
-            tokio::time::timeout(max_stall, output.writable()).await??;
+            timeout(max_stall, output.writable()).await??;
             let sent;
             if reads_files {
                 // The socket never blocks, but a file that is not in the page cache does.

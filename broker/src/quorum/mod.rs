@@ -87,7 +87,7 @@ impl QuorumHandle {
         let (events, inbox) = mpsc::channel(MAX_EVENTS);
         let driver = Driver {
             id: config.node_id,
-            peers: Peers::start(&identity, settings.timeouts, &events, lifetime)?,
+            peers: Peers::start(&identity, settings.timeouts, &config.security, &events, lifetime)?,
             leader: watch::Sender::default(),
             committed: watch::Sender::new(Arc::new(replayer.image.clone())),
             waiters: Default::default(),

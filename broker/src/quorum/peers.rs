@@ -12,7 +12,7 @@ use kafka_protocol::ResponseError;
 use tokio::sync::{mpsc, watch};
 
 use super::driver::Event;
-use crate::config::Address;
+use crate::config::{Address, ListenerKind, Security};
 use crate::node::Lifetime;
 
 /// The quorum awaits one request for each voter and lane, so a new one replaces any that waits.
@@ -24,6 +24,7 @@ impl Peers {
     pub fn start(
         me: &Arc<Identity>,
         timeouts: Timeouts,
+        security: &Security,
         events: &mpsc::Sender<Event>,
         lifetime: &Lifetime,
     ) -> anyhow::Result<Self> {
@@ -31,6 +32,7 @@ impl Peers {
         for voter in me.voters.iter().filter(|voter| voter.id != me.id) {
             let address = Address::from(voter).to_string();
             let mut config = ClientConfig::new(&address)?;
+            config.security = security.toward(ListenerKind::Controller)?;
             config.client_id = format!("raft-client-{}", me.id);
             config.connect_timeout = timeouts.request;
             config.request_timeout = timeouts.request + timeouts.fetch_wait();
@@ -108,6 +110,9 @@ impl Link {
             let cause = match error {
                 ResponseError::InconsistentClusterId => {
                     format!("is not of cluster {}; correct cluster.id or", self.me.cluster_id)
+                }
+                ResponseError::ClusterAuthorizationFailed => {
+                    "denies this node's principal; add it to super.users on every node in".into()
                 }
                 ResponseError::InvalidVoterKey => "has another node.id; correct".into(),
                 ResponseError::InconsistentVoterSet => {

@@ -1,11 +1,14 @@
 //! The node's folders: whose they are, and that nobody else is using them.
 
+mod bootstrap;
 mod meta;
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+pub(crate) use bootstrap::read_first_users;
+use ferry_wire::security::ScramCredential;
 use ferry_wire::{format_uuid, random_uuid};
 use meta::{META_FILE, Meta};
 use uuid::Uuid;
@@ -74,10 +77,26 @@ impl Storage {
     }
 }
 
-pub(crate) fn format(config: &BrokerConfig, cluster_id: &str) -> anyhow::Result<usize> {
+pub(crate) fn format(
+    config: &BrokerConfig,
+    cluster_id: &str,
+    users: Vec<ScramCredential>,
+) -> anyhow::Result<usize> {
     let mut folders = claim_all(config)?;
     check_owner(&folders, config, cluster_id)?;
-    format_empty(&mut folders, config, cluster_id)
+    ensure!(
+        users.is_empty()
+            || !config
+                .metadata_dir
+                .join(format!("{}-0", ferry_metadata::names::METADATA_TOPIC))
+                .exists(),
+        "this node has run already, so --add-scram would do nothing; add users with kafka-configs.sh"
+    );
+    let formatted = format_empty(&mut folders, config, cluster_id)?;
+    if !users.is_empty() {
+        bootstrap::write_first_users(&config.metadata_dir, users)?;
+    }
+    Ok(formatted)
 }
 
 /// The log folders, and then the metadata folder if it is not one of them.

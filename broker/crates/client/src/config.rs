@@ -2,34 +2,20 @@
 
 use std::time::Duration;
 
+use ferry_security::{ClientSecurity, SettingError as ConfigError};
+
 use crate::Properties;
 
-/// Never holds the value of a setting that could be a secret.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{key}: {problem}")]
-pub struct ConfigError {
-    pub key: &'static str,
-    pub problem: String,
-}
-
-/// How a connection is secured. A variant that holds a secret must keep it out of `Debug`.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum SecurityProtocol {
-    #[default]
-    Plaintext,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct ClientConfig {
     /// `bootstrap.servers`, each as `host:port`.
     pub bootstrap_servers: Vec<String>,
     /// `client.id`
     pub client_id: String,
-    /// `security.protocol`
-    pub security: SecurityProtocol,
-    /// `socket.connection.setup.timeout.ms`: for connecting and agreeing on versions.
+    /// `security.protocol`, `ssl.*` and `sasl.*`
+    pub security: ClientSecurity,
+    /// `socket.connection.setup.timeout.ms`: for connecting, agreeing on versions and logging in.
     pub connect_timeout: Duration,
     /// `request.timeout.ms`: how long a broker may stay silent while it owes a reply.
     pub request_timeout: Duration,
@@ -51,7 +37,7 @@ impl ClientConfig {
         Ok(Self {
             bootstrap_servers: parse_servers(bootstrap_servers)?,
             client_id: "ferry".to_owned(),
-            security: SecurityProtocol::Plaintext,
+            security: ClientSecurity::default(),
             connect_timeout: Duration::from_secs(10),
             request_timeout: Duration::from_secs(30),
             api_timeout: Duration::from_secs(60),
@@ -70,9 +56,7 @@ impl ClientConfig {
         if let Some(client_id) = get("client.id") {
             client_id.clone_into(&mut config.client_id);
         }
-        if let Some(protocol) = get("security.protocol") {
-            config.security = parse_security(protocol)?;
-        }
+        config.security = ClientSecurity::new(properties)?;
         for (key, least, setting) in [
             ("socket.connection.setup.timeout.ms", 1, &mut config.connect_timeout),
             ("request.timeout.ms", 1, &mut config.request_timeout),
@@ -101,17 +85,6 @@ fn parse_number(key: &'static str, value: &str, least: i32) -> Result<i32, Confi
         key,
         problem: format!("must be a whole number from {least} to {}", i32::MAX),
     })
-}
-
-fn parse_security(value: &str) -> Result<SecurityProtocol, ConfigError> {
-    let problem = match value.to_ascii_uppercase().as_str() {
-        "PLAINTEXT" => return Ok(SecurityProtocol::Plaintext),
-        name @ ("SSL" | "SASL_PLAINTEXT" | "SASL_SSL") => {
-            format!("{name} is not supported yet; use a PLAINTEXT listener of that cluster")
-        }
-        _ => "not a known protocol; use PLAINTEXT".to_owned(),
-    };
-    Err(ConfigError { key: "security.protocol", problem })
 }
 
 fn parse_servers(list: &str) -> Result<Vec<String>, ConfigError> {
@@ -182,14 +155,10 @@ mod tests {
     }
 
     #[test]
-    fn another_security_protocol_is_refused_by_name() {
-        let error = config("security.protocol=sasl_ssl").unwrap_err();
-        assert!(error.to_string().starts_with("security.protocol: SASL_SSL is not supported"));
-    }
-
-    #[test]
     fn debug_prints_no_secret() {
-        let config = config("sasl.jaas.config=x password=\"hunter\";\nssl.key.password=hunter");
-        assert!(!format!("{:?}", config.unwrap()).contains("hunter"));
+        let login = "security.protocol=sasl_plaintext\nsasl.mechanism=PLAIN\n\
+    sasl.jaas.config=x required username=a password=hunter;";
+        let printed = format!("{:?}", config(login).unwrap());
+        assert!(printed.contains("SASL_PLAINTEXT") && !printed.contains("hunter"), "{printed}");
     }
 }

@@ -23,6 +23,9 @@ pub enum ClientError {
     TimedOut { address: String, waited: Duration },
     #[error("cannot talk to {address}: {cause}")]
     Protocol { address: String, cause: String },
+    /// TLS or the login failed in a way that only other settings can mend.
+    #[error("no secure connection to {address}: {cause}")]
+    Rejected { address: String, cause: String },
     #[error("{address} does not support {api}; {remedy}")]
     Unsupported { address: String, api: String, remedy: &'static str },
     /// The cluster answered with one of Kafka's error codes.
@@ -35,7 +38,7 @@ impl ClientError {
     pub fn is_retriable(&self) -> bool {
         match self {
             Self::Unreachable { .. } | Self::Disconnected { .. } | Self::TimedOut { .. } => true,
-            Self::Protocol { .. } | Self::Unsupported { .. } => false,
+            Self::Protocol { .. } | Self::Rejected { .. } | Self::Unsupported { .. } => false,
             Self::Refused { kind, .. } => {
                 kind.is_retriable() || *kind == ResponseError::BrokerNotAvailable
             }
@@ -64,6 +67,20 @@ impl ClientError {
 
     pub fn refused_with(subject: impl Display, kind: ResponseError, message: &str) -> Self {
         Self::Refused { subject: subject.to_string(), kind, message: message.to_owned() }
+    }
+
+    pub(crate) fn rejected(address: &str, cause: impl Display) -> Self {
+        Self::Rejected { address: address.to_owned(), cause: cause.to_string() }
+    }
+
+    /// Adds a likely reason to a broker's hanging up.
+    pub(crate) fn hinting(self, hint: &str) -> Self {
+        match self {
+            Self::Disconnected { address, cause } => {
+                Self::Disconnected { address, cause: format!("{cause}; {hint}") }
+            }
+            other => other,
+        }
     }
 
     pub(crate) fn protocol(address: &str, cause: impl Display) -> Self {

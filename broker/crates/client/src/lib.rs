@@ -7,8 +7,10 @@ mod cluster;
 mod config;
 mod connection;
 mod error;
+mod librdkafka;
 mod mirror;
 mod properties;
+mod providers;
 
 pub use cluster::{
     AbortedTransaction, ActiveProducer, Answers, BrokerMetadata, Cluster, CommittedOffset,
@@ -16,7 +18,11 @@ pub use cluster::{
     GroupDescription, GroupListing, GroupMember, GroupOffsets, Isolation, Metadata, NewTopic,
     OffsetSpec, PartitionMetadata, ScramUsers, TopicMetadata,
 };
-pub use config::{ClientConfig, ConfigError, SecurityProtocol};
+pub use config::ClientConfig;
 pub use connection::Connection;
 pub use error::ClientError;
+pub use ferry_security::{
+    ClientSecurity, SecurityProtocol, SettingError as ConfigError, embed_files,
+};
 pub use properties::{Properties, PropertiesError, parse_properties, read_properties};
+pub use providers::{AllowedPaths, Providers};

@@ -32,7 +32,7 @@ pub fn supports(name: &str, level: i16) -> bool {
 }
 
 /// The first records of a new cluster.
-pub(crate) fn bootstrap_records() -> Vec<Record> {
+pub fn bootstrap_records() -> Vec<Record> {
     let level = |feature: &Feature| FeatureLevel { name: feature.name.into(), level: feature.max };
     SUPPORTED.iter().map(level).map(Record::FeatureLevel).collect()
 }

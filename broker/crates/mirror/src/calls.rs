@@ -230,9 +230,16 @@ changes! {
     7: Steer(Steer),
     8: RaiseEpochs(Vec<EpochRaise>),
     9: Release(Release),
+    20: Acls(Vec<AclChange>),
 }
 
 wire_struct! {
+    pub struct AclChange {
+        /// Nil to remove the ACL.
+        pub new_id: uuid::Uuid,
+        pub acl: ferry_wire::security::Acl,
+    }
+
     pub struct Alteration {
         pub before: Vec<MirrorSetting>,
         pub after: Vec<MirrorSetting>,

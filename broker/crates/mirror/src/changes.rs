@@ -39,6 +39,9 @@ impl Change {
             Self::Follow(request) => follow(controller, mirror, request, &mut response)?,
             Self::Stop(topics) => response.topics = stop(controller, mirror, topics)?,
             Self::Steer(request) => response.topics = steer(controller, mirror, request)?,
+            Self::Acls(changes) => {
+                response.errors = crate::acls::apply(controller, mirror, changes)?
+            }
             Self::Delete => controller.delete_mirror(mirror)?,
             Self::RaiseEpochs(raises) => raise_epochs(controller, raises)?,
             Self::Release(request) => response.errors.extend(release(controller, request)),

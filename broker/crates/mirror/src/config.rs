@@ -10,7 +10,7 @@ use ferry_wire::ApiError;
 use ferry_wire::mirror::MirrorSetting;
 use kafka_protocol::ResponseError;
 
-use crate::{NameFilter, Patterns};
+use crate::{AclRules, NameFilter, Patterns};
 
 const MAX_SETTINGS: usize = 200;
 /// Of all keys and values together, since one metadata record holds them.
@@ -92,6 +92,8 @@ pub struct FetchConfig {
 pub struct MirrorConfig {
     settings: BTreeMap<String, String>,
     pub groups: NameFilter,
+    pub acls_include: AclRules,
+    pub acls_exclude: AclRules,
     pub excluded_topic_configs: Patterns,
     /// `None` follows the source.
     pub replication_factor: Option<i16>,
@@ -134,11 +136,14 @@ impl MirrorConfig {
         for key in ["topics.include", "topics.exclude", "groups.include", "groups.exclude"] {
             patterns(key)?;
         }
+        let rules = |key| AclRules::parse(get(key)).map_err(|e| invalid(format!("{key}: {e}.")));
         let millis = |key, min| number(key, get(key), min..=600_000).map(Duration::from_millis);
         let bytes = |key| number(key, get(key), 1..=MAX_FETCH_BYTES);
         Ok(Self {
             groups: NameFilter::groups(get("groups.include"), get("groups.exclude"))?,
             excluded_topic_configs: patterns("topic.properties.exclude")?,
+            acls_include: rules("acls.include")?,
+            acls_exclude: rules("acls.exclude")?,
             follow_unclean,
             frozen_topics: patterns("frozen.topics")?,
             replication_factor: match get("replication.factor") {
@@ -201,13 +206,8 @@ impl MirrorConfig {
 
     /// One sentence for each setting that is accepted and does nothing.
     pub fn warnings(&self) -> Vec<String> {
-        let warning = |key: &String| match key {
-            _ if key.starts_with("acls.") => {
-                Some(format!("{key} has no effect: Ferry does not mirror ACLs yet."))
-            }
-            _ => IDLE_KEYS.contains(&key.as_str()).then(|| format!("{key} has no effect.")),
-        };
-        self.settings.keys().filter_map(warning).collect()
+        let idle = self.settings.keys().filter(|key| is_idle_key(key));
+        idle.map(|key| format!("{key} has no effect.")).collect()
     }
 }
 
@@ -218,7 +218,7 @@ fn normalise(settings: &[MirrorSetting]) -> Result<BTreeMap<String, String>, Api
     for MirrorSetting { key, value } in settings {
         let (key, value) = (key.trim(), value.trim());
         let key = key.strip_prefix("mirror.").unwrap_or(key);
-        if !is_client_key(key) && !known_keys().any(|known| known == key) {
+        if !is_client_key(key) && !is_idle_key(key) && !known_keys().any(|known| known == key) {
             return Err(unknown_key(key));
         }
         if normal.insert(key.to_owned(), value.to_owned()).is_some_and(|other| other != value) {
@@ -236,6 +236,11 @@ fn known_keys() -> impl Iterator<Item = &'static str> {
 
 fn is_client_key(key: &str) -> bool {
     CLIENT_KEYS.contains(&key) || key.starts_with("sasl.") || key.starts_with("ssl.")
+}
+
+/// Only the broker's own config declares providers.
+fn is_idle_key(key: &str) -> bool {
+    IDLE_KEYS.contains(&key) || key.starts_with("config.providers.")
 }
 
 fn unknown_key(key: &str) -> ApiError {

@@ -3,6 +3,7 @@
 //! A partition's [`Lifecycle`] says when it is fetched and how it stops, and keeps its state in a
 //! [`StateShard`]. While it is fetched, its [`Cursor`] turns the source's replies into writes.
 
+mod acls;
 pub mod calls;
 mod changes;
 mod config;
@@ -17,6 +18,7 @@ mod rewind;
 mod state;
 mod topic_configs;
 
+pub use acls::{AclRules, acl_changes};
 pub use changes::{Choice, refuse_all};
 pub use config::{FetchConfig, MirrorConfig, OnTrim};
 pub use cursor::{Advance, BatchMark, Cursor, Reply, Write, cannot_follow};

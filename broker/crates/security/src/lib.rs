@@ -1,9 +1,34 @@
-//! Who a peer is and what it may do: TLS material, SASL, ACL matching, quotas and config providers.
+//! Who a peer is and what it may do: TLS, SASL, ACL matching and quotas.
+//!
+//! Everything is set up from a Java client's or broker's keys. No error holds a secret.
 
 mod authorizer;
+mod client;
+mod jaas;
+mod kerberos;
+mod oauth;
 mod quota;
+mod sasl;
 mod scram;
+mod settings;
+mod tls;
 
 pub use authorizer::{ANONYMOUS, Authorizer, Requester};
+pub use client::{ClientSecurity, embed_files, outside_resources};
 pub use quota::QuotaLedger;
+pub use sasl::{ClientLogin, Credentials, Identity, LoginError, Mechanism, ServerLogin, Verifier};
 pub use scram::SaltedPassword;
+pub use settings::{SecurityProtocol, SettingError, Settings};
+pub use tls::{ClientTls, ServerTls, explain_tls_failure};
+
+/// Gives `bytes` to every parser of this crate, for fuzzing.
+#[doc(hidden)]
+pub fn parse_as_everything(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    drop(jaas::Jaas::parse(&text));
+    drop(SaltedPassword::parse_argument(&text));
+    tls::parse_as_everything(bytes);
+    scram::parse_as_everything(bytes);
+    kerberos::parse_as_everything(bytes);
+    drop(oauth::bearer_token(bytes));
+}

@@ -1,6 +1,6 @@
 //! Client quotas. One that is over its limit is told how long to pause, and is not read meanwhile.
 
-use std::pin::pin;
+use std::pin::Pin;
 use std::time::{Duration, Instant};
 
 use ferry_metadata::config::Layers;
@@ -72,8 +72,8 @@ impl Context {
 }
 
 /// Also returns how long the future ran, without the time that it waited.
-pub(in crate::api) async fn timed<F: Future>(future: F) -> (F::Output, Duration) {
-    let (mut future, mut busy) = (pin!(future), Duration::ZERO);
+pub(in crate::api) async fn timed<F: Future>(mut future: Pin<&mut F>) -> (F::Output, Duration) {
+    let mut busy = Duration::ZERO;
     let output = std::future::poll_fn(|task| {
         let started = Instant::now();
         let polled = future.as_mut().poll(task);

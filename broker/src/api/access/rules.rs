@@ -96,7 +96,7 @@ rules! { charged
     // One producer
     InitProducerIdRequest: |it, context| may_get_producer_id(it, context)
         => |response, error| (response.error_code, response.producer_epoch) = (error.code(), -1);
-    AddPartitionsToTxnRequest: |it, context| match it.transactions.is_empty() {
+    AddPartitionsToTxnRequest: |_, context| match context.version < 4 {
         true => Ok(()),
         false => context.check(ClusterAction, Cluster),
     } => |response, error| response.error_code = error.code();
@@ -150,6 +150,8 @@ rules! { charged
 }
 
 rules! { exempt
+    SaslHandshakeRequest, SaslAuthenticateRequest;
+
     // Between nodes
     VoteRequest, BeginQuorumEpochRequest, EndQuorumEpochRequest, FetchSnapshotRequest,
     BrokerRegistrationRequest, BrokerHeartbeatRequest, AlterPartitionRequest,

@@ -5,6 +5,7 @@ mod read;
 mod response;
 mod session;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,7 +40,7 @@ pub(super) fn isolation(level: i8) -> Isolation {
 impl RawHandler for FetchRequest {
     async fn reply(self, context: Context) -> Result<Reply, RequestError> {
         let is_consumer = Follower::of(&self).is_none();
-        let (response, busy) = timed(fetch(&context, self)).await;
+        let (response, busy) = timed(pin!(fetch(&context, self))).await;
         let mut response = response
             .unwrap_or_else(|error| Response { error_code: error.code(), ..Response::default() });
         if is_consumer {

@@ -2,6 +2,7 @@
 
 mod acls;
 mod quotas;
+mod sasl;
 mod users;
 
 pub(super) use quotas::quota_result;

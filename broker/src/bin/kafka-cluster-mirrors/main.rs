@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{ArgGroup, Parser};
-use ferry_client::{ClientConfig, Cluster, Properties, read_properties};
+use ferry_client::{ClientConfig, Cluster, Properties, Providers, read_properties};
 use ferry_wire::mirror::{ChangedTopic, StartMirrorRequest, SteerAction};
 
 /// Longer than a broker spends on the source before it answers.
@@ -109,7 +109,8 @@ async fn main() -> ExitCode {
 
 /// Returns what to print.
 async fn run(arguments: Arguments) -> Result<String> {
-    let settings = read_file(&arguments.mirror_config)?;
+    let mut settings = read_file(&arguments.mirror_config)?;
+    ferry_client::embed_files(&mut settings).context("check --mirror-config")?;
     let cluster = connect(&arguments).await?;
     let (name, topics) = (arguments.mirror.as_deref(), arguments.topics.as_deref());
     let mirror = name.unwrap_or_default();
@@ -166,6 +167,9 @@ fn read_file(path: &Option<PathBuf>) -> Result<Properties> {
 
 async fn connect(arguments: &Arguments) -> Result<Cluster> {
     let mut properties = read_file(&arguments.command_config)?;
+    Providers::declared_in(&properties)
+        .and_then(|it| it.resolve(&mut properties))
+        .map_err(anyhow::Error::msg)?;
     properties.insert("bootstrap.servers".into(), arguments.bootstrap_server.clone());
     let timeout = API_TIMEOUT.as_millis().to_string();
     properties.entry("default.api.timeout.ms".into()).or_insert(timeout);

@@ -65,8 +65,7 @@ impl TestCluster {
         Self::with_roles(&[BOTH; 3], settings).await
     }
 
-    /// Returns once every broker knows the others and every voter may vote.
-    pub async fn with_roles(roles: &[&'static str], settings: &[(&str, &str)]) -> Self {
+    pub fn stopped(roles: &[&'static str], settings: &[(&str, &str)]) -> Self {
         let member = |roles: &&'static str| Member {
             roles,
             running: None,
@@ -75,11 +74,16 @@ impl TestCluster {
         };
         let settings =
             BRISK.iter().chain(settings).map(|(key, value)| (key.to_string(), value.to_string()));
-        let mut cluster = Self {
+        Self {
             members: roles.iter().map(member).collect(),
             settings: settings.collect(),
             data: TempDir::new().unwrap(),
-        };
+        }
+    }
+
+    /// Returns once every broker knows the others and every voter may vote.
+    pub async fn with_roles(roles: &[&'static str], settings: &[(&str, &str)]) -> Self {
+        let mut cluster = Self::stopped(roles, settings);
         cluster.start_nodes(&Vec::from_iter(0..roles.len())).await;
         cluster.wait_until_all_vote().await;
         let brokers = cluster.having("broker");
@@ -141,10 +145,13 @@ impl TestCluster {
         BrokerConfig::standalone(self.folder(id), own.chain(self.settings.clone())).unwrap()
     }
 
+    pub fn id(&self) -> String {
+        format!("cluster-at-{}", self.members[0].client_port.local_addr().unwrap().port())
+    }
+
     /// Together, since a broker serves only once the quorum has a majority.
     pub async fn start_nodes(&mut self, ids: &[usize]) {
-        let cluster_id =
-            format!("cluster-at-{}", self.members[0].client_port.local_addr().unwrap().port());
+        let cluster_id = self.id();
         let started =
             join_all(ids.iter().map(|id| Broker::start(self.config(*id, &cluster_id)))).await;
         for (id, node) in ids.iter().zip(started) {

@@ -12,7 +12,7 @@ mod topics;
 mod users;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ferry_wire::{NodeId, TopicPartition, topic_name};
@@ -32,6 +32,7 @@ pub use self::metadata::{BrokerMetadata, Metadata, PartitionMetadata, TopicMetad
 pub use self::partitions::{ActiveProducer, EpochEnd, OffsetSpec};
 pub use self::topics::NewTopic;
 pub use self::users::ScramUsers;
+use crate::librdkafka::Relay;
 use crate::{ClientConfig, ClientError, Connection};
 
 /// A mistyped address should be reported soon, whatever the time-out of later calls.
@@ -48,6 +49,7 @@ const CONNECT_STAGGER: Duration = Duration::from_millis(200);
 pub struct Cluster {
     config: Arc<ClientConfig>,
     cache: Arc<Mutex<Cache>>,
+    relay: Arc<OnceLock<Relay>>,
 }
 
 /// Only ever a hint: a broker that is asked the wrong thing refuses, and the entry is dropped.
@@ -62,7 +64,7 @@ struct Cache {
 impl Cluster {
     /// Connects only when a call needs it.
     pub fn new(config: ClientConfig) -> Self {
-        Self { config: Arc::new(config), cache: Arc::default() }
+        Self { config: Arc::new(config), cache: Arc::default(), relay: Arc::default() }
     }
 
     /// Also makes sure, within 15 seconds, that a broker answers.
@@ -76,11 +78,15 @@ impl Cluster {
     /// The same cluster, with another limit on how long each call may take.
     pub fn with_timeout(&self, api_timeout: Duration) -> Self {
         let config = ClientConfig { api_timeout, ..(*self.config).clone() };
-        Self { config: Arc::new(config), cache: Arc::clone(&self.cache) }
+        Self { config: Arc::new(config), ..self.clone() }
     }
 
     pub fn config(&self) -> &ClientConfig {
         &self.config
+    }
+
+    pub(crate) fn relay(&self) -> &Relay {
+        self.relay.get_or_init(|| Relay::new(self.config().clone()))
     }
 
     /// The shared connection to an address. A long poll would hold up every other call on it, so
@@ -179,6 +185,6 @@ fn by_topic<'a, P, T>(
     topics.into_iter().map(|(name, entries)| topic(topic_name(name), entries)).collect()
 }
 
-fn host_and_port(host: &str, port: i32) -> String {
+pub(crate) fn host_and_port(host: &str, port: i32) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }

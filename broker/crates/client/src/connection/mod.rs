@@ -1,11 +1,13 @@
 //! One connection to one broker.
 
+mod login;
 mod pipeline;
 mod transport;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ferry_wire::frame::decode_response;
@@ -14,8 +16,9 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
 use kafka_protocol::protocol::{Request, VersionRange};
 
+use self::login::Session;
 use self::pipeline::Pipeline;
-use crate::{ClientConfig, ClientError};
+use crate::{ClientConfig, ClientError, SecurityProtocol};
 
 /// Far above any ApiVersions reply, and far below what TLS or HTTP bytes look like as a length.
 const MAX_GREETING_BYTES: usize = 1 << 20;
@@ -36,25 +39,32 @@ struct Shared {
     versions: BTreeMap<i16, VersionRange>,
     request_timeout: Duration,
     max_reply_bytes: usize,
+    session: Option<Session>,
+    has_answered: AtomicBool,
 }
 
 impl Connection {
-    /// Connects to `host:port` and learns which versions the broker speaks.
+    /// Connects to `host:port`, learns which versions the broker speaks, and logs in.
     pub async fn connect(address: &str, config: &ClientConfig) -> Result<Self, ClientError> {
         let unreachable = |cause| ClientError::Unreachable { address: address.to_owned(), cause };
-        let open = async {
-            let stream = transport::open(address, config).await;
-            let stream = stream.map_err(|error| unreachable(error.to_string()))?;
+        let open = || async {
+            let stream = transport::open(address, config).await?;
             let pipeline = Pipeline::start(stream, address, &config.client_id);
-            let versions = negotiate(&pipeline, config.connect_timeout).await?;
-            Ok(Self(Arc::new(Shared {
+            let versions =
+                negotiate(&pipeline, config.security.protocol, config.connect_timeout).await?;
+            let connection = Self(Arc::new(Shared {
                 pipeline,
                 versions,
                 request_timeout: config.request_timeout,
                 max_reply_bytes: config.max_reply_bytes,
-            })))
+                session: config.security.credentials.clone().map(Session::new),
+                has_answered: AtomicBool::new(false),
+            }));
+            drop(connection.logged_in().await?);
+            Ok(connection)
         };
-        let opened = tokio::time::timeout(config.connect_timeout, open).await;
+        // Boxed, or its TLS state would swell the future of every call that may connect.
+        let opened = tokio::time::timeout(config.connect_timeout, Box::pin(open())).await;
         opened.map_err(|_| unreachable(format!("no answer in {:.1?}", config.connect_timeout)))?
     }
 
@@ -104,6 +114,22 @@ impl Connection {
         version: i16,
         wait: Duration,
     ) -> Result<R::Response, ClientError> {
+        let session = self.logged_in().await?;
+        let reply = self.exchange(request, version, wait).await;
+        match self.0.has_answered.fetch_or(reply.is_ok(), Ordering::Relaxed) || session.is_some() {
+            true => reply,
+            false => reply.map_err(|error| {
+                error.hinting("if this listener needs a login, set security.protocol and sasl.*")
+            }),
+        }
+    }
+
+    async fn exchange<R: Request>(
+        &self,
+        request: &R,
+        version: i16,
+        wait: Duration,
+    ) -> Result<R::Response, ClientError> {
         let Shared { pipeline, request_timeout, max_reply_bytes, .. } = &*self.0;
         let patience = request_timeout.saturating_add(wait);
         let frame = pipeline.exchange(request, version, patience, *max_reply_bytes).await?;
@@ -120,12 +146,13 @@ impl fmt::Debug for Connection {
 
 async fn negotiate(
     pipeline: &Pipeline,
+    protocol: SecurityProtocol,
     patience: Duration,
 ) -> Result<BTreeMap<i16, VersionRange>, ClientError> {
-    const HINT: &str = "check that this is a PLAINTEXT listener of Kafka 2.1 or later";
+    let hint = format!("check that this is a {protocol} listener of Kafka 2.1 or later");
     let address = pipeline.address();
     let not_kafka =
-        |cause: &dyn fmt::Display| ClientError::protocol(address, format!("{cause}; {HINT}"));
+        |cause: &dyn fmt::Display| ClientError::protocol(address, format!("{cause}; {hint}"));
     let request = ApiVersionsRequest::default()
         .with_client_software_name(text("ferry"))
         .with_client_software_version(text(env!("CARGO_PKG_VERSION")));
@@ -136,13 +163,7 @@ async fn negotiate(
                 return Err(not_kafka(&"its answer is not Kafka's"));
             }
             // Worth retrying: a proxy in front of a stopped broker hangs up too.
-            Err(ClientError::Disconnected { address, cause }) => {
-                return Err(ClientError::Disconnected {
-                    address,
-                    cause: format!("{cause}; {HINT}"),
-                });
-            }
-            Err(error) => return Err(error),
+            Err(error) => return Err(error.hinting(&hint)),
         };
         // This refusal is laid out as v0 whatever was asked, so only its code can be relied on.
         if frame.get(4..6) == Some(&ResponseError::UnsupportedVersion.code().to_be_bytes()) {

@@ -28,6 +28,9 @@ const MAX_IN_FLIGHT: usize = 64;
 /// Kafka's quotas ask for seconds. A nonsensical number must not stall a connection for weeks.
 const MAX_THROTTLE: Duration = Duration::from_secs(300);
 
+/// How a TLS server begins its answer to plain bytes.
+const TLS_ALERT: [u8; 2] = [21, 3];
+
 pub(super) struct Pipeline {
     state: Arc<State>,
     client_id: String,
@@ -177,6 +180,10 @@ impl State {
         let prefix = self.read_exactly(input, 4, expected.patience).await?;
         let length = Reader::new(&prefix, false).get::<u32>().unwrap_or_default() as usize;
         if length > expected.max_bytes {
+            if prefix.starts_with(&TLS_ALERT) {
+                let cause = "it speaks TLS, so it is no PLAINTEXT listener; set security.protocol to SSL or SASL_SSL";
+                return Err(ClientError::rejected(&self.address, cause));
+            }
             let limit = expected.max_bytes;
             let cause = format!("its reply of {length} bytes is over the limit of {limit}");
             return Err(ClientError::protocol(&self.address, cause));
@@ -226,11 +233,7 @@ impl State {
     }
 
     fn disconnected(&self, error: io::Error) -> ClientError {
-        let cause = match error.kind() {
-            io::ErrorKind::UnexpectedEof => "the broker closed it".to_owned(),
-            _ => error.to_string(),
-        };
-        ClientError::Disconnected { address: self.address.clone(), cause }
+        super::transport::broken(&self.address, &error)
     }
 
     /// Marks the connection closed before any caller hears of it, so that none reuses it.

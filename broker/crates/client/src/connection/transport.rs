@@ -1,4 +1,4 @@
-//! Opens the byte stream under a connection. Encryption belongs here.
+//! Opens the byte stream under a connection.
 
 use std::io;
 use std::net::SocketAddr;
@@ -7,21 +7,43 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream, lookup_host};
 use tokio::time::timeout;
 
-use crate::{ClientConfig, SecurityProtocol};
+use crate::{ClientConfig, ClientError};
 
 pub(super) struct Stream {
     pub input: Box<dyn AsyncRead + Send + Unpin>,
     pub output: Box<dyn AsyncWrite + Send + Unpin>,
 }
 
-pub(super) async fn open(address: &str, config: &ClientConfig) -> io::Result<Stream> {
-    let socket = connect_to_any(address, config).await?;
-    match config.security {
-        SecurityProtocol::Plaintext => {
-            let (input, output) = socket.into_split();
-            Ok(Stream { input: Box::new(input), output: Box::new(output) })
-        }
-    }
+pub(super) async fn open(address: &str, config: &ClientConfig) -> Result<Stream, ClientError> {
+    let unreachable = |error: io::Error| ClientError::Unreachable {
+        address: address.into(),
+        cause: error.to_string(),
+    };
+    let socket = connect_to_any(address, config).await.map_err(unreachable)?;
+    let Some(tls) = &config.security.tls else {
+        let (input, output) = socket.into_split();
+        return Ok(Stream { input: Box::new(input), output: Box::new(output) });
+    };
+    let stream = Box::pin(tls.connect(host_of(address), socket)).await.map_err(|error| {
+        broken(address, &error)
+            .hinting("check that this listener speaks TLS, or change security.protocol")
+    })?;
+    let (input, output) = tokio::io::split(Box::new(stream));
+    Ok(Stream { input: Box::new(input), output: Box::new(output) })
+}
+
+pub(super) fn host_of(address: &str) -> &str {
+    address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']'])
+}
+
+/// With TLS 1.3, a refusal of our certificate shows only at the first read.
+pub(super) fn broken(address: &str, error: &io::Error) -> ClientError {
+    let cause = match (ferry_security::explain_tls_failure(error), error.kind()) {
+        (Some(cause), _) => return ClientError::rejected(address, cause),
+        (None, io::ErrorKind::UnexpectedEof) => "the broker closed it".to_owned(),
+        (None, _) => error.to_string(),
+    };
+    ClientError::Disconnected { address: address.into(), cause }
 }
 
 /// Tries each of a name's addresses, sharing the time so that a silent one cannot use it all.

@@ -61,6 +61,8 @@ const SECURITY: &[Definition] = &[
     fixed("connection.failed.authentication.delay.ms", int(0), "100"),
     // Kafka has no such deadline.
     fixed("connection.login.timeout.ms", int(1), "30000"),
+    optional("mirror.allowed.paths", Text),
+    optional("mirror.allowed.urls", Text),
     fixed("quota.window.num", int(1), "11"),
     fixed("quota.window.size.seconds", int(1), "1"),
 ];

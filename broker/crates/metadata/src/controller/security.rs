@@ -12,7 +12,9 @@ use uuid::Uuid;
 
 use super::Controller;
 use crate::Record;
-use crate::records::{AclEntry, AclRemoval, CredentialRemoval, QuotaChange};
+use crate::records::{
+    AclEntry, AclRemoval, CredentialRemoval, MirrorRecord, MirroredAcl, QuotaChange,
+};
 
 /// What Kafka accepts.
 const SCRAM_ITERATIONS: RangeInclusive<i32> = 4096..=16384;
@@ -39,6 +41,26 @@ impl Controller {
         let Some(id) = self.image.acl_id(acl) else { return false };
         self.emit(Record::RemoveAcl(AclRemoval { id }));
         true
+    }
+
+    /// One that exists already stays whose it is.
+    pub fn create_mirrored_acl(
+        &mut self,
+        mirror: &str,
+        id: Uuid,
+        acl: &Acl,
+    ) -> Result<(), ApiError> {
+        if self.create_acl(id, acl)? {
+            self.emit(MirrorRecord::Acl(MirroredAcl { id, mirror: mirror.into() }).into());
+        }
+        Ok(())
+    }
+
+    /// Only if this mirror created it.
+    pub fn remove_mirrored_acl(&mut self, mirror: &str, acl: &Acl) {
+        if self.image.mirror_of_acl(acl) == Some(mirror) {
+            self.remove_acl(acl);
+        }
     }
 
     pub fn put_scram_credential(&mut self, credential: &ScramCredential) -> Result<(), ApiError> {

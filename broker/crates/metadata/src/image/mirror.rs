@@ -113,7 +113,9 @@ impl ClusterImage {
                     self.topic_mut(id)?.mirror = None;
                 }
                 self.mirrors.remove(&name);
+                self.security.release_acls_of(&name);
             }
+            MirrorRecord::Acl(acl) => self.security.note_mirrored(acl),
             MirrorRecord::Topic(tie) => {
                 let topic = self.topic_mut(tie.topic_id)?;
                 topic.mirror = Some(Arc::new(tie));

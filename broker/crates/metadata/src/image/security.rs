@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::{ClusterImage, ReplayError};
 use crate::Record;
-use crate::records::{AclEntry, CredentialRemoval, QuotaChange};
+use crate::records::{AclEntry, CredentialRemoval, MirrorRecord, MirroredAcl, QuotaChange};
 
 /// The ACLs of one resource name, with their ids.
 type Entries = Arc<Vec<(Uuid, Arc<Acl>)>>;
@@ -23,6 +23,8 @@ pub(super) struct Security {
     acls: OrdMap<Uuid, Arc<Acl>>,
     /// Each list is in the order of its ids.
     acls_by_resource: OrdMap<(ResourceType, PatternType), ByName>,
+    /// The mirror that created each, if one did.
+    mirrored_acls: OrdMap<Uuid, String>,
     credentials: OrdMap<(String, ScramMechanism), Arc<ScramCredential>>,
     quotas: OrdMap<QuotaEntity, Arc<Quotas>>,
 }
@@ -38,6 +40,7 @@ impl Security {
 
     pub fn remove_acl(&mut self, id: Uuid) -> Result<(), ReplayError> {
         let acl = self.acls.remove(&id).ok_or_else(|| ReplayError::Missing(format!("ACL {id}")))?;
+        self.mirrored_acls.remove(&id);
         let kind = (acl.resource_type, acl.pattern);
         let by_name = self.acls_by_resource.entry(kind).or_default();
         let entries = Arc::make_mut(by_name.entry(acl.resource_name.clone()).or_default());
@@ -49,6 +52,16 @@ impl Security {
             self.acls_by_resource.remove(&kind);
         }
         Ok(())
+    }
+
+    pub fn note_mirrored(&mut self, MirroredAcl { id, mirror }: MirroredAcl) {
+        self.mirrored_acls.insert(id, mirror);
+    }
+
+    /// They stay, as ordinary ones.
+    pub fn release_acls_of(&mut self, mirror: &str) {
+        self.mirrored_acls =
+            self.mirrored_acls.clone().into_iter().filter(|(_, it)| it != mirror).collect();
     }
 
     pub fn put_credential(&mut self, credential: &ScramCredential) {
@@ -81,7 +94,13 @@ impl Security {
                 value: Some(*value),
             })
         });
+        let mirrored = self
+            .mirrored_acls
+            .clone()
+            .into_iter()
+            .map(|(id, mirror)| MirrorRecord::Acl(MirroredAcl { id, mirror }).into());
         (acls.map(Record::Acl))
+            .chain(mirrored)
             .chain(credentials.map(Record::ScramCredential))
             .chain(quotas.map(Record::ClientQuota))
     }
@@ -91,6 +110,16 @@ impl ClusterImage {
     /// In the order of their resources.
     pub fn acls(&self) -> impl Iterator<Item = &Acl> {
         self.security.acls_by_resource.values().flat_map(OrdMap::values).flat_map(acls_of)
+    }
+
+    /// Those that the mirror created.
+    pub fn acls_of_mirror<'a>(&'a self, mirror: &'a str) -> impl Iterator<Item = &'a Acl> {
+        let ids = self.security.mirrored_acls.iter().filter(move |(_, it)| *it == mirror);
+        ids.filter_map(|(id, _)| self.security.acls.get(id).map(Arc::as_ref))
+    }
+
+    pub(crate) fn mirror_of_acl(&self, acl: &Acl) -> Option<&str> {
+        self.security.mirrored_acls.get(&self.acl_id(acl)?).map(String::as_str)
     }
 
     pub fn has_acl(&self, acl: &Acl) -> bool {

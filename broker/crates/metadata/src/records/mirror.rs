@@ -20,6 +20,13 @@ wire_struct! {
         pub selections: Vec<TopicSelection>,
     }
 
+    /// Says that a mirror created an ACL, and so may remove it.
+    #[derive(Debug)]
+    pub(crate) struct MirroredAcl {
+        pub id: uuid::Uuid,
+        pub mirror: String,
+    }
+
     /// Two comma-separated lists of patterns.
     #[derive(Debug, Eq)]
     pub struct TopicSelection {
@@ -72,6 +79,7 @@ pub(crate) enum MirrorRecord {
     RemoveMirror(String),
     /// Creates or replaces.
     Topic(TopicMirror),
+    Acl(MirroredAcl),
 }
 
 impl MirrorRecord {
@@ -81,6 +89,7 @@ impl MirrorRecord {
             (0, 0) => input.get().map(Self::Mirror),
             (1, 0) => input.get().map(Self::RemoveMirror),
             (2, 0) => input.get().map(Self::Topic),
+            (3, 0) => input.get().map(Self::Acl),
             (kind, version) => Err(WireError::malformed(format!(
                 "mirror record {kind}, version {version} is unknown to this release of Ferry"
             ))),
@@ -95,6 +104,7 @@ impl From<MirrorRecord> for Record {
             MirrorRecord::Mirror(mirror) => out.varint(0).varint(0).put(mirror),
             MirrorRecord::RemoveMirror(name) => out.varint(1).varint(0).put(name),
             MirrorRecord::Topic(topic) => out.varint(2).varint(0).put(topic),
+            MirrorRecord::Acl(acl) => out.varint(3).varint(0).put(acl),
         };
         Self::NoOp(NoOp { mirror: Some(out.take()) })
     }

@@ -11,8 +11,8 @@ use bytes::Bytes;
 use ferry_wire::fields::{Field, Reader, Writer, encoded};
 use ferry_wire::security::ScramCredential;
 use ferry_wire::{NodeId, ProducerId, TopicId, WireError, wire_struct};
-pub(crate) use mirror::MirrorRecord;
 pub use mirror::{Mirror, TopicMirror, TopicSelection};
+pub(crate) use mirror::{MirrorRecord, MirroredAcl};
 pub use partition::{Partition, PartitionChange};
 pub use security::{AclEntry, AclRemoval, CredentialRemoval, QuotaChange};
 

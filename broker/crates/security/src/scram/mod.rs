@@ -1,13 +1,23 @@
 //! SCRAM (RFC 5802) as Kafka speaks it: no channel binding, and passwords taken as they are.
 
+mod exchange;
+
 use std::num::NonZeroU32;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
+pub(crate) use exchange::{Client, Server, parse_as_everything};
 use ferry_wire::security::{ScramCredential, ScramMechanism};
 use ring::{digest, hmac, pbkdf2};
 
+/// What Kafka accepts. More would let a peer keep us hashing.
+const ITERATIONS: std::ops::RangeInclusive<i32> = DEFAULT_ITERATIONS..=16384;
 /// Kafka's least, and its tools' default.
 const DEFAULT_ITERATIONS: i32 = 4096;
+
+fn fresh_salt() -> Bytes {
+    rand::random::<[u8; 24]>().to_vec().into()
+}
 
 fn hmac_algorithm(mechanism: ScramMechanism) -> hmac::Algorithm {
     if mechanism == ScramMechanism::Sha512 { hmac::HMAC_SHA512 } else { hmac::HMAC_SHA256 }
@@ -33,12 +43,46 @@ pub struct SaltedPassword {
 impl SaltedPassword {
     /// With a fresh salt.
     pub fn new(mechanism: ScramMechanism, password: &str) -> Self {
-        Self::derive(
-            mechanism,
-            password,
-            rand::random::<[u8; 24]>().to_vec().into(),
-            DEFAULT_ITERATIONS,
-        )
+        Self::derive(mechanism, password, fresh_salt(), DEFAULT_ITERATIONS)
+    }
+
+    /// Reads `SCRAM-SHA-256=[name=a,password=b]`, as `format --add-scram` takes it. In place of the
+    /// password it may have `salt` and `saltedpassword`, in base64.
+    pub fn parse_argument(text: &str) -> Result<ScramCredential, &'static str> {
+        const FORM: &str = "write it as SCRAM-SHA-256=[name=NAME,password=PASSWORD]";
+        let (mechanism, list) = text.split_once('=').ok_or(FORM)?;
+        let mechanism = ScramMechanism::from_name(mechanism).ok_or(FORM)?;
+        let list = list.strip_prefix('[').and_then(|list| list.strip_suffix(']')).ok_or(FORM)?;
+        let mut fields = std::collections::BTreeMap::new();
+        for field in list.split(',') {
+            let (name, value) = field.split_once('=').ok_or(FORM)?;
+            fields.insert(
+                name.trim(),
+                value.strip_prefix('"').and_then(|it| it.strip_suffix('"')).unwrap_or(value),
+            );
+        }
+        let iterations =
+            fields.remove("iterations").map_or(Some(DEFAULT_ITERATIONS), |it| it.parse().ok());
+        let iterations = iterations
+            .filter(|it| ITERATIONS.contains(it))
+            .ok_or("use 4096 to 16384 iterations")?;
+        let mut decoded = |name| {
+            let bytes = fields.remove(name).map(|it| BASE64_STANDARD.decode(it).map(Bytes::from));
+            bytes.transpose().map_err(|_| "write salt and saltedpassword in base64")
+        };
+        let (salt, hash) =
+            (decoded("salt")?.filter(|salt| !salt.is_empty()), decoded("saltedpassword")?);
+        let salted = match (fields.remove("password"), salt, hash) {
+            (Some(password), salt, None) if !password.is_empty() => {
+                Self::derive(mechanism, password, salt.unwrap_or_else(fresh_salt), iterations)
+            }
+            (None, Some(salt), Some(hash)) => Self { mechanism, salt, iterations, hash },
+            _ => return Err(FORM),
+        };
+        let name = fields
+            .remove("name")
+            .filter(|name| (1..=1024).contains(&name.len()) && fields.is_empty());
+        Ok(salted.credential(name.ok_or(FORM)?))
     }
 
     /// The caller bounds `iterations`.

@@ -1,0 +1,103 @@
+//! Logging in by SASL, and again before the broker ends the session (KIP-368).
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_security::{Credentials, LoginError};
+use ferry_wire::text;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
+use tokio::sync::{RwLock, RwLockReadGuard};
+use tokio::time::Instant;
+
+use super::Connection;
+use super::transport::host_of;
+use crate::ClientError;
+
+/// The rest is for a request that is sent just before, and waits its turn at the broker.
+const USED_SHARE: f64 = 0.7;
+/// No mechanism needs as many.
+const MAX_ROUNDS: usize = 8;
+
+pub(super) struct Session {
+    credentials: Arc<Credentials>,
+    /// When to log in. Each request shares the lock, as a login must have the connection to itself.
+    due: RwLock<Option<Instant>>,
+}
+
+impl Session {
+    pub fn new(credentials: Arc<Credentials>) -> Self {
+        Self { credentials, due: RwLock::new(Some(Instant::now())) }
+    }
+}
+
+impl Connection {
+    pub(super) async fn logged_in(
+        &self,
+    ) -> Result<Option<RwLockReadGuard<'_, Option<Instant>>>, ClientError> {
+        let Some(session) = &self.0.session else { return Ok(None) };
+        let is_due = |due: &Option<Instant>| due.is_some_and(|due| due <= Instant::now());
+        if let Some(shared) = Some(session.due.read().await).filter(|due| !is_due(due)) {
+            return Ok(Some(shared));
+        }
+        let mut due = session.due.write().await;
+        if is_due(&due) {
+            *due = Box::pin(self.log_in(&session.credentials)).await?;
+        }
+        Ok(Some(due.downgrade()))
+    }
+
+    /// Returns when the next login is due.
+    async fn log_in(&self, credentials: &Credentials) -> Result<Option<Instant>, ClientError> {
+        let (address, mechanism) = (self.address(), credentials.mechanism.name());
+        let failed = |error| match error {
+            LoginError::Refused(cause) => ClientError::rejected(address, cause),
+            LoginError::Unavailable(message) => {
+                ClientError::refused_with(address, ResponseError::NetworkException, &message)
+            }
+        };
+        let (mut login, mut token) = credentials.begin(host_of(address)).await.map_err(failed)?;
+        self.choose(mechanism).await?;
+        let (version, began) = (self.version_of::<SaslAuthenticateRequest>()?, Instant::now());
+        for _ in 0..MAX_ROUNDS {
+            let request = SaslAuthenticateRequest::default().with_auth_bytes(token.into());
+            let reply = self.exchange(&request, version, Duration::ZERO).await?;
+            if reply.error_code != 0 {
+                let words = reply.error_message.as_deref().unwrap_or("no reason given");
+                let words = words.lines().next().unwrap_or_default().trim_end_matches('.');
+                let cause = format!(
+                    "the {mechanism} login was refused ({words}); check the credentials in sasl.jaas.config"
+                );
+                return Err(ClientError::rejected(address, cause));
+            }
+            match login.step(&reply.auth_bytes).await.map_err(failed)? {
+                Some(next) => token = next,
+                None => {
+                    let millis = u32::try_from(reply.session_lifetime_ms).ok().filter(|it| *it > 0);
+                    return Ok(millis
+                        .map(|it| began + Duration::from_millis(it.into()).mul_f64(USED_SHARE)));
+                }
+            }
+        }
+        Err(ClientError::protocol(address, "its login does not end"))
+    }
+
+    async fn choose(&self, mechanism: &str) -> Result<(), ClientError> {
+        let request = SaslHandshakeRequest::default().with_mechanism(text(mechanism));
+        let reply = self
+            .exchange(&request, self.version_of::<SaslHandshakeRequest>()?, Duration::ZERO)
+            .await?;
+        let cause = match ResponseError::try_from_code(reply.error_code) {
+            None => return Ok(()),
+            Some(ResponseError::UnsupportedSaslMechanism) => {
+                let offered =
+                    Vec::from_iter(reply.mechanisms.iter().map(|it| it.as_str())).join(", ");
+                format!("it does not take {mechanism}; set sasl.mechanism to one of: {offered}")
+            }
+            Some(_) => {
+                "this listener takes no login; set security.protocol to PLAINTEXT or SSL".into()
+            }
+        };
+        Err(ClientError::rejected(self.address(), cause))
+    }
+}

@@ -1,0 +1,119 @@
+//! The value of `sasl.jaas.config`: `module required name="value" ...;`.
+
+use crate::settings::{fault, get};
+use crate::{SettingError, Settings};
+
+pub(crate) const KEY: &str = "sasl.jaas.config";
+
+const FLAGS: [&str; 4] = ["required", "requisite", "sufficient", "optional"];
+
+#[derive(Default)]
+pub(crate) struct Jaas {
+    pub options: Settings,
+}
+
+#[derive(PartialEq)]
+enum Token {
+    Text(String),
+    Equals,
+    End,
+}
+
+impl Jaas {
+    /// A missing line has no options.
+    pub fn of(settings: &Settings) -> Result<Self, SettingError> {
+        get(settings, KEY).map_or(Ok(Self::default()), Self::parse)
+    }
+
+    /// Errors quote nothing, since any word may be part of a password.
+    pub fn parse(line: &str) -> Result<Self, SettingError> {
+        let malformed = |cause: &str| {
+            fault(KEY, format!("{cause}; write it as: LoginModule required name=\"value\" ...;"))
+        };
+        let tokens = tokens(line).ok_or_else(|| malformed("a quote is not closed"))?;
+        let [Token::Text(_), Token::Text(flag), rest @ ..] = &tokens[..] else {
+            return Err(malformed("it does not begin with a login module and its flag"));
+        };
+        if !FLAGS.contains(&flag.to_ascii_lowercase().as_str()) {
+            return Err(malformed("the login module is not followed by `required`"));
+        }
+        let (mut rest, mut options) = (rest, Settings::new());
+        while let [Token::Text(name), Token::Equals, Token::Text(value), later @ ..] = rest {
+            options.insert(name.clone(), value.clone());
+            rest = later;
+        }
+        match rest {
+            [Token::End] => Ok(Self { options }),
+            [] => Err(malformed("it does not end in a semicolon")),
+            [Token::End, ..] => Err(malformed("it has more than one login module")),
+            _ => Err(malformed("an option is not a name and a quoted value")),
+        }
+    }
+
+    pub fn required(&self, name: &str) -> Result<&str, SettingError> {
+        let value = self.options.get(name).filter(|value| !value.is_empty());
+        value
+            .map(String::as_str)
+            .ok_or_else(|| fault(KEY, format!("it has no {name}; add {name}=\"...\"")))
+    }
+}
+
+fn tokens(line: &str) -> Option<Vec<Token>> {
+    let (mut characters, mut tokens) = (line.chars().peekable(), Vec::new());
+    while let Some(first) = characters.next() {
+        tokens.push(match first {
+            _ if first.is_whitespace() => continue,
+            '=' => Token::Equals,
+            ';' => Token::End,
+            '"' | '\'' => Token::Text(quoted(&mut characters, first)?),
+            _ => {
+                let is_in_word = |next: &char| !next.is_whitespace() && !"=;\"'".contains(*next);
+                let rest = std::iter::from_fn(|| characters.next_if(is_in_word));
+                Token::Text([first].into_iter().chain(rest).collect())
+            }
+        });
+    }
+    Some(tokens)
+}
+
+fn quoted(characters: &mut impl Iterator<Item = char>, quote: char) -> Option<String> {
+    let mut text = String::new();
+    loop {
+        text.push(match characters.next()? {
+            end if end == quote => return Some(text),
+            '\\' => match characters.next()? {
+                'n' => '\n',
+                'r' => '\r',
+                't' => '\t',
+                other => other,
+            },
+            other => other,
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_are_read_as_java_reads_them() {
+        let line = r#"a.B REQUIRED useKeyTab=true  username = 'x y' password="p\"=;\\" ;"#;
+        let options = Jaas::parse(line).unwrap().options;
+        assert_eq!(Vec::from_iter(options.values()), [r#"p"=;\"#, "true", "x y"]);
+    }
+
+    #[test]
+    fn a_mistake_is_named_without_quoting_the_line() {
+        for (line, cause) in [
+            ("a.B required password=\"hunter", "quote"),
+            ("a.B required password=\"hunter\"", "semicolon"),
+            ("a.B hunter;", "`required`"),
+            ("a.B required password hunter;", "an option"),
+            ("a.B required; hunter required;", "more than one"),
+        ] {
+            let error = Jaas::parse(line).err().unwrap().to_string();
+            assert!(error.contains(cause) && !error.contains("hunter"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,286 @@
+//! Both sides of a SASL login, as steps from one token to the next.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_wire::security::{ScramCredential, ScramMechanism};
+use ring::digest::{SHA256, digest};
+use subtle::ConstantTimeEq;
+
+use crate::jaas::{self, Jaas};
+use crate::settings::{fault, get};
+use crate::{SettingError, Settings, kerberos, oauth, scram};
+
+/// Kafka's own handlers, whose work Ferry does by itself.
+const KAFKA_CLASSES: &str = "org.apache.kafka.common.security.";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mechanism {
+    Plain,
+    Scram(ScramMechanism),
+    OAuthBearer,
+    Gssapi,
+}
+
+impl Mechanism {
+    pub fn from_name(name: &str) -> Option<Self> {
+        let others = [Self::Plain, Self::OAuthBearer, Self::Gssapi];
+        ScramMechanism::ALL.map(Self::Scram).into_iter().chain(others).find(|it| it.name() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "PLAIN",
+            Self::Scram(mechanism) => mechanism.name(),
+            Self::OAuthBearer => "OAUTHBEARER",
+            Self::Gssapi => "GSSAPI",
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum LoginError {
+    /// Worded as "cause; remedy".
+    #[error("{0}")]
+    Refused(String),
+    /// A token endpoint or a KDC did not answer. Another try may succeed.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+pub(crate) fn refused(problem: impl Into<String>) -> LoginError {
+    LoginError::Refused(problem.into())
+}
+
+/// The same for an unknown user, so that names cannot be probed.
+pub(crate) fn wrong_password() -> LoginError {
+    refused("the user name or the password is wrong")
+}
+
+pub(crate) fn mechanism_name(settings: &Settings) -> &str {
+    get(settings, "sasl.mechanism").unwrap_or("GSSAPI")
+}
+
+fn refuse_custom_classes(settings: &Settings, keys: &[&'static str]) -> Result<(), SettingError> {
+    let is_custom =
+        |key: &&&str| get(settings, key).is_some_and(|it| !it.starts_with(KAFKA_CLASSES));
+    keys.iter()
+        .find(is_custom)
+        .map_or(Ok(()), |key| Err(fault(key, "Ferry runs no Java classes; remove it")))
+}
+
+/// What a client logs in with.
+pub struct Credentials {
+    pub mechanism: Mechanism,
+    secret: Secret,
+}
+
+enum Secret {
+    Password { user: String, password: String },
+    Token(oauth::TokenSource),
+    Keytab(kerberos::Initiator),
+}
+
+impl Credentials {
+    pub(crate) fn new(settings: &Settings) -> Result<Self, SettingError> {
+        let mechanism = Mechanism::from_name(mechanism_name(settings)).ok_or_else(|| {
+            let remedy = "use PLAIN, SCRAM-SHA-256, SCRAM-SHA-512, OAUTHBEARER or GSSAPI";
+            fault("sasl.mechanism", format!("not a mechanism that Ferry has; {remedy}"))
+        })?;
+        let classes = [
+            "sasl.client.callback.handler.class",
+            "sasl.login.callback.handler.class",
+            "sasl.login.class",
+        ];
+        refuse_custom_classes(settings, &classes)?;
+        let jaas = Jaas::of(settings)?;
+        let secret = match mechanism {
+            Mechanism::OAuthBearer => Secret::Token(oauth::TokenSource::new(settings, &jaas)?),
+            Mechanism::Gssapi => Secret::Keytab(kerberos::Initiator::new(settings, &jaas)?),
+            _ if get(&jaas.options, "tokenauth")
+                .is_some_and(|it| it.eq_ignore_ascii_case("true")) =>
+            {
+                return Err(fault(jaas::KEY, "Ferry has no delegation tokens; log in as a user"));
+            }
+            _ => Secret::Password {
+                user: jaas.required("username")?.into(),
+                password: jaas.required("password")?.into(),
+            },
+        };
+        Ok(Self { mechanism, secret })
+    }
+
+    /// For a client of another library.
+    pub fn user_and_password(&self) -> Option<(&str, &str)> {
+        match &self.secret {
+            Secret::Password { user, password } => Some((user, password)),
+            _ => None,
+        }
+    }
+
+    /// Begins a login to the broker on `host`, and returns its first token.
+    pub async fn begin(&self, host: &str) -> Result<(ClientLogin, Vec<u8>), LoginError> {
+        let (next, token) = match (&self.secret, self.mechanism) {
+            (Secret::Password { user, password }, Mechanism::Scram(mechanism)) => {
+                let (client, token) = scram::Client::begin(mechanism, user, password);
+                (Next::Scram(client), token)
+            }
+            (Secret::Password { user, password }, _) => {
+                (Next::Done, format!("\0{user}\0{password}").into())
+            }
+            (Secret::Token(source), _) => (Next::OAuth, source.first_message().await?),
+            (Secret::Keytab(initiator), _) => {
+                let (context, token) = initiator.begin(host).await?;
+                (Next::Kerberos(context), token)
+            }
+        };
+        Ok((ClientLogin(next), token))
+    }
+}
+
+pub struct ClientLogin(Next);
+
+enum Next {
+    Done,
+    Scram(scram::Client),
+    OAuth,
+    Kerberos(kerberos::Context),
+}
+
+impl ClientLogin {
+    /// The answer to the server's token, or `None` once the login is complete.
+    pub async fn step(&mut self, challenge: &[u8]) -> Result<Option<Vec<u8>>, LoginError> {
+        match &mut self.0 {
+            Next::Done => Ok(None),
+            Next::Scram(client) => client.step(challenge).await,
+            Next::OAuth if challenge.is_empty() => Ok(None),
+            Next::OAuth => Err(refused(
+                "the broker refused the token; check its issuer, audience and scope against the broker's settings",
+            )),
+            Next::Kerberos(context) => context.step(challenge),
+        }
+    }
+}
+
+/// Who has logged in.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Identity {
+    pub user: String,
+    /// How long the credential stays valid.
+    pub lifetime: Option<Duration>,
+}
+
+/// What a listener checks one mechanism's logins against.
+#[derive(Clone)]
+pub struct Verifier(Check);
+
+#[derive(Clone)]
+enum Check {
+    /// Users and their passwords.
+    Plain(Arc<Settings>),
+    Scram(ScramMechanism),
+    OAuth(Arc<oauth::Validator>),
+}
+
+impl Verifier {
+    pub fn new(mechanism: Mechanism, settings: &Settings) -> Result<Self, SettingError> {
+        refuse_custom_classes(settings, &["sasl.server.callback.handler.class"])?;
+        let jaas = Jaas::of(settings)?;
+        Ok(Self(match mechanism {
+            Mechanism::Plain => {
+                let options = jaas.options.into_iter();
+                let users: Settings = options
+                    .filter_map(|(name, password)| {
+                        Some((name.strip_prefix("user_")?.to_owned(), password))
+                    })
+                    .collect();
+                if users.is_empty() {
+                    let remedy = "list them as user_NAME=\"password\" in listener.name.LISTENER.plain.sasl.jaas.config";
+                    return Err(fault(jaas::KEY, format!("PLAIN has no users; {remedy}")));
+                }
+                Check::Plain(Arc::new(users))
+            }
+            Mechanism::Scram(mechanism) => Check::Scram(mechanism),
+            Mechanism::OAuthBearer => {
+                Check::OAuth(Arc::new(oauth::Validator::new(settings, &jaas)?))
+            }
+            Mechanism::Gssapi => {
+                let remedy = "list some of PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 and OAUTHBEARER";
+                let problem =
+                    format!("Ferry's listeners do not serve GSSAPI, Kafka's default; {remedy}");
+                return Err(fault("sasl.enabled.mechanisms", problem));
+            }
+        }))
+    }
+
+    pub fn begin(&self) -> ServerLogin {
+        ServerLogin { check: self.0.clone(), scram: None }
+    }
+}
+
+pub struct ServerLogin {
+    check: Check,
+    scram: Option<scram::Server>,
+}
+
+impl ServerLogin {
+    /// The answer to the client's token and, once the login is complete, who it is.
+    pub async fn step(
+        &mut self,
+        token: &[u8],
+        find: impl FnOnce(&str, ScramMechanism) -> Option<ScramCredential>,
+    ) -> Result<(Vec<u8>, Option<Identity>), LoginError> {
+        let lasting = |user| Some(Identity { user, lifetime: None });
+        match (&self.check, self.scram.take()) {
+            (Check::Plain(users), _) => Ok((Vec::new(), lasting(check_plain(users, token)?))),
+            (Check::OAuth(validator), _) => Ok((Vec::new(), Some(validator.check(token).await?))),
+            (Check::Scram(mechanism), None) => {
+                let (server, challenge) = scram::Server::begin(*mechanism, token, find)?;
+                self.scram = Some(server);
+                Ok((challenge, None))
+            }
+            (Check::Scram(_), Some(server)) => {
+                server.finish(token).map(|(proof, user)| (proof, lasting(user)))
+            }
+        }
+    }
+}
+
+fn check_plain(users: &Settings, token: &[u8]) -> Result<String, LoginError> {
+    let parts: Vec<_> = str::from_utf8(token).unwrap_or_default().splitn(4, '\0').collect();
+    let [acting_as, user, password] = parts[..] else {
+        return Err(refused("the token is not one of PLAIN; check sasl.mechanism"));
+    };
+    // Digests have one length, so the comparison's time tells nothing.
+    let hashed = |text: &str| digest(&SHA256, text.as_bytes());
+    let expected = users.get(user).filter(|it| !it.is_empty());
+    let matches =
+        hashed(expected.map_or("", String::as_str)).as_ref().ct_eq(hashed(password).as_ref());
+    if !bool::from(matches) || expected.is_none() {
+        return Err(wrong_password());
+    }
+    check_acting_as(acting_as, user).map(|()| user.into())
+}
+
+pub(crate) fn check_acting_as(acting_as: &str, user: &str) -> Result<(), LoginError> {
+    match acting_as.is_empty() || acting_as == user {
+        true => Ok(()),
+        false => Err(refused("a user cannot act as another; leave the authorization id out")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_takes_only_a_listed_user_with_their_own_password() {
+        let users = Settings::from([("ann".into(), "a".into()), ("bob".into(), "b".into())]);
+        for good in ["\0ann\0a", "ann\0ann\0a"] {
+            assert_eq!(check_plain(&users, good.as_bytes()).unwrap(), "ann");
+        }
+        for bad in ["\0ann\0b", "\0eve\0", "\0ann\0", "bob\0ann\0a", "ann\0a", "\0ann\0a\0", ""] {
+            assert!(check_plain(&users, bad.as_bytes()).is_err(), "{bad:?}");
+        }
+    }
+}

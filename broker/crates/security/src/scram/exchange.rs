@@ -1,0 +1,211 @@
+//! SCRAM's four messages.
+
+use std::sync::LazyLock;
+
+use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
+use ferry_wire::security::{ScramCredential, ScramMechanism};
+use subtle::ConstantTimeEq;
+
+use super::{DEFAULT_ITERATIONS, ITERATIONS, SaltedPassword, hash, sign};
+use crate::sasl::{LoginError, check_acting_as, refused, wrong_password};
+
+const NO_CHANNEL_BINDING: &str = "n,,";
+
+fn malformed() -> LoginError {
+    refused("a message is not one of SCRAM; check sasl.mechanism")
+}
+
+fn nonce() -> String {
+    format!("{:032x}", rand::random::<u128>())
+}
+
+fn attribute<'a>(message: &'a str, name: &str) -> Result<&'a str, LoginError> {
+    message
+        .split(',')
+        .find_map(|part| part.strip_prefix(name)?.strip_prefix('='))
+        .ok_or_else(malformed)
+}
+
+fn decoded(message: &str, name: &str) -> Result<Vec<u8>, LoginError> {
+    BASE64.decode(attribute(message, name)?).map_err(|_| malformed())
+}
+
+fn unescaped(name: &str) -> String {
+    name.replace("=2C", ",").replace("=3D", "=")
+}
+
+fn xor(a: &[u8], b: &[u8]) -> Vec<u8> {
+    a.iter().zip(b).map(|(a, b)| a ^ b).collect()
+}
+
+pub(crate) struct Client {
+    mechanism: ScramMechanism,
+    password: String,
+    first: String,
+    /// Known once the proof is sent.
+    server_signature: Option<Vec<u8>>,
+}
+
+impl Client {
+    pub fn begin(mechanism: ScramMechanism, user: &str, password: &str) -> (Self, Vec<u8>) {
+        let first = format!("n={},r={}", user.replace('=', "=3D").replace(',', "=2C"), nonce());
+        let token = format!("{NO_CHANNEL_BINDING}{first}").into();
+        (Self { mechanism, password: password.into(), first, server_signature: None }, token)
+    }
+
+    pub async fn step(&mut self, challenge: &[u8]) -> Result<Option<Vec<u8>>, LoginError> {
+        let challenge = str::from_utf8(challenge).map_err(|_| malformed())?;
+        if let Some(expected) = &self.server_signature {
+            return match bool::from(decoded(challenge, "v")?.ct_eq(expected)) {
+                true => Ok(None),
+                false => {
+                    Err(refused("the broker does not know this user's password; check its address"))
+                }
+            };
+        }
+        let (nonce, salt, iterations) = self.read_challenge(challenge)?;
+        let (mechanism, password) = (self.mechanism, std::mem::take(&mut self.password));
+        let derive = move || SaltedPassword::derive(mechanism, &password, salt.into(), iterations);
+        let salted = tokio::task::spawn_blocking(derive).await;
+        let salted = salted.map_err(|error| LoginError::Unavailable(error.to_string()))?;
+
+        let unproven = format!("c={},r={nonce}", BASE64.encode(NO_CHANNEL_BINDING));
+        let transcript = format!("{},{challenge},{unproven}", self.first);
+        let keys = salted.credential("");
+        let proof =
+            xor(&salted.client_key(), &sign(mechanism, &keys.stored_key, transcript.as_bytes()));
+        self.server_signature = Some(sign(mechanism, &keys.server_key, transcript.as_bytes()));
+        Ok(Some(format!("{unproven},p={}", BASE64.encode(proof)).into()))
+    }
+
+    fn read_challenge<'a>(
+        &self,
+        challenge: &'a str,
+    ) -> Result<(&'a str, Vec<u8>, i32), LoginError> {
+        let nonce = attribute(challenge, "r")?;
+        if !nonce.starts_with(attribute(&self.first, "r")?) {
+            return Err(malformed());
+        }
+        let iterations =
+            attribute(challenge, "i")?.parse().ok().filter(|it| ITERATIONS.contains(it));
+        let iterations = iterations.ok_or_else(|| {
+            refused("the user's credential has an unusual count of iterations; store it with 4096 to 16384")
+        })?;
+        Ok((nonce, decoded(challenge, "s")?, iterations))
+    }
+}
+
+pub(crate) struct Server {
+    credential: ScramCredential,
+    header: String,
+    nonce: String,
+    transcript: String,
+}
+
+impl Server {
+    pub fn begin(
+        mechanism: ScramMechanism,
+        token: &[u8],
+        find: impl FnOnce(&str, ScramMechanism) -> Option<ScramCredential>,
+    ) -> Result<(Self, Vec<u8>), LoginError> {
+        let parts: Vec<_> =
+            str::from_utf8(token).map_err(|_| malformed())?.splitn(3, ',').collect();
+        let [binding @ ("n" | "y"), acting_as, first] = parts[..] else { return Err(malformed()) };
+        let user = unescaped(attribute(first, "n")?);
+        check_acting_as(&unescaped(acting_as.strip_prefix("a=").unwrap_or(acting_as)), &user)?;
+        if attribute(first, "tokenauth") == Ok("true") {
+            return Err(refused("Ferry has no delegation tokens; log in as a user"));
+        }
+        let credential = find(&user, mechanism).unwrap_or_else(|| decoy(mechanism, &user));
+        let nonce = format!("{}{}", attribute(first, "r")?, nonce());
+        let challenge =
+            format!("r={nonce},s={},i={}", BASE64.encode(&credential.salt), credential.iterations);
+        let (header, transcript) =
+            (format!("{binding},{acting_as},"), format!("{first},{challenge}"));
+        Ok((Self { credential, header, nonce, transcript }, challenge.into()))
+    }
+
+    /// Returns the server's own proof, and the user.
+    pub fn finish(self, token: &[u8]) -> Result<(Vec<u8>, String), LoginError> {
+        let last = str::from_utf8(token).map_err(|_| malformed())?;
+        let (unproven, _) = last.rsplit_once(",p=").ok_or_else(malformed)?;
+        // Before 2.6.1, librdkafka puts its own part of the nonce in front once more.
+        if !attribute(unproven, "r")?.ends_with(&self.nonce)
+            || decoded(unproven, "c")? != self.header.as_bytes()
+        {
+            return Err(malformed());
+        }
+        let ScramCredential { user, mechanism, stored_key, server_key, .. } = self.credential;
+        let transcript = format!("{},{unproven}", self.transcript);
+        let client_key =
+            xor(&decoded(last, "p")?, &sign(mechanism, &stored_key, transcript.as_bytes()));
+        if !bool::from(hash(mechanism, &client_key).ct_eq(&stored_key)) {
+            return Err(wrong_password());
+        }
+        let signature = sign(mechanism, &server_key, transcript.as_bytes());
+        Ok((format!("v={}", BASE64.encode(signature)).into(), user))
+    }
+}
+
+/// Lets the login of an unknown user go as far as any other. No password matches it.
+fn decoy(mechanism: ScramMechanism, user: &str) -> ScramCredential {
+    static SECRET: LazyLock<[u8; 32]> = LazyLock::new(rand::random);
+    let salt = sign(mechanism, &*SECRET, user.as_bytes())[..24].to_vec().into();
+    let hash = rand::random::<[u8; 32]>().to_vec().into();
+    SaltedPassword { mechanism, salt, iterations: DEFAULT_ITERATIONS, hash }.credential(user)
+}
+
+pub(crate) fn parse_as_everything(bytes: &[u8]) {
+    let (client, first) = Client::begin(ScramMechanism::Sha256, "user", "password");
+    drop(client.read_challenge(&String::from_utf8_lossy(bytes)));
+    for first in [&first, bytes] {
+        let finished = Server::begin(ScramMechanism::Sha256, first, |_, _| None);
+        assert!(
+            finished.and_then(|(server, _)| server.finish(bytes)).is_err(),
+            "nobody may log in"
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const USER: &str = "a,=b";
+
+    async fn log_in(
+        user: &str,
+        password: &str,
+        stored: &ScramCredential,
+    ) -> Result<String, LoginError> {
+        let (mut client, first) = Client::begin(stored.mechanism, user, password);
+        let find = |user: &str, _| (user == USER).then(|| stored.clone());
+        let (server, challenge) = Server::begin(stored.mechanism, &first, find)?;
+        let (signature, user) = server.finish(&client.step(&challenge).await?.unwrap())?;
+        client.step(&signature).await.map(|_| user)
+    }
+
+    #[tokio::test]
+    async fn each_side_proves_that_it_knows_the_password() {
+        for mechanism in ScramMechanism::ALL {
+            let stored = SaltedPassword::new(mechanism, "right").credential(USER);
+            assert_eq!(log_in(USER, "right", &stored).await.unwrap(), USER);
+            assert_eq!(log_in(USER, "wrong", &stored).await, Err(wrong_password()));
+            assert_eq!(log_in("nobody", "right", &stored).await, Err(wrong_password()));
+            let impostor = ScramCredential { server_key: stored.stored_key.clone(), ..stored };
+            assert!(
+                log_in(USER, "right", &impostor).await.unwrap_err().to_string().contains("broker")
+            );
+        }
+    }
+
+    #[tokio::test]
+    async fn a_recorded_login_cannot_be_replayed() {
+        let stored = SaltedPassword::new(ScramMechanism::Sha256, "right").credential(USER);
+        let (mut client, first) = Client::begin(stored.mechanism, USER, "right");
+        let begin =
+            || Server::begin(stored.mechanism, &first, |_, _| Some(stored.clone())).unwrap();
+        let last = client.step(&begin().1).await.unwrap().unwrap();
+        assert!(begin().0.finish(&last).is_err());
+    }
+}

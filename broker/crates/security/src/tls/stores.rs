@@ -1,0 +1,257 @@
+//! Keys and certificates from JKS, PKCS12 and PEM. A file's content tells its type.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use p12_keystore::{KeyStore, Pkcs12Archive, Pkcs12ImportPolicy};
+use pkcs8::EncryptedPrivateKeyInfoRef;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+
+use super::jks;
+use crate::settings::{fault, get, read_file};
+use crate::{SettingError, Settings};
+
+pub(crate) const KEY_STORE: &str = "ssl.keystore.location";
+pub(crate) const TRUST_STORE: &str = "ssl.truststore.location";
+const KEY_STORE_PASSWORD: &str = "ssl.keystore.password";
+const TRUST_STORE_PASSWORD: &str = "ssl.truststore.password";
+const KEY_PASSWORD: &str = "ssl.key.password";
+const INLINE_KEY: &str = "ssl.keystore.key";
+const INLINE_CHAIN: &str = "ssl.keystore.certificate.chain";
+const INLINE_AUTHORITIES: &str = "ssl.truststore.certificates";
+
+const DER_SEQUENCE: u8 = 0x30;
+
+type Certificates = Vec<CertificateDer<'static>>;
+
+#[derive(Default)]
+pub(super) struct Contents {
+    pub own: Option<OwnIdentity>,
+    pub certificates: Certificates,
+}
+
+/// A private key, and its chain from its own certificate on.
+pub(super) struct OwnIdentity {
+    pub key: PrivateKeyDer<'static>,
+    pub chain: Certificates,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum StoreError {
+    Damaged,
+    StorePassword,
+    KeyPassword,
+}
+
+impl From<ferry_wire::WireError> for StoreError {
+    fn from(_: ferry_wire::WireError) -> Self {
+        Self::Damaged
+    }
+}
+
+impl StoreError {
+    fn explain(self, key: &'static str, what: &str) -> SettingError {
+        match self {
+            Self::Damaged => fault(
+                key,
+                format!(
+                    "{what} is not a JKS, PKCS12 or PEM store that Ferry can read; convert it with keytool -importkeystore"
+                ),
+            ),
+            Self::StorePassword => fault(
+                if key == KEY_STORE { KEY_STORE_PASSWORD } else { TRUST_STORE_PASSWORD },
+                format!("it does not open {what}; give the store's password"),
+            ),
+            Self::KeyPassword => fault(
+                KEY_PASSWORD,
+                format!("it does not open the key in {what}; give the key's password"),
+            ),
+        }
+    }
+}
+
+impl OwnIdentity {
+    pub fn signer(self, provider: &CryptoProvider) -> Result<CertifiedKey, SettingError> {
+        let key = provider.key_provider.load_private_key(self.key).map_err(|_| {
+            let remedy = "use RSA of 2048 to 4096 bits, EC on P-256 or P-384, or Ed25519";
+            fault(
+                KEY_STORE,
+                format!("the key is of a kind that Ferry cannot use, such as DSA; {remedy}"),
+            )
+        })?;
+        let own = self.chain.first().and_then(|it| x509_parser::parse_x509_certificate(it).ok());
+        let certified = own.map(|(_, certificate)| certificate.tbs_certificate.subject_pki.raw);
+        if certified.is_none() || key.public_key().is_some_and(|it| Some(it.as_ref()) != certified)
+        {
+            return Err(fault(
+                KEY_STORE,
+                "the key does not belong to the first certificate; put its own first",
+            ));
+        }
+        Ok(CertifiedKey::new(self.chain, key))
+    }
+
+    pub fn key_pem(&self) -> String {
+        let label = match self.key {
+            PrivateKeyDer::Pkcs1(_) => "RSA PRIVATE KEY",
+            PrivateKeyDer::Sec1(_) => "EC PRIVATE KEY",
+            _ => "PRIVATE KEY",
+        };
+        pem(label, self.key.secret_der())
+    }
+}
+
+pub(super) fn own_identity(settings: &Settings) -> Result<Option<OwnIdentity>, SettingError> {
+    let password = get(settings, KEY_STORE_PASSWORD);
+    let key_password = get(settings, KEY_PASSWORD).or(password).unwrap_or_default();
+    let (key, what, contents) = match (get(settings, INLINE_KEY), get(settings, KEY_STORE)) {
+        (Some(_), Some(_)) => {
+            return Err(fault(INLINE_KEY, format!("{KEY_STORE} is set too; keep one")));
+        }
+        (Some(key), None) => {
+            let text = format!("{key}\n{}", get(settings, INLINE_CHAIN).unwrap_or_default());
+            (INLINE_KEY, "its value", read_pem(&text, Some(key_password)))
+        }
+        (None, Some(path)) => {
+            (KEY_STORE, path, read(&read_file(KEY_STORE, path)?, password, Some(key_password)))
+        }
+        (None, None) => return Ok(None),
+    };
+    let own =
+        contents.map_err(|error| error.explain(key, what))?.own.filter(|own| !own.chain.is_empty());
+    own.map(Some).ok_or_else(|| {
+        fault(key, format!("{what} has no key with a certificate; is it a trust store?"))
+    })
+}
+
+/// `None` if the settings name none.
+pub(super) fn named_authorities(settings: &Settings) -> Result<Option<Certificates>, SettingError> {
+    let (key, what, contents) =
+        match (get(settings, INLINE_AUTHORITIES), get(settings, TRUST_STORE)) {
+            (Some(_), Some(_)) => {
+                return Err(fault(
+                    INLINE_AUTHORITIES,
+                    format!("{TRUST_STORE} is set too; keep one"),
+                ));
+            }
+            (Some(text), None) => (INLINE_AUTHORITIES, "its value", read_pem(text, None)),
+            (None, Some(path)) => (
+                TRUST_STORE,
+                path,
+                read(&read_file(TRUST_STORE, path)?, get(settings, TRUST_STORE_PASSWORD), None),
+            ),
+            (None, None) => return Ok(None),
+        };
+    match contents.map_err(|error| error.explain(key, what))?.certificates {
+        none if none.is_empty() => {
+            Err(fault(key, format!("{what} has no certificate; add the authority's")))
+        }
+        certificates => Ok(Some(certificates)),
+    }
+}
+
+/// Those that the settings name, or else the system's.
+pub(super) fn authorities(settings: &Settings) -> Result<Certificates, SettingError> {
+    Ok(named_authorities(settings)?
+        .unwrap_or_else(|| rustls_native_certs::load_native_certs().certs))
+}
+
+/// See [`crate::embed_files`].
+pub(crate) fn embed_stores(settings: &mut Settings) -> Result<(), SettingError> {
+    let is_here = |settings: &Settings, keys: &[&str]| {
+        get(settings, keys[0]).is_some_and(|path| std::path::Path::new(path).is_file())
+            && keys.iter().all(|key| get(settings, key).is_none_or(|value| !value.contains("${")))
+    };
+    if is_here(settings, &[TRUST_STORE, TRUST_STORE_PASSWORD]) {
+        let text = certificates_pem(&authorities(settings)?);
+        // Empty rather than absent, so that altering a mirror replaces what it had.
+        settings.extend([TRUST_STORE, TRUST_STORE_PASSWORD].map(|key| (key.into(), String::new())));
+        settings.insert(INLINE_AUTHORITIES.into(), text);
+    }
+    let keys = [KEY_STORE, KEY_STORE_PASSWORD, KEY_PASSWORD];
+    if is_here(settings, &keys)
+        && let Some(own) = own_identity(settings)?
+    {
+        settings.extend(keys.map(|key| (key.into(), String::new())));
+        settings.insert(INLINE_KEY.into(), own.key_pem());
+        settings.insert(INLINE_CHAIN.into(), certificates_pem(&own.chain));
+    }
+    Ok(())
+}
+
+/// Keys are skipped without `key_password`.
+fn read(
+    bytes: &[u8],
+    password: Option<&str>,
+    key_password: Option<&str>,
+) -> Result<Contents, StoreError> {
+    match bytes {
+        _ if bytes.starts_with(&jks::MAGIC) => jks::read(bytes, password, key_password),
+        [DER_SEQUENCE, 0x80..=0xff, ..] => {
+            read_pkcs12(bytes, password.unwrap_or_default(), key_password.is_some())
+        }
+        _ => read_pem(&String::from_utf8_lossy(bytes), key_password),
+    }
+}
+
+fn read_pkcs12(bytes: &[u8], password: &str, wants_key: bool) -> Result<Contents, StoreError> {
+    let failed = |error| match error {
+        p12_keystore::error::Error::MacError(_) => StoreError::StorePassword,
+        _ => StoreError::Damaged,
+    };
+    let der = |certificate: &p12_keystore::Certificate| certificate.as_der().to_vec().into();
+    if !wants_key {
+        let bags = Pkcs12Archive::from_pkcs12(bytes, password).map_err(failed)?.certs;
+        return Ok(Contents {
+            own: None,
+            certificates: bags.iter().map(|bag| der(&bag.cert)).collect(),
+        });
+    }
+    let store =
+        KeyStore::from_pkcs12(bytes, password, Pkcs12ImportPolicy::Strict).map_err(failed)?;
+    let own = store.private_key_chain().map(|(_, entry)| OwnIdentity {
+        key: PrivateKeyDer::Pkcs8(entry.key().as_der().to_vec().into()),
+        chain: entry.certs().iter().map(der).collect(),
+    });
+    Ok(Contents { own, certificates: Vec::new() })
+}
+
+/// Line ends do not matter, since a properties file takes them out of a continued value.
+pub(super) fn read_pem(text: &str, key_password: Option<&str>) -> Result<Contents, StoreError> {
+    let (mut key, mut certificates) = (None, Certificates::new());
+    for block in text.split("-----BEGIN ").skip(1) {
+        let (label, rest) = block.split_once("-----").ok_or(StoreError::Damaged)?;
+        let (body, _) = rest.split_once("-----END ").ok_or(StoreError::Damaged)?;
+        let der = BASE64_STANDARD.decode(body.split_whitespace().collect::<String>());
+        let der = der.map_err(|_| StoreError::Damaged)?;
+        match (label, key_password) {
+            ("CERTIFICATE", _) => certificates.push(der.into()),
+            ("PRIVATE KEY", Some(_)) => key = Some(PrivateKeyDer::Pkcs8(der.into())),
+            ("RSA PRIVATE KEY", Some(_)) => key = Some(PrivateKeyDer::Pkcs1(der.into())),
+            ("EC PRIVATE KEY", Some(_)) => key = Some(PrivateKeyDer::Sec1(der.into())),
+            ("ENCRYPTED PRIVATE KEY", Some(password)) => {
+                let info = EncryptedPrivateKeyInfoRef::try_from(&der[..])
+                    .map_err(|_| StoreError::Damaged)?;
+                let plain = info.decrypt(password).map_err(|_| StoreError::KeyPassword)?;
+                key = Some(PrivateKeyDer::Pkcs8(plain.as_bytes().to_vec().into()));
+            }
+            _ => {}
+        }
+    }
+    if key.is_none() && certificates.is_empty() {
+        return Err(StoreError::Damaged);
+    }
+    Ok(Contents {
+        own: key.map(|key| OwnIdentity { key, chain: certificates.clone() }),
+        certificates,
+    })
+}
+
+pub(super) fn certificates_pem(certificates: &[CertificateDer<'_>]) -> String {
+    certificates.iter().map(|certificate| pem("CERTIFICATE", certificate)).collect()
+}
+
+fn pem(label: &str, der: &[u8]) -> String {
+    let lines: String = der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+    format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
+}
