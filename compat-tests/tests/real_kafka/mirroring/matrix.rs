@@ -6,7 +6,6 @@ use ferry_compat_tests::{
     Kafka, Version, eventually,
 };
 use ferry_wire::{Offset, TopicPartition, topic_name};
-use futures::{StreamExt, TryStreamExt, stream};
 use kafka_protocol::messages::FetchRequest;
 
 use super::{BRISK, steer};
@@ -18,8 +17,12 @@ const HEADER: &str = "| Source | Fetch version | Bytes and offsets | Topic ids |
 #[tokio::test]
 async fn every_release_is_mirrored_as_the_docs_say() -> Result<()> {
     let versions = [KAFKA_2_1, KAFKA_2_4, KAFKA_2_8, KAFKA_3_9, KAFKA_4_1, KAFKA_4_4];
-    let row = async |version| from_creation_to_deletion(version).await.context(version);
-    let rows: String = stream::iter(versions).map(row).buffered(2).try_collect().await?;
+    let mut rows = String::new();
+    for pair in versions.chunks(2) {
+        let (first, second) =
+            tokio::join!(from_creation_to_deletion(pair[0]), from_creation_to_deletion(pair[1]));
+        rows += &(first.context(pair[0])? + &second.context(pair[1])?);
+    }
     let table = format!("{HEADER}{rows}");
     println!("{table}");
     let docs = include_str!("../../../../docs/compatibility.md");
