@@ -92,13 +92,7 @@ const ON_A_MIRROR: &[(u32, Event)] = &[
     (10, |world, _| on_source(world, |source, random| source.elect(true, random))),
     (4, |world, _| on_source(world, Source::trim)),
     (4, |world, _| on_source(world, |source, _| source.is_down = true)),
-    (3, |world, _| {
-        on_source(world, |source, random| match source.is_old {
-            true if random.random_bool(0.3) => source.recreate(),
-            true => {}
-            false => source.compact(random),
-        });
-    }),
+    (3, |world, _| rewrite_source(world)),
     (30, |world, _| operator::produce(world, Topic::Mirrored)),
     (3, |world, _| operator::stop(world)),
     (6, |world, _| operator::steer(world, SteerAction::Pause)),
@@ -325,6 +319,18 @@ fn on_source(world: &mut World, event: impl FnOnce(&mut Source, &mut SmallRng)) 
     let crate::machine::Log { start, high_watermark, end, .. } = source.log;
     trace!("{:?}: source in epoch {}: {start}..{high_watermark}..{end}", world.time, source.epoch);
     outside.checks.borrow_mut().allow_trim(Topic::Mirrored, source.trimmed_to);
+}
+
+/// A source without topic ids is re-created only while the copy has a committed batch to tell it by.
+fn rewrite_source(world: &mut World) {
+    let last_copied = world.outside().checks.borrow().last_committed(Topic::Mirrored);
+    on_source(world, |source, random| {
+        if !source.is_old {
+            source.compact(random);
+        } else if last_copied.is_some_and(|mark| source.log.holds(mark)) && random.random() {
+            source.recreate();
+        }
+    });
 }
 
 /// What gets a mirror going again from where it stands.

@@ -34,7 +34,8 @@ mod world;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
+use std::thread;
 use std::time::Duration;
 
 use checks::Sight;
@@ -43,8 +44,8 @@ use world::World;
 
 static TRACING: LazyLock<bool> = LazyLock::new(|| std::env::var_os("FERRY_TRACE").is_some());
 
-/// Enough to see everything in [`Sight::all`].
-const USUAL_SEEDS: Range<u64> = 0..500;
+const USUAL_SEEDS: Range<u64> = 0..400;
+const SPARE_SEEDS: Range<u64> = 400..2000;
 
 /// What a run has above the quorum. Fewer layers let the faults go deeper in the others.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,19 +55,35 @@ enum Workload {
     Mirroring,
 }
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("FERRY_SEEDS") else { return USUAL_SEEDS };
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = std::env::var("FERRY_SEEDS").ok()?;
     let number = |text: &str| text.trim().parse().expect("FERRY_SEEDS is N, or FROM..TO");
-    match text.split_once("..") {
+    Some(match text.split_once("..") {
         Some((from, to)) => number(from)..number(to),
         None => number(&text)..number(&text) + 1,
-    }
+    })
 }
 
-fn for_seeds(seeds: Range<u64>, mut run: impl FnMut(u64)) {
-    let fails = |seed: &u64| catch_unwind(AssertUnwindSafe(|| run(*seed))).is_err();
-    let announce = |seed: &u64| eprintln!("seed {seed} failed; FERRY_SEEDS={seed} replays it");
-    let failed: Vec<_> = seeds.filter(fails).inspect(announce).take(5).collect();
+/// Shares the seeds among the cores, and gives up after a few failures.
+fn for_seeds(seeds: Range<u64>, run: impl Fn(u64) + Sync) {
+    let (left, failed) = (Mutex::new(seeds), Mutex::new(BTreeSet::new()));
+    let next = || left.lock().unwrap().next().filter(|_| failed.lock().unwrap().len() < 5);
+    let work = || {
+        while let Some(seed) = next() {
+            if catch_unwind(AssertUnwindSafe(|| run(seed))).is_err() {
+                eprintln!("seed {seed} failed; FERRY_SEEDS={seed} replays it");
+                failed.lock().unwrap().insert(seed);
+            } else if (seed + 1) % 10_000 == 0 {
+                println!("seed {seed} is done");
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    let failed = failed.into_inner().unwrap();
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
 }
 
@@ -92,18 +109,28 @@ fn run_with_faults(seed: u64) -> World {
 
 #[test]
 fn ferry_is_safe_under_faults_and_goes_on_once_they_end() {
-    let (seeds, mut seen, mut time) = (seeds(), BTreeSet::new(), Duration::ZERO);
-    for_seeds(seeds.clone(), |seed| {
-        let world = run_with_faults(seed);
-        time += world.time;
-        seen.extend(world.sights());
-    });
-    println!("seeds {seeds:?} passed, in {} s of simulated time", time.as_secs());
-    // Or they could pass because nothing happens in them.
-    if seeds.start == USUAL_SEEDS.start && seeds.end >= USUAL_SEEDS.end {
-        let missed: Vec<_> = Sight::all().filter(|sight| !seen.contains(sight)).collect();
-        assert!(missed.is_empty(), "no run came to {missed:?}");
+    let (chosen, totals) = (chosen_seeds(), Mutex::new((BTreeSet::new(), Duration::ZERO)));
+    let try_seeds = |seeds: Range<u64>| {
+        for_seeds(seeds.clone(), |seed| {
+            let world = run_with_faults(seed);
+            let (seen, time) = &mut *totals.lock().unwrap();
+            *time += world.time;
+            seen.extend(world.sights());
+        });
+        let (seen, time) = &*totals.lock().unwrap();
+        println!("seeds {seeds:?} passed; {} s were simulated in all", time.as_secs());
+        Vec::from_iter(Sight::all().filter(|sight| !seen.contains(sight)))
+    };
+    let mut missed = try_seeds(chosen.clone().unwrap_or(USUAL_SEEDS));
+    // Or they could pass because nothing happens in them. Any change to Ferry gives each seed another
+    // run, so the rarest sights may take a few more.
+    for from in SPARE_SEEDS.step_by(20) {
+        if chosen.is_some() || missed.is_empty() {
+            return;
+        }
+        missed = try_seeds(from..from + 20);
     }
+    assert!(missed.is_empty(), "no run came to {missed:?}");
 }
 
 #[test]

@@ -149,6 +149,10 @@ impl Source {
     }
 
     pub fn trim(&mut self, random: &mut impl Rng) {
+        // That could remove the only batch by which the copy can tell.
+        if self.was_recreated {
+            return;
+        }
         self.log.advance_start(Offset(random.random_range(0..=self.committed.0 + 2)));
         self.trimmed_to = self.trimmed_to.max(self.log.start);
     }

@@ -35,6 +35,10 @@ impl PartitionChecks {
         self.0[topic as usize].last_acknowledged
     }
 
+    pub fn last_committed(&self, topic: Topic) -> Option<Mark> {
+        self.0[topic as usize].committed.values().next_back().map(|(mark, _)| *mark)
+    }
+
     pub fn elected(&mut self, topic: Topic, id: NodeId, epoch: LeaderEpoch) {
         let history = &mut self.0[topic as usize];
         let first = *history.leaders.entry(epoch).or_insert(id);
