@@ -41,6 +41,11 @@ pub fn format(
     users.and_then(|users| storage::format(config, cluster_id, users)).map_err(BrokerError)
 }
 
+/// Makes sure that Apache Kafka can start on a stopped node's folders. It changes no data.
+pub fn handover(config: &BrokerConfig) -> Result<(), BrokerError> {
+    crate::handover::prepare(config).map_err(BrokerError)
+}
+
 /// A running node. Dropping it stops it without a clean shutdown.
 pub struct Broker {
     node: Arc<Node>,

@@ -19,6 +19,7 @@ mod controller_link;
 mod coordinators;
 mod dead_brokers;
 mod duties;
+mod handover;
 mod membership;
 mod metadata;
 mod mirror;
@@ -32,5 +33,5 @@ mod replication;
 mod storage;
 mod topics;
 
-pub use broker::{Broker, BrokerError, format};
+pub use broker::{Broker, BrokerError, format, handover};
 pub use config::{BrokerConfig, ConfigError};

@@ -9,7 +9,9 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tokio::process::Command;
 
-use crate::{Client, Output, Port, Process, Scratch, Usage, binary, eventually};
+use crate::{
+    Client, Java, Jvm, Output, Port, Process, Scratch, Usage, Version, binary, eventually,
+};
 
 /// A `ferry-broker` process on ports and a data folder of its own.
 #[derive(Debug)]
@@ -112,6 +114,25 @@ impl Ferry {
 
     pub fn resume(&self) -> Result<()> {
         self.process.signal(Signal::CONT)
+    }
+
+    /// Runs `ferry-broker handover`, whatever its exit code.
+    pub async fn handover(&self) -> Result<Output> {
+        let mut command = Command::new(binary("ferry-broker")?);
+        command.args(["handover", "--config", &self.folder.file("server.properties")]);
+        Process::run(command).await
+    }
+
+    /// Stops it, and starts Apache Kafka with the same config and folders. Does not wait.
+    pub async fn hand_over_to(&mut self, version: Version) -> Result<Jvm> {
+        if self.process.is_running()? {
+            self.stop().await?;
+        }
+        self.handover().await?.success()?;
+        Java::new(version, "kafka.Kafka")
+            .args([self.folder.file("server.properties")])
+            .spawn()
+            .await
     }
 
     /// Runs `kafka-cluster-mirrors` against this broker, whatever its exit code.

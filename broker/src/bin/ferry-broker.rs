@@ -41,6 +41,12 @@ enum Command {
         #[arg(short = 'S', long, value_name = "USER")]
         add_scram: Vec<String>,
     },
+    /// Makes sure that Apache Kafka 4 can start on a stopped node's folders
+    Handover {
+        /// The node's server.properties, which Apache Kafka will use too
+        #[arg(short, long, value_name = "FILE")]
+        config: PathBuf,
+    },
 }
 
 fn main() -> ExitCode {
@@ -51,6 +57,7 @@ fn main() -> ExitCode {
         Command::Format { config, cluster_id, add_scram } => {
             format(config, &cluster_id, &add_scram)
         }
+        Command::Handover { config } => handover(config),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
@@ -62,6 +69,12 @@ fn format(config: PathBuf, cluster_id: &str, users: &[String]) -> anyhow::Result
         0 => println!("Every folder already belongs to cluster {cluster_id}."),
         count => println!("Formatted {count} folder(s) for cluster {cluster_id}."),
     }
+    Ok(())
+}
+
+fn handover(config: PathBuf) -> anyhow::Result<()> {
+    ferry_broker::handover(&BrokerConfig::load(Some(&config), &[])?)?;
+    println!("Ready. Start Apache Kafka 4.1 or later with {}.", config.display());
     Ok(())
 }
 

@@ -16,7 +16,9 @@ use driver::{Driver, Event};
 use ferry_metadata::names::METADATA_TOPIC;
 use ferry_metadata::{ClusterImage, Record};
 use ferry_raft::wire::Identity;
-use ferry_raft::{Description, Input, LogView, Quorum, QuorumConfig, Request, Response};
+use ferry_raft::{
+    Description, ElectionState, Input, LogView, Quorum, QuorumConfig, Request, Response,
+};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, Offset, TopicId};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
@@ -171,6 +173,22 @@ impl QuorumHandle {
             () = self.events.closed() => None,
         }
     }
+}
+
+/// All that a stopped node's metadata log holds, committed or not. Blocks.
+pub(crate) fn read_stored(
+    config: &BrokerConfig,
+) -> anyhow::Result<(ClusterImage, Option<ElectionState>)> {
+    let dir = config.metadata_dir.join(format!("{METADATA_TOPIC}-0"));
+    let remedy = "start Ferry on it to see what to do";
+    let mut disk = Disk::open(&dir, config.quorum.segment_bytes, remedy)?;
+    let (mut replayer, end) = (Replayer::new(), disk.end().offset);
+    while replayer.image.end_offset() < end {
+        replayer.advance(&disk, end)?;
+    }
+    let election = disk.read_election()?;
+    disk.close()?;
+    Ok((replayer.image, election))
 }
 
 fn open(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(Disk, Quorum, Replayer)> {

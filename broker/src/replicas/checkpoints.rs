@@ -62,7 +62,7 @@ impl StoredOffsets {
 
 impl Replicas {
     /// The broker epoch in which every folder was last closed cleanly, if there is one. Blocks.
-    pub(super) fn clean_shutdown_epoch(&self) -> Option<i64> {
+    pub fn clean_shutdown_epoch(&self) -> Option<i64> {
         let mut epochs = self.folders.iter().map(|folder| {
             let mark = std::fs::read(folder.path.join(CLEAN_SHUTDOWN)).ok()?;
             serde_json::from_slice::<serde_json::Value>(&mark).ok()?["brokerEpoch"].as_i64()

@@ -11,6 +11,8 @@ pub(crate) use bootstrap::read_first_users;
 use ferry_wire::security::ScramCredential;
 use ferry_wire::{format_uuid, random_uuid};
 use meta::{META_FILE, Meta};
+use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::io::Errno;
 use uuid::Uuid;
 
 use crate::BrokerConfig;
@@ -38,6 +40,17 @@ struct Claimed {
 }
 
 impl Storage {
+    pub fn open_formatted(config: &BrokerConfig) -> anyhow::Result<Self> {
+        for path in config.log_dirs.iter().chain([&config.metadata_dir]) {
+            ensure!(
+                path.join(META_FILE).exists(),
+                "{} holds no node; check log.dirs",
+                path.display()
+            );
+        }
+        Self::open(config)
+    }
+
     /// Formats the folders if all are empty. One empty folder among others may be a disk that
     /// did not mount, so that takes an explicit `format`.
     pub fn open(config: &BrokerConfig) -> anyhow::Result<Self> {
@@ -121,11 +134,17 @@ fn claim(path: PathBuf) -> anyhow::Result<Claimed> {
         check_is_empty(&path)?;
     }
     let lock = File::options().create(true).append(true).open(path.join(LOCK_FILE))?;
+    const IN_USE: &str = "another process is using it; stop that one, or change log.dirs";
     match lock.try_lock() {
-        Err(TryLockError::WouldBlock) => {
-            bail!("another process is using it; stop that one, or change log.dirs")
-        }
+        Err(TryLockError::WouldBlock) => bail!(IN_USE),
         locked => locked?,
+    }
+    // Apache Kafka takes this other kind of lock, which on Linux does not see the first.
+    if cfg!(target_os = "linux") {
+        match fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
+            Err(Errno::AGAIN | Errno::ACCESS) => bail!(IN_USE),
+            locked => locked?,
+        }
     }
     // Another process may have formatted it before the lock was ours.
     Ok(Claimed { meta: Meta::read(&path)?, path, lock })

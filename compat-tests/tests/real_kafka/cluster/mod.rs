@@ -3,4 +3,4 @@
 mod faults;
 mod migration;
 mod stock_kafka;
-mod traffic;
+pub mod traffic;

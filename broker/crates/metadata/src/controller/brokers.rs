@@ -100,6 +100,7 @@ impl Controller {
                 epoch: broker.epoch,
                 fenced: None,
                 in_controlled_shutdown: true,
+                log_dirs: None,
             };
             self.emit(Record::BrokerChange(change));
             self.withdraw(broker.id, Holds::Everything);
@@ -168,6 +169,7 @@ impl Controller {
                 epoch: broker.epoch,
                 fenced: Some(fenced),
                 in_controlled_shutdown: false,
+                log_dirs: None,
             };
             self.emit(Record::BrokerChange(change));
         }

@@ -57,6 +57,8 @@ pub struct ClusterImage {
     colliding_names: OrdMap<String, Arc<str>>,
     /// The configs of everything but topics, which carry their own.
     configs: OrdMap<Resource, Arc<Overrides>>,
+    /// Of groups and the like, set while Apache Kafka led the quorum. They are kept for it.
+    kafkas_configs: OrdMap<(i8, String, String), crate::records::ConfigEntry>,
     mirrors: OrdMap<String, Arc<Mirror>>,
     next_producer_id: ProducerId,
     producer_id_floor: ProducerId,

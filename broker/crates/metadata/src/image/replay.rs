@@ -38,6 +38,9 @@ impl ClusterImage {
                 let broker = Arc::make_mut(broker);
                 broker.fenced = change.fenced.unwrap_or(broker.fenced);
                 broker.in_controlled_shutdown |= change.in_controlled_shutdown;
+                if let Some(folders) = change.log_dirs.as_ref().filter(|it| !it.is_empty()) {
+                    broker.log_dirs.clone_from(folders);
+                }
             }
             Record::UnregisterBroker(removal) => drop(self.brokers.remove(&removal.id)),
             Record::Topic(topic) => self.add_topic(topic.name.as_str().into(), topic.id),
@@ -50,7 +53,12 @@ impl ClusterImage {
                 self.next_producer_id = ids.next;
             }
             Record::NoOp(NoOp { mirror: Some(bytes) }) => self.replay_mirror(bytes)?,
-            Record::NoOp(_) => {}
+            Record::NoOp(_)
+            | Record::BeginTransaction(_)
+            | Record::EndTransaction(_)
+            | Record::RegisterController(_)
+            | Record::UnregisterController(_) => {}
+            Record::ClearEligible(clearance) => self.clear_eligible(&clearance.topic)?,
             Record::Acl(entry) => self.security.add_acl(entry),
             Record::RemoveAcl(removal) => self.security.remove_acl(removal.id)?,
             Record::ScramCredential(credential) => self.security.put_credential(credential),
@@ -122,7 +130,30 @@ impl ClusterImage {
         Ok(())
     }
 
+    fn clear_eligible(&mut self, name: &str) -> Result<(), ReplayError> {
+        let topics = self.topics().filter(|topic| name.is_empty() || *topic.name == *name);
+        let changes: Vec<_> = (topics.flat_map(|topic| &topic.partitions))
+            .filter(|it| !it.eligible.is_empty() || !it.last_known_eligible.is_empty())
+            .map(|it| PartitionChange {
+                index: it.index,
+                topic_id: it.topic_id,
+                eligible: Some(Vec::new()),
+                last_known_eligible: Some(Vec::new()),
+                ..PartitionChange::default()
+            })
+            .collect();
+        changes.iter().try_for_each(|change| self.change_partition(change))
+    }
+
     fn set_config(&mut self, entry: &ConfigEntry) -> Result<(), ReplayError> {
+        if ![Resource::TOPIC_TYPE, Resource::BROKER_TYPE].contains(&entry.resource_type) {
+            let key = (entry.resource_type, entry.resource_name.clone(), entry.name.clone());
+            match entry.value {
+                Some(_) => self.kafkas_configs.insert(key, entry.clone()),
+                None => self.kafkas_configs.remove(&key),
+            };
+            return Ok(());
+        }
         let missing =
             || ReplayError::Missing(format!("the config resource {:?}", entry.resource_name));
         let resource = Resource::from_wire(entry.resource_type, &entry.resource_name);
@@ -151,4 +182,37 @@ fn missing_topic(id: TopicId) -> ReplayError {
 
 fn missing_partition(id: TopicId, index: i32) -> ReplayError {
     ReplayError::Missing(format!("partition {index} of topic {id}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use ferry_wire::NodeId;
+    use uuid::Uuid;
+
+    use super::*;
+    use crate::records::TopicCreation;
+
+    #[test]
+    fn what_only_kafka_writes_is_replayed_and_kept() {
+        let (mut image, topic_id) = (ClusterImage::default(), TopicId(Uuid::from_u128(7)));
+        let (resource_name, name, value) = ("g".into(), "a".into(), Some("b".into()));
+        let of_group =
+            Record::Config(ConfigEntry { resource_type: 32, resource_name, name, value });
+        for record in [
+            Record::Topic(TopicCreation { name: "t".into(), id: topic_id }),
+            Record::Partition(Partition {
+                topic_id,
+                eligible: vec![NodeId(1)],
+                ..Default::default()
+            }),
+            Record::decode(b"\x01\x1c\x00\x02t\x00").unwrap(),
+            Record::decode(b"\x01\x1b\x00anything").unwrap(),
+            of_group.clone(),
+        ] {
+            image.replay(&record).unwrap();
+        }
+        let partition = &image.topic("t").unwrap().partitions[0];
+        assert_eq!((&partition.eligible[..], partition.partition_epoch), (&[][..], 1));
+        assert!(image.to_records().contains(&of_group));
+    }
 }

@@ -35,6 +35,7 @@ impl ClusterImage {
                 topic.mirror.as_deref().cloned().map(|tie| MirrorRecord::Topic(tie).into()),
             );
         }
+        records.extend(self.kafkas_configs.values().cloned().map(Record::Config));
         records.extend(self.security.to_records());
         if self.next_producer_id.0 > 0 {
             let (next, floor) = (self.next_producer_id, Some(self.producer_id_floor));

@@ -92,6 +92,8 @@ pub struct BrokerChange {
     pub fenced: Option<bool>,
     /// False leaves it as it is.
     pub in_controlled_shutdown: bool,
+    /// The folders that are left after one has failed. Only Apache Kafka's brokers go on then.
+    pub log_dirs: Option<Vec<Uuid>>,
 }
 
 const FENCE: i8 = 1;
@@ -101,7 +103,8 @@ impl Field for BrokerChange {
     fn write(&self, out: &mut Writer) {
         let fenced = self.fenced.map(|fenced| encoded(if fenced { &FENCE } else { &UNFENCE }));
         let shutting_down = self.in_controlled_shutdown.then(|| encoded(&true));
-        out.put(&self.id).put(&self.epoch).tags(&[(0, fenced), (1, shutting_down)]);
+        let log_dirs = self.log_dirs.as_ref().map(encoded);
+        out.put(&self.id).put(&self.epoch).tags(&[(0, fenced), (1, shutting_down), (2, log_dirs)]);
     }
 
     fn read(input: &mut Reader<'_>) -> Result<Self, WireError> {
@@ -110,10 +113,12 @@ impl Field for BrokerChange {
             epoch: input.get()?,
             fenced: None,
             in_controlled_shutdown: false,
+            log_dirs: None,
         };
         input.tags(|tag, field| match tag {
             0 => field.get().map(|code: i8| change.fenced = (code != 0).then_some(code == FENCE)),
             1 => field.get().map(|flag| change.in_controlled_shutdown = flag),
+            2 => field.get().map(|folders| change.log_dirs = folders),
             _ => Err(WireError::malformed(format!("broker change tag {tag} is not supported"))),
         })?;
         Ok(change)

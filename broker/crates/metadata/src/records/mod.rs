@@ -43,6 +43,13 @@ wire_struct! {
         pub value: Option<String>,
     }
 
+    /// Empties the lists of eligible leaders, after a change of `min.insync.replicas`.
+    #[derive(Debug)]
+    pub struct EligibleClearance {
+        /// Empty for every topic.
+        pub topic: String,
+    }
+
     #[derive(Debug)]
     pub struct FeatureLevel {
         pub name: String,
@@ -102,7 +109,7 @@ pub enum RecordError {
 }
 
 macro_rules! records {
-    ($($variant:ident($type:ty) = $kind:literal, version $version:literal;)*) => {
+    ($($variant:ident($type:ty) = $kind:literal, version $version:literal $(and $older:literal)*;)*) => {
         #[derive(Debug, Clone, PartialEq)]
         pub enum Record {
             $($variant($type),)*
@@ -125,7 +132,7 @@ macro_rules! records {
                     return Err(WireError::malformed("unknown frame version").into());
                 }
                 match (input.varint()?, input.varint()?) {
-                    $(($kind, $version) => Ok(Self::$variant(input.get()?)),)*
+                    $(($kind, $version $(| $older)*) => Ok(Self::$variant(input.get()?)),)*
                     (kind, version) => Err(RecordError::Unknown { kind, version }),
                 }
             }
@@ -145,11 +152,33 @@ records! {
     FeatureLevel(FeatureLevel) = 12, version 0;
     ClientQuota(QuotaChange) = 14, version 0;
     ProducerIds(ProducerIds) = 15, version 0;
-    BrokerChange(BrokerChange) = 17, version 2;
+    BrokerChange(BrokerChange) = 17, version 2 and 1 and 0;
     Acl(AclEntry) = 18, version 0;
     RemoveAcl(AclRemoval) = 19, version 0;
     NoOp(NoOp) = 20, version 0;
     RemoveScramCredential(CredentialRemoval) = 22, version 0;
+
+    // Only Apache Kafka writes these, when it leads a quorum that Ferry is in.
+    BeginTransaction(Unread) = 23, version 0;
+    EndTransaction(Unread) = 24, version 0;
+    RegisterController(Unread) = 27, version 0;
+    ClearEligible(EligibleClearance) = 28, version 0;
+    UnregisterController(Unread) = 29, version 0;
+}
+
+/// A record that changes nothing that Ferry knows of. Kafka's controllers register again if a
+/// snapshot lacks them.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Unread(Bytes);
+
+impl Field for Unread {
+    fn write(&self, out: &mut Writer) {
+        out.raw(&self.0);
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self, WireError> {
+        Ok(Self(Bytes::copy_from_slice(input.raw(input.rest().len())?)))
+    }
 }
 
 /// Means nothing to Apache Kafka; carries mirror metadata for Ferry.
@@ -202,6 +231,7 @@ mod tests {
                 epoch: 4,
                 fenced: Some(false),
                 in_controlled_shutdown: true,
+                log_dirs: None,
             }),
             Record::Partition(Partition {
                 topic_id,

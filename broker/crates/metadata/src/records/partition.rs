@@ -74,6 +74,9 @@ impl Field for Partition {
     }
 }
 
+/// Kafka marks an uncleanly elected leader until it reports an ISR. Ferry's need no such step.
+const RECOVERY_STATE_TAG: u32 = 5;
+
 /// Declares the change record from its tags, each named after the field that it replaces.
 macro_rules! partition_change {
     ($($tag:literal => $field:ident: $type:ty,)*) => {
@@ -114,6 +117,7 @@ macro_rules! partition_change {
                 // Skipping a part of a change would leave the image silently wrong.
                 input.tags(|tag, field| match tag {
                     $($tag => field.get().map(|value| change.$field = Some(value)),)*
+                    RECOVERY_STATE_TAG => Ok(()),
                     _ => Err(WireError::malformed(format!("partition change tag {tag} is not supported"))),
                 })?;
                 Ok(change)

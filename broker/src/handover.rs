@@ -1,0 +1,100 @@
+//! Readies a stopped node for Apache Kafka.
+//!
+//! The files are in Kafka's formats already, so nothing is converted. What can go wrong is state
+//! that only Ferry understands, and defaults that only Ferry has.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context, bail, ensure};
+use ferry_metadata::ClusterImage;
+use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+
+use crate::replicas::Replicas;
+use crate::storage::Storage;
+use crate::{BrokerConfig, quorum};
+
+/// Apache Kafka has no default for these, or another one.
+const NEEDED_KEYS: [&str; 5] = [
+    "node.id",
+    "process.roles",
+    "controller.quorum.voters",
+    "controller.listener.names",
+    "log.dirs",
+];
+
+/// Kafka would create each topic with these settings, and its defaults need three brokers.
+const NEEDED_BY_ONE_BROKER: [(&str, &str); 3] = [
+    (OFFSETS_TOPIC, "offsets.topic.replication.factor"),
+    (TRANSACTIONS_TOPIC, "transaction.state.log.replication.factor"),
+    (TRANSACTIONS_TOPIC, "transaction.state.log.min.isr"),
+];
+
+pub(crate) fn prepare(config: &BrokerConfig) -> anyhow::Result<()> {
+    let storage = Storage::open_formatted(config)?;
+    let (image, election) = quorum::read_stored(config).context("cannot read the metadata log")?;
+    if let Some(mirror) = image.mirrors().next() {
+        bail!(
+            "mirror '{0}' exists, and Apache Kafka would not know of it. Start this node, run \
+             kafka-cluster-mirrors --stop and then --delete with --mirror {0}, and stop it again",
+            mirror.name
+        );
+    }
+    ensure!(
+        !election.is_some_and(|it| it.catching_up) && image.features().next().is_some(),
+        "this node has not caught up with the quorum yet; run Ferry on it until it has"
+    );
+    ensure!(
+        !config.roles.broker || Replicas::new(config, &storage).clean_shutdown_epoch().is_some(),
+        "this node was not stopped cleanly. Start Ferry, which recovers the logs, and stop it with SIGTERM"
+    );
+    check_configs(config, &image)?;
+    storage.log_dirs.iter().try_for_each(|folder| {
+        add_empty_indexes(&folder.path)
+            .with_context(|| format!("cannot ready {}", folder.path.display()))
+    })
+}
+
+/// Ferry makes a segment's indexes with its first batch. Kafka logs an error for each that it misses.
+fn add_empty_indexes(folder: &Path) -> io::Result<()> {
+    for partition in fs::read_dir(folder)? {
+        let partition = partition?.path();
+        if !partition.join("partition.metadata").exists() {
+            continue;
+        }
+        for entry in fs::read_dir(partition)? {
+            let path = entry?.path();
+            if path.extension() == Some("log".as_ref()) && path.metadata()?.len() == 0 {
+                for index in ["index", "timeindex"] {
+                    File::options().create(true).append(true).open(path.with_extension(index))?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn check_configs(config: &BrokerConfig, image: &ClusterImage) -> anyhow::Result<()> {
+    for topic in image.topics() {
+        if let Some(key) = topic.configs.keys().find(|key| key.starts_with("mirror.")) {
+            bail!(
+                "topic '{}' has the config {key}, for which Apache Kafka would refuse to alter it. \
+                 Start this node and remove it with kafka-configs",
+                topic.name
+            );
+        }
+    }
+    let is_missing = |key: &&str| !config.file.contains_key(*key);
+    let mut missing = Vec::from_iter(NEEDED_KEYS.into_iter().filter(is_missing).map(String::from));
+    let is_due = |topic| image.brokers().count() == 1 && image.topic(topic).is_none();
+    let for_one =
+        NEEDED_BY_ONE_BROKER.iter().filter(|(topic, key)| is_due(topic) && is_missing(key));
+    missing.extend(for_one.map(|(_, key)| format!("{key}=1")));
+    ensure!(
+        missing.is_empty(),
+        "Apache Kafka does not share Ferry's defaults; add {} to the config file",
+        missing.join(", ")
+    );
+    Ok(())
+}

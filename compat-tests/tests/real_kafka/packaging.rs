@@ -1,0 +1,106 @@
+//! The release archive, the image made from it, and the monitoring files.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use ferry_compat_tests::{Client, Ferry, Output, Port, Process, Scratch, binary, eventually};
+use ferry_wire::TopicPartition;
+use regex::Regex;
+use tokio::process::Command;
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+async fn run(program: impl AsRef<Path>, arguments: &[&str]) -> Result<Output> {
+    let built = binary("ferry-broker")?;
+    let mut command = Command::new(program.as_ref());
+    command.args(arguments).env("FERRY_BINARIES", built.parent().context("it is in no folder")?);
+    Process::run(command).await?.success()
+}
+
+/// Removes the image and its container, whatever the test's outcome.
+struct Built(String);
+
+impl Drop for Built {
+    fn drop(&mut self) {
+        for removal in [&["rm", "--force", "--volumes"][..], &["rmi", "--force"]] {
+            let _ = std::process::Command::new("docker").args(removal).arg(&self.0).output();
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_archive_runs_the_demo_and_its_image_serves_and_stops_cleanly() -> Result<()> {
+    let folder = Scratch::new()?;
+    let archive = run(format!("{ROOT}/packaging/release"), &[&folder.file("dist")]).await?.stdout;
+    run("tar", &["-C", &folder.file(""), "--strip-components", "1", "-xf", archive.trim()]).await?;
+    run(folder.file("bin/migrate"), &["demo"]).await?;
+    run(folder.file("bin/kafka-cluster-mirrors.sh"), &["--version"]).await?;
+    for file in
+        ["completions/migrate.zsh", "playbooks/minimal.yaml", "systemd/ferry-broker.service"]
+    {
+        assert!(std::fs::metadata(folder.file(file))?.len() > 0, "{file}");
+    }
+
+    let (port, metrics) = (Port::claim()?, Port::claim()?);
+    let built = Built(format!("ferry-test-image-{}", port.number()));
+    let name = built.0.as_str();
+    run(format!("{ROOT}/docker/build"), &[archive.trim(), name]).await?;
+    let start = format!(
+        "run --detach --name {name} --network host --env KAFKA_LISTENERS=PLAINTEXT://{} \
+         --env KAFKA_METRICS_LISTENER={} --env KAFKA_NUM_PARTITIONS=2 {name}",
+        port.address(),
+        metrics.address()
+    );
+    let docker = async |line: &str| run("docker", &Vec::from_iter(line.split(' '))).await;
+    docker(&start).await?;
+    let state = async |field: &str| {
+        docker(&format!("inspect --format {{{{.State.{field}}}}} {name}")).await
+    };
+    eventually("the health check", async || {
+        let health = state("Health.Status").await?.stdout;
+        ensure!(health == "healthy\n", "it is {health}");
+        Ok(())
+    })
+    .await?;
+    Client::new(port.address())
+        .writer(&[])?
+        .write(&TopicPartition::new("made", 1), ["one"])
+        .await?;
+    assert_eq!(docker(&format!("exec {name} id -u")).await?.stdout, "10001\n");
+    docker(&format!(
+        "exec {name} kafka-cluster-mirrors.sh --bootstrap-server {} --list",
+        port.address()
+    ))
+    .await?;
+    docker(&format!("stop --time 200 {name}")).await?;
+    assert_eq!(state("ExitCode").await?.stdout, "0\n");
+    Ok(())
+}
+
+#[tokio::test]
+async fn alerts_and_the_dashboard_name_only_metrics_that_exist() -> Result<()> {
+    let port = Port::claim()?;
+    let (source, ferry) =
+        (Ferry::start().await?, Ferry::start_with(&[("metrics.listener", &port.address())]).await?);
+    source.client().create_topic("orders", 1, &[]).await?;
+    ferry.create_mirror("m", &source.bootstrap(), &[("topics.include", "orders")]).await?;
+    ferry.mirrors(&["--start", "--mirror", "m", "--topics", "orders"]).await?.success()?;
+    ferry.caught_up(&source.client(), "orders").await?;
+    let refused =
+        ferry.client().writer(&[])?.write(&TopicPartition::new("orders", 0), ["no"]).await;
+    assert!(refused.is_err());
+
+    let dashboard = include_str!("../../../packaging/monitoring/dashboard.json");
+    serde_json::from_str::<serde_json::Value>(dashboard)?;
+    let used = [dashboard, include_str!("../../../packaging/monitoring/alerts.yaml")].concat();
+    let url = format!("http://{}/metrics", port.address());
+    eventually("every metric", async || {
+        let served = run("curl", &["--silent", "--noproxy", "*", &url]).await?.stdout;
+        let names = Vec::from_iter(served.lines().filter_map(|line| line.split([' ', '{']).next()));
+        for name in Regex::new(r"ferry_\w+")?.find_iter(&used) {
+            ensure!(names.contains(&name.as_str()), "there is no {}", name.as_str());
+        }
+        Ok(())
+    })
+    .await
+}
