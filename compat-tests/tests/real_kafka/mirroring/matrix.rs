@@ -5,14 +5,15 @@ use ferry_compat_tests::{
     Client, Ferry, Isolation, KAFKA_2_1, KAFKA_2_4, KAFKA_2_8, KAFKA_3_9, KAFKA_4_1, KAFKA_4_4,
     Kafka, Version, eventually,
 };
+use ferry_wire::security::{Acl, AclFilter, Operation, ResourceType};
 use ferry_wire::{Offset, TopicPartition, topic_name};
 use kafka_protocol::messages::FetchRequest;
 
 use super::{BRISK, steer};
 use crate::migration::check_same_bytes;
 
-const HEADER: &str = "| Source | Fetch version | Bytes and offsets | Topic ids | Configs | Groups |\n\
-                      |---|--:|---|---|---|---|\n";
+const HEADER: &str = "| Source | Fetch version | Bytes and offsets | Topic ids | Configs | Groups | ACLs |\n\
+                      |---|--:|---|---|---|---|---|\n";
 
 #[tokio::test]
 async fn every_release_is_mirrored_as_the_docs_say() -> Result<()> {
@@ -32,7 +33,14 @@ async fn every_release_is_mirrored_as_the_docs_say() -> Result<()> {
 
 /// Returns the release's row of the table.
 async fn from_creation_to_deletion(version: Version) -> Result<String> {
-    let (kafka, ferry) = (Kafka::start(version).await?, Ferry::start_with(&BRISK).await?);
+    let secured = |version| {
+        [("authorizer.class.name", authorizer(version)), ("super.users", "User:ANONYMOUS")]
+    };
+    let kafka = secured(version)
+        .iter()
+        .fold(Kafka::builder(version), |it, (key, value)| it.set(key, value));
+    let kafka = kafka.start().await?;
+    let ferry = Ferry::start_with(&[&BRISK[..], &secured(KAFKA_4_4)].concat()).await?;
     let (source, destination) = (kafka.client(), ferry.client());
     let orders = TopicPartition::new("orders-eu", 0);
     source.create_topic("orders-eu", 1, &[("retention.ms", "864000000")]).await?;
@@ -41,12 +49,22 @@ async fn from_creation_to_deletion(version: Version) -> Result<String> {
         source.create_topic(topic, 1, &[]).await?;
     }
 
+    let acls = [
+        Acl::allow("User:till", Operation::Write, ResourceType::Topic, "orders-").prefixed(),
+        Acl::deny("User:till", Operation::Read, ResourceType::Group, "billing"),
+        Acl::allow("User:leaver", Operation::Read, ResourceType::Topic, "orders-eu"),
+    ];
+    source.cluster()?.create_acls(&acls).await?;
+
     ferry.create_mirror("m", &kafka.bootstrap(), &[]).await?;
     let start = ["--start", "--mirror", "m", "--topics", "orders-.*", "--exclude", ".*-tmp"];
     ferry.mirrors(&start).await?.success()?;
     ferry.caught_up(&source, "orders-eu").await?;
 
-    // A new topic, a new log start and a group's offset all follow by themselves.
+    has_acls(&destination, &acls).await?;
+
+    // A new topic, a new log start, a group's offset and a revocation all follow by themselves.
+    source.cluster()?.delete_acls(&acls[2..]).await?;
     source.create_topic("orders-us", 1, &[]).await?;
     source.writer(&[])?.write(&TopicPartition::new("orders-us", 0), ["late"]).await?;
     source.delete_records(&orders, Offset(30)).await?;
@@ -59,6 +77,7 @@ async fn from_creation_to_deletion(version: Version) -> Result<String> {
         Ok(())
     })
     .await?;
+    has_acls(&destination, &acls[..2]).await?;
     assert_eq!(ferry.describe_mirrors().await?.len(), 2, "only the chosen topics are mirrored");
     assert_eq!(destination.topic_configs("orders-eu").await?["retention.ms"], "864000000");
     let ids = match (topic_id(&source).await?, topic_id(&destination).await?) {
@@ -80,7 +99,24 @@ async fn from_creation_to_deletion(version: Version) -> Result<String> {
     assert_eq!(destination.read(&["orders-eu"], Isolation::ReadCommitted).await?.len(), 72);
 
     let fetch = source.connect().await?.version_of::<FetchRequest>()?;
-    Ok(format!("| {version} | {fetch} | equal | {ids} | equal | equal |\n"))
+    Ok(format!("| {version} | {fetch} | equal | {ids} | equal | equal | equal |\n"))
+}
+
+fn authorizer(version: Version) -> &'static str {
+    match version {
+        KAFKA_2_1 => "kafka.security.auth.SimpleAclAuthorizer",
+        Version(..4, ..) => "kafka.security.authorizer.AclAuthorizer",
+        _ => "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+    }
+}
+
+async fn has_acls(client: &Client, expected: &[Acl]) -> Result<()> {
+    eventually("the ACLs to follow", async || {
+        let found = client.cluster()?.describe_acls(&AclFilter::ALL).await?;
+        ensure!(found == expected.iter().cloned().collect(), "there are {found:?}");
+        Ok(())
+    })
+    .await
 }
 
 /// 100 records in all codecs, and then a committed and an aborted transaction.
