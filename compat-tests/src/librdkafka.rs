@@ -187,21 +187,28 @@ impl Client {
 
     /// Commits an offset for a group that has no members.
     pub async fn commit(&self, group: &str, partition: &TopicPartition, to: Offset) -> Result<()> {
-        let (consumer, offsets) = (self.consumer(group, &[])?, offset_list([(partition, to)])?);
-        // A first commit races the creation of the offsets topic, which a query waits for.
-        spawn_blocking(move || {
-            consumer.committed_offsets(offsets.clone(), PATIENCE)?;
-            Ok(consumer.commit(&offsets, CommitMode::Sync)?)
+        // librdkafka gives up on a coordinator that is moving, or whose topic is being created.
+        eventually("a commit", async || {
+            let (consumer, offsets) = (self.consumer(group, &[])?, offset_list([(partition, to)])?);
+            let committed = spawn_blocking(move || {
+                consumer.committed_offsets(offsets.clone(), PATIENCE)?;
+                consumer.commit(&offsets, CommitMode::Sync)
+            });
+            Ok(committed.await??)
         })
-        .await?
+        .await
     }
 
     pub async fn committed(&self, group: &str, of: &TopicPartition) -> Result<Option<Offset>> {
-        let (consumer, wanted) = (self.consumer(group, &[])?, offset_list([(of, Offset(0))])?);
-        let found = spawn_blocking(move || consumer.committed_offsets(wanted, PATIENCE)).await??;
-        let found = found.find_partition(&of.topic, of.partition).context("no answer")?;
-        found.error()?;
-        Ok(found.offset().to_raw().and_then(|offset| Offset(offset).known()))
+        eventually("the group's coordinator", async || {
+            let (consumer, wanted) = (self.consumer(group, &[])?, offset_list([(of, Offset(0))])?);
+            let found =
+                spawn_blocking(move || consumer.committed_offsets(wanted, PATIENCE)).await??;
+            let found = found.find_partition(&of.topic, of.partition).context("no answer")?;
+            found.error()?;
+            Ok(found.offset().to_raw().and_then(|offset| Offset(offset).known()))
+        })
+        .await
     }
 
     fn admin(&self) -> Result<AdminClient<DefaultClientContext>> {
