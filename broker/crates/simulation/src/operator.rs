@@ -259,8 +259,11 @@ fn compare_replicas(world: &mut World, topic: Topic) {
     let state = topic.partition(world.image()).unwrap();
     let replica = |id: &NodeId| world.nodes[id.0 as usize].folder.replicas[topic as usize].borrow();
     let (leaders, outside) = (&replica(&state.leader).log, world.outside());
-    // Two leaders may have copied the same stretch, one before the source's compaction and one after.
-    let is_lasting = |mark: &Mark| !outside.source.borrow().compacted.contains(mark);
+    // One leader may have copied a stretch before the source compacted it, and the next one after.
+    let is_lasting = |mark: &Mark| {
+        let overlaps = |gone: &Mark| gone.base < mark.next && mark.base < gone.next;
+        topic != Topic::Mirrored || !outside.source.borrow().compacted.iter().any(overlaps)
+    };
     for follower in state.replicas.iter().map(replica) {
         let from = follower.log.start.max(leaders.start);
         let [ours, theirs] =

@@ -41,6 +41,12 @@ impl Task<'_> {
                 basis = Basis::Scratch;
             }
         }
+        if let Basis::Restart(cut) = basis {
+            let log = self.log();
+            if log.start < cut.sealed_end && !has_reset_before(&log, cut.sealed_end) {
+                basis = Basis::Scratch;
+            }
+        }
         let (offsets, mut common_end) = (self.log().offsets(), Offset(0));
         let log = LocalLog { start: offsets.start, end: offsets.end, leader_epoch: self.epoch };
         if let Some(cut) = basis.cut() {
