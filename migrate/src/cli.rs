@@ -1,25 +1,26 @@
 //! The command line.
 
 use std::ffi::OsString;
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
-use crate::commands::{self, Job};
+use crate::commands::{self, InitOptions, Job};
 use crate::failure::{Exit, Failure};
 use crate::playbook::{Action, Playbook};
-use crate::report::Report;
+use crate::report::{Report, words};
 use crate::steps::{Terminal, Yes};
 
 /// Lets the readers of `verify_data` close before the process ends.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 
 const AFTER_HELP: &str = "\
-Start with `migrate demo`, then adapt playbooks/minimal.yaml.
+Start with `migrate demo`, then `migrate init`.
 
 Exit codes: 0 done; 1 could not finish; 2 bad command line or playbook;
 3 a check found a blocker or a difference.";
@@ -33,7 +34,7 @@ struct Cli {
     /// Also write JSON lines to stdout
     #[arg(long, global = true)]
     json: bool,
-    /// Where the journal is kept [default: .migrate/<name> beside the playbook]
+    /// Where the journal and the reports are kept [default: .migrate/<name> beside the playbook]
     #[arg(long, global = true, value_name = "DIR")]
     state_dir: Option<PathBuf>,
 }
@@ -42,8 +43,19 @@ struct Cli {
 enum Command {
     /// Migrate between two embedded clusters, with live traffic
     Demo,
+    /// Write a playbook from what is on the source
+    Init(InitOptions),
     /// Validate a playbook, without touching a cluster
     Check { playbook: PathBuf },
+    /// Show what a run would do and what would go wrong; change nothing
+    Plan { playbook: PathBuf },
+    /// Copy and verify a sample in a scratch broker, and estimate the time
+    Rehearse {
+        playbook: PathBuf,
+        /// How much to copy, like 10GB, or `all`
+        #[arg(long, value_name = "SIZE", default_value = "1GB", value_parser = parse_sample)]
+        sample: Sample,
+    },
     /// Run a playbook, or resume it
     Run {
         playbook: PathBuf,
@@ -54,29 +66,42 @@ enum Command {
     /// Show the steps done so far, and the lag
     Status {
         playbook: PathBuf,
-        #[arg(long, hide = true)]
+        /// Keep showing it until the run and the copy have ended
+        #[arg(long)]
         watch: bool,
-        #[arg(long, hide = true)]
-        serve: Option<String>,
+        /// Serve a read-only page and /metrics, as on 127.0.0.1:8080
+        #[arg(long, value_name = "IP:PORT", value_parser = parse_address)]
+        serve: Option<SocketAddr>,
     },
-    /// Compare offsets, groups and all records on both clusters
+    /// Compare offsets, groups, configs, ACLs and all records
     Verify { playbook: PathBuf },
-    #[command(hide = true)]
-    Init(Ignored),
-    #[command(hide = true)]
-    Plan(Ignored),
-    #[command(hide = true)]
-    Rehearse(Ignored),
-    #[command(hide = true)]
-    Rollback(Ignored),
+    /// Make the source the cluster to use again
+    Rollback {
+        playbook: PathBuf,
+        /// Only this wave [default: all]
+        #[arg(long, value_name = "NAME")]
+        wave: Option<String>,
+        /// Do not ask
+        #[arg(long, short)]
+        yes: bool,
+    },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
-/// The arguments of a command that is not available yet.
-#[derive(Args)]
-#[command(about = "Not available yet")]
-struct Ignored {
-    #[arg(hide = true, allow_hyphen_values = true)]
-    arguments: Vec<OsString>,
+/// In bytes; `None` is everything.
+#[derive(Clone)]
+struct Sample(Option<u64>);
+
+fn parse_sample(text: &str) -> Result<Sample, &'static str> {
+    match words::parse_bytes(text) {
+        None if text != "all" => Err("write a size like 500MB or 10GB, or `all`"),
+        size => Ok(Sample(size)),
+    }
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.replace("localhost:", "127.0.0.1:").parse().map_err(|_| "write it like 127.0.0.1:8080")
 }
 
 /// Does what the `migrate` binary does. The first argument is the program's name.
@@ -127,27 +152,32 @@ async fn dispatch(cli: Cli, report: &Report) -> Result<(), Failure> {
             refuse_questions_for_nobody(&job)?;
             commands::run(&job, &mut Terminal, report).await
         }
-        Command::Status { watch: true, .. } => Err(not_yet("status --watch", REPEAT_STATUS)),
-        Command::Status { serve: Some(_), .. } => Err(not_yet("status --serve", REPEAT_STATUS)),
-        Command::Status { playbook, .. } => commands::status(&job(playbook)?, report).await,
-        Command::Verify { playbook } => commands::verify(&job(playbook)?, report).await,
-        Command::Init(_) => Err(not_yet("init", "Copy playbooks/minimal.yaml and edit it.")),
-        Command::Plan(_) => Err(not_yet("plan", "`migrate check` validates a playbook.")),
-        Command::Rehearse(_) => {
-            Err(not_yet("rehearse", "Run the playbook against a scratch ferry-broker instead."))
+        Command::Status { playbook, watch: false, serve: None } => {
+            commands::status(&job(playbook)?, report).await
         }
-        Command::Rollback(_) => Err(not_yet(
-            "rollback",
-            "No step changes the source, so applications can go back to it; what they wrote to \
-             the destination stays there.",
-        )),
+        Command::Status { playbook, watch, serve } => {
+            commands::follow(&job(playbook)?, *watch, *serve, report).await
+        }
+        Command::Verify { playbook } => commands::verify(&job(playbook)?, report).await,
+        Command::Init(options) => commands::init(options, cli.state_dir.clone(), report).await,
+        Command::Plan { playbook } => commands::plan(&job(playbook)?, report).await,
+        Command::Rehearse { playbook, sample } => {
+            commands::rehearse(&job(playbook)?, sample.0, report).await
+        }
+        Command::Rollback { playbook, wave, yes } => {
+            let (job, wave) = (Job { yes: *yes, ..job(playbook)? }, wave.as_deref());
+            match yes {
+                true => commands::rollback(&job, wave, &mut Yes, report).await,
+                false => commands::rollback(&job, wave, &mut Terminal, report).await,
+            }
+        }
+        Command::Completions { shell } => {
+            // Into memory first, since the generator panics on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "migrate", &mut script);
+            std::io::stdout().write_all(&script).map_err(Failure::unfinished)
+        }
     }
-}
-
-const REPEAT_STATUS: &str = "Use `watch migrate status PLAYBOOK`.";
-
-fn not_yet(command: &str, remedy: &str) -> Failure {
-    Failure::bad_input(format!("`migrate {command}` is not available yet")).remedy(remedy)
 }
 
 /// Better now than hours into the run.

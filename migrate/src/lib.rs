@@ -7,13 +7,17 @@ mod checks;
 mod cli;
 mod commands;
 mod failure;
+mod fence;
 mod journal;
+mod lease;
 mod migration;
 mod outage;
 mod playbook;
+mod preflight;
 mod report;
 mod site;
 mod steps;
 mod survey;
+mod zookeeper;
 
 pub use cli::run;

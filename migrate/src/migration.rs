@@ -1,27 +1,31 @@
 //! What every step and check works with: the playbook, both clusters and the mirror between them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ferry_client::ClientError;
 use ferry_wire::TopicPartition;
-use ferry_wire::mirror::{DesiredState, MirrorListing, MirroredPartition};
+use ferry_wire::mirror::{DesiredState, MirrorListing, MirroredPartition, OffsetRange};
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::History;
-use crate::playbook::{Playbook, Side};
-use crate::report::words::count;
+use crate::playbook::{Playbook, Side, list_of_names};
+use crate::report::words::{count, some_of};
 use crate::report::{Event, Report};
 use crate::site::{Site, Topics};
 
 const SPREADING_TIME: Duration = Duration::from_secs(2);
 
+#[derive(Clone)]
 pub struct Migration<'a> {
     pub playbook: &'a Playbook,
     pub source: Site,
     pub destination: Site,
     pub report: &'a Report,
+    /// Cancelled once a stop is decided, from when `max_pause` may no longer end the step.
+    pub budget: CancellationToken,
 }
 
 /// The destination's account of the playbook's topics.
@@ -32,7 +36,7 @@ pub struct Mirror {
     pub is_stopping: bool,
     /// Those of them on which a stop has been asked for.
     pub stopped_topics: Vec<String>,
-    /// Topics that someone else added to the mirror, and that the playbook does not select.
+    /// Topics that the mirror still copies, and that the playbook or wave does not select.
     pub other_topics: Vec<String>,
     pub refresh_errors: Vec<String>,
 }
@@ -52,16 +56,42 @@ impl Mirror {
             ))
     }
 
-    /// What the source deleted before it was copied.
+    /// Patterns for a call that must leave the other topics alone; `None` if there are none.
+    pub fn only_ours(&self) -> Option<String> {
+        let ours: BTreeSet<_> = self.partitions.keys().map(|place| &*place.topic).collect();
+        (!self.other_topics.is_empty()).then(|| list_of_names(ours))
+    }
+
+    /// Where the copy is not simply all that the source ever had.
     pub fn losses(&self) -> Vec<String> {
-        let losses = self.partitions.iter().flat_map(|(place, partition)| {
-            partition.lost_ranges.iter().map(|range| {
-                let size = count(range.end - range.start, "offset");
-                let what = format!("the source deleted {size} ({range}) before they were copied");
-                Finding::of_partition(place, what).message
-            })
-        });
-        losses.collect()
+        let mut losses = Vec::new();
+        for (place, copy) in &self.partitions {
+            let size = |range: &OffsetRange| count(range.end - range.start, "offset");
+            let lost = copy.lost_ranges.iter().map(|range| {
+                format!("the source deleted {} ({range}) before they were copied", size(range))
+            });
+            let cut = copy.truncated_ranges.iter().map(|range| {
+                format!("{} ({range}) cut from the destination, to match the source", size(range))
+            });
+            losses.extend(lost.chain(cut).map(|what| Finding::of_partition(place, what).message));
+        }
+        losses.extend(self.remark(
+            "the copy fell behind by more than delete.retention.ms, and may have missed a \
+             tombstone; `verify_data` finds a key that outlived one",
+            |copy| copy.may_miss_tombstones,
+        ));
+        losses.extend(
+            self.remark("records in a format from before Kafka 0.11 were converted", |copy| {
+                copy.converted_batches > 0
+            }),
+        );
+        losses
+    }
+
+    fn remark(&self, what: &str, applies: fn(&MirroredPartition) -> bool) -> Option<String> {
+        let places = self.partitions.iter().filter(|(_, copy)| applies(copy));
+        let topics: BTreeSet<_> = places.map(|(place, _)| &*place.topic).collect();
+        (!topics.is_empty()).then(|| format!("{what} ({})", some_of(topics)))
     }
 }
 
@@ -72,7 +102,13 @@ impl<'a> Migration<'a> {
             source: Site::new(Side::Source, &playbook.source),
             destination: Site::new(Side::Destination, &playbook.destination),
             report,
+            budget: CancellationToken::new(),
         }
+    }
+
+    /// The same clusters, for one step or one wave.
+    pub fn for_part(&self, playbook: &'a Playbook) -> Self {
+        Self { playbook, budget: CancellationToken::new(), ..self.clone() }
     }
 
     pub fn announce(&self) {
@@ -89,20 +125,9 @@ impl<'a> Migration<'a> {
         with_source: bool,
     ) -> Result<BTreeMap<Side, String>> {
         let sites = [&self.destination].into_iter().chain(with_source.then_some(&self.source));
-        let asked =
-            sites.map(|site| async { Ok::<_, Failure>((site.side, site.cluster_id().await?)) });
+        let asked = sites
+            .map(|site| async { Ok::<_, Failure>((site.side, site.pinned_id(history).await?)) });
         let ids = BTreeMap::from_iter(futures::future::try_join_all(asked).await?);
-        for (side, id) in &ids {
-            if let Some(pinned) = history.cluster_ids.get(side).filter(|pinned| *pinned != id) {
-                return Err(Failure::found(format!(
-                    "the {side} is now cluster {id}, but this migration began with {pinned}"
-                ))
-                .remedy(format!(
-                    "Point `{side}` at that cluster again. To migrate between other clusters, \
-                     give a new --state-dir."
-                )));
-            }
-        }
         if let Some(id) = ids.get(&Side::Source).filter(|id| ids[&Side::Destination] == **id) {
             let message = format!("the source and the destination are the same cluster ({id})");
             return Err(Failure::bad_input(message).remedy(
@@ -110,6 +135,12 @@ impl<'a> Migration<'a> {
             ));
         }
         Ok(ids)
+    }
+
+    /// For commands that only read the journal.
+    pub async fn refuse_strangers(&self, history: &History) -> Result<()> {
+        let ids = self.identify(history, true).await?;
+        self.refuse_foreign_mirror(ids.get(&Side::Source)).await
     }
 
     /// Refuses a mirror of this name that copies from some other cluster than the source.
@@ -155,7 +186,11 @@ impl<'a> Migration<'a> {
         let mut mirror = Mirror {
             is_stopping: !chosen.is_empty() && stopped_topics.len() == chosen.len(),
             stopped_topics,
-            other_topics: others.into_iter().map(|topic| topic.name).collect(),
+            other_topics: others
+                .into_iter()
+                .filter(|it| it.desired_state != DesiredState::Stopped)
+                .map(|it| it.name)
+                .collect(),
             refresh_errors: description.refresh_errors,
             ..Mirror::default()
         };

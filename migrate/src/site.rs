@@ -3,13 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use ferry_client::{ClientError, Cluster, GroupDescription, OffsetSpec};
+use ferry_client::{
+    ClientError, Cluster, ConfigResource, ConfigSource, Configs, GroupDescription, Metadata,
+    OffsetSpec,
+};
+use ferry_wire::security::{Acl, AclFilter};
 use ferry_wire::{Offset, TopicPartition};
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::DescribeLogDirsRequest;
 
-use crate::failure::{Failure, Result};
-use crate::journal::{Bounds, ByPartition, Position, Positions};
+use crate::failure::{Failure, Finding, Result};
+use crate::journal::{Bounds, ByPartition, History, Overrides, Position, Positions};
+use crate::lease;
 use crate::playbook::{Endpoint, Filter, Side};
+use crate::report::words::some_of;
 
 const SLOW_CALL_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -20,6 +27,16 @@ pub fn partitions_of(topics: &Topics) -> impl Iterator<Item = TopicPartition> {
     topics.iter().flat_map(|(topic, count)| {
         (0..).take(*count).map(|partition| TopicPartition::new(topic.as_str(), partition))
     })
+}
+
+pub fn value<'a>(configs: &'a Configs, key: &str) -> Option<&'a str> {
+    configs.get(key)?.value.as_deref()
+}
+
+/// What is set on a topic itself.
+pub fn overrides(configs: &Configs) -> Overrides {
+    let own = configs.iter().filter(|(_, entry)| entry.source == ConfigSource::Topic);
+    own.filter_map(|(key, entry)| Some((key.clone(), entry.value.clone()?))).collect()
 }
 
 #[derive(Clone)]
@@ -39,6 +56,13 @@ impl Site {
         Self { side: self.side, cluster: self.cluster.with_timeout(limit) }
     }
 
+    /// The same cluster, with the next call going to this broker.
+    pub fn through(&self, address: &str) -> Self {
+        let mut config = self.cluster.config().clone();
+        config.bootstrap_servers = vec![address.to_owned()];
+        Self { side: self.side, cluster: Cluster::new(config) }
+    }
+
     /// For calls that have the destination wait on the source, or change every partition.
     pub fn patient(&self) -> Cluster {
         self.cluster.with_timeout(SLOW_CALL_TIMEOUT.max(self.cluster.config().api_timeout))
@@ -55,10 +79,92 @@ impl Site {
         Ok(self.cluster.metadata_for(&[]).await.map_err(|error| self.failure(error))?.cluster_id)
     }
 
+    /// The cluster's id, unless the journal knows this side by another.
+    pub async fn pinned_id(&self, history: &History) -> Result<String> {
+        let (side, id) = (self.side, self.cluster_id().await?);
+        match history.cluster_ids.get(&side).filter(|pinned| **pinned != id) {
+            None => Ok(id),
+            Some(pinned) => Err(Failure::found(format!(
+                "the {side} is now cluster {id}, but this migration began with {pinned}"
+            ))
+            .remedy(format!(
+                "Point `{side}` at that cluster again. To migrate between other clusters, give a \
+                 new --state-dir."
+            ))),
+        }
+    }
+
+    pub async fn metadata(&self) -> Result<Metadata> {
+        self.cluster.metadata().await.map_err(|error| self.failure(error))
+    }
+
     /// Every topic that exists now.
     pub async fn topics(&self) -> Result<Topics> {
-        let metadata = self.cluster.metadata().await.map_err(|error| self.failure(error))?;
-        Ok(metadata.topics.into_iter().map(|(name, t)| (name, t.partitions.len())).collect())
+        let topics = self.metadata().await?.topics;
+        Ok(topics.into_iter().map(|(name, topic)| (name, topic.partitions.len())).collect())
+    }
+
+    pub async fn topic_configs(
+        &self,
+        topics: impl IntoIterator<Item: Into<String>>,
+    ) -> Result<BTreeMap<String, Configs>> {
+        let names: BTreeSet<String> = topics.into_iter().map(Into::into).collect();
+        let resources: Vec<_> = names.iter().cloned().map(ConfigResource::Topic).collect();
+        let found = self.cluster.describe_configs(&resources).await.all();
+        Ok(names
+            .into_iter()
+            .zip(found.map_err(|error| self.failure(error))?.into_values())
+            .collect())
+    }
+
+    /// Those of one broker, which stands for all. Empty if this client may not see them.
+    pub async fn broker_configs(&self) -> Result<Configs> {
+        let brokers = self.metadata().await?.brokers;
+        let first: Vec<_> = brokers.into_keys().take(1).map(ConfigResource::Broker).collect();
+        match self.cluster.describe_configs(&first).await.all() {
+            Err(error) if is_denied(&error) => Ok(Configs::new()),
+            found => {
+                Ok(found.map_err(|e| self.failure(e))?.into_values().next().unwrap_or_default())
+            }
+        }
+    }
+
+    /// `None` if the cluster has no authorizer.
+    pub async fn acls(&self) -> Result<Option<BTreeSet<Acl>>> {
+        match self.cluster.describe_acls(&AclFilter::ALL).await {
+            Ok(acls) => Ok(Some(acls)),
+            Err(ClientError::Unsupported { .. }) => Ok(None),
+            Err(error) if error.kind() == Some(ResponseError::SecurityDisabled) => Ok(None),
+            Err(error) => Err(self.failure(error)),
+        }
+    }
+
+    /// `None` if this client may not see them.
+    pub async fn disks(&self) -> Result<Option<Disks>> {
+        let request = DescribeLogDirsRequest::default().with_topics(None);
+        let mut disks = Disks { sizes: BTreeMap::new(), free: Some(0) };
+        for broker in self.metadata().await?.brokers.values() {
+            let ask =
+                || async { self.cluster.connection(&broker.address).await?.send(&request).await };
+            let folders = self.cluster.retrying(ask).await.map_err(|e| self.failure(e))?.results;
+            // That is how a broker refuses.
+            if folders.is_empty() {
+                return Ok(None);
+            }
+            for folder in folders.iter().filter(|folder| folder.error_code == 0) {
+                let free = u64::try_from(folder.usable_bytes).ok();
+                disks.free = disks.free.zip(free).map(|(sum, free)| sum.saturating_add(free));
+                for topic in &folder.topics {
+                    for partition in &topic.partitions {
+                        let place =
+                            TopicPartition::new(topic.name.as_str(), partition.partition_index);
+                        let size = disks.sizes.entry(place).or_default();
+                        *size = partition.partition_size.max(0).unsigned_abs().max(*size);
+                    }
+                }
+            }
+        }
+        Ok(Some(disks))
     }
 
     pub async fn bounds(&self, partitions: &[TopicPartition]) -> Result<ByPartition<Bounds>> {
@@ -85,7 +191,16 @@ impl Site {
     pub async fn positions(&self, groups: &Filter, topics: &Filter) -> Result<Positions> {
         let mut names = self.group_names().await?;
         names.retain(|name| groups.names.matches(name));
-        let committed = self.cluster.committed_offsets(&names).await.all();
+        self.positions_of(&names, topics).await
+    }
+
+    /// What any group has committed on the chosen topics.
+    pub async fn all_positions(&self, topics: &Filter) -> Result<Positions> {
+        self.positions_of(&self.group_names().await?, topics).await
+    }
+
+    async fn positions_of(&self, groups: &[String], topics: &Filter) -> Result<Positions> {
+        let committed = self.cluster.committed_offsets(groups).await.all();
         let mut positions = Positions::new();
         for (group, offsets) in committed.map_err(|error| self.failure(error))? {
             let chosen = offsets.into_iter().filter(|(at, _)| topics.names.matches(&at.topic));
@@ -105,6 +220,9 @@ impl Site {
     /// Each group with members that may be reading one of `topics`, and one such topic.
     pub async fn readers_of(&self, topics: &BTreeSet<&str>) -> Result<Vec<Readers>> {
         let readers = self.groups().await?.into_iter().filter_map(|(group, description)| {
+            if description.protocol_type == lease::PROTOCOL_TYPE {
+                return None;
+            }
             let topic = topics.iter().find(|topic| description.may_consume(topic))?;
             let hosts = description.members.iter().map(|member| {
                 format!("{} at {}", member.client_id, member.client_host.trim_start_matches('/'))
@@ -124,4 +242,35 @@ pub struct Readers {
     pub group: String,
     pub topic: String,
     pub members: Vec<String>,
+}
+
+impl Readers {
+    pub fn finding(&self, site: &Site) -> Finding {
+        let what = format!("still consumed on the {}, by {}", site.side, some_of(&self.members));
+        Finding::of_topic(&self.topic, what).in_group(&self.group)
+    }
+}
+
+pub struct Disks {
+    /// Of each partition's largest replica, in bytes.
+    pub sizes: BTreeMap<TopicPartition, u64>,
+    /// Over all brokers. Kafka tells it from 3.3 on.
+    pub free: Option<u64>,
+}
+
+impl Disks {
+    pub fn size_of(&self, is_wanted: impl Fn(&str) -> bool) -> u64 {
+        let wanted = self.sizes.iter().filter(|(place, _)| is_wanted(&place.topic));
+        wanted.map(|(_, size)| *size).fold(0, u64::saturating_add)
+    }
+}
+
+pub fn is_denied(error: &ClientError) -> bool {
+    use ResponseError::{
+        ClusterAuthorizationFailed, GroupAuthorizationFailed, TopicAuthorizationFailed,
+    };
+    matches!(
+        error.kind(),
+        Some(ClusterAuthorizationFailed | GroupAuthorizationFailed | TopicAuthorizationFailed)
+    )
 }

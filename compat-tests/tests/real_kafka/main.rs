@@ -13,5 +13,6 @@ mod lived_in;
 mod migration;
 mod mirroring;
 mod packaging;
+mod playbooks;
 mod tools;
 mod transactions;

@@ -127,12 +127,14 @@ pub async fn verify(migration: &Migration<'_>, scope: &Scope) -> Result<Verdict>
                 tally.warn(group, "is still consuming on the source, and was not compared");
             }
             Some(pair) => {
+                let moved = position(&scope.moved_groups, group, place);
                 let evidence = Evidence {
                     source,
-                    at_stop: at_cut
-                        .and_then(|(_, destination)| position(destination, group, place)),
+                    at_stop: moved
+                        .or(at_cut.and_then(|(_, copied)| position(copied, group, place))),
                     now: position(&on_destination, group, place),
-                    has_joined: described.get(group).is_some_and(|it| !it.protocol_type.is_empty()),
+                    has_joined: moved.is_some()
+                        || described.get(group).is_some_and(|it| !it.protocol_type.is_empty()),
                     pair: Pair { destination: logs[place], ..*pair },
                 };
                 tally.add(group, place, source, judge(evidence));

@@ -1,16 +1,22 @@
 //! The checks. They change nothing on either cluster.
 
+mod acls;
+mod configs;
 mod data;
 mod groups;
 mod offsets;
+mod retired;
 mod scope;
 
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::Outcome;
 use crate::report::words::count;
-pub use data::{conclusion as data_conclusion, verify as data};
+pub use acls::verify as acls;
+pub use configs::{verify as configs, why_dropped};
+pub use data::{Halt, Reader, conclusion as data_conclusion, librdkafka_client, verify as data};
 pub use groups::{commits_since, verify as groups};
 pub use offsets::verify as offsets;
+pub use retired::{is_application_topic, verify as retired};
 pub use scope::{Scope, short_of_cut};
 
 pub struct Verdict {

@@ -28,6 +28,8 @@ pub struct Scope {
     pub warnings: Vec<String>,
     /// The groups at the stop, on the source and on the destination, if the journal has them.
     pub positions_at_cut: Option<(Positions, Positions)>,
+    /// Where `move_groups` saw groups stand on both sides.
+    pub moved_groups: Positions,
 }
 
 impl Scope {
@@ -37,8 +39,9 @@ impl Scope {
             return Err(migration.nothing_selected());
         }
         let source = migration.source.bounds(&selected).await?;
-        let mut scope = Self::default();
-        let cuts = match &history.stop {
+        let moved_groups = history.cutover().moved_groups.clone();
+        let mut scope = Self { moved_groups, ..Self::default() };
+        let cuts = match history.stop() {
             Some(stop) => {
                 scope.warnings.clone_from(&stop.losses);
                 let at_destination = || stop.destination_positions.clone();

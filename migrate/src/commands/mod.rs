@@ -1,12 +1,19 @@
 //! The commands, and what they share.
 
+mod budget;
 mod demo;
+mod dossier;
+mod init;
+mod plan;
+mod rehearse;
+mod rollback;
 mod run;
 mod status;
 mod summary;
 mod verify;
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -16,8 +23,12 @@ use crate::playbook::Playbook;
 use crate::report::words::shell_word;
 use crate::report::{Event, Report};
 pub use demo::demo;
+pub use init::{InitOptions, init};
+pub use plan::plan;
+pub use rehearse::rehearse;
+pub use rollback::rollback;
 pub use run::run;
-pub use status::status;
+pub use status::{follow, status};
 pub use verify::verify;
 
 /// A playbook, with what the command line says about it.
@@ -25,12 +36,14 @@ pub struct Job {
     pub playbook: Playbook,
     pub state_dir: PathBuf,
     pub yes: bool,
+    /// False if the state folder goes when the command ends.
+    pub keeps_report: bool,
 }
 
 impl Job {
     pub fn new(playbook: Playbook, state_dir: Option<PathBuf>) -> Self {
         let state_dir = state_dir.unwrap_or_else(|| playbook.default_state_dir());
-        Self { playbook, state_dir, yes: false }
+        Self { playbook, state_dir, yes: false, keeps_report: true }
     }
 
     /// The journal as it is now, provided that it fits the playbook.
@@ -45,13 +58,29 @@ impl Job {
         checked.map_err(|mistake| Failure::in_playbook(&self.playbook.path, mistake))
     }
 
+    fn refuse_rolled_back(&self, history: &History) -> Result<()> {
+        let begun: Vec<_> =
+            history.cutovers().filter(|it| it.destination_fence.is_some()).collect();
+        if begun.iter().any(|it| it.rolled_back.is_none()) {
+            return Err(Failure::found("a rollback of this migration has begun")
+                .remedy(format!("Finish it: {}", self.command("rollback"))));
+        }
+        if begun.is_empty() {
+            return Ok(());
+        }
+        Err(Failure::found("this migration was rolled back after a promotion").remedy(
+            "To migrate again, delete those topics from the destination, and use a new `name`.",
+        ))
+    }
+
     /// What to type to go on with this job.
-    fn resume_command(&self) -> String {
-        let mut line = format!("migrate run {}", shell_word(&self.playbook.path.to_string_lossy()));
+    fn command(&self, verb: &str) -> String {
+        let mut line =
+            format!("migrate {verb} {}", shell_word(&self.playbook.path.to_string_lossy()));
         if self.state_dir != self.playbook.default_state_dir() {
             line += &format!(" --state-dir {}", shell_word(&self.state_dir.to_string_lossy()));
         }
-        if self.yes { line + " --yes" } else { line }
+        if self.yes && verb == "run" { line + " --yes" } else { line }
     }
 }
 
@@ -69,16 +98,35 @@ pub fn check(job: &Job, report: &Report) -> Result<()> {
     Ok(())
 }
 
-/// Drops `work` on Ctrl-C or SIGTERM. SIGHUP is left alone, so that `nohup` works.
+/// Drops `work` on Ctrl-C or SIGTERM.
 async fn until_interrupted<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        biased;
+        caught = interruption() => caught.and(Err(Failure::unfinished("interrupted"))),
+        result = work => result,
+    }
+}
+
+/// SIGHUP is left alone, so that `nohup` works.
+async fn interruption() -> Result<()> {
     let listen =
         |kind| signal(kind).map_err(|e| Failure::unfinished(format!("cannot catch signals: {e}")));
     let (mut interrupt, mut terminate) =
         (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
     tokio::select! {
-        biased;
-        _ = interrupt.recv() => Err(Failure::unfinished("interrupted")),
-        _ = terminate.recv() => Err(Failure::unfinished("interrupted")),
-        result = work => result,
+        _ = interrupt.recv() => Ok(()),
+        _ = terminate.recv() => Ok(()),
     }
+}
+
+/// A reader sees the old file or the new, never half of one.
+fn write_whole(path: &Path, text: &str) -> Result<PathBuf> {
+    let draft = path.with_extension("part");
+    fs::write(&draft, text)
+        .and_then(|()| fs::File::open(&draft)?.sync_all())
+        .and_then(|()| fs::rename(&draft, path))
+        .map_err(|error| {
+            Failure::unfinished(format!("cannot write {}: {error}", path.display()))
+        })?;
+    Ok(path.to_owned())
 }

@@ -2,9 +2,12 @@
 
 use std::time::Instant;
 
-use super::{Job, summary, until_interrupted};
+use tokio::time::sleep;
+
+use super::{Job, budget, dossier, summary, until_interrupted};
 use crate::failure::{Failure, Result, Standing};
 use crate::journal::{Entry, FinishedStep, Journal, Outcome};
+use crate::lease::Lease;
 use crate::migration::Migration;
 use crate::outage::Outages;
 use crate::playbook::{Action, Side, Step};
@@ -14,58 +17,131 @@ use crate::steps::{self, Operator};
 pub async fn run(job: &Job, operator: &mut impl Operator, report: &Report) -> Result<()> {
     let mut journal = Journal::open(&job.state_dir, &job.playbook.name)?;
     job.refuse_changes(journal.history())?;
+    job.refuse_rolled_back(journal.history())?;
     let migration = Migration::new(&job.playbook, report);
     migration.announce();
 
     let was_finished = journal.history().finished.len() == job.playbook.steps.len();
     if !was_finished {
-        let result = until_interrupted(run_steps(job, &migration, &mut journal, operator)).await;
-        result.map_err(|failure| {
-            let state = summary::standing(&job.playbook, journal.history());
-            let standing = Standing { state, next: job.resume_command() };
-            Failure { standing: Some(Box::new(standing)), ..failure }
-        })?;
+        let mut lease = Lease::new(&migration.destination, &job.playbook.name, &job.state_dir)?;
+        let result = until_interrupted(async {
+            reach_clusters(&migration, &mut journal, &mut lease).await?;
+            lease.during(run_steps(job, &migration, &mut journal, operator)).await
+        })
+        .await;
+        lease.release().await;
+        if let Err(failure) = result {
+            let state = summary::standing(job, journal.history());
+            dossier::of_failure(job, journal.history(), &failure, &state, report);
+            let standing = Standing { state, next: job.command("run") };
+            return Err(Failure { standing: Some(Box::new(standing)), ..failure });
+        }
     }
-    report.emit(Event::Summary(&summary::of_run(&job.playbook, journal.history(), was_finished)));
+    let summary = summary::of_run(&job.playbook, journal.history(), was_finished);
+    report.emit(Event::Summary(&summary));
+    dossier::of_run(job, journal.history(), report);
+    Ok(())
+}
+
+/// Before a question or a hook stops anyone's applications.
+async fn reach_clusters(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    lease: &mut Lease,
+) -> Result<()> {
+    let (steps, done) = (&migration.playbook.steps, journal.history().finished.len());
+    if done > 0 {
+        migration.report.note(format!("resuming at step {} of {}", done + 1, steps.len()));
+    }
+    if let Some(first) = steps[done..].iter().find(|step| step.action.needs_destination()) {
+        pin_clusters(migration, journal, first.action.needs_source()).await?;
+        lease.take().await?;
+    }
     Ok(())
 }
 
 async fn run_steps(
     job: &Job,
-    migration: &Migration<'_>,
+    whole: &Migration<'_>,
     journal: &mut Journal,
     operator: &mut impl Operator,
 ) -> Result<()> {
-    let (steps, report) = (&job.playbook.steps, migration.report);
-    let done = journal.history().finished.len();
-    if done > 0 {
-        report.note(format!("resuming at step {} of {}", done + 1, steps.len()));
-    }
-    // Reach the clusters before a question or a hook stops anyone's applications.
-    if let Some(first) = steps[done..].iter().find(|step| step.action.needs_destination()) {
-        pin_clusters(migration, journal, first.action.needs_source()).await?;
-    }
-
-    for (number, step) in (1..).zip(steps).skip(done) {
-        report.emit(Event::StepStarted { number, of: steps.len(), step: step.name });
+    let (steps, report) = (&job.playbook.steps, whole.report);
+    for (number, step) in (1..).zip(steps).skip(journal.history().finished.len()) {
+        let wave = step.wave.as_deref();
+        let part = job.playbook.in_wave(wave);
+        let migration = whole.for_part(&part);
+        report.emit(Event::StepStarted { number, of: steps.len(), step: step.name, wave });
         warn_of_half_run_hook(step, journal, report);
+        journal.enter(&step.wave)?;
         journal.record(Entry::StepStarted { step: step.name.to_owned() })?;
         let began = Instant::now();
-        let outcome =
-            perform(job, step, migration, journal, operator).await.inspect_err(|failure| {
-                // The step's own failure matters more than one to write it down.
-                drop(journal.record(Entry::StepFailed { message: failure.message.clone() }));
-            })?;
+        let outcome = match within_budget(job, step, &migration, journal, operator).await {
+            Ok(outcome) => outcome,
+            Err(failure) => return Err(after_failure(&migration, journal, failure).await),
+        };
         journal.record(Entry::StepFinished(FinishedStep {
             step: step.name.to_owned(),
             fingerprint: step.fingerprint.clone(),
-            at_cut: journal.history().stop.is_some(),
+            at_cut: journal.history().stop().is_some(),
             outcome: outcome.clone(),
         }))?;
         outcome.warnings.iter().for_each(|warning| report.warn(warning));
         report.step_finished(number, step.name, &outcome.message, began);
     }
     Ok(())
+}
+
+async fn within_budget(
+    job: &Job,
+    step: &Step,
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    operator: &mut impl Operator,
+) -> Result<Outcome> {
+    // A script that is cut off leaves the applications in a state that nobody knows.
+    let is_hook = matches!(step.action, Action::Run { .. });
+    let Some(left) = budget::time_left(migration.playbook, journal.history()).filter(|_| !is_hook)
+    else {
+        return perform(job, step, migration, journal, operator).await;
+    };
+    if !left.is_zero() {
+        tokio::select! {
+            result = perform(job, step, migration, journal, operator) => return result,
+            Some(()) = migration.budget.run_until_cancelled(sleep(left)) => {}
+        }
+    }
+    Err(budget::overrun(migration).await)
+}
+
+/// A run that ends cannot keep to `max_pause`, so it gives the pause up first.
+async fn after_failure(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    failure: Failure,
+) -> Failure {
+    // The step's own failure matters more than one to write it down.
+    drop(journal.record(Entry::StepFailed { message: failure.message.clone() }));
+    if budget::time_left(migration.playbook, journal.history()).is_none()
+        || budget::is_stopped_elsewhere(migration).await
+    {
+        return failure;
+    }
+    match budget::give_up(migration, journal).await {
+        Ok(lifted) => {
+            migration.report.note(lifted);
+            let remedy = failure.remedy.as_ref().map(|it| format!(" For that run: {it}"));
+            failure.remedy(format!(
+                "The cutover is called off: start the applications on the source again. The next \
+                 run begins the pause anew.{}",
+                remedy.unwrap_or_default()
+            ))
+        }
+        Err(second) => {
+            migration.report.warn(format!("could not lift the fence: {second}"));
+            failure
+        }
+    }
 }
 
 async fn perform(
@@ -90,7 +166,7 @@ async fn perform(
     }
 }
 
-async fn pin_clusters(
+pub(super) async fn pin_clusters(
     migration: &Migration<'_>,
     journal: &mut Journal,
     with_source: bool,

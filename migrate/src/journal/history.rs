@@ -1,204 +1,158 @@
-//! The journal's entries, and what replaying them says about a migration.
+//! What replaying the journal says about a migration.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::time::SystemTime;
 
-use ferry_wire::Offset;
-use serde::{Deserialize, Serialize};
-
-use super::stored::{ByPartition, Number};
+use super::entry::{
+    Compared, Entry, Fence, FinishedStep, Measured, Outcome, Overrides, Position, Positions, Stop,
+};
+use super::stored::ByPartition;
 use crate::playbook::{Mistake, Playbook, Side};
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Entry {
-    Pinned {
-        side: Side,
-        cluster_id: String,
-    },
-    /// Steps run one at a time, so this and the next two are about the first unfinished one.
-    StepStarted {
-        step: String,
-    },
-    StepFailed {
-        message: String,
-    },
-    StepFinished(FinishedStep),
-    /// Written before the stop is asked for, so that a crash cannot lose what was measured.
-    /// A forced stop may have measured nothing.
-    StopDecided {
-        source: Option<Measured>,
-        warnings: Vec<String>,
-    },
-    Stopped(Stop),
-    DataCompared(ByPartition<Compared>),
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct FinishedStep {
-    pub step: String,
-    pub fingerprint: String,
-    /// It ended with the cuts known, so a check compared at them.
-    pub at_cut: bool,
-    pub outcome: Outcome,
-}
-
-/// What a step that succeeded has to say.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Outcome {
-    pub message: String,
-    /// The message is the result of comparing something, and so belongs under "Proven".
-    pub is_proof: bool,
-    pub warnings: Vec<String>,
-}
-
-impl Outcome {
-    pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), ..Self::default() }
-    }
-
-    pub fn proof(message: impl Into<String>) -> Self {
-        Self { is_proof: true, ..Self::new(message) }
-    }
-
-    pub fn warnings(self, warnings: Vec<String>) -> Self {
-        Self { warnings, ..self }
-    }
-}
-
-/// A partition's offsets on one cluster.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bounds {
-    #[serde(with = "Number")]
-    pub start: Offset,
-    /// Below `end` while a transaction is open.
-    #[serde(with = "Number")]
-    pub stable: Offset,
-    /// The high watermark: as far as consumers, and the mirror, can read.
-    #[serde(with = "Number")]
-    pub end: Offset,
-    /// Past `end` while the leader has records that its followers lack.
-    #[serde(with = "Number")]
-    pub written: Offset,
-}
-
-/// A group's committed offset in one partition.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Position(#[serde(with = "Number")] pub Offset);
-
-/// By group.
-pub type Positions = BTreeMap<String, ByPartition<Position>>;
-
-/// The source at the moment of the decision to stop.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Measured {
-    pub partitions: ByPartition<Bounds>,
-    pub positions: Positions,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Stop {
-    pub cuts: ByPartition<Cut>,
-    /// The groups on the source at the cut, unless it could not be asked.
-    pub source_positions: Option<Positions>,
-    /// The groups on the destination right after the stop.
-    pub destination_positions: Positions,
-    /// What the source deleted before it was copied, in words. It outlives the mirror here.
-    pub losses: Vec<String>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cut {
-    /// Absent if the source could not be asked.
-    pub source: Option<Bounds>,
-    /// Where the copy ends. The stop's markers and the destination's own records lie from here.
-    #[serde(with = "Number")]
-    pub copied: Offset,
-}
-
-impl Cut {
-    /// The source's end offset at the stop, as far as it is known.
-    pub fn offset(&self) -> Offset {
-        self.source.map_or(self.copied, |source| source.written)
-    }
-}
-
-/// How far `verify_data` has come in one partition, over all its runs.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Compared {
-    /// Every earlier offset is accounted for by one of the counts, or holds no record.
-    #[serde(with = "Number")]
-    pub next: Offset,
-    pub equal: u64,
-    /// Records that only one side of a compacted topic still has.
-    pub compacted: u64,
-    /// Offsets that only one side still has, since the other has moved its log start.
-    pub expired: u64,
-    /// Below this, both sides agree on which records are committed.
-    #[serde(with = "Number")]
-    pub committed_next: Offset,
-    /// Some offset held no record, so the partition may have transactions.
-    pub has_gaps: bool,
-    /// Of all the equal records, in order.
-    pub digest: u64,
-    /// The last equal record's offset and hash, which show whether the logs are still the same.
-    pub anchor: Option<(i64, u64)>,
-    /// The two sides of a compacted partition may differ in some key's latest value.
-    pub keys_in_doubt: bool,
-    /// When they were last known not to, in milliseconds since 1970.
-    pub keys_agreed_at: Option<i64>,
-}
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Attempt {
     pub step: String,
     /// Counts from 1.
     pub number: u32,
+    /// When the first attempt began.
+    pub began: SystemTime,
     pub failure: Option<String>,
 }
 
-#[derive(Debug, Default, PartialEq)]
-pub struct History {
-    pub cluster_ids: BTreeMap<Side, String>,
-    pub finished: Vec<FinishedStep>,
-    /// The latest try at the first unfinished step.
-    pub attempt: Option<Attempt>,
+#[derive(Debug, Clone, PartialEq)]
+pub struct Done {
+    entry: FinishedStep,
+    pub wave: Option<String>,
+    pub began: SystemTime,
+    pub ended: SystemTime,
+}
+
+impl Deref for Done {
+    type Target = FinishedStep;
+
+    fn deref(&self) -> &FinishedStep {
+        &self.entry
+    }
+}
+
+/// How far one wave has come, or a playbook that has none.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Cutover {
+    pub moved_groups: Positions,
+    pub source_fence: Fence,
     pub is_stop_decided: bool,
     pub measured_for_stop: Option<Measured>,
     pub stop_warnings: Vec<String>,
     pub stop: Option<Stop>,
+    /// Set once a rollback past the stop has begun.
+    pub destination_fence: Option<Fence>,
+    pub copy_back_from: Option<ByPartition<Position>>,
+    pub rolled_back: Option<Outcome>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct History {
+    pub cluster_ids: BTreeMap<Side, String>,
+    pub finished: Vec<Done>,
+    /// The latest try at the first unfinished step.
+    pub attempt: Option<Attempt>,
     pub compared: ByPartition<Compared>,
+    pub configs: BTreeMap<String, Overrides>,
+    pub acls: Vec<String>,
+    /// The one that [`Self::cutover`] and [`Self::last`] speak of.
+    pub wave: Option<String>,
+    /// By wave. It always has `wave`.
+    cutovers: BTreeMap<Option<String>, Cutover>,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self {
+            cluster_ids: BTreeMap::new(),
+            finished: Vec::new(),
+            attempt: None,
+            compared: ByPartition::default(),
+            configs: BTreeMap::new(),
+            acls: Vec::new(),
+            wave: None,
+            cutovers: [(None, Cutover::default())].into(),
+        }
+    }
 }
 
 impl History {
-    pub fn apply(&mut self, entry: Entry) {
+    pub fn apply(&mut self, entry: Entry, time: SystemTime) {
+        let cutover = self.cutovers.entry(self.wave.clone()).or_default();
         match entry {
             Entry::Pinned { side, cluster_id } => drop(self.cluster_ids.insert(side, cluster_id)),
             Entry::StepStarted { step } => {
                 let earlier = self.attempt.take().filter(|attempt| attempt.step == step);
-                let number = earlier.map_or(1, |attempt| attempt.number.saturating_add(1));
-                self.attempt = Some(Attempt { step, number, failure: None });
+                let (number, began) =
+                    earlier.map_or((1, time), |it| (it.number.saturating_add(1), it.began));
+                self.attempt = Some(Attempt { step, number, began, failure: None });
             }
             Entry::StepFailed { message } => {
                 if let Some(attempt) = &mut self.attempt {
                     attempt.failure = Some(message);
                 }
             }
-            Entry::StepFinished(step) => {
-                self.finished.push(step);
-                self.attempt = None;
+            Entry::StepFinished(entry) => {
+                let began = self.attempt.take().map_or(time, |attempt| attempt.began);
+                self.finished.push(Done { entry, wave: self.wave.clone(), began, ended: time });
             }
             Entry::StopDecided { source, warnings } => {
-                (self.measured_for_stop, self.stop_warnings) = (source, warnings);
-                self.is_stop_decided = true;
+                (cutover.measured_for_stop, cutover.stop_warnings) = (source, warnings);
+                cutover.is_stop_decided = true;
             }
-            Entry::Stopped(stop) => self.stop = Some(stop),
+            Entry::Stopped(stop) => cutover.stop = Some(stop),
             Entry::DataCompared(partitions) => self.compared.0.extend(partitions.0),
+            Entry::Entered { wave } => self.enter(wave),
+            Entry::FenceDecided { side: Side::Source, fence } => cutover.source_fence = fence,
+            Entry::FenceDecided { fence, .. } => cutover.destination_fence = Some(fence),
+            Entry::Unfenced => cutover.source_fence = Fence::default(),
+            Entry::GroupsMoved(positions) => cutover.moved_groups.extend(positions),
+            Entry::ConfigsCompared(topics) => self.configs.extend(topics),
+            Entry::AclsCompared(acls) => self.acls = acls,
+            Entry::Rewound { to } => {
+                self.finished.truncate(to);
+                self.attempt = None;
+                (cutover.is_stop_decided, cutover.measured_for_stop) = (false, None);
+                cutover.stop_warnings.clear();
+            }
+            Entry::CopyBackDecided(ends) => cutover.copy_back_from = Some(ends),
+            Entry::RolledBack(outcome) => cutover.rolled_back = Some(outcome),
         }
     }
 
-    /// The latest finished step of this name.
-    pub fn last(&self, step: &str) -> Option<&FinishedStep> {
-        self.finished.iter().rfind(|finished| finished.step == step)
+    fn enter(&mut self, wave: Option<String>) {
+        self.cutovers.entry(wave.clone()).or_default();
+        self.wave = wave;
+    }
+
+    /// The history as that part of the playbook sees it.
+    pub fn of(&self, part: &Playbook) -> Self {
+        let mut history = self.clone();
+        history.enter(part.wave.clone());
+        history
+    }
+
+    pub fn cutover(&self) -> &Cutover {
+        &self.cutovers[&self.wave]
+    }
+
+    pub fn cutovers(&self) -> impl Iterator<Item = &Cutover> {
+        self.cutovers.values()
+    }
+
+    pub fn stop(&self) -> Option<&Stop> {
+        self.cutover().stop.as_ref()
+    }
+
+    /// The latest finished step of this name, in this wave or outside all.
+    pub fn last(&self, step: &str) -> Option<&Done> {
+        let counts = |done: &Done| done.wave.is_none() || done.wave == self.wave;
+        self.finished.iter().rfind(|done| done.step == step && counts(done))
     }
 
     /// Steps that have not run may change freely. Those that have must still say what they said.
@@ -212,6 +166,7 @@ impl History {
                 Some(step) if step.fingerprint == done.fingerprint => continue,
                 Some(step) if step.name == was => {
                     let or_filter = match step.name {
+                        _ if step.wave.is_some() => ", or its wave,",
                         "create_mirror" => ", or `groups`,",
                         "discover_topics" => ", or `topics`,",
                         _ => "",

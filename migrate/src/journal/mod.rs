@@ -1,5 +1,6 @@
 //! The journal: a header line, then one JSON entry a line, each on disk before work goes on.
 
+mod entry;
 mod history;
 mod stored;
 
@@ -11,10 +12,11 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::{Failure, Result};
-pub use history::{
-    Bounds, Compared, Cut, Entry, FinishedStep, History, Measured, Outcome, Position, Positions,
-    Stop,
+pub use entry::{
+    Bounds, Compared, Cut, Entry, Fence, FinishedStep, Measured, Outcome, Overrides, Position,
+    Positions, Stop,
 };
+pub use history::{Cutover, History};
 pub use stored::ByPartition;
 
 const FORMAT: u32 = 1;
@@ -87,10 +89,19 @@ impl Journal {
     }
 
     pub fn record(&mut self, entry: Entry) -> Result<()> {
-        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        let now = SystemTime::now();
+        let time = humantime::format_rfc3339_millis(now).to_string();
         self.append(&Line { time, entry: &entry })?;
-        self.history.apply(entry);
+        self.history.apply(entry, now);
         Ok(())
+    }
+
+    /// Makes the entries that follow those of this wave.
+    pub fn enter(&mut self, wave: &Option<String>) -> Result<()> {
+        if self.history.wave == *wave {
+            return Ok(());
+        }
+        self.record(Entry::Entered { wave: wave.clone() })
     }
 
     fn append(&mut self, value: &impl Serialize) -> Result<()> {
@@ -167,7 +178,9 @@ fn replay(path: &Path, name: &str) -> Result<(History, u64)> {
         if number == 1 {
             check_header(path, &serde_json::from_slice(&line).map_err(damaged)?, name)?;
         } else {
-            history.apply(serde_json::from_slice::<Line<Entry>>(&line).map_err(damaged)?.entry);
+            let Line { time, entry } = serde_json::from_slice(&line).map_err(damaged)?;
+            let time = humantime::parse_rfc3339(&time).map_err(serde::de::Error::custom);
+            history.apply(entry, time.map_err(damaged)?);
         }
         length += line.len() as u64;
     }

@@ -6,6 +6,8 @@ use ferry_mirror::{FilterError, NameFilter, Patterns};
 
 use super::field::Field;
 use super::mistake::Mistake;
+use super::step::Names;
+use super::yaml::Value;
 
 /// The mirror's own filter, so that both always choose the same names.
 #[derive(Debug, Clone)]
@@ -41,6 +43,49 @@ impl Filter {
         }
     }
 
+    /// Takes every name, internal topics' too.
+    pub fn everything() -> Self {
+        Self::groups(None).expect("the default is valid")
+    }
+
+    /// A wave's topics, less what this filter excludes and what the `earlier` waves take.
+    pub(super) fn topics_of_wave<'a>(
+        &'a self,
+        field: Option<Field<'_>>,
+        earlier: impl Iterator<Item = &'a Self>,
+        line: usize,
+    ) -> Result<Self, Mistake> {
+        let taken = earlier.map(|filter| &*filter.include);
+        let exclude = [&*self.exclude].into_iter().chain(taken).filter(|it| !it.is_empty());
+        self.narrowed(field, exclude.collect::<Vec<_>>().join(","), NameFilter::topics, line)
+    }
+
+    pub(super) fn groups_of_wave(
+        &self,
+        field: Option<Field<'_>>,
+        line: usize,
+    ) -> Result<Self, Mistake> {
+        self.narrowed(field, self.exclude.clone(), NameFilter::groups, line)
+    }
+
+    fn narrowed(
+        &self,
+        field: Option<Field<'_>>,
+        exclude: String,
+        compile: Compile,
+        line: usize,
+    ) -> Result<Self, Mistake> {
+        let include = match field {
+            None => self.include.clone(),
+            Some(map) if matches!(map.node.value, Value::Map(_)) => {
+                names(map.keys(&["include"])?.required("include", "[a, b]")?)?.0
+            }
+            Some(list) => names(list)?.0,
+        };
+        let names = compile(&include, &exclude).map_err(|error| bad_pattern(line, &error))?;
+        Ok(Self { include, exclude, names })
+    }
+
     fn read(field: Option<Field<'_>>, compile: Compile) -> Result<Self, Mistake> {
         let (mut include, mut exclude) = (".*".to_owned(), String::new());
         if let Some(field) = field {
@@ -59,6 +104,21 @@ impl fmt::Display for Filter {
         write!(f, "`{}`", self.include)?;
         if self.exclude.is_empty() { Ok(()) } else { write!(f, " except `{}`", self.exclude) }
     }
+}
+
+/// Patterns that match just these topics.
+pub fn list_of_names<'a>(topics: impl IntoIterator<Item = &'a str>) -> String {
+    topics.into_iter().map(|topic| topic.replace('.', r"\.")).collect::<Vec<_>>().join(",")
+}
+
+/// A list of patterns that must not be empty.
+pub(super) fn names(list: Field<'_>) -> Result<Names, Mistake> {
+    let text = patterns(list)?;
+    if text.is_empty() {
+        return Err(list.mistake(format!("`{}` is empty", list.name), "List some, or remove it."));
+    }
+    let compiled = Patterns::parse(&text).map_err(|error| bad_pattern(list.line(), &error))?;
+    Ok(Names(text, compiled))
 }
 
 fn patterns(list: Field<'_>) -> Result<String, Mistake> {

@@ -3,11 +3,14 @@
 mod field;
 mod filter;
 mod mistake;
+mod options;
 mod order;
+mod pause;
 mod side;
 mod step;
 #[cfg(test)]
 mod tests;
+mod wave;
 mod yaml;
 
 use std::fs::File;
@@ -16,10 +19,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use field::Environment;
-pub use filter::Filter;
+pub use filter::{Filter, list_of_names};
 pub use mistake::Mistake;
+pub use options::{CATCH_UP_TIMEOUT, DEFAULT_RATE, VERIFY_DATA_TIMEOUT};
+pub use pause::Pause;
 pub use side::{Endpoint, Side};
-pub use step::{Action, CATCH_UP_TIMEOUT, Step, StopOptions, VERIFY_DATA_TIMEOUT};
+pub use step::{Action, FenceMethod, FenceOptions, Names, RetireOptions, Step, StopOptions};
+pub use wave::Wave;
 
 use crate::failure::{Failure, Result};
 use field::Field;
@@ -29,6 +35,7 @@ const DEFAULT_PATIENCE: Duration = Duration::from_secs(5 * 60);
 const MAX_STEPS: usize = 1_000;
 const MAX_NAME_LENGTH: usize = 200;
 
+#[derive(Clone)]
 pub struct Playbook {
     /// As the user gave it, so that messages can repeat it.
     pub path: PathBuf,
@@ -40,7 +47,13 @@ pub struct Playbook {
     pub groups: Filter,
     /// How long a step waits for a cluster that has stopped answering.
     pub patience: Duration,
+    /// How long applications may wait for a promotion.
+    pub max_pause: Option<Duration>,
+    /// A wave's steps stand in its place.
     pub steps: Vec<Step>,
+    pub waves: Vec<Wave>,
+    /// Set if `topics` and `groups` are those of a wave.
+    pub wave: Option<String>,
 }
 
 impl Playbook {
@@ -71,9 +84,63 @@ impl Playbook {
         self.path.with_file_name(".migrate").join(&self.name)
     }
 
+    /// The playbook as a wave's steps see it.
+    pub fn in_wave(&self, name: Option<&str>) -> Self {
+        match self.waves.iter().find(|wave| Some(&*wave.name) == name).cloned() {
+            Some(Wave { name, topics, groups, .. }) => {
+                Self { topics, groups, wave: Some(name), ..self.clone() }
+            }
+            None => self.clone(),
+        }
+    }
+
+    /// What is cut over at one time: each wave, or else the whole.
+    pub fn parts(&self) -> Vec<Self> {
+        match self.waves.is_empty() {
+            true => vec![self.clone()],
+            false => self.waves.iter().map(|wave| self.in_wave(Some(&wave.name))).collect(),
+        }
+    }
+
+    pub fn pauses(&self) -> impl Iterator<Item = Pause> {
+        pause::find(&self.steps)
+    }
+
+    pub fn actions(&self) -> impl Iterator<Item = &Action> {
+        self.steps.iter().map(|step| &step.action)
+    }
+
+    /// What `create_mirror` sets a mirror setting to.
+    pub fn mirror_setting(&self, key: &str) -> Option<&str> {
+        self.actions().find_map(|action| match action {
+            Action::CreateMirror { config } => {
+                config.get(key).or(config.get(&format!("mirror.{key}"))).map(String::as_str)
+            }
+            _ => None,
+        })
+    }
+
+    /// The limit under which the bulk is copied.
+    pub fn throttle(&self) -> Option<u64> {
+        let before_waiting = self.steps.iter().take_while(|step| !step.name.starts_with("wait_"));
+        let rates = before_waiting.filter_map(|step| match step.action {
+            Action::Throttle { rate } => Some(rate),
+            _ => None,
+        });
+        rates.last().flatten()
+    }
+
     fn read(path: &Path, root: Field<'_>) -> std::result::Result<Self, Mistake> {
-        let keys =
-            root.keys(&["name", "source", "destination", "topics", "groups", "patience", "steps"])?;
+        let keys = root.keys(&[
+            "name",
+            "source",
+            "destination",
+            "topics",
+            "groups",
+            "patience",
+            "max_pause",
+            "steps",
+        ])?;
         let name = read_name(keys.required("name", "old-to-new")?)?;
         let endpoint = |side: Side| {
             let field = keys.required(side.name(), "{ bootstrap: \"host:9092\" }")?;
@@ -85,15 +152,19 @@ impl Playbook {
         let groups = Filter::groups(keys.get("groups"))?;
 
         let patience = keys.or("patience", DEFAULT_PATIENCE, Field::duration)?;
+        let max_pause = keys.or("max_pause", None, |field| match field.duration()? {
+            Duration::ZERO => {
+                Err(field.mistake("`max_pause` is zero", "Allow some time, like 5m."))
+            }
+            limit => Ok(Some(limit)),
+        })?;
 
         let list = keys.required("steps", "[create_mirror, discover_topics]")?;
-        let items = list.items()?;
-        if items.is_empty() || items.len() > MAX_STEPS {
+        let (mut steps, waves) = wave::read_steps(list, &topics, &groups)?;
+        if steps.is_empty() || steps.len() > MAX_STEPS {
             let problem = format!("`steps` must list from 1 to {MAX_STEPS} steps");
             return Err(list.mistake(problem, "A migration starts with `- create_mirror`."));
         }
-        let mut steps: Vec<_> =
-            items.into_iter().map(Step::read).collect::<std::result::Result<_, _>>()?;
         order::check(&steps)?;
         // These steps hand a filter to the mirror, so the filter is part of what they say.
         for step in &mut steps {
@@ -111,7 +182,10 @@ impl Playbook {
             topics,
             groups,
             patience,
+            max_pause,
             steps,
+            waves,
+            wave: None,
         })
     }
 }

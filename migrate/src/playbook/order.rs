@@ -15,6 +15,8 @@ enum Stage {
     Deleted,
 }
 
+const ANY_STAGE: RangeInclusive<Stage> = Stage::Absent..=Stage::Deleted;
+
 impl Stage {
     /// The step that ends this stage.
     fn left_by(self) -> &'static str {
@@ -33,19 +35,87 @@ fn rule(action: &Action) -> (RangeInclusive<Stage>, Option<Stage>) {
     match action {
         Action::CreateMirror { .. } => (Absent..=Absent, Some(Created)),
         Action::DiscoverTopics { .. } => (Created..=Mirroring, Some(Mirroring)),
-        Action::WaitForLag { .. } | Action::WaitForZeroLag { .. } | Action::SyncGroups => {
-            (Mirroring..=Mirroring, None)
-        }
+        Action::WaitForLag { .. }
+        | Action::WaitForZeroLag { .. }
+        | Action::SyncGroups
+        | Action::MoveGroups { .. }
+        | Action::PauseMirror
+        | Action::ResumeMirror => (Mirroring..=Mirroring, None),
         Action::StopMirror(_) => (Mirroring..=Mirroring, Some(Stopped)),
         Action::DeleteMirror => (Stopped..=Stopped, Some(Deleted)),
-        Action::VerifyOffsets { .. } | Action::VerifyGroups | Action::VerifyData { .. } => {
-            (Mirroring..=Deleted, None)
-        }
-        Action::Confirm { .. } | Action::Run { .. } => (Absent..=Deleted, None),
+        Action::VerifyOffsets { .. }
+        | Action::VerifyGroups
+        | Action::VerifyData { .. }
+        | Action::VerifyConfigs
+        | Action::FenceSource(_)
+        | Action::UnfenceSource => (Mirroring..=Deleted, None),
+        Action::VerifyRetired(_) => (Stopped..=Deleted, None),
+        Action::Confirm { .. }
+        | Action::Run { .. }
+        | Action::Preflight { .. }
+        | Action::Throttle { .. }
+        | Action::CopyQuotas
+        | Action::CopyUsers { .. }
+        | Action::VerifyAcls => (ANY_STAGE, None),
     }
 }
 
 pub fn check(steps: &[Step]) -> Result<(), Mistake> {
+    refuse_waiting_on_a_pause(steps)?;
+    let outside: Vec<_> = steps.iter().filter(|step| step.wave.is_none()).collect();
+    let Some(first_wave) = steps.iter().position(|step| step.wave.is_some()) else {
+        return check_stages(&outside);
+    };
+    let before = &outside[..first_wave];
+    let cuts_over =
+        |step: &&&Step| ["fence_source", "move_groups", "stop_mirror"].contains(&step.name);
+    if let Some(step) = before.iter().find(cuts_over) {
+        let problem = format!("`{}` cannot stand outside the waves", step.name);
+        return Err(Mistake::new(step.line, problem, "Move it into each wave's `steps`."));
+    }
+    for wave in steps.chunk_by(|a, b| a.wave == b.wave).filter(|part| part[0].wave.is_some()) {
+        let is_shared = |step: &&Step| ["create_mirror", "delete_mirror"].contains(&step.name);
+        if let Some(step) = wave.iter().find(is_shared) {
+            let problem = format!("`{}` cannot be in a wave: waves share one mirror", step.name);
+            return Err(Mistake::new(step.line, problem, "Move it out of the wave."));
+        }
+        check_stages(&before.iter().copied().chain(wave).collect::<Vec<_>>())?;
+    }
+    let last_wave = steps.iter().rfind(|step| step.wave.is_some()).map_or(0, |step| step.line);
+    let is_misplaced = |step: &&&Step| match step.action {
+        Action::DeleteMirror => step.line < last_wave,
+        _ => rule(&step.action).0 != ANY_STAGE,
+    };
+    match outside[first_wave..].iter().find(is_misplaced) {
+        Some(step) => Err(Mistake::new(
+            step.line,
+            format!("`{}` cannot stand between or after waves", step.name),
+            "Move it into each wave's `steps`. `delete_mirror` goes last.",
+        )),
+        None => Ok(()),
+    }
+}
+
+/// A paused mirror never catches up.
+fn refuse_waiting_on_a_pause(steps: &[Step]) -> Result<(), Mistake> {
+    let mut paused: Option<&Step> = None;
+    for step in steps {
+        match (&step.action, paused) {
+            (Action::PauseMirror, _) => paused = Some(step),
+            (Action::ResumeMirror, _) => paused = None,
+            (Action::StopMirror(options), _) if options.force => paused = None,
+            (action, Some(pause)) if rule(action).0 != ANY_STAGE => {
+                let problem =
+                    format!("`{}` cannot run while paused (line {})", step.name, pause.line);
+                return Err(Mistake::new(step.line, problem, "Add `- resume_mirror` above it."));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn check_stages(steps: &[&Step]) -> Result<(), Mistake> {
     let find = |stage: Stage| steps.iter().find(|step| step.name == stage.left_by());
     // A playbook may take up a mirror that another one began, as a failover does.
     let first_stage =
@@ -54,8 +124,8 @@ pub fn check(steps: &[Step]) -> Result<(), Mistake> {
 
     for step in steps {
         let (allowed, next) = rule(&step.action);
-        if first_stage.is_none() && step.action == Action::DeleteMirror {
-            stage = stage.max(Stage::Stopped);
+        if first_stage.is_none() {
+            stage = stage.max(*allowed.start());
         }
         if stage < *allowed.start() {
             let (name, needed) = (step.name, stage.left_by());

@@ -42,21 +42,25 @@ impl fmt::Display for Side {
 }
 
 /// How to reach a cluster. It has no `Debug`, since its properties may be secrets.
+#[derive(Clone)]
 pub struct Endpoint {
     /// Addresses joined by commas.
     pub bootstrap: String,
     /// The `config` file's content.
     pub properties: Properties,
     pub client: ClientConfig,
+    /// As in `zookeeper.connect`. Only a source has one.
+    pub zookeeper: Option<String>,
     line: usize,
 }
 
 impl Endpoint {
     pub(super) fn read(field: Field<'_>, folder: &Path) -> Result<Self, Mistake> {
-        let keys = field.keys(&["bootstrap", "config", "zookeeper"])?;
-        if let Some(zookeeper) = keys.get("zookeeper") {
-            return Err(zookeeper.mistake("`zookeeper` is not available yet", "Remove it."));
-        }
+        let keys = match field.name {
+            "source" => field.keys(&["bootstrap", "config", "zookeeper"])?,
+            _ => field.keys(&["bootstrap", "config"])?,
+        };
+        let zookeeper = keys.get("zookeeper").map(read_zookeeper).transpose()?;
         let addresses = keys.required("bootstrap", "host:9092")?;
         let list: Result<Vec<_>, _> = addresses.items()?.into_iter().map(Field::text).collect();
         let bootstrap = ClientConfig::new(&list?.join(","))
@@ -71,7 +75,10 @@ impl Endpoint {
             let remedy = "Name a Java properties file; its path starts at the playbook's folder.";
             file.mistake(error.to_string(), remedy)
         })?;
-        let properties = properties.unwrap_or_default();
+        let mut properties = properties.unwrap_or_default();
+        let resolved = ferry_client::Providers::declared_in(&properties)
+            .and_then(|it| it.resolve(&mut properties));
+        resolved.map_err(|problem| mistake(file, "`config`", &problem))?;
 
         let mut settings = properties.clone();
         settings.insert("bootstrap.servers".into(), bootstrap.clone());
@@ -86,7 +93,16 @@ impl Endpoint {
                 _ => mistake(file, &subject, &error.problem),
             }
         })?;
-        Ok(Self { bootstrap, properties, client, line: addresses.line() })
+        // The mirror gets these, and runs on other machines.
+        ferry_client::embed_files(&mut properties)
+            .map_err(|error| mistake(file, error.key, &error.problem))?;
+        Ok(Self { bootstrap, properties, client, zookeeper, line: addresses.line() })
+    }
+
+    /// An embedded broker.
+    pub fn plain(client: ClientConfig) -> Self {
+        let bootstrap = client.bootstrap_servers.join(",");
+        Self { bootstrap, properties: Properties::new(), client, zookeeper: None, line: 1 }
     }
 
     /// Only what the text shows. A run also compares the two cluster ids.
@@ -102,6 +118,19 @@ impl Endpoint {
             )),
             None => Ok(()),
         }
+    }
+}
+
+fn read_zookeeper(field: Field<'_>) -> Result<String, Mistake> {
+    let list: Result<Vec<_>, _> = field.items()?.into_iter().map(Field::text).collect();
+    let text = list?.join(",");
+    let (servers, root) = text.split_at(text.find('/').unwrap_or(text.len()));
+    match ClientConfig::new(servers) {
+        Ok(checked) => Ok(checked.bootstrap_servers.join(",") + root.trim_end_matches('/')),
+        Err(_) => Err(field.mistake(
+            "`zookeeper` is not a list of host:port",
+            "Copy the brokers' zookeeper.connect, like zk-1:2181,zk-2:2181/kafka.",
+        )),
     }
 }
 

@@ -50,7 +50,7 @@ fn values_are_read_as_typed_and_variables_stay_out_of_commands() {
         playbook.steps.into_iter().map(|step| step.action).collect::<Vec<_>>(),
         [
             Action::CreateMirror { config },
-            Action::DiscoverTopics { timeout: seconds(300) },
+            Action::DiscoverTopics { restart: false, timeout: seconds(300) },
             Action::WaitForLag { below: 1_000, timeout: seconds(300) },
             run("echo ${NEW} ${UNSET}"),
             run("true"),

@@ -1,7 +1,9 @@
 //! Everything that `migrate` says: events, shown to people on stderr and as JSON lines on stdout.
 
 mod meter;
+pub mod page;
 mod screen;
+mod status;
 pub mod words;
 
 use std::io::Write;
@@ -10,8 +12,10 @@ use std::time::{Instant, SystemTime};
 use serde::Serialize;
 
 use crate::failure::{Exit, Failure, Finding};
+use crate::preflight::Advice;
 pub use meter::{Meter, Progress};
 use screen::Screen;
+pub use status::{PartitionStatus, RunState, StepState, StepStatus, partition_heading};
 
 /// The names and fields here are the JSON format, which scripts rely on.
 #[derive(Debug, Serialize)]
@@ -34,6 +38,7 @@ pub enum Event<'a> {
         number: usize,
         of: usize,
         step: &'a str,
+        wave: Option<&'a str>,
     },
     StepFinished {
         number: usize,
@@ -62,17 +67,42 @@ pub enum Event<'a> {
     },
     /// A difference or a blocker.
     Finding(&'a Finding),
-    Step {
-        number: usize,
-        step: &'a str,
-        state: StepState,
-        message: Option<&'a str>,
+    Advice(&'a Advice),
+    /// What no preflight can see.
+    Unseen {
+        message: &'a str,
     },
+    Planned {
+        message: &'a str,
+        next: &'a str,
+    },
+    Wave {
+        name: &'a str,
+        topics: &'a [String],
+        groups: &'a [String],
+    },
+    Estimate {
+        message: &'a str,
+        sample_bytes: u64,
+        total_bytes: Option<u64>,
+        copy_seconds: f64,
+        verify_seconds: f64,
+    },
+    Report {
+        json: &'a str,
+        html: &'a str,
+    },
+    Serving {
+        url: &'a str,
+    },
+    Step(&'a StepStatus),
     Partition(&'a PartitionStatus),
     Status {
         state: RunState,
         message: &'a str,
         lag: Option<i64>,
+        per_second: Option<u64>,
+        seconds_left: Option<u64>,
         next: Option<&'a str>,
     },
     Summary(&'a Summary),
@@ -94,39 +124,17 @@ pub enum Event<'a> {
     },
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum StepState {
-    Done,
-    Running,
-    Failed,
-    Interrupted,
-    Pending,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum RunState {
-    NotStarted,
-    Running,
-    Unfinished,
-    Finished,
-}
-
 #[derive(Debug, Serialize)]
-pub struct PartitionStatus {
-    pub topic: String,
-    pub partition: i32,
-    pub state: String,
-    pub source_offset: Option<i64>,
-    pub destination_offset: Option<i64>,
-    pub lag: Option<i64>,
-    pub error: Option<String>,
+pub struct PauseTaken {
+    pub wave: Option<String>,
+    pub seconds: f64,
+    pub message: String,
 }
 
 #[derive(Debug, Default, Serialize)]
 pub struct Summary {
     pub message: String,
+    pub pauses: Vec<PauseTaken>,
     pub proven: Vec<String>,
     pub warnings: Vec<String>,
     pub not_checked: Vec<String>,
@@ -143,6 +151,12 @@ impl Report {
     }
 
     pub fn emit(&self, event: Event<'_>) {
+        self.write_json(&event);
+        self.screen.show(&event);
+    }
+
+    /// For scripts only.
+    pub fn write_json(&self, event: &Event<'_>) {
         #[derive(Serialize)]
         struct Line<'a> {
             #[serde(flatten)]
@@ -152,12 +166,26 @@ impl Report {
 
         if self.json {
             let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-            let line = serde_json::to_string(&Line { event: &event, time })
+            let line = serde_json::to_string(&Line { event, time })
                 .expect("an event has only string keys");
             // A reader that went away must not end a migration halfway.
             self.screen.without_bar(|| drop(writeln!(std::io::stdout(), "{line}")));
         }
-        self.screen.show(&event);
+    }
+
+    /// Rows and columns, unless people read a log.
+    pub fn terminal_size(&self) -> Option<(usize, usize)> {
+        self.screen.size()
+    }
+
+    /// Replaces what the last call drew on the terminal.
+    pub fn redraw(&self, lines: &[String]) {
+        self.screen.redraw(lines);
+    }
+
+    /// For people only, with the time.
+    pub fn log(&self, text: &str) {
+        self.screen.log(text);
     }
 
     /// For people only.
@@ -174,7 +202,7 @@ impl Report {
     }
 
     pub fn step_finished(&self, number: usize, step: &str, message: &str, began: Instant) {
-        let seconds = began.elapsed().as_millis() as f64 / 1000.0;
+        let seconds = words::seconds(began.elapsed());
         self.emit(Event::StepFinished { number, step, message, seconds });
     }
 

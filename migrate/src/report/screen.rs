@@ -8,8 +8,9 @@ use console::{Style, Term};
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
-use super::words::{self, count, number};
-use super::{Event, PartitionStatus, Progress, StepState, Summary};
+use super::words::{self, count, number, printable};
+use super::{Event, PartitionStatus, Progress, StepState, StepStatus, Summary, partition_heading};
+use crate::preflight::{Advice, Severity};
 
 /// Of a run of like lines (topics, findings, warnings), people get this many. JSON has them all.
 const MAX_LIKE_LINES: usize = 20;
@@ -27,6 +28,8 @@ struct State {
     shows_time: bool,
     /// The kind of the latest lines, and how many of them came in a row.
     like_lines: Option<(&'static str, usize)>,
+    /// How many lines `redraw` has on the screen.
+    drawn: usize,
 }
 
 fn plain() -> Style {
@@ -53,7 +56,8 @@ impl Screen {
                 self.line("  groups  ", plain().dim(), groups);
                 self.line("  steps   ", plain().dim(), &steps.join(", "));
             }
-            Event::StepStarted { number, of, step } => {
+            Event::StepStarted { number, of, step, wave } => {
+                let step = words::step(step, wave);
                 self.line(&format!("[{number}/{of}] {step}"), plain().bold(), "");
             }
             Event::StepFinished { message, seconds, .. } => {
@@ -80,7 +84,34 @@ impl Screen {
                 let mark = if self.is_terminal { "    ✗ " } else { "    found: " };
                 self.line(mark, plain().red(), &finding.message);
             }
-            Event::Step { number, step, state, message } => self.step(number, step, state, message),
+            Event::Advice(advice) => self.advice(advice),
+            Event::Unseen { message } => self.line("    not seen: ", plain().dim(), message),
+            Event::Planned { message, next } => {
+                self.gap();
+                self.line("", plain(), message);
+                self.command(next);
+            }
+            Event::Wave { name, topics, groups } => {
+                let groups =
+                    if groups.is_empty() { "no group".into() } else { words::some_of(groups) };
+                self.line(
+                    &format!("    {name}: "),
+                    plain().dim(),
+                    &format!("{}; read by {groups}", words::some_of(topics)),
+                );
+            }
+            Event::Estimate { message, .. } => {
+                self.gap();
+                self.line("", plain(), message);
+            }
+            Event::Report { html, .. } => {
+                self.gap();
+                self.line(&format!("report: {}", printable(html)), plain().dim(), "");
+            }
+            Event::Serving { url } => {
+                self.line("", plain(), &format!("Serving {url} until Ctrl-C."))
+            }
+            Event::Step(step) => self.step(step),
             Event::Partition(partition) => self.partition(partition, position),
             Event::Status { message, next, .. } => {
                 self.gap();
@@ -114,6 +145,23 @@ impl Screen {
     pub fn heading(&self, title: &str) {
         self.gap();
         self.line(title, plain().bold(), "");
+    }
+
+    pub fn size(&self) -> Option<(usize, usize)> {
+        let (rows, columns) = Term::stderr().size();
+        self.is_terminal.then_some((rows.into(), columns.into()))
+    }
+
+    pub fn redraw(&self, lines: &[String]) {
+        let drawn = std::mem::replace(&mut self.state.lock().drawn, lines.len());
+        let terminal = Term::buffered_stderr();
+        let cleared = terminal.clear_last_lines(drawn);
+        drop(cleared.and(terminal.write_line(&lines.join("\n"))).and(terminal.flush()));
+    }
+
+    pub fn log(&self, text: &str) {
+        self.state.lock().shows_time = true;
+        self.line("", plain(), text);
     }
 
     pub fn ask(&self, question: &str) {
@@ -155,6 +203,7 @@ impl Screen {
         let kind = match event {
             Event::Topic { included: true, .. } => Some("topics that are included"),
             Event::Topic { .. } => Some("topics that are left out"),
+            Event::Wave { .. } => Some("waves"),
             Event::Finding(_) => Some("findings"),
             Event::Warning { .. } => Some("warnings"),
             Event::Partition(_) => Some("partitions"),
@@ -180,29 +229,35 @@ impl Screen {
         }
     }
 
-    fn step(&self, number: usize, step: &str, state: StepState, message: Option<&str>) {
-        let (word, style) = match state {
-            StepState::Done => ("done", plain().green()),
-            StepState::Running => ("running", plain().cyan()),
-            StepState::Failed => ("failed", plain().red()),
-            StepState::Interrupted => ("cut off", plain().yellow()),
-            StepState::Pending => ("", plain().dim()),
+    fn advice(&self, advice: &Advice) {
+        let (label, style) = match advice.severity {
+            Severity::Blocker => ("    blocker:  ", plain().red().bold()),
+            Severity::Warning => ("    warning:  ", plain().yellow()),
+            Severity::Note => ("    note:     ", plain().dim()),
         };
-        self.line(&format!("{number:>3} {step:<18}{word:<8}"), style, message.unwrap_or_default());
+        self.line(label, style, &format!("{} [{}]", advice.message, advice.code));
+        if !advice.remedy.is_empty() {
+            self.line("            > ", plain().dim(), &advice.remedy);
+        }
+    }
+
+    fn step(&self, step: &StepStatus) {
+        let style = match step.state {
+            StepState::Done => plain().green(),
+            StepState::Running => plain().cyan(),
+            StepState::Failed => plain().red(),
+            StepState::Interrupted => plain().yellow(),
+            StepState::Pending => plain().dim(),
+        };
+        self.line(&step.label(), style, step.message.as_deref().unwrap_or_default());
     }
 
     fn partition(&self, status: &PartitionStatus, position: usize) {
-        let row = |name: &str, source: &str, copied: &str, lag: &str, state: &str| {
-            format!("{name:<25} {source:>12} {copied:>12} {lag:>10}  {state}")
-        };
         if position == 1 {
             self.gap();
-            self.line(&row("PARTITION", "SOURCE", "COPIED", "LAG", "STATE"), plain().dim(), "");
+            self.line(&partition_heading(), plain().dim(), "");
         }
-        let cell = |value: Option<i64>| value.map_or("-".to_owned(), |value| value.to_string());
-        let name = format!("{}-{}", status.topic, status.partition);
-        let (source, copied) = (cell(status.source_offset), cell(status.destination_offset));
-        self.line(&row(&name, &source, &copied, &cell(status.lag), &status.state), plain(), "");
+        self.line(&status.line(), plain(), "");
         if let Some(error) = &status.error {
             self.line("  error: ", plain().red(), error);
         }
@@ -211,6 +266,7 @@ impl Screen {
     fn summary(&self, summary: &Summary) {
         self.gap();
         self.line("", plain(), &summary.message);
+        summary.pauses.iter().for_each(|pause| self.line("", plain(), &pause.message));
         for (title, mark, style, lines) in [
             ("Proven", "  ✓ ", plain().green(), &summary.proven),
             ("Warnings", "  ! ", plain().yellow(), &summary.warnings),
@@ -261,11 +317,6 @@ impl Screen {
     fn write(&self, text: &str) {
         self.without_bar(|| drop(writeln!(std::io::stderr(), "{text}")));
     }
-}
-
-/// A group's name may hold anything, escape sequences included.
-fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
 /// Rounded down, so that 100 means all.

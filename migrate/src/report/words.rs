@@ -22,6 +22,42 @@ pub fn duration(duration: Duration) -> String {
     }
 }
 
+pub fn step(name: &str, wave: Option<&str>) -> String {
+    wave.map_or(name.to_owned(), |wave| format!("{wave}: {name}"))
+}
+
+/// For JSON, to the millisecond.
+pub fn seconds(duration: Duration) -> f64 {
+    duration.as_millis() as f64 / 1000.0
+}
+
+pub fn bytes(value: impl TryInto<u64>) -> String {
+    indicatif::DecimalBytes(value.try_into().unwrap_or(0)).to_string()
+}
+
+/// Reads `500kB`, `1.5 GiB` or `1000`. Zero is no size.
+pub fn parse_bytes(text: &str) -> Option<u64> {
+    let text = text.trim().to_lowercase().replace('_', "");
+    let (digits, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = match unit {
+        "" | "b" => 1,
+        "kb" => 1_000,
+        "mb" => 1_000_000,
+        "gb" => 1_000_000_000,
+        "kib" => 1 << 10,
+        "mib" => 1 << 20,
+        "gib" => 1_u64 << 30,
+        _ => return None,
+    };
+    let size = digits.trim().parse::<f64>().ok()? * unit as f64;
+    (1.0..1e18).contains(&size).then_some(size as u64)
+}
+
+/// A group's name may hold anything, escape sequences included.
+pub fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
 /// The first few items, and how many more there are.
 pub fn some_of(items: impl IntoIterator<Item: Display>) -> String {
     const SHOWN: usize = 5;
@@ -73,6 +109,8 @@ mod tests {
         assert_eq!(duration(Duration::from_millis(1_240)), "1.2s");
         assert_eq!(duration(Duration::from_millis(90_500)), "1m 30s");
         assert_eq!(duration(Duration::from_secs(3_725)), "1h 2m");
+        assert_eq!(["1.5 KiB", "50MB", "9"].map(parse_bytes), [1_536, 50_000_000, 9].map(Some));
+        assert_eq!(["0", "-1", "5Mbps", "1,5MB", "inf"].map(parse_bytes), [None; 5]);
         assert_eq!(some_of(1..=7), "1, 2, 3, 4, 5 and 2 more");
         assert_eq!(shell_word("my plan's.yaml"), r"'my plan'\''s.yaml'");
     }

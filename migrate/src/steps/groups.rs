@@ -1,14 +1,21 @@
-//! `sync_groups`, which `stop_mirror` does too.
+//! `sync_groups`, which `stop_mirror` does too, and `move_groups`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use ferry_wire::TopicPartition;
 use ferry_wire::mirror::{GroupSync, OffsetOutcome};
 
+use super::wait::Watch;
+use crate::checks::commits_since;
 use crate::failure::{Failure, Finding, Result};
-use crate::journal::Outcome;
+use crate::journal::{Entry, Journal, Outcome, Positions};
 use crate::migration::Migration;
-use crate::report::words::{count, some_of};
+use crate::playbook::{Names, Playbook};
+use crate::report::words::{self, count, some_of};
+
+/// Consumers that assign their own partitions show only by their commits.
+const SECOND_LOOK_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Synced {
@@ -31,6 +38,62 @@ pub async fn sync_step(migration: &Migration<'_>) -> Result<Outcome> {
     }
     let (positions, groups) = (count(synced.positions, "position"), count(synced.groups, "group"));
     Ok(Outcome::new(format!("synced {positions} of {groups}")).warnings(synced.warnings))
+}
+
+/// Waits until the groups have left the source and the destination has their very positions.
+pub async fn move_groups(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    only: Option<&Names>,
+    timeout: Duration,
+) -> Result<Outcome> {
+    let Playbook { groups, topics, .. } = migration.playbook;
+    let is_chosen = |it: &str| groups.names.matches(it) && only.is_none_or(|only| only.matches(it));
+    let on_source = async || {
+        let mut positions = migration.source.positions(groups, topics).await?;
+        positions.retain(|group, _| is_chosen(group));
+        Ok::<Positions, Failure>(positions)
+    };
+    let mut watch = Watch::new(migration, timeout);
+    loop {
+        let (survey, before) = (watch.survey().await?, on_source().await?);
+        if before.is_empty() {
+            return Err(Failure::found("no chosen group has a position in these topics")
+                .remedy("Correct `groups`, or remove the step."));
+        }
+        let synced = sync(migration).await?;
+        tokio::time::sleep(SECOND_LOOK_AFTER).await;
+        let readers = migration.source.readers_of(&survey.topics()).await?;
+        let readers = readers.iter().filter(|it| is_chosen(&it.group));
+        let mut obstacles: Vec<_> = readers.map(|it| it.finding(&migration.source)).collect();
+
+        let (now, copied) =
+            (on_source().await?, migration.destination.positions(groups, topics).await?);
+        obstacles.extend(commits_since(&before, &now).map(|(group, place, offset)| {
+            Finding::at(place, offset, "still committing on the source").in_group(group)
+        }));
+        // A position that retention has passed resumes at the oldest record on either side.
+        let unequal = commits_since(&copied, &now)
+            .filter(|(_, place, at)| survey.source.get(place).is_some_and(|it| *at >= it.start));
+        obstacles.extend(unequal.map(|(group, place, offset)| {
+            Finding::at(place, offset, "the destination does not have this position")
+                .in_group(group)
+        }));
+        if obstacles.is_empty() {
+            let moved = format!("{} ({})", count(now.len(), "group"), some_of(now.keys()));
+            journal.record(Entry::GroupsMoved(now))?;
+            return Ok(Outcome::new(format!("{moved} can now consume on the destination")));
+        }
+        if !watch.pause(&survey, &obstacles).await {
+            synced.warnings.iter().for_each(|warning| migration.report.warn(warning));
+            let waited = words::duration(timeout);
+            return Err(Failure::found(format!(
+                "still not safe to move the groups after {waited}"
+            ))
+            .findings(obstacles)
+            .remedy("Stop their consumers on both sides, and let the copy catch up."));
+        }
+    }
 }
 
 pub(super) async fn sync(migration: &Migration<'_>) -> Result<Synced> {

@@ -5,28 +5,27 @@ use std::time::Duration;
 
 use ferry_client::ClientError;
 use ferry_mirror::Patterns;
+use ferry_wire::mirror::StartMirrorRequest;
 use kafka_protocol::ResponseError;
 
 use super::wait;
 use crate::failure::{Failure, Finding, Result};
+use crate::fence;
 use crate::journal::{History, Outcome};
 use crate::migration::Migration;
-use crate::playbook::{Playbook, Side};
+use crate::playbook::{Action, Playbook, Side, list_of_names};
 use crate::report::Event;
-use crate::report::words::count;
+use crate::report::words::{count, some_of};
 use crate::site::Topics;
 
 /// What a client's properties file may hold that also tells the mirror how to reach the source.
-const CONNECTION_SETTINGS: [&str; 2] = ["security.protocol", "request.timeout.ms"];
+const CONNECTION_SETTINGS: [&str; 4] = ["security.protocol", "request.timeout.ms", "sasl.", "ssl."];
 
-pub async fn create(
-    migration: &Migration<'_>,
-    history: &History,
-    config: &BTreeMap<String, String>,
-) -> Result<Outcome> {
-    let Playbook { name, source, groups, .. } = migration.playbook;
+/// What `create_mirror` tells the mirror.
+pub fn settings(playbook: &Playbook, source_id: Option<&String>) -> BTreeMap<String, String> {
+    let Playbook { source, groups, .. } = playbook;
     let mut settings = source.properties.clone();
-    settings.retain(|key, _| CONNECTION_SETTINGS.contains(&key.as_str()));
+    settings.retain(|key, _| CONNECTION_SETTINGS.iter().any(|start| key.starts_with(start)));
     let ours = [
         ("bootstrap.servers", &*source.bootstrap),
         ("groups.include", &groups.include),
@@ -34,13 +33,32 @@ pub async fn create(
         // Retention goes on during a long copy. What it takes is reported, not fatal.
         ("on.source.trim", "follow"),
     ];
-    let pinned = history.cluster_ids.get(&Side::Source).map(|id| ("source.cluster.id", &**id));
+    let pinned = source_id.map(|id| ("source.cluster.id", &**id));
     settings.extend(ours.into_iter().chain(pinned).map(|(key, value)| (key.into(), value.into())));
-    for (key, value) in config {
+    let configs = playbook.actions().filter_map(|action| match action {
+        Action::CreateMirror { config } => Some(config),
+        _ => None,
+    });
+    for (key, value) in configs.flatten() {
         settings.remove(key.strip_prefix("mirror.").unwrap_or(key));
         settings.insert(key.clone(), value.clone());
     }
 
+    settings
+}
+
+pub async fn create(migration: &Migration<'_>, history: &History) -> Result<Outcome> {
+    let name = &migration.playbook.name;
+    let mut settings = settings(migration.playbook, history.cluster_ids.get(&Side::Source));
+    // A mirror copies the ACLs of all topics, also of those that have moved and are in use here.
+    let acls = migration.source.acls().await.ok().flatten().unwrap_or_default();
+    let fenced = fence::of_other_migrations(&acls, &migration.playbook.topics);
+    if !fenced.is_empty() {
+        let names = list_of_names(fenced).replace(',', "|");
+        let theirs = ["acls.exclude", "mirror.acls.exclude"].map(|key| settings.remove(key));
+        let rules = theirs.into_iter().flatten().chain([format!(r"TOPIC;{names};;;User:\*")]);
+        settings.insert("acls.exclude".into(), rules.collect::<Vec<_>>().join("||"));
+    }
     let refused = |error: ClientError| match error.kind() {
         Some(ResponseError::InvalidConfig) => Failure::bad_input(error),
         Some(ResponseError::DuplicateResource) => Failure::found(error).remedy(
@@ -57,12 +75,11 @@ pub async fn create(
     Ok(Outcome::new(message).warnings(created.warnings))
 }
 
-pub async fn discover(migration: &Migration<'_>, timeout: Duration) -> Result<Outcome> {
+/// Says why each topic is in or out.
+pub fn list_topics(migration: &Migration<'_>, topics: &Topics) {
     let filter = &migration.playbook.topics;
-    migration.mirror().await?.refuse_stopped()?;
-    let topics = migration.source.topics().await?;
     for included in [true, false] {
-        for (topic, &partitions) in &topics {
+        for (topic, &partitions) in topics {
             let verdict = filter.names.verdict(topic);
             if verdict.is_included() == included {
                 let reason = verdict.to_string();
@@ -70,12 +87,27 @@ pub async fn discover(migration: &Migration<'_>, timeout: Duration) -> Result<Ou
             }
         }
     }
+}
+
+pub async fn discover(
+    migration: &Migration<'_>,
+    restart: bool,
+    timeout: Duration,
+) -> Result<Outcome> {
+    let filter = &migration.playbook.topics;
+    let mirror = migration.mirror().await?;
+    if !restart {
+        mirror.refuse_stopped()?;
+    }
+    let topics = migration.source.topics().await?;
+    list_topics(migration, &topics);
     let mut warnings = unmatched_patterns(migration, &topics)?;
     if !topics.keys().any(|topic| filter.names.matches(topic)) {
         return Err(migration.nothing_selected());
     }
-    warnings.extend(start(migration).await?);
+    warnings.extend(start(migration, restart).await?);
     let survey = wait::until_copying(migration, timeout).await?;
+    warnings.extend(survey.mirror.losses());
     let (topics, partitions) = (survey.topics().len(), survey.source.len());
     let message =
         format!("mirroring {} in {}", count(partitions, "partition"), count(topics, "topic"));
@@ -84,7 +116,7 @@ pub async fn discover(migration: &Migration<'_>, timeout: Duration) -> Result<Ou
 
 /// A pattern may be there for topics to come, but a plain name that is missing is a typo or a
 /// missing permission, and would leave a topic behind.
-fn unmatched_patterns(migration: &Migration<'_>, topics: &Topics) -> Result<Vec<String>> {
+pub fn unmatched_patterns(migration: &Migration<'_>, topics: &Topics) -> Result<Vec<String>> {
     let filter = &migration.playbook.topics;
     let mut missing: Vec<_> = filter.names.include().names().collect();
     missing.retain(|name| !topics.contains_key(*name));
@@ -110,11 +142,18 @@ fn unmatched_patterns(migration: &Migration<'_>, topics: &Topics) -> Result<Vec<
 }
 
 /// Has the mirror take up every topic and partition that matches now. Returns its warnings.
-pub(super) async fn start(migration: &Migration<'_>) -> Result<Vec<String>> {
+pub(super) async fn start(migration: &Migration<'_>, restart: bool) -> Result<Vec<String>> {
     let Playbook { name, topics, .. } = migration.playbook;
-    match migration.destination.patient().start_mirror(name, &topics.include, &topics.exclude).await
-    {
-        Ok(started) => Ok(started.warnings),
+    let (mirror, include, exclude) = (name.clone(), topics.include.clone(), topics.exclude.clone());
+    let request = StartMirrorRequest { mirror, include, exclude, restart, force: false };
+    match migration.destination.patient().start_mirror_with(&request).await {
+        Ok(started) => {
+            if !started.reused.is_empty() {
+                let reused = some_of(started.reused);
+                migration.report.note(format!("only what is new is copied for {reused}"));
+            }
+            Ok(started.warnings)
+        }
         Err(error) if error.kind() == Some(ResponseError::TopicAlreadyExists) => {
             Err(Failure::found(error))
         }

@@ -1,8 +1,11 @@
 //! The steps. Each is safe to repeat, since a run that is killed starts its step again.
 
+mod fence;
 mod groups;
+mod identity;
 mod mirror;
 mod operator;
+mod steer;
 mod stop;
 mod wait;
 
@@ -13,7 +16,17 @@ use crate::failure::Result;
 use crate::journal::{Entry, Journal, Outcome};
 use crate::migration::Migration;
 use crate::playbook::{Action, CATCH_UP_TIMEOUT};
+use crate::preflight;
+pub use fence::unfence_source;
+pub use groups::sync_step as sync_groups;
+pub use identity::needs_zookeeper;
+pub use mirror::{
+    create as create_mirror, discover as discover_topics, list_topics, settings as mirror_settings,
+    unmatched_patterns,
+};
 pub use operator::{Operator, Terminal, Yes};
+pub use steer::{pause as pause_mirror, throttle};
+pub use stop::record_stop;
 
 pub async fn perform(
     action: &Action,
@@ -23,10 +36,23 @@ pub async fn perform(
     operator: &mut impl Operator,
 ) -> Result<Outcome> {
     match action {
-        Action::CreateMirror { config } => {
-            mirror::create(migration, journal.history(), config).await
+        Action::Preflight { ignore } => {
+            preflight::examine(migration, journal.history()).await?.conclude(migration, ignore)
         }
-        Action::DiscoverTopics { timeout } => mirror::discover(migration, *timeout).await,
+        Action::CreateMirror { .. } => mirror::create(migration, journal.history()).await,
+        Action::DiscoverTopics { restart, timeout } => {
+            mirror::discover(migration, *restart, *timeout).await
+        }
+        Action::Throttle { rate } => steer::throttle(migration, *rate).await,
+        Action::PauseMirror => steer::pause(migration).await,
+        Action::ResumeMirror => steer::resume(migration).await,
+        Action::CopyQuotas => identity::copy_quotas(migration).await,
+        Action::CopyUsers { replace } => identity::copy_users(migration, *replace).await,
+        Action::MoveGroups { groups, timeout } => {
+            groups::move_groups(migration, journal, groups.as_ref(), *timeout).await
+        }
+        Action::FenceSource(options) => fence::fence_source(migration, journal, options).await,
+        Action::UnfenceSource => fence::unfence_source(migration, journal).await,
         Action::WaitForLag { below, timeout } => wait::for_lag(migration, *below, *timeout).await,
         Action::WaitForZeroLag { quiet_for, timeout } => {
             wait::for_zero_lag(migration, *quiet_for, *timeout).await
@@ -47,6 +73,23 @@ pub async fn perform(
             let keep = |progress| journal.record(Entry::DataCompared(progress));
             checks::data(migration, &scope, earlier, *timeout, keep).await?.into_outcome()
         }
+        Action::VerifyConfigs => {
+            let scope = scope(migration, journal).await?;
+            refresh(migration).await?;
+            let fence = &journal.history().cutover().source_fence;
+            let (verdict, configs) = checks::configs(migration, &scope, fence).await?;
+            journal.record(Entry::ConfigsCompared(configs))?;
+            verdict.into_outcome()
+        }
+        Action::VerifyAcls => {
+            refresh(migration).await?;
+            let (verdict, acls) = checks::acls(migration, journal.history()).await?;
+            journal.record(Entry::AclsCompared(acls))?;
+            verdict.into_outcome()
+        }
+        Action::VerifyRetired(options) => {
+            checks::retired(migration, journal.history(), options).await
+        }
         Action::Confirm { question, timeout } => {
             operator::confirm(migration, operator, question, *timeout).await
         }
@@ -59,8 +102,18 @@ pub async fn perform(
 
 /// While the mirror runs, a topic that has only just appeared is taken up, not reported.
 async fn scope(migration: &Migration<'_>, journal: &Journal) -> Result<Scope> {
-    if journal.history().stop.is_none() && !migration.mirror().await?.is_stopping {
+    if journal.history().stop().is_none() && !migration.mirror().await?.is_stopping {
         wait::until_copying(migration, CATCH_UP_TIMEOUT).await?;
     }
     Scope::take(migration, journal.history()).await
+}
+
+/// Left alone, a mirror brings configs and ACLs up to date only once a minute.
+async fn refresh(migration: &Migration<'_>) -> Result<()> {
+    let mirror = migration.mirror_if_any().await?;
+    if mirror.is_some_and(|it| it.stopped_topics.is_empty() && !it.partitions.is_empty()) {
+        mirror::start(migration, false).await?;
+        groups::sync(migration).await?;
+    }
+    Ok(())
 }

@@ -82,7 +82,8 @@ pub async fn run_hook(
         .env("MIGRATE_STATE_DIR", absolute(state_dir))
         .env("MIGRATE_STEP", (history.finished.len() + 1).to_string())
         .env("MIGRATE_ATTEMPT", attempt.to_string())
-        .env("MIGRATE_STOPPED", history.stop.is_some().to_string())
+        .env("MIGRATE_STOPPED", history.stop().is_some().to_string())
+        .env("MIGRATE_WAVE", playbook.wave.as_deref().unwrap_or_default())
         // Our stdout is for JSON alone.
         .stdout(io::stderr())
         .kill_on_drop(true);

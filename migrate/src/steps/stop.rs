@@ -31,7 +31,7 @@ pub async fn stop(
     journal: &mut Journal,
     options: &StopOptions,
 ) -> Result<Outcome> {
-    if journal.history().stop.is_none() {
+    if journal.history().stop().is_none() {
         let mirror = migration.mirror().await?;
         if mirror.partitions.is_empty() {
             let message =
@@ -43,15 +43,28 @@ pub async fn stop(
                 true => (measure_if_possible(migration, journal.history()).await, Vec::new()),
                 false => await_promotion(migration, options).await?,
             };
+            // A group that `move_groups` moved is meant to be skipped.
+            for (group, moved_at) in &journal.history().cutover().moved_groups {
+                if source.as_ref().and_then(|it| it.positions.get(group)) == Some(moved_at) {
+                    warnings.retain(|it| !it.starts_with(&format!("group {group} was skipped")));
+                }
+            }
             let mirror = migration.mirror().await?;
             warnings.extend(aborted_transactions(&mirror));
+            migration.budget.cancel();
             journal.record(Entry::StopDecided { source, warnings })?;
             ask_for_stop(migration, &mirror).await?;
         }
-        let stop = await_stop(migration, journal.history().measured_for_stop.clone()).await?;
-        journal.record(Entry::Stopped(stop))?;
+        migration.budget.cancel();
+        record_stop(migration, journal).await?;
     }
     conclude(migration, journal.history(), options).await
+}
+
+/// Waits for a stop that has been asked for, and writes its cuts down.
+pub async fn record_stop(migration: &Migration<'_>, journal: &mut Journal) -> Result<()> {
+    let measured = journal.history().cutover().measured_for_stop.clone();
+    journal.record(Entry::Stopped(await_stop(migration, measured).await?))
 }
 
 /// Waits until nothing forbids a promotion. Returns the source as it then is, and the warnings
@@ -110,10 +123,8 @@ async fn blockers(
     blockers.extend(survey.unequal());
     blockers.extend(survey.open_transactions(&options.abort_transactions));
     if !options.allow_active_groups {
-        for readers in migration.source.readers_of(&survey.topics()).await? {
-            let what = format!("still consumed on the source, by {}", some_of(readers.members));
-            blockers.push(Finding::of_topic(&readers.topic, what).in_group(&readers.group));
-        }
+        let readers = migration.source.readers_of(&survey.topics()).await?;
+        blockers.extend(readers.iter().map(|it| it.finding(&migration.source)));
     }
     Ok(blockers)
 }
@@ -156,7 +167,7 @@ fn aborted_transactions(mirror: &Mirror) -> impl Iterator<Item = String> {
 /// Whatever the source can still tell makes the list of losses exact.
 async fn measure_if_possible(migration: &Migration<'_>, history: &History) -> Option<Measured> {
     let source = migration.source.impatient(FORCED_SOURCE_TIMEOUT);
-    let hurried = Migration { source, destination: migration.destination.clone(), ..*migration };
+    let hurried = Migration { source, ..migration.clone() };
     let Playbook { groups, topics, .. } = migration.playbook;
     let measured = async {
         let ids = hurried.identify(history, true).await?;
@@ -170,14 +181,13 @@ async fn measure_if_possible(migration: &Migration<'_>, history: &History) -> Op
 
 async fn ask_for_stop(migration: &Migration<'_>, mirror: &Mirror) -> Result<()> {
     // Stopping the whole mirror also ends its search for new topics, so prefer that.
-    let only = (!mirror.other_topics.is_empty()).then(|| {
+    let only = mirror.only_ours();
+    if only.is_some() && migration.playbook.wave.is_none() {
         let others = some_of(&mirror.other_topics);
         migration
             .report
             .warn(format!("the mirror keeps its topics outside the playbook: {others}"));
-        let ours: BTreeSet<_> = mirror.partitions.keys().map(|place| &*place.topic).collect();
-        ours.into_iter().map(|topic| topic.replace('.', r"\.")).collect::<Vec<_>>().join(",")
-    });
+    }
     let cluster = migration.destination.patient();
     let stopping = cluster.stop_mirror(&migration.playbook.name, only.as_deref()).await;
     stopping.map(drop).map_err(|error| migration.destination.failure(error))
@@ -226,17 +236,17 @@ async fn conclude(
     history: &History,
     options: &StopOptions,
 ) -> Result<Outcome> {
-    let stop = history.stop.as_ref().expect("the stop has been recorded");
+    let stop = history.stop().expect("the stop has been recorded");
     for (place, cut) in stop.cuts.iter() {
         let (topic, partition) = (&*place.topic, place.partition);
         let offset = cut.source.map(|source| source.end.0);
         migration.report.emit(Event::Cut { topic, partition, offset, copied: cut.copied.0 });
     }
-    let mut warnings = history.stop_warnings.clone();
+    let mut warnings = history.cutover().stop_warnings.clone();
     warnings.extend_from_slice(&stop.losses);
     let partitions = count(stop.cuts.len(), "partition");
     if options.force {
-        warnings.extend(what_may_be_lost(stop, history.measured_for_stop.as_ref()));
+        warnings.extend(what_may_be_lost(stop, history.cutover().measured_for_stop.as_ref()));
         let message = format!("forced the stop of {partitions}; the destination takes writes");
         return Ok(Outcome::new(message).warnings(warnings));
     }
@@ -250,7 +260,7 @@ async fn conclude(
         .findings(scope.findings)
         .remedy("Stop the writer and copy its records by hand. `force: true` accepts the loss."));
     }
-    let message = match history.measured_for_stop {
+    let message = match history.cutover().measured_for_stop {
         Some(_) => format!("promoted {partitions} at zero lag; the destination takes writes"),
         None => format!("found {partitions} stopped already, each at the source's end"),
     };

@@ -43,7 +43,10 @@ impl<'a> Watch<'a> {
             && self.reminded.is_none_or(|at| at.elapsed() > REMINDER_INTERVAL)
         {
             self.reminded = Some(Instant::now());
-            mirror::start(self.migration).await?.iter().for_each(|w| self.migration.report.warn(w));
+            mirror::start(self.migration, false)
+                .await?
+                .iter()
+                .for_each(|w| self.migration.report.warn(w));
         }
         Ok(survey)
     }

@@ -17,7 +17,7 @@ fn silent_sides() -> (Workspace, [TcpListener; 2]) {
 /// Each playbook gives exit 2 at its line, with its problem and remedy, and touches nothing.
 fn assert_refused<'a>(cases: impl IntoIterator<Item = (Vec<u8>, usize, &'a str, &'a str)>) {
     let (work, listeners) = silent_sides();
-    work.write("tls.properties", "security.protocol=SSL\nssl.key.password=hunter2\n");
+    work.write("tls.properties", "security.protocol=TLS\nssl.key.password=hunter2\n");
     work.write("quoted.properties", "security.protocol=\"PLAINTEXT\"");
     for (playbook, line, problem, remedy) in cases {
         work.write("p.yaml", playbook);
@@ -40,9 +40,16 @@ fn a_bad_step_is_named_with_its_line_and_a_remedy() {
         ("- create_miror", 7, "unknown step `create_miror`", "Did you mean `create_mirror`?"),
         ("- Verify-Data", 7, "unknown step", "Did you mean `verify_data`?"),
         ("- xyzzy", 7, "unknown step", "Use one of: create_mirror, discover_topics"),
-        ("- preflight", 7, "`preflight` is not available yet", "by hand"),
-        ("- wave: {name: one}", 7, "`wave` is not available yet", "by hand"),
-        ("- fence_sorce", 7, "unknown step", "`fence_source`, which is not available yet"),
+        ("- verify_handover", 7, "`verify_handover` is not available yet", "by hand"),
+        ("- wave: {name: one}", 7, "`wave` has no `steps`", "Add `steps: "),
+        ("- wave: {name: a, steps: [wave: {}]}", 7, "inside another", "among the top steps"),
+        ("- wave: {name: a, steps: [delete_mirror]}", 7, "share one mirror", "Move it out"),
+        ("- wave: {name: a, steps: [stop_mirror]}\n- verify_data", 8, "after waves", "each wave"),
+        ("- fence_source\n- wave: {name: a, steps: [stop_mirror]}", 7, "outside the", "each wave"),
+        ("- pause_mirror\n- stop_mirror", 8, "while paused (line 7)", "resume_mirror"),
+        ("- fence_sorce", 7, "unknown step", "Did you mean `fence_source`?"),
+        ("- fence_source: {method: acl}", 7, "unknown method", "Did you mean `acls`?"),
+        ("- throttle: 100Mbps", 7, "is not a rate", "bytes a second"),
         ("- run:./stop.sh", 7, "unexpected text after the step `run`", "a space after the colon"),
         ("- run", 7, "`run` needs a command", "- run: ./script.sh"),
         ("- confirm", 7, "`confirm` needs a question", "- confirm: "),
@@ -115,15 +122,15 @@ fn a_bad_setting_is_named_with_its_line_and_a_remedy() {
             "destination",
             "  config: tls.properties\ndestination",
             4,
-            "SSL is not supported yet",
+            "security.protocol",
             "PLAINTEXT",
         ),
         (
             "destination",
-            "  zookeeper: localhost:1\ndestination",
+            "  zookeeper: localhost\ndestination",
             4,
-            "not available yet",
-            "Remove it",
+            "not a list of host:port",
+            "zookeeper.connect",
         ),
         (
             "steps",
@@ -176,15 +183,11 @@ fn a_bad_command_line_exits_2() {
     work.migrate(&["verfy", "p.yaml"]).exits(2).says("'verify'");
     work.migrate(&["run"]).exits(2).says("<PLAYBOOK>");
     work.run().exits(2).says("p.yaml:6: `confirm` has no terminal").says("--yes");
-    for command in [
-        &["init", "--source", &work.source][..],
-        &["plan", "p.yaml"],
-        &["rehearse", "p.yaml"],
-        &["rollback", "p.yaml", "--yes"],
-        &["status", "p.yaml", "--watch"],
-    ] {
-        work.migrate(command).exits(2).says(command[0]).says("is not available yet");
-    }
+    work.migrate(&["init", "--source", "a", "--destination", "b:1"])
+        .exits(2)
+        .says("error: `bootstrap`");
+    work.migrate(&["rehearse", "p.yaml", "--sample", "lots"]).exits(2).says("a size like");
+    work.migrate(&["status", "p.yaml", "--serve", "8080"]).exits(2).says("like 127.0.0.1:8080");
     work.migrate(&["run", "p.yaml", "--yes"]).exits(0).says("confirmed by --yes");
 }
 

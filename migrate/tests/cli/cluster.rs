@@ -1,22 +1,32 @@
 //! An embedded cluster, and what applications and accidents do to one.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use ferry_broker::{Broker, BrokerConfig};
-use ferry_client::{ClientConfig, Cluster, CommittedOffset, NewTopic, OffsetSpec};
+use ferry_client::{
+    ClientConfig, Cluster, CommittedOffset, ConfigResource, Configs, NewTopic, OffsetSpec,
+};
 use ferry_wire::batch::batches;
 use ferry_wire::mirror::{MirrorState, SteerAction};
+use ferry_wire::security::{Acl, AclFilter};
 use ferry_wire::{Offset, TopicPartition};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka::producer::{BaseProducer, BaseRecord, FutureProducer, FutureRecord, Producer};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 /// Only a broken test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Everyone may use what has no ACL, and nobody is a super user.
+pub const AUTHORIZER: &[(&str, &str)] = &[
+    ("authorizer.class.name", "org.apache.kafka.metadata.authorizer.StandardAuthorizer"),
+    ("allow.everyone.if.no.acl.found", "true"),
+];
 
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;
@@ -130,6 +140,33 @@ impl TestCluster {
             false => producer.abort_transaction(PATIENCE).unwrap(),
         }
         wait_until("the marker is written", || self.end(topic, 0) > end);
+    }
+
+    /// Tries to write a record to partition 0.
+    pub fn takes_writes(&self, topic: &str) -> bool {
+        let producer: FutureProducer = self.config().create().unwrap();
+        let record = FutureRecord::to(topic).partition(0).key("probe").payload("of some length");
+        self.wait(producer.send(record, PATIENCE)).is_ok()
+    }
+
+    pub fn grant(&self, acl: Acl) {
+        self.wait(self.client.create_acls(&[acl])).unwrap();
+    }
+
+    pub fn acls(&self) -> BTreeSet<Acl> {
+        self.wait(self.client.describe_acls(&AclFilter::ALL)).unwrap()
+    }
+
+    pub fn configs(&self, topic: &str) -> Configs {
+        let described =
+            self.wait(self.client.describe_configs(&[ConfigResource::Topic(topic.into())]));
+        described.all().unwrap().into_values().next().unwrap()
+    }
+
+    pub fn set_config(&self, topic: &str, key: &str, value: &str) {
+        let change = [(key.to_owned(), Some(value.to_owned()))].into();
+        let changes = [(ConfigResource::Topic(topic.into()), change)].into();
+        self.wait(self.client.alter_configs(&changes)).all().unwrap();
     }
 
     pub fn end(&self, topic: &str, partition: i32) -> i64 {

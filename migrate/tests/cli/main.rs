@@ -6,7 +6,12 @@
 mod bad_input;
 mod checks;
 mod cluster;
+mod fence;
+mod preflight;
 mod promotion;
 mod resume;
+mod rollback;
 mod shipped;
+mod steps;
+mod watching;
 mod workspace;

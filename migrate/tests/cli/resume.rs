@@ -2,8 +2,9 @@
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::cluster::{TestCluster, wait_until};
-use crate::workspace::{JOURNAL, START, shop};
+use crate::cluster::{AUTHORIZER, TestCluster, wait_until};
+use crate::fence::FENCE;
+use crate::workspace::{JOURNAL, START, shop, shop_with};
 
 #[test]
 fn a_failed_hook_stops_the_run_and_the_next_run_starts_with_it() {
@@ -86,22 +87,30 @@ fn every_step_can_be_repeated_from_each_of_its_journal_entries() {
 
 #[test]
 fn killing_each_step_in_turn_gives_the_same_end() {
-    let (work, _old, new) = shop();
-    work.playbook(&format!("{START}, verify_data, stop_mirror, verify_offsets, verify_groups"));
-    for step in 1..=7 {
+    let (work, old, new) = shop_with(AUTHORIZER);
+    work.playbook(&format!(
+        "preflight, copy_users, copy_quotas, throttle, {START}, pause_mirror, resume_mirror, \
+         throttle: off, sync_groups, move_groups, {FENCE}, unfence_source, run: exit 0, {FENCE}, \
+         verify_data, stop_mirror, verify_offsets, verify_groups, verify_configs, verify_acls, \
+         verify_retired: {{quiet_for: 0s, idle_groups: billing}}, delete_mirror"
+    ));
+    // Once as each step begins, and once as it has ended, which is also before the next.
+    for (step, at_end) in (1..=24).flat_map(|step| [(step, false), (step, true)]) {
         let process = work.spawn(&["run", "p.yaml"]);
         // The journal tells even if an earlier run was quick enough to get this far.
-        wait_until("the step begins", || {
+        wait_until("the run gets there", || {
             let journal = std::fs::read_to_string(work.path(JOURNAL)).unwrap_or_default();
             let finished = journal.matches("step_finished").count();
             finished >= step
-                || (finished == step - 1
+                || (!at_end
+                    && finished == step - 1
                     && journal.rfind("step_started") > journal.rfind("step_finished"))
         });
         drop(process);
     }
     work.run().exits(0).sums_up("proven", "140 records in 2 partitions equal up to the cut");
     assert_eq!((new.end("orders", 0), new.committed("billing", "orders", 0)), (101, Some(50)));
+    assert!(new.acls().is_empty() && new.takes_writes("orders") && !old.takes_writes("orders"));
 }
 
 #[test]
@@ -112,6 +121,11 @@ fn a_second_run_is_refused_and_ctrl_c_says_what_to_do_next() {
     first.wait_for("[3/3]");
     work.run().exits(1).says(&format!("under way (process {})", first.child.id()));
     assert_eq!(work.status().exits(0).events("status")[0]["state"], "running");
+    // To the destination, another state folder is another machine.
+    let elsewhere = ["run", "p.yaml", "--state-dir", "elsewhere"];
+    work.migrate(&elsewhere)
+        .exits(1)
+        .says("with another state folder, is under way (at 127.0.0.1)");
 
     kill_process(Pid::from_child(&first.child), Signal::INT).unwrap();
     first.finish().exits(1).says("interrupted").says("read-only").says("next:  migrate run p.yaml");

@@ -13,14 +13,16 @@ fn run(work: &Workspace, name: &str) -> Output {
 }
 
 #[test]
-fn every_shipped_playbook_has_a_test_here() {
-    let tests = include_str!("shipped.rs");
+fn every_shipped_playbook_has_a_test() {
+    let with_kafka = include_str!("../../../compat-tests/tests/real_kafka/playbooks/shipped.rs");
+    let tests = include_str!("shipped.rs").to_owned() + with_kafka;
     let files = fs::read_dir(FOLDER).unwrap().map(|entry| entry.unwrap().file_name());
     let names: Vec<_> =
         files.filter_map(|file| Some(file.to_str()?.strip_suffix(".yaml")?.to_owned())).collect();
     assert!(!names.is_empty());
-    for name in names {
-        assert!(tests.contains(&format!("run(&work, \"{name}\")")), "{name}.yaml is not run");
+    // `secured` needs real stores and a KDC, so compat-tests runs it.
+    for name in names.into_iter().filter(|name| name != "secured") {
+        assert!(tests.contains(&format!(", \"{name}\")")), "{name}.yaml is not run");
     }
 }
 
@@ -57,8 +59,8 @@ fn live_cutover_proves_every_record_and_deletes_its_mirror() {
 }
 
 #[test]
-fn failover_takes_up_the_standby_when_the_source_is_gone() {
-    let (work, mut old, new) = shop();
+fn failover_takes_up_the_standby_when_the_source_is_gone_and_failback_returns() {
+    let (mut work, mut old, new) = shop();
     run(&work, "standby").exits(0).says("has not stopped the mirror");
     crate::cluster::wait_until("all is copied", || new.end("orders", 0) == 100);
     old.shut_down();
@@ -66,6 +68,18 @@ fn failover_takes_up_the_standby_when_the_source_is_gone() {
     assert_eq!(output.events("summary")[0]["proven"], serde_json::json!([]));
     assert_eq!(new.committed("billing", "orders", 0), Some(50));
     new.write("orders", 0, 1);
+    new.commit("billing", "orders", 0, 102);
+
+    old.start_again();
+    old.write("orders", 0, 3);
+    std::mem::swap(&mut work.source, &mut work.destination);
+    run(&work, "failback")
+        .exits(0)
+        .advises("warning", "name_clash", "an earlier copy of orders")
+        .sums_up("warnings", "3 offsets (100 to 102) cut from the destination")
+        .sums_up("proven", "141 records in 2 partitions equal up to the cut");
+    assert_eq!(old.committed("billing", "orders", 0), Some(102));
+    old.write("orders", 0, 1);
 }
 
 #[test]

@@ -21,7 +21,11 @@ pub struct Workspace {
 
 /// The source has `orders`, with 100 and 40 records, and `billing` stands at 50 and 40 in it.
 pub fn shop() -> (Workspace, TestCluster, TestCluster) {
-    let (old, new) = (TestCluster::start(), TestCluster::start());
+    shop_with(&[])
+}
+
+pub fn shop_with(settings: &[(&str, &str)]) -> (Workspace, TestCluster, TestCluster) {
+    let (old, new) = (TestCluster::start_with(settings), TestCluster::start_with(settings));
     old.create(NewTopic::new("orders", 2, 1));
     for (partition, records, position) in [(0, 100, 50), (1, 40, 40)] {
         old.write("orders", partition, records);
@@ -101,8 +105,12 @@ pub struct Process {
 }
 
 impl Process {
+    pub fn text(&self) -> String {
+        fs::read_to_string(&self.stderr).unwrap()
+    }
+
     pub fn wait_for(&self, text: &str) {
-        wait_until(text, || fs::read_to_string(&self.stderr).unwrap().contains(text));
+        wait_until(text, || self.text().contains(text));
     }
 
     pub fn finish(mut self) -> Output {
@@ -163,6 +171,21 @@ impl Output {
         let expected: [Value; 3] = [topic.into(), partition.into(), offset.into()];
         assert_eq!(places, [expected.each_ref()], "\n{}", self.text);
         self.says(&format!("topic {topic}, partition {partition}, offset {offset}: "))
+    }
+
+    #[track_caller]
+    pub fn advises(self, severity: &str, code: &str, text: &str) -> Self {
+        let is_it = |it: &&Value| {
+            it["severity"] == severity
+                && it["code"] == code
+                && it["message"].to_string().contains(text)
+        };
+        assert!(
+            self.events("advice").iter().any(is_it),
+            "no {severity} {text:?} in\n{}",
+            self.text
+        );
+        self
     }
 
     /// `part` is `proven`, `warnings` or `not_checked`.

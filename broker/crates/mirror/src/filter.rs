@@ -134,7 +134,8 @@ fn plain_name(pattern: &str) -> Option<String> {
 }
 
 fn compile(patterns: impl IntoIterator<Item: AsRef<str>>) -> Result<RegexSet, regex::Error> {
-    RegexSetBuilder::new(patterns).size_limit(MAX_COMPILED_BYTES).build()
+    // A group's name may hold a line break, and `.*` must not leave it behind.
+    RegexSetBuilder::new(patterns).dot_matches_new_line(true).size_limit(MAX_COMPILED_BYTES).build()
 }
 
 fn refusal(pattern: &str, error: &regex::Error) -> FilterError {

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use ferry_client::{ConfigResource, Configs};
+use ferry_client::Configs;
 use ferry_wire::Timestamp;
 
 use crate::failure::Result;
 use crate::migration::Migration;
-use crate::site::Site;
+use crate::site;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Cleanup {
@@ -28,21 +28,12 @@ impl Cleanup {
         topics: impl IntoIterator<Item = &'a str>,
     ) -> Result<BTreeMap<&'a str, Self>> {
         let topics: Vec<_> = topics.into_iter().collect();
-        let resources: Vec<_> =
-            topics.iter().map(|&name| ConfigResource::Topic(name.into())).collect();
-        let configs = async |site: &Site| {
-            site.cluster
-                .describe_configs(&resources)
-                .await
-                .all()
-                .map_err(|error| site.failure(error))
-        };
-        let (source, destination) =
-            tokio::try_join!(configs(&migration.source), configs(&migration.destination))?;
-        let each = topics.into_iter().zip(&resources);
-        Ok(each
-            .map(|(name, key)| (name, Self::new(name, &source[key], &destination[key])))
-            .collect())
+        let (source, destination) = tokio::try_join!(
+            migration.source.topic_configs(topics.clone()),
+            migration.destination.topic_configs(topics.clone())
+        )?;
+        let of = |name: &'a str| (name, Self::new(name, &source[name], &destination[name]));
+        Ok(topics.into_iter().map(of).collect())
     }
 
     fn new(topic: &str, source: &Configs, destination: &Configs) -> Self {
@@ -75,5 +66,5 @@ impl Cleanup {
 }
 
 fn value<'a>(configs: &'a Configs, name: &str) -> &'a str {
-    configs.get(name).and_then(|entry| entry.value.as_deref()).unwrap_or_default()
+    site::value(configs, name).unwrap_or_default()
 }

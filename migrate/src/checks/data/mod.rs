@@ -23,7 +23,7 @@ use crate::migration::Migration;
 use crate::report::words::{self, count, some_of};
 use cleanup::Cleanup;
 use compare::{Comparer, Task};
-use reader::Halt;
+pub use reader::{Halt, Reader, librdkafka_client};
 
 /// Each worker has up to four readers, each with its threads, connections and queue.
 const MAX_WORKERS: usize = 8;

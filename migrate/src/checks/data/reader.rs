@@ -4,9 +4,10 @@ use std::cell::OnceCell;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
+use ferry_client::Cluster;
 use ferry_wire::{Offset, TopicPartition};
 use parking_lot::Mutex;
-use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
@@ -64,9 +65,30 @@ impl ClientContext for LastWords {
 
 impl ConsumerContext for LastWords {}
 
+/// Makes a consumer or a producer that reaches the cluster as `migrate` itself does.
+pub fn librdkafka_client<C: ClientContext, T: FromClientConfigAndContext<C>>(
+    cluster: &Cluster,
+    settings: &[(&str, &str)],
+    context: C,
+) -> Result<T, String> {
+    let mut config = ClientConfig::new();
+    config.set("bootstrap.servers", cluster.config().bootstrap_servers.join(","));
+    config.set("client.id", &cluster.config().client_id);
+    config.extend(settings.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())));
+    for (key, value) in cluster.librdkafka_settings().map_err(|error| error.to_string())? {
+        config.set(key, value);
+    }
+    config.create_with_context(context).map_err(|error| match error {
+        // Its own words would quote the value, which may be a secret.
+        KafkaError::ClientConfig(_, _, key, _) => format!("librdkafka refuses its {key}"),
+        error => error.to_string(),
+    })
+}
+
 pub struct Reader {
     side: Side,
-    config: ClientConfig,
+    cluster: Cluster,
+    isolation: &'static str,
     /// How long errors may go on, as for any other call to this cluster.
     patience: Duration,
     cancel: CancellationToken,
@@ -76,18 +98,14 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(site: &Site, committed_only: bool, cancel: &CancellationToken) -> Self {
-        let client = site.cluster.config();
-        let mut config: ClientConfig =
-            SETTINGS.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
-        config
-            .set("bootstrap.servers", client.bootstrap_servers.join(","))
-            .set("client.id", &client.client_id)
-            .set(
-                "isolation.level",
-                if committed_only { "read_committed" } else { "read_uncommitted" },
-            );
-        let (side, patience, cancel) = (site.side, client.api_timeout, cancel.clone());
-        Self { side, config, patience, cancel, consumer: OnceCell::new() }
+        Self {
+            side: site.side,
+            cluster: site.cluster.clone(),
+            isolation: if committed_only { "read_committed" } else { "read_uncommitted" },
+            patience: site.cluster.config().api_timeout,
+            cancel: cancel.clone(),
+            consumer: OnceCell::new(),
+        }
     }
 
     /// The records from `from` up to, but without, `to`. The log must reach `to` already.
@@ -97,11 +115,12 @@ impl Reader {
         from: Offset,
         to: Offset,
     ) -> Result<Cursor<'a>, Halt> {
-        let failed = |error: KafkaError| self.failure(place, from, error);
         let consumer = match self.consumer.get() {
             Some(consumer) => consumer,
             None => {
-                let made = self.config.create_with_context(LastWords::default()).map_err(failed)?;
+                let settings = [&SETTINGS[..], &[("isolation.level", self.isolation)]].concat();
+                let made = librdkafka_client(&self.cluster, &settings, LastWords::default());
+                let made = made.map_err(|cause| self.failure(place, from, cause))?;
                 self.consumer.get_or_init(|| made)
             }
         };
@@ -114,7 +133,7 @@ impl Reader {
     }
 
     fn failure(&self, place: &TopicPartition, offset: Offset, cause: impl Display) -> Halt {
-        let servers = self.config.get("bootstrap.servers").unwrap_or_default();
+        let servers = self.cluster.config().bootstrap_servers.join(",");
         let what = format!("cannot read the {} ({servers}): {cause}", self.side);
         Halt::Failed(Failure::unfinished(Finding::at(place, offset, what).message))
     }

@@ -26,6 +26,7 @@ const BROKER_SETTINGS: [(&str, &str); 3] = [
 pub async fn demo(state_dir: Option<PathBuf>, report: &Report) -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("ferry-demo-").tempdir().map_err(failure)?;
     // The clusters are new each time, so an earlier demo's journal could only be in the way.
+    let keeps_report = state_dir.is_some();
     let state_dir = match state_dir {
         Some(folder) => {
             std::fs::create_dir_all(&folder).map_err(failure)?;
@@ -40,7 +41,7 @@ pub async fn demo(state_dir: Option<PathBuf>, report: &Report) -> Result<()> {
         let (old, new) = (scratch.path().join("old"), scratch.path().join("new"));
         let (old, new) = tokio::try_join!(start_cluster(&old), start_cluster(&new))?;
         let (source, destination) = (old.bootstrap_servers(), new.bootstrap_servers());
-        let result = migrate_shop(source, destination, state_dir, report).await;
+        let result = migrate_shop(source, destination, state_dir, keeps_report, report).await;
         let _ = tokio::join!(old.shutdown(), new.shutdown());
         result
     });
@@ -57,6 +58,7 @@ async fn migrate_shop(
     source: &str,
     destination: &str,
     state_dir: PathBuf,
+    keeps_report: bool,
     report: &Report,
 ) -> Result<()> {
     let variables =
@@ -69,7 +71,8 @@ async fn migrate_shop(
 
     report.heading(&format!("Running {PLAYBOOK_PATH}"));
     let mut stagehand = Stagehand { shop, running: Some(running), destination, read_on_source: 0 };
-    super::run(&Job::new(playbook, Some(state_dir)), &mut stagehand, report).await?;
+    let job = Job { keeps_report, ..Job::new(playbook, Some(state_dir)) };
+    super::run(&job, &mut stagehand, report).await?;
 
     let Stagehand { shop, running, read_on_source: on_source, .. } = stagehand;
     running.ok_or_else(|| failure("the playbook never restarted the shop"))?.finish().await?;

@@ -1,0 +1,126 @@
+//! `verify_retired`: nobody uses the source any more, and the groups work on the destination.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use ferry_mirror::NameFilter;
+use tokio::time::{Instant, sleep};
+
+use super::{Scope, commits_since, differences_found};
+use crate::failure::{Failure, Finding, Result};
+use crate::journal::{History, Outcome, Positions};
+use crate::migration::Migration;
+use crate::playbook::{Playbook, RetireOptions};
+use crate::report::words::{self, count, some_of};
+
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(10);
+
+pub async fn verify(
+    migration: &Migration<'_>,
+    history: &History,
+    options: &RetireOptions,
+) -> Result<Outcome> {
+    let Playbook { groups, topics, .. } = migration.playbook;
+    let (began, mut quiet_since) = (Instant::now(), Instant::now());
+    let mut meter = migration.report.meter();
+    // Selected or not, a group that commits on the source still needs it.
+    let mut earlier = migration.source.all_positions(topics).await?;
+    let first_seen = migration.destination.positions(groups, topics).await?;
+    let at_stop = history.stop().map_or(&first_seen, |stop| &stop.destination_positions);
+    loop {
+        let asked = Instant::now();
+        let scope = Scope::take(migration, history).await?;
+        if !scope.is_at_cut() {
+            return Err(Failure::found("the mirror has not been stopped")
+                .remedy("Run `stop_mirror` first, or give the --state-dir of the run that did."));
+        }
+        if !scope.findings.is_empty() {
+            return Err(differences_found(scope.findings.len()).findings(scope.findings));
+        }
+        let now = migration.source.all_positions(topics).await?;
+        let mut obstacles = still_in_use(migration, &scope, &earlier, &now).await?;
+        if !obstacles.is_empty() {
+            quiet_since = Instant::now();
+        }
+        let is_expected = |group: &&String| {
+            groups.names.matches(group)
+                && !options.idle_groups.as_ref().is_some_and(|idle| idle.matches(group))
+        };
+        let expected: Vec<_> = now.keys().filter(is_expected).collect();
+        obstacles.extend(not_arrived(migration, &expected, at_stop).await?);
+
+        let quiet = asked.saturating_duration_since(quiet_since);
+        if obstacles.is_empty() && quiet >= options.quiet_for {
+            return conclude(migration, &scope, expected.len(), options.quiet_for).await;
+        }
+        if began.elapsed() > options.timeout {
+            let waited = words::duration(options.timeout);
+            return Err(Failure::found(format!("the source is still needed after {waited}"))
+                .findings(obstacles)
+                .remedy("Move those applications. List groups that are dead in `idle_groups`."));
+        }
+        let (done, total) = (quiet.as_secs() as i64, options.quiet_for.as_secs() as i64);
+        meter.update(done, total, obstacles.first().map(|it| it.message.clone()));
+        earlier = now;
+        sleep((options.quiet_for / 10).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)).await;
+    }
+}
+
+async fn still_in_use(
+    migration: &Migration<'_>,
+    scope: &Scope,
+    earlier: &Positions,
+    now: &Positions,
+) -> Result<Vec<Finding>> {
+    let commits = commits_since(earlier, now).map(|(group, place, offset)| {
+        Finding::at(place, offset, "still committing on the source").in_group(group)
+    });
+    let readers = migration.source.readers_of(&scope.topics()).await?;
+    Ok(commits.chain(readers.iter().map(|it| it.finding(&migration.source))).collect())
+}
+
+async fn not_arrived(
+    migration: &Migration<'_>,
+    expected: &[&String],
+    at_stop: &Positions,
+) -> Result<Vec<Finding>> {
+    let Playbook { groups, topics, .. } = migration.playbook;
+    let now = migration.destination.positions(groups, topics).await?;
+    let committing: BTreeSet<_> = commits_since(at_stop, &now).map(|it| it.0).collect();
+    // On a quiet topic, a group that has joined has nothing to commit.
+    let described = migration.destination.groups().await?;
+    let has_members = |group: &str| described.get(group).is_some_and(|it| !it.members.is_empty());
+    let absent = expected.iter().filter(|it| !committing.contains(it.as_str()) && !has_members(it));
+    let what = "has neither members nor a new commit on the destination";
+    Ok(absent.map(|group| Finding::of_group(group, what)).collect())
+}
+
+async fn conclude(
+    migration: &Migration<'_>,
+    scope: &Scope,
+    groups: usize,
+    quiet_for: Duration,
+) -> Result<Outcome> {
+    let moved = scope.topics();
+    let mut others: Vec<_> = migration.source.topics().await?.into_keys().collect();
+    others.retain(|topic| !moved.contains(topic.as_str()) && is_application_topic(topic));
+    let found = format!(
+        "the source took no record since the cut and no commit for {}; {} at work on the \
+         destination",
+        words::duration(quiet_for),
+        count(groups, "group")
+    );
+    Ok(match others.is_empty() {
+        true => Outcome::proof(format!("{found}; the old cluster can go")),
+        false => Outcome::proof(format!("{found}; these topics can go")).warnings(vec![format!(
+            "the source has other topics, which this step did not watch: {}",
+            some_of(others)
+        )]),
+    })
+}
+
+/// A mirror takes any topic that is named in full, but for Kafka's own.
+pub fn is_application_topic(topic: &str) -> bool {
+    !topic.starts_with("__") || NameFilter::topics(topic, "").is_ok_and(|it| it.matches(topic))
+}

@@ -1,0 +1,145 @@
+//! `migrate init`: writes a playbook from what is on the source.
+
+mod draft;
+mod waves;
+
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::path::{self, Path, PathBuf};
+
+use clap::Args;
+use ferry_client::ClientError;
+
+use super::{Job, until_interrupted};
+use crate::checks::is_application_topic;
+use crate::failure::{Failure, Result};
+use crate::fence;
+use crate::journal::History;
+use crate::migration::Migration;
+use crate::playbook::Playbook;
+use crate::report::words::{self, count, shell_word};
+use crate::report::{Event, Report};
+use crate::site::Topics;
+use crate::zookeeper::ZooKeeper;
+use draft::{Findings, quoted};
+
+#[derive(Args)]
+pub struct InitOptions {
+    /// The old cluster's bootstrap servers
+    #[arg(long, value_name = "HOST:PORT")]
+    source: String,
+    /// The Ferry cluster's bootstrap servers
+    #[arg(long, value_name = "HOST:PORT")]
+    destination: String,
+    /// Java client settings for the source
+    #[arg(long, value_name = "FILE")]
+    source_config: Option<PathBuf>,
+    /// Java client settings for the destination
+    #[arg(long, value_name = "FILE")]
+    destination_config: Option<PathBuf>,
+    /// The source's zookeeper.connect, for SCRAM users and quotas
+    #[arg(long, value_name = "HOST:PORT")]
+    zookeeper: Option<String>,
+    /// The playbook to write
+    #[arg(long, short, value_name = "FILE", default_value = "migration.yaml")]
+    output: PathBuf,
+}
+
+pub async fn init(
+    options: &InitOptions,
+    state_dir: Option<PathBuf>,
+    report: &Report,
+) -> Result<()> {
+    let (path, head) = (&options.output, head(options));
+    let cannot_write = |why: &dyn std::fmt::Display| {
+        Failure::bad_input(format!("cannot write {}: {why}", path.display()))
+            .remedy("Give another --output.")
+    };
+    if path.exists() {
+        return Err(cannot_write(&"it exists already"));
+    }
+    let parse = |text: &str| Playbook::parse(path, text.as_bytes(), &|_| None);
+    // The file that a mistake's line would refer to is not there yet.
+    let outline = parse(&format!("{head}steps: [preflight]")).map_err(|failure| {
+        let problem = failure
+            .message
+            .strip_prefix(&*path.to_string_lossy())
+            .and_then(|it| it.split_once(": "));
+        Failure {
+            message: problem.map_or(failure.message.clone(), |it| it.1.to_owned()),
+            ..failure
+        }
+    })?;
+    let findings = until_interrupted(look(&Migration::new(&outline, report))).await?;
+
+    let text = draft::write(&head, &findings);
+    let job = Job::new(parse(&text)?, state_dir);
+    let file = OpenOptions::new().write(true).create_new(true).open(path);
+    file.and_then(|mut file| file.write_all(text.as_bytes()))
+        .map_err(|error| cannot_write(&error))?;
+
+    report.heading("Topics that must move together");
+    for waves::Proposal { name, topics, groups } in &findings.waves {
+        report.emit(Event::Wave { name, topics, groups });
+    }
+    findings.doubts().for_each(|doubt| report.warn(doubt));
+    let size = findings.size.map(|size| format!(" ({})", words::bytes(size))).unwrap_or_default();
+    let (file, topics) =
+        (shell_word(&path.to_string_lossy()), count(findings.topics.len(), "topic"));
+    let message = &format!("Wrote {file}, for {topics}{size}. Read it before you run it.");
+    report.emit(Event::Planned { message, next: &job.command("plan") });
+    Ok(())
+}
+
+fn head(options: &InitOptions) -> String {
+    // In the playbook, a relative path starts at the playbook's folder.
+    let is_here = options.output.parent().is_none_or(|folder| folder.as_os_str().is_empty());
+    let config = |file: &Option<PathBuf>| {
+        let place = |file: &Path| if is_here { Ok(file.to_owned()) } else { path::absolute(file) };
+        let file = file.as_deref().map(|file| place(file).unwrap_or_default());
+        file.map(|file| format!("  config: {}\n", quoted(&file.to_string_lossy())))
+            .unwrap_or_default()
+    };
+    let zookeeper = options.zookeeper.as_ref().map(|it| format!("  zookeeper: {}\n", quoted(it)));
+    format!(
+        "name: old-to-new\nsource:\n  bootstrap: {}\n{}{}destination:\n  bootstrap: {}\n{}",
+        quoted(&options.source),
+        config(&options.source_config),
+        zookeeper.unwrap_or_default(),
+        quoted(&options.destination),
+        config(&options.destination_config),
+    )
+}
+
+async fn look(migration: &Migration<'_>) -> Result<Findings> {
+    let source = &migration.source;
+    migration.refuse_strangers(&History::default()).await?;
+    let has_zookeeper = ZooKeeper::of(migration).await?.is_some();
+    let mut topics: Topics = source.topics().await?;
+    topics.retain(|topic, _| is_application_topic(topic));
+    if topics.is_empty() {
+        return Err(Failure::found("the source shows no topic to migrate")
+            .remedy("Check --source, and that this client may describe its topics."));
+    }
+    let (disks, acls, broker, destination) = tokio::try_join!(
+        source.disks(),
+        source.acls(),
+        source.broker_configs(),
+        migration.destination.metadata()
+    )?;
+    let is_offered = |error: Option<ClientError>| {
+        has_zookeeper || !matches!(error, Some(ClientError::Unsupported { .. }))
+    };
+    let has_unprotected =
+        acls.as_ref().is_some_and(|acls| !fence::unprotected(&topics, acls).is_empty());
+    Ok(Findings {
+        size: disks.map(|disks| disks.size_of(|topic| topics.contains_key(topic))),
+        brokers: destination.brokers.len(),
+        has_authorizer: acls.is_some(),
+        hides_default: has_unprotected && fence::is_open_to_all(&broker).is_none(),
+        gives_quotas: is_offered(source.cluster.describe_quotas().await.err()),
+        gives_users: is_offered(source.cluster.describe_scram_users().await.err()),
+        waves: waves::propose(migration, &topics, acls.unwrap_or_default()).await?,
+        topics,
+    })
+}

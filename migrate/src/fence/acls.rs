@@ -1,0 +1,121 @@
+//! A fence of ACLs: everyone is denied Write, and whoever could read still can.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use ferry_client::Configs;
+use ferry_wire::security::{ANY_USER, Acl, Operation, ResourceType};
+
+use super::until_none;
+use crate::failure::{Failure, Finding, Result};
+use crate::journal::Fence;
+use crate::playbook::Filter;
+use crate::report::words::some_of;
+use crate::site::{Site, Topics};
+
+const OPEN_BY_DEFAULT: &str = "allow.everyone.if.no.acl.found";
+
+fn denial(topic: &str) -> Acl {
+    Acl::deny(ANY_USER, Operation::Write, ResourceType::Topic, topic)
+}
+
+fn grant(topic: &str) -> Acl {
+    Acl::allow(ANY_USER, Operation::All, ResourceType::Topic, topic)
+}
+
+pub fn is_fence(acl: &Acl) -> bool {
+    *acl == denial(&acl.resource_name)
+}
+
+/// The topics that are fenced, though this migration does not select them.
+pub fn of_other_migrations<'a>(acls: &'a BTreeSet<Acl>, ours: &Filter) -> BTreeSet<&'a str> {
+    let fenced = acls.iter().filter(|acl| is_fence(acl)).map(|acl| acl.resource_name.as_str());
+    let is_topic =
+        |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    fenced.filter(|name| is_topic(name) && !ours.names.matches(name)).collect()
+}
+
+/// Grants come first, so that no reader is locked out even for a moment.
+pub fn acls_of(fence: &Fence) -> Vec<Acl> {
+    let grants = fence.kept_open.iter().map(|topic| grant(topic));
+    grants.chain(fence.denied.iter().map(|topic| denial(topic))).collect()
+}
+
+/// The topics that no ACL covers. Their first ACL ends the brokers' default for them.
+pub fn unprotected<'a>(topics: &'a Topics, existing: &BTreeSet<Acl>) -> Vec<&'a String> {
+    let on_topics = || existing.iter().filter(|acl| acl.resource_type == ResourceType::Topic);
+    topics.keys().filter(|topic| !on_topics().any(|acl| acl.covers(topic))).collect()
+}
+
+/// `None` if the broker does not say. Kafka lists this key only if it is set, and hides its value.
+pub fn is_open_to_all(broker: &Configs) -> Option<bool> {
+    match broker.get(OPEN_BY_DEFAULT) {
+        Some(entry) => Some(entry.value.as_ref()?.trim().eq_ignore_ascii_case("true")),
+        None => (!broker.is_empty()).then_some(false),
+    }
+}
+
+pub fn unknown_default(unprotected: &[&String]) -> Failure {
+    Failure::found(format!(
+        "the brokers do not show their {OPEN_BY_DEFAULT}, and a fence could lock readers out of \
+         topics that have no ACL ({})",
+        some_of(unprotected)
+    ))
+    .remedy("Look it up in server.properties, and give it to `fence_source` as `allow_everyone`.")
+}
+
+pub(super) async fn plan(
+    site: &Site,
+    topics: &Topics,
+    existing: &BTreeSet<Acl>,
+    allow_everyone: Option<bool>,
+    fence: &mut Fence,
+) -> Result<()> {
+    let unprotected = unprotected(topics, existing);
+    if !unprotected.is_empty() {
+        let is_open = is_open_to_all(&site.broker_configs().await?).or(allow_everyone);
+        if is_open.ok_or_else(|| unknown_default(&unprotected))? {
+            fence.kept_open.extend(unprotected.into_iter().cloned());
+        }
+    }
+    // An equal ACL that someone else made is not ours to remove.
+    fence.denied.extend(topics.keys().filter(|topic| !existing.contains(&denial(topic))).cloned());
+    Ok(())
+}
+
+pub(super) async fn raise(site: &Site, fence: &Fence, timeout: Duration) -> Result<()> {
+    let acls = acls_of(fence);
+    for step in [&acls[..fence.kept_open.len()], &acls[fence.kept_open.len()..]] {
+        site.cluster.create_acls(step).await.map_err(|error| site.failure(error))?;
+        await_brokers(site, step, true, timeout).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn lift(site: &Site, fence: &Fence, timeout: Duration) -> Result<()> {
+    let acls = acls_of(fence);
+    for step in [&acls[fence.kept_open.len()..], &acls[..fence.kept_open.len()]] {
+        site.cluster.delete_acls(step).await.map_err(|error| site.failure(error))?;
+        await_brokers(site, step, false, timeout).await?;
+    }
+    Ok(())
+}
+
+/// Each broker decides by its own copy of the ACLs.
+async fn await_brokers(site: &Site, acls: &[Acl], present: bool, timeout: Duration) -> Result<()> {
+    if acls.is_empty() {
+        return Ok(());
+    }
+    until_none("for every broker to learn of the change in ACLs", timeout, async || {
+        let mut behind = Vec::new();
+        for broker in site.metadata().await?.brokers.into_values() {
+            let known = site.through(&broker.address).acls().await?.unwrap_or_default();
+            let wrong = acls.iter().find(|acl| known.contains(acl) != present);
+            let verb = if present { "lacks" } else { "still has" };
+            behind
+                .extend(wrong.map(|acl| Finding::new(format!("{} {verb} {acl}", broker.address))));
+        }
+        Ok(behind)
+    })
+    .await
+}

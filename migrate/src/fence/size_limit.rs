@@ -1,0 +1,157 @@
+//! A fence for clusters with no authorizer: a size limit that only transaction markers fit under.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
+
+use ferry_client::{ClientError, ConfigChanges, ConfigResource};
+use ferry_wire::batch::BatchBuilder;
+use ferry_wire::{Timestamp, topic_name};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::ProduceRequest;
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+
+use super::until_none;
+use crate::failure::{Failure, Finding, Result};
+use crate::journal::Fence;
+use crate::playbook::Side;
+use crate::site::{Site, Topics, overrides};
+
+pub const LIMIT_CONFIG: &str = "max.message.bytes";
+/// A marker's size. Below it, a commit reports success and never becomes visible.
+const LIMIT: &str = "78";
+/// Later versions name a topic by its id.
+const LAST_PRODUCE_BY_NAME: i16 = 12;
+const CHECKSUM_POSITION: usize = 17;
+
+pub const RISKS: &str = "the size limit lets records of up to 10 bytes through; producers drop \
+                         what it refuses, without retrying; and on Kafka 2.1 a follower that \
+                         falls behind under it stops until its broker restarts";
+
+pub(super) async fn plan(site: &Site, topics: &Topics, fence: &mut Fence) -> Result<()> {
+    let behind = out_of_sync(site, topics.keys()).await?;
+    if !behind.is_empty() {
+        return Err(Failure::found("a size limit could stop followers that are behind for good")
+            .findings(behind)
+            .remedy("Wait until every replica is in sync."));
+    }
+    let new: Vec<_> = topics.keys().filter(|topic| !fence.limited.contains_key(*topic)).collect();
+    for (topic, configs) in site.topic_configs(new).await? {
+        let before = overrides(&configs);
+        if before.get(LIMIT_CONFIG).is_some_and(|limit| limit == LIMIT) {
+            return Err(Failure::found(format!("topic {topic} has a fence of some other run"))
+                .remedy(format!("Roll that run back, or restore its {LIMIT_CONFIG} by hand.")));
+        }
+        fence.limited.insert(topic, before);
+    }
+    Ok(())
+}
+
+pub(super) async fn raise(site: &Site, fence: &Fence, timeout: Duration) -> Result<()> {
+    // Before Kafka 2.3 a change replaces every override, so all are sent.
+    let limited = fence.limited.iter().map(|(topic, before)| {
+        let all = before.iter().map(|(key, value)| (key.clone(), Some(value.clone())));
+        (topic, all.chain([(LIMIT_CONFIG.to_owned(), Some(LIMIT.to_owned()))]).collect())
+    });
+    apply(site, limited.collect(), true, timeout).await
+}
+
+pub(super) async fn lift(site: &Site, fence: &Fence, timeout: Duration) -> Result<()> {
+    if fence.limited.is_empty() {
+        return Ok(());
+    }
+    let existing = site.topics().await?;
+    let left = fence.limited.iter().filter(|(topic, _)| existing.contains_key(*topic));
+    let restored = left.map(|(topic, before)| {
+        (topic, [(LIMIT_CONFIG.to_owned(), before.get(LIMIT_CONFIG).cloned())].into())
+    });
+    apply(site, restored.collect(), false, timeout).await
+}
+
+async fn apply(
+    site: &Site,
+    changes: BTreeMap<&String, ConfigChanges>,
+    should_refuse: bool,
+    timeout: Duration,
+) -> Result<()> {
+    if changes.is_empty() {
+        return Ok(());
+    }
+    let topics: Vec<String> = changes.keys().map(|topic| (*topic).clone()).collect();
+    let changes = changes.into_iter().map(|(topic, it)| (ConfigResource::Topic(topic.clone()), it));
+    let altered = site.cluster.alter_configs(&changes.collect()).await;
+    altered.all().map_err(|error| site.failure(error))?;
+    until_none("for every leader to learn of the change in size limits", timeout, async || {
+        disagreeing(site, &topics, should_refuse).await.map_err(|error| site.failure(error))
+    })
+    .await
+}
+
+/// Offers each leader a batch with a wrong checksum. A broker looks at the size first, so its
+/// refusal shows which limit it applies, and nothing is ever written.
+async fn disagreeing(
+    site: &Site,
+    topics: &[String],
+    should_refuse: bool,
+) -> std::result::Result<Vec<Finding>, ClientError> {
+    let mut batch =
+        BatchBuilder::new(Timestamp::from(SystemTime::now())).push(None, Some(&[0; 11])).finish();
+    batch[CHECKSUM_POSITION] ^= 0xff;
+    let probe = PartitionProduceData::default().with_records(Some(batch.into()));
+
+    let metadata = site.cluster.metadata_for(topics).await?;
+    let mut found = Vec::new();
+    for (id, broker) in &metadata.brokers {
+        let led = metadata.topics.iter().filter_map(|(name, topic)| {
+            let index = topic.partitions.iter().position(|it| it.leader == Some(*id))?;
+            let data = vec![probe.clone().with_index(index as i32)];
+            Some(TopicProduceData::default().with_name(topic_name(name)).with_partition_data(data))
+        });
+        let request = ProduceRequest::default().with_acks(1).with_topic_data(led.collect());
+        if request.topic_data.is_empty() {
+            continue;
+        }
+        let connection = site.cluster.connection(&broker.address).await?;
+        let version = connection.version_up_to::<ProduceRequest>(LAST_PRODUCE_BY_NAME)?;
+        for topic in connection.send_at(&request, version).await?.responses {
+            let code = topic.partition_responses.first().map_or(0, |answer| answer.error_code);
+            let refuses = match ResponseError::try_from_code(code) {
+                Some(ResponseError::MessageTooLarge) => true,
+                // This client may not write at all, so only the end offsets can tell.
+                Some(ResponseError::TopicAuthorizationFailed) => should_refuse,
+                _ => false,
+            };
+            if refuses != should_refuse {
+                let what = format!("{} does not apply the new limit", broker.address);
+                found.push(Finding::of_topic(&topic.name, what));
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// A follower obeys the limit too, so one that was behind when it came is stuck.
+pub(super) async fn await_replication(site: &Site, fence: &Fence, timeout: Duration) -> Result<()> {
+    if fence.limited.is_empty() {
+        return Ok(());
+    }
+    let look = async || out_of_sync(site, fence.limited.keys()).await;
+    let waited = until_none("for followers to catch up under the size limit", timeout, look).await;
+    waited
+        .map_err(|failure| failure.remedy("Lift the fence, then restart those followers' brokers."))
+}
+
+async fn out_of_sync(site: &Site, topics: impl Iterator<Item = &String>) -> Result<Vec<Finding>> {
+    // Ferry's followers take whatever their leader has.
+    if site.side == Side::Destination {
+        return Ok(Vec::new());
+    }
+    let (metadata, topics) = (site.metadata().await?, BTreeSet::from_iter(topics));
+    let places = topics.iter().flat_map(|topic| metadata.partitions_of(topic));
+    let short = places.filter_map(|place| {
+        let partition = metadata.partition(&place)?;
+        let (in_sync, all) = (partition.isr.len(), partition.replicas.len());
+        let what = format!("only {in_sync} of {all} replicas are in sync");
+        (in_sync < all).then(|| Finding::of_partition(&place, what))
+    });
+    Ok(short.collect())
+}

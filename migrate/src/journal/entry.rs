@@ -1,0 +1,194 @@
+//! What the journal holds. These names are its format.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ferry_wire::Offset;
+use serde::{Deserialize, Serialize};
+
+use super::stored::{ByPartition, Number};
+use crate::playbook::Side;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Entry {
+    Pinned {
+        side: Side,
+        cluster_id: String,
+    },
+    /// Steps run one at a time, so this and the next two are about the first unfinished one.
+    StepStarted {
+        step: String,
+    },
+    StepFailed {
+        message: String,
+    },
+    StepFinished(FinishedStep),
+    /// Written before the stop is asked for, so that a crash cannot lose what was measured.
+    /// A forced stop may have measured nothing.
+    StopDecided {
+        source: Option<Measured>,
+        warnings: Vec<String>,
+    },
+    Stopped(Stop),
+    DataCompared(ByPartition<Compared>),
+    /// What follows is about this wave, or about the playbook as a whole.
+    Entered {
+        wave: Option<String>,
+    },
+    /// Written before the cluster is changed, so that a crash cannot lose how to undo that.
+    FenceDecided {
+        side: Side,
+        fence: Fence,
+    },
+    /// The source's fence is gone.
+    Unfenced,
+    GroupsMoved(Positions),
+    /// Each topic's overrides on the destination.
+    ConfigsCompared(BTreeMap<String, Overrides>),
+    AclsCompared(Vec<String>),
+    /// A cutover was given up before its stop. Only this many steps still count as done.
+    Rewound {
+        to: usize,
+    },
+    /// The source's ends before anything is copied back.
+    CopyBackDecided(ByPartition<Position>),
+    RolledBack(Outcome),
+}
+
+pub type Overrides = BTreeMap<String, String>;
+
+/// What a fence has changed. It is empty if it only watched.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Fence {
+    /// Topics that were given an ACL which denies everyone to write.
+    pub denied: BTreeSet<String>,
+    /// Those that were open to all for want of any ACL, and were given one that keeps them so.
+    pub kept_open: BTreeSet<String>,
+    /// Topics that were given a size limit, with all their overrides before that.
+    pub limited: BTreeMap<String, Overrides>,
+}
+
+impl Fence {
+    pub fn topics(&self) -> BTreeSet<&str> {
+        self.denied.iter().chain(self.limited.keys()).map(String::as_str).collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct FinishedStep {
+    pub step: String,
+    pub fingerprint: String,
+    /// It ended with the cuts known, so a check compared at them.
+    pub at_cut: bool,
+    pub outcome: Outcome,
+}
+
+/// What a step that succeeded has to say.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub message: String,
+    /// The message is the result of comparing something, and so belongs under "Proven".
+    pub is_proof: bool,
+    pub warnings: Vec<String>,
+}
+
+impl Outcome {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), ..Self::default() }
+    }
+
+    pub fn proof(message: impl Into<String>) -> Self {
+        Self { is_proof: true, ..Self::new(message) }
+    }
+
+    pub fn warnings(self, warnings: Vec<String>) -> Self {
+        Self { warnings, ..self }
+    }
+}
+
+/// A partition's offsets on one cluster.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bounds {
+    #[serde(with = "Number")]
+    pub start: Offset,
+    /// Below `end` while a transaction is open.
+    #[serde(with = "Number")]
+    pub stable: Offset,
+    /// The high watermark: as far as consumers, and the mirror, can read.
+    #[serde(with = "Number")]
+    pub end: Offset,
+    /// Past `end` while the leader has records that its followers lack.
+    #[serde(with = "Number")]
+    pub written: Offset,
+}
+
+/// A group's committed offset in one partition.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position(#[serde(with = "Number")] pub Offset);
+
+/// By group.
+pub type Positions = BTreeMap<String, ByPartition<Position>>;
+
+/// The source at the moment of the decision to stop.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Measured {
+    pub partitions: ByPartition<Bounds>,
+    pub positions: Positions,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stop {
+    pub cuts: ByPartition<Cut>,
+    /// The groups on the source at the cut, unless it could not be asked.
+    pub source_positions: Option<Positions>,
+    /// The groups on the destination right after the stop.
+    pub destination_positions: Positions,
+    /// What the source deleted before it was copied, in words. It outlives the mirror here.
+    pub losses: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cut {
+    /// Absent if the source could not be asked.
+    pub source: Option<Bounds>,
+    /// Where the copy ends. The stop's markers and the destination's own records lie from here.
+    #[serde(with = "Number")]
+    pub copied: Offset,
+}
+
+impl Cut {
+    /// The source's end offset at the stop, as far as it is known.
+    pub fn offset(&self) -> Offset {
+        self.source.map_or(self.copied, |source| source.written)
+    }
+}
+
+/// How far `verify_data` has come in one partition, over all its runs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Compared {
+    /// Every earlier offset is accounted for by one of the counts, or holds no record.
+    #[serde(with = "Number")]
+    pub next: Offset,
+    pub equal: u64,
+    /// Records that only one side of a compacted topic still has.
+    pub compacted: u64,
+    /// Offsets that only one side still has, since the other has moved its log start.
+    pub expired: u64,
+    /// Below this, both sides agree on which records are committed.
+    #[serde(with = "Number")]
+    pub committed_next: Offset,
+    /// Some offset held no record, so the partition may have transactions.
+    pub has_gaps: bool,
+    /// Of all the equal records, in order.
+    pub digest: u64,
+    /// The last equal record's offset and hash, which show whether the logs are still the same.
+    pub anchor: Option<(i64, u64)>,
+    /// The two sides of a compacted partition may differ in some key's latest value.
+    pub keys_in_doubt: bool,
+    /// When they were last known not to, in milliseconds since 1970.
+    pub keys_agreed_at: Option<i64>,
+}

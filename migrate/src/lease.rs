@@ -1,0 +1,183 @@
+//! Keeps two machines from running one migration.
+//!
+//! A run is the only member of a group on the destination. It joins with a protocol named after
+//! its state folder, and a coordinator refuses a member that shares no protocol with the others.
+//! The same folder joins under the same instance id, and so replaces a dead run at once.
+
+use std::fs::OpenOptions;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
+
+use ferry_client::{ClientError, Connection};
+use ferry_wire::text;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
+use kafka_protocol::messages::leave_group_request::MemberIdentity;
+use kafka_protocol::messages::{
+    FindCoordinatorRequest, GroupId, HeartbeatRequest, JoinGroupRequest, LeaveGroupRequest,
+    SyncGroupRequest,
+};
+use kafka_protocol::protocol::StrBytes;
+use tokio::time::{sleep, timeout};
+
+use crate::failure::{Failure, Result};
+use crate::report::words::{self, some_of};
+use crate::site::{Site, is_denied};
+
+pub const PROTOCOL_TYPE: &str = "ferry-migrate";
+/// How long a dead run keeps other folders out.
+const SESSION: Duration = Duration::from_secs(30);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(3);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The last versions whose requests name a single key, and no protocol.
+const FIND_VERSION: i16 = 3;
+const SYNC_VERSION: i16 = 3;
+
+type Answer<T> = std::result::Result<T, ClientError>;
+
+pub struct Lease {
+    site: Site,
+    group: GroupId,
+    holder: StrBytes,
+    membership: Option<Membership>,
+}
+
+struct Membership {
+    coordinator: Connection,
+    id: StrBytes,
+    generation: i32,
+}
+
+impl Lease {
+    pub fn new(destination: &Site, name: &str, state_dir: &Path) -> Result<Self> {
+        // A copy of the folder has another inode, and a folder on a shared disk has the same.
+        let path = state_dir.join("identity");
+        let file =
+            OpenOptions::new().create(true).append(true).open(&path).and_then(|it| it.metadata());
+        let file =
+            file.map_err(|error| Failure::unfinished(format!("{}: {error}", path.display())))?;
+        Ok(Self {
+            site: destination.clone(),
+            group: GroupId(text(format!("{PROTOCOL_TYPE}-{name}"))),
+            holder: text(format!("{:x}-{:x}-{:x}", file.ino(), file.mtime(), file.mtime_nsec())),
+            membership: None,
+        })
+    }
+
+    pub async fn take(&mut self) -> Result<()> {
+        match self.site.cluster.retrying(|| self.join()).await {
+            Ok(membership) => self.membership = Some(membership),
+            Err(error) => return Err(self.explain(error).await),
+        }
+        Ok(())
+    }
+
+    /// Does `work` for as long as no other run has the lease.
+    pub async fn during<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        if self.membership.is_none() {
+            return work.await;
+        }
+        tokio::select! {
+            result = work => result,
+            lost = self.keep() => Err(lost),
+        }
+    }
+
+    pub async fn release(self) {
+        let Some(Membership { coordinator, id, .. }) = self.membership else { return };
+        let member =
+            MemberIdentity::default().with_member_id(id).with_group_instance_id(Some(self.holder));
+        let request =
+            LeaveGroupRequest::default().with_group_id(self.group).with_members(vec![member]);
+        // If this fails, the session runs out by itself.
+        drop(timeout(LEAVE_TIMEOUT, coordinator.send(&request)).await);
+    }
+
+    async fn keep(&mut self) -> Failure {
+        loop {
+            sleep(HEARTBEAT_INTERVAL).await;
+            let renewed = match self.heartbeat().await {
+                Err(error) if !is_rivalry(&error) => {
+                    self.join().await.map(|it| self.membership = Some(it))
+                }
+                result => result,
+            };
+            // While the destination is down nobody can take the lease, and the steps report that.
+            if let Some(error) = renewed.err().filter(is_rivalry) {
+                self.membership = None;
+                return self.explain(error).await;
+            }
+        }
+    }
+
+    async fn heartbeat(&self) -> Answer<()> {
+        let Some(Membership { coordinator, id, generation }) = &self.membership else {
+            return Ok(());
+        };
+        let request = HeartbeatRequest::default()
+            .with_group_id(self.group.clone())
+            .with_member_id(id.clone())
+            .with_group_instance_id(Some(self.holder.clone()))
+            .with_generation_id(*generation);
+        self.check(coordinator.send(&request).await?.error_code)
+    }
+
+    async fn join(&self) -> Answer<Membership> {
+        let find = FindCoordinatorRequest::default().with_key(self.group.0.clone());
+        let found = self.site.cluster.any_connection().await?.send_at(&find, FIND_VERSION).await?;
+        self.check(found.error_code)?;
+        let address = match found.host.contains(':') {
+            true => format!("[{}]:{}", found.host, found.port),
+            false => format!("{}:{}", found.host, found.port),
+        };
+        let coordinator = Connection::connect(&address, self.site.cluster.config()).await?;
+
+        let join = JoinGroupRequest::default()
+            .with_group_id(self.group.clone())
+            .with_group_instance_id(Some(self.holder.clone()))
+            .with_session_timeout_ms(SESSION.as_millis() as i32)
+            .with_rebalance_timeout_ms(SESSION.as_millis() as i32)
+            .with_protocol_type(text(PROTOCOL_TYPE))
+            .with_protocols(vec![
+                JoinGroupRequestProtocol::default().with_name(self.holder.clone()),
+            ]);
+        let joined = coordinator.send(&join).await?;
+        self.check(joined.error_code)?;
+        let (id, generation) = (joined.member_id, joined.generation_id);
+        let sync = SyncGroupRequest::default()
+            .with_group_id(self.group.clone())
+            .with_member_id(id.clone())
+            .with_group_instance_id(Some(self.holder.clone()))
+            .with_generation_id(generation);
+        self.check(coordinator.send_at(&sync, SYNC_VERSION).await?.error_code)?;
+        Ok(Membership { coordinator, id, generation })
+    }
+
+    fn check(&self, code: i16) -> Answer<()> {
+        ClientError::check(format_args!("the lock, group {}", self.group.0), code, None)
+    }
+
+    async fn explain(&self, error: ClientError) -> Failure {
+        if is_denied(&error) {
+            return self.site.failure(error).remedy("Grant this client Read on that group.");
+        }
+        if !is_rivalry(&error) {
+            return self.site.failure(error);
+        }
+        let described = self.site.cluster.describe_groups(&[self.group.0.to_string()]).await.all();
+        let members = described.unwrap_or_default().into_values().flat_map(|group| group.members);
+        let hosts = some_of(members.map(|member| member.client_host.replace('/', "")));
+        let message = format!(
+            "another run of this migration, with another state folder, is under way (at {hosts})"
+        );
+        let session = words::duration(SESSION);
+        Failure::unfinished(message)
+            .remedy(format!("End it first. If it has died, its lock ends within {session}."))
+    }
+}
+
+fn is_rivalry(error: &ClientError) -> bool {
+    use ResponseError::{FencedInstanceId, InconsistentGroupProtocol};
+    matches!(error.kind(), Some(InconsistentGroupProtocol | FencedInstanceId))
+}

@@ -1,0 +1,116 @@
+//! Whether the destination has the brokers, the disks and the time for the copy.
+
+use std::time::Duration;
+
+use super::Severity::{Blocker, Note, Warning};
+use super::{Examination, Facts};
+use crate::failure::Result;
+use crate::playbook::DEFAULT_RATE;
+use crate::report::words::{self, bytes, count, some_of};
+use crate::site::{Disks, value};
+
+/// Past this share of the free space, the topics have little room to grow.
+const COMFORTABLE_SHARE: f64 = 0.8;
+
+/// With every broker copying at `rate`.
+pub fn copy_time(size: u64, rate: u64, brokers: usize) -> Duration {
+    Duration::from_secs(size.div_ceil(rate.saturating_mul(brokers as u64).max(1)))
+}
+
+pub(super) async fn examine(facts: &Facts<'_>, found: &mut Examination) -> Result<()> {
+    replicas(facts, found);
+    let Some(disks) = &facts.source_disks else { return Ok(()) };
+    let size = disks.size_of(|topic| facts.topics.contains_key(topic));
+    found.size = Some(size);
+    let free = facts.migration.destination.disks().await?.and_then(|disks| disks.free);
+    judge_space(needed(facts, disks), free, found);
+    retention(facts, size, found);
+    Ok(())
+}
+
+/// As many as the playbook or the source asks for, before the cap.
+fn wanted_replicas(facts: &Facts<'_>, topic: &str) -> usize {
+    let chosen = facts.migration.playbook.mirror_setting("replication.factor");
+    let first = facts.source.topics.get(topic).and_then(|it| it.partitions.first());
+    chosen.and_then(|it| it.parse().ok()).unwrap_or(first.map_or(1, |it| it.replicas.len()))
+}
+
+fn replicas(facts: &Facts<'_>, found: &mut Examination) {
+    let brokers = facts.destination.brokers.len();
+    let short: Vec<_> =
+        facts.topics.keys().filter(|it| wanted_replicas(facts, it) > brokers).collect();
+    if !short.is_empty() {
+        let (brokers, topics) = (count(brokers, "broker"), some_of(short));
+        let what = format!("the destination has {brokers}, so these get fewer replicas: {topics}");
+        found.add(Warning, "replication_factor", what, "Start more brokers before the copy.");
+    }
+}
+
+fn needed(facts: &Facts<'_>, disks: &Disks) -> u64 {
+    let is_new = |topic: &str| {
+        facts.topics.contains_key(topic) && !facts.destination.topics.contains_key(topic)
+    };
+    let copies =
+        |topic: &str| wanted_replicas(facts, topic).min(facts.destination.brokers.len()) as u64;
+    let new = disks.sizes.iter().filter(|(place, _)| is_new(&place.topic));
+    new.map(|(place, size)| size.saturating_mul(copies(&place.topic))).fold(0, u64::saturating_add)
+}
+
+fn judge_space(needed: u64, free: Option<u64>, found: &mut Examination) {
+    let takes = format!("the copy takes {} with its replicas", bytes(needed));
+    let Some(free) = free else {
+        let what = format!("{takes}, and the destination does not show its free space");
+        return found.add(Warning, "disk", what, "Grant this client Describe on that cluster.");
+    };
+    let what = format!("{takes}; the destination has {} free", bytes(free));
+    let remedy = "Add disks, exclude topics, or shorten their retention on the source.";
+    match needed as f64 / free.max(1) as f64 {
+        ..=COMFORTABLE_SHARE => found.add(Note, "disk", what, ""),
+        ..=1.0 => found.add(Warning, "disk", what, remedy),
+        _ => found.add(Blocker, "disk", what, remedy),
+    }
+}
+
+/// A copy that is slower than retention loses records, or tombstones, that it has not reached.
+fn retention(facts: &Facts<'_>, size: u64, found: &mut Examination) {
+    let throttle = facts.migration.playbook.throttle();
+    let rate = throttle.unwrap_or(DEFAULT_RATE);
+    let time = copy_time(size, rate, facts.destination.brokers.len());
+    let basis = if throttle.is_some() { "the throttle of" } else { "an assumed" };
+    let takes = format!(
+        "the copy takes {} at {basis} {} a second for each broker",
+        words::duration(time),
+        bytes(rate)
+    );
+    let is_outrun = |configs| {
+        let policy = value(configs, "cleanup.policy").unwrap_or("delete");
+        [("delete", "retention.ms"), ("compact", "delete.retention.ms")].iter().any(
+            |(kind, key)| {
+                let limit = value(configs, key).and_then(|limit| limit.parse().ok());
+                policy.contains(kind) && limit.is_some_and(|ms| Duration::from_millis(ms) < time)
+            },
+        )
+    };
+    let outrun: Vec<_> = facts.configs.iter().filter(|it| is_outrun(it.1)).map(|it| it.0).collect();
+    if outrun.is_empty() {
+        return found.add(Note, "retention", takes, "`migrate rehearse` measures the real speed.");
+    }
+    let what = format!("{takes}, longer than records or tombstones last in {}", some_of(outrun));
+    found.add(Warning, "retention", what, "Raise the throttle, or their retention on the source.");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_must_fit_with_room_to_spare() {
+        for (free, severity) in
+            [(Some(200), Note), (Some(110), Warning), (Some(99), Blocker), (None, Warning)]
+        {
+            let mut found = Examination::default();
+            judge_space(100, free, &mut found);
+            assert_eq!(found.advice[0].severity, severity, "{free:?}");
+        }
+    }
+}

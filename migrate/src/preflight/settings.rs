@@ -1,0 +1,219 @@
+//! Brokers' settings that applications feel, and whether the playbook's later steps can work.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::PermissionsExt;
+
+use ferry_client::{ClientError, Configs};
+use ferry_wire::security::{Acl, AclFilter};
+
+use super::Severity::{Blocker, Note, Warning};
+use super::{Examination, Facts};
+use crate::failure::Result;
+use crate::fence;
+use crate::playbook::{Action, FenceMethod, FenceOptions};
+use crate::report::words::some_of;
+use crate::site::{Site, is_denied, value};
+use crate::steps::needs_zookeeper;
+
+/// With what happens if the destination's is lower.
+const CEILINGS: [(&str, &str); 3] = [
+    ("transaction.max.timeout.ms", "producers that ask for more are refused"),
+    ("offsets.retention.minutes", "idle groups lose their positions sooner"),
+    ("group.max.session.timeout.ms", "consumers that ask for more are refused"),
+];
+const AUTO_CREATION: &str = "auto.create.topics.enable";
+
+/// `None` without an authorizer; empty also if this client may not see them.
+type Acls = Option<BTreeSet<Acl>>;
+
+pub(super) async fn examine(facts: &Facts<'_>, found: &mut Examination) -> Result<()> {
+    let (source, destination) = (&facts.migration.source, &facts.migration.destination);
+    let (old, new, old_acls, new_acls) = tokio::try_join!(
+        source.broker_configs(),
+        destination.broker_configs(),
+        visible_acls(source),
+        visible_acls(destination),
+    )?;
+    brokers(&old, &new, found);
+    authorizers(facts, [&old, &new], [&old_acls, &new_acls], found);
+    for action in facts.migration.playbook.actions() {
+        match action {
+            Action::FenceSource(options) => fencing(facts, options, &old, &old_acls, found),
+            Action::Run { command, .. } => hook(facts, command, found),
+            Action::CopyQuotas => {
+                identity(facts, "quotas", source.cluster.describe_quotas().await.err(), found)
+            }
+            Action::CopyUsers { .. } => {
+                identity(
+                    facts,
+                    "SCRAM users",
+                    source.cluster.describe_scram_users().await.err(),
+                    found,
+                );
+            }
+            _ => {}
+        }
+    }
+    found.advice.sort();
+    found.advice.dedup();
+    Ok(())
+}
+
+async fn visible_acls(site: &Site) -> Result<Acls> {
+    match site.cluster.describe_acls(&AclFilter::ALL).await {
+        Ok(acls) => Ok(Some(acls)),
+        Err(error) if is_denied(&error) => Ok(Some(BTreeSet::new())),
+        Err(_) => site.acls().await,
+    }
+}
+
+fn brokers(old: &Configs, new: &Configs, found: &mut Examination) {
+    if old.is_empty() || new.is_empty() {
+        let what = "the brokers' settings could not be compared";
+        return found.add(
+            Warning,
+            "broker_setting",
+            what,
+            "Grant DescribeConfigs on both clusters.",
+        );
+    }
+    let mut warn = |key, effect: &str, matters: fn(&str, &str) -> bool| {
+        if let Some((old, new)) =
+            value(old, key).zip(value(new, key)).filter(|it| matters(it.0, it.1))
+        {
+            let what =
+                format!("{key} is {old} on the source, but {new} on the destination: {effect}");
+            found.add(
+                Warning,
+                "broker_setting",
+                what,
+                format!("Set {key}={old} on the destination."),
+            );
+        }
+    };
+    for (key, effect) in CEILINGS {
+        warn(key, effect, |old, new| new.parse::<i64>().ok() < old.parse().ok());
+    }
+    warn(AUTO_CREATION, "asking for an unknown topic has another effect", |old, new| old != new);
+}
+
+fn authorizers(
+    facts: &Facts<'_>,
+    [old, new]: [&Configs; 2],
+    acls: [&Acls; 2],
+    found: &mut Examination,
+) {
+    let is_closed = fence::is_open_to_all(new) == Some(false);
+    match acls {
+        [Some(_), None] => {
+            let what = "the source has an authorizer, but the destination lets anyone do anything";
+            found.add(Blocker, "authorizer", what, "Set authorizer.class.name on the destination.");
+        }
+        [None, Some(_)] if is_closed => {
+            let what = "only the destination has an authorizer, so it will refuse the applications";
+            found.add(Warning, "authorizer", what, "Create their ACLs there before the cutover.");
+        }
+        [Some(_), Some(_)] if is_closed && fence::is_open_to_all(old) != Some(false) => {
+            let what = "the source may let everyone use what has no ACL; the destination does not";
+            found.add(
+                Warning,
+                "authorizer",
+                what,
+                "Give both the same allow.everyone.if.no.acl.found.",
+            );
+        }
+        _ => {}
+    }
+    let fences = acls[1].iter().flatten().filter(|acl| fence::is_fence(acl));
+    let is_ours = |acl: &&Acl| {
+        facts.topics.contains_key(&acl.resource_name)
+            && !acls[0].as_ref().is_some_and(|it| it.contains(acl))
+    };
+    let fenced: Vec<_> = fences.filter(is_ours).map(|acl| &acl.resource_name).collect();
+    if !fenced.is_empty() {
+        let what = format!("the destination denies everyone to write to {}", some_of(fenced));
+        found.add(
+            Blocker,
+            "destination_fenced",
+            what,
+            "Delete those ACLs. A rollback leaves them, as does a migration away from there.",
+        );
+    }
+}
+
+fn fencing(
+    facts: &Facts<'_>,
+    options: &FenceOptions,
+    broker: &Configs,
+    acls: &Acls,
+    found: &mut Examination,
+) {
+    match (options.method, acls) {
+        (FenceMethod::SizeLimit, _) => {
+            found.add(
+                Warning,
+                "fence",
+                fence::SIZE_LIMIT_RISKS,
+                "Stop the producers before the fence.",
+            );
+        }
+        (FenceMethod::Acls, None) => {
+            found.add_failure("fence", fence::no_authorizer(&facts.migration.source))
+        }
+        (FenceMethod::Watch, _) | (FenceMethod::Auto, None) => {
+            let what = "`fence_source` will only watch the end offsets, and stop no writer";
+            let remedy = "Stop every producer yourself. A real fence takes an authorizer, or `method: size_limit`.";
+            found.add(Warning, "fence", what, remedy);
+        }
+        (_, Some(acls)) => {
+            let unprotected = fence::unprotected(&facts.topics, acls);
+            match fence::is_open_to_all(broker).or(options.allow_everyone) {
+                None if !unprotected.is_empty() => {
+                    found.add_failure("fence", fence::unknown_default(&unprotected))
+                }
+                _ => found.add(
+                    Note,
+                    "fence",
+                    "`fence_source` will deny Write by ACLs",
+                    "Stop super users' producers yourself.",
+                ),
+            }
+        }
+    }
+}
+
+fn identity(facts: &Facts<'_>, what: &str, error: Option<ClientError>, found: &mut Examination) {
+    let has_zookeeper = facts.migration.playbook.source.zookeeper.is_some();
+    match error {
+        Some(ClientError::Unsupported { .. }) if !has_zookeeper => {
+            found.add_failure("identity", needs_zookeeper(what))
+        }
+        Some(error) if is_denied(&error) => {
+            found.add(
+                Blocker,
+                "identity",
+                error,
+                "Grant Describe and DescribeConfigs on the cluster.",
+            );
+        }
+        _ => {}
+    }
+}
+
+/// The second hook runs only after the promotion, which is late to learn that it cannot.
+fn hook(facts: &Facts<'_>, command: &str, found: &mut Examination) {
+    let is_plain_path = |word: &&str| {
+        word.contains('/') && word.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c))
+    };
+    let Some(program) = command.split_whitespace().next().filter(is_plain_path) else { return };
+    let file = facts.migration.playbook.folder().join(program).metadata();
+    if !file.is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0) {
+        let what = format!("the hook {program} is missing, or not executable");
+        found.add(
+            Blocker,
+            "hook",
+            what,
+            "Hooks start in the playbook's folder; `chmod +x` a script.",
+        );
+    }
+}
