@@ -39,6 +39,7 @@ pub struct KafkaBuilder {
     controllers: usize,
     overrides: Vec<(String, String)>,
     jvm_options: Option<String>,
+    more_listeners: String,
 }
 
 impl KafkaBuilder {
@@ -56,6 +57,12 @@ impl KafkaBuilder {
 
     pub fn set(mut self, key: &str, value: &str) -> Self {
         self.overrides.push((key.into(), value.into()));
+        self
+    }
+
+    /// For a cluster of one broker. The test maps the name to a protocol.
+    pub fn listener(mut self, name: &str, address: &str) -> Self {
+        self.more_listeners += &format!(",{name}://{address}");
         self
     }
 
@@ -110,7 +117,8 @@ impl KafkaBuilder {
         let (direct, metadata) = (port.address(), kafka.metadata_ports[0].address());
         let valve = kafka.valve.stand_before(valve_port.address()).await?;
         let mut listeners = format!("PLAINTEXT://{direct},VALVE://{}", valve_port.address());
-        let advertised = format!("PLAINTEXT://{direct},VALVE://{valve}");
+        listeners += &self.more_listeners;
+        let advertised = format!("PLAINTEXT://{direct},VALVE://{valve}{}", self.more_listeners);
         let voters = kafka.metadata_ports.iter().enumerate();
         let voters = Vec::from_iter(voters.map(|(id, port)| format!("{id}@{}", port.address())));
         let (id_text, voters) = (id.to_string(), voters.join(","));
@@ -181,6 +189,7 @@ impl Kafka {
             controllers: 1,
             overrides: Vec::new(),
             jvm_options: None,
+            more_listeners: String::new(),
         }
     }
 

@@ -14,5 +14,6 @@ mod migration;
 mod mirroring;
 mod packaging;
 mod playbooks;
+mod security;
 mod tools;
 mod transactions;

@@ -4,6 +4,7 @@
 
 mod authorizer;
 mod client;
+mod der;
 mod jaas;
 mod kerberos;
 mod oauth;

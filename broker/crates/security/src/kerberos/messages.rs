@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use super::cipher::{AES_128, AES_256, Key, Usage};
-use super::der::{
+use crate::der::{
     self, BITS, OCTETS, SEQUENCE, TEXT, TIME, application, field, fields, integer, value,
 };
 

@@ -1,7 +1,6 @@
 //! GSSAPI as a client (RFC 4752), with Kerberos 5 from a keytab. It needs no system library.
 
 mod cipher;
-mod der;
 mod files;
 mod kdc;
 mod messages;
@@ -17,7 +16,7 @@ use tokio::sync::Mutex;
 use crate::jaas::{self, Jaas};
 use crate::sasl::refused;
 use crate::settings::{fault, get, read_file};
-use crate::{LoginError, SettingError, Settings};
+use crate::{LoginError, SettingError, Settings, der};
 
 /// Ferry's own keys. Java takes the first as a system property.
 pub(crate) const KRB5_CONF: &str = "sasl.kerberos.krb5.conf";

@@ -9,7 +9,7 @@ use rustls::sign::CertifiedKey;
 
 use super::jks;
 use crate::settings::{fault, get, read_file};
-use crate::{SettingError, Settings};
+use crate::{SettingError, Settings, der};
 
 pub(crate) const KEY_STORE: &str = "ssl.keystore.location";
 pub(crate) const TRUST_STORE: &str = "ssl.truststore.location";
@@ -19,8 +19,6 @@ const KEY_PASSWORD: &str = "ssl.key.password";
 const INLINE_KEY: &str = "ssl.keystore.key";
 const INLINE_CHAIN: &str = "ssl.keystore.certificate.chain";
 const INLINE_AUTHORITIES: &str = "ssl.truststore.certificates";
-
-const DER_SEQUENCE: u8 = 0x30;
 
 type Certificates = Vec<CertificateDer<'static>>;
 
@@ -72,14 +70,18 @@ impl StoreError {
 
 impl OwnIdentity {
     pub fn signer(self, provider: &CryptoProvider) -> Result<CertifiedKey, SettingError> {
-        let key = provider.key_provider.load_private_key(self.key).map_err(|_| {
+        let own = self.chain.first().and_then(|it| x509_parser::parse_x509_certificate(it).ok());
+        let load = |key| provider.key_provider.load_private_key(key);
+        let public_key = own.as_ref().map(|(_, it)| &*it.public_key().subject_public_key.data);
+        let completed = public_key.and_then(|it| with_public_key(self.key.secret_der(), it));
+        let key = load(self.key).or_else(|error| load(completed.ok_or(error)?)).map_err(|_| {
             let remedy = "use RSA of 2048 to 4096 bits, EC on P-256 or P-384, or Ed25519";
             fault(
                 KEY_STORE,
                 format!("the key is of a kind that Ferry cannot use, such as DSA; {remedy}"),
             )
         })?;
-        let own = self.chain.first().and_then(|it| x509_parser::parse_x509_certificate(it).ok());
+
         let certified = own.map(|(_, certificate)| certificate.tbs_certificate.subject_pki.raw);
         if certified.is_none() || key.public_key().is_some_and(|it| Some(it.as_ref()) != certified)
         {
@@ -99,6 +101,21 @@ impl OwnIdentity {
         };
         pem(label, self.key.secret_der())
     }
+}
+
+/// Java stores an EC key without its public half, which `ring` insists on, and then checks.
+fn with_public_key(pkcs8: &[u8], public_key: &[u8]) -> Option<PrivateKeyDer<'static>> {
+    let ((_, algorithm), (_, inner)) = (der::item(pkcs8, 1)?, der::item(pkcs8, 2)?);
+    let (_, secret) = der::item(inner, 1)?;
+    let leading_zeros = vec![0; (public_key.len() / 2).checked_sub(secret.len())?];
+    let inner = [
+        der::integer(1),
+        der::value(der::OCTETS, &[&leading_zeros, secret].concat()),
+        der::value(der::FIELD | 1, &der::value(der::BITS, &[&[0], public_key].concat())),
+    ];
+    let inner = der::value(der::OCTETS, &der::value(der::SEQUENCE, &inner.concat()));
+    let whole = [der::integer(0), der::value(der::SEQUENCE, algorithm), inner];
+    Some(PrivateKeyDer::Pkcs8(der::value(der::SEQUENCE, &whole.concat()).into()))
 }
 
 pub(super) fn own_identity(settings: &Settings) -> Result<Option<OwnIdentity>, SettingError> {
@@ -187,7 +204,7 @@ fn read(
 ) -> Result<Contents, StoreError> {
     match bytes {
         _ if bytes.starts_with(&jks::MAGIC) => jks::read(bytes, password, key_password),
-        [DER_SEQUENCE, 0x80..=0xff, ..] => {
+        [der::SEQUENCE, 0x80..=0xff, ..] => {
             read_pkcs12(bytes, password.unwrap_or_default(), key_password.is_some())
         }
         _ => read_pem(&String::from_utf8_lossy(bytes), key_password),

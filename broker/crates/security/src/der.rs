@@ -1,34 +1,34 @@
-//! As much of DER as Kerberos needs.
+//! As much of DER as Kerberos and Java's EC keys need.
 
-pub(super) const INTEGER: u8 = 0x02;
-pub(super) const BITS: u8 = 0x03;
-pub(super) const OCTETS: u8 = 0x04;
-pub(super) const OID: u8 = 0x06;
-pub(super) const TIME: u8 = 0x18;
-pub(super) const TEXT: u8 = 0x1b;
-pub(super) const SEQUENCE: u8 = 0x30;
-const FIELD: u8 = 0xa0;
+pub(crate) const INTEGER: u8 = 0x02;
+pub(crate) const BITS: u8 = 0x03;
+pub(crate) const OCTETS: u8 = 0x04;
+pub(crate) const OID: u8 = 0x06;
+pub(crate) const TIME: u8 = 0x18;
+pub(crate) const TEXT: u8 = 0x1b;
+pub(crate) const SEQUENCE: u8 = 0x30;
+pub(crate) const FIELD: u8 = 0xa0;
 const LONG_LENGTH: u8 = 0x80;
 
-pub(super) const fn application(number: u8) -> u8 {
+pub(crate) const fn application(number: u8) -> u8 {
     0x60 | number
 }
 
-pub(super) fn value(tag: u8, content: &[u8]) -> Vec<u8> {
+pub(crate) fn value(tag: u8, content: &[u8]) -> Vec<u8> {
     let length = content.len().to_be_bytes();
     let length = &length[(content.len().leading_zeros() as usize / 8).min(length.len() - 1)..];
     let count = (content.len() >= LONG_LENGTH.into()).then_some(LONG_LENGTH | length.len() as u8);
     [&[tag], count.as_slice(), length, content].concat()
 }
 
-pub(super) fn integer(number: u32) -> Vec<u8> {
+pub(crate) fn integer(number: u32) -> Vec<u8> {
     // One bit more than it has, for the sign.
     let bytes = (32 - number.leading_zeros() as usize) / 8 + 1;
     value(INTEGER, &u64::from(number).to_be_bytes()[8 - bytes..])
 }
 
 /// A sequence of numbered fields.
-pub(super) fn fields(fields: &[(u8, Vec<u8>)]) -> Vec<u8> {
+pub(crate) fn fields(fields: &[(u8, Vec<u8>)]) -> Vec<u8> {
     let fields = fields.iter().flat_map(|(number, content)| value(FIELD | number, content));
     value(SEQUENCE, &Vec::from_iter(fields))
 }
@@ -48,12 +48,18 @@ fn split(bytes: &[u8]) -> Option<(u8, &[u8], &[u8])> {
 }
 
 /// What is inside a value, whatever its tag.
-pub(super) fn content(value: &[u8]) -> Option<&[u8]> {
+pub(crate) fn content(value: &[u8]) -> Option<&[u8]> {
     split(value).map(|(_, content, _)| content)
 }
 
+/// The tag and content of one value of a sequence.
+pub(crate) fn item(sequence: &[u8], place: usize) -> Option<(u8, &[u8])> {
+    let rest = (0..place).try_fold(content(sequence)?, |rest, _| Some(split(rest)?.2))?;
+    split(rest).map(|(tag, content, _)| (tag, content))
+}
+
 /// The value in one numbered field of a sequence.
-pub(super) fn field(sequence: &[u8], number: u8) -> Option<&[u8]> {
+pub(crate) fn field(sequence: &[u8], number: u8) -> Option<&[u8]> {
     let mut rest = content(sequence)?;
     loop {
         let (tag, content, later) = split(rest)?;
@@ -64,7 +70,7 @@ pub(super) fn field(sequence: &[u8], number: u8) -> Option<&[u8]> {
     }
 }
 
-pub(super) fn integer_field(sequence: &[u8], number: u8) -> Option<u32> {
+pub(crate) fn integer_field(sequence: &[u8], number: u8) -> Option<u32> {
     let bytes = content(field(sequence, number)?)?;
     bytes.iter().try_fold(0u32, |number, byte| Some(number.checked_mul(256)? | u32::from(*byte)))
 }

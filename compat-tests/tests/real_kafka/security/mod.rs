@@ -1,0 +1,98 @@
+//! TLS, logins and rights, with real Kafka as source, as client and as the judge of answers.
+
+mod clients;
+#[path = "../../../../broker/tests/node/security/issuer.rs"]
+mod issuer;
+mod kdc;
+mod migration;
+mod stores;
+#[path = "../../../../broker/tests/node/security/walk.rs"]
+#[allow(dead_code, reason = "only the broker's own test matches rows to advertised keys")]
+mod walk;
+
+use anyhow::{Result, ensure};
+use ferry_client::{ClientConfig, Cluster, Connection, Properties};
+use ferry_compat_tests::{FerryCluster, KAFKA_4_4, Kafka, Port, eventually};
+use stores::Stores;
+
+const AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
+/// Every password and every store's password. It must show up nowhere.
+const PASSWORD: &str = "planted-hunter2";
+const PLAIN_MODULE: &str = "org.apache.kafka.common.security.plain.PlainLoginModule";
+const SCRAM_MODULE: &str = "org.apache.kafka.common.security.scram.ScramLoginModule";
+
+fn properties(pairs: &[(&str, &str)]) -> Properties {
+    pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
+}
+
+fn client_config(bootstrap: &str, mut settings: Properties) -> Result<ClientConfig> {
+    settings.insert("bootstrap.servers".into(), bootstrap.into());
+    Ok(ClientConfig::from_properties(&settings)?)
+}
+
+/// Three nodes with SASL_SSL for clients, and mutual TLS on INTERNAL and between controllers.
+/// Returns them with a client for the super user `admin`.
+async fn secured_ferry(stores: &Stores, more: &[(&str, &str)]) -> Result<(FerryCluster, Cluster)> {
+    let users =
+        format!(r#"{PLAIN_MODULE} required user_admin="{PASSWORD}" user_plain="{PASSWORD}";"#);
+    let settings = [
+        ("listener.security.protocol.map", "PLAINTEXT:SASL_SSL,INTERNAL:SSL,CONTROLLER:SSL"),
+        ("ssl.keystore.location", &stores.file("broker.p12")),
+        ("ssl.keystore.password", PASSWORD),
+        ("ssl.truststore.location", &stores.file("trust.jks")),
+        ("ssl.client.auth", "required"),
+        ("sasl.enabled.mechanisms", "PLAIN,SCRAM-SHA-512"),
+        ("listener.name.plaintext.plain.sasl.jaas.config", &users),
+        ("authorizer.class.name", AUTHORIZER),
+        ("super.users", "User:admin;User:CN=broker,O=Shop"),
+    ];
+    let builder = settings
+        .iter()
+        .chain(more)
+        .fold(FerryCluster::builder(), |it, (key, value)| it.set(key, value));
+    let ferry = builder.spawn().await?;
+    let admin = Cluster::new(client_config(&ferry.bootstrap(), stores.login("PLAIN", "admin"))?);
+    eventually("a secured cluster", async || {
+        ensure!(
+            admin.metadata_for(&[]).await?.brokers.len() == FerryCluster::SIZE,
+            "a broker is missing"
+        );
+        Ok(())
+    })
+    .await?;
+    Ok((ferry, admin))
+}
+
+#[tokio::test]
+async fn the_table_of_rights_has_kafkas_answers() -> Result<()> {
+    let (rows, port) = (walk::broker_rows(), Port::claim()?);
+    let (users, acls) = walk::users(&rows);
+    let kafka = Kafka::builder(KAFKA_4_4)
+        .listener("LOGIN", &port.address())
+        .set(
+            "listener.security.protocol.map",
+            "PLAINTEXT:PLAINTEXT,VALVE:PLAINTEXT,CONTROLLER:PLAINTEXT,LOGIN:SASL_PLAINTEXT",
+        )
+        .set("sasl.enabled.mechanisms", "PLAIN")
+        .set("listener.name.login.plain.sasl.jaas.config", &users)
+        .set("authorizer.class.name", AUTHORIZER)
+        .set("super.users", "User:ANONYMOUS")
+        .start()
+        .await?;
+    walk::prepare(&kafka.client().cluster()?, &acls).await?;
+    let log_in = async |user: &str| {
+        let line =
+            format!(r#"{PLAIN_MODULE} required username="{user}" password="{}";"#, walk::PASSWORD);
+        let login = [
+            ("security.protocol", "SASL_PLAINTEXT"),
+            ("sasl.mechanism", "PLAIN"),
+            ("sasl.jaas.config", &line),
+        ];
+        let config =
+            client_config(&port.address(), properties(&login)).expect("the settings are sound");
+        Connection::connect(&port.address(), &config).await.expect("the user can log in")
+    };
+    let faults = walk::walk(&rows, log_in).await;
+    ensure!(faults.is_empty(), "{}", faults.join("\n"));
+    Ok(())
+}
