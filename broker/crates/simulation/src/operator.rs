@@ -201,6 +201,9 @@ pub fn finish_mirroring(world: &mut World) {
     insist(world, "the copy is complete", |world| {
         let desired = Topic::Mirrored.tie(world.image()).map(|tie| tie.desired);
         match (desired, describe(world)) {
+            (Some(DesiredState::Stopped), Some(partition)) if partition.needs_operator => {
+                steer(world, SteerAction::Recover);
+            }
             (None | Some(DesiredState::Stopped), _) => start(world, true),
             (Some(DesiredState::Paused), _) => steer(world, SteerAction::Resume),
             (_, Some(partition)) if partition.needs_operator => {
