@@ -140,6 +140,10 @@ impl<'a> Migration<'a> {
     /// For commands that only read the journal.
     pub async fn refuse_strangers(&self, history: &History) -> Result<()> {
         let ids = self.identify(history, true).await?;
+        // Once the journal has the cuts, the mirror may be gone, and Apache Kafka may have taken over.
+        if self.playbook.parts().iter().all(|part| history.of(part).stop().is_some()) {
+            return Ok(());
+        }
         self.refuse_foreign_mirror(ids.get(&Side::Source)).await
     }
 

@@ -103,6 +103,7 @@ fn effect(action: &Action) -> String {
         Action::VerifyData { .. } => "compares records",
         Action::VerifyConfigs => "compares topic configs",
         Action::VerifyAcls => "compares ACLs",
+        Action::VerifyHandover => "checks that Apache Kafka could take the destination over",
         Action::VerifyRetired(_) => "waits until nobody uses the source",
         Action::DeleteMirror => "deletes the mirror; the topics stay",
     };

@@ -76,6 +76,7 @@ pub const STEPS: &[(&str, ReadAction)] = &[
     ("verify_configs", |options| without_options(options, Action::VerifyConfigs)),
     ("verify_acls", |options| without_options(options, Action::VerifyAcls)),
     ("verify_retired", verify_retired),
+    ("verify_handover", |options| without_options(options, Action::VerifyHandover)),
 ];
 
 fn timeout(keys: &Keys<'_>, default: Duration) -> Result<Duration, Mistake> {

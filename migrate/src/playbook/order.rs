@@ -51,6 +51,7 @@ fn rule(action: &Action) -> (RangeInclusive<Stage>, Option<Stage>) {
         | Action::UnfenceSource => (Mirroring..=Deleted, None),
         Action::VerifyRetired(_) => (Stopped..=Deleted, None),
         Action::Confirm { .. }
+        | Action::VerifyHandover
         | Action::Run { .. }
         | Action::Preflight { .. }
         | Action::Throttle { .. }

@@ -42,5 +42,6 @@ fn is_bulk(action: &Action) -> bool {
             | Action::WaitForLag { .. }
             | Action::UnfenceSource
             | Action::VerifyRetired(_)
+            | Action::VerifyHandover
     )
 }

@@ -66,6 +66,7 @@ pub enum Action {
     VerifyConfigs,
     VerifyAcls,
     VerifyRetired(RetireOptions),
+    VerifyHandover,
     VerifyData {
         timeout: Duration,
     },
@@ -199,11 +200,6 @@ fn unknown(line: usize, name: &str) -> Mistake {
         );
     }
     match name {
-        "verify_handover" => Mistake::new(
-            line,
-            "the step `verify_handover` is not available yet",
-            "Remove it, or do its work by hand in a `run` or `confirm` step.",
-        ),
         "wave" => Mistake::new(
             line,
             "a `wave` needs options, and cannot be inside another",

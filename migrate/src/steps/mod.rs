@@ -90,6 +90,7 @@ pub async fn perform(
         Action::VerifyRetired(options) => {
             checks::retired(migration, journal.history(), options).await
         }
+        Action::VerifyHandover => checks::handover(migration).await,
         Action::Confirm { question, timeout } => {
             operator::confirm(migration, operator, question, *timeout).await
         }

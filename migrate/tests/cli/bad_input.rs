@@ -40,7 +40,6 @@ fn a_bad_step_is_named_with_its_line_and_a_remedy() {
         ("- create_miror", 7, "unknown step `create_miror`", "Did you mean `create_mirror`?"),
         ("- Verify-Data", 7, "unknown step", "Did you mean `verify_data`?"),
         ("- xyzzy", 7, "unknown step", "Use one of: create_mirror, discover_topics"),
-        ("- verify_handover", 7, "`verify_handover` is not available yet", "by hand"),
         ("- wave: {name: one}", 7, "`wave` has no `steps`", "Add `steps: "),
         ("- wave: {name: a, steps: [wave: {}]}", 7, "inside another", "among the top steps"),
         ("- wave: {name: a, steps: [delete_mirror]}", 7, "share one mirror", "Move it out"),

@@ -91,3 +91,11 @@ fn the_demo_reads_each_order_once_across_both_clusters() {
     assert_eq!(count("on_source") + count("on_destination"), count("written"));
     output.sums_up("proven", "equal up to the cut");
 }
+
+#[test]
+fn to_apache_kafka_ends_ready_for_the_handover_unless_another_mirror_is_left() {
+    let (work, _old, new) = shop();
+    work.playbook("create_mirror, verify_handover").run().exits(3).says("mirror m exists");
+    new.wait(new.client.delete_mirror("m")).unwrap();
+    run(&work, "to-apache-kafka").exits(0).says("ferry-broker handover").says("one replica");
+}
