@@ -109,7 +109,7 @@ pub enum RecordError {
 }
 
 macro_rules! records {
-    ($($variant:ident($type:ty) = $kind:literal, version $version:literal $(and $older:literal)*;)*) => {
+    ($($variant:ident($type:ty) = $kind:literal, version $version:literal $(from $oldest:literal)?;)*) => {
         #[derive(Debug, Clone, PartialEq)]
         pub enum Record {
             $($variant($type),)*
@@ -133,7 +133,7 @@ macro_rules! records {
                     return Err(WireError::malformed("unknown frame version").into());
                 }
                 match (input.varint()?, input.varint()?) {
-                    $(($kind, $version $(| $older)*) => Ok(Self::$variant(input.get()?)),)*
+                    $(($kind, $($oldest..=)? $version) => Ok(Self::$variant(input.get()?)),)*
                     (kind, version) => Err(RecordError::Unknown { kind, version }),
                 }
             }
@@ -153,7 +153,7 @@ records! {
     FeatureLevel(FeatureLevel) = 12, version 0;
     ClientQuota(QuotaChange) = 14, version 0;
     ProducerIds(ProducerIds) = 15, version 0;
-    BrokerChange(BrokerChange) = 17, version 2 and 1 and 0;
+    BrokerChange(BrokerChange) = 17, version 2 from 0;
     Acl(AclEntry) = 18, version 0;
     RemoveAcl(AclRemoval) = 19, version 0;
     NoOp(NoOp) = 20, version 0;
