@@ -126,7 +126,6 @@ macro_rules! records {
                 .take()
             }
 
-            #[allow(clippy::manual_range_patterns, reason = "the macro lists each version")]
             pub fn decode(value: &[u8]) -> Result<Self, RecordError> {
                 let mut input = Reader::new(value, true);
                 if input.varint()? != FRAME_VERSION {
