@@ -224,7 +224,7 @@ async fn follow_metadata(node: &Arc<Node>) -> anyhow::Result<()> {
     let loading = node.clone();
     blocking(move || {
         if loading.config.roles.broker {
-            loading.replicas.load(&loaded)?;
+            loading.replicas.load(&loaded, loading.broker_epoch())?;
         }
         loading.metadata.begin(loaded.image);
         anyhow::Ok(())

@@ -122,6 +122,8 @@ impl Replicas {
         let _no_maintenance = self.maintaining.write();
         let mut closed = self.membership.lock();
         *closed = true;
+        // If closing fails, the disk has, and the logs must not pass for whole.
+        super::boot_mark::remove(&self.folders);
         let logs = in_parallel(&self.all(), |partition| {
             partition
                 .retire(Log::close)

@@ -1,5 +1,6 @@
 //! The partitions on this broker, kept in step with the cluster's metadata.
 
+mod boot_mark;
 mod checkpoints;
 mod maintenance;
 mod partition;

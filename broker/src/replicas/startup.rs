@@ -12,7 +12,7 @@ use ferry_metadata::records::Partition;
 use ferry_wire::{NodeId, TopicPartition, random_uuid};
 
 use super::checkpoints::StoredOffsets;
-use super::{Replicas, in_parallel, settings};
+use super::{Replicas, boot_mark, in_parallel, settings};
 use crate::BrokerConfig;
 use crate::quorum::Loaded;
 use crate::storage::{Folder, Storage};
@@ -53,7 +53,8 @@ impl Replicas {
                     .filter(|(name, _)| !has_log(name)),
             );
         }
-        let Some((name, _)) = absent.first() else { return Ok(self.clean_shutdown_epoch()) };
+        let whole = self.clean_shutdown_epoch().or_else(|| boot_mark::read(&self.folders));
+        let Some((name, _)) = absent.first() else { return Ok(whole) };
         // A folder that was formatted in a lost one's place is the operator's word that it is lost.
         let registered = image.broker(self.node_id).map_or(0, |broker| broker.log_dirs.len());
         ensure!(
@@ -69,11 +70,11 @@ impl Replicas {
             state.isr.contains(&self.node_id) || state.eligible.contains(&self.node_id)
         };
         let lost_records = absent.iter().any(|(_, state)| is_trusted(state));
-        Ok(self.clean_shutdown_epoch().filter(|_| !lost_records))
+        Ok(whole.filter(|_| !lost_records))
     }
 
     /// Opens every log that the metadata assigns to this broker. Blocks.
-    pub fn load(&self, loaded: &Loaded) -> anyhow::Result<()> {
+    pub fn load(&self, loaded: &Loaded, broker_epoch: i64) -> anyhow::Result<()> {
         let image = &loaded.image;
         let found = find_logs(&self.folders, loaded, self.node_id)?;
 
@@ -93,6 +94,10 @@ impl Replicas {
             anyhow::Ok(())
         })?;
         self.apply(&Default::default(), image);
+        // A full disk must not stop the start. The last mark is of another epoch, and so void.
+        if let Err(error) = boot_mark::write(&self.folders, broker_epoch) {
+            tracing::warn!("a crash of this process will count as a loss of data: {error}");
+        }
         Ok(())
     }
 }

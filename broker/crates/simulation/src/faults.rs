@@ -1,5 +1,6 @@
 //! What goes wrong, and when.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use ferry_wire::NodeId;
@@ -10,7 +11,7 @@ use rand::seq::IndexedRandom;
 use uuid::Uuid;
 
 use crate::checks::Sight;
-use crate::drivers::{MIN_ISR, Phase, Topic, millis};
+use crate::drivers::{Host, MIN_ISR, Phase, Topic, millis};
 use crate::machine::{Node, Stimulus};
 use crate::network::Weather;
 use crate::source::Source;
@@ -207,8 +208,8 @@ enum Harm {
 }
 
 /// Takes the harm into account, unless Ferry would promise nothing after it: fewer brokers than
-/// `min.insync.replicas` may have lost data. The controller cannot tell a kill from a power cut, so
-/// beside a power cut every unclean stop counts.
+/// `min.insync.replicas` may have lost data. A kill during a start or a shutdown may look like a
+/// power cut, so beside one it counts too.
 fn allows(world: &mut World, id: NodeId, harm: Harm) -> bool {
     let Some(outside) = &world.outside else { return true };
     let (image, nodes) = (&world.checks.image, &world.nodes);
@@ -237,10 +238,17 @@ fn allows(world: &mut World, id: NodeId, harm: Harm) -> bool {
 /// Returns whether it was allowed.
 fn crash_broker(world: &mut World, id: NodeId) -> bool {
     let harm = if world.random.random() { Harm::PowerCut } else { Harm::Killed };
-    if world.node(id).process.is_none() || !allows(world, id, harm) {
+    let has_marked_its_boot = |host: &Rc<Host>| {
+        host.phase.get() == Phase::Serving
+            && host.folder.boot_epoch.get() == Some(host.broker_epoch.get())
+    };
+    let is_harmless =
+        harm == Harm::Killed && world.node(id).host().is_some_and(has_marked_its_boot);
+    if world.node(id).process.is_none() || !(is_harmless || allows(world, id, harm)) {
         return false;
     }
     world.crash(id);
+    world.node(id).folder.boot_epoch.update(|epoch| epoch.filter(|_| harm == Harm::Killed));
     for replica in &world.node(id).folder.clone().replicas {
         let log = &mut replica.borrow_mut().log;
         log.forget_high_watermark(&mut world.random);

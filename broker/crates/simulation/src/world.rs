@@ -121,6 +121,7 @@ impl World {
         let folder = &self.nodes[id.0 as usize].folder;
         folder.replicas.iter().for_each(|replica| drop(replica.take()));
         folder.clean_epoch.take();
+        folder.boot_epoch.take();
         folder.id.set(Uuid::from_u128(self.random.random()));
     }
 

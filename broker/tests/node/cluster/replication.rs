@@ -65,8 +65,15 @@ async fn too_few_replicas_refuse_acks_all_and_commit_nothing() {
     assert_eq!(response.responses[0].partition_responses[0].error_code, 0);
     assert_eq!(leader.read(TOPIC, 0, 0).await, ["committed"]);
 
-    // The last of the ISR comes back from a crash, and must yield to the one that stopped cleanly.
+    // The last of the ISR has lost nothing if only its process died.
+    if cfg!(target_os = "linux") {
+        cluster.crash_node(0).await;
+        cluster.start_node(0).await;
+        assert_eq!(cluster.leader_of(TOPIC, 0).await, 0);
+    }
+    // After a power cut, it must yield to the one that stopped cleanly.
     cluster.crash_node(0).await;
+    std::fs::write(cluster.folder(0).join(".ferry_boot"), "0 an-earlier-boot").unwrap();
     cluster.start_node(0).await;
     cluster.wait_for(TOPIC, 0, |now| now.leader.is_none()).await;
     cluster.start_node(2).await;

@@ -37,7 +37,7 @@ pub async fn register(host: &Rc<Host>) -> i64 {
         log_dirs: vec![host.folder.id.get()],
         ..Broker::default()
     };
-    let clean_epoch = host.folder.clean_epoch.get();
+    let clean_epoch = host.folder.clean_epoch.get().or(host.folder.boot_epoch.get());
     loop {
         let (broker, folder) = (broker.clone(), host.folder.clone());
         let registered = host.call_controller(move |peer| {

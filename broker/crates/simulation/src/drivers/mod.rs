@@ -111,6 +111,7 @@ async fn start_broker(host: Rc<Host>) {
     let epoch = membership::register(&host).await;
     host.tasks.until(|| (host.committed().end_offset().0 > epoch).then_some(())).await;
     host.folder.clean_epoch.take();
+    host.folder.boot_epoch.set(Some(epoch));
     replicas::apply(&host);
     host.tasks.spawn(replicas::follow_metadata(host.clone()));
     replication::start(&host);

@@ -53,6 +53,8 @@ pub struct Folder {
     pub user: Cell<Uuid>,
     /// The mark of a clean shutdown.
     pub clean_epoch: Cell<Option<i64>>,
+    /// The mark of a process that ran since the machine last had its power cut.
+    pub boot_epoch: Cell<Option<i64>>,
     pub replicas: [RefCell<Replica>; 3],
 }
 
