@@ -155,12 +155,13 @@ async fn monitoring_sees_the_node_and_idle_keys_are_named_without_their_values()
     let broker = Process::start(
         data.path(),
         "",
-        &["metrics.listener=127.0.0.1:0", "ssl.key.password=hunter2"],
+        &["metrics.listener=127.0.0.1:0", "delegation.token.secret.key=hunter2"],
     )
     .await;
     let log = format!("{:?}", broker.start_log);
     assert!(
-        log.matches("ssl.key.password has no effect").count() == 1 && !log.contains("hunter2"),
+        log.matches("delegation.token.secret.key has no effect").count() == 1
+            && !log.contains("hunter2"),
         "{log}"
     );
 
