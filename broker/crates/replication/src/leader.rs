@@ -196,7 +196,10 @@ impl Leader {
         let Partition { isr, eligible, last_known_eligible, .. } = &self.partition;
         let may_lead =
             [isr, eligible, last_known_eligible].iter().any(|ids| ids.contains(&follower));
-        !(may_lead && log.is_empty())
+        // A fetch that has been counted may have put it on its way into the ISR.
+        let is_counted = self.followers.contains_key(&follower)
+            || self.pending.as_ref().is_some_and(|pending| pending.joining.contains(&follower));
+        !((may_lead || is_counted) && log.is_empty())
     }
 
     /// Whether [`Self::propose`] has something to send that should not wait for the next timer.

@@ -204,6 +204,12 @@ fn only_an_empty_log_that_may_lead_needs_no_epoch() {
     let leader = Term::with_isr(&[1, 2]).leader;
     let doubts = |id, start| leader.doubts(NodeId(id), Offset(start)..Offset(8));
     assert_eq!([doubts(2, 8), doubts(2, 7), doubts(3, 8)], [false, true, true]);
+
+    let (mut leader, end) = (leader.clone(), Offset(8));
+    let fetch =
+        FollowerFetch { follower: NodeId(3), broker_epoch: None, is_active: true, offset: end };
+    leader.fetched(fetch, end, Instant::now()).unwrap();
+    assert!(!leader.doubts(NodeId(3), end..end), "it may be joining the ISR by now");
 }
 
 #[test]

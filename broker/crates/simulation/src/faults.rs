@@ -219,7 +219,7 @@ fn allows(world: &mut World, id: NodeId, harm: Harm) -> bool {
         let mut states = outside.topics.iter().filter_map(|topic| topic.partition(image));
         !is_back
             || states.any(|it| {
-                it.replicas.contains(id) && (!it.isr.contains(id) || it.isr.len() < MIN_ISR)
+                it.isr.len() < MIN_ISR || (it.replicas.contains(id) && !it.isr.contains(id))
             })
     });
     let mut doubts = world.doubts.clone();
