@@ -156,6 +156,8 @@ pub async fn configs(probe: &mut Probe) -> Result<()> {
     let mut answer =
         probe.wait_until("the change shows", (&describe(2, "configured"), 4), altered).await?;
     let mut configs = answer.results.remove(0).configs;
+    // No release of Kafka has mirroring.
+    configs.retain(|config| !config.name.starts_with("mirror."));
     configs.sort_by(|a, b| a.name.cmp(&b.name));
     probe.note(
         "the names of the topic configs",
