@@ -194,7 +194,7 @@ impl Fetcher {
                     .last_epoch()
                     .filter(|_| version >= FIRST_VERSION_WITH_DIVERGENCE);
                 let throttle = throttle.filter(|it| it.applies_to(&assignment.copy.name));
-                let portion = throttle.map_or(i32::MAX, |throttle| throttle.portion);
+                let portion = throttle.map_or(i32::MAX, Throttle::portion_of_one);
                 FetchPartition::default()
                     .with_last_fetched_epoch(last_epoch.unwrap_or(LeaderEpoch::NONE).0)
                     .with_partition(assignment.copy.name.partition)

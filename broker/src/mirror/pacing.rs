@@ -66,6 +66,11 @@ impl Throttle {
         })
     }
 
+    /// Equal parts of a request, or the partition that gets the remainder would always be the same.
+    pub fn portion_of_one(&self) -> i32 {
+        (self.portion / 4).max(1)
+    }
+
     pub fn applies_to(&self, name: &TopicPartition) -> bool {
         let topic = self.image.topic(&name.topic);
         let listed = topic.and_then(|it| it.configs.get("mirror.replication.throttled.replicas"));
