@@ -84,6 +84,10 @@ impl Ferry {
         self.process.usage()
     }
 
+    pub fn command_lines(&self) -> Result<String> {
+        self.process.command_lines()
+    }
+
     /// `kill -9`.
     pub async fn kill(&mut self) -> Result<()> {
         self.process.kill().await

@@ -98,6 +98,14 @@ impl Process {
         Usage::of_process(self.pid()?)
     }
 
+    /// What the process list shows of it and of its children.
+    pub fn command_lines(&self) -> Result<String> {
+        let pid = self.pid()?.to_string();
+        let mut ps = std::process::Command::new("ps");
+        let listed = ps.args(["-ww", "-o", "args=", "--pid", &pid, "--ppid", &pid]).output()?;
+        Ok(String::from_utf8(listed.stdout)?)
+    }
+
     fn pid(&self) -> Result<u32> {
         self.child.id().with_context(|| format!("`{}` has ended", self.streams.name()))
     }

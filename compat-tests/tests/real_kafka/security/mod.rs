@@ -5,6 +5,7 @@ mod clients;
 mod issuer;
 mod kdc;
 mod migration;
+mod secrets;
 mod stores;
 #[path = "../../../../broker/tests/node/security/walk.rs"]
 #[allow(dead_code, reason = "only the broker's own test matches rows to advertised keys")]
