@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_client::{ClientError, Connection, OffsetSpec};
-use ferry_mirror::{Advance, Halt, Reply, convert_old_formats, has_old_format};
+use ferry_mirror::{Advance, Halt, Reply, RequestSize, convert_old_formats, has_old_format};
 use ferry_wire::{LeaderEpoch, Offset, TopicId, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
@@ -26,8 +26,6 @@ use crate::node::{Node, blocking};
 
 const FIRST_VERSION_WITH_DIVERGENCE: i16 = 12;
 const FIRST_VERSION_BY_ID: i16 = 13;
-/// What a fetcher with little to copy asks for, so that its long polls leave the budget to others.
-const SMALLEST_REQUEST_BYTES: i32 = 1 << 20;
 /// A partition that was let go comes back within moments. For that long, polls are kept short, so
 /// that it need not wait behind one while the source trims it again.
 const EAGER_TIME: Duration = Duration::from_secs(1);
@@ -43,7 +41,7 @@ pub(super) struct Fetcher {
     /// In the order of the next request. The source fills a reply from the front, so a partition
     /// that was served goes to the back.
     assignments: Vec<Assignment>,
-    request_bytes: i32,
+    request_size: RequestSize,
     eager_until: Instant,
     writing: Option<JoinHandle<()>>,
 }
@@ -56,7 +54,7 @@ impl Fetcher {
         mut inbox: mpsc::UnboundedReceiver<Vec<Assignment>>,
     ) {
         let mut fetcher = Self {
-            request_bytes: SMALLEST_REQUEST_BYTES.min(source.config.fetch.response_max_bytes),
+            request_size: RequestSize::new(source.config.fetch.response_max_bytes),
             node,
             source,
             address,
@@ -120,7 +118,7 @@ impl Fetcher {
         throttle: Option<&Throttle>,
         eager: bool,
     ) -> Result<(), ClientError> {
-        let room = self.node.mirrors().limits.reserve(self.request_bytes).await;
+        let room = self.node.mirrors().limits.reserve(self.request_size.bytes()).await;
         let (asked_at, wait) = (Instant::now(), self.source.config.fetch.max_wait);
         // A partition's lag is unknown until it has had a reply, so that must not be held back.
         let eager = eager
@@ -135,7 +133,9 @@ impl Fetcher {
         let response = connection.send_waiting(&request, version, wait).await?;
         ClientError::check(&self.address, response.error_code, None)?;
         // A quota's answer is empty, and the connection waits the throttle out.
-        if response.throttle_time_ms <= 0 || !response.responses.is_empty() {
+        if response.throttle_time_ms > 0 && response.responses.is_empty() {
+            self.request_size.refused_by_quota();
+        } else {
             let replies = self.match_up(response, version >= FIRST_VERSION_BY_ID);
             self.absorb(replies, asked_at + wait, room, throttle).await;
         }
@@ -265,16 +265,10 @@ impl Fetcher {
             }
         }
         self.assignments.append(&mut served);
-        self.resize_requests(bytes);
+        self.request_size.received(bytes);
         self.apply(advances, due, room).await;
         self.look_up_bounds(out_of_range, &mut refused).await;
         self.give_back(refused).await;
-    }
-
-    fn resize_requests(&mut self, received: usize) {
-        let wanted = i32::try_from(received).unwrap_or(i32::MAX).saturating_mul(4);
-        let limit = self.source.config.fetch.response_max_bytes;
-        self.request_bytes = wanted.max(SMALLEST_REQUEST_BYTES).min(limit);
     }
 
     /// Waits for the previous reply's writes, but not for these.

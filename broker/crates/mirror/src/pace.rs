@@ -9,6 +9,9 @@ use ferry_wire::Offset;
 const MAX_CREDIT_SECONDS: f64 = 0.25;
 /// Past this many, the newest mark is stretched, which can only overstate the lag.
 const MAX_MARKS: usize = 32;
+/// What a fetcher with little to copy asks for, so that its long polls leave the budget to others.
+const IDLE_REQUEST_BYTES: i32 = 1 << 20;
+const SMALLEST_REQUEST_BYTES: i32 = 4 << 10;
 
 /// Holds transfers to a rate. The debt is kept in bytes, so that a new rate applies at once.
 #[derive(Debug, Default)]
@@ -28,6 +31,36 @@ impl Allowance {
 
     pub fn spend(&mut self, bytes: usize) {
         self.debt += bytes as f64;
+    }
+}
+
+/// How much to ask a source for at once.
+#[derive(Debug)]
+pub struct RequestSize {
+    wanted: i32,
+    /// What the source's quota seems to let through, up to `limit`.
+    ceiling: i32,
+    limit: i32,
+}
+
+impl RequestSize {
+    pub fn new(limit: i32) -> Self {
+        Self { wanted: IDLE_REQUEST_BYTES, ceiling: limit, limit }
+    }
+
+    pub fn bytes(&self) -> i32 {
+        self.wanted.min(self.ceiling)
+    }
+
+    pub fn received(&mut self, bytes: usize) {
+        let bytes = i32::try_from(bytes).unwrap_or(i32::MAX);
+        self.wanted = bytes.saturating_mul(4).max(IDLE_REQUEST_BYTES);
+        self.ceiling = self.ceiling.saturating_add(bytes / 8).min(self.limit);
+    }
+
+    /// An old source refuses a reply that is larger than ten seconds of its quota, every time.
+    pub fn refused_by_quota(&mut self) {
+        self.ceiling = (self.bytes() / 2).max(SMALLEST_REQUEST_BYTES).min(self.limit);
     }
 }
 
@@ -76,6 +109,23 @@ mod tests {
         assert_eq!(allowance.delay(100, at(1000)), Duration::ZERO);
         allowance.spend(125);
         assert_eq!(allowance.delay(100, at(1000)).as_secs(), 1);
+    }
+
+    #[test]
+    fn requests_shrink_until_a_quota_lets_them_through_and_grow_when_it_is_lifted() {
+        let mut size = RequestSize::new(8 << 20);
+        let mut after = |replies, quota| {
+            for _ in 0..replies {
+                match size.bytes() {
+                    asked if asked > quota => size.refused_by_quota(),
+                    asked => size.received(asked as usize),
+                }
+            }
+            size.bytes()
+        };
+        assert_eq!(after(2, i32::MAX), 8 << 20);
+        assert_eq!(after(7, 100_000), 64 << 10);
+        assert_eq!(after(50, i32::MAX), 8 << 20);
     }
 
     #[test]

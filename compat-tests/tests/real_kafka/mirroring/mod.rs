@@ -5,6 +5,7 @@ mod disaster;
 mod elections;
 mod matrix;
 mod old_data;
+mod quota;
 mod topologies;
 
 use anyhow::Result;
