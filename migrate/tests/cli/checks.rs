@@ -49,11 +49,13 @@ fn a_changed_group_offset_is_found_on_either_side() {
 #[test]
 fn life_going_on_at_the_destination_is_no_difference() {
     let (work, _old, new) = promoted();
-    drop(new.consume("billing", "orders", 10));
+    // With nothing to read there, a consumer may or may not step over the stop's marker.
+    new.write("orders", 1, 1);
+    drop(new.consume("billing", "orders", 51));
     new.write("orders", 0, 5);
     work.verify()
         .exits(0)
-        .sums_up("proven", "consumers have since moved 1 on")
+        .sums_up("proven", "consumers have since moved 2 on")
         .sums_up("proven", "140 records");
     new.commit("billing", "orders", 0, 20);
     work.verify().exits(3).finds("orders", 0, 50);
