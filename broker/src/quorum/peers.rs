@@ -15,6 +15,9 @@ use super::driver::Event;
 use crate::config::{Address, ListenerKind, Security};
 use crate::node::Lifetime;
 
+/// How many different errors of one outage are logged.
+const MAX_CAUSES: usize = 8;
+
 /// The quorum awaits one request for each voter and lane, so a new one replaces any that waits.
 type Latest = Option<(RequestId, Request)>;
 
@@ -64,15 +67,19 @@ struct Link {
 
 impl Link {
     async fn run(mut self, mut requests: watch::Receiver<Latest>, events: mpsc::Sender<Event>) {
-        let mut last_failure = None;
+        // One outage can show as several errors in turn, many times a second.
+        let mut causes_told = Vec::new();
         while requests.changed().await.is_ok() {
             let Some((id, request)) = requests.borrow_and_update().clone() else { continue };
             let response = self.exchange(request).await;
-            let failure = response.as_ref().err().map(ToString::to_string);
-            if let Some(cause) = failure.as_ref().filter(|_| failure != last_failure) {
-                tracing::warn!("cannot talk to controller {}: {cause}", self.to);
+            match response.as_ref().err().map(ToString::to_string) {
+                None => causes_told.clear(),
+                Some(cause) if causes_told.len() < MAX_CAUSES && !causes_told.contains(&cause) => {
+                    tracing::warn!("cannot talk to controller {}: {cause}", self.to);
+                    causes_told.push(cause);
+                }
+                Some(_) => {}
             }
-            last_failure = failure;
             if events.send(Event::Input(Input::Response(id, response.ok()))).await.is_err() {
                 return;
             }
