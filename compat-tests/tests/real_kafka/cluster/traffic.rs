@@ -208,5 +208,6 @@ fn consume(client: &Client, account: &Account) -> Result<()> {
             }
         }
     }
-    Ok(consumer.commit_consumer_state(CommitMode::Sync)?)
+    // By position: the client refuses to commit its state if the last commit covered it all.
+    Ok(consumer.commit(&consumer.position()?, CommitMode::Sync)?)
 }
