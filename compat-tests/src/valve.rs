@@ -1,4 +1,4 @@
-//! A loopback proxy that can hold a copy still at a chosen point.
+//! A loopback proxy that can hold a copy still at a chosen point, or put it far from its source.
 
 use anyhow::Result;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -6,7 +6,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::Port;
+use crate::{LongLink, Port};
 
 const CHUNK_BYTES: usize = 64 * 1024;
 
@@ -14,6 +14,7 @@ const CHUNK_BYTES: usize = 64 * 1024;
 #[derive(Debug)]
 pub struct Valve {
     allowance: watch::Sender<usize>,
+    link: watch::Sender<Option<LongLink>>,
     ports: Vec<Port>,
     proxies: JoinSet<()>,
 }
@@ -21,7 +22,12 @@ pub struct Valve {
 impl Valve {
     pub(crate) fn new() -> Self {
         let allowance = watch::Sender::new(usize::MAX);
-        Self { allowance, ports: Vec::new(), proxies: JoinSet::new() }
+        Self {
+            allowance,
+            link: watch::Sender::new(None),
+            ports: Vec::new(),
+            proxies: JoinSet::new(),
+        }
     }
 
     /// Returns the address that now leads to `broker`.
@@ -29,13 +35,16 @@ impl Valve {
         let port = Port::claim()?;
         let address = port.address();
         let listener = TcpListener::bind(&address).await?;
-        let allowance = self.allowance.subscribe();
+        let (allowance, link) = (self.allowance.subscribe(), self.link.subscribe());
         self.ports.push(port);
         self.proxies.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
                 while connections.try_join_next().is_some() {}
-                connections.spawn(relay(client, broker.clone(), allowance.clone()));
+                match *link.borrow() {
+                    Some(link) => connections.spawn(link.relay(client, broker.clone())),
+                    None => connections.spawn(relay(client, broker.clone(), allowance.clone())),
+                };
             }
         });
         Ok(address)
@@ -50,6 +59,11 @@ impl Valve {
     /// stops, most likely in the middle of a response, while small requests still get answers.
     pub fn limit_each_connection(&self, bytes: usize) {
         self.allowance.send_replace(bytes);
+    }
+
+    /// New connections cross this link, and have no limit.
+    pub fn lengthen(&self, link: LongLink) {
+        self.link.send_replace(Some(link));
     }
 
     pub fn open(&self) {

@@ -1,15 +1,28 @@
-//! The benchmark stays in working order. Nothing here looks at speed.
+//! The benchmarks stay in working order. Nothing here looks at speed.
 
 use anyhow::Result;
-use ferry_compat_tests::Process;
+use ferry_compat_tests::{Output, Process, Scratch};
 use tokio::process::Command;
+
+async fn benchmark(arguments: &str) -> Result<Output> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_benchmark"));
+    command.args(["--megabytes", "4", "--rounds", "1"]).args(arguments.split(' '));
+    Process::run(command).await?.success()
+}
 
 #[tokio::test]
 async fn every_contestant_makes_a_complete_copy_of_a_small_backlog() -> Result<()> {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_benchmark"));
-    command.args(["--megabytes", "4", "--rounds", "1"]);
-    let output = Process::run(command).await?.success()?;
+    let folder = Scratch::new()?;
+    let output = benchmark(&format!("copy --plot {}", folder.file("plot.svg"))).await?;
     assert_eq!(output.stderr.matches("made a complete copy").count(), 3, "{output}");
-    assert!(output.stdout.contains("times MirrorMaker 2's"), "{output}");
+    assert_eq!(output.stdout.matches("| Copy, zstd").count(), 4, "{output}");
+    assert_eq!(std::fs::read_to_string(folder.file("plot.svg"))?.matches("Copy, zstd").count(), 4);
+    Ok(())
+}
+
+#[tokio::test]
+async fn ferry_makes_a_complete_copy_over_tls_and_over_long_links() -> Result<()> {
+    let output = benchmark("links --alone").await?;
+    assert_eq!(output.stderr.matches("Ferry made a complete copy").count(), 3, "{output}");
     Ok(())
 }

@@ -1,57 +1,140 @@
-//! Copies one zstd backlog from Kafka 2.1 in three ways, and compares them.
+//! Copies backlogs from Kafka 2.1, in turns, and compares each copier's best round.
+
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use ferry_client::Properties;
+use ferry_compat_tests::stores::{PASSWORD, Stores};
+use ferry_compat_tests::{LongLink, Port};
 
-use crate::backlog::Backlog;
-use crate::contestants::{Contestant, Run};
+use crate::Options;
+use crate::backlog::{Backlog, Batching, PARTITIONS, old_kafka};
+use crate::contestants::{Contestant, Run, way_to};
+use crate::score::{Figure, Score, Target};
 
-pub async fn run(backlog: &Backlog, rounds: u32) -> Result<()> {
-    let mut runs = Vec::new();
-    for round in 1..=rounds {
-        for contestant in Contestant::ALL {
-            let run = contestant.copy(backlog).await.with_context(|| contestant.name())?;
-            let seconds = run.time.as_secs_f64();
-            eprintln!(
-                "Round {round}: {} made a complete copy in {seconds:.2} s",
-                contestant.name()
-            );
-            runs.push((contestant, run));
-        }
-    }
-    report(backlog, &runs)
+const ROUND_TRIP: Duration = Duration::from_millis(50);
+/// The most that Linux gives a sender by itself.
+const TUNED_WINDOW: usize = 4 << 20;
+/// What Linux makes of Kafka's default `socket.send.buffer.bytes`: twice 100 KiB.
+const KAFKAS_WINDOW: usize = 200 << 10;
+
+pub struct Race<'a> {
+    work: &'a str,
+    bytes: usize,
+    runs: Vec<(Contestant, Run)>,
 }
 
-fn report(backlog: &Backlog, runs: &[(Contestant, Run)]) -> Result<()> {
-    let runs_of = |wanted| runs.iter().filter(move |(who, _)| *who == wanted).map(|(_, run)| run);
-    let best = |who| runs_of(who).min_by_key(|run| run.time).context("nothing was measured");
-    let megabytes = backlog.bytes() as f64 / 1e6;
-
-    let build = if cfg!(debug_assertions) { "DEBUG build" } else { "release build" };
-    let cores = std::thread::available_parallelism()?;
-    println!("{megabytes:.0} MB of zstd, {} records; {cores} cores; {build}\n", backlog.records());
-    println!("| Copier | Best time | MB/s | CPU time | Peak memory | All times |");
-    println!("|---|--:|--:|--:|--:|---|");
-    for contestant in Contestant::ALL {
-        let run = best(contestant)?;
-        let seconds = run.time.as_secs_f64();
-        let peak = runs_of(contestant).filter_map(|run| run.peak_memory).max();
-        let times = runs_of(contestant).map(|run| format!("{:.2}", run.time.as_secs_f64()));
-        println!(
-            "| {} | {seconds:.2} s | {:.0} | {:.2} s | {} | {} |",
-            contestant.name(),
-            megabytes / seconds,
-            run.cpu.as_secs_f64(),
-            peak.map_or("-".into(), |bytes| format!("{} MiB", bytes >> 20)),
-            times.collect::<Vec<_>>().join(", "),
-        );
+impl<'a> Race<'a> {
+    pub async fn run(
+        work: &'a str,
+        backlog: &Backlog,
+        way: &Properties,
+        peers: &[Contestant],
+        options: &Options,
+    ) -> Result<Self> {
+        let peers = peers.iter().filter(|it| !options.alone || **it == Contestant::BareFetch);
+        let mut runs = Vec::new();
+        for round in 1..=options.rounds {
+            for &who in peers.clone().chain([&Contestant::Ferry]) {
+                let run = who.copy(backlog, way).await.with_context(|| who.name())?;
+                eprintln!(
+                    "{work}, round {round}: {} made a complete copy of {} records in {:.2?}; {:?}",
+                    who.name(),
+                    backlog.records(),
+                    run.time,
+                    run.usage
+                );
+                runs.push((who, run));
+            }
+        }
+        Ok(Self { work, bytes: backlog.bytes(), runs })
     }
 
-    let (ferry, rival) = (best(Contestant::Ferry)?, best(Contestant::MirrorMaker)?);
-    println!(
-        "\nFerry's speed is {:.2} times MirrorMaker 2's and {:.2} times the bare fetch's.",
-        rival.time.div_duration_f64(ferry.time),
-        best(Contestant::BareFetch)?.time.div_duration_f64(ferry.time),
-    );
-    println!("MirrorMaker 2 uses {:.1} times Ferry's CPU.", rival.cpu.div_duration_f64(ferry.cpu));
-    Ok(())
+    /// The fastest round, with the highest peak of memory of any.
+    pub fn best(&self, who: Contestant) -> Option<Run> {
+        let runs = self.runs.iter().filter(|(whose, _)| *whose == who).map(|(_, run)| *run);
+        let mut best = runs.clone().min_by_key(|run| run.time)?;
+        best.usage.peak_memory = runs.map(|run| run.usage.peak_memory).max()?;
+        Some(best)
+    }
+
+    fn score(
+        &self,
+        what: &str,
+        peer: Contestant,
+        figure: impl Fn(Run) -> Figure,
+        target: Target,
+    ) -> Option<Score> {
+        let (ours, theirs) = (figure(self.best(Contestant::Ferry)?), figure(self.best(peer)?));
+        Some(Score::new(format!("{}{what}", self.work), ours, (peer.name(), theirs), target))
+    }
+
+    pub fn speed(&self, peer: Contestant, target: Target) -> Option<Score> {
+        self.score("", peer, |run| Figure::speed(self.bytes, run.time), target)
+    }
+}
+
+fn mirror_maker() -> Result<Contestant> {
+    Ok(Contestant::MirrorMaker { tasks: std::thread::available_parallelism()?.into() })
+}
+
+pub async fn compressed(options: &Options) -> Result<Vec<Score>> {
+    let backlog = Backlog::write(old_kafka(), Batching::ZSTD, options.bytes()).await?;
+    let (way, rival) = (way_to(&backlog.kafka.bootstrap()), mirror_maker()?);
+    let peers = [rival, Contestant::BareFetch];
+    let race = Race::run("Copy, zstd", &backlog, &way, &peers, options).await?;
+    let scores = [
+        race.speed(rival, Target::AtLeast(25.0)),
+        race.score(": CPU", rival, |it| Figure::seconds(it.usage.cpu), Target::AtMost(0.025)),
+        race.score(
+            ": memory",
+            rival,
+            |it| Figure::memory(it.usage.peak_memory),
+            Target::AtMost(0.05),
+        ),
+        race.speed(Contestant::BareFetch, Target::AtLeast(0.8)),
+    ];
+    Ok(scores.into_iter().flatten().collect())
+}
+
+pub async fn other_batches(options: &Options) -> Result<Vec<Score>> {
+    let mut scores = Vec::new();
+    for (work, batching) in [
+        ("Copy, uncompressed", Batching::UNCOMPRESSED),
+        ("Copy, one record a batch", Batching::ONE_RECORD),
+    ] {
+        let backlog = Backlog::write(old_kafka(), batching, options.bytes()).await?;
+        let way = way_to(&backlog.kafka.bootstrap());
+        let race = Race::run(work, &backlog, &way, &[Contestant::BareFetch], options).await?;
+        scores.extend(race.speed(Contestant::BareFetch, Target::AtLeast(0.8)));
+    }
+    Ok(scores)
+}
+
+pub async fn other_links(options: &Options) -> Result<Vec<Score>> {
+    let (stores, port) = (Stores::make().await?, Port::claim()?);
+    let source = old_kafka()
+        .listener("SSL", &port.address())
+        .set("listener.security.protocol.map", "PLAINTEXT:PLAINTEXT,VALVE:PLAINTEXT,SSL:SSL")
+        .set("ssl.keystore.location", &stores.file("broker.jks"))
+        .set("ssl.keystore.password", PASSWORD)
+        .set("ssl.key.password", PASSWORD);
+    let backlog = Backlog::write(source, Batching::ZSTD, options.bytes()).await?;
+    let secured = [stores.mutual(), way_to(&port.address())].into_iter().flatten().collect();
+    let far = way_to(&backlog.kafka.valve().bootstrap());
+    // A narrow window limits each connection, so there MirrorMaker gets as many as it can use.
+    let many_tasks = Contestant::MirrorMaker { tasks: PARTITIONS.try_into()? };
+    let mut scores = Vec::new();
+    for (work, way, window, rival, target) in [
+        ("Copy over TLS", &secured, None, mirror_maker()?, Target::AtLeast(3.0)),
+        ("Copy over 50 ms", &far, Some(TUNED_WINDOW), mirror_maker()?, Target::AtLeast(3.0)),
+        ("Copy over 50 ms, 200 KiB window", &far, Some(KAFKAS_WINDOW), many_tasks, Target::None),
+    ] {
+        if let Some(window) = window {
+            backlog.kafka.valve().lengthen(LongLink { round_trip: ROUND_TRIP, window });
+        }
+        scores
+            .extend(Race::run(work, &backlog, way, &[rival], options).await?.speed(rival, target));
+    }
+    Ok(scores)
 }

@@ -4,19 +4,14 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use ferry_compat_tests::{Client, FerryCluster, KAFKA_4_4, Kafka, eventually};
+use ferry_compat_tests::{Client, eventually};
 use ferry_wire::TopicPartition;
 use tokio::time::sleep;
 
-use crate::backlog::BROKER_JVM;
+use crate::Options;
+use crate::brokers::{Brokers, KAFKA, Nodes};
+use crate::score::{Figure, Score, Target, percentile};
 
-/// Apache Kafka's defaults, for both.
-const SETTINGS: [(&str, &str); 4] = [
-    ("broker.heartbeat.interval.ms", "2000"),
-    ("broker.session.timeout.ms", "9000"),
-    ("replica.lag.time.max.ms", "30000"),
-    ("min.insync.replicas", "2"),
-];
 /// So that the pause is the cluster's, and not the client's.
 const EAGER_CLIENT: [(&str, &str); 6] = [
     ("enable.idempotence", "true"),
@@ -29,11 +24,6 @@ const EAGER_CLIENT: [(&str, &str); 6] = [
 const WRITE_INTERVAL: Duration = Duration::from_millis(2);
 /// The writer warms up for this long before the signal, and goes on as long after the exit.
 const MARGIN: Duration = Duration::from_secs(1);
-
-enum Contestant {
-    Ferry(FerryCluster),
-    Kafka(Box<Kafka>),
-}
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -50,29 +40,18 @@ const CASES: [Case; 4] = [
     Case { name: "SIGTERM to a leader and controller", kill: false, controller: true },
 ];
 
-pub async fn run(rounds: u32) -> Result<()> {
-    let ferry =
-        SETTINGS.iter().fold(FerryCluster::builder(), |it, (key, value)| it.set(key, value));
-    let ours = measure(Contestant::Ferry(ferry.start().await?), rounds).await?;
-    let kafka = Kafka::builder(KAFKA_4_4).brokers(3).controllers(3).jvm_options(BROKER_JVM);
-    let kafka = SETTINGS.iter().fold(kafka, |it, (key, value)| it.set(key, value));
-    let theirs = measure(Contestant::Kafka(Box::new(kafka.start().await?)), rounds).await?;
-
-    println!("| Longest pause, in ms | Ferry | Kafka 4.4 | Ratio of medians |\n|---|--:|--:|--:|");
-    let median = |pauses: &[Duration]| pauses[pauses.len() / 2];
-    let show = |pauses: &[Duration]| {
-        let [least, most] = [pauses[0], pauses[pauses.len() - 1]].map(|pause| pause.as_millis());
-        format!("{} ({least}–{most})", median(pauses).as_millis())
+pub async fn run(options: &Options) -> Result<Vec<Score>> {
+    let measure = async |cluster| measure(cluster, options.rounds).await;
+    let (ours, theirs) =
+        Brokers::compare(Nodes::Three, options, measure).await?.unwrap_or_default();
+    let score = |(case, (ours, theirs)): (&Case, _)| {
+        Score::new(format!("Pause after {}", case.name), ours, (KAFKA, theirs), Target::None)
     };
-    for (case, (ours, theirs)) in CASES.iter().zip(ours.iter().zip(&theirs)) {
-        let ratio = median(ours).div_duration_f64(median(theirs));
-        println!("| {} | {} | {} | {ratio:.2} |", case.name, show(ours), show(theirs));
-    }
-    Ok(())
+    Ok(CASES.iter().zip(ours.into_iter().zip(theirs)).map(score).collect())
 }
 
-/// Each case's pauses, the shortest first.
-async fn measure(mut cluster: Contestant, rounds: u32) -> Result<Vec<Vec<Duration>>> {
+/// Each case's median pause.
+async fn measure(mut cluster: Brokers, rounds: u32) -> Result<Vec<Figure>> {
     let mut all = Vec::new();
     for (number, case) in CASES.into_iter().enumerate() {
         let mut pauses = Vec::new();
@@ -80,14 +59,13 @@ async fn measure(mut cluster: Contestant, rounds: u32) -> Result<Vec<Vec<Duratio
             let topic = format!("case-{number}-{round}");
             pauses.push(pause(&mut cluster, case, &topic).await.context(case.name)?);
         }
-        pauses.sort();
         eprintln!("{}: {pauses:.0?}", case.name);
-        all.push(pauses);
+        all.push(Figure::millis(percentile(&mut pauses, 0.5)));
     }
     Ok(all)
 }
 
-async fn pause(cluster: &mut Contestant, case: Case, topic: &str) -> Result<Duration> {
+async fn pause(cluster: &mut Brokers, case: Case, topic: &str) -> Result<Duration> {
     let (client, partition) = (cluster.client(), TopicPartition::new(topic, 0));
     let controller = eventually("a controller", async || client.active_controller().await).await?;
     let victim = (controller + usize::from(!case.controller)) % 3;
@@ -120,38 +98,13 @@ async fn pause(cluster: &mut Contestant, case: Case, topic: &str) -> Result<Dura
     let ((), longest) = tokio::try_join!(fault, writes)?;
     cluster.restart(victim).await?;
     eventually("a whole ISR", async || {
-        let metadata = client.cluster()?.metadata_for(&[topic.into()]).await?;
-        ensure!(metadata.partition(&partition).is_some_and(|it| it.isr.len() == 3));
+        for node in client.bootstrap().split(',') {
+            let metadata = Client::new(node.into()).metadata().await?;
+            let mut partitions = metadata.topics.iter().flat_map(|topic| &topic.partitions);
+            ensure!(metadata.brokers.len() == 3 && partitions.all(|it| it.isr_nodes.len() == 3));
+        }
         Ok(())
     })
     .await?;
     Ok(longest)
-}
-
-impl Contestant {
-    fn client(&self) -> Client {
-        match self {
-            Self::Ferry(ferry) => ferry.client(),
-            Self::Kafka(kafka) => kafka.client(),
-        }
-    }
-
-    async fn end(&mut self, node: usize, kill: bool) -> Result<()> {
-        match self {
-            Self::Ferry(ferry) if kill => ferry.nodes[node].kill().await,
-            Self::Ferry(ferry) => ferry.nodes[node].stop().await,
-            Self::Kafka(kafka) if kill => kafka.broker(node)?.kill().await,
-            Self::Kafka(kafka) => kafka.broker(node)?.stop().await,
-        }
-    }
-
-    async fn restart(&mut self, node: usize) -> Result<()> {
-        match self {
-            Self::Ferry(ferry) => ferry.nodes[node].restart().await,
-            Self::Kafka(kafka) => {
-                kafka.broker(node)?.restart().await?;
-                kafka.wait_until_serving().await
-            }
-        }
-    }
 }

@@ -1,22 +1,55 @@
 //! Measures Ferry beside its peers, in one run. `docs/performance.md` gives the methods.
 
 mod backlog;
+mod brokers;
 mod contestants;
 mod copy;
+mod cutover;
+mod delay;
+mod estate;
 mod failover;
+mod growth;
+mod load;
+mod mirror_maker;
+mod plot;
+mod produce;
+mod score;
+mod startup;
 mod throttle;
+mod verify;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 
-use crate::backlog::Backlog;
+use crate::score::Score;
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Debug, Clone, Copy, ValueEnum)]
 enum Benchmark {
     /// A zstd backlog from Kafka 2.1, with Ferry, with MirrorMaker 2 and with a bare fetch.
     Copy,
+    /// The same uncompressed, and in batches of one record.
+    Batches,
+    /// The same over TLS, and over long links.
+    Links,
+    /// From a write on the source to its read on the destination.
+    Delay,
+    /// The pause of a cutover.
+    Cutover,
+    /// `verify_data`, beside librdkafka doing nothing.
+    Verify,
+    /// Kafka's producer and consumer load tools, on Ferry and on Kafka 4.4.
+    Load,
+    /// From a broker's start to its first served request.
+    Startup,
+    /// Ten times the partitions and the groups.
+    Partitions,
+    /// Ten times the backlog, and what the copy costs other clients.
+    Backlog,
+    /// Ten times the connections.
+    Connections,
     /// How long writes pause when a leader dies, on Ferry and on Kafka 4.4.
     Failover,
     /// How closely a copy keeps to a throttle, and to a quota of the source.
@@ -26,20 +59,59 @@ enum Benchmark {
 #[derive(Parser)]
 #[command(bin_name = "compat-tests/benchmark")]
 struct Options {
-    #[arg(default_value = "copy")]
-    benchmark: Benchmark,
-    /// The backlog's compressed size, in millions of bytes.
+    /// Which to run [default: all]
+    benchmarks: Vec<Benchmark>,
+    /// A backlog's size on disk, in millions of bytes.
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
     megabytes: u32,
+    /// The usual number of partitions, in topics of ten.
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(10..))]
+    partitions: u32,
     /// How often each contestant is measured.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// How long each rate of the throttle benchmark is measured.
+    /// How long each steady rate is measured.
     #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
     seconds: u64,
+    /// Leave out MirrorMaker 2 and Kafka 4.4, as when profiling.
+    #[arg(long)]
+    alone: bool,
+    /// Draw the results in this SVG file.
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
     /// Show the end of each server's log when it stops.
     #[arg(long)]
     logs: bool,
+}
+
+impl Options {
+    fn bytes(&self) -> u64 {
+        u64::from(self.megabytes) * 1_000_000
+    }
+
+    fn window(&self) -> Duration {
+        Duration::from_secs(self.seconds)
+    }
+}
+
+impl Benchmark {
+    async fn run(self, options: &Options) -> Result<Vec<Score>> {
+        match self {
+            Self::Copy => copy::compressed(options).await,
+            Self::Batches => copy::other_batches(options).await,
+            Self::Links => copy::other_links(options).await,
+            Self::Delay => delay::run(options).await,
+            Self::Cutover => cutover::run(options).await,
+            Self::Verify => verify::run(options).await,
+            Self::Load => load::run(options).await,
+            Self::Startup => startup::run(options).await,
+            Self::Partitions => growth::partitions_and_groups(options).await,
+            Self::Backlog => growth::backlog(options).await,
+            Self::Connections => growth::connections(options).await,
+            Self::Failover => failover::run(options).await,
+            Self::Throttle => throttle::run(options).await,
+        }
+    }
 }
 
 #[tokio::main]
@@ -48,15 +120,22 @@ async fn main() -> Result<()> {
     if !options.logs {
         ferry_compat_tests::hide_logs();
     }
-    let backlog = async || {
-        eprintln!("Writing {} MB to Kafka 2.1", options.megabytes);
-        Backlog::write(u64::from(options.megabytes) * 1_000_000).await
+    let chosen = match &options.benchmarks[..] {
+        [] => Benchmark::value_variants(),
+        named => named,
     };
-    match options.benchmark {
-        Benchmark::Copy => copy::run(&backlog().await?, options.rounds).await,
-        Benchmark::Failover => failover::run(options.rounds).await,
-        Benchmark::Throttle => {
-            throttle::run(&backlog().await?, Duration::from_secs(options.seconds)).await
+    let build = if cfg!(debug_assertions) { "DEBUG build" } else { "release build" };
+    println!("{} cores; {build}\n\n{}", std::thread::available_parallelism()?, score::HEADING);
+    let mut scores = Vec::new();
+    for benchmark in chosen {
+        for score in benchmark.run(&options).await.with_context(|| format!("{benchmark:?}"))? {
+            println!("{score}");
+            scores.push(score);
         }
     }
+    if let Some(path) = &options.plot {
+        let written = std::fs::write(path, plot::draw(&scores));
+        written.with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(())
 }

@@ -7,23 +7,26 @@ use ferry_client::{Cluster, ConfigResource};
 use ferry_compat_tests::{Ferry, Java, KAFKA_2_1};
 use tokio::time::sleep;
 
-use crate::backlog::{Backlog, TOPIC};
+use crate::Options;
+use crate::backlog::{Backlog, Batching, TOPIC, old_kafka};
+use crate::score::{Figure, Score, Target};
 
-pub async fn run(backlog: &Backlog, window: Duration) -> Result<()> {
+pub async fn run(options: &Options) -> Result<Vec<Score>> {
+    let backlog = Backlog::write(old_kafka(), Batching::ZSTD, options.bytes() * 2 / 5).await?;
+    let window = options.window();
     let ferry = Ferry::start().await?;
     let cluster = ferry.client().cluster()?;
     // All the stretches together then take about two thirds of the backlog.
     let slow = backlog.bytes() as u64 / (10 * window.as_secs().max(10));
     let (fast, quota) = (slow * 5 / 2, slow / 2);
-    println!("| Limit | Set, MB/s | Measured | Off by | Slowest and fastest partition |");
-    println!("|---|--:|--:|--:|--:|");
 
     throttle(&cluster, Some(slow)).await?;
     ferry.create_mirror("benchmark", &backlog.kafka.bootstrap(), &[("client.id", "copy")]).await?;
     ferry.mirrors(&["--start", "--mirror", "benchmark", "--topics", TOPIC]).await?.success()?;
-    measure(&cluster, "The throttle", slow, window / 10, window).await?;
+    let first = measure(&cluster, "Throttle", slow, window / 10, window).await?;
     throttle(&cluster, Some(fast)).await?;
-    measure(&cluster, "The throttle, changed while running", fast, window / 10, window).await?;
+    let changed =
+        measure(&cluster, "Throttle, changed while running", fast, window / 10, window).await?;
 
     throttle(&cluster, Some(quota)).await?;
     let arguments = format!(
@@ -38,7 +41,9 @@ pub async fn run(backlog: &Backlog, window: Duration) -> Result<()> {
         .success()?;
     throttle(&cluster, None).await?;
     // Kafka averages over ten seconds, and lets a client begin with that much at once.
-    measure(&cluster, "A quota of the source", quota, window * 3 / 2, window * 3).await
+    let limited =
+        measure(&cluster, "Quota of the source", quota, window * 3 / 2, window * 3).await?;
+    Ok(vec![first, changed, limited])
 }
 
 async fn throttle(cluster: &Cluster, rate: Option<u64>) -> Result<()> {
@@ -61,7 +66,7 @@ async fn measure(
     limit: u64,
     settling: Duration,
     window: Duration,
-) -> Result<()> {
+) -> Result<Score> {
     sleep(settling).await;
     let (before, start) = (copied(cluster).await?, Instant::now());
     sleep(window).await;
@@ -69,7 +74,7 @@ async fn measure(
     let rates = after.iter().zip(before).map(|(now, then)| (now - then) as f64 / seconds / 1e6);
     let (total, limit) = (rates.clone().sum::<f64>(), limit as f64 / 1e6);
     let (slowest, fastest) = (rates.clone().fold(total, f64::min), rates.fold(0.0, f64::max));
-    let off = (total / limit - 1.0) * 100.0;
-    println!("| {name} | {limit:.1} | {total:.1} | {off:+.1} % | {slowest:.2}, {fastest:.2} |");
-    Ok(())
+    eprintln!("{name}: the partitions got {slowest:.2} to {fastest:.2} MB/s");
+    let [total, limit] = [total, limit].map(|rate| Figure::new(rate, "MB/s"));
+    Ok(Score::new(name, total, ("the limit", limit), Target::None))
 }

@@ -9,8 +9,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::{ClientContext, Message, TopicPartitionList};
 
 use super::issuer::Issuer;
-use super::stores::Stores;
-use super::{PASSWORD, properties, secured_ferry};
+use super::{PASSWORD, Stores, properties, secured_ferry};
 
 const OAUTH_MODULE: &str = "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule";
 const OAUTH_HANDLER: &str =

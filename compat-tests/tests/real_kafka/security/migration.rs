@@ -14,8 +14,9 @@ use ferry_wire::{Offset, TopicPartition};
 use tokio::process::Command;
 
 use super::kdc::Kdc;
-use super::stores::Stores;
-use super::{PASSWORD, PLAIN_MODULE, SCRAM_MODULE, client_config, properties, secured_ferry};
+use super::{
+    PASSWORD, PLAIN_MODULE, SCRAM_MODULE, Stores, client_config, properties, secured_ferry,
+};
 
 const MANUAL: &str = include_str!("../../../../docs/security.md");
 const PLAYBOOK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../playbooks/secured.yaml");

@@ -6,25 +6,16 @@ mod issuer;
 mod kdc;
 mod migration;
 mod secrets;
-mod stores;
 #[path = "../../../../broker/tests/node/security/walk.rs"]
 #[allow(dead_code, reason = "only the broker's own test matches rows to advertised keys")]
 mod walk;
 
 use anyhow::{Result, ensure};
 use ferry_client::{ClientConfig, Cluster, Connection, Properties};
+use ferry_compat_tests::stores::{PASSWORD, PLAIN_MODULE, SCRAM_MODULE, Stores, properties};
 use ferry_compat_tests::{FerryCluster, KAFKA_4_4, Kafka, Port, eventually};
-use stores::Stores;
 
 const AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
-/// Every password and every store's password. It must show up nowhere.
-const PASSWORD: &str = "planted-hunter2";
-const PLAIN_MODULE: &str = "org.apache.kafka.common.security.plain.PlainLoginModule";
-const SCRAM_MODULE: &str = "org.apache.kafka.common.security.scram.ScramLoginModule";
-
-fn properties(pairs: &[(&str, &str)]) -> Properties {
-    pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
-}
 
 fn client_config(bootstrap: &str, mut settings: Properties) -> Result<ClientConfig> {
     settings.insert("bootstrap.servers".into(), bootstrap.into());

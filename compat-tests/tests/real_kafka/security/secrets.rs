@@ -7,8 +7,7 @@ use ferry_wire::NodeId;
 use regex::Regex;
 use tokio::process::Command;
 
-use super::stores::Stores;
-use super::{PASSWORD, secured_ferry};
+use super::{PASSWORD, Stores, secured_ferry};
 
 async fn metrics(node: &Ferry) -> Result<String> {
     let log = node.log();

@@ -2,10 +2,18 @@
 
 use anyhow::Result;
 use ferry_client::Properties;
-use ferry_compat_tests::{Process, Scratch};
 use tokio::process::Command;
 
-use super::{PASSWORD, PLAIN_MODULE, SCRAM_MODULE, properties};
+use crate::{Process, Scratch};
+
+/// Every password and every store's password. It must show up nowhere.
+pub const PASSWORD: &str = "planted-hunter2";
+pub const PLAIN_MODULE: &str = "org.apache.kafka.common.security.plain.PlainLoginModule";
+pub const SCRAM_MODULE: &str = "org.apache.kafka.common.security.scram.ScramLoginModule";
+
+pub fn properties(pairs: &[(&str, &str)]) -> Properties {
+    pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
+}
 
 /// Holds `ca.pem`, `trust.jks`, `broker.jks`, `broker.p12` and `client.jks`.
 pub struct Stores(Scratch);

@@ -1,0 +1,111 @@
+//! How long a cutover keeps the applications waiting.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use ferry_client::OffsetSpec;
+use ferry_compat_tests::{Kafka, Playbook};
+use ferry_wire::Offset;
+use ferry_wire::security::{Acl, AclFilter, Operation, ResourceType};
+
+use crate::Options;
+use crate::backlog::old_kafka;
+use crate::brokers::{Brokers, Nodes};
+use crate::estate::{Estate, TOPIC_PREFIX};
+use crate::score::{Figure, Score, Target, percentile};
+
+const ALLOWED: Duration = Duration::from_secs(2);
+const QUIET_FOR: Duration = Duration::from_secs(2);
+
+pub async fn run(options: &Options) -> Result<Vec<Score>> {
+    let (_kafka, mut estate) = source(options.partitions).await?;
+    let (groups, mut scores) = (options.partitions as usize / 10, Vec::new());
+    for nodes in [Nodes::One, Nodes::Three] {
+        let pause = Figure::millis(median_pause(&mut estate, groups, nodes, options).await?);
+        let work = format!("Cutover, {}", nodes.name());
+        let round_trip = ("one ListOffsets", Figure::millis(round_trip(&estate).await?));
+        let target = if nodes == Nodes::One { Target::AtMost(1.0) } else { Target::None };
+        scores.push(Score::new(&work, pause, ("the budget", Figure::millis(ALLOWED)), target));
+        scores.push(Score::new(work, pause, round_trip, Target::None));
+    }
+    Ok(scores)
+}
+
+/// Kafka 2.1 with an authorizer, so that it can be fenced.
+pub async fn source(partitions: u32) -> Result<(Kafka, Estate)> {
+    let kafka = old_kafka()
+        .set("authorizer.class.name", "kafka.security.auth.SimpleAclAuthorizer")
+        .set("super.users", "User:ANONYMOUS");
+    let kafka = kafka.start().await?;
+    let grant = Acl::allow("User:app", Operation::All, ResourceType::Topic, TOPIC_PREFIX);
+    kafka.client().cluster()?.create_acls(&[grant.prefixed()]).await?;
+    let mut estate = Estate::new(kafka.client());
+    estate.grow_to(partitions).await?;
+    Ok((kafka, estate))
+}
+
+pub async fn median_pause(
+    estate: &mut Estate,
+    groups: usize,
+    nodes: Nodes,
+    options: &Options,
+) -> Result<Duration> {
+    let mut pauses = Vec::new();
+    for _ in 0..options.rounds {
+        pauses.push(pause(estate, groups, nodes).await?);
+    }
+    let partitions = estate.partitions.len();
+    eprintln!("Cutover of {partitions} partitions, {groups} groups, {nodes:?}: {pauses:.2?}");
+    Ok(percentile(&mut pauses, 0.5))
+}
+
+async fn pause(estate: &mut Estate, groups: usize, nodes: Nodes) -> Result<Duration> {
+    estate.commit(groups, Offset(0)).await?;
+    let ferry = Brokers::ferry(nodes).await?;
+    let steps = [
+        &format!("create_mirror: {{ config: {{ replication.factor: '{}' }} }}", nodes as usize),
+        "discover_topics",
+        "wait_for_lag: { below: 1 }",
+        "sync_groups",
+        "run: touch copied",
+        &Playbook::wait_for_file("written"),
+        "run: touch began",
+        &format!("fence_source: {{ quiet_for: {}s }}", QUIET_FOR.as_secs()),
+        "wait_for_zero_lag: { quiet_for: 0s }",
+        "stop_mirror",
+        "verify_offsets",
+        "verify_groups",
+        "run: touch ended",
+    ];
+    let playbook = Playbook::new(estate.client.bootstrap(), ferry.client().bootstrap(), &steps)?;
+    let touched = |name| anyhow::Ok(std::fs::metadata(playbook.folder().file(name))?.modified()?);
+    let mut migrate = playbook.spawn_migrate(&["run"])?;
+    migrate.until("the copy", async || touched("copied")).await?;
+    // So that the stop has something to sync in every partition, and for every group.
+    estate.write_to_all().await?;
+    estate.commit(groups, Offset(1)).await?;
+    playbook.folder().write("written", "")?;
+    let output = migrate.wait().await?.success()?;
+    ensure!(output.text().contains("denied all but super users"), "no fence: {output}");
+    let log = output.text();
+    let timed = log.lines().skip_while(|line| !line.ends_with("fence_source"));
+    timed.filter(|line| line.contains("done:")).for_each(|line| eprintln!("{line}"));
+
+    let cluster = estate.client.cluster()?;
+    let acls = cluster.describe_acls(&AclFilter::ALL).await?.into_iter();
+    cluster
+        .delete_acls(&Vec::from_iter(acls.filter(|acl| acl.operation == Operation::Write)))
+        .await?;
+    Ok(touched("ended")?.duration_since(touched("began")?)?.saturating_sub(QUIET_FOR))
+}
+
+/// Of one ListOffsets for all partitions of the source.
+async fn round_trip(estate: &Estate) -> Result<Duration> {
+    let (cluster, mut times) = (estate.client.cluster()?, Vec::new());
+    for _ in 0..200 {
+        let asked = Instant::now();
+        cluster.list_offsets(&estate.partitions, OffsetSpec::Latest).await.all()?;
+        times.push(asked.elapsed());
+    }
+    Ok(percentile(&mut times, 0.5))
+}
