@@ -182,23 +182,10 @@ pub(crate) async fn store(
     });
     let groups = join_all(stored).await;
     if durable {
-        sync_to_disk(node).await?;
+        let node = node.clone();
+        blocking(move || node.replicas.sync_topic(OFFSETS_TOPIC)).await?;
     }
     Ok(StoreMirrorOffsetsResponse { groups, ..Default::default() })
-}
-
-async fn sync_to_disk(node: &Node) -> Result<(), ApiError> {
-    let partitions = node.replicas.all();
-    let synced = blocking(move || {
-        let mut offsets = partitions.iter().filter(|each| &*each.name().topic == OFFSETS_TOPIC);
-        offsets.try_for_each(|partition| {
-            partition.with_log(|log| match log.recovery_point() < log.offsets().end {
-                true => log.sync(),
-                false => Ok(()),
-            })
-        })
-    });
-    Ok(synced.await?)
 }
 
 async fn store_offsets(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use ferry_log::LogError;
+use ferry_log::{Log, LogError, SyncJob};
 use ferry_wire::{Now, TopicId};
 
 use super::Partition;
@@ -14,6 +14,8 @@ use crate::node::{Node, blocking};
 /// How long a partition whose upkeep failed is left alone, so that it cannot starve the others
 /// or flood the log. Short, because a full disk may soon have room again.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
+/// For a longer `flush.ms` it is enough that the other chores touch every log within minutes.
+const RARE_FLUSH: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub(crate) fn start_maintenance(node: &Arc<Node>) {
     let millis = |key| node.config.settings().millis(key);
@@ -113,12 +115,26 @@ impl Chore {
 /// Writers wait for none of this: the sync itself runs without the log's owner.
 fn sync(chore: &mut Chore) {
     chore.for_each(|partition| {
-        let Some(job) = partition.with_log(|log| log.due_sync(Now::read().wall))? else {
-            return Ok(());
-        };
+        let job = partition.unless_at_rest(|log| {
+            let job = due_sync(partition, log);
+            let offsets = log.offsets();
+            let may_flush =
+                log.config().flush_interval < RARE_FLUSH && log.recovery_point() < offsets.end;
+            let is_at_rest =
+                matches!(job, Ok(None)) && !may_flush && offsets.high_watermark == offsets.end;
+            (job, is_at_rest)
+        });
+        let Some(job) = job.transpose()?.flatten() else { return Ok(()) };
         let synced = job.run();
         partition.with_log(|log| log.finish_sync(synced))
     });
+}
+
+fn due_sync(partition: &Partition, log: &mut Log) -> Result<Option<SyncJob>, LogError> {
+    // A mirror's stop must sync every log, and applications wait for that.
+    let index = partition.name().partition;
+    let will_stop = partition.leadership().is_ok_and(|it| it.topic.is_mirrored(index));
+    Ok(log.due_sync(Now::read().wall)?.or_else(|| will_stop.then(|| log.folder_sync())?))
 }
 
 fn enforce_retention(chore: &mut Chore) {

@@ -88,6 +88,18 @@ impl Replicas {
         self.partitions.read().values().cloned().collect()
     }
 
+    /// Gets all that a topic's logs here hold onto the disk. Blocks.
+    pub fn sync_topic(&self, topic: &str) -> Result<(), LogError> {
+        let mut partitions = self.all();
+        partitions.retain(|partition| &*partition.name().topic == topic);
+        in_parallel(&partitions, |partition| {
+            partition.with_log(|log| match log.recovery_point() < log.offsets().end {
+                true => log.sync(),
+                false => Ok(()),
+            })
+        })
+    }
+
     pub fn folders(&self) -> &[Folder] {
         &self.folders
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use ferry_log::{EpochEnd, Log, LogConfig, LogError, LogOffsets, LogReader};
@@ -28,6 +29,8 @@ pub(crate) struct Partition {
     follower_starts: Mutex<BTreeMap<NodeId, Offset>>,
     reader: LogReader,
     changed: Notify,
+    /// Set by all work on the log, so that frequent upkeep can pass an idle one by.
+    touched: AtomicBool,
 }
 
 impl Partition {
@@ -42,6 +45,7 @@ impl Partition {
             follower_starts: Mutex::default(),
             reader,
             changed: Notify::new(),
+            touched: true.into(),
         }
     }
 
@@ -102,6 +106,7 @@ impl Partition {
     /// Runs work that any replica does, as the log's owner. Blocks. Wakes readers afterwards.
     pub fn with_log<T>(&self, work: impl FnOnce(&mut Log) -> T) -> T {
         let mut log = self.log.lock();
+        self.touched.store(true, Ordering::Relaxed);
         let before = log.offsets();
         let result = work(&mut log);
         if let Some(committed) = self.newly_committed() {
@@ -111,6 +116,18 @@ impl Partition {
             self.changed.notify_waiters();
         }
         result
+    }
+
+    /// Like [`Self::with_log`], but does nothing from when `work` finds the log at rest until
+    /// other work has run.
+    pub(super) fn unless_at_rest<T>(&self, work: impl FnOnce(&mut Log) -> (T, bool)) -> Option<T> {
+        self.touched.load(Ordering::Relaxed).then(|| {
+            self.with_log(|log| {
+                let (result, is_at_rest) = work(log);
+                self.touched.store(!is_at_rest, Ordering::Relaxed);
+                result
+            })
+        })
     }
 
     /// The high watermark that a leader's followers allow, if it is above the present one. Any

@@ -77,8 +77,8 @@ impl Log {
     pub fn append_as_follower(&mut self, bytes: &[u8], now: Timestamp) -> Result<Option<Appended>> {
         self.check_writable()?;
         let whole = batches(bytes).take_while(|batch| !matches!(batch, Err(BatchError::Truncated)));
-        let parsed = whole.collect::<Result<Vec<_>, _>>()?;
-        parsed.iter().try_for_each(Batch::verify_crc)?;
+        let checked = whole.map(|batch| batch.and_then(|it| it.verify_crc().map(|()| it)));
+        let parsed = checked.collect::<Result<Vec<_>, _>>()?;
         self.append(bytes, &parsed, now)
     }
 

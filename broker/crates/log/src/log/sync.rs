@@ -83,6 +83,11 @@ impl Log {
         Ok((flush || !job.rolled.is_empty() || !job.snapshots.is_empty()).then_some(job))
     }
 
+    /// The part of a new log's first sync that can be done ahead: its folder. `None` once done.
+    pub fn folder_sync(&self) -> Option<SyncJob> {
+        (!self.folder_synced).then(|| self.plan_sync(false))
+    }
+
     /// A failed sync fails the log: the system may have dropped the data, and will not say so twice.
     pub fn finish_sync(&mut self, Synced { job, outcome }: Synced) -> Result<()> {
         self.check_writable()?;

@@ -74,3 +74,18 @@ fn epochs_end_where_kafka_says_they_do() {
     let known = [(1, 5), (2, 20), (2, 20), (5, 25), (5, 25), (8, 25)].map(Some);
     assert_eq!(answers[..], [&[None], &known[..], &[None]].concat());
 }
+
+#[test]
+fn with_its_folder_synced_ahead_a_log_syncs_in_one_step() {
+    let mut f = Fixture::new(LogConfig::default());
+    f.log.append_as_mirror(&source_batch(0, 2, 1), NOW).unwrap();
+    let synced = f.log.folder_sync().unwrap().run();
+    f.log.finish_sync(synced).unwrap();
+    assert!(f.log.folder_sync().is_none());
+    assert_eq!(f.log.recovery_point(), Offset(0));
+
+    faults::arm(faults::Fault::Crash, 1);
+    f.log.sync().unwrap();
+    assert!(!faults::clear());
+    assert_eq!(f.log.recovery_point(), Offset(1));
+}
