@@ -1,4 +1,4 @@
-//! Copies partitions from one broker of a source: whole batches, from the socket to the log.
+//! Copies some partitions from one broker of a source: whole batches, from the socket to the log.
 //!
 //! One reply is written while the next is fetched, so a fetcher holds at most two. Each takes its
 //! room from the broker's budget before it is asked for.
@@ -8,40 +8,49 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_client::{ClientError, Connection, OffsetSpec};
-use ferry_mirror::{Advance, Halt, Reply, RequestSize, convert_old_formats, has_old_format};
-use ferry_wire::{LeaderEpoch, Offset, TopicId, topic_name};
+use ferry_mirror::{
+    Advance, Halt, Haul, Link, Reply, RequestSize, convert_old_formats, has_old_format,
+};
+use ferry_wire::batch::BatchHeader;
+use ferry_wire::{LeaderEpoch, Offset};
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
-use kafka_protocol::messages::{FetchRequest, FetchResponse, MetadataRequest};
+use kafka_protocol::messages::{FetchRequest, MetadataRequest};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::copy::PartitionCopy;
+use super::messages::{self, Answers, FIRST_VERSION_BY_ID, FIRST_VERSION_WITH_DIVERGENCE};
 use super::pacing::Throttle;
 use super::router::Assignment;
+use super::session::{Session, is_incremental};
 use super::source::Source;
 use crate::node::{Node, blocking};
 
-const FIRST_VERSION_WITH_DIVERGENCE: i16 = 12;
-const FIRST_VERSION_BY_ID: i16 = 13;
 /// A partition that was let go comes back within moments. For that long, polls are kept short, so
 /// that it need not wait behind one while the source trims it again.
 const EAGER_TIME: Duration = Duration::from_secs(1);
 const EAGER_WAIT: Duration = Duration::from_millis(25);
 /// The broker has just answered a fetch, and its other partitions wait meanwhile.
 const BOUNDS_TIMEOUT: Duration = Duration::from_secs(5);
+/// Well within the time for which a source offset is believed.
+const CONFIRM_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Fetcher {
     node: Arc<Node>,
     source: Arc<Source>,
     address: String,
+    link: Link,
     connection: Option<Connection>,
     /// In the order of the next request. The source fills a reply from the front, so a partition
     /// that was served goes to the back.
     assignments: Vec<Assignment>,
     request_size: RequestSize,
+    /// Of the last reply.
+    throttled_bytes: usize,
+    session: Session,
+    confirmed_at: Instant,
     eager_until: Instant,
     writing: Option<JoinHandle<()>>,
 }
@@ -51,15 +60,20 @@ impl Fetcher {
         node: Arc<Node>,
         source: Arc<Source>,
         address: String,
+        link: Link,
         mut inbox: mpsc::UnboundedReceiver<Vec<Assignment>>,
     ) {
         let mut fetcher = Self {
-            request_size: RequestSize::new(source.config.fetch.response_max_bytes),
+            request_size: RequestSize::new(source.config.fetch.response_max_bytes, link),
             node,
             source,
             address,
+            link,
             connection: None,
             assignments: Vec::new(),
+            throttled_bytes: 0,
+            session: Session::default(),
+            confirmed_at: Instant::now(),
             eager_until: Instant::now(),
             writing: None,
         };
@@ -92,15 +106,16 @@ impl Fetcher {
         if version < FIRST_VERSION_WITH_DIVERGENCE {
             self.check_epochs().await;
         }
-        let throttle = Throttle::read(&self.node);
+        let throttle = Throttle::read(&self.node, self.link.fetchers);
         let is_throttled =
             |each: &Assignment| throttle.as_ref().is_some_and(|it| it.applies_to(&each.copy.name));
         let in_debt = throttle.as_ref().is_some_and(|throttle| !throttle.delay.is_zero());
-        let held: Vec<_> = (self.assignments)
+        let mut held: Vec<_> = (self.assignments)
             .extract_if(.., |it| {
                 it.lead.is_too_long(&it.copy.tenure) || (in_debt && is_throttled(it))
             })
             .collect();
+        held.iter_mut().for_each(|each| each.caught_up_at = None);
         let fetched = if self.assignments.is_empty() {
             tokio::time::sleep(EAGER_WAIT).await;
             Ok(())
@@ -130,15 +145,22 @@ impl Fetcher {
         let request = (self.request(version, asked_at, throttle))
             .with_max_wait_ms(if eager { wait.min(EAGER_WAIT) } else { wait }.as_millis() as i32)
             .with_max_bytes(portion.min(room.num_permits() as i32));
+        // Paid ahead, or all fetchers would set off at once whenever the debt is cleared.
+        let deposit = throttle.map_or(0, |_| self.throttled_bytes);
+        self.node.mirrors().limits.spend(deposit);
         let response = connection.send_waiting(&request, version, wait).await?;
+        if !self.session.answered(&request, &response) {
+            return Ok(());
+        }
         ClientError::check(&self.address, response.error_code, None)?;
         // A quota's answer is empty, and the connection waits the throttle out.
         if response.throttle_time_ms > 0 && response.responses.is_empty() {
             self.request_size.refused_by_quota();
         } else {
-            let replies = self.match_up(response, version >= FIRST_VERSION_BY_ID);
-            self.absorb(replies, asked_at + wait, room, throttle).await;
+            let answers = Answers::new(&request, response, version);
+            self.absorb(answers, asked_at + wait, room, throttle).await;
         }
+        self.node.mirrors().limits.refund(deposit);
         Ok(())
     }
 
@@ -180,63 +202,59 @@ impl Fetcher {
     }
 
     fn request(&mut self, version: i16, now: Instant, throttle: Option<&Throttle>) -> FetchRequest {
-        let (config, by_id) = (&self.source.config.fetch, version >= FIRST_VERSION_BY_ID);
-        let same_topic = |a: &Assignment, b: &Assignment| a.copy.name.topic == b.copy.name.topic;
-        let topics = self.assignments.chunk_by_mut(same_topic).map(|run| {
-            let topic = match run[0].source_id.filter(|_| by_id) {
-                Some(id) => FetchTopic::default().with_topic_id(id.0),
-                None => FetchTopic::default().with_topic(topic_name(&run[0].copy.name.topic)),
-            };
-            let partitions = run.iter_mut().map(|assignment| {
-                let offset = assignment.cursor.fetch_offset(now.into_std(), config.max_wait);
-                let last_epoch = assignment
-                    .cursor
-                    .last_epoch()
-                    .filter(|_| version >= FIRST_VERSION_WITH_DIVERGENCE);
-                let throttle = throttle.filter(|it| it.applies_to(&assignment.copy.name));
-                let portion = throttle.map_or(i32::MAX, Throttle::portion_of_one);
-                FetchPartition::default()
-                    .with_last_fetched_epoch(last_epoch.unwrap_or(LeaderEpoch::NONE).0)
-                    .with_partition(assignment.copy.name.partition)
-                    .with_current_leader_epoch(assignment.source_epoch.0)
-                    .with_fetch_offset(offset.0)
-                    .with_partition_max_bytes(config.partition_max_bytes.min(portion))
-            });
-            topic.with_partitions(partitions.collect())
-        });
-        FetchRequest::default().with_min_bytes(config.min_bytes).with_topics(topics.collect())
+        let config = &self.source.config.fetch;
+        let offset =
+            |each: &mut Assignment| each.cursor.fetch_offset(now.into_std(), config.max_wait);
+        let offsets: Vec<_> = self.assignments.iter_mut().map(offset).collect();
+        let is_caught_up =
+            |each: &Assignment| each.caught_up_at.is_some() && !each.cursor.is_unchecked();
+        // A throttle changes what each partition asks for.
+        let steady = throttle.is_none() && self.assignments.iter().all(is_caught_up);
+        let request = self.session.request(self.assignments.len(), steady);
+        let is_listed = |each: &mut Assignment| {
+            std::mem::take(&mut each.was_answered) || !is_incremental(&request)
+        };
+        let mut wanted = Vec::new();
+        for (assignment, offset) in self.assignments.iter_mut().zip(offsets) {
+            wanted.extend(is_listed(assignment).then_some((&*assignment, offset)));
+        }
+        let max_bytes = |name: &_| {
+            let throttle = throttle.filter(|it| it.applies_to(name));
+            config.partition_max_bytes.min(throttle.map_or(i32::MAX, Throttle::portion_of_one))
+        };
+        request
+            .with_min_bytes(config.min_bytes)
+            .with_topics(messages::topics(&wanted, version, max_bytes))
     }
 
-    /// What the response says of each assignment, in their order.
-    fn match_up(&self, response: FetchResponse, by_id: bool) -> Vec<Option<PartitionData>> {
-        let mut found = HashMap::with_capacity(self.assignments.len());
-        let mut topics = response.responses;
-        for topic in &mut topics {
-            let (name, id) = (topic.topic.as_str(), TopicId(topic.topic_id).known());
-            for data in topic.partitions.drain(..) {
-                found.insert((name, id, data.partition_index), data);
-            }
+    /// Renews, now and then, what is known of the partitions that a session's reply left out.
+    fn confirm_unchanged(&mut self) -> Vec<(Arc<PartitionCopy>, Advance)> {
+        if self.assignments.is_empty() || self.confirmed_at.elapsed() < CONFIRM_INTERVAL {
+            return Vec::new();
         }
-        let replies = self.assignments.iter().map(|Assignment { copy, source_id, .. }| {
-            let (name, id) = if by_id { ("", *source_id) } else { (&*copy.name.topic, None) };
-            found.remove(&(name, id, copy.name.partition))
-        });
-        replies.collect()
+        self.confirmed_at = Instant::now();
+        let confirm = |each: &Assignment| {
+            (each.copy.clone(), Advance { source_end: each.caught_up_at, ..Advance::default() })
+        };
+        self.assignments.iter().map(confirm).collect()
     }
 
     async fn absorb(
         &mut self,
-        replies: Vec<Option<PartitionData>>,
+        mut answers: Answers,
         due: Instant,
         room: OwnedSemaphorePermit,
         throttle: Option<&Throttle>,
     ) {
-        let (mut advances, mut served) = (Vec::new(), Vec::new());
+        let is_answered = |each: &mut Assignment| answers.covers(each);
+        let answered: Vec<_> = self.assignments.extract_if(.., is_answered).collect();
+        let (mut advances, mut served) = (self.confirm_unchanged(), Vec::new());
         let (mut out_of_range, mut refused) = (Vec::new(), Vec::new());
-        let mut bytes = 0;
-        for (mut assignment, data) in std::mem::take(&mut self.assignments).into_iter().zip(replies)
-        {
-            let data = match checked(&assignment.copy, data) {
+        let mut haul = Haul { partitions: answered.len(), ..Haul::default() };
+        self.throttled_bytes = 0;
+        for mut assignment in answered {
+            (assignment.caught_up_at, assignment.was_answered) = (None, true);
+            let data = match checked(&assignment.copy, answers.take(&assignment)) {
                 Ok(data) => data,
                 Err(error) => {
                     match error.kind() {
@@ -249,12 +267,17 @@ impl Fetcher {
             let size = data.records.as_ref().map_or(0, |records| records.len());
             if size > 0 && throttle.is_some_and(|it| it.applies_to(&assignment.copy.name)) {
                 self.node.mirrors().limits.spend(size);
+                self.throttled_bytes += size;
             }
             assignment.lead.add(size);
-            let advance = advance(&mut assignment, data, bytes == 0).await;
+            if let Some(Ok(first)) = data.records.as_deref().map(BatchHeader::parse) {
+                haul.largest_batch = haul.largest_batch.max(first.size());
+            }
+            let advance =
+                advance(&mut assignment, data, haul.bytes == 0 && answers.is_filled_in_order).await;
             let advance =
                 advance.unwrap_or_else(|halt| Advance { halt: Some(halt), ..Advance::default() });
-            bytes += size;
+            haul.bytes += size;
             assignment.troubled_since = None;
             let halts = advance.halt.is_some();
             advances.push((assignment.copy.clone(), advance));
@@ -265,7 +288,7 @@ impl Fetcher {
             }
         }
         self.assignments.append(&mut served);
-        self.request_size.received(bytes);
+        self.request_size.received(haul);
         self.apply(advances, due, room).await;
         self.look_up_bounds(out_of_range, &mut refused).await;
         self.give_back(refused).await;
@@ -339,7 +362,7 @@ impl Fetcher {
 
 /// What one partition's reply means for its log.
 async fn advance(
-    Assignment { copy, cursor, .. }: &mut Assignment,
+    Assignment { copy, cursor, caught_up_at, .. }: &mut Assignment,
     data: PartitionData,
     first_in_line: bool,
 ) -> Result<Advance, Halt> {
@@ -357,6 +380,9 @@ async fn advance(
     // The start cannot pass the high watermark, so an earlier move may have fallen short.
     if cursor.log_start() > copy.tenure.reader().offsets().start {
         advance.write.log_start = Some(cursor.log_start());
+    }
+    if cursor.has_reached(high_watermark) && advance.write.log_start.is_none() {
+        *caught_up_at = advance.source_end;
     }
     Ok(advance)
 }

@@ -10,6 +10,7 @@
 //! | [`refresh`], [`topics`], [`groups`] | New topics, partitions, configs and group offsets |
 //! | [`standing`] | Whether those may still be taken from the source |
 //! | [`router`], [`fetcher`], [`pacing`], [`copy`] | The records' way from the source to the log |
+//! | [`messages`], [`session`] | What a fetcher says to the source |
 //! | [`states`] | `__mirror_state` |
 
 mod acls;
@@ -20,10 +21,12 @@ mod copy;
 pub(crate) mod describe;
 mod fetcher;
 pub(crate) mod groups;
+mod messages;
 mod pacing;
 pub(crate) mod refresh;
 pub(crate) mod reuse;
 mod router;
+mod session;
 mod source;
 pub(crate) mod standing;
 pub(crate) mod states;

@@ -41,6 +41,10 @@ impl Limits {
     pub fn spend(&self, bytes: usize) {
         self.allowance.lock().spend(bytes);
     }
+
+    pub fn refund(&self, bytes: usize) {
+        self.allowance.lock().refund(bytes);
+    }
 }
 
 /// The throttle as it stands for one request.
@@ -54,13 +58,13 @@ pub(super) struct Throttle {
 }
 
 impl Throttle {
-    /// `None` while there is no limit.
-    pub fn read(node: &Node) -> Option<Self> {
+    /// For one of a source broker's `fetchers`. `None` while there is no limit.
+    pub fn read(node: &Node, fetchers: i32) -> Option<Self> {
         let image = node.metadata.image();
         let rate: u64 = node.settings(&image).get("mirror.replication.throttled.rate");
         (rate < i64::MAX.unsigned_abs()).then(|| Self {
             delay: node.mirrors().limits.allowance.lock().delay(rate, Instant::now()),
-            portion: i32::try_from(rate / 2).unwrap_or(i32::MAX).max(1),
+            portion: (i32::try_from(rate / 2).unwrap_or(i32::MAX) / fetchers).max(1),
             broker: node.id().to_string(),
             image,
         })

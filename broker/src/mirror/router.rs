@@ -1,14 +1,13 @@
-//! Finds each partition's leader on the source, and hands the partition to that leader's fetcher.
+//! Finds each partition's leader on the source, and hands the partition to a fetcher of that leader.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_client::{ClientError, Metadata};
-use ferry_coordinator::partition_for;
-use ferry_mirror::{Cursor, Halt, cannot_follow};
+use ferry_mirror::{Cursor, Halt, Link, cannot_follow};
 use ferry_wire::mirror::FailureKind;
-use ferry_wire::{LeaderEpoch, TopicId, TopicPartition};
+use ferry_wire::{LeaderEpoch, Offset, TopicId, TopicPartition};
 use kafka_protocol::ResponseError;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -40,6 +39,10 @@ pub(super) struct Assignment {
     pub source_epoch: LeaderEpoch,
     /// Whether that leader has been asked if its epochs fit the copy's.
     pub epochs_checked: bool,
+    /// The source's high watermark, if its last word on the partition left nothing to do.
+    pub caught_up_at: Option<Offset>,
+    /// Since the last request, so that a session must be told where it stands now.
+    pub was_answered: bool,
     pub lead: Lead,
     pub troubled_since: Option<Instant>,
     missing_since: Option<Instant>,
@@ -55,6 +58,8 @@ impl Assignment {
             fetch_by_id: false,
             source_epoch: LeaderEpoch::NONE,
             epochs_checked: false,
+            caught_up_at: None,
+            was_answered: false,
             lead: Lead::default(),
             troubled_since: None,
             missing_since: None,
@@ -81,6 +86,10 @@ pub(super) struct Router {
     waiting: Vec<Assignment>,
     /// By the leader's address and the fetcher's number.
     fetchers: HashMap<(String, i32), Queue>,
+    /// How many partitions each leader's fetchers have been given. They take turns.
+    turns: HashMap<String, i32>,
+    /// To the source, once it has been measured.
+    round_trip: Option<Duration>,
     /// Dropping the router ends them.
     tasks: JoinSet<()>,
 }
@@ -96,6 +105,8 @@ impl Router {
             source,
             waiting: Vec::new(),
             fetchers: HashMap::new(),
+            turns: HashMap::new(),
+            round_trip: None,
             tasks: JoinSet::new(),
         };
         loop {
@@ -142,35 +153,47 @@ impl Router {
         if let Err(failure) = self.source.check_identity(&self.node, &metadata.cluster_id).await {
             return halt_all(due, &Halt::Failed(failure));
         }
-        let fetchers = self.node.config.settings().get("mirror.num.replica.fetchers");
+        let link = self.link(metadata.brokers.len()).await;
         let mut routed = HashMap::<_, Vec<_>>::new();
         for mut assignment in due {
             let topic_error = errors.get(&*assignment.copy.name.topic);
             match locate(&mut assignment, &metadata, topic_error) {
                 Ok(Ok(address)) => {
-                    let name = assignment.copy.name.to_string();
-                    let number = partition_for(&name, fetchers);
-                    routed.entry((address.to_owned(), number)).or_default().push(assignment);
+                    let turn = self.turns.entry(address.to_owned()).or_default();
+                    *turn = (*turn + 1) % link.fetchers;
+                    routed.entry((address.to_owned(), *turn)).or_default().push(assignment);
                 }
                 Ok(Err(cause)) => self.waiting.extend(assignment.troubled(&cause, backoff)),
                 Err(halt) => assignment.copy.halt(halt),
             }
         }
         for (key, assignments) in routed {
-            self.hand_over(key, assignments);
+            self.hand_over(key, link, assignments);
         }
         // Let go of the fetchers of brokers that have left; each ends once it holds nothing.
         let addresses: BTreeSet<_> = metadata.brokers.values().map(|b| &b.address).collect();
         self.fetchers.retain(|(address, _), _| addresses.contains(address));
+        self.turns.retain(|address, _| addresses.contains(address));
     }
 
-    fn hand_over(&mut self, key: (String, i32), assignments: Vec<Assignment>) {
+    async fn link(&mut self, brokers: usize) -> Link {
+        if self.round_trip.is_none() {
+            self.round_trip = self.source.round_trip().await;
+        }
+        let settings = self.node.config.settings();
+        let allowed =
+            (settings.get("mirror.num.replica.fetchers"), settings.get("mirror.auto.fetchers.max"));
+        Link::new(self.round_trip.unwrap_or_default(), brokers, allowed)
+    }
+
+    fn hand_over(&mut self, key: (String, i32), link: Link, assignments: Vec<Assignment>) {
         let queue = self.fetchers.entry(key.clone()).or_insert_with(|| {
             let (queue, inbox) = mpsc::unbounded_channel();
             self.tasks.spawn(Fetcher::run(
                 self.node.clone(),
                 self.source.clone(),
                 key.0.clone(),
+                link,
                 inbox,
             ));
             queue
@@ -236,7 +259,7 @@ fn locate<'a>(
     };
     let epoch = partition.leader_epoch.unwrap_or(LeaderEpoch::NONE);
     assignment.cursor.reconnect(epoch)?;
-    assignment.epochs_checked = false;
+    (assignment.epochs_checked, assignment.caught_up_at) = (false, None);
     assignment.source_epoch = if metadata.reliable_epochs { epoch } else { LeaderEpoch::NONE };
     assignment.source_id = assignment.source_id.or(found_id);
     assignment.fetch_by_id = found_id.is_some();

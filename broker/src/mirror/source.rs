@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ferry_client::{ClientConfig, ClientError, Cluster, Metadata, Properties};
 use ferry_metadata::records::Mirror;
@@ -25,6 +25,9 @@ const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
 const SILENCE_PATIENCE: Duration = Duration::from_secs(10);
 /// For each call to a source that has answered.
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+const ROUND_TRIP_PROBES: usize = 3;
+/// No further probe could change anything.
+const NEARBY: Duration = Duration::from_millis(1);
 /// The largest batch that a Kafka broker takes by default: `socket.request.max.bytes`.
 const MAX_BATCH_BYTES: usize = 100 << 20;
 
@@ -93,6 +96,20 @@ impl Source {
     ) -> Result<Survey, Failure> {
         let survey = survey(&self.cluster, topics).await.map_err(|error| unavailable(&error))?;
         self.check_identity(node, &survey.0.cluster_id).await.map(|()| survey)
+    }
+
+    /// The quickest of a few small calls, since a busy source can seem far away.
+    pub async fn round_trip(&self) -> Option<Duration> {
+        let mut quickest = Duration::MAX;
+        for _ in 0..ROUND_TRIP_PROBES {
+            let asked = Instant::now();
+            self.cluster.survey(Some(&[])).await.ok()?;
+            quickest = quickest.min(asked.elapsed());
+            if quickest < NEARBY {
+                break;
+            }
+        }
+        Some(quickest)
     }
 
     /// Pins the first cluster that answers, and refuses any other.

@@ -31,7 +31,8 @@ async fn a_playbook_moves_a_lived_in_cluster() -> Result<()> {
 async fn killing_the_broker_in_mid_copy_changes_nothing() -> Result<()> {
     const STRETCH: usize = 1 << 20;
     let source = LivedIn::start().await?;
-    let mut ferry = Ferry::start().await?;
+    // The valve limits each connection.
+    let mut ferry = Ferry::start_with(&[("mirror.auto.fetchers.max", "1")]).await?;
     let valve = source.kafka.valve();
     let small_fetches = "create_mirror: { config: \
                          { fetch.max.bytes: '65536', fetch.response.max.bytes: '131072' } }";

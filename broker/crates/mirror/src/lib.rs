@@ -27,7 +27,7 @@ pub use filter::{FilterError, NameFilter, Patterns, Verdict, withdraw};
 pub use group_offsets::Commit;
 pub use lifecycle::{Event, Facts, Lifecycle, Step};
 pub use old_format::{convert_old_formats, has_old_format};
-pub use pace::{Allowance, LagClock, RequestSize};
+pub use pace::{Allowance, Haul, LagClock, Link, RequestSize};
 pub use rewind::{Basis, Comparison, LocalLog, Rewind, Search};
 pub use state::{StateKey, StateShard, StoredState};
 pub use topic_configs::{CopiedConfigs, SourceConfig, copy_configs};

@@ -45,8 +45,9 @@ impl RawHandler for FetchRequest {
             .unwrap_or_else(|error| Response { error_code: error.code(), ..Response::default() });
         if is_consumer {
             let bytes: usize = response.partitions.iter().map(|(_, _, found)| found.size()).sum();
-            response.throttle_time_ms =
+            let owed =
                 context.charge(QuotaKind::Fetch, bytes as f64).max(context.charge_time(busy));
+            response.throttle_time_ms = response.throttle_time_ms.max(owed);
         }
         Ok(Reply::Now(response.encode(context.version, context.correlation_id)?))
     }
@@ -96,7 +97,10 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
         }
     }
 
-    let mut response = Response { session_id: plan.session_id, ..Response::default() };
+    // Even if the debt is paid by now: a mirror must not take records held back for a gap.
+    let throttle_time_ms = is_in_debt.into();
+    let mut response =
+        Response { session_id: plan.session_id, throttle_time_ms, ..Response::default() };
     let mut served = Vec::new();
     for (mut wanted, found) in std::mem::take(&mut plan.wanted).into_iter().zip(found) {
         let has_records = found.size() > 0;

@@ -2,6 +2,7 @@
 
 use ferry_client::ConfigResource;
 use ferry_wire::mirror::SteerAction;
+use ferry_wire::security::{EntityName, QuotaEntity};
 use rustix::process::Signal;
 
 use super::*;
@@ -70,4 +71,24 @@ async fn a_budget_smaller_than_a_batch_still_copies() {
     }
     mirror.mirror(&source.address, "t", &[]).await;
     mirror.copied_up_to("t", 3).await;
+}
+
+/// Fetchers share one account, so each may be given nothing several times in a row.
+#[tokio::test]
+async fn records_that_a_quota_holds_back_are_not_taken_for_a_gap() {
+    let source = TestNode::with(&[("quota.window.num", "1")]).await;
+    let mirror = destination().await;
+    source.create_topic("t", 8, &[]).await;
+    for index in 0..80 {
+        source.write("t", index % 8, &[&"x".repeat(50_000)]).await;
+    }
+    let client_id = Some(EntityName::Named("ferry-mirror-m".into()));
+    let limit = [("consumer_byte_rate".to_owned(), 1e6)].into();
+    let quota = [(QuotaEntity { client_id, ..QuotaEntity::default() }, limit)].into();
+    source.cluster.set_quotas(&quota).await.unwrap();
+    mirror.mirror(&source.address, "t", &[("fetch.max.bytes", "60000")]).await;
+    mirror.copied_up_to("t", 10).await;
+    for partition in 0..8 {
+        assert!(mirror.log("t", partition, 10).await == source.log("t", partition, 10).await);
+    }
 }

@@ -6,6 +6,7 @@ mod elections;
 mod matrix;
 mod old_data;
 mod quota;
+mod sessions;
 mod topologies;
 
 use anyhow::Result;

@@ -145,6 +145,7 @@ const TRANSACTIONS: &[Definition] = &[
 ];
 
 const MIRRORS: &[Definition] = &[
+    fixed("mirror.auto.fetchers.max", Int(1, 64), "16"),
     fixed("mirror.failed.retry.initial.backoff.ms", Long(1), "100"),
     fixed("mirror.failed.retry.max.attempts", int(0), "20"),
     fixed("mirror.failed.retry.max.backoff.ms", Long(1), "300000"),

@@ -197,6 +197,11 @@ impl Cursor {
         self.trust == Trust::Unchecked
     }
 
+    /// Whether a further reply with this high watermark and no batch would change nothing.
+    pub fn has_reached(&self, high_watermark: Offset) -> bool {
+        self.trust == Trust::Checked && self.next == high_watermark && self.stalls == 0
+    }
+
     /// Where the log should start.
     pub fn log_start(&self) -> Offset {
         self.start
