@@ -8,6 +8,7 @@ mod cli;
 mod commands;
 mod failure;
 mod fence;
+mod glance;
 mod journal;
 mod lease;
 mod migration;

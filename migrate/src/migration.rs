@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::failure::{Failure, Finding, Result};
+use crate::glance::LastGlance;
 use crate::journal::History;
 use crate::playbook::{Playbook, Side, list_of_names};
 use crate::report::words::{count, some_of};
@@ -26,6 +27,7 @@ pub struct Migration<'a> {
     pub report: &'a Report,
     /// Cancelled once a stop is decided, from when `max_pause` may no longer end the step.
     pub budget: CancellationToken,
+    pub last_glance: LastGlance,
 }
 
 /// The destination's account of the playbook's topics.
@@ -103,6 +105,7 @@ impl<'a> Migration<'a> {
             destination: Site::new(Side::Destination, &playbook.destination),
             report,
             budget: CancellationToken::new(),
+            last_glance: LastGlance::default(),
         }
     }
 

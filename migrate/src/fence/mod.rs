@@ -73,7 +73,7 @@ pub async fn await_stillness(
     let (began, mut quiet_since) = (Instant::now(), Instant::now());
     let mut writes = Vec::new();
     loop {
-        sleep(POLL_INTERVAL).await;
+        sleep(options.quiet_for.saturating_sub(quiet_since.elapsed()).min(POLL_INTERVAL)).await;
         let asked = Instant::now();
         let now = site.bounds(&places).await?;
         let grown = now.iter().filter(|(place, it)| it.written != earlier[*place].written);

@@ -35,7 +35,8 @@ pub async fn fence_source(
         freeze(migration, journal.history()).await?;
         fence::raise(source, &fence, options.timeout).await?;
     }
-    let partitions = fence::await_stillness(source, &topics, &fence, options).await?;
+    let stillness = fence::await_stillness(source, &topics, &fence, options);
+    let partitions = migration.glancing(stillness).await?;
 
     let (topics, quiet_for) = (count(topics.len(), "topic"), words::duration(options.quiet_for));
     let still = format!("{} took no write for {quiet_for}", count(partitions, "partition"));

@@ -55,7 +55,8 @@ pub async fn perform(
         Action::UnfenceSource => fence::unfence_source(migration, journal).await,
         Action::WaitForLag { below, timeout } => wait::for_lag(migration, *below, *timeout).await,
         Action::WaitForZeroLag { quiet_for, timeout } => {
-            wait::for_zero_lag(migration, *quiet_for, *timeout).await
+            let wait = wait::for_zero_lag(migration, *quiet_for, *timeout);
+            if quiet_for.is_zero() { wait.await } else { migration.glancing(wait).await }
         }
         Action::SyncGroups => groups::sync_step(migration).await,
         Action::StopMirror(options) => stop::stop(migration, journal, options).await,
@@ -114,7 +115,10 @@ async fn refresh(migration: &Migration<'_>) -> Result<()> {
     let mirror = migration.mirror_if_any().await?;
     if mirror.is_some_and(|it| it.stopped_topics.is_empty() && !it.partitions.is_empty()) {
         mirror::start(migration, false).await?;
-        groups::sync(migration).await?;
+        // ACLs are synced along with groups, even with none.
+        let (name, destination) = (&migration.playbook.name, &migration.destination);
+        let synced = destination.patient().sync_mirror_groups(name, Some("")).await;
+        synced.map_err(|error| destination.failure(error))?;
     }
     Ok(())
 }

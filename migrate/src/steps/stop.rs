@@ -77,17 +77,19 @@ async fn await_promotion(
     let mut watch = Watch::new(migration, options.timeout);
     loop {
         let mut survey = watch.survey().await?;
-        let second_look = Instant::now() + SECOND_LOOK_AFTER;
         let mut found = blockers(migration, &survey, options).await?;
         if found.is_empty() {
             let before_sync = migration.source.positions(groups, topics).await?;
+            let first_look = migration.last_glance.unchanged_since(&survey.source, &before_sync);
             let synced = groups::sync(migration).await?;
-            sleep_until(second_look).await;
-            let positions = migration.source.positions(groups, topics).await?;
+            sleep_until(first_look + SECOND_LOOK_AFTER).await;
+            let (positions, copied) = tokio::try_join!(
+                migration.source.positions(groups, topics),
+                migration.destination.positions(groups, topics)
+            )?;
             let earlier = std::mem::replace(&mut survey, watch.survey().await?);
 
             found = synced.errors;
-            let copied = migration.destination.positions(groups, topics).await?;
             found.extend(not_synced(&before_sync, &positions, &copied, &synced.explained));
             found.extend(survey.written_since(&earlier.source));
             found.extend(blockers(migration, &survey, options).await?);
@@ -101,6 +103,7 @@ async fn await_promotion(
                 ));
             }
         }
+        migration.last_glance.forget();
         if !watch.pause(&survey, &found).await {
             let waited = words::duration(options.timeout);
             return Err(Failure::found(format!("still not safe to promote after {waited}"))

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use ferry_wire::{Offset, Timestamp, TopicPartition};
 use rdkafka::Message;
-use rdkafka::message::{BorrowedMessage, Headers};
+use rdkafka::message::{BorrowedHeaders, BorrowedMessage, Headers};
 use tokio_util::sync::CancellationToken;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -132,7 +132,7 @@ impl Comparer {
         }
         match open(&self.all, &task.place, offset, offset + 1) {
             Ok(cursors) => Ok(cursors.iter().all(|cursor| match cursor.current() {
-                Some(record) => hash_of(record) == hash,
+                Some(record) => hash_of(record, record.headers()) == hash,
                 None => task.cleanup.is_compacted,
             })),
             Err(Halt::Failed(failure)) => Err(failure),
@@ -190,8 +190,8 @@ impl Comparer {
             match cursors.each_ref().map(|c| c.current().filter(|_| c.offset() == offset)) {
                 [None, None] => break,
                 [Some(source), Some(copy)] => {
-                    same_record(task, source, copy)?;
-                    let (progress, hash) = (&mut task.progress, hash_of(copy));
+                    let hash = hash_if_same(task, source, copy)?;
+                    let progress = &mut task.progress;
                     progress.equal += 1;
                     progress.digest = xxh3_64_with_seed(&hash.to_be_bytes(), progress.digest);
                     progress.anchor = Some((offset.0, hash));
@@ -291,7 +291,7 @@ pub fn advance_past(cursors: &mut [Cursor<'_>; 2], offset: Offset) -> Result<(),
 }
 
 /// Of a record's offset, timestamp, key, value and headers.
-fn hash_of(record: &BorrowedMessage<'_>) -> u64 {
+fn hash_of(record: &BorrowedMessage<'_>, headers: Option<&BorrowedHeaders>) -> u64 {
     let add = |hash: u64, part: Option<&[u8]>| match part {
         Some(bytes) => xxh3_64_with_seed(bytes, hash),
         None => !hash,
@@ -300,22 +300,23 @@ fn hash_of(record: &BorrowedMessage<'_>) -> u64 {
     let mut hash = xxh3_64_with_seed(&timestamp.to_be_bytes(), record.offset().unsigned_abs());
     hash = add(add(hash, record.key()), record.payload());
     let with_headers = || {
-        let headers = record.headers().into_iter().flat_map(Headers::iter);
+        let headers = headers.into_iter().flat_map(Headers::iter);
         headers.fold(hash, |hash, it| add(add(hash, Some(it.key.as_bytes())), it.value))
     };
     catch_unwind(AssertUnwindSafe(with_headers)).unwrap_or(hash)
 }
 
 /// Names the part that differs, but never shows it: records may hold secrets.
-fn same_record(
+fn hash_if_same(
     task: &Task,
     source: &BorrowedMessage<'_>,
     copy: &BorrowedMessage<'_>,
-) -> Result<(), Halt> {
-    let offset = Offset(source.offset());
+) -> Result<u64, Halt> {
+    // librdkafka parses a record that has no headers anew each time that it is asked for them.
+    let (offset, headers) = (Offset(source.offset()), copy.headers());
     let same_headers = || {
         let source = source.headers().into_iter().flat_map(Headers::iter);
-        source.eq(copy.headers().into_iter().flat_map(Headers::iter))
+        source.eq(headers.into_iter().flat_map(Headers::iter))
     };
     // rdkafka panics on a header name that is not UTF-8, which brokers do not all refuse.
     let same_headers = catch_unwind(AssertUnwindSafe(same_headers)).map_err(|_| {
@@ -330,7 +331,7 @@ fn same_record(
     ];
     let differing: Vec<_> = parts.iter().filter(|(_, same)| !same).map(|(part, _)| *part).collect();
     if differing.is_empty() {
-        return Ok(());
+        return Ok(hash_of(copy, headers));
     }
     Err(task.differs(offset, format!("the two records differ in {}", differing.join(" and "))))
 }

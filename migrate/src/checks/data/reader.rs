@@ -19,6 +19,7 @@ use crate::playbook::Side;
 use crate::site::Site;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const CALLS_PER_CANCEL_CHECK: u64 = 256;
 /// Long enough for a `read_committed` reader to pass gigabytes of aborted records in silence.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
@@ -35,8 +36,8 @@ const SETTINGS: [(&str, &str); 14] = [
     ("enable.metrics.push", "false"),
     ("queued.min.messages", "10000"),
     ("queued.max.messages.kbytes", "4096"),
-    // Small, since librdkafka decompresses a whole fetch at once, and ratios of 100 do occur.
-    ("max.partition.fetch.bytes", "131072"),
+    // No more, since librdkafka decompresses a whole fetch at once, and ratios of 100 do occur.
+    ("max.partition.fetch.bytes", "524288"),
     ("receive.message.max.bytes", "1073741824"),
     // Both are waits with nothing to wait for: the records to be read are all there.
     ("fetch.queue.backoff.ms", "2"),
@@ -124,7 +125,8 @@ impl Reader {
                 self.consumer.get_or_init(|| made)
             }
         };
-        let mut cursor = Cursor { reader: self, consumer, place, next: from, to, current: None };
+        let mut cursor =
+            Cursor { reader: self, consumer, place, next: from, to, current: None, calls: 0 };
         if from < to {
             cursor.assign()?;
             cursor.advance()?;
@@ -147,6 +149,7 @@ pub struct Cursor<'a> {
     next: Offset,
     to: Offset,
     current: Option<BorrowedMessage<'a>>,
+    calls: u64,
 }
 
 impl<'a> Cursor<'a> {
@@ -190,12 +193,14 @@ impl<'a> Cursor<'a> {
     }
 
     pub fn advance(&mut self) -> Result<(), Halt> {
-        self.current = None;
-        let began = Instant::now();
+        (self.current, self.calls) = (None, self.calls + 1);
+        // Most records are there at once, and must cost no look at the clock.
+        let mut began = None;
         let mut trouble: Option<(Instant, KafkaError)> = None;
         let mut has_seen_end = false;
         while self.next < self.to {
-            if self.reader.cancel.is_cancelled() {
+            let looks_up = began.is_some() || self.calls.is_multiple_of(CALLS_PER_CANCEL_CHECK);
+            if looks_up && self.reader.cancel.is_cancelled() {
                 return Err(self.failed("the check was cancelled"));
             }
             match self.consumer.poll(POLL_INTERVAL) {
@@ -227,7 +232,7 @@ impl<'a> Cursor<'a> {
                 let words = self.consumer.context().0.lock().clone();
                 return Err(self.passing(if words.is_empty() { error.to_string() } else { words }));
             }
-            if began.elapsed() > SILENCE_TIMEOUT {
+            if began.get_or_insert_with(Instant::now).elapsed() > SILENCE_TIMEOUT {
                 return Err(self.failed("no record came for five minutes"));
             }
         }
