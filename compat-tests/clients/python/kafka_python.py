@@ -40,6 +40,8 @@ class Consumer:
             heartbeat_interval_ms=200,
         )
         self.client.subscribe([self.topic], listener=Listener(report))
+        # A leader that joins before it knows the topic rebalances the group when it learns of it.
+        self.client.topics()
 
     def poll(self) -> driver.Record | None:
         for [record] in self.client.poll(timeout_ms=50, max_records=1).values():
