@@ -19,7 +19,6 @@ use crate::playbook::Side;
 use crate::site::Site;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-const CALLS_PER_CANCEL_CHECK: u64 = 256;
 /// Long enough for a `read_committed` reader to pass gigabytes of aborted records in silence.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
@@ -125,8 +124,7 @@ impl Reader {
                 self.consumer.get_or_init(|| made)
             }
         };
-        let mut cursor =
-            Cursor { reader: self, consumer, place, next: from, to, current: None, calls: 0 };
+        let mut cursor = Cursor { reader: self, consumer, place, next: from, to, current: None };
         if from < to {
             cursor.assign()?;
             cursor.advance()?;
@@ -149,7 +147,6 @@ pub struct Cursor<'a> {
     next: Offset,
     to: Offset,
     current: Option<BorrowedMessage<'a>>,
-    calls: u64,
 }
 
 impl<'a> Cursor<'a> {
@@ -193,14 +190,13 @@ impl<'a> Cursor<'a> {
     }
 
     pub fn advance(&mut self) -> Result<(), Halt> {
-        (self.current, self.calls) = (None, self.calls + 1);
+        self.current = None;
         // Most records are there at once, and must cost no look at the clock.
         let mut began = None;
         let mut trouble: Option<(Instant, KafkaError)> = None;
         let mut has_seen_end = false;
         while self.next < self.to {
-            let looks_up = began.is_some() || self.calls.is_multiple_of(CALLS_PER_CANCEL_CHECK);
-            if looks_up && self.reader.cancel.is_cancelled() {
+            if self.reader.cancel.is_cancelled() {
                 return Err(self.failed("the check was cancelled"));
             }
             match self.consumer.poll(POLL_INTERVAL) {
