@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use ferry_mirror::acl_changes;
 use ferry_mirror::calls::{AclChange, Change};
+use ferry_mirror::{MirrorConfig, acl_changes};
 use ferry_wire::random_uuid;
 use ferry_wire::security::AclFilter;
 use kafka_protocol::ResponseError;
@@ -43,7 +43,10 @@ async fn try_sync(node: &Arc<Node>, source: &Source) -> Result<Vec<String>, Stri
             };
         }
     };
-    let changes = acl_changes(&node.metadata.image(), &source.mirror, &source.config, &theirs);
+    let image = node.metadata.image();
+    let config = image.mirror(&source.mirror).and_then(|it| MirrorConfig::parse(&it.settings));
+    let config = config.map_err(|error| error.message)?;
+    let changes = acl_changes(&image, &source.mirror, &config, &theirs);
     let mut errors = Vec::new();
     for changes in changes.chunks(CHANGES_PER_DECISION) {
         let changes = changes.iter().map(|(exists, acl)| AclChange {

@@ -72,12 +72,12 @@ pub(crate) fn start(node: &Arc<Node>) {
     node.spawn_vital("supervising mirrors", supervisor::run(node.clone()));
 }
 
-/// A mirror's source under its present settings. A change of settings retires the earlier one.
+/// A mirror's source under its present settings. A change that bears on it retires the earlier one.
 fn source(node: &Arc<Node>, name: &str) -> Result<Arc<Source>, ApiError> {
     let mut sources = node.mirrors().sources.lock();
     let image = node.metadata.image();
     let mirror = image.mirror(name)?;
-    if let Some(source) = sources.get(name).filter(|source| source.settings == mirror.settings) {
+    if let Some(source) = sources.get(name).filter(|source| source.serves(mirror)) {
         return Ok(source.clone());
     }
     let source = Source::start(node, mirror)?;

@@ -36,7 +36,8 @@ pub(super) type Survey = (Metadata, BTreeMap<String, ClientError>);
 
 pub(super) struct Source {
     pub mirror: String,
-    pub settings: Vec<MirrorSetting>,
+    settings: Vec<MirrorSetting>,
+    /// Has no frozen topics: see [`lasting_settings`].
     pub config: MirrorConfig,
     /// For all but fetches, whose long polls need connections of their own.
     pub cluster: Cluster,
@@ -50,7 +51,8 @@ pub(super) struct Source {
 
 impl Source {
     pub fn start(node: &Arc<Node>, mirror: &Mirror) -> Result<Arc<Self>, ApiError> {
-        let config = MirrorConfig::parse(&mirror.settings)?;
+        let settings: Vec<_> = lasting_settings(mirror).cloned().collect();
+        let config = MirrorConfig::parse(&settings)?;
         let client = client_config(node, &mirror.name, &config)?;
         let mut fetch_client = client.clone();
         fetch_client.request_timeout = config.fetch.timeout;
@@ -58,7 +60,7 @@ impl Source {
         let (router, queue) = mpsc::unbounded_channel();
         let source = Arc::new(Self {
             mirror: mirror.name.clone(),
-            settings: mirror.settings.clone(),
+            settings,
             config,
             cluster: Cluster::new(client),
             fetch_client,
@@ -75,6 +77,10 @@ impl Source {
         let tasks = source.retired.clone().run_until_cancelled_owned(tasks);
         node.spawn_vital("a mirror", async move { _ = tasks.await });
         Ok(source)
+    }
+
+    pub fn serves(&self, mirror: &Mirror) -> bool {
+        self.settings.iter().eq(lasting_settings(mirror))
     }
 
     /// Ends its tasks. The supervisor hands their partitions to the source that replaces it.
@@ -124,6 +130,11 @@ impl Source {
         }
         check_cluster(node, &self.config, pinned.as_deref(), found)
     }
+}
+
+/// A cutover freezes topics just when the copy must not be interrupted.
+fn lasting_settings(mirror: &Mirror) -> impl Iterator<Item = &MirrorSetting> {
+    mirror.settings.iter().filter(|setting| setting.key != "frozen.topics")
 }
 
 pub(super) fn client_config(
