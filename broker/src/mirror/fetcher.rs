@@ -17,10 +17,10 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::{FetchRequest, MetadataRequest};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
-use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::copy::PartitionCopy;
+use super::lane::Lane;
 use super::messages::{self, Answers, FIRST_VERSION_BY_ID, FIRST_VERSION_WITH_DIVERGENCE};
 use super::pacing::Throttle;
 use super::router::Assignment;
@@ -42,6 +42,7 @@ pub(super) struct Fetcher {
     source: Arc<Source>,
     address: String,
     link: Link,
+    lane: Lane,
     connection: Option<Connection>,
     /// In the order of the next request. The source fills a reply from the front, so a partition
     /// that was served goes to the back.
@@ -52,7 +53,15 @@ pub(super) struct Fetcher {
     session: Session,
     confirmed_at: Instant,
     eager_until: Instant,
-    writing: Option<JoinHandle<()>>,
+    /// Written once the next request is on its way, or before any other wait.
+    unwritten: Option<Unwritten>,
+}
+
+/// What a reply has brought.
+struct Unwritten {
+    advances: Vec<(Arc<PartitionCopy>, Advance)>,
+    due: Instant,
+    _room: OwnedSemaphorePermit,
 }
 
 impl Fetcher {
@@ -61,6 +70,7 @@ impl Fetcher {
         source: Arc<Source>,
         address: String,
         link: Link,
+        lane: Lane,
         mut inbox: mpsc::UnboundedReceiver<Vec<Assignment>>,
     ) {
         let mut fetcher = Self {
@@ -69,13 +79,14 @@ impl Fetcher {
             source,
             address,
             link,
+            lane,
             connection: None,
             assignments: Vec::new(),
             throttled_bytes: 0,
             session: Session::default(),
             confirmed_at: Instant::now(),
             eager_until: Instant::now(),
-            writing: None,
+            unwritten: None,
         };
         loop {
             while let Ok(assignments) = inbox.try_recv() {
@@ -83,6 +94,7 @@ impl Fetcher {
             }
             fetcher.assignments.retain(|assignment| assignment.copy.is_open());
             if fetcher.assignments.is_empty() {
+                fetcher.write();
                 fetcher.connection = None;
                 match inbox.recv().await {
                     Some(assignments) => fetcher.assignments = assignments,
@@ -91,7 +103,7 @@ impl Fetcher {
             } else if let Err(error) = fetcher.fetch().await {
                 fetcher.connection = None;
                 let all = fetcher.assignments.drain(..).map(|each| (each, error.clone())).collect();
-                fetcher.give_back(all).await;
+                fetcher.give_back(all);
             }
         }
     }
@@ -117,6 +129,7 @@ impl Fetcher {
             .collect();
         held.iter_mut().for_each(|each| each.caught_up_at = None);
         let fetched = if self.assignments.is_empty() {
+            self.write();
             tokio::time::sleep(EAGER_WAIT).await;
             Ok(())
         } else {
@@ -133,7 +146,15 @@ impl Fetcher {
         throttle: Option<&Throttle>,
         eager: bool,
     ) -> Result<(), ClientError> {
-        let room = self.node.mirrors().limits.reserve(self.request_size.bytes()).await;
+        let node = self.node.clone();
+        let (limits, size) = (&node.mirrors().limits, self.request_size.bytes());
+        let room = match limits.try_reserve(size) {
+            Some(room) => room,
+            None => {
+                self.write();
+                limits.reserve(size).await
+            }
+        };
         let (asked_at, wait) = (Instant::now(), self.source.config.fetch.max_wait);
         // A partition's lag is unknown until it has had a reply, so that must not be held back.
         let eager = eager
@@ -146,9 +167,15 @@ impl Fetcher {
             .with_max_wait_ms(if eager { wait.min(EAGER_WAIT) } else { wait }.as_millis() as i32)
             .with_max_bytes(portion.min(room.num_permits() as i32));
         // Paid ahead, or all fetchers would set off at once whenever the debt is cleared.
-        let deposit = throttle.map_or(0, |_| self.throttled_bytes);
-        self.node.mirrors().limits.spend(deposit);
-        let response = connection.send_waiting(&request, version, wait).await?;
+        let _deposit = limits.deposit(throttle.map_or(0, |_| self.throttled_bytes));
+        let write_meanwhile = async {
+            // Lets the connection's task send the request.
+            tokio::task::yield_now().await;
+            self.write();
+        };
+        let (response, ()) =
+            tokio::join!(connection.send_waiting(&request, version, wait), write_meanwhile);
+        let response = response?;
         if !self.session.answered(&request, &response) {
             return Ok(());
         }
@@ -160,7 +187,6 @@ impl Fetcher {
             let answers = Answers::new(&request, response, version);
             self.absorb(answers, asked_at + wait, room, throttle).await;
         }
-        self.node.mirrors().limits.refund(deposit);
         Ok(())
     }
 
@@ -176,6 +202,7 @@ impl Fetcher {
         if asked.is_empty() {
             return;
         }
+        self.write();
         let cluster = self.source.cluster.with_timeout(BOUNDS_TIMEOUT);
         let ends = HashMap::<_, _>::from_iter(cluster.offsets_for_leader_epochs(&asked).await);
         self.assignments.retain(|Assignment { copy, cursor, .. }| {
@@ -187,7 +214,8 @@ impl Fetcher {
     /// `None` if the address now belongs to another cluster, which ends every copy.
     async fn connect(&mut self) -> Result<Option<Connection>, ClientError> {
         if self.connection.is_none() {
-            let connection = Connection::connect(&self.address, &self.source.fetch_client).await?;
+            let connecting = Connection::connect(&self.address, &self.source.fetch_client);
+            let connection = self.lane.adopt(connecting).await?;
             let no_topics = MetadataRequest::default().with_topics(Some(Vec::new()));
             let cluster_id = connection.send(&no_topics).await?.cluster_id.unwrap_or_default();
             if let Err(failure) = self.source.check_identity(&self.node, &cluster_id).await {
@@ -289,35 +317,19 @@ impl Fetcher {
         }
         self.assignments.append(&mut served);
         self.request_size.received(haul);
-        self.apply(advances, due, room).await;
-        self.look_up_bounds(out_of_range, &mut refused).await;
-        self.give_back(refused).await;
-    }
-
-    /// Waits for the previous reply's writes, but not for these.
-    async fn apply(
-        &mut self,
-        advances: Vec<(Arc<PartitionCopy>, Advance)>,
-        due: Instant,
-        room: OwnedSemaphorePermit,
-    ) {
-        self.finish_writing().await;
-        let writes = advances.iter().any(|(_, advance)| !advance.write.is_empty());
-        let apply = move || {
-            advances.into_iter().for_each(|(copy, advance)| copy.apply(advance, due));
-            drop(room);
-        };
-        match writes {
-            true => self.writing = Some(tokio::task::spawn_blocking(apply)),
-            false => apply(),
+        let has_records = advances.iter().any(|(_, advance)| !advance.write.is_empty());
+        self.unwritten = Some(Unwritten { advances, due, _room: room });
+        if !has_records || !out_of_range.is_empty() {
+            self.write();
         }
+        self.look_up_bounds(out_of_range, &mut refused).await;
+        self.give_back(refused);
     }
 
-    async fn finish_writing(&mut self) {
-        if let Some(writing) = self.writing.take()
-            && let Err(Ok(panic)) = writing.await.map_err(|error| error.try_into_panic())
-        {
-            std::panic::resume_unwind(panic);
+    /// Blocks the lane.
+    fn write(&mut self) {
+        if let Some(Unwritten { advances, due, _room }) = self.unwritten.take() {
+            advances.into_iter().for_each(|(copy, advance)| copy.apply(advance, due));
         }
     }
 
@@ -349,9 +361,9 @@ impl Fetcher {
     }
 
     /// Returns partitions to the router, once nothing is left to write for them.
-    async fn give_back(&mut self, refused: Vec<(Assignment, ClientError)>) {
+    fn give_back(&mut self, refused: Vec<(Assignment, ClientError)>) {
         if !refused.is_empty() {
-            self.finish_writing().await;
+            self.write();
             let backoff = self.source.config.fetch.backoff;
             let again =
                 refused.into_iter().filter_map(|(each, cause)| each.troubled(&cause, backoff));

@@ -9,7 +9,7 @@
 //! | [`source`] | One mirror's connections, and the tasks below |
 //! | [`refresh`], [`topics`], [`groups`] | New topics, partitions, configs and group offsets |
 //! | [`standing`] | Whether those may still be taken from the source |
-//! | [`router`], [`fetcher`], [`pacing`], [`copy`] | The records' way from the source to the log |
+//! | [`router`], [`fetcher`], [`lane`], [`pacing`], [`copy`] | The records' way from the source to the log |
 //! | [`messages`], [`session`] | What a fetcher says to the source |
 //! | [`states`] | `__mirror_state` |
 
@@ -21,6 +21,7 @@ mod copy;
 pub(crate) mod describe;
 mod fetcher;
 pub(crate) mod groups;
+mod lane;
 mod messages;
 mod pacing;
 pub(crate) mod refresh;

@@ -38,12 +38,29 @@ impl Limits {
         room.await.expect("the budget is never closed")
     }
 
+    pub fn try_reserve(&self, bytes: i32) -> Option<OwnedSemaphorePermit> {
+        self.memory.clone().try_acquire_many_owned(bytes.min(self.memory_bytes) as u32).ok()
+    }
+
     pub fn spend(&self, bytes: usize) {
         self.allowance.lock().spend(bytes);
     }
 
-    pub fn refund(&self, bytes: usize) {
-        self.allowance.lock().refund(bytes);
+    pub fn deposit(&self, bytes: usize) -> Deposit<'_> {
+        self.spend(bytes);
+        Deposit { limits: self, bytes }
+    }
+}
+
+/// Bytes that count against the throttle until a fetch ends, however it ends.
+pub(super) struct Deposit<'a> {
+    limits: &'a Limits,
+    bytes: usize,
+}
+
+impl Drop for Deposit<'_> {
+    fn drop(&mut self) {
+        self.limits.allowance.lock().refund(self.bytes);
     }
 }
 

@@ -1,5 +1,6 @@
 //! Finds each partition's leader on the source, and hands the partition to a fetcher of that leader.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::copy::PartitionCopy;
 use super::fetcher::Fetcher;
+use super::lane::Lane;
 use super::pacing::Lead;
 use super::source::{Source, unavailable};
 use crate::node::Node;
@@ -187,17 +189,28 @@ impl Router {
     }
 
     fn hand_over(&mut self, key: (String, i32), link: Link, assignments: Vec<Assignment>) {
-        let queue = self.fetchers.entry(key.clone()).or_insert_with(|| {
-            let (queue, inbox) = mpsc::unbounded_channel();
-            self.tasks.spawn(Fetcher::run(
-                self.node.clone(),
-                self.source.clone(),
-                key.0.clone(),
-                link,
-                inbox,
-            ));
-            queue
-        });
+        let queue = match self.fetchers.entry(key.clone()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let lane = match Lane::open() {
+                    Ok(lane) => lane,
+                    Err(error) => {
+                        let message = format!("Cannot start a fetcher: {error}.");
+                        return halt_all(
+                            assignments,
+                            &Halt::failed(FailureKind::Destination, message),
+                        );
+                    }
+                };
+                let (node, source, address) =
+                    (self.node.clone(), self.source.clone(), key.0.clone());
+                let (queue, inbox) = mpsc::unbounded_channel();
+                lane.spawn(&mut self.tasks, |lane| {
+                    Fetcher::run(node, source, address, link, lane, inbox)
+                });
+                new.insert(queue)
+            }
+        };
         if let Err(returned) = queue.send(assignments) {
             self.fetchers.remove(&key);
             self.waiting.extend(returned.0);

@@ -1,19 +1,14 @@
-//! How fast a copy may go, and how far behind it is in time.
+//! How fast a copy may go.
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
-
-use ferry_wire::Offset;
 
 /// How much of an idle spell may be made up for at once.
 const MAX_CREDIT_SECONDS: f64 = 0.25;
-/// Past this many, the newest mark is stretched, which can only overstate the lag.
-const MAX_MARKS: usize = 32;
 /// What the fetchers of one source broker ask for together while they have little to copy, so that
 /// their long polls leave the budget to others.
 const IDLE_REQUEST_BYTES: i32 = 1 << 20;
 const SMALLEST_REQUEST_BYTES: i32 = 4 << 10;
-const CACHED_BYTES: usize = 1 << 20;
+const NEARBY_REQUEST_BYTES: usize = 4 << 20;
 const BYTES_PER_MILLISECOND: usize = 256 << 10;
 const BYTES_PER_PARTITION: usize = 4 << 10;
 /// Enough that the source, the network and the disk all have work at any moment.
@@ -55,7 +50,7 @@ pub struct Link {
 
 impl Link {
     /// A connection carries one window in a round trip, so a distant source needs more of them.
-    /// `allowed` bounds the fetchers of each broker from below, and of all together from above.
+    /// Each broker gets at least `least`. Otherwise all together get at most `most`.
     pub fn new(round_trip: Duration, brokers: usize, (least, most): (i32, i32)) -> Self {
         let for_distance = round_trip.div_duration_f64(ROUND_TRIP_PER_FETCHER) as i32;
         let share = most / i32::try_from(brokers.max(1)).unwrap_or(i32::MAX);
@@ -92,13 +87,12 @@ impl RequestSize {
         self.wanted.min(self.ceiling)
     }
 
-    /// A small reply is still in the processor's cache when it is checked and written. So requests
-    /// grow only as far as it takes to outweigh the round trip, the list of partitions, and the
-    /// cut-off batch with which Kafka ends a reply.
+    /// Replies are held in memory, so requests grow only as far as it takes to outweigh the round
+    /// trip, the list of partitions, and the cut-off batch with which Kafka ends a reply.
     pub fn received(&mut self, Haul { bytes, partitions, largest_batch }: Haul) {
         let under_way = self.link.round_trip.as_millis() as usize * BYTES_PER_MILLISECOND;
-        let enough =
-            (CACHED_BYTES + under_way + partitions * BYTES_PER_PARTITION).max(largest_batch * 16);
+        let enough = (NEARBY_REQUEST_BYTES + under_way + partitions * BYTES_PER_PARTITION)
+            .max(largest_batch * 16);
         let [wanted, bytes] =
             [enough.min(bytes * 4), bytes].map(|it| it.try_into().unwrap_or(i32::MAX));
         self.wanted = wanted.max(IDLE_REQUEST_BYTES / self.link.fetchers);
@@ -108,36 +102,6 @@ impl RequestSize {
     /// An old source refuses a reply that is larger than ten seconds of its quota, every time.
     pub fn refused_by_quota(&mut self) {
         self.ceiling = (self.bytes() / 2).max(SMALLEST_REQUEST_BYTES).min(self.limit);
-    }
-}
-
-/// Tells how long the oldest record that is not copied may have been waiting. Records' own
-/// timestamps cannot: producers choose them.
-#[derive(Debug)]
-pub struct LagClock {
-    /// The source's ends, rising, each with the last moment at which it was seen to end sooner.
-    marks: VecDeque<(Offset, Instant)>,
-    looked_at: Instant,
-}
-
-impl LagClock {
-    pub fn new(now: Instant) -> Self {
-        Self { marks: VecDeque::new(), looked_at: now }
-    }
-
-    pub fn observe(&mut self, source_end: Offset, copied: Offset, now: Instant) {
-        let since = std::mem::replace(&mut self.looked_at, now);
-        self.marks.retain(|(end, _)| *end > copied);
-        let is_full = self.marks.len() >= MAX_MARKS;
-        match self.marks.back_mut() {
-            Some((end, _)) if is_full || source_end <= *end => *end = source_end,
-            _ => self.marks.push_back((source_end, since)),
-        }
-    }
-
-    pub fn lag(&self, copied: Offset, now: Instant) -> Duration {
-        let oldest = self.marks.iter().find(|(end, _)| *end > copied);
-        oldest.map_or(Duration::ZERO, |(_, since)| now.saturating_duration_since(*since))
     }
 }
 
@@ -193,21 +157,8 @@ mod tests {
             size.bytes() >> 10
         };
         assert_eq!(after(0, 3, 0), 256);
-        assert_eq!(after(4 << 20, 3, 500), 1036);
-        assert_eq!(after(4 << 20, 1000, 500), 5024);
+        assert_eq!(after(4 << 20, 3, 500), 4108);
+        assert_eq!(after(4 << 20, 1000, 500), 8096);
         assert_eq!(after(4 << 20, 3, 1 << 20), 8192);
-    }
-
-    #[test]
-    fn the_lag_is_the_age_of_the_oldest_end_not_reached() {
-        let start = Instant::now();
-        let at = |seconds| start + Duration::from_secs(seconds);
-        let mut clock = LagClock::new(start);
-        clock.observe(Offset(10), Offset(0), at(1));
-        clock.observe(Offset(10), Offset(0), at(2));
-        // The source was out of sight for a while.
-        clock.observe(Offset(20), Offset(0), at(60));
-        let lags = [9, 10, 20].map(|copied| clock.lag(Offset(copied), at(61)).as_secs());
-        assert_eq!(lags, [61, 59, 0]);
     }
 }
