@@ -16,6 +16,8 @@ use crate::backlog::Backlog;
 use crate::mirror_maker::{self, MirrorMaker};
 
 const BARE_FETCH_BYTES: i32 = 1 << 20;
+/// No more could be filled again before it is given back.
+const MAX_WARMED_BYTES: usize = 2 << 30;
 const SHORTEST_POLL: Duration = Duration::from_millis(5);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,12 +49,22 @@ impl Contestant {
             Self::BareFetch => bare_fetch(backlog, way).await,
             Self::Ferry => {
                 let ferry = Ferry::start().await?;
+                warm_page_cache(backlog)?;
                 let run = mirror(&ferry, way, &backlog.names(), backlog.records()).await?;
                 check_same_bytes(&ferry, backlog).await.map(|()| run)
             }
             Self::MirrorMaker { tasks } => mirror_maker(backlog, way, tasks).await,
         }
     }
+}
+
+/// A virtual machine gives free memory back to its host within seconds, and such pages then take
+/// several times as long to fill. So each quick copy follows a file of its size that was just deleted.
+fn warm_page_cache(backlog: &Backlog) -> Result<()> {
+    let (folder, block) = (Scratch::new()?, vec![1; BARE_FETCH_BYTES as usize]);
+    let mut file = File::create(folder.file("ballast"))?;
+    let size = (backlog.bytes() + backlog.bytes() / 4).min(MAX_WARMED_BYTES);
+    Ok((0..size / block.len()).try_for_each(|_| file.write_all(&block))?)
 }
 
 pub fn way_to(bootstrap: &str) -> Properties {
@@ -62,6 +74,7 @@ pub fn way_to(bootstrap: &str) -> Properties {
 /// The floor: no checksum, no index, no broker.
 async fn bare_fetch(backlog: &Backlog, way: &Properties) -> Result<Run> {
     let folder = Scratch::new()?;
+    warm_page_cache(backlog)?;
     let (before, start) = (Usage::of_process(std::process::id())?, Instant::now());
     let mut fetches = JoinSet::new();
     for partition in &backlog.partitions {
