@@ -108,7 +108,9 @@ impl<'a> Layers<'a> {
     /// # Panics
     /// If the config has no default, or its kind does not fit `T`. Values were checked when set.
     pub fn get<T: FromStr>(&self, name: &str) -> T {
-        (self.text(name).and_then(|text| text.parse().ok()))
+        // "-0" passes the check as a signed number, but no unsigned type reads it.
+        let respelled = |text: &str| text.parse::<i64>().ok()?.to_string().parse::<T>().ok();
+        (self.text(name).and_then(|text| text.parse::<T>().ok().or_else(|| respelled(&text))))
             .unwrap_or_else(|| panic!("{name} is read as a type that it does not have"))
     }
 
@@ -150,6 +152,13 @@ mod tests {
             retention(&[("log.retention.ms", "5")], &overrides(&[("retention.ms", " 9 ")])),
             9
         );
+    }
+
+    #[test]
+    fn a_negative_zero_reads_as_zero() {
+        let (file, topic) = (Overrides::new(), overrides(&[("flush.ms", "-0")]));
+        assert_eq!(topic_definition("flush.ms").unwrap().check("-0"), Ok(()));
+        assert_eq!(Layers::of_file(&file).for_topic(&topic).millis("flush.ms"), Duration::ZERO);
     }
 
     #[test]
