@@ -68,6 +68,21 @@ impl Basis {
         }
     }
 
+    /// Drops a cut that no longer describes the log. `has_reset` tells whether the log has a stop's
+    /// marker just before the cut's `sealed_end`.
+    pub fn unless_spent(self, log_start: Offset, epoch: LeaderEpoch, has_reset: bool) -> Self {
+        let Some(cut) = self.cut() else { return self };
+        let may_have_that_stop = has_reset || log_start >= cut.sealed_end;
+        let is_spent = match self {
+            // If that failback has happened and its mirror was deleted, what follows the cut was
+            // written here since. Only a log that has mirrored the source can have reached its epochs.
+            Self::Failback(_) => epoch > cut.stop_epoch + 1 && may_have_that_stop,
+            // A later start may have truncated the log, and been stopped before it had a cut to record.
+            _ => !may_have_that_stop,
+        };
+        if is_spent { Self::Scratch } else { self }
+    }
+
     /// Epochs cannot tell a re-created topic from the one that was copied, and what a start kept
     /// of another log would fail it again.
     pub fn held_against(self, seen: &Comparison, log: LocalLog, force: bool) -> Self {
@@ -158,6 +173,18 @@ mod tests {
         assert_eq!(Basis::choose(0, &[old], &[new]), Basis::Failback(new));
         assert_eq!(Basis::choose(0, &[new], &[old]), Basis::Restart(new));
         assert_eq!(Basis::choose(1, &[new], &[old]), Basis::Scratch);
+    }
+
+    #[test]
+    fn a_cut_counts_only_while_it_describes_the_log() {
+        let counts = |basis: Basis, start, epoch, has_reset| {
+            basis.unless_spent(Offset(start), LeaderEpoch(epoch), has_reset) == basis
+        };
+        let (failback, restart) = (Basis::Failback(cut(10, 20)), Basis::Restart(cut(10, 20)));
+        assert!(counts(failback, 0, 21, true) && counts(failback, 0, 30, false));
+        assert!(!counts(failback, 0, 30, true) && !counts(failback, 12, 30, false));
+        assert!(counts(restart, 0, 21, true) && counts(restart, 12, 21, false));
+        assert!(!counts(restart, 0, 21, false));
     }
 
     #[test]

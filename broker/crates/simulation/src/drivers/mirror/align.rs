@@ -34,18 +34,10 @@ impl Task<'_> {
     async fn rewind(&self) -> Result<Rewind, Halt> {
         let theirs = ask_source(self.host, |source| Ok(Vec::from_iter(source.takeover))).await;
         let mut basis = Basis::choose(0, &self.tie.cuts, &theirs.map_err(unavailable)?);
-        if let Basis::Failback(cut) = basis {
+        if let Some(cut) = basis.cut() {
             let log = self.log();
-            let was_copied = log.start >= cut.sealed_end || has_reset_before(&log, cut.sealed_end);
-            if self.epoch > cut.stop_epoch + 1 && was_copied {
-                basis = Basis::Scratch;
-            }
-        }
-        if let Basis::Restart(cut) = basis {
-            let log = self.log();
-            if log.start < cut.sealed_end && !has_reset_before(&log, cut.sealed_end) {
-                basis = Basis::Scratch;
-            }
+            basis =
+                basis.unless_spent(log.start, self.epoch, has_reset_before(&log, cut.sealed_end));
         }
         let (offsets, mut common_end) = (self.log().offsets(), Offset(0));
         let log = LocalLog { start: offsets.start, end: offsets.end, leader_epoch: self.epoch };
