@@ -8,7 +8,8 @@
 //! | [`drivers`] | What `broker/src` does around the state machines |
 //! | [`source`] | The cluster that a mirror copies |
 //! | [`faults`], [`operator`] | What goes wrong, and what people and clients do meanwhile |
-//! | [`checks`] | What must hold |
+//! | [`checks`], [`calm`] | What must hold at every moment, and once the faults have ended |
+//! | [`scenarios`] | Scripted faults, for single promises of the quorum |
 #![cfg(test)]
 #![allow(clippy::unwrap_used)]
 
@@ -21,6 +22,7 @@ macro_rules! trace {
     };
 }
 
+mod calm;
 mod checks;
 mod drivers;
 mod faults;
@@ -101,8 +103,8 @@ fn run_with_faults(seed: u64) -> World {
     faults::end(&mut world);
     match workload {
         QuorumAlone => drop(world.settle()),
-        Replication => operator::finish_replication(&mut world),
-        Mirroring => operator::finish_mirroring(&mut world),
+        Replication => calm::finish_replication(&mut world),
+        Mirroring => calm::finish_mirroring(&mut world),
     }
     world
 }

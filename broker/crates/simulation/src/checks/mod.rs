@@ -13,7 +13,8 @@ pub use self::quorum::QuorumChecks;
 
 pub type Transition = (MirrorState, MirrorState);
 
-/// The table in `ferry_mirror`'s lifecycle.
+/// The table in `ferry_mirror`'s lifecycle, less those between EPOCH_FENCING and FAILED: no
+/// simulated step fails there.
 const TRANSITIONS: &[(MirrorState, &[MirrorState])] = {
     use MirrorState::*;
     &[
