@@ -6,6 +6,6 @@ mod partitioning;
 mod shard;
 pub mod transaction;
 
-pub use deadlines::Deadlines;
+use deadlines::Deadlines;
 pub use partitioning::partition_for;
 pub use shard::{Decision, Record, Shard, Ticket, Transaction};

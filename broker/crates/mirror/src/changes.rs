@@ -11,8 +11,10 @@ use kafka_protocol::ResponseError;
 use crate::calls::{
     Alteration, Change, ChangeMirrorResponse, EpochRaise, Follow, FoundTopic, Release, Start, Steer,
 };
+use crate::failure::fence_epoch;
+use crate::filter::withdraw;
 use crate::lifecycle::MAX_SOURCE_EPOCH;
-use crate::{MirrorConfig, Patterns, fence_epoch, withdraw};
+use crate::{MirrorConfig, Patterns};
 
 /// One start is one batch of the metadata log.
 const MAX_PARTITIONS_PER_START: usize = 50_000;

@@ -73,7 +73,7 @@ impl RetryPolicy {
 ///
 /// A consumer refuses a leader whose epoch is older than one it has seen, so ours must stay ahead.
 /// The lead of ten saves a bump for each of the source's elections.
-pub fn fence_epoch(source: LeaderEpoch, destination: LeaderEpoch) -> Option<LeaderEpoch> {
+pub(crate) fn fence_epoch(source: LeaderEpoch, destination: LeaderEpoch) -> Option<LeaderEpoch> {
     let source = source.max(LeaderEpoch(0));
     (source + 3 > destination).then(|| source + 10)
 }

@@ -225,7 +225,7 @@ impl fmt::Display for Verdict<'_> {
 
 /// Keeps a selection from taking the `stopped` patterns again, with as little added to it as will
 /// do. Returns false if nothing is left of it.
-pub fn withdraw(selection: &mut TopicSelection, stopped: &str) -> bool {
+pub(crate) fn withdraw(selection: &mut TopicSelection, stopped: &str) -> bool {
     let withdrawn: HashSet<_> = Patterns::split(stopped).collect();
     let kept = Patterns::split(&selection.include).filter(|each| !withdrawn.contains(each));
     selection.include = kept.collect::<Vec<_>>().join(",");

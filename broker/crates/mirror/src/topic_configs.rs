@@ -1,6 +1,6 @@
 //! Which of a source topic's configs the destination takes over.
 
-use ferry_metadata::config::{Layers, Overrides, topic_definition};
+use ferry_metadata::config::{Layers, MIN_INSYNC_REPLICAS, Overrides, topic_definition};
 
 use crate::Patterns;
 
@@ -18,9 +18,6 @@ const COPIED_DEFAULTS: [&str; 9] = [
     "retention.ms",
 ];
 
-/// It would hold up the copy, so only the stop applies it.
-const MIN_INSYNC_REPLICAS: &str = "min.insync.replicas";
-
 /// One config of a topic, as its source describes it.
 #[derive(Debug, Clone, Copy)]
 pub struct SourceConfig<'a> {
@@ -33,7 +30,8 @@ pub struct SourceConfig<'a> {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct CopiedConfigs {
     pub overrides: Overrides,
-    /// For the stop to apply; `None` if the destination's default says the same.
+    /// It would hold up the copy, so only the stop applies it. `None` if the destination's default
+    /// says the same.
     pub min_insync_replicas: Option<i32>,
     /// A sentence for each config that the destination cannot take.
     pub dropped: Vec<String>,

@@ -9,7 +9,7 @@ use kafka_protocol::ResponseError;
 
 use super::{Controller, NewTopic, Placement};
 use crate::Topic;
-use crate::config::{Overrides, Resource};
+use crate::config::{MIN_INSYNC_REPLICAS, Overrides, Resource};
 use crate::names::check_topic_name;
 use crate::records::{Mirror, MirrorRecord, TopicMirror, TopicSelection};
 
@@ -237,7 +237,7 @@ impl Controller {
                 let replicas = topic.partitions.first().map_or(1, |first| first.replicas.len());
                 let wanted = tie.min_insync_replicas.min(replicas as i32);
                 let mut configs = topic.configs.clone();
-                configs.insert("min.insync.replicas".into(), wanted.to_string());
+                configs.insert(MIN_INSYNC_REPLICAS.into(), wanted.to_string());
                 self.emit_configs(&Resource::Topic(name.into()), &configs);
             }
         }

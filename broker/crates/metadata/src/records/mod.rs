@@ -16,9 +16,9 @@ pub(crate) use mirror::{MirrorRecord, MirroredAcl};
 pub use partition::{Partition, PartitionChange};
 pub use security::{AclEntry, AclRemoval, CredentialRemoval, QuotaChange};
 
-/// The tag of a `NoOpRecord` that holds mirror metadata. Apache Kafka skips unknown tags, but exits
-/// on an unknown record type.
-pub const MIRROR_TAG: u32 = 12790;
+/// The tag under which mirror metadata rides in Kafka's own records. Apache Kafka skips unknown
+/// tags, but exits on an unknown record type.
+const MIRROR_TAG: u32 = 12790;
 
 const FRAME_VERSION: u32 = 1;
 

@@ -16,7 +16,8 @@ use ferry_wire::batch::{BatchError, BatchHeader, batches};
 use ferry_wire::mirror::FailureKind;
 use ferry_wire::{LeaderEpoch, Offset, ProducerId};
 
-use crate::{Halt, fence_epoch};
+use crate::Halt;
+use crate::failure::fence_epoch;
 
 /// A longer silence between two fetches, beyond their long poll, calls for a comparison.
 const MAX_BLIND_TIME: Duration = Duration::from_secs(2);

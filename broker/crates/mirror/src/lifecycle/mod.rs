@@ -29,7 +29,8 @@ use ferry_wire::mirror::{
 use ferry_wire::{LeaderEpoch, Offset};
 
 pub use self::steps::{Event, Facts, Step};
-use crate::{Failure, Halt, OnTrim, Rewind, StoredState, fence_epoch};
+use crate::failure::fence_epoch;
+use crate::{Failure, Halt, OnTrim, Rewind, StoredState};
 
 /// After a step that the controller or the coordinator could not serve.
 const PAUSE_AFTER_INTERRUPTION: Duration = Duration::from_millis(250);
