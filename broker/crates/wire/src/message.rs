@@ -1,4 +1,4 @@
-//! Macros that declare structs and calls in Kafka's encoding.
+//! Macros that declare structs, enums and calls in Kafka's encoding.
 
 /// Declares structs whose fields are encoded in order, followed by an empty tag section.
 #[macro_export]
@@ -80,3 +80,56 @@ macro_rules! wire_api {
         };
     };
 }
+
+/// Declares enums that travel as one byte. A code that is not listed reads as `Unknown`.
+macro_rules! coded {
+    (unknown = $unknown:literal; $(
+        $(#[$meta:meta])*
+        $name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal $text:literal),* $(,)? }
+    )*) => {$(
+        $(#[$meta])*
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $name {
+            #[default]
+            Unknown = $unknown,
+            $($(#[$doc])* $variant = $code),*
+        }
+
+        impl $name {
+            pub fn from_code(code: i8) -> Self {
+                match code {
+                    $($code => Self::$variant,)*
+                    _ => Self::Unknown,
+                }
+            }
+
+            pub fn code(self) -> i8 {
+                self as i8
+            }
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    Self::Unknown => "UNKNOWN",
+                    $(Self::$variant => $text),*
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.name())
+            }
+        }
+
+        impl $crate::fields::Field for $name {
+            fn write(&self, out: &mut $crate::fields::Writer) {
+                out.put(&self.code());
+            }
+
+            fn read(input: &mut $crate::fields::Reader<'_>) -> Result<Self, $crate::WireError> {
+                input.get().map(Self::from_code)
+            }
+        }
+    )*};
+}
+pub(crate) use coded;

@@ -5,10 +5,8 @@ use std::fmt;
 
 use kafka_protocol::ResponseError;
 
-use crate::fields::{Field, Reader, Writer};
-use crate::{
-    ApiError, LeaderEpoch, Offset, ProducerId, Timestamp, TopicId, WireError, wire_api, wire_struct,
-};
+use crate::message::coded;
+use crate::{ApiError, LeaderEpoch, Offset, ProducerId, Timestamp, TopicId, wire_api, wire_struct};
 
 wire_api!(12790, CreateMirrorRequest => CreateMirrorResponse);
 wire_api!(12791, StartMirrorRequest => StartMirrorResponse);
@@ -20,45 +18,9 @@ wire_api!(12796, SyncMirrorGroupsRequest => SyncMirrorGroupsResponse);
 wire_api!(12797, AlterMirrorRequest => AlterMirrorResponse);
 wire_api!(12798, SteerMirrorRequest => SteerMirrorResponse);
 
-/// Declares an enum that travels as one byte. A code from a newer peer reads as `Unknown`.
-macro_rules! codes {
-    ($(
-        $(#[$meta:meta])*
-        $name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal $text:literal),* $(,)? }
-    )*) => {$(
-        $(#[$meta])*
-        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub enum $name {
-            #[default]
-            Unknown = -1,
-            $($(#[$doc])* $variant = $code),*
-        }
+coded! {
+    unknown = -1;
 
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self {
-                    Self::Unknown => "UNKNOWN",
-                    $(Self::$variant => $text),*
-                })
-            }
-        }
-
-        impl Field for $name {
-            fn write(&self, out: &mut Writer) {
-                out.put(&(*self as i8));
-            }
-
-            fn read(input: &mut Reader<'_>) -> Result<Self, WireError> {
-                Ok(match input.get::<i8>()? {
-                    $($code => Self::$variant,)*
-                    _ => Self::Unknown,
-                })
-            }
-        }
-    )*};
-}
-
-codes! {
     /// Where a partition is in its life. `Unknown` until its leader has loaded or stored a state.
     /// The legal transitions are with the lifecycle, in `ferry-mirror`.
     MirrorState {
@@ -70,7 +32,7 @@ codes! {
         Stopping = 5 "STOPPING",
         Stopped = 6 "STOPPED",
         Failed = 7 "FAILED",
- UleRecovery = 8 "ULE_RECOVERY",
+        UleRecovery = 8 "ULE_RECOVERY",
     }
 
     /// What the operator last asked of a topic.
@@ -138,8 +100,8 @@ wire_struct! {
         pub value: String,
     }
 
-    /// To any broker, which contacts the source itself. Repeating a call is harmless; the same name with other settings is refused
-    /// with DUPLICATE_RESOURCE.
+    /// To any broker, which contacts the source itself. Repeating a call is harmless; the same name
+    /// with other settings is refused with DUPLICATE_RESOURCE.
     #[derive(Debug)]
     pub struct CreateMirrorRequest {
         pub mirror: String,
@@ -449,7 +411,7 @@ impl fmt::Display for OffsetRange {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fields::encoded;
+    use crate::fields::{Reader, encoded};
     use crate::frame::{decode_request, encode_request};
 
     #[test]
@@ -463,6 +425,7 @@ mod tests {
     #[test]
     fn a_state_from_a_newer_broker_reads_as_unknown() {
         assert_eq!(&encoded(&MirrorState::Stopped)[..], [6]);
+        assert_eq!(&encoded(&MirrorState::Unknown)[..], [0xff]);
         assert_eq!(Reader::new(&[99], true).get(), Ok(MirrorState::Unknown));
     }
 

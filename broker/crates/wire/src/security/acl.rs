@@ -1,5 +1,6 @@
 use std::fmt;
 
+use crate::message::coded;
 use crate::wire_struct;
 
 /// The only name that a resource of type `Cluster` has.
@@ -9,6 +10,8 @@ pub const WILDCARD: &str = "*";
 pub const ANY_USER: &str = "User:*";
 
 coded! {
+    unknown = 0;
+
     ResourceType {
         Any = 1 "ANY",
         Topic = 2 "TOPIC",

@@ -2,10 +2,13 @@ use std::fmt;
 
 use bytes::Bytes;
 
+use crate::message::coded;
 use crate::mirror::Status;
 use crate::{wire_api, wire_struct};
 
 coded! {
+    unknown = 0;
+
     ScramMechanism {
         Sha256 = 1 "SCRAM-SHA-256",
         Sha512 = 2 "SCRAM-SHA-512",
