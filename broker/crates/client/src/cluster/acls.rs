@@ -9,7 +9,8 @@ use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
 
 use super::Cluster;
-use crate::ClientError;
+use super::fan_out::left_out;
+use crate::{ClientError, Connection};
 
 /// A ZooKeeper-era broker writes each one before it answers.
 const ACLS_PER_REQUEST: usize = 500;
@@ -47,8 +48,9 @@ impl Cluster {
             let request =
                 CreateAclsRequest::default().with_creations(acls.iter().map(creation).collect());
             self.retrying(|| async {
-                let results = self.any_connection().await?.send(&request).await?.results;
-                acls.iter().zip(results).try_for_each(|(acl, result)| {
+                let connection = self.any_connection().await?;
+                let results = connection.send(&request).await?.results;
+                check_each(&connection, acls, &results, |acl, result| {
                     ClientError::check(acl, result.error_code, result.error_message.as_ref())
                 })
             })
@@ -63,8 +65,9 @@ impl Cluster {
             let request =
                 DeleteAclsRequest::default().with_filters(acls.iter().map(deletion).collect());
             self.retrying(|| async {
-                let results = self.any_connection().await?.send(&request).await?.filter_results;
-                acls.iter().zip(results).try_for_each(|(acl, result)| {
+                let connection = self.any_connection().await?;
+                let results = connection.send(&request).await?.filter_results;
+                check_each(&connection, acls, &results, |acl, result| {
                     ClientError::check(acl, result.error_code, result.error_message.as_ref())?;
                     result.matching_acls.iter().try_for_each(|matched| {
                         ClientError::check(acl, matched.error_code, matched.error_message.as_ref())
@@ -75,6 +78,17 @@ impl Cluster {
         }
         Ok(())
     }
+}
+
+/// Results come in the request's order. An ACL that has none is not known to be changed.
+fn check_each<R>(
+    connection: &Connection,
+    acls: &[Acl],
+    results: &[R],
+    check: impl Fn(&Acl, &R) -> Result<(), ClientError>,
+) -> Result<(), ClientError> {
+    acls.iter().zip(results).try_for_each(|(acl, result)| check(acl, result))?;
+    acls.get(results.len()).map_or(Ok(()), |acl| Err(left_out(connection.address(), acl)))
 }
 
 fn creation(acl: &Acl) -> AclCreation {

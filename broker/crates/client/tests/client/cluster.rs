@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use ferry_client::{ClientConfig, ClientError, Cluster, ConfigResource, Isolation, OffsetSpec};
+use ferry_wire::security::{Acl, Operation, ResourceType};
 use ferry_wire::{Offset, TopicPartition, text, topic_name};
 use kafka_protocol::ResponseError::{self, *};
 use kafka_protocol::messages::alter_configs_response::AlterConfigsResourceResponse;
@@ -126,6 +127,19 @@ async fn a_partition_left_out_of_a_reply_is_an_error() {
     });
     assert!(answers.clone().into_iter().map(|(_, answer)| answer.is_ok()).eq([true, false]));
     assert!(answers.all().unwrap_err().to_string().contains("leaves out t-1"));
+}
+
+#[tokio::test]
+async fn an_acl_left_out_of_a_reply_is_an_error() {
+    let broker = Broker::start(KAFKA_4).await;
+    let cluster = broker.cluster();
+    let acls =
+        ["a", "b"].map(|name| Acl::deny("User:*", Operation::Write, ResourceType::Topic, name));
+    let reply = CreateAclsResponse::default().with_results(vec![Default::default()]);
+    let (created, _) =
+        join!(cluster.create_acls(&acls), broker.answer::<CreateAclsRequest>(&reply));
+    let error = created.unwrap_err().to_string();
+    assert!(error.contains(&format!("leaves out {}", acls[1])), "{error}");
 }
 
 #[tokio::test]
