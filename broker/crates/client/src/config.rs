@@ -122,11 +122,11 @@ fn is_host(host: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::parse_properties;
+    use crate::properties::parse_properties;
 
     fn config(lines: &str) -> Result<ClientConfig, ConfigError> {
         let text = format!("bootstrap.servers=a:1\n{lines}");
-        ClientConfig::from_properties(&parse_properties(text.as_bytes()).unwrap())
+        ClientConfig::from_properties(&parse_properties(text.as_bytes()))
     }
 
     #[test]
@@ -157,7 +157,7 @@ mod tests {
     #[test]
     fn debug_prints_no_secret() {
         let login = "security.protocol=sasl_plaintext\nsasl.mechanism=PLAIN\n\
-    sasl.jaas.config=x required username=a password=hunter;";
+                     sasl.jaas.config=x required username=a password=hunter;";
         let printed = format!("{:?}", config(login).unwrap());
         assert!(printed.contains("SASL_PLAINTEXT") && !printed.contains("hunter"), "{printed}");
     }

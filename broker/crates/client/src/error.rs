@@ -1,6 +1,8 @@
 use std::fmt::Display;
 use std::time::Duration;
 
+use ferry_wire::mirror::Status;
+use ferry_wire::text;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
@@ -58,6 +60,11 @@ impl ClientError {
         let Some(kind) = ResponseError::try_from_code(code) else { return Ok(()) };
         let message = message.map(StrBytes::as_str).filter(|message| !message.is_empty());
         Err(Self::refused_with(subject, kind, message.unwrap_or(explain(kind))))
+    }
+
+    /// As [`Self::check`], for Ferry's own calls.
+    pub(crate) fn check_status(subject: impl Display, status: &Status) -> Result<(), Self> {
+        Self::check(subject, status.error_code, status.error_message.as_ref().map(text).as_ref())
     }
 
     /// An error code as a broker would give it, with its usual explanation.

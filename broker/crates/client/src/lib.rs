@@ -21,8 +21,6 @@ pub use cluster::{
 pub use config::ClientConfig;
 pub use connection::Connection;
 pub use error::ClientError;
-pub use ferry_security::{
-    ClientSecurity, SecurityProtocol, SettingError as ConfigError, embed_files,
-};
-pub use properties::{Properties, PropertiesError, parse_properties, read_properties};
+pub use ferry_security::{SecurityProtocol, SettingError as ConfigError, embed_files};
+pub use properties::{Properties, PropertiesError, read_properties};
 pub use providers::{AllowedPaths, Providers};

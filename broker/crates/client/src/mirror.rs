@@ -13,7 +13,7 @@ use ferry_wire::mirror::{
 use futures::future::join_all;
 use kafka_protocol::protocol::Request;
 
-use crate::{ClientError, Cluster, Connection, Properties};
+use crate::{ClientError, Cluster, Properties};
 
 /// More than any cluster has, so that a bad reply cannot ask for unbounded memory.
 const MAX_PARTITIONS: usize = 1_000_000;
@@ -55,7 +55,7 @@ impl Cluster {
         self.start_mirror_with(&request).await
     }
 
-    /// Like [`Self::start_mirror`], which takes up no existing topic except in a failback.
+    /// As [`Self::start_mirror`], with the choice of `force` and `restart`.
     pub async fn start_mirror_with(
         &self,
         request: &StartMirrorRequest,
@@ -95,7 +95,7 @@ impl Cluster {
 
     pub async fn list_mirrors(&self) -> Result<Vec<MirrorListing>, ClientError> {
         let reply = self.ask_any(&ListMirrorsRequest { mirror: None }).await?;
-        check_all(&reply.status).map(|()| reply.mirrors)
+        ClientError::check_status("mirrors", &reply.status).map(|()| reply.mirrors)
     }
 
     /// One mirror, or all. Every partition is there, in order; one whose leader did not answer is
@@ -107,7 +107,10 @@ impl Cluster {
         let request = &DescribeMirrorsRequest { mirror: mirror.map(Into::into) };
         let ask = |address: String| async move {
             let reply = self.connection(&address).await?.send(request).await?;
-            mirror.map_or_else(|| check_all(&reply.status), |name| check(name, &reply.status))?;
+            match mirror {
+                Some(name) => check(name, &reply.status)?,
+                None => ClientError::check_status("mirrors", &reply.status)?,
+            }
             Ok(reply.mirrors)
         };
         self.retrying(|| async {
@@ -139,19 +142,14 @@ impl Cluster {
         Ok(brokers.into_values().map(|broker| broker.address).collect())
     }
 
+    /// With the whole call's patience, as the broker may have to wait for the source.
     async fn ask_any<R: Request>(&self, request: &R) -> Result<R::Response, ClientError> {
-        self.retrying(|| async { self.ask_patiently(&self.any_connection().await?, request).await })
-            .await
-    }
-
-    /// The broker may have to wait for the source before it can answer.
-    async fn ask_patiently<R: Request>(
-        &self,
-        connection: &Connection,
-        request: &R,
-    ) -> Result<R::Response, ClientError> {
-        let version = connection.version_of::<R>()?;
-        connection.send_waiting(request, version, self.config().api_timeout).await
+        self.retrying(|| async {
+            let connection = self.any_connection().await?;
+            let version = connection.version_of::<R>()?;
+            connection.send_waiting(request, version, self.config().api_timeout).await
+        })
+        .await
     }
 }
 
@@ -160,14 +158,7 @@ fn to_settings(properties: &Properties) -> Vec<MirrorSetting> {
 }
 
 fn check(mirror: &str, status: &Status) -> Result<(), ClientError> {
-    let subject = format!("mirror {mirror}");
-    status.result().map_err(|error| ClientError::refused_with(subject, error.kind, &error.message))
-}
-
-fn check_all(status: &Status) -> Result<(), ClientError> {
-    status
-        .result()
-        .map_err(|error| ClientError::refused_with("mirrors", error.kind, &error.message))
+    ClientError::check_status(format_args!("mirror {mirror}"), status)
 }
 
 /// Joins what each broker said of the partitions that it leads.

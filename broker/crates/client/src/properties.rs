@@ -17,9 +17,9 @@ pub type Properties = BTreeMap<String, String>;
 
 /// Never holds any text of the file, which may be a secret.
 #[derive(Debug, thiserror::Error)]
-#[error("{}{problem}", path.as_ref().map(|path| format!("{}: ", path.display())).unwrap_or_default())]
+#[error("{}: {problem}", path.display())]
 pub struct PropertiesError {
-    path: Option<PathBuf>,
+    path: PathBuf,
     problem: Problem,
 }
 
@@ -44,14 +44,15 @@ pub fn read_properties(path: impl AsRef<Path>) -> Result<Properties, PropertiesE
         .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
         .map_err(Problem::Unreadable)
         .and_then(|_| parse(&bytes))
-        .map_err(|problem| PropertiesError { path: Some(path.to_owned()), problem })
+        .map_err(|problem| PropertiesError { path: path.to_owned(), problem })
+}
+
+#[cfg(test)]
+pub(crate) fn parse_properties(bytes: &[u8]) -> Properties {
+    parse(bytes).unwrap()
 }
 
 /// As in Java, the last of several lines with one key wins.
-pub fn parse_properties(bytes: &[u8]) -> Result<Properties, PropertiesError> {
-    parse(bytes).map_err(|problem| PropertiesError { path: None, problem })
-}
-
 fn parse(bytes: &[u8]) -> Result<Properties, Problem> {
     if bytes.len() > MAX_FILE_BYTES {
         return Err(Problem::TooLarge);
@@ -104,11 +105,7 @@ mod tests {
     use super::*;
 
     fn pairs(bytes: &[u8]) -> Vec<String> {
-        parse_properties(bytes)
-            .unwrap()
-            .iter()
-            .map(|(key, value)| format!("{key}|{value}"))
-            .collect()
+        parse_properties(bytes).iter().map(|(key, value)| format!("{key}|{value}")).collect()
     }
 
     #[test]

@@ -169,6 +169,7 @@ impl Providers {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::properties::parse_properties;
 
     #[test]
     fn others_read_only_what_is_expressly_allowed() {
@@ -182,8 +183,7 @@ mod tests {
             "config.providers=env,file,dir\nconfig.providers.file.param.allowed.paths={root}/open\n\
              config.providers.dir.param.allowed.paths={root}/open"
         );
-        let own =
-            Providers::declared_in(&crate::parse_properties(declared.as_bytes()).unwrap()).unwrap();
+        let own = Providers::declared_in(&parse_properties(declared.as_bytes())).unwrap();
         assert_eq!(own.resolve_text("${env:PATH}"), Ok(std::env::var("PATH").unwrap()));
 
         let others = own.for_others();

@@ -44,7 +44,6 @@ pub struct GroupDescription {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct GroupMember {
-    pub member_id: String,
     pub client_id: String,
     pub client_host: String,
     /// What it subscribes to or is assigned. `None` if the coordinator does not say, as during a
@@ -169,7 +168,6 @@ async fn describe(
 
 fn classic_group(group: &describe_groups_response::DescribedGroup) -> GroupDescription {
     let members = group.members.iter().map(|member| GroupMember {
-        member_id: member.member_id.to_string(),
         client_id: member.client_id.to_string(),
         client_host: member.client_host.to_string(),
         topics: match group.protocol_type.as_str() {
@@ -211,7 +209,6 @@ fn consumer_group(group: &consumer_group_describe_response::DescribedGroup) -> G
         let by_pattern = member.subscribed_topic_regex.as_ref().is_some_and(|p| !p.is_empty());
         let known = !by_pattern || &*group.group_state == "Stable";
         GroupMember {
-            member_id: member.member_id.to_string(),
             client_id: member.client_id.to_string(),
             client_host: member.client_host.to_string(),
             topics: known.then(|| named.map(|name| name.to_string()).collect()),

@@ -36,7 +36,6 @@ pub struct Metadata {
 pub struct BrokerMetadata {
     /// `host:port`
     pub address: String,
-    pub rack: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -119,8 +118,7 @@ impl Cluster {
         };
         for broker in reply.brokers {
             let address = host_and_port(&broker.host, broker.port);
-            let rack = broker.rack.map(|rack| rack.to_string());
-            metadata.brokers.insert(NodeId(broker.node_id.0), BrokerMetadata { address, rack });
+            metadata.brokers.insert(NodeId(broker.node_id.0), BrokerMetadata { address });
         }
         let mut errors = BTreeMap::new();
         for topic in reply.topics {

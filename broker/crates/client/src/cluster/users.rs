@@ -104,8 +104,7 @@ impl Cluster {
     ) -> Result<Vec<bool>, ClientError> {
         self.retrying(|| async {
             let reply = self.any_connection().await?.send(request).await?;
-            let message = reply.status.error_message.as_ref().map(text);
-            ClientError::check("the SCRAM users", reply.status.error_code, message.as_ref())?;
+            ClientError::check_status("the SCRAM users", &reply.status)?;
             Ok(reply.differed)
         })
         .await
