@@ -1,5 +1,6 @@
 //! Each target is a module with `run`, which must survive any input, and `seeds` to start from.
-//! `cargo test` runs the same modules briefly, from `crates/log/tests/mutations.rs`.
+//! `cargo test` runs the same modules briefly, from `crates/log/tests/mutations.rs` and, for
+//! `security`, from `tests/node/security`.
 
 pub mod batches;
 pub mod frames;

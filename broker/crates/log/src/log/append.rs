@@ -26,7 +26,8 @@ pub enum Origin {
 pub struct Appended {
     pub base_offset: Offset,
     pub last_offset: Offset,
-    /// Set for a retry, to the first try's timestamp. Nothing was written, and the offsets are the first try's too.
+    /// Set for a retry, to the first try's timestamp. Nothing was written, and the offsets are
+    /// the first try's too.
     pub first_stored: Option<Timestamp>,
 }
 

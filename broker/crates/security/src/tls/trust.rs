@@ -238,13 +238,7 @@ mod tests {
     use super::*;
 
     fn der(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
-        let content = parts.concat();
-        let length = match content.len() {
-            short @ ..128 => vec![short as u8],
-            longer @ ..256 => vec![0x81, longer as u8],
-            long => vec![0x82, (long >> 8) as u8, long as u8],
-        };
-        [&[tag][..], &length, &content].concat()
+        crate::der::value(tag, &parts.concat())
     }
 
     fn self_signed(name: &str, key: &KeyPair) -> CertificateDer<'static> {
