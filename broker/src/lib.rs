@@ -19,6 +19,7 @@ mod controller_link;
 mod coordinators;
 mod dead_brokers;
 mod duties;
+mod fetch_session;
 mod handover;
 mod membership;
 mod metadata;

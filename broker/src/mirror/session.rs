@@ -8,17 +8,15 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
+pub(super) use crate::fetch_session::is_incremental;
+use crate::fetch_session::{OPENING, Sequence, WITHOUT};
+
 /// Fewer are not worth one of the source's slots.
 const MIN_PARTITIONS: usize = 16;
-/// Both also close the session that the request names.
-const OPENING: i32 = 0;
-const WITHOUT: i32 = -1;
 
 #[derive(Default)]
 pub(super) struct Session {
-    id: i32,
-    /// Of the next request.
-    epoch: i32,
+    sequence: Sequence,
     partitions: usize,
 }
 
@@ -26,14 +24,13 @@ impl Session {
     /// The start of a request for so many partitions. One that has joined since the last request
     /// must not count as caught up.
     pub fn request(&mut self, partitions: usize, all_caught_up: bool) -> FetchRequest {
-        let (epoch, before) = (self.epoch, std::mem::replace(&mut self.partitions, partitions));
-        self.epoch = OPENING;
-        let epoch = match all_caught_up && partitions >= MIN_PARTITIONS {
-            true if partitions == before => epoch,
-            true => OPENING,
-            false => WITHOUT,
-        };
-        FetchRequest::default().with_session_id(self.id).with_session_epoch(epoch)
+        let request = self.sequence.request();
+        let before = std::mem::replace(&mut self.partitions, partitions);
+        match all_caught_up && partitions >= MIN_PARTITIONS {
+            true if partitions == before => request,
+            true => request.with_session_epoch(OPENING),
+            false => request.with_session_epoch(WITHOUT),
+        }
     }
 
     /// Returns false if the source has lost the session, and so has answered nothing.
@@ -41,22 +38,13 @@ impl Session {
         use ResponseError::{
             FetchSessionIdNotFound, FetchSessionTopicIdError, InvalidFetchSessionEpoch,
         };
-        self.id = response.session_id;
-        // A quota's answer says nothing of what the session holds.
-        if self.id != 0 && response.error_code == 0 && response.throttle_time_ms == 0 {
-            self.epoch = request.session_epoch.checked_add(1).unwrap_or(1);
-        }
+        self.sequence.answered(request, response);
         let is_lost = matches!(
             response.error_code.err(),
             Some(FetchSessionIdNotFound | FetchSessionTopicIdError | InvalidFetchSessionEpoch)
         );
         !(is_lost && is_incremental(request))
     }
-}
-
-/// Whether the request, and its reply, name only the partitions that have changed.
-pub(super) fn is_incremental(request: &FetchRequest) -> bool {
-    request.session_epoch > OPENING
 }
 
 #[cfg(test)]

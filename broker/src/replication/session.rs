@@ -6,20 +6,19 @@ use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic, Forgot
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use uuid::Uuid;
 
+use crate::fetch_session::{Sequence, is_incremental};
+
 #[derive(Default)]
 pub(super) struct Session {
-    id: i32,
-    /// 0 asks for a new session, and closes the one that `id` names.
-    epoch: i32,
+    sequence: Sequence,
     sent: HashMap<(Uuid, i32), FetchPartition>,
 }
 
 impl Session {
-    /// Until [`Self::answered`] follows, the session counts as broken, so a request may be abandoned.
     pub fn request(&mut self, wanted: Vec<(Uuid, FetchPartition)>) -> FetchRequest {
-        let epoch = std::mem::take(&mut self.epoch);
+        let request = self.sequence.request();
         let mut before = std::mem::take(&mut self.sent);
-        if epoch == 0 {
+        if !is_incremental(&request) {
             before.clear();
         }
         let mut topics = Vec::<FetchTopic>::new();
@@ -40,18 +39,13 @@ impl Session {
         let forgotten = before.keys().map(|(id, index)| {
             ForgottenTopic::default().with_topic_id(*id).with_partitions(vec![*index])
         });
-        FetchRequest::default()
-            .with_session_id(self.id)
-            .with_session_epoch(epoch)
-            .with_topics(topics)
-            .with_forgotten_topics_data(forgotten.collect())
+        request.with_topics(topics).with_forgotten_topics_data(forgotten.collect())
     }
 
     pub fn answered(&mut self, request: &FetchRequest, response: &FetchResponse) {
+        // An error names no session, and the next request must still close the old one.
         if response.error_code == 0 {
-            self.id = response.session_id;
-            self.epoch =
-                if self.id == 0 { 0 } else { request.session_epoch.checked_add(1).unwrap_or(1) };
+            self.sequence.answered(request, response);
         }
     }
 }
