@@ -9,9 +9,8 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 use parking_lot::Mutex;
 
-const NO_SESSION: i32 = 0;
-const NEW_SESSION_EPOCH: i32 = 0;
-const CLOSE_SESSION_EPOCH: i32 = -1;
+use crate::fetch_session::{NO_SESSION, OPENING, WITHOUT, epoch_after};
+
 /// A full cache gives up a session only after it has been unused for this long.
 const EVICT_AFTER: Duration = Duration::from_secs(120);
 /// Over all sessions. Clients past it fetch without one.
@@ -50,6 +49,8 @@ struct Session {
     next_epoch: i32,
     by_id: bool,
     wanted: Vec<Wanted>,
+    /// Of `wanted`, also while a request has taken it.
+    size: usize,
     used: Instant,
 }
 
@@ -64,17 +65,18 @@ impl FetchSessions {
         slots: usize,
     ) -> Result<Plan, ResponseError> {
         let (id, epoch) = (request.session_id, request.session_epoch);
-        if [NEW_SESSION_EPOCH, CLOSE_SESSION_EPOCH].contains(&epoch) {
+        if [OPENING, WITHOUT].contains(&epoch) {
             let wanted = merge(Vec::new(), request, by_id);
             let mut sessions = self.0.lock();
             sessions.remove(&id);
-            let opens = epoch == NEW_SESSION_EPOCH
+            let opens = epoch == OPENING
                 && !wanted.is_empty()
                 && make_room(&mut sessions, slots, wanted.len());
-            let session_id = if opens { open(&mut sessions, by_id) } else { NO_SESSION };
+            let session_id =
+                if opens { open(&mut sessions, by_id, wanted.len()) } else { NO_SESSION };
             return Ok(Plan { session_id, next_epoch: 1, wanted });
         }
-        let next_epoch = epoch.checked_add(1).unwrap_or(1);
+        let next_epoch = epoch_after(epoch);
         let cached = match self.0.lock().get_mut(&id) {
             None => return Err(ResponseError::FetchSessionIdNotFound),
             Some(session) if session.next_epoch != epoch => {
@@ -85,16 +87,30 @@ impl FetchSessions {
             }
             Some(session) => {
                 // The session is unusable until `keep` puts its partitions back.
-                (session.next_epoch, session.used) = (NEW_SESSION_EPOCH, Instant::now());
+                (session.next_epoch, session.used) = (OPENING, Instant::now());
                 std::mem::take(&mut session.wanted)
             }
         };
+        let size_before = cached.len();
         let wanted = merge(cached, request, by_id);
-        let closes = wanted.is_empty() || wanted.len() > MAX_CACHED_PARTITIONS / 10;
+        let closes = wanted.is_empty()
+            || wanted.len() > MAX_CACHED_PARTITIONS / 10
+            || (wanted.len() != size_before && !self.resize(id, wanted.len()));
         if closes {
             self.0.lock().remove(&id);
         }
         Ok(Plan { session_id: if closes { NO_SESSION } else { id }, next_epoch, wanted })
+    }
+
+    /// Returns false, with the session gone, if there is no room for its new size.
+    fn resize(&self, id: i32, size: usize) -> bool {
+        let mut sessions = self.0.lock();
+        let Some(session) = sessions.remove(&id) else { return false };
+        let fits = make_room(&mut sessions, usize::MAX, size);
+        if fits {
+            sessions.insert(id, Session { size, ..session });
+        }
+        fits
     }
 
     /// Stores a served plan for the session's next request.
@@ -108,7 +124,7 @@ impl FetchSessions {
 
 fn make_room(sessions: &mut HashMap<i32, Session>, slots: usize, partitions: usize) -> bool {
     let fits = |sessions: &HashMap<i32, Session>| {
-        let cached: usize = sessions.values().map(|session| session.wanted.len()).sum();
+        let cached: usize = sessions.values().map(|session| session.size).sum();
         sessions.len() < slots && cached + partitions <= MAX_CACHED_PARTITIONS
     };
     if !fits(sessions) {
@@ -117,14 +133,15 @@ fn make_room(sessions: &mut HashMap<i32, Session>, slots: usize, partitions: usi
     fits(sessions)
 }
 
-fn open(sessions: &mut HashMap<i32, Session>, by_id: bool) -> i32 {
+fn open(sessions: &mut HashMap<i32, Session>, by_id: bool, size: usize) -> i32 {
     loop {
         let id = rand::random_range(1..=i32::MAX);
         if let std::collections::hash_map::Entry::Vacant(slot) = sessions.entry(id) {
             slot.insert(Session {
-                next_epoch: NEW_SESSION_EPOCH,
+                next_epoch: OPENING,
                 by_id,
                 wanted: Vec::new(),
+                size,
                 used: Instant::now(),
             });
             return id;
@@ -174,4 +191,35 @@ fn merge(mut wanted: Vec<Wanted>, request: &FetchRequest, by_id: bool) -> Vec<Wa
         wanted.retain(|one| !forgotten.contains(&(one.topic.clone(), one.index)));
     }
     wanted
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+
+    use super::*;
+
+    #[test]
+    fn a_session_cannot_grow_past_the_limit_of_all() {
+        let sessions = FetchSessions::default();
+        open(&mut sessions.0.lock(), false, MAX_CACHED_PARTITIONS - 2);
+        let add = |id, epoch, index| {
+            let partition = FetchPartition::default().with_partition(index);
+            let request = FetchRequest::default()
+                .with_session_id(id)
+                .with_session_epoch(epoch)
+                .with_topics(vec![FetchTopic::default().with_partitions(vec![partition])]);
+            let plan = sessions.plan(&request, false, 10).unwrap();
+            let served = (plan.session_id, plan.wanted.len());
+            sessions.keep(plan);
+            served
+        };
+
+        let (id, _) = add(NO_SESSION, OPENING, 0);
+        assert_ne!(id, NO_SESSION);
+        assert_eq!(add(id, 1, 1), (id, 2));
+        assert_eq!(add(NO_SESSION, OPENING, 0), (NO_SESSION, 1));
+        assert_eq!(add(id, 2, 2), (NO_SESSION, 3));
+        assert_ne!(add(NO_SESSION, OPENING, 0).0, NO_SESSION, "its room is free again");
+    }
 }
