@@ -11,6 +11,7 @@ use anyhow::{Context, bail, ensure};
 use ferry_metadata::ClusterImage;
 use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 
+use crate::config::ListenerKind;
 use crate::replicas::Replicas;
 use crate::storage::Storage;
 use crate::{BrokerConfig, quorum};
@@ -95,6 +96,14 @@ fn check_configs(config: &BrokerConfig, image: &ClusterImage) -> anyhow::Result<
         missing.is_empty(),
         "Apache Kafka does not share Ferry's defaults; add {} to the config file",
         missing.join(", ")
+    );
+    // Only Ferry lets a sole voter do without one.
+    let has_listener = config.listeners.iter().any(|it| it.kind == ListenerKind::Controller);
+    ensure!(
+        has_listener || !config.roles.controller,
+        "Apache Kafka needs a listener for the controller; add {}://HOST:PORT to listeners, with \
+         the address in controller.quorum.voters",
+        config.quorum.listener
     );
     Ok(())
 }

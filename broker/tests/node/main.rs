@@ -7,6 +7,8 @@ mod configs;
 mod fetch;
 mod frames;
 mod groups;
+mod handover;
+mod log_offsets;
 mod maintenance;
 mod mirror;
 mod process;

@@ -7,6 +7,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 
+use crate::log_offsets::delete_records;
 use crate::support::*;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_ferry-broker");
@@ -78,7 +79,7 @@ async fn acknowledged_writes_survive_a_kill_and_torn_tails() {
     let broker = Process::start(data.path(), "", &[]).await;
     broker.client.create_topic("t", 1, &[]).await;
     broker.client.write("t", 0, &["a", "b", "c"]).await;
-    assert_eq!(crate::produce::delete_records(&broker.client, "t", 1, 0).await, (0, 1));
+    assert_eq!(delete_records(&broker.client, "t", 1, 0).await, (0, 1));
     broker.end(Signal::KILL).await;
     for folder in ["t-0", "__cluster_metadata-0"] {
         let segment = data.path().join(folder).join("00000000000000000000.log");
@@ -89,7 +90,7 @@ async fn acknowledged_writes_survive_a_kill_and_torn_tails() {
     let broker = Process::start(data.path(), "", &[]).await;
     assert_eq!(broker.client.write("t", 0, &["d"]).await, 3);
     assert_eq!(broker.client.read("t", 0, 1).await, ["a", "b", "c", "d"]);
-    assert_eq!(crate::produce::delete_records(&broker.client, "t", 0, 0).await, (0, 1));
+    assert_eq!(delete_records(&broker.client, "t", 0, 0).await, (0, 1));
     assert_eq!(broker.end(Signal::TERM).await, Some(0));
     assert!(data.path().join(".kafka_cleanshutdown").exists());
 }
