@@ -1,4 +1,4 @@
-//! Connections to the other brokers of this cluster.
+//! Connections to the other brokers of this cluster, and to its controllers.
 
 use std::collections::HashMap;
 

@@ -24,7 +24,7 @@ const INTERNAL_TOPICS: [(&str, &str); 3] = [
 ];
 
 impl Node {
-    /// Creates a coordinator's topic on its first use. It waits for as many brokers as it has replicas.
+    /// Creates a coordinator's topic on its first use. Fails while brokers are fewer than its replicas.
     pub async fn ensure_internal_topic(
         self: &Arc<Self>,
         name: &'static str,

@@ -4,7 +4,6 @@ use ferry_metadata::ConfigChange;
 use ferry_metadata::config::{Overrides, Resource};
 use ferry_wire::ApiError;
 use ferry_wire::security::Operation;
-use kafka_protocol::ResponseError;
 use kafka_protocol::messages::incremental_alter_configs_request::AlterableConfig;
 use kafka_protocol::messages::{
     AlterConfigsRequest, AlterConfigsResponse, IncrementalAlterConfigsRequest,
@@ -13,12 +12,8 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::access::On;
-use super::{Context, Handler, duplicates, outcome};
+use super::{Context, Handler, duplicates, invalid, outcome};
 use crate::config::ListenerKind;
-
-fn invalid(message: String) -> ApiError {
-    ApiError::new(ResponseError::InvalidRequest, message)
-}
 
 /// A resource whose configs this broker can speak for, and on which `operation` is allowed.
 pub(super) fn local_resource(

@@ -7,7 +7,6 @@ use ferry_metadata::config::{
 use ferry_metadata::names::check_topic_name;
 use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, text};
-use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
@@ -19,7 +18,7 @@ use kafka_protocol::messages::{
 };
 
 use super::configs::local_resource;
-use super::{Context, Handler, outcome};
+use super::{Context, Handler, invalid, outcome};
 
 /// Each resource's answer takes some 10 KB, from a few bytes of request.
 const MAX_RESOURCES: usize = 20_000;
@@ -33,7 +32,7 @@ impl Handler for DescribeConfigsRequest {
                 describe(context, &image, &asked, self.include_synonyms)
             } else {
                 let message = format!("Describe at most {limit} resources in one request.");
-                Err(ApiError::new(ResponseError::InvalidRequest, message))
+                Err(invalid(message))
             };
             let (code, message) = outcome(&configs);
             DescribeConfigsResult::default()

@@ -11,7 +11,7 @@ use kafka_protocol::messages::{FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
 
 use super::access::On;
-use super::{Context, Handler, outcome};
+use super::{Context, Handler, invalid, outcome};
 
 const GROUP: i8 = 0;
 const TRANSACTION: i8 = 1;
@@ -31,14 +31,11 @@ impl Handler for FindCoordinatorRequest {
         let topic = match self.key_type {
             // One who may ask nothing does not get to create a topic.
             GROUP | TRANSACTION if allowed.iter().all(Result::is_err) => {
-                Err(ApiError::new(ResponseError::InvalidRequest, "No key was allowed."))
+                Err(invalid("No key was allowed."))
             }
             GROUP => context.node.ensure_internal_topic(OFFSETS_TOPIC).await,
             TRANSACTION => context.node.ensure_internal_topic(TRANSACTIONS_TOPIC).await,
-            _ => Err(ApiError::new(
-                ResponseError::InvalidRequest,
-                "Ferry coordinates groups and transactions only.",
-            )),
+            _ => Err(invalid("Ferry coordinates groups and transactions only.")),
         };
         let mut allowed = allowed.into_iter();
         let mut find = |key: StrBytes| {

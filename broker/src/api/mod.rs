@@ -31,9 +31,10 @@ use access::{Guarded, timed};
 pub(crate) use access::{Pause, Quotas};
 use bytes::Bytes;
 use ferry_wire::frame::{self, RequestPrefix};
-use ferry_wire::{ApiError, WireError, text};
+use ferry_wire::{ApiError, TopicPartition, WireError, text};
 pub(crate) use fetch::FetchSessions;
 use futures::future::BoxFuture;
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{ApiVersionsRequest, MetadataRequest};
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
 pub(crate) use producer_ids::ProducerIdAllocator;
@@ -210,7 +211,20 @@ fn outcome<T>(result: &Result<T, ApiError>) -> (i16, Option<StrBytes>) {
     }
 }
 
-/// A time-out as a request gives it; a negative one is none at all.
+fn invalid(message: impl Into<String>) -> ApiError {
+    ApiError::new(ResponseError::InvalidRequest, message)
+}
+
+/// They share one copy of the topic's name.
+fn partitions_of<I: Iterator<Item = i32>>(
+    topic: &str,
+    indexes: I,
+) -> impl Iterator<Item = TopicPartition> + use<I> {
+    let topic = Arc::<str>::from(topic);
+    indexes.map(move |index| TopicPartition::new(topic.clone(), index))
+}
+
+/// A time-out as a request gives it; a negative one counts as zero.
 fn millis(value: i32) -> Duration {
     Duration::from_millis(value.max(0).unsigned_abs().into())
 }

@@ -12,7 +12,7 @@ use kafka_protocol::messages::{
 use tokio::sync::Mutex;
 
 use super::transactions::fencing_code;
-use super::{Context, Handler};
+use super::{Context, Handler, invalid};
 use crate::node::Node;
 
 const FIRST_WITH_PRODUCER_FENCED: i16 = 4;
@@ -65,7 +65,7 @@ async fn grant(node: &Arc<Node>, request: &InitProducerIdRequest) -> Result<Prod
         (-1, -1) => None,
         (-1, _) | (_, -1) => {
             let message = "Give both a producer id and its epoch, or neither.";
-            return Err(ApiError::new(ResponseError::InvalidRequest, message));
+            return Err(invalid(message));
         }
         (id, epoch) => Some(Producer::new(id, epoch)),
     };

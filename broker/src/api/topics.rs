@@ -21,12 +21,8 @@ use kafka_protocol::messages::{
 };
 
 use super::access::On;
-use super::{Context, Handler, duplicates, outcome};
+use super::{Context, Handler, duplicates, invalid, outcome};
 use crate::topics::MAX_NEW_PARTITIONS;
-
-fn invalid(message: &str) -> ApiError {
-    ApiError::new(ResponseError::InvalidRequest, message)
-}
 
 fn named_twice() -> ApiError {
     invalid("The request names this topic more than once.")

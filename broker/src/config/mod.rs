@@ -11,6 +11,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use ferry_metadata::config::{Layers, Overrides, broker_definition, list_items};
+use ferry_metadata::names::METADATA_TOPIC;
 use ferry_wire::NodeId;
 pub(crate) use listeners::{Address, Listener, ListenerKind};
 pub(crate) use quorum::{QuorumSettings, Roles};
@@ -45,7 +46,7 @@ pub struct BrokerConfig {
     pub(crate) metrics_listener: Option<Address>,
     pub(crate) log_dirs: Vec<PathBuf>,
     pub(crate) metadata_dir: PathBuf,
-    /// The keys that were set and have an effect.
+    /// The keys that were set and have an effect, less those that may hold secrets.
     pub(crate) file: Overrides,
     pub(crate) ignored_keys: Vec<String>,
 }
@@ -111,6 +112,10 @@ impl BrokerConfig {
     /// Whether `logging.format` asks for JSON lines.
     pub fn logs_as_json(&self) -> bool {
         self.settings().get::<String>("logging.format") == "json"
+    }
+
+    pub(crate) fn metadata_log_dir(&self) -> PathBuf {
+        self.metadata_dir.join(format!("{METADATA_TOPIC}-0"))
     }
 
     /// For keys that cannot change while the node runs.

@@ -13,7 +13,6 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use disk::Disk;
 use driver::{Driver, Event};
-use ferry_metadata::names::METADATA_TOPIC;
 use ferry_metadata::{ClusterImage, Record};
 use ferry_raft::wire::Identity;
 use ferry_raft::{
@@ -76,7 +75,7 @@ impl QuorumHandle {
         cluster_id: &str,
         lifetime: &Arc<Lifetime>,
     ) -> anyhow::Result<Self> {
-        let dir = config.metadata_dir.join(format!("{METADATA_TOPIC}-0"));
+        let dir = config.metadata_log_dir();
         let (disk, quorum, replayer) =
             open(&dir, config).with_context(|| format!("cannot open {}", dir.display()))?;
         let settings = config.quorum.clone();
@@ -179,7 +178,7 @@ impl QuorumHandle {
 pub(crate) fn read_stored(
     config: &BrokerConfig,
 ) -> anyhow::Result<(ClusterImage, Option<ElectionState>)> {
-    let dir = config.metadata_dir.join(format!("{METADATA_TOPIC}-0"));
+    let dir = config.metadata_log_dir();
     let remedy = "start Ferry on it to see what to do";
     let mut disk = Disk::open(&dir, config.quorum.segment_bytes, remedy)?;
     let (mut replayer, end) = (Replayer::new(), disk.end().offset);

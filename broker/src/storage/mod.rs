@@ -98,11 +98,7 @@ pub(crate) fn format(
     let mut folders = claim_all(config)?;
     check_owner(&folders, config, cluster_id)?;
     ensure!(
-        users.is_empty()
-            || !config
-                .metadata_dir
-                .join(format!("{}-0", ferry_metadata::names::METADATA_TOPIC))
-                .exists(),
+        users.is_empty() || !config.metadata_log_dir().exists(),
         "this node has run already, so --add-scram would do nothing; add users with kafka-configs.sh"
     );
     let formatted = format_empty(&mut folders, config, cluster_id)?;

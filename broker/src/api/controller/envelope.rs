@@ -10,7 +10,7 @@ use ferry_wire::{ApiError, WireError};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{EnvelopeRequest, EnvelopeResponse};
 
-use crate::api::{Context, Handler, Peer, Reply, table};
+use crate::api::{Context, Handler, Peer, Reply, invalid, table};
 use crate::node::Node;
 use crate::quorum::not_controller;
 
@@ -64,7 +64,6 @@ async fn open(context: &Context, envelope: EnvelopeRequest) -> Result<Bytes, Api
     if !context.node.quorum.leader().borrow().active {
         return Err(not_controller());
     }
-    let invalid = |message: String| ApiError::new(ResponseError::InvalidRequest, message);
     let host = &envelope.client_host_address[..];
     let address = <[u8; 4]>::try_from(host)
         .map(IpAddr::from)
@@ -81,8 +80,8 @@ async fn open(context: &Context, envelope: EnvelopeRequest) -> Result<Bytes, Api
     };
     let prefix =
         RequestPrefix::peek(&envelope.request_data).map_err(|error| invalid(error.to_string()))?;
-    let api = table::forwarded(prefix.api_key)
-        .ok_or_else(|| invalid("That API is not forwarded.".into()))?;
+    let api =
+        table::forwarded(prefix.api_key).ok_or_else(|| invalid("That API is not forwarded."))?;
     if !api.versions.contains(&prefix.version) {
         return Err(ApiError::new(
             ResponseError::UnsupportedVersion,
@@ -95,5 +94,5 @@ async fn open(context: &Context, envelope: EnvelopeRequest) -> Result<Bytes, Api
         Reply::Later(_) | Reply::Silence => None,
     };
     let length_prefix = 4;
-    Ok(frame.ok_or_else(|| invalid("That API has no plain answer.".into()))?.slice(length_prefix..))
+    Ok(frame.ok_or_else(|| invalid("That API has no plain answer."))?.slice(length_prefix..))
 }

@@ -11,7 +11,7 @@ use kafka_protocol::messages::{
 };
 
 use crate::api::topic_metadata::broker_ids;
-use crate::api::{Context, Handler, outcome};
+use crate::api::{Context, Handler, invalid, outcome};
 
 impl Handler for AlterPartitionRequest {
     async fn handle(self, context: &Context) -> AlterPartitionResponse {
@@ -89,10 +89,7 @@ fn elect(
         0 => Election::Preferred,
         1 => Election::Unclean,
         other => {
-            return Err(ApiError::new(
-                ResponseError::InvalidRequest,
-                format!("Election type {other} is unknown."),
-            ));
+            return Err(invalid(format!("Election type {other} is unknown.")));
         }
     };
     let asked: Vec<(_, Vec<_>)> = match &request.topic_partitions {

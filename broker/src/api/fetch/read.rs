@@ -27,7 +27,7 @@ pub(super) struct Target {
     pub partition: Result<Arc<Partition>, ResponseError>,
     pub wanted: Wanted,
     pub throttled_rate: Option<u64>,
-    /// By that throttle, for this request.
+    /// By that throttle or by the client's quota, for this request.
     pub held_back: bool,
 }
 

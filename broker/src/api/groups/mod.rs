@@ -2,6 +2,7 @@
 
 mod admin;
 mod membership;
+mod offset_fetch;
 mod offsets;
 
 use ferry_coordinator::Decision;

@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
     DescribeAclsRequest, DescribeAclsResponse,
 };
 
-use crate::api::{Context, Handler, outcome};
+use crate::api::{Context, Handler, invalid, outcome};
 
 /// As in Kafka: one request's records are one batch of the metadata log.
 const MAX_CHANGES: usize = 10_000;
@@ -30,7 +30,7 @@ fn check_count(changes: usize) -> Result<(), ApiError> {
         return Ok(());
     }
     let message = format!("One request may change at most {MAX_CHANGES} ACLs: split it.");
-    Err(ApiError::new(ResponseError::InvalidRequest, message))
+    Err(invalid(message))
 }
 
 /// Two messages have these fields, but no type in common.
@@ -51,7 +51,7 @@ macro_rules! filter_of {
 fn known(filter: AclFilter) -> Result<AclFilter, ApiError> {
     let message = "The filter has an unknown resource type, pattern, operation or permission.";
     match filter.has_unknown_code() {
-        true => Err(ApiError::new(ResponseError::InvalidRequest, message)),
+        true => Err(invalid(message)),
         false => Ok(filter),
     }
 }

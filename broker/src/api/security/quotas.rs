@@ -3,7 +3,6 @@
 use ferry_metadata::Controller;
 use ferry_wire::security::QuotaEntity;
 use ferry_wire::{ApiError, text};
-use kafka_protocol::ResponseError;
 use kafka_protocol::messages::alter_client_quotas_request::EntryData as Alteration;
 use kafka_protocol::messages::describe_client_quotas_request::ComponentData;
 use kafka_protocol::messages::describe_client_quotas_response::{EntityData, EntryData, ValueData};
@@ -12,15 +11,11 @@ use kafka_protocol::messages::{
     DescribeClientQuotasResponse, alter_client_quotas_response as altered,
 };
 
-use crate::api::{Context, Handler, duplicates, outcome};
+use crate::api::{Context, Handler, duplicates, invalid, outcome};
 
 const EXACT_NAME: i8 = 0;
 const DEFAULT_NAME: i8 = 1;
 const ANY_NAME: i8 = 2;
-
-fn invalid(message: &str) -> ApiError {
-    ApiError::new(ResponseError::InvalidRequest, message)
-}
 
 fn check_filter(components: &[ComponentData]) -> Result<(), ApiError> {
     QuotaEntity::from_parts(components.iter().map(|it| (&*it.entity_type, None)))?;

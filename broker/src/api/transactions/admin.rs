@@ -29,7 +29,7 @@ use kafka_protocol::messages::{
 
 use super::outcome_of;
 use crate::api::access::On;
-use crate::api::{Context, Handler, outcome};
+use crate::api::{Context, Handler, outcome, partitions_of};
 use crate::coordinators::transactions::{Marker, write_markers};
 use crate::node::{Node, blocking};
 
@@ -119,12 +119,11 @@ impl Handler for DescribeProducersRequest {
         let describe_all = move || {
             let mut seen = HashSet::new();
             let topics = self.topics.into_iter().map(|topic| {
-                let name = Arc::<str>::from(topic.name.as_str());
-                let allowed = context.check(Operation::Read, On::Topic(&name));
-                let partitions = (topic.partition_indexes.iter())
-                    .map(|index| TopicPartition::new(name.clone(), *index))
-                    .filter(|partition| seen.insert(partition.clone()))
-                    .map(|partition| producers_of(&context.node, allowed.clone(), &partition));
+                let allowed = context.check(Operation::Read, On::Topic(&topic.name));
+                let partitions =
+                    partitions_of(&topic.name, topic.partition_indexes.iter().copied())
+                        .filter(|partition| seen.insert(partition.clone()))
+                        .map(|partition| producers_of(&context.node, allowed.clone(), &partition));
                 TopicResponse::default().with_partitions(partitions.collect()).with_name(topic.name)
             });
             topics.collect()
@@ -176,10 +175,7 @@ async fn write(node: &Arc<Node>, request: WritableTxnMarker) -> WritableTxnMarke
     };
     let mut partitions = Vec::new();
     for topic in &request.topics {
-        let name = Arc::<str>::from(topic.name.as_str());
-        partitions.extend(
-            topic.partition_indexes.iter().map(|index| TopicPartition::new(name.clone(), *index)),
-        );
+        partitions.extend(partitions_of(&topic.name, topic.partition_indexes.iter().copied()));
     }
     let mut results = write_markers(node, marker, partitions).await.into_iter();
     let topics = request.topics.into_iter().map(|topic| {

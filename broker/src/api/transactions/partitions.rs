@@ -1,11 +1,9 @@
 //! AddPartitionsToTxn and AddOffsetsToTxn.
 
-use std::sync::Arc;
-
 use ferry_coordinator::transaction::{Producer, Protocol};
 use ferry_metadata::names::OFFSETS_TOPIC;
+use ferry_wire::ApiError;
 use ferry_wire::security::Operation;
-use ferry_wire::{ApiError, TopicPartition};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTransaction;
 use kafka_protocol::messages::add_partitions_to_txn_response::{
@@ -18,7 +16,7 @@ use kafka_protocol::messages::{
 
 use super::{FIRST_WITH_PRODUCER_FENCED, fencing_code};
 use crate::api::access::On;
-use crate::api::{Context, Handler};
+use crate::api::{Context, Handler, partitions_of};
 
 /// From here on it is a call between brokers, for many transactions at once.
 const FIRST_BATCHED: i16 = 4;
@@ -69,9 +67,7 @@ async fn add_or_verify(
 ) -> Vec<i16> {
     let mut partitions = Vec::new();
     for topic in &transaction.topics {
-        let name = Arc::<str>::from(topic.name.as_str());
-        partitions
-            .extend(topic.partitions.iter().map(|index| TopicPartition::new(name.clone(), *index)));
+        partitions.extend(partitions_of(&topic.name, topic.partitions.iter().copied()));
     }
     let (image, id) = (node.metadata.image(), &transaction.transactional_id);
     // A broker has checked its client's rights already.

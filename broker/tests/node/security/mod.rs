@@ -18,11 +18,9 @@ use crate::support::{Client, TestNode};
 const AUTHORIZER: (&str, &str) =
     ("authorizer.class.name", "org.apache.kafka.metadata.authorizer.StandardAuthorizer");
 
-/// Bound and never listening, which keeps the port for a node.
+/// With its address.
 fn reserve_port() -> (TcpSocket, String) {
-    let socket = TcpSocket::new_v4().unwrap();
-    socket.set_reuseaddr(true).unwrap();
-    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let socket = crate::support::reserve_port();
     let address = socket.local_addr().unwrap().to_string();
     (socket, address)
 }

@@ -31,7 +31,6 @@ const BRISK: &[(&str, &str)] = &[
 struct Member {
     roles: &'static str,
     running: Option<Broker>,
-    /// Bound and never listening, which keeps each port for its node across restarts.
     client_port: TcpSocket,
     controller_port: TcpSocket,
 }
@@ -52,7 +51,8 @@ pub struct Placement {
     pub isr: Vec<usize>,
 }
 
-fn reserve_port() -> TcpSocket {
+/// Bound and never listening, which keeps the port for a node, across its restarts too.
+pub fn reserve_port() -> TcpSocket {
     let socket = TcpSocket::new_v4().unwrap();
     socket.set_reuseaddr(true).unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();

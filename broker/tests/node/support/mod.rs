@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-pub use cluster::{BOTH, TestCluster};
+pub use cluster::{BOTH, TestCluster, reserve_port};
 use ferry_broker::{Broker, BrokerConfig};
 use ferry_client::{ClientConfig, Cluster, Connection, NewTopic};
 use ferry_wire::batch::{BatchBuilder, DECOMPRESSION_CEILING, batches};
