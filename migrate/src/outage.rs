@@ -28,7 +28,7 @@ impl<'a> Outages<'a> {
     }
 
     /// Returns when it is time for another attempt, or else gives the failure back.
-    pub async fn ride_out(&mut self, failure: Failure) -> Result<()> {
+    async fn ride_out(&mut self, failure: Failure) -> Result<()> {
         if !failure.is_passing || self.patience.is_zero() {
             return Err(failure);
         }

@@ -77,13 +77,8 @@ pub async fn give_up(migration: &Migration<'_>, journal: &mut Journal) -> Result
     if let Some(to) = first_to_repeat(migration.playbook, journal.history()) {
         journal.record(Entry::Rewound { to })?;
     }
-    let mut outages = Outages::new(migration.playbook.patience, migration.report);
-    let lifted = loop {
-        match steps::unfence_source(migration, journal).await {
-            Ok(outcome) => break outcome,
-            Err(failure) => outages.ride_out(failure).await?,
-        }
-    };
+    let outages = Outages::new(migration.playbook.patience, migration.report);
+    let lifted = outages.repeat(async || steps::unfence_source(migration, journal).await).await?;
     lifted.warnings.iter().for_each(|warning| migration.report.warn(warning));
     Ok(lifted.message)
 }

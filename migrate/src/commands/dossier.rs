@@ -231,8 +231,7 @@ impl<'a> Dossier<'a> {
 }
 
 fn partitions(history: &History) -> Vec<PartitionRow<'_>> {
-    let stops = history.cutovers().flat_map(|cutover| &cutover.stop);
-    let cuts: BTreeMap<_, _> = stops.flat_map(|stop| stop.cuts.iter()).collect();
+    let cuts: BTreeMap<_, _> = history.stops().flat_map(|stop| stop.cuts.iter()).collect();
     let places: BTreeSet<_> = cuts.keys().copied().chain(history.compared.keys()).collect();
     let rows = places.into_iter().map(|place| {
         let (cut, compared) = (cuts.get(place), history.compared.get(place));
@@ -252,7 +251,7 @@ fn partitions(history: &History) -> Vec<PartitionRow<'_>> {
 
 fn groups(history: &History) -> Vec<GroupRow<'_>> {
     let mut both = BTreeMap::<_, [Option<i64>; 2]>::new();
-    for stop in history.cutovers().flat_map(|cutover| &cutover.stop) {
+    for stop in history.stops() {
         let sides = [stop.source_positions.as_ref(), Some(&stop.destination_positions)];
         for (side, positions) in sides.into_iter().enumerate() {
             for (group, offsets) in positions.into_iter().flatten() {

@@ -59,13 +59,11 @@ impl Job {
     }
 
     fn refuse_rolled_back(&self, history: &History) -> Result<()> {
-        let begun: Vec<_> =
-            history.cutovers().filter(|it| it.destination_fence.is_some()).collect();
-        if begun.iter().any(|it| it.rolled_back.is_none()) {
+        if history.rollbacks().any(|it| it.rolled_back.is_none()) {
             return Err(Failure::found("a rollback of this migration has begun")
                 .remedy(format!("Finish it: {}", self.command("rollback"))));
         }
-        if begun.is_empty() {
+        if history.rollbacks().next().is_none() {
             return Ok(());
         }
         Err(Failure::found("this migration was rolled back after a promotion").remedy(

@@ -151,19 +151,13 @@ async fn perform(
     journal: &mut Journal,
     operator: &mut impl Operator,
 ) -> Result<Outcome> {
-    let mut outages = Outages::new(job.playbook.patience, migration.report);
-    loop {
-        let attempt = async {
-            if step.action.needs_destination() {
-                pin_clusters(migration, journal, step.action.needs_source()).await?;
-            }
-            steps::perform(&step.action, migration, journal, &job.state_dir, operator).await
-        };
-        match attempt.await {
-            Ok(outcome) => return Ok(outcome),
-            Err(failure) => outages.ride_out(failure).await?,
+    let attempt = async || {
+        if step.action.needs_destination() {
+            pin_clusters(migration, journal, step.action.needs_source()).await?;
         }
-    }
+        steps::perform(&step.action, migration, journal, &job.state_dir, operator).await
+    };
+    Outages::new(job.playbook.patience, migration.report).repeat(attempt).await
 }
 
 pub(super) async fn pin_clusters(

@@ -86,7 +86,7 @@ pub fn of_run(playbook: &Playbook, history: &History, was_finished: bool) -> Sum
 /// Those of the steps that are no checks.
 pub fn warnings(playbook: &Playbook, history: &History) -> Vec<String> {
     // A stop ends with a sync of its own, which makes an earlier one's warnings stale.
-    let stale = if history.cutovers().any(|it| it.stop.is_some()) { "sync_groups" } else { "" };
+    let stale = if history.stops().next().is_some() { "sync_groups" } else { "" };
     let steps =
         history.finished.iter().filter(|it| !it.step.starts_with("verify_") && it.step != stale);
     let mut warnings: Vec<_> = steps.flat_map(|done| done.outcome.warnings.clone()).collect();

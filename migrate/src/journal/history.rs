@@ -145,6 +145,16 @@ impl History {
         self.cutovers.values()
     }
 
+    /// Of every wave that has been stopped.
+    pub fn stops(&self) -> impl Iterator<Item = &Stop> {
+        self.cutovers().flat_map(|cutover| &cutover.stop)
+    }
+
+    /// The waves whose rollback past the stop has begun, or ended.
+    pub fn rollbacks(&self) -> impl Iterator<Item = &Cutover> {
+        self.cutovers().filter(|cutover| cutover.destination_fence.is_some())
+    }
+
     pub fn stop(&self) -> Option<&Stop> {
         self.cutover().stop.as_ref()
     }

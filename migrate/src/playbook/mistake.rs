@@ -13,7 +13,7 @@ impl Mistake {
         Self { line, problem: problem.into(), remedy: remedy.into() }
     }
 
-    /// A name that is none of `known`. `what` is "step" or "key".
+    /// A name that is none of `known`. `what` is its kind, such as "step".
     pub fn unknown(line: usize, what: &str, name: &str, place: &str, known: &[&str]) -> Self {
         let remedy = match (nearest(name, known), known) {
             (Some(near), _) => format!("Did you mean `{near}`?"),

@@ -136,7 +136,7 @@ async fn gather<'a>(
         .partitions
         .keys()
         .filter(|it| !mirror.stopped_topics.iter().any(|t| **t == *it.topic));
-    let stopped = history.cutovers().flat_map(|it| &it.stop).flat_map(|stop| stop.cuts.keys());
+    let stopped = history.stops().flat_map(|stop| stop.cuts.keys());
     let begun = running.chain(stopped).map(|place| place.topic.to_string()).collect();
     Ok(Facts { migration, source, destination, topics, configs, begun, source_disks })
 }

@@ -14,7 +14,7 @@ const SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 const EVENT_INTERVAL: Duration = Duration::from_secs(5);
 const FIRST_EVENT_AFTER: Duration = Duration::from_secs(2);
 
-/// Counts are in offsets, which are records and transaction markers.
+/// A copy or a comparison counts offsets. Other waits count partitions or seconds.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Progress {
     pub done: u64,

@@ -198,13 +198,8 @@ async fn after_promotion(
         format!("{what} was promoted. {CHECKPOINTS} Fence the destination, and copy back?");
     operator.confirm(&question, migration.report).await?;
 
-    let mut outages = Outages::new(job.playbook.patience, migration.report);
-    let mut outcome = loop {
-        match promoted::undo(migration, journal, &job.state_dir).await {
-            Ok(outcome) => break outcome,
-            Err(failure) => outages.ride_out(failure).await?,
-        }
-    };
+    let undo = async || promoted::undo(migration, journal, &job.state_dir).await;
+    let mut outcome = Outages::new(job.playbook.patience, migration.report).repeat(undo).await?;
     outcome.warnings.insert(0, CHECKPOINTS.to_owned());
     journal.record(Entry::RolledBack(outcome.clone()))?;
     Ok(outcome)

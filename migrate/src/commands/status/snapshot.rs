@@ -38,15 +38,14 @@ impl Snapshot {
         let is_running = Journal::is_in_use(&job.state_dir);
         let history = job.history()?;
         let (done, all) = (history.finished.len(), job.playbook.steps.len());
-        let rollbacks = || history.cutovers().filter(|it| it.destination_fence.is_some());
-        let (state, phrase, next) = if rollbacks().any(|it| it.rolled_back.is_none()) {
+        let (state, phrase, next) = if history.rollbacks().any(|it| it.rolled_back.is_none()) {
             let state = if is_running { RunState::Running } else { RunState::Unfinished };
             (
                 state,
                 "is in the middle of a rollback".to_owned(),
                 (!is_running).then_some("rollback"),
             )
-        } else if rollbacks().next().is_some() {
+        } else if history.rollbacks().next().is_some() {
             (RunState::RolledBack, "was rolled back".to_owned(), None)
         } else if done == all {
             (RunState::Finished, "has finished".to_owned(), None)
@@ -79,7 +78,7 @@ impl Snapshot {
     pub async fn add_mirror(&mut self, migration: &Migration<'_>) -> Result<()> {
         migration.identify(&self.history, false).await?;
         let mirror = migration.mirror_if_any().await?;
-        let has_stop = self.history.cutovers().any(|it| it.stop.is_some());
+        let has_stop = self.history.stops().next().is_some();
         let is_fenced = self.history.cutovers().any(|it| !it.source_fence.is_empty());
         let from_journal = summary::mirror_state(migration.playbook, &self.history);
         (self.lag, self.about_mirror) = match &mirror {
