@@ -59,6 +59,22 @@ impl Client {
         Ok(self.connect().await?.send(&MetadataRequest::default().with_topics(None)).await?)
     }
 
+    /// Fails unless each bootstrap server knows this many brokers, and a leader and a whole ISR
+    /// for every partition.
+    pub async fn check_whole(&self, brokers: usize) -> Result<()> {
+        for address in self.bootstrap.split(',') {
+            let metadata = Self::new(address.into()).metadata().await?;
+            ensure!(metadata.brokers.len() >= brokers, "a broker is missing");
+            for topic in &metadata.topics {
+                for one in &topic.partitions {
+                    let is_whole = one.isr_nodes.len() == one.replica_nodes.len();
+                    ensure!(is_whole && one.leader_id.0 >= 0, "{:?} has {one:?}", topic.name);
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// In order. Fails if a topic does not exist.
     pub async fn partitions(&self, topics: &[&str]) -> Result<Vec<TopicPartition>> {
         let metadata = self.metadata().await?;
@@ -73,7 +89,7 @@ impl Client {
         Ok(partitions)
     }
 
-    pub async fn connect_to_leader(&self, partition: &TopicPartition) -> Result<Connection> {
+    async fn connect_to_leader(&self, partition: &TopicPartition) -> Result<Connection> {
         connect(&self.find_leader(partition).await?.1).await
     }
 

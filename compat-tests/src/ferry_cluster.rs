@@ -35,6 +35,10 @@ impl FerryClusterBuilder {
         self
     }
 
+    pub fn set_all(self, settings: &[(&str, &str)]) -> Self {
+        settings.iter().fold(self, |builder, (key, value)| builder.set(key, value))
+    }
+
     /// Leads the traffic between the nodes through [`FerryCluster::links`].
     pub fn cuttable(self) -> Self {
         Self { cuttable: true, ..self }
@@ -133,19 +137,6 @@ impl FerryCluster {
 
     /// Waits until, in each node's eyes, all nodes are live and every partition has its whole ISR.
     pub async fn wait_until_whole(&self) -> Result<()> {
-        eventually("a whole cluster", async || {
-            for node in &self.nodes {
-                let metadata = node.client().metadata().await?;
-                ensure!(metadata.brokers.len() >= Self::SIZE, "a broker is missing");
-                for topic in &metadata.topics {
-                    for one in &topic.partitions {
-                        let is_whole = one.isr_nodes.len() == one.replica_nodes.len();
-                        ensure!(is_whole && one.leader_id.0 >= 0, "{:?} has {one:?}", topic.name);
-                    }
-                }
-            }
-            Ok(())
-        })
-        .await
+        eventually("a whole cluster", async || self.client().check_whole(Self::SIZE).await).await
     }
 }

@@ -25,6 +25,17 @@ pub const KAFKA_3_9: Version = Version(3, 9, 1);
 pub const KAFKA_4_1: Version = Version(4, 1, 1);
 pub const KAFKA_4_4: Version = Version(4, 4, 0);
 
+impl Version {
+    /// Its `authorizer.class.name` in the tests' clusters. Ferry takes Kafka 4's.
+    pub const fn authorizer(self) -> &'static str {
+        match self {
+            KAFKA_2_1 => "kafka.security.auth.SimpleAclAuthorizer",
+            Self(..4, ..) => "kafka.security.authorizer.AclAuthorizer",
+            _ => "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        }
+    }
+}
+
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}.{}", self.0, self.1, self.2)
@@ -37,15 +48,15 @@ pub struct Java {
     version: Version,
     main: String,
     arguments: Vec<String>,
-    environment: Vec<(&'static str, String)>,
+    jvm_options: Option<String>,
     input: String,
 }
 
 impl Java {
     /// `main` is a class, or the name of a file in `compat-tests/java`, such as `ReadGroup.java`.
     pub fn new(version: Version, main: &str) -> Self {
-        let (arguments, environment, input) = Default::default();
-        Self { version, main: main.into(), arguments, environment, input }
+        let (arguments, jvm_options, input) = Default::default();
+        Self { version, main: main.into(), arguments, jvm_options, input }
     }
 
     /// One of Kafka 4.4's tools, named from `org.apache.kafka.tools` on.
@@ -63,15 +74,9 @@ impl Java {
         self
     }
 
-    /// The default is `warn`.
-    pub fn log_level(mut self, level: &str) -> Self {
-        self.environment.push(("LOG_LEVEL", level.into()));
-        self
-    }
-
     /// Replaces the default flags, which make a small JVM that starts quickly.
     pub fn jvm_options(mut self, options: &str) -> Self {
-        self.environment.push(("JAVA_OPTIONS", options.into()));
+        self.jvm_options = Some(options.into());
         self
     }
 
@@ -105,8 +110,8 @@ impl Java {
             // By this label `compat-tests/run` removes what an interrupted run leaves.
             .with_label("ferry.scratch", &shared)
             .with_startup_timeout(PATIENCE);
-        for (name, value) in self.environment {
-            request = request.with_env_var(name, value);
+        if let Some(options) = self.jvm_options {
+            request = request.with_env_var("JAVA_OPTIONS", options);
         }
         let container = request.start().await.with_context(|| {
             format!("cannot start {}; `compat-tests/run` builds the images", streams.name())

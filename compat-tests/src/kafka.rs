@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Client, Java, Jvm, Port, Scratch, Valve, Version};
+use crate::{Client, Java, Jvm, KAFKA_2_1, Port, Scratch, Valve, Version};
 
 /// Makes a cluster that starts quickly, is small, and outlasts the stalls of a busy machine.
 const COMMON_SETTINGS: &[(&str, &str)] = &[
@@ -58,6 +58,10 @@ impl KafkaBuilder {
     pub fn set(mut self, key: &str, value: &str) -> Self {
         self.overrides.push((key.into(), value.into()));
         self
+    }
+
+    pub fn set_all(self, settings: &[(&str, &str)]) -> Self {
+        settings.iter().fold(self, |builder, (key, value)| builder.set(key, value))
     }
 
     /// For a cluster of one broker. The test maps the name to a protocol.
@@ -203,6 +207,14 @@ impl Kafka {
 
     pub fn zookeeper_address(&self) -> String {
         self.metadata_ports[0].address()
+    }
+
+    /// Adds configs to one of the `users` or `clients` through ZooKeeper, as Kafka 2.1 needs.
+    pub async fn configure(&self, kind: &str, name: &str, configs: &str) -> Result<()> {
+        let tool = Java::new(KAFKA_2_1, "kafka.admin.ConfigCommand")
+            .args(["--zookeeper", &self.zookeeper_address(), "--alter", "--add-config", configs])
+            .args(["--entity-type", kind, "--entity-name", name]);
+        tool.run().await?.success().map(drop)
     }
 
     /// A second way in, which a test can throttle.

@@ -13,6 +13,7 @@ mod librdkafka;
 mod links;
 mod long_link;
 mod output;
+mod playbook;
 mod ports;
 mod process;
 mod scratch;
@@ -22,7 +23,7 @@ mod valve;
 mod wait;
 
 pub use client::{Client, RawLog};
-pub use ferry::{Ferry, Playbook};
+pub use ferry::Ferry;
 pub use ferry_client::Isolation;
 pub use ferry_cluster::{FerryCluster, FerryClusterBuilder};
 pub use java::{
@@ -33,8 +34,9 @@ pub use librdkafka::{Record, Transactor, Writer};
 pub use links::Links;
 pub use long_link::LongLink;
 pub use output::{Output, hide_logs};
+pub use playbook::Playbook;
 pub use ports::Port;
-pub use process::{Process, binary};
+pub use process::{Process, binary, curl};
 pub use scratch::{Scratch, files_ending, log_on_disk};
 pub use usage::Usage;
 pub use valve::Valve;

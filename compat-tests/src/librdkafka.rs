@@ -154,6 +154,12 @@ impl Client {
         .await?
     }
 
+    /// The values in a topic, by partition and offset.
+    pub async fn values(&self, topic: &str, isolation: Isolation) -> Result<Vec<String>> {
+        let records = self.read(&[topic], isolation).await?;
+        Ok(records.into_iter().map(|record| record.value.unwrap_or_default()).collect())
+    }
+
     /// Joins `group`, takes up to `limit` committed records from each partition, commits its place
     /// in all of them and leaves. `reset` is librdkafka's `auto.offset.reset`.
     pub async fn read_as_group(

@@ -118,6 +118,14 @@ impl Process {
     }
 }
 
+/// The body of a successful answer from one of the test's own servers.
+pub async fn curl(url: &str, arguments: &[&str]) -> Result<String> {
+    let mut command = Command::new("curl");
+    command.args(["--disable", "--silent", "--show-error", "--fail-with-body", "--noproxy", "*"]);
+    command.args(arguments).arg(url);
+    Ok(Process::run(command).await?.success()?.stdout)
+}
+
 /// One of Ferry's programs, from the same build as the running test or benchmark.
 pub fn binary(name: &str) -> Result<PathBuf> {
     let running = std::env::current_exe()?;

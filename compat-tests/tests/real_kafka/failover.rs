@@ -90,6 +90,5 @@ async fn a_plain_stop_refuses_while_a_transaction_is_open() -> Result<()> {
 }
 
 async fn committed_values(client: &Client) -> Result<Vec<String>> {
-    let records = client.read(&["payments"], Isolation::ReadCommitted).await?;
-    Ok(records.into_iter().filter_map(|record| record.value).collect())
+    client.values("payments", Isolation::ReadCommitted).await
 }

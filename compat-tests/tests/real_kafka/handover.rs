@@ -9,11 +9,11 @@ use ferry_wire::security::{Acl, AclFilter, Operation, ResourceType, ScramMechani
 use ferry_wire::{Offset, TopicPartition};
 
 use crate::cluster::traffic::{TOPICS, Traffic};
-use crate::migration::{check_equal, check_same_bytes};
+use crate::equality::{check_equal, check_same_bytes};
 
 /// For both brokers. Ferry ignores the last, which keeps Kafka small.
 const SETTINGS: [(&str, &str); 6] = [
-    ("authorizer.class.name", "org.apache.kafka.metadata.authorizer.StandardAuthorizer"),
+    ("authorizer.class.name", KAFKA_4_4.authorizer()),
     ("super.users", "User:ANONYMOUS"),
     ("offsets.topic.num.partitions", "4"),
     ("broker.session.timeout.ms", "30000"),
@@ -22,11 +22,7 @@ const SETTINGS: [(&str, &str); 6] = [
 ];
 
 async fn three_nodes() -> Result<FerryCluster> {
-    SETTINGS
-        .iter()
-        .fold(FerryCluster::builder(), |it, (key, value)| it.set(key, value))
-        .start()
-        .await
+    FerryCluster::builder().set_all(&SETTINGS).start().await
 }
 
 #[tokio::test]
@@ -91,12 +87,7 @@ async fn offline(nodes: &mut [Ferry], version: Version) -> Result<()> {
     assert_eq!(new.topic_configs("orders").await?["retention.ms"], "864000000");
     assert_eq!(new.committed("billing", &orders).await?, Some(Offset(2)));
     produce(&new, "new").await?;
-    let values = Vec::from_iter(
-        new.read(&["orders"], Isolation::ReadCommitted)
-            .await?
-            .into_iter()
-            .filter_map(|it| it.value),
-    );
+    let values = new.values("orders", Isolation::ReadCommitted).await?;
     let each =
         ["old idempotent", "old committed", "new idempotent", "new committed"].map(String::from);
     check_equal(&[&each[1..], &each, &each].concat(), &values)?;
@@ -126,20 +117,7 @@ async fn produce(client: &Client, who: &str) -> Result<()> {
 }
 
 async fn wait_until_whole(kafka: &Jvm, client: &Client, brokers: usize) -> Result<()> {
-    let is_whole = async || {
-        for address in client.bootstrap().split(',') {
-            let metadata = Client::new(address.into()).metadata().await?;
-            ensure!(metadata.brokers.len() == brokers, "a broker is missing");
-            for one in metadata.topics.iter().flat_map(|topic| &topic.partitions) {
-                ensure!(
-                    one.isr_nodes.len() == one.replica_nodes.len() && one.leader_id.0 >= 0,
-                    "{one:?}"
-                );
-            }
-        }
-        Ok(())
-    };
-    kafka.until("a whole cluster", is_whole).await
+    kafka.until("a whole cluster", async || client.check_whole(brokers).await).await
 }
 
 /// Restarts the active controller, which may be of either kind, until one of these leads.

@@ -7,6 +7,7 @@ mod clients;
 mod cluster;
 mod differential;
 mod dump_log;
+mod equality;
 mod failover;
 mod handover;
 mod lived_in;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use ferry_compat_tests::{Client, Ferry, Output, Port, Process, Scratch, binary, eventually};
+use ferry_compat_tests::{Client, Ferry, Output, Port, Process, Scratch, binary, curl, eventually};
 use ferry_wire::TopicPartition;
 use regex::Regex;
 use tokio::process::Command;
@@ -95,7 +95,7 @@ async fn alerts_and_the_dashboard_name_only_metrics_that_exist() -> Result<()> {
     let used = [dashboard, include_str!("../../../packaging/monitoring/alerts.yaml")].concat();
     let url = format!("http://{}/metrics", port.address());
     eventually("every metric", async || {
-        let served = run("curl", &["--silent", "--noproxy", "*", &url]).await?.stdout;
+        let served = curl(&url, &[]).await?;
         let names = Vec::from_iter(served.lines().filter_map(|line| line.split([' ', '{']).next()));
         for name in Regex::new(r"ferry_\w+")?.find_iter(&used) {
             ensure!(names.contains(&name.as_str()), "there is no {}", name.as_str());

@@ -3,11 +3,8 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use ferry_compat_tests::{Ferry, Isolation, Java, Jvm, KAFKA_4_4, Port, Process, Scratch};
+use ferry_compat_tests::{Ferry, Isolation, Java, Jvm, KAFKA_4_4, Port, Scratch, curl};
 use serde_json::{Value, json};
-use tokio::process::Command;
-
-use super::values;
 
 const STRINGS: &str = "org.apache.kafka.connect.storage.StringConverter";
 
@@ -75,7 +72,7 @@ impl Worker {
             ensure!(offsets["offsets"][0]["offset"]["lines"] == lines.len(), "{offsets}");
             let status = self.rest("status", &[]).await?;
             ensure!(status["tasks"][0]["state"] == "RUNNING", "{status}");
-            let copied = values(&ferry.client(), "lines", Isolation::ReadCommitted).await?;
+            let copied = ferry.client().values("lines", Isolation::ReadCommitted).await?;
             ensure!(copied.last().map(String::as_str) == lines.last().copied(), "{copied:?}");
             Ok(copied)
         };
@@ -84,11 +81,8 @@ impl Worker {
     }
 
     async fn rest(&self, resource: &str, arguments: &[&str]) -> Result<Value> {
-        let mut curl = Command::new("curl");
-        curl.args(["--disable", "--silent", "--show-error", "--fail-with-body", "--noproxy", "*"])
-            .args(["--header", "Content-Type: application/json"])
-            .args(arguments)
-            .arg(format!("http://{}/connectors/lines/{resource}", self.port.address()));
-        Ok(serde_json::from_str(&Process::run(curl).await?.success()?.stdout)?)
+        let url = format!("http://{}/connectors/lines/{resource}", self.port.address());
+        let arguments = [&["--header", "Content-Type: application/json"], arguments].concat();
+        Ok(serde_json::from_str(&curl(&url, &arguments).await?)?)
     }
 }

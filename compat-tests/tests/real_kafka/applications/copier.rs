@@ -7,8 +7,8 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use super::{progress, values};
-use crate::migration::check_equal;
+use super::progress;
+use crate::equality::check_equal;
 
 const SEED: u64 = 1;
 const PARTITIONS: i32 = 3;
@@ -65,16 +65,16 @@ async fn each_record_is_copied_once_across_kills() -> Result<()> {
         }
     }
 
-    let input = values(&client, "input", Isolation::ReadCommitted).await?;
+    let input = client.values("input", Isolation::ReadCommitted).await?;
     let has_finished = async || {
-        let copied = values(&client, "output", Isolation::ReadCommitted).await?;
+        let copied = client.values("output", Isolation::ReadCommitted).await?;
         let ends = input.chunks(input.len() / PARTITIONS as usize).filter_map(<[_]>::last);
         ensure!(ends.into_iter().all(|end| copied.contains(end)), "{} are copied", copied.len());
         Ok(copied)
     };
     let copied = keep_copying_until(&copier, has_finished).await?;
     check_equal(&input, &copied)?;
-    let attempted = values(&client, "output", Isolation::ReadUncommitted).await?;
+    let attempted = client.values("output", Isolation::ReadUncommitted).await?;
     assert!(attempted.len() > copied.len(), "no transaction was aborted");
     Ok(())
 }

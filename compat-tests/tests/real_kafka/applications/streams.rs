@@ -10,7 +10,7 @@ use ferry_wire::TopicPartition;
 use ferry_wire::mirror::MirrorState;
 
 use super::progress;
-use crate::migration::check_equal;
+use crate::equality::check_equal;
 
 const PARTITIONS: i32 = 2;
 const WORDS: [&str; 7] = ["bow", "deck", "hull", "keel", "mast", "port", "stern"];

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use ferry_client::{ClientConfig, Cluster};
+use ferry_client::Cluster;
 use ferry_compat_tests::Client;
 use ferry_wire::{Offset, TopicPartition};
 use kafka_protocol::messages::ListGroupsRequest;
@@ -31,7 +31,7 @@ pub async fn check(
 ) -> Result<()> {
     let name = format!("{protocol}-{membership:?}");
     client.create_topic(&name, PARTITIONS, &[]).await?;
-    let cluster = Cluster::new(ClientConfig::new(client.bootstrap())?);
+    let cluster = client.cluster()?;
     let mut group = Group { cluster, driver, name, protocol, membership, written: BTreeMap::new() };
 
     group.write_round().await?;

@@ -5,7 +5,6 @@ use ferry_compat_tests::{Client, Isolation, eventually};
 use ferry_wire::{Offset, TopicPartition};
 
 use super::driver::{Driver, Protocol};
-use crate::applications::values;
 
 pub async fn check(client: &Client, driver: &mut Driver, protocol: Protocol) -> Result<()> {
     let [group, from, to] = ["copier", "from", "to"].map(|role| format!("{protocol}-{role}"));
@@ -33,7 +32,7 @@ pub async fn check(client: &Client, driver: &mut Driver, protocol: Protocol) -> 
             Ok(())
         })
         .await?;
-        assert_eq!(values(client, &to, Isolation::ReadCommitted).await?, copied, "{group}");
+        assert_eq!(client.values(&to, Isolation::ReadCommitted).await?, copied, "{group}");
         assert_eq!(client.committed(&group, &input).await?, place, "{group}");
         anyhow::Ok(())
     };
@@ -46,7 +45,7 @@ pub async fn check(client: &Client, driver: &mut Driver, protocol: Protocol) -> 
     driver.command("copy 2 commit").await?;
     check_outcome(&["one", "two", "three", "four"], Some(second[1]), 3).await?;
 
-    let everything = values(client, &to, Isolation::ReadUncommitted).await?;
+    let everything = client.values(&to, Isolation::ReadUncommitted).await?;
     assert_eq!(everything, ["one", "two", "three", "four", "three", "four"], "{group}");
     Ok(())
 }

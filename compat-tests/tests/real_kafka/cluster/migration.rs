@@ -5,7 +5,7 @@ use ferry_compat_tests::{FerryCluster, Isolation, KAFKA_2_1, Kafka, Playbook};
 use ferry_wire::mirror::MirrorState;
 use ferry_wire::{Offset, TopicPartition};
 
-use crate::migration::{check_equal, check_same_bytes};
+use crate::equality::{check_equal, check_same_bytes};
 
 const TOPICS: &[&str] = &["bulk", "strict"];
 const MAY_STOP: &str = "may-stop";

@@ -6,8 +6,6 @@ use ferry_compat_tests::{
 };
 use ferry_wire::TopicPartition;
 
-use crate::applications::values;
-
 const STOCK: usize = 3;
 
 async fn start_stock_broker(
@@ -91,7 +89,7 @@ async fn a_stock_broker_registers_follows_and_leads() -> Result<()> {
     })
     .await?;
     let through_kafka = Client::new(ports[0].address());
-    let read = values(&through_kafka, "shared", ferry_client::Isolation::ReadCommitted).await?;
+    let read = through_kafka.values("shared", ferry_client::Isolation::ReadCommitted).await?;
     assert_eq!(read, ["both", "without Kafka", "both again"].repeat(2));
     // Kafka passes this on to Ferry's controller.
     through_kafka.create_replicated_topic("forwarded", 4, 4, &[]).await?;

@@ -13,7 +13,7 @@ use rdkafka::error::KafkaError;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::migration::check_equal;
+use crate::equality::check_equal;
 
 const PLAIN: &str = "plain";
 const LEDGER: &str = "ledger";

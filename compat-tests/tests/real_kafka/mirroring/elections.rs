@@ -27,7 +27,7 @@ async fn an_unclean_election_on_kafka_3_9() -> Result<()> {
 
 async fn unclean_election(version: Version) -> Result<()> {
     let kafka = Kafka::builder(version).brokers(2).set("controlled.shutdown.max.retries", "1");
-    let ferry = BRISK.iter().fold(FerryCluster::builder(), |all, (key, value)| all.set(key, value));
+    let ferry = FerryCluster::builder().set_all(&BRISK);
     let (kafka, mut ferry) = tokio::try_join!(kafka.start(), ferry.start())?;
     let (old, new, orders) = (kafka.client(), ferry.client(), TopicPartition::new("orders", 0));
     old.create_topic_on("orders", &[&[0, 1]], &[("unclean.leader.election.enable", "true")])

@@ -10,7 +10,7 @@ use ferry_wire::{Offset, TopicPartition, topic_name};
 use kafka_protocol::messages::FetchRequest;
 
 use super::{BRISK, steer};
-use crate::migration::check_same_bytes;
+use crate::equality::check_same_bytes;
 
 const HEADER: &str = "| Source | Fetch version | Bytes and offsets | Topic ids | Configs | Groups | ACLs |\n\
                       |---|--:|---|---|---|---|---|\n";
@@ -33,13 +33,10 @@ async fn every_release_is_mirrored_as_the_docs_say() -> Result<()> {
 
 /// Returns the release's row of the table.
 async fn from_creation_to_deletion(version: Version) -> Result<String> {
-    let secured = |version| {
-        [("authorizer.class.name", authorizer(version)), ("super.users", "User:ANONYMOUS")]
+    let secured = |version: Version| {
+        [("authorizer.class.name", version.authorizer()), ("super.users", "User:ANONYMOUS")]
     };
-    let kafka = secured(version)
-        .iter()
-        .fold(Kafka::builder(version), |it, (key, value)| it.set(key, value));
-    let kafka = kafka.start().await?;
+    let kafka = Kafka::builder(version).set_all(&secured(version)).start().await?;
     let ferry = Ferry::start_with(&[&BRISK[..], &secured(KAFKA_4_4)].concat()).await?;
     let (source, destination) = (kafka.client(), ferry.client());
     let orders = TopicPartition::new("orders-eu", 0);
@@ -100,14 +97,6 @@ async fn from_creation_to_deletion(version: Version) -> Result<String> {
 
     let fetch = source.connect().await?.version_of::<FetchRequest>()?;
     Ok(format!("| {version} | {fetch} | equal | {ids} | equal | equal | equal |\n"))
-}
-
-fn authorizer(version: Version) -> &'static str {
-    match version {
-        KAFKA_2_1 => "kafka.security.auth.SimpleAclAuthorizer",
-        Version(..4, ..) => "kafka.security.authorizer.AclAuthorizer",
-        _ => "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
-    }
 }
 
 async fn has_acls(client: &Client, expected: &[Acl]) -> Result<()> {

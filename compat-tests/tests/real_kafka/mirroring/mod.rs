@@ -13,8 +13,6 @@ use anyhow::Result;
 use ferry_compat_tests::{Client, Ferry, Isolation, eventually};
 use ferry_wire::mirror::FailureKind;
 
-use crate::applications::values;
-
 /// Refreshes and retries come soon, and outlast a source's restart.
 const BRISK: [(&str, &str); 3] = [
     ("mirror.metadata.refresh.interval.ms", "500"),
@@ -43,7 +41,7 @@ async fn failure(ferry: &Ferry, topic: &str, kind: FailureKind) -> Result<String
 /// Waits until a `read_committed` consumer gets exactly these values.
 async fn comes_to_hold(client: &Client, topic: &str, expected: &[impl AsRef<str>]) -> Result<()> {
     eventually(&format!("the values of {topic}"), async || {
-        let found = values(client, topic, Isolation::ReadCommitted).await?;
+        let found = client.values(topic, Isolation::ReadCommitted).await?;
         anyhow::ensure!(found.iter().eq(expected.iter().map(AsRef::as_ref)), "it has {found:?}");
         Ok(())
     })

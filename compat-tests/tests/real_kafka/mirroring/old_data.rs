@@ -11,7 +11,7 @@ use ferry_wire::TopicPartition;
 use ferry_wire::batch::Compression;
 
 use crate::clients::{Library, read_in_group};
-use crate::migration::check_equal;
+use crate::equality::check_equal;
 
 const CODECS: [&str; 4] = ["none", "gzip", "snappy", "lz4"];
 /// The formats that each topic goes through.

@@ -7,9 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use ferry_client::{ClientConfig, Cluster};
 use ferry_compat_tests::{
-    Client, Ferry, Isolation, KAFKA_2_1, Kafka, PATIENCE, Port, Process, Scratch,
+    Client, Ferry, Isolation, KAFKA_2_1, KAFKA_4_4, Kafka, PATIENCE, Port, Process, Scratch,
 };
 use ferry_wire::TopicPartition;
 use ferry_wire::security::{Acl, AclFilter, Operation, QuotaEntity, ResourceType};
@@ -17,7 +16,7 @@ use rdkafka::Message;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use tokio::task::spawn_blocking;
 
-use super::{assert_proven, configure_user, migrate, spawn};
+use super::{assert_proven, migrate, spawn};
 
 const TOPICS: [&str; 2] = ["clicks", "payments"];
 /// ZooKeeper spells this name with escapes.
@@ -28,18 +27,18 @@ const FENCING: &str = "] fence_source";
 #[tokio::test]
 async fn init_and_run_move_a_live_cluster_and_rollback_returns() -> Result<()> {
     let kafka = Kafka::builder(KAFKA_2_1)
-        .set("authorizer.class.name", "kafka.security.auth.SimpleAclAuthorizer")
+        .set("authorizer.class.name", KAFKA_2_1.authorizer())
         .set("allow.everyone.if.no.acl.found", "true");
     let ferry = Ferry::start_with(&[
-        ("authorizer.class.name", "org.apache.kafka.metadata.authorizer.StandardAuthorizer"),
+        ("authorizer.class.name", KAFKA_4_4.authorizer()),
         ("allow.everyone.if.no.acl.found", "true"),
     ]);
     let (kafka, mut ferry) = tokio::try_join!(kafka.start(), ferry)?;
     let (old, new, folder) = (kafka.client(), ferry.client(), Scratch::new()?);
-    configure_user(&kafka, USER, "SCRAM-SHA-512=[password=old-secret],consumer_byte_rate=9000000")
-        .await?;
+    let configs = "SCRAM-SHA-512=[password=old-secret],consumer_byte_rate=9000000";
+    kafka.configure("users", USER, configs).await?;
     let acl = Acl::allow("User:ann", Operation::Read, ResourceType::Group, "hers");
-    admin(&old)?.create_acls(std::slice::from_ref(&acl)).await?;
+    old.cluster()?.create_acls(std::slice::from_ref(&acl)).await?;
     for topic in TOPICS {
         old.create_topic(topic, 1, &[]).await?;
     }
@@ -60,9 +59,9 @@ async fn init_and_run_move_a_live_cluster_and_rollback_returns() -> Result<()> {
     consumed.extend(consume(&new).await?);
     consumed.sort();
     assert_eq!(consumed, acknowledged);
-    assert_eq!(admin(&new)?.describe_acls(&AclFilter::ALL).await?, [acl.clone()].into());
+    assert_eq!(new.cluster()?.describe_acls(&AclFilter::ALL).await?, [acl.clone()].into());
     assert_eq!(
-        admin(&new)?.describe_quotas().await?[&QuotaEntity::user(USER)]["consumer_byte_rate"],
+        new.cluster()?.describe_quotas().await?[&QuotaEntity::user(USER)]["consumer_byte_rate"],
         9e6
     );
     acknowledged.push(write_with_the_old_password(&mut ferry).await?);
@@ -76,12 +75,8 @@ async fn init_and_run_move_a_live_cluster_and_rollback_returns() -> Result<()> {
     acknowledged.sort();
     assert_eq!(committed_values(&old).await?, acknowledged);
     assert_eq!(consume(&old).await?, ["unread"]);
-    assert_eq!(admin(&old)?.describe_acls(&AclFilter::ALL).await?, [acl].into());
+    assert_eq!(old.cluster()?.describe_acls(&AclFilter::ALL).await?, [acl].into());
     Ok(())
-}
-
-fn admin(client: &Client) -> Result<Cluster> {
-    Ok(Cluster::new(ClientConfig::new(client.bootstrap())?))
 }
 
 /// Returns what was acknowledged, and what the group read. Only the fence stops the producers.

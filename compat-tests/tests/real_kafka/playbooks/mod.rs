@@ -6,7 +6,7 @@ mod old_cluster;
 mod shipped;
 
 use anyhow::Result;
-use ferry_compat_tests::{Java, KAFKA_2_1, Kafka, Output, Process, Scratch, binary};
+use ferry_compat_tests::{Output, Process, Scratch, binary};
 use serde_json::Value;
 use tokio::process::Command;
 
@@ -31,12 +31,4 @@ fn events(output: &Output, name: &str) -> Vec<Value> {
 fn assert_proven(output: &Output, text: &str) {
     let proven = events(output, "summary")[0]["proven"].to_string();
     assert!(proven.contains(text), "{text:?} is not proven in\n{}", output.stderr);
-}
-
-/// Through ZooKeeper, the only way in Kafka 2.1.
-async fn configure_user(kafka: &Kafka, user: &str, configs: &str) -> Result<()> {
-    let arguments = ["--zookeeper", &kafka.zookeeper_address(), "--alter", "--add-config", configs];
-    let entity = ["--entity-type", "users", "--entity-name", user];
-    let tool = Java::new(KAFKA_2_1, "kafka.admin.ConfigCommand");
-    tool.args(arguments.into_iter().chain(entity)).run().await?.success().map(drop)
 }

@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use ferry_client::{Cluster, Properties};
 use ferry_compat_tests::{
-    Isolation, Java, KAFKA_2_1, KAFKA_3_9, Kafka, Port, Process, Scratch, Version, binary,
-    eventually, files_ending,
+    Isolation, KAFKA_2_1, KAFKA_3_9, Kafka, Port, Process, Scratch, Version, binary, eventually,
+    files_ending,
 };
 use ferry_wire::security::{Acl, AclFilter, CLUSTER_NAME, Operation, ResourceType, ScramMechanism};
 use ferry_wire::{Offset, TopicPartition};
@@ -53,10 +53,6 @@ async fn start_source(
     kdc: &Kdc,
     ports: &[Port; 2],
 ) -> Result<Kafka> {
-    let authorizer = match version {
-        KAFKA_2_1 => "kafka.security.auth.SimpleAclAuthorizer",
-        _ => "kafka.security.authorizer.AclAuthorizer",
-    };
     let jaas = |mechanism| format!("listener.name.sasl_ssl.{mechanism}.sasl.jaas.config");
     let kafka = Kafka::builder(version)
         .listener("SASL_SSL", &ports[0].address())
@@ -76,7 +72,7 @@ async fn start_source(
         .set(&jaas("scram-sha-256"), &format!("{SCRAM_MODULE} required;"))
         .set(&jaas("gssapi"), &kdc.jaas("broker.keytab", "kafka/127.0.0.1"))
         .set("connections.max.reauth.ms", "5000")
-        .set("authorizer.class.name", authorizer)
+        .set("authorizer.class.name", version.authorizer())
         .set("super.users", "User:ANONYMOUS")
         .jvm_options(&format!(
             "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xmx512m -Djava.security.krb5.conf={}",
@@ -85,14 +81,7 @@ async fn start_source(
         .start()
         .await?;
     if version == KAFKA_2_1 {
-        let user = ["--entity-type", "users", "--entity-name", "scram", "--alter", "--add-config"];
-        let add = Java::new(version, "kafka.admin.ConfigCommand")
-            .args(["--zookeeper", &kafka.zookeeper_address()]);
-        add.args(user)
-            .args([format!("SCRAM-SHA-256=[password={PASSWORD}]")])
-            .run()
-            .await?
-            .success()?;
+        kafka.configure("users", "scram", &format!("SCRAM-SHA-256=[password={PASSWORD}]")).await?;
     } else {
         kafka
             .client()

@@ -15,7 +15,7 @@ use ferry_client::{ClientConfig, Cluster, Connection, Properties};
 use ferry_compat_tests::stores::{PASSWORD, PLAIN_MODULE, SCRAM_MODULE, Stores, properties};
 use ferry_compat_tests::{FerryCluster, KAFKA_4_4, Kafka, Port, eventually};
 
-const AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
+const AUTHORIZER: &str = KAFKA_4_4.authorizer();
 
 fn client_config(bootstrap: &str, mut settings: Properties) -> Result<ClientConfig> {
     settings.insert("bootstrap.servers".into(), bootstrap.into());
@@ -38,11 +38,7 @@ async fn secured_ferry(stores: &Stores, more: &[(&str, &str)]) -> Result<(FerryC
         ("authorizer.class.name", AUTHORIZER),
         ("super.users", "User:admin;User:CN=broker,O=Shop"),
     ];
-    let builder = settings
-        .iter()
-        .chain(more)
-        .fold(FerryCluster::builder(), |it, (key, value)| it.set(key, value));
-    let ferry = builder.spawn().await?;
+    let ferry = FerryCluster::builder().set_all(&settings).set_all(more).spawn().await?;
     let admin = Cluster::new(client_config(&ferry.bootstrap(), stores.login("PLAIN", "admin"))?);
     eventually("a secured cluster", async || {
         ensure!(

@@ -2,10 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 use ferry_client::{Cluster, ConfigResource, NewTopic};
-use ferry_compat_tests::{Ferry, Playbook, Process};
+use ferry_compat_tests::{Ferry, Playbook, curl};
 use ferry_wire::NodeId;
 use regex::Regex;
-use tokio::process::Command;
 
 use super::{PASSWORD, Stores, secured_ferry};
 
@@ -13,9 +12,7 @@ async fn metrics(node: &Ferry) -> Result<String> {
     let log = node.log();
     let address = Regex::new(r"metrics\W+(127\.0\.0\.1:\d+)")?.captures(&log);
     let url = format!("http://{}/metrics", &address.context("no metrics in the log")?[1]);
-    let mut curl = Command::new("curl");
-    curl.args(["--silent", "--noproxy", "*", &url]);
-    Ok(Process::run(curl).await?.success()?.stdout)
+    curl(&url, &[]).await
 }
 
 async fn replies(admin: &Cluster) -> Result<String> {

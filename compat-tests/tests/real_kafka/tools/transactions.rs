@@ -5,7 +5,6 @@ use ferry_compat_tests::{Ferry, Isolation};
 use ferry_wire::TopicPartition;
 
 use super::{columns, printed};
-use crate::applications::values;
 
 const TRANSACTIONS: &str = "TransactionsCommand";
 
@@ -47,11 +46,11 @@ async fn open_transactions_are_shown_and_ended() -> Result<()> {
     let hanging = "find-hanging --broker-id 1 --max-transaction-timeout 0";
     let hanging = printed(&ferry, TRANSACTIONS, hanging).await?;
     assert!(hanging.starts_with("Topic") && hanging.lines().count() == 1, "{hanging}");
-    assert_eq!(values(&client, "orders", Isolation::ReadCommitted).await?, [""; 0]);
+    assert_eq!(client.values("orders", Isolation::ReadCommitted).await?, [""; 0]);
 
     printed(&ferry, TRANSACTIONS, "forceTerminateTransaction --transactionalId first").await?;
     printed(&ferry, TRANSACTIONS, "abort --topic orders --partition 0 --start-offset 1").await?;
-    assert_eq!(values(&client, "orders", Isolation::ReadCommitted).await?, ["held back"]);
+    assert_eq!(client.values("orders", Isolation::ReadCommitted).await?, ["held back"]);
     assert!(transactors[0].commit().await.is_err(), "a terminated transaction was committed");
     Ok(())
 }
