@@ -6,7 +6,7 @@ mod images;
 mod peers;
 mod replay;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -51,7 +51,15 @@ pub(crate) struct QuorumLeader {
 pub(crate) struct Loaded {
     pub image: ClusterImage,
     /// A folder of one of these is a deletion that the node missed, or that a crash interrupted.
-    pub deleted_topics: HashSet<TopicId>,
+    pub deleted_topics: HashMap<TopicId, Deletion>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Deletion {
+    /// The node's log had it before this start.
+    Known,
+    /// It came while the node was away.
+    Missed,
 }
 
 #[derive(Clone)]
@@ -181,7 +189,7 @@ pub(crate) fn read_stored(
     let dir = config.metadata_log_dir();
     let remedy = "start Ferry on it to see what to do";
     let mut disk = Disk::open(&dir, config.quorum.segment_bytes, remedy)?;
-    let (mut replayer, end) = (Replayer::new(), disk.end().offset);
+    let (mut replayer, end) = (Replayer::new(&disk), disk.end().offset);
     while replayer.image.end_offset() < end {
         replayer.advance(&disk, end)?;
     }
@@ -215,7 +223,7 @@ fn open(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(Disk, Quorum, Repl
     // A sole voter's whole log commits as soon as it leads again, so it leads only once all of
     // that is understood.
     let known = if alone { disk.end() } else { disk.latest_snapshot().unwrap_or_default() };
-    let mut replayer = Replayer::new();
+    let mut replayer = Replayer::new(&disk);
     while replayer.image.end_offset() < known.offset {
         replayer.advance(&disk, known.offset)?;
     }

@@ -1,6 +1,6 @@
 //! Turning the committed log into an image, and the image into snapshots.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::fs;
 use std::io;
 use std::path::PathBuf;
@@ -12,6 +12,7 @@ use ferry_raft::{LogView, Position, Storage, snapshot};
 use ferry_wire::batch::{Batch, DECOMPRESSION_CEILING, batches};
 use ferry_wire::{Offset, Timestamp, TopicId};
 
+use super::Deletion;
 use super::disk::Disk;
 use crate::config::QuorumSettings;
 
@@ -22,7 +23,9 @@ const RETRY_SNAPSHOT_AFTER: Duration = Duration::from_secs(10);
 pub(super) struct Replayer {
     pub image: ClusterImage,
     /// Removed since the driver last took them.
-    pub deleted_topics: HashSet<TopicId>,
+    pub deleted_topics: HashMap<TopicId, Deletion>,
+    /// Where the log ended when the node started.
+    stored_end: Offset,
     end: Position,
     last_append: Timestamp,
     bytes_since_snapshot: u64,
@@ -56,10 +59,11 @@ impl SnapshotJob {
 }
 
 impl Replayer {
-    pub fn new() -> Self {
+    pub fn new(disk: &Disk) -> Self {
         Self {
             image: ClusterImage::default(),
-            deleted_topics: HashSet::new(),
+            deleted_topics: HashMap::new(),
+            stored_end: disk.end().offset,
             end: Position::default(),
             last_append: Timestamp::NONE,
             bytes_since_snapshot: 0,
@@ -88,7 +92,9 @@ impl Replayer {
             }
             replay(&batch, &mut self.image, |record| {
                 if let Record::RemoveTopic(removal) = record {
-                    self.deleted_topics.insert(removal.id);
+                    let is_news = batch.base_offset() >= self.stored_end;
+                    let deletion = if is_news { Deletion::Missed } else { Deletion::Known };
+                    self.deleted_topics.insert(removal.id, deletion);
                     removes_topic = true;
                 }
             })?;

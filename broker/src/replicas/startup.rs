@@ -14,7 +14,7 @@ use ferry_wire::{NodeId, TopicPartition, random_uuid};
 use super::checkpoints::StoredOffsets;
 use super::{Replicas, boot_mark, in_parallel, settings};
 use crate::BrokerConfig;
-use crate::quorum::Loaded;
+use crate::quorum::{Deletion, Loaded};
 use crate::storage::{Folder, Storage};
 
 impl Replicas {
@@ -146,11 +146,20 @@ fn claim(path: &Path, loaded: &Loaded, node_id: NodeId) -> anyhow::Result<Option
 
     let id = ferry_log::read_topic_id(path)?;
     let state = loaded.image.partition(&name).filter(|state| state.replicas.contains(&node_id));
-    if state.is_some_and(|state| id.is_none_or(|id| id == state.topic_id)) {
+    // A mirror brings a deleted topic back under the same id.
+    let is_of_earlier_life = |state: &Partition| {
+        loaded.deleted_topics.get(&state.topic_id) == Some(&Deletion::Missed)
+            && ![&state.isr, &state.eligible, &state.last_known_eligible]
+                .iter()
+                .any(|trusted| trusted.contains(&node_id))
+    };
+    if state
+        .is_some_and(|state| id.is_none_or(|id| id == state.topic_id && !is_of_earlier_life(state)))
+    {
         return Ok(Some(name));
     }
     let moved_away = loaded.image.partition(&name).is_some_and(|state| Some(state.topic_id) == id);
-    if moved_away || id.is_some_and(|id| loaded.deleted_topics.contains(&id)) {
+    if moved_away || id.is_some_and(|id| loaded.deleted_topics.contains_key(&id)) {
         ferry_log::remove_partition_dir(path)?;
     } else {
         // Nobody asked for this data to go, so it stays, under the name that Kafka would give it.

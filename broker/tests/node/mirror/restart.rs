@@ -85,3 +85,27 @@ async fn a_failback_that_has_happened_does_not_cut_again() {
     first.stop("t").await;
     assert_eq!(first.read("t", 0, 0).await, ["a", "precious"]);
 }
+
+#[tokio::test]
+async fn a_replica_that_missed_a_deletion_does_not_keep_the_earlier_copy() {
+    let (source, mut cluster) = tokio::join!(destination(), TestCluster::start(&BRISK));
+    source.create_topic("t", 1, &[]).await;
+    source.write("t", 0, &["a"]).await;
+    let mirror = cluster.client(0).await;
+    mirror.mirror(&source.address, "t", &[("replication.factor", "3")]).await;
+    mirror.copied_up_to("t", 1).await;
+    mirror.stop("t").await;
+    cluster.wait_for("t", 0, |now| now.isr.len() == 3).await;
+
+    cluster.stop_node(2).await;
+    mirror.cluster.delete_topics(&["t".into()]).await.unwrap();
+    source.write("t", 0, &["b", "c"]).await;
+    assert_eq!(mirror.restart_t(false).await, None);
+    mirror.copied_up_to("t", 3).await;
+    cluster.start_node(2).await;
+
+    let copy = cluster.folder(2).join("t-0/00000000000000000000.log");
+    let (_, original) = source.log("t", 0, 3).await;
+    let is_equal = async || std::fs::read(&copy).ok().filter(|copy| *copy == original);
+    eventually("the replica equals the source", is_equal).await;
+}
