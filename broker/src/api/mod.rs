@@ -211,7 +211,7 @@ fn outcome<T>(result: &Result<T, ApiError>) -> (i16, Option<StrBytes>) {
     }
 }
 
-fn invalid(message: impl Into<String>) -> ApiError {
+pub(crate) fn invalid(message: impl Into<String>) -> ApiError {
     ApiError::new(ResponseError::InvalidRequest, message)
 }
 

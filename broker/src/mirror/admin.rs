@@ -21,6 +21,7 @@ use kafka_protocol::ResponseError;
 
 use super::source::{check_cluster, client_config, refusal, survey};
 use super::{calls, source, topics};
+use crate::api::invalid;
 use crate::node::Node;
 
 /// A source that answers but never finishes must not keep the topics read-only.
@@ -129,7 +130,8 @@ pub(crate) async fn stop(
             Ok(groups) => response.groups = groups,
             Err(error) => response.group_sync = error.into(),
         }
-    } else if any(DesiredState::Paused) {
+    }
+    if any(DesiredState::Paused) && response.group_sync.result().is_ok() {
         response.group_sync = invalid("A paused topic is not synced.").into();
     }
     response.topics = calls::change(node, &mirror, Change::Stop(topics)).await?.topics;
@@ -183,8 +185,4 @@ pub(crate) async fn sync_groups(
     current_image(node).await.mirror(&mirror)?;
     let groups = sync_now(node, RefreshMirrorRequest { mirror, groups, ..Default::default() });
     Ok(SyncMirrorGroupsResponse { groups: groups.await?, ..Default::default() })
-}
-
-fn invalid(message: &str) -> ApiError {
-    ApiError::new(ResponseError::InvalidRequest, message)
 }
