@@ -50,6 +50,12 @@ fn selection(facts: &Facts<'_>, found: &mut Examination) {
         }
     }
     let has_wave = |topic: &&String| playbook.waves.iter().any(|it| it.topics.names.matches(topic));
+    let is_unselected = |topic: &&String| !facts.topics.contains_key(*topic);
+    let wider: Vec<_> = facts.source.topics.keys().filter(has_wave).filter(is_unselected).collect();
+    if !wider.is_empty() {
+        let what = format!("a wave takes {}, which `topics` does not select", some_of(wider));
+        found.add(Blocker, "selection", what, "Narrow the wave's patterns, or widen `topics`.");
+    }
     let left: Vec<_> = facts.topics.keys().filter(|topic| !has_wave(topic)).collect();
     if !playbook.waves.is_empty() && !left.is_empty() {
         let what = format!("no wave takes {}, which would stay read-only", some_of(left));
