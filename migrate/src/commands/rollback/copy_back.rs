@@ -66,8 +66,9 @@ pub async fn copy(migration: &Migration<'_>, stretches: Stretches) -> Result<Map
             cancel: cancel.clone(),
             done: Arc::clone(&done),
         };
+        // Up to what is written, or copies that are yet to replicate would be sent again.
         let work: Vec<_> =
-            stretches.iter().map(|(at, it)| (at.clone(), *it, ends[at].end)).collect();
+            stretches.iter().map(|(at, it)| (at.clone(), *it, ends[at].written)).collect();
         let mut worker = spawn_blocking(move || pass.over(work));
         maps = loop {
             match timeout(TICK, &mut worker).await {
