@@ -135,18 +135,11 @@ async fn basis_of(task: &Task, history: Option<&TopicHistory>) -> Result<Basis, 
     let theirs = reuse::their_cuts(history, task.tie.topic_id).map_err(Halt::Failed)?;
     let basis = Basis::choose(task.tenure.name().partition, &task.tie.cuts, theirs);
     let Some(cut) = basis.cut() else { return Ok(basis) };
-    let (tenure, has_expired) =
-        (task.tenure.clone(), task.tenure.reader().offsets().start >= cut.sealed_end);
-    let has_marker = blocking(move || tenure.has_reset_before(cut.sealed_end)).await;
-    let may_have_that_stop = has_expired || has_marker.map_err(|error| failed_here(&error))?;
-    let is_spent = match basis {
-        // If that failback has happened and its mirror was deleted, what follows the cut was written
-        // here since. Only a log that has mirrored the source can have reached its epochs.
-        Basis::Failback(_) => task.epoch > cut.stop_epoch + 1 && may_have_that_stop,
-        // A later start may have truncated the log, and been stopped before it had a cut to record.
-        _ => !may_have_that_stop,
-    };
-    Ok(if is_spent { Basis::Scratch } else { basis })
+    let (tenure, log_start) = (task.tenure.clone(), task.tenure.reader().offsets().start);
+    let has_reset = log_start < cut.sealed_end
+        && (blocking(move || tenure.has_reset_before(cut.sealed_end)).await)
+            .map_err(|error| failed_here(&error))?;
+    Ok(basis.unless_spent(log_start, task.epoch, has_reset))
 }
 
 /// For copies that no longer fit the source: up to where each still does.

@@ -7,10 +7,11 @@
 //! | [`supervisor`], [`steps`], [`align`] | Each led partition's lifecycle, in batches of steps |
 //! | [`tenure`] | What those steps do to a local log |
 //! | [`source`] | One mirror's connections, and the tasks below |
-//! | [`refresh`], [`topics`], [`groups`] | New topics, partitions, configs and group offsets |
+//! | [`refresh`], [`topics`], [`groups`], [`acls`] | New topics, partitions, configs, group offsets and ACLs |
 //! | [`standing`] | Whether those may still be taken from the source |
 //! | [`router`], [`fetcher`], [`lane`], [`pacing`], [`copy`] | The records' way from the source to the log |
 //! | [`messages`], [`session`] | What a fetcher says to the source |
+//! | [`describe`] | Listings, states and lags |
 //! | [`states`] | `__mirror_state` |
 
 mod acls;

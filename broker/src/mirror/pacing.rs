@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferry_metadata::ClusterImage;
-use ferry_metadata::config::{Layers, list_items};
+use ferry_metadata::config::Layers;
 use ferry_mirror::Allowance;
-use ferry_wire::{Offset, TopicPartition};
+use ferry_wire::{NodeId, Offset, TopicPartition};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::tenure::Tenure;
 use crate::node::Node;
+use crate::replication::lists_replica;
 
 /// How far a copy may run ahead of its followers, give or take as much again.
 const MAX_LEAD_BYTES: usize = 8 << 20;
@@ -67,7 +68,7 @@ impl Drop for Deposit<'_> {
 /// The throttle as it stands for one request.
 pub(super) struct Throttle {
     image: Arc<ClusterImage>,
-    broker: String,
+    broker: NodeId,
     /// Until the partitions that it applies to may be fetched again.
     pub delay: Duration,
     /// What to ask for at once, so that the rate is even.
@@ -82,7 +83,7 @@ impl Throttle {
         (rate < i64::MAX.unsigned_abs()).then(|| Self {
             delay: node.mirrors().limits.allowance.lock().delay(rate, Instant::now()),
             portion: (i32::try_from(rate / 2).unwrap_or(i32::MAX) / fetchers).max(1),
-            broker: node.id().to_string(),
+            broker: node.id(),
             image,
         })
     }
@@ -95,10 +96,7 @@ impl Throttle {
     pub fn applies_to(&self, name: &TopicPartition) -> bool {
         let topic = self.image.topic(&name.topic);
         let listed = topic.and_then(|it| it.configs.get("mirror.replication.throttled.replicas"));
-        listed.is_none_or(|listed| {
-            let mine = format!("{}:{}", name.partition, self.broker);
-            list_items(listed).any(|item| item == "*" || item == mine)
-        })
+        listed.is_none_or(|listed| lists_replica(listed, name, self.broker))
     }
 }
 

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ferry_wire::NodeId;
-pub(crate) use throttles::{Side, Throttles};
+pub(crate) use throttles::{Side, Throttles, lists_replica};
 use tokio::sync::{Notify, watch};
 
 use crate::node::Node;

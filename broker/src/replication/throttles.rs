@@ -47,9 +47,14 @@ impl Node {
         let image = self.metadata.image();
         let topic = image.topic(&name.topic)?;
         let listed = topic.configs.get(replicas_key)?;
-        let mine = format!("{}:{}", name.partition, self.id());
-        let applies = list_items(listed).any(|item| item == "*" || item == mine)
+        let applies = lists_replica(listed, name, self.id())
             && !topic.partition(name.partition)?.isr.contains(&follower);
         applies.then(|| self.settings(&image).get(rate_key))
     }
+}
+
+/// Reads a `*.throttled.replicas` config.
+pub(crate) fn lists_replica(list: &str, name: &TopicPartition, broker: NodeId) -> bool {
+    let replica = format!("{}:{broker}", name.partition);
+    list_items(list).any(|item| item == "*" || item == replica)
 }

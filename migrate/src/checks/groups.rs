@@ -88,6 +88,13 @@ pub fn commits_since<'a>(
     each(now).filter(|(group, place, offset)| position(then, group, place) != Some(*offset))
 }
 
+/// Consumers that assign their own partitions are no members, and show only by their commits.
+pub fn still_committing(before: &Positions, after: &Positions) -> impl Iterator<Item = Finding> {
+    commits_since(before, after).map(|(group, place, offset)| {
+        Finding::at(place, offset, "still committing on the source").in_group(group)
+    })
+}
+
 fn each(positions: &Positions) -> impl Iterator<Item = (&str, &TopicPartition, Offset)> {
     positions.iter().flat_map(|(group, offsets)| {
         offsets.iter().map(move |(place, position)| (group.as_str(), place, position.0))

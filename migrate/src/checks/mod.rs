@@ -15,7 +15,7 @@ use crate::report::words::count;
 pub use acls::verify as acls;
 pub use configs::{verify as configs, why_dropped};
 pub use data::{Halt, Reader, conclusion as data_conclusion, librdkafka_client, verify as data};
-pub use groups::{commits_since, verify as groups};
+pub use groups::{commits_since, still_committing, verify as groups};
 pub use handover::verify as handover;
 pub use offsets::verify as offsets;
 pub use retired::{is_application_topic, verify as retired};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ferry_mirror::NameFilter;
 use tokio::time::{Instant, sleep};
 
-use super::{Scope, commits_since, differences_found};
+use super::{Scope, commits_since, differences_found, still_committing};
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::{History, Outcome, Positions};
 use crate::migration::Migration;
@@ -73,9 +73,7 @@ async fn still_in_use(
     earlier: &Positions,
     now: &Positions,
 ) -> Result<Vec<Finding>> {
-    let commits = commits_since(earlier, now).map(|(group, place, offset)| {
-        Finding::at(place, offset, "still committing on the source").in_group(group)
-    });
+    let commits = still_committing(earlier, now);
     let readers = migration.source.readers_of(&scope.topics()).await?;
     Ok(commits.chain(readers.iter().map(|it| it.finding(&migration.source))).collect())
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use crate::failure::{Failure, Finding, Result};
-use crate::journal::Fence;
+use crate::journal::{Bounds, ByPartition, Fence};
 use crate::playbook::{FenceMethod, FenceOptions};
 use crate::report::words;
 use crate::site::{Site, Topics, partitions_of};
@@ -76,10 +76,7 @@ pub async fn await_stillness(
         sleep(options.quiet_for.saturating_sub(quiet_since.elapsed()).min(POLL_INTERVAL)).await;
         let asked = Instant::now();
         let now = site.bounds(&places).await?;
-        let grown = now.iter().filter(|(place, it)| it.written != earlier[*place].written);
-        let grown: Vec<_> = grown
-            .map(|(place, _)| Finding::at(place, earlier[place].written, "is still being written"))
-            .collect();
+        let grown = growth(&earlier, &now, "is still being written");
         if !grown.is_empty() {
             (earlier, writes, quiet_since) = (now, grown, Instant::now());
         } else if asked - quiet_since >= options.quiet_for {
@@ -98,6 +95,12 @@ pub async fn await_stillness(
             }));
         }
     }
+}
+
+/// Says `what` of each partition that has taken a write, at where it ended before.
+pub fn growth(then: &ByPartition<Bounds>, now: &ByPartition<Bounds>, what: &str) -> Vec<Finding> {
+    let grown = now.iter().filter(|(place, it)| it.written != then[*place].written);
+    grown.map(|(place, _)| Finding::at(place, then[place].written, what)).collect()
 }
 
 /// Repeats `look` until it finds nothing, and otherwise fails with what it last found.

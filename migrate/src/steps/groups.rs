@@ -7,7 +7,7 @@ use ferry_wire::TopicPartition;
 use ferry_wire::mirror::{GroupSync, OffsetOutcome};
 
 use super::wait::Watch;
-use crate::checks::commits_since;
+use crate::checks::{commits_since, still_committing};
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::{Entry, Journal, Outcome, Positions};
 use crate::migration::Migration;
@@ -69,9 +69,7 @@ pub async fn move_groups(
 
         let (now, copied) =
             (on_source().await?, migration.destination.positions(groups, topics).await?);
-        obstacles.extend(commits_since(&before, &now).map(|(group, place, offset)| {
-            Finding::at(place, offset, "still committing on the source").in_group(group)
-        }));
+        obstacles.extend(still_committing(&before, &now));
         // A position that retention has passed resumes at the oldest record on either side.
         let unequal = commits_since(&copied, &now)
             .filter(|(_, place, at)| survey.source.get(place).is_some_and(|it| *at >= it.start));

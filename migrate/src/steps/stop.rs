@@ -94,7 +94,7 @@ async fn await_promotion(
             found.extend(survey.written_since(&earlier.source));
             found.extend(blockers(migration, &survey, options).await?);
             if !options.allow_active_groups {
-                found.extend(still_committing(&before_sync, &positions));
+                found.extend(checks::still_committing(&before_sync, &positions));
             }
             if found.is_empty() {
                 return Ok((
@@ -148,13 +148,6 @@ fn not_synced(
                 .in_group(group)
         })
         .collect()
-}
-
-/// Consumers that assign their own partitions are no members, and show only by their commits.
-fn still_committing(before: &Positions, after: &Positions) -> impl Iterator<Item = Finding> {
-    checks::commits_since(before, after).map(|(group, place, offset)| {
-        Finding::at(place, offset, "still committing on the source").in_group(group)
-    })
 }
 
 fn aborted_transactions(mirror: &Mirror) -> impl Iterator<Item = String> {
@@ -242,7 +235,7 @@ async fn conclude(
     let stop = history.stop().expect("the stop has been recorded");
     for (place, cut) in stop.cuts.iter() {
         let (topic, partition) = (&*place.topic, place.partition);
-        let offset = cut.source.map(|source| source.end.0);
+        let offset = cut.source.map(|_| cut.offset().0);
         migration.report.emit(Event::Cut { topic, partition, offset, copied: cut.copied.0 });
     }
     let mut warnings = history.cutover().stop_warnings.clone();

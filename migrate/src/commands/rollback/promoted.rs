@@ -186,10 +186,7 @@ async fn move_groups_back(
 }
 
 fn refuse_growth(then: &ByPartition<Bounds>, now: &ByPartition<Bounds>) -> Result<()> {
-    let grown = now.iter().filter(|(place, it)| it.written != then[*place].written);
-    let grown: Vec<_> = grown
-        .map(|(place, _)| Finding::at(place, then[place].written, "written past the fence"))
-        .collect();
+    let grown = fence::growth(then, now, "written past the fence");
     match grown.is_empty() {
         true => Ok(()),
         false => Err(Failure::found("the destination took records during the rollback")
