@@ -31,6 +31,16 @@ impl Session {
     }
 }
 
+/// A broker takes nothing else in the middle of a login, so one that fails or is given up ends the
+/// connection.
+struct UnfinishedLogin<'a>(&'a Connection);
+
+impl Drop for UnfinishedLogin<'_> {
+    fn drop(&mut self) {
+        self.0.0.pipeline.close("a login was left unfinished");
+    }
+}
+
 impl Connection {
     pub(super) async fn logged_in(
         &self,
@@ -42,7 +52,9 @@ impl Connection {
         }
         let mut due = session.due.write().await;
         if is_due(&due) {
+            let unfinished = UnfinishedLogin(self);
             *due = Box::pin(self.log_in(&session.credentials)).await?;
+            std::mem::forget(unfinished);
         }
         Ok(Some(due.downgrade()))
     }

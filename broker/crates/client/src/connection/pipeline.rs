@@ -82,6 +82,11 @@ impl Pipeline {
         self.state.failure.get().is_some() || self.requests.is_closed()
     }
 
+    pub fn close(&self, why: &str) {
+        self.state.fail(self.state.disconnected(io::Error::other(why)));
+        self.task.abort();
+    }
+
     /// Returns the reply's frame. `patience` bounds each silence rather than the whole transfer,
     /// so a large reply on a slow link gets through.
     pub async fn exchange<R: Request>(

@@ -6,6 +6,7 @@ use ferry_wire::{text, wire_api, wire_struct};
 use futures::future::join_all;
 use kafka_protocol::messages::{
     DescribeProducersRequest, ListGroupsRequest, ListGroupsResponse, MetadataRequest,
+    SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::join;
@@ -148,4 +149,35 @@ async fn another_kind_of_server_is_recognised() {
             "{error}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_second_login_that_is_given_up_closes_the_connection() {
+    let broker = Broker::start(KAFKA_4).await;
+    let login = r#"org.apache.kafka.common.security.plain.PlainLoginModule required username="a" password="b";"#;
+    let settings = [
+        ("bootstrap.servers", &*broker.address),
+        ("security.protocol", "SASL_PLAINTEXT"),
+        ("sasl.mechanism", "PLAIN"),
+        ("sasl.jaas.config", login),
+    ];
+    let settings = settings.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+    let config = ClientConfig::from_properties(&settings).unwrap();
+    let admit_briefly = async {
+        broker.answer::<SaslHandshakeRequest>(&Default::default()).await;
+        let brief = SaslAuthenticateResponse::default().with_session_lifetime_ms(1);
+        let call = broker.expect::<SaslAuthenticateRequest>().await;
+        // The session is over by the time that the client hears of it.
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        call.reply(&brief).await;
+    };
+    let connecting = Connection::connect(&broker.address, &config);
+    let connection = join!(connecting, admit_briefly).0.unwrap();
+
+    let request = MetadataRequest::default();
+    tokio::select! {
+        reply = connection.send(&request) => panic!("nobody answered, yet: {reply:?}"),
+        _ = broker.expect::<SaslHandshakeRequest>() => {}
+    }
+    assert!(connection.is_closed());
 }
