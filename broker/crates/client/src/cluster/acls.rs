@@ -9,8 +9,8 @@ use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
 
 use super::Cluster;
-use super::fan_out::left_out;
-use crate::{ClientError, Connection};
+use super::fan_out::check_each;
+use crate::ClientError;
 
 /// A ZooKeeper-era broker writes each one before it answers.
 const ACLS_PER_REQUEST: usize = 500;
@@ -50,7 +50,7 @@ impl Cluster {
             self.retrying(|| async {
                 let connection = self.any_connection().await?;
                 let results = connection.send(&request).await?.results;
-                check_each(&connection, acls, &results, |acl, result| {
+                check_each(connection.address(), acls, &results, |acl, result| {
                     ClientError::check(acl, result.error_code, result.error_message.as_ref())
                 })
             })
@@ -67,7 +67,7 @@ impl Cluster {
             self.retrying(|| async {
                 let connection = self.any_connection().await?;
                 let results = connection.send(&request).await?.filter_results;
-                check_each(&connection, acls, &results, |acl, result| {
+                check_each(connection.address(), acls, &results, |acl, result| {
                     ClientError::check(acl, result.error_code, result.error_message.as_ref())?;
                     result.matching_acls.iter().try_for_each(|matched| {
                         ClientError::check(acl, matched.error_code, matched.error_message.as_ref())
@@ -78,17 +78,6 @@ impl Cluster {
         }
         Ok(())
     }
-}
-
-/// Results come in the request's order. An ACL that has none is not known to be changed.
-fn check_each<R>(
-    connection: &Connection,
-    acls: &[Acl],
-    results: &[R],
-    check: impl Fn(&Acl, &R) -> Result<(), ClientError>,
-) -> Result<(), ClientError> {
-    acls.iter().zip(results).try_for_each(|(acl, result)| check(acl, result))?;
-    acls.get(results.len()).map_or(Ok(()), |acl| Err(left_out(connection.address(), acl)))
 }
 
 fn creation(acl: &Acl) -> AclCreation {

@@ -158,6 +158,17 @@ pub(super) fn left_out(address: &str, subject: impl Display) -> ClientError {
     ClientError::protocol(address, cause)
 }
 
+/// For results that come in the request's order. A change that has none is not known to be made.
+pub(super) fn check_each<S: Display, R>(
+    address: &str,
+    subjects: &[S],
+    results: &[R],
+    check: impl Fn(&S, &R) -> Result<(), ClientError>,
+) -> Result<(), ClientError> {
+    subjects.iter().zip(results).try_for_each(|(subject, result)| check(subject, result))?;
+    subjects.get(results.len()).map_or(Ok(()), |subject| Err(left_out(address, subject)))
+}
+
 /// One call's deadline and back-off.
 pub(super) struct Retry {
     started: Instant,

@@ -12,6 +12,7 @@ use kafka_protocol::messages::{
 };
 
 use super::Cluster;
+use super::fan_out::{check_each, left_out};
 use crate::ClientError;
 
 const ENTITIES_PER_REQUEST: usize = 500;
@@ -43,14 +44,19 @@ impl Cluster {
         for entries in entries.chunks(ENTITIES_PER_REQUEST) {
             let request = AlterClientQuotasRequest::default().with_entries(entries.to_vec());
             self.retrying(|| async {
-                let results = self.any_connection().await?.send(&request).await?.entries;
+                let connection = self.any_connection().await?;
+                let results = connection.send(&request).await?.entries;
                 results.iter().try_for_each(|result| {
                     let parts = result.entity.iter();
                     let parts = parts.map(|it| (&*it.entity_type, it.entity_name.as_deref()));
                     let entity = QuotaEntity::from_parts(parts).unwrap_or_default();
                     let subject = format_args!("the quotas of {entity}");
                     ClientError::check(subject, result.error_code, result.error_message.as_ref())
-                })
+                })?;
+                match results.len() < entries.len() {
+                    true => Err(left_out(connection.address(), "some of the quotas")),
+                    false => Ok(()),
+                }
             })
             .await?;
         }
@@ -88,11 +94,16 @@ impl Cluster {
             .with_salted_password(salted.hash);
         let request = AlterUserScramCredentialsRequest::default().with_upsertions(vec![upsertion]);
         self.retrying(|| async {
-            let results = self.any_connection().await?.send(&request).await?.results;
-            results.iter().try_for_each(|result| {
-                let subject = format_args!("user {user}");
-                ClientError::check(subject, result.error_code, result.error_message.as_ref())
-            })
+            let connection = self.any_connection().await?;
+            let results = connection.send(&request).await?.results;
+            check_each(
+                connection.address(),
+                &[format!("user {user}")],
+                &results,
+                |subject, result| {
+                    ClientError::check(subject, result.error_code, result.error_message.as_ref())
+                },
+            )
         })
         .await
     }

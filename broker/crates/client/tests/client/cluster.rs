@@ -143,6 +143,18 @@ async fn an_acl_left_out_of_a_reply_is_an_error() {
 }
 
 #[tokio::test]
+async fn a_user_left_out_of_a_reply_is_an_error() {
+    let broker = Broker::start(KAFKA_4).await;
+    let (cluster, empty) = (broker.cluster(), Default::default());
+    let mechanism = ferry_wire::security::ScramMechanism::from_code(1);
+    let (set, _) = join!(
+        cluster.set_scram_password("a", mechanism, "secret"),
+        broker.answer::<AlterUserScramCredentialsRequest>(&empty)
+    );
+    assert!(set.unwrap_err().to_string().contains("leaves out user a"));
+}
+
+#[tokio::test]
 async fn the_deadline_reports_the_cause_of_the_retries() {
     let broker = Broker::start(KAFKA_4).await;
     let mut config = broker.config();
