@@ -66,6 +66,15 @@ fn what_would_go_wrong_is_found_before_anything_changes() {
 }
 
 #[test]
+fn a_wave_that_takes_an_unselected_topic_is_a_blocker() {
+    let (work, old, _new) = shop();
+    old.create(NewTopic::new("other", 1, 1));
+    let steps = format!("{START}, wave: {{name: all, topics: ['o.*'], steps: [stop_mirror]}}");
+    let output = plan(work.playbook_with("topics: {include: orders}", &steps)).exits(3);
+    output.advises("blocker", "selection", "a wave takes other");
+}
+
+#[test]
 fn missing_permissions_are_found_the_silent_ones_too() {
     let (work, old, new) = shop_with(AUTHORIZER);
     old.create(NewTopic::new("secret", 1, 1));
