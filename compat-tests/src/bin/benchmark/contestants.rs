@@ -15,7 +15,8 @@ use tokio::task::JoinSet;
 use crate::backlog::Backlog;
 use crate::mirror_maker::{self, MirrorMaker};
 
-const BARE_FETCH_BYTES: i32 = 1 << 20;
+/// Kafka's default, and what Ferry asks for. The bare fetch tries both, and the quicker counts.
+const BARE_FETCH_BYTES: [i32; 2] = [1 << 20, 4 << 20];
 /// No more could be filled again before it is given back.
 const MAX_WARMED_BYTES: usize = 2 << 30;
 const SHORTEST_POLL: Duration = Duration::from_millis(5);
@@ -46,7 +47,11 @@ impl Contestant {
     /// `way` holds the client settings that lead to the source.
     pub async fn copy(self, backlog: &Backlog, way: &Properties) -> Result<Run> {
         match self {
-            Self::BareFetch => bare_fetch(backlog, way).await,
+            Self::BareFetch => {
+                let small = bare_fetch(backlog, way, BARE_FETCH_BYTES[0]).await?;
+                let large = bare_fetch(backlog, way, BARE_FETCH_BYTES[1]).await?;
+                Ok(std::cmp::min_by_key(small, large, |run| run.time))
+            }
             Self::Ferry => {
                 let ferry = Ferry::start().await?;
                 warm_page_cache(backlog)?;
@@ -61,7 +66,7 @@ impl Contestant {
 /// A virtual machine gives free memory back to its host within seconds, and such pages then take
 /// several times as long to fill. So each quick copy follows a file of its size that was just deleted.
 fn warm_page_cache(backlog: &Backlog) -> Result<()> {
-    let (folder, block) = (Scratch::new()?, vec![1; BARE_FETCH_BYTES as usize]);
+    let (folder, block) = (Scratch::new()?, vec![1; 1 << 20]);
     let mut file = File::create(folder.file("ballast"))?;
     let size = (backlog.bytes() + backlog.bytes() / 4).min(MAX_WARMED_BYTES);
     Ok((0..size / block.len()).try_for_each(|_| file.write_all(&block))?)
@@ -72,7 +77,7 @@ pub fn way_to(bootstrap: &str) -> Properties {
 }
 
 /// The floor: no checksum, no index, no broker.
-async fn bare_fetch(backlog: &Backlog, way: &Properties) -> Result<Run> {
+async fn bare_fetch(backlog: &Backlog, way: &Properties, max_bytes: i32) -> Result<Run> {
     let folder = Scratch::new()?;
     warm_page_cache(backlog)?;
     let (before, start) = (Usage::of_process(std::process::id())?, Instant::now());
@@ -80,7 +85,13 @@ async fn bare_fetch(backlog: &Backlog, way: &Properties) -> Result<Run> {
     for partition in &backlog.partitions {
         let source = Cluster::new(ClientConfig::from_properties(way)?);
         let file = File::create(folder.file(&partition.name.to_string()))?;
-        fetches.spawn(fetch_to_file(source, partition.name.clone(), partition.end, file));
+        fetches.spawn(fetch_to_file(
+            source,
+            partition.name.clone(),
+            partition.end,
+            max_bytes,
+            file,
+        ));
     }
     fetches.join_all().await.into_iter().collect::<Result<()>>()?;
     let (time, usage) = (start.elapsed(), Usage::of_process(std::process::id())?);
@@ -96,11 +107,12 @@ async fn fetch_to_file(
     source: Cluster,
     partition: TopicPartition,
     end: Offset,
+    max_bytes: i32,
     mut file: File,
 ) -> Result<()> {
     let mut next = Offset(0);
     while next < end {
-        let fetch = source.fetch(&partition, next, BARE_FETCH_BYTES, Isolation::ReadUncommitted);
+        let fetch = source.fetch(&partition, next, max_bytes, Isolation::ReadUncommitted);
         let records = fetch.await?.records;
         let mut whole = 0;
         for batch in batches(&records).map_while(Result::ok) {
