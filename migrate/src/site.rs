@@ -234,7 +234,7 @@ impl Site {
 
     async fn group_names(&self) -> Result<Vec<String>> {
         let groups = self.cluster.list_groups().await.map_err(|error| self.failure(error))?;
-        Ok(groups.into_keys().collect())
+        Ok(groups.into_iter().collect())
     }
 }
 

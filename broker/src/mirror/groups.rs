@@ -56,7 +56,7 @@ pub(super) async fn sync(
     let failed = |error| refusal(unavailable(&error));
     let listed = source.cluster.list_groups().await.map_err(failed)?;
     let wanted = |group: &String| source.config.groups.matches(group) && scope.groups.takes(group);
-    let groups: Vec<_> = listed.into_keys().filter(wanted).collect();
+    let groups: Vec<_> = listed.into_iter().filter(wanted).collect();
 
     let (mut synced, mut patience) = (Vec::new(), Patience::ForSource);
     for groups in groups.chunks(GROUPS_AT_ONCE) {

@@ -105,8 +105,7 @@ fn undo_size_limit(source: &mut BTreeMap<String, Configs>, fence: &Fence, broker
         let Some(configs) = source.get_mut(topic) else { continue };
         let limit = before.get(LIMIT_CONFIG).map(String::as_str);
         let value = limit.or(value(broker, "message.max.bytes")).map(str::to_owned);
-        let entry =
-            ConfigEntry { value, source: ConfigSource::Topic, read_only: false, sensitive: false };
+        let entry = ConfigEntry { value, source: ConfigSource::Topic };
         configs.insert(LIMIT_CONFIG.to_owned(), entry);
     }
 }

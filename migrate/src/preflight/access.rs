@@ -151,7 +151,7 @@ async fn groups(facts: &Facts<'_>, found: &mut Examination) -> Result<()> {
             found.add(Blocker, "permission", what, "Grant it Describe on the cluster.");
             return Ok(());
         }
-        listed => listed.map_err(|error| source.failure(error))?.into_keys().collect(),
+        listed => listed.map_err(|error| source.failure(error))?.into_iter().collect(),
     };
     let (mut denied, mut active) = (Vec::new(), Vec::new());
     for (group, answer) in source.cluster.describe_groups(&names).await {

@@ -29,11 +29,11 @@ async fn init_and_run_move_a_live_cluster_and_rollback_returns() -> Result<()> {
     let kafka = Kafka::builder(KAFKA_2_1)
         .set("authorizer.class.name", KAFKA_2_1.authorizer())
         .set("allow.everyone.if.no.acl.found", "true");
-    let ferry = Ferry::start_with(&[
+    let settings = [
         ("authorizer.class.name", KAFKA_4_4.authorizer()),
         ("allow.everyone.if.no.acl.found", "true"),
-    ]);
-    let (kafka, mut ferry) = tokio::try_join!(kafka.start(), ferry)?;
+    ];
+    let (kafka, mut ferry) = tokio::try_join!(kafka.start(), Ferry::start_with(&settings))?;
     let (old, new, folder) = (kafka.client(), ferry.client(), Scratch::new()?);
     let configs = "SCRAM-SHA-512=[password=old-secret],consumer_byte_rate=9000000";
     kafka.configure("users", USER, configs).await?;

@@ -51,8 +51,6 @@ pub struct ConfigEntry {
     /// Always `None` for a sensitive entry.
     pub value: Option<String>,
     pub source: ConfigSource,
-    pub read_only: bool,
-    pub sensitive: bool,
 }
 
 /// Every effective value of a resource, by name.
@@ -155,8 +153,6 @@ fn config_entry(found: &DescribeConfigsResourceResult) -> (String, ConfigEntry) 
             5 => ConfigSource::Default,
             _ => ConfigSource::Other,
         },
-        read_only: found.read_only,
-        sensitive: found.is_sensitive,
     };
     (found.name.to_string(), entry)
 }

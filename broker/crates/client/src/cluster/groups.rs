@@ -26,14 +26,6 @@ const BATCHED_LOOKUP_SINCE: i16 = 4;
 const LOOKUPS_AT_ONCE: usize = 1000;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct GroupListing {
-    /// `consumer`, `connect`, or empty for a group that only stores offsets.
-    pub protocol_type: String,
-    /// Brokers before Kafka 2.6 do not say.
-    pub state: Option<String>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct GroupDescription {
     /// As Kafka names it. A group that does not exist is `Dead`.
     pub state: String,
@@ -62,7 +54,7 @@ impl GroupDescription {
 impl Cluster {
     /// Every group that this client may describe. Fails rather than miss those of a coordinator
     /// that is down, loading or moving.
-    pub async fn list_groups(&self) -> Result<BTreeMap<String, GroupListing>, ClientError> {
+    pub async fn list_groups(&self) -> Result<BTreeSet<String>, ClientError> {
         self.retrying(|| async {
             let before = self.coordinators().await?;
             let asked: Vec<_> =
@@ -95,17 +87,13 @@ impl Cluster {
         ready.then_some(metadata).ok_or_else(refusal)
     }
 
-    async fn groups_at(&self, address: &str) -> Result<Vec<(String, GroupListing)>, ClientError> {
+    async fn groups_at(&self, address: &str) -> Result<Vec<String>, ClientError> {
         let reply = self.connection(address).await?.send(&ListGroupsRequest::default()).await?;
         ClientError::check(format_args!("the groups of {address}"), reply.error_code, None)?;
         let mut groups = Vec::new();
         for group in reply.groups {
             self.remember_coordinator(&group.group_id, address);
-            let listing = GroupListing {
-                protocol_type: group.protocol_type.to_string(),
-                state: Some(group.group_state.to_string()).filter(|state| !state.is_empty()),
-            };
-            groups.push((group.group_id.to_string(), listing));
+            groups.push(group.group_id.to_string());
         }
         Ok(groups)
     }

@@ -27,7 +27,7 @@ pub use self::fan_out::Answers;
 use self::fan_out::Retry;
 pub use self::fetch::{AbortedTransaction, Fetched, Isolation};
 pub use self::group_offsets::{CommittedOffset, GroupOffsets};
-pub use self::groups::{GroupDescription, GroupListing, GroupMember};
+pub use self::groups::{GroupDescription, GroupMember};
 pub use self::metadata::{BrokerMetadata, Metadata, PartitionMetadata, TopicMetadata};
 pub use self::partitions::{ActiveProducer, EpochEnd, OffsetSpec};
 pub use self::topics::NewTopic;

@@ -64,7 +64,7 @@ async fn listing_waits_for_leaderless_loading_and_moving_coordinators() {
         broker.answer::<ListGroupsRequest>(&listed(groups)).await;
         broker.answer::<MetadataRequest>(&moved).await;
     }
-    assert!(call.await.unwrap().unwrap().into_keys().eq(["a", "b"]));
+    assert!(call.await.unwrap().unwrap().into_iter().eq(["a", "b"]));
 }
 
 #[tokio::test]
