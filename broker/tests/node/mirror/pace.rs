@@ -1,7 +1,6 @@
 //! The throttle, the memory budget, and what the metrics say of a copy that is behind.
 
 use ferry_client::ConfigResource;
-use ferry_wire::mirror::SteerAction;
 use ferry_wire::security::{EntityName, QuotaEntity};
 use rustix::process::Signal;
 
@@ -23,7 +22,7 @@ async fn a_throttle_holds_the_listed_replicas_back_until_it_is_lifted() {
     for topic in ["held", "free"] {
         source.create_topic(topic, 1, &[]).await;
     }
-    mirror.mirror(&source.address, ".*", &[]).await;
+    mirror.mirror(&source.address, "free", &[]).await;
     set(
         mirror,
         ConfigResource::Topic("free".into()),
@@ -33,15 +32,19 @@ async fn a_throttle_holds_the_listed_replicas_back_until_it_is_lifted() {
     .await;
     // One batch is a debt of days.
     set(mirror, ConfigResource::BrokerDefaults, RATE, Some("1")).await;
-    mirror.cluster.steer_mirror("m", SteerAction::Pause, None).await.unwrap();
-    mirror.until("held", |each| each.state == MirrorState::Paused).await;
     let value = "x".repeat(200_000);
-    for topic in ["held", "free"].repeat(3) {
-        source.write(topic, 0, &[&value]).await;
-    }
-    mirror.cluster.steer_mirror("m", SteerAction::Resume, None).await.unwrap();
+    let write_three = async |topic| {
+        for _ in 0..3 {
+            source.write(topic, 0, &[&value]).await;
+        }
+    };
+    write_three("held").await;
+    mirror.cluster.start_mirror("m", "held", "").await.unwrap();
+    let has_begun = async || mirror.until("held", |each| each.destination_offset > Offset(0)).await;
+    has_begun().await;
+    write_three("free").await;
     mirror.copied_up_to("free", 3).await;
-    let held = mirror.until("held", |each| each.destination_offset > Offset(0)).await.remove(0);
+    let held = has_begun().await.remove(0);
     assert_eq!(held.destination_offset, Offset(1));
 
     set(mirror, ConfigResource::BrokerDefaults, RATE, None).await;
