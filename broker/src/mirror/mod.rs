@@ -79,7 +79,7 @@ fn source(node: &Arc<Node>, name: &str) -> Result<Arc<Source>, ApiError> {
     let mut sources = node.mirrors().sources.lock();
     let image = node.metadata.image();
     let mirror = image.mirror(name)?;
-    if let Some(source) = sources.get(name).filter(|source| source.serves(mirror)) {
+    if let Some(source) = sources.get(name).filter(|source| source.follow(mirror)) {
         return Ok(source.clone());
     }
     let source = Source::start(node, mirror)?;

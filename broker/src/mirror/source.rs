@@ -1,16 +1,18 @@
 //! One mirror's way to its source cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferry_client::{ClientConfig, ClientError, Cluster, Metadata, Properties};
+use ferry_metadata::config::list_items;
 use ferry_metadata::records::Mirror;
 use ferry_mirror::calls::Change;
 use ferry_mirror::{Failure, MirrorConfig};
 use ferry_wire::ApiError;
 use ferry_wire::mirror::{FailureKind, MirrorSetting};
 use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
@@ -25,6 +27,7 @@ const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
 const SILENCE_PATIENCE: Duration = Duration::from_secs(10);
 /// For each call to a source that has answered.
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+const FROZEN_TOPICS: &str = "frozen.topics";
 const ROUND_TRIP_PROBES: usize = 3;
 /// No further probe could change anything.
 const NEARBY: Duration = Duration::from_millis(1);
@@ -37,7 +40,8 @@ pub(super) type Survey = (Metadata, BTreeMap<String, ClientError>);
 pub(super) struct Source {
     pub mirror: String,
     settings: Vec<MirrorSetting>,
-    /// Has no frozen topics: see [`lasting_settings`].
+    frozen: Mutex<BTreeSet<String>>,
+    /// Has no frozen topics: see [`Self::follow`].
     pub config: MirrorConfig,
     /// For all but fetches, whose long polls need connections of their own.
     pub cluster: Cluster,
@@ -61,6 +65,7 @@ impl Source {
         let source = Arc::new(Self {
             mirror: mirror.name.clone(),
             settings,
+            frozen: frozen_topics(mirror).into(),
             config,
             cluster: Cluster::new(client),
             fetch_client,
@@ -79,8 +84,16 @@ impl Source {
         Ok(source)
     }
 
-    pub fn serves(&self, mirror: &Mirror) -> bool {
-        self.settings.iter().eq(lasting_settings(mirror))
+    /// Returns whether it can go on under the mirror's present settings. A cutover freezes topics
+    /// just when the copy must not be interrupted. But a thaw must end any refresh that is under
+    /// way, which may have read the fence.
+    pub fn follow(&self, mirror: &Mirror) -> bool {
+        let (mut before, now) = (self.frozen.lock(), frozen_topics(mirror));
+        let can_go_on = before.is_subset(&now) && self.settings.iter().eq(lasting_settings(mirror));
+        if can_go_on {
+            *before = now;
+        }
+        can_go_on
     }
 
     /// Ends its tasks. The supervisor hands their partitions to the source that replaces it.
@@ -132,9 +145,13 @@ impl Source {
     }
 }
 
-/// A cutover freezes topics just when the copy must not be interrupted.
+fn frozen_topics(mirror: &Mirror) -> BTreeSet<String> {
+    let lists = mirror.settings.iter().filter(|setting| setting.key == FROZEN_TOPICS);
+    lists.flat_map(|setting| list_items(&setting.value)).map(str::to_owned).collect()
+}
+
 fn lasting_settings(mirror: &Mirror) -> impl Iterator<Item = &MirrorSetting> {
-    mirror.settings.iter().filter(|setting| setting.key != "frozen.topics")
+    mirror.settings.iter().filter(|setting| setting.key != FROZEN_TOPICS)
 }
 
 pub(super) fn client_config(
