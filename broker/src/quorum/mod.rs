@@ -51,15 +51,8 @@ pub(crate) struct QuorumLeader {
 pub(crate) struct Loaded {
     pub image: ClusterImage,
     /// A folder of one of these is a deletion that the node missed, or that a crash interrupted.
-    pub deleted_topics: HashMap<TopicId, Deletion>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Deletion {
-    /// The node's log had it before this start.
-    Known,
-    /// It came while the node was away.
-    Missed,
+    /// Each has the offset of its last removal.
+    pub deleted_topics: HashMap<TopicId, Offset>,
 }
 
 #[derive(Clone)]
@@ -189,7 +182,7 @@ pub(crate) fn read_stored(
     let dir = config.metadata_log_dir();
     let remedy = "start Ferry on it to see what to do";
     let mut disk = Disk::open(&dir, config.quorum.segment_bytes, remedy)?;
-    let (mut replayer, end) = (Replayer::new(&disk), disk.end().offset);
+    let (mut replayer, end) = (Replayer::new(), disk.end().offset);
     while replayer.image.end_offset() < end {
         replayer.advance(&disk, end)?;
     }
@@ -223,7 +216,7 @@ fn open(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(Disk, Quorum, Repl
     // A sole voter's whole log commits as soon as it leads again, so it leads only once all of
     // that is understood.
     let known = if alone { disk.end() } else { disk.latest_snapshot().unwrap_or_default() };
-    let mut replayer = Replayer::new(&disk);
+    let mut replayer = Replayer::new();
     while replayer.image.end_offset() < known.offset {
         replayer.advance(&disk, known.offset)?;
     }

@@ -12,7 +12,6 @@ use ferry_raft::{LogView, Position, Storage, snapshot};
 use ferry_wire::batch::{Batch, DECOMPRESSION_CEILING, batches};
 use ferry_wire::{Offset, Timestamp, TopicId};
 
-use super::Deletion;
 use super::disk::Disk;
 use crate::config::QuorumSettings;
 
@@ -23,9 +22,7 @@ const RETRY_SNAPSHOT_AFTER: Duration = Duration::from_secs(10);
 pub(super) struct Replayer {
     pub image: ClusterImage,
     /// Removed since the driver last took them.
-    pub deleted_topics: HashMap<TopicId, Deletion>,
-    /// Where the log ended when the node started.
-    stored_end: Offset,
+    pub deleted_topics: HashMap<TopicId, Offset>,
     end: Position,
     last_append: Timestamp,
     bytes_since_snapshot: u64,
@@ -59,11 +56,10 @@ impl SnapshotJob {
 }
 
 impl Replayer {
-    pub fn new(disk: &Disk) -> Self {
+    pub fn new() -> Self {
         Self {
             image: ClusterImage::default(),
             deleted_topics: HashMap::new(),
-            stored_end: disk.end().offset,
             end: Position::default(),
             last_append: Timestamp::NONE,
             bytes_since_snapshot: 0,
@@ -92,9 +88,7 @@ impl Replayer {
             }
             replay(&batch, &mut self.image, |record| {
                 if let Record::RemoveTopic(removal) = record {
-                    let is_news = batch.base_offset() >= self.stored_end;
-                    let deletion = if is_news { Deletion::Missed } else { Deletion::Known };
-                    self.deleted_topics.insert(removal.id, deletion);
+                    self.deleted_topics.insert(removal.id, batch.base_offset());
                     removes_topic = true;
                 }
             })?;

@@ -2,6 +2,7 @@
 
 mod boot_mark;
 mod checkpoints;
+mod life_mark;
 mod maintenance;
 mod partition;
 mod role;
@@ -143,7 +144,7 @@ impl Replicas {
                     .into());
                 }
                 let folder = emptiest(load.get_or_insert_with(|| self.partitions_per_folder()));
-                self.open_log(name, topic, config, folder, Recovery::default())
+                self.open_log(new, name, topic, config, folder, Recovery::default())
             });
         }
     }
@@ -199,6 +200,7 @@ impl Replicas {
 
     fn open_log(
         &self,
+        image: &ClusterImage,
         name: &TopicPartition,
         topic: &Topic,
         config: &ferry_log::LogConfig,
@@ -208,6 +210,7 @@ impl Replicas {
         let dir = self.folders[folder].path.join(name.to_string());
         let log =
             Log::open(&dir, topic.id, config.clone(), &self.files, recovery, Now::read().wall)?;
+        life_mark::write(&dir, image.end_offset());
         let partition = Arc::new(Partition::new(name.clone(), topic.id, folder, log));
         self.partitions.write().insert(name.clone(), partition.clone());
         Ok(partition)

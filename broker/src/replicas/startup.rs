@@ -12,9 +12,9 @@ use ferry_metadata::records::Partition;
 use ferry_wire::{NodeId, TopicPartition, random_uuid};
 
 use super::checkpoints::StoredOffsets;
-use super::{Replicas, boot_mark, in_parallel, settings};
+use super::{Replicas, boot_mark, in_parallel, life_mark, settings};
 use crate::BrokerConfig;
-use crate::quorum::{Deletion, Loaded};
+use crate::quorum::Loaded;
 use crate::storage::{Folder, Storage};
 
 impl Replicas {
@@ -85,7 +85,7 @@ impl Replicas {
             let topic = image.existing_topic(&name.topic)?;
             let config = settings::log_config(&self.topic_settings(image, topic));
             let opened =
-                self.open_log(name, topic, &config, *folder, stored[*folder].recovery(name));
+                self.open_log(image, name, topic, &config, *folder, stored[*folder].recovery(name));
             let partition = opened.with_context(|| format!("cannot open the log of {name}"))?;
             partition.with_log(|log| {
                 log.set_high_watermark(stored[*folder].high_watermark(name));
@@ -146,20 +146,13 @@ fn claim(path: &Path, loaded: &Loaded, node_id: NodeId) -> anyhow::Result<Option
 
     let id = ferry_log::read_topic_id(path)?;
     let state = loaded.image.partition(&name).filter(|state| state.replicas.contains(&node_id));
-    // A mirror brings a deleted topic back under the same id.
-    let is_of_earlier_life = |state: &Partition| {
-        loaded.deleted_topics.get(&state.topic_id) == Some(&Deletion::Missed)
-            && ![&state.isr, &state.eligible, &state.last_known_eligible]
-                .iter()
-                .any(|trusted| trusted.contains(&node_id))
-    };
-    if state
-        .is_some_and(|state| id.is_none_or(|id| id == state.topic_id && !is_of_earlier_life(state)))
-    {
+    let removal = id.and_then(|id| loaded.deleted_topics.get(&id));
+    let is_of_earlier_life = removal.is_some_and(|offset| life_mark::predates(path, *offset));
+    if state.is_some_and(|state| id.is_none_or(|id| id == state.topic_id)) && !is_of_earlier_life {
         return Ok(Some(name));
     }
     let moved_away = loaded.image.partition(&name).is_some_and(|state| Some(state.topic_id) == id);
-    if moved_away || id.is_some_and(|id| loaded.deleted_topics.contains_key(&id)) {
+    if moved_away || removal.is_some() {
         ferry_log::remove_partition_dir(path)?;
     } else {
         // Nobody asked for this data to go, so it stays, under the name that Kafka would give it.

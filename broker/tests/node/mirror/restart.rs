@@ -108,4 +108,11 @@ async fn a_replica_that_missed_a_deletion_does_not_keep_the_earlier_copy() {
     let (_, original) = source.log("t", 0, 3).await;
     let is_equal = async || std::fs::read(&copy).ok().filter(|copy| *copy == original);
     eventually("the replica equals the source", is_equal).await;
+
+    // The same removal is replayed at each start, and must spare the new copy.
+    cluster.stop_node(2).await;
+    let witness = copy.with_file_name("witness");
+    std::fs::write(&witness, "").unwrap();
+    cluster.start_node(2).await;
+    assert!(witness.exists());
 }
