@@ -329,7 +329,11 @@ impl Fetcher {
     /// Blocks the lane.
     fn write(&mut self) {
         if let Some(Unwritten { advances, due, _room }) = self.unwritten.take() {
-            advances.into_iter().for_each(|(copy, advance)| copy.apply(advance, due));
+            for (copy, advance) in advances {
+                let bytes = advance.write.batches.len();
+                copy.apply(advance, due);
+                self.node.replicas.write_behind.wrote(&copy.tenure.partition, bytes);
+            }
         }
     }
 

@@ -8,6 +8,7 @@ mod partition;
 mod role;
 mod settings;
 mod startup;
+mod write_behind;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use parking_lot::{Mutex, RwLock};
 pub(crate) use partition::Partition;
 use role::Assignment;
 pub(crate) use role::{Following, Leadership};
+use write_behind::WriteBehind;
 
 use crate::node::Node;
 use crate::storage::Folder;
@@ -46,6 +48,7 @@ pub(crate) struct Replicas {
     maintaining: RwLock<()>,
     /// The checkpoints may speak of a deleted log, and would mislead a new one of the same name.
     checkpoints_outdated: AtomicBool,
+    pub write_behind: WriteBehind,
 }
 
 impl Node {

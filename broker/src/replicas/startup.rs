@@ -31,6 +31,7 @@ impl Replicas {
             checkpointing: Default::default(),
             maintaining: Default::default(),
             checkpoints_outdated: true.into(),
+            write_behind: Default::default(),
         }
     }
 

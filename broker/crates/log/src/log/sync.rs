@@ -66,8 +66,13 @@ impl Log {
     /// Returns once every batch is on disk.
     pub fn sync(&mut self) -> Result<()> {
         self.check_writable()?;
-        let synced = self.plan_sync(true).run();
+        let synced = self.full_sync().run();
         self.finish_sync(synced)
+    }
+
+    /// The sync of every batch so far.
+    pub fn full_sync(&self) -> SyncJob {
+        self.plan_sync(true)
     }
 
     /// The sync that is due, if any: of the segments that have rolled, or of everything once
