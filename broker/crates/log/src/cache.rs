@@ -49,6 +49,7 @@ impl FileCache {
             path: RwLock::new(path.into()),
             revoked: AtomicBool::new(false),
             discarded: AtomicBool::new(false),
+            sync_failed: Mutex::new(false),
         }
     }
 }
@@ -91,6 +92,8 @@ pub(crate) struct CachedFile {
     path: RwLock<Arc<Path>>,
     revoked: AtomicBool,
     discarded: AtomicBool,
+    /// Held across a sync: the system reports lost data to only one of the syncs that overlap.
+    sync_failed: Mutex<bool>,
 }
 
 impl CachedFile {
@@ -127,7 +130,12 @@ impl CachedFile {
     }
 
     pub fn sync(&self) -> io::Result<()> {
-        disk::sync_data(&*self.open()?, &self.path())
+        let (file, mut failed) = (self.open()?, self.sync_failed.lock());
+        if *failed {
+            let cause = io::Error::other("an earlier sync of it failed");
+            return Err(disk::explain("sync", &self.path(), cause));
+        }
+        disk::sync_data(&file, &self.path()).inspect_err(|_| *failed = true)
     }
 
     pub fn rename(&self, to: PathBuf) -> io::Result<()> {

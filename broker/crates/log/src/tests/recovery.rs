@@ -172,6 +172,20 @@ fn a_failed_sync_ends_writing_but_not_reading() {
 }
 
 #[test]
+fn a_failed_sync_is_not_hidden_by_one_that_finishes_first() {
+    for overtake in [Log::sync, Log::close] {
+        let mut f = Fixture::new(LogConfig::default());
+        f.fill(1);
+        faults::arm(Fault::Crash, 0);
+        let _unreported = f.log.full_sync().run();
+        faults::clear();
+        let error = overtake(&mut f.log).unwrap_err().to_string();
+        assert!(error.contains("an earlier sync of it failed"), "{error}");
+        assert_eq!(f.log.recovery_point(), Offset(0));
+    }
+}
+
+#[test]
 fn a_crash_while_restarting_leaves_a_prefix_or_nothing() {
     for steps in 0.. {
         let mut f = Fixture::with_tiny_segments(LogConfig::default());
