@@ -110,6 +110,7 @@ impl Replicas {
 
     /// Lets the writes that are under way end, and allows no more. Blocks.
     pub fn abandon(&self) {
+        self.write_behind.close();
         let _no_maintenance = self.maintaining.write();
         *self.membership.lock() = true;
         for partition in self.all() {
@@ -119,6 +120,7 @@ impl Replicas {
 
     /// Syncs and closes every log. Blocks.
     pub fn close(&self, broker_epoch: i64) -> anyhow::Result<()> {
+        self.write_behind.close();
         let _no_maintenance = self.maintaining.write();
         let mut closed = self.membership.lock();
         *closed = true;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use ferry_wire::TopicPartition;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::Partition;
 
@@ -23,12 +23,21 @@ const MAX_SHARED_SYNC: usize = 8 * MIB;
 pub(crate) struct WriteBehind {
     unsynced: Mutex<Unsynced>,
     turn: Mutex<()>,
+    /// Read-locked by each sync, so that closing can wait for it.
+    closed: RwLock<bool>,
 }
 
 #[derive(Default)]
 struct Unsynced {
-    logs: HashMap<TopicPartition, (Weak<Partition>, usize)>,
+    logs: HashMap<TopicPartition, Share>,
     total: usize,
+    writes: u64,
+}
+
+struct Share {
+    partition: Weak<Partition>,
+    bytes: usize,
+    first_write: u64,
 }
 
 impl WriteBehind {
@@ -38,36 +47,45 @@ impl WriteBehind {
             return;
         }
         let due = self.unsynced.lock().add(partition, bytes);
-        for (partition, bytes) in due {
+        for Share { partition, bytes, .. } in due {
             let _turn = (bytes > MAX_SHARED_SYNC).then(|| self.turn.lock());
-            let Some(partition) = partition.upgrade() else { continue };
+            let closed = self.closed.read();
+            let Some(partition) = partition.upgrade().filter(|_| !*closed) else { continue };
             let synced = partition.with_log(|log| log.full_sync()).run();
             // A failed sync fails the log, and its next write or sync says so.
             drop(partition.with_log(|log| log.finish_sync(synced)));
         }
     }
+
+    /// Lets the syncs that are under way end, and starts no more. Blocks.
+    pub(super) fn close(&self) {
+        *self.closed.write() = true;
+    }
 }
 
 impl Unsynced {
     /// Takes out the logs that must now be synced.
-    fn add(&mut self, partition: &Arc<Partition>, bytes: usize) -> Vec<(Weak<Partition>, usize)> {
-        let log = self.logs.entry(partition.name().clone()).or_default();
-        *log = (Arc::downgrade(partition), log.1 + bytes);
+    fn add(&mut self, partition: &Arc<Partition>, bytes: usize) -> Vec<Share> {
+        self.writes += 1;
+        let empty = Share { partition: Weak::new(), bytes: 0, first_write: self.writes };
+        let log = self.logs.entry(partition.name().clone()).or_insert(empty);
+        (log.partition, log.bytes) = (Arc::downgrade(partition), log.bytes + bytes);
         self.total += bytes;
         let mut due = Vec::new();
-        if log.1 >= MAX_PER_LOG {
+        if log.bytes >= MAX_PER_LOG {
             due.extend(self.take(partition.name()));
         }
+        // By age, or the shares of a finished copy would stay and leave the next one no room.
         while self.total > MAX_PER_NODE
-            && let Some((largest, _)) = self.logs.iter().max_by_key(|(_, (_, bytes))| *bytes)
+            && let Some((oldest, _)) = self.logs.iter().min_by_key(|(_, log)| log.first_write)
         {
-            due.extend(self.take(&largest.clone()));
+            due.extend(self.take(&oldest.clone()));
         }
         due
     }
 
-    fn take(&mut self, name: &TopicPartition) -> Option<(Weak<Partition>, usize)> {
-        self.logs.remove(name).inspect(|(_, bytes)| self.total -= bytes)
+    fn take(&mut self, name: &TopicPartition) -> Option<Share> {
+        self.logs.remove(name).inspect(|log| self.total -= log.bytes)
     }
 }
 
@@ -112,15 +130,31 @@ mod tests {
     }
 
     #[test]
-    fn the_largest_log_is_synced_at_the_limit_of_the_node() {
+    fn the_oldest_share_is_synced_at_the_limit_of_the_node() {
         let (pace, (_folder, logs)) = (WriteBehind::default(), partitions(11));
         logs[..10].iter().for_each(|log| pace.wrote(log, 100 * MIB));
         pace.wrote(&logs[3], 24 * MIB);
         assert_eq!(synced(&logs), [0; 0]);
         pace.wrote(&logs[10], MIB);
-        assert_eq!(synced(&logs), [3]);
-        pace.wrote(&logs[10], 123 * MIB);
-        assert_eq!(synced(&logs), [3]);
+        assert_eq!(synced(&logs), [0]);
+        pace.wrote(&logs[10], 99 * MIB);
+        assert_eq!(synced(&logs), [0]);
+    }
+
+    #[test]
+    fn the_small_shares_of_a_finished_copy_make_room_for_the_next() {
+        let (pace, (_folder, logs)) = (WriteBehind::default(), partitions(33));
+        logs[..32].iter().for_each(|log| pace.wrote(log, 32 * MIB));
+        pace.wrote(&logs[32], 64 * MIB);
+        assert_eq!(synced(&logs), [0, 1]);
+    }
+
+    #[test]
+    fn nothing_is_synced_once_closed() {
+        let (pace, (_folder, logs)) = (WriteBehind::default(), partitions(1));
+        pace.close();
+        pace.wrote(&logs[0], MAX_PER_LOG);
+        assert_eq!(synced(&logs), [0; 0]);
     }
 
     #[test]
