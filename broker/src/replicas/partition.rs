@@ -98,7 +98,7 @@ impl Partition {
         self.with_log(|log| work(log, &*self.leadership()?))
     }
 
-    /// Runs a follower's work on the log, unless the partition has another leader or epoch by now. Blocks.
+    /// Runs a follower's work on the log, unless the partition follows otherwise by now. Blocks.
     pub fn follow<T>(&self, following: Following, work: impl FnOnce(&mut Log) -> T) -> Option<T> {
         self.with_log(|log| (self.following() == Some(following)).then(|| work(log)))
     }

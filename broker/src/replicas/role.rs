@@ -21,6 +21,8 @@ pub(super) enum Role {
 pub(crate) struct Following {
     pub leader: NodeId,
     pub epoch: LeaderEpoch,
+    /// Decides the fetcher, so a change must void what the previous one has in flight.
+    pub mirrored: bool,
 }
 
 #[derive(Debug)]
@@ -69,10 +71,10 @@ impl Role {
         let Assignment { topic, state, rules, min_isr, max_lag, .. } = assignment;
         let epoch = state.leader_epoch;
         if !assignment.leads() {
-            *self = state
-                .leader
-                .known()
-                .map_or(Self::Idle, |leader| Self::Following(Following { leader, epoch }));
+            let mirrored = topic.is_mirrored(state.index);
+            *self = state.leader.known().map_or(Self::Idle, |leader| {
+                Self::Following(Following { leader, epoch, mirrored })
+            });
             return;
         }
         let followers = match std::mem::replace(self, Self::Idle) {

@@ -337,18 +337,10 @@ fn store_one(node: &Node, followed: &Followed, data: &PartitionData) -> Result<(
         log.advance_log_start(Offset(data.log_start_offset).min(log.offsets().high_watermark))
     });
     stored.unwrap_or(Ok(()))?;
-    if !records.is_empty() && is_mirrored(node, followed) {
+    if followed.following.mirrored {
         node.replicas.write_behind.wrote(&followed.partition, records.len());
     }
     Ok(())
-}
-
-fn is_mirrored(node: &Node, followed: &Followed) -> bool {
-    let index = followed.partition.name().partition;
-    node.metadata
-        .image()
-        .topic_by_id(followed.partition.topic_id())
-        .is_some_and(|it| it.is_mirrored(index))
 }
 
 fn carry_out(

@@ -27,10 +27,11 @@ pub(crate) fn start(node: &Arc<Node>) {
     node.spawn_vital("assigning replica fetchers", assign_fetchers(node.clone()));
 }
 
-/// Runs `num.replica.fetchers` fetchers for each broker that leads something here.
+/// Runs `num.replica.fetchers` fetchers for each broker that leads something here. Mirrored
+/// partitions get as many again, since a backlog makes its fetcher wait for the disk.
 async fn assign_fetchers(node: Arc<Node>) {
     let per_leader: usize = node.config.settings().get("num.replica.fetchers");
-    let mut fetchers = HashMap::<(NodeId, usize), watch::Sender<Vec<Followed>>>::new();
+    let mut fetchers = HashMap::<(NodeId, bool, usize), watch::Sender<Vec<Followed>>>::new();
     let mut images = node.metadata.subscribe();
     loop {
         let mut wanted = HashMap::<_, Vec<_>>::new();
@@ -39,13 +40,13 @@ async fn assign_fetchers(node: Arc<Node>) {
                 let lane = (partition.topic_id().0.as_u128() as usize)
                     .wrapping_add(partition.name().partition as usize);
                 wanted
-                    .entry((following.leader, lane % per_leader))
+                    .entry((following.leader, following.mirrored, lane % per_leader))
                     .or_default()
                     .push(Followed { partition, following });
             }
         }
         fetchers.retain(|key, _| wanted.contains_key(key));
-        for (key @ (leader, _), partitions) in wanted {
+        for (key @ (leader, ..), partitions) in wanted {
             let fetcher = fetchers.entry(key).or_insert_with(|| {
                 let (sender, assigned) = watch::channel(Vec::new());
                 node.spawn_vital("a replica fetcher", fetcher::run(node.clone(), leader, assigned));
