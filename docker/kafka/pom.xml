@@ -47,6 +47,18 @@
       </dependencies>
     </profile>
     <profile>
+      <!-- LocalTieredStorage, a remote store in a folder, ships only with Kafka's tests. -->
+      <id>tiered-storage</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.kafka</groupId>
+          <artifactId>kafka-storage</artifactId>
+          <version>${kafka.version}</version>
+          <classifier>test</classifier>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
       <id>streams</id>
       <dependencies>
         <dependency>
