@@ -11,6 +11,7 @@ use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::groups::Scope;
 use super::source::Source;
+use super::topics::Reach;
 use super::{acls, calls, groups, topics};
 use crate::node::Node;
 
@@ -91,7 +92,7 @@ async fn refresh(node: &Arc<Node>, source: &Source) -> Result<Vec<String>, ApiEr
     if is_idle && !any(DesiredState::Mirroring) {
         return Ok(Vec::new());
     }
-    let mut errors = topics::refresh(node, source, true).await?;
+    let mut errors = topics::refresh(node, source, Reach::NewTopics).await?;
     errors.extend(acls::sync(node, source).await);
     for group in groups::sync(node, source, &Scope::default()).await? {
         let failure = group.status.result().err();
@@ -114,15 +115,20 @@ pub(crate) async fn on_demand(
         true => source.refresher.take_turn().await,
         false => source.refresher.wait_for_turn().await,
     };
-    let groups = groups::sync(node, &source, &Scope { groups, topics, durable: last }).await?;
-    for error in acls::sync(node, &source).await {
-        tracing::warn!(mirror, "{error}");
-    }
-    if last {
-        let errors = topics::refresh(node, &source, false).await;
-        for error in errors.unwrap_or_else(|error| vec![error.message]) {
-            tracing::warn!(mirror, "stopping with the configs of the last refresh: {error}");
+    let scope = Scope { groups, topics, durable: last };
+    let follow = |reach| topics::refresh(node, &source, reach);
+    let sync_groups = || groups::sync(node, &source, &scope);
+    let topics_and_groups = async {
+        if last {
+            return tokio::join!(follow(Reach::Configs), sync_groups());
         }
+        // A group may have an offset on a new partition.
+        (follow(Reach::NewPartitions).await, sync_groups().await)
+    };
+    // No part waits for another's failure, so a source that is down holds a stop up only once.
+    let ((errors, groups), acl_errors) = tokio::join!(topics_and_groups, acls::sync(node, &source));
+    for error in errors.unwrap_or_else(|error| vec![error.message]).iter().chain(&acl_errors) {
+        tracing::warn!(mirror, "cannot refresh: {error}");
     }
-    Ok(RefreshMirrorResponse { groups, ..Default::default() })
+    Ok(RefreshMirrorResponse { groups: groups?, ..Default::default() })
 }

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ferry_client::{ConfigResource, ConfigSource, TopicMetadata};
+use ferry_client::{ConfigSource, Configs, TopicMetadata};
 use ferry_metadata::ClusterImage;
+use ferry_metadata::config::Overrides;
 use ferry_metadata::records::TopicSelection;
 use ferry_mirror::calls::{Change, Follow, FoundTopic, Start};
-use ferry_mirror::{SourceConfig, copy_configs, refuse_all};
+use ferry_mirror::{CopiedConfigs, SourceConfigs, copy_configs, refuse_all};
 use ferry_wire::mirror::{DesiredState, MirrorSetting, StartMirrorRequest, StartMirrorResponse};
-use ferry_wire::{ApiError, LeaderEpoch, Now, TopicId, random_uuid};
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, TopicId, random_uuid};
 
 use super::source::{Source, refusal, unavailable};
 use super::standing::{self, Patience};
@@ -23,6 +24,16 @@ struct Findings {
     /// By topic: why it cannot be mirrored.
     errors: BTreeMap<String, ApiError>,
     warnings: BTreeMap<String, Vec<String>>,
+    /// A sentence for each topic whose leaders have different configs.
+    disagreements: Vec<String>,
+}
+
+/// How far a refresh follows the source, beyond the configs of running topics.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reach {
+    Configs,
+    NewPartitions,
+    NewTopics,
 }
 
 /// Starts every topic that the request takes, or none, and keeps its patterns for later topics.
@@ -32,7 +43,8 @@ pub(super) async fn start(
     request: StartMirrorRequest,
 ) -> Result<StartMirrorResponse, ApiError> {
     let filter = source.config.topic_filter(&request.include, &request.exclude)?;
-    let Findings { topics, errors, warnings } = read(node, source, |it| filter.matches(it)).await?;
+    let Findings { topics, errors, warnings, disagreements } =
+        read(node, source, |it| filter.matches(it)).await?;
     refuse_all(errors.into_values().collect())?;
     let absent = filter.include().names().filter(|name| !warnings.contains_key(*name));
     let absent = absent.map(|name| match filter.verdict(name) {
@@ -41,7 +53,7 @@ pub(super) async fn start(
     });
     let mut all_warnings: Vec<_> = absent.collect();
     all_warnings.sort();
-    all_warnings.extend(warnings.into_values().flatten());
+    all_warnings.extend(warnings.into_values().flatten().chain(disagreements));
 
     let reused = reuse::admit(node, source, &request, &topics).await?;
     let StartMirrorRequest { include, exclude, force, .. } = request;
@@ -56,8 +68,9 @@ pub(super) async fn start(
 pub(super) async fn refresh(
     node: &Arc<Node>,
     source: &Source,
-    discover: bool,
+    reach: Reach,
 ) -> Result<Vec<String>, ApiError> {
+    let discover = reach == Reach::NewTopics;
     let (image, mirror) = (node.metadata.image(), &source.mirror);
     let selections = if discover { image.mirror(mirror)?.selections.clone() } else { Vec::new() };
     let filters = (selections.iter())
@@ -70,8 +83,9 @@ pub(super) async fn refresh(
             None => filters.iter().any(|filter| filter.matches(name)),
         }
     };
-    let Findings { mut topics, errors, warnings } = read(node, source, wanted).await?;
-    for found in topics.iter_mut().filter(|_| !discover) {
+    let Findings { mut topics, errors, warnings, disagreements } =
+        read(node, source, wanted).await?;
+    for found in topics.iter_mut().filter(|_| reach == Reach::Configs) {
         // A partition added at the stop would be sealed empty, and pass for copied.
         let count = image.topic(&found.name).map_or(0, |local| local.partitions.len());
         found.leader_epochs.truncate(count);
@@ -82,7 +96,12 @@ pub(super) async fn refresh(
         tracing::info!(mirror, topic = topic.name, "found a new topic");
         warnings.get(&topic.name).into_iter().flatten().for_each(|it| tracing::warn!("{it}"));
     }
-    Ok(errors.into_values().map(|error| error.message).chain(reply.errors).collect())
+    Ok(errors
+        .into_values()
+        .map(|error| error.message)
+        .chain(reply.errors)
+        .chain(disagreements)
+        .collect())
 }
 
 async fn read(
@@ -91,9 +110,8 @@ async fn read(
     wanted: impl Fn(&str) -> bool,
 ) -> Result<Findings, ApiError> {
     let (metadata, errors) = source.survey(node, None).await.map_err(refusal)?;
-    let names = metadata.topics.keys().filter(|name| wanted(name));
-    let resources: Vec<_> = names.cloned().map(ConfigResource::Topic).collect();
-    let described = source.cluster.describe_configs(&resources).await;
+    let names: Vec<_> = metadata.topics.keys().filter(|name| wanted(name)).cloned().collect();
+    let described = source.cluster.describe_topic_configs_by_leader(&metadata, &names).await;
 
     let failed = |error| refusal(unavailable(&error));
     let errors = errors.into_iter().filter(|(name, _)| wanted(name));
@@ -110,21 +128,17 @@ async fn read(
     }
     let partitions = unproven.values().flat_map(|it| it.partitions.iter().map(|p| it.name_of(p)));
     let standings = standing::gather(node, partitions.collect(), Patience::ForSource).await;
-    for (resource, configs) in described {
-        let ConfigResource::Topic(name) = resource else { continue };
-        let configs = match configs {
-            Ok(configs) => configs,
+    for (name, leaders) in described {
+        let copied = match leaders {
+            Ok(leaders) => configs_to_copy(node, &image, source, &name, leaders),
             Err(error) => {
                 findings.errors.insert(name, failed(error));
                 continue;
             }
         };
-        let configs = configs.iter().filter_map(|(name, entry)| {
-            let is_override = entry.source == ConfigSource::Topic;
-            Some(SourceConfig { name, value: entry.value.as_deref()?, is_override })
-        });
-        let (mut topic, warnings) =
-            found(node, &image, source, &name, &metadata.topics[&name], configs);
+        let disagreement = copied.disagreement.as_ref();
+        findings.disagreements.extend(disagreement.map(|it| format!("Topic '{name}': {it}")));
+        let (mut topic, warnings) = found(&image, source, &name, &metadata.topics[&name], copied);
         let local = unproven.get(name.as_str());
         topic.in_doubt = local.is_some_and(|local| !standing::is_same_topic(local, &standings));
         findings.topics.push(topic);
@@ -133,17 +147,50 @@ async fn read(
     Ok(findings)
 }
 
-fn found<'a>(
+fn configs_to_copy(
     node: &Node,
     image: &ClusterImage,
     source: &Source,
     name: &str,
+    leaders: BTreeMap<NodeId, Configs>,
+) -> CopiedConfigs {
+    let mut described = BTreeMap::<NodeId, SourceConfigs>::new();
+    for (leader, configs) in leaders {
+        let theirs = described.entry(leader).or_default();
+        for (key, entry) in configs {
+            let Some(value) = entry.value else { continue };
+            if entry.source == ConfigSource::Topic {
+                theirs.overrides.insert(key.clone(), value.clone());
+            }
+            theirs.effective.insert(key, value);
+        }
+    }
+    let (excluded, broker) = (&source.config.excluded_topic_configs, node.settings(image));
+    let mut copied = copy_configs(&described, excluded, broker.for_topic(&Overrides::new()));
+    // An override that was made here must yield to the source's behaviour, as our defaults do.
+    let mut local = image.topic(name).map(|topic| topic.configs.clone()).unwrap_or_default();
+    if let Some(tie) = image.topic(name).and_then(|topic| topic.mirror.as_ref())
+        && !tie.is_stopped()
+    {
+        local.retain(|key, _| !tie.copied_configs.contains(key));
+    }
+    if !local.is_empty() {
+        let over_local = copy_configs(&described, excluded, broker.for_topic(&local));
+        copied.overrides.extend(over_local.overrides);
+        copied.min_insync_replicas = copied.min_insync_replicas.or(over_local.min_insync_replicas);
+    }
+    copied
+}
+
+fn found(
+    image: &ClusterImage,
+    source: &Source,
+    name: &str,
     topic: &TopicMetadata,
-    configs: impl Iterator<Item = SourceConfig<'a>>,
+    copied: CopiedConfigs,
 ) -> (FoundTopic, Vec<String>) {
-    let copied = copy_configs(configs, &source.config.excluded_topic_configs, node.settings(image));
     let mut warnings: Vec<_> =
-        copied.dropped.iter().map(|dropped| format!("Topic '{name}': {dropped}")).collect();
+        copied.warnings.iter().map(|warning| format!("Topic '{name}': {warning}")).collect();
     // A reassignment adds replicas for a while, so the fewest is the factor.
     let theirs = topic.partitions.iter().map(|partition| partition.replicas.len()).min();
     let wanted = source.config.replication_factor.map(|factor| factor as usize).or(theirs);

@@ -15,8 +15,8 @@ mod providers;
 pub use cluster::{
     AbortedTransaction, ActiveProducer, Answers, BrokerMetadata, Cluster, CommittedOffset,
     ConfigChanges, ConfigEntry, ConfigResource, ConfigSource, Configs, EpochEnd, Fetched,
-    GroupDescription, GroupMember, GroupOffsets, Isolation, Metadata, NewTopic, OffsetSpec,
-    PartitionMetadata, ScramUsers, TopicMetadata,
+    GroupDescription, GroupListing, GroupMember, GroupOffsets, GroupType, Isolation, Metadata,
+    NewTopic, OffsetSpec, PartitionMetadata, ScramUsers, TopicMetadata,
 };
 pub use config::ClientConfig;
 pub use connection::Connection;

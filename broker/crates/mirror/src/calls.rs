@@ -178,7 +178,7 @@ wire_struct! {
         /// Patterns. Absent: all.
         pub groups: Option<String>,
         pub topics: Option<String>,
-        /// A stop follows, so configs are synced too, and offsets must reach the disk.
+        /// A stop follows, so no partition is added, and offsets must reach the disk.
         pub last: bool,
     }
 

@@ -8,6 +8,7 @@ use ferry_wire::mirror::{ChangedTopic, DesiredState, SteerAction};
 use ferry_wire::{ApiError, Timestamp};
 use kafka_protocol::ResponseError;
 
+use crate::behaviour::SIZE_LIMIT;
 use crate::calls::{
     Alteration, Change, ChangeMirrorResponse, EpochRaise, Follow, FoundTopic, Release, Start, Steer,
 };
@@ -18,6 +19,8 @@ use crate::{MirrorConfig, Patterns};
 
 /// One start is one batch of the metadata log.
 const MAX_PARTITIONS_PER_START: usize = 50_000;
+/// The size of a transaction marker. A fence lets nothing larger in.
+const FENCE_SIZE_LIMIT: i32 = 78;
 /// How many refusals one error spells out.
 const MAX_REFUSALS_SHOWN: usize = 10;
 
@@ -102,6 +105,17 @@ impl<'a> Intake<'a> {
         Ok(Self { mirror, config, now, new_partitions: 0 })
     }
 
+    /// A topic that is first seen behind its fence has no earlier size limit to keep.
+    fn unfenced(&self, found: &FoundTopic) -> SourceTopic {
+        let mut source = found.source_topic();
+        let limit = source.configs.get(SIZE_LIMIT).and_then(|limit| limit.parse::<i32>().ok());
+        let is_frozen = self.config.frozen_topics.find(&found.name).is_some();
+        if is_frozen && limit.is_some_and(|limit| limit <= FENCE_SIZE_LIMIT) {
+            source.configs.remove(SIZE_LIMIT);
+        }
+        source
+    }
+
     /// Returns false if the topic was running already.
     fn start(
         &mut self,
@@ -110,7 +124,7 @@ impl<'a> Intake<'a> {
         force: bool,
         may_reuse: bool,
     ) -> Result<bool, ApiError> {
-        let (source, name) = (found.source_topic(), &found.name);
+        let (source, name) = (self.unfenced(found), &found.name);
         match controller.takeover(self.mirror, &source)? {
             Takeover::Create => self.create(controller, found)?,
             Takeover::Reuse if !may_reuse => {
@@ -147,7 +161,7 @@ impl<'a> Intake<'a> {
             let message = format!("Start up to {MAX_PARTITIONS_PER_START} partitions at a time.");
             return Err(ApiError::new(ResponseError::PolicyViolation, message));
         }
-        let (source, factor) = (found.source_topic(), found.replication_factor);
+        let (source, factor) = (self.unfenced(found), found.replication_factor);
         controller.start_mirror_topic(self.mirror, &source, found.spare_id, factor, self.now)?;
         self.new_partitions = total;
         Ok(())
@@ -161,9 +175,11 @@ impl<'a> Intake<'a> {
         };
         // Decided here, so that a refresh which began before the freeze cannot get past it.
         if self.config.frozen_topics.find(&found.name).is_some() {
-            source.configs = topic.configs.clone();
-            source.configs.retain(|name, _| tie.copied_configs.contains(name));
-            source.min_insync_replicas = Some(tie.min_insync_replicas).filter(|count| *count > 0);
+            source.configs.remove(SIZE_LIMIT);
+            let is_copied = tie.copied_configs.iter().any(|name| name == SIZE_LIMIT);
+            if let Some(limit) = topic.configs.get(SIZE_LIMIT).filter(|_| is_copied) {
+                source.configs.insert(SIZE_LIMIT.into(), limit.clone());
+            }
         }
         controller.follow_source_topic(self.mirror, &source)?;
         // An election on an idle partition of the source shows in no batch.

@@ -17,6 +17,9 @@ const MAX_SETTINGS: usize = 200;
 const MAX_SETTINGS_BYTES: usize = 2 << 20;
 const MAX_FETCH_BYTES: i32 = 64 << 20;
 
+pub(crate) const EXCLUDED_TOPIC_CONFIGS: &str = "follower.replication.throttled.replicas,\
+    leader.replication.throttled.replicas,unclean.leader.election.enable,min.insync.replicas";
+
 /// The mirror's own keys, with their defaults. An empty value means "not set".
 const DEFAULTS: &[(&str, &str)] = &[
     ("acls.exclude", ""),
@@ -34,11 +37,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("replication.factor", ""),
     ("socket.timeout.ms", "30000"),
     ("source.cluster.id", ""),
-    (
-        "topic.properties.exclude",
-        "follower.replication.throttled.replicas,leader.replication.throttled.replicas,\
-         unclean.leader.election.enable,min.insync.replicas",
-    ),
+    ("topic.properties.exclude", EXCLUDED_TOPIC_CONFIGS),
     ("topics.exclude", ""),
     ("topics.include", ""),
     ("unclean.leader.election.enable", "false"),
@@ -100,7 +99,7 @@ pub struct MirrorConfig {
     pub on_trim: OnTrim,
     /// Whether to cut from the copy what the source has lost, unless the topic says otherwise.
     pub follow_unclean: bool,
-    /// Their configs and ACLs stay as they are, so that a fence on the source is not copied.
+    /// A fence on the source may be raised on these, and is not copied.
     pub frozen_topics: Patterns,
     pub fetch: FetchConfig,
 }

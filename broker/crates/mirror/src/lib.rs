@@ -4,6 +4,7 @@
 //! [`StateShard`]. While it is fetched, its [`Cursor`] turns the source's replies into writes.
 
 mod acls;
+mod behaviour;
 pub mod calls;
 mod changes;
 mod config;
@@ -20,6 +21,7 @@ mod state;
 mod topic_configs;
 
 pub use acls::{AclRules, acl_changes};
+pub use behaviour::behaviour;
 pub use changes::{Choice, refuse_all};
 pub use config::{FetchConfig, MirrorConfig, OnTrim};
 pub use cursor::{Advance, BatchMark, Cursor, Reply, Write, cannot_follow};
@@ -32,4 +34,4 @@ pub use old_format::{convert_old_formats, has_old_format};
 pub use pace::{Allowance, Haul, Link, RequestSize};
 pub use rewind::{Basis, Comparison, LocalLog, Rewind, Search};
 pub use state::{StateKey, StateShard, StoredState};
-pub use topic_configs::{CopiedConfigs, SourceConfig, copy_configs};
+pub use topic_configs::{CopiedConfigs, SourceConfigs, carried_overrides, copy_configs};

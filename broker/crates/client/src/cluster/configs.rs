@@ -1,11 +1,11 @@
 //! Reading and changing the configs of topics and brokers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use ferry_wire::{NodeId, text};
 use futures::FutureExt;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, join_all};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::DescribeConfigsResourceResult;
@@ -15,8 +15,8 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::fan_out::{Replies, Routed};
-use super::{Answers, Cluster};
+use super::fan_out::{Replies, Retry, Routed};
+use super::{Answers, Cluster, Metadata};
 use crate::{ClientError, Connection};
 
 const TOPIC: i8 = 2;
@@ -103,6 +103,74 @@ impl Cluster {
         self.fan_out(resources.to_vec(), |_| RESOURCES_PER_REQUEST, describe).await
     }
 
+    /// Each topic's configs as each of its partitions' leaders has them, since brokers' defaults
+    /// can differ. A topic with no leader at all is described by one running broker. The leaders
+    /// are those in `metadata`; after a failure they are looked up anew.
+    pub async fn describe_topic_configs_by_leader(
+        &self,
+        metadata: &Metadata,
+        topics: &[String],
+    ) -> Answers<String, BTreeMap<NodeId, Configs>> {
+        let mut retry = Retry::new(&self.config);
+        let mut answers = self.ask_leaders(metadata, topics, &retry).await;
+        loop {
+            let failed = answers
+                .iter()
+                .filter(|(_, answer)| answer.as_ref().is_err_and(|it| retry.is_worthwhile(it)));
+            let open: Vec<_> = failed.map(|(topic, _)| topic.clone()).collect();
+            if open.is_empty() || !retry.pause().await {
+                return Answers(answers);
+            }
+            if let Some(Ok((metadata, mut errors))) = retry.within(self.survey(Some(&open))).await {
+                for (topic, answer) in self.ask_leaders(&metadata, &open, &retry).await {
+                    let answer = errors.remove(&topic).map_or(answer, Err);
+                    answers.insert(topic, answer);
+                }
+            }
+        }
+    }
+
+    async fn ask_leaders(
+        &self,
+        metadata: &Metadata,
+        topics: &[String],
+        retry: &Retry,
+    ) -> BTreeMap<String, Result<BTreeMap<NodeId, Configs>, ClientError>> {
+        let mut answers = BTreeMap::new();
+        let mut by_leader = BTreeMap::<NodeId, Vec<ConfigResource>>::new();
+        for topic in BTreeSet::from_iter(topics) {
+            let resource = ConfigResource::Topic(topic.clone());
+            let leaders = leaders_of(metadata, topic);
+            let mut answer = Ok(BTreeMap::new());
+            if leaders.is_empty() {
+                answer =
+                    Err(ClientError::refused(&resource, ResponseError::UnknownTopicOrPartition));
+            }
+            answers.insert(topic.clone(), answer);
+            for leader in leaders {
+                by_leader.entry(leader).or_default().push(resource.clone());
+            }
+        }
+        let mut asked = Vec::new();
+        for (leader, resources) in by_leader {
+            let address = metadata.brokers[&leader].address.clone();
+            let size = |_: &Connection| RESOURCES_PER_REQUEST;
+            let replies = self.ask_broker(address, resources, size, &describe, retry);
+            asked.push(replies.map(move |replies| (leader, replies)).boxed());
+        }
+        for (leader, replies) in join_all(asked).await {
+            for (resource, reply) in replies {
+                let ConfigResource::Topic(topic) = resource else { continue };
+                match (answers.get_mut(&topic), reply) {
+                    (Some(Ok(found)), Ok(configs)) => drop(found.insert(leader, configs)),
+                    (Some(answer), Err(error)) => *answer = Err(error),
+                    _ => {}
+                }
+            }
+        }
+        answers
+    }
+
     /// Changes the named values and keeps the rest. Before Kafka 2.3 that takes a read and a
     /// write, so a change that someone else makes between the two is lost.
     pub async fn alter_configs(
@@ -117,6 +185,19 @@ impl Cluster {
         };
         self.fan_out(changes.keys().cloned(), |_| RESOURCES_PER_REQUEST, ask).await
     }
+}
+
+/// Running brokers only, and none for a topic that is not in `metadata`.
+fn leaders_of(metadata: &Metadata, topic: &str) -> BTreeSet<NodeId> {
+    let Some(topic) = metadata.topics.get(topic) else { return BTreeSet::new() };
+    let is_running = |id: &NodeId| metadata.brokers.contains_key(id);
+    let mut leaders: BTreeSet<_> =
+        topic.partitions.iter().filter_map(|it| it.leader.filter(is_running)).collect();
+    if leaders.is_empty() {
+        let replicas = topic.partitions.iter().flat_map(|partition| &partition.replicas);
+        leaders.extend(replicas.chain(metadata.brokers.keys()).copied().find(is_running));
+    }
+    leaders
 }
 
 async fn describe(

@@ -21,7 +21,7 @@ const REQUESTS_PER_BROKER: usize = 16;
 /// An answer or an error for each thing that was asked about; none is ever left out.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[must_use = "any of the answers may be an error"]
-pub struct Answers<K, V>(BTreeMap<K, Result<V, ClientError>>);
+pub struct Answers<K, V>(pub(super) BTreeMap<K, Result<V, ClientError>>);
 
 impl<K: Ord, V> Answers<K, V> {
     /// Every answer, or the first error. Iterate instead to carry on past errors.
@@ -105,7 +105,7 @@ impl Cluster {
         .boxed()
     }
 
-    async fn ask_broker<K: Routed, V, F: Future<Output = Replies<K, V>>>(
+    pub(super) async fn ask_broker<K: Routed, V, F: Future<Output = Replies<K, V>>>(
         &self,
         address: String,
         keys: Vec<K>,

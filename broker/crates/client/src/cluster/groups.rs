@@ -1,23 +1,25 @@
-//! Finding, listing and describing groups.
+//! Finding and describing groups.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use ferry_wire::fields::Reader;
 use ferry_wire::{WireError, text};
 use futures::FutureExt;
-use futures::future::{BoxFuture, join_all, try_join_all};
+use futures::future::{BoxFuture, join_all};
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_share_group_offsets_request::DescribeShareGroupOffsetsRequestGroup;
 use kafka_protocol::messages::{
-    ConsumerGroupDescribeRequest, DescribeGroupsRequest, FindCoordinatorRequest, GroupId,
-    ListGroupsRequest, consumer_group_describe_response, describe_groups_response,
+    ConsumerGroupDescribeRequest, DescribeGroupsRequest, DescribeShareGroupOffsetsRequest,
+    FindCoordinatorRequest, GroupId, ShareGroupDescribeRequest, consumer_group_describe_response,
+    describe_groups_response, share_group_describe_response,
 };
 
-use super::fan_out::{Replies, Routed};
+use super::fan_out::{Replies, Routed, left_out};
 use super::metadata::MAX_CACHED_ROUTES;
-use super::{Answers, Cluster, Metadata, host_and_port};
+use super::streams_groups::{self, StreamsGroupDescribeRequest};
+use super::{Answers, Cluster, host_and_port};
 use crate::{ClientError, Connection};
 
-const OFFSETS_TOPIC: &str = "__consumer_offsets";
 const CONSUMER: &str = "consumer";
 const DEAD: &str = "Dead";
 
@@ -25,13 +27,28 @@ const DEAD: &str = "Dead";
 const BATCHED_LOOKUP_SINCE: i16 = 4;
 const LOOKUPS_AT_ONCE: usize = 1000;
 
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum GroupType {
+    #[default]
+    Classic,
+    /// KIP-848.
+    Consumer,
+    /// KIP-932. Its positions are not committed offsets, and no other type of group can take them.
+    Share,
+    /// KIP-1071. It commits offsets as a consumer group does.
+    Streams,
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct GroupDescription {
+    pub group_type: GroupType,
     /// As Kafka names it. A group that does not exist is `Dead`.
     pub state: String,
     pub protocol_type: String,
     /// Consumers that assign their own partitions never appear here, even while they run.
     pub members: Vec<GroupMember>,
+    /// The topics on which a share group has positions, with or without members.
+    pub share_topics: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -52,53 +69,7 @@ impl GroupDescription {
 }
 
 impl Cluster {
-    /// Every group that this client may describe. Fails rather than miss those of a coordinator
-    /// that is down, loading or moving.
-    pub async fn list_groups(&self) -> Result<BTreeSet<String>, ClientError> {
-        self.retrying(|| async {
-            let before = self.coordinators().await?;
-            let asked: Vec<_> =
-                before.brokers.values().map(|b| self.groups_at(&b.address)).collect();
-            let groups = try_join_all(asked).await?;
-            if self.coordinators().await? != before {
-                return Err(ClientError::refused(
-                    "the list of groups",
-                    ResponseError::NotCoordinator,
-                ));
-            }
-            Ok(groups.into_iter().flatten().collect())
-        })
-        .await
-    }
-
-    /// The brokers, and the leaders of the offsets topic if this client may see them.
-    async fn coordinators(&self) -> Result<Metadata, ClientError> {
-        let (mut metadata, errors) = self.survey(Some(&[OFFSETS_TOPIC.to_owned()])).await?;
-        let starting = Some(ResponseError::LeaderNotAvailable);
-        let mut ready = errors.values().all(|error| error.kind() != starting);
-        for partition in metadata.topics.values_mut().flat_map(|topic| &mut topic.partitions) {
-            ready &= partition.leader.is_some_and(|id| metadata.brokers.contains_key(&id));
-            partition.isr.clear();
-        }
-        // KRaft brokers name a random broker here.
-        metadata.controller = None;
-        let refusal =
-            || ClientError::refused("the list of groups", ResponseError::CoordinatorNotAvailable);
-        ready.then_some(metadata).ok_or_else(refusal)
-    }
-
-    async fn groups_at(&self, address: &str) -> Result<Vec<String>, ClientError> {
-        let reply = self.connection(address).await?.send(&ListGroupsRequest::default()).await?;
-        ClientError::check(format_args!("the groups of {address}"), reply.error_code, None)?;
-        let mut groups = Vec::new();
-        for group in reply.groups {
-            self.remember_coordinator(&group.group_id, address);
-            groups.push(group.group_id.to_string());
-        }
-        Ok(groups)
-    }
-
-    fn remember_coordinator(&self, group: &str, address: &str) {
+    pub(super) fn remember_coordinator(&self, group: &str, address: &str) {
         let coordinators = &mut self.cache.lock().coordinators;
         if coordinators.len() > MAX_CACHED_ROUTES {
             coordinators.clear();
@@ -106,11 +77,14 @@ impl Cluster {
         coordinators.insert(group.to_owned(), address.to_owned());
     }
 
-    /// Describes groups of the classic protocol and of KIP-848 alike.
+    /// Describes groups of every type alike.
     pub async fn describe_groups(&self, groups: &[String]) -> Answers<String, GroupDescription> {
         self.fan_out(groups.to_vec(), |_| 200, describe).await
     }
 }
+
+/// What one of the calls that describe groups says of each: `None` if it is not of that type.
+type Found = BTreeMap<String, Result<Option<GroupDescription>, ClientError>>;
 
 async fn describe(
     connection: Connection,
@@ -119,39 +93,118 @@ async fn describe(
     let not_found = ResponseError::GroupIdNotFound.code();
     let request =
         DescribeGroupsRequest::default().with_groups(groups.iter().map(|g| group_id(g)).collect());
-    let mut replies = BTreeMap::new();
-    let mut not_classic = Vec::new();
+    let (mut replies, mut not_classic) = (Vec::new(), Vec::new());
     for group in connection.send(&request).await?.groups {
         let name = group.group_id.to_string();
-        let missing =
-            group.error_code == not_found || (group.error_code == 0 && &*group.group_state == DEAD);
-        let described = if missing {
+        if group.error_code == not_found || (group.error_code == 0 && &*group.group_state == DEAD) {
             not_classic.push(group.group_id);
-            Ok(GroupDescription { state: DEAD.to_owned(), ..GroupDescription::default() })
         } else {
-            check_group(&name, group.error_code).map(|()| classic_group(&group))
-        };
-        replies.insert(name, described);
-    }
-    if !not_classic.is_empty() && connection.version_of::<ConsumerGroupDescribeRequest>().is_ok() {
-        // Until the second reply speaks of a group, nothing is known about it.
-        let mut absent: BTreeMap<_, _> =
-            not_classic.iter().filter_map(|id| replies.remove_entry(id.as_str())).collect();
-        let request = ConsumerGroupDescribeRequest::default().with_group_ids(not_classic);
-        for group in connection.send(&request).await?.groups {
-            let Some((name, dead)) = absent.remove_entry(group.group_id.as_str()) else { continue };
-            // Kafka 3.7 to 3.9 advertise the call even with the protocol switched off.
-            let described = if [not_found, ResponseError::UnsupportedVersion.code()]
-                .contains(&group.error_code)
-            {
-                dead
-            } else {
-                check_group(&name, group.error_code).map(|()| consumer_group(&group))
-            };
-            replies.insert(name, described);
+            let described = check_group(&name, group.error_code).map(|()| classic_group(&group));
+            replies.push((name, described));
         }
     }
-    Ok(replies.into_iter().collect())
+    if not_classic.is_empty() {
+        return Ok(replies);
+    }
+    let (consumer, share, streams) = futures::try_join!(
+        describe_consumer_groups(&connection, &not_classic),
+        describe_share_groups(&connection, &not_classic),
+        describe_streams_groups(&connection, &not_classic),
+    )?;
+    let mut calls: Vec<_> = [consumer, share, streams].into_iter().flatten().collect();
+    for name in not_classic.iter().map(|id| id.to_string()) {
+        // A group is dead only if every call says that it is not of its type.
+        let mut described = Ok(GroupDescription { state: DEAD.to_owned(), ..Default::default() });
+        for found in &mut calls {
+            match found.remove(&name).unwrap_or_else(|| Err(left_out(connection.address(), &name)))
+            {
+                Ok(None) => {}
+                Ok(Some(group)) => {
+                    described = Ok(group);
+                    break;
+                }
+                Err(error) => described = Err(error),
+            }
+        }
+        replies.push((name, described));
+    }
+    Ok(replies)
+}
+
+fn found(
+    group: &str,
+    code: i16,
+    description: GroupDescription,
+) -> (String, Result<Option<GroupDescription>, ClientError>) {
+    // A broker advertises these calls even with their protocol switched off.
+    let absent = [ResponseError::GroupIdNotFound.code(), ResponseError::UnsupportedVersion.code()];
+    if absent.contains(&code) {
+        return (group.to_owned(), Ok(None));
+    }
+    (group.to_owned(), check_group(group, code).map(|()| Some(description)))
+}
+
+/// This and the next two return `None` if the broker does not know the type.
+async fn describe_consumer_groups(
+    connection: &Connection,
+    groups: &[GroupId],
+) -> Result<Option<Found>, ClientError> {
+    if connection.version_of::<ConsumerGroupDescribeRequest>().is_err() {
+        return Ok(None);
+    }
+    let request = ConsumerGroupDescribeRequest::default().with_group_ids(groups.to_vec());
+    let groups = connection.send(&request).await?.groups;
+    Ok(Some(
+        groups.iter().map(|it| found(&it.group_id, it.error_code, consumer_group(it))).collect(),
+    ))
+}
+
+async fn describe_share_groups(
+    connection: &Connection,
+    groups: &[GroupId],
+) -> Result<Option<Found>, ClientError> {
+    if connection.version_of::<ShareGroupDescribeRequest>().is_err() {
+        return Ok(None);
+    }
+    let request = ShareGroupDescribeRequest::default().with_group_ids(groups.to_vec());
+    let groups = connection.send(&request).await?.groups;
+    let mut all: Found =
+        groups.iter().map(|it| found(&it.group_id, it.error_code, share_group(it))).collect();
+    let mut request = DescribeShareGroupOffsetsRequest::default();
+    for group in groups.into_iter().filter(|group| group.error_code == 0) {
+        let entry = DescribeShareGroupOffsetsRequestGroup::default().with_topics(None);
+        request.groups.push(entry.with_group_id(group.group_id));
+    }
+    if request.groups.is_empty() {
+        return Ok(Some(all));
+    }
+    // Until the second reply speaks of a share group, its topics are not known.
+    let mut waiting: Found =
+        request.groups.iter().filter_map(|it| all.remove_entry(it.group_id.as_str())).collect();
+    for group in connection.send(&request).await?.groups {
+        if let Some((name, Ok(Some(mut description)))) = waiting.remove_entry(&**group.group_id) {
+            description.share_topics =
+                group.topics.iter().map(|topic| topic.topic_name.to_string()).collect();
+            let described = check_group(&name, group.error_code).map(|()| Some(description));
+            all.insert(name, described);
+        }
+    }
+    Ok(Some(all))
+}
+
+async fn describe_streams_groups(
+    connection: &Connection,
+    groups: &[GroupId],
+) -> Result<Option<Found>, ClientError> {
+    if connection.version_of::<StreamsGroupDescribeRequest>().is_err() {
+        return Ok(None);
+    }
+    let group_ids = groups.iter().map(|id| id.to_string()).collect();
+    let request = StreamsGroupDescribeRequest { group_ids, ..Default::default() };
+    let groups = connection.send(&request).await?.groups;
+    Ok(Some(
+        groups.iter().map(|it| found(&it.group_id, it.error_code, streams_group(it))).collect(),
+    ))
 }
 
 fn classic_group(group: &describe_groups_response::DescribedGroup) -> GroupDescription {
@@ -167,6 +220,7 @@ fn classic_group(group: &describe_groups_response::DescribedGroup) -> GroupDescr
         state: group.group_state.to_string(),
         protocol_type: group.protocol_type.to_string(),
         members: members.collect(),
+        ..Default::default()
     }
 }
 
@@ -206,6 +260,42 @@ fn consumer_group(group: &consumer_group_describe_response::DescribedGroup) -> G
         state: group.group_state.to_string(),
         protocol_type: CONSUMER.to_owned(),
         members: members.collect(),
+        group_type: GroupType::Consumer,
+        ..Default::default()
+    }
+}
+
+fn share_group(group: &share_group_describe_response::DescribedGroup) -> GroupDescription {
+    let members = group.members.iter().map(|member| {
+        let assigned = member.assignment.topic_partitions.iter().map(|topic| &topic.topic_name);
+        let named = member.subscribed_topic_names.iter().chain(assigned);
+        GroupMember {
+            client_id: member.client_id.to_string(),
+            client_host: member.client_host.to_string(),
+            topics: Some(named.map(|name| name.to_string()).collect()),
+        }
+    });
+    GroupDescription {
+        state: group.group_state.to_string(),
+        protocol_type: "share".to_owned(),
+        members: members.collect(),
+        group_type: GroupType::Share,
+        ..Default::default()
+    }
+}
+
+fn streams_group(group: &streams_groups::DescribedGroup) -> GroupDescription {
+    let members = group.members.iter().map(|member| GroupMember {
+        client_id: member.client_id.clone(),
+        client_host: member.client_host.clone(),
+        topics: group.topics(),
+    });
+    GroupDescription {
+        state: group.group_state.clone(),
+        protocol_type: "streams".to_owned(),
+        members: members.collect(),
+        group_type: GroupType::Streams,
+        ..Default::default()
     }
 }
 

@@ -4,10 +4,12 @@ mod acls;
 mod configs;
 mod fan_out;
 mod fetch;
+mod group_list;
 mod group_offsets;
 mod groups;
 mod metadata;
 mod partitions;
+mod streams_groups;
 mod topics;
 mod users;
 
@@ -26,8 +28,9 @@ pub use self::configs::{ConfigChanges, ConfigEntry, ConfigResource, ConfigSource
 pub use self::fan_out::Answers;
 use self::fan_out::Retry;
 pub use self::fetch::{AbortedTransaction, Fetched, Isolation};
+pub use self::group_list::GroupListing;
 pub use self::group_offsets::{CommittedOffset, GroupOffsets};
-pub use self::groups::{GroupDescription, GroupMember};
+pub use self::groups::{GroupDescription, GroupMember, GroupType};
 pub use self::metadata::{BrokerMetadata, Metadata, PartitionMetadata, TopicMetadata};
 pub use self::partitions::{ActiveProducer, EpochEnd, OffsetSpec};
 pub use self::topics::NewTopic;

@@ -39,32 +39,71 @@ async fn coordinate(broker: &Broker) {
     call.reply(&reply).await;
 }
 
+/// Answers a round of probes with `code` for the last one and NONE for the rest.
+async fn answer_probes(broker: &Broker, code: i16) -> usize {
+    let call = broker.expect::<DescribeGroupsRequest>().await;
+    let mut groups: Vec<_> = (call.request.groups.iter())
+        .map(|id| DescribedGroup::default().with_group_id(id.clone()))
+        .collect();
+    groups.last_mut().unwrap().error_code = code;
+    call.reply(&DescribeGroupsResponse::default().with_groups(groups)).await.groups.len()
+}
+
+/// Returns how many probes came.
+async fn answer_listing(broker: &Broker, codes: [i16; 3], groups: &[&str]) -> usize {
+    let groups = groups.iter().map(|group| ListedGroup::default().with_group_id(id(group)));
+    let listed = ListGroupsResponse::default().with_groups(groups.collect());
+    answer_probes(broker, codes[0]).await;
+    broker.answer::<ListGroupsRequest>(&listed.with_error_code(codes[1])).await;
+    answer_probes(broker, codes[2]).await
+}
+
+fn hidden(broker: &Broker) -> MetadataResponse {
+    let mut hidden = metadata(&[broker], &[(OFFSETS, &[])]);
+    hidden.topics[0].error_code = TopicAuthorizationFailed.code();
+    hidden
+}
+
 #[tokio::test]
 async fn listing_waits_for_leaderless_loading_and_moving_coordinators() {
     let broker = Broker::start(KAFKA_2_1).await;
-    let cluster = broker.cluster();
-    let call = tokio::spawn(async move { cluster.list_groups().await });
-    let listed = |groups: &[&str]| {
-        let groups = groups.iter().map(|group| ListedGroup::default().with_group_id(id(group)));
-        ListGroupsResponse::default().with_groups(groups.collect())
-    };
-    let ready = metadata(&[&broker], &[(OFFSETS, &[0, 0])]);
-    let mut moved = ready.clone();
-    moved.topics[0].partitions[1].leader_epoch = 9;
-
-    broker.answer::<MetadataRequest>(&metadata(&[&broker], &[(OFFSETS, &[0, -1])])).await;
-    broker.answer::<MetadataRequest>(&ready).await;
-    broker
-        .answer::<ListGroupsRequest>(
-            &listed(&["a"]).with_error_code(CoordinatorLoadInProgress.code()),
-        )
-        .await;
-    for (before, groups) in [(&ready, &["a"][..]), (&moved, &["a", "b"])] {
-        broker.answer::<MetadataRequest>(before).await;
-        broker.answer::<ListGroupsRequest>(&listed(groups)).await;
-        broker.answer::<MetadataRequest>(&moved).await;
+    let (loading, elsewhere) = (CoordinatorLoadInProgress.code(), NotCoordinator.code());
+    let visible = metadata(&[&broker], &[(OFFSETS, &[0, 0])]);
+    for (offsets, probes) in [(visible, 2), (hidden(&broker), 961)] {
+        let cluster = broker.cluster();
+        let call = tokio::spawn(async move { cluster.list_groups().await });
+        broker.answer::<MetadataRequest>(&metadata(&[&broker], &[(OFFSETS, &[0, -1])])).await;
+        answer_listing(&broker, [0; 3], &["a"]).await;
+        for codes in
+            [[elsewhere, 0, elsewhere], [0, loading, 0], [loading, 0, 0], [0, 0, elsewhere]]
+        {
+            broker.answer::<MetadataRequest>(&offsets).await;
+            answer_listing(&broker, codes, &["a"]).await;
+        }
+        broker.answer::<MetadataRequest>(&offsets).await;
+        assert_eq!(answer_listing(&broker, [0; 3], &["a", "b"]).await, probes);
+        assert!(call.await.unwrap().unwrap().into_iter().eq(["a", "b"]));
     }
-    assert!(call.await.unwrap().unwrap().into_iter().eq(["a", "b"]));
+}
+
+#[tokio::test]
+async fn a_listing_that_no_right_can_prove_names_the_right_to_grant() {
+    let broker = Broker::start(KAFKA_2_1).await;
+    let denied = GroupAuthorizationFailed.code();
+    for on_a_longer_name in [0, denied] {
+        let cluster = broker.cluster();
+        let call = tokio::spawn(async move { cluster.list_groups().await });
+        broker.answer::<MetadataRequest>(&hidden(&broker)).await;
+        answer_listing(&broker, [denied, 0, denied], &["app-a"]).await;
+        assert_eq!(answer_probes(&broker, on_a_longer_name).await, 1);
+        if on_a_longer_name == denied {
+            let error = call.await.unwrap().unwrap_err().to_string();
+            assert!(error.contains("Describe on topic __consumer_offsets"), "{error}");
+        } else {
+            answer_listing(&broker, [0; 3], &["app-a"]).await;
+            assert!(call.await.unwrap().unwrap().into_iter().eq(["app-a"]));
+        }
+    }
 }
 
 #[tokio::test]
