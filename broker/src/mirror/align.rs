@@ -136,10 +136,8 @@ async fn basis_of(task: &Task, history: Option<&TopicHistory>) -> Result<Basis, 
     let basis = Basis::choose(task.tenure.name().partition, &task.tie.cuts, theirs);
     let Some(cut) = basis.cut() else { return Ok(basis) };
     let (tenure, log_start) = (task.tenure.clone(), task.tenure.reader().offsets().start);
-    let has_reset = log_start < cut.sealed_end
-        && (blocking(move || tenure.has_reset_before(cut.sealed_end)).await)
-            .map_err(|error| failed_here(&error))?;
-    Ok(basis.unless_spent(log_start, task.epoch, has_reset))
+    let marker = blocking(move || tenure.marker_before(cut.sealed_end)).await;
+    Ok(basis.unless_spent(log_start, task.epoch, marker.map_err(|error| failed_here(&error))?))
 }
 
 /// For copies that no longer fit the source: up to where each still does.

@@ -72,7 +72,7 @@ pub(super) async fn perform(
             let pass = |tenure: &Tenure, _| tenure.partition.with_log(|_| Event::FetchingStopped);
             Ok(on_each_log(&tasks, pass).await)
         }
-        Some(Step::Truncate { .. } | Step::MeasureCut { .. } | Step::Seal { .. }) => {
+        Some(Step::Truncate { .. } | Step::MeasureCut { .. } | Step::Seal) => {
             Ok(change_logs(&node, &tasks).await)
         }
         Some(Step::Release { .. }) => release(&node, mirror, &tasks).await,
@@ -167,7 +167,7 @@ async fn change_logs(node: &Arc<Node>, tasks: &[Task]) -> Vec<Event> {
             let (offset, epoch) = tenure.measure_cut(stop_epoch, origin)?;
             Ok(Event::CutMeasured { offset, epoch })
         }
-        Step::Seal { cut } => tenure.seal(cut).map(|()| Event::Sealed),
+        Step::Seal => tenure.seal().map(|()| Event::Sealed),
         _ => unreachable!("a batch has one kind of step"),
     });
     let changed = changed.await;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferry_log::{Isolation, Log, LogReader, Origin};
 use ferry_mirror::{BatchMark, Cursor};
-use ferry_wire::batch::{Batch, Control, end_txn_marker, mirror_pid_reset};
+use ferry_wire::batch::{Batch, Control, end_txn_marker};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, Offset, TopicPartition};
 use kafka_protocol::ResponseError;
 
@@ -98,19 +98,14 @@ impl Tenure {
         })
     }
 
-    /// Ends the copied transactions and producers, durably. Safe to repeat.
-    pub fn seal(&self, cut: Offset) -> Result<(), ApiError> {
+    /// Ends the copied transactions, durably. Safe to repeat.
+    pub fn seal(&self) -> Result<(), ApiError> {
         self.with_log(|log, leadership| {
-            // A reset below the cut is an upstream mirror's.
-            let end = log.offsets().end;
-            if end <= cut || !self.has_reset_before(end)? {
-                let now = Now::read().wall;
-                let aborts = log.open_transactions().into_iter().map(|open| {
-                    end_txn_marker(open.id, open.epoch, false, open.coordinator_epoch.max(0), now)
-                });
-                for batch in aborts.chain([mirror_pid_reset(now)]) {
-                    log.append_as_leader(&batch, leadership.epoch, Origin::Coordinator, now)?;
-                }
+            let now = Now::read().wall;
+            for open in log.open_transactions() {
+                let coordinator_epoch = open.coordinator_epoch.max(0);
+                let abort = end_txn_marker(open.id, open.epoch, false, coordinator_epoch, now);
+                log.append_as_leader(&abort, leadership.epoch, Origin::Coordinator, now)?;
             }
             Ok(log.sync()?)
         })
@@ -128,12 +123,10 @@ impl Tenure {
         self.partition.with_followers(|leader, offsets| leader.lacking(offsets.end, all))
     }
 
-    /// Blocks.
-    pub fn has_reset_before(&self, end: Offset) -> Result<bool, ApiError> {
-        let is_reset = |batch: Batch<'_>| {
-            batch.next_offset() == end && batch.control() == Some(Control::MirrorPidReset)
-        };
-        Ok(self.batch_before(end, is_reset)? == Some(true))
+    /// The type of the control batch that ends at `end`, if there is one. Blocks.
+    pub fn marker_before(&self, end: Offset) -> Result<Option<Control>, ApiError> {
+        let marker = |batch: Batch<'_>| batch.control().filter(|_| batch.next_offset() == end);
+        Ok(self.batch_before(end, marker)?.flatten())
     }
 
     /// Looks at the batch that holds the offset before `end`, if there is one. Blocks.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use ferry_log::{EpochEnd, Log, LogConfig, LogError, LogOffsets, LogReader};
+use ferry_log::{EpochEnd, Log, LogConfig, LogError, LogOffsets, LogReader, PartitionState};
 use ferry_replication::Leader;
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset, TopicId, TopicPartition};
 use kafka_protocol::ResponseError;
@@ -207,9 +207,16 @@ impl Partition {
     pub(super) fn update(&self, assignment: Assignment<'_>, config: &LogConfig) {
         self.with_log(|log| {
             log.set_config(config.clone());
+            let leader_epoch = assignment.state.leader_epoch;
+            let is_mirrored = assignment.topic.is_mirrored(self.name.partition);
+            if let Err(error) =
+                log.set_partition_state(PartitionState { leader_epoch, is_mirrored })
+            {
+                tracing::error!("cannot store the producers of {}: {error}", self.name);
+            }
             // On a mirrored partition only the source's batches add epochs.
-            if assignment.leads() && !assignment.topic.is_mirrored(self.name.partition) {
-                log.begin_epoch(assignment.state.leader_epoch);
+            if assignment.leads() && !is_mirrored {
+                log.begin_epoch(leader_epoch);
             }
             self.role.lock().take_on(assignment, log.offsets().end);
         });

@@ -8,6 +8,7 @@ use ferry_client::Connection;
 use ferry_log::{Log, LogError};
 use ferry_replication::{Repair, repair_divergence, repair_out_of_range, repair_overlap};
 use ferry_wire::batch::BatchHeader;
+use ferry_wire::mirror::GAP_END_TAG;
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, Offset, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
@@ -333,6 +334,10 @@ fn store_one(node: &Node, followed: &Followed, data: &PartitionData) -> Result<(
     }
     let stored = followed.partition.follow(followed.following, |log| -> Result<(), LogError> {
         log.append_as_follower(records, Now::read().wall)?;
+        let gap_end = data.unknown_tagged_fields.get(&(GAP_END_TAG as i32));
+        if let Some(end) = gap_end.and_then(|bytes| bytes.first_chunk()) {
+            log.skip_to(Offset(i64::from_be_bytes(*end)))?;
+        }
         log.set_high_watermark(Offset(data.high_watermark));
         log.advance_log_start(Offset(data.log_start_offset).min(log.offsets().high_watermark))
     });

@@ -4,25 +4,22 @@ use std::fmt::Debug;
 
 use anyhow::{Result, ensure};
 use ferry_compat_tests::{Client, eventually};
-use ferry_wire::batch::Control;
 
-/// Each stopped partition holds its source's very bytes, then one MIRROR_PID_RESET.
+/// Each stopped partition holds its source's very bytes, and nothing else.
 pub async fn check_same_bytes(old: &Client, new: &Client, topics: &[&str]) -> Result<()> {
     let partitions = old.partitions(topics).await?;
     assert_eq!(new.partitions(topics).await?, partitions);
     for partition in &partitions {
         let original = old.raw_log(partition).await?;
         let copy = eventually("a copy to be served", async || new.raw_log(partition).await).await?;
-        let cut = original.offsets.end;
-        assert_eq!(copy.offsets, original.offsets.start..cut + 1, "{partition}");
+        assert_eq!(copy.offsets, original.offsets, "{partition}");
 
         let mut copied = copy.batches();
         for batch in original.batches() {
             let same = copied.next().is_some_and(|copied| copied.bytes() == batch.bytes());
             assert!(same, "{partition} differs in the batch at {}", batch.base_offset());
         }
-        let added: Vec<_> = copied.map(|batch| (batch.base_offset(), batch.control())).collect();
-        assert_eq!(added, [(cut, Some(Control::MirrorPidReset))], "{partition}");
+        assert!(copied.next().is_none(), "{partition} has a batch that its source lacks");
     }
     Ok(())
 }

@@ -49,7 +49,7 @@ async fn a_forced_stop_with_the_source_down_aborts_the_open_transaction() -> Res
     assert!(copy.bytes().starts_with(original.bytes()));
     let added: Vec<_> = copy.batches().skip(original.batches().count()).collect();
     let kinds: Vec<_> = added.iter().map(|batch| batch.control()).collect();
-    assert_eq!(kinds, [Some(Control::Abort), Some(Control::MirrorPidReset)]);
+    assert_eq!(kinds, [Some(Control::Abort)]);
     assert_eq!(destination.committed("billing", &payments).await?, Some(Offset(1)));
 
     destination.writer(&[("enable.idempotence", "true")])?.write(&payments, ["new"]).await?;

@@ -174,7 +174,7 @@ async fn check_new_producer(new: &Client) -> Result<()> {
         let log = new.raw_log(&partition).await?;
         let written = log.batches().last().context("the log is empty")?;
         assert!(Some(written.producer_id()) > newest_mirrored, "{written:?}");
-        let mut mirrored = log.batches().filter(|batch| batch.next_offset() < end);
+        let mut mirrored = log.batches().filter(|batch| batch.next_offset() <= end);
         assert!(mirrored.all(|batch| batch.leader_epoch() < written.leader_epoch()));
     }
     let records = new.read(&[EVENTS], Isolation::ReadCommitted).await?;

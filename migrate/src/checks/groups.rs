@@ -65,8 +65,8 @@ fn judge(evidence: Evidence) -> Judgement {
         return differs("which is past the end of its log");
     }
     // Consumers that assign their own partitions never join. They show once they have passed a
-    // record written after the stop, whose own marker takes the offset at the cut.
-    let has_read_new_records = pair.cut.is_some() && now > copy_end + 1;
+    // record written after the stop.
+    let has_read_new_records = pair.cut.is_some() && now > copy_end;
     if !has_joined && !has_read_new_records {
         return differs("though no consumer has joined there, so records would be skipped");
     }

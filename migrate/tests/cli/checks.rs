@@ -49,7 +49,6 @@ fn a_changed_group_offset_is_found_on_either_side() {
 #[test]
 fn life_going_on_at_the_destination_is_no_difference() {
     let (work, _old, new) = promoted();
-    // With nothing to read there, a consumer may or may not step over the stop's marker.
     new.write("orders", 1, 1);
     drop(new.consume("billing", "orders", 51));
     new.write("orders", 0, 5);

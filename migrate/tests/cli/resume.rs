@@ -82,7 +82,7 @@ fn every_step_can_be_repeated_from_each_of_its_journal_entries() {
     work.run()
         .sums_up("proven", "140 records in 2 partitions equal up to the cut")
         .sums_up("proven", "2 positions of 1 group equal at the cut");
-    assert_eq!(new.end("orders", 0), 101);
+    assert_eq!(new.end("orders", 0), 100);
 }
 
 #[test]
@@ -109,7 +109,7 @@ fn killing_each_step_in_turn_gives_the_same_end() {
         drop(process);
     }
     work.run().exits(0).sums_up("proven", "140 records in 2 partitions equal up to the cut");
-    assert_eq!((new.end("orders", 0), new.committed("billing", "orders", 0)), (101, Some(50)));
+    assert_eq!((new.end("orders", 0), new.committed("billing", "orders", 0)), (100, Some(50)));
     assert!(new.acls().is_empty() && new.takes_writes("orders") && !old.takes_writes("orders"));
 }
 

@@ -31,7 +31,7 @@ fn before_the_promotion_it_needs_no_destination() {
 fn after_the_promotion_each_committed_record_comes_back_once() {
     let (work, old, new) = shop_with(AUTHORIZER);
     work.playbook(&format!("{START}, {FENCE}, stop_mirror")).run().exits(0);
-    // The stop's marker is at 100. Then come 5 records, 3 aborted ones, and 2 committed ones.
+    // The cut is at 100. Then come 5 records, 3 aborted ones, and 2 committed ones.
     new.write("orders", 0, 5);
     for (records, commit) in [(3, false), (2, true)] {
         new.end_transaction("orders", new.begin_transaction("orders", records), commit);
@@ -40,7 +40,7 @@ fn after_the_promotion_each_committed_record_comes_back_once() {
     work.migrate(&["rollback", "p.yaml"]).exits(2).says("--yes").says("checkpoints kept outside");
     roll_back(&work).exits(3).says("still consumed on the destination");
     drop(consumer);
-    new.commit("billing", "orders", 0, 111);
+    new.commit("billing", "orders", 0, 110);
 
     let promoted = work.read(JOURNAL).len();
     roll_back(&work)
@@ -61,7 +61,7 @@ fn after_the_promotion_each_committed_record_comes_back_once() {
     assert_eq!(old.committed("billing", "orders", 0), Some(106));
     let map: Value = serde_json::from_str(&work.read(".migrate/m/offset-map.json")).unwrap();
     let run = |destination, source, count| json!({"destination": destination, "source": source, "count": count});
-    assert_eq!(map["partitions"][0]["runs"], json!([run(101, 100, 5), run(110, 105, 2)]));
+    assert_eq!(map["partitions"][0]["runs"], json!([run(100, 100, 5), run(109, 105, 2)]));
     assert!(old.takes_writes("orders") && !new.takes_writes("orders"));
 
     roll_back(&work).exits(0).says("done earlier");

@@ -29,6 +29,6 @@ pub use epochs::{EpochEnd, Epochs};
 pub use error::LogError;
 pub use index::AbortedTransaction;
 pub use layout::{read_topic_id, remove_partition_dir};
-pub use log::{Appended, Expired, Log, Origin, Recovery, SyncJob, Synced};
+pub use log::{Appended, Expired, Log, Origin, PartitionState, Recovery, SyncJob, Synced};
 pub use producers::Producer;
 pub use reader::{FileSlice, Isolation, LogOffsets, LogReader, Read, TimestampedOffset};

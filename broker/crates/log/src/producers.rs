@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ferry_wire::batch::{Batch, BatchHeader, Control, add_to_sequence};
 use ferry_wire::fields::{Reader, Writer};
-use ferry_wire::{Offset, ProducerEpoch, ProducerId, Timestamp, WireError};
+use ferry_wire::{LeaderEpoch, Offset, ProducerEpoch, ProducerId, Timestamp, WireError};
 
 use crate::error::{LogError, Result};
 use crate::index::AbortedTransaction;
@@ -14,6 +14,9 @@ use crate::log::Origin;
 /// An idempotent producer has at most this many batches in flight, so only these can be retried.
 const BATCHES_REMEMBERED: usize = 5;
 const SNAPSHOT_VERSION: i16 = 1;
+/// The coordinator epoch of a mirrored producer that is remembered only until the stop's marker
+/// has aborted its transaction. A snapshot has no other place to say so.
+const ORPHANED: i32 = -2;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Producer {
@@ -87,6 +90,8 @@ pub(crate) struct Producers {
     /// lies within a later one is dropped, since it cannot hold the last stable offset back.
     ending: VecDeque<(Offset, Offset)>,
     pub max_id: Option<ProducerId>,
+    /// The leader epoch in which these producers last wrote. Snapshots do not hold it.
+    pub leader_epoch: Option<LeaderEpoch>,
 }
 
 impl Producers {
@@ -116,6 +121,26 @@ impl Producers {
         self.by_id.retain(|_, producer| {
             producer.transaction_start.is_some() || now.since(producer.last_timestamp) < after
         });
+    }
+
+    /// Forgets the producers if a mirror has stopped between their writes and `epoch`. Returns
+    /// whether there were any.
+    pub fn reset_if_stopped(&mut self, epoch: LeaderEpoch) -> bool {
+        if self.leader_epoch.is_none_or(|last| epoch < last.after_stop()) {
+            return false;
+        }
+        self.leader_epoch = Some(epoch);
+        let had_producers = !self.by_id.is_empty();
+        self.by_id.retain(|_, producer| {
+            producer.coordinator_epoch = ORPHANED;
+            producer.transaction_start.is_some()
+        });
+        had_producers
+    }
+
+    fn enter_epoch(&mut self, epoch: LeaderEpoch) {
+        self.reset_if_stopped(epoch);
+        self.leader_epoch = epoch.known().or(self.leader_epoch);
     }
 
     /// Where this very batch was stored before, if it is a retry.
@@ -172,6 +197,7 @@ impl Producers {
             self.apply_data(batch);
             return None;
         }
+        self.enter_epoch(batch.leader_epoch());
         let last_offset = batch.last_offset();
         if batch.control() == Some(Control::MirrorPidReset) {
             if let Some(&first) = self.open.first() {
@@ -184,10 +210,14 @@ impl Producers {
         let marker = batch.marker()?;
         let producer = self.entry(batch.producer_id())?;
         producer.note(batch.producer_epoch(), batch.max_timestamp(), None);
+        let is_orphaned = producer.coordinator_epoch == ORPHANED;
         producer.coordinator_epoch = marker.coordinator_epoch;
         // A marker whose data was trimmed or compacted away ends nothing.
         let first_offset = producer.transaction_start.take()?;
         self.end_transaction(first_offset, last_offset);
+        if is_orphaned {
+            self.by_id.remove(&batch.producer_id());
+        }
         (!marker.commit).then(|| AbortedTransaction {
             producer_id: batch.producer_id(),
             first_offset,
@@ -197,6 +227,7 @@ impl Producers {
     }
 
     pub fn apply_data(&mut self, batch: &BatchHeader<'_>) {
+        self.enter_epoch(batch.leader_epoch());
         let Some(producer) = self.entry(batch.producer_id()) else { return };
         let stored = StoredBatch {
             last_sequence: batch.last_sequence(),

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use ferry_wire::batch::Control;
 use ferry_wire::mirror::{FailureKind, MirrorCut, OffsetRange};
 use ferry_wire::{LeaderEpoch, Offset};
 
@@ -68,17 +69,28 @@ impl Basis {
         }
     }
 
-    /// Drops a cut that no longer describes the log. `has_reset` tells whether the log has a stop's
-    /// marker just before the cut's `sealed_end`.
-    pub fn unless_spent(self, log_start: Offset, epoch: LeaderEpoch, has_reset: bool) -> Self {
+    /// Drops a cut that no longer describes the log. `marker` is the log's control batch just
+    /// before the cut's `sealed_end`, if it has one there.
+    pub fn unless_spent(
+        self,
+        log_start: Offset,
+        epoch: LeaderEpoch,
+        marker: Option<Control>,
+    ) -> Self {
         let Some(cut) = self.cut() else { return self };
-        let may_have_that_stop = has_reset || log_start >= cut.sealed_end;
+        let is_trimmed = log_start >= cut.sealed_end;
         let is_spent = match self {
             // If that failback has happened and its mirror was deleted, what follows the cut was
-            // written here since. Only a log that has mirrored the source can have reached its epochs.
-            Self::Failback(_) => epoch > cut.stop_epoch + 1 && may_have_that_stop,
-            // A later start may have truncated the log, and been stopped before it had a cut to record.
-            _ => !may_have_that_stop,
+            // written here since. Only a log that has mirrored the source can have reached its
+            // epochs. A stop that wrote a reset raised the epoch by one, which elections may too.
+            Self::Failback(_) => {
+                let may_have_reset = is_trimmed || marker == Some(Control::MirrorPidReset);
+                epoch >= cut.stop_epoch.after_stop()
+                    || (epoch > cut.stop_epoch + 1 && may_have_reset)
+            }
+            // A later start may have cut the stop's markers, and been stopped before it had a cut
+            // to record. Their offsets may then hold records.
+            _ => cut.sealed_end > cut.offset && marker.is_none() && !is_trimmed,
         };
         if is_spent { Self::Scratch } else { self }
     }
@@ -177,14 +189,20 @@ mod tests {
 
     #[test]
     fn a_cut_counts_only_while_it_describes_the_log() {
-        let counts = |basis: Basis, start, epoch, has_reset| {
-            basis.unless_spent(Offset(start), LeaderEpoch(epoch), has_reset) == basis
+        let counts = |basis: Basis, start, epoch, has_reset: bool| {
+            let marker = has_reset.then_some(Control::MirrorPidReset);
+            basis.unless_spent(Offset(start), LeaderEpoch(epoch), marker) == basis
         };
         let (failback, restart) = (Basis::Failback(cut(10, 20)), Basis::Restart(cut(10, 20)));
         assert!(counts(failback, 0, 21, true) && counts(failback, 0, 30, false));
         assert!(!counts(failback, 0, 30, true) && !counts(failback, 12, 30, false));
         assert!(counts(restart, 0, 21, true) && counts(restart, 12, 21, false));
         assert!(!counts(restart, 0, 21, false));
+
+        let unmarked = MirrorCut { sealed_end: Offset(10), ..cut(10, 20) };
+        assert!(counts(Basis::Restart(unmarked), 0, 100_020, false));
+        assert!(counts(Basis::Failback(unmarked), 0, 100_019, false));
+        assert!(!counts(Basis::Failback(unmarked), 0, 100_020, false));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::ops::Range;
 use ferry_log::EpochEnd;
 use ferry_mirror::Reply;
 use ferry_replication::{FetchPosition, LogOutline};
-use ferry_wire::batch::{BatchBuilder, mirror_pid_reset};
+use ferry_wire::batch::{BatchBuilder, end_txn_marker};
 use ferry_wire::mirror::MirrorCut;
 use ferry_wire::{LeaderEpoch, Offset, ProducerEpoch, ProducerId, Timestamp};
 use kafka_protocol::ResponseError;
@@ -182,8 +182,12 @@ impl Source {
         self.log.truncate_to(cut);
         let (offset, stop_epoch) = (self.log.end, epoch + 10);
         let epoch = self.log.epochs.at(offset + -1).unwrap_or(LeaderEpoch::NONE);
-        (self.epoch, self.leader) = (stop_epoch + 1, self.leader + 2);
-        self.log.append_as_leader(mirror_pid_reset(Timestamp(0)), self.epoch);
+        (self.epoch, self.leader) = (stop_epoch.after_stop(), self.leader + 2);
+        self.log.begin_epoch(self.epoch);
+        if self.log.has_open_transaction() {
+            let abort = end_txn_marker(PRODUCER, ProducerEpoch(0), false, 0, Timestamp(0));
+            self.log.append_as_leader(abort, self.epoch);
+        }
         (self.committed, self.last_committed) = (Offset(0), None);
         self.commit();
         self.everywhere = self.committed;

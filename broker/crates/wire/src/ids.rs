@@ -67,6 +67,18 @@ number!(NodeId(i32));
 number!(ProducerId(i64));
 number!(ProducerEpoch(i16));
 
+impl LeaderEpoch {
+    /// The epoch to which a mirror's stop leaps from this one. Every log takes a leap so long to
+    /// mean that the producers before it belong to another cluster, and forgets them.
+    ///
+    /// KIP-1279 says that with a control record. But some clients hand any record to the
+    /// application, and fail on a batch that has none. An epoch takes no offset, and still reaches
+    /// every replica and every mirror. Elections do not make such a leap between two writes.
+    pub fn after_stop(self) -> Self {
+        self + 100_000
+    }
+}
+
 impl Sub for Offset {
     type Output = i64;
 

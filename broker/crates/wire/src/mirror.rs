@@ -18,6 +18,10 @@ wire_api!(12796, SyncMirrorGroupsRequest => SyncMirrorGroupsResponse);
 wire_api!(12797, AlterMirrorRequest => AlterMirrorResponse);
 wire_api!(12798, SteerMirrorRequest => SteerMirrorResponse);
 
+/// A tagged field of a partition in a Fetch response to a follower: the offset at which a mirrored
+/// log ends, when it has no batch from the fetched offset on.
+pub const GAP_END_TAG: u32 = 12790;
+
 coded! {
     unknown = -1;
 
@@ -296,7 +300,7 @@ wire_struct! {
         pub lost_ranges: Vec<OffsetRange>,
         /// What this run cut from the local log so as to match the source, oldest first.
         pub truncated_ranges: Vec<OffsetRange>,
-        /// Set by a stop: the offset after the last mirrored one. The stop's markers lie from here.
+        /// Set by a stop: the offset after the last mirrored one. Any ABORT markers lie from here.
         pub cut_offset: Offset,
         /// Set by a stop: the leader epoch of the last mirrored batch, if there was one.
         pub cut_epoch: LeaderEpoch,
@@ -309,7 +313,7 @@ wire_struct! {
         pub offset: Offset,
         /// Of the last mirrored batch, if it had one.
         pub epoch: LeaderEpoch,
-        /// The end of the stop's own markers.
+        /// The end of the stop's own markers. It is `offset` if no transaction was open.
         pub sealed_end: Offset,
         /// The copy's leader epoch at the stop. All that was written there since has a later one.
         pub stop_epoch: LeaderEpoch,

@@ -43,7 +43,12 @@ impl Follower {
                 {
                     return Ok(Ok(false));
                 }
-                let offset = partition.reader().past_trailing_gap(wanted.offset);
+                // A copy's followers must pass a gap themselves, or after the stop one of them
+                // could lead from below the cut.
+                let mut offset = wanted.offset;
+                if !leadership.topic.is_mirrored(wanted.index) {
+                    offset = partition.reader().past_trailing_gap(offset);
+                }
                 partition.with_followers(|leader, offsets| {
                     if leader.partition().leader_epoch != leadership.epoch {
                         return Ok(false);

@@ -78,6 +78,7 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
         isolation: follower.map_or(isolation(request.isolation_level), |_| Isolation::LogEnd),
         max_bytes: request.max_bytes.clamp(0, settings.get("fetch.max.bytes")) as usize,
         zstd_allowed: context.version >= FIRST_WITH_ZSTD,
+        is_simple_client: follower.is_none() && may_be_simple_client(&request, context.version),
     };
     if let Some(follower) = follower {
         follower.report(node, &mut query).await;
@@ -115,6 +116,12 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     plan.wanted.append(&mut served);
     node.fetch_sessions.keep(plan);
     Ok(response)
+}
+
+/// kafka-python up to 2.0 and kafka-go's `Reader` are such. They stop at version 10 and use no session.
+/// Other clients get every batch, because they reach a log's end only by stepping over its last.
+fn may_be_simple_client(request: &FetchRequest, version: i16) -> bool {
+    version <= FIRST_WITH_ZSTD && request.session_epoch < 0
 }
 
 fn check_topic(context: &Context, topic: &TopicKey) -> Result<(), ResponseError> {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use ferry_log::{AbortedTransaction, EpochEnd, FileSlice, Isolation, LogError, LogOffsets};
 use ferry_replication::FetchPosition;
-use ferry_wire::batch::{Compression, batches};
-use ferry_wire::{ApiError, NodeId};
+use ferry_wire::batch::{Batch, Compression, Control, batches};
+use ferry_wire::{ApiError, NodeId, Offset};
 use kafka_protocol::ResponseError;
 
 use super::session::Wanted;
@@ -21,6 +22,8 @@ pub(super) struct Query {
     pub isolation: Isolation,
     pub max_bytes: usize,
     pub zstd_allowed: bool,
+    /// The client takes a MIRROR_PID_RESET for data and fails on an empty batch, so it gets neither.
+    pub is_simple_client: bool,
 }
 
 pub(super) struct Target {
@@ -37,6 +40,8 @@ pub(super) struct Found {
     pub error: Option<ResponseError>,
     pub offsets: Option<LogOffsets>,
     pub diverging: Option<EpochEnd>,
+    /// For a mirrored partition's follower: the log ends here, with no batch left to fetch.
+    pub gap_end: Option<Offset>,
     pub aborted: Option<Vec<AbortedTransaction>>,
     pub records: Option<Part>,
     /// More is ready than was taken, as at a segment's end.
@@ -50,7 +55,7 @@ impl Found {
 
     /// Whether the client must hear of this at once.
     pub fn is_final(&self) -> bool {
-        self.error.is_some() || self.diverging.is_some()
+        self.error.is_some() || self.diverging.is_some() || self.gap_end.is_some()
     }
 }
 
@@ -101,7 +106,13 @@ impl Query {
             return Ok((partition, found));
         }
         found.aborted = (self.isolation == Isolation::Committed).then(Vec::new);
-        found.has_more = !target.held_back && wanted.offset < offsets.limit(self.isolation);
+        if self.follower.is_some() && leadership.topic.is_mirrored(wanted.index) {
+            let end = partition.reader().past_trailing_gap(wanted.offset);
+            found.gap_end = Some(end).filter(|end| *end > wanted.offset);
+        }
+        found.has_more = !target.held_back
+            && found.gap_end.is_none()
+            && wanted.offset < offsets.limit(self.isolation);
         Ok((partition, found))
     }
 
@@ -119,19 +130,20 @@ impl Query {
             error.kind
         };
         let room = wanted.max_bytes.min(self.max_bytes.saturating_sub(taken));
-        // The first batch comes whole, or a consumer with a small limit would be stuck on it.
-        let read = partition
-            .reader()
-            .read(wanted.offset, room, self.isolation, taken == 0)
-            .map_err(failed)?;
+        let mut offset = wanted.offset;
+        let (read, records) = loop {
+            // The first batch comes whole, or a consumer with a small limit would be stuck on it.
+            let read = partition.reader().read(offset, room, self.isolation, taken == 0);
+            let mut read = read.map_err(failed)?;
+            let records = read.slice.take().map(|slice| self.part(slice)).transpose();
+            match records.map_err(|error| failed(error.into()))? {
+                Some(hidden) if hidden.len() == 0 => offset = read.next_offset,
+                records => break (read, records),
+            }
+        };
         // Had this broker begun to follow meanwhile, these could be another leader's records.
         let leadership = partition.leadership().map_err(|error| error.kind)?;
         leadership.check_epoch(wanted.current_leader_epoch).map_err(|error| error.kind)?;
-        let records = read
-            .slice
-            .map(|slice| self.part(slice))
-            .transpose()
-            .map_err(|error| failed(error.into()))?;
         if let Some(Part::Bytes(bytes)) = &records
             && !self.zstd_allowed
             && batches(bytes).flatten().any(|batch| batch.compression() == Compression::Zstd)
@@ -148,9 +160,24 @@ impl Query {
     }
 
     fn part(&self, slice: FileSlice) -> std::io::Result<Part> {
+        if self.is_simple_client {
+            return slice.read().map(without_hidden).map(Part::Bytes);
+        }
         if slice.length >= MIN_ZERO_COPY_BYTES && self.zstd_allowed {
             return Ok(Part::File(slice));
         }
         slice.read().map(Part::Bytes)
     }
+}
+
+fn without_hidden(bytes: Bytes) -> Bytes {
+    let is_shown = |batch: &Batch<'_>| {
+        batch.record_count() > 0 && batch.control() != Some(Control::MirrorPidReset)
+    };
+    // Damage is the client's to notice.
+    let Ok(all) = batches(&bytes).collect::<Result<Vec<_>, _>>() else { return bytes };
+    if all.iter().all(is_shown) {
+        return bytes;
+    }
+    Vec::from_iter(all.into_iter().filter(is_shown).map(|batch| batch.bytes())).concat().into()
 }

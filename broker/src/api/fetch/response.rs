@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use ferry_wire::fields::Writer;
+use ferry_wire::mirror::GAP_END_TAG;
 use ferry_wire::{NodeId, Offset, WireError};
 
 use super::read::Found;
@@ -96,5 +97,6 @@ fn write_partition(
     let diverging = found
         .diverging
         .map(|end| Writer::new(true).put(&end.epoch).put(&end.end_offset).no_tags().take());
-    out.tags(&[(0, diverging)]);
+    let gap_end = found.gap_end.map(|end| Writer::new(true).put(&end).take());
+    out.tags(&[(0, diverging), (GAP_END_TAG, gap_end)]);
 }

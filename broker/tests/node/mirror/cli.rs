@@ -49,7 +49,7 @@ async fn a_mirror_goes_from_create_to_delete() {
         matches!(tool(&mirror, "--delete --mirror m").await, (1, text) if text.contains("stop it first"))
     );
     assert_eq!(says("--stop --mirror m").await, "Stopped and writable: t\n");
-    assert_eq!(mirror.write("t", 0, &["c"]).await, 3);
+    assert_eq!(mirror.write("t", 0, &["c"]).await, 2);
     says("--delete --mirror m").await;
     assert!(
         matches!(tool(&mirror, "--stop --mirror m").await, (1, text) if text.contains("No mirror is named"))

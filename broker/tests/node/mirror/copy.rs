@@ -75,7 +75,7 @@ async fn a_topic_is_read_only_until_its_stop_and_across_restarts() {
     assert_eq!(mirror.stop("t").await[0].cut_offset, Offset(2));
     source.write("t", 0, &["late"]).await;
     let mirror = mirror.restart().await;
-    assert_eq!(mirror.write("t", 0, &["c"]).await, 3, "the reset takes offset 2");
+    assert_eq!(mirror.write("t", 0, &["c"]).await, 2, "the stop takes no offset");
     assert_eq!(mirror.stop("t").await[0].destination_offset, Offset(2));
     assert_eq!(mirror.read("t", 0, 0).await, ["a", "b", "c"]);
 
@@ -113,7 +113,8 @@ async fn after_a_stop_old_producers_are_forgotten_and_old_epochs_are_known() {
 
     mirror.stop("t").await;
     assert_eq!(end_of_epoch_5().await, Some(1));
-    assert_eq!(mirror.produce("t", 0, first_batch_of(theirs, "new")).await.base_offset, 2);
+    assert_eq!(mirror.produce("t", 0, first_batch_of(theirs, "new")).await.base_offset, 1);
+    assert_eq!(mirror.read("t", 0, 0).await, ["old", "new"]);
     assert!(new_id(&mirror).await > theirs + 100_000);
 }
 
@@ -188,7 +189,7 @@ async fn a_thousand_partitions_start_copy_and_stop() {
     mirror.copied_up_to("wide", 1).await;
     let cuts = mirror.stop("wide").await.into_iter().map(|each| each.cut_offset);
     assert!(cuts.eq([Offset(1); 1000]));
-    assert_eq!(mirror.write("wide", 999, &["b"]).await, 2);
+    assert_eq!(mirror.write("wide", 999, &["b"]).await, 1);
 }
 
 #[tokio::test]
@@ -222,6 +223,6 @@ async fn kills_during_the_copy_and_the_stop_change_nothing() {
         assert_eq!((cut_offset.0, lost_ranges), (2 * BATCHES, vec![]));
         let ours = mirror.client.log("t", partition, cut_offset.0).await;
         assert!(ours == source.log("t", partition, cut_offset.0).await);
-        assert_eq!(mirror.client.write("t", partition, &["new"]).await, cut_offset.0 + 1);
+        assert_eq!(mirror.client.write("t", partition, &["new"]).await, cut_offset.0);
     }
 }

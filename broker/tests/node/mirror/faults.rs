@@ -79,10 +79,10 @@ async fn a_stop_without_the_source_aborts_what_is_open() {
     let name = TopicPartition::new("t", 0);
     let read =
         mirror.cluster.fetch(&name, Offset(0), 1 << 20, Isolation::ReadCommitted).await.unwrap();
-    assert_eq!((read.last_stable, read.aborted[0].producer_id), (Offset(4), producer));
+    assert_eq!((read.last_stable, read.aborted[0].producer_id), (Offset(3), producer));
     let markers: Vec<_> =
         batches(&read.records).filter_map(|batch| batch.unwrap().control()).collect();
-    assert_eq!(markers, [Control::Abort, Control::MirrorPidReset]);
+    assert_eq!(markers, [Control::Abort]);
 }
 
 #[tokio::test]
@@ -120,7 +120,7 @@ async fn a_deleted_topic_fails_and_can_still_be_stopped() {
     mirror.fails_for_good("t", FailureKind::SourceTopicDeleted).await;
     assert_untouched_and_others_go_on(&source, &mirror).await;
     mirror.stop("t").await;
-    assert_eq!(mirror.write("t", 0, &["d"]).await, 4);
+    assert_eq!(mirror.write("t", 0, &["d"]).await, 3);
 }
 
 #[tokio::test]

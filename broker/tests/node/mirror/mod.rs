@@ -6,6 +6,7 @@ mod faults;
 mod old_source;
 mod pace;
 mod restart;
+mod seal;
 mod sync;
 
 use ferry_client::{Isolation, OffsetSpec, Properties};

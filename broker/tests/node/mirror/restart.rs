@@ -37,10 +37,10 @@ async fn a_restart_copies_only_the_rest_and_cuts_local_writes_only_by_force() {
     mirror.stop("t").await;
     mirror.write("t", 0, &["local"]).await;
     let refusal = mirror.restart_t(false).await.unwrap();
-    assert!(refusal.contains("destroy offsets 2 to 3") && refusal.contains("--force"), "{refusal}");
+    assert!(refusal.contains("destroy offsets 2 to 2") && refusal.contains("--force"), "{refusal}");
     mirror.write("t", 0, &["still writable"]).await;
     assert_eq!(mirror.restart_t(true).await, None);
-    assert_eq!(mirror.copied_up_to("t", 2).await.truncated_ranges[0].to_string(), "2 to 4");
+    assert_eq!(mirror.copied_up_to("t", 2).await.truncated_ranges[0].to_string(), "2 to 3");
     assert_eq!(mirror.log("t", 0, 2).await, source.log("t", 0, 2).await);
 }
 
@@ -75,7 +75,7 @@ async fn a_failback_that_has_happened_does_not_cut_again() {
     let (first, second) = copied_a().await;
     second.stop("t").await;
     first.mirror(&second.address, "t", &[]).await;
-    first.copied_up_to("t", 2).await;
+    first.copied_up_to("t", 1).await;
     first.stop("t").await;
     first.cluster.delete_mirror("m").await.unwrap();
     first.write("t", 0, &["precious"]).await;

@@ -83,7 +83,7 @@ async fn a_broker_dies_on_each_side_during_the_copy_and_during_the_stop() -> Res
     let writer = new.writer(&[("enable.idempotence", "true")])?;
     for partition in &partitions {
         assert_eq!(new.committed("billing", partition).await?, Some(Offset(333)));
-        assert_eq!(writer.write(partition, ["new"]).await?, [Offset(1_003)]);
+        assert_eq!(writer.write(partition, ["new"]).await?, [Offset(1_002)]);
     }
     Ok(())
 }

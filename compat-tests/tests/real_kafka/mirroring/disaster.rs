@@ -78,7 +78,7 @@ async fn the_primary_dies_returns_and_takes_over_three_times() -> Result<()> {
         assert_eq!(a.committed("billing", &orders).await?, b.committed("billing", &orders).await?);
         let writer = a.writer(&[("enable.idempotence", "true")])?;
         let written = writer.write(&orders, [format!("primary-{round}")]).await?;
-        assert_eq!(written, [theirs.offsets.end + 1]);
+        assert_eq!(written, [theirs.offsets.end]);
         expected.push(format!("primary-{round}"));
         comes_to_hold(&a, "orders", &expected).await?;
         comes_to_hold(&b, "orders", &expected).await?;

@@ -129,10 +129,10 @@ async fn consumers_resume_exactly_after_many_elections() -> Result<()> {
 
     assert_eq!(
         java(&new, "none").await?,
-        [format!("{orders} {at} late"), format!("{orders} {} new", at + 2)]
+        [format!("{orders} {at} late"), format!("{orders} {} new", at + 1)]
     );
     let rest = new.read_as_group("librdkafka", &["orders"], "error", usize::MAX).await?;
-    assert_eq!(Vec::from_iter(rest.iter().map(|record| record.offset)), [at, at + 2]);
+    assert_eq!(Vec::from_iter(rest.iter().map(|record| record.offset)), [at, at + 1]);
     assert_eq!(
         read_in_group(Library::FranzGo, &new, "go", "resume", &orders).await?,
         ["late", "new"]

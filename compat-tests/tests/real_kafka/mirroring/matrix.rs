@@ -90,7 +90,7 @@ async fn from_creation_to_deletion(version: Version) -> Result<String> {
 
     steer(&ferry, "--stop").await?;
     check_same_bytes(&source, &destination, &["orders-eu", "orders-us"]).await?;
-    assert_eq!(destination.writer(&[])?.write(&orders, ["now"]).await?, [Offset(105)]);
+    assert_eq!(destination.writer(&[])?.write(&orders, ["now"]).await?, [Offset(104)]);
     steer(&ferry, "--delete").await?;
     assert_eq!(ferry.mirrors(&["--list"]).await?.success()?.stdout.lines().count(), 1);
     assert_eq!(destination.read(&["orders-eu"], Isolation::ReadCommitted).await?.len(), 72);

@@ -22,12 +22,12 @@ async fn run(Pair(kafka, ferry): &Pair<'_>, name: &str) -> Result<Output> {
     spawn(&folder, &arguments, &variables)?.wait().await?.success()
 }
 
-/// The records and the group are there, and so is a record written after the stop's marker.
+/// The records and the group are there, and so is a record written after the stop.
 async fn assert_moved(Pair(_, ferry): &Pair<'_>) -> Result<()> {
     for topic in TOPICS {
         let (client, partition) = (ferry.client(), TopicPartition::new(topic, 0));
         assert_eq!(client.committed("billing", &partition).await?, Some(Offset(20)));
-        assert_eq!(client.writer(&[])?.write(&partition, ["new"]).await?, [Offset(51)]);
+        assert_eq!(client.writer(&[])?.write(&partition, ["new"]).await?, [Offset(50)]);
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use ferry_client::{CommittedOffset, GroupOffsets};
-use ferry_wire::{Offset, TopicPartition};
+use ferry_wire::TopicPartition;
 use tokio::time::{Instant, sleep};
 
 use super::copy_back::{self, Stretch};
@@ -52,20 +52,14 @@ pub async fn undo(
     for place in &places {
         let (base, end) = (bases[place].0, ends[place]);
         let cut = cuts.get(place).map(|cut| cut.copied.min(base));
-        // A stop leaves at least one marker, which is no record.
-        let first = cuts
-            .get(place)
-            .map_or(Offset(0), |it| if base < it.copied { base } else { it.copied + 1 });
-        if end.start > first {
-            let what = format!(
-                "the destination had deleted {} already",
-                count(end.start - first, "offset")
-            );
-            warnings.push(Finding::at(place, first, what).message);
-        }
         let cut = cut.unwrap_or_default();
+        if end.start > cut {
+            let what =
+                format!("the destination had deleted {} already", count(end.start - cut, "offset"));
+            warnings.push(Finding::at(place, cut, what).message);
+        }
         stretches
-            .insert(place.clone(), Stretch { cut, from: first.max(end.start), to: end.end, base });
+            .insert(place.clone(), Stretch { cut, from: cut.max(end.start), to: end.end, base });
     }
     let maps = copy_back::copy(migration, stretches).await?;
     let groups = move_groups_back(migration, &maps).await?;

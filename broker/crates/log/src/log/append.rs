@@ -45,6 +45,7 @@ impl Log {
         if size > limit {
             return Err(LogError::LargerThanSegment { size, limit });
         }
+        self.reset_producers_if_stopped(epoch);
         let mut placed = Vec::with_capacity(bytes.len());
         let mut next = self.end();
         for batch in batches(bytes) {

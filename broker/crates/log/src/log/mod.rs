@@ -2,6 +2,7 @@
 
 mod append;
 mod compact;
+mod mirrored;
 mod recovery;
 mod sync;
 mod trim;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use ferry_wire::{LeaderEpoch, Offset, ProducerId, Timestamp};
 
 pub use append::{Appended, Origin};
+pub use mirrored::PartitionState;
 pub use recovery::Recovery;
 pub use sync::{SyncJob, Synced};
 pub use trim::Expired;
@@ -70,6 +72,7 @@ pub struct Log {
     active_since: Timestamp,
     /// Counts the changes that void work begun outside the owner.
     generation: u64,
+    partition: PartitionState,
 }
 
 impl Log {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ferry_wire::batch::{BatchError, HEADER_SIZE};
 use ferry_wire::{Offset, Timestamp, TopicId};
 
-use super::{Health, Log};
+use super::{Health, Log, PartitionState};
 use crate::cache::FileCache;
 use crate::config::LogConfig;
 use crate::disk;
@@ -73,6 +73,7 @@ impl Log {
             last_sync: now,
             active_since: now,
             generation: 0,
+            partition: PartitionState::default(),
             dir,
         };
         log.recover(recovery)?;
@@ -193,6 +194,7 @@ impl Log {
         let snapshot = self.snapshots.load(from)?;
         let (from, producers) = snapshot.unwrap_or((self.segments[0].base, Producers::default()));
         (self.replayed_from, self.producers) = (from, producers);
+        self.producers.leader_epoch = self.epochs.at(from + -1);
         for segment in segment::from_offset(&self.segments.clone(), from) {
             let mut scanner = segment.scan_from(from, SHORT_READS)?;
             while let Some(header) = scanner.peek()? {

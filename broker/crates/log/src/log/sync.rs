@@ -123,6 +123,11 @@ impl Log {
         if self.health == Health::Closed {
             return Ok(());
         }
+        // A replica may have copied the mirrored batches after it heard of the stop. Apache Kafka
+        // would take their producers from the snapshot.
+        if !self.partition.is_mirrored {
+            self.reset_producers_if_stopped(self.partition.leader_epoch);
+        }
         let outcome = self.come_to_rest();
         self.shut();
         outcome

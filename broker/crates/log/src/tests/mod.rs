@@ -19,7 +19,10 @@ use ferry_wire::{LeaderEpoch, Offset, ProducerEpoch, ProducerId, Timestamp, Topi
 use tempfile::TempDir;
 
 use crate::error::Result;
-use crate::{Appended, FileCache, Isolation, Log, LogConfig, LogReader, Origin, Recovery, layout};
+use crate::{
+    Appended, FileCache, Isolation, Log, LogConfig, LogReader, Origin, PartitionState, Recovery,
+    layout,
+};
 
 const NOW: Timestamp = Timestamp(1_700_000_000_000);
 const EPOCH: LeaderEpoch = LeaderEpoch(1);

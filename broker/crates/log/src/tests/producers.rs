@@ -104,3 +104,70 @@ fn a_pid_reset_forgets_producers_but_not_aborts_in_every_mode() {
         assert_eq!(read.aborted.iter().map(|a| a.last_offset.0).collect::<Vec<_>>(), [1]);
     }
 }
+
+#[test]
+fn a_stops_leap_of_the_epoch_forgets_producers_on_every_replica() {
+    let stopped = PartitionState { leader_epoch: EPOCH.after_stop(), is_mirrored: false };
+    let mirrored = |is_open: bool| {
+        let mut f = Fixture::with_tiny_segments(LogConfig::default());
+        f.produce(&filled(from_producer(6, 4, 0), 1)).unwrap();
+        for id in [7, 8] {
+            f.produce(&filled(from_producer(id, 4, 0).transactional(), 1)).unwrap();
+        }
+        for abort in [7, 8].map(|id| marker(id, 4, false)) {
+            let epoch = if is_open { stopped.leader_epoch } else { EPOCH };
+            f.log.append_as_leader(&abort, epoch, Origin::Coordinator, NOW).unwrap();
+            // A snapshot between two of the stop's markers must not save the second's producer.
+            f.close_and_reopen();
+        }
+        f
+    };
+    let reopenings: [fn(&mut Fixture); 3] =
+        [|_| (), Fixture::crash_and_reopen, Fixture::close_and_reopen];
+    for (is_open, reopen) in [false, true].into_iter().flat_map(|it| reopenings.map(|f| (it, f))) {
+        let mut leader = mirrored(is_open);
+        reopen(&mut leader);
+        leader.log.set_partition_state(stopped).unwrap();
+        assert_eq!((leader.log.producers(), leader.log.offsets().end), (vec![], Offset(5)));
+        let new = filled(from_producer(7, 0, 0), 1);
+        let write = |f: &mut Fixture| {
+            let appended = f.log.append_as_leader(&new, stopped.leader_epoch, Origin::Client, NOW);
+            appended.unwrap().base_offset
+        };
+        assert_eq!(write(&mut leader), Offset(5));
+
+        // A mirror of this log hears of the stop only from the batches.
+        let mut mirror = Fixture::new(LogConfig::default());
+        mirror.log.append_as_mirror(&leader.bytes(), NOW).unwrap();
+        for mut f in [leader, mirror] {
+            reopen(&mut f);
+            assert_eq!(Vec::from_iter(f.log.producers().iter().map(|it| it.id.0)), [7]);
+            assert_eq!(write(&mut f), Offset(5), "a retry is still known");
+            f.commit_all();
+            let read = f.log.reader().read(Offset(2), 1000, Isolation::Committed, true).unwrap();
+            assert!(read.aborted.iter().any(|it| it.last_offset == Offset(4)));
+            assert_eq!(read.offsets.last_stable, Offset(6));
+        }
+    }
+}
+
+#[test]
+fn a_stop_is_not_undone_by_the_snapshot_of_a_late_or_an_emptied_replica() {
+    let stopped = PartitionState { leader_epoch: EPOCH.after_stop(), is_mirrored: false };
+    let [mut emptied, mut late] = [(); 2].map(|()| Fixture::new(LogConfig::default()));
+    emptied.produce(&filled(from_producer(7, 4, 0), 1)).unwrap();
+    late.log.set_partition_state(stopped).unwrap();
+    late.log.append_as_follower(&emptied.bytes(), NOW).unwrap();
+    late.close_and_reopen();
+    assert_eq!(late.log.producers(), []);
+
+    emptied.commit_all();
+    emptied.log.advance_log_start(Offset(1)).unwrap();
+    emptied.log.enforce_retention(NOW).unwrap();
+    emptied.close_and_reopen();
+    emptied.log.set_partition_state(PartitionState { is_mirrored: true, ..stopped }).unwrap();
+    assert_eq!(emptied.log.producers().len(), 1);
+    emptied.log.set_partition_state(stopped).unwrap();
+    emptied.crash_and_reopen();
+    assert_eq!(emptied.log.producers(), []);
+}

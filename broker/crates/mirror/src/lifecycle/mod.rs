@@ -297,11 +297,11 @@ impl Lifecycle {
             let measured = StoredState { state, stop_epoch, cut_offset, cut_epoch, ..current };
             return store(StoredState { failures: 0, ..measured }, facts);
         }
-        let newest = stop_epoch.max(self.source_epoch);
-        if facts.leader_epoch <= newest {
-            self.raise(newest + 1)
+        let own_epoch = stop_epoch.max(self.source_epoch).after_stop();
+        if facts.leader_epoch < own_epoch {
+            self.raise(own_epoch)
         } else if !self.found.sealed {
-            Step::Seal { cut: cut_offset }
+            Step::Seal
         } else if !self.found.replicated {
             Step::AwaitReplicas { all: false }
         } else {

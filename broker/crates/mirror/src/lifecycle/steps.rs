@@ -57,11 +57,8 @@ pub enum Step {
         stop_epoch: LeaderEpoch,
         origin: Offset,
     },
-    /// Abort the open transactions and reset the producers, unless the log has that after `cut`
-    /// already. Sync it to disk.
-    Seal {
-        cut: Offset,
-    },
+    /// Abort the transactions that are still open, and sync the log to disk.
+    Seal,
     /// Have the controller move the producer ids past the mirrored ones, keep the cut for a
     /// failback, and allow writes. The cut's partition is the driver's to fill in.
     Release {

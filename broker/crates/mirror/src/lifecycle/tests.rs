@@ -26,8 +26,8 @@ struct World {
     is_log_broken: bool,
     released: Option<MirrorCut>,
     fetching: bool,
-    /// The offset and epoch of each producer reset in the log.
-    resets: Vec<(Offset, LeaderEpoch)>,
+    /// The offset and epoch of each ABORT marker of a stop in the log.
+    aborts: Vec<(Offset, LeaderEpoch)>,
     states: Vec<MirrorState>,
 }
 
@@ -58,7 +58,7 @@ impl World {
             is_log_broken: false,
             released: None,
             fetching: false,
-            resets: Vec::new(),
+            aborts: Vec::new(),
             states: Vec::new(),
         }
     }
@@ -108,7 +108,7 @@ impl World {
                 Event::Decided
             }
             Step::StartFetching { origin } => {
-                assert!(self.resets.is_empty(), "fetching into a sealed log");
+                assert!(self.aborts.is_empty(), "fetching into a sealed log");
                 self.facts.log_end = self.facts.log_end.max(origin);
                 self.fetching = true;
                 Event::FetchingStarted
@@ -122,14 +122,15 @@ impl World {
             }
             Step::MeasureCut { stop_epoch, .. } => {
                 assert!(!self.fetching);
-                let marker = self.resets.iter().find(|(_, epoch)| *epoch > stop_epoch);
+                let marker = self.aborts.iter().find(|(_, epoch)| *epoch > stop_epoch);
                 let offset = marker.map_or(self.facts.log_end, |(offset, _)| *offset);
                 Event::CutMeasured { offset, epoch: self.copied_epoch }
             }
-            Step::Seal { cut } => {
+            Step::Seal => {
                 assert!(self.facts.held && !self.fetching);
-                if self.facts.log_end == cut {
-                    self.resets.push((cut, self.facts.leader_epoch));
+                let cut = self.facts.log_end;
+                if self.aborts.last().is_none_or(|(offset, _)| *offset + 1 != cut) {
+                    self.aborts.push((cut, self.facts.leader_epoch));
                     self.facts.log_end = cut + 1;
                 }
                 Event::Sealed
@@ -204,7 +205,7 @@ fn a_copy_aligns_fences_fetches_and_stops() {
     assert_eq!(world.facts.leader_epoch, LeaderEpoch(35));
     world.want(DesiredState::Stopped);
     assert_eq!(world.states, [LogAlignment, EpochFencing, Mirroring, Stopping, Stopped]);
-    assert_eq!(world.resets, [(Offset(50), LeaderEpoch(36))]);
+    assert_eq!(world.aborts, [(Offset(50), LeaderEpoch(35).after_stop())]);
     assert_eq!((world.describe().state, world.describe().cut_offset), (Stopped, Offset(50)));
 }
 
@@ -218,7 +219,7 @@ fn a_source_election_moves_the_epoch_before_fetching_goes_on() {
 }
 
 #[test]
-fn retries_back_off_until_the_limit_and_a_good_fetch_resets_them() {
+fn retries_back_off_until_the_limit_and_a_good_fetch_aborts_them() {
     let mut world = World::copying(OnTrim::Fail);
     world.fail(FailureKind::SourceUnavailable);
     world.wait(101);
@@ -301,7 +302,7 @@ fn each_leader_of_a_stop_measures_its_own_cut() {
         world.crash();
         (world.facts.log_end, world.facts.leader_epoch) = (log_end, LeaderEpoch(36));
         world.settle();
-        assert_eq!((world.describe().cut_offset, world.resets[0].0), (log_end, log_end));
+        assert_eq!((world.describe().cut_offset, world.aborts[0].0), (log_end, log_end));
         assert_eq!(world.released.unwrap().sealed_end, log_end + 1);
     }
 }
@@ -423,8 +424,8 @@ proptest! {
         world.wait(2_000);
         let described = world.describe();
         prop_assert_eq!(described.state, MirrorState::Stopped);
-        prop_assert_eq!(world.resets.len(), 1);
-        prop_assert_eq!(world.resets[0].0, described.cut_offset);
-        prop_assert!(world.resets[0].1 > described.cut_epoch);
+        prop_assert_eq!(world.aborts.len(), 1);
+        prop_assert_eq!(world.aborts[0].0, described.cut_offset);
+        prop_assert!(world.aborts[0].1 >= described.cut_epoch.after_stop());
     }
 }

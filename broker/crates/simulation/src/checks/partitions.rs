@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use ferry_metadata::records::TopicMirror;
-use ferry_wire::batch::Control;
 use ferry_wire::{LeaderEpoch, NodeId, Offset};
 
 use crate::drivers::Topic;
@@ -117,12 +116,12 @@ pub fn copying(mark: Mark, log: &Log, epoch: LeaderEpoch, source: &Source) {
 }
 
 /// A topic that was mirrored is about to take a client's write.
-pub fn taking_a_write(log: &Log, is_fetching: bool) {
+pub fn taking_a_write(log: &Log, epoch: LeaderEpoch, is_fetching: bool) {
     assert!(!is_fetching, "the partition is writable and fetching at once");
-    let last = log.entries.last().map(|entry| entry.batch());
-    let is_sealed = last.is_some_and(|last| match last.control() {
-        Some(control) => control == Control::MirrorPidReset,
-        None => last.producer_id().known().is_none(),
-    });
+    let last = log.entries.last().filter(|last| !last.mark.is_marker);
+    let copied = last.filter(|last| last.batch().producer_id().known().is_some());
+    let is_reset = copied.is_none_or(|copied| epoch >= copied.mark.epoch.after_stop());
+    assert!(is_reset, "the partition is writable and still knows the source's producers");
+    let is_sealed = !log.has_open_transaction();
     assert!(is_sealed, "the partition is writable without the markers of its stop");
 }

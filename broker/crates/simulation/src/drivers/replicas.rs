@@ -166,7 +166,8 @@ pub async fn produce(host: Rc<Host>, topic: Topic, values: Vec<[u8; 8]>) -> Answ
             return Err(ResponseError::NotEnoughReplicas);
         }
         if let Some(tie) = tie {
-            crate::checks::taking_a_write(log, host.mirrors.fetches_for(tie.run));
+            let epoch = leader.partition().leader_epoch;
+            crate::checks::taking_a_write(log, epoch, host.mirrors.fetches_for(tie.run));
         }
         let mut batch = BatchBuilder::new(host.tasks.now().wall);
         for value in &values {

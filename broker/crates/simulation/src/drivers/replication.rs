@@ -34,6 +34,8 @@ struct Fetch {
 #[derive(Clone)]
 enum Fetched {
     Diverging(EpochEnd),
+    /// The leader has no batch from the fetched offset to this one, its end.
+    Gap(Offset),
     Records(Vec<Entry>, LogOffsets),
 }
 
@@ -94,6 +96,10 @@ async fn fetch_once(host: &Host, topic: Topic, following: (NodeId, LeaderEpoch))
             log.advance_start(offsets.start);
             return Ok(());
         }
+        Ok(Fetched::Gap(end)) => {
+            log.skip_to(end);
+            return Ok(());
+        }
         Ok(Fetched::Diverging(theirs)) => {
             let own = log.end_of_epoch(theirs.epoch).map(|own| own.end_offset);
             repair_divergence(theirs.end_offset, own, log.end)
@@ -133,6 +139,10 @@ async fn serve(host: Rc<Host>, fetch: Fetch) -> Answer<Fetched> {
         let is_doubted = leader.doubts(fetch.follower, fetch.log_start..position.offset);
         let position = FetchPosition { is_doubted, ..position };
         let diverging = position.divergence(log, leader.partition().leader_epoch)?;
+        let gap_end = log.past_trailing_gap(position.offset);
+        if diverging.is_none() && gap_end > position.offset {
+            return Ok(Fetched::Gap(gap_end));
+        }
         let records = || Fetched::Records(entries.collect(), log.offsets());
         Ok(diverging.map_or_else(records, Fetched::Diverging))
     };
@@ -155,7 +165,7 @@ fn report(host: &Host, fetch: Fetch) -> Answer<()> {
     {
         let mut replica = host.replica(topic);
         let (leader, log) = replica.leading()?;
-        let offset = log.past_trailing_gap(position.offset);
+        let offset = position.offset;
         let fetch = FollowerFetch { follower, broker_epoch, is_active, offset };
         leader.fetched(fetch, log.end, host.now())?;
         if leader.has_joiner(log.high_watermark, host.now()) {

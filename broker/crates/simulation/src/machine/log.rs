@@ -65,6 +65,14 @@ impl Log {
         self.from(end + -1).first().filter(|entry| entry.mark.base < end && end > self.start)
     }
 
+    /// It stands in for real ones: a log has one if it ends in a producer's batch at an even offset.
+    pub fn has_open_transaction(&self) -> bool {
+        self.entries.last().is_some_and(|last| {
+            let is_copied = last.batch().producer_id().known().is_some() && !last.mark.is_marker;
+            is_copied && last.mark.base.0 % 2 == 0
+        })
+    }
+
     pub fn past_trailing_gap(&self, offset: Offset) -> Offset {
         if self.from(offset).is_empty() { self.end.max(offset) } else { offset }
     }

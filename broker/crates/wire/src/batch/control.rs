@@ -11,7 +11,8 @@ const CONTROL_CEILING: usize = 1 << 20;
 pub enum Control {
     Abort,
     Commit,
-    /// Ends a mirrored stretch of log: the producers before it belong to another cluster.
+    /// Ends a mirrored stretch of log: the producers before it belong to another cluster. Stored
+    /// logs may hold it, but a stop now says that by [`crate::LeaderEpoch::after_stop`].
     MirrorPidReset,
     /// The quorum's records, and types that are newer than this code.
     Other(i16),

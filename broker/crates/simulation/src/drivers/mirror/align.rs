@@ -8,7 +8,7 @@ use ferry_wire::Offset;
 use kafka_protocol::ResponseError;
 
 use super::fetcher::{ask_source, unavailable};
-use super::steps::{Task, has_reset_before};
+use super::steps::{Task, marker_before};
 use crate::checks::Sight;
 use crate::drivers::{Answer, Topic};
 use crate::machine::Log;
@@ -36,8 +36,7 @@ impl Task<'_> {
         let mut basis = Basis::choose(0, &self.tie.cuts, &theirs.map_err(unavailable)?);
         if let Some(cut) = basis.cut() {
             let log = self.log();
-            basis =
-                basis.unless_spent(log.start, self.epoch, has_reset_before(&log, cut.sealed_end));
+            basis = basis.unless_spent(log.start, self.epoch, marker_before(&log, cut.sealed_end));
         }
         let (offsets, mut common_end) = (self.log().offsets(), Offset(0));
         let log = LocalLog { start: offsets.start, end: offsets.end, leader_epoch: self.epoch };

@@ -7,7 +7,7 @@ use ferry_metadata::records::TopicMirror;
 use ferry_mirror::calls::{Change, EpochRaise, Release, ReleasedTopic};
 use ferry_mirror::{BatchMark, Cursor, Event, Halt, Step};
 use ferry_replication::{Leader, LogOutline};
-use ferry_wire::batch::{Control, end_txn_marker, mirror_pid_reset};
+use ferry_wire::batch::{Control, end_txn_marker};
 use ferry_wire::mirror::{FailureKind, MirrorCut};
 use ferry_wire::{LeaderEpoch, Offset, ProducerEpoch, ProducerId};
 
@@ -47,7 +47,7 @@ impl Task<'_> {
             Step::StartFetching { .. }
             | Step::Truncate { .. }
             | Step::MeasureCut { .. }
-            | Step::Seal { .. } => {
+            | Step::Seal => {
                 if matches!(step, Step::Truncate { .. }) && self.tenure.facts(host).is_some() {
                     host.replica(Topic::Mirrored)
                         .leader
@@ -88,14 +88,10 @@ impl Task<'_> {
                 let epoch = log.epochs.at(offset + -1).unwrap_or(LeaderEpoch::NONE);
                 Event::CutMeasured { offset, epoch }
             }
-            Step::Seal { cut } => {
-                // The source always has a transaction open, so a seal can be replicated in part.
-                if log.end <= cut {
+            Step::Seal => {
+                if log.has_open_transaction() {
                     let abort = end_txn_marker(PRODUCER, ProducerEpoch(0), false, 0, now);
                     log.append_as_leader(abort, epoch);
-                }
-                if !has_reset_before(log, log.end) {
-                    log.append_as_leader(mirror_pid_reset(now), epoch);
                 }
                 log.sync();
                 Event::Sealed
@@ -136,8 +132,6 @@ impl Task<'_> {
     }
 }
 
-pub fn has_reset_before(log: &Log, end: Offset) -> bool {
-    log.batch_before(end).is_some_and(|entry| {
-        entry.mark.next == end && entry.batch().control() == Some(Control::MirrorPidReset)
-    })
+pub fn marker_before(log: &Log, end: Offset) -> Option<Control> {
+    log.batch_before(end).filter(|entry| entry.mark.next == end)?.batch().control()
 }
