@@ -12,6 +12,7 @@ topics:
   include: [".*"]
   exclude: ["tmp-.*"]
 steps:
+  - preflight
   - create_mirror
   - discover_topics
   - wait_for_lag: { below: 1000, timeout: 24h }

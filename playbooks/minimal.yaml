@@ -8,9 +8,11 @@ source:
 destination:
   bootstrap: ${DESTINATION}
 steps:
+  - preflight
   - create_mirror
   - discover_topics
   - wait_for_zero_lag
+  - verify_data
   - stop_mirror
   - verify_offsets
   - verify_groups

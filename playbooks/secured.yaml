@@ -12,6 +12,7 @@ destination:
   bootstrap: ${DESTINATION}
   config: ${DESTINATION_CONFIG}
 steps:
+  - preflight
   - create_mirror
   - discover_topics
   - wait_for_zero_lag

@@ -8,6 +8,7 @@ source:
 destination:
   bootstrap: ${DESTINATION}
 steps:
+  - preflight
   - create_mirror
   - discover_topics
   - wait_for_lag: { below: 1000 }

@@ -9,6 +9,7 @@ source:
 destination:
   bootstrap: ${DESTINATION}
 steps:
+  - preflight
   - create_mirror
   - discover_topics
   - wait_for_lag: { below: 10000, timeout: 24h }

@@ -31,6 +31,6 @@ steps:
         - confirm: Start them on the new cluster. Are they running?
         - verify_configs
   - wave:
-      name: rest # With no `topics`, it takes all that are left.
+      name: rest # With no `topics`, it takes all that are left, and any that came too late for their wave.
       steps: *cutover
   - delete_mirror

@@ -1,12 +1,15 @@
 //! Why a command did not succeed, and the exit code that says so.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::Path;
 
 use ferry_wire::{Offset, TopicPartition};
 use serde::Serialize;
 
+use crate::code::Code;
 use crate::playbook::Mistake;
+use crate::report::words::quoted;
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
@@ -30,6 +33,8 @@ pub struct Failure {
     pub standing: Option<Box<Standing>>,
     /// It may pass by itself, as when a broker restarts or a leader moves.
     pub is_passing: bool,
+    /// A cluster is not the one that the journal speaks for.
+    pub is_stranger: bool,
 }
 
 /// Where a migration stands, and the command that goes on from there.
@@ -49,6 +54,7 @@ impl Failure {
             findings: Vec::new(),
             standing: None,
             is_passing: false,
+            is_stranger: false,
         }
     }
 
@@ -62,6 +68,14 @@ impl Failure {
 
     pub fn found(message: impl Display) -> Self {
         Self::new(Exit::Found, message)
+    }
+
+    /// For open findings, each of whose codes has a remedy.
+    pub fn open(message: impl Display, findings: Vec<Finding>) -> Self {
+        let codes: BTreeSet<_> = findings.iter().filter_map(|finding| finding.code).collect();
+        let remedies: Vec<_> = codes.into_iter().filter_map(Code::remedy).collect();
+        let remedy = (!remedies.is_empty()).then(|| remedies.join(" "));
+        Self { remedy, findings, ..Self::found(message) }
     }
 
     pub fn in_playbook(path: &Path, mistake: Mistake) -> Self {
@@ -94,6 +108,14 @@ pub struct Finding {
     pub partition: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offset: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<Code>,
+    /// The name by which `accept` knows it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subject: Option<String>,
+    /// The line for the playbook's `accept`, if that would settle it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accept: Option<String>,
 }
 
 impl Finding {
@@ -127,6 +149,31 @@ impl Finding {
             offset: Some(offset.0),
             ..Self::of_partition(place, "")
         }
+    }
+
+    pub fn place(&self) -> Option<TopicPartition> {
+        Some(TopicPartition::new(self.topic.as_deref()?, self.partition?))
+    }
+
+    /// Names a subject other than its group, topic or partition.
+    pub fn about(self, subject: impl Display) -> Self {
+        Self { subject: Some(subject.to_string()), ..self }
+    }
+
+    pub fn coded(self, code: Code) -> Self {
+        let subject = match (&self.group, &self.topic, self.partition) {
+            (Some(group), Some(topic), _) => Some(format!("{group} on {topic}")),
+            (Some(group), None, _) => Some(format!("group {group}")),
+            (None, Some(topic), Some(partition)) => Some(format!("{topic}:{partition}")),
+            (None, topic, _) => topic.clone(),
+        };
+        Self { code: Some(code), subject: self.subject.or(subject), ..self }
+    }
+
+    /// Adds the line that accepts it. It must have a code.
+    pub fn acceptable(self) -> Self {
+        let line = |(code, subject)| format!("- {{ code: {code}, subject: {} }}", quoted(subject));
+        Self { accept: self.code.zip(self.subject.as_deref()).map(line), ..self }
     }
 
     pub fn in_group(self, group: &str) -> Self {

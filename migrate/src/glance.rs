@@ -11,7 +11,6 @@ use tokio::time::Instant;
 use crate::failure::Result;
 use crate::journal::{Bounds, ByPartition, Positions};
 use crate::migration::Migration;
-use crate::playbook::Playbook;
 use crate::site::partitions_of;
 
 #[derive(PartialEq)]
@@ -54,7 +53,7 @@ impl Migration<'_> {
     }
 
     async fn glance(&self) -> Result<()> {
-        let Playbook { groups, topics, .. } = self.playbook;
+        let (groups, topics) = (&self.whole.groups, &self.playbook.topics);
         let selected = self.selected_topics().await?;
         let (places, names) = (
             Vec::from_iter(partitions_of(&selected)),

@@ -1,10 +1,13 @@
 //! Moves a Kafka cluster onto Ferry by a playbook, and proves the result.
 //!
 //! `playbook` reads the file, `commands` work through its `steps` and `checks`, `journal` lets a
-//! run resume, and `report` says all that is said.
+//! run resume, `observe` reads both clusters, `account` judges them, and `report` says all that is
+//! said.
 
+mod account;
 mod checks;
 mod cli;
+mod code;
 mod commands;
 mod failure;
 mod fence;
@@ -12,6 +15,7 @@ mod glance;
 mod journal;
 mod lease;
 mod migration;
+mod observe;
 mod outage;
 mod playbook;
 mod preflight;

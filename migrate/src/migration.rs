@@ -21,7 +21,9 @@ const SPREADING_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Migration<'a> {
+    /// As the current wave sees it.
     pub playbook: &'a Playbook,
+    pub whole: &'a Playbook,
     pub source: Site,
     pub destination: Site,
     pub report: &'a Report,
@@ -64,10 +66,19 @@ impl Mirror {
         (!self.other_topics.is_empty()).then(|| list_of_names(ours))
     }
 
+    pub fn has(&self, topic: &str) -> bool {
+        self.partitions.contains_key(&TopicPartition::new(topic, 0))
+    }
+
     /// Where the copy is not simply all that the source ever had.
     pub fn losses(&self) -> Vec<String> {
-        let mut losses = Vec::new();
-        for (place, copy) in &self.partitions {
+        self.losses_in(|_| true)
+    }
+
+    pub fn losses_in(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<String> {
+        let (mut losses, mut converted) = (Vec::new(), BTreeSet::new());
+        for (place, copy) in self.partitions.iter().filter(|(place, _)| is_wanted(&place.topic)) {
+            converted.extend((copy.converted_batches > 0).then_some(&place.topic));
             let size = |range: &OffsetRange| count(range.end - range.start, "offset");
             let lost = copy.lost_ranges.iter().map(|range| {
                 format!("the source deleted {} ({range}) before they were copied", size(range))
@@ -77,23 +88,13 @@ impl Mirror {
             });
             losses.extend(lost.chain(cut).map(|what| Finding::of_partition(place, what).message));
         }
-        losses.extend(self.remark(
-            "the copy fell behind by more than delete.retention.ms, and may have missed a \
-             tombstone; `verify_data` finds a key that outlived one",
-            |copy| copy.may_miss_tombstones,
-        ));
-        losses.extend(
-            self.remark("records in a format from before Kafka 0.11 were converted", |copy| {
-                copy.converted_batches > 0
-            }),
-        );
+        if !converted.is_empty() {
+            let topics = some_of(converted);
+            losses.push(format!(
+                "records in a format from before Kafka 0.11 were converted ({topics})"
+            ));
+        }
         losses
-    }
-
-    fn remark(&self, what: &str, applies: fn(&MirroredPartition) -> bool) -> Option<String> {
-        let places = self.partitions.iter().filter(|(_, copy)| applies(copy));
-        let topics: BTreeSet<_> = places.map(|(place, _)| &*place.topic).collect();
-        (!topics.is_empty()).then(|| format!("{what} ({})", some_of(topics)))
     }
 }
 
@@ -101,8 +102,9 @@ impl<'a> Migration<'a> {
     pub fn new(playbook: &'a Playbook, report: &'a Report) -> Self {
         Self {
             playbook,
-            source: Site::new(Side::Source, &playbook.source),
-            destination: Site::new(Side::Destination, &playbook.destination),
+            whole: playbook,
+            source: Site::new(Side::Source, playbook),
+            destination: Site::new(Side::Destination, playbook),
             report,
             budget: CancellationToken::new(),
             last_glance: LastGlance::default(),
@@ -178,16 +180,18 @@ impl<'a> Migration<'a> {
     }
 
     pub async fn mirror_if_any(&self) -> Result<Option<Mirror>> {
+        self.mirror_of(|topic| self.playbook.topics.names.matches(topic)).await
+    }
+
+    pub async fn mirror_of(&self, is_chosen: impl Fn(&str) -> bool) -> Result<Option<Mirror>> {
         if self.listing().await?.is_none() {
             return Ok(None);
         }
         let described = self.destination.cluster.describe_mirrors(Some(&self.playbook.name)).await;
         let described = described.map_err(|error| self.destination.failure(error))?;
         let Some(description) = described.into_iter().next() else { return Ok(None) };
-        let (chosen, others): (Vec<_>, Vec<_>) = description
-            .topics
-            .into_iter()
-            .partition(|topic| self.playbook.topics.names.matches(&topic.name));
+        let (chosen, others): (Vec<_>, Vec<_>) =
+            description.topics.into_iter().partition(|topic| is_chosen(&topic.name));
         let stopped = chosen.iter().filter(|topic| topic.desired_state == DesiredState::Stopped);
         let stopped_topics: Vec<_> = stopped.map(|topic| topic.name.clone()).collect();
         let mut mirror = Mirror {

@@ -1,24 +1,28 @@
 //! One of the two clusters, and the questions that `migrate` puts to either.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_client::{
-    ClientError, Cluster, ConfigResource, ConfigSource, Configs, GroupDescription, Metadata,
-    OffsetSpec,
+    BrokerMetadata, ClientError, Cluster, ConfigResource, ConfigSource, Configs, GroupDescription,
+    Metadata, OffsetSpec,
 };
 use ferry_wire::security::{Acl, AclFilter};
-use ferry_wire::{Offset, TopicPartition};
+use ferry_wire::{NodeId, TopicPartition};
+use futures::future::try_join_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::DescribeLogDirsRequest;
 
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::{Bounds, ByPartition, History, Overrides, Position, Positions};
 use crate::lease;
-use crate::playbook::{Endpoint, Filter, Side};
+use crate::playbook::{Filter, Playbook, Side};
 use crate::report::words::some_of;
 
 const SLOW_CALL_TIMEOUT: Duration = Duration::from_secs(60);
+
+type Answer<T> = std::result::Result<T, ClientError>;
 
 /// Partition counts, by topic.
 pub type Topics = BTreeMap<String, usize>;
@@ -43,24 +47,31 @@ pub fn overrides(configs: &Configs) -> Overrides {
 pub struct Site {
     pub side: Side,
     pub cluster: Cluster,
+    /// The playbook's topics. No other topic's trouble may hold a migration up.
+    selection: Arc<Filter>,
 }
 
 impl Site {
-    pub fn new(side: Side, endpoint: &Endpoint) -> Self {
-        Self { side, cluster: Cluster::new(endpoint.client.clone()) }
+    pub fn new(side: Side, playbook: &Playbook) -> Self {
+        let endpoint = match side {
+            Side::Source => &playbook.source,
+            Side::Destination => &playbook.destination,
+        };
+        let selection = Arc::new(playbook.topics.clone());
+        Self { side, cluster: Cluster::new(endpoint.client.clone()), selection }
     }
 
     /// The same cluster, given at most `limit` for each call.
     pub fn impatient(&self, limit: Duration) -> Self {
         let limit = limit.min(self.cluster.config().api_timeout);
-        Self { side: self.side, cluster: self.cluster.with_timeout(limit) }
+        Self { cluster: self.cluster.with_timeout(limit), ..self.clone() }
     }
 
     /// The same cluster, with the next call going to this broker.
     pub fn through(&self, address: &str) -> Self {
         let mut config = self.cluster.config().clone();
         config.bootstrap_servers = vec![address.to_owned()];
-        Self { side: self.side, cluster: Cluster::new(config) }
+        Self { cluster: Cluster::new(config), ..self.clone() }
     }
 
     /// For calls that have the destination wait on the source, or change every partition.
@@ -84,18 +95,49 @@ impl Site {
         let (side, id) = (self.side, self.cluster_id().await?);
         match history.cluster_ids.get(&side).filter(|pinned| **pinned != id) {
             None => Ok(id),
-            Some(pinned) => Err(Failure::found(format!(
-                "the {side} is now cluster {id}, but this migration began with {pinned}"
-            ))
-            .remedy(format!(
-                "Point `{side}` at that cluster again. To migrate between other clusters, give a \
-                 new --state-dir."
-            ))),
+            Some(pinned) => {
+                let message = format!(
+                    "the {side} is now cluster {id}, but this migration began with {pinned}"
+                );
+                let failure = Failure::found(message).remedy(format!(
+                    "Point `{side}` at that cluster again. To migrate between other clusters, give \
+                     the playbook another `name`, or give a new --state-dir."
+                ));
+                Err(Failure { is_stranger: true, ..failure })
+            }
         }
     }
 
     pub async fn metadata(&self) -> Result<Metadata> {
-        self.cluster.metadata().await.map_err(|error| self.failure(error))
+        let whole = async || {
+            let (metadata, errors) = self.cluster.survey(None).await?;
+            let matters = |(topic, error): &(String, ClientError)| {
+                self.selection.names.matches(topic)
+                    && error.kind() != Some(ResponseError::UnknownTopicOrPartition)
+            };
+            errors.into_iter().find(matters).map_or(Ok(metadata), |(_, error)| Err(error))
+        };
+        self.cluster.retrying(whole).await.map_err(|error| self.failure(error))
+    }
+
+    /// The metadata, and the error of each topic that is missing from it.
+    pub async fn survey(&self) -> Result<(Metadata, BTreeMap<String, ClientError>)> {
+        let surveyed = self.cluster.retrying(|| self.cluster.survey(None)).await;
+        surveyed.map_err(|error| self.failure(error))
+    }
+
+    async fn brokers(&self) -> Result<Vec<(NodeId, BrokerMetadata)>> {
+        let metadata = self.cluster.metadata_for(&[]).await.map_err(|error| self.failure(error))?;
+        Ok(metadata.brokers.into_iter().collect())
+    }
+
+    /// False for Apache Kafka.
+    pub async fn can_mirror(&self) -> Result<bool> {
+        match self.cluster.list_mirrors().await {
+            Ok(_) => Ok(true),
+            Err(ClientError::Unsupported { .. }) => Ok(false),
+            Err(error) => Err(self.failure(error)),
+        }
     }
 
     /// Every topic that exists now.
@@ -117,36 +159,45 @@ impl Site {
             .collect())
     }
 
+    /// Each broker's. It is empty if this client may not see them.
+    pub async fn all_broker_configs(&self) -> Result<Vec<Configs>> {
+        let brokers = self.brokers().await?.into_iter();
+        let all: Vec<_> = brokers.map(|(id, _)| ConfigResource::Broker(id)).collect();
+        match self.cluster.describe_configs(&all).await.all() {
+            Err(error) if is_denied(&error) => Ok(Vec::new()),
+            found => Ok(found.map_err(|error| self.failure(error))?.into_values().collect()),
+        }
+    }
+
     /// Those of one broker, which stands for all. Empty if this client may not see them.
     pub async fn broker_configs(&self) -> Result<Configs> {
-        let brokers = self.metadata().await?.brokers;
-        let first: Vec<_> = brokers.into_keys().take(1).map(ConfigResource::Broker).collect();
-        match self.cluster.describe_configs(&first).await.all() {
-            Err(error) if is_denied(&error) => Ok(Configs::new()),
-            found => {
-                Ok(found.map_err(|e| self.failure(e))?.into_values().next().unwrap_or_default())
-            }
-        }
+        Ok(self.all_broker_configs().await?.into_iter().next().unwrap_or_default())
     }
 
     /// `None` if the cluster has no authorizer.
     pub async fn acls(&self) -> Result<Option<BTreeSet<Acl>>> {
+        self.acls_if_any().await.map_err(|error| self.failure(error))
+    }
+
+    pub async fn acls_if_any(&self) -> Answer<Option<BTreeSet<Acl>>> {
         match self.cluster.describe_acls(&AclFilter::ALL).await {
             Ok(acls) => Ok(Some(acls)),
             Err(ClientError::Unsupported { .. }) => Ok(None),
             Err(error) if error.kind() == Some(ResponseError::SecurityDisabled) => Ok(None),
-            Err(error) => Err(self.failure(error)),
+            Err(error) => Err(error),
         }
     }
 
     /// `None` if this client may not see them.
     pub async fn disks(&self) -> Result<Option<Disks>> {
-        let request = DescribeLogDirsRequest::default().with_topics(None);
-        let mut disks = Disks { sizes: BTreeMap::new(), free: Some(0) };
-        for broker in self.metadata().await?.brokers.values() {
+        let request = &DescribeLogDirsRequest::default().with_topics(None);
+        let asked = self.brokers().await?.into_iter().map(async |(_, broker)| {
             let ask =
-                || async { self.cluster.connection(&broker.address).await?.send(&request).await };
-            let folders = self.cluster.retrying(ask).await.map_err(|e| self.failure(e))?.results;
+                || async { self.cluster.connection(&broker.address).await?.send(request).await };
+            self.cluster.retrying(ask).await.map_err(|error| self.failure(error))
+        });
+        let mut disks = Disks { sizes: BTreeMap::new(), free: Some(0) };
+        for folders in try_join_all(asked).await?.into_iter().map(|reply| reply.results) {
             // That is how a broker refuses.
             if folders.is_empty() {
                 return Ok(None);
@@ -168,23 +219,35 @@ impl Site {
     }
 
     pub async fn bounds(&self, partitions: &[TopicPartition]) -> Result<ByPartition<Bounds>> {
-        let list = async |spec| {
-            let answers = self.cluster.list_offsets(partitions, spec).await;
-            answers.all().map_err(|error| self.failure(error))
-        };
+        let each = self.bounds_of_each(partitions).await.into_iter();
+        each.map(|(place, it)| Ok((place, it.map_err(|error| self.failure(error))?))).collect()
+    }
+
+    pub async fn bounds_of_each(
+        &self,
+        partitions: &[TopicPartition],
+    ) -> BTreeMap<TopicPartition, Answer<Bounds>> {
+        let list =
+            async |places, spec| BTreeMap::from_iter(self.cluster.list_offsets(places, spec).await);
         // In this order, a write between the calls cannot look like an open transaction.
-        let ends = list(OffsetSpec::Latest).await?;
-        let (stables, starts, written) = tokio::try_join!(
-            list(OffsetSpec::LastStable),
-            list(OffsetSpec::Earliest),
-            list(OffsetSpec::LogEnd)
-        )?;
-        let bounds = |(place, end): (TopicPartition, Offset)| {
-            let (start, stable) = (starts[&place].min(end), stables[&place].min(end));
-            let written = written[&place].max(end);
-            (place, Bounds { start, stable, end, written })
+        let ends = list(partitions, OffsetSpec::Latest).await;
+        let led: Vec<_> = ends.iter().filter(|it| it.1.is_ok()).map(|it| it.0.clone()).collect();
+        let (stables, starts, written) = tokio::join!(
+            list(&led, OffsetSpec::LastStable),
+            list(&led, OffsetSpec::Earliest),
+            list(&led, OffsetSpec::LogEnd)
+        );
+        let bounds = |place: &TopicPartition, end| {
+            Ok(Bounds {
+                start: starts[place].clone()?.min(end),
+                stable: stables[place].clone()?.min(end),
+                end,
+                written: written[place].clone()?.max(end),
+            })
         };
-        Ok(ends.into_iter().map(bounds).collect())
+        ends.into_iter()
+            .map(|(place, end)| (place.clone(), end.and_then(|it| bounds(&place, it))))
+            .collect()
     }
 
     /// What the chosen groups have committed on the chosen topics.

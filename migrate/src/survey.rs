@@ -2,20 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ferry_wire::mirror::{MirrorState, MirroredPartition};
+use ferry_wire::mirror::{MirrorState, MirroredPartition, OpenTransaction};
 use ferry_wire::{Offset, ProducerId, TopicPartition};
 
+use crate::account::is_accepted;
+use crate::code::Code;
 use crate::failure::{Finding, Result};
-use crate::journal::{Bounds, ByPartition};
+use crate::journal::{Bounds, ByPartition, Positions, commits_since};
 use crate::migration::{Migration, Mirror};
+use crate::playbook::Playbook;
 use crate::report::words::{count, some_of};
-use crate::site::partitions_of;
+use crate::site::{Site, partitions_of};
 
 pub struct Survey {
     /// Every selected partition that the source has now, mirrored or not.
     pub source: ByPartition<Bounds>,
     pub mirror: Mirror,
+    /// The source's open transactions, where a copy that has caught up holds none of their records.
+    pub hanging: Transactions,
 }
+
+pub type Transactions = BTreeMap<TopicPartition, Vec<OpenTransaction>>;
 
 impl Survey {
     pub async fn take(migration: &Migration<'_>) -> Result<Self> {
@@ -25,7 +32,16 @@ impl Survey {
         }
         // The source goes last, so that the lag is never understated.
         let mirror = migration.mirror().await?;
-        Ok(Self { source: migration.source.bounds(&partitions).await?, mirror })
+        let source = migration.source.bounds(&partitions).await?;
+        let mut survey = Self { source, mirror, hanging: Transactions::new() };
+        let unexplained = survey.copies().filter(|(_, source, copy)| {
+            source.stable < source.end
+                && copy.open_transactions.is_empty()
+                && copy.destination_offset >= source.end
+        });
+        let unexplained: Vec<_> = unexplained.map(|(place, ..)| place.clone()).collect();
+        survey.hanging = transactions(&migration.source, &unexplained).await;
+        Ok(survey)
     }
 
     pub fn topics(&self) -> BTreeSet<&str> {
@@ -89,18 +105,13 @@ impl Survey {
         unequal.into_iter().map(|(_, finding)| finding).chain(unreplicated).collect()
     }
 
-    /// Open transactions, but for those of the `waived` producers.
-    pub fn open_transactions(&self, waived: &BTreeSet<ProducerId>) -> Vec<Finding> {
+    /// Open transactions, but for those that the playbook gives up.
+    pub fn open_transactions(&self, playbook: &Playbook) -> Vec<Finding> {
         let mut findings = Vec::new();
         for (place, source, copy) in self.copies() {
             // Old sources do not name producers, so the copy must. It can once it has caught up.
-            if source.stable < source.end && copy.open_transactions.is_empty() {
-                findings.push(Finding::at(place, source.stable, "a transaction is open"));
-            }
-            for open in copy.open_transactions.iter().filter(|t| !waived.contains(&t.producer_id)) {
-                let what = format!("producer {} has a transaction open", open.producer_id);
-                findings.push(Finding::at(place, open.first_offset, what));
-            }
+            let named = self.hanging.get(place).unwrap_or(&copy.open_transactions);
+            findings.extend(open_transactions(playbook, place, source, named));
         }
         findings
     }
@@ -130,6 +141,49 @@ impl Survey {
             .iter()
             .filter_map(|(at, source)| Some((at, source, self.mirror.partitions.get(at)?)))
     }
+}
+
+/// The open transactions that the leaders name. Before Kafka 2.8 they name none.
+pub async fn transactions(site: &Site, places: &[TopicPartition]) -> Transactions {
+    let answers = site.cluster.describe_producers(places).await.into_iter();
+    let named = answers.filter_map(|(place, producers)| {
+        let open = producers.ok()?.into_iter().filter_map(|producer| {
+            Some(OpenTransaction {
+                producer_id: producer.id,
+                first_offset: producer.transaction_start?,
+            })
+        });
+        Some((place, open.collect()))
+    });
+    named.collect()
+}
+
+/// Those of one partition that neither the wave's `abort_transactions` nor `accept` gives up.
+pub fn open_transactions(
+    playbook: &Playbook,
+    place: &TopicPartition,
+    bounds: &Bounds,
+    named: &[OpenTransaction],
+) -> Vec<Finding> {
+    let stops = playbook.stops().filter(|(wave, _)| *wave == playbook.wave.as_ref());
+    let waived: BTreeSet<&ProducerId> = stops.flat_map(|(_, it)| &it.abort_transactions).collect();
+    if named.is_empty() && bounds.stable < bounds.end {
+        let finding = Finding::at(place, bounds.stable, "a transaction is open");
+        let finding = finding.coded(Code::OpenTransaction).acceptable();
+        return Vec::from_iter(Some(finding).filter(|it| !is_accepted(&playbook.accept, it)));
+    }
+    let open = named.iter().filter(|it| !waived.contains(&it.producer_id)).map(|open| {
+        let what = format!("producer {} has a transaction open", open.producer_id);
+        Finding::at(place, open.first_offset, what).coded(Code::OpenTransaction)
+    });
+    open.collect()
+}
+
+/// Consumers that assign their own partitions are no members, and show only by their commits.
+pub fn still_committing(before: &Positions, after: &Positions) -> impl Iterator<Item = Finding> {
+    commits_since(before, after).map(|(group, place, offset)| {
+        Finding::at(place, offset, "still committing on the source").in_group(group)
+    })
 }
 
 pub const VANISHED: &str = "is mirrored, but the source no longer shows it";

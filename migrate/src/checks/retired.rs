@@ -6,12 +6,14 @@ use std::time::Duration;
 use ferry_mirror::NameFilter;
 use tokio::time::{Instant, sleep};
 
-use super::{Scope, commits_since, differences_found, still_committing};
+use super::{Scope, differences_found};
+use crate::account::{Account, Occasion};
 use crate::failure::{Failure, Finding, Result};
-use crate::journal::{History, Outcome, Positions};
+use crate::journal::{History, Outcome, Positions, commits_since};
 use crate::migration::Migration;
 use crate::playbook::{Playbook, RetireOptions};
-use crate::report::words::{self, count, some_of};
+use crate::report::words::{self, count};
+use crate::survey::still_committing;
 
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(10);
@@ -36,7 +38,7 @@ pub async fn verify(
                 .remedy("Run `stop_mirror` first, or give the --state-dir of the run that did."));
         }
         if !scope.findings.is_empty() {
-            return Err(differences_found(scope.findings.len()).findings(scope.findings));
+            return Err(differences_found(scope.findings));
         }
         let now = migration.source.all_positions(topics).await?;
         let mut obstacles = still_in_use(migration, &scope, &earlier, &now).await?;
@@ -52,7 +54,7 @@ pub async fn verify(
 
         let quiet = asked.saturating_duration_since(quiet_since);
         if obstacles.is_empty() && quiet >= options.quiet_for {
-            return conclude(migration, &scope, expected.len(), options.quiet_for).await;
+            return conclude(migration, history, expected.len(), options.quiet_for).await;
         }
         if began.elapsed() > options.timeout {
             let waited = words::duration(options.timeout);
@@ -96,26 +98,31 @@ async fn not_arrived(
 
 async fn conclude(
     migration: &Migration<'_>,
-    scope: &Scope,
+    history: &History,
     groups: usize,
     quiet_for: Duration,
 ) -> Result<Outcome> {
-    let moved = scope.topics();
-    let mut others: Vec<_> = migration.source.topics().await?.into_keys().collect();
-    others.retain(|topic| !moved.contains(topic.as_str()) && is_application_topic(topic));
-    let found = format!(
-        "the source took no record since the cut and no commit for {}; {} at work on the \
-         destination",
-        words::duration(quiet_for),
-        count(groups, "group")
-    );
-    Ok(match others.is_empty() {
-        true => Outcome::proof(format!("{found}; the old cluster can go")),
-        false => Outcome::proof(format!("{found}; these topics can go")).warnings(vec![format!(
-            "the source has other topics, which this step did not watch: {}",
-            some_of(others)
-        )]),
+    let account = migration.account(history, Occasion::End).await?;
+    account
+        .require_closed("the source is still needed")
+        .map_err(|it| it.passing(account.may_pass))?;
+    let groups = count(groups, "group");
+    let verdict = verdict(&account, quiet_for);
+    Ok(Outcome {
+        message: format!("{groups} at work on the destination; {}", verdict.message),
+        ..verdict
     })
+}
+
+/// What may be said of a source that was quiet for this long, by an account with nothing open.
+pub fn verdict(account: &Account, quiet_for: Duration) -> Outcome {
+    let quiet = format!("the source took no commit for {}", words::duration(quiet_for));
+    match account.left_behind() {
+        None => Outcome::proof(format!("{quiet}; the old cluster can go")),
+        Some(left) => {
+            Outcome::proof(quiet).warnings(vec![format!("keep the old cluster, for {left}")])
+        }
+    }
 }
 
 /// A mirror takes any topic that is named in full, but for Kafka's own.

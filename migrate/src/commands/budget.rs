@@ -1,6 +1,5 @@
 //! The applications' pause: how long it took, and what happens when it takes too long.
 
-use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use tokio::time::timeout;
@@ -59,7 +58,7 @@ async fn holdups(migration: &Migration<'_>) -> Result<Vec<Finding>> {
     let survey = Survey::take(migration).await?;
     let mut found = survey.not_copying();
     found.extend(survey.unequal());
-    found.extend(survey.open_transactions(&BTreeSet::new()));
+    found.extend(survey.open_transactions(migration.playbook));
     found.extend(survey.written_since(&earlier.source));
     found.extend(readers.iter().map(|it| it.finding(&migration.source)));
     Ok(found)

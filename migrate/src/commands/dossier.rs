@@ -1,32 +1,37 @@
-//! `report.json` and `report.html`: all that the journal knows of a migration.
+//! `report.json` and `report.html`: the account, and all that the journal knows of a migration.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
 use super::{Job, summary, write_whole};
+use crate::account::{Account, Item, Kind, Pair, Status};
+use crate::code::Code;
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::{History, Overrides};
 use crate::playbook::Side;
 use crate::report::page::{Page, Tone, cell};
 use crate::report::words::{self, count, number};
-use crate::report::{Event, Report, Summary};
+use crate::report::{Event, Report, StepState, Summary};
 
 /// The names and fields here are the JSON format.
 #[derive(Serialize)]
 struct Dossier<'a> {
     format: u32,
     name: &'a str,
+    time: String,
     result: Ending,
     summary: Summary,
     findings: &'a [Finding],
+    account: Vec<&'a Item>,
     clusters: BTreeMap<Side, ClusterRow<'a>>,
     steps: Vec<StepRow<'a>>,
     partitions: Vec<PartitionRow<'a>>,
     groups: Vec<GroupRow<'a>>,
     configs: &'a BTreeMap<String, Overrides>,
-    acls: &'a [String],
+    acls: Vec<&'a String>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -48,6 +53,7 @@ struct StepRow<'a> {
     number: usize,
     step: &'a str,
     wave: Option<&'a str>,
+    state: StepState,
     began: Option<String>,
     seconds: Option<f64>,
     message: Option<&'a str>,
@@ -74,43 +80,78 @@ struct GroupRow<'a> {
     destination: Option<i64>,
 }
 
-pub fn of_run(job: &Job, history: &History, report: &Report) {
-    let summary = summary::of_run(&job.playbook, history, false);
-    write(job, &Dossier::new(job, history, Ending::Finished, summary, &[]), report);
+pub fn of_run(
+    job: &Job,
+    history: &History,
+    account: Option<&Account>,
+    summary: Summary,
+    report: &Report,
+) {
+    write(job, &Dossier::new(job, history, account, Ending::Finished, summary, &[]), report);
 }
 
-pub fn of_failure(job: &Job, history: &History, failure: &Failure, state: &str, report: &Report) {
-    let message = format!("The run ended: {failure}. {state}");
+pub fn of_failure(
+    job: &Job,
+    history: &History,
+    account: Option<&Account>,
+    failure: &Failure,
+    state: &str,
+    report: &Report,
+) {
     let summary = Summary {
-        message,
+        message: format!("The last command ended early: {failure}. {state}"),
         warnings: summary::warnings(&job.playbook, history),
+        account: account.map(Account::totals),
         ..Summary::default()
     };
-    write(job, &Dossier::new(job, history, Ending::Unfinished, summary, &failure.findings), report);
+    let dossier =
+        Dossier::new(job, history, account, Ending::Unfinished, summary, &failure.findings);
+    write(job, &dossier, report);
 }
 
 pub fn of_rollback(job: &Job, history: &History, summary: Summary, report: &Report) {
-    write(job, &Dossier::new(job, history, Ending::RolledBack, summary, &[]), report);
+    write(job, &Dossier::new(job, history, None, Ending::RolledBack, summary, &[]), report);
+}
+
+/// Written before anything changes, so that a command that is killed leaves no stale success.
+pub fn under_way(job: &Job, history: &History, command: &str, report: &Report) {
+    let message =
+        format!("{command} has begun, and has not ended. `migrate status` shows where it stands.");
+    let summary = Summary { message, ..Summary::default() };
+    let dossier = Dossier::new(job, history, None, Ending::Unfinished, summary, &[]);
+    if let Err(failure) = store(job, &dossier) {
+        report.warn(failure.message);
+    }
 }
 
 /// The journal has all of it, so a failure to write changes no exit code.
 fn write(job: &Job, dossier: &Dossier<'_>, report: &Report) {
-    let both = || -> Result<()> {
-        let text = serde_json::to_string_pretty(dossier).map_err(Failure::unfinished)? + "\n";
-        let json = write_whole(&job.state_dir.join("report.json"), &text)?;
-        let html = write_whole(&job.state_dir.join("report.html"), &dossier.page())?;
-        report.emit(Event::Report { json: &json.to_string_lossy(), html: &html.to_string_lossy() });
-        Ok(())
-    };
-    if job.keeps_report {
-        both().unwrap_or_else(|failure| report.warn(failure.message));
+    match store(job, dossier) {
+        Ok(None) => {}
+        Ok(Some([json, html])) => {
+            report.emit(Event::Report {
+                json: &json.to_string_lossy(),
+                html: &html.to_string_lossy(),
+            });
+        }
+        Err(failure) => report.warn(failure.message),
     }
+}
+
+fn store(job: &Job, dossier: &Dossier<'_>) -> Result<Option<[PathBuf; 2]>> {
+    if !job.keeps_report {
+        return Ok(None);
+    }
+    let text = serde_json::to_string_pretty(dossier).map_err(Failure::unfinished)? + "\n";
+    let json = write_whole(&job.state_dir.join("report.json"), &text)?;
+    Ok(Some([json, write_whole(&job.state_dir.join("report.html"), &dossier.page())?]))
 }
 
 impl<'a> Dossier<'a> {
     fn new(
         job: &'a Job,
         history: &'a History,
+        account: Option<&'a Account>,
         result: Ending,
         summary: Summary,
         findings: &'a [Finding],
@@ -125,37 +166,62 @@ impl<'a> Dossier<'a> {
         });
         let steps = playbook.steps.iter().enumerate().map(|(index, step)| {
             let done = history.finished.get(index);
-            let time = |at: SystemTime| humantime::format_rfc3339_seconds(at).to_string();
+            let failure = history.failed.as_ref().filter(|(at, _)| *at == index).map(|it| &*it.1);
+            let state = match (done, failure) {
+                (Some(_), _) => StepState::Done,
+                (None, Some(_)) => StepState::Failed,
+                _ if index == history.finished.len() && history.attempt.is_some() => {
+                    StepState::Interrupted
+                }
+                _ => StepState::Pending,
+            };
             StepRow {
                 number: index + 1,
                 step: step.name,
                 wave: step.wave.as_deref(),
-                began: done.map(|it| time(it.began)),
+                state,
+                began: done.map(|it| words::time(it.began)),
                 seconds: done.map(|it| {
                     words::seconds(it.ended.duration_since(it.began).unwrap_or_default())
                 }),
-                message: done.map(|it| &*it.outcome.message),
+                message: done.map(|it| &*it.outcome.message).or(failure),
             }
         });
+        let mut items = Vec::from_iter(account.iter().flat_map(|account| &account.items));
+        items.sort_by_key(|item| (item.status, item.kind));
+        let is_shared =
+            |item: &&&Item| item.kind == Kind::Acl && item.finding.code == Some(Code::Equal);
+        let acls = match account {
+            Some(_) => items.iter().filter(is_shared).flat_map(|it| &it.finding.subject).collect(),
+            None => history.acls.iter().collect(),
+        };
         Self {
             format: 1,
+            time: words::time(SystemTime::now()),
+            account: items,
             name: &playbook.name,
             result,
             summary,
             findings,
             clusters: clusters.into(),
             steps: steps.collect(),
-            partitions: partitions(history),
+            partitions: partitions(history, account),
             groups: groups(history),
             configs: &history.configs,
-            acls: &history.acls,
+            acls,
         }
     }
 
     fn page(&self) -> String {
-        let Summary { message, pauses, proven, warnings, not_checked } = &self.summary;
+        let Summary { message, pauses, proven, warnings, not_checked, account } = &self.summary;
         let mut page = Page::new(&format!("Migration report: {}", self.name), None);
         let (tone, verdict) = match (self.result, warnings.len()) {
+            (Ending::Finished, _) if self.partitions.iter().all(|it| it.equal == 0) => {
+                (Tone::Warn, "Finished, but no record was compared".to_owned())
+            }
+            (Ending::Finished, 0) if self.partitions.iter().any(|it| it.not_compared > 0) => {
+                (Tone::Warn, "Finished, but not every record was compared".to_owned())
+            }
             (Ending::Finished, 0) => (Tone::Good, "Finished".to_owned()),
             (Ending::Finished, all) => {
                 (Tone::Warn, format!("Finished, with {}", count(all, "warning")))
@@ -164,6 +230,10 @@ impl<'a> Dossier<'a> {
             (Ending::Unfinished, _) => (Tone::Bad, "Not finished".to_owned()),
         };
         page.banner(tone, &verdict, message);
+        page.aside(format!("Written at {}.", self.time));
+        if let Some(it) = account {
+            page.aside(it);
+        }
         page.list("Findings", self.findings.iter().map(|finding| &finding.message));
         page.list("Proven", proven);
         page.list("Warnings", warnings);
@@ -177,7 +247,12 @@ impl<'a> Dossier<'a> {
         page.table("Clusters", ["Side", "Address", "Cluster id"], clusters);
         let steps = self.steps.iter().map(|it| {
             let took = it.seconds.map(|it| words::duration(Duration::from_secs_f64(it.max(0.001))));
-            let result = it.message.unwrap_or("not done").to_owned();
+            let result = match (it.state, it.message) {
+                (StepState::Failed, Some(message)) => format!("FAILED: {message}"),
+                (_, Some(message)) => message.to_owned(),
+                (StepState::Interrupted, None) => "begun, and not ended".to_owned(),
+                (_, None) => "never ran".to_owned(),
+            };
             [
                 it.number.to_string(),
                 words::step(it.step, it.wave),
@@ -225,16 +300,37 @@ impl<'a> Dossier<'a> {
             ]
         });
         page.table("Topic configs on the destination", ["Topic", "Configs"], configs);
-        page.list("ACLs on both sides", self.acls);
+        page.list("ACLs on both sides", &self.acls);
+        let items = self.account.iter().map(|it| {
+            let status = match it.status {
+                Status::Open => "OPEN",
+                Status::Accepted => "accepted",
+                Status::LeftOut => "left out",
+                Status::Moved => "moved",
+            };
+            [status.to_owned(), cell(it.finding.code), it.finding.message.clone()]
+        });
+        page.table("The account", ["Status", "Code", "Evidence"], items);
         page.finish()
     }
 }
 
-fn partitions(history: &History) -> Vec<PartitionRow<'_>> {
+fn partitions<'a>(history: &'a History, account: Option<&'a Account>) -> Vec<PartitionRow<'a>> {
+    let pairs: BTreeMap<_, _> = account.iter().flat_map(|account| &account.pairs).collect();
     let cuts: BTreeMap<_, _> = history.stops().flat_map(|stop| stop.cuts.iter()).collect();
-    let places: BTreeSet<_> = cuts.keys().copied().chain(history.compared.keys()).collect();
+    let places: BTreeSet<_> =
+        cuts.keys().chain(pairs.keys()).copied().chain(history.compared.keys()).collect();
     let rows = places.into_iter().map(|place| {
         let (cut, compared) = (cuts.get(place), history.compared.get(place));
+        let unread = match (pairs.get(place), cut) {
+            (Some(pair), _) => pair.unread(compared),
+            (None, Some(cut)) => Pair::unread_up_to(
+                cut.source.map(|it| it.start).unwrap_or_default(),
+                cut.offset(),
+                compared,
+            ),
+            (None, None) => 0,
+        };
         PartitionRow {
             topic: &place.topic,
             partition: place.partition,
@@ -242,7 +338,7 @@ fn partitions(history: &History) -> Vec<PartitionRow<'_>> {
             copied: cut.map(|cut| cut.copied.0),
             compared_to: compared.map(|it| it.next.0),
             equal: compared.map_or(0, |it| it.equal),
-            not_compared: compared.map_or(0, |it| it.compacted + it.expired),
+            not_compared: unread + compared.map_or(0, |it| it.compacted + it.expired),
             digest: compared.filter(|it| it.equal > 0).map(|it| format!("{:016x}", it.digest)),
         }
     });

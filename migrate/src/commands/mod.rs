@@ -3,6 +3,7 @@
 mod budget;
 mod demo;
 mod dossier;
+mod fences;
 mod init;
 mod plan;
 mod rehearse;

@@ -82,7 +82,7 @@ async fn perform(real: &Migration<'_>, scratch: &Migration<'_>, sample: Option<u
 
     let (mut checks, began) = (Checks::new(report, 2), Instant::now());
     let scope = Scope::take(scratch, &history).await?;
-    checks.configs_and_data(scratch, &scope, &history).await?;
+    checks.configs_and_data(scratch, &mut history.clone()).await?;
     let (comparing, found) = (began.elapsed(), checks.conclude()?);
     let sampled =
         scope.pairs.values().map(|it| it.destination.end - it.destination.start).sum::<i64>();
@@ -99,7 +99,7 @@ async fn perform(real: &Migration<'_>, scratch: &Migration<'_>, sample: Option<u
     let verify = scaled(comparing, by_offsets.max(1.0));
 
     summary.message = "The rehearsal found no difference. Neither cluster was changed.".to_owned();
-    summary.add_part(playbook, found);
+    summary.add_part(None, found);
     summary
         .not_checked
         .push("hooks, fences, the promotion, and the real destination's speed".into());
@@ -128,7 +128,11 @@ async fn copy(scratch: &Migration<'_>, sample: Option<u64>) -> Result<(u64, Surv
     let goal = Survey::take(scratch).await?;
     let (mut meter, mut most, mut grown_at) = (scratch.report.meter(), 0, Instant::now());
     loop {
-        let now = Survey { source: goal.source.clone(), mirror: scratch.mirror().await? };
+        let now = Survey {
+            source: goal.source.clone(),
+            mirror: scratch.mirror().await?,
+            hanging: Default::default(),
+        };
         let copies = || now.mirror.partitions.values();
         let copied = copies().map(|it| it.bytes_copied.max(0).unsigned_abs()).sum::<u64>();
         let is_whole = now.lag() == 0 && copies().all(|it| it.state == MirrorState::Mirroring);

@@ -1,10 +1,12 @@
 //! `migrate run`: the unfinished steps, in order, each between two journal entries.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
+use super::fences::Fences;
 use super::{Job, budget, dossier, summary, until_interrupted};
+use crate::account::{Account, Occasion};
 use crate::failure::{Failure, Result, Standing};
 use crate::journal::{Entry, FinishedStep, Journal, Outcome};
 use crate::lease::Lease;
@@ -22,25 +24,65 @@ pub async fn run(job: &Job, operator: &mut impl Operator, report: &Report) -> Re
     migration.announce();
 
     let was_finished = journal.history().finished.len() == job.playbook.steps.len();
-    if !was_finished {
-        let mut lease = Lease::new(&migration.destination, &job.playbook.name, &job.state_dir)?;
-        let result = until_interrupted(async {
-            reach_clusters(&migration, &mut journal, &mut lease).await?;
-            lease.during(run_steps(job, &migration, &mut journal, operator)).await
-        })
-        .await;
-        lease.release().await;
-        if let Err(failure) = result {
-            let state = summary::standing(job, journal.history());
-            dossier::of_failure(job, journal.history(), &failure, &state, report);
-            let standing = Standing { state, next: job.command("run") };
-            return Err(Failure { standing: Some(Box::new(standing)), ..failure });
+    let mut lease = Lease::new(&migration.destination, &job.playbook.name, &job.state_dir)?;
+    let result = until_interrupted(async {
+        if was_finished {
+            report.note("every step has run already, so only the account is drawn again");
+            return close(&migration, &mut journal, Duration::ZERO).await;
         }
+        reach_clusters(&migration, &mut journal, &mut lease).await?;
+        journal.record(Entry::Accounted { is_closed: false })?;
+        dossier::under_way(job, journal.history(), "A run", report);
+        lease
+            .during(async {
+                run_steps(job, &migration, &mut journal, operator).await?;
+                close(&migration, &mut journal, job.playbook.patience).await
+            })
+            .await
+    })
+    .await;
+    lease.release().await;
+
+    let history = journal.history();
+    let (account, failure) = match result {
+        Ok(account) => {
+            let failure =
+                account.as_ref().and_then(|it| it.require_closed("not everything has moved").err());
+            (account, failure)
+        }
+        // The report in this folder is about other clusters, and stays true of them.
+        Err(failure) if failure.is_stranger => return Err(failure),
+        Err(failure) => (None, Some(failure)),
+    };
+    account.iter().flat_map(|it| &it.items).for_each(|it| report.write_json(&Event::Accounted(it)));
+    let fences = Fences::look(&migration, history).await;
+    if let Some(failure) = failure {
+        let state = summary::standing(job, history, &fences);
+        dossier::of_failure(job, history, account.as_ref(), &failure, &state, report);
+        let standing = Standing { state, next: job.command("run") };
+        return Err(Failure { standing: Some(Box::new(standing)), ..failure });
     }
-    let summary = summary::of_run(&job.playbook, journal.history(), was_finished);
+    let summary = summary::of_run(&job.playbook, history, account.as_ref(), &fences);
     report.emit(Event::Summary(&summary));
-    dossier::of_run(job, journal.history(), report);
+    dossier::of_run(job, history, account.as_ref(), summary, report);
     Ok(())
+}
+
+/// Draws the account that the exit code rests on, unless the playbook touches no cluster.
+async fn close(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    patience: Duration,
+) -> Result<Option<Account>> {
+    let mut account = None;
+    if migration.playbook.actions().any(Action::needs_destination) {
+        account = Some(steps::settle(migration, journal, Occasion::End, patience).await?);
+    }
+    let is_closed = account.as_ref().is_none_or(|it| it.open_items().next().is_none());
+    if is_closed == journal.history().is_in_doubt {
+        journal.record(Entry::Accounted { is_closed })?;
+    }
+    Ok(account)
 }
 
 /// Before a question or a hook stops anyone's applications.
@@ -69,8 +111,11 @@ async fn run_steps(
     let (steps, report) = (&job.playbook.steps, whole.report);
     for (number, step) in (1..).zip(steps).skip(journal.history().finished.len()) {
         let wave = step.wave.as_deref();
-        let part = job.playbook.in_wave(wave);
+        let part = journal.history().settle(&job.playbook).in_wave(wave);
         let migration = whole.for_part(&part);
+        if job.playbook.pauses().any(|it| it.first + 1 == number) && step.action.hands_over() {
+            refuse_hopeless_pause(&migration, journal).await?;
+        }
         report.emit(Event::StepStarted { number, of: steps.len(), step: step.name, wave });
         warn_of_half_run_hook(step, journal, report);
         journal.enter(&step.wave)?;
@@ -90,6 +135,17 @@ async fn run_steps(
         report.step_finished(number, step.name, &outcome.message, began);
     }
     Ok(())
+}
+
+/// What would keep the promotion from happening should be known before anyone stops applications.
+async fn refuse_hopeless_pause(migration: &Migration<'_>, journal: &mut Journal) -> Result<()> {
+    // After a crash in this step, they may be stopped already.
+    if journal.history().attempt.is_some() {
+        return Ok(());
+    }
+    let account =
+        steps::settle(migration, journal, Occasion::Pause, migration.playbook.patience).await?;
+    account.require_closed("the cutover cannot begin")
 }
 
 async fn within_budget(

@@ -1,8 +1,10 @@
-//! What the journal allows `migrate` to claim.
+//! What the account and the journal allow `migrate` to claim.
 
 use std::collections::HashSet;
 
+use super::fences::Fences;
 use super::{Job, budget};
+use crate::account::Account;
 use crate::checks;
 use crate::journal::{Cutover, History, Outcome};
 use crate::playbook::{Action, Playbook};
@@ -11,7 +13,7 @@ use crate::report::words::{count, some_of};
 
 impl Summary {
     /// Files a check's outcome. `subject` names what it would have compared.
-    pub(super) fn add(&mut self, subject: &str, outcome: &Outcome) {
+    pub fn add(&mut self, subject: &str, outcome: &Outcome) {
         match outcome.is_proof {
             true => self.proven.push(outcome.message.clone()),
             false => self.not_checked.push(format!("{subject}: {}", outcome.message)),
@@ -20,8 +22,8 @@ impl Summary {
     }
 
     /// Takes in what was found in one wave, or in a playbook that has none.
-    pub(super) fn add_part(&mut self, part: &Playbook, found: Self) {
-        let prefix = part.wave.as_ref().map(|wave| format!("wave {wave}: ")).unwrap_or_default();
+    pub fn add_part(&mut self, wave: Option<&String>, found: Self) {
+        let prefix = wave.map(|wave| format!("wave {wave}: ")).unwrap_or_default();
         let named = |lines: Vec<String>| lines.into_iter().map(|line| format!("{prefix}{line}"));
         self.proven.extend(named(found.proven));
         self.not_checked.extend(named(found.not_checked));
@@ -37,13 +39,6 @@ impl Summary {
                 self.not_checked.push(format!("{what} outside the filter ({filter})"));
             }
         }
-        for wave in playbook.waves.iter().filter(|it| it.groups.include != playbook.groups.include)
-        {
-            self.not_checked.push(format!("wave {}: groups other than {}", wave.name, wave.groups));
-        }
-        if playbook.waves.last().is_some_and(|wave| !wave.is_rest) {
-            self.not_checked.push("topics in no wave, which stay read-only".to_owned());
-        }
         let unchecked: String = unchecked.iter().map(|subject| format!("{subject}, ")).collect();
         let and = if unchecked.is_empty() { "" } else { "and " };
         self.not_checked.push(format!("{unchecked}{and}offsets kept outside Kafka"));
@@ -51,36 +46,34 @@ impl Summary {
     }
 }
 
-pub fn of_run(playbook: &Playbook, history: &History, was_finished: bool) -> Summary {
-    let name = &playbook.name;
-    let message = match was_finished {
-        true => format!(
-            "{name} had finished already. Nothing was done or checked now; this is what that run found."
-        ),
-        false => format!("{name} has finished. {}", mirror_state(playbook, history)),
-    };
-    let pauses = budget::taken(playbook, history);
+/// Of a run whose account has nothing open. A playbook that touches no cluster has no account.
+pub fn of_run(
+    playbook: &Playbook,
+    history: &History,
+    account: Option<&Account>,
+    fences: &Fences,
+) -> Summary {
     let mut summary =
-        Summary { message, pauses, warnings: warnings(playbook, history), ..Summary::default() };
-    for part in playbook.parts() {
-        summary.add_part(&part, of_checks(&history.of(&part)));
-    }
-
-    let mut unchecked = Vec::new();
-    let has_configs = |part: &Playbook| history.of(part).last("verify_configs").is_some();
-    unchecked.extend((!playbook.parts().iter().all(has_configs)).then_some("topic configs"));
-    for (step, subject) in
-        [("verify_acls", "ACLs"), ("copy_quotas", "quotas"), ("copy_users", "users")]
-    {
-        match history.finished.iter().rfind(|done| done.step == step) {
-            Some(done) if done.outcome.is_proof || step == "verify_acls" => {
-                summary.add(subject, &done.outcome)
-            }
-            Some(_) => {}
-            None => unchecked.push(subject),
+        account.map(|it| it.summary(&history.settle(playbook), history)).unwrap_or_default();
+    summary.message =
+        format!("{} has finished. {}", playbook.name, mirror_state(playbook, history, fences));
+    summary.pauses = budget::taken(playbook, history);
+    summary.warnings.splice(0..0, warnings(playbook, history));
+    summary.warnings.extend(fences.warnings());
+    let retirement = playbook.actions().filter_map(|action| match action {
+        Action::VerifyRetired(options) => Some(options.quiet_for),
+        _ => None,
+    });
+    if let Some((account, quiet_for)) = account.zip(retirement.last()) {
+        let verdict = checks::retirement(account, quiet_for);
+        // A wave's own check watched only its topics.
+        let is_whole =
+            playbook.parts().iter().all(|it| history.of(it).last("verify_retired").is_some());
+        if is_whole || !verdict.warnings.is_empty() {
+            summary.add("retirement", &verdict);
         }
     }
-    summary.completed(playbook, &unchecked)
+    summary.completed(playbook, &[])
 }
 
 /// Those of the steps that are no checks.
@@ -99,39 +92,17 @@ pub fn warnings(playbook: &Playbook, history: &History) -> Vec<String> {
     warnings
 }
 
-fn of_checks(history: &History) -> Summary {
-    let mut summary = Summary::default();
-    for (step, subject) in
-        [("verify_offsets", "offsets"), ("verify_groups", "groups"), ("verify_data", "records")]
-    {
-        match (history.last(step), history.stop()) {
-            (None, _) => summary.not_checked.push(format!("{subject}: the playbook has no {step}")),
-            (Some(check), Some(stop)) if !check.at_cut && step == "verify_data" => {
-                let cuts = stop.cuts.iter().map(|(place, cut)| (place, cut.offset()));
-                summary.add(subject, &checks::data_conclusion(&history.compared, cuts, true));
-            }
-            (Some(check), Some(_)) if !check.at_cut => {
-                summary
-                    .not_checked
-                    .push(format!("{subject} at the cut: {step} ran only before it"));
-            }
-            (Some(check), _) => summary.add(subject, &check.outcome),
-        }
-    }
-    for (step, subject) in [("verify_configs", "topic configs"), ("verify_retired", "retirement")] {
-        history.last(step).inspect(|check| summary.add(subject, &check.outcome));
-    }
-    summary
-}
-
 /// Where an unfinished migration stands.
-pub fn standing(job: &Job, history: &History) -> String {
+pub fn standing(job: &Job, history: &History, fences: &Fences) -> String {
     let (done, all) = (history.finished.len(), job.playbook.steps.len());
     if done == 0 && history.attempt.is_none() {
         return "No step has run.".to_owned();
     }
-    let mut state =
-        format!("{done} of {} done. {}", count(all, "step"), mirror_state(&job.playbook, history));
+    let mut state = format!(
+        "{done} of {} done. {}",
+        count(all, "step"),
+        mirror_state(&job.playbook, history, fences)
+    );
     let is_held = |it: &Cutover| !it.source_fence.is_empty() && it.stop.is_none();
     if history.cutovers().any(is_held) {
         let wave = history.wave.as_ref().map(|it| format!(" --wave {it}")).unwrap_or_default();
@@ -140,10 +111,10 @@ pub fn standing(job: &Job, history: &History) -> String {
     state
 }
 
-pub fn mirror_state(playbook: &Playbook, history: &History) -> String {
+pub fn mirror_state(playbook: &Playbook, history: &History, fences: &Fences) -> String {
     let mut states: Vec<(String, Vec<String>)> = Vec::new();
     for part in playbook.parts() {
-        let state = part_state(&history.of(&part));
+        let state = part_state(&history.of(&part)) + &fences.sentences(&part.wave);
         match states.last_mut().filter(|(last, _)| *last == state) {
             Some((_, waves)) => waves.extend(part.wave),
             None => states.push((state, part.wave.into_iter().collect())),
@@ -159,8 +130,8 @@ pub fn mirror_state(playbook: &Playbook, history: &History) -> String {
 
 fn part_state(history: &History) -> String {
     let cutover = history.cutover();
-    let mirror = if cutover.rolled_back.is_some() {
-        "It was rolled back: the source takes writes, and the destination is fenced."
+    let state = if cutover.rolled_back.is_some() {
+        "It was rolled back, and the source is the cluster to use."
     } else if cutover.destination_fence.is_some() {
         "A rollback has begun: keep applications off both clusters until it has finished."
     } else if cutover.stop.is_some() {
@@ -174,8 +145,5 @@ fn part_state(history: &History) -> String {
     } else {
         "This playbook has neither started nor stopped a copy."
     };
-    match cutover.source_fence.is_empty() {
-        true => mirror.to_owned(),
-        false => format!("{mirror} The source is fenced."),
-    }
+    state.to_owned()
 }

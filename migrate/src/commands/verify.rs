@@ -1,11 +1,12 @@
 //! `migrate verify`: every check, from scratch. It only reads the journal, so it may run at any time.
 
 use std::collections::HashSet;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use super::{Job, until_interrupted};
-use crate::checks::{self, Scope, Verdict};
-use crate::failure::{Finding, Result};
+use crate::account::Occasion;
+use crate::checks::{self, Verdict};
+use crate::failure::{Failure, Finding, Result};
 use crate::journal::{ByPartition, History, Journal};
 use crate::migration::Migration;
 use crate::outage::Outages;
@@ -15,49 +16,51 @@ use crate::report::{Event, Report, Summary};
 const CHECKS_OF_A_PART: usize = 4;
 
 pub async fn verify(job: &Job, report: &Report) -> Result<()> {
-    let history = Journal::read(&job.state_dir, &job.playbook.name)?;
+    let mut history = Journal::read(&job.state_dir, &job.playbook.name)?;
     job.refuse_rolled_back(&history)?;
+    history.compared = ByPartition::default();
+    history.differences = ByPartition::default();
     let migration = Migration::new(&job.playbook, report);
     migration.announce();
     until_interrupted(async {
         migration.refuse_strangers(&history).await?;
-        let parts = job.playbook.parts();
-        let mut all = Checks::new(report, parts.len() * CHECKS_OF_A_PART + 1);
-        let (mut summary, mut is_at_cut) = (Summary::default(), true);
-        for part in &parts {
-            all.wave = part.wave.as_deref();
-            is_at_cut &=
-                verify_part(&migration.for_part(part), &history.of(part), &mut all).await?;
-            summary.add_part(part, std::mem::take(&mut all.summary));
+        let playbook = history.settle(&job.playbook);
+        if history.stops().next().is_none() {
+            migration.mirror().await?;
+            if migration.selected_topics().await?.is_empty() {
+                return Err(migration.nothing_selected());
+            }
         }
-        (all.wave, all.summary) = (None, summary);
-        let acls = async { Ok(checks::acls(&migration, &history).await?.0) };
-        all.run("verify_acls", "ACLs", acls).await?;
+        let parts = playbook.parts();
+        let mut all = Checks::new(report, parts.len() * CHECKS_OF_A_PART + 1);
+        for part in &parts {
+            let migration = migration.for_part(part);
+            all.wave = part.wave.as_deref();
+            let offsets = async || checks::offsets(&migration, &history, CATCH_UP_TIMEOUT).await;
+            all.run(&migration, "verify_offsets", "offsets", offsets).await?;
+            let groups = async || checks::groups(&migration, &history).await;
+            all.run(&migration, "verify_groups", "groups", groups).await?;
+            all.configs_and_data(&migration, &mut history).await?;
+        }
+        all.wave = None;
+        let acls = async || Ok(checks::acls(&migration, &history).await?.0);
+        all.run(&migration, "verify_acls", "ACLs", acls).await?;
 
-        let message = match is_at_cut {
-            true => "No difference was found at the cut.",
-            false => "No difference was found so far. The mirror has not been stopped.",
+        // Reading the records may have taken hours, so the verdict rests on a new look.
+        let account = migration.account(&history, Occasion::Check).await?;
+        account.items.iter().for_each(|item| report.write_json(&Event::Accounted(item)));
+        all.show(account.open());
+        all.conclude()?;
+        let mut summary = account.summary(&playbook, &history);
+        summary.message = if account.pairs.values().all(|pair| pair.cut.is_some()) {
+            "No difference was found at the cut.".to_owned()
+        } else {
+            "No difference was found so far. The mirror has not been stopped.".to_owned()
         };
-        let summary = Summary { message: message.to_owned(), ..all.conclude()? };
-        report.emit(Event::Summary(&summary.completed(&job.playbook, &["quotas", "users"])));
+        report.emit(Event::Summary(&summary.completed(&job.playbook, &[])));
         Ok(())
     })
     .await
-}
-
-/// Returns whether it compared at the cut.
-async fn verify_part(
-    migration: &Migration<'_>,
-    history: &History,
-    all: &mut Checks<'_>,
-) -> Result<bool> {
-    let outages = Outages::new(migration.playbook.patience, migration.report);
-    let scope = outages.repeat(async || Scope::take(migration, history).await).await?;
-    all.run("verify_offsets", "offsets", checks::offsets(migration, &scope, CATCH_UP_TIMEOUT))
-        .await?;
-    all.run("verify_groups", "groups", checks::groups(migration, &scope)).await?;
-    all.configs_and_data(migration, &scope, history).await?;
-    Ok(scope.is_at_cut())
 }
 
 /// Goes on after a check that fails, so that one command shows every difference.
@@ -82,48 +85,58 @@ impl<'a> Checks<'a> {
         }
     }
 
+    /// Adds to `history` what it has compared.
     pub async fn configs_and_data(
         &mut self,
         migration: &Migration<'_>,
-        scope: &Scope,
-        history: &History,
+        history: &mut History,
     ) -> Result<()> {
-        let fence = &history.cutover().source_fence;
-        let configs = async { Ok(checks::configs(migration, scope, fence).await?.0) };
-        self.run("verify_configs", "topic configs", configs).await?;
-        let nothing = ByPartition::default();
-        let data = checks::data(migration, scope, nothing, VERIFY_DATA_TIMEOUT, |_| Ok(()));
-        self.run("verify_data", "records", data).await
+        let configs = async || Ok(checks::configs(migration, history).await?.0);
+        self.run(migration, "verify_configs", "topic configs", configs).await?;
+        let data = async || {
+            let earlier = history.clone();
+            let keep = |entry| {
+                history.apply(entry, SystemTime::now());
+                Ok(())
+            };
+            checks::records(migration, &earlier, VERIFY_DATA_TIMEOUT, keep).await
+        };
+        self.run(migration, "verify_data", "records", data).await
     }
 
-    pub async fn run(
+    async fn run(
         &mut self,
+        migration: &Migration<'_>,
         step: &str,
         subject: &str,
-        check: impl Future<Output = Result<Verdict>>,
+        check: impl AsyncFnMut() -> Result<Verdict>,
     ) -> Result<()> {
         self.started += 1;
         let (number, began) = (self.started, Instant::now());
         self.report.emit(Event::StepStarted { number, of: self.of, step, wave: self.wave });
-        let Verdict { mut differences, outcome } = check.await?;
+        let outages = Outages::new(migration.playbook.patience, self.report);
+        let Verdict { differences, outcome } = outages.repeat(check).await?;
         if differences.is_empty() {
-            outcome.warnings.iter().for_each(|warning| self.report.warn(warning));
             self.report.step_finished(number, step, &outcome.message, began);
             self.summary.add(subject, &outcome);
-            return Ok(());
-        }
-        differences.retain(|difference| self.found.insert(difference.clone()));
-        self.report.findings(&differences);
-        if differences.is_empty() {
+        } else if !self.show(differences) {
             self.report.note("no difference besides those above");
         }
         Ok(())
     }
 
+    /// Shows those that are new, and returns whether there were any.
+    fn show(&mut self, mut differences: Vec<Finding>) -> bool {
+        differences.retain(|difference| self.found.insert(difference.clone()));
+        self.report.findings(&differences);
+        !differences.is_empty()
+    }
+
     pub fn conclude(self) -> Result<Summary> {
-        match self.found.len() {
-            0 => Ok(self.summary),
-            found => Err(checks::differences_found(found)),
+        if self.found.is_empty() {
+            return Ok(self.summary);
         }
+        let failure = checks::differences_found(self.found.into_iter().collect());
+        Err(Failure { findings: Vec::new(), ..failure })
     }
 }

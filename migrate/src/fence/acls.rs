@@ -7,13 +7,15 @@ use ferry_client::Configs;
 use ferry_wire::security::{ANY_USER, Acl, Operation, ResourceType};
 
 use super::until_none;
-use crate::failure::{Failure, Finding, Result};
+use crate::failure::{Finding, Result};
 use crate::journal::Fence;
-use crate::playbook::Filter;
-use crate::report::words::some_of;
+use crate::observe::is_denied_topic;
+use crate::playbook::{FenceOptions, Filter};
 use crate::site::{Site, Topics};
 
-const OPEN_BY_DEFAULT: &str = "allow.everyone.if.no.acl.found";
+pub const OPEN_BY_DEFAULT: &str = "allow.everyone.if.no.acl.found";
+/// A name that nothing has, by which to see what a cluster allows. Mirrors copy no ACL of it.
+pub const PROBE: &str = "__ferry-probe";
 
 fn denial(topic: &str) -> Acl {
     Acl::deny(ANY_USER, Operation::Write, ResourceType::Topic, topic)
@@ -55,32 +57,59 @@ pub fn is_open_to_all(broker: &Configs) -> Option<bool> {
     }
 }
 
-pub fn unknown_default(unprotected: &[&String]) -> Failure {
-    Failure::found(format!(
-        "the brokers do not show their {OPEN_BY_DEFAULT}, and a fence could lock readers out of \
-         topics that have no ACL ({})",
-        some_of(unprotected)
-    ))
-    .remedy("Look it up in server.properties, and give it to `fence_source` as `allow_everyone`.")
-}
-
 pub(super) async fn plan(
     site: &Site,
     topics: &Topics,
     existing: &BTreeSet<Acl>,
-    allow_everyone: Option<bool>,
+    options: &FenceOptions,
     fence: &mut Fence,
 ) -> Result<()> {
     let unprotected = unprotected(topics, existing);
-    if !unprotected.is_empty() {
-        let is_open = is_open_to_all(&site.broker_configs().await?).or(allow_everyone);
-        if is_open.ok_or_else(|| unknown_default(&unprotected))? {
-            fence.kept_open.extend(unprotected.into_iter().cloned());
-        }
+    if !unprotected.is_empty() && were_open(site, existing, options).await? {
+        fence.kept_open.extend(unprotected.into_iter().cloned());
     }
     // An equal ACL that someone else made is not ours to remove.
     fence.denied.extend(topics.keys().filter(|topic| !existing.contains(&denial(topic))).cloned());
     Ok(())
+}
+
+/// Whether the brokers let everyone use a topic that has no ACL. If that cannot be found out and
+/// the playbook does not say, the answer is no: a fence must never grant.
+async fn were_open(site: &Site, existing: &BTreeSet<Acl>, options: &FenceOptions) -> Result<bool> {
+    let brokers = site.all_broker_configs().await?;
+    let shown: Vec<_> = brokers.iter().map(is_open_to_all).collect();
+    if shown.contains(&Some(false)) {
+        return Ok(false);
+    }
+    if !shown.is_empty() && !shown.contains(&None) {
+        return Ok(true);
+    }
+    // This client sees topics that have no ACL. Unless it is a super user, everyone may.
+    let probe = [probe()];
+    if !existing.contains(&probe[0]) {
+        site.cluster.create_acls(&probe).await.map_err(|error| site.failure(error))?;
+    }
+    await_brokers(site, &probe, true, options.timeout).await?;
+    let is_plain_user = is_denied_topic(site, &probe[0].resource_name).await;
+    site.cluster.delete_acls(&probe).await.map_err(|error| site.failure(error))?;
+    Ok(is_plain_user? || options.allow_everyone == Some(true))
+}
+
+/// It denies a name that no topic has, which only a super user can then still ask about.
+fn probe() -> Acl {
+    Acl::deny(ANY_USER, Operation::Describe, ResourceType::Topic, &format!("{PROBE}-denied"))
+}
+
+pub fn is_probe(acl: &Acl) -> bool {
+    *acl == probe()
+}
+
+pub(super) async fn gaps(site: &Site, fence: &Fence) -> Result<Vec<String>> {
+    if fence.denied.is_empty() {
+        return Ok(Vec::new());
+    }
+    let existing = site.acls().await?.unwrap_or_default();
+    Ok(fence.denied.iter().filter(|topic| !existing.contains(&denial(topic))).cloned().collect())
 }
 
 pub(super) async fn raise(site: &Site, fence: &Fence, timeout: Duration) -> Result<()> {

@@ -15,9 +15,10 @@ use crate::playbook::{FenceMethod, FenceOptions};
 use crate::report::words;
 use crate::site::{Site, Topics, partitions_of};
 pub use acls::{
-    acls_of, is_fence, is_open_to_all, of_other_migrations, unknown_default, unprotected,
+    OPEN_BY_DEFAULT, PROBE, acls_of, is_fence, is_open_to_all, is_probe, of_other_migrations,
+    unprotected,
 };
-pub use size_limit::{LIMIT_CONFIG, RISKS as SIZE_LIMIT_RISKS};
+pub use size_limit::{LIMIT, LIMIT_CONFIG, RISKS as SIZE_LIMIT_RISKS};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -35,7 +36,7 @@ pub async fn plan(
         }
         FenceMethod::Auto | FenceMethod::Acls => match site.acls().await? {
             Some(existing) => {
-                acls::plan(site, topics, &existing, options.allow_everyone, fence).await?;
+                acls::plan(site, topics, &existing, options, fence).await?;
                 Ok(FenceMethod::Acls)
             }
             None if options.method == FenceMethod::Auto => Ok(FenceMethod::Watch),
@@ -59,6 +60,14 @@ pub async fn raise(site: &Site, fence: &Fence, timeout: Duration) -> Result<()> 
 pub async fn lift(site: &Site, fence: &Fence, timeout: Duration) -> Result<()> {
     acls::lift(site, fence, timeout).await?;
     size_limit::lift(site, fence, timeout).await
+}
+
+/// The topics of `fence` that it does not cover now, since it was never raised or has been lifted.
+pub async fn gaps(site: &Site, fence: &Fence) -> Result<Vec<String>> {
+    let existing = site.topics().await?;
+    let mut gaps = acls::gaps(site, fence).await?;
+    gaps.extend(size_limit::gaps(site, fence, &existing).await?);
+    Ok(gaps)
 }
 
 /// Waits until no partition has grown for `quiet_for`, and returns how many there are.

@@ -14,11 +14,11 @@ use super::until_none;
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::Fence;
 use crate::playbook::Side;
-use crate::site::{Site, Topics, overrides};
+use crate::site::{Site, Topics, overrides, value};
 
 pub const LIMIT_CONFIG: &str = "max.message.bytes";
 /// A marker's size. Below it, a commit reports success and never becomes visible.
-const LIMIT: &str = "78";
+pub const LIMIT: &str = "78";
 /// Later versions name a topic by its id.
 const LAST_PRODUCE_BY_NAME: i16 = 12;
 const CHECKSUM_POSITION: usize = 17;
@@ -65,6 +65,13 @@ pub(super) async fn lift(site: &Site, fence: &Fence, timeout: Duration) -> Resul
         (topic, [(LIMIT_CONFIG.to_owned(), before.get(LIMIT_CONFIG).cloned())].into())
     });
     apply(site, restored.collect(), false, timeout).await
+}
+
+/// The topics that no longer have the limit.
+pub(super) async fn gaps(site: &Site, fence: &Fence, existing: &Topics) -> Result<Vec<String>> {
+    let limited = fence.limited.keys().filter(|topic| existing.contains_key(*topic));
+    let configs = site.topic_configs(limited).await?.into_iter();
+    Ok(configs.filter(|(_, it)| value(it, LIMIT_CONFIG) != Some(LIMIT)).map(|it| it.0).collect())
 }
 
 async fn apply(

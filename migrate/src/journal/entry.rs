@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ferry_wire::Offset;
+use ferry_wire::{Offset, TopicPartition};
 use serde::{Deserialize, Serialize};
 
 use super::stored::{ByPartition, Number};
+use crate::failure::Finding;
 use crate::playbook::Side;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -53,6 +54,67 @@ pub enum Entry {
     /// The source's ends before anything is copied back.
     CopyBackDecided(ByPartition<Position>),
     RolledBack(Outcome),
+    /// Written just before `StopDecided`.
+    Agreed(Agreed),
+    /// What a `verify_data` found in the partitions that it read. `None` clears an earlier one.
+    RecordsDiffer(ByPartition<Option<Difference>>),
+    UsersCopied {
+        copied: Ledger,
+        /// Those that the destination had already, with another password, and keeps.
+        kept: BTreeSet<String>,
+    },
+    QuotasCopied(Ledger),
+    /// Whether the latest account left nothing open. A run writes `false` before its first step.
+    Accounted {
+        is_closed: bool,
+    },
+}
+
+/// The credentials or quotas that this migration has set on the destination, each with the version
+/// that the source had then. The version is `None` while a change is under way.
+pub type Ledger = BTreeMap<String, Option<String>>;
+
+/// What the two sides agreed on at a cut. A later account tells by it which of them has changed.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Agreed {
+    pub topic_ids: BTreeMap<String, TopicIds>,
+    /// The values in effect.
+    pub configs: BTreeMap<String, Overrides>,
+}
+
+/// Old clusters have none.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TopicIds {
+    pub source: Option<String>,
+    pub destination: Option<String>,
+}
+
+impl TopicIds {
+    /// The side that `now` has another topic of this name.
+    pub fn replaced(&self, now: &Self) -> Option<Side> {
+        let differ = |then: &Option<String>, now: &Option<String>| {
+            then.as_ref().zip(now.as_ref()).is_some_and(|(then, now)| then != now)
+        };
+        let source = differ(&self.source, &now.source).then_some(Side::Source);
+        source.or(differ(&self.destination, &now.destination).then_some(Side::Destination))
+    }
+}
+
+/// The first difference between a partition's records.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Difference {
+    pub offset: Option<i64>,
+    pub message: String,
+}
+
+impl Difference {
+    pub fn finding(&self, place: &TopicPartition) -> Finding {
+        Finding {
+            message: self.message.clone(),
+            offset: self.offset,
+            ..Finding::of_partition(place, "")
+        }
+    }
 }
 
 pub type Overrides = BTreeMap<String, String>;
@@ -132,6 +194,21 @@ pub struct Position(#[serde(with = "Number")] pub Offset);
 
 /// By group.
 pub type Positions = BTreeMap<String, ByPartition<Position>>;
+
+pub fn position(positions: &Positions, group: &str, place: &TopicPartition) -> Option<Offset> {
+    Some(positions.get(group)?.get(place)?.0)
+}
+
+/// The positions in `now` that `then` does not have.
+pub fn commits_since<'a>(
+    then: &Positions,
+    now: &'a Positions,
+) -> impl Iterator<Item = (&'a str, &'a TopicPartition, Offset)> {
+    let each = now.iter().flat_map(|(group, offsets)| {
+        offsets.iter().map(move |(place, position)| (group.as_str(), place, position.0))
+    });
+    each.filter(|(group, place, offset)| position(then, group, place) != Some(*offset))
+}
 
 /// The source at the moment of the decision to stop.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -1,11 +1,12 @@
 //! What replaying the journal says about a migration.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::time::SystemTime;
 
 use super::entry::{
-    Compared, Entry, Fence, FinishedStep, Measured, Outcome, Overrides, Position, Positions, Stop,
+    Agreed, Compared, Difference, Entry, Fence, FinishedStep, Ledger, Measured, Outcome, Overrides,
+    Position, Positions, Stop,
 };
 use super::stored::ByPartition;
 use crate::playbook::{Mistake, Playbook, Side};
@@ -44,7 +45,10 @@ pub struct Cutover {
     pub is_stop_decided: bool,
     pub measured_for_stop: Option<Measured>,
     pub stop_warnings: Vec<String>,
+    pub agreed: Agreed,
     pub stop: Option<Stop>,
+    /// When the cuts were written down.
+    pub stopped_at: Option<SystemTime>,
     /// Set once a rollback past the stop has begun.
     pub destination_fence: Option<Fence>,
     pub copy_back_from: Option<ByPartition<Position>>,
@@ -57,7 +61,15 @@ pub struct History {
     pub finished: Vec<Done>,
     /// The latest try at the first unfinished step.
     pub attempt: Option<Attempt>,
+    /// The index and message of the step that failed last, even if its pause was then called off.
+    pub failed: Option<(usize, String)>,
     pub compared: ByPartition<Compared>,
+    pub differences: ByPartition<Difference>,
+    pub users: Ledger,
+    pub kept_users: BTreeSet<String>,
+    pub quotas: Ledger,
+    /// A run has begun, and no account since has been without an open finding.
+    pub is_in_doubt: bool,
     pub configs: BTreeMap<String, Overrides>,
     pub acls: Vec<String>,
     /// The one that [`Self::cutover`] and [`Self::last`] speak of.
@@ -72,7 +84,13 @@ impl Default for History {
             cluster_ids: BTreeMap::new(),
             finished: Vec::new(),
             attempt: None,
+            failed: None,
             compared: ByPartition::default(),
+            differences: ByPartition::default(),
+            users: Ledger::new(),
+            kept_users: BTreeSet::new(),
+            quotas: Ledger::new(),
+            is_in_doubt: false,
             configs: BTreeMap::new(),
             acls: Vec::new(),
             wave: None,
@@ -87,12 +105,14 @@ impl History {
         match entry {
             Entry::Pinned { side, cluster_id } => drop(self.cluster_ids.insert(side, cluster_id)),
             Entry::StepStarted { step } => {
+                self.failed = None;
                 let earlier = self.attempt.take().filter(|attempt| attempt.step == step);
                 let (number, began) =
                     earlier.map_or((1, time), |it| (it.number.saturating_add(1), it.began));
                 self.attempt = Some(Attempt { step, number, began, failure: None });
             }
             Entry::StepFailed { message } => {
+                self.failed = Some((self.finished.len(), message.clone()));
                 if let Some(attempt) = &mut self.attempt {
                     attempt.failure = Some(message);
                 }
@@ -105,7 +125,22 @@ impl History {
                 (cutover.measured_for_stop, cutover.stop_warnings) = (source, warnings);
                 cutover.is_stop_decided = true;
             }
-            Entry::Stopped(stop) => cutover.stop = Some(stop),
+            Entry::Agreed(agreed) => cutover.agreed = agreed,
+            Entry::Stopped(stop) => {
+                cutover.stop = Some(stop);
+                cutover.stopped_at = Some(time);
+            }
+            Entry::RecordsDiffer(found) => {
+                self.differences.0.retain(|place, _| !found.contains_key(place));
+                let found = found.0.into_iter().filter_map(|(place, it)| Some((place, it?)));
+                self.differences.0.extend(found);
+            }
+            Entry::UsersCopied { copied, kept } => {
+                self.users = copied;
+                self.kept_users = kept;
+            }
+            Entry::QuotasCopied(copied) => self.quotas = copied,
+            Entry::Accounted { is_closed } => self.is_in_doubt = !is_closed,
             Entry::DataCompared(partitions) => self.compared.0.extend(partitions.0),
             Entry::Entered { wave } => self.enter(wave),
             Entry::FenceDecided { side: Side::Source, fence } => cutover.source_fence = fence,
@@ -119,6 +154,7 @@ impl History {
                 self.attempt = None;
                 (cutover.is_stop_decided, cutover.measured_for_stop) = (false, None);
                 cutover.stop_warnings.clear();
+                cutover.agreed = Agreed::default();
             }
             Entry::CopyBackDecided(ends) => cutover.copy_back_from = Some(ends),
             Entry::RolledBack(outcome) => cutover.rolled_back = Some(outcome),
@@ -139,6 +175,22 @@ impl History {
 
     pub fn cutover(&self) -> &Cutover {
         &self.cutovers[&self.wave]
+    }
+
+    pub fn cutover_of(&self, wave: Option<&String>) -> Option<&Cutover> {
+        self.cutovers.get(&wave.cloned())
+    }
+
+    /// The whole playbook, in which each wave that has been cut has just the topics that it took.
+    pub fn settle(&self, playbook: &Playbook) -> Playbook {
+        playbook.with_waves_cut(|wave| {
+            let stop = self.cutover_of(Some(wave))?.stop.as_ref()?;
+            Some(stop.cuts.keys().map(|place| &*place.topic).collect())
+        })
+    }
+
+    pub fn has_done(&self, step: &str) -> bool {
+        self.finished.iter().any(|done| done.step == step)
     }
 
     pub fn cutovers(&self) -> impl Iterator<Item = &Cutover> {

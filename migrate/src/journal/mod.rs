@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::failure::{Failure, Result};
 pub use entry::{
-    Bounds, Compared, Cut, Entry, Fence, FinishedStep, Measured, Outcome, Overrides, Position,
-    Positions, Stop,
+    Agreed, Bounds, Compared, Cut, Difference, Entry, Fence, FinishedStep, Ledger, Measured,
+    Outcome, Overrides, Position, Positions, Stop, TopicIds, commits_since, position,
 };
 pub use history::{Cutover, History};
 pub use stored::ByPartition;

@@ -55,9 +55,18 @@ impl Filter {
         earlier: impl Iterator<Item = &'a Self>,
         line: usize,
     ) -> Result<Self, Mistake> {
+        self.less(self.included(field)?, earlier).map_err(|error| bad_pattern(line, &error))
+    }
+
+    pub(super) fn less<'a>(
+        &'a self,
+        include: String,
+        earlier: impl Iterator<Item = &'a Self>,
+    ) -> Result<Self, FilterError> {
         let taken = earlier.map(|filter| &*filter.include);
         let exclude = [&*self.exclude].into_iter().chain(taken).filter(|it| !it.is_empty());
-        self.narrowed(field, exclude.collect::<Vec<_>>().join(","), NameFilter::topics, line)
+        let exclude = exclude.collect::<Vec<_>>().join(",");
+        Ok(Self { names: NameFilter::topics(&include, &exclude)?, include, exclude })
     }
 
     pub(super) fn groups_of_wave(
@@ -65,25 +74,20 @@ impl Filter {
         field: Option<Field<'_>>,
         line: usize,
     ) -> Result<Self, Mistake> {
-        self.narrowed(field, self.exclude.clone(), NameFilter::groups, line)
+        let (include, exclude) = (self.included(field)?, self.exclude.clone());
+        let names = NameFilter::groups(&include, &exclude).map_err(|it| bad_pattern(line, &it))?;
+        Ok(Self { include, exclude, names })
     }
 
-    fn narrowed(
-        &self,
-        field: Option<Field<'_>>,
-        exclude: String,
-        compile: Compile,
-        line: usize,
-    ) -> Result<Self, Mistake> {
-        let include = match field {
+    /// A wave's own patterns, or else these.
+    fn included(&self, field: Option<Field<'_>>) -> Result<String, Mistake> {
+        Ok(match field {
             None => self.include.clone(),
             Some(map) if matches!(map.node.value, Value::Map(_)) => {
                 names(map.keys(&["include"])?.required("include", "[a, b]")?)?.0
             }
             Some(list) => names(list)?.0,
-        };
-        let names = compile(&include, &exclude).map_err(|error| bad_pattern(line, &error))?;
-        Ok(Self { include, exclude, names })
+        })
     }
 
     fn read(field: Option<Field<'_>>, compile: Compile) -> Result<Self, Mistake> {

@@ -1,5 +1,6 @@
 //! Reads and validates a playbook. Nothing here touches a cluster.
 
+mod accept;
 mod field;
 mod filter;
 mod mistake;
@@ -13,11 +14,13 @@ mod tests;
 mod wave;
 mod yaml;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use accept::Accept;
 pub use field::Environment;
 pub use filter::{Filter, list_of_names};
 pub use mistake::Mistake;
@@ -49,6 +52,7 @@ pub struct Playbook {
     pub patience: Duration,
     /// How long applications may wait for a promotion.
     pub max_pause: Option<Duration>,
+    pub accept: Accept,
     /// A wave's steps stand in its place.
     pub steps: Vec<Step>,
     pub waves: Vec<Wave>,
@@ -58,15 +62,18 @@ pub struct Playbook {
 
 impl Playbook {
     pub fn load(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        let limit = yaml::MAX_FILE_BYTES as u64 + 1;
-        File::open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes)).map_err(
-            |error| {
-                Failure::bad_input(format!("cannot read the playbook {}: {error}", path.display()))
-                    .remedy("Give the path of a playbook, such as playbooks/minimal.yaml.")
-            },
-        )?;
+        let bytes = read_file(path).map_err(|error| {
+            Failure::bad_input(format!("cannot read the playbook {}: {error}", path.display()))
+                .remedy("Give the path of a playbook, such as playbooks/minimal.yaml.")
+        })?;
         Self::parse(path, &bytes, &|name| std::env::var(name).ok())
+    }
+
+    /// The name in a playbook, which need not be valid otherwise.
+    pub fn name_in(path: &Path) -> Option<String> {
+        let node = yaml::parse(&read_file(path).ok()?).ok()?;
+        let root = Field { name: "playbook", node: &node, environment: &|_| None };
+        root.child(root.entries("name").ok()?.iter().find(|entry| entry.key == "name")?).text().ok()
     }
 
     pub fn parse(path: &Path, bytes: &[u8], environment: Environment<'_>) -> Result<Self> {
@@ -92,6 +99,33 @@ impl Playbook {
             }
             None => self.clone(),
         }
+    }
+
+    /// The playbook in which each wave that has been cut has just the topics that it took. A topic
+    /// that matches such a wave, but came too late for it, is then there for a later one.
+    pub fn with_waves_cut<'a>(&self, taken: impl Fn(&String) -> Option<BTreeSet<&'a str>>) -> Self {
+        let mut waves = Vec::<Wave>::new();
+        for wave in &self.waves {
+            let include = taken(&wave.name).map_or(wave.topics.include.clone(), list_of_names);
+            let earlier = waves.iter().map(|wave| &wave.topics);
+            // Names too many for one list leave the wave with its patterns.
+            let topics = self.topics.less(include, earlier).unwrap_or(wave.topics.clone());
+            waves.push(Wave { topics, ..wave.clone() });
+        }
+        Self { waves, ..self.clone() }
+    }
+
+    /// Each `stop_mirror`, with its wave.
+    pub fn stops(&self) -> impl Iterator<Item = (Option<&String>, &StopOptions)> {
+        self.steps.iter().filter_map(|step| match &step.action {
+            Action::StopMirror(options) => Some((step.wave.as_ref(), options)),
+            _ => None,
+        })
+    }
+
+    /// Whether a `preflight` step ignores this code.
+    pub fn ignores(&self, code: &str) -> bool {
+        self.actions().any(|it| matches!(it, Action::Preflight { ignore } if ignore.contains(code)))
     }
 
     /// What is cut over at one time: each wave, or else the whole.
@@ -139,6 +173,7 @@ impl Playbook {
             "groups",
             "patience",
             "max_pause",
+            "accept",
             "steps",
         ])?;
         let name = read_name(keys.required("name", "old-to-new")?)?;
@@ -158,6 +193,8 @@ impl Playbook {
             }
             limit => Ok(Some(limit)),
         })?;
+
+        let accept = keys.or("accept", Accept::default(), Accept::read)?;
 
         let list = keys.required("steps", "[create_mirror, discover_topics]")?;
         let (mut steps, waves) = wave::read_steps(list, &topics, &groups)?;
@@ -183,11 +220,18 @@ impl Playbook {
             groups,
             patience,
             max_pause,
+            accept,
             steps,
             waves,
             wave: None,
         })
     }
+}
+
+fn read_file(path: &Path) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(yaml::MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 fn folder_of(path: &Path) -> &Path {

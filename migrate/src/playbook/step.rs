@@ -175,6 +175,23 @@ impl Action {
         !self.hands_over()
     }
 
+    /// It starts, awaits, checks or stops the copy of the topics.
+    pub fn needs_a_copy(&self) -> bool {
+        !self.hands_over()
+            && !matches!(
+                self,
+                Self::Preflight { .. }
+                    | Self::CreateMirror { .. }
+                    | Self::Throttle { .. }
+                    | Self::CopyQuotas
+                    | Self::CopyUsers { .. }
+                    | Self::VerifyAcls
+                    | Self::VerifyHandover
+                    | Self::UnfenceSource
+                    | Self::DeleteMirror
+            )
+    }
+
     pub fn needs_source(&self) -> bool {
         match self {
             Self::StopMirror(options) => !options.force,

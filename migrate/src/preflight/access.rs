@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use ferry_client::{ClientError, Connection};
 use ferry_wire::mirror::{CreateMirrorRequest, MirrorSetting};
-use ferry_wire::security::AclFilter;
 use futures::{StreamExt, stream};
 use kafka_protocol::messages::{FetchRequest, MetadataRequest};
 
@@ -35,7 +34,6 @@ pub(super) async fn examine(facts: &Facts<'_>, found: &mut Examination) -> Resul
     versions(facts, found).await;
     reach_from_destination(facts, found).await?;
     groups(facts, found).await?;
-    hidden(facts, found).await;
     Ok(())
 }
 
@@ -180,33 +178,6 @@ async fn groups(facts: &Facts<'_>, found: &mut Examination) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// A broker leaves out of its lists, without a word, whatever a client may not describe.
-async fn hidden(facts: &Facts<'_>, found: &mut Examination) {
-    let acls = facts.migration.source.cluster.describe_acls(&AclFilter::ALL).await;
-    let Some(disks) = facts.source_disks.as_ref().filter(|_| !acls.is_err_and(|it| is_denied(&it)))
-    else {
-        let what = "this client may not describe the source cluster, so topics and groups may be \
-                    hidden from it, and would be left behind unnoticed";
-        return found.add(Blocker, "hidden", what, "Grant it Describe on the cluster.");
-    };
-    let on_disk: BTreeSet<_> = disks.sizes.keys().map(|place| &*place.topic).collect();
-    let is_hidden = |topic: &&str| {
-        !facts.source.topics.contains_key(*topic)
-            && facts.migration.playbook.topics.names.matches(topic)
-    };
-    let hidden: Vec<_> = on_disk.into_iter().filter(is_hidden).collect();
-    if !hidden.is_empty() {
-        let what =
-            format!("the source stores topics that it hides from this client: {}", some_of(hidden));
-        found.add(
-            Blocker,
-            "hidden",
-            what,
-            "Grant it Describe, DescribeConfigs and Read, or exclude them.",
-        );
-    }
 }
 
 #[cfg(test)]

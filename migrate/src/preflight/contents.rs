@@ -3,20 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ferry_client::{ClientError, Isolation};
-use ferry_mirror::has_old_format;
+use ferry_metadata::config::topic_definition;
+use ferry_mirror::{carried_overrides, has_old_format};
 use ferry_wire::TopicPartition;
 use ferry_wire::batch::batches;
 use futures::{StreamExt, stream};
 
 use super::Severity::{Blocker, Note, Warning};
 use super::{Examination, Facts, access};
-use crate::checks::why_dropped;
 use crate::failure::Result;
 use crate::journal::Bounds;
 use crate::playbook::Action;
 use crate::report::words::some_of;
 use crate::site::{is_denied, overrides, partitions_of};
 use crate::steps::unmatched_patterns;
+use crate::survey;
 use crate::zookeeper::ZooKeeper;
 
 const SAMPLES_AT_ONCE: usize = 16;
@@ -58,7 +59,8 @@ fn selection(facts: &Facts<'_>, found: &mut Examination) {
     }
     let left: Vec<_> = facts.topics.keys().filter(|topic| !has_wave(topic)).collect();
     if !playbook.waves.is_empty() && !left.is_empty() {
-        let what = format!("no wave takes {}, which would stay read-only", some_of(left));
+        let what =
+            format!("no wave takes {}, so the run would end with exit code 3", some_of(left));
         found.add(Warning, "selection", what, "End with a wave that has no `topics`.");
     }
 }
@@ -91,17 +93,23 @@ fn dropped_configs(facts: &Facts<'_>, found: &mut Examination) {
     let mut dropped = BTreeMap::<_, Vec<_>>::new();
     for (topic, configs) in &facts.configs {
         for (key, value) in overrides(configs) {
-            if let Some(why) = why_dropped(&key, &value) {
-                dropped
-                    .entry(format!("{key}={value} will be dropped: {why}"))
-                    .or_default()
-                    .push(topic);
-            }
+            let carried = carried_overrides(&[(key.clone(), value.clone())].into());
+            let what = match (carried.get(&key), topic_definition(&key)) {
+                (Some(other), _) if *other != value => format!("{key}={value} will become {other}"),
+                (None, None) if carried.is_empty() => {
+                    format!("{key}={value} will be dropped: Kafka 4 has no such config")
+                }
+                (None, Some(it)) if it.check(&value).is_err() => {
+                    format!("{key}={value} will be dropped: Kafka 4 refuses this value")
+                }
+                _ => continue,
+            };
+            dropped.entry(what).or_default().push(topic);
         }
     }
     for (what, topics) in dropped {
         let what = format!("{what} ({})", some_of(topics));
-        found.add(Warning, "dropped_config", what, "Check that the default will do.");
+        found.add(Warning, "dropped_config", what, "Check that this will do.");
     }
 }
 
@@ -154,6 +162,19 @@ async fn records(facts: &Facts<'_>, found: &mut Examination) -> Result<()> {
         found.add(Warning, "old_format", what, remedy);
     }
     if !transactional.is_empty() {
+        let named =
+            survey::transactions(source, &Vec::from_iter(open.iter().copied().cloned())).await;
+        for (place, transactions) in &named {
+            // Retention has taken its first record, so nobody will end it.
+            for it in transactions.iter().filter(|it| it.first_offset < bounds[place].start) {
+                let id = it.producer_id;
+                let what = format!("producer {id} has a hanging transaction in {place}");
+                let remedy = format!(
+                    "Abort it with kafka-transactions, or give `stop_mirror` `abort_transactions: [{id}]`."
+                );
+                found.add(Warning, "transactions", what, remedy);
+            }
+        }
         let now = match open.is_empty() {
             true => String::new(),
             false => format!("; open now in {}", some_of(open)),

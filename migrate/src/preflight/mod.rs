@@ -11,6 +11,8 @@ use std::fmt::Display;
 use ferry_client::{Configs, Metadata};
 use serde::Serialize;
 
+use crate::account::{Account, Aspects, Occasion, Status};
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::journal::{History, Outcome};
 use crate::migration::Migration;
@@ -40,10 +42,15 @@ pub const CODES: &[&str] = &[
     "selection",
     "transactions",
     "unreachable",
+    "unseen",
+    "unsupported",
     "version",
     "zookeeper",
     "zookeeper_groups",
 ];
+
+/// Users and quotas have yet to be copied.
+const GUARDED: Aspects = Aspects { identity: false, ..Aspects::ALL };
 
 const UNSEEN: [&str; 3] = [
     "offsets kept outside Kafka, as by Flink, Spark or a database: they hold for as long as \
@@ -99,6 +106,7 @@ pub async fn examine(migration: &Migration<'_>, history: &History) -> Result<Exa
     contents::examine(&facts, &mut found).await?;
     capacity::examine(&facts, &mut found).await?;
     settings::examine(&facts, &mut found).await?;
+    found.add_account(&migration.account_of(history, Occasion::Start, GUARDED).await?);
 
     let partitions = count(facts.topics.values().sum::<usize>(), "partition");
     let size = found.size.map(|size| format!(", {}", words::bytes(size))).unwrap_or_default();
@@ -156,6 +164,26 @@ impl Examination {
             message: what.to_string(),
             remedy: remedy.to_string(),
         });
+    }
+
+    /// What would keep `create_mirror` from copying.
+    fn add_account(&mut self, account: &Account) {
+        for item in account.items.iter().filter(|item| item.status != Status::Moved) {
+            let (finding, code) = (&item.finding, item.finding.code.unwrap_or(Code::Excluded));
+            let Some(remedy) = code.remedy() else { continue };
+            match &finding.accept {
+                Some(line) => {
+                    let remedy = format!("{remedy} Or add to `accept:` the line {line}");
+                    self.add(Severity::Blocker, code.name(), &finding.message, remedy);
+                }
+                None => self.add(
+                    Severity::Warning,
+                    code.name(),
+                    &finding.message,
+                    "The playbook lets it pass.",
+                ),
+            }
+        }
     }
 
     /// For what a step would later fail with.

@@ -10,15 +10,14 @@ use super::Severity::{Blocker, Note, Warning};
 use super::{Examination, Facts};
 use crate::failure::Result;
 use crate::fence;
+use crate::observe::needs_zookeeper;
 use crate::playbook::{Action, FenceMethod, FenceOptions};
 use crate::report::words::some_of;
 use crate::site::{Site, is_denied, value};
-use crate::steps::needs_zookeeper;
 
 /// With what happens if the destination's is lower.
-const CEILINGS: [(&str, &str); 3] = [
+const CEILINGS: [(&str, &str); 2] = [
     ("transaction.max.timeout.ms", "producers that ask for more are refused"),
-    ("offsets.retention.minutes", "idle groups lose their positions sooner"),
     ("group.max.session.timeout.ms", "consumers that ask for more are refused"),
 ];
 const AUTO_CREATION: &str = "auto.create.topics.enable";
@@ -35,7 +34,7 @@ pub(super) async fn examine(facts: &Facts<'_>, found: &mut Examination) -> Resul
         visible_acls(destination),
     )?;
     brokers(&old, &new, found);
-    authorizers(facts, [&old, &new], [&old_acls, &new_acls], found);
+    authorizers([&old, &new], [&old_acls, &new_acls], found);
     for action in facts.migration.playbook.actions() {
         match action {
             Action::FenceSource(options) => fencing(facts, options, &old, &old_acls, found),
@@ -97,46 +96,23 @@ fn brokers(old: &Configs, new: &Configs, found: &mut Examination) {
     warn(AUTO_CREATION, "asking for an unknown topic has another effect", |old, new| old != new);
 }
 
-fn authorizers(
-    facts: &Facts<'_>,
-    [old, new]: [&Configs; 2],
-    acls: [&Acls; 2],
-    found: &mut Examination,
-) {
-    let is_closed = fence::is_open_to_all(new) == Some(false);
-    match acls {
-        [Some(_), None] => {
-            let what = "the source has an authorizer, but the destination lets anyone do anything";
-            found.add(Blocker, "authorizer", what, "Set authorizer.class.name on the destination.");
-        }
-        [None, Some(_)] if is_closed => {
-            let what = "only the destination has an authorizer, so it will refuse the applications";
-            found.add(Warning, "authorizer", what, "Create their ACLs there before the cutover.");
-        }
-        [Some(_), Some(_)] if is_closed && fence::is_open_to_all(old) != Some(false) => {
-            let what = "the source may let everyone use what has no ACL; the destination does not";
-            found.add(
-                Warning,
-                "authorizer",
-                what,
-                "Give both the same allow.everyone.if.no.acl.found.",
-            );
-        }
-        _ => {}
+/// The account has the cases in which the destination lets more in than the source.
+fn authorizers([old, new]: [&Configs; 2], acls: [&Acls; 2], found: &mut Examination) {
+    let may_be_open = fence::is_open_to_all(old) != Some(false);
+    if matches!(acls, [None, Some(_)]) && fence::is_open_to_all(new) == Some(false) {
+        let what = "only the destination has an authorizer, so it will refuse the applications";
+        found.add(Warning, "authorizer", what, "Create their ACLs there before the cutover.");
     }
-    let fences = acls[1].iter().flatten().filter(|acl| fence::is_fence(acl));
-    let is_ours = |acl: &&Acl| {
-        facts.topics.contains_key(&acl.resource_name)
-            && !acls[0].as_ref().is_some_and(|it| it.contains(acl))
-    };
-    let fenced: Vec<_> = fences.filter(is_ours).map(|acl| &acl.resource_name).collect();
-    if !fenced.is_empty() {
-        let what = format!("the destination denies everyone to write to {}", some_of(fenced));
+    if matches!(acls, [Some(_), Some(_)])
+        && fence::is_open_to_all(new) == Some(false)
+        && may_be_open
+    {
+        let what = "the source may let everyone use what has no ACL; the destination does not";
         found.add(
-            Blocker,
-            "destination_fenced",
+            Warning,
+            "authorizer",
             what,
-            "Delete those ACLs. A rollback leaves them, as does a migration away from there.",
+            "Give both the same allow.everyone.if.no.acl.found.",
         );
     }
 }
@@ -169,7 +145,15 @@ fn fencing(
             let unprotected = fence::unprotected(&facts.topics, acls);
             match fence::is_open_to_all(broker).or(options.allow_everyone) {
                 None if !unprotected.is_empty() => {
-                    found.add_failure("fence", fence::unknown_default(&unprotected))
+                    let what = format!(
+                        "the brokers hide their {}. If this client is a super user, the fence \
+                         will also close the topics that have no ACL to readers ({})",
+                        fence::OPEN_BY_DEFAULT,
+                        some_of(unprotected)
+                    );
+                    let remedy = "Look it up in server.properties, and give it to `fence_source` \
+                                  as `allow_everyone`.";
+                    found.add(Warning, "fence", what, remedy);
                 }
                 _ => found.add(
                     Note,

@@ -11,6 +11,7 @@ use std::time::{Instant, SystemTime};
 
 use serde::Serialize;
 
+use crate::account::{Item, Totals};
 use crate::failure::{Exit, Failure, Finding};
 use crate::preflight::Advice;
 pub use meter::{Meter, Progress};
@@ -67,6 +68,8 @@ pub enum Event<'a> {
     },
     /// A difference or a blocker.
     Finding(&'a Finding),
+    /// One line of the account, for scripts only.
+    Accounted(&'a Item),
     Advice(&'a Advice),
     /// What no preflight can see.
     Unseen {
@@ -138,6 +141,7 @@ pub struct Summary {
     pub proven: Vec<String>,
     pub warnings: Vec<String>,
     pub not_checked: Vec<String>,
+    pub account: Option<Totals>,
 }
 
 pub struct Report {

@@ -1,6 +1,7 @@
 //! Events as people see them: wrapped, coloured and with a bar on a terminal, and as plain
 //! lines with the time in a log.
 
+use std::collections::BTreeSet;
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, SystemTime};
 
@@ -14,6 +15,7 @@ use crate::preflight::{Advice, Severity};
 
 /// Of a run of like lines (topics, findings, warnings), people get this many. JSON has them all.
 const MAX_LIKE_LINES: usize = 20;
+const MAX_LINES_TO_ACCEPT: usize = 100;
 const MAX_WIDTH: usize = 100;
 
 pub struct Screen {
@@ -30,6 +32,8 @@ struct State {
     like_lines: Option<(&'static str, usize)>,
     /// How many lines `redraw` has on the screen.
     drawn: usize,
+    /// The lines that would accept the findings so far. An error ends with them.
+    accept: BTreeSet<String>,
 }
 
 fn plain() -> Style {
@@ -42,6 +46,9 @@ impl Screen {
     }
 
     pub fn show(&self, event: &Event<'_>) {
+        if let Event::Finding(finding) = event {
+            self.state.lock().accept.extend(finding.accept.clone());
+        }
         let Some(position) = self.place_among_like_lines(event) else { return };
         match *event {
             Event::Started { name, source, destination } => {
@@ -70,7 +77,7 @@ impl Screen {
                 let text = format!("{}{}", figures(progress), waiting.unwrap_or_default());
                 self.line("    ", plain(), &format!("{}% {text}", percent(progress)));
             }
-            Event::Progress(_) | Event::Cut { .. } => {}
+            Event::Progress(_) | Event::Cut { .. } | Event::Accounted(_) => {}
             Event::Topic { topic, partitions, included: true, ref reason } => {
                 let size = count(partitions, "partition");
                 self.line("    + ", plain().green(), &format!("{topic} ({size}) {reason}"));
@@ -137,6 +144,7 @@ impl Screen {
                 for text in remedy.into_iter().chain(state) {
                     self.line("       ", plain(), text);
                 }
+                self.lines_to_accept();
                 next.inspect(|command| self.command(command));
             }
         }
@@ -266,6 +274,7 @@ impl Screen {
     fn summary(&self, summary: &Summary) {
         self.gap();
         self.line("", plain(), &summary.message);
+        summary.account.iter().for_each(|totals| self.line("", plain(), &totals.to_string()));
         summary.pauses.iter().for_each(|pause| self.line("", plain(), &pause.message));
         for (title, mark, style, lines) in [
             ("Proven", "  ✓ ", plain().green(), &summary.proven),
@@ -278,6 +287,26 @@ impl Screen {
             let mark = if self.is_terminal { mark } else { "  - " };
             lines.iter().take(MAX_LIKE_LINES).for_each(|text| self.line(mark, style.clone(), text));
             self.left_out("  ", lines.len(), "lines");
+        }
+    }
+
+    /// They have no time in front and are never wrapped, so that they can be pasted.
+    fn lines_to_accept(&self) {
+        let lines = std::mem::take(&mut self.state.lock().accept);
+        if lines.is_empty() {
+            return;
+        }
+        self.line(
+            "       ",
+            plain(),
+            "To go on in spite of a finding, paste its line into the playbook:",
+        );
+        self.write("accept:");
+        lines.iter().take(MAX_LINES_TO_ACCEPT).for_each(|line| self.write(&format!("  {line}")));
+        if lines.len() > MAX_LINES_TO_ACCEPT {
+            self.write(
+                "  # --json has the rest. A topic's name as the subject takes all its partitions.",
+            );
         }
     }
 

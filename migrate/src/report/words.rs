@@ -1,7 +1,7 @@
 //! Numbers, times and lists as people read them.
 
 use std::fmt::Display;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 /// `1234567` as `1,234,567`. Offsets are never written so: people search for them.
 pub fn number(value: impl TryInto<u64>) -> String {
@@ -20,6 +20,10 @@ pub fn duration(duration: Duration) -> String {
         seconds @ 0..3600 => humantime::format_duration(Duration::from_secs(seconds)).to_string(),
         seconds => humantime::format_duration(Duration::from_secs(seconds / 60 * 60)).to_string(),
     }
+}
+
+pub fn time(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time).to_string()
 }
 
 pub fn step(name: &str, wave: Option<&str>) -> String {
@@ -75,6 +79,16 @@ pub fn shell_word(text: &str) -> String {
         return text.to_owned();
     }
     format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+/// One line of YAML, whatever the text holds.
+pub fn quoted(text: &str) -> String {
+    let escape = |c: char| match c {
+        '"' | '\\' => format!("\\{c}"),
+        ' '..='~' => c.to_string(),
+        _ => format!("\\U{:08x}", u32::from(c)),
+    };
+    format!("\"{}\"", text.chars().map(escape).collect::<String>())
 }
 
 /// Breaks `text` at spaces. A word longer than `width` stays whole, so that it can be copied.

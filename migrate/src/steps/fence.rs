@@ -29,7 +29,7 @@ pub async fn fence_source(
         if journal.history().cutover().source_fence.is_empty() {
             // Configs and ACLs stand still from here on, so they must be up to date.
             freeze(migration, journal.history()).await?;
-            super::refresh(migration).await?;
+            super::carry::refresh(migration, Some("")).await?;
         }
         journal.record(Entry::FenceDecided { side: Side::Source, fence: fence.clone() })?;
         freeze(migration, journal.history()).await?;

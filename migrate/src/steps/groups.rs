@@ -1,18 +1,18 @@
 //! `sync_groups`, which `stop_mirror` does too, and `move_groups`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ferry_wire::TopicPartition;
 use ferry_wire::mirror::{GroupSync, OffsetOutcome};
 
 use super::wait::Watch;
-use crate::checks::{commits_since, still_committing};
 use crate::failure::{Failure, Finding, Result};
-use crate::journal::{Entry, Journal, Outcome, Positions};
+use crate::journal::{Entry, Journal, Outcome, Positions, commits_since};
 use crate::migration::Migration;
 use crate::playbook::{Names, Playbook};
 use crate::report::words::{self, count, some_of};
+use crate::survey::still_committing;
 
 /// Consumers that assign their own partitions show only by their commits.
 const SECOND_LOOK_AFTER: Duration = Duration::from_secs(1);
@@ -23,8 +23,6 @@ pub(super) struct Synced {
     positions: usize,
     /// Each group that was skipped or clamped.
     pub warnings: Vec<String>,
-    /// Their names.
-    pub explained: BTreeSet<String>,
     /// Each group that could not be synced at all.
     pub errors: Vec<Finding>,
 }
@@ -134,7 +132,6 @@ impl Synced {
                 return self.errors.push(Finding::of_group(group, what));
             }
         };
-        self.explained.insert(group.to_owned());
         self.warnings.push(format!("group {group} {what} ({})", some_of(places)));
     }
 }

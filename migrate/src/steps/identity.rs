@@ -1,120 +1,156 @@
-//! `copy_quotas` and `copy_users`.
+//! `copy_users` and `copy_quotas`. Once one has run, it is repeated until the last promotion.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use ferry_client::ClientError;
-use ferry_wire::security::{ImportScramCredentialsRequest, QuotaEntity, QuotaKind, Quotas};
 use tokio::time::{Instant, sleep};
 
+use crate::account::{Copies, Likeness};
 use crate::failure::{Failure, Finding, Result};
-use crate::journal::Outcome;
+use crate::journal::{Entry, History, Journal, Ledger, Outcome};
 use crate::migration::Migration;
+use crate::observe::{QuotaPairs, UserPairs};
 use crate::report::words::count;
-use crate::zookeeper::ZooKeeper;
 
 /// Every broker learns of a change well within this.
 const SPREADING_TIME: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-const USERS_PER_REQUEST: usize = 500;
 
-pub fn needs_zookeeper(what: &str) -> Failure {
-    Failure::found(format!("this source gives its {what} only through ZooKeeper"))
-        .remedy("Add `zookeeper: host:2181` under `source`, or remove the step.")
+/// What would make the destination follow the source.
+#[derive(Debug, Default, PartialEq)]
+struct Changes<'a> {
+    put: Vec<&'a String>,
+    remove: Vec<&'a String>,
+    /// The ledger once that is done.
+    ledger: Ledger,
 }
 
-pub async fn copy_quotas(migration: &Migration<'_>) -> Result<Outcome> {
-    let Migration { source, destination, .. } = migration;
-    let found = match source.cluster.describe_quotas().await {
-        Err(ClientError::Unsupported { .. }) => match ZooKeeper::of(migration).await? {
-            Some(mut zookeeper) => zookeeper.quotas().await?,
-            None => return Err(needs_zookeeper("quotas")),
-        },
-        found => found.map_err(|error| source.failure(error))?,
-    };
-    let (mut quotas, mut warnings) = (BTreeMap::<QuotaEntity, Quotas>::new(), Vec::new());
-    for (entity, limits) in found {
-        for (key, value) in limits {
-            match QuotaKind::from_key(&key).filter(|_| entity.ip.is_none()) {
-                Some(_) => drop(quotas.entry(entity.clone()).or_default().insert(key, value)),
-                None => warnings.push(format!("{key} of {entity} is not copied: Ferry lacks it")),
+impl<'a> Changes<'a> {
+    /// `may_put` says whether a subject is one for this migration to set.
+    fn new(
+        copies: &'a Copies,
+        ledger: &Ledger,
+        history: &History,
+        may_put: impl Fn(&String) -> bool,
+    ) -> Self {
+        let is_in_use = history.stops().next().is_some();
+        let mut changes = Self::default();
+        for (subject, copy) in copies {
+            let copied = ledger.get(subject);
+            if copy.version.is_none() {
+                changes.remove.extend(copied.map(|_| subject));
+            } else if copy.destination != Likeness::Unsupported && may_put(subject) {
+                // Once applications use the destination, a change made there stays.
+                let is_owners = is_in_use && copied == Some(&copy.version);
+                if copy.destination != Likeness::Equal && !is_owners {
+                    changes.put.push(subject);
+                }
+                changes.ledger.insert(subject.clone(), copy.version.clone());
             }
         }
+        changes
     }
-    if quotas.is_empty() {
-        return Ok(Outcome::new("the source has no quota to copy").warnings(warnings));
+
+    /// The ledger while the changes are under way, so that a crash cannot lose whose they are.
+    fn pending(&self) -> Ledger {
+        let changing = self.put.iter().chain(&self.remove).map(|it| ((*it).clone(), None));
+        self.ledger.clone().into_iter().chain(changing).collect()
     }
-    let failed = |error| destination.failure(error);
-    destination.cluster.set_quotas(&quotas).await.map_err(failed)?;
-    let deadline = Instant::now() + SPREADING_TIME;
+
+    fn is_empty(&self) -> bool {
+        self.put.is_empty() && self.remove.is_empty()
+    }
+}
+
+pub async fn copy_quotas(migration: &Migration<'_>, journal: &mut Journal) -> Result<Outcome> {
+    let (destination, deadline) = (&migration.destination, Instant::now() + SPREADING_TIME);
     loop {
-        let copied = destination.cluster.describe_quotas().await.map_err(failed)?;
-        let has = |entity, key, value| copied.get(entity).and_then(|it| it.get(key)) == Some(value);
-        let lacking = quotas.iter().find(|(entity, it)| it.iter().any(|(k, v)| !has(entity, k, v)));
-        match lacking {
-            None => break,
-            Some((entity, _)) if Instant::now() > deadline => {
-                let message = format!("the destination does not show the quotas of {entity}");
-                return Err(Failure::unfinished(message));
+        let QuotaPairs { copies, limits } = QuotaPairs::read(migration).await?;
+        let changes = Changes::new(&copies, &journal.history().quotas, journal.history(), |_| true);
+        if changes.is_empty() {
+            let copied = changes.ledger.len();
+            if changes.ledger != journal.history().quotas {
+                journal.record(Entry::QuotasCopied(changes.ledger))?;
             }
-            Some(_) => sleep(POLL_INTERVAL).await,
+            return Ok(match copied {
+                0 => Outcome::new("the source has no quota to copy"),
+                _ => Outcome::new(format!("copied {}, and read them back", count(copied, "quota"))),
+            });
         }
+        refuse_endless(&changes, deadline)?;
+        journal.record(Entry::QuotasCopied(changes.pending()))?;
+        let mut altered = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for (entity, key, limit) in changes.put.iter().chain(&changes.remove).map(|it| &limits[*it])
+        {
+            altered.entry(entity.clone()).or_default().insert(key.clone(), *limit);
+        }
+        destination.cluster.alter_quotas(&altered).await.map_err(|it| destination.failure(it))?;
+        sleep(POLL_INTERVAL).await;
     }
-    let copied = count(quotas.values().map(Quotas::len).sum::<usize>(), "quota");
-    Ok(Outcome::proof(format!("{copied} copied, and read back equal")).warnings(warnings))
 }
 
-pub async fn copy_users(migration: &Migration<'_>, replace: bool) -> Result<Outcome> {
-    let Some(mut zookeeper) = ZooKeeper::of(migration).await? else {
-        return look_for_users(migration).await;
-    };
-    let all = zookeeper.credentials().await?;
-    if all.is_empty() {
-        return Ok(Outcome::new("the source has no SCRAM user"));
+pub async fn copy_users(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    replace: bool,
+) -> Result<Outcome> {
+    let (destination, deadline) = (&migration.destination, Instant::now() + SPREADING_TIME);
+    loop {
+        let UserPairs { copies, credentials, on_destination } = UserPairs::read(migration).await?;
+        if migration.playbook.source.zookeeper.is_none() {
+            return require_names(&copies);
+        }
+        let history = journal.history();
+        let is_theirs = |subject: &&String| {
+            let differs = copies[*subject].destination == Likeness::Different;
+            differs && !replace && !history.users.contains_key(*subject)
+        };
+        let kept: BTreeSet<_> = credentials.keys().filter(is_theirs).cloned().collect();
+        let changes = Changes::new(&copies, &history.users, history, |it| !kept.contains(it));
+        if changes.is_empty() {
+            let copied = changes.ledger.len();
+            if (&changes.ledger, &kept) != (&history.users, &history.kept_users) {
+                journal.record(Entry::UsersCopied { copied: changes.ledger, kept })?;
+            }
+            return Ok(match credentials.len() {
+                0 => Outcome::new("the source has no SCRAM user"),
+                _ => Outcome::new(format!("copied {}", count(copied, "SCRAM credential"))),
+            });
+        }
+        refuse_endless(&changes, deadline)?;
+        journal.record(Entry::UsersCopied { copied: changes.pending(), kept })?;
+        let new: Vec<_> = changes.put.iter().map(|it| credentials[*it].clone()).collect();
+        UserPairs::import(destination, &new).await?;
+        for (user, mechanism) in changes.remove.iter().map(|it| &on_destination[*it]) {
+            let deleted = destination.cluster.delete_scram_credential(user, *mechanism).await;
+            deleted.map_err(|error| destination.failure(error))?;
+        }
+        sleep(POLL_INTERVAL).await;
     }
-    let mut kept = Vec::new();
-    for some in all.chunks(USERS_PER_REQUEST) {
-        let credentials = some.to_vec();
-        let request = ImportScramCredentialsRequest { credentials, replace, validate_only: false };
-        let differed = migration.destination.cluster.import_scram_credentials(&request).await;
-        let differed = differed.map_err(|error| migration.destination.failure(error))?;
-        let own = some.iter().zip(differed).filter(|(_, differed)| *differed && !replace);
-        kept.extend(own.map(|(it, _)| {
-            format!(
-                "user {} keeps the {} password that it has on the destination; `replace: true` \
-                 overwrites it",
-                it.user, it.mechanism
-            )
-        }));
-    }
-    let copied = count(all.len() - kept.len(), "SCRAM credential");
-    Ok(Outcome::new(format!("copied {copied}")).warnings(kept))
 }
 
-/// No Kafka call gives out a verifier, so without ZooKeeper only the names can be compared.
-async fn look_for_users(migration: &Migration<'_>) -> Result<Outcome> {
-    let Migration { source, destination, .. } = migration;
-    let wanted = match source.cluster.describe_scram_users().await {
-        Err(ClientError::Unsupported { .. }) => return Err(needs_zookeeper("SCRAM users")),
-        found => found.map_err(|error| source.failure(error))?,
-    };
-    if wanted.is_empty() {
-        return Ok(Outcome::new("the source has no SCRAM user"));
+fn refuse_endless(changes: &Changes<'_>, deadline: Instant) -> Result<()> {
+    match changes.put.iter().chain(&changes.remove).next() {
+        Some(subject) if Instant::now() > deadline => Err(Failure::unfinished(format!(
+            "the destination does not show the change to {subject}"
+        ))),
+        _ => Ok(()),
     }
-    let present = destination.cluster.describe_scram_users().await;
-    let present = present.map_err(|error| destination.failure(error))?;
-    let mut missing = Vec::new();
-    for (user, mechanisms) in &wanted {
-        let is_there = |mechanism| present.get(user).is_some_and(|it| it.contains_key(mechanism));
-        let lacking = mechanisms.keys().filter(|mechanism| !is_there(*mechanism));
-        missing.extend(lacking.map(|it| Finding::new(format!("user {user} has no {it} password"))));
-    }
+}
+
+/// Without ZooKeeper only the names can be compared.
+fn require_names(copies: &Copies) -> Result<Outcome> {
+    let missing = copies.iter().filter(|(_, copy)| copy.destination == Likeness::Absent);
+    let missing: Vec<_> = missing
+        .map(|(subject, _)| Finding::new(format!("the destination lacks {subject}")))
+        .collect();
     if !missing.is_empty() {
         return Err(Failure::found("the destination lacks users whose passwords cannot be read")
             .findings(missing)
             .remedy("Give `source.zookeeper`, or create these users on the destination."));
     }
-    let users = count(wanted.len(), "SCRAM user");
-    let warning = "SCRAM passwords were neither copied nor compared: that takes `source.zookeeper`";
-    Ok(Outcome::new(format!("found {users} on both sides")).warnings(vec![warning.to_owned()]))
+    Ok(Outcome::new(match copies.values().filter(|copy| copy.version.is_some()).count() {
+        0 => "the source has no SCRAM user".to_owned(),
+        all => format!("found {} on both sides", count(all, "SCRAM credential")),
+    }))
 }

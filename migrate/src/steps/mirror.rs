@@ -9,6 +9,7 @@ use ferry_wire::mirror::StartMirrorRequest;
 use kafka_protocol::ResponseError;
 
 use super::wait;
+use crate::code::Code;
 use crate::failure::{Failure, Finding, Result};
 use crate::fence;
 use crate::journal::{History, Outcome};
@@ -165,6 +166,18 @@ pub async fn delete(migration: &Migration<'_>) -> Result<Outcome> {
     let name = &migration.playbook.name;
     if migration.listing().await?.is_none() {
         return Ok(Outcome::new(format!("the destination has no mirror {name} to delete")));
+    }
+    let running = migration.mirror_of(|_| false).await?.unwrap_or_default().other_topics;
+    if !running.is_empty() {
+        let what = "is still mirrored, since no `stop_mirror` has taken it";
+        return Err(Failure::found("the mirror still copies topics, which are read-only")
+            .findings(
+                running
+                    .iter()
+                    .map(|it| Finding::of_topic(it, what).coded(Code::NotMoved))
+                    .collect(),
+            )
+            .remedy("Add a wave that takes them, or remove `delete_mirror`."));
     }
     let deleted = migration.destination.cluster.delete_mirror(name).await;
     deleted.map_err(|error| migration.destination.failure(error))?;

@@ -1,25 +1,28 @@
 //! The steps. Each is safe to repeat, since a run that is killed starts its step again.
 
+mod carry;
 mod fence;
 mod groups;
 mod identity;
 mod mirror;
 mod operator;
+mod promotion;
 mod steer;
 mod stop;
 mod wait;
 
 use std::path::Path;
 
-use crate::checks::{self, Scope};
+use crate::account::{Account, Occasion};
+use crate::checks::{self, Verdict};
 use crate::failure::Result;
-use crate::journal::{Entry, Journal, Outcome};
+use crate::journal::{Journal, Outcome};
 use crate::migration::Migration;
 use crate::playbook::{Action, CATCH_UP_TIMEOUT};
 use crate::preflight;
+pub use carry::settle;
 pub use fence::unfence_source;
 pub use groups::sync_step as sync_groups;
-pub use identity::needs_zookeeper;
 pub use mirror::{
     create as create_mirror, discover as discover_topics, list_topics, settings as mirror_settings,
     unmatched_patterns,
@@ -39,15 +42,19 @@ pub async fn perform(
         Action::Preflight { ignore } => {
             preflight::examine(migration, journal.history()).await?.conclude(migration, ignore)
         }
-        Action::CreateMirror { .. } => mirror::create(migration, journal.history()).await,
+        Action::CreateMirror { .. } => {
+            guard(migration, journal).await?;
+            mirror::create(migration, journal.history()).await
+        }
         Action::DiscoverTopics { restart, timeout } => {
+            guard(migration, journal).await?;
             mirror::discover(migration, *restart, *timeout).await
         }
         Action::Throttle { rate } => steer::throttle(migration, *rate).await,
         Action::PauseMirror => steer::pause(migration).await,
         Action::ResumeMirror => steer::resume(migration).await,
-        Action::CopyQuotas => identity::copy_quotas(migration).await,
-        Action::CopyUsers { replace } => identity::copy_users(migration, *replace).await,
+        Action::CopyQuotas => identity::copy_quotas(migration, journal).await,
+        Action::CopyUsers { replace } => identity::copy_users(migration, journal, *replace).await,
         Action::MoveGroups { groups, timeout } => {
             groups::move_groups(migration, journal, groups.as_ref(), *timeout).await
         }
@@ -61,32 +68,27 @@ pub async fn perform(
         Action::SyncGroups => groups::sync_step(migration).await,
         Action::StopMirror(options) => stop::stop(migration, journal, options).await,
         Action::VerifyOffsets { timeout } => {
-            let scope = scope(migration, journal).await?;
-            checks::offsets(migration, &scope, *timeout).await?.into_outcome()
+            take_up_new_topics(migration, journal).await?;
+            checks::offsets(migration, journal.history(), *timeout).await?.into_outcome()
         }
         Action::VerifyGroups => {
-            let scope = scope(migration, journal).await?;
-            checks::groups(migration, &scope).await?.into_outcome()
+            take_up_new_topics(migration, journal).await?;
+            checks::groups(migration, journal.history()).await?.into_outcome()
         }
         Action::VerifyData { timeout } => {
-            let scope = scope(migration, journal).await?;
-            let earlier = journal.history().compared.clone();
-            let keep = |progress| journal.record(Entry::DataCompared(progress));
-            checks::data(migration, &scope, earlier, *timeout, keep).await?.into_outcome()
+            take_up_new_topics(migration, journal).await?;
+            let history = journal.history().clone();
+            let keep = |entry| journal.record(entry);
+            checks::records(migration, &history, *timeout, keep).await?.into_outcome()
         }
         Action::VerifyConfigs => {
-            let scope = scope(migration, journal).await?;
-            refresh(migration).await?;
-            let fence = &journal.history().cutover().source_fence;
-            let (verdict, configs) = checks::configs(migration, &scope, fence).await?;
-            journal.record(Entry::ConfigsCompared(configs))?;
-            verdict.into_outcome()
+            take_up_new_topics(migration, journal).await?;
+            carry::refresh(migration, Some("")).await?;
+            remembered(checks::configs(migration, journal.history()).await?, journal)
         }
         Action::VerifyAcls => {
-            refresh(migration).await?;
-            let (verdict, acls) = checks::acls(migration, journal.history()).await?;
-            journal.record(Entry::AclsCompared(acls))?;
-            verdict.into_outcome()
+            carry::refresh(migration, Some("")).await?;
+            remembered(checks::acls(migration, journal.history()).await?, journal)
         }
         Action::VerifyRetired(options) => {
             checks::retired(migration, journal.history(), options).await
@@ -102,23 +104,23 @@ pub async fn perform(
     }
 }
 
+/// Refuses to copy where something would be left behind or laid open, with or without `preflight`.
+async fn guard(migration: &Migration<'_>, journal: &mut Journal) -> Result<()> {
+    // A destination that cannot mirror has a plainer error than any finding.
+    migration.listing().await?;
+    let account = settle(migration, journal, Occasion::Start, migration.playbook.patience).await?;
+    account.require_closed("it is not safe to copy")
+}
+
 /// While the mirror runs, a topic that has only just appeared is taken up, not reported.
-async fn scope(migration: &Migration<'_>, journal: &Journal) -> Result<Scope> {
+async fn take_up_new_topics(migration: &Migration<'_>, journal: &Journal) -> Result<()> {
     if journal.history().stop().is_none() && !migration.mirror().await?.is_stopping {
         wait::until_copying(migration, CATCH_UP_TIMEOUT).await?;
     }
-    Scope::take(migration, journal.history()).await
+    Ok(())
 }
 
-/// Left alone, a mirror brings configs and ACLs up to date only once a minute.
-async fn refresh(migration: &Migration<'_>) -> Result<()> {
-    let mirror = migration.mirror_if_any().await?;
-    if mirror.is_some_and(|it| it.stopped_topics.is_empty() && !it.partitions.is_empty()) {
-        mirror::start(migration, false).await?;
-        // ACLs are synced along with groups, even with none.
-        let (name, destination) = (&migration.playbook.name, &migration.destination);
-        let synced = destination.patient().sync_mirror_groups(name, Some("")).await;
-        synced.map_err(|error| destination.failure(error))?;
-    }
-    Ok(())
+fn remembered((verdict, account): (Verdict, Account), journal: &mut Journal) -> Result<Outcome> {
+    carry::remember(&account, journal)?;
+    verdict.into_outcome()
 }

@@ -1,29 +1,24 @@
 //! `stop_mirror`: a promotion, or with `force` a failover.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ferry_wire::mirror::MirrorState;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
-use super::groups;
-use super::wait::Watch;
-use crate::checks::{self, Scope};
+use super::promotion;
+use crate::account::{Aspects, Kind, Occasion, short_of_cut};
 use crate::failure::{Failure, Finding, Result};
-use crate::journal::{Cut, Entry, History, Journal, Measured, Outcome, Positions, Stop};
+use crate::journal::{Cut, Entry, History, Journal, Measured, Outcome, Stop, commits_since};
 use crate::migration::{Migration, Mirror};
-use crate::playbook::{Playbook, Side, StopOptions};
+use crate::observe::FORCED_SOURCE_TIMEOUT;
+use crate::playbook::{Side, StopOptions};
 use crate::report::Event;
 use crate::report::words::{self, count, some_of};
 use crate::site::partitions_of;
-use crate::survey::{Survey, unmirrored};
+use crate::survey::unmirrored;
 
-/// One look cannot tell an idle source from a slow writer that the mirror keeps up with.
-const SECOND_LOOK_AFTER: Duration = Duration::from_secs(1);
-/// A failover does not wait long for a source that is probably gone.
-const FORCED_SOURCE_TIMEOUT: Duration = Duration::from_secs(5);
-/// The stop syncs every partition to disk and waits for its replicas.
-const STOP_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+/// The stop syncs each partition to disk and waits for its replicas, however short `timeout` is.
+const MIN_STOP_TIMEOUT: Duration = Duration::from_secs(5);
 const STOP_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub async fn stop(
@@ -39,18 +34,13 @@ pub async fn stop(
             return Err(Failure::found(message).remedy("Correct `topics`."));
         }
         if !mirror.is_stopping {
-            let (source, mut warnings) = match options.force {
-                true => (measure_if_possible(migration, journal.history()).await, Vec::new()),
-                false => await_promotion(migration, options).await?,
+            let source = if options.force {
+                measure_if_possible(migration, journal.history()).await
+            } else {
+                Some(promotion::await_safety(migration, journal, options).await?)
             };
-            // A group that `move_groups` moved is meant to be skipped.
-            for (group, moved_at) in &journal.history().cutover().moved_groups {
-                if source.as_ref().and_then(|it| it.positions.get(group)) == Some(moved_at) {
-                    warnings.retain(|it| !it.starts_with(&format!("group {group} was skipped")));
-                }
-            }
             let mirror = migration.mirror().await?;
-            warnings.extend(aborted_transactions(&mirror));
+            let warnings = aborted_transactions(&mirror).collect();
             migration.budget.cancel();
             journal.record(Entry::StopDecided { source, warnings })?;
             ask_for_stop(migration, &mirror).await?;
@@ -67,89 +57,6 @@ pub async fn record_stop(migration: &Migration<'_>, journal: &mut Journal) -> Re
     journal.record(Entry::Stopped(await_stop(migration, measured).await?))
 }
 
-/// Waits until nothing forbids a promotion. Returns the source as it then is, and the warnings
-/// of the last group sync.
-async fn await_promotion(
-    migration: &Migration<'_>,
-    options: &StopOptions,
-) -> Result<(Option<Measured>, Vec<String>)> {
-    let Playbook { groups, topics, .. } = migration.playbook;
-    let mut watch = Watch::new(migration, options.timeout);
-    loop {
-        let mut survey = watch.survey().await?;
-        let mut found = blockers(migration, &survey, options).await?;
-        if found.is_empty() {
-            let before_sync = migration.source.positions(groups, topics).await?;
-            let first_look = migration.last_glance.unchanged_since(&survey.source, &before_sync);
-            let synced = groups::sync(migration).await?;
-            sleep_until(first_look + SECOND_LOOK_AFTER).await;
-            let (positions, copied) = tokio::try_join!(
-                migration.source.positions(groups, topics),
-                migration.destination.positions(groups, topics)
-            )?;
-            let earlier = std::mem::replace(&mut survey, watch.survey().await?);
-
-            found = synced.errors;
-            found.extend(not_synced(&before_sync, &positions, &copied, &synced.explained));
-            found.extend(survey.written_since(&earlier.source));
-            found.extend(blockers(migration, &survey, options).await?);
-            if !options.allow_active_groups {
-                found.extend(checks::still_committing(&before_sync, &positions));
-            }
-            if found.is_empty() {
-                return Ok((
-                    Some(Measured { partitions: survey.source, positions }),
-                    synced.warnings,
-                ));
-            }
-        }
-        migration.last_glance.forget();
-        if !watch.pause(&survey, &found).await {
-            let waited = words::duration(options.timeout);
-            return Err(Failure::found(format!("still not safe to promote after {waited}"))
-                .findings(found)
-                .remedy(
-                    "Stop the applications on the source. `abort_transactions: [producer ids]` \
-                     and `allow_active_groups: true` each waive one rule; `force: true` waives \
-                     all, and may lose records.",
-                ));
-        }
-    }
-}
-
-async fn blockers(
-    migration: &Migration<'_>,
-    survey: &Survey,
-    options: &StopOptions,
-) -> Result<Vec<Finding>> {
-    let mut blockers = survey.not_copying();
-    blockers.extend(survey.unequal());
-    blockers.extend(survey.open_transactions(&options.abort_transactions));
-    if !options.allow_active_groups {
-        let readers = migration.source.readers_of(&survey.topics()).await?;
-        blockers.extend(readers.iter().map(|it| it.finding(&migration.source)));
-    }
-    Ok(blockers)
-}
-
-/// A sync that met a moving coordinator can miss a group without knowing it.
-fn not_synced(
-    before_sync: &Positions,
-    after_sync: &Positions,
-    copied: &Positions,
-    explained: &BTreeSet<String>,
-) -> Vec<Finding> {
-    let moving: BTreeSet<_> =
-        checks::commits_since(before_sync, after_sync).map(|it| it.0).collect();
-    checks::commits_since(copied, after_sync)
-        .filter(|(group, ..)| !explained.contains(*group) && !moving.contains(group))
-        .map(|(group, place, offset)| {
-            Finding::at(place, offset, "the destination does not have this position yet")
-                .in_group(group)
-        })
-        .collect()
-}
-
 fn aborted_transactions(mirror: &Mirror) -> impl Iterator<Item = String> {
     mirror.partitions.iter().flat_map(|(place, copy)| {
         copy.open_transactions.iter().map(|open| {
@@ -164,7 +71,7 @@ fn aborted_transactions(mirror: &Mirror) -> impl Iterator<Item = String> {
 async fn measure_if_possible(migration: &Migration<'_>, history: &History) -> Option<Measured> {
     let source = migration.source.impatient(FORCED_SOURCE_TIMEOUT);
     let hurried = Migration { source, ..migration.clone() };
-    let Playbook { groups, topics, .. } = migration.playbook;
+    let (groups, topics) = (&migration.whole.groups, &migration.playbook.topics);
     let measured = async {
         let ids = hurried.identify(history, true).await?;
         hurried.refuse_foreign_mirror(ids.get(&Side::Source)).await?;
@@ -190,7 +97,11 @@ async fn ask_for_stop(migration: &Migration<'_>, mirror: &Mirror) -> Result<()> 
 }
 
 async fn await_stop(migration: &Migration<'_>, measured: Option<Measured>) -> Result<Stop> {
-    let deadline = Instant::now() + STOP_TIMEOUT;
+    let playbook = migration.playbook;
+    let own = playbook.stops().find(|(wave, _)| *wave == playbook.wave.as_ref());
+    let timeout = own.map_or(playbook.patience, |(_, options)| options.timeout);
+    // Syncing many partitions takes a while, so the time counts from the last that finished.
+    let (mut progressed, mut fewest) = (Instant::now(), usize::MAX);
     let mut meter = migration.report.meter();
     let mirror = loop {
         let mirror = migration.mirror().await?;
@@ -204,11 +115,18 @@ async fn await_stop(migration: &Migration<'_>, measured: Option<Measured>) -> Re
             })
             .collect();
         let Some(first) = waiting.first() else { break mirror };
-        if Instant::now() > deadline {
-            let message = format!("the stop has not ended after {}", words::duration(STOP_TIMEOUT));
+        if waiting.len() < fewest {
+            progressed = Instant::now();
+            fewest = waiting.len();
+        }
+        if progressed.elapsed() > timeout.max(MIN_STOP_TIMEOUT) {
+            let message = format!(
+                "the stop has made no progress for {}",
+                words::duration(progressed.elapsed())
+            );
             return Err(Failure::unfinished(message)
                 .findings(waiting)
-                .remedy("It goes on by itself; the destination's log says what holds it up."));
+                .remedy("It goes on by itself; the destination's log says what holds it up. Run again to wait longer."));
         }
         let total = mirror.partitions.len() as i64;
         meter.update(total - waiting.len() as i64, total, Some(first.message.clone()));
@@ -218,7 +136,7 @@ async fn await_stop(migration: &Migration<'_>, measured: Option<Measured>) -> Re
         let source = measured.as_ref().and_then(|measured| measured.partitions.get(place));
         (place.clone(), Cut { source: source.copied(), copied: copy.cut_offset })
     });
-    let Playbook { groups, topics, .. } = migration.playbook;
+    let (groups, topics) = (&migration.whole.groups, &migration.playbook.topics);
     Ok(Stop {
         cuts: cuts.collect(),
         source_positions: measured.map(|measured| measured.positions),
@@ -247,14 +165,11 @@ async fn conclude(
         return Ok(Outcome::new(message).warnings(warnings));
     }
 
-    let scope = Scope::take(migration, history).await?;
-    warnings.extend(scope.warnings.into_iter().filter(|it| !stop.losses.contains(it)));
-    if !scope.findings.is_empty() {
-        return Err(Failure::found(
-            "the mirror has stopped, but the source has more than the copy",
-        )
-        .findings(scope.findings)
-        .remedy("Stop the writer and copy its records by hand. `force: true` accepts the loss."));
+    let account = migration.account_of(history, Occasion::Check, Aspects::NONE).await?;
+    let open = account.open_in(&[Kind::Topic, Kind::Partition]);
+    if !open.is_empty() {
+        let message = "the mirror has stopped, but the copy is not all that the source has";
+        return Err(Failure::open(message, open).passing(account.may_pass));
     }
     let message = match history.cutover().measured_for_stop {
         Some(_) => format!("promoted {partitions} at zero lag; the destination takes writes"),
@@ -270,8 +185,8 @@ fn what_may_be_lost(stop: &Stop, measured: Option<&Measured>) -> Vec<String> {
         return vec![warning.to_owned()];
     };
     let mut lost = unmirrored(measured.partitions.keys(), &stop.cuts);
-    lost.extend(stop.cuts.iter().filter_map(|(place, cut)| checks::short_of_cut(place, cut)));
-    let behind = checks::commits_since(&stop.destination_positions, &measured.positions);
+    lost.extend(stop.cuts.iter().filter_map(|(place, cut)| short_of_cut(place, cut)));
+    let behind = commits_since(&stop.destination_positions, &measured.positions);
     lost.extend(behind.map(|(group, place, offset)| {
         Finding::at(place, offset, "the destination does not have this position").in_group(group)
     }));

@@ -1,6 +1,5 @@
 //! `wait_for_lag`, `wait_for_zero_lag`, and the watch that all waits share.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -82,7 +81,10 @@ impl<'a> Watch<'a> {
         if !for_good.is_empty() {
             let message =
                 format!("the mirror has FAILED on {}", count(for_good.len(), "partition"));
-            return Err(Failure::unfinished(message).findings(for_good));
+            return Err(Failure::unfinished(message).findings(for_good).remedy(
+                "See \"Failures\" in docs/mirroring.md. If the source has deleted a topic, stop it \
+                 with kafka-cluster-mirrors and delete it on the destination too.",
+            ));
         }
         let Some(first) = failing.first() else {
             self.failing_since = None;
@@ -151,7 +153,7 @@ pub async fn for_zero_lag(
         let is_quiet = surveyed_at.saturating_duration_since(quiet_since) >= quiet_for;
         let mut obstacles = survey.not_copying();
         obstacles.extend(survey.unequal());
-        obstacles.extend(survey.open_transactions(&BTreeSet::new()));
+        obstacles.extend(survey.open_transactions(migration.playbook));
         if obstacles.is_empty() && is_quiet {
             let message = format!(
                 "{} with no lag, no open transaction and no write for {}",

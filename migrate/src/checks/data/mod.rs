@@ -173,7 +173,7 @@ impl<'a> Part<'a> {
 }
 
 /// Whether the source has only aborted, since `at_cut`, what the stop aborted on the destination.
-pub(super) async fn only_aborts_follow(
+pub async fn only_aborts_follow(
     migration: &Migration<'_>,
     place: &TopicPartition,
     pair: Pair,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::waves::Proposal;
 use crate::playbook::DEFAULT_RATE;
 use crate::preflight::copy_time;
-use crate::report::words::{self, count};
+use crate::report::words::{self, count, quoted};
 use crate::site::Topics;
 
 const HOUR: u64 = 3_600;
@@ -33,7 +33,7 @@ impl Findings {
         let doubts = [
             (
                 self.hides_default,
-                "`allow_everyone: true` is a guess: check it against the source's allow.everyone.if.no.acl.found",
+                "the source hides its allow.everyone.if.no.acl.found: if that is true, give `fence_source` `allow_everyone: true`",
             ),
             (
                 !self.has_authorizer,
@@ -75,14 +75,13 @@ pub fn write(head: &str, findings: &Findings) -> String {
     };
     let identity = optional(findings.gives_users, "copy_users")
         + &optional(findings.gives_quotas, "copy_quotas");
-    let (about_fence, fence) = match (findings.has_authorizer, findings.hides_default) {
-        (false, _) => ("The source has no authorizer, so this only watches for writes.", ""),
-        (true, false) => ("Denies writes by ACLs. `migrate rollback` lifts that.", ""),
-        (true, true) => (
-            "Denies writes by ACLs. CHECK `allow_everyone`: it must be the source's\n  \
-             # allow.everyone.if.no.acl.found, or the fence opens topics that have no ACL to readers.",
-            "allow_everyone: true, ",
-        ),
+    let about_fence = match (findings.has_authorizer, findings.hides_default) {
+        (false, _) => "The source has no authorizer, so this only watches for writes.",
+        (true, false) => "Denies writes by ACLs. `migrate rollback` lifts that.",
+        (true, true) => {
+            "Denies writes by ACLs. It may close topics that have no ACL to readers too. To keep them\n  \
+             # open, look up the source's allow.everyone.if.no.acl.found, and give it as `allow_everyone`."
+        }
     };
     let (rate, waves) = (DEFAULT_RATE / 1_000_000, waves(&findings.waves));
     format!(
@@ -116,7 +115,7 @@ steps:
   # The pause. To script it, replace each `confirm` with `run: ./script.sh`.
   - confirm: Stop the producers and consumers. Are they stopped?
   # {about_fence}
-  - fence_source: {{ {fence}timeout: 5m }}
+  - fence_source: {{ timeout: 5m }}
   - wait_for_zero_lag: {{ timeout: 5m }}
   - verify_data # The last moment at which a difference costs nothing.
   - stop_mirror: {{ timeout: 5m }}
@@ -168,14 +167,4 @@ fn pattern(name: &str) -> String {
         _ => format!(r"\x{{{:x}}}", u32::from(c)),
     };
     name.chars().map(escape).collect()
-}
-
-/// One line of YAML, whatever the text holds.
-pub fn quoted(text: &str) -> String {
-    let escape = |c: char| match c {
-        '"' | '\\' => format!("\\{c}"),
-        ' '..='~' => c.to_string(),
-        _ => format!("\\U{:08x}", u32::from(c)),
-    };
-    format!("\"{}\"", text.chars().map(escape).collect::<String>())
 }

@@ -3,7 +3,8 @@
 mod draft;
 mod waves;
 
-use std::fs::OpenOptions;
+use std::collections::BTreeSet;
+use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::path::{self, Path, PathBuf};
 
@@ -17,11 +18,13 @@ use crate::fence;
 use crate::journal::History;
 use crate::migration::Migration;
 use crate::playbook::Playbook;
-use crate::report::words::{self, count, shell_word};
+use crate::report::words::{self, count, quoted, shell_word};
 use crate::report::{Event, Report};
 use crate::site::Topics;
 use crate::zookeeper::ZooKeeper;
-use draft::{Findings, quoted};
+use draft::Findings;
+
+const USUAL_NAME: &str = "old-to-new";
 
 #[derive(Args)]
 pub struct InitOptions {
@@ -50,7 +53,7 @@ pub async fn init(
     state_dir: Option<PathBuf>,
     report: &Report,
 ) -> Result<()> {
-    let (path, head) = (&options.output, head(options));
+    let path = &options.output;
     let cannot_write = |why: &dyn std::fmt::Display| {
         Failure::bad_input(format!("cannot write {}: {why}", path.display()))
             .remedy("Give another --output.")
@@ -60,19 +63,22 @@ pub async fn init(
     }
     let parse = |text: &str| Playbook::parse(path, text.as_bytes(), &|_| None);
     // The file that a mistake's line would refer to is not there yet.
-    let outline = parse(&format!("{head}steps: [preflight]")).map_err(|failure| {
-        let problem = failure
-            .message
-            .strip_prefix(&*path.to_string_lossy())
-            .and_then(|it| it.split_once(": "));
-        Failure {
-            message: problem.map_or(failure.message.clone(), |it| it.1.to_owned()),
-            ..failure
-        }
-    })?;
-    let findings = until_interrupted(look(&Migration::new(&outline, report))).await?;
+    let outline =
+        parse(&format!("{}steps: [preflight]", head(options, USUAL_NAME))).map_err(|failure| {
+            let problem = failure
+                .message
+                .strip_prefix(&*path.to_string_lossy())
+                .and_then(|it| it.split_once(": "));
+            Failure {
+                message: problem.map_or(failure.message.clone(), |it| it.1.to_owned()),
+                ..failure
+            }
+        })?;
+    let migration = Migration::new(&outline, report);
+    let both = async { Ok((look(&migration).await?, free_name(&migration).await?)) };
+    let (findings, name) = until_interrupted(both).await?;
 
-    let text = draft::write(&head, &findings);
+    let text = draft::write(&head(options, &name), &findings);
     let job = Job::new(parse(&text)?, state_dir);
     let file = OpenOptions::new().write(true).create_new(true).open(path);
     file.and_then(|mut file| file.write_all(text.as_bytes()))
@@ -91,7 +97,22 @@ pub async fn init(
     Ok(())
 }
 
-fn head(options: &InitOptions) -> String {
+/// A name that no mirror, journal or playbook nearby has, so that no two migrations share one.
+async fn free_name(migration: &Migration<'_>) -> Result<String> {
+    let (destination, folder) = (&migration.destination, migration.playbook.folder());
+    let mirrors = destination.cluster.list_mirrors().await.map_err(|it| destination.failure(it))?;
+    let mut taken: BTreeSet<_> = mirrors.into_iter().map(|mirror| mirror.name).collect();
+    let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let is_yaml = |file: &PathBuf| file.extension().is_some_and(|it| it == "yaml" || it == "yml");
+    taken.extend(files.filter(is_yaml).filter_map(|file| Playbook::name_in(&file)));
+    let numbered = (2..).map(|number| format!("{USUAL_NAME}-{number}"));
+    let mut names = [USUAL_NAME.to_owned()].into_iter().chain(numbered);
+    let journals = migration.playbook.default_state_dir();
+    let is_free = |name: &String| !taken.contains(name) && !journals.with_file_name(name).exists();
+    Ok(names.find(is_free).expect("the numbers do not end"))
+}
+
+fn head(options: &InitOptions, name: &str) -> String {
     // In the playbook, a relative path starts at the playbook's folder.
     let is_here = options.output.parent().is_none_or(|folder| folder.as_os_str().is_empty());
     let config = |file: &Option<PathBuf>| {
@@ -102,7 +123,7 @@ fn head(options: &InitOptions) -> String {
     };
     let zookeeper = options.zookeeper.as_ref().map(|it| format!("  zookeeper: {}\n", quoted(it)));
     format!(
-        "name: old-to-new\nsource:\n  bootstrap: {}\n{}{}destination:\n  bootstrap: {}\n{}",
+        "name: {name}\nsource:\n  bootstrap: {}\n{}{}destination:\n  bootstrap: {}\n{}",
         quoted(&options.source),
         config(&options.source_config),
         zookeeper.unwrap_or_default(),
@@ -113,7 +134,8 @@ fn head(options: &InitOptions) -> String {
 
 async fn look(migration: &Migration<'_>) -> Result<Findings> {
     let source = &migration.source;
-    migration.refuse_strangers(&History::default()).await?;
+    migration.identify(&History::default(), true).await?;
+    migration.listing().await?;
     let has_zookeeper = ZooKeeper::of(migration).await?.is_some();
     let mut topics: Topics = source.topics().await?;
     topics.retain(|topic, _| is_application_topic(topic));

@@ -7,6 +7,7 @@ mod promoted;
 use std::io::IsTerminal;
 use std::time::Duration;
 
+use super::fences::Fences;
 use super::run::pin_clusters;
 use super::{Job, budget, dossier, summary, until_interrupted};
 use crate::failure::{Failure, Result, Standing};
@@ -31,7 +32,7 @@ pub async fn rollback(
     operator: &mut impl Operator,
     report: &Report,
 ) -> Result<()> {
-    let parts = chosen_parts(&job.playbook, wave)?;
+    let parts = chosen_parts(&job.history()?.settle(&job.playbook), wave)?;
     if job.history()?.cluster_ids.is_empty() {
         let message = format!("{} has no journal of a run", job.state_dir.display());
         return Err(Failure::bad_input(message).remedy("Give the --state-dir that the run had."));
@@ -54,7 +55,11 @@ pub async fn rollback(
             Ok(())
         }
         Err(failure) => {
-            let state = summary::mirror_state(&job.playbook, journal.history());
+            let state = summary::mirror_state(
+                &job.playbook,
+                journal.history(),
+                &Fences::look(&migration, journal.history()).await,
+            );
             let wave = wave.map(|wave| format!(" --wave {wave}")).unwrap_or_default();
             let standing = Standing { state, next: job.command("rollback") + &wave };
             Err(Failure { standing: Some(Box::new(standing)), ..failure })
@@ -122,7 +127,7 @@ async fn undo(
         } else {
             messages.push(format!("{wave}{}", outcome.message));
         }
-        summary.add_part(part, found);
+        summary.add_part(part.wave.as_ref(), found);
     }
     let (name, messages) = (&job.playbook.name, messages.join(" "));
     summary.message = format!("{name} is rolled back. {messages} Applications can use the source.");

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use ferry_wire::TopicPartition;
 use ferry_wire::mirror::{MirrorState, MirroredPartition};
 
+use crate::commands::fences::Fences;
 use crate::commands::{Job, summary};
 use crate::failure::Result;
 use crate::journal::{History, Journal};
@@ -47,6 +48,10 @@ impl Snapshot {
             )
         } else if history.rollbacks().next().is_some() {
             (RunState::RolledBack, "was rolled back".to_owned(), None)
+        } else if done == all && history.is_in_doubt {
+            let state = if is_running { RunState::Running } else { RunState::Unfinished };
+            let phrase = "has run every step, but its account is not closed".to_owned();
+            (state, phrase, (!is_running).then_some("run"))
         } else if done == all {
             (RunState::Finished, "has finished".to_owned(), None)
         } else if is_running {
@@ -80,7 +85,8 @@ impl Snapshot {
         let mirror = migration.mirror_if_any().await?;
         let has_stop = self.history.stops().next().is_some();
         let is_fenced = self.history.cutovers().any(|it| !it.source_fence.is_empty());
-        let from_journal = summary::mirror_state(migration.playbook, &self.history);
+        let fences = Fences::look(migration, &self.history).await;
+        let from_journal = summary::mirror_state(migration.playbook, &self.history, &fences);
         (self.lag, self.about_mirror) = match &mirror {
             Some(mirror) if !mirror.is_stopping => match describe_lag(mirror) {
                 (lag, text) if has_stop || is_fenced => (lag, format!("{from_journal} {text}")),

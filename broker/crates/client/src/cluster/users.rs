@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 
 use ferry_wire::security::{ImportScramCredentialsRequest, QuotaEntity, Quotas, ScramMechanism};
 use ferry_wire::text;
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryData, OpData};
-use kafka_protocol::messages::alter_user_scram_credentials_request::ScramCredentialUpsertion;
+use kafka_protocol::messages::alter_user_scram_credentials_request::{
+    ScramCredentialDeletion, ScramCredentialUpsertion,
+};
 use kafka_protocol::messages::{
     AlterClientQuotasRequest, AlterUserScramCredentialsRequest, DescribeClientQuotasRequest,
     DescribeUserScramCredentialsRequest,
@@ -40,7 +43,19 @@ impl Cluster {
         &self,
         quotas: &BTreeMap<QuotaEntity, Quotas>,
     ) -> Result<(), ClientError> {
-        let entries: Vec<_> = quotas.iter().map(|(entity, quotas)| entry(entity, quotas)).collect();
+        let set =
+            |quotas: &Quotas| quotas.iter().map(|(key, it)| (key.clone(), Some(*it))).collect();
+        self.alter_quotas(&quotas.iter().map(|(entity, it)| (entity.clone(), set(it))).collect())
+            .await
+    }
+
+    /// As [`Self::set_quotas`], where `None` removes a quota.
+    pub async fn alter_quotas(
+        &self,
+        changes: &BTreeMap<QuotaEntity, BTreeMap<String, Option<f64>>>,
+    ) -> Result<(), ClientError> {
+        let entries: Vec<_> =
+            changes.iter().map(|(entity, quotas)| entry(entity, quotas)).collect();
         for entries in entries.chunks(ENTITIES_PER_REQUEST) {
             let request = AlterClientQuotasRequest::default().with_entries(entries.to_vec());
             self.retrying(|| async {
@@ -93,6 +108,30 @@ impl Cluster {
             .with_salt(salted.salt)
             .with_salted_password(salted.hash);
         let request = AlterUserScramCredentialsRequest::default().with_upsertions(vec![upsertion]);
+        self.alter_user(user, request).await
+    }
+
+    /// One that does not exist is no error.
+    pub async fn delete_scram_credential(
+        &self,
+        user: &str,
+        mechanism: ScramMechanism,
+    ) -> Result<(), ClientError> {
+        let deletion = ScramCredentialDeletion::default()
+            .with_name(text(user))
+            .with_mechanism(mechanism.code());
+        let request = AlterUserScramCredentialsRequest::default().with_deletions(vec![deletion]);
+        match self.alter_user(user, request).await {
+            Err(error) if error.kind() == Some(ResponseError::ResourceNotFound) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    async fn alter_user(
+        &self,
+        user: &str,
+        request: AlterUserScramCredentialsRequest,
+    ) -> Result<(), ClientError> {
         self.retrying(|| async {
             let connection = self.any_connection().await?;
             let results = connection.send(&request).await?.results;
@@ -122,11 +161,13 @@ impl Cluster {
     }
 }
 
-fn entry(entity: &QuotaEntity, quotas: &Quotas) -> EntryData {
+fn entry(entity: &QuotaEntity, quotas: &BTreeMap<String, Option<f64>>) -> EntryData {
     let parts = entity.parts().map(|(kind, name)| {
         EntityData::default().with_entity_type(text(kind)).with_entity_name(name.map(text))
     });
-    let ops =
-        quotas.iter().map(|(key, value)| OpData::default().with_key(text(key)).with_value(*value));
+    let ops = quotas.iter().map(|(key, value)| {
+        let op = OpData::default().with_key(text(key)).with_value(value.unwrap_or_default());
+        op.with_remove(value.is_none())
+    });
     EntryData::default().with_entity(parts.collect()).with_ops(ops.collect())
 }

@@ -1,0 +1,162 @@
+//! ACLs and brokers' settings: nobody may do more on the destination than on the source, or less.
+
+use std::collections::BTreeSet;
+
+use ferry_client::Configs;
+use ferry_mirror::AclRules;
+use ferry_wire::security::{ANY_USER, Acl, ResourceType};
+
+use super::{Books, Cluster, Kind, Occasion, Stage};
+use crate::code::Code;
+use crate::failure::Finding;
+use crate::fence;
+use crate::playbook::Action;
+use crate::site::value;
+
+/// Ranks a setting's values: the higher, the more is kept.
+type Keeps = fn(&str) -> Option<i64>;
+
+/// Each setting that decides what is kept, with the effect of a destination that keeps less.
+const SETTINGS: [(&str, Keeps, &str); 2] = [
+    ("offsets.retention.minutes", |it| it.parse().ok(), "idle groups lose their positions sooner"),
+    ("delete.topic.enable", |it| Some(i64::from(it == "false")), "topics can be deleted"),
+];
+
+pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Cluster) {
+    if !books.question.is_about_a_copy() {
+        return;
+    }
+    settings(books, &source.brokers, &destination.brokers);
+    for (side, cluster) in [("source", source), ("destination", destination)] {
+        if let Err(unseen) = &cluster.acls {
+            let subject = format!("the {side}'s ACLs");
+            return books.unseen(Kind::Acl, unseen, |why| {
+                Finding::new(format!("{subject} {why}")).about(&subject)
+            });
+        }
+    }
+    let (Ok(originals), Ok(copies)) = (&source.acls, &destination.acls) else { return };
+    let fences = books.question.history.cutovers().flat_map(|it| fence::acls_of(&it.source_fence));
+    let fences: BTreeSet<_> = fences.collect();
+    let is_own = |acl: &&Acl| !fences.contains(acl) && !fence::is_probe(acl);
+    let wanted: BTreeSet<_> = originals.iter().flatten().filter(is_own).cloned().collect();
+    let Some(copies) = copies else {
+        if originals.is_some() {
+            let what = "the source has an authorizer, but the destination lets anyone do anything";
+            books.open(Kind::Acl, Code::Authorizer, Finding::new(what).about("destination"));
+        }
+        return;
+    };
+    for acl in copies.difference(&wanted).filter(|acl| fence::is_fence(acl)) {
+        let topic = &acl.resource_name;
+        let is_selected = !matches!(books.stage(topic), Stage::Outside | Stage::Excluded(_));
+        if is_selected && source.topics.contains_key(topic) {
+            let what = "the destination denies everyone to write to it";
+            books.open(Kind::Acl, Code::DestinationFenced, Finding::of_topic(topic, what));
+        }
+    }
+    if originals.is_none() {
+        return;
+    }
+    default_rights(books, source, destination);
+    if books.question.occasion != Occasion::Start {
+        compare(books, &wanted, copies, &fences);
+    }
+}
+
+fn settings(books: &mut Books<'_>, source: &[Configs], destination: &[Configs]) {
+    if source.is_empty() || destination.is_empty() {
+        let what = "brokers' settings: that takes DescribeConfigs on both clusters";
+        return books.account.not_checked.push(what.to_owned());
+    }
+    for (key, keeps, effect) in SETTINGS {
+        let old = source.iter().filter_map(|it| value(it, key)).max_by_key(|it| keeps(it));
+        let new = destination.iter().filter_map(|it| value(it, key)).min_by_key(|it| keeps(it));
+        if let Some((old, new)) = old.zip(new).filter(|(old, new)| keeps(new) < keeps(old)) {
+            let what =
+                format!("{key} is {old} on the source, but {new} on the destination: {effect}");
+            books.open(Kind::Config, Code::BrokerSetting, Finding::new(what).about(key));
+        }
+    }
+}
+
+fn default_rights(books: &mut Books<'_>, source: &Cluster, destination: &Cluster) {
+    let stated = books.question.playbook.actions().find_map(|action| match action {
+        Action::FenceSource(options) => options.allow_everyone,
+        _ => None,
+    });
+    let what = match (source.is_open_to_all.or(stated), destination.is_open_to_all) {
+        (Some(false), Some(true)) => {
+            "the destination lets everyone use what has no ACL, but the source does not"
+        }
+        (None, Some(true)) => {
+            let what = format!("the source's {}, which it hides", fence::OPEN_BY_DEFAULT);
+            return books.account.not_checked.push(format!("{what}; the destination's is true"));
+        }
+        (Some(true), Some(false)) => {
+            let what = "the source lets everyone use what has no ACL; the destination does not";
+            return books.warn(what.to_owned());
+        }
+        _ => return,
+    };
+    books.open(Kind::Acl, Code::Authorizer, Finding::new(what).about(fence::OPEN_BY_DEFAULT));
+}
+
+fn compare(
+    books: &mut Books<'_>,
+    wanted: &BTreeSet<Acl>,
+    copies: &BTreeSet<Acl>,
+    fences: &BTreeSet<Acl>,
+) {
+    let question = books.question;
+    let were_shared: BTreeSet<_> = question.history.acls.iter().collect();
+    let has_promoted = question.history.stops().next().is_some();
+    let fenced = fence::of_other_migrations(wanted, &question.playbook.topics);
+    let rules = |key| AclRules::parse(question.playbook.mirror_setting(key)?).ok();
+    let (include, exclude) = (rules("acls.include"), rules("acls.exclude"));
+    let mut shared = Vec::new();
+    for acl in wanted.union(copies) {
+        let name = acl.to_string();
+        let finding = |what: String| Finding::new(what).about(&name);
+        let was_shared = were_shared.contains(&name);
+        let is_filtered = include.as_ref().is_some_and(|it| !it.matches(acl))
+            || exclude.as_ref().is_some_and(|it| it.matches(acl));
+        let is_old_fence = acl.resource_type == ResourceType::Topic
+            && acl.principal == ANY_USER
+            && fenced.contains(&*acl.resource_name);
+        let mut leave_out = |why: &str| {
+            books.remark(format!("not copied, and {why}"), &name);
+            books.left_out(Kind::Acl, Code::Excluded, finding(format!("{acl} is {why}")));
+        };
+        let lacks = finding(format!("the destination lacks {acl}"));
+        match (wanted.contains(acl), copies.contains(acl)) {
+            (true, true) => {
+                books.moved(Kind::Acl, Code::Equal, finding(format!("both sides have {acl}")))
+            }
+            (true, false) if is_old_fence => {
+                leave_out("taken for the fence of an earlier migration")
+            }
+            (true, false) if is_filtered => {
+                leave_out("left out by the mirror's `acls.include` or `acls.exclude`");
+            }
+            (true, false) if was_shared && has_promoted => {
+                books.changed_on_destination(Kind::Acl, Code::AclMissing, lacks);
+            }
+            (true, false) => _ = books.open(Kind::Acl, Code::AclMissing, lacks),
+            _ if fences.contains(acl) && !fence::is_fence(acl) => {
+                let what = format!("the source's fence was copied: {acl}");
+                books.open(Kind::Acl, Code::AclRevoked, finding(what));
+            }
+            _ if was_shared && !is_filtered => {
+                let what =
+                    format!("the source has deleted {acl}, but the destination still has it");
+                books.open(Kind::Acl, Code::AclRevoked, finding(what));
+            }
+            _ => books.remark("only the destination has some ACLs", &name),
+        }
+        if was_shared || (wanted.contains(acl) && copies.contains(acl)) {
+            shared.push(name);
+        }
+    }
+    books.account.shared_acls = Some(shared);
+}

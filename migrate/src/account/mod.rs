@@ -1,0 +1,277 @@
+//! One account of everything: what has become of each topic, partition, group, config, ACL, user
+//! and quota. It is a pure function of the two clusters' facts, the journal and the playbook.
+
+mod access;
+mod claims;
+mod configs;
+mod facts;
+mod groups;
+mod identity;
+mod stage;
+#[cfg(test)]
+mod tests;
+mod topics;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{self, Display};
+use std::time::SystemTime;
+
+use ferry_wire::TopicPartition;
+use serde::Serialize;
+
+use crate::code::Code;
+use crate::failure::{Failure, Finding};
+use crate::journal::{Agreed, Bounds, Cut, Overrides};
+use crate::migration::Mirror;
+use crate::playbook::Accept;
+use crate::report::words::{self, count, some_of};
+pub use facts::{Cluster, Copies, Copy, Facts, Group, Likeness, Seen, Topic, Unseen};
+pub use stage::{Aspects, Occasion, Question, Stage};
+pub use topics::short_of_cut;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Cluster,
+    Topic,
+    Partition,
+    Group,
+    Config,
+    Acl,
+    User,
+    Quota,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Open,
+    Accepted,
+    LeftOut,
+    Moved,
+}
+
+/// One line of the account. The names and fields here are the JSON format.
+#[derive(Debug, Clone, Serialize)]
+pub struct Item {
+    pub kind: Kind,
+    pub status: Status,
+    pub wave: Option<String>,
+    /// Its message is the evidence, or the reason.
+    #[serde(flatten)]
+    pub finding: Finding,
+    pub seen: String,
+}
+
+/// One partition on both sides.
+#[derive(Debug, Clone, Copy)]
+pub struct Pair {
+    pub source: Bounds,
+    pub destination: Bounds,
+    /// Absent while the partition is mirrored.
+    pub cut: Option<Cut>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Account {
+    pub time: SystemTime,
+    pub items: Vec<Item>,
+    pub pairs: BTreeMap<TopicPartition, Pair>,
+    /// What the two sides agree on in the topics that are being promoted.
+    pub agreed: Agreed,
+    /// The destination's overrides of each topic that was compared.
+    pub configs: BTreeMap<String, Overrides>,
+    /// The ACLs that both sides have, and those that both had and one still has.
+    pub shared_acls: Option<Vec<String>>,
+    /// Something could not be seen for a reason that may pass by itself.
+    pub may_pass: bool,
+    /// Groups that still have members on the source, in topics that have been cut.
+    pub stragglers: BTreeSet<String>,
+    warnings: Vec<String>,
+    /// Each remark, with the names that it applies to.
+    remarks: BTreeMap<String, BTreeSet<String>>,
+    not_checked: Vec<String>,
+}
+
+/// The account's totals, for JSON.
+#[derive(Debug, Clone, Serialize)]
+pub struct Totals {
+    pub time: String,
+    pub moved: usize,
+    pub left_out: usize,
+    pub accepted: usize,
+    pub open: usize,
+}
+
+impl Display for Totals {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [moved, left_out, accepted, open] =
+            [self.moved, self.left_out, self.accepted, self.open].map(words::number);
+        let time = &self.time;
+        write!(
+            f,
+            "The account of {time}: {moved} moved, {left_out} left out, {accepted} accepted, {open} open."
+        )
+    }
+}
+
+pub fn draw(question: &Question<'_>, facts: &Facts) -> Account {
+    let mut books = Books { question, mirror: &facts.mirror, account: Account::new(facts.time) };
+    for (side, cluster) in [("source", &facts.source), ("destination", &facts.destination)] {
+        if let Err(unseen) = cluster {
+            books.unseen(Kind::Cluster, unseen, |why| Finding::new(why).about(side));
+        }
+    }
+    if let (Ok(source), Ok(destination)) = (&facts.source, &facts.destination) {
+        topics::judge(&mut books, source, destination, &facts.only_aborted);
+        if question.aspects.groups {
+            groups::judge(&mut books, source, destination);
+        }
+        if question.aspects.configs {
+            configs::judge(&mut books, source, destination);
+        }
+        if question.aspects.access {
+            access::judge(&mut books, source, destination);
+        }
+        if question.aspects.identity {
+            identity::judge(&mut books, facts);
+        }
+    }
+    books.account
+}
+
+/// Whether the playbook accepts this finding. A topic's name stands for all its partitions.
+pub fn is_accepted(accept: &Accept, finding: &Finding) -> bool {
+    let whole_topic = finding.topic.as_ref().filter(|_| finding.group.is_none());
+    let mut subjects = finding.subject.iter().chain(whole_topic);
+    finding.code.is_some_and(|code| subjects.any(|subject| accept.has(code, subject)))
+}
+
+/// The account while it is being drawn.
+struct Books<'a> {
+    question: &'a Question<'a>,
+    mirror: &'a Mirror,
+    account: Account,
+}
+
+impl Books<'_> {
+    fn stage(&self, topic: &str) -> Stage {
+        self.question.stage(topic, self.mirror)
+    }
+
+    fn enter(&mut self, kind: Kind, status: Status, finding: Finding) {
+        let wave = finding.topic.as_ref().and_then(|topic| self.question.wave_of(topic)).cloned();
+        let seen = words::time(self.account.time);
+        self.account.items.push(Item { kind, status, wave, finding, seen });
+    }
+
+    fn moved(&mut self, kind: Kind, code: Code, finding: Finding) {
+        self.enter(kind, Status::Moved, finding.coded(code));
+    }
+
+    fn left_out(&mut self, kind: Kind, code: Code, finding: Finding) {
+        self.enter(kind, Status::LeftOut, finding.coded(code));
+    }
+
+    /// Leaves the finding open, unless the playbook has an answer to it. Returns whether it is.
+    fn open(&mut self, kind: Kind, code: Code, finding: Finding) -> bool {
+        let (finding, playbook) = (finding.coded(code), &self.question.playbook);
+        let (status, why) = if is_accepted(&playbook.accept, &finding) {
+            (Status::Accepted, "accepted")
+        } else if playbook.ignores(code.name()) {
+            (Status::LeftOut, "ignored by `preflight`")
+        } else if self.question.is_forced(finding.topic.as_deref()) {
+            (Status::LeftOut, "given up by `force`")
+        } else {
+            self.enter(kind, Status::Open, finding.acceptable());
+            return true;
+        };
+        self.warn(format!("{why}: {}", finding.message));
+        self.enter(kind, status, finding);
+        false
+    }
+
+    fn unseen(&mut self, kind: Kind, unseen: &Unseen, finding: impl FnOnce(String) -> Finding) {
+        let code = if unseen.is_denied { Code::Permission } else { Code::Unseen };
+        let is_open = self.open(kind, code, finding(format!("could not be seen: {}", unseen.why)));
+        self.account.may_pass |= is_open && unseen.is_passing;
+    }
+
+    /// For what was equal at the cut, and has since been changed on the destination alone. That is
+    /// its new owner's right, so only a check that was asked for by name takes it for a difference.
+    fn changed_on_destination(&mut self, kind: Kind, code: Code, finding: Finding) {
+        if self.question.occasion == Occasion::Check {
+            self.open(kind, code, finding);
+        } else {
+            self.warn(format!("changed on the destination since the cut: {}", finding.message));
+            self.moved(kind, Code::ChangedOnDestination, finding);
+        }
+    }
+
+    fn warn(&mut self, warning: String) {
+        self.account.warnings.push(warning);
+    }
+
+    fn remark(&mut self, what: impl Display, name: impl Display) {
+        self.account.remarks.entry(what.to_string()).or_default().insert(name.to_string());
+    }
+}
+
+impl Account {
+    fn new(time: SystemTime) -> Self {
+        Self {
+            time,
+            items: Vec::new(),
+            pairs: BTreeMap::new(),
+            agreed: Agreed::default(),
+            configs: BTreeMap::new(),
+            shared_acls: None,
+            may_pass: false,
+            stragglers: BTreeSet::new(),
+            warnings: Vec::new(),
+            remarks: BTreeMap::new(),
+            not_checked: Vec::new(),
+        }
+    }
+
+    pub fn open_items(&self) -> impl Iterator<Item = &Item> {
+        self.items.iter().filter(|item| item.status == Status::Open)
+    }
+
+    pub fn open(&self) -> Vec<Finding> {
+        self.open_items().map(|item| item.finding.clone()).collect()
+    }
+
+    /// The open findings of these kinds, and of a cluster that could not be seen at all.
+    pub fn open_in(&self, kinds: &[Kind]) -> Vec<Finding> {
+        let counts = |item: &&Item| item.kind == Kind::Cluster || kinds.contains(&item.kind);
+        self.open_items().filter(counts).map(|item| item.finding.clone()).collect()
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let remarks =
+            self.remarks.iter().map(|(what, names)| format!("{what} ({})", some_of(names)));
+        self.warnings.iter().cloned().chain(remarks).collect()
+    }
+
+    pub fn totals(&self) -> Totals {
+        let all = |status| self.items.iter().filter(|item| item.status == status).count();
+        Totals {
+            time: words::time(self.time),
+            moved: all(Status::Moved),
+            left_out: all(Status::LeftOut),
+            accepted: all(Status::Accepted),
+            open: all(Status::Open),
+        }
+    }
+
+    /// Fails with exit code 3 if anything is open. `what` says what that stands in the way of.
+    pub fn require_closed(&self, what: &str) -> Result<(), Failure> {
+        let open = self.open();
+        if open.is_empty() {
+            return Ok(());
+        }
+        let message = format!("{what}: the account has {}", count(open.len(), "open finding"));
+        Err(Failure::open(message, open))
+    }
+}

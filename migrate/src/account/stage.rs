@@ -1,0 +1,176 @@
+//! What the account is asked, and so what each topic is expected to be by now.
+
+use std::collections::BTreeMap;
+
+use ferry_mirror::Verdict;
+use ferry_wire::TopicPartition;
+
+use crate::journal::{Cut, Cutover, History};
+use crate::migration::Mirror;
+use crate::playbook::{Action, Filter, Playbook};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    /// Nothing is copied yet, so only what would be lost or opened counts.
+    Start,
+    /// The applications of the current wave are about to be stopped.
+    Pause,
+    /// The current wave is about to be made writable.
+    Promotion,
+    /// A check that was asked for by name. It judges the current wave alone, and takes any
+    /// difference for one, even if `force` or the destination's owner made it.
+    Check,
+    End,
+}
+
+/// What to look at besides topics and partitions. The account as such takes all.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Aspects {
+    pub groups: bool,
+    pub configs: bool,
+    pub access: bool,
+    pub identity: bool,
+}
+
+impl Aspects {
+    pub const ALL: Self = Self { groups: true, configs: true, access: true, identity: true };
+    pub const NONE: Self = Self { groups: false, configs: false, access: false, identity: false };
+}
+
+pub struct Question<'a> {
+    /// The whole playbook, in which each wave that has been cut has just the topics that it took.
+    pub playbook: Playbook,
+    pub history: &'a History,
+    pub occasion: Occasion,
+    pub aspects: Aspects,
+    /// The current wave.
+    pub wave: Option<String>,
+    cuts: BTreeMap<&'a str, BTreeMap<i32, Cut>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Stage {
+    /// Kafka's own topics, and those of other waves in a check of one.
+    Outside,
+    /// With the reason, as a phrase to follow the name.
+    Excluded(String),
+    Waiting,
+    Copying,
+    Promoting,
+    Cut,
+    /// It is selected, and no promotion is left that would take it.
+    Missed,
+}
+
+impl Stage {
+    pub fn is_compared(&self) -> bool {
+        matches!(self, Self::Copying | Self::Promoting | Self::Cut)
+    }
+}
+
+impl<'a> Question<'a> {
+    pub fn new(whole: &Playbook, history: &'a History, occasion: Occasion) -> Self {
+        let mut cuts = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for (place, cut) in history.stops().flat_map(|stop| stop.cuts.iter()) {
+            cuts.entry(&*place.topic).or_default().insert(place.partition, *cut);
+        }
+        let playbook = history.settle(whole);
+        Self { playbook, history, occasion, aspects: Aspects::ALL, wave: None, cuts }
+    }
+
+    /// The topics whose cuts are in the journal.
+    pub fn cut_topics(&self) -> impl Iterator<Item = &'a str> {
+        self.cuts.keys().copied()
+    }
+
+    /// Without a journal, a stopped partition's cut is where the mirror says that the copy ended.
+    pub fn cut(&self, place: &TopicPartition, mirror: &Mirror) -> Option<Cut> {
+        match self.cuts.get(&*place.topic) {
+            Some(cuts) => cuts.get(&place.partition).copied(),
+            None => {
+                let copied = mirror.partitions.get(place)?.cut_offset.known()?;
+                Some(Cut { source: None, copied })
+            }
+        }
+    }
+
+    pub fn wave_of(&self, topic: &str) -> Option<&String> {
+        let wave = self.playbook.waves.iter().find(|wave| wave.topics.names.matches(topic));
+        wave.map(|wave| &wave.name)
+    }
+
+    pub fn cutover_of(&self, topic: &str) -> Option<&'a Cutover> {
+        self.history.cutover_of(self.wave_of(topic))
+    }
+
+    /// The mirror syncs the playbook's groups, whatever a wave lists.
+    pub fn selects_group(&self, group: &str) -> bool {
+        let takes = |filter: &Filter| filter.names.matches(group);
+        takes(&self.playbook.groups) || self.playbook.waves.iter().any(|it| takes(&it.groups))
+    }
+
+    /// Whether the playbook starts, awaits, checks or stops a copy at all.
+    pub fn is_about_a_copy(&self) -> bool {
+        self.occasion == Occasion::Check || self.playbook.actions().any(Action::needs_a_copy)
+    }
+
+    pub fn promotes(&self) -> bool {
+        self.playbook.stops().next().is_some()
+    }
+
+    /// Whether every promotion of the playbook has happened. Nothing follows the source after that.
+    pub fn is_over(&self) -> bool {
+        self.promotes() && self.playbook.stops().all(|(wave, _)| self.has_stopped(wave))
+    }
+
+    fn has_stopped(&self, wave: Option<&String>) -> bool {
+        self.history.cutover_of(wave).is_some_and(|cutover| cutover.stop.is_some())
+    }
+
+    /// Whether `force: true` has given up what is wrong with this topic, or with the whole cluster.
+    pub fn is_forced(&self, topic: Option<&str>) -> bool {
+        let stop = match topic.filter(|topic| self.cuts.contains_key(topic)) {
+            Some(topic) => self.playbook.stops().find(|(wave, _)| *wave == self.wave_of(topic)),
+            None => self.playbook.stops().last(),
+        };
+        self.occasion != Occasion::Check
+            && stop.is_some_and(|(wave, options)| options.force && self.has_stopped(wave))
+    }
+
+    /// The playbook has paused the copy, and has not resumed it.
+    pub fn is_paused(&self) -> bool {
+        let done = self.playbook.actions().take(self.history.finished.len());
+        let steering = done.filter(|it| matches!(it, Action::PauseMirror | Action::ResumeMirror));
+        steering.last() == Some(&Action::PauseMirror)
+    }
+
+    pub fn stage(&self, topic: &str, mirror: &Mirror) -> Stage {
+        let wave = self.wave_of(topic);
+        let verdict = self.playbook.topics.names.verdict(topic);
+        let is_current = wave == self.wave.as_ref();
+        let is_elsewhere = self.occasion == Occasion::Check && self.wave.is_some() && !is_current;
+        if verdict == Verdict::Internal || is_elsewhere {
+            return Stage::Outside;
+        }
+        if !verdict.is_included() && wave.is_none() {
+            return Stage::Excluded(verdict.to_string());
+        }
+        if !self.is_about_a_copy() {
+            return Stage::Excluded("is copied by no step of the playbook".to_owned());
+        }
+        if self.occasion == Occasion::Start {
+            return Stage::Waiting;
+        }
+        if self.cut(&TopicPartition::new(topic, 0), mirror).is_some() {
+            return Stage::Cut;
+        }
+        if self.is_over() && wave.is_none() {
+            return Stage::Missed;
+        }
+        match self.occasion {
+            Occasion::Promotion if is_current => Stage::Promoting,
+            Occasion::Pause | Occasion::Promotion if !is_current => Stage::Waiting,
+            _ => Stage::Copying,
+        }
+    }
+}

@@ -1,0 +1,291 @@
+//! Topics and partitions: each is copied to its end, and the source has nothing more.
+
+use std::collections::BTreeSet;
+
+use ferry_wire::TopicPartition;
+use ferry_wire::mirror::MirrorState;
+
+use super::{Books, Cluster, Kind, Occasion, Pair, Stage, Topic};
+use crate::code::Code;
+use crate::failure::Finding;
+use crate::journal::{Cut, TopicIds};
+use crate::report::words::count;
+use crate::survey::{VANISHED, unequal_ends};
+
+pub(super) fn judge(
+    books: &mut Books<'_>,
+    source: &Cluster,
+    destination: &Cluster,
+    only_aborted: &BTreeSet<TopicPartition>,
+) {
+    let none = BTreeSet::new();
+    let hidden = source.hidden.as_ref().unwrap_or(&none);
+    if let Some(unseen) = source.hidden.as_ref().err().filter(|_| books.question.is_about_a_copy())
+    {
+        let what =
+            format!("the source may hide topics and groups from this client: {}", unseen.why);
+        let is_open = books.open(Kind::Topic, Code::Hidden, Finding::new(what).about("source"));
+        books.account.may_pass |= is_open && unseen.is_passing;
+    }
+    let listed = source.topics.keys().chain(hidden).map(String::as_str);
+    let mirrored = books.mirror.partitions.keys().map(|place| &*place.topic);
+    let names: BTreeSet<_> = listed.chain(mirrored).chain(books.question.cut_topics()).collect();
+    for name in names {
+        let finding = |what: &str| Finding::of_topic(name, what);
+        match (books.stage(name), source.topics.get(name)) {
+            (Stage::Outside, _) => {}
+            (Stage::Excluded(_), None) if !hidden.contains(name) => {}
+            (Stage::Excluded(why), _) => books.left_out(Kind::Topic, Code::Excluded, finding(&why)),
+            _ if hidden.contains(name) => {
+                let what = "the source stores it, but hides it from this client";
+                books.open(Kind::Topic, Code::Hidden, finding(what));
+            }
+            (Stage::Waiting, _) => {
+                books.left_out(Kind::Topic, Code::Waiting, finding("waits for a later step"));
+            }
+            (_, Some(Err(unseen))) => books.unseen(Kind::Topic, unseen, |why| finding(&why)),
+            // After the stop, deleting a topic from the source is part of retiring it.
+            (Stage::Cut, None) => {
+                books.remark("migrated, but no longer on the source to compare", name);
+                books.moved(Kind::Topic, Code::Retired, finding("is no longer on the source"));
+            }
+            (_, None) => _ = books.open(Kind::Topic, Code::TopicVanished, finding(VANISHED)),
+            (Stage::Missed, _) if books.mirror.has(name) => {
+                let what = "is selected, but no wave has taken it, so its copy is read-only";
+                books.open(Kind::Topic, Code::NotMoved, finding(what));
+            }
+            (Stage::Missed, _) => _ = books.open(Kind::Topic, Code::NotMoved, finding(UNMIRRORED)),
+            (stage, Some(Ok(topic))) => {
+                Sides { source, destination, only_aborted }.topic(books, name, topic, &stage);
+            }
+        }
+    }
+    losses(books);
+}
+
+const UNMIRRORED: &str = "matches the filters, but is not mirrored";
+
+/// The source deleted these itself, or the operator agreed to their loss, so they are no finding.
+fn losses(books: &mut Books<'_>) {
+    let question = books.question;
+    let recorded = question.history.stops().flat_map(|stop| stop.losses.clone());
+    let losses = books.mirror.losses_in(|topic| books.stage(topic).is_compared());
+    books.account.warnings.extend(recorded.chain(losses));
+}
+
+struct Sides<'a> {
+    source: &'a Cluster,
+    destination: &'a Cluster,
+    only_aborted: &'a BTreeSet<TopicPartition>,
+}
+
+impl Sides<'_> {
+    fn topic(&self, books: &mut Books<'_>, name: &str, original: &Topic, stage: &Stage) {
+        let finding = |what: &str| Finding::of_topic(name, what);
+        if *stage != Stage::Cut && !books.mirror.has(name) {
+            books.open(Kind::Topic, Code::NotMoved, finding(UNMIRRORED));
+            return;
+        }
+        let copy = match self.destination.topics.get(name) {
+            Some(Ok(copy)) => Some(copy),
+            Some(Err(unseen)) => return books.unseen(Kind::Topic, unseen, |why| finding(&why)),
+            None => None,
+        };
+        let text = |topic: &Topic| topic.id.map(|id| id.to_string());
+        let ids = TopicIds { source: text(original), destination: copy.and_then(text) };
+        let at_cut = books.question.cutover_of(name).and_then(|it| it.agreed.topic_ids.get(name));
+        if let Some(side) = at_cut.filter(|_| *stage == Stage::Cut).and_then(|it| it.replaced(&ids))
+        {
+            let what = format!("was deleted and made again on the {side} after the cut");
+            books.open(Kind::Topic, Code::TopicReplaced, finding(&what));
+            return;
+        }
+        if *stage == Stage::Promoting {
+            books.account.agreed.topic_ids.insert(name.to_owned(), ids);
+        }
+
+        let before = books.account.items.len();
+        for index in (0..).take(original.partitions) {
+            let place = TopicPartition::new(name, index);
+            self.partition(books, &place, stage, copy.map_or(0, |copy| copy.partitions));
+        }
+        let partitions = &books.account.items[before..];
+        if partitions.iter().all(|item| item.status == super::Status::Moved) {
+            let (code, what) = match stage {
+                Stage::Copying => (Code::Mirrored, "is mirrored"),
+                _ => (Code::Copied, "is copied"),
+            };
+            let size = count(original.partitions, "partition");
+            books.moved(Kind::Topic, code, finding(&format!("{what}, with {size}")));
+        }
+    }
+
+    fn partition(
+        &self,
+        books: &mut Books<'_>,
+        place: &TopicPartition,
+        stage: &Stage,
+        copies: usize,
+    ) {
+        let finding = |what: String| Finding::of_partition(place, what);
+        let cut = books.question.cut(place, books.mirror);
+        let is_mirrored = *stage != Stage::Cut && books.mirror.partitions.contains_key(place);
+        let (source, destination) =
+            (self.source.bounds.get(place), self.destination.bounds.get(place));
+        if cut.is_none() && !is_mirrored {
+            // Both sides were given the same new partition, and only the new cluster's is in use.
+            if matches!(source, Some(Ok(it)) if it.written.0 == 0)
+                && (place.partition as usize) < copies
+            {
+                books.moved(Kind::Partition, Code::Equal, finding("is empty on the source".into()));
+            } else {
+                books.open(Kind::Partition, Code::NotMoved, finding("is not mirrored".into()));
+            }
+            return;
+        }
+        let pair = match (source, destination) {
+            (Some(Ok(source)), Some(Ok(destination))) => {
+                Pair { source: *source, destination: *destination, cut }
+            }
+            (Some(Err(unseen)), _) | (_, Some(Err(unseen))) => {
+                return books.unseen(Kind::Partition, unseen, finding);
+            }
+            _ => {
+                let what = "is gone from the destination, or hidden there".to_owned();
+                books.open(Kind::Partition, Code::TopicMissing, finding(what));
+                return;
+            }
+        };
+        books.account.pairs.insert(place.clone(), pair);
+
+        let mut faults = match &cut {
+            Some(cut) => self.after_cut(books, place, &pair, cut),
+            None => before_cut(books, place, &pair, stage),
+        };
+        if let Some(difference) = books.question.history.differences.get(place) {
+            faults.push((Code::RecordsDiffer, difference.finding(place)));
+        }
+        if books.mirror.partitions.get(place).is_some_and(|copy| copy.may_miss_tombstones) {
+            let what = "the copy fell behind by more than delete.retention.ms, so it may keep a key \
+                        that the source has deleted";
+            faults.push((Code::TombstoneMissed, finding(what.to_owned())));
+        }
+        if faults.is_empty() {
+            let (code, what) = match cut {
+                Some(cut) => (Code::Copied, format!("copied up to the cut at {}", cut.copied)),
+                None => {
+                    let (copied, end) = (pair.destination.end, pair.source.end);
+                    (Code::Mirrored, format!("copied up to {copied}; the source ends at {end}"))
+                }
+            };
+            books.moved(Kind::Partition, code, finding(what));
+        }
+        for (code, fault) in faults {
+            books.open(Kind::Partition, code, fault);
+        }
+    }
+
+    fn after_cut(
+        &self,
+        books: &mut Books<'_>,
+        place: &TopicPartition,
+        pair: &Pair,
+        cut: &Cut,
+    ) -> Vec<(Code, Finding)> {
+        let Pair { source, destination, .. } = pair;
+        let mut faults = Vec::from_iter(short_of_cut(place, cut).map(|it| (Code::NeverCopied, it)));
+        let shrunk = |side, end, had| {
+            Finding::at(place, end, format!("the {side} now ends here, but once reached {had}"))
+        };
+        let reached = cut.offset().max(cut.copied);
+        if destination.written < cut.copied {
+            faults.push((
+                Code::RecordsMissing,
+                shrunk("destination", destination.written, cut.copied),
+            ));
+        } else if source.written < reached {
+            faults.push((Code::TopicReplaced, shrunk("source", source.written, reached)));
+        } else {
+            faults.extend(self.replaced(place, pair, cut).map(|it| (Code::TopicReplaced, it)));
+        }
+
+        let more = source.written - cut.offset();
+        if more > 0 && !self.only_aborted.contains(place) {
+            let what = match cut.source {
+                Some(_) => format!("{} written to the source after the cut", were(more)),
+                None => format!(
+                    "the copy was cut here, but the source has {} more",
+                    count(more, "offset")
+                ),
+            };
+            faults.push((Code::WrittenAfterCut, Finding::at(place, cut.offset(), what)));
+        }
+        if source.stable < cut.copied.min(source.end) {
+            let what = "this transaction is still open on the source, but the stop aborted it; if \
+                        it commits, the destination lacks its records";
+            books.warn(Finding::at(place, source.stable, what).message);
+        }
+        if let Some(dropped) = dropped(place, pair) {
+            books.warn(dropped.message);
+        }
+        faults
+    }
+
+    /// Without topic ids, a topic that was made again and is as long as before shows by its times.
+    fn replaced(&self, place: &TopicPartition, pair: &Pair, cut: &Cut) -> Option<Finding> {
+        let newer = (*self.source.first_since_cut.get(place)?)?;
+        let copied = *self.destination.first_since_cut.get(place)?;
+        let should_be_copied = pair.destination.start <= newer && newer < cut.copied;
+        let what = "the source's record here is newer than the cut, so the topic was made again";
+        (should_be_copied && copied.is_none_or(|at| at > newer))
+            .then(|| Finding::at(place, newer, what))
+    }
+}
+
+fn before_cut(
+    books: &mut Books<'_>,
+    place: &TopicPartition,
+    pair: &Pair,
+    stage: &Stage,
+) -> Vec<(Code, Finding)> {
+    let copy = &books.mirror.partitions[place];
+    let may_rest = books.question.occasion == Occasion::Check || books.question.is_paused();
+    let halt = match (&copy.error_message, copy.state) {
+        (Some(error), state) => Some(format!("{state}: {error}")),
+        (None, MirrorState::Mirroring) => None,
+        (None, _) if may_rest => None,
+        (None, state) => Some(format!("is {state}, not copying")),
+    };
+    if let Some(halt) = halt {
+        books.account.may_pass |= !copy.needs_operator && copy.state != MirrorState::Paused;
+        return vec![(Code::NotCopying, Finding::of_partition(place, halt))];
+    }
+    let mut faults = Vec::from_iter(dropped(place, pair).map(|it| (Code::RecordsMissing, it)));
+    let (written, copied) = (pair.source.written, pair.destination.end);
+    if *stage == Stage::Promoting || copied > written {
+        let code = if copied > written { Code::RecordsDiffer } else { Code::Behind };
+        faults.extend(unequal_ends(place, written, copied).map(|it| (code, it)));
+    }
+    faults
+}
+
+fn dropped(place: &TopicPartition, pair: &Pair) -> Option<Finding> {
+    let end = pair.cut.map_or(pair.source.end, |cut| cut.copied);
+    let dropped = pair.destination.start.min(end) - pair.source.start;
+    let what = format!(
+        "the destination has dropped {} that the source still has",
+        count(dropped, "offset")
+    );
+    (dropped > 0).then(|| Finding::at(place, pair.source.start, what))
+}
+
+/// What a forced stop left behind.
+pub fn short_of_cut(place: &TopicPartition, cut: &Cut) -> Option<Finding> {
+    let missing = cut.offset() - cut.copied;
+    let what = format!("{} never copied, from here to the cut at {}", were(missing), cut.offset());
+    (missing > 0).then(|| Finding::at(place, cut.copied, what))
+}
+
+fn were(offsets: i64) -> String {
+    format!("{} {}", count(offsets, "offset"), if offsets == 1 { "was" } else { "were" })
+}

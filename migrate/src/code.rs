@@ -1,0 +1,104 @@
+//! The codes of findings. Scripts and a playbook's `accept` rely on their names.
+
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+
+macro_rules! codes {
+    (settled { $($settled:ident $name:literal,)* } open { $($open:ident $label:literal $remedy:literal,)* }) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum Code {
+            $($settled,)*
+            $($open,)*
+        }
+
+        impl Code {
+            /// Those that leave a finding open, and so can be accepted.
+            pub const OPEN: &[Self] = &[$(Self::$open),*];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$settled => $name,)*
+                    $(Self::$open => $label,)*
+                }
+            }
+
+            pub fn remedy(self) -> Option<&'static str> {
+                match self {
+                    $(Self::$open => Some($remedy),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+codes! {
+    settled {
+        ChangedOnDestination "changed_on_destination",
+        Clamped "clamped",
+        Copied "copied",
+        Equal "equal",
+        Excluded "excluded",
+        Mirrored "mirrored",
+        MovedOn "moved_on",
+        Retired "retired",
+        Waiting "waiting",
+    }
+    open {
+        AclMissing "acl_missing" "Create the ACL on the destination, or delete it on the source.",
+        AclRevoked "acl_revoked" "Delete the ACL on the destination too.",
+        Authorizer "authorizer"
+            "Give the destination the source's authorizer.class.name and allow.everyone.if.no.acl.found.",
+        Behind "behind" "Stop the source's producers, and let the copy catch up.",
+        BrokerSetting "broker_setting" "Give the destination's brokers the source's value.",
+        CommittedAfterCut "committed_after_cut"
+            "Move that consumer, and set its position on the destination with kafka-consumer-groups.",
+        ConfigDiffers "config_differs" "Give the topic the same value on both clusters.",
+        DestinationFenced "destination_fenced"
+            "Delete the ACL that denies everyone to write. A rollback leaves one, as does a migration away from there.",
+        Hidden "hidden"
+            "Grant this client Describe on the cluster, and Read and DescribeConfigs on every selected topic.",
+        LeadersDisagree "leaders_disagree"
+            "Give the source's brokers the same default, or set the value on the topic.",
+        NeverCopied "never_copied" "Copy those records from the source yourself.",
+        NotCopying "not_copying" "`migrate status` shows what holds the mirror up.",
+        NotMoved "not_moved"
+            "Add a wave that takes the topic, or move it with a playbook of its own.",
+        OpenTransaction "open_transaction" "Let the transaction end or time out.",
+        PasswordUnseen "password_unseen"
+            "Give `source.zookeeper`, or make sure yourself that the passwords are the same.",
+        Permission "permission" "Grant this client the rights that docs/security.md lists.",
+        PositionDiffers "position_differs"
+            "Stop the group's consumers on the destination, and reset or delete its offsets there. Use `move_groups` for consumers that move early.",
+        PositionMissing "position_missing"
+            "Stop the group's consumers on the destination, and let the mirror or kafka-consumer-groups set its position.",
+        QuotaDiffers "quota_differs" "Give both clusters the same quota.",
+        RecordsDiffer "records_differ" "Keep both clusters as they are, to find the cause.",
+        RecordsMissing "records_missing" "Keep the source, which still has those records.",
+        TombstoneMissed "tombstone_missed"
+            "Raise delete.retention.ms on the source, and copy the topic anew.",
+        TopicMissing "topic_missing" "Keep the source, which still has that topic.",
+        TopicReplaced "topic_replaced" "Find out who deleted the topic, and which one to keep.",
+        TopicVanished "topic_vanished"
+            "Stop the topic with kafka-cluster-mirrors, and delete it on the destination.",
+        UnreadDropped "unread_dropped" "Let the group read those records from the source.",
+        Unseen "unseen" "Bring that part of the cluster back, and run this again.",
+        Unsupported "unsupported" "Ferry cannot carry it over. Remove it from the source.",
+        UserDiffers "user_differs" "Give the user the same password on both clusters, or delete it on both.",
+        WrittenAfterCut "written_after_cut"
+            "Stop that producer, and copy its records to the destination yourself.",
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl Serialize for Code {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(self.name())
+    }
+}

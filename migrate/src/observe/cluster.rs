@@ -1,0 +1,107 @@
+//! One cluster's topics, offsets, configs and groups.
+
+use std::collections::BTreeMap;
+
+use ferry_client::{Configs, Metadata};
+use ferry_wire::{NodeId, Offset, Timestamp, TopicPartition};
+
+use super::access;
+use crate::account::{Cluster, Group, Question, Seen, Topic};
+use crate::failure::Result;
+use crate::journal::Position;
+use crate::migration::Mirror;
+use crate::playbook::Side;
+use crate::site::Site;
+
+pub(super) async fn look(site: &Site, question: &Question<'_>, mirror: &Mirror) -> Result<Cluster> {
+    site.pinned_id(question.history).await?;
+    let (metadata, errors) = site.survey().await?;
+    let is_compared = |topic: &&String| question.stage(topic, mirror).is_compared();
+    let compared: Vec<_> = metadata.topics.keys().filter(is_compared).cloned().collect();
+    let places: Vec<_> = compared.iter().flat_map(|topic| metadata.partitions_of(topic)).collect();
+
+    let logs = async {
+        let groups = if question.aspects.groups { groups(site).await } else { Ok(BTreeMap::new()) };
+        // These are read after the positions, so that no consumer can seem to be past the end.
+        let bounds = site.bounds_of_each(&places).await.into_iter();
+        (
+            groups,
+            bounds.map(|(place, it)| (place, it.map_err(|error| site.unseen(error)))).collect(),
+        )
+    };
+    let configs = configs(site, &metadata, if question.aspects.configs { &compared } else { &[] });
+    let rights = access::look(site, &metadata, question);
+    let ((groups, bounds), configs, rights, first_since_cut) =
+        tokio::join!(logs, configs, rights, first_since_cut(site, question, &places));
+
+    let topics = metadata.topics.iter().map(|(name, topic)| {
+        let replicas = topic.partitions.iter().map(|it| it.replicas.len()).min().unwrap_or(0);
+        (name.clone(), Ok(Topic { id: topic.id, partitions: topic.partitions.len(), replicas }))
+    });
+    let broken = errors.into_iter().map(|(name, error)| (name, Err(site.unseen(error))));
+    Ok(Cluster {
+        topics: topics.chain(broken).collect(),
+        hidden: rights.hidden,
+        bounds,
+        first_since_cut: first_since_cut?,
+        configs,
+        groups,
+        acls: rights.acls,
+        is_open_to_all: rights.is_open_to_all,
+        brokers: rights.brokers,
+    })
+}
+
+async fn configs(
+    site: &Site,
+    metadata: &Metadata,
+    topics: &[String],
+) -> BTreeMap<String, Seen<BTreeMap<NodeId, Configs>>> {
+    let answers = site.cluster.describe_topic_configs_by_leader(metadata, topics).await.into_iter();
+    answers.map(|(topic, answer)| (topic, answer.map_err(|error| site.unseen(error)))).collect()
+}
+
+async fn groups(site: &Site) -> Seen<BTreeMap<String, Seen<Group>>> {
+    let listed = site.cluster.list_groups().await.map_err(|error| site.unseen(error))?;
+    let names = Vec::from_iter(listed);
+    let (described, committed) =
+        tokio::join!(site.cluster.describe_groups(&names), site.cluster.committed_offsets(&names));
+    let groups = described.into_iter().zip(committed).map(|((name, description), (_, offsets))| {
+        let group = description.and_then(|description| {
+            let positions = offsets?.into_iter().map(|(place, it)| (place, Position(it.offset)));
+            Ok(Group { description, positions: positions.collect() })
+        });
+        (name, group.map_err(|error| site.unseen(error)))
+    });
+    Ok(groups.collect())
+}
+
+/// It asks once for each wave whose source had no topic ids.
+async fn first_since_cut(
+    site: &Site,
+    question: &Question<'_>,
+    places: &[TopicPartition],
+) -> Result<BTreeMap<TopicPartition, Option<Offset>>> {
+    let mut by_time = BTreeMap::<_, Vec<_>>::new();
+    for place in places {
+        let Some(cutover) = question.cutover_of(&place.topic) else { continue };
+        let ids = cutover.agreed.topic_ids.get(&*place.topic);
+        if let Some(time) = cutover.stopped_at.filter(|_| ids.is_none_or(|it| it.source.is_none()))
+        {
+            by_time.entry(Timestamp::from(time)).or_default().push(place.clone());
+        }
+    }
+    let mut found = BTreeMap::new();
+    for (time, places) in by_time {
+        for (place, answer) in site.cluster.offsets_at(&places, time).await {
+            match answer {
+                Ok(offset) => drop(found.insert(place, offset)),
+                Err(error) if error.is_retriable() => return Err(site.failure(error)),
+                // Logs in the oldest format have no times to ask for.
+                Err(_) if site.side == Side::Source => {}
+                Err(error) => return Err(site.failure(error)),
+            }
+        }
+    }
+    Ok(found)
+}

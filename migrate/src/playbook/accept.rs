@@ -1,0 +1,33 @@
+//! The playbook's `accept`: findings that the operator has read, and takes on.
+
+use std::collections::BTreeSet;
+
+use super::field::Field;
+use super::mistake::Mistake;
+use crate::code::Code;
+
+/// Pairs of a code and a subject.
+#[derive(Debug, Clone, Default)]
+pub struct Accept(BTreeSet<(Code, String)>);
+
+impl Accept {
+    pub(super) fn read(list: Field<'_>) -> Result<Self, Mistake> {
+        list.items()?.into_iter().map(read_entry).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn has(&self, code: Code, subject: &str) -> bool {
+        self.0.contains(&(code, subject.to_owned()))
+    }
+}
+
+fn read_entry(entry: Field<'_>) -> Result<(Code, String), Mistake> {
+    let keys = entry.keys(&["code", "subject"])?;
+    let field = keys.required("code", "written_after_cut")?;
+    let name = field.text()?;
+    let code = Code::OPEN.iter().find(|code| code.name() == name).ok_or_else(|| {
+        let known: Vec<_> = Code::OPEN.iter().map(|code| code.name()).collect();
+        Mistake::unknown(field.line(), "finding", &name, "", &known)
+    })?;
+    // A group's name may hold `${`, so a subject is taken as it was typed.
+    Ok((*code, keys.required("subject", "\"orders:0\"")?.verbatim()?.to_owned()))
+}

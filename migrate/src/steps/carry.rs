@@ -1,0 +1,135 @@
+//! Carries the source's latest changes over, so that the account is left with what cannot be.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{identity, mirror};
+use crate::account::{Account, Aspects, Occasion};
+use crate::code::Code;
+use crate::failure::{Exit, Result};
+use crate::journal::{Entry, Journal};
+use crate::migration::Migration;
+use crate::playbook::Action;
+
+/// A change reaches every broker well within this.
+const SPREADING_TIME: Duration = Duration::from_secs(3);
+const MIN_ROUNDS: u32 = 2;
+const PAUSE: Duration = Duration::from_millis(300);
+
+/// Whether carrying changes over, or a moment's wait, may close a finding of this code.
+pub(super) fn can_be_carried(code: Code) -> bool {
+    use Code::*;
+    matches!(
+        code,
+        AclMissing
+            | AclRevoked
+            | Behind
+            | ConfigDiffers
+            | NotCopying
+            | NotMoved
+            | PositionDiffers
+            | PositionMissing
+            | QuotaDiffers
+            | UserDiffers
+    )
+}
+
+/// Left alone, a mirror brings topics, configs, ACLs and groups up to date only once a minute.
+pub(super) async fn refresh(migration: &Migration<'_>, groups: Option<&str>) -> Result<()> {
+    let mirror = migration.mirror_if_any().await?;
+    if mirror.is_some_and(|it| it.stopped_topics.is_empty() && !it.partitions.is_empty()) {
+        mirror::start(migration, false).await?;
+        let (name, destination) = (&migration.playbook.name, &migration.destination);
+        let synced = destination.patient().sync_mirror_groups(name, groups).await;
+        synced.map_err(|error| destination.failure(error))?;
+    }
+    Ok(())
+}
+
+/// Repeats `copy_users` and `copy_quotas`, if they have run. The account names what they refuse.
+pub(super) async fn follow_identity(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+) -> Result<()> {
+    let done = || migration.whole.actions().take(journal.history().finished.len());
+    let has_quotas = done().any(|action| *action == Action::CopyQuotas);
+    let users = done().filter_map(|action| match action {
+        Action::CopyUsers { replace } => Some(*replace),
+        _ => None,
+    });
+    let mut results = Vec::new();
+    if let Some(replace) = users.last() {
+        results.push(identity::copy_users(migration, journal, replace).await);
+    }
+    if has_quotas {
+        results.push(identity::copy_quotas(migration, journal).await);
+    }
+    results
+        .into_iter()
+        .filter_map(Result::err)
+        .find(|it| it.exit != Exit::Found)
+        .map_or(Ok(()), Err)
+}
+
+async fn carry(migration: &Migration<'_>, journal: &mut Journal, occasion: Occasion) -> Result<()> {
+    follow_identity(migration, journal).await?;
+    let question = migration.question(journal.history(), occasion);
+    if occasion == Occasion::Start || !question.is_about_a_copy() || question.is_paused() {
+        return Ok(());
+    }
+    let parts = if occasion == Occasion::End { question.playbook.parts() } else { Vec::new() };
+    if parts.is_empty() {
+        return refresh(migration, None).await;
+    }
+    for part in parts {
+        refresh(&migration.for_part(&part), None).await?;
+    }
+    Ok(())
+}
+
+/// Draws the account of everything, after carrying over what can be. It waits up to `patience` for
+/// what cannot be seen just now.
+pub async fn settle(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    occasion: Occasion,
+    patience: Duration,
+) -> Result<Account> {
+    let began = Instant::now();
+    let is_following = !migration.question(journal.history(), occasion).is_over();
+    let mut rounds = 0;
+    loop {
+        let account = migration.account_of(journal.history(), occasion, Aspects::ALL).await?;
+        let codes: Vec<_> = account.open_items().filter_map(|it| it.finding.code).collect();
+        let may_be_carried = is_following
+            && codes.iter().any(|code| can_be_carried(*code))
+            && (rounds < MIN_ROUNDS || began.elapsed() < SPREADING_TIME);
+        let may_pass = account.may_pass && !codes.is_empty() && began.elapsed() < patience;
+        if !may_be_carried && !may_pass {
+            remember(&account, journal)?;
+            return Ok(account);
+        }
+        if is_following && let Err(failure) = carry(migration, journal, occasion).await {
+            migration.report.note(failure.message);
+        }
+        if may_pass && rounds == 0 {
+            let (first, limit) = (&account.open()[0], crate::report::words::duration(patience));
+            migration.report.warn(format!("trying again for up to {limit}: {}", first.message));
+        }
+        rounds += 1;
+        sleep(PAUSE).await;
+    }
+}
+
+/// A later account must know which ACLs both sides had, to see that one was revoked.
+pub(super) fn remember(account: &Account, journal: &mut Journal) -> Result<()> {
+    if let Some(acls) = account.shared_acls.as_ref().filter(|it| **it != journal.history().acls) {
+        journal.record(Entry::AclsCompared(acls.clone()))?;
+    }
+    let known = &journal.history().configs;
+    if account.configs.iter().any(|(topic, set)| known.get(topic) != Some(set)) {
+        journal.record(Entry::ConfigsCompared(account.configs.clone()))?;
+    }
+    Ok(())
+}
