@@ -138,8 +138,11 @@ pub fn run(arguments: impl IntoIterator<Item: Into<OsString> + Clone>) -> ExitCo
 }
 
 async fn dispatch(cli: Cli, report: &Report) -> Result<(), Failure> {
-    let job =
-        |path: &PathBuf| Ok::<_, Failure>(Job::new(Playbook::load(path)?, cli.state_dir.clone()));
+    let job = |path: &PathBuf| {
+        let job = Job::new(Playbook::load(path)?, cli.state_dir.clone());
+        commands::remove_dead_rehearsals(&job.state_dir).into_iter().for_each(|it| report.warn(it));
+        Ok::<_, Failure>(job)
+    };
     match &cli.command {
         Command::Demo => commands::demo(cli.state_dir.clone(), report).await,
         Command::Check { playbook } => commands::check(&job(playbook)?, report),

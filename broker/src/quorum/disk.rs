@@ -39,6 +39,7 @@ pub(super) struct Disk {
 impl Disk {
     /// `remedy` is what to do about damage.
     pub fn open(dir: &Path, segment_bytes: u64, remedy: &str) -> anyhow::Result<Self> {
+        crate::storage::make_folder_private(dir)?;
         refuse_inner_damage(dir, remedy)?;
         let segment_time = Duration::MAX;
         let config =

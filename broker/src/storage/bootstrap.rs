@@ -36,6 +36,8 @@ pub(crate) fn write_first_users(folder: &Path, users: Vec<ScramCredential>) -> a
 
 pub(crate) fn read_first_users(folder: &Path) -> anyhow::Result<Vec<ScramCredential>> {
     let path = folder.join(FILE);
+    // Kafka's tool leaves it readable by all.
+    super::secrets::make_private(&path);
     let read = || {
         let bytes = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),

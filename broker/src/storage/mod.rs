@@ -2,6 +2,7 @@
 
 mod bootstrap;
 mod meta;
+mod secrets;
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use ferry_wire::{format_uuid, random_uuid};
 use meta::{META_FILE, Meta};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
+pub(crate) use secrets::make_folder_private;
 use uuid::Uuid;
 
 use crate::BrokerConfig;

@@ -26,7 +26,7 @@ use crate::report::{Event, Report};
 pub use demo::demo;
 pub use init::{InitOptions, init};
 pub use plan::plan;
-pub use rehearse::rehearse;
+pub use rehearse::{rehearse, remove_dead_rehearsals};
 pub use rollback::rollback;
 pub use run::run;
 pub use status::{follow, status};

@@ -2,10 +2,12 @@
 
 use std::io::Read;
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
 use std::{fs, io, thread};
 
 use ferry_client::NewTopic;
 use ferry_wire::security::{ANY_USER, Acl, CLUSTER_NAME, Operation, ResourceType};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::cluster::{AUTHORIZER, TestCluster};
 use crate::workspace::{Output, START, Workspace, shop, shop_with};
@@ -169,4 +171,27 @@ fn a_rehearsal_proves_a_sample_and_touches_neither_cluster() {
     assert!(!work.path("ran").exists() && old.acls().is_empty());
     assert!(new.wait(new.client.metadata()).unwrap().topics.is_empty());
     assert_eq!(fs::read_dir(work.path(".migrate/m")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_rehearsal_is_private_and_leaves_nothing_however_it_ends() {
+    let (work, old, _new) = shop_with(&[]);
+    (0..30).for_each(|_| old.write("orders", 0, 100));
+    work.playbook(&format!("throttle: 1kB, {START}"));
+    let folders = || Vec::from_iter(fs::read_dir(work.path(".migrate/m")).unwrap().flatten());
+    for signal in [Signal::HUP, Signal::TERM, Signal::INT, Signal::KILL] {
+        let rehearsal = work.spawn(&["rehearse", "p.yaml", "--sample", "all"]);
+        rehearsal.wait_for("a scratch broker");
+        work.migrate(&["check", "p.yaml"]).exits(0);
+        assert_eq!(folders()[0].metadata().unwrap().permissions().mode() & 0o777, 0o700);
+        kill_process(Pid::from_child(&rehearsal.child), signal).unwrap();
+        let output = rehearsal.finish();
+        if signal == Signal::KILL {
+            assert_eq!(folders().len(), 1);
+            work.migrate(&["check", "p.yaml"]).exits(0);
+        } else {
+            output.exits(1).says("interrupted");
+        }
+        assert_eq!(folders().len(), 0);
+    }
 }

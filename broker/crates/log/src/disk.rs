@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
@@ -58,9 +58,14 @@ pub(crate) fn create_dir(path: &Path) -> io::Result<()> {
     change("create", path, || fs::create_dir_all(path))
 }
 
-/// Empties the file if it exists.
+/// Empties the file if it exists. A new file in a folder that is its owner's alone is so too.
 pub(crate) fn create(path: &Path) -> io::Result<File> {
-    change("create", path, || File::create(path))
+    let folder = path.parent().and_then(|folder| fs::metadata(folder).ok());
+    let is_private = folder.is_some_and(|folder| folder.mode() & 0o077 == 0);
+    let mode = if is_private { 0o600 } else { 0o666 };
+    change("create", path, || {
+        File::options().write(true).create(true).truncate(true).mode(mode).open(path)
+    })
 }
 
 pub(crate) fn write_at(file: &File, path: &Path, position: u64, bytes: &[u8]) -> io::Result<()> {

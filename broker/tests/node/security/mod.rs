@@ -2,6 +2,7 @@
 
 mod admin;
 mod every_api;
+mod files;
 mod issuer;
 mod mirror;
 #[path = "../../../fuzz/src/security.rs"]

@@ -2,21 +2,22 @@
 //!
 //! It runs none of the playbook's steps, and the real destination is only asked for its size.
 
-use std::path::Path;
+mod scratch;
+
 use std::time::{Duration, Instant};
 
-use ferry_broker::{Broker, BrokerConfig};
-use ferry_client::ClientConfig;
 use ferry_wire::mirror::MirrorState;
 use tokio::time::sleep;
 
+use self::scratch::Scratch;
+pub use self::scratch::remove_dead_rehearsals;
+use super::Job;
 use super::verify::Checks;
-use super::{Job, until_interrupted};
 use crate::checks::Scope;
 use crate::failure::{Failure, Result};
 use crate::journal::History;
 use crate::migration::Migration;
-use crate::playbook::{Endpoint, Playbook};
+use crate::playbook::Playbook;
 use crate::preflight::copy_time;
 use crate::report::words::{self, bytes, count};
 use crate::report::{Event, Report, Summary};
@@ -25,39 +26,24 @@ use crate::survey::Survey;
 
 const START_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-const BROKER_SETTINGS: [(&str, &str); 2] =
-    [("offsets.topic.num.partitions", "1"), ("mirror.state.topic.num.partitions", "1")];
 
 /// `sample` is in bytes; `None` takes everything.
 pub async fn rehearse(job: &Job, sample: Option<u64>, report: &Report) -> Result<()> {
     let real = Migration::new(&job.playbook, report);
-    // Not in the system's folder for such files, which is often small, or in memory.
-    std::fs::create_dir_all(&job.state_dir).map_err(cannot)?;
-    let scratch =
-        tempfile::Builder::new().prefix("rehearsal-").tempdir_in(&job.state_dir).map_err(cannot)?;
-    let broker = start_broker(scratch.path()).await?;
-    let result = until_interrupted(async {
-        let destination =
-            Endpoint::plain(ClientConfig::new(broker.bootstrap_servers()).map_err(cannot)?);
-        let playbook = Playbook { destination, ..job.playbook.clone() };
+    let interruption = scratch::interruption()?;
+    let scratch = Scratch::start(&job.state_dir).await?;
+    let work = async {
+        let playbook = Playbook { destination: scratch.endpoint()?, ..job.playbook.clone() };
         let (name, source) = (&playbook.name, &playbook.source.bootstrap);
         report.emit(Event::Started { name, source, destination: "a scratch broker" });
         perform(&real, &Migration::new(&playbook, report), sample).await
-    })
-    .await;
-    broker.abort().await;
-    result
-}
-
-async fn start_broker(folder: &Path) -> Result<Broker> {
-    Broker::start(BrokerConfig::standalone(folder, BROKER_SETTINGS).map_err(cannot)?)
-        .await
-        .map_err(cannot)
-}
-
-fn cannot(error: impl std::fmt::Display) -> Failure {
-    Failure::unfinished(format!("cannot start the scratch broker: {error:#}"))
-        .remedy("It keeps its data in the state folder; give another --state-dir.")
+    };
+    let result = tokio::select! {
+        biased;
+        failure = interruption => Err(failure),
+        result = work => result,
+    };
+    scratch.remove().await.and(result)
 }
 
 async fn perform(real: &Migration<'_>, scratch: &Migration<'_>, sample: Option<u64>) -> Result<()> {
