@@ -38,7 +38,7 @@ pub(crate) async fn create(
     request: CreateMirrorRequest,
 ) -> Result<CreateMirrorResponse, ApiError> {
     let CreateMirrorRequest { mirror: name, settings, validate_only } = request;
-    let config = MirrorConfig::parse(&settings)?;
+    let config = MirrorConfig::parse_new(&settings)?;
     let mut warnings = config.warnings();
     let mut mirror = Mirror {
         name: name.clone(),

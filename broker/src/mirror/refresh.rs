@@ -50,14 +50,16 @@ impl Refresher {
         self.latest.lock().clone()
     }
 
-    fn record(&self, mirror: &str, mut errors: Vec<String>) {
+    fn record(&self, source: &Source, mut errors: Vec<String>) {
+        let (mirror, has_succeeded) = (&source.mirror, errors.is_empty());
+        errors.splice(..0, source.config.flaws().map(|(_, message)| message));
         errors.dedup();
         errors.truncate(MAX_ERRORS);
         let mut latest = self.latest.lock();
         for error in errors.iter().filter(|error| !latest.errors.contains(error)) {
             tracing::warn!(mirror, "cannot refresh: {error}");
         }
-        if errors.is_empty() {
+        if has_succeeded {
             latest.succeeded = Some(Now::read().wall);
         }
         latest.errors = errors;
@@ -76,7 +78,7 @@ pub(super) async fn run(node: Arc<Node>, source: Arc<Source>) {
         };
         let pause = if matches!(outcome, Some(Ok(_))) { interval } else { RETRY_INTERVAL };
         if let Some(outcome) = outcome {
-            refresher.record(&source.mirror, outcome.unwrap_or_else(|error| vec![error.message]));
+            refresher.record(&source, outcome.unwrap_or_else(|error| vec![error.message]));
         }
         tokio::time::sleep(pause.min(interval)).await;
     }
@@ -116,8 +118,10 @@ pub(crate) async fn on_demand(
         false => source.refresher.wait_for_turn().await,
     };
     let scope = Scope { groups, topics, durable: last };
-    let follow = |reach| topics::refresh(node, &source, reach);
-    let sync_groups = || groups::sync(node, &source, &scope);
+    // Boxed, or the three together would swell the future of every call that may sync.
+    let follow = |reach| Box::pin(topics::refresh(node, &source, reach));
+    let sync_groups = || Box::pin(groups::sync(node, &source, &scope));
+    let sync_acls = || Box::pin(acls::sync(node, &source));
     let topics_and_groups = async {
         if last {
             return tokio::join!(follow(Reach::Configs), sync_groups());
@@ -126,7 +130,7 @@ pub(crate) async fn on_demand(
         (follow(Reach::NewPartitions).await, sync_groups().await)
     };
     // No part waits for another's failure, so a source that is down holds a stop up only once.
-    let ((errors, groups), acl_errors) = tokio::join!(topics_and_groups, acls::sync(node, &source));
+    let ((errors, groups), acl_errors) = tokio::join!(topics_and_groups, sync_acls());
     for error in errors.unwrap_or_else(|error| vec![error.message]).iter().chain(&acl_errors) {
         tracing::warn!(mirror, "cannot refresh: {error}");
     }

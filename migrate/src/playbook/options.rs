@@ -152,7 +152,7 @@ fn create_mirror(options: Field<'_>) -> Result<Action, Mistake> {
 fn check_mirror_setting(line: usize, key: &str, value: &str) -> Result<(), Mistake> {
     let settings = [("bootstrap.servers", "source:9092"), (key, value)]
         .map(|(key, value)| MirrorSetting { key: key.into(), value: value.into() });
-    MirrorConfig::parse(&settings).map(drop).map_err(|error| {
+    MirrorConfig::parse_new(&settings).map(drop).map_err(|error| {
         Mistake::new(line, format!("the mirror refuses `{}`", shortened(key)), error.message)
     })
 }

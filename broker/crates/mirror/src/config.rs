@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use ferry_wire::ApiError;
 use ferry_wire::mirror::MirrorSetting;
+use ferry_wire::security::Acl;
 use kafka_protocol::ResponseError;
 
 use crate::{AclRules, NameFilter, Patterns};
@@ -105,13 +106,40 @@ pub struct MirrorConfig {
 }
 
 impl MirrorConfig {
+    /// For stored settings. It lets pass what [`Self::flaws`] tells, so that their mirror opens.
     pub fn parse(settings: &[MirrorSetting]) -> Result<Self, ApiError> {
         Self::from_map(normalise(settings)?)
     }
 
+    /// For settings that a user gives.
+    pub fn parse_new(settings: &[MirrorSetting]) -> Result<Self, ApiError> {
+        Self::parse(settings)?.refuse_flaws(|_| true)
+    }
+
     /// These settings with `changes` on top.
     pub fn altered(&self, changes: &[MirrorSetting]) -> Result<Self, ApiError> {
-        Self::from_map(self.settings.clone().into_iter().chain(normalise(changes)?).collect())
+        let changes = normalise(changes)?;
+        let altered =
+            Self::from_map(self.settings.clone().into_iter().chain(changes.clone()).collect());
+        altered?.refuse_flaws(|key| changes.contains_key(key))
+    }
+
+    fn refuse_flaws(self, is_new: impl Fn(&str) -> bool) -> Result<Self, ApiError> {
+        let flaw = self.flaws().find(|(key, _)| is_new(key));
+        flaw.map_or(Ok(self), |(_, message)| Err(invalid(message)))
+    }
+
+    /// Each key that has a rule which can never match, and a sentence that says so.
+    pub fn flaws(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let rules = [("acls.include", &self.acls_include), ("acls.exclude", &self.acls_exclude)];
+        rules
+            .into_iter()
+            .filter_map(|(key, rules)| Some((key, format!("{key}: {}.", rules.flaw()?))))
+    }
+
+    /// Whether `acls.include` takes it and `acls.exclude` does not.
+    pub fn copies_acl(&self, acl: &Acl) -> bool {
+        self.acls_include.matches(acl) && !self.acls_exclude.matches(acl)
     }
 
     fn from_map(settings: BTreeMap<String, String>) -> Result<Self, ApiError> {
@@ -206,7 +234,8 @@ impl MirrorConfig {
     /// One sentence for each setting that is accepted and does nothing.
     pub fn warnings(&self) -> Vec<String> {
         let idle = self.settings.keys().filter(|key| is_idle_key(key));
-        idle.map(|key| format!("{key} has no effect.")).collect()
+        let flaws = self.flaws().map(|(_, message)| message);
+        idle.map(|key| format!("{key} has no effect.")).chain(flaws).collect()
     }
 }
 
@@ -314,6 +343,21 @@ mod tests {
             assert!(message.contains(expected), "{message}");
         }
         assert!(MirrorConfig::parse(&[]).err().unwrap().message.contains("bootstrap.servers"));
+    }
+
+    #[test]
+    fn a_rule_that_cannot_match_is_refused_but_a_stored_one_opens() {
+        let bad = [("mirror.acls.exclude", "User:old-broker")];
+        let given = settings(&[("bootstrap.servers", "a:1"), bad[0]]);
+        let refusal = MirrorConfig::parse_new(&given).err().unwrap().message;
+        assert!(refusal.starts_with("acls.exclude: in `User:old-broker`"), "{refusal}");
+        assert_eq!(parse(&[]).unwrap().altered(&settings(&bad)).err().unwrap().message, refusal);
+
+        let stored = parse(&bad).unwrap();
+        let frozen = stored.altered(&settings(&[("frozen.topics", "t")])).unwrap();
+        assert_eq!(frozen.warnings(), [refusal]);
+        let mended = stored.altered(&settings(&[("acls.exclude", ";;;;User:old-broker")])).unwrap();
+        assert_eq!(mended.flaws().count(), 0);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! A partition's [`Lifecycle`] says when it is fetched and how it stops, and keeps its state in a
 //! [`StateShard`]. While it is fetched, its [`Cursor`] turns the source's replies into writes.
 
+mod acl_rules;
 mod acls;
 mod behaviour;
 pub mod calls;
@@ -20,7 +21,8 @@ mod rewind;
 mod state;
 mod topic_configs;
 
-pub use acls::{AclRules, acl_changes};
+pub use acl_rules::AclRules;
+pub use acls::acl_changes;
 pub use behaviour::behaviour;
 pub use changes::{Choice, refuse_all};
 pub use config::{FetchConfig, MirrorConfig, OnTrim};

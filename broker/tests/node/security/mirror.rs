@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ferry_client::Properties;
-use ferry_wire::security::Operation::{Describe, DescribeConfigs, Read, Write};
+use ferry_wire::security::Operation::{All, Describe, DescribeConfigs, Read, Write};
 use ferry_wire::security::ResourceType::{Cluster, Group, Topic};
 use ferry_wire::security::{Acl, AclFilter, CLUSTER_NAME};
 
@@ -66,17 +66,72 @@ async fn acls_follow_the_source_but_for_those_that_are_not_the_mirrors() {
         .await
         .unwrap();
     destination.cluster.stop_mirror("m", Some("stopped")).await.unwrap();
+    let (deny, open) =
+        (|it| Acl::deny("User:*", Write, Topic, it), |it| Acl::allow("User:*", All, Topic, it));
+    let fences = [deny("frozen"), open("frozen"), deny("stopped"), reader("__ferry-probe-1")];
+    let others = [deny("stop").prefixed(), deny("*"), deny("running"), reader("*")];
+    source.cluster.create_acls(&[fences, others.clone()].concat()).await.unwrap();
     source.cluster.delete_acls(&copied).await.unwrap();
-    let fence = |topic| Acl::deny("User:*", Write, Topic, topic);
-    source
-        .cluster
-        .create_acls(&[fence("frozen"), fence("stop").prefixed(), fence("*")])
-        .await
-        .unwrap();
-    assert_eq!(
-        synced(&source, &destination).await,
-        ["frozen", "stopped", "both", "local"].map(reader).into()
-    );
+    let expected = others.into_iter().chain(["both", "local"].map(reader)).collect();
+    assert_eq!(synced(&source, &destination).await, expected);
+}
+
+#[tokio::test]
+async fn a_grant_on_a_stopped_topic_stays_deleted_and_nothing_follows_the_last_stop() {
+    let source = Secured::start("SASL_PLAINTEXT", &PASSWORDS).await.node;
+    let often = [("metadata.log.max.record.bytes.between.snapshots", "1")];
+    let destination = TestNode::with(&[&DESTINATION[..], &often].concat()).await;
+    for topic in ["running", "stopped"] {
+        source.create_topic(topic, 1, &[]).await;
+    }
+    let reader = |topic| Acl::allow("User:a", Read, Topic, topic);
+    let grants = [reader("running"), reader("stopped"), reader("*"), reader("st").prefixed()];
+    source.cluster.create_acls(&grants).await.unwrap();
+    let settings =
+        |rule| properties(&[("bootstrap.servers", &source.address), ("acls.include", rule)]);
+    let refusal = destination.cluster.create_mirror("m", &settings("TOPICS")).await.unwrap_err();
+    assert!(refusal.to_string().contains("acls.include: in `TOPICS`"), "{refusal}");
+    destination.cluster.create_mirror("m", &settings("ANY;;ANY;ANY")).await.unwrap();
+    destination.cluster.start_mirror("m", ".*", "").await.unwrap();
+    destination.cluster.stop_mirror("m", Some("stopped")).await.unwrap();
+    assert_eq!(acls(&destination).await, grants.clone().into());
+
+    destination.cluster.delete_acls(&grants).await.unwrap();
+    let destination = destination.restart().await;
+    assert_eq!(synced(&source, &destination).await, [reader("running")].into());
+
+    destination.cluster.stop_mirror("m", Some("running")).await.unwrap();
+    source.cluster.delete_acls(&grants).await.unwrap();
+    destination.cluster.sync_mirror_groups("m", None).await.unwrap();
+    assert_eq!(acls(&destination).await, [reader("running")].into());
+}
+
+#[tokio::test]
+async fn a_group_that_the_source_hides_keeps_its_offsets() {
+    let source = Secured::start("SASL_PLAINTEXT", &PASSWORDS).await;
+    let destination = TestNode::with(&DESTINATION).await;
+    source.node.create_topic("t", 1, &[]).await;
+    let (groups, partition) = (["g".to_owned()], ferry_wire::TopicPartition::new("t", 0));
+    let offsets = ferry_client::GroupOffsets::from([(partition, Default::default())]);
+    source.node.cluster.commit_offsets("g", &offsets).await.unwrap();
+    let on_topic = [Read, DescribeConfigs].map(|it| Acl::allow("User:ann", it, Topic, "t"));
+    let on_group = [Acl::allow("User:ann", Describe, Group, "g")];
+    source.node.cluster.create_acls(&[&on_topic[..], &on_group].concat()).await.unwrap();
+    let mut settings = login("PLAIN", "ann", "hunter2");
+    settings.insert("bootstrap.servers".into(), source.address.clone());
+    destination.cluster.create_mirror("m", &settings).await.unwrap();
+    destination.cluster.start_mirror("m", "t", "").await.unwrap();
+    let assert_synced = async || {
+        destination.cluster.sync_mirror_groups("m", None).await.unwrap();
+        let found = destination.cluster.committed_offsets(&groups).await.all().unwrap();
+        assert_eq!(found["g"], offsets);
+    };
+    assert_synced().await;
+    for right in [&on_group[..], &on_topic] {
+        source.node.cluster.delete_acls(right).await.unwrap();
+        assert_synced().await;
+        source.node.cluster.create_acls(right).await.unwrap();
+    }
 }
 
 #[tokio::test]

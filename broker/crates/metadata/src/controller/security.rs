@@ -1,5 +1,6 @@
 //! Changing ACLs, SCRAM credentials and client quotas.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use ferry_wire::ApiError;
@@ -13,7 +14,7 @@ use uuid::Uuid;
 use super::Controller;
 use crate::Record;
 use crate::records::{
-    AclEntry, AclRemoval, CredentialRemoval, MirrorRecord, MirroredAcl, QuotaChange,
+    AclEntry, AclRemoval, CredentialRemoval, MirrorRecord, MirroredAcl, QuotaChange, RevokedAcl,
 };
 
 /// What Kafka accepts.
@@ -40,6 +41,12 @@ impl Controller {
     pub fn remove_acl(&mut self, acl: &Acl) -> bool {
         let Some(id) = self.image.acl_id(acl) else { return false };
         self.emit(Record::RemoveAcl(AclRemoval { id }));
+        // A stopped topic is this cluster's, so the source must not undo what is decided here.
+        let mirrors: BTreeSet<_> =
+            self.image.mirrors_stopped_under(acl).map(str::to_owned).collect();
+        for mirror in mirrors {
+            self.emit(MirrorRecord::RevokedAcl(RevokedAcl { mirror, acl: acl.clone() }).into());
+        }
         true
     }
 
@@ -58,8 +65,10 @@ impl Controller {
 
     /// Only if this mirror created it.
     pub fn remove_mirrored_acl(&mut self, mirror: &str, acl: &Acl) {
-        if self.image.mirror_of_acl(acl) == Some(mirror) {
-            self.remove_acl(acl);
+        if self.image.mirror_of_acl(acl) == Some(mirror)
+            && let Some(id) = self.image.acl_id(acl)
+        {
+            self.emit(Record::RemoveAcl(AclRemoval { id }));
         }
     }
 

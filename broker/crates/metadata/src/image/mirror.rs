@@ -116,6 +116,7 @@ impl ClusterImage {
                 self.security.release_acls_of(&name);
             }
             MirrorRecord::Acl(acl) => self.security.note_mirrored(acl),
+            MirrorRecord::RevokedAcl(acl) => self.security.note_revoked(acl),
             MirrorRecord::Topic(tie) => {
                 let topic = self.topic_mut(tie.topic_id)?;
                 topic.mirror = Some(Arc::new(tie));

@@ -3,16 +3,19 @@
 use std::ops::Bound::{Included, Unbounded};
 use std::sync::Arc;
 
+use ferry_wire::mirror::DesiredState;
 use ferry_wire::security::{
-    Acl, EntityName, PatternType, QuotaEntity, QuotaKind, Quotas, ResourceType, ScramCredential,
-    ScramMechanism, WILDCARD,
+    Acl, EntityName, PatternType, Permission, QuotaEntity, QuotaKind, Quotas, ResourceType,
+    ScramCredential, ScramMechanism, WILDCARD,
 };
-use imbl::OrdMap;
+use imbl::{OrdMap, OrdSet};
 use uuid::Uuid;
 
 use super::{ClusterImage, ReplayError};
 use crate::Record;
-use crate::records::{AclEntry, CredentialRemoval, MirrorRecord, MirroredAcl, QuotaChange};
+use crate::records::{
+    AclEntry, CredentialRemoval, MirrorRecord, MirroredAcl, QuotaChange, RevokedAcl,
+};
 
 /// The ACLs of one resource name, with their ids.
 type Entries = Arc<Vec<(Uuid, Arc<Acl>)>>;
@@ -25,12 +28,15 @@ pub(super) struct Security {
     acls_by_resource: OrdMap<(ResourceType, PatternType), ByName>,
     /// The mirror that created each, if one did.
     mirrored_acls: OrdMap<Uuid, String>,
+    /// With the mirrors that must not copy each. Making one again here ends that.
+    revoked_acls: OrdMap<Acl, OrdSet<String>>,
     credentials: OrdMap<(String, ScramMechanism), Arc<ScramCredential>>,
     quotas: OrdMap<QuotaEntity, Arc<Quotas>>,
 }
 
 impl Security {
     pub fn add_acl(&mut self, AclEntry { id, acl }: &AclEntry) {
+        self.revoked_acls.remove(acl);
         let acl = Arc::new(acl.clone());
         let by_name = self.acls_by_resource.entry((acl.resource_type, acl.pattern)).or_default();
         let entries = Arc::make_mut(by_name.entry(acl.resource_name.clone()).or_default());
@@ -58,8 +64,14 @@ impl Security {
         self.mirrored_acls.insert(id, mirror);
     }
 
+    pub fn note_revoked(&mut self, RevokedAcl { mirror, acl }: RevokedAcl) {
+        self.revoked_acls.entry(acl).or_default().insert(mirror);
+    }
+
     /// They stay, as ordinary ones.
     pub fn release_acls_of(&mut self, mirror: &str) {
+        let revoked = self.revoked_acls.iter().map(|(acl, it)| (acl.clone(), it.without(mirror)));
+        self.revoked_acls = revoked.filter(|(_, mirrors)| !mirrors.is_empty()).collect();
         self.mirrored_acls =
             self.mirrored_acls.clone().into_iter().filter(|(_, it)| it != mirror).collect();
     }
@@ -99,8 +111,12 @@ impl Security {
             .clone()
             .into_iter()
             .map(|(id, mirror)| MirrorRecord::Acl(MirroredAcl { id, mirror }).into());
+        let revoked = self.revoked_acls.iter().flat_map(|(acl, mirrors)| {
+            mirrors.iter().map(|mirror| RevokedAcl { mirror: mirror.clone(), acl: acl.clone() })
+        });
         (acls.map(Record::Acl))
             .chain(mirrored)
+            .chain(revoked.map(|it| MirrorRecord::RevokedAcl(it).into()))
             .chain(credentials.map(Record::ScramCredential))
             .chain(quotas.map(Record::ClientQuota))
     }
@@ -120,6 +136,26 @@ impl ClusterImage {
 
     pub(crate) fn mirror_of_acl(&self, acl: &Acl) -> Option<&str> {
         self.security.mirrored_acls.get(&self.acl_id(acl)?).map(String::as_str)
+    }
+
+    /// Whether somebody deleted this grant here after the mirror stopped a topic that it covers,
+    /// and such a topic is stopped still.
+    pub fn is_revoked_here(&self, mirror: &str, acl: &Acl) -> bool {
+        self.security.revoked_acls.get(acl).is_some_and(|mirrors| mirrors.contains(mirror))
+            && self.mirrors_stopped_under(acl).any(|it| it == mirror)
+    }
+
+    /// For each stopped topic that a grant covers, its mirror.
+    pub(crate) fn mirrors_stopped_under(&self, acl: &Acl) -> impl Iterator<Item = &str> {
+        let is_grant =
+            acl.resource_type == ResourceType::Topic && acl.permission == Permission::Allow;
+        let is_wide = acl.pattern == PatternType::Prefixed || acl.resource_name == WILDCARD;
+        let named = self.topic(&acl.resource_name).filter(|_| is_grant && !is_wide);
+        let all = (is_grant && is_wide && !self.mirrors.is_empty()).then(|| self.topics());
+        let covered =
+            all.into_iter().flatten().filter(|topic| acl.covers(&topic.name)).chain(named);
+        let ties = covered.filter_map(|topic| topic.mirror.as_deref());
+        ties.filter(|tie| tie.desired == DesiredState::Stopped).map(|tie| tie.mirror.as_str())
     }
 
     pub fn has_acl(&self, acl: &Acl) -> bool {

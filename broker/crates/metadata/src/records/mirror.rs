@@ -27,6 +27,14 @@ wire_struct! {
         pub mirror: String,
     }
 
+    /// Says that somebody deleted a grant on a topic which the mirror had stopped, so that the
+    /// mirror does not copy it again.
+    #[derive(Debug, Eq, PartialOrd, Ord)]
+    pub(crate) struct RevokedAcl {
+        pub mirror: String,
+        pub acl: ferry_wire::security::Acl,
+    }
+
     /// Two comma-separated lists of patterns.
     #[derive(Debug, Eq)]
     pub struct TopicSelection {
@@ -80,6 +88,7 @@ pub(crate) enum MirrorRecord {
     /// Creates or replaces.
     Topic(TopicMirror),
     Acl(MirroredAcl),
+    RevokedAcl(RevokedAcl),
 }
 
 impl MirrorRecord {
@@ -90,6 +99,7 @@ impl MirrorRecord {
             (1, 0) => input.get().map(Self::RemoveMirror),
             (2, 0) => input.get().map(Self::Topic),
             (3, 0) => input.get().map(Self::Acl),
+            (4, 0) => input.get().map(Self::RevokedAcl),
             (kind, version) => Err(WireError::malformed(format!(
                 "mirror record {kind}, version {version} is unknown to this release of Ferry"
             ))),
@@ -105,6 +115,7 @@ impl From<MirrorRecord> for Record {
             MirrorRecord::RemoveMirror(name) => out.varint(1).varint(0).put(name),
             MirrorRecord::Topic(topic) => out.varint(2).varint(0).put(topic),
             MirrorRecord::Acl(acl) => out.varint(3).varint(0).put(acl),
+            MirrorRecord::RevokedAcl(acl) => out.varint(4).varint(0).put(acl),
         };
         Self::NoOp(NoOp { mirror: Some(out.take()) })
     }
