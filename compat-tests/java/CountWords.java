@@ -16,6 +16,7 @@ public final class CountWords {
         Properties settings = new Properties();
         settings.put("application.id", "count-words");
         settings.put("bootstrap.servers", args[0]);
+        settings.put("group.protocol", System.getProperty("group.protocol", "classic"));
         settings.put("state.dir", args[1]);
         settings.put("processing.guarantee", "exactly_once_v2");
         settings.put("default.key.serde", Serdes.StringSerde.class);

@@ -4,7 +4,9 @@ use ferry_mirror::calls::*;
 use ferry_wire::mirror::*;
 
 use super::{Context, Handler};
-use crate::mirror::{admin, calls, describe, groups, refresh, reuse, standing, states};
+use crate::mirror::{
+    admin, calls, describe, group_removal, groups, refresh, reuse, standing, states,
+};
 
 macro_rules! handlers {
     ($($request:ty => $response:ident by $call:path,)*) => {$(
@@ -35,4 +37,5 @@ handlers! {
     DescribeMirrorLogsRequest => DescribeMirrorLogsResponse by standing::describe_logs,
     StoreMirrorOffsetsRequest => StoreMirrorOffsetsResponse by groups::store,
     RefreshMirrorRequest => RefreshMirrorResponse by refresh::on_demand,
+    ListMirrorOffsetsRequest => ListMirrorOffsetsResponse by group_removal::list,
 }

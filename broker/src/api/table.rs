@@ -126,6 +126,7 @@ const APIS: &[Api] = apis! {
     DescribeMirrorLogsRequest: 0..=0,
     StoreMirrorOffsetsRequest: 0..=0,
     RefreshMirrorRequest: 0..=0,
+    ListMirrorOffsetsRequest: 0..=0,
 };
 
 /// Served on every listener. A broker passes these on to the active controller.

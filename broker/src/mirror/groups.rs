@@ -1,12 +1,12 @@
 //! Copies groups' committed offsets from the source: the mirror's home reads them, and each
 //! group's coordinator stores them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferry_client::GroupOffsets;
-use ferry_coordinator::group::{MirroredOffset, SyncOutcome};
+use ferry_client::{ClientError, GroupListing, GroupOffsets};
+use ferry_coordinator::group::{GroupShard, MirroredOffset, SyncOutcome};
 use ferry_metadata::ClusterImage;
 use ferry_metadata::names::OFFSETS_TOPIC;
 use ferry_mirror::calls::{
@@ -16,9 +16,11 @@ use ferry_mirror::{Choice, Commit};
 use ferry_wire::mirror::{DesiredState, GroupSync, OffsetOutcome, OffsetSync};
 use ferry_wire::{ApiError, LeaderEpoch, Offset, Timestamp, TopicPartition};
 use futures::future::join_all;
+use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep};
 
 use super::calls;
+use super::group_removal::{self, Held};
 use super::source::{Source, refusal, unavailable};
 use super::standing::{self, Patience, Standings};
 use crate::node::{Node, blocking};
@@ -26,13 +28,17 @@ use crate::node::{Node, blocking};
 /// Bounds how many groups' offsets are in memory, and being stored, at once.
 const GROUPS_AT_ONCE: usize = 200;
 /// A coordinator that died is replaced within its session's time-out.
-const COORDINATOR_PATIENCE: Duration = Duration::from_secs(15);
+pub(super) const COORDINATOR_PATIENCE: Duration = Duration::from_secs(15);
+/// How long a coordinator of the source is waited for, before the others' groups are synced alone.
+const LISTING_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a stop waits for the source's open transactions that hold offsets.
+const TRANSACTION_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Scope {
     pub groups: Choice,
     pub topics: Choice,
-    /// The source may be switched off next, so the offsets must outlive a power cut here.
+    /// The source may be switched off next, so the offsets must be final, and outlive a power cut here.
     pub durable: bool,
 }
 
@@ -53,29 +59,140 @@ pub(super) async fn sync(
         return Ok(Vec::new());
     }
     source.survey(node, Some(&[])).await.map_err(refusal)?;
-    let failed = |error| refusal(unavailable(&error));
-    let listed = source.cluster.list_groups().await.map_err(failed)?;
+    let GroupListing { groups: listed, gap } = list(source).await?;
+    let mut groups = listed.clone();
+    if gap.is_none() {
+        groups.extend(group_removal::held(node, &source.mirror, None).await?.into_keys());
+    }
     let wanted = |group: &String| source.config.groups.matches(group) && scope.groups.takes(group);
-    let groups: Vec<_> = listed.into_iter().filter(wanted).collect();
+    let groups: Vec<_> = groups.into_iter().filter(wanted).collect();
+    let mut unsettled = BTreeMap::new();
+    if scope.durable {
+        let groups = groups.iter().filter(|group| listed.contains(*group)).cloned().collect();
+        unsettled = await_transactions(source, groups, started.keys().cloned().collect()).await;
+    }
 
     let (mut synced, mut patience) = (Vec::new(), Patience::ForSource);
     for groups in groups.chunks(GROUPS_AT_ONCE) {
+        let mut held = Held::new();
+        if gap.is_none() {
+            held = group_removal::held(node, &source.mirror, Some(groups)).await?;
+        }
         let committed = source.cluster.committed_offsets(groups).await;
         // Read after the offsets, so that a copy that keeps up is not clamped.
         let logs = standing::gather(node, started.keys().cloned().collect(), patience).await;
         patience = Patience::None;
-        let mut to_store = Vec::new();
+        let (mut lines, mut missing) = (BTreeMap::new(), Held::new());
         for (group, offsets) in committed {
-            match offsets.map(|offsets| fit(offsets, &started, &logs)) {
-                Ok(offsets) if offsets.is_empty() => {}
-                Ok(offsets) => to_store.push(GroupToStore { group, offsets }),
-                Err(error) => synced.push(not_synced(group, failed(error))),
+            match offsets {
+                Ok(offsets) => {
+                    let mut ours = held.remove(&group).unwrap_or_default();
+                    ours.retain(|it| started.contains_key(it) && !offsets.contains_key(it));
+                    missing.insert(group.clone(), ours);
+                    lines.insert(group, fit(offsets, &started, &logs));
+                }
+                // The source hides it, so nothing is known of it and its offsets stay.
+                Err(error) if is_denied(&error) && !listed.contains(&group) => {}
+                Err(error) => synced.push(not_synced(group, failed(&error))),
+            }
+        }
+        group_removal::keep_proven(node, source, &logs, &mut missing).await?;
+        let mut to_store = Vec::new();
+        for (group, mut offsets) in lines {
+            offsets.extend(missing[&group].iter().map(removal));
+            if !offsets.is_empty() {
+                to_store.push(GroupToStore { group, offsets });
             }
         }
         synced.extend(hand_over(node, &source.mirror, to_store, scope.durable).await?);
     }
+    if let Some(gap) = gap {
+        return Err(failed(&gap));
+    }
+    for group in &mut synced {
+        if let Some(error) =
+            unsettled.remove(&group.group).filter(|_| group.status.result().is_ok())
+        {
+            group.status = error.into();
+        }
+    }
+    synced.extend(unsettled.into_iter().map(|(group, error)| not_synced(group, error)));
+    synced.retain(|group| !group.offsets.is_empty() || group.status.result().is_err());
     synced.sort_by(|a, b| a.group.cmp(&b.group));
     Ok(synced)
+}
+
+/// If a coordinator of the source stays away, the groups of the others are still worth syncing.
+async fn list(source: &Source) -> Result<GroupListing, ApiError> {
+    let (cluster, deadline) = (&source.cluster, Instant::now() + LISTING_PATIENCE);
+    let mut pause = calls::RETRY_PAUSE;
+    loop {
+        let listing = cluster.retrying(|| cluster.survey_groups()).await;
+        let mut listing = listing.map_err(|error| failed(&error))?;
+        // Rights on single groups are enough to mirror those, though they prove no list.
+        listing.gap.take_if(|gap| is_denied(gap));
+        if listing.gap.is_none() || Instant::now() + pause > deadline {
+            return Ok(listing);
+        }
+        sleep(pause).await;
+        pause = (pause * 2).min(LISTING_PATIENCE / 10);
+    }
+}
+
+/// Waits until each group has been seen with no offset in an open transaction on each partition.
+/// Returns the groups that were not, with the reason.
+async fn await_transactions(
+    source: &Source,
+    mut groups: Vec<String>,
+    mut partitions: Vec<TopicPartition>,
+) -> BTreeMap<String, ApiError> {
+    let cluster = source.cluster.with_timeout(TRANSACTION_PATIENCE);
+    let deadline = Instant::now() + TRANSACTION_PATIENCE;
+    let mut unsettled = BTreeMap::new();
+    loop {
+        let (mut waiting, mut held) = (Vec::new(), HashSet::new());
+        for (group, pending) in cluster.pending_offsets(&groups, &partitions).await {
+            match pending {
+                Ok(pending) if pending.is_empty() => {}
+                Ok(pending) => {
+                    waiting.push(group);
+                    held.extend(pending);
+                }
+                Err(error) => drop(unsettled.insert(group, failed(&error))),
+            }
+        }
+        if waiting.is_empty() || Instant::now() > deadline {
+            let open = ApiError::new(
+                ResponseError::UnstableOffsetCommit,
+                "An open transaction on the source holds newer offsets. If it commits, the group \
+                 reads those records again here.",
+            );
+            unsettled.extend(waiting.into_iter().map(|group| (group, open.clone())));
+            return unsettled;
+        }
+        groups = waiting;
+        partitions = held.into_iter().collect();
+        sleep(calls::RETRY_PAUSE).await;
+    }
+}
+
+fn is_denied(error: &ClientError) -> bool {
+    error.kind() == Some(ResponseError::GroupAuthorizationFailed)
+}
+
+fn failed(error: &ClientError) -> ApiError {
+    refusal(unavailable(error))
+}
+
+fn removal(partition: &TopicPartition) -> OffsetToStore {
+    let account = OffsetSync {
+        topic: partition.topic.to_string(),
+        partition: partition.partition,
+        source_offset: Offset::NONE,
+        destination_offset: Offset::NONE,
+        ..Default::default()
+    };
+    OffsetToStore { account, ..Default::default() }
 }
 
 fn not_synced(group: String, error: ApiError) -> GroupSync {
@@ -200,6 +317,16 @@ async fn store_offsets(
         let tie = image.topic(topic).and_then(|topic| topic.mirror.as_ref());
         tie.is_some_and(|tie| tie.mirror == mirror && tie.desired == DesiredState::Mirroring)
     };
+    let (offsets, gone): (Vec<_>, Vec<_>) =
+        offsets.into_iter().partition(|line| line.account.source_offset.known().is_some());
+    if !gone.is_empty() {
+        let name = |it: OffsetToStore| TopicPartition::new(it.account.topic, it.account.partition);
+        let (id, gone) = (group.to_owned(), gone.into_iter().map(name).collect());
+        let removable = group_removal::removable(image, mirror);
+        let remove =
+            move |shard: &mut GroupShard, _| shard.remove_mirrored_offsets(&id, &gone, &removable);
+        node.groups().decide(group, remove).await?;
+    }
     let (mut account, mut to_store) = (Vec::new(), Vec::new());
     for OffsetToStore { account: mut line, leader_epoch, metadata, mirror_started } in offsets {
         match line.destination_offset.known().filter(|_| is_running(&line.topic)) {

@@ -21,6 +21,7 @@ pub(crate) mod calls;
 mod copy;
 pub(crate) mod describe;
 mod fetcher;
+pub(crate) mod group_removal;
 pub(crate) mod groups;
 mod lane;
 mod messages;

@@ -79,7 +79,8 @@ impl Source {
             Router::run(node.clone(), source.clone(), queue),
             refresh::run(node.clone(), source.clone()),
         );
-        let tasks = source.retired.clone().run_until_cancelled_owned(tasks);
+        // Boxed, since each layer of a spawn copies the future on the stack.
+        let tasks = source.retired.clone().run_until_cancelled_owned(Box::pin(tasks));
         node.spawn_vital("a mirror", async move { _ = tasks.await });
         Ok(source)
     }

@@ -144,7 +144,28 @@ async fn read(
         findings.topics.push(topic);
         findings.warnings.insert(name, warnings);
     }
+    withhold_epochs(node, &image, &mut findings.topics).await;
     Ok(findings)
+}
+
+/// A log that was here before its start must keep its leader epoch until it is aligned: the
+/// alignment tells by that epoch whether the log has mirrored the source before.
+async fn withhold_epochs(node: &Arc<Node>, image: &ClusterImage, topics: &mut [FoundTopic]) {
+    let was_here = |found: &FoundTopic| {
+        let topic = image.topic(&found.name)?;
+        topic.mirror.as_ref().is_none_or(|tie| tie.reused || tie.is_stopped()).then_some(topic)
+    };
+    let running = topics.iter().filter_map(was_here).filter(|topic| topic.is_mirrored(0));
+    let partitions = running.flat_map(|it| it.partitions.iter().map(|p| it.name_of(p)));
+    let logs = standing::gather(node, partitions.collect(), Patience::None).await;
+    for found in topics {
+        let Some(topic) = was_here(found) else { continue };
+        for (partition, epoch) in topic.partitions.iter().zip(&mut found.leader_epochs) {
+            if !logs.get(&topic.name_of(partition)).is_some_and(|log| log.carries_over) {
+                *epoch = LeaderEpoch::NONE;
+            }
+        }
+    }
 }
 
 fn configs_to_copy(

@@ -40,6 +40,7 @@ calls! {
     12803: DescribeMirrorLogsRequest => DescribeMirrorLogsResponse,
     12804: StoreMirrorOffsetsRequest => StoreMirrorOffsetsResponse,
     12805: RefreshMirrorRequest => RefreshMirrorResponse,
+    12806: ListMirrorOffsetsRequest => ListMirrorOffsetsResponse,
 }
 
 wire_struct! {
@@ -159,6 +160,7 @@ wire_struct! {
 
     pub struct OffsetToStore {
         /// What to report once it is stored. Without a destination offset, there is nothing to store.
+        /// Without a source offset, the source has none any more, and the one here is to go.
         pub account: OffsetSync,
         pub leader_epoch: LeaderEpoch,
         pub metadata: String,
@@ -169,6 +171,24 @@ wire_struct! {
         pub status: Status,
         /// In the request's order.
         pub groups: Vec<GroupSync>,
+    }
+
+    /// From the home to each coordinator of groups: which offsets would go if the source's did?
+    pub struct ListMirrorOffsetsRequest {
+        pub mirror: String,
+        pub metadata_end: Offset,
+        /// Absent: all groups, without their partitions.
+        pub groups: Option<Vec<String>>,
+    }
+
+    pub struct ListMirrorOffsetsResponse {
+        pub status: Status,
+        pub groups: Vec<HeldGroup>,
+    }
+
+    pub struct HeldGroup {
+        pub group: String,
+        pub partitions: Vec<PartitionName>,
     }
 
     /// To the home: sync now.

@@ -179,7 +179,8 @@ rules! { exempt
     SyncMirrorGroupsRequest, AlterMirrorRequest, SteerMirrorRequest, ImportScramCredentialsRequest:
         |_, context| context.check(Alter, Cluster) => |response, error| response.status = error.into();
     ChangeMirrorRequest, ReadMirrorStatesRequest, WriteMirrorStatesRequest,
-    DescribeMirrorLogsRequest, StoreMirrorOffsetsRequest, RefreshMirrorRequest:
+    DescribeMirrorLogsRequest, StoreMirrorOffsetsRequest, ListMirrorOffsetsRequest,
+    RefreshMirrorRequest:
         |_, context| context.check(ClusterAction, Cluster) => |response, error| response.status = error.into();
 }
 

@@ -6,7 +6,7 @@ use super::*;
 
 impl Client {
     /// As `kafka-cluster-mirrors --start` does. Returns the refusal, if there is one.
-    async fn restart_t(&self, force: bool) -> Option<String> {
+    pub(super) async fn restart_t(&self, force: bool) -> Option<String> {
         let (mirror, include) = ("m".into(), "t".into());
         let request =
             StartMirrorRequest { mirror, include, force, restart: true, ..Default::default() };

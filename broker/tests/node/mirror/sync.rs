@@ -2,10 +2,13 @@
 
 use ferry_client::{CommittedOffset, ConfigResource, ConfigSource, GroupOffsets};
 use ferry_wire::mirror::OffsetOutcome;
-use ferry_wire::topic_name;
+use ferry_wire::{text, topic_name};
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::CreatePartitionsRequest;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
+use kafka_protocol::messages::offset_delete_request::{
+    OffsetDeleteRequestPartition, OffsetDeleteRequestTopic,
+};
+use kafka_protocol::messages::{CreatePartitionsRequest, DeleteGroupsRequest, OffsetDeleteRequest};
 
 use super::*;
 
@@ -28,6 +31,23 @@ impl Client {
         let offsets = self.cluster.committed_offsets(&[group.into()]).await.all().unwrap();
         let first = offsets.into_values().flatten().next();
         first.map(|(_, committed)| (committed.offset.0, committed.metadata))
+    }
+
+    async fn set_configs(&self, topic: &str, configs: &[(&str, &str)]) {
+        let changes = configs.iter().map(|&(key, value)| (key.into(), Some(value.into())));
+        let changes = [(ConfigResource::Topic(topic.into()), changes.collect())].into();
+        self.cluster.alter_configs(&changes).await.all().unwrap();
+    }
+
+    async fn delete_group(&self, group: &str) {
+        let request = DeleteGroupsRequest::default().with_groups_names(vec![text(group).into()]);
+        assert_eq!(self.send(&request, 2).await.results[0].error_code, 0);
+    }
+
+    /// The groups that are here after a sync.
+    async fn synced_groups(&self) -> Vec<String> {
+        self.cluster.sync_mirror_groups("m", None).await.unwrap();
+        self.cluster.list_groups().await.unwrap().into_iter().collect()
     }
 
     async fn topic_names(&self) -> Vec<String> {
@@ -147,4 +167,77 @@ async fn groups_follow_unasked() {
     source.commit("g", 1).await;
     let followed = async || mirror.committed("g").await.filter(|(offset, _)| *offset == 1);
     eventually("the commit is mirrored", followed).await;
+}
+
+#[tokio::test]
+async fn a_sync_on_demand_carries_all_over_but_a_frozen_size_limit() {
+    // At the default interval, only the syncs that this test asks for can be relied on.
+    let (source, mirror) = tokio::join!(TestNode::start(), TestNode::start());
+    source.create_topic("t", 1, &[("max.message.bytes", "5000")]).await;
+    mirror.mirror(&source.address, "t", &[("frozen.topics", "t")]).await;
+    source.set_configs("t", &[("max.message.bytes", "78"), ("retention.ms", "-1")]).await;
+    mirror.set_configs("t", &[("cleanup.policy", "compact"), ("flush.ms", "9")]).await;
+    let grow = CreatePartitionsTopic::default().with_name(topic_name("t")).with_count(2);
+    let grow = CreatePartitionsRequest::default().with_topics(vec![grow.with_assignments(None)]);
+    assert_eq!(source.send(&grow, 3).await.results[0].error_code, 0);
+    for _ in 0..2 {
+        mirror.cluster.sync_mirror_groups("m", None).await.unwrap();
+    }
+    assert_eq!(
+        mirror.overrides("t").await,
+        ["flush.ms=9", "max.message.bytes=5000", "retention.ms=-1"]
+    );
+    assert_eq!(mirror.cluster.metadata().await.unwrap().partitions_of("t").len(), 2);
+}
+
+#[tokio::test]
+async fn offsets_leave_with_the_sources_but_local_commits_stay() {
+    let (source, mirror) = two_nodes().await;
+    source.create_topic("t", 2, &[]).await;
+    source.write("t", 0, &["a", "b"]).await;
+    mirror.mirror(&source.address, "t", &[]).await;
+    mirror.until("t", |each| each.lag() == Some(0)).await;
+    for group in ["deleted", "kept", "moved", "shrunk"] {
+        source.commit(group, 1).await;
+    }
+    let second = GroupOffsets::from([(TopicPartition::new("t", 1), CommittedOffset::default())]);
+    source.cluster.commit_offsets("shrunk", &second).await.unwrap();
+    assert_eq!(mirror.synced_groups().await, ["deleted", "kept", "moved", "shrunk"]);
+    mirror.commit("moved", 2).await;
+    mirror.commit("ours", 2).await;
+
+    source.delete_group("deleted").await;
+    source.delete_group("moved").await;
+    let first = OffsetDeleteRequestTopic::default().with_name(topic_name("t"));
+    let first = first.with_partitions(vec![OffsetDeleteRequestPartition::default()]);
+    let request = OffsetDeleteRequest::default().with_group_id(text("shrunk").into());
+    assert_eq!(source.send(&request.with_topics(vec![first]), 0).await.error_code, 0);
+    let mirror = mirror.restart().await;
+    assert_eq!(mirror.synced_groups().await, ["kept", "moved", "ours", "shrunk"]);
+    let left = mirror.cluster.committed_offsets(&["shrunk".into()]).await.all().unwrap();
+    assert_eq!(left["shrunk"], second);
+
+    // A failover needs them most when the source has lost the topic.
+    source.cluster.delete_topics(&["t".into()]).await.unwrap();
+    assert_eq!(mirror.synced_groups().await, ["kept", "moved", "ours", "shrunk"]);
+}
+
+#[tokio::test]
+async fn a_failback_removes_offsets_from_before_it_that_the_other_side_lacks() {
+    let (primary, standby) = tokio::join!(destination(), destination());
+    primary.create_topic("t", 1, &[]).await;
+    primary.write("t", 0, &["a"]).await;
+    primary.commit("known", 1).await;
+    standby.mirror(&primary.address, "t", &[]).await;
+    standby.copied_up_to("t", 1).await;
+    standby.stop("t").await;
+    primary.commit("late", 1).await;
+    primary.commit("private", 1).await;
+    primary.write("t", 0, &["lost"]).await;
+
+    let back = settings(&standby.address, &[("groups.exclude", "private")]);
+    primary.cluster.create_mirror("m", &back).await.unwrap();
+    assert_eq!(primary.restart_t(false).await, None);
+    primary.until("t", |each| each.lag() == Some(0)).await;
+    assert_eq!(primary.synced_groups().await, ["known", "private"]);
 }

@@ -45,6 +45,7 @@ fn ferry_rows() -> Vec<Row> {
         between_mirrors::<DescribeMirrorLogsRequest>(ClusterAction),
         between_mirrors::<StoreMirrorOffsetsRequest>(ClusterAction),
         between_mirrors::<RefreshMirrorRequest>(ClusterAction),
+        between_mirrors::<ListMirrorOffsetsRequest>(ClusterAction),
     ]
 }
 

@@ -3,6 +3,7 @@
 mod changing_source;
 mod disaster;
 mod elections;
+mod following;
 mod matrix;
 mod old_data;
 mod quota;

@@ -40,7 +40,6 @@ struct Round {
     listing: GroupListing,
     /// The probes that one broker answered for, both before and after it listed its groups.
     claimed: BTreeSet<String>,
-    is_denied: bool,
 }
 
 impl Cluster {
@@ -60,14 +59,20 @@ impl Cluster {
         let is_hidden = error == Some(ResponseError::TopicAuthorizationFailed);
         let count =
             if is_hidden { HIDDEN_PARTITIONS } else { before.partitions_of(OFFSETS_TOPIC).len() };
-        let mut round = self.ask_all(&before, &probes("", count)).await;
-        if round.is_denied
-            && is_hidden
-            && let Some(prefix) = self.allowed_prefix(&round.listing.groups).await?
-        {
-            round = self.ask_all(&before, &probes(&prefix, count)).await;
+        // A broker logs each denial, so one name is tried before the many.
+        let mut prefix = None;
+        if count > 0 {
+            prefix = self.allowed_prefix(&[String::new()].into()).await?;
         }
-        let Round { mut listing, claimed, is_denied } = round;
+        let mut round = self.ask_all(&before, &probes(prefix.as_deref(), count)).await;
+        if prefix.is_none() && is_hidden {
+            prefix = self.allowed_prefix(&round.listing.groups).await?;
+            if prefix.is_some() {
+                round = self.ask_all(&before, &probes(prefix.as_deref(), count)).await;
+            }
+        }
+        let Round { mut listing, claimed } = round;
+        let is_denied = count > 0 && prefix.is_none();
         let unavailable = || ClientError::refused(SUBJECT, ResponseError::CoordinatorNotAvailable);
         let gap = if !is_hidden && !has_leaders(&before, error) {
             Some(unavailable())
@@ -113,7 +118,6 @@ impl Cluster {
                     all.listing.groups.extend(round.listing.groups);
                     all.listing.gap = all.listing.gap.or(round.listing.gap);
                     all.claimed.extend(round.claimed);
-                    all.is_denied |= round.is_denied;
                 }
                 Err(error) => all.listing.gap = Some(error),
             }
@@ -140,8 +144,6 @@ impl Cluster {
             self.remember_coordinator(&group.group_id, address);
             round.listing.groups.insert(group.group_id.to_string());
         }
-        let denied = ResponseError::GroupAuthorizationFailed.code();
-        round.is_denied = before.groups.iter().any(|group| group.error_code == denied);
         let (before, after) = (claimed(&before), claimed(&after));
         let is_kept =
             |probe: &&String| before.contains(probe.as_str()) && after.contains(probe.as_str());
@@ -149,7 +151,7 @@ impl Cluster {
         Ok(round)
     }
 
-    /// A right on a prefix of groups also covers longer names, so one of theirs can start a probe's.
+    /// One of `groups` that a probe's name may start with: a right on a prefix covers longer names.
     async fn allowed_prefix(
         &self,
         groups: &BTreeSet<String>,
@@ -193,7 +195,8 @@ fn claimed(reply: &DescribeGroupsResponse) -> BTreeSet<&str> {
 
 /// Group ids that count up in base 31, which is the factor of Java's `String.hashCode`. Their hashes
 /// are thus consecutive, and fall on every partition of a topic that has up to `count`.
-fn probes(prefix: &str, count: usize) -> Vec<String> {
+fn probes(prefix: Option<&str>, count: usize) -> Vec<String> {
+    let Some(prefix) = prefix else { return Vec::new() };
     let probe = |index: usize| {
         let digits = [3, 2, 1, 0].map(|place| b'A' + (index / 31usize.pow(place) % 31) as u8);
         format!("{prefix}{PROBE}{}", String::from_iter(digits.map(char::from)))
@@ -212,7 +215,7 @@ mod tests {
         };
         for prefix in ["", "billing"] {
             for (count, partitions) in [(1, 1), (50, 50), (961, 50), (961, 961), (2000, 2000)] {
-                let hit: BTreeSet<_> = probes(prefix, count)
+                let hit: BTreeSet<_> = probes(Some(prefix), count)
                     .iter()
                     .map(|id| java_hash(id).abs() % partitions)
                     .collect();

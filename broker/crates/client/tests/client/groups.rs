@@ -73,14 +73,17 @@ async fn listing_waits_for_leaderless_loading_and_moving_coordinators() {
         let cluster = broker.cluster();
         let call = tokio::spawn(async move { cluster.list_groups().await });
         broker.answer::<MetadataRequest>(&metadata(&[&broker], &[(OFFSETS, &[0, -1])])).await;
+        answer_probes(&broker, 0).await;
         answer_listing(&broker, [0; 3], &["a"]).await;
         for codes in
             [[elsewhere, 0, elsewhere], [0, loading, 0], [loading, 0, 0], [0, 0, elsewhere]]
         {
             broker.answer::<MetadataRequest>(&offsets).await;
+            answer_probes(&broker, 0).await;
             answer_listing(&broker, codes, &["a"]).await;
         }
         broker.answer::<MetadataRequest>(&offsets).await;
+        answer_probes(&broker, 0).await;
         assert_eq!(answer_listing(&broker, [0; 3], &["a", "b"]).await, probes);
         assert!(call.await.unwrap().unwrap().into_iter().eq(["a", "b"]));
     }
@@ -94,7 +97,11 @@ async fn a_listing_that_no_right_can_prove_names_the_right_to_grant() {
         let cluster = broker.cluster();
         let call = tokio::spawn(async move { cluster.list_groups().await });
         broker.answer::<MetadataRequest>(&hidden(&broker)).await;
-        answer_listing(&broker, [denied, 0, denied], &["app-a"]).await;
+        assert_eq!(answer_probes(&broker, denied).await, 1);
+        let listed = vec![ListedGroup::default().with_group_id(id("app-a"))];
+        broker
+            .answer::<ListGroupsRequest>(&ListGroupsResponse::default().with_groups(listed))
+            .await;
         assert_eq!(answer_probes(&broker, on_a_longer_name).await, 1);
         if on_a_longer_name == denied {
             let error = call.await.unwrap().unwrap_err().to_string();

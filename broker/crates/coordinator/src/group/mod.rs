@@ -29,7 +29,9 @@ use uuid::Uuid;
 pub use self::config::{Assignor, GroupConfig, MigrationPolicy};
 pub use self::consumer::subscriptions::compile as compile_pattern;
 pub use self::membership::Caller;
-pub use self::offsets::{Commit, FetchedOffset, MirroredOffset, PartitionOffset, SyncOutcome};
+pub use self::offsets::{
+    Commit, FetchedOffset, MirroredOffset, PartitionOffset, Removable, SyncOutcome,
+};
 pub use self::topics::{TopicInfo, Topics};
 
 use self::classic::ClassicGroup;

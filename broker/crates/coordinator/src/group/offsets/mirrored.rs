@@ -1,9 +1,12 @@
-//! Storing the offsets that a mirror read from its source cluster.
+//! Storing the offsets that a mirror read from its source cluster, and removing those that left it.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, Timestamp, TopicPartition};
 use kafka_protocol::ResponseError;
 
-use super::{Offsets, Value};
+use super::{Offsets, Value, tombstones};
 use crate::Decision;
 use crate::group::key::MAX_NAME_BYTES;
 use crate::group::{GroupShard, Topics};
@@ -32,7 +35,54 @@ pub enum SyncOutcome {
     UnknownPartition,
 }
 
+/// The topics whose offsets a mirror may remove. It removes those that it stored, and those that
+/// were committed here before the time that goes with the topic.
+#[derive(Debug, Clone, Default)]
+pub struct Removable(pub HashMap<Arc<str>, Timestamp>);
+
 impl GroupShard {
+    pub fn groups_with_removable_offsets(
+        &self,
+        removable: &Removable,
+    ) -> impl Iterator<Item = &str> {
+        let groups = self.groups.keys().map(String::as_str);
+        groups.filter(|group| self.removable_offsets(group, removable).next().is_some())
+    }
+
+    /// A group that is running on this cluster has none.
+    pub fn removable_offsets(
+        &self,
+        group_id: &str,
+        removable: &Removable,
+    ) -> impl Iterator<Item = &TopicPartition> {
+        let group = self.groups.get(group_id).filter(|group| group.membership.is_empty());
+        group.into_iter().flat_map(move |group| {
+            group.offsets.committed.iter().filter_map(move |(partition, stored)| {
+                let started = removable.0.get(&partition.topic)?;
+                let is_local = !stored.value.mirrored && stored.value.committed_at >= *started;
+                (!is_local && group.offsets.pending_for(partition).is_none()).then_some(partition)
+            })
+        })
+    }
+
+    /// Removes those of the offsets that are removable still, and the group with its last one.
+    pub fn remove_mirrored_offsets(
+        &self,
+        group_id: &str,
+        gone: &HashSet<TopicPartition>,
+        removable: &Removable,
+    ) -> Decision<Self> {
+        let doomed = self.removable_offsets(group_id, removable).filter(|it| gone.contains(it));
+        let mut records = tombstones(group_id, doomed);
+        if let Some(group) = self.groups.get(group_id).filter(|_| !records.is_empty()) {
+            tracing::info!(group = group_id, count = records.len(), "offsets left the source");
+            if records.len() == group.offsets.all().count() {
+                records.extend(group.membership.tombstones(group_id));
+            }
+        }
+        Decision::default().with_records(records)
+    }
+
     /// Answers for each offset in turn.
     pub fn sync_offsets(
         &mut self,
