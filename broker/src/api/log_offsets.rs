@@ -1,28 +1,27 @@
-//! ListOffsets and OffsetForLeaderEpoch.
+//! ListOffsets.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferry_log::{Isolation, TimestampedOffset};
 
+use ferry_wire::mirror::Whose;
 use ferry_wire::security::Operation;
-use ferry_wire::{ApiError, LeaderEpoch, Timestamp, TopicPartition};
+use ferry_wire::{ApiError, LeaderEpoch, Offset, Timestamp, TopicPartition};
 use kafka_protocol::ResponseError;
 
 use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use kafka_protocol::messages::list_offsets_response::{
     ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
 };
-use kafka_protocol::messages::offset_for_leader_epoch_response::{
-    EpochEndOffset, OffsetForLeaderTopicResult,
-};
-use kafka_protocol::messages::{
-    ListOffsetsRequest, ListOffsetsResponse, OffsetForLeaderEpochRequest,
-    OffsetForLeaderEpochResponse,
-};
+use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
+use tokio::time::Instant;
 
 use super::access::On;
 use super::fetch::isolation;
 use super::{Context, Handler, duplicates};
+use crate::mirror::barrier::{self, Upstream};
 use crate::node::{Node, blocking};
 use crate::replicas::{Leadership, Partition};
 
@@ -32,7 +31,11 @@ const MAX_TIMESTAMP: i64 = -3;
 const EARLIEST_LOCAL: i64 = -4;
 const LATEST_TIERED: i64 = -5;
 
-fn leader_in_epoch(
+/// How long an answer waits for a copy, before the client is told to ask again. Clients give a
+/// request 10 seconds or more.
+const BARRIER_PATIENCE: Duration = Duration::from_secs(4);
+
+pub(super) fn leader_in_epoch(
     node: &Node,
     topic: &str,
     index: i32,
@@ -46,12 +49,90 @@ fn leader_in_epoch(
 
 impl Handler for ListOffsetsRequest {
     async fn handle(self, context: &Context) -> ListOffsetsResponse {
-        let context = context.clone();
-        blocking(move || list_offsets(&context, &self)).await
+        let (node, request) = (&context.node, Arc::new(self));
+        let look = |ends: Ends| {
+            let (context, request) = (context.clone(), request.clone());
+            blocking(move || list_offsets(&context, &request, &ends))
+        };
+        let response = look(Ends::new()).await;
+        let whose = Whose::from_tags(&request.unknown_tagged_fields);
+        if request.replica_id.0 != -1 || whose == Some(Whose::Copy) {
+            return response;
+        }
+        let mut names = depending_on_the_end(&request, &response);
+        if whose != Some(Whose::Source) {
+            names.retain(|name| is_mirrored(node, name));
+        }
+        if names.is_empty() {
+            return response;
+        }
+        look(ask_sources(node, names, whose).await).await
     }
 }
 
-fn list_offsets(context: &Context, request: &ListOffsetsRequest) -> ListOffsetsResponse {
+/// What to say instead of the copy's end, for the partitions where that is not the answer.
+type Ends = HashMap<TopicPartition, End>;
+
+#[derive(Clone, Copy)]
+enum End {
+    NotYet,
+    Elsewhere(Option<Offset>),
+}
+
+pub(super) fn is_mirrored(node: &Node, name: &TopicPartition) -> bool {
+    let leadership = node.leader(name).and_then(|partition| partition.leadership());
+    leadership.is_ok_and(|leadership| leadership.topic.is_mirrored(name.partition))
+}
+
+/// The partitions whose answers could be others if their logs were longer.
+fn depending_on_the_end(
+    request: &ListOffsetsRequest,
+    response: &ListOffsetsResponse,
+) -> Vec<TopicPartition> {
+    let mut names = Vec::new();
+    for (topic, answers) in request.topics.iter().zip(&response.topics) {
+        for (asked, answer) in topic.partitions.iter().zip(&answers.partitions) {
+            let found_none = asked.timestamp >= 0 && answer.offset < 0;
+            let depends = found_none || matches!(asked.timestamp, LATEST | MAX_TIMESTAMP);
+            if depends && answer.error_code == 0 {
+                names.push(TopicPartition::new(topic.name.as_str(), asked.partition_index));
+            }
+        }
+    }
+    names
+}
+
+async fn ask_sources(node: &Arc<Node>, names: Vec<TopicPartition>, whose: Option<Whose>) -> Ends {
+    if whose == Some(Whose::Source) {
+        let ends = barrier::source_ends(node, &names).await;
+        let end = |name: TopicPartition| (name.clone(), End::Elsewhere(ends.get(&name).copied()));
+        return names.into_iter().map(end).collect();
+    }
+    let deadline = Instant::now() + BARRIER_PATIENCE;
+    let upstreams = if whose.is_some() {
+        barrier::upstreams(node, &names, deadline).await
+    } else {
+        barrier::pass(node, &names, deadline).await
+    };
+    let end = |(name, upstream)| match upstream {
+        Upstream::Nothing | Upstream::Lost => None,
+        _ if whose.is_none() => Some((name, End::NotYet)),
+        Upstream::EndsAt(end) => Some((name, End::Elsewhere(Some(end)))),
+        Upstream::Unknown => Some((name, End::Elsewhere(None))),
+    };
+    names.into_iter().zip(upstreams).filter_map(end).collect()
+}
+
+/// Every client asks again after it. Java 2.1 knows only the older one.
+fn not_available(version: i16) -> ResponseError {
+    if version >= 5 { ResponseError::OffsetNotAvailable } else { ResponseError::LeaderNotAvailable }
+}
+
+fn list_offsets(
+    context: &Context,
+    request: &ListOffsetsRequest,
+    ends: &Ends,
+) -> ListOffsetsResponse {
     let (node, version) = (&context.node, context.version);
     let isolation = if request.replica_id.0 == -1 {
         isolation(request.isolation_level)
@@ -70,6 +151,13 @@ fn list_offsets(context: &Context, request: &ListOffsetsRequest) -> ListOffsetsR
                 ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
             if repeated.contains(&(&topic.name, asked.partition_index)) {
                 return answer.with_error_code(ResponseError::InvalidRequest.code());
+            }
+            match ends.get(&TopicPartition::new(topic.name.as_str(), asked.partition_index)) {
+                Some(End::NotYet) => return answer.with_error_code(not_available(version).code()),
+                Some(End::Elsewhere(end)) => {
+                    return answer.with_offset(end.unwrap_or(Offset::NONE).0);
+                }
+                None => {}
             }
             match allowed
                 .clone()
@@ -111,12 +199,8 @@ fn find_offset(
     let is_settled =
         partition.with_followers(|leader, _| offsets.high_watermark >= leader.epoch_start())?;
     if asked.timestamp == LATEST && isolation != Isolation::LogEnd && !is_settled {
-        let kind = if version >= 5 {
-            ResponseError::OffsetNotAvailable
-        } else {
-            ResponseError::LeaderNotAvailable
-        };
-        return Err(ApiError::new(kind, "The new leader does not yet know what is committed."));
+        let message = "The new leader does not yet know what is committed.";
+        return Err(ApiError::new(not_available(version), message));
     }
     Ok(match (asked.timestamp, version) {
         (LATEST, _) => place(offsets.limit(isolation), leadership.epoch),
@@ -132,39 +216,4 @@ fn find_offset(
             return Err(ApiError::new(ResponseError::UnsupportedVersion, message));
         }
     })
-}
-
-impl Handler for OffsetForLeaderEpochRequest {
-    async fn handle(self, context: &Context) -> OffsetForLeaderEpochResponse {
-        let is_broker = context.allows(Operation::ClusterAction, On::Cluster);
-        let topics = self.topics.into_iter().map(|topic| {
-            let allowed = if is_broker {
-                Ok(())
-            } else {
-                context.check(Operation::Describe, On::Topic(&topic.topic))
-            };
-            let partitions = topic.partitions.iter().map(|asked| {
-                let answer = EpochEndOffset::default().with_partition(asked.partition);
-                let leader = leader_in_epoch(
-                    &context.node,
-                    &topic.topic,
-                    asked.partition,
-                    asked.current_leader_epoch,
-                );
-                match allowed.clone().and(leader).map(|(partition, leadership)| {
-                    partition.end_of_epoch(LeaderEpoch(asked.leader_epoch), &leadership)
-                }) {
-                    Err(error) => answer.with_error_code(error.code()),
-                    Ok(None) => answer,
-                    Ok(Some(end)) => {
-                        answer.with_leader_epoch(end.epoch.0).with_end_offset(end.end_offset.0)
-                    }
-                }
-            });
-            OffsetForLeaderTopicResult::default()
-                .with_partitions(partitions.collect())
-                .with_topic(topic.topic)
-        });
-        OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
-    }
 }

@@ -6,6 +6,7 @@ mod configs;
 mod controller;
 mod delete_records;
 mod describe_configs;
+mod epoch_ends;
 mod fetch;
 mod find_coordinator;
 mod groups;

@@ -137,7 +137,10 @@ async fn basis_of(task: &Task, history: Option<&TopicHistory>) -> Result<Basis, 
     let Some(cut) = basis.cut() else { return Ok(basis) };
     let (tenure, log_start) = (task.tenure.clone(), task.tenure.reader().offsets().start);
     let marker = blocking(move || tenure.marker_before(cut.sealed_end)).await;
-    Ok(basis.unless_spent(log_start, task.epoch, marker.map_err(|error| failed_here(&error))?))
+    // Not the leader's epoch, which a refresh may have raised past the source's by now.
+    let reader = task.tenure.reader();
+    let epoch = reader.epoch_at(reader.offsets().end + -1).unwrap_or(LeaderEpoch::NONE);
+    Ok(basis.unless_spent(log_start, epoch, marker.map_err(|error| failed_here(&error))?))
 }
 
 /// For copies that no longer fit the source: up to where each still does.

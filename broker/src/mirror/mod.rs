@@ -11,12 +11,15 @@
 //! | [`standing`] | Whether those may still be taken from the source |
 //! | [`router`], [`fetcher`], [`lane`], [`pacing`], [`copy`] | The records' way from the source to the log |
 //! | [`messages`], [`session`] | What a fetcher says to the source |
+//! | [`barrier`] | What a reader may be told of a copy's end |
+//! | [`source_log`] | Which records compaction must leave in a copy |
 //! | [`describe`] | Listings, states and lags |
 //! | [`states`] | `__mirror_state` |
 
 mod acls;
 pub(crate) mod admin;
 mod align;
+pub(crate) mod barrier;
 pub(crate) mod calls;
 mod copy;
 pub(crate) mod describe;
@@ -31,6 +34,7 @@ pub(crate) mod reuse;
 mod router;
 mod session;
 mod source;
+pub(crate) mod source_log;
 pub(crate) mod standing;
 pub(crate) mod states;
 mod steps;

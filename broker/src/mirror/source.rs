@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use super::barrier::Barrier;
 use super::calls;
 use super::refresh::{self, Refresher};
 use super::router::{Assignment, Queue, Router};
@@ -47,6 +48,7 @@ pub(super) struct Source {
     pub cluster: Cluster,
     pub fetch_client: ClientConfig,
     pub refresher: Refresher,
+    pub barrier: Barrier,
     /// Held from reading the source's ACLs to storing them, so that old ones never come back.
     pub acl_turn: tokio::sync::Mutex<()>,
     router: Queue,
@@ -70,6 +72,7 @@ impl Source {
             cluster: Cluster::new(client),
             fetch_client,
             refresher: Refresher::default(),
+            barrier: Barrier::default(),
             acl_turn: Default::default(),
             router,
             retired: CancellationToken::new(),

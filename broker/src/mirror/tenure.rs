@@ -73,9 +73,15 @@ impl Tenure {
         })
     }
 
-    /// Returns the leader epoch under which it happened.
+    /// Saves the records first, unless `--force` has given up the whole log. Returns the leader
+    /// epoch under which it happened.
     pub fn truncate(&self, to: Offset) -> Result<LeaderEpoch, ApiError> {
         self.with_log(|log, leadership| {
+            let is_forced = leadership.topic.mirror.as_ref().is_some_and(|tie| tie.force);
+            let is_copied_anew = is_forced && to == Offset(0);
+            if !is_copied_anew && let Some(path) = log.save_from(to)? {
+                tracing::warn!("the records cut from {} are in {}", self.name(), path.display());
+            }
             self.partition.with_followers(|leader, _| leader.about_to_truncate())?;
             Ok(log.truncate_to(to).map(|()| leadership.epoch)?)
         })

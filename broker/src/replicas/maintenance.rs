@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use ferry_log::{Log, LogError, SyncJob};
+use ferry_log::{Log, LogError, SourceHolds, SyncJob};
 use ferry_wire::{Now, TopicId};
 
 use super::Partition;
+use crate::mirror::source_log::SourceLog;
 use crate::node::{Node, blocking};
 
 /// How long a partition whose upkeep failed is left alone, so that it cannot starve the others
@@ -33,6 +34,8 @@ pub(crate) fn start_maintenance(node: &Arc<Node>) {
     if node.config.settings().flag("log.cleaner.enable") {
         let interval = millis("log.cleaner.backoff.ms");
         start("compaction", interval, interval, compact);
+        let interval = millis("mirror.log.cleaner.backoff.ms");
+        start("compaction of copies", interval, interval, compact_copies);
     }
 }
 
@@ -163,9 +166,8 @@ fn compact(chore: &mut Chore) {
     let mut progress = true;
     while std::mem::take(&mut progress) {
         let memory = node.settings(&node.metadata.image()).get("log.cleaner.dedupe.buffer.size");
-        let dirtiness = |partition: Arc<Partition>| {
-            Some((partition.with_log(|log| log.compaction_due(Now::read().wall))?, partition))
-        };
+        let dirtiness =
+            |partition: Arc<Partition>| Some((compaction_due(&partition, false)?, partition));
         let mut due: Vec<_> = node.replicas.all().into_iter().filter_map(dirtiness).collect();
         due.sort_by(|a, b| b.0.total_cmp(&a.0));
         let is_due = |&(topic, index): &(TopicId, i32)| {
@@ -173,16 +175,40 @@ fn compact(chore: &mut Chore) {
         };
         chore.failed.retain(|key, _| is_due(key));
         for (_, partition) in &due {
-            progress |= chore.attempt(partition, || compact_once(partition, memory, &stop));
+            let Some(_turn) = partition.compacting.try_lock() else { continue };
+            let work = || compact_once(partition, memory, &stop, &mut |_| true);
+            progress |= chore.attempt(partition, work);
         }
     }
 }
 
-fn compact_once(partition: &Partition, memory: usize, stop: &AtomicBool) -> Result<(), LogError> {
+/// Gives each due copy one pass. It stays due until its source has been compacted too.
+fn compact_copies(chore: &mut Chore) {
+    let (node, stop) = (chore.node.clone(), chore.stop.clone());
+    let memory = node.settings(&node.metadata.image()).get("log.cleaner.dedupe.buffer.size");
+    chore.for_each(|partition| {
+        let turn = compaction_due(partition, true).and_then(|_| partition.compacting.try_lock());
+        let Some(_turn) = turn else { return Ok(()) };
+        let Some(mut source) = SourceLog::reach(&node, partition) else { return Ok(()) };
+        compact_once(partition, memory, &stop, &mut |offset| source.may_hold(offset))
+    });
+}
+
+fn compaction_due(partition: &Partition, mirrored: bool) -> Option<f64> {
+    let now = Now::read().wall;
+    partition.with_log(|log| log.compaction_due(now).filter(|_| log.is_mirrored() == mirrored))
+}
+
+fn compact_once(
+    partition: &Partition,
+    memory: usize,
+    stop: &AtomicBool,
+    source: SourceHolds<'_>,
+) -> Result<(), LogError> {
     let pass = partition.with_log(|log| log.plan_compaction(memory, Now::read().wall));
     let Some(mut pass) = pass else { return Ok(()) };
     let mut freed = 0;
-    while let Some(mut cleaned) = pass.run(stop)? {
+    while let Some(mut cleaned) = pass.run_following(stop, source)? {
         freed += cleaned.bytes_freed();
         if !partition.with_log(|log| log.install(&mut cleaned))? {
             return Ok(());

@@ -31,6 +31,8 @@ pub(crate) struct Partition {
     changed: Notify,
     /// Set by all work on the log, so that frequent upkeep can pass an idle one by.
     touched: AtomicBool,
+    /// Held through a pass of compaction, since a log may have only one at a time.
+    pub(super) compacting: Mutex<()>,
 }
 
 impl Partition {
@@ -46,6 +48,7 @@ impl Partition {
             reader,
             changed: Notify::new(),
             touched: true.into(),
+            compacting: Mutex::default(),
         }
     }
 

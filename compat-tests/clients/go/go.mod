@@ -1,6 +1,9 @@
 module ferry/compat-tests/franz-go
 
-require github.com/twmb/franz-go v1.22.4
+require (
+	github.com/segmentio/kafka-go v0.4.49
+	github.com/twmb/franz-go v1.22.4
+)
 
 require (
 	github.com/klauspost/compress v1.20.5 // indirect

@@ -61,6 +61,18 @@ impl Epochs {
         self.0[..started].last().map(|&(epoch, _)| epoch)
     }
 
+    /// Where the last stop of a mirror left the log, whose partition is now led in `current`.
+    pub fn last_stop(&self, current: LeaderEpoch, log_end: Offset) -> Option<Offset> {
+        let mut later = (current, log_end);
+        for &earlier in self.0.iter().rev().chain([&(LeaderEpoch(0), Offset(0))]) {
+            if later.0 >= earlier.0.after_stop() {
+                return Some(later.1);
+            }
+            later = earlier;
+        }
+        None
+    }
+
     /// Whether [`assign`](Self::assign) is needed for `offset` to lie in `epoch`.
     pub fn lacks(&self, epoch: LeaderEpoch, offset: Offset) -> bool {
         epoch.known().is_some() && self.at(offset) != Some(epoch)

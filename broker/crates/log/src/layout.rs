@@ -22,6 +22,8 @@ pub(crate) const CLEANED: &str = ".cleaned";
 pub(crate) const SWAP: &str = ".swap";
 pub(crate) const DELETED: &str = ".deleted";
 
+/// The folder for records that a mirror has cut from the log.
+pub(crate) const TRUNCATED: &str = "truncated";
 pub(crate) const PARTITION_METADATA: &str = "partition.metadata";
 
 const OFFSET_DIGITS: usize = 20;

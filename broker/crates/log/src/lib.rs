@@ -22,7 +22,7 @@ mod snapshots;
 mod tests;
 
 pub use cache::FileCache;
-pub use compaction::{Cleaned, Compaction};
+pub use compaction::{Cleaned, Compaction, SourceHolds};
 pub use config::LogConfig;
 pub use disk::{sync_dir, write_atomically};
 pub use epochs::{EpochEnd, Epochs};

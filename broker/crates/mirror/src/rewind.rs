@@ -69,8 +69,8 @@ impl Basis {
         }
     }
 
-    /// Drops a cut that no longer describes the log. `marker` is the log's control batch just
-    /// before the cut's `sealed_end`, if it has one there.
+    /// Drops a cut that no longer describes the log. `epoch` is that of the log's last batch, and
+    /// `marker` its control batch just before the cut's `sealed_end`, if it has one there.
     pub fn unless_spent(
         self,
         log_start: Offset,

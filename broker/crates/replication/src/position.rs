@@ -50,6 +50,12 @@ pub struct FetchPosition {
 }
 
 impl FetchPosition {
+    /// Whether it lies past the log's end, where the log may yet grow to without a truncation.
+    pub fn is_ahead_of(&self, log: &impl LogOutline) -> bool {
+        self.offset > log.offsets().end
+            && self.last_epoch.is_none_or(|epoch| Some(epoch) >= log.latest_epoch())
+    }
+
     /// `None` if the leader of `current` may serve it, and otherwise how far the logs agree at most.
     pub fn divergence(
         &self,

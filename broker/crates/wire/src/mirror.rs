@@ -1,8 +1,10 @@
 //! The admin calls of cluster mirroring. Kafka has not settled their API keys, so ours start at
 //! 12790. Each is flexible from version 0, and −1 stands for "unknown" in every number.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
+use bytes::Bytes;
 use kafka_protocol::ResponseError;
 
 use crate::message::coded;
@@ -21,6 +23,32 @@ wire_api!(12798, SteerMirrorRequest => SteerMirrorResponse);
 /// A tagged field of a partition in a Fetch response to a follower: the offset at which a mirrored
 /// log ends, when it has no batch from the fetched offset on.
 pub const GAP_END_TAG: u32 = 12790;
+
+/// Which log a ListOffsets or OffsetForLeaderEpoch request is about, if its partition is mirrored.
+/// It travels in a tagged field, which Apache Kafka ignores. Without one, the answer waits until
+/// the copy has all that its source has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Whose {
+    /// The copy, however far behind it is.
+    Copy = 0,
+    /// The mirror's source, also after the stop. Only its end can be asked for.
+    Source = 1,
+    /// The log at the head of a chain of mirrors. Only its end can be asked for.
+    Origin = 2,
+}
+
+impl Whose {
+    const TAG: i32 = 12790;
+
+    pub fn to_tags(self) -> BTreeMap<i32, Bytes> {
+        [(Self::TAG, Bytes::from(vec![self as u8]))].into()
+    }
+
+    pub fn from_tags(tags: &BTreeMap<i32, Bytes>) -> Option<Self> {
+        let value = tags.get(&Self::TAG)?;
+        [Self::Copy, Self::Source, Self::Origin].into_iter().find(|it| **value == [*it as u8])
+    }
+}
 
 coded! {
     unknown = -1;

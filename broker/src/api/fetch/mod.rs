@@ -24,6 +24,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Context, RawHandler, Reply, RequestError, millis, timed};
 use crate::api::access::On;
+use crate::mirror::barrier;
 use crate::node::{Node, blocking};
 use crate::replication::Side;
 
@@ -82,6 +83,8 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     };
     if let Some(follower) = follower {
         follower.report(node, &mut query).await;
+    } else {
+        await_copies(node, &mut query.targets).await;
     }
     let query = Arc::new(query);
     let min_bytes =
@@ -124,6 +127,21 @@ fn may_be_simple_client(request: &FetchRequest, version: i16) -> bool {
     version <= FIRST_WITH_ZSTD && request.session_epoch < 0
 }
 
+/// Makes an empty poll of each fetch that has come from a mirror's source ahead of the copy.
+async fn await_copies(node: &Arc<Node>, targets: &mut [Target]) {
+    let ahead = targets.iter_mut().filter_map(|target| {
+        let fetch = (target.trailing_copy()?.name().clone(), target.wanted.offset);
+        Some((target, fetch))
+    });
+    let (targets, fetches): (Vec<_>, Vec<_>) = ahead.unzip();
+    if fetches.is_empty() {
+        return;
+    }
+    for (target, may_come) in targets.into_iter().zip(barrier::may_come(node, &fetches).await) {
+        target.awaits_copy = may_come;
+    }
+}
+
 fn check_topic(context: &Context, topic: &TopicKey) -> Result<(), ResponseError> {
     let check =
         |name: &str| context.check(Operation::Read, On::Topic(name)).map_err(|error| error.kind);
@@ -149,6 +167,7 @@ fn target(node: &Node, wanted: &Wanted, follower: Option<Follower>) -> Target {
         wanted: wanted.clone(),
         throttled_rate,
         held_back: throttled_rate.is_some() && !node.replication.throttles.allow(Side::Leader),
+        awaits_copy: false,
     }
 }
 

@@ -32,6 +32,26 @@ pub(super) struct Target {
     pub throttled_rate: Option<u64>,
     /// By that throttle or by the client's quota, for this request.
     pub held_back: bool,
+    /// Its offset is past the end of a copy, but the source may have it.
+    pub awaits_copy: bool,
+}
+
+impl Target {
+    fn position(&self) -> FetchPosition {
+        FetchPosition {
+            leader_epoch: self.wanted.current_leader_epoch,
+            offset: self.wanted.offset,
+            last_epoch: self.wanted.last_fetched_epoch,
+            is_doubted: false,
+        }
+    }
+
+    /// Its partition, if that is mirrored and has yet to reach its offset.
+    pub fn trailing_copy(&self) -> Option<&Partition> {
+        let partition = self.partition.as_deref().ok()?;
+        let is_mirrored = partition.leadership().ok()?.topic.is_mirrored(self.wanted.index);
+        (is_mirrored && self.position().is_ahead_of(partition.reader())).then_some(partition)
+    }
 }
 
 /// The answer for one partition.
@@ -93,13 +113,13 @@ impl Query {
                 let log = wanted.log_start..wanted.offset;
                 partition.with_followers(|leader, _| leader.doubts(id, log)) != Ok(false)
             });
-        let position = FetchPosition {
-            leader_epoch: wanted.current_leader_epoch,
-            offset: wanted.offset,
-            last_epoch: wanted.last_fetched_epoch,
-            is_doubted,
+        let diverging = if target.awaits_copy && target.trailing_copy().is_some() {
+            leadership.check_epoch(wanted.current_leader_epoch).map_err(|error| error.kind)?;
+            None
+        } else {
+            let position = FetchPosition { is_doubted, ..target.position() };
+            position.divergence(partition.reader(), leadership.epoch)?
         };
-        let diverging = position.divergence(partition.reader(), leadership.epoch)?;
         let offsets = partition.reader().offsets();
         let mut found = Found { offsets: Some(offsets), diverging, ..Found::default() };
         if diverging.is_some() {

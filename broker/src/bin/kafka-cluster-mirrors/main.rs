@@ -1,6 +1,7 @@
 //! Creates, steers and describes the mirrors of a Ferry cluster.
 
 mod describe;
+mod drain;
 mod start;
 mod stop;
 
@@ -36,7 +37,7 @@ struct Arguments {
     /// Start copying the topics that match, now and later
     #[arg(long, group = "action", requires_all = ["mirror", "topics"], help_heading = "Actions")]
     start: bool,
-    /// Stop for good, however far the copy is; returns once the topics are writable
+    /// Copy the rest if the source answers, then stop for good; returns once the topics are writable
     #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
     stop: bool,
     /// Stop fetching for now; the topics stay read-only
@@ -74,8 +75,9 @@ struct Arguments {
     /// Topics for --start to leave out
     #[arg(long, value_name = "PATTERNS", conflicts_with_all = all_but(&["start"]))]
     exclude: Option<String>,
-    /// Let --start destroy what the destination has of these topics, and copy them anew
-    #[arg(long, conflicts_with_all = all_but(&["start"]))]
+    /// Let --start destroy what the destination has of these topics, and copy them anew.
+    /// Let --stop end the copy at once, and leave records behind
+    #[arg(long, conflicts_with_all = all_but(&["start", "stop"]))]
     force: bool,
     /// Describe only the failed partitions
     #[arg(long, conflicts_with_all = all_but(&["describe"]))]
@@ -137,7 +139,7 @@ async fn run(arguments: Arguments) -> Result<String> {
             };
             start::start(&cluster, &request).await
         }
-        Arguments { stop: true, .. } => stop::stop(&cluster, mirror, topics).await,
+        Arguments { stop: true, force, .. } => stop::stop(&cluster, mirror, topics, force).await,
         Arguments { pause: true, .. } => {
             let reply = cluster.steer_mirror(mirror, SteerAction::Pause, topics).await?;
             Ok(summary(&reply.topics, "Pausing", "Already paused or stopped"))

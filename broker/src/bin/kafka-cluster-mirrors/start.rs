@@ -11,6 +11,8 @@ use crate::describe::{notes, partitions};
 use crate::{POLL_INTERVAL, summary, warn};
 
 const ALIGNMENT_TIMEOUT: Duration = Duration::from_secs(60);
+const SAVED: &str = "each partition's leader has saved those records in TOPIC-PARTITION/truncated, \
+                     under its log.dirs";
 
 pub async fn start(cluster: &Cluster, request: &StartMirrorRequest) -> Result<String> {
     let reply = cluster.start_mirror_with(request).await?;
@@ -24,6 +26,10 @@ pub async fn start(cluster: &Cluster, request: &StartMirrorRequest) -> Result<St
         match stuck.or_else(|| reused().find(|(_, _, each)| !is_aligned(each))) {
             None => {
                 warn(&reused().flat_map(|(_, topic, each)| notes(topic, each)).collect::<Vec<_>>());
+                if !request.force && reused().any(|(_, _, each)| !each.truncated_ranges.is_empty())
+                {
+                    warn(&[SAVED.into()]);
+                }
                 break;
             }
             Some((_, topic, each)) if each.needs_operator || Instant::now() > deadline => bail!(

@@ -1,20 +1,33 @@
-//! `--stop`: begins the stop, waits for its end, and says what it left behind.
+//! `--stop`: drains the copy, begins the stop, waits for its end, and says what it left behind.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use ferry_client::Cluster;
+use ferry_mirror::Choice;
+use ferry_wire::TopicPartition;
 use ferry_wire::mirror::{GroupSync, MirrorState, OffsetOutcome};
 use tokio::time::{Instant, sleep};
 
 use crate::describe::{notes, partitions};
+use crate::drain::{can_drain, drain, look, source_ends};
 use crate::{POLL_INTERVAL, summary, warn};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(300);
 
-pub async fn stop(cluster: &Cluster, mirror: &str, topics: Option<&str>) -> Result<String> {
-    let before = cluster.describe_mirrors(Some(mirror)).await?;
+pub async fn stop(
+    cluster: &Cluster,
+    mirror: &str,
+    topics: Option<&str>,
+    force: bool,
+) -> Result<String> {
+    let choice = Choice::parse(topics.map(Into::into))?;
+    let before = if force {
+        look(cluster, mirror, &choice).await?
+    } else {
+        drain(cluster, mirror, &choice).await?
+    };
     let reply = cluster.stop_mirror(mirror, topics).await?;
     if let Err(error) = reply.group_sync.result() {
         warn(&[format!("groups keep the offsets of their last sync: {}", error.message)]);
@@ -44,21 +57,25 @@ pub async fn stop(cluster: &Cluster, mirror: &str, topics: Option<&str>) -> Resu
         }
     };
 
-    let seen: HashMap<_, _> =
-        partitions(&before).map(|(_, topic, each)| ((topic, each.partition), each)).collect();
-    let (mut warnings, mut unknown) = (Vec::new(), 0);
+    // A source that did not answer a moment ago must not hold up a failover again.
+    let answered = before.iter().filter(|(_, each)| each.source_offset.known().is_some());
+    let ends = source_ends(cluster, answered.map(|(name, _)| name)).await;
+    let (mut warnings, mut unknown, mut overtaken) = (Vec::new(), 0, 0);
     for (_, topic, each) in partitions(&after).filter(|(_, topic, _)| stopped.contains(topic)) {
         warnings.extend(notes(topic, each));
-        let earlier = seen.get(&(topic, each.partition));
-        match earlier.and_then(|earlier| earlier.source_offset.known()) {
-            Some(end) if end > each.cut_offset => warnings.push(format!(
-                "{topic}-{} stopped at offset {}, but the source had reached {end}",
-                each.partition, each.cut_offset
-            )),
-            None if earlier.is_none_or(|earlier| earlier.state != MirrorState::Stopped) => {
-                unknown += 1;
+        let name = TopicPartition::new(topic, each.partition);
+        let Some(earlier) = before.get(&name) else { continue };
+        match ends.get(&name).copied().or(earlier.source_offset.known()) {
+            Some(end) if end > each.cut_offset => {
+                overtaken += usize::from(!force && can_drain(earlier));
+                let cut = each.cut_offset;
+                warnings.push(format!(
+                    "{name} stopped at offset {cut}, but the source had reached {end}"
+                ));
             }
-            _ => {}
+            // What a failed partition's source has may be another log, however short.
+            Some(_) if earlier.state != MirrorState::Failed => {}
+            _ => unknown += 1,
         }
     }
     if unknown > 0 {
@@ -67,6 +84,13 @@ pub async fn stop(cluster: &Cluster, mirror: &str, topics: Option<&str>) -> Resu
         ));
     }
     warn(&warnings);
+    if overtaken > 0 {
+        bail!(
+            "the topics are stopped and writable, but the source took records for {overtaken} \
+             partition(s) after the copy had drained. Stop its producers. Then, before anything is \
+             written here, --start the topics again and repeat --stop."
+        );
+    }
     Ok(summary(&reply.topics, "Stopped and writable", "Already stopped"))
 }
 

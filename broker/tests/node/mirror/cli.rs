@@ -1,8 +1,10 @@
 //! The `kafka-cluster-mirrors` program.
 
+use ferry_client::ConfigResource;
 use serde_json::{Value, json};
 use tokio::process::Command;
 
+use super::old_source::{Log, OldSource};
 use super::*;
 use crate::process::run;
 
@@ -67,8 +69,73 @@ async fn an_option_that_would_do_nothing_is_refused() {
         "--stop --mirror m --exclude a",
         "--delete --mirror m --topics a",
         "--list --json",
+        "--pause --mirror m --force",
     ];
     for arguments in lines {
         assert_eq!(tool(&node, arguments).await.0, 2, "{arguments}");
     }
+}
+
+/// The copy of "t" is a few seconds behind its source, which ends at offset 40.
+async fn throttled() -> (TestNode, TestNode) {
+    let (source, mirror) = two_nodes().await;
+    source.create_topic("t", 1, &[]).await;
+    for _ in 0..40 {
+        source.write("t", 0, &[&"x".repeat(10_000)]).await;
+    }
+    let rate = [("mirror.replication.throttled.rate".into(), Some("80000".into()))].into();
+    mirror
+        .cluster
+        .alter_configs(&[(ConfigResource::BrokerDefaults, rate)].into())
+        .await
+        .all()
+        .unwrap();
+    mirror.mirror(&source.address, "t", &[]).await;
+    (source, mirror)
+}
+
+#[tokio::test]
+async fn a_stop_first_copies_what_the_source_has() {
+    let (_source, mirror) = throttled().await;
+    let (code, printed) = tool(&mirror, "--stop --mirror m").await;
+    assert!(code == 0 && !printed.contains("warning"), "{printed}");
+    assert_eq!(mirror.write("t", 0, &["new"]).await, 40);
+}
+
+#[tokio::test]
+async fn a_source_that_is_still_written_to_is_left_only_by_force() {
+    let (source, mirror) = two_nodes().await;
+    source.create_topic("t", 1, &[]).await;
+    mirror.mirror(&source.address, "t", &[]).await;
+    let stops = async {
+        let (code, printed) = tool(&mirror, "--stop --mirror m").await;
+        assert!(code == 1 && printed.contains("still taking records for t-0"), "{printed}");
+        mirror.until("t", |each| each.state == MirrorState::Mirroring).await;
+        tool(&mirror, "--stop --force --mirror m").await
+    };
+    let writes = eventually("the end of the test", async || {
+        source.write("t", 0, &["more"]).await;
+        None
+    });
+    let (code, printed) = tokio::select! { stopped = stops => stopped, never = writes => never };
+    assert!(code == 0 && printed.contains("Stopped and writable: t"), "{printed}");
+}
+
+#[tokio::test]
+async fn a_paused_topic_or_one_without_its_source_stops_as_it_is() {
+    let (source, mirror) = two_nodes().await;
+    source.create_topic("t", 1, &[]).await;
+    mirror.mirror(&source.address, "t", &[]).await;
+    mirror.pause().await;
+    source.write("t", 0, &["a", "b"]).await;
+    let (code, printed) = tool(&mirror, "--stop --mirror m --topics t").await;
+    let left = "t-0 stopped at offset 0, but the source had reached 2";
+    assert!(code == 0 && printed.contains(left), "{printed}");
+
+    let (source, mirror) = tokio::join!(OldSource::start(Log::default()), destination());
+    mirror.mirror(&source.address, "t", &[]).await;
+    mirror.copied_up_to("t", 0).await;
+    source.change(|script| script.down = true);
+    let (code, printed) = tool(&mirror, "--stop --mirror m").await;
+    assert!(code == 0 && printed.contains("may have more records for 1 partition"), "{printed}");
 }

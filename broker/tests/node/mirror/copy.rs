@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use ferry_client::NewTopic;
 use ferry_wire::batch::{BatchBuilder, Compression};
-use ferry_wire::mirror::SteerAction;
 use ferry_wire::{LeaderEpoch, Now, ProducerEpoch, ProducerId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::InitProducerIdRequest;
@@ -150,31 +149,58 @@ async fn a_paused_topic_stands_still_and_a_trim_meanwhile_waits_for_the_operator
 }
 
 #[tokio::test]
-async fn retention_and_compaction_here_do_not_break_the_copy() {
-    // Only the destination ever cleans its logs.
-    let source = TestNode::with(&[
-        ("log.initial.task.delay.ms", "86400000"),
-        ("log.cleaner.backoff.ms", "86400000"),
-    ])
-    .await;
-    let mirror = busy_node(&BRISK).await;
-    source.create_topic("aged", 1, &[("retention.ms", "3600000")]).await;
+async fn the_copy_drops_only_what_its_source_has_dropped() {
+    let never = [("log.initial.task.delay.ms", "86400000"), ("log.cleaner.backoff.ms", "86400000")];
+    let source = TestNode::with(&never).await;
+    let mirror =
+        busy_node(&[&BRISK[..], &[("mirror.log.cleaner.backoff.ms", "20")]].concat()).await;
+    let expiring = [("retention.ms", "3600000"), ("segment.ms", "1")];
+    let compacted =
+        [("cleanup.policy", "compact"), ("segment.ms", "1"), ("min.cleanable.dirty.ratio", "0")];
+    source.create_topic("aged", 1, &expiring).await;
+    source.create_topic("compacted", 1, &compacted).await;
+    mirror.mirror(&source.address, ".*", &[]).await;
+    for (offset, (hours, value)) in (0..).zip([(9, "one"), (8, "two"), (0, "three")]) {
+        for topic in ["aged", "compacted"] {
+            source.put(topic, aged(hours), "k", Some(value)).await;
+            mirror.copied_up_to(topic, offset + 1).await;
+        }
+    }
+    // A topic of its own shows that the chores have had their turns.
+    mirror.create_topic("own", 1, &[expiring[0], compacted[1]]).await;
+    let let_chores_run = async || {
+        for _ in 0..5 {
+            let end = mirror.produce("own", 0, finish(aged(9), &["x"])).await.base_offset + 1;
+            mirror.comes_to_hold("own", end, &[]).await;
+        }
+    };
+    let_chores_run().await;
+    mirror.comes_to_hold("compacted", 0, &["one", "two", "three"]).await;
+    source.trim("aged", 1).await;
+    mirror.comes_to_hold("aged", 1, &["two", "three"]).await;
+
+    mirror.stop("aged").await;
+    let_chores_run().await;
+    mirror.comes_to_hold("aged", 1, &["two", "three"]).await;
+}
+
+#[tokio::test]
+async fn compaction_follows_the_source_and_does_not_break_the_copy() {
+    let source = busy_node(&[]).await;
+    let mirror =
+        busy_node(&[&BRISK[..], &[("mirror.log.cleaner.backoff.ms", "20")]].concat()).await;
     let compacted =
         [("cleanup.policy", "compact"), ("segment.ms", "1"), ("min.cleanable.dirty.ratio", "0")];
     source.create_topic("compacted", 1, &compacted).await;
-    source.put("aged", aged(9), "k", Some("expired")).await;
     mirror.mirror(&source.address, ".*", &[]).await;
     for (offset, value) in (0..).zip(["one", "two", "three"]) {
         source.put("compacted", aged(9 - offset), "k", Some(value)).await;
         mirror.copied_up_to("compacted", offset + 1).await;
     }
-    mirror.comes_to_hold("aged", 1, &[]).await;
     mirror.comes_to_hold("compacted", 0, &["two", "three"]).await;
 
     let mirror = mirror.restart().await;
-    source.put("aged", aged(0), "k", Some("fresh")).await;
     source.put("compacted", aged(0), "other", Some("four")).await;
-    mirror.comes_to_hold("aged", 1, &["fresh"]).await;
     mirror.comes_to_hold("compacted", 0, &["three", "four"]).await;
 }
 

@@ -1,7 +1,7 @@
 //! Sources that are old, broken, gone, or no longer what they were.
 
 use ferry_wire::batch::{BatchBuilder, Control};
-use ferry_wire::mirror::{OpenTransaction, SteerAction};
+use ferry_wire::mirror::OpenTransaction;
 use ferry_wire::{LeaderEpoch, Now, ProducerEpoch, ProducerId};
 
 use super::old_source::{Log, OldSource};

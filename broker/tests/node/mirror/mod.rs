@@ -1,5 +1,6 @@
 //! Mirroring between two nodes, and from a scripted source.
 
+mod barrier;
 mod cli;
 mod copy;
 mod faults;
@@ -11,7 +12,7 @@ mod sync;
 
 use ferry_client::{Isolation, OffsetSpec, Properties};
 use ferry_wire::batch::{Batch, batches};
-use ferry_wire::mirror::{FailureKind, MirrorState, MirroredPartition};
+use ferry_wire::mirror::{FailureKind, MirrorState, MirroredPartition, SteerAction};
 use ferry_wire::{Offset, TopicPartition};
 
 use crate::support::*;
@@ -80,6 +81,12 @@ impl Client {
     async fn stop(&self, topic: &str) -> Vec<MirroredPartition> {
         self.cluster.stop_mirror("m", Some(topic)).await.unwrap();
         self.until(topic, |each| each.state == MirrorState::Stopped).await
+    }
+
+    /// Returns once "t" is no longer fetched.
+    async fn pause(&self) {
+        self.cluster.steer_mirror("m", SteerAction::Pause, None).await.unwrap();
+        self.until("t", |each| each.state == MirrorState::Paused).await;
     }
 
     async fn log_start(&self, name: &TopicPartition) -> Offset {

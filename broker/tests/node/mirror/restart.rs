@@ -116,3 +116,18 @@ async fn a_replica_that_missed_a_deletion_does_not_keep_the_earlier_copy() {
     cluster.start_node(2).await;
     assert!(witness.exists());
 }
+
+#[tokio::test]
+async fn a_failback_saves_the_records_that_it_cuts() {
+    let (first, second) = copied_a().await;
+    second.stop("t").await;
+    first.write("t", 0, &["never", "copied"]).await;
+    second.write("t", 0, &["b"]).await;
+    first.mirror(&second.address, "t", &[]).await;
+    first.copied_up_to("t", 2).await;
+    assert_eq!(first.read("t", 0, 0).await, ["a", "b"]);
+
+    let saved = std::fs::read_dir(first.data.path().join("t-0/truncated")).unwrap();
+    let saved = saved.map(|file| values(&std::fs::read(file.unwrap().path()).unwrap()));
+    assert_eq!(Vec::from_iter(saved), [["never", "copied"]]);
+}

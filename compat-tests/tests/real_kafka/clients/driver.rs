@@ -86,13 +86,13 @@ impl Program {
     }
 }
 
-fn built(name: &str) -> Result<PathBuf> {
+pub fn built(name: &str) -> Result<PathBuf> {
     let folder = std::env::var_os("FERRY_CLIENTS")
         .context("FERRY_CLIENTS is not set; `compat-tests/run` builds the clients and sets it")?;
     Ok(Path::new(&folder).join(name))
 }
 
-fn python(script: &str) -> Result<Command> {
+pub fn python(script: &str) -> Result<Command> {
     let mut command = Command::new(built("python/bin/python")?);
     command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("clients/python").join(script));
     Ok(command)

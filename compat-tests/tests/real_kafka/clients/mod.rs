@@ -2,6 +2,7 @@
 
 mod driver;
 mod history;
+mod old_readers;
 mod rebalances;
 mod transactions;
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ferry_wire::mirror::Whose;
 use ferry_wire::{LeaderEpoch, Offset, ProducerEpoch, ProducerId, Timestamp, TopicPartition};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_records_request::{
@@ -65,6 +66,7 @@ fn partitions_per_request(_: &Connection) -> usize {
 }
 
 impl Cluster {
+    /// Of a mirrored partition it gives the copy's own offsets, and does not wait for the source.
     pub async fn list_offsets(
         &self,
         partitions: &[TopicPartition],
@@ -74,7 +76,7 @@ impl Cluster {
         let read = |key: &TopicPartition, offset: Option<Offset>| {
             offset.ok_or_else(|| ClientError::refused(key, ResponseError::OffsetNotAvailable))
         };
-        self.look_up(partitions, timestamp, spec, read).await
+        self.look_up(partitions, timestamp, spec, Whose::Copy, read).await
     }
 
     /// The first offset whose record is from `time` or later, if there is one.
@@ -83,7 +85,19 @@ impl Cluster {
         partitions: &[TopicPartition],
         time: Timestamp,
     ) -> Answers<TopicPartition, Option<Offset>> {
-        self.look_up(partitions, time.0.max(0), OffsetSpec::Latest, |_, offset| Ok(offset)).await
+        self.look_up(partitions, time.0.max(0), OffsetSpec::Latest, Whose::Copy, |_, offset| {
+            Ok(offset)
+        })
+        .await
+    }
+
+    /// The high watermark of `whose` log. `None` where the leader cannot find that out.
+    pub async fn ends_of(
+        &self,
+        partitions: &[TopicPartition],
+        whose: Whose,
+    ) -> Answers<TopicPartition, Option<Offset>> {
+        self.look_up(partitions, LATEST, OffsetSpec::Latest, whose, |_, offset| Ok(offset)).await
     }
 
     async fn look_up<V: Send>(
@@ -91,6 +105,7 @@ impl Cluster {
         partitions: &[TopicPartition],
         timestamp: i64,
         spec: OffsetSpec,
+        whose: Whose,
         read: fn(&TopicPartition, Option<Offset>) -> Result<V, ClientError>,
     ) -> Answers<TopicPartition, V> {
         let ask = |connection: Connection, keys: Vec<TopicPartition>| async move {
@@ -100,6 +115,7 @@ impl Cluster {
                     .with_timestamp(timestamp)
             };
             let request = ListOffsetsRequest::default()
+                .with_unknown_tagged_fields(whose.to_tags())
                 .with_replica_id(if spec == OffsetSpec::LogEnd { TOOL } else { CONSUMER })
                 .with_isolation_level((spec == OffsetSpec::LastStable).into())
                 .with_timeout_ms(self.broker_timeout_ms())
@@ -125,6 +141,15 @@ impl Cluster {
         &self,
         epochs: &BTreeMap<TopicPartition, LeaderEpoch>,
     ) -> Answers<TopicPartition, Option<EpochEnd>> {
+        self.ends_of_epochs(epochs, Some(Whose::Copy)).await
+    }
+
+    /// With no `whose`, a mirrored partition answers as it would a consumer.
+    pub async fn ends_of_epochs(
+        &self,
+        epochs: &BTreeMap<TopicPartition, LeaderEpoch>,
+        whose: Option<Whose>,
+    ) -> Answers<TopicPartition, Option<EpochEnd>> {
         let ask = |connection: Connection, keys: Vec<TopicPartition>| async move {
             let entry = |key: &TopicPartition| {
                 OffsetForLeaderPartition::default()
@@ -132,6 +157,7 @@ impl Cluster {
                     .with_leader_epoch(epochs[key].0)
             };
             let request = OffsetForLeaderEpochRequest::default()
+                .with_unknown_tagged_fields(whose.map(Whose::to_tags).unwrap_or_default())
                 .with_replica_id(CONSUMER)
                 .with_topics(by_topic(&keys, entry, |name, entries| {
                     OffsetForLeaderTopic::default().with_topic(name).with_partitions(entries)

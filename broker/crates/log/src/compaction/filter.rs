@@ -1,12 +1,13 @@
 //! Decides what compaction leaves of each batch. No I/O happens here.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use ferry_wire::batch::{Batch, BatchBuilder, BatchError, Record};
 use ferry_wire::{Offset, ProducerEpoch, ProducerId, Timestamp};
 
+use super::SourceHolds;
 use super::key_map::KeyMap;
 use super::transactions::Transactions;
 use crate::index::AbortedTransaction;
@@ -23,7 +24,13 @@ pub(super) struct Filter {
     /// The offsets whose keys are in `keys`.
     pub mapped: Range<Offset>,
     pub transactions: Transactions,
+    /// Set for a mirrored log. Its source decides what expires, so no horizon is set or obeyed.
+    pub spared: Option<Spared>,
 }
+
+/// For each replaced record that stays because the source still has it, the latest offset of its
+/// key. A tombstone there must stay too, and the next pass must map the key again.
+pub(super) type Spared = HashSet<Offset>;
 
 #[derive(Default)]
 pub(super) struct Remains<'a> {
@@ -38,12 +45,24 @@ impl Filter {
         &mut self,
         batch: &Batch<'a>,
         keep_header: bool,
+        source: SourceHolds<'_>,
     ) -> Result<Remains<'a>, BatchError> {
-        let mut remains = if batch.is_control() { self.control(batch)? } else { self.data(batch)? };
+        let mut remains = if batch.is_control() {
+            self.control(batch, source)?
+        } else if self.spared.is_some() {
+            self.mirrored_data(batch, source)?
+        } else {
+            self.data(batch)?
+        };
         if remains.batch.is_none() && (keep_header || self.is_last_of_producer(batch)) {
             remains.batch = Some(BatchBuilder::replacing(batch).finish().into());
         }
         Ok(remains)
+    }
+
+    /// No key repeats before this offset, once every batch has been applied.
+    pub fn compacted_to(&self) -> Offset {
+        self.spared.iter().flatten().copied().fold(self.mapped.end, Offset::min)
     }
 
     /// A replica that rebuilds its producers from the log needs each one's sequence and epoch.
@@ -60,7 +79,11 @@ impl Filter {
     }
 
     /// A marker outlasts its data by `delete.retention.ms`, for consumers that have read that data.
-    fn control<'a>(&mut self, batch: &Batch<'a>) -> Result<Remains<'a>, BatchError> {
+    fn control<'a>(
+        &mut self,
+        batch: &Batch<'a>,
+        source: SourceHolds<'_>,
+    ) -> Result<Remains<'a>, BatchError> {
         let mut kept = Remains { batch: Some(batch.bytes().into()), aborted: None };
         if batch.record_count() == 0 {
             return Ok(Remains::default());
@@ -69,6 +92,8 @@ impl Filter {
         }
         if self.transactions.note_marker(batch) {
             kept.aborted = self.transactions.aborted(batch);
+        } else if self.spared.is_some() {
+            kept.batch = kept.batch.filter(|_| source(batch.base_offset()));
         } else if self.is_past_horizon(batch) {
             kept.batch = None;
         } else if batch.delete_horizon().is_none() {
@@ -76,6 +101,40 @@ impl Filter {
             kept.batch = Some(rebuild(batch, records.iter(), Some(self.horizon))?.into());
         }
         Ok(kept)
+    }
+
+    /// A record goes only if compaction could remove it and the source has. So a source that is
+    /// no longer the log that was copied cannot take any key's last value with it.
+    fn mirrored_data<'a>(
+        &mut self,
+        batch: &Batch<'a>,
+        source: SourceHolds<'_>,
+    ) -> Result<Remains<'a>, BatchError> {
+        self.transactions.note_data(batch);
+        let is_aborted = self.transactions.aborted(batch).is_some();
+        let records = batch.records(self.decompression_ceiling)?;
+        let spared = self.spared.get_or_insert_default();
+        let mut survivors = Vec::new();
+        for record in &records {
+            let record = record?;
+            let latest = record.key.and_then(|key| self.keys.get(key));
+            let replaced_at = latest.filter(|latest| *latest > record.offset && !is_aborted);
+            let is_spent_tombstone = record.value.is_none() && !spared.contains(&record.offset);
+            let may_go = record.offset < self.mapped.end
+                && (is_aborted || replaced_at.is_some() || is_spent_tombstone);
+            if !may_go || source(record.offset) {
+                spared.extend(replaced_at);
+                survivors.push(record);
+            }
+        }
+        let batch = match survivors.len() {
+            0 => None,
+            kept if kept == batch.record_count() as usize => Some(batch.bytes().into()),
+            _ => {
+                Some(rebuild(batch, survivors.into_iter().map(Ok), batch.delete_horizon())?.into())
+            }
+        };
+        Ok(Remains { batch, aborted: None })
     }
 
     fn data<'a>(&mut self, batch: &Batch<'a>) -> Result<Remains<'a>, BatchError> {

@@ -2,6 +2,7 @@
 //!
 //! A pass first maps the keys of the *dirty* offsets, as many as fit in its memory. It then copies
 //! the log from its start, a few segments at a time, without the records that those keys replace.
+//! A mirrored log loses only those of them that its source has lost too.
 
 mod filter;
 mod key_map;
@@ -16,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ferry_wire::batch::Batch;
 use ferry_wire::{Offset, Timestamp};
 
-use self::filter::Filter;
+use self::filter::{Filter, Spared};
 use self::key_map::KeyMap;
 use self::transactions::Transactions;
 use crate::cache::FileCache;
@@ -27,6 +28,9 @@ use crate::producers::Producers;
 use crate::scanner::LONG_READS;
 use crate::segment::{self, Segment};
 use crate::{disk, layout};
+
+/// Whether a mirror's source may still serve a record at an offset. It is asked in rising order.
+pub type SourceHolds<'a> = &'a mut dyn FnMut(Offset) -> bool;
 
 /// One pass over one log. Alternate [`run`](Self::run) with [`Log::install`](crate::Log::install).
 /// A log may have only one pass at a time.
@@ -81,6 +85,7 @@ pub(crate) struct Plan<'a> {
     pub generation: u64,
     pub segments: &'a [Arc<Segment>],
     pub producers: &'a Producers,
+    pub is_mirrored: bool,
     pub dirty: Range<Offset>,
 }
 
@@ -102,6 +107,7 @@ impl Compaction {
                 keys: KeyMap::new(key_map_bytes, most_keys),
                 mapped: plan.dirty.clone(),
                 transactions: Transactions::default(),
+                spared: plan.is_mirrored.then(Spared::default),
             },
             dirty: plan.dirty,
             keys_mapped: false,
@@ -111,6 +117,15 @@ impl Compaction {
     /// Writes the next compacted segment. `None` ends the pass, as setting `stop` does promptly.
     /// After an error the log is unchanged, and the pass must be dropped.
     pub fn run(&mut self, stop: &AtomicBool) -> Result<Option<Cleaned>> {
+        self.run_following(stop, &mut |_| true)
+    }
+
+    /// Like [`run`](Self::run), with the source to ask if the log is mirrored.
+    pub fn run_following(
+        &mut self,
+        stop: &AtomicBool,
+        source: SourceHolds<'_>,
+    ) -> Result<Option<Cleaned>> {
         if !self.keys_mapped {
             self.filter.mapped.end = self.map_keys(stop)?;
             self.keys_mapped = true;
@@ -121,17 +136,18 @@ impl Compaction {
         }
         let base = self.segments[0].base;
         let finishes = self.segments[count].base >= self.filter.mapped.end;
-        let cleaned = Cleaned {
+        let mut cleaned = Cleaned {
             generation: self.generation,
             replaces: self.segments.range(..count).cloned().collect(),
             segment: Arc::new(Segment::create(&self.dir, base, layout::CLEANED, &self.cache)?),
-            compacted_to: finishes.then_some(self.filter.mapped.end),
+            compacted_to: None,
             installed: false,
         };
-        if !self.copy(&cleaned, stop)? {
+        if !self.copy(&cleaned, stop, source)? {
             self.segments.clear();
             return Ok(None);
         }
+        cleaned.compacted_to = finishes.then(|| self.filter.compacted_to());
         cleaned.segment.seal()?;
         // Even an empty one, to replace the old index whenever a crash interrupts the swap.
         cleaned.segment.aborts.write()?;
@@ -184,7 +200,12 @@ impl Compaction {
     }
 
     /// Returns false if stopped.
-    fn copy(&mut self, cleaned: &Cleaned, stop: &AtomicBool) -> Result<bool> {
+    fn copy(
+        &mut self,
+        cleaned: &Cleaned,
+        stop: &AtomicBool,
+        source: SourceHolds<'_>,
+    ) -> Result<bool> {
         let output = &cleaned.segment;
         // Recovery tells by the last batch which segments this one replaces, so that batch stays.
         let filled = cleaned.replaces.iter().map(|segment| segment.extent()).rfind(|e| e.size > 0);
@@ -203,7 +224,8 @@ impl Compaction {
                 if stop.load(Ordering::Relaxed) {
                     return Ok(false);
                 }
-                let remains = self.filter.apply(&batch, Some(batch.next_offset()) == end)?;
+                let remains =
+                    self.filter.apply(&batch, Some(batch.next_offset()) == end, source)?;
                 if let Some(bytes) = remains.batch {
                     output.track(&*Batch::parse(&bytes)?, self.config.index_interval_bytes);
                     unwritten.extend_from_slice(&bytes);

@@ -184,7 +184,7 @@ impl Log {
             }
         };
         if extent.size + size > config.segment_bytes.min(segment::MAX_SIZE)
-            || age > self.longest_segment_time()
+            || (age > self.longest_segment_time() && self.rolls_by_age())
             || active.offsets.size().max(active.times.size()) >= config.segment_index_bytes
             || !active.can_index(last.last_offset())
         {

@@ -47,6 +47,7 @@ impl Log {
             generation: self.generation,
             segments: &self.segments,
             producers: &self.producers,
+            is_mirrored: self.partition.is_mirrored,
             dirty: self.first_dirty_offset()..self.segments[clean.len() + dirty.len()].base,
         };
         Some(Compaction::new(plan, key_map_bytes, now))

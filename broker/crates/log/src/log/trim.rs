@@ -42,7 +42,7 @@ impl Log {
 
     /// Deletes the oldest segments while they are before the log start, too old, or more than
     /// `retention.bytes` needs. Also rolls an idle segment that `max.compaction.lag.ms` wants
-    /// compacted.
+    /// compacted. A mirrored log loses only the segments before its start.
     pub fn enforce_retention(&mut self, now: Timestamp) -> Result<Expired> {
         self.check_writable()?;
         let expired = self.count_expired(now)?;
@@ -61,23 +61,32 @@ impl Log {
 
     fn count_expired(&self, now: Timestamp) -> Result<usize> {
         let config = &self.config;
-        let max_age = config.retention_time.filter(|_| config.delete);
-        let max_size = config.retention_bytes.filter(|_| config.delete);
-        let mut size: u64 = self.segments.iter().map(|segment| segment.size()).sum();
+        let deletes = config.delete && !self.partition.is_mirrored;
+        let max_age = config.retention_time.filter(|_| deletes);
+        let max_size = config.retention_bytes.filter(|_| deletes);
+        let size_of = |segments: &[Arc<Segment>]| segments.iter().map(|s| s.size()).sum::<u64>();
+        let mut size = size_of(&self.segments);
         for (index, segment) in self.segments.iter().enumerate() {
             let next = self.segments.get(index + 1);
             let end = next.map_or(self.end(), |next| next.base);
-            size -= segment.size();
             let removable = end <= self.high_watermark && (next.is_some() || segment.size() > 0);
-            let too_old = || match max_age {
-                Some(max_age) => segment.age_timestamp().map(|newest| now.since(newest) > max_age),
-                None => Ok(false),
+            let has_expired = || -> Result<bool> {
+                let together = self.expiring_with(index);
+                if max_size.is_some_and(|max| size - size_of(together) >= max) {
+                    return Ok(true);
+                }
+                let Some(max_age) = max_age else { return Ok(false) };
+                for segment in together.iter().filter(|segment| segment.size() > 0) {
+                    if now.since(segment.age_timestamp()?) <= max_age {
+                        return Ok(false);
+                    }
+                }
+                Ok(true)
             };
-            if !(removable
-                && (end <= self.start || max_size.is_some_and(|max| size >= max) || too_old()?))
-            {
+            if !(removable && (end <= self.start || has_expired()?)) {
                 return Ok(index);
             }
+            size -= segment.size();
         }
         Ok(self.segments.len())
     }

@@ -1,6 +1,7 @@
 //! One binary's worth of tests. They are inside the crate so that they can make its disk fail.
 
 mod compaction;
+mod copies;
 pub mod faults;
 mod files;
 mod mirroring;

@@ -150,6 +150,7 @@ const MIRRORS: &[Definition] = &[
     fixed("mirror.failed.retry.max.attempts", int(0), "20"),
     fixed("mirror.failed.retry.max.backoff.ms", Long(1), "300000"),
     fixed("mirror.fetch.memory.bytes", int(1 << 20), "100663296"),
+    fixed("mirror.log.cleaner.backoff.ms", Long(1), "3600000"),
     fixed("mirror.metadata.refresh.interval.ms", int(10), "60000"),
     fixed("mirror.num.replica.fetchers", Int(1, 64), "1"),
     dynamic("mirror.replication.throttled.rate", Long(1), super::definition::LONG_MAX),

@@ -4,7 +4,7 @@ use std::cell::RefMut;
 
 use ferry_mirror::{Basis, BatchMark, Comparison, Event, Halt, LocalLog, Rewind, Search};
 use ferry_replication::LogOutline;
-use ferry_wire::Offset;
+use ferry_wire::{LeaderEpoch, Offset};
 use kafka_protocol::ResponseError;
 
 use super::fetcher::{ask_source, unavailable};
@@ -36,7 +36,8 @@ impl Task<'_> {
         let mut basis = Basis::choose(0, &self.tie.cuts, &theirs.map_err(unavailable)?);
         if let Some(cut) = basis.cut() {
             let log = self.log();
-            basis = basis.unless_spent(log.start, self.epoch, marker_before(&log, cut.sealed_end));
+            let epoch = log.epochs.at(log.end + -1).unwrap_or(LeaderEpoch::NONE);
+            basis = basis.unless_spent(log.start, epoch, marker_before(&log, cut.sealed_end));
         }
         let (offsets, mut common_end) = (self.log().offsets(), Offset(0));
         let log = LocalLog { start: offsets.start, end: offsets.end, leader_epoch: self.epoch };
