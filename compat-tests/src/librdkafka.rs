@@ -277,6 +277,12 @@ impl Transactor {
         Ok(self.0.0.begin_transaction()?)
     }
 
+    /// Makes a group's next position part of the open transaction.
+    pub fn send_offset(&self, group: &BaseConsumer, of: &TopicPartition, to: Offset) -> Result<()> {
+        let group = group.group_metadata().context("the consumer has no group")?;
+        Ok(self.0.0.send_offsets_to_transaction(&offset_list([(of, to)])?, &group, PATIENCE)?)
+    }
+
     pub async fn commit(&self) -> Result<()> {
         self.call(|producer| producer.commit_transaction(PATIENCE)).await
     }

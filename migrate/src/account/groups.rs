@@ -35,8 +35,13 @@ enum Judgement {
     Behind(Offset),
     /// The destination has dropped records that the group has yet to read, and the source has.
     Skips,
+    /// Equal when it was handed over, and ahead now. That is a consumer that assigns its own
+    /// partitions, or someone's reset.
+    AheadUnjoined(Offset),
     Differs(String),
 }
+
+const UNJOINED: &str = "though no consumer has joined there, so records would be skipped";
 
 fn compare(evidence: Evidence) -> Judgement {
     let Evidence { source, handed_over, now, has_joined, pair } = evidence;
@@ -65,7 +70,10 @@ fn compare(evidence: Evidence) -> Judgement {
     // record written after the stop.
     let has_read_new_records = pair.cut.is_some() && now > copy_end;
     if !has_joined && !has_read_new_records {
-        return differs("though no consumer has joined there, so records would be skipped");
+        if handed_over == Some(source) {
+            return Judgement::AheadUnjoined(now);
+        }
+        return differs(UNJOINED);
     }
     match handed_over {
         Some(then) if then == source => Judgement::MovedOn,
@@ -179,6 +187,10 @@ impl Sides<'_> {
             if now != on_source {
                 let before = expected.map_or("none".into(), |offset| offset.to_string());
                 let what = format!("committed on the source after the cut, when it had {before}");
+                if books.question.is_idle_group(group) {
+                    let what = format!("{what}, but `idle_groups` lists it");
+                    return books.left_out(Kind::Group, Code::Excluded, finding(later, &what));
+                }
                 books.open(Kind::Group, Code::CommittedAfterCut, finding(later, &what));
                 return;
             }
@@ -243,6 +255,10 @@ impl Sides<'_> {
                     format!("the destination has {now}, so consumers would read records again");
                 books.open(Kind::Group, Code::PositionDiffers, but(&how));
             }
+            Judgement::AheadUnjoined(now) => {
+                let finding = but(&format!("the destination has {now}, {UNJOINED}"));
+                books.changed_on_destination(Kind::Group, Code::PositionDiffers, finding);
+            }
             Judgement::Skips => {
                 let how =
                     "the destination has dropped unread records that only the source still has";
@@ -306,10 +322,10 @@ mod tests {
     #[test]
     fn every_other_change_is_a_difference() {
         assert_eq!(compared(50, 50, 49, true), Judgement::Behind(Offset(49)));
+        assert_eq!(compared(50, 50, 100, false), Judgement::AheadUnjoined(Offset(100)));
         assert_eq!(compared(50, 50, -1, true), Judgement::Missing);
         for (at_stop, now, has_joined, expected) in [
-            (50, 60, false, "skipped"),
-            (50, 100, false, "skipped"),
+            (60, 60, false, "skipped"),
             (50, 201, true, "past the end"),
             (20, 60, true, "had 20 at the stop"),
             (70, 80, true, "had 70 at the stop"),

@@ -119,7 +119,9 @@ pub fn draw(question: &Question<'_>, facts: &Facts) -> Account {
     let mut books = Books { question, mirror: &facts.mirror, account: Account::new(facts.time) };
     for (side, cluster) in [("source", &facts.source), ("destination", &facts.destination)] {
         if let Err(unseen) = cluster {
-            books.unseen(Kind::Cluster, unseen, |why| Finding::new(why).about(side));
+            books.unseen(Kind::Cluster, unseen, |why| {
+                Finding::new(format!("the {side} {why}")).about(side)
+            });
         }
     }
     if let (Ok(source), Ok(destination)) = (&facts.source, &facts.destination) {
@@ -246,6 +248,11 @@ impl Account {
     pub fn open_in(&self, kinds: &[Kind]) -> Vec<Finding> {
         let counts = |item: &&Item| item.kind == Kind::Cluster || kinds.contains(&item.kind);
         self.open_items().filter(counts).map(|item| item.finding.clone()).collect()
+    }
+
+    /// One of the clusters could not be seen at all.
+    pub fn is_blind(&self) -> bool {
+        self.open_items().any(|item| item.kind == Kind::Cluster)
     }
 
     pub fn warnings(&self) -> Vec<String> {

@@ -111,7 +111,8 @@ impl<'a> Question<'a> {
 
     /// Whether the playbook starts, awaits, checks or stops a copy at all.
     pub fn is_about_a_copy(&self) -> bool {
-        self.occasion == Occasion::Check || self.playbook.actions().any(Action::needs_a_copy)
+        matches!(self.occasion, Occasion::Start | Occasion::Check)
+            || self.playbook.actions().any(Action::needs_a_copy)
     }
 
     pub fn promotes(&self) -> bool {
@@ -135,6 +136,16 @@ impl<'a> Question<'a> {
         };
         self.occasion != Occasion::Check
             && stop.is_some_and(|(wave, options)| options.force && self.has_stopped(wave))
+    }
+
+    /// A `verify_retired` lists it among the groups that are not meant to move.
+    pub fn is_idle_group(&self, group: &str) -> bool {
+        self.playbook.actions().any(|action| match action {
+            Action::VerifyRetired(it) => {
+                it.idle_groups.as_ref().is_some_and(|it| it.matches(group))
+            }
+            _ => false,
+        })
     }
 
     /// The playbook has paused the copy, and has not resumed it.

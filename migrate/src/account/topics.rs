@@ -22,8 +22,7 @@ pub(super) fn judge(
     let hidden = source.hidden.as_ref().unwrap_or(&none);
     if let Some(unseen) = source.hidden.as_ref().err().filter(|_| books.question.is_about_a_copy())
     {
-        let what =
-            format!("the source may hide topics and groups from this client: {}", unseen.why);
+        let what = format!("topics and groups may be hidden from this client: {}", unseen.why);
         let is_open = books.open(Kind::Topic, Code::Hidden, Finding::new(what).about("source"));
         books.account.may_pass |= is_open && unseen.is_passing;
     }

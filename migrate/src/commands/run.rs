@@ -58,7 +58,10 @@ pub async fn run(job: &Job, operator: &mut impl Operator, report: &Report) -> Re
     let fences = Fences::look(&migration, history).await;
     if let Some(failure) = failure {
         let state = summary::standing(job, history, &fences);
-        dossier::of_failure(job, history, account.as_ref(), &failure, &state, report);
+        // The report is the proof to keep, also once the source has been switched off.
+        if history.is_in_doubt || !was_finished {
+            dossier::of_failure(job, history, account.as_ref(), &failure, &state, report);
+        }
         let standing = Standing { state, next: job.command("run") };
         return Err(Failure { standing: Some(Box::new(standing)), ..failure });
     }
@@ -79,7 +82,9 @@ async fn close(
         account = Some(steps::settle(migration, journal, Occasion::End, patience).await?);
     }
     let is_closed = account.as_ref().is_none_or(|it| it.open_items().next().is_none());
-    if is_closed == journal.history().is_in_doubt {
+    if is_closed == journal.history().is_in_doubt
+        && !account.as_ref().is_some_and(Account::is_blind)
+    {
         journal.record(Entry::Accounted { is_closed })?;
     }
     Ok(account)

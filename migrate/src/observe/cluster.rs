@@ -13,8 +13,7 @@ use crate::migration::Mirror;
 use crate::playbook::Side;
 use crate::site::Site;
 
-pub(super) async fn look(site: &Site, question: &Question<'_>, mirror: &Mirror) -> Result<Cluster> {
-    site.pinned_id(question.history).await?;
+pub(super) async fn look(site: &Site, question: &Question<'_>, mirror: &Mirror) -> Seen<Cluster> {
     let (metadata, errors) = site.survey().await?;
     let is_compared = |topic: &&String| question.stage(topic, mirror).is_compared();
     let compared: Vec<_> = metadata.topics.keys().filter(is_compared).cloned().collect();

@@ -55,15 +55,21 @@ pub async fn facts(migration: &Migration<'_>, question: &Question<'_>) -> Result
     if question.is_forced(None) {
         whole.source = whole.source.impatient(FORCED_SOURCE_TIMEOUT);
     }
-    let mirror = mirror(&whole, question).await;
-    let no_mirror = Mirror::default();
-    let known = mirror.as_ref().unwrap_or(&no_mirror);
-    let mut destination = or_unseen(cluster::look(&whole.destination, question, known).await)?;
-    let source = or_unseen(cluster::look(&whole.source, question, known).await)?;
-    let mirror = mirror.unwrap_or_else(|failure| {
-        destination = Err(failure.into());
-        no_mirror
-    });
+    let reach = async |site: &Site| or_unseen(site.pinned_id(question.history).await);
+    let (source, destination) = tokio::try_join!(reach(&whole.source), reach(&whole.destination))?;
+    let mirror = match destination {
+        Ok(_) => mirror(&whole, question).await.map_err(Unseen::from),
+        Err(unseen) => Err(unseen),
+    };
+    let destination = match &mirror {
+        Ok(mirror) => cluster::look(&whole.destination, question, mirror).await,
+        Err(unseen) => Err(unseen.clone()),
+    };
+    let mirror = mirror.unwrap_or_default();
+    let source = match source {
+        Ok(_) => cluster::look(&whole.source, question, &mirror).await,
+        Err(unseen) => Err(unseen),
+    };
 
     let mut facts = Facts {
         time,

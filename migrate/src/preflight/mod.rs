@@ -170,7 +170,8 @@ impl Examination {
     fn add_account(&mut self, account: &Account) {
         for item in account.items.iter().filter(|item| item.status != Status::Moved) {
             let (finding, code) = (&item.finding, item.finding.code.unwrap_or(Code::Excluded));
-            let Some(remedy) = code.remedy() else { continue };
+            // The other examinations say which right is missing.
+            let Some(remedy) = code.remedy().filter(|_| code != Code::Permission) else { continue };
             match &finding.accept {
                 Some(line) => {
                     let remedy = format!("{remedy} Or add to `accept:` the line {line}");

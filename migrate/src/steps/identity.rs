@@ -63,7 +63,7 @@ impl<'a> Changes<'a> {
 }
 
 pub async fn copy_quotas(migration: &Migration<'_>, journal: &mut Journal) -> Result<Outcome> {
-    let (destination, deadline) = (&migration.destination, Instant::now() + SPREADING_TIME);
+    let (destination, mut deadline) = (&migration.destination, None);
     loop {
         let QuotaPairs { copies, limits } = QuotaPairs::read(migration).await?;
         let changes = Changes::new(&copies, &journal.history().quotas, journal.history(), |_| true);
@@ -77,7 +77,7 @@ pub async fn copy_quotas(migration: &Migration<'_>, journal: &mut Journal) -> Re
                 _ => Outcome::new(format!("copied {}, and read them back", count(copied, "quota"))),
             });
         }
-        refuse_endless(&changes, deadline)?;
+        refuse_endless(&changes, &mut deadline)?;
         journal.record(Entry::QuotasCopied(changes.pending()))?;
         let mut altered = BTreeMap::<_, BTreeMap<_, _>>::new();
         for (entity, key, limit) in changes.put.iter().chain(&changes.remove).map(|it| &limits[*it])
@@ -94,7 +94,7 @@ pub async fn copy_users(
     journal: &mut Journal,
     replace: bool,
 ) -> Result<Outcome> {
-    let (destination, deadline) = (&migration.destination, Instant::now() + SPREADING_TIME);
+    let (destination, mut deadline) = (&migration.destination, None);
     loop {
         let UserPairs { copies, credentials, on_destination } = UserPairs::read(migration).await?;
         if migration.playbook.source.zookeeper.is_none() {
@@ -117,7 +117,7 @@ pub async fn copy_users(
                 _ => Outcome::new(format!("copied {}", count(copied, "SCRAM credential"))),
             });
         }
-        refuse_endless(&changes, deadline)?;
+        refuse_endless(&changes, &mut deadline)?;
         journal.record(Entry::UsersCopied { copied: changes.pending(), kept })?;
         let new: Vec<_> = changes.put.iter().map(|it| credentials[*it].clone()).collect();
         UserPairs::import(destination, &new).await?;
@@ -129,7 +129,9 @@ pub async fn copy_users(
     }
 }
 
-fn refuse_endless(changes: &Changes<'_>, deadline: Instant) -> Result<()> {
+/// The time counts from the first try.
+fn refuse_endless(changes: &Changes<'_>, deadline: &mut Option<Instant>) -> Result<()> {
+    let deadline = *deadline.get_or_insert(Instant::now() + SPREADING_TIME);
     match changes.put.iter().chain(&changes.remove).next() {
         Some(subject) if Instant::now() > deadline => Err(Failure::unfinished(format!(
             "the destination does not show the change to {subject}"

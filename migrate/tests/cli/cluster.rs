@@ -192,11 +192,15 @@ impl TestCluster {
         groups[group].get(&TopicPartition::new(topic, partition)).map(|it| it.offset.0)
     }
 
-    /// Joins the group, reads and commits some records, and stays a member until dropped.
-    pub fn consume(&self, group: &str, topic: &str, records: usize) -> BaseConsumer {
+    pub fn consumer(&self, group: &str) -> BaseConsumer {
         let mut config = self.config();
         config.set("group.id", group).set("auto.offset.reset", "earliest");
-        let consumer: BaseConsumer = config.set("enable.auto.commit", "false").create().unwrap();
+        config.set("enable.auto.commit", "false").create().unwrap()
+    }
+
+    /// Joins the group, reads and commits some records, and stays a member until dropped.
+    pub fn consume(&self, group: &str, topic: &str, records: usize) -> BaseConsumer {
+        let consumer = self.consumer(group);
         consumer.subscribe(&[topic]).unwrap();
         for _ in 0..records {
             wait_until("a record comes", || {

@@ -3,6 +3,7 @@
 // Helpers outside `#[test]` functions may fail by panicking too.
 #![allow(clippy::unwrap_used)]
 
+mod account;
 mod bad_input;
 mod checks;
 mod cluster;

@@ -56,14 +56,17 @@ fn what_would_go_wrong_is_found_before_anything_changes() {
         .advises("warning", "replication_factor", "1 broker")
         .advises("warning", "retention", "tombstones last in brief")
         .advises("warning", "broker_setting", "transaction.max.timeout.ms")
-        .advises("warning", "broker_setting", "offsets.retention.minutes")
+        .advises("blocker", "broker_setting", "offsets.retention.minutes")
         .advises("warning", "broker_setting", "auto.create.topics.enable")
         .advises("warning", "active_groups", "audit")
         .advises("note", "active_groups", "billing")
         .advises("note", "transactions", "open now in brief-0");
     assert_eq!(new.wait(new.client.list_mirrors()).unwrap(), []);
 
-    let waived = work.playbook("preflight: {ignore: [name_clash, authorizer]}").run().exits(0);
+    let waived = work
+        .playbook("preflight: {ignore: [name_clash, authorizer, broker_setting]}")
+        .run()
+        .exits(0);
     waived.sums_up("warnings", "a blocker was ignored");
 }
 
@@ -86,7 +89,7 @@ fn missing_permissions_are_found_the_silent_ones_too() {
     new.grant(Acl::deny(ANY_USER, Operation::Write, ResourceType::Topic, "orders"));
     plan(work.playbook(START))
         .exits(3)
-        .advises("blocker", "hidden", "hides from this client: secret")
+        .advises("blocker", "hidden", "topic secret: the source stores it, but hides it")
         .advises("blocker", "permission", "lacks Read on the source's topics orders")
         .advises("blocker", "permission", "lacks DescribeConfigs")
         .advises("blocker", "permission", "groups billing")

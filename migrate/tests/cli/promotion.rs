@@ -95,7 +95,7 @@ fn records_trimmed_before_the_copy_are_reported_to_the_end() {
     work.run()
         .exits(0)
         .sums_up("warnings", loss)
-        .sums_up("warnings", "group billing was clamped up");
+        .sums_up("warnings", "were clamped to it (billing)");
     work.verify().exits(0).sums_up("warnings", loss).sums_up("proven", "1 position of 1 group");
 }
 
@@ -121,21 +121,6 @@ fn a_group_that_still_consumes_blocks_a_promotion_unless_allowed() {
     work.run().exits(3).says("group audit, topic orders: still consumed on the source");
     work.playbook(&format!("{START}, stop_mirror: {{allow_active_groups: true}}, verify_groups"));
     work.run().exits(0).sums_up("proven", "of 2 groups equal at the cut");
-}
-
-#[test]
-fn a_group_that_has_moved_early_is_named_as_skipped() {
-    let (work, _old, new) = shop();
-    work.playbook(&format!("{START}, sync_groups"))
-        .run()
-        .exits(0)
-        .says("synced 2 positions of 1 group");
-    let _member = new.consume("billing", "orders", 5);
-    work.playbook(&format!("{START}, sync_groups, stop_mirror, verify_groups"));
-    work.run()
-        .exits(0)
-        .sums_up("warnings", "group billing was skipped")
-        .sums_up("warnings", "where it began there was not seen");
 }
 
 #[test]

@@ -34,10 +34,9 @@ fn a_failed_hook_stops_the_run_and_the_next_run_starts_with_it() {
         assert!(work.read("env").contains(&format!("MIGRATE_{variable}\n")), "{variable}");
     }
 
-    // A finished playbook needs no cluster, and writes nothing.
+    // A finished playbook runs no step again.
     let journal = work.read(JOURNAL);
-    drop((old, new));
-    work.run().exits(0).says("had finished already");
+    work.run().exits(0).says("every step has run already");
     assert_eq!(work.read(JOURNAL), journal);
 }
 
@@ -71,6 +70,8 @@ fn every_step_can_be_repeated_from_each_of_its_journal_entries() {
         let first_of_step = journal.rfind("step_started").unwrap();
         // Nothing is stopped before the decision is on disk.
         ends.retain(|end| *end > first_of_step && !journal[*end..].contains("stop_decided"));
+        let end_of_step = journal.rfind("step_finished").unwrap();
+        ends.retain(|end| !journal[end_of_step.min(*end)..*end].contains('\n'));
         for end in ends
             .into_iter()
             .filter(|end| !journal[..*end].rsplit('\n').next().unwrap().contains("stop_decided"))

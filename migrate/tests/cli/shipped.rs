@@ -27,13 +27,26 @@ fn every_shipped_playbook_has_a_test() {
 }
 
 #[test]
-fn minimal_migrates_and_admits_that_it_read_no_record() {
+fn every_shipped_playbook_that_copies_runs_preflight_and_proves_its_data() {
+    let files = fs::read_dir(FOLDER).unwrap().map(|entry| entry.unwrap().path());
+    let texts: Vec<_> = files.map(|file| fs::read_to_string(file).unwrap()).collect();
+    let copying: Vec<_> = texts.iter().filter(|text| text.contains("- discover_topics")).collect();
+    assert!(copying.len() >= 8);
+    for text in copying {
+        assert!(text.contains("steps:\n  - preflight\n"), "{text}");
+        let last_wait = text.rfind("- wait_for_").unwrap();
+        assert!(text[last_wait..].contains("- verify_data"), "{text}");
+    }
+}
+
+#[test]
+fn minimal_migrates_and_proves_every_record() {
     let (work, _old, new) = shop();
     let output = run(&work, "minimal")
         .exits(0)
         .sums_up("proven", "2 partitions copied up to the cut")
         .sums_up("proven", "2 positions of 1 group equal at the cut")
-        .sums_up("not_checked", "records: the playbook has no verify_data");
+        .sums_up("proven", "140 records in 2 partitions equal up to the cut");
     let cuts: Vec<_> = output.events("cut").iter().map(|cut| cut["offset"].as_i64()).collect();
     assert_eq!(cuts, [Some(100), Some(40)]);
     assert_eq!(new.committed("billing", "orders", 0), Some(50));

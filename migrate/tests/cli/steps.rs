@@ -75,7 +75,10 @@ fn quotas_are_copied_and_users_without_zookeeper_are_named() {
         [(QuotaEntity::user("a"), [("producer_byte_rate".to_owned(), 1024.0)].into())].into();
     old.wait(old.client.set_quotas(&quotas)).unwrap();
     old.wait(old.client.set_scram_password("a", ScramMechanism::Sha256, "one")).unwrap();
-    work.playbook("copy_quotas, copy_users").run().exits(3).says("user a has no SCRAM-SHA-256");
+    work.playbook("copy_quotas, copy_users")
+        .run()
+        .exits(3)
+        .says("lacks the SCRAM-SHA-256 password of user a");
     assert_eq!(new.wait(new.client.describe_quotas()).unwrap(), quotas);
 
     new.wait(new.client.set_scram_password("a", ScramMechanism::Sha256, "two")).unwrap();

@@ -1,5 +1,6 @@
 //! A folder with a playbook, and the binary at work in it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -186,6 +187,24 @@ impl Output {
             self.text
         );
         self
+    }
+
+    /// The open findings are just these, each with its code and its subject.
+    #[track_caller]
+    pub fn leaves_open(self, expected: &[(&str, &str)]) -> Self {
+        let findings = self.events("finding");
+        let found =
+            findings.iter().map(|it| ["code", "subject"].map(|key| it[key].as_str().unwrap_or("")));
+        let found: BTreeSet<_> = found.map(|[code, subject]| (code, subject)).collect();
+        assert_eq!(found, expected.iter().copied().collect(), "\n{}", self.text);
+        self.exits(3)
+    }
+
+    /// The lines that the error says to paste into the playbook.
+    pub fn lines_to_accept(&self) -> &str {
+        let from = &self.text[self.text.find("\naccept:\n").expect(&self.text)..];
+        let lines = from.split_inclusive('\n').take_while(|line| !line.contains("next:"));
+        &from[..lines.map(str::len).sum()]
     }
 
     /// `part` is `proven`, `warnings` or `not_checked`.

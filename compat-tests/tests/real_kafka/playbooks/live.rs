@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use ferry_compat_tests::{
-    Client, Ferry, Isolation, KAFKA_2_1, KAFKA_4_4, Kafka, PATIENCE, Port, Process, Scratch,
+    Client, Ferry, Isolation, KAFKA_2_1, KAFKA_4_4, Kafka, PATIENCE, Process, Scratch,
 };
 use ferry_wire::TopicPartition;
 use ferry_wire::security::{Acl, AclFilter, Operation, QuotaEntity, ResourceType};
@@ -16,7 +16,7 @@ use rdkafka::Message;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use tokio::task::spawn_blocking;
 
-use super::{assert_proven, migrate, spawn};
+use super::{add_sasl_listener, assert_proven, migrate, spawn};
 
 const TOPICS: [&str; 2] = ["clicks", "payments"];
 /// ZooKeeper spells this name with escapes.
@@ -48,11 +48,20 @@ async fn init_and_run_move_a_live_cluster_and_rollback_returns() -> Result<()> {
     let init =
         ["init", "--source", &source, "--destination", &destination, "--zookeeper", &zookeeper];
     migrate(&folder, &init).await?.success()?;
+    migrate(&folder, &["plan", "migration.yaml"]).await?.success()?;
     let mut run = spawn(&folder, &["run", "migration.yaml", "--yes"], &[])?;
     let (mut acknowledged, mut consumed) = keep_busy(&old, &mut run).await?;
     let output = run.wait().await?.success()?;
     assert_proven(&output, "equal up to the cut");
     assert!(!output.text().contains("old-secret") && output.stderr.contains("The pause took"));
+
+    let report = fs::read_to_string(folder.file(".migrate/old-to-new/report.json"))?;
+    let report: serde_json::Value = serde_json::from_str(&report)?;
+    let account = report["account"].as_array().context("the report has no account")?;
+    let moved = account.iter().filter(|item| item["status"] == "moved");
+    let kinds = BTreeSet::from_iter(moved.filter_map(|item| item["kind"].as_str()));
+    assert_eq!(kinds, ["acl", "config", "group", "partition", "quota", "topic", "user"].into());
+    assert_eq!(report["summary"]["account"]["open"], 0);
 
     acknowledged.sort();
     assert_eq!(committed_values(&new).await?, acknowledged);
@@ -159,15 +168,9 @@ async fn consume(client: &Client) -> Result<Vec<String>> {
     Ok(records.into_iter().filter_map(|record| record.value).collect())
 }
 
-/// Gives the destination a SASL listener, and returns the value written through it.
+/// Returns the value that it wrote.
 async fn write_with_the_old_password(ferry: &mut Ferry) -> Result<String> {
-    let (port, file) = (Port::claim()?, ferry.data_dir().with_file_name("server.properties"));
-    let listener = format!("listeners=SASL_PLAINTEXT://{},", port.address());
-    let settings = fs::read_to_string(&file)?.replace("listeners=", &listener);
-    fs::write(file, settings + "\nsasl.enabled.mechanisms=SCRAM-SHA-512\n")?;
-    ferry.stop().await?;
-    ferry.restart().await?;
-
+    let port = add_sasl_listener(ferry).await?;
     let writer = Client::new(port.address()).writer(&[
         ("security.protocol", "SASL_PLAINTEXT"),
         ("sasl.mechanism", "SCRAM-SHA-512"),

@@ -1,12 +1,15 @@
 //! `migrate` as an operator uses it, against Kafka 2.1.
 
 mod browser;
+mod changes;
 mod live;
 mod old_cluster;
 mod shipped;
 
+use std::fs;
+
 use anyhow::Result;
-use ferry_compat_tests::{Output, Process, Scratch, binary};
+use ferry_compat_tests::{Ferry, Output, Port, Process, Scratch, binary};
 use serde_json::Value;
 use tokio::process::Command;
 
@@ -31,4 +34,15 @@ fn events(output: &Output, name: &str) -> Vec<Value> {
 fn assert_proven(output: &Output, text: &str) {
     let proven = events(output, "summary")[0]["proven"].to_string();
     assert!(proven.contains(text), "{text:?} is not proven in\n{}", output.stderr);
+}
+
+/// Restarts the destination with a listener on which SCRAM users can log in.
+async fn add_sasl_listener(ferry: &mut Ferry) -> Result<Port> {
+    let (port, file) = (Port::claim()?, ferry.data_dir().with_file_name("server.properties"));
+    let listener = format!("listeners=SASL_PLAINTEXT://{},", port.address());
+    let settings = fs::read_to_string(&file)?.replace("listeners=", &listener);
+    fs::write(file, settings + "\nsasl.enabled.mechanisms=SCRAM-SHA-256,SCRAM-SHA-512\n")?;
+    ferry.stop().await?;
+    ferry.restart().await?;
+    Ok(port)
 }
