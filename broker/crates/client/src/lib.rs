@@ -14,9 +14,9 @@ mod providers;
 
 pub use cluster::{
     AbortedTransaction, ActiveProducer, Answers, BrokerMetadata, Cluster, CommittedOffset,
-    ConfigChanges, ConfigEntry, ConfigResource, ConfigSource, Configs, EpochEnd, Fetched,
-    GroupDescription, GroupListing, GroupMember, GroupOffsets, GroupType, Isolation, Metadata,
-    NewTopic, OffsetSpec, PartitionMetadata, ScramUsers, TopicMetadata,
+    ConfigChanges, ConfigEntry, ConfigResource, ConfigSource, Configs, EmptyReply, EpochEnd,
+    Fetched, GroupDescription, GroupListing, GroupMember, GroupOffsets, GroupType, Isolation,
+    Metadata, NewTopic, OffsetSpec, PartitionMetadata, ScramUsers, TopicMetadata,
 };
 pub use config::ClientConfig;
 pub use connection::Connection;

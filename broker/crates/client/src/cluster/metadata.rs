@@ -13,7 +13,7 @@ use kafka_protocol::messages::{BrokerId, MetadataRequest};
 
 use super::fan_out::{Replies, Routed, left_out};
 use super::{Cluster, host_and_port};
-use crate::ClientError;
+use crate::{ClientError, Connection};
 
 /// Cached routes are all forgotten when there are more than this.
 pub(super) const MAX_CACHED_ROUTES: usize = 1_000_000;
@@ -70,7 +70,7 @@ impl Metadata {
 }
 
 /// Metadata, and the errors of the topics that are missing from it.
-type Survey = (Metadata, BTreeMap<String, ClientError>);
+pub(super) type Survey = (Metadata, BTreeMap<String, ClientError>);
 
 impl Cluster {
     /// Fresh metadata of every topic that this client may describe.
@@ -93,9 +93,12 @@ impl Cluster {
         errors.into_values().find(|error| error.kind() != unknown).map_or(Ok(metadata), Err)
     }
 
-    /// One attempt, in which one topic's error does not hide the other topics.
-    pub async fn survey(&self, topics: Option<&[String]>) -> Result<Survey, ClientError> {
-        let connection = self.any_connection().await?;
+    /// One broker's view, which may be stale.
+    pub(super) async fn metadata_from(
+        &self,
+        connection: &Connection,
+        topics: Option<&[String]>,
+    ) -> Result<Survey, ClientError> {
         let address = connection.address();
         let version = connection.version_of::<MetadataRequest>()?;
         let entry =
@@ -133,11 +136,10 @@ impl Cluster {
                 errors.insert(name.clone(), left_out(address, format_args!("topic {name}")));
             }
         }
-        self.remember(&metadata);
         Ok((metadata, errors))
     }
 
-    fn remember(&self, metadata: &Metadata) {
+    pub(super) fn remember(&self, metadata: &Metadata) {
         let cache = &mut *self.cache.lock();
         cache.brokers = metadata.brokers.iter().map(|(id, b)| (*id, b.address.clone())).collect();
         if cache.leaders.len() > MAX_CACHED_ROUTES {
@@ -151,6 +153,15 @@ impl Cluster {
                     None => cache.leaders.remove(&key),
                 };
             }
+        }
+    }
+
+    /// Makes the next call about these partitions look for their leaders. A leader that was
+    /// replaced without hearing of it would not refuse the call, and would answer with old news.
+    pub(super) fn forget_leaders<'a>(&self, names: impl IntoIterator<Item = &'a TopicPartition>) {
+        let leaders = &mut self.cache.lock().leaders;
+        for name in names {
+            leaders.remove(name);
         }
     }
 

@@ -4,12 +4,14 @@ mod acls;
 mod configs;
 mod fan_out;
 mod fetch;
+mod gaps;
 mod group_list;
 mod group_offsets;
 mod groups;
 mod metadata;
 mod partitions;
 mod streams_groups;
+mod survey;
 mod topics;
 mod users;
 
@@ -23,11 +25,13 @@ use futures::stream::FuturesUnordered;
 use kafka_protocol::messages::TopicName;
 use kafka_protocol::protocol::Request;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 pub use self::configs::{ConfigChanges, ConfigEntry, ConfigResource, ConfigSource, Configs};
 pub use self::fan_out::Answers;
 use self::fan_out::Retry;
 pub use self::fetch::{AbortedTransaction, Fetched, Isolation};
+pub use self::gaps::EmptyReply;
 pub use self::group_list::GroupListing;
 pub use self::group_offsets::{CommittedOffset, GroupOffsets};
 pub use self::groups::{GroupDescription, GroupMember, GroupType};
@@ -62,6 +66,8 @@ struct Cache {
     brokers: BTreeMap<NodeId, String>,
     leaders: HashMap<TopicPartition, NodeId>,
     coordinators: HashMap<String, String>,
+    /// The addresses that left a survey waiting and have not answered since, with the last try.
+    silent: HashMap<String, Instant>,
 }
 
 impl Cluster {
@@ -111,7 +117,14 @@ impl Cluster {
         let mut addresses = self.config.bootstrap_servers.clone();
         {
             let cache = self.cache.lock();
-            if let Some(open) = cache.connections.values().find(|open| !open.is_closed()) {
+            // The same broker serves call after call, unless it has fallen silent or has left.
+            let is_member = |address: &String| cache.brokers.values().any(|it| it == address);
+            let open = cache.connections.iter().filter(|(_, open)| !open.is_closed());
+            let best = open.min_by_key(|&(address, _)| {
+                let is_bootstrap = addresses.contains(address);
+                (cache.silent.contains_key(address), !is_member(address), !is_bootstrap, address)
+            });
+            if let Some((_, open)) = best {
                 return Ok(open.clone());
             }
             let bootstrap = &self.config.bootstrap_servers;

@@ -23,7 +23,7 @@ use super::{Answers, Cluster, by_topic};
 use crate::{ClientError, Connection};
 
 /// Makes a leader answer as it would a consumer: with its high watermark, not its log's end.
-const CONSUMER: BrokerId = BrokerId(-1);
+pub(super) const CONSUMER: BrokerId = BrokerId(-1);
 
 /// Makes a broker answer with its log's end. Kafka keeps this id for tools.
 const TOOL: BrokerId = BrokerId(-2);
@@ -133,6 +133,7 @@ impl Cluster {
             }
             Ok(replies)
         };
+        self.forget_leaders(partitions);
         self.fan_out(partitions.to_vec(), partitions_per_request, ask).await
     }
 
@@ -176,6 +177,7 @@ impl Cluster {
             }
             Ok(replies)
         };
+        self.forget_leaders(epochs.keys());
         self.fan_out(epochs.keys().cloned(), partitions_per_request, ask).await
     }
 
@@ -233,6 +235,7 @@ impl Cluster {
             }
             Ok(replies)
         };
+        self.forget_leaders(partitions);
         // One partition can have thousands of producers.
         self.fan_out(partitions.to_vec(), |_| 200, ask).await
     }

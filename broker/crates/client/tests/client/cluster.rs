@@ -99,7 +99,11 @@ async fn each_leader_gets_one_request_and_only_what_moved_is_asked_again() {
         tokio::spawn(
             async move { cluster.list_offsets(&partitions(3), OffsetSpec::LastStable).await },
         );
-    first.answer::<MetadataRequest>(&metadata(&[&first, &second], &[("t", &[0, 1, 0])])).await;
+    let all_report = async |leaders: &[i32]| {
+        let view = metadata(&[&first, &second], &[("t", leaders)]);
+        join!(first.answer::<MetadataRequest>(&view), second.answer::<MetadataRequest>(&view));
+    };
+    all_report(&[0, 1, 0]).await;
     let request = first
         .answer::<ListOffsetsRequest>(&offsets(&[(0, Ok(10)), (2, Err(NotLeaderOrFollower))]))
         .await;
@@ -108,13 +112,79 @@ async fn each_leader_gets_one_request_and_only_what_moved_is_asked_again() {
         (vec![0, 2], -1, 1)
     );
     assert_eq!(asked(&second.answer::<ListOffsetsRequest>(&offsets(&[(1, Ok(11))])).await), [1]);
-    let refresh = tokio::select! {
-        call = first.expect::<MetadataRequest>() => call,
-        call = second.expect::<MetadataRequest>() => call,
-    };
-    refresh.reply(&metadata(&[&first, &second], &[("t", &[0, 1, 1])])).await;
+    all_report(&[0, 1, 1]).await;
     assert_eq!(asked(&second.answer::<ListOffsetsRequest>(&offsets(&[(2, Ok(12))])).await), [2]);
     assert!(call.await.unwrap().all().unwrap().into_values().eq([10, 11, 12].map(Offset)));
+}
+
+#[tokio::test]
+async fn offsets_come_from_the_newest_leader_though_the_last_one_still_answers() {
+    let (stale, elected) = (Broker::start(KAFKA_2_1).await, Broker::start(KAFKA_2_1).await);
+    let (cluster, wanted) = (stale.cluster(), partitions(1));
+    let before = metadata(&[&stale, &elected], &[("t", &[0])]);
+    let mut after = metadata(&[&stale, &elected], &[("t", &[1])]);
+    after.topics[0].partitions[0].leader_epoch = 1;
+    for (view, leader, end) in [(&before, &stale, 10), (&after, &elected, 25)] {
+        let (found, _) = join!(cluster.list_offsets(&wanted, OffsetSpec::Latest), async {
+            stale.answer::<MetadataRequest>(&before).await;
+            elected.answer::<MetadataRequest>(view).await;
+            leader.answer::<ListOffsetsRequest>(&offsets(&[(0, Ok(end))])).await
+        });
+        assert_eq!(found.all().unwrap()[&wanted[0]], Offset(end));
+    }
+}
+
+#[tokio::test]
+async fn a_silent_broker_holds_up_only_one_call() {
+    let (sound, silent) = (Broker::start(KAFKA_4).await, Broker::start(KAFKA_4).await);
+    let (cluster, view) = (sound.cluster(), metadata(&[&sound, &silent], &[("t", &[0])]));
+    let look = async || join!(cluster.metadata(), sound.answer::<MetadataRequest>(&view)).0;
+    assert_eq!(look().await.unwrap().brokers.len(), 2);
+    // Waiting for it each time would take 100 seconds.
+    let many = async {
+        for _ in 0..50 {
+            assert!(look().await.unwrap().topics.contains_key("t"));
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(30), many).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_empty_fetch_is_believed_only_of_a_compacted_log_on_the_leaders_disk() {
+    let broker = Broker::start(KAFKA_4).await;
+    let (cluster, wanted) = (broker.cluster(), partitions(1));
+    let empty = PartitionData::default().with_high_watermark(9);
+    let empty = FetchableTopicResponse::default().with_partitions(vec![empty]);
+    let empty = FetchResponse::default().with_responses(vec![empty]);
+    // The local log start, the cleanup policy, and what a search by time finds.
+    let attempts = [(5, "", 0), (0, "delete", 0), (0, "compact", 6), (0, "compact", 2)];
+    let (fetched, ()) =
+        join!(cluster.fetch(&wanted[0], Offset(4), 100, Isolation::ReadUncommitted), async {
+            for (local_start, policy, by_time) in attempts {
+                broker.answer::<MetadataRequest>(&metadata(&[&broker], &[("t", &[0])])).await;
+                broker.answer::<FetchRequest>(&empty).await;
+                let start = offsets(&[(0, Ok(local_start))]);
+                let asked = broker.answer::<ListOffsetsRequest>(&start).await;
+                assert_eq!(asked.topics[0].partitions[0].timestamp, -4);
+                if local_start == 0 {
+                    broker.answer::<MetadataRequest>(&metadata(&[&broker], &[])).await;
+                    broker.answer::<DescribeConfigsRequest>(&cleanup_policy(policy)).await;
+                }
+                if policy == "compact" {
+                    broker.answer::<ListOffsetsRequest>(&offsets(&[(0, Ok(by_time))])).await;
+                }
+            }
+        });
+    assert_eq!(fetched.unwrap().high_watermark, Offset(9));
+}
+
+fn cleanup_policy(policy: &str) -> DescribeConfigsResponse {
+    let config = DescribeConfigsResourceResult::default()
+        .with_name(text("cleanup.policy"))
+        .with_value(Some(text(policy)));
+    let result =
+        DescribeConfigsResult::default().with_resource_type(2).with_resource_name(text("t"));
+    DescribeConfigsResponse::default().with_results(vec![result.with_configs(vec![config])])
 }
 
 #[tokio::test]
