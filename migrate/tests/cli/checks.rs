@@ -195,3 +195,34 @@ fn a_topic_deleted_from_the_destination_is_found() {
     new.wait(new.client.delete_topics(&["orders".to_owned()])).unwrap();
     work.verify().exits(3).says("topic orders, partition 1: is gone from the destination");
 }
+
+#[test]
+fn a_header_name_that_is_not_utf8_is_compared_like_any_other() {
+    let (work, old, new) = shop();
+    let rename = |first_byte| {
+        move |batch: &mut [u8]| {
+            let name = batch.windows(4).position(|bytes| bytes == b"race").unwrap() - 1;
+            batch[name] = first_byte;
+        }
+    };
+    old.damage("orders-0", 0, true, rename(0xff));
+    work.playbook(&format!("{START}, verify_data, stop_mirror"));
+    work.run().exits(0).says("140 records").never_says("panicked");
+    new.damage("orders-0", 0, true, rename(0xfe));
+    work.verify().exits(3).finds("orders", 0, 0).says("differ in headers");
+}
+
+#[test]
+fn many_small_topics_cost_no_wait_each() {
+    let (work, old, _new) = shop();
+    for number in 0..100 {
+        let topic = format!("small-{number}");
+        old.create(NewTopic::new(&topic, 1, 1));
+        old.write_raw(&topic, "value");
+    }
+    work.playbook(&format!("{START}, stop_mirror")).run().exits(0);
+    let began = std::time::Instant::now();
+    work.verify().exits(0).sums_up("proven", "240 records");
+    // With a second's wait for each topic and side, even eight readers would take longer.
+    assert!(began.elapsed().as_secs() < 25, "it took {:?}", began.elapsed());
+}

@@ -9,10 +9,12 @@ use ferry_broker::{Broker, BrokerConfig};
 use ferry_client::{
     ClientConfig, Cluster, CommittedOffset, ConfigResource, Configs, NewTopic, OffsetSpec,
 };
-use ferry_wire::batch::batches;
+use ferry_wire::batch::{BatchBuilder, batches};
 use ferry_wire::mirror::{MirrorState, SteerAction};
 use ferry_wire::security::{Acl, AclFilter};
-use ferry_wire::{Offset, TopicPartition};
+use ferry_wire::{Now, Offset, TopicPartition, topic_name};
+use kafka_protocol::messages::ProduceRequest;
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, FutureProducer, FutureRecord, Producer};
@@ -105,6 +107,20 @@ impl TestCluster {
         let record = BaseRecord { payload: value, ..BaseRecord::to(topic).partition(0).key(key) };
         producer.send(record).unwrap();
         producer.flush(PATIENCE).unwrap();
+    }
+
+    /// Writes a record to partition 0, without the cost of starting a producer.
+    pub fn write_raw(&self, topic: &str, value: &str) {
+        let batch = BatchBuilder::new(Now::read().wall).push(None, Some(value.as_bytes())).finish();
+        let partition = PartitionProduceData::default().with_records(Some(batch.into()));
+        let topic = TopicProduceData::default().with_name(topic_name(topic));
+        let request = ProduceRequest::default()
+            .with_acks(-1)
+            .with_timeout_ms(60_000)
+            .with_topic_data(vec![topic.with_partition_data(vec![partition])]);
+        let connection = self.wait(self.client.any_connection()).unwrap();
+        let reply = self.wait(connection.send_at(&request, 9)).unwrap();
+        assert_eq!(reply.responses[0].partition_responses[0].error_code, 0);
     }
 
     pub fn write_with(&self, producer: &BaseProducer, topic: &str, partition: i32, records: i64) {

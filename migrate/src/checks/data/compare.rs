@@ -1,17 +1,18 @@
 //! Compares one partition, record by record.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::SystemTime;
 
 use ferry_wire::{Offset, Timestamp, TopicPartition};
 use rdkafka::Message;
-use rdkafka::message::{BorrowedHeaders, BorrowedMessage, Headers};
+use rdkafka::message::BorrowedMessage;
 use tokio_util::sync::CancellationToken;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::cleanup::Cleanup;
+use super::headers::{parts, unless_malformed};
 use super::keys;
+use super::raw::Header;
 use super::reader::{Cursor, Halt, Reader};
 use crate::checks::scope::Pair;
 use crate::failure::{Failure, Finding};
@@ -130,11 +131,13 @@ impl Comparer {
         if offset < task.common_start() || offset >= task.end() {
             return Ok(true);
         }
-        match open(&self.all, &task.place, offset, offset + 1) {
-            Ok(cursors) => Ok(cursors.iter().all(|cursor| match cursor.current() {
-                Some(record) => hash_of(record, record.headers()) == hash,
-                None => task.cleanup.is_compacted,
-            })),
+        let has_it = |cursor: &Cursor<'_>| match cursor.current() {
+            Some(record) => Ok(hash_of(record, borrowed(&cursor.headers()?)) == hash),
+            None => Ok(task.cleanup.is_compacted),
+        };
+        let cursors = open(&self.all, &task.place, offset, offset + 1);
+        match cursors.and_then(|[source, copy]| Ok(has_it(&source)? && has_it(&copy)?)) {
+            Ok(is_anchored) => Ok(is_anchored),
             Err(Halt::Failed(failure)) => Err(failure),
             Err(Halt::Trimmed(_)) => Ok(true),
             Err(Halt::Differs(_)) => Ok(false),
@@ -190,7 +193,7 @@ impl Comparer {
             match cursors.each_ref().map(|c| c.current().filter(|_| c.offset() == offset)) {
                 [None, None] => break,
                 [Some(source), Some(copy)] => {
-                    let hash = hash_if_same(task, source, copy)?;
+                    let hash = hash_if_same(task, &cursors, source, copy)?;
                     let progress = &mut task.progress;
                     progress.equal += 1;
                     progress.digest = xxh3_64_with_seed(&hash.to_be_bytes(), progress.digest);
@@ -291,7 +294,10 @@ pub fn advance_past(cursors: &mut [Cursor<'_>; 2], offset: Offset) -> Result<(),
 }
 
 /// Of a record's offset, timestamp, key, value and headers.
-fn hash_of(record: &BorrowedMessage<'_>, headers: Option<&BorrowedHeaders>) -> u64 {
+fn hash_of<'a>(
+    record: &BorrowedMessage<'_>,
+    headers: impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)>,
+) -> u64 {
     let add = |hash: u64, part: Option<&[u8]>| match part {
         Some(bytes) => xxh3_64_with_seed(bytes, hash),
         None => !hash,
@@ -299,30 +305,31 @@ fn hash_of(record: &BorrowedMessage<'_>, headers: Option<&BorrowedHeaders>) -> u
     let timestamp = record.timestamp().to_millis().unwrap_or(-1);
     let mut hash = xxh3_64_with_seed(&timestamp.to_be_bytes(), record.offset().unsigned_abs());
     hash = add(add(hash, record.key()), record.payload());
-    let with_headers = || {
-        let headers = headers.into_iter().flat_map(Headers::iter);
-        headers.fold(hash, |hash, it| add(add(hash, Some(it.key.as_bytes())), it.value))
-    };
-    catch_unwind(AssertUnwindSafe(with_headers)).unwrap_or(hash)
+    headers.fold(hash, |hash, (name, value)| add(add(hash, Some(name)), value))
 }
 
-/// Names the part that differs, but never shows it: records may hold secrets.
+fn borrowed(headers: &[Header]) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
+    headers.iter().map(|(name, value)| (&name[..], value.as_deref()))
+}
+
+/// `source` and `copy` are the cursors' current records. Names the part that differs, but never
+/// shows it: records may hold secrets.
 fn hash_if_same(
     task: &Task,
+    cursors: &[Cursor<'_>; 2],
     source: &BorrowedMessage<'_>,
     copy: &BorrowedMessage<'_>,
 ) -> Result<u64, Halt> {
     // librdkafka parses a record that has no headers anew each time that it is asked for them.
     let (offset, headers) = (Offset(source.offset()), copy.headers());
-    let same_headers = || {
-        let source = source.headers().into_iter().flat_map(Headers::iter);
-        source.eq(headers.into_iter().flat_map(Headers::iter))
+    let in_place = || (parts(source.headers()).eq(parts(headers)), hash_of(copy, parts(headers)));
+    let (same_headers, hash) = match unless_malformed(in_place) {
+        Some(found) => found,
+        None => {
+            let headers = cursors[1].headers()?;
+            (cursors[0].headers()? == headers, hash_of(copy, borrowed(&headers)))
+        }
     };
-    // rdkafka panics on a header name that is not UTF-8, which brokers do not all refuse.
-    let same_headers = catch_unwind(AssertUnwindSafe(same_headers)).map_err(|_| {
-        let what = "cannot be compared, since a header's name is not UTF-8";
-        Halt::Failed(Failure::unfinished(Finding::at(&task.place, offset, what).message))
-    })?;
     let parts = [
         ("key", source.key() == copy.key()),
         ("value", source.payload() == copy.payload()),
@@ -331,7 +338,7 @@ fn hash_if_same(
     ];
     let differing: Vec<_> = parts.iter().filter(|(_, same)| !same).map(|(part, _)| *part).collect();
     if differing.is_empty() {
-        return Ok(hash_of(copy, headers));
+        return Ok(hash);
     }
     Err(task.differs(offset, format!("the two records differ in {}", differing.join(" and "))))
 }

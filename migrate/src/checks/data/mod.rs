@@ -2,7 +2,9 @@
 
 mod cleanup;
 mod compare;
+mod headers;
 mod keys;
+mod raw;
 mod reader;
 
 use std::collections::BTreeMap;

@@ -1,10 +1,11 @@
 //! Reads a partition through librdkafka, so that the proof shares no code with the copy.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
-use ferry_client::Cluster;
+use ferry_client::{ClientError, Cluster, Isolation, OffsetSpec};
 use ferry_wire::{Offset, TopicPartition};
 use parking_lot::Mutex;
 use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
@@ -12,18 +13,26 @@ use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{ClientConfig, ClientContext, Message, TopicPartitionList};
+use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+use super::headers::{parts, unless_malformed};
+use super::raw::{self, Header, Rest};
 use crate::failure::{Failure, Finding};
 use crate::playbook::Side;
 use crate::site::Site;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// After this long without a record, the log is asked whether one is still to come.
+const QUIET_TIME: Duration = Duration::from_secs(1);
+/// How long that answer is waited for, before librdkafka gets its turn again.
+const LOOK_TIMEOUT: Duration = Duration::from_secs(5);
 /// Long enough for a `read_committed` reader to pass gigabytes of aborted records in silence.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+const CANCELLED: &str = "the check was cancelled";
 
 /// A reader holds at most its queue and one fetch, once decompressed.
-const SETTINGS: [(&str, &str); 14] = [
+const SETTINGS: [(&str, &str); 13] = [
     // librdkafka assigns nothing without one. It is never joined, and never committed to.
     ("group.id", "ferry-migrate-verify"),
     ("enable.auto.commit", "false"),
@@ -38,10 +47,17 @@ const SETTINGS: [(&str, &str); 14] = [
     // No more, since librdkafka decompresses a whole fetch at once, and ratios of 100 do occur.
     ("max.partition.fetch.bytes", "524288"),
     ("receive.message.max.bytes", "1073741824"),
-    // Both are waits with nothing to wait for: the records to be read are all there.
     ("fetch.queue.backoff.ms", "2"),
-    ("fetch.wait.max.ms", "10"),
 ];
+
+/// How long a fetch may wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pace {
+    /// The records to be read are all there, and a fetch that waits holds up the next partition.
+    Quick,
+    /// Before Kafka 3.8, a read from tiered storage gets only as long as the fetch waits.
+    Patient,
+}
 
 /// Why a comparison ended early.
 pub enum Halt {
@@ -88,12 +104,12 @@ pub fn librdkafka_client<C: ClientContext, T: FromClientConfigAndContext<C>>(
 pub struct Reader {
     side: Side,
     cluster: Cluster,
-    isolation: &'static str,
+    isolation: Isolation,
     /// How long errors may go on, as for any other call to this cluster.
     patience: Duration,
     cancel: CancellationToken,
-    /// Made when first needed, since it costs threads and connections.
-    consumer: OnceCell<BaseConsumer<LastWords>>,
+    /// One for each pace, made when first needed, since it costs threads and connections.
+    consumers: [OnceCell<BaseConsumer<LastWords>>; 2],
 }
 
 impl Reader {
@@ -101,35 +117,57 @@ impl Reader {
         Self {
             side: site.side,
             cluster: site.cluster.clone(),
-            isolation: if committed_only { "read_committed" } else { "read_uncommitted" },
+            isolation: if committed_only {
+                Isolation::ReadCommitted
+            } else {
+                Isolation::ReadUncommitted
+            },
             patience: site.cluster.config().api_timeout,
             cancel: cancel.clone(),
-            consumer: OnceCell::new(),
+            consumers: Default::default(),
         }
     }
 
-    /// The records from `from` up to, but without, `to`. The log must reach `to` already.
+    /// The records from `from` up to, but without, `to`. The log must reach `to` already. Call it
+    /// on one of tokio's blocking threads.
     pub fn read<'a>(
         &'a self,
         place: &'a TopicPartition,
         from: Offset,
         to: Offset,
     ) -> Result<Cursor<'a>, Halt> {
-        let consumer = match self.consumer.get() {
-            Some(consumer) => consumer,
-            None => {
-                let settings = [&SETTINGS[..], &[("isolation.level", self.isolation)]].concat();
-                let made = librdkafka_client(&self.cluster, &settings, LastWords::default());
-                let made = made.map_err(|cause| self.failure(place, from, cause))?;
-                self.consumer.get_or_init(|| made)
-            }
+        let consumer = self.consumer(Pace::Quick).map_err(|why| self.failure(place, from, why))?;
+        let mut cursor = Cursor {
+            reader: self,
+            consumer,
+            pace: Pace::Quick,
+            place,
+            next: from,
+            to,
+            current: None,
+            raw_headers: RefCell::default(),
         };
-        let mut cursor = Cursor { reader: self, consumer, place, next: from, to, current: None };
         if from < to {
             cursor.assign()?;
             cursor.advance()?;
         }
         Ok(cursor)
+    }
+
+    fn consumer(&self, pace: Pace) -> Result<&BaseConsumer<LastWords>, String> {
+        let slot = &self.consumers[pace as usize];
+        if let Some(consumer) = slot.get() {
+            return Ok(consumer);
+        }
+        let isolation = match self.isolation {
+            Isolation::ReadCommitted => "read_committed",
+            Isolation::ReadUncommitted => "read_uncommitted",
+        };
+        let wait = if pace == Pace::Quick { "10" } else { "2000" };
+        let own = [("isolation.level", isolation), ("fetch.wait.max.ms", wait)];
+        let settings = [&SETTINGS[..], &own].concat();
+        let made = librdkafka_client(&self.cluster, &settings, LastWords::default())?;
+        Ok(slot.get_or_init(|| made))
     }
 
     fn failure(&self, place: &TopicPartition, offset: Offset, cause: impl Display) -> Halt {
@@ -142,11 +180,14 @@ impl Reader {
 pub struct Cursor<'a> {
     reader: &'a Reader,
     consumer: &'a BaseConsumer<LastWords>,
+    pace: Pace,
     place: &'a TopicPartition,
     /// The offset after the latest record.
     next: Offset,
     to: Offset,
     current: Option<BorrowedMessage<'a>>,
+    /// Of the records around the last one whose headers rdkafka could not give.
+    raw_headers: RefCell<BTreeMap<Offset, Vec<Header>>>,
 }
 
 impl<'a> Cursor<'a> {
@@ -160,19 +201,45 @@ impl<'a> Cursor<'a> {
         self.current.as_ref().map_or(self.to, |record| Offset(record.offset()))
     }
 
-    /// How far this reader could read now.
-    pub fn log_end(&self) -> Result<Offset, Halt> {
-        Ok(self.watermarks()?.1)
+    /// The current record's headers, whatever bytes their names have.
+    pub fn headers(&self) -> Result<Vec<Header>, Halt> {
+        let headers = self.current.as_ref().and_then(Message::headers);
+        let owned = |(name, value): (&[u8], Option<&[u8]>)| (name.into(), value.map(Vec::from));
+        if let Some(headers) = unless_malformed(|| parts(headers).map(owned).collect()) {
+            return Ok(headers);
+        }
+        let (offset, mut known) = (self.offset(), self.raw_headers.borrow_mut());
+        if !known.contains_key(&offset) {
+            let read =
+                self.wait_for(raw::headers_from(&self.reader.cluster, self.place, offset))?;
+            *known = read.map_err(|error| self.passing(error))?;
+        }
+        known.get(&offset).cloned().ok_or_else(|| self.passing("a record went while it was read"))
     }
 
-    fn watermarks(&self) -> Result<(Offset, Offset), Halt> {
-        let TopicPartition { topic, partition } = self.place;
-        let marks = self.consumer.fetch_watermarks(topic, *partition, self.reader.patience);
-        marks.map(|(start, end)| (Offset(start), Offset(end))).map_err(|error| self.passing(error))
+    /// How far this reader could read now.
+    pub fn log_end(&self) -> Result<Offset, Halt> {
+        self.bound(match self.reader.isolation {
+            Isolation::ReadCommitted => OffsetSpec::LastStable,
+            Isolation::ReadUncommitted => OffsetSpec::Latest,
+        })
+    }
+
+    fn bound(&self, spec: OffsetSpec) -> Result<Offset, Halt> {
+        let asked = self.reader.cluster.list_offsets(std::slice::from_ref(self.place), spec);
+        Ok(self.wait_for(asked)?.all().map_err(|error| self.passing(error))?[self.place])
+    }
+
+    fn wait_for<T>(&self, call: impl Future<Output = T>) -> Result<T, Halt> {
+        let answer = Handle::current().block_on(self.reader.cancel.run_until_cancelled(call));
+        answer.ok_or_else(|| self.failed(CANCELLED))
     }
 
     fn assign(&self) -> Result<(), Halt> {
         let (TopicPartition { topic, partition }, from) = (self.place, self.next.0);
+        // librdkafka looks for an unknown topic's leaders only once a second. If this fails, it
+        // still does so, and reports why.
+        drop(self.consumer.fetch_metadata(Some(topic), QUIET_TIME));
         let mut assignment = TopicPartitionList::new();
         assignment
             .add_partition_offset(topic, *partition, rdkafka::Offset::Offset(from))
@@ -180,27 +247,53 @@ impl<'a> Cursor<'a> {
             .map_err(|error| self.failed(error))
     }
 
-    /// A new leader shows less of the log for a moment, so an early end is believed only when it
-    /// comes again from a leader that is known to reach the end of the range.
-    fn read_the_rest_again(&self) -> Result<(), Halt> {
-        match self.log_end()? {
-            end if end < self.to => Err(self.passing(format!("its log now ends at {end}"))),
-            _ => self.assign(),
+    /// Moves past the offsets that are proven to have no record for this reader. A range that ends
+    /// in markers or gaps has no last record to wait for. librdkafka's end of partition proves
+    /// nothing: a new leader shows less of the log for a moment, and a replaced one for ever.
+    fn pass_empty_offsets(&mut self) -> Result<Result<(), ClientError>, Halt> {
+        let cluster = self.reader.cluster.with_timeout(LOOK_TIMEOUT.min(self.reader.patience));
+        while self.next < self.to {
+            let (range, isolation) = (self.next..self.to, self.reader.isolation);
+            match self.wait_for(raw::rest_of(&cluster, self.place, range, isolation))? {
+                Ok(Rest::Nothing) => self.next = self.to,
+                Ok(Rest::From(offset)) if offset > self.next => self.next = offset,
+                Ok(Rest::From(_)) => break,
+                Ok(Rest::CutShort) => match self.log_end()? {
+                    end if end < self.to => {
+                        return Err(self.passing(format!("its log now ends at {end}")));
+                    }
+                    _ => break,
+                },
+                Err(error) => return Ok(Err(error)),
+            }
         }
+        Ok(Ok(()))
+    }
+
+    fn slow_down(&mut self) -> Result<(), Halt> {
+        if self.pace == Pace::Quick {
+            drop(self.consumer.unassign());
+            self.pace = Pace::Patient;
+            self.consumer = self.reader.consumer(self.pace).map_err(|why| self.failed(why))?;
+            self.assign()?;
+        }
+        Ok(())
     }
 
     pub fn advance(&mut self) -> Result<(), Halt> {
         self.current = None;
         // Most records are there at once, and must cost no look at the clock.
-        let mut began = None;
+        let (mut began, mut looked_at) = (None, None);
         let mut trouble: Option<(Instant, KafkaError)> = None;
-        let mut has_seen_end = false;
+        let mut silence = "no record came for five minutes".to_owned();
+        let first = self.next;
         while self.next < self.to {
             if self.reader.cancel.is_cancelled() {
-                return Err(self.failed("the check was cancelled"));
+                return Err(self.failed(CANCELLED));
             }
+            let mut is_at_end = false;
             match self.consumer.poll(POLL_INTERVAL) {
-                Some(Ok(record)) if record.offset() < self.next.0 => {
+                Some(Ok(record)) if record.offset() < first.0 => {
                     return Err(self.corrupt("its offsets go backwards"));
                 }
                 Some(Ok(record)) if record.offset() < self.to.0 => {
@@ -208,14 +301,10 @@ impl<'a> Cursor<'a> {
                     self.current = Some(record);
                     break;
                 }
-                Some(Err(KafkaError::PartitionEOF(_))) if !has_seen_end => {
-                    has_seen_end = true;
-                    self.read_the_rest_again()?;
-                }
+                Some(Ok(_)) => self.next = self.to,
+                Some(Err(KafkaError::PartitionEOF(_))) => is_at_end = true,
                 // The group is never used, so it needs no permission.
                 Some(Err(KafkaError::MessageConsumption(Code::GroupAuthorizationFailed))) => {}
-                // A range that ends in markers or gaps has no last record to wait for.
-                Some(Ok(_) | Err(KafkaError::PartitionEOF(_))) => self.next = self.to,
                 Some(Err(error)) => {
                     self.refuse_if_final(&error)?;
                     trouble = Some((trouble.map_or_else(Instant::now, |(since, _)| since), error));
@@ -228,8 +317,19 @@ impl<'a> Cursor<'a> {
                 let words = self.consumer.context().0.lock().clone();
                 return Err(self.passing(if words.is_empty() { error.to_string() } else { words }));
             }
-            if began.get_or_insert_with(Instant::now).elapsed() > SILENCE_TIMEOUT {
-                return Err(self.failed("no record came for five minutes"));
+            let began = *began.get_or_insert_with(Instant::now);
+            if is_at_end || looked_at.unwrap_or(began).elapsed() > QUIET_TIME {
+                let outcome = self.pass_empty_offsets()?;
+                if let Err(error) = outcome {
+                    silence = format!("no record came for five minutes: {error}");
+                }
+                let is_second_look = looked_at.replace(Instant::now()).is_some();
+                if is_second_look && trouble.is_none() && self.next < self.to {
+                    self.slow_down()?;
+                }
+            }
+            if self.next < self.to && began.elapsed() > SILENCE_TIMEOUT {
+                return Err(self.failed(silence));
             }
         }
         Ok(())
@@ -243,10 +343,13 @@ impl<'a> Cursor<'a> {
             Some(Code::BadCompression | Code::NotImplemented | Code::UnsupportedFeature) => {
                 Err(self.corrupt("it cannot be decompressed or decoded"))
             }
-            Some(Code::AutoOffsetReset | Code::OffsetOutOfRange) => match self.watermarks()? {
-                (start, _) if start > self.next => Err(Halt::Trimmed(start)),
-                (_, end) => Err(self.passing(format!("its log now ends at {end}"))),
-            },
+            Some(Code::AutoOffsetReset | Code::OffsetOutOfRange) => {
+                let start = self.bound(OffsetSpec::Earliest)?;
+                if start > self.next {
+                    return Err(Halt::Trimmed(start));
+                }
+                Err(self.passing(format!("its log now ends at {}", self.log_end()?)))
+            }
             Some(Code::TopicAuthorizationFailed) => {
                 Err(self.failed("access is denied; grant Read"))
             }
