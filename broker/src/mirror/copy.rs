@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use ferry_log::{Log, LogConfig, LogError};
-use ferry_mirror::{Advance, Cursor, Event, Halt, LagClock, Write};
+use ferry_log::{Log, LogError, LogOffsets};
+use ferry_mirror::{Advance, Cursor, Event, GapWatch, Halt, LagClock, Write};
 use ferry_wire::mirror::{FailureKind, MirroredPartition};
 use ferry_wire::{Now, Offset, TopicPartition};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::supervisor::Reports;
 use super::tenure::Tenure;
@@ -26,24 +28,12 @@ struct Counts {
     bytes: i64,
     converted_batches: i64,
     clock: Option<LagClock>,
-    /// How long the source keeps a tombstone, if the topic is compacted.
-    tombstone_life: Option<Duration>,
-    may_miss_tombstones: bool,
 }
 
 impl Tally {
-    pub fn follow_config(&self, config: &LogConfig) {
-        self.0.lock().tombstone_life = config.compact.then_some(config.delete_retention);
-    }
-
-    fn observe(&self, name: &TopicPartition, source_end: Offset, copied: Offset) {
+    fn observe(&self, source_end: Offset, copied: Offset) {
         let (counts, now) = (&mut *self.0.lock(), std::time::Instant::now());
-        let clock = counts.clock.get_or_insert_with(|| LagClock::new(now));
-        clock.observe(source_end, copied, now);
-        let too_long = counts.tombstone_life.is_some_and(|life| clock.lag(copied, now) > life);
-        if too_long && !std::mem::replace(&mut counts.may_miss_tombstones, true) {
-            tracing::warn!(%name, "behind for longer than delete.retention.ms: may miss tombstones");
-        }
+        counts.clock.get_or_insert_with(|| LagClock::new(now)).observe(source_end, copied, now);
     }
 
     /// Adds the counts to a description that has its offsets.
@@ -51,12 +41,21 @@ impl Tally {
         let counts = self.0.lock();
         partition.bytes_copied = counts.bytes;
         partition.converted_batches = counts.converted_batches;
-        partition.may_miss_tombstones = counts.may_miss_tombstones;
         if let Some(clock) = counts.clock.as_ref().filter(|_| partition.lag().is_some()) {
             let lag = clock.lag(partition.destination_offset, std::time::Instant::now());
             partition.lag_ms = lag.as_millis() as i64;
         }
     }
+}
+
+/// What is known of the fetch that a reply answers.
+#[derive(Clone, Copy)]
+pub(super) struct Receipt {
+    pub asked_at: Instant,
+    /// When the reply was due.
+    pub due: Instant,
+    /// The source times a tombstone's life as Kafka does from 3.1 on (KIP-534).
+    pub has_delete_horizons: bool,
 }
 
 /// A fetcher's permission to write to one partition. The supervisor closes it.
@@ -65,19 +64,25 @@ pub(super) struct PartitionCopy {
     pub tenure: Arc<Tenure>,
     /// Read under the log's lock, so that no write can follow a close and one pass of that lock.
     open: AtomicBool,
+    closed: CancellationToken,
     has_fetched: AtomicBool,
+    is_confirmed: AtomicBool,
+    gaps: watch::Sender<GapWatch>,
     /// The source's high watermark, and until when it may be believed.
     source_end: Mutex<Option<(Offset, Instant)>>,
     reports: Reports,
 }
 
 impl PartitionCopy {
-    pub fn new(tenure: Arc<Tenure>, reports: Reports) -> Self {
+    pub fn new(tenure: Arc<Tenure>, keys_in_doubt: bool, reports: Reports) -> Self {
         Self {
             name: tenure.name().clone(),
             tenure,
             open: true.into(),
+            closed: CancellationToken::new(),
             has_fetched: false.into(),
+            is_confirmed: false.into(),
+            gaps: watch::Sender::new(GapWatch::new(keys_in_doubt)),
             source_end: Mutex::new(None),
             reports,
         }
@@ -89,11 +94,17 @@ impl PartitionCopy {
 
     pub fn close(&self) {
         self.open.store(false, Ordering::Release);
+        self.closed.cancel();
+    }
+
+    pub async fn closed(&self) {
+        self.closed.cancelled().await;
     }
 
     /// Closes the copy, and tells the supervisor why.
     pub fn halt(self: &Arc<Self>, halt: Halt) {
         if self.open.swap(false, Ordering::AcqRel) {
+            self.closed.cancel();
             self.report(Event::Halted(halt));
         }
     }
@@ -105,6 +116,11 @@ impl PartitionCopy {
     pub fn source_end(&self) -> Option<Offset> {
         let (end, fresh_until) = (*self.source_end.lock())?;
         (self.is_open() && Instant::now() < fresh_until).then_some(end)
+    }
+
+    /// Whether the source has lately shown that its log continues the copy.
+    pub fn is_confirmed(&self) -> bool {
+        self.source_end().is_some() && self.is_confirmed.load(Ordering::Relaxed)
     }
 
     pub fn lose_sight_of_source(&self) {
@@ -119,11 +135,11 @@ impl PartitionCopy {
         counts.converted_batches += batches as i64;
     }
 
-    /// Acts on a reply that was due by `due`. Blocks only if there is something to write.
-    pub fn apply(self: &Arc<Self>, advance: Advance, due: Instant) {
-        let Advance { write, source_end, halt } = advance;
+    /// Acts on a reply. Blocks only if there is something to write.
+    pub fn apply(self: &Arc<Self>, advance: Advance, receipt: Receipt) {
+        let Advance { write, source_end, is_unconfirmed, passes_gap, halt, .. } = advance;
         if !write.is_empty()
-            && let Err(halt) = self.write(&write)
+            && let Err(halt) = self.write(&write, passes_gap, receipt)
         {
             return self.halt(halt);
         }
@@ -131,8 +147,13 @@ impl PartitionCopy {
         let offsets = self.tenure.reader().offsets();
         let source_end = source_end.filter(|_| write.log_start <= Some(offsets.start));
         if let Some(end) = source_end {
-            self.tenure.tally.observe(&self.name, end, offsets.high_watermark);
-            if self.source_end.lock().replace((end, due + STALE_AFTER)).is_none() {
+            let was_confirmed = self.is_confirmed.swap(!is_unconfirmed, Ordering::Relaxed);
+            if end <= offsets.end {
+                self.gaps.send_modify(|gaps| gaps.caught_up(end, receipt.asked_at.into_std()));
+            }
+            self.tenure.tally.observe(end, offsets.high_watermark);
+            let before = self.source_end.lock().replace((end, receipt.due + STALE_AFTER));
+            if before.is_none() || (!was_confirmed && !is_unconfirmed) {
                 self.reports.wake();
             }
             let went_well = !write.batches.is_empty() || end == offsets.end;
@@ -145,21 +166,31 @@ impl PartitionCopy {
         }
     }
 
-    fn write(&self, write: &Write) -> Result<(), Halt> {
+    fn write(&self, write: &Write, passes_gap: bool, receipt: Receipt) -> Result<(), Halt> {
         let local = |error: &dyn std::fmt::Display| {
             Halt::failed(FailureKind::Destination, format!("Cannot write the copy: {error}."))
         };
-        let written = self
-            .tenure
-            .with_log(|log, _| Ok(if self.is_open() { append(log, write) } else { Ok(()) }));
-        written.map_err(|error| local(&error))?.map_err(|error| match error {
+        let refused = |error| match error {
             LogError::Batch(_) => Halt::failed(
                 FailureKind::CorruptData,
                 format!("The source sent bad data: {error}."),
             ),
             LogError::UnexpectedOffset { end, .. } => Cursor::misfit(end),
             _ => local(&error),
-        })?;
+        };
+        let attempt = |log: &mut Log| {
+            let holds_records = log.offsets().start < log.offsets().end;
+            if holds_records && passes_gap {
+                let life = log.config().delete_retention;
+                self.with_gaps(|gaps| gaps.pass_gap(life, std::time::Instant::now()))?;
+            } else if !holds_records && receipt.has_delete_horizons {
+                self.with_gaps(|gaps| gaps.starts_empty(receipt.asked_at.into_std()));
+            }
+            append(log, write).map_err(refused)
+        };
+        let written =
+            self.tenure.with_log(|log, _| Ok(if self.is_open() { attempt(log) } else { Ok(()) }));
+        written.map_err(|error| local(&error))??;
         self.tenure.tally.0.lock().bytes += write.batches.len() as i64;
         // A separate turn of the lock, since the start may not pass the high watermark.
         let Some(start) = write.log_start else { return Ok(()) };
@@ -168,6 +199,52 @@ impl PartitionCopy {
             false => Ok(()),
         });
         followed.map_err(|error| local(&error))
+    }
+}
+
+/// The copy's side of an audit.
+impl PartitionCopy {
+    fn with_gaps<T>(&self, work: impl FnOnce(&mut GapWatch) -> T) -> T {
+        let mut answer = None;
+        self.gaps.send_modify(|gaps| answer = Some(work(gaps)));
+        answer.expect("the work has run")
+    }
+
+    pub fn doubt_keys(&self) -> Result<(), Halt> {
+        self.with_gaps(GapWatch::doubt)
+    }
+
+    /// Whether the copy has reached the source's end since it was opened.
+    pub fn has_caught_up(&self) -> bool {
+        self.gaps.borrow().reached().is_some()
+    }
+
+    /// Returns once the copy has caught up with a source that ended at `end` or later.
+    pub async fn has_reached(&self, end: Offset) {
+        // The sender is ours, so the wait cannot fail.
+        drop(self.gaps.subscribe().wait_for(|gaps| gaps.reached() >= Some(end)).await);
+    }
+
+    /// The log's offsets, once the followers have all that it holds now.
+    pub async fn committed(&self) -> LogOffsets {
+        let (partition, end) = (&self.tenure.partition, self.tenure.reader().offsets().end);
+        loop {
+            let changed = partition.changed();
+            let offsets = partition.reader().offsets();
+            if offsets.high_watermark >= end {
+                return offsets;
+            }
+            changed.await;
+        }
+    }
+
+    pub fn begin_audit(&self) {
+        self.with_gaps(GapWatch::begin_audit);
+    }
+
+    /// Returns whether the doubt has ended. A later one cannot be reported before this is.
+    pub fn end_audit(self: &Arc<Self>) -> bool {
+        self.with_gaps(|gaps| gaps.end_audit().then(|| self.report(Event::Audited)).is_some())
     }
 }
 

@@ -3,30 +3,33 @@
 //! One reply is written while the next is fetched, so a fetcher holds at most two. Each takes its
 //! room from the broker's budget before it is asked for.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferry_client::{ClientError, Connection, OffsetSpec};
-use ferry_mirror::{
-    Advance, Halt, Haul, Link, Reply, RequestSize, convert_old_formats, has_old_format,
-};
+use ferry_client::{ClientError, Connection, EmptyReply, OffsetSpec};
+use ferry_mirror::{Advance, Halt, Haul, Link, RequestSize};
 use ferry_wire::batch::BatchHeader;
-use ferry_wire::{LeaderEpoch, Offset};
+use ferry_wire::{Offset, TopicPartition};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::{FetchRequest, MetadataRequest};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 use tokio::time::Instant;
 
-use super::copy::PartitionCopy;
+use super::copy::{PartitionCopy, Receipt};
 use super::lane::Lane;
-use super::messages::{self, Answers, FIRST_VERSION_BY_ID, FIRST_VERSION_WITH_DIVERGENCE};
+use super::leaders::is_outdated;
+use super::messages::{
+    self, Answers, FIRST_VERSION_BY_ID, FIRST_VERSION_WITH_DIVERGENCE,
+    FIRST_VERSION_WITH_READ_REPLICA,
+};
 use super::pacing::Throttle;
+use super::reply::{Turn, advance, checked};
 use super::router::Assignment;
 use super::session::{Session, is_incremental};
-use super::source::Source;
-use crate::node::{Node, blocking};
+use super::source::{Source, Survey};
+use crate::node::Node;
 
 /// A partition that was let go comes back within moments. For that long, polls are kept short, so
 /// that it need not wait behind one while the source trims it again.
@@ -44,6 +47,9 @@ pub(super) struct Fetcher {
     link: Link,
     lane: Lane,
     connection: Option<Connection>,
+    /// The newest version of Fetch to use with this broker.
+    newest_version: i16,
+    leaders: watch::Receiver<Arc<Survey>>,
     /// In the order of the next request. The source fills a reply from the front, so a partition
     /// that was served goes to the back.
     assignments: Vec<Assignment>,
@@ -60,7 +66,7 @@ pub(super) struct Fetcher {
 /// What a reply has brought.
 struct Unwritten {
     advances: Vec<(Arc<PartitionCopy>, Advance)>,
-    due: Instant,
+    receipt: Receipt,
     _room: OwnedSemaphorePermit,
 }
 
@@ -75,6 +81,8 @@ impl Fetcher {
     ) {
         let mut fetcher = Self {
             request_size: RequestSize::new(source.config.fetch.response_max_bytes, link),
+            newest_version: i16::MAX,
+            leaders: source.leaders.subscribe(),
             node,
             source,
             address,
@@ -93,11 +101,16 @@ impl Fetcher {
                 fetcher.assignments.extend(assignments);
             }
             fetcher.assignments.retain(|assignment| assignment.copy.is_open());
+            fetcher.follow_leaders();
             if fetcher.assignments.is_empty() {
                 fetcher.write();
                 fetcher.connection = None;
                 match inbox.recv().await {
-                    Some(assignments) => fetcher.assignments = assignments,
+                    Some(assignments) => {
+                        fetcher.assignments = assignments;
+                        // The router has just seen newer metadata.
+                        fetcher.leaders.mark_unchanged();
+                    }
                     None => return,
                 }
             } else if let Err(error) = fetcher.fetch().await {
@@ -108,13 +121,28 @@ impl Fetcher {
         }
     }
 
+    /// Gives back the partitions that this broker no longer leads, though it may not know.
+    fn follow_leaders(&mut self) {
+        if !self.leaders.has_changed().unwrap_or(false) {
+            return;
+        }
+        let survey = self.leaders.borrow_and_update().clone();
+        let moved = self.assignments.extract_if(.., |it| is_outdated(it, &self.address, &survey));
+        let with_cause = |each: Assignment| {
+            let cause = ClientError::refused(&each.copy.name, ResponseError::NotLeaderOrFollower);
+            (each, cause)
+        };
+        let moved = moved.map(with_cause).collect();
+        self.give_back(moved);
+    }
+
     async fn fetch(&mut self) -> Result<(), ClientError> {
         let Some(connection) = self.connect().await? else { return Ok(()) };
         let newest = match self.assignments.iter().all(|assignment| assignment.fetch_by_id) {
             true => i16::MAX,
             false => FIRST_VERSION_BY_ID - 1,
         };
-        let version = connection.version_up_to::<FetchRequest>(newest)?;
+        let version = connection.version_up_to::<FetchRequest>(newest.min(self.newest_version))?;
         if version < FIRST_VERSION_WITH_DIVERGENCE {
             self.check_epochs().await;
         }
@@ -157,9 +185,9 @@ impl Fetcher {
         };
         let (asked_at, wait) = (Instant::now(), self.source.config.fetch.max_wait);
         // A partition's lag is unknown until it has had a reply, so that must not be held back.
-        let eager = eager
-            || asked_at < self.eager_until
-            || self.assignments.iter().any(|each| each.cursor.is_unchecked());
+        // But before Kafka 3.8, a read from a remote store gets only as long as the fetch waits.
+        let is_new = |each: &Assignment| each.cursor.is_unchecked() && !each.is_withheld;
+        let eager = eager || asked_at < self.eager_until || self.assignments.iter().any(is_new);
         let all_throttled =
             |it: &&Throttle| self.assignments.iter().all(|each| it.applies_to(&each.copy.name));
         let portion = throttle.filter(all_throttled).map_or(i32::MAX, |throttle| throttle.portion);
@@ -185,7 +213,9 @@ impl Fetcher {
             self.request_size.refused_by_quota();
         } else {
             let answers = Answers::new(&request, response, version);
-            self.absorb(answers, asked_at + wait, room, throttle).await;
+            let has_delete_horizons = version >= FIRST_VERSION_BY_ID;
+            let receipt = Receipt { asked_at, due: asked_at + wait, has_delete_horizons };
+            self.absorb(connection, answers, receipt, room, throttle).await;
         }
         Ok(())
     }
@@ -205,6 +235,13 @@ impl Fetcher {
         self.write();
         let cluster = self.source.cluster.with_timeout(BOUNDS_TIMEOUT);
         let ends = HashMap::<_, _>::from_iter(cluster.offsets_for_leader_epochs(&asked).await);
+        let passing = |each: &Assignment| {
+            ends.get(&each.copy.name)?.as_ref().err().filter(|it| it.is_retriable()).cloned()
+        };
+        let unanswered = self.assignments.extract_if(.., |each| passing(each).is_some());
+        let unanswered =
+            unanswered.filter_map(|each| passing(&each).map(|it| (each, it))).collect();
+        self.give_back(unanswered);
         self.assignments.retain(|Assignment { copy, cursor, .. }| {
             let Some(Ok(Some(end))) = ends.get(&copy.name) else { return true };
             cursor.check_epoch_end(end.epoch, end.end_offset).map_err(|it| copy.halt(it)).is_ok()
@@ -269,30 +306,40 @@ impl Fetcher {
 
     async fn absorb(
         &mut self,
+        connection: &Connection,
         mut answers: Answers,
-        due: Instant,
+        receipt: Receipt,
         room: OwnedSemaphorePermit,
         throttle: Option<&Throttle>,
     ) {
         let is_answered = |each: &mut Assignment| answers.covers(each);
         let answered: Vec<_> = self.assignments.extract_if(.., is_answered).collect();
         let (mut advances, mut served) = (self.confirm_unchanged(), Vec::new());
-        let (mut out_of_range, mut refused) = (Vec::new(), Vec::new());
+        let (mut out_of_range, mut refused, mut replies) = (Vec::new(), Vec::new(), Vec::new());
         let mut haul = Haul { partitions: answered.len(), ..Haul::default() };
         self.throttled_bytes = 0;
         for mut assignment in answered {
             (assignment.caught_up_at, assignment.was_answered) = (None, true);
-            let data = match checked(&assignment.copy, answers.take(&assignment)) {
-                Ok(data) => data,
-                Err(error) => {
-                    match error.kind() {
-                        Some(ResponseError::OffsetOutOfRange) => out_of_range.push(assignment),
-                        _ => refused.push((assignment, error)),
-                    }
-                    continue;
+            match checked(&assignment.copy, answers.take(&assignment)) {
+                // A replica may lag, so the leader is asked in a version that leaves it no choice.
+                Ok(data) if data.preferred_read_replica.0 >= 0 => {
+                    self.newest_version = FIRST_VERSION_WITH_READ_REPLICA - 1;
+                    self.assignments.push(assignment);
                 }
-            };
-            let size = data.records.as_ref().map_or(0, |records| records.len());
+                Ok(data) => {
+                    let first_in_line = haul.bytes == 0 && answers.is_filled_in_order;
+                    haul.bytes += record_bytes(&data);
+                    replies.push((assignment, data, first_in_line));
+                }
+                Err(error) if error.kind() == Some(ResponseError::OffsetOutOfRange) => {
+                    out_of_range.push(assignment);
+                }
+                Err(error) => refused.push((assignment, error)),
+            }
+        }
+        let gaps = self.prove_gaps(connection, &replies).await;
+        for (mut assignment, data, first_in_line) in replies {
+            let size = record_bytes(&data);
             if size > 0 && throttle.is_some_and(|it| it.applies_to(&assignment.copy.name)) {
                 self.node.mirrors().limits.spend(size);
                 self.throttled_bytes += size;
@@ -301,11 +348,10 @@ impl Fetcher {
             if let Some(Ok(first)) = data.records.as_deref().map(BatchHeader::parse) {
                 haul.largest_batch = haul.largest_batch.max(first.size());
             }
-            let advance =
-                advance(&mut assignment, data, haul.bytes == 0 && answers.is_filled_in_order).await;
+            let turn = Turn { first_in_line, is_gap: gaps.contains(&assignment.copy.name) };
+            let advance = advance(&self.source, &mut assignment, data, turn).await;
             let advance =
                 advance.unwrap_or_else(|halt| Advance { halt: Some(halt), ..Advance::default() });
-            haul.bytes += size;
             assignment.troubled_since = None;
             let halts = advance.halt.is_some();
             advances.push((assignment.copy.clone(), advance));
@@ -316,22 +362,54 @@ impl Fetcher {
             }
         }
         self.assignments.append(&mut served);
+        let withheld = self.assignments.iter().position(|each| each.is_withheld);
+        let withheld = withheld.filter(|_| haul.bytes == 0);
+        if let Some(first) = withheld {
+            // Kafka reads from its remote store only for the first partition that needs it.
+            self.assignments[first..].rotate_left(1);
+        }
         self.request_size.received(haul);
         let has_records = advances.iter().any(|(_, advance)| !advance.write.is_empty());
-        self.unwritten = Some(Unwritten { advances, due, _room: room });
+        self.unwritten = Some(Unwritten { advances, receipt, _room: room });
         if !has_records || !out_of_range.is_empty() {
             self.write();
         }
         self.look_up_bounds(out_of_range, &mut refused).await;
         self.give_back(refused);
+        if withheld.is_some() {
+            // Such a reply may come at once, again and again.
+            tokio::time::sleep_until(receipt.asked_at + EAGER_WAIT).await;
+        }
+    }
+
+    /// Which of the partitions that had their turn and got no records truly have none to get.
+    async fn prove_gaps(
+        &self,
+        connection: &Connection,
+        replies: &[(Assignment, PartitionData, bool)],
+    ) -> BTreeSet<TopicPartition> {
+        let mut empty = BTreeMap::new();
+        for (Assignment { copy, cursor, .. }, data, first_in_line) in replies {
+            let offsets = cursor.unread(Offset(data.high_watermark));
+            if *first_in_line && record_bytes(data) == 0 && !offsets.is_empty() {
+                let newest = cursor.newest_timestamp();
+                empty.insert(copy.name.clone(), EmptyReply { offsets, newest });
+            }
+        }
+        if empty.is_empty() {
+            return BTreeSet::new();
+        }
+        // Without an answer nothing is proven. The next fetch shows whether the connection is lost.
+        let cluster = self.source.cluster.with_timeout(BOUNDS_TIMEOUT);
+        Box::pin(cluster.prove_gaps(connection, empty)).await.unwrap_or_default()
     }
 
     /// Blocks the lane.
     fn write(&mut self) {
-        if let Some(Unwritten { advances, due, _room }) = self.unwritten.take() {
+        if let Some(Unwritten { advances, receipt, _room }) = self.unwritten.take() {
             for (copy, advance) in advances {
                 let bytes = advance.write.batches.len();
-                copy.apply(advance, due);
+                copy.apply(advance, receipt);
                 self.node.replicas.write_behind.wrote(&copy.tenure.partition, bytes);
             }
         }
@@ -376,38 +454,6 @@ impl Fetcher {
     }
 }
 
-/// What one partition's reply means for its log.
-async fn advance(
-    Assignment { copy, cursor, caught_up_at, .. }: &mut Assignment,
-    data: PartitionData,
-    first_in_line: bool,
-) -> Result<Advance, Halt> {
-    if let Some(end) = Offset(data.diverging_epoch.end_offset).known() {
-        return Err(cursor.diverged(LeaderEpoch(data.diverging_epoch.epoch), end));
-    }
-    let mut records = data.records.unwrap_or_default();
-    if has_old_format(&records) {
-        let count;
-        (records, count) = blocking(move || convert_old_formats(&records)).await?;
-        copy.count_converted(count);
-    }
-    let (log_start, high_watermark) = (Offset(data.log_start_offset), Offset(data.high_watermark));
-    let mut advance = cursor.advance(&Reply { records, log_start, high_watermark, first_in_line });
-    // The start cannot pass the high watermark, so an earlier move may have fallen short.
-    if cursor.log_start() > copy.tenure.reader().offsets().start {
-        advance.write.log_start = Some(cursor.log_start());
-    }
-    if cursor.has_reached(high_watermark) && advance.write.log_start.is_none() {
-        *caught_up_at = advance.source_end;
-    }
-    Ok(advance)
-}
-
-fn checked(
-    copy: &PartitionCopy,
-    data: Option<PartitionData>,
-) -> Result<PartitionData, ClientError> {
-    let left_out = || ClientError::refused(&copy.name, ResponseError::UnknownTopicOrPartition);
-    let data = data.ok_or_else(left_out)?;
-    ClientError::check(&copy.name, data.error_code, None).map(|()| data)
+fn record_bytes(data: &PartitionData) -> usize {
+    data.records.as_ref().map_or(0, |records| records.len())
 }

@@ -10,6 +10,7 @@ use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use super::router::Assignment;
 use super::session::is_incremental;
 
+pub(super) const FIRST_VERSION_WITH_READ_REPLICA: i16 = 11;
 pub(super) const FIRST_VERSION_WITH_DIVERGENCE: i16 = 12;
 pub(super) const FIRST_VERSION_BY_ID: i16 = 13;
 
@@ -60,7 +61,7 @@ pub(super) struct Answers {
     found: HashMap<Key, PartitionData>,
     version: i16,
     is_incremental: bool,
-    /// Only then does a partition without records show that the source has none to give. A
+    /// Only then can a partition without records mean that the source has none to give. A
     /// session has an order of its own, and a quota holds records back.
     pub is_filled_in_order: bool,
 }

@@ -10,7 +10,8 @@
 //! | [`refresh`], [`topics`], [`groups`], [`acls`] | New topics, partitions, configs, group offsets and ACLs |
 //! | [`standing`] | Whether those may still be taken from the source |
 //! | [`router`], [`fetcher`], [`lane`], [`pacing`], [`copy`] | The records' way from the source to the log |
-//! | [`messages`], [`session`] | What a fetcher says to the source |
+//! | [`leaders`], [`witness`], [`audit`] | Whether the source's leader, its topic and its keys are still those of the copy |
+//! | [`messages`], [`session`], [`reply`] | What a fetcher says to the source, and makes of its answer |
 //! | [`barrier`] | What a reader may be told of a copy's end |
 //! | [`source_log`] | Which records compaction must leave in a copy |
 //! | [`describe`] | Listings, states and lags |
@@ -19,6 +20,7 @@
 mod acls;
 pub(crate) mod admin;
 mod align;
+mod audit;
 pub(crate) mod barrier;
 pub(crate) mod calls;
 mod copy;
@@ -27,9 +29,11 @@ mod fetcher;
 pub(crate) mod group_removal;
 pub(crate) mod groups;
 mod lane;
+mod leaders;
 mod messages;
 mod pacing;
 pub(crate) mod refresh;
+mod reply;
 pub(crate) mod reuse;
 mod router;
 mod session;
@@ -41,6 +45,7 @@ mod steps;
 mod supervisor;
 mod tenure;
 mod topics;
+mod witness;
 
 use std::collections::HashMap;
 use std::sync::Arc;

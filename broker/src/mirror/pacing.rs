@@ -8,7 +8,7 @@ use ferry_metadata::config::Layers;
 use ferry_mirror::Allowance;
 use ferry_wire::{NodeId, Offset, TopicPartition};
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 use super::tenure::Tenure;
 use crate::node::Node;
@@ -16,6 +16,8 @@ use crate::replication::lists_replica;
 
 /// How far a copy may run ahead of its followers, give or take as much again.
 const MAX_LEAD_BYTES: usize = 8 << 20;
+/// Bounds the memory of a broker's audits.
+const AUDITS_AT_ONCE: usize = 4;
 
 /// Shared by all fetchers of a broker.
 pub(super) struct Limits {
@@ -24,13 +26,23 @@ pub(super) struct Limits {
     memory: Arc<Semaphore>,
     memory_bytes: i32,
     allowance: Mutex<Allowance>,
+    audits: Semaphore,
 }
 
 impl Limits {
     pub fn new(settings: &Layers<'_>) -> Self {
         let memory_bytes: i32 = settings.get("mirror.fetch.memory.bytes");
         let memory = Arc::new(Semaphore::new(memory_bytes as usize));
-        Self { memory, memory_bytes, allowance: Mutex::default() }
+        Self {
+            memory,
+            memory_bytes,
+            allowance: Mutex::default(),
+            audits: Semaphore::new(AUDITS_AT_ONCE),
+        }
+    }
+
+    pub async fn turn_to_audit(&self) -> SemaphorePermit<'_> {
+        self.audits.acquire().await.expect("the turns are never closed")
     }
 
     /// Room for a reply of up to `bytes`, or of as many as there can be.

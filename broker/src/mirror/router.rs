@@ -37,6 +37,12 @@ pub(super) struct Assignment {
     pub source_id: Option<TopicId>,
     /// Whether the source's leader knows the topic by that id now.
     pub fetch_by_id: bool,
+    /// Where it was last sent.
+    pub route: Option<Route>,
+    /// The source has denied having the topic, and has not shown since that it is the same one.
+    pub was_missing: bool,
+    /// The last reply had no records, though the source has some for it.
+    pub is_withheld: bool,
     /// For the source to fence our fetches with, or none.
     pub source_epoch: LeaderEpoch,
     /// Whether that leader has been asked if its epochs fit the copy's.
@@ -51,6 +57,12 @@ pub(super) struct Assignment {
     not_before: Instant,
 }
 
+pub(super) struct Route {
+    address: String,
+    /// The leader epoch in the source's metadata.
+    pub epoch: LeaderEpoch,
+}
+
 impl Assignment {
     pub fn new(copy: Arc<PartitionCopy>, cursor: Cursor, source_id: Option<TopicId>) -> Self {
         Self {
@@ -58,6 +70,9 @@ impl Assignment {
             cursor,
             source_id,
             fetch_by_id: false,
+            route: None,
+            was_missing: false,
+            is_withheld: false,
             source_epoch: LeaderEpoch::NONE,
             epochs_checked: false,
             caught_up_at: None,
@@ -253,6 +268,8 @@ fn locate<'a>(
     let found_id = topic.and_then(|topic| topic.id);
     check_topic_id(assignment.source_id, metadata, name)?;
     let Some(partition) = metadata.partition(name) else {
+        assignment.was_missing = true;
+        assignment.route = None;
         let since = *assignment.missing_since.get_or_insert_with(Instant::now);
         return match topic {
             _ if since.elapsed() < MISSING_MEANS_DELETED => Ok(Err(refused(missing))),
@@ -271,6 +288,12 @@ fn locate<'a>(
         return Ok(Err(refused(ResponseError::LeaderNotAvailable)));
     };
     let epoch = partition.leader_epoch.unwrap_or(LeaderEpoch::NONE);
+    // Only a broker that has missed an election answered. A fetch there would seem to have caught up.
+    if assignment.route.as_ref().is_some_and(|it| epoch < it.epoch && it.address != leader.address)
+    {
+        return Ok(Err(refused(ResponseError::LeaderNotAvailable)));
+    }
+    assignment.route = Some(Route { address: leader.address.clone(), epoch });
     assignment.cursor.reconnect(epoch)?;
     (assignment.epochs_checked, assignment.caught_up_at) = (false, None);
     assignment.source_epoch = if metadata.reliable_epochs { epoch } else { LeaderEpoch::NONE };

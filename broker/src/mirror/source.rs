@@ -4,23 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ferry_client::{ClientConfig, ClientError, Cluster, Metadata, Properties};
+use ferry_client::{ClientConfig, ClientError, Cluster, Fetched, Isolation, Metadata, Properties};
 use ferry_metadata::config::list_items;
 use ferry_metadata::records::Mirror;
 use ferry_mirror::calls::Change;
-use ferry_mirror::{Failure, MirrorConfig};
-use ferry_wire::ApiError;
+use ferry_mirror::{Failure, Halt, MirrorConfig, convert_old_formats, has_old_format};
 use ferry_wire::mirror::{FailureKind, MirrorSetting};
+use ferry_wire::{ApiError, Offset, TopicPartition};
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::MetadataRequest;
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::barrier::Barrier;
 use super::calls;
 use super::refresh::{self, Refresher};
 use super::router::{Assignment, Queue, Router};
-use crate::node::Node;
+use crate::node::{Node, blocking};
 
 /// How long a source that refuses connections is tried, so that a failover is not kept waiting.
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
@@ -47,6 +48,10 @@ pub(super) struct Source {
     /// For all but fetches, whose long polls need connections of their own.
     pub cluster: Cluster,
     pub fetch_client: ClientConfig,
+    /// For reading records a second time. A quota that this runs into must not hold up `cluster`.
+    reader: Cluster,
+    /// The latest word of the source's brokers on the partitions that are fetched here.
+    pub leaders: watch::Sender<Arc<Survey>>,
     pub refresher: Refresher,
     pub barrier: Barrier,
     /// Held from reading the source's ACLs to storing them, so that old ones never come back.
@@ -70,14 +75,17 @@ impl Source {
             frozen: frozen_topics(mirror).into(),
             config,
             cluster: Cluster::new(client),
+            reader: Cluster::new(fetch_client.clone()),
             fetch_client,
+            leaders: watch::Sender::default(),
             refresher: Refresher::default(),
             barrier: Barrier::default(),
             acl_turn: Default::default(),
             router,
             retired: CancellationToken::new(),
         });
-        let tasks = futures::future::join3(
+        let tasks = futures::future::join4(
+            super::leaders::watch(node.clone(), source.clone()),
             super::acls::follow_starts(node.clone(), source.clone()),
             Router::run(node.clone(), source.clone(), queue),
             refresh::run(node.clone(), source.clone()),
@@ -121,12 +129,35 @@ impl Source {
         self.check_identity(node, &survey.0.cluster_id).await.map(|()| survey)
     }
 
+    /// Reads outside the copy, with old messages converted as they are there. `None` if the offset
+    /// is outside the source's log.
+    pub async fn read(
+        &self,
+        name: &TopicPartition,
+        offset: Offset,
+        max_bytes: i32,
+    ) -> Result<Option<Fetched>, Halt> {
+        let fetched = self.reader.fetch(name, offset, max_bytes, Isolation::ReadUncommitted).await;
+        match fetched {
+            Ok(fetched) if has_old_format(&fetched.records) => {
+                let old = fetched.records.clone();
+                let (records, _) = blocking(move || convert_old_formats(&old)).await?;
+                Ok(Some(Fetched { records, ..fetched }))
+            }
+            Ok(fetched) => Ok(Some(fetched)),
+            Err(error) if error.kind() == Some(ResponseError::OffsetOutOfRange) => Ok(None),
+            Err(error) => Err(Halt::Failed(unavailable(&error))),
+        }
+    }
+
     /// The quickest of a few small calls, since a busy source can seem far away.
     pub async fn round_trip(&self) -> Option<Duration> {
+        let connection = self.cluster.any_connection().await.ok()?;
+        let no_topics = MetadataRequest::default().with_topics(Some(Vec::new()));
         let mut quickest = Duration::MAX;
         for _ in 0..ROUND_TRIP_PROBES {
             let asked = Instant::now();
-            self.cluster.survey(Some(&[])).await.ok()?;
+            connection.send(&no_topics).await.ok()?;
             quickest = quickest.min(asked.elapsed());
             if quickest < NEARBY {
                 break;

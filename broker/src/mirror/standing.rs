@@ -93,13 +93,15 @@ async fn settle(node: &Node, names: &[TopicPartition]) {
     let is_settled = |partition: MirroredPartition| {
         use MirrorState::{EpochFencing, LogAlignment, Mirroring, Unknown};
         !matches!(partition.state, Unknown | LogAlignment | EpochFencing | Mirroring)
-            || partition.lag().is_some()
             || partition.retry_attempt > 0
     };
     for name in names {
         loop {
             let round_ended = supervisor.round_ended();
-            if node.leader(name).is_err() || supervisor.describe(name).is_some_and(is_settled) {
+            if node.leader(name).is_err()
+                || supervisor.is_confirmed(name)
+                || supervisor.describe(name).is_some_and(is_settled)
+            {
                 break;
             }
             round_ended.await;
@@ -129,7 +131,7 @@ fn standing(node: &Node, name: &TopicPartition) -> Option<LogStanding> {
         carries_over: !refuted
             && supervisor.is_aligned(name)
             && partition.with_followers(is_current).ok()?,
-        confirmed: described.lag().is_some(),
+        confirmed: supervisor.is_confirmed(name),
         refuted,
     })
 }

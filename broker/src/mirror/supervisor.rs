@@ -28,7 +28,7 @@ use super::steps::{self, Outcome, Task};
 use super::tenure::Tenure;
 use crate::node::Node;
 
-/// At most two come from each copy.
+/// At most three come from each copy.
 type Report = (Arc<PartitionCopy>, Event);
 
 /// The supervisor's inbox.
@@ -87,6 +87,7 @@ impl Supervised {
             recoveries: tie.recoveries,
             leader_epoch: leadership.epoch,
             log_end: self.tenure.reader().offsets().end,
+            is_compacted: leadership.rules.compacted,
             on_trim: OnTrim::Fail,
             follow_unclean: false,
             retry,
@@ -122,7 +123,11 @@ impl Supervisor {
         let entry = partitions.get(name)?;
         let facts = entry.facts(self.retry)?.0;
         let mut described = entry.lifecycle.describe(name.partition, &facts);
-        let source_end = entry.copy.as_ref().and_then(|(copy, _)| copy.source_end());
+        // A lag of zero says that the copy equals the source, which an audit has yet to show.
+        let awaits_audit =
+            |copy: &PartitionCopy| described.may_miss_tombstones && copy.has_caught_up();
+        let copy = entry.copy.as_ref().map(|(copy, _)| copy);
+        let source_end = copy.and_then(|copy| copy.source_end().filter(|_| !awaits_audit(copy)));
         described.leader_epoch = facts.leader_epoch;
         described.source_offset = source_end.unwrap_or(Offset::NONE);
         described.destination_offset = match described.cut_offset.known() {
@@ -135,6 +140,13 @@ impl Supervisor {
                 (FailureKind::Destination, Some(absence));
         }
         Some(described)
+    }
+
+    /// Whether the source has lately shown that its log continues the copy.
+    pub fn is_confirmed(&self, name: &TopicPartition) -> bool {
+        let partitions = self.partitions.lock();
+        let copy = partitions.get(name).and_then(|entry| entry.copy.as_ref());
+        copy.is_some_and(|(copy, _)| copy.is_confirmed())
     }
 
     /// Whether the log holds only what the source had.
@@ -176,7 +188,7 @@ pub(super) async fn run(node: Arc<Node>) {
                 while let Some(Some(more)) = jobs.next().now_or_never() {
                     outcomes.extend(more);
                 }
-                finish(supervisor, outcomes);
+                finish(&node, outcomes);
             }
             Ok(()) = images.changed() => {}
             () = inbox.arrived.notified() => {}
@@ -261,7 +273,8 @@ fn plan(node: &Arc<Node>, retry: RetryPolicy) -> (Vec<Batch>, Option<Instant>) {
     (batches.into_values().collect(), wake_at)
 }
 
-fn finish(supervisor: &Supervisor, outcomes: Vec<(Task, Outcome)>) {
+fn finish(node: &Arc<Node>, outcomes: Vec<(Task, Outcome)>) {
+    let supervisor = &node.mirrors().supervisor;
     let (mut partitions, now) = (supervisor.partitions.lock(), Instant::now());
     let mut to_fetch = HashMap::<_, (Arc<Source>, Vec<_>)>::new();
     let mut news = HashMap::<_, (TopicPartition, usize)>::new();
@@ -275,7 +288,12 @@ fn finish(supervisor: &Supervisor, outcomes: Vec<(Task, Outcome)>) {
             Outcome::Event(event) => event,
             Outcome::Fetch(source, cursor) => {
                 let reports = supervisor.reports.clone();
-                let copy = Arc::new(PartitionCopy::new(tenure.clone(), reports));
+                let keys_in_doubt = entry.lifecycle.has_keys_in_doubt();
+                let copy = Arc::new(PartitionCopy::new(tenure.clone(), keys_in_doubt, reports));
+                if keys_in_doubt {
+                    let audit = super::audit::run(node.clone(), source.clone(), copy.clone());
+                    node.spawn_vital("an audit of a mirror's keys", Box::pin(audit));
+                }
                 entry.copy = Some((copy.clone(), source.clone()));
                 let (_, assignments) =
                     to_fetch.entry(Arc::as_ptr(&source)).or_insert((source, Vec::new()));

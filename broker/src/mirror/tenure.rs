@@ -66,9 +66,9 @@ impl Tenure {
             if log.offsets().end < origin {
                 log.restart_at(origin)?;
             }
-            self.tally.follow_config(log.config());
             let offsets = log.offsets();
-            let last = self.batch_before(offsets.end, |batch| BatchMark::from(&*batch))?;
+            let held_end = self.reader().end_of_batches_before(offsets.end)?;
+            let last = self.batch_before(held_end, |batch| BatchMark::from(&*batch))?;
             Ok(Cursor::new(offsets.start, offsets.end, last, leadership.epoch))
         })
     }

@@ -125,7 +125,14 @@ impl Replicas {
                 TopicChange::Removed(topic) => {
                     topic.partitions.iter().for_each(|state| self.delete(&topic.name_of(state)))
                 }
-                TopicChange::Updated(topic) => drop(changed.insert(topic.id, topic)),
+                TopicChange::Updated(topic) => {
+                    // A snapshot can bring a topic back under its old id, and show no removal.
+                    let earlier = old.topic_by_id(topic.id);
+                    if let Some(earlier) = earlier.filter(|it| it.created_at != topic.created_at) {
+                        earlier.partitions.iter().for_each(|it| self.delete(&earlier.name_of(it)));
+                    }
+                    changed.insert(topic.id, topic);
+                }
             }
         }
         if new.broker_configs_changed_since(old) {

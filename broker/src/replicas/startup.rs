@@ -147,8 +147,11 @@ fn claim(path: &Path, loaded: &Loaded, node_id: NodeId) -> anyhow::Result<Option
 
     let id = ferry_log::read_topic_id(path)?;
     let state = loaded.image.partition(&name).filter(|state| state.replicas.contains(&node_id));
-    let removal = id.and_then(|id| loaded.deleted_topics.get(&id));
-    let is_of_earlier_life = removal.is_some_and(|offset| life_mark::predates(path, *offset));
+    let removal = id.and_then(|id| loaded.deleted_topics.get(&id)).copied();
+    // A snapshot shows no removal, but it does show when the present topic was created.
+    let creation = id.and_then(|id| loaded.image.topic_by_id(id)?.created_at);
+    let is_of_earlier_life =
+        removal.max(creation).is_some_and(|offset| life_mark::predates(path, offset));
     if state.is_some_and(|state| id.is_none_or(|id| id == state.topic_id)) && !is_of_earlier_life {
         return Ok(Some(name));
     }

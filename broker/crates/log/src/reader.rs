@@ -137,6 +137,18 @@ impl LogReader {
         }
     }
 
+    /// Where the last batch that begins before `offset` ends, or the log start if that is later.
+    pub fn end_of_batches_before(&self, offset: Offset) -> Result<Offset> {
+        self.with_view(|view| {
+            for segment in view.segments.iter().rev().filter(|segment| segment.size() > 0) {
+                if let Some(end) = end_of_batches_before(segment, offset)? {
+                    return Ok(end.max(view.offsets.start));
+                }
+            }
+            Ok(view.offsets.start)
+        })
+    }
+
     pub fn latest_epoch(&self) -> Option<LeaderEpoch> {
         self.0.view.lock().epochs.latest()
     }
@@ -196,6 +208,27 @@ impl LogReader {
         let closed = self.0.closed.read();
         if *closed { Err(LogError::Closed) } else { read(&self.view()) }
     }
+}
+
+fn end_of_batches_before(segment: &Segment, offset: Offset) -> Result<Option<Offset>> {
+    let extent = segment.extent();
+    if extent.end <= offset {
+        return Ok(Some(extent.end));
+    }
+    if segment.base >= offset {
+        return Ok(None);
+    }
+    let indexed = segment.offsets.last_where(|entry| entry.offset < offset)?;
+    let from = indexed.map_or(0, |entry| entry.position);
+    let mut end = None;
+    segment.scan(from..extent.size, SHORT_READS).skip_while(|batch| {
+        let is_before = batch.base_offset() < offset;
+        if is_before {
+            end = Some(batch.next_offset());
+        }
+        is_before
+    })?;
+    Ok(end)
 }
 
 impl View {

@@ -182,6 +182,10 @@ impl<'a> Intake<'a> {
             }
         }
         controller.follow_source_topic(self.mirror, &source)?;
+        // A log that was here before is aligned by its own epoch, so only its leader may raise that.
+        if topic.mirror.as_ref().is_some_and(|tie| tie.reused) {
+            return Ok(());
+        }
         // An election on an idle partition of the source shows in no batch.
         for (ours, theirs) in topic.partitions.iter().zip(&found.leader_epochs) {
             let plausible = theirs.known().filter(|epoch| *epoch <= MAX_SOURCE_EPOCH);

@@ -37,6 +37,10 @@ pub enum Halt {
     SourceEpoch(LeaderEpoch),
     /// The source's log now starts here, past the end of the copy.
     Trimmed(Offset),
+    /// What comes next may hide a tombstone. That must be stored before the copy goes on.
+    KeysInDoubt,
+    /// From this offset on, the copy holds a key or a transaction that the source has ended.
+    StaleKey(Offset),
     Failed(Failure),
 }
 

@@ -5,6 +5,7 @@
 
 mod acl_rules;
 mod acls;
+mod audit;
 mod behaviour;
 pub mod calls;
 mod changes;
@@ -23,10 +24,11 @@ mod topic_configs;
 
 pub use acl_rules::AclRules;
 pub use acls::acl_changes;
+pub use audit::{Audit, Entry, GapWatch};
 pub use behaviour::behaviour;
 pub use changes::{Choice, refuse_all};
 pub use config::{FetchConfig, MirrorConfig, OnTrim};
-pub use cursor::{Advance, BatchMark, Cursor, Reply, Write, cannot_follow};
+pub use cursor::{Advance, BatchMark, Cursor, Reply, Write, cannot_follow, corrupt, recreated};
 pub use failure::{Failure, Halt, RetryPolicy};
 pub use filter::{FilterError, NameFilter, Patterns, Verdict};
 pub use group_offsets::Commit;

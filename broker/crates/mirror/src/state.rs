@@ -52,7 +52,11 @@ wire_struct! {
         /// The leader epoch at which the stop began. Only its markers have a later one.
         pub stop_epoch: LeaderEpoch,
         pub cut_offset: Offset,
-        pub cut_epoch: LeaderEpoch,
+        pub cut_epoch: LeaderEpoch;
+        /// The copy may have missed a tombstone, and no audit has cleared it since.
+        0 => pub keys_in_doubt: bool,
+        /// The operator allows the copy to be made anew from the first stale key that is found.
+        1 => pub may_recopy: bool,
     }
 }
 
@@ -162,6 +166,16 @@ mod tests {
         assert!(write(shard, 5, 11, 2));
         assert!(write(shard, 9, 0, 1), "the topic was deleted and started anew");
         assert!(!write(shard, 5, 11, 3), "an earlier run");
+    }
+
+    #[test]
+    fn a_doubt_is_stored_as_a_tag_after_the_fields_of_version_0() {
+        let plain = versioned(VALUE_VERSION, &StoredState::default());
+        let doubted = StoredState { keys_in_doubt: true, ..StoredState::default() };
+        let tagged = versioned(VALUE_VERSION, &doubted);
+        let (no_tags, fields) = plain.split_last().unwrap();
+        assert_eq!((*no_tags, tagged.strip_prefix(fields)), (0, Some(&[1, 0, 1, 1][..])));
+        assert_eq!(Reader::new(&tagged[2..], true).get(), Ok(doubted));
     }
 
     #[test]

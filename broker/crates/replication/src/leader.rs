@@ -193,13 +193,27 @@ impl Leader {
     /// Whether a follower that holds `log`, and names no epoch, must fetch it anew. One that may be
     /// elected must not go back for nothing: as the leader it would hand out offsets a second time.
     pub fn doubts(&self, follower: NodeId, log: Range<Offset>) -> bool {
+        !((self.may_lead(follower) || self.is_counted(follower)) && log.is_empty())
+    }
+
+    /// Whether a follower must show that its log does not end in a gap of this one. Epochs cannot
+    /// tell: one that the source cut short seems to last up to the next batch that was copied.
+    ///
+    /// Unless a mirror holds the log, one that may be elected has shown that already, and must not
+    /// go back: as the leader it would hand out offsets a second time.
+    pub fn checks_gaps_of(&self, follower: NodeId, is_mirrored: bool) -> bool {
+        !self.is_counted(follower) && (is_mirrored || !self.may_lead(follower))
+    }
+
+    fn may_lead(&self, follower: NodeId) -> bool {
         let Partition { isr, eligible, last_known_eligible, .. } = &self.partition;
-        let may_lead =
-            [isr, eligible, last_known_eligible].iter().any(|ids| ids.contains(&follower));
-        // A fetch that has been counted may have put it on its way into the ISR.
-        let is_counted = self.followers.contains_key(&follower)
-            || self.pending.as_ref().is_some_and(|pending| pending.joining.contains(&follower));
-        !((may_lead || is_counted) && log.is_empty())
+        [isr, eligible, last_known_eligible].iter().any(|ids| ids.contains(&follower))
+    }
+
+    /// A fetch that has been counted may have put the follower on its way into the ISR.
+    fn is_counted(&self, follower: NodeId) -> bool {
+        self.followers.contains_key(&follower)
+            || self.pending.as_ref().is_some_and(|pending| pending.joining.contains(&follower))
     }
 
     /// Whether [`Self::propose`] has something to send that should not wait for the next timer.

@@ -47,6 +47,9 @@ pub struct FetchPosition {
     /// A follower that names no last epoch has none; a consumer just does not say. See
     /// [`Leader::doubts`](crate::Leader::doubts).
     pub is_doubted: bool,
+    /// Where the leader's last batch before `offset` ends, if the follower may hold nothing later.
+    /// See [`Leader::checks_gaps_of`](crate::Leader::checks_gaps_of).
+    pub held_end: Option<Offset>,
 }
 
 impl FetchPosition {
@@ -72,6 +75,9 @@ impl FetchPosition {
                 end_of_epoch(log, last_epoch, current).ok_or(ResponseError::OffsetOutOfRange)?;
             if end.epoch < last_epoch || end.end_offset < self.offset {
                 return Ok(Some(end));
+            }
+            if let Some(end_offset) = self.held_end.filter(|end| *end < self.offset) {
+                return Ok(Some(EpochEnd { epoch: last_epoch, end_offset }));
             }
         } else if let Some(first) = log.first_offset_with_epoch()
             && self.is_doubted

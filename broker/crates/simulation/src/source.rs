@@ -71,7 +71,8 @@ impl Source {
             return Err(ResponseError::NotLeaderOrFollower);
         }
         let leader_epoch = Some(route.epoch);
-        let position = FetchPosition { leader_epoch, offset, last_epoch, is_doubted: false };
+        let position =
+            FetchPosition { leader_epoch, offset, last_epoch, is_doubted: false, held_end: None };
         if !self.is_old
             && let Some(end) = position.divergence(&self.log, self.epoch)?
         {
@@ -87,8 +88,9 @@ impl Source {
         }
         let visible = self.log.from(offset).iter().filter(|it| it.mark.next <= high_watermark);
         let records: Vec<_> = visible.take(max_batches).map(|entry| &entry.bytes[..]).collect();
+        let is_gap = records.is_empty() && offset < high_watermark;
         let records = records.concat().into();
-        Ok(Reply { records, log_start: start, high_watermark, first_in_line: true })
+        Ok(Reply { records, log_start: start, high_watermark, first_in_line: true, is_gap })
     }
 
     pub fn bounds(&self) -> Answer<Range<Offset>> {

@@ -111,6 +111,11 @@ pub fn encoded<T: Field>(value: &T) -> Bytes {
     Writer::new(true).put(value).take()
 }
 
+/// What a tagged field holds, or `None` if it can be left out.
+pub fn unless_default<T: Field + Default + PartialEq>(value: &T) -> Option<Bytes> {
+    (*value != T::default()).then(|| encoded(value))
+}
+
 #[derive(Debug)]
 pub struct Reader<'a> {
     rest: &'a [u8],

@@ -1,28 +1,39 @@
 //! Macros that declare structs, enums and calls in Kafka's encoding.
 
-/// Declares structs whose fields are encoded in order, followed by an empty tag section.
+/// Declares structs whose fields are encoded in order, followed by a tag section.
+///
+/// Tagged fields come last, after a `;`, as `0 => pub name: Type,`. One that has its default value
+/// is left out, so a struct can gain them and still read what was stored without them.
 #[macro_export]
 macro_rules! wire_struct {
     ($(
         $(#[$meta:meta])*
         $vis:vis struct $name:ident {
             $($(#[$field_meta:meta])* $field_vis:vis $field:ident: $type:ty),* $(,)?
+            $(; $($(#[$tag_meta:meta])* $tag:literal => $tag_vis:vis $tagged:ident: $tag_type:ty,)+)?
         }
     )*) => {$(
         $(#[$meta])*
         #[derive(Clone, Default, PartialEq)]
         $vis struct $name {
-            $($(#[$field_meta])* $field_vis $field: $type),*
+            $($(#[$field_meta])* $field_vis $field: $type,)*
+            $($($(#[$tag_meta])* $tag_vis $tagged: $tag_type,)+)?
         }
 
         impl $crate::fields::Field for $name {
             fn write(&self, out: &mut $crate::fields::Writer) {
-                out$(.put(&self.$field))*.no_tags();
+                out$(.put(&self.$field))*.tags(&[$($(($tag, $crate::fields::unless_default(&self.$tagged)),)+)?]);
             }
 
             fn read(input: &mut $crate::fields::Reader<'_>) -> Result<Self, $crate::WireError> {
-                let value = Self { $($field: input.get()?),* };
-                input.skip_tags()?;
+                #[allow(unused_mut, reason = "most structs have no tagged fields")]
+                let mut value = Self { $($field: input.get()?,)* $($($tagged: Default::default(),)+)? };
+                input.tags(|_tag, _field| {
+                    $($(if _tag == $tag {
+                        value.$tagged = _field.get()?;
+                    })+)?
+                    Ok(())
+                })?;
                 Ok(value)
             }
         }

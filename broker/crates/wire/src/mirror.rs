@@ -100,6 +100,8 @@ coded! {
         Loop = 8 "LOOP",
         /// The copy could begin only by destroying records here, and the start was not forced.
         NeedsForce = 9 "NEEDS_FORCE",
+        /// The source deleted a key, and dropped its tombstone before we copied it.
+        MissedTombstone = 10 "MISSED_TOMBSTONE",
     }
 
     /// What a sync did with one committed offset.
@@ -320,7 +322,8 @@ wire_struct! {
         pub bytes_copied: i64,
         /// Likewise: batches that were converted from a format older than Kafka 0.11.
         pub converted_batches: i64,
-        /// The topic is compacted, and the copy has been behind for longer than tombstones last.
+        /// The copy came late to offsets that the source had compacted away, and its keys have not
+        /// been found equal to the source's since. Its lag is not shown as zero meanwhile.
         pub may_miss_tombstones: bool,
         /// Transactions that the copied log has begun and not ended.
         pub open_transactions: Vec<OpenTransaction>,

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use ferry_log::LogReader;
 use ferry_replication::FollowerFetch;
-use ferry_wire::NodeId;
+use ferry_wire::{ApiError, NodeId, Offset};
 use kafka_protocol::messages::FetchRequest;
 
 use super::read::{Query, Target};
@@ -26,8 +27,32 @@ impl Follower {
         })
     }
 
+    /// Looks up, for each partition that the follower is new to, what this log holds before its end.
+    async fn find_held_ends(self, query: &mut Query) {
+        let is_new = |(place, target): (usize, &Target)| {
+            let partition = target.partition.as_ref().ok()?;
+            let is_mirrored = partition.leadership().ok()?.topic.is_mirrored(target.wanted.index);
+            let checks = partition.with_followers(|it, _| it.checks_gaps_of(self.id, is_mirrored));
+            checks.ok()?.then(|| (place, partition.reader().clone(), target.wanted.offset))
+        };
+        let new: Vec<_> = query.targets.iter().enumerate().filter_map(is_new).collect();
+        if new.is_empty() {
+            return;
+        }
+        let find = |(place, reader, offset): (usize, LogReader, Offset)| {
+            (place, reader.end_of_batches_before(offset))
+        };
+        for (place, found) in blocking(move || Vec::from_iter(new.into_iter().map(find))).await {
+            match found {
+                Ok(end) => query.targets[place].held_end = Some(end),
+                Err(error) => query.targets[place].partition = Err(ApiError::from(error).kind),
+            }
+        }
+    }
+
     /// Notes how far the follower has come, and commits what that allows.
     pub async fn report(self, node: &Node, query: &mut Query) {
+        self.find_held_ends(query).await;
         let (is_active, now) =
             (node.metadata.image().is_active(self.id, self.epoch), Instant::now());
         let (mut advancing, mut any_joiner) = (Vec::new(), false);

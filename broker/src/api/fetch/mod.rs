@@ -168,6 +168,7 @@ fn target(node: &Node, wanted: &Wanted, follower: Option<Follower>) -> Target {
         throttled_rate,
         held_back: throttled_rate.is_some() && !node.replication.throttles.allow(Side::Leader),
         awaits_copy: false,
+        held_end: None,
     }
 }
 

@@ -32,6 +32,8 @@ pub(super) struct Target {
     pub throttled_rate: Option<u64>,
     /// By that throttle or by the client's quota, for this request.
     pub held_back: bool,
+    /// See [`FetchPosition::held_end`].
+    pub held_end: Option<Offset>,
     /// Its offset is past the end of a copy, but the source may have it.
     pub awaits_copy: bool,
 }
@@ -43,6 +45,7 @@ impl Target {
             offset: self.wanted.offset,
             last_epoch: self.wanted.last_fetched_epoch,
             is_doubted: false,
+            held_end: self.held_end,
         }
     }
 

@@ -82,7 +82,7 @@ pub fn notes(topic: &str, partition: &MirroredPartition) -> Vec<String> {
     let converted = (partition.converted_batches > 0)
         .then(|| "messages from before Kafka 0.11 were converted to today's format".into());
     let tombstones = partition.may_miss_tombstones.then(|| {
-        "the copy was behind for longer than delete.retention.ms, and may miss tombstones".into()
+        "the copy may miss tombstones: its keys have not been found equal to the source's".into()
     });
     let all = lost.chain(cut).chain(converted).chain(tombstones);
     all.map(|note| format!("{topic}-{}: {note}", partition.partition)).collect()

@@ -7,16 +7,16 @@ use ferry_wire::{LeaderEpoch, Now, ProducerEpoch, ProducerId};
 use super::old_source::{Log, OldSource};
 use super::*;
 
-fn at(offset: i64, epoch: i32) -> BatchBuilder {
+pub fn at(offset: i64, epoch: i32) -> BatchBuilder {
     BatchBuilder::new(Now::read().wall).base_offset(Offset(offset)).leader_epoch(LeaderEpoch(epoch))
 }
 
-fn stored(offset: i64, epoch: i32, values: &[&str]) -> Vec<u8> {
+pub fn stored(offset: i64, epoch: i32, values: &[&str]) -> Vec<u8> {
     finish(at(offset, epoch), values).into()
 }
 
 /// A mirror that has copied "a", "b" and "c", at epoch 1.
-async fn copied_abc() -> (OldSource, TestNode) {
+pub async fn copied_abc() -> (OldSource, TestNode) {
     let source = OldSource::start(Log::of([stored(0, 1, &["a"]), stored(1, 1, &["b", "c"])])).await;
     let mirror = destination().await;
     mirror.mirror(&source.address, "t,other", &[("fetch.backoff.ms", "10")]).await;
@@ -108,9 +108,11 @@ async fn the_configs_of_a_recreated_topic_do_not_reach_the_old_copy() {
     source.come_back_with(Log::of([stored(0, 0, &["x", "y", "z"])]));
     mirror.fails_for_good("t", FailureKind::SourceTopicRecreated).await;
     source.change(|script| script.retention_ms = "1".into());
-    let followed = async || (mirror.overrides("other").await == ["retention.ms=1"]).then_some(());
+    let has =
+        async |topic, config: &str| mirror.overrides(topic).await.iter().any(|it| it == config);
+    let followed = async || has("other", "retention.ms=1").await.then_some(());
     eventually("a refresh has run", followed).await;
-    assert_eq!(mirror.overrides("t").await, ["retention.ms=-1"]);
+    assert!(has("t", "retention.ms=-1").await);
 }
 
 #[tokio::test]

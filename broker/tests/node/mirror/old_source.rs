@@ -2,6 +2,7 @@
 //! partition, and a test may do anything to the log of "t".
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -38,6 +39,15 @@ pub struct Script {
     pub restarts: u32,
     /// Sent in place of a fetch response.
     pub garbage: Option<Vec<u8>>,
+    /// Of both topics. It is not told if empty.
+    pub cleanup_policy: String,
+    /// Answers a fetch with no records and no error, as a slow remote store makes a broker do.
+    pub withholds: bool,
+    /// Speaks Fetch version 11, and answers it by naming another replica.
+    pub prefers_replica: bool,
+    /// The brokers' ports by id, if there are others, and the id of the one that leads.
+    pub brokers: Option<(Vec<u16>, i32)>,
+    pub fetches: AtomicUsize,
 }
 
 pub struct OldSource {
@@ -86,6 +96,14 @@ impl OldSource {
         change(&mut self.script.lock());
     }
 
+    pub fn port(&self) -> u16 {
+        self.address.rsplit_once(':').unwrap().1.parse().unwrap()
+    }
+
+    pub fn fetches(&self) -> usize {
+        self.script.lock().fetches.load(Ordering::Relaxed)
+    }
+
     /// Restarts with another log for "t".
     pub fn come_back_with(&self, t: Log) {
         self.change(|script| (script.t, script.restarts) = (Some(t), script.restarts + 1));
@@ -128,18 +146,21 @@ impl Script {
                 let refusal = ApiVersionsResponse::default().with_error_code(35);
                 encode_response(&refusal, 0, prefix.correlation_id).unwrap()
             }
-            ApiKey::ApiVersions => reply(frame, |_: ApiVersionsRequest| versions()),
+            ApiKey::ApiVersions => {
+                reply(frame, |_: ApiVersionsRequest| versions(self.prefers_replica))
+            }
             ApiKey::Metadata => reply(frame, |request| self.metadata(request, port)),
             ApiKey::ListGroups => reply(frame, |_: ListGroupsRequest| Default::default()),
-            ApiKey::DescribeConfigs => reply(frame, |request| configs(request, &self.retention_ms)),
+            ApiKey::DescribeConfigs => reply(frame, |request| configs(request, self)),
             ApiKey::ListOffsets => reply(frame, |request| self.offsets(request)),
             _ => (self.garbage.clone().map(Bytes::from))
-                .unwrap_or_else(|| reply(frame, |request| self.fetch(request))),
+                .unwrap_or_else(|| reply(frame, |request| self.fetch(request, prefix.version))),
         }
     }
 
     fn metadata(&self, request: MetadataRequest, port: u16) -> MetadataResponse {
         use metadata_response::*;
+        let (ports, leader) = self.brokers.clone().unwrap_or((vec![port], 0));
         let all = || vec![topic_name("t"), topic_name("other")];
         let names =
             request.topics.map_or_else(all, |t| t.into_iter().filter_map(|t| t.name).collect());
@@ -148,14 +169,19 @@ impl Script {
             let Some(log) = self.log(&name) else {
                 return topic.with_error_code(ResponseError::UnknownTopicOrPartition.code());
             };
-            let partition = MetadataResponsePartition::default().with_leader_epoch(log.epoch);
+            let partition = MetadataResponsePartition::default()
+                .with_leader_epoch(log.epoch)
+                .with_leader_id(BrokerId(leader));
             topic
                 .with_partitions(vec![partition.with_replica_nodes([0, 1, 2].map(BrokerId).into())])
         });
-        let broker = MetadataResponseBroker::default().with_host(text("127.0.0.1"));
+        let brokers = (0..).zip(ports).map(|(id, port)| {
+            let broker = MetadataResponseBroker::default().with_node_id(BrokerId(id));
+            broker.with_host(text("127.0.0.1")).with_port(port.into())
+        });
         MetadataResponse::default()
             .with_cluster_id(Some(text(&self.cluster_id)))
-            .with_brokers(vec![broker.with_port(port.into())])
+            .with_brokers(brokers.collect())
             .with_topics(topics.collect())
     }
 
@@ -173,8 +199,9 @@ impl Script {
         ListOffsetsResponse::default().with_topics(topics.collect())
     }
 
-    fn fetch(&self, request: FetchRequest) -> FetchResponse {
+    fn fetch(&self, request: FetchRequest, version: i16) -> FetchResponse {
         use fetch_response::*;
+        self.fetches.fetch_add(1, Ordering::Relaxed);
         let topics = request.topics.into_iter().map(|topic| {
             let (asked, data) = (&topic.partitions[0], PartitionData::default());
             assert_eq!(asked.current_leader_epoch, -1, "2.1's metadata may have stale epochs");
@@ -183,6 +210,10 @@ impl Script {
                 Some(log) if !(log.start..=log.end).contains(&asked.fetch_offset) => {
                     data.with_error_code(ResponseError::OffsetOutOfRange.code())
                 }
+                Some(log) if version > 10 => {
+                    data.with_high_watermark(log.end).with_preferred_read_replica(BrokerId(1))
+                }
+                Some(log) if self.withholds => data.with_high_watermark(log.end),
                 Some(log) => {
                     let mut left =
                         log.batches.iter().filter(|(last, _)| *last >= asked.fetch_offset);
@@ -200,12 +231,12 @@ impl Script {
     }
 }
 
-fn versions() -> ApiVersionsResponse {
+fn versions(has_read_replicas: bool) -> ApiVersionsResponse {
     use ApiKey::*;
     let newest = [
         (ApiVersions, 2),
         (Metadata, 7),
-        (Fetch, 10),
+        (Fetch, if has_read_replicas { 11 } else { 10 }),
         (ListOffsets, 4),
         (ListGroups, 2),
         (DescribeConfigs, 2),
@@ -216,7 +247,7 @@ fn versions() -> ApiVersionsResponse {
     ApiVersionsResponse::default().with_api_keys(newest.map(api).into())
 }
 
-fn configs(request: DescribeConfigsRequest, retention_ms: &str) -> DescribeConfigsResponse {
+fn configs(request: DescribeConfigsRequest, script: &Script) -> DescribeConfigsResponse {
     use describe_configs_response::*;
     let results = request.resources.into_iter().map(|resource| {
         let config = |(name, value): (&str, &str)| {
@@ -225,11 +256,16 @@ fn configs(request: DescribeConfigsRequest, retention_ms: &str) -> DescribeConfi
                 .with_value(Some(text(value)))
                 .with_config_source(1)
         };
-        let configs = [("message.format.version", "2.0"), ("retention.ms", retention_ms)];
+        let configs = [
+            ("message.format.version", "2.0"),
+            ("retention.ms", &script.retention_ms),
+            ("cleanup.policy", &script.cleanup_policy),
+        ];
+        let configs = configs.into_iter().filter(|(_, value)| !value.is_empty());
         DescribeConfigsResult::default()
             .with_resource_type(resource.resource_type)
             .with_resource_name(resource.resource_name)
-            .with_configs(configs.map(config).into())
+            .with_configs(configs.map(config).collect())
     });
     DescribeConfigsResponse::default().with_results(results.collect())
 }

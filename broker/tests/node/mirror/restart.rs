@@ -88,7 +88,21 @@ async fn a_failback_that_has_happened_does_not_cut_again() {
 
 #[tokio::test]
 async fn a_replica_that_missed_a_deletion_does_not_keep_the_earlier_copy() {
-    let (source, mut cluster) = tokio::join!(destination(), TestCluster::start(&BRISK));
+    miss_a_deletion(false).await;
+}
+
+#[tokio::test]
+async fn nor_does_one_that_comes_back_to_a_metadata_snapshot() {
+    miss_a_deletion(true).await;
+}
+
+async fn miss_a_deletion(by_snapshot: bool) {
+    let mut settings = BRISK.to_vec();
+    if by_snapshot {
+        settings.push(("metadata.log.max.record.bytes.between.snapshots", "1"));
+        settings.push(("metadata.log.segment.bytes", "1024"));
+    }
+    let (source, mut cluster) = tokio::join!(destination(), TestCluster::start(&settings));
     source.create_topic("t", 1, &[]).await;
     source.write("t", 0, &["a"]).await;
     let mirror = cluster.client(0).await;
@@ -102,9 +116,18 @@ async fn a_replica_that_missed_a_deletion_does_not_keep_the_earlier_copy() {
     source.write("t", 0, &["b", "c"]).await;
     assert_eq!(mirror.restart_t(false).await, None);
     mirror.copied_up_to("t", 3).await;
-    cluster.start_node(2).await;
-
     let copy = cluster.folder(2).join("t-0/00000000000000000000.log");
+    let earlier = copy.with_file_name("earlier");
+    std::fs::write(&earlier, "").unwrap();
+    if by_snapshot {
+        // The snapshot must tell even once the mirror is gone.
+        mirror.stop("t").await;
+        mirror.cluster.delete_mirror("m").await.unwrap();
+        drop_metadata_log(&cluster, &mirror).await;
+    }
+    cluster.start_node(2).await;
+    assert!(!earlier.exists());
+
     let (_, original) = source.log("t", 0, 3).await;
     let is_equal = async || std::fs::read(&copy).ok().filter(|copy| *copy == original);
     eventually("the replica equals the source", is_equal).await;
@@ -130,4 +153,22 @@ async fn a_failback_saves_the_records_that_it_cuts() {
     let saved = std::fs::read_dir(first.data.path().join("t-0/truncated")).unwrap();
     let saved = saved.map(|file| values(&std::fs::read(file.unwrap().path()).unwrap()));
     assert_eq!(Vec::from_iter(saved), [["never", "copied"]]);
+}
+
+/// Changes the metadata until the running nodes have dropped all that their logs hold of it now.
+async fn drop_metadata_log(cluster: &TestCluster, client: &Client) {
+    let segments = || {
+        let folders = cluster.running().into_iter().map(|id| cluster.metadata_folder(id));
+        let files = folders.flat_map(|it| std::fs::read_dir(it).unwrap().flatten());
+        Vec::from_iter(
+            files.map(|file| file.path()).filter(|it| it.extension() == Some("log".as_ref())),
+        )
+    };
+    let (before, mut count) = (segments(), 0);
+    eventually("snapshots have replaced the log", async || {
+        count += 1;
+        client.create_topic(&format!("filler-{count}"), 1, &[]).await;
+        before.iter().all(|segment| !segment.exists()).then_some(())
+    })
+    .await;
 }

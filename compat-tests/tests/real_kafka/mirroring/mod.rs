@@ -8,6 +8,7 @@ mod matrix;
 mod old_data;
 mod quota;
 mod sessions;
+mod tiered;
 mod topologies;
 
 use anyhow::Result;

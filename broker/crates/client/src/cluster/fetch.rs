@@ -1,6 +1,6 @@
 //! A raw read of one partition, for checks and tests.
 
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI16, AtomicI32, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -14,6 +14,8 @@ use super::fan_out::left_out;
 use super::{Cluster, EmptyReply};
 use crate::{ClientError, Connection};
 
+/// Later versions name a topic by its id, which old clusters lack.
+const LAST_VERSION_BY_NAME: i16 = 12;
 /// In later versions a leader may name another replica to read from, in place of any records.
 const LAST_VERSION_FROM_LEADER: i16 = 10;
 /// The default of Kafka's own consumer.
@@ -53,6 +55,7 @@ impl Cluster {
         isolation: Isolation,
     ) -> Result<Fetched, ClientError> {
         let max_bytes = &AtomicI32::new(max_bytes);
+        let newest = &AtomicI16::new(LAST_VERSION_BY_NAME);
         let was_held_back = &AtomicBool::new(false);
         let ask = |connection: Connection, _| async move {
             let size = max_bytes.load(Ordering::Relaxed);
@@ -68,7 +71,8 @@ impl Cluster {
                 .with_max_wait_ms(wait.as_millis() as i32)
                 .with_isolation_level((isolation == Isolation::ReadCommitted).into())
                 .with_topics(vec![topic.with_partitions(vec![entry])]);
-            let version = connection.version_up_to::<FetchRequest>(LAST_VERSION_FROM_LEADER)?;
+            let version =
+                connection.version_up_to::<FetchRequest>(newest.load(Ordering::Relaxed))?;
             let reply = connection.send_waiting(&request, version, wait).await?;
             ClientError::check(partition, reply.error_code, None)?;
             let subject = format!("{partition} at offset {offset}");
@@ -85,6 +89,10 @@ impl Cluster {
                 return Err(if is_throttled { over_quota() } else { left_out(address, partition) });
             };
             ClientError::check(&subject, data.error_code, None)?;
+            if data.preferred_read_replica.0 >= 0 {
+                newest.store(LAST_VERSION_FROM_LEADER, Ordering::Relaxed);
+                return Err(ClientError::refused(&subject, ResponseError::ReplicaNotAvailable));
+            }
             let fetched = fetched(data);
             let offsets = offset..fetched.end(isolation);
             if fetched.records.is_empty() && !offsets.is_empty() {

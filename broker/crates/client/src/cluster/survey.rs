@@ -30,7 +30,7 @@ impl Cluster {
     ///
     /// A silent broker holds up one call for two seconds, and no other until it answers again.
     pub async fn survey(&self, topics: Option<&[String]>) -> Result<Survey, ClientError> {
-        let survey = merge(self.views(topics).await?);
+        let survey = merge(Box::pin(self.views(topics)).await?);
         self.remember(&survey.0);
         Ok(survey)
     }

@@ -11,7 +11,7 @@ use super::{Controller, NewTopic, Placement};
 use crate::Topic;
 use crate::config::{MIN_INSYNC_REPLICAS, Overrides, Resource};
 use crate::names::check_topic_name;
-use crate::records::{Mirror, MirrorRecord, TopicMirror, TopicSelection};
+use crate::records::{Mirror, MirrorCreation, MirrorRecord, TopicMirror, TopicSelection};
 
 const MAX_MIRRORS: usize = 1_000;
 const MAX_SELECTIONS: usize = 1_000;
@@ -184,6 +184,7 @@ impl Controller {
             placement: Placement::Spread { partitions: source.partitions, replication_factor },
             configs: source.configs.clone(),
         })?;
+        self.emit(MirrorRecord::Creation(MirrorCreation { topic_id: id, offset: run }).into());
         let tie = TopicMirror { topic_id: id, mirror: mirror.into(), run, ..Default::default() };
         let tie = TopicMirror { started: now, desired: DesiredState::Mirroring, ..tie };
         self.emit(MirrorRecord::Topic(following(tie, source)).into());

@@ -117,6 +117,9 @@ impl ClusterImage {
             }
             MirrorRecord::Acl(acl) => self.security.note_mirrored(acl),
             MirrorRecord::RevokedAcl(acl) => self.security.note_revoked(acl),
+            MirrorRecord::Creation(creation) => {
+                self.topic_mut(creation.topic_id)?.created_at = Some(creation.offset);
+            }
             MirrorRecord::Topic(tie) => {
                 let topic = self.topic_mut(tie.topic_id)?;
                 topic.mirror = Some(Arc::new(tie));

@@ -25,6 +25,9 @@ pub struct Topic {
     pub configs: Overrides,
     /// Stays after a stop, until the mirror is deleted.
     pub mirror: Option<Arc<TopicMirror>>,
+    /// Where the metadata log ended when a mirror created the topic. A log that is no newer belongs
+    /// to an earlier topic of the same id.
+    pub created_at: Option<Offset>,
 }
 
 impl Topic {

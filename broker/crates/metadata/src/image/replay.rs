@@ -90,8 +90,14 @@ impl ClusterImage {
             self.colliding_names.insert(collision_form(&name), name.clone());
         }
         self.topic_ids.insert(name.clone(), id);
-        let topic =
-            Topic { name, id, partitions: Vec::new(), configs: Overrides::new(), mirror: None };
+        let topic = Topic {
+            name,
+            id,
+            partitions: Vec::new(),
+            configs: Overrides::new(),
+            mirror: None,
+            created_at: None,
+        };
         self.topics.insert(id, Arc::new(topic));
     }
 

@@ -7,7 +7,8 @@ use crate::Record;
 use crate::config::{Overrides, Resource};
 use crate::features::METADATA_VERSION;
 use crate::records::{
-    Broker, ConfigEntry, FeatureLevel, Mirror, MirrorRecord, ProducerIds, TopicCreation,
+    Broker, ConfigEntry, FeatureLevel, Mirror, MirrorCreation, MirrorRecord, ProducerIds,
+    TopicCreation,
 };
 
 impl ClusterImage {
@@ -31,6 +32,8 @@ impl ClusterImage {
             records
                 .extend(config_records(&Resource::Topic(topic.name.to_string()), &topic.configs));
             records.extend(topic.partitions.iter().cloned().map(Record::Partition));
+            let creation = |offset| MirrorCreation { topic_id: topic.id, offset };
+            records.extend(topic.created_at.map(|at| MirrorRecord::Creation(creation(at)).into()));
             records.extend(
                 topic.mirror.as_deref().cloned().map(|tie| MirrorRecord::Topic(tie).into()),
             );

@@ -35,6 +35,13 @@ wire_struct! {
         pub acl: ferry_wire::security::Acl,
     }
 
+    /// Says when a mirror created a topic. An earlier topic may have had the same id.
+    #[derive(Debug)]
+    pub(crate) struct MirrorCreation {
+        pub topic_id: TopicId,
+        pub offset: Offset,
+    }
+
     /// Two comma-separated lists of patterns.
     #[derive(Debug, Eq)]
     pub struct TopicSelection {
@@ -89,6 +96,7 @@ pub(crate) enum MirrorRecord {
     Topic(TopicMirror),
     Acl(MirroredAcl),
     RevokedAcl(RevokedAcl),
+    Creation(MirrorCreation),
 }
 
 impl MirrorRecord {
@@ -100,6 +108,7 @@ impl MirrorRecord {
             (2, 0) => input.get().map(Self::Topic),
             (3, 0) => input.get().map(Self::Acl),
             (4, 0) => input.get().map(Self::RevokedAcl),
+            (5, 0) => input.get().map(Self::Creation),
             (kind, version) => Err(WireError::malformed(format!(
                 "mirror record {kind}, version {version} is unknown to this release of Ferry"
             ))),
@@ -116,6 +125,7 @@ impl From<MirrorRecord> for Record {
             MirrorRecord::Topic(topic) => out.varint(2).varint(0).put(topic),
             MirrorRecord::Acl(acl) => out.varint(3).varint(0).put(acl),
             MirrorRecord::RevokedAcl(acl) => out.varint(4).varint(0).put(acl),
+            MirrorRecord::Creation(creation) => out.varint(5).varint(0).put(creation),
         };
         Self::NoOp(NoOp { mirror: Some(out.take()) })
     }

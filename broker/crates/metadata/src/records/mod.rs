@@ -12,7 +12,7 @@ use ferry_wire::fields::{Field, Reader, Writer, encoded};
 use ferry_wire::security::ScramCredential;
 use ferry_wire::{NodeId, ProducerId, TopicId, WireError, wire_struct};
 pub use mirror::{Mirror, TopicMirror, TopicSelection};
-pub(crate) use mirror::{MirrorRecord, MirroredAcl, RevokedAcl};
+pub(crate) use mirror::{MirrorCreation, MirrorRecord, MirroredAcl, RevokedAcl};
 pub use partition::{Partition, PartitionChange};
 pub use security::{AclEntry, AclRemoval, CredentialRemoval, QuotaChange};
 

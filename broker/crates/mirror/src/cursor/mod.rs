@@ -5,17 +5,24 @@
 //! unseen, the cursor fetches its own last batch once more and compares. This needs no more than
 //! the right to read, and works on every version. Where that batch is gone, leader epochs still
 //! show a truncation: see [`Cursor::last_epoch`].
+//!
+//! The cursor passes an offset only on proof that the source has nothing there. An empty reply is
+//! none by itself. Nor is a batch that begins past our end, since no checksum covers its base
+//! offset: the batches on both sides of the gap must be seen in their places.
 
+mod mark;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use ferry_wire::batch::{BatchError, BatchHeader, batches};
 use ferry_wire::mirror::FailureKind;
-use ferry_wire::{LeaderEpoch, Offset, ProducerId};
+use ferry_wire::{LeaderEpoch, Offset, Timestamp};
 
+pub use self::mark::{BatchMark, recreated};
 use crate::Halt;
 use crate::failure::fence_epoch;
 
@@ -23,69 +30,6 @@ use crate::failure::fence_epoch;
 const MAX_BLIND_TIME: Duration = Duration::from_secs(2);
 /// Replies in a row that have bytes but no usable batch. One can be a race; this many cannot.
 const MAX_STALLS: u8 = 5;
-
-/// What identifies a batch, so that the source's can be compared with ours.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct BatchMark {
-    base: Offset,
-    last: Offset,
-    epoch: LeaderEpoch,
-    producer: ProducerId,
-    crc: u32,
-    /// Compaction has rewritten it, so its checksum proves nothing.
-    compacted: bool,
-}
-
-impl From<&BatchHeader<'_>> for BatchMark {
-    fn from(batch: &BatchHeader<'_>) -> Self {
-        Self {
-            base: batch.base_offset(),
-            last: batch.last_offset(),
-            epoch: batch.leader_epoch(),
-            producer: batch.producer_id(),
-            crc: batch.crc(),
-            compacted: batch.record_count() <= batch.last_offset_delta()
-                || batch.delete_horizon().is_some(),
-        }
-    }
-}
-
-impl BatchMark {
-    /// Whether the source has this batch, given its reply to a fetch at the batch's last offset.
-    /// `None` if that is no evidence either way.
-    pub fn is_in(&self, records: &[u8]) -> Option<bool> {
-        let first = BatchHeader::parse(records).ok()?;
-        (first.base_offset() <= self.last).then(|| self.compare(&(&first).into()).is_ok())
-    }
-
-    pub fn last_offset(&self) -> Offset {
-        self.last
-    }
-
-    fn compare(&self, source: &Self) -> Result<(), Halt> {
-        // Only converted batches have no epoch, and compaction can move where one of them begins.
-        let is_converted = |mark: &Self| mark.epoch.known().is_none();
-        if is_converted(self)
-            && is_converted(source)
-            && self.last == source.last
-            && self.base < source.base
-        {
-            return Ok(());
-        }
-        let place = |mark: &Self| (mark.base, mark.last, mark.epoch, mark.producer);
-        if place(self) == place(source)
-            && (self.crc == source.crc || self.compacted || source.compacted)
-        {
-            return Ok(());
-        }
-        let (kind, cause) = match source.epoch > self.epoch {
-            true => (FailureKind::Diverged, "it truncated its log, as after an unclean election"),
-            false => (FailureKind::SourceTopicRecreated, "the topic was deleted and re-created"),
-        };
-        let found = format!("The source has other records at offset {} than the copy", self.last);
-        Err(cannot_follow(kind, format!("{found}: {cause}")))
-    }
-}
 
 /// One partition's part of a fetch response without an error.
 #[derive(Debug, Clone)]
@@ -95,6 +39,8 @@ pub struct Reply {
     pub high_watermark: Offset,
     /// No partition before it got any bytes, so the source had room for a whole batch.
     pub first_in_line: bool,
+    /// It has no records, and the source has proven that it has none at [`Cursor::unread`].
+    pub is_gap: bool,
 }
 
 /// What to do to the local log, in the order of the fields.
@@ -117,6 +63,13 @@ pub struct Advance {
     pub write: Write,
     /// The source's high watermark, unless it would claim a match with our log that is not proven.
     pub source_end: Option<Offset>,
+    /// `source_end` is only that of a topic of the same name: it is not yet known to be our log.
+    pub is_unconfirmed: bool,
+    /// Compaction has removed some of the offsets that `write` passes.
+    pub passes_gap: bool,
+    /// The source was in doubt, and could not show the copy's last batch. Unless a topic id vouches
+    /// for it, other evidence must be sought before `write` or any later one is applied.
+    pub is_unproven: bool,
     /// Why the copy cannot go on after `write`.
     pub halt: Option<Halt>,
 }
@@ -147,7 +100,12 @@ pub struct Cursor {
     /// The epoch that a reply went on with before the last comparison, which so vouches for it.
     next_epoch: Option<LeaderEpoch>,
     asked_at: Option<Instant>,
-    /// The high watermark of the previous reply, if that had no batch though it lay past our end.
+    /// A batch after a gap that no other followed. It is taken once a fetch at its own last offset
+    /// has found it there.
+    leap: Option<BatchMark>,
+    /// The epoch of our last batch, if the source no longer has that batch. The next has no lower.
+    lost_epoch: Option<LeaderEpoch>,
+    /// The high watermark of the previous reply, if that was a proven gap.
     gap_until: Option<Offset>,
     stalls: u8,
     /// The last fetch was out of range, as one is that names an epoch newer than the source's.
@@ -170,6 +128,8 @@ impl Cursor {
             leader_epoch,
             trust,
             next_epoch: None,
+            leap: None,
+            lost_epoch: None,
             asked_at,
             gap_until,
             stalls: 0,
@@ -179,7 +139,9 @@ impl Cursor {
 
     /// The partition has a new source leader or a new connection, at this epoch if that is known.
     pub fn reconnect(&mut self, source_epoch: LeaderEpoch) -> Result<(), Halt> {
-        (self.trust, self.gap_until) = (Trust::Unchecked, None);
+        self.trust = Trust::Unchecked;
+        self.gap_until = None;
+        self.leap = None;
         self.check_epoch(source_epoch)
     }
 
@@ -190,7 +152,22 @@ impl Cursor {
         if blind && self.trust == Trust::Checked {
             self.trust = Trust::Unchecked;
         }
-        self.to_compare().map_or(self.next, |batch| batch.last)
+        self.leap = self.leap.filter(|_| self.trust != Trust::Unchecked);
+        self.position()
+    }
+
+    fn position(&self) -> Offset {
+        self.to_compare().or(self.leap).map_or(self.next, |batch| batch.last)
+    }
+
+    /// What the fetch in flight could have been given, if its reply has this high watermark.
+    pub fn unread(&self, high_watermark: Offset) -> Range<Offset> {
+        self.position()..high_watermark
+    }
+
+    /// The greatest timestamp in the copy's last batch.
+    pub fn newest_timestamp(&self) -> Option<Timestamp> {
+        self.last_batch.map(|batch| batch.newest)
     }
 
     /// Whether the next reply is the first since the source was last in doubt.
@@ -210,7 +187,9 @@ impl Cursor {
 
     /// The epoch at the end of the copy. On the source it must not end any sooner.
     pub fn last_epoch(&self) -> Option<LeaderEpoch> {
-        let at_the_end = |batch: &BatchMark| batch.last + 1 == self.next && !self.refused;
+        // A fetch past our end would pass for a claim that the epoch lasts that long.
+        let may_claim = !self.refused && self.leap.is_none();
+        let at_the_end = |batch: &BatchMark| batch.last + 1 == self.next && may_claim;
         self.last_batch.filter(at_the_end)?.epoch.known()
     }
 
@@ -245,12 +224,15 @@ impl Cursor {
 
     fn try_advance(&mut self, reply: &Reply, advance: &mut Advance) -> Result<(), Halt> {
         let gap_until = self.gap_until.take();
-        let Some(skipped) = self.establish_trust(reply)? else {
+        let is_at_next = self.position() == self.next;
+        let Some(skipped) = self.establish_trust(reply, advance)? else {
+            self.leap = None;
             advance.source_end = Some(reply.high_watermark).filter(|end| *end > self.next);
+            advance.is_unconfirmed = advance.source_end.is_some();
             return Ok(());
         };
         let before = self.next;
-        let taken = self.take_batches(reply, skipped, &mut advance.write);
+        let taken = self.take_batches(reply, skipped, advance);
         if self.next > before || skipped > 0 || reply.records.is_empty() {
             self.stalls = 0;
         } else if reply.first_in_line {
@@ -260,12 +242,13 @@ impl Cursor {
         if self.stalls >= MAX_STALLS {
             return Err(corrupt(self.next, "its replies hold no whole, committed batch"));
         }
-        if reply.records.is_empty() && reply.first_in_line && reply.high_watermark > self.next {
+        if reply.is_gap && is_at_next && reply.high_watermark > self.next {
             // Compaction removed the tail. One reply could be a race with the watermark.
             match gap_until {
                 Some(until) => {
                     self.next = until.min(reply.high_watermark);
                     advance.write.skip_to = Some(self.next);
+                    advance.passes_gap = true;
                 }
                 None => self.gap_until = Some(reply.high_watermark),
             }
@@ -280,47 +263,83 @@ impl Cursor {
     }
 
     /// How many bytes of the reply repeat our last batch, or `None` if none of it may be used.
-    fn establish_trust(&mut self, reply: &Reply) -> Result<Option<usize>, Halt> {
+    fn establish_trust(
+        &mut self,
+        reply: &Reply,
+        advance: &mut Advance,
+    ) -> Result<Option<usize>, Halt> {
         let first = BatchHeader::parse(&reply.records).ok();
-        let (mut skipped, mut is_gone) = (0, false);
-        if let (Some(ours), Some(first)) = (self.to_compare(), &first) {
+        let has_nothing = reply.is_gap || self.unread(reply.high_watermark).is_empty();
+        let had_its_turn = first.is_some() || (reply.first_in_line && has_nothing);
+        let (mut skipped, mut is_gone, mut is_proven) = (0, false, false);
+        if let Some(ours) = self.to_compare().filter(|_| first.is_some() || reply.is_gap) {
             // If compaction removed our last batch there, only its epoch can tell, and a fetch
             // from inside the batch has not asked whether that epoch reaches its end.
-            is_gone = first.base_offset() > ours.last;
-            if !is_gone {
-                ours.compare(&first.into())?;
-                skipped = first.size().min(reply.records.len());
+            let theirs = first.filter(|first| first.base_offset() <= ours.last);
+            is_gone = theirs.is_none();
+            self.lost_epoch = is_gone.then_some(ours.epoch);
+            if let Some(theirs) = theirs {
+                let mark = BatchMark::from(&theirs);
+                ours.compare(&mark)?;
+                is_proven = mark == ours;
+                skipped = theirs.size().min(reply.records.len());
             }
         }
-        let had_its_turn = first.is_some() || reply.first_in_line;
         // A source that truncated and wrote again did so under a new epoch.
-        let epoch = first.map(|first| first.leader_epoch());
+        // A leap is taken only if it is the very batch that a trusted reply has shown.
+        let unseen = first.filter(|_| self.leap.is_none());
+        let epoch = unseen.map(|first| first.leader_epoch());
         let new_epoch = epoch.zip(self.last_batch).is_some_and(|(epoch, last)| epoch != last.epoch);
         let is_unvouched = new_epoch && std::mem::replace(&mut self.next_epoch, epoch) != epoch;
+        // A fetch passes over a batch whose base offset is too low. One from our last batch does not.
+        let opens_gap = unseen.is_some_and(|first| first.base_offset() > self.next);
+        let was_unchecked = self.trust == Trust::Unchecked;
         self.trust = match self.trust {
             _ if reply.high_watermark < self.next && first.is_none() => Trust::Behind,
             Trust::Behind => Trust::Unchecked,
             Trust::Unchecked if had_its_turn || self.to_compare().is_none() => Trust::JustChecked,
             Trust::JustChecked if is_unvouched => Trust::Unchecked,
             Trust::JustChecked if had_its_turn => Trust::Checked,
-            Trust::Checked if new_epoch => Trust::Unchecked,
+            Trust::Checked if new_epoch || opens_gap => Trust::Unchecked,
             unchanged => unchanged,
         };
         let is_trusted = matches!(self.trust, Trust::JustChecked | Trust::Checked);
+        advance.is_unproven = was_unchecked && is_trusted && !is_proven && self.next > Offset(0);
         Ok((is_trusted && !is_gone).then_some(skipped))
     }
 
     /// Takes the reply's whole, committed batches from `from` on, up to the first that is at fault.
-    fn take_batches(&mut self, reply: &Reply, from: usize, write: &mut Write) -> Result<(), Halt> {
-        let mut end = from;
+    fn take_batches(
+        &mut self,
+        reply: &Reply,
+        from: usize,
+        advance: &mut Advance,
+    ) -> Result<(), Halt> {
+        if reply.records.is_empty() && !reply.is_gap {
+            return Ok(());
+        }
+        let leap = self.leap.take();
+        let first = BatchHeader::parse(&reply.records).ok().map(|first| BatchMark::from(&first));
+        if leap.is_some() && leap != first {
+            // This reply began past our end, so it shows nothing of the offsets before it.
+            return Ok(());
+        }
+        let (mut end, mut has_leapt) = (from, false);
         let mut take = || {
             for batch in batches(&reply.records[from..]) {
                 let batch = match batch {
                     Ok(batch) => batch,
+                    Err(BatchError::Truncated) if end > 0 => {
+                        let base = base_offset_at(&reply.records[end..]);
+                        if base.is_some_and(|base| base < self.next) {
+                            return Err(corrupt(self.next, OUT_OF_ORDER));
+                        }
+                        break;
+                    }
                     Err(BatchError::Truncated) => break,
                     Err(error) => return Err(corrupt(self.next, error)),
                 };
-                let base = batch.base_offset();
+                let (base, mark) = (batch.base_offset(), BatchMark::from(&*batch));
                 if base < Offset(0) || batch.last_offset_delta() < 0 {
                     return Err(corrupt(self.next, "a batch has negative offsets"));
                 }
@@ -328,23 +347,47 @@ impl Cursor {
                 if batch.next_offset() > reply.high_watermark {
                     break;
                 }
-                self.check_epoch(batch.leader_epoch())?;
+                self.check_epoch(mark.epoch)?;
+                if mark.epoch.known().is_some() && Some(mark.epoch) < self.lost_epoch {
+                    let found = format!("The source's leader epoch falls back at offset {base}");
+                    return Err(recreated(&found));
+                }
                 // The source's log may start in the middle of the first batch that we copy.
                 let is_empty = self.last_batch.is_none() && self.start >= self.next;
                 if base < self.next && (!is_empty || batch.last_offset() < self.next) {
                     return Err(match end > from {
-                        true => corrupt(self.next, "its batches are out of order"),
+                        true => corrupt(self.next, OUT_OF_ORDER),
                         false => Self::misfit(self.next),
                     });
                 }
-                (self.next, self.last_batch) = (batch.next_offset(), Some((&*batch).into()));
+                if base > self.next {
+                    match base_offset_at(&reply.records[end + batch.size()..]) {
+                        Some(following) if following < batch.next_offset() => {
+                            return Err(corrupt(self.next, OUT_OF_ORDER));
+                        }
+                        None if leap != Some(mark) => {
+                            self.leap = Some(mark);
+                            break;
+                        }
+                        _ => has_leapt = true,
+                    }
+                }
+                let has_lost = batch.record_count() <= batch.last_offset_delta();
+                advance.passes_gap |= has_leapt || has_lost;
+                self.next = batch.next_offset();
+                self.last_batch = Some(mark);
+                self.lost_epoch = None;
                 end += batch.size();
             }
             Ok(())
         };
         let outcome = take();
         if end > from {
-            write.batches = reply.records.slice(from..end);
+            advance.write.batches = reply.records.slice(from..end);
+        }
+        // The next reply is likely to open with a gap too, and would then be fetched twice.
+        if has_leapt && self.leap.is_none() && self.next < reply.high_watermark {
+            self.trust = Trust::Unchecked;
         }
         outcome
     }
@@ -376,13 +419,22 @@ impl Cursor {
         if self.stalls >= MAX_STALLS {
             return Err(corrupt(self.next, "it refuses an offset that it says it has"));
         }
-        self.last_batch = self.last_batch.filter(|batch| batch.last >= start);
+        if let Some(expired) = self.last_batch.take_if(|batch| batch.last < start) {
+            self.lost_epoch = Some(expired.epoch);
+        }
+        self.leap = None;
         self.refused = true;
         self.trust = Trust::Unchecked;
         Ok(())
     }
 }
 
+/// The base offset of the batch, or the fragment of one, at the front of `bytes`.
+fn base_offset_at(bytes: &[u8]) -> Option<Offset> {
+    Offset(i64::from_be_bytes(*bytes.first_chunk()?)).known()
+}
+
+const OUT_OF_ORDER: &str = "its batches are out of order";
 const TRUNCATED_OR_RECREATED: &str = "it truncated its log, or the topic was re-created";
 
 /// A failure that leaves the copy as it is, with what the operator can do about it.
@@ -392,7 +444,8 @@ pub fn cannot_follow(kind: FailureKind, found: String) -> Halt {
     Halt::failed(kind, format!("{found}. {remedy}"))
 }
 
-pub(crate) fn corrupt(offset: Offset, fault: impl std::fmt::Display) -> Halt {
+/// A failure that is retried.
+pub fn corrupt(offset: Offset, fault: impl std::fmt::Display) -> Halt {
     let message = format!("The source sent bad data at offset {offset}: {fault}.");
     Halt::failed(FailureKind::CorruptData, message)
 }

@@ -1,4 +1,3 @@
-use ferry_wire::Timestamp;
 use ferry_wire::batch::{Batch, BatchBuilder};
 
 use super::*;
@@ -35,7 +34,11 @@ fn caught_up() -> Cursor {
 
 fn reply(batches: &[&[u8]], high_watermark: i64) -> Reply {
     let (records, high_watermark) = (batches.concat().into(), Offset(high_watermark));
-    Reply { records, log_start: Offset(0), high_watermark, first_in_line: true }
+    Reply { records, log_start: Offset(0), high_watermark, first_in_line: true, is_gap: false }
+}
+
+fn proven_gap(high_watermark: i64) -> Reply {
+    Reply { is_gap: true, ..reply(&[], high_watermark) }
 }
 
 fn asks(cursor: &mut Cursor) -> i64 {
@@ -56,7 +59,8 @@ fn a_resume_compares_the_last_batch_and_drops_it_and_a_fragment() {
     assert_eq!(asks(&mut cursor), 9);
     let advance = cursor.advance(&reply(&[&copied(), &new, &cut_off[..65]], 16));
     assert_eq!(advance.write, Write { batches: new.into(), ..Write::default() });
-    assert_eq!((advance.source_end, advance.halt, asks(&mut cursor)), (Some(Offset(16)), None, 15));
+    assert_eq!((advance.source_end, advance.halt), (Some(Offset(16)), None));
+    assert_eq!((cursor.next, advance.passes_gap, advance.is_unproven), (Offset(15), true, false));
 }
 
 #[test]
@@ -142,13 +146,73 @@ fn the_log_start_follows_but_never_past_the_copy() {
 }
 
 #[test]
-fn a_gap_at_the_tail_is_skipped_only_on_repeated_evidence() {
+fn a_gap_at_the_tail_is_skipped_only_on_repeated_proof() {
     let mut cursor = caught_up();
-    let crowded_out = Reply { first_in_line: false, ..reply(&[], 30) };
-    for reply in [&crowded_out, &crowded_out, &reply(&[], 30)] {
-        assert_eq!(cursor.advance(reply).write, Write::default());
+    for _ in 0..100 {
+        let advance = cursor.advance(&reply(&[], 30));
+        assert_eq!((advance.write, advance.source_end), (Write::default(), Some(Offset(30))));
     }
-    assert_eq!(cursor.advance(&reply(&[], 35)).write.skip_to, Some(Offset(30)));
+    assert_eq!(cursor.advance(&proven_gap(30)).write, Write::default());
+    assert_eq!(cursor.advance(&proven_gap(35)).write.skip_to, Some(Offset(30)));
+}
+
+#[test]
+fn an_empty_reply_or_a_fragment_does_not_pass_for_a_comparison() {
+    let mut cursor = resumed();
+    for records in [&[][..], &copied()[..30]] {
+        assert_eq!(cursor.advance(&reply(&[records], 10)), Advance::default());
+        assert_eq!(asks(&mut cursor), 9);
+    }
+    assert!(cursor.advance(&proven_gap(10)).is_unproven);
+    assert_eq!(asks(&mut cursor), 10);
+}
+
+/// Copies from a log whose index takes a fetch at an offset to the batch that was written there.
+/// Each reply has up to `per_reply` batches. Returns the cursor's end, and what halted it.
+fn copy_from(written: &[(i64, Vec<u8>)], end: i64, per_reply: usize) -> (i64, Option<Halt>) {
+    let mut cursor = caught_up();
+    let halt = (0..50).find_map(|_| {
+        let offset = asks(&mut cursor);
+        let indexed = written.iter().rposition(|(base, _)| *base <= offset).unwrap();
+        let is_before = |bytes: &&[u8]| Batch::parse(bytes).unwrap().last_offset().0 < offset;
+        let found = written[indexed..].iter().map(|(_, bytes)| &bytes[..]).skip_while(is_before);
+        cursor.advance(&reply(&Vec::from_iter(found.take(per_reply)), end)).halt
+    });
+    (cursor.next.0, halt)
+}
+
+#[test]
+fn a_damaged_base_offset_does_not_pass_for_a_gap() {
+    let log = |claimed| {
+        let sound = (11..20).map(|base| (base, batch(base, 1, 5, "sound")));
+        Vec::from_iter(
+            [(0, copied()), (10, batch(claimed, 1, 5, "moved"))].into_iter().chain(sound),
+        )
+    };
+    for (claimed, per_reply) in [(14, 1), (14, 2), (14, 9), (19, 1), (1 << 40, 2), (2, 2)] {
+        let (end, halt) = copy_from(&log(claimed), 20, per_reply);
+        assert!(end == 10 && halt.is_some(), "{claimed} by {per_reply}: {end}, {halt:?}");
+    }
+}
+
+#[test]
+fn true_gaps_are_passed_however_the_replies_are_cut() {
+    let batches = [(12, 5), (13, 5), (17, 6), (19, 7)];
+    let batches = batches.map(|(base, epoch)| (base, batch(base, 1, epoch, "kept")));
+    let log = [&[(0, copied())], &batches[..]].concat();
+    for per_reply in 1..6 {
+        assert_eq!(copy_from(&log, 20, per_reply), (20, None));
+    }
+}
+
+#[test]
+fn a_lower_epoch_after_an_expired_last_batch_shows_another_topic() {
+    let mut cursor = resumed();
+    cursor.out_of_range(Offset(10), Offset(11)).unwrap();
+    let other = Reply { log_start: Offset(10), ..reply(&[&batch(10, 1, 0, "other")], 11) };
+    let advance = cursor.advance(&other);
+    assert_eq!(advance.write, Write::default());
+    assert_eq!(kind(advance.halt), FailureKind::SourceTopicRecreated);
 }
 
 #[test]
@@ -168,7 +232,7 @@ fn batches_before_a_fault_are_kept() {
 
 #[test]
 fn a_source_that_never_gives_a_usable_batch_fails() {
-    for records in [batch(1 << 40, 1, 5, "far out"), batch(10, 1, 5, "cut")[..65].to_vec()] {
+    for records in [batch(10, 11, 5, "uncommitted"), batch(10, 1, 5, "cut")[..65].to_vec()] {
         let mut cursor = caught_up();
         let halt = (0..MAX_STALLS).find_map(|_| cursor.advance(&reply(&[&records], 20)).halt);
         assert_eq!((kind(halt), cursor.next), (FailureKind::CorruptData, Offset(10)));
@@ -185,7 +249,7 @@ fn the_last_epoch_must_last_as_long_on_the_source() {
     assert_eq!(kind(check(&cursor, 4, 99).err()), FailureKind::Diverged);
 
     // A gap at the end may have held any epoch.
-    cursor.advance(&reply(&[], 30));
-    cursor.advance(&reply(&[], 30));
+    cursor.advance(&proven_gap(30));
+    cursor.advance(&proven_gap(30));
     assert_eq!((cursor.next, cursor.last_epoch()), (Offset(30), None));
 }

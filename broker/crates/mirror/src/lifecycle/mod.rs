@@ -71,6 +71,7 @@ struct Findings {
     truncated_at: Option<LeaderEpoch>,
     replicated: bool,
     fetched: bool,
+    audited: bool,
     measuring: bool,
     cut: Option<(Offset, LeaderEpoch)>,
     sealed: bool,
@@ -93,7 +94,9 @@ impl Lifecycle {
                 let before = std::mem::take(&mut self.found);
                 // A fetcher that ran through the write may have reported meanwhile.
                 if self.fetching {
-                    (self.found.halt, self.found.fetched) = (before.halt, before.fetched);
+                    self.found.halt = before.halt;
+                    self.found.fetched = before.fetched;
+                    self.found.audited = before.audited;
                 }
                 self.found.cut = before.cut.filter(|_| state.state == MirrorState::Stopping);
                 self.stored = Some(Loaded::State(state));
@@ -115,6 +118,7 @@ impl Lifecycle {
                 self.wake_at = Some(now + PAUSE_AFTER_INTERRUPTION);
             }
             Event::Fetched => self.found.fetched = true,
+            Event::Audited => self.found.audited = true,
             Event::Halted(Halt::SourceEpoch(epoch)) if epoch > MAX_SOURCE_EPOCH => {
                 let message = format!("The source sent the impossible leader epoch {epoch}.");
                 self.found.halt = Some(Halt::failed(FailureKind::CorruptData, message));
@@ -147,9 +151,15 @@ impl Lifecycle {
             if self.found.halt.is_some() || facts.desired != DesiredState::Mirroring {
                 return Some(Step::StopFetching);
             }
-            let failures = if self.found.fetched { 0 } else { current.failures };
-            return (failures != current.failures || !is_claimed)
-                .then(|| store(StoredState { failures, ..current }, facts));
+            let mut next = current.clone();
+            if self.found.fetched {
+                next.failures = 0;
+            }
+            if self.found.audited {
+                next.keys_in_doubt = false;
+                next.may_recopy = false;
+            }
+            return (next != current || !is_claimed).then(|| store(next, facts));
         }
         match current.state {
             _ if !facts.held => None,
@@ -204,6 +214,12 @@ impl Lifecycle {
                 let failure = trimmed(position(&current, facts), start);
                 return Some(self.fail(current, failure, facts));
             }
+            Some(Halt::KeysInDoubt) => {
+                return Some(store(StoredState { keys_in_doubt: true, ..current }, facts));
+            }
+            Some(Halt::StaleKey(offset)) => {
+                return Some(self.after_stale_key(current, offset, facts));
+            }
             Some(Halt::SourceEpoch(_)) | None => {}
         }
         let fence = fence_epoch(self.source_epoch, facts.leader_epoch);
@@ -215,7 +231,11 @@ impl Lifecycle {
         match (current.state, fence) {
             (LogAlignment, _) => match (self.found.source_start, self.found.rewind) {
                 (None, _) => Some(Step::Align { first: !current.aligned }),
-                (Some(_), Some(rewind)) => enter(LogAlignment, rewinding(current, rewind)),
+                (Some(_), Some(rewind)) => {
+                    // An earlier run may have ended in doubt, and its state is gone.
+                    let keys_in_doubt = facts.is_compacted && rewind.to > Offset(0);
+                    enter(LogAlignment, StoredState { keys_in_doubt, ..rewinding(current, rewind) })
+                }
                 (Some(start), None) => {
                     let state = if fence.is_some() { EpochFencing } else { Mirroring };
                     enter(state, StoredState { aligned: true, ..resume_at(current, start, facts) })
@@ -246,6 +266,17 @@ impl Lifecycle {
         }
         let rewind = Rewind { to: common_end, discarded: Some(discarded), all_replicas: true };
         store(StoredState { state: MirrorState::UleRecovery, ..rewinding(current, rewind) }, facts)
+    }
+
+    /// Until it has caught up again, a copy that is made anew lacks records that it had. A standby
+    /// must not be weakened so unasked.
+    fn after_stale_key(&self, current: StoredState, from: Offset, facts: &Facts) -> Step {
+        if !current.may_recopy && !facts.follow_unclean {
+            return self.fail(current, missed_tombstone(from), facts);
+        }
+        let rewind = Rewind { to: from, discarded: None, all_replicas: true };
+        let state = MirrorState::UleRecovery;
+        store(StoredState { state, may_recopy: false, ..rewinding(current, rewind) }, facts)
     }
 
     /// Nothing is appended before the followers have truncated too: the epochs that come next may
@@ -334,7 +365,8 @@ impl Lifecycle {
             // Only an alignment may pass over records, since the source's start keeps moving.
             let trimmed = failed.failure == FailureKind::SourceTrimmed;
             let state = if trimmed { MirrorState::LogAlignment } else { failed.previous };
-            return Some(store(StoredState { state, failures: 0, ..failed }, facts));
+            let may_recopy = failed.may_recopy || failed.failure == FailureKind::MissedTombstone;
+            return Some(store(StoredState { state, failures: 0, may_recopy, ..failed }, facts));
         }
         if !facts.retry.retries(failed.failure, failed.failures) {
             return None;
@@ -352,6 +384,11 @@ impl Lifecycle {
     pub fn is_aligned(&self, facts: &Facts) -> bool {
         let current = self.current(facts);
         current.aligned && current.truncate_to.known().is_none()
+    }
+
+    /// Whether the copy needs an audit.
+    pub fn has_keys_in_doubt(&self) -> bool {
+        matches!(&self.stored, Some(Loaded::State(state)) if state.keys_in_doubt)
     }
 
     /// While it waits for followers: whether for those outside the ISR too.
@@ -392,6 +429,7 @@ impl Lifecycle {
             failure: current.failure,
             needs_operator,
             error_message,
+            may_miss_tombstones: current.keys_in_doubt,
             lost_ranges: current.lost,
             truncated_ranges: current.truncated,
             cut_offset: current.cut_offset,
@@ -467,6 +505,15 @@ fn trimmed(start: Offset, end: Offset) -> Failure {
         OffsetRange { start, end }
     );
     Failure::new(FailureKind::SourceTrimmed, message)
+}
+
+fn missed_tombstone(from: Offset) -> Failure {
+    let message = format!(
+        "The copy's keys differ from the source's from offset {from} on: it was behind for so long \
+         that the source dropped a tombstone, or a transaction's marker, before it was copied. Run \
+         kafka-cluster-mirrors --recover to cut the copy there and fetch the rest anew."
+    );
+    Failure::new(FailureKind::MissedTombstone, message)
 }
 
 fn diverged(lost: OffsetRange) -> Failure {

@@ -15,6 +15,7 @@ pub struct Facts {
     pub recoveries: i32,
     pub leader_epoch: LeaderEpoch,
     pub log_end: Offset,
+    pub is_compacted: bool,
     pub on_trim: OnTrim,
     /// What the source has lost may be cut from the copy.
     pub follow_unclean: bool,
@@ -95,5 +96,7 @@ pub enum Event {
     Interrupted,
     /// A fetch went well, and what it brought is in the log.
     Fetched,
+    /// An audit has found the copy's keys to be the source's.
+    Audited,
     Halted(Halt),
 }

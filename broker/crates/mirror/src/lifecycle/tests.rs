@@ -40,6 +40,7 @@ impl World {
             recoveries: 0,
             leader_epoch: LeaderEpoch(0),
             log_end: Offset(0),
+            is_compacted: false,
             on_trim,
             follow_unclean: false,
             retry: RETRY,

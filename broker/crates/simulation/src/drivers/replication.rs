@@ -64,7 +64,13 @@ async fn fetch_once(host: &Host, topic: Topic, following: (NodeId, LeaderEpoch))
         let (offset, last_epoch) = (log.end, log.latest_epoch());
         (
             log.start,
-            FetchPosition { leader_epoch: Some(epoch), offset, last_epoch, is_doubted: true },
+            FetchPosition {
+                leader_epoch: Some(epoch),
+                offset,
+                last_epoch,
+                is_doubted: true,
+                held_end: None,
+            },
         )
     };
     let max_batches = 1 << host.random.borrow_mut().random_range(0..4);
@@ -134,10 +140,13 @@ async fn serve(host: Rc<Host>, fetch: Fetch) -> Answer<Fetched> {
     let Fetch { topic, position, max_batches, .. } = fetch;
     let look = || -> Answer<Fetched> {
         let mut replica = host.replica(topic);
+        let is_mirrored = replica.is_mirrored();
         let (leader, log) = replica.leading()?;
         let entries = log.from(position.offset).iter().take(max_batches).cloned();
         let is_doubted = leader.doubts(fetch.follower, fetch.log_start..position.offset);
-        let position = FetchPosition { is_doubted, ..position };
+        let checks_gaps = leader.checks_gaps_of(fetch.follower, is_mirrored);
+        let held_end = checks_gaps.then(|| log.end_of_batches_before(position.offset));
+        let position = FetchPosition { is_doubted, held_end, ..position };
         let diverging = position.divergence(log, leader.partition().leader_epoch)?;
         let gap_end = log.past_trailing_gap(position.offset);
         if diverging.is_none() && gap_end > position.offset {

@@ -73,6 +73,11 @@ impl Log {
         })
     }
 
+    pub fn end_of_batches_before(&self, offset: Offset) -> Offset {
+        let last = self.entries.iter().rfind(|entry| entry.mark.base < offset);
+        last.map_or(self.start, |last| last.mark.next.max(self.start))
+    }
+
     pub fn past_trailing_gap(&self, offset: Offset) -> Offset {
         if self.from(offset).is_empty() { self.end.max(offset) } else { offset }
     }

@@ -80,7 +80,12 @@ impl Fetcher {
             (self.cursor.last_epoch(), host.random.borrow_mut().random_range(1..5));
         match ask_source(host, |source| source.fetch(route, offset, last_epoch, count)).await {
             Ok(Fetched::Diverging(end)) => Err(self.cursor.diverged(end.epoch, end.end_offset)),
-            Ok(Fetched::Records(reply)) => {
+            Ok(Fetched::Records(mut reply)) => {
+                // A slow remote store gives no records and no error.
+                if host.happens(host.outside.upsets.get()) {
+                    reply.records.clear();
+                    reply.is_gap = false;
+                }
                 trace!("{}: mirror fetched {} bytes at {offset}", host.id, reply.records.len());
                 let advance = self.cursor.advance(&reply);
                 self.apply(advance)?;
@@ -97,7 +102,7 @@ impl Fetcher {
         }
     }
 
-    fn apply(&mut self, Advance { write, source_end, halt }: Advance) -> Result<(), Halt> {
+    fn apply(&mut self, Advance { write, source_end, halt, .. }: Advance) -> Result<(), Halt> {
         let (host, tenure) = (&self.host, &self.tenure);
         if !self.open.get() {
             return Ok(());

@@ -76,6 +76,7 @@ impl Tenure {
             recoveries: tie.recoveries,
             leader_epoch: leader.partition().leader_epoch,
             log_end: replica.log.end,
+            is_compacted: false,
             on_trim,
             follow_unclean,
             retry: RETRY,

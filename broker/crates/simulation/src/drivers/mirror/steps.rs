@@ -69,7 +69,8 @@ impl Task<'_> {
                 if log.end < origin {
                     log.restart_at(origin);
                 }
-                let last = log.batch_before(log.end).map(|last| BatchMark::from(&*last.batch()));
+                let last = log.batch_before(log.end_of_batches_before(log.end));
+                let last = last.map(|last| BatchMark::from(&*last.batch()));
                 let cursor = Cursor::new(log.start, log.end, last, epoch);
                 fetcher::start(self.host, self.tenure, cursor);
                 Event::FetchingStarted

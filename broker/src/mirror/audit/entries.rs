@@ -1,0 +1,163 @@
+//! One log's records, as an audit reads them.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use bytes::Bytes;
+use ferry_client::OffsetSpec;
+use ferry_log::{AbortedTransaction, Isolation, LogError};
+use ferry_mirror::{Entry, Halt, corrupt};
+use ferry_wire::Offset;
+use ferry_wire::batch::{Batch, BatchError, batches};
+
+use super::Auditor;
+use crate::mirror::pacing::Throttle;
+use crate::mirror::source::unavailable;
+use crate::mirror::steps::failed_here;
+use crate::node::blocking;
+
+const READ_BYTES: i32 = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Side {
+    /// The copy, where every transaction has ended.
+    Committed,
+    /// The copy, open transactions too.
+    All,
+    Source,
+}
+
+pub(super) struct Entries<'a> {
+    auditor: &'a Auditor<'a>,
+    side: Side,
+    unread: Range<Offset>,
+    ready: VecDeque<Entry>,
+    /// What lies before it was deleted rather than compacted.
+    pub log_start: Offset,
+    /// The source's high watermark in its last reply.
+    pub log_end: Offset,
+}
+
+/// Some batches, which begin at or before the offset that was asked for.
+#[derive(Default)]
+struct Chunk {
+    records: Bytes,
+    /// `None` where it is not known which transactions were aborted.
+    aborted: Option<Vec<AbortedTransaction>>,
+}
+
+impl<'a> Entries<'a> {
+    pub fn new(auditor: &'a Auditor<'a>, side: Side, range: Range<Offset>) -> Self {
+        let (log_start, log_end) = (range.start, Offset(0));
+        Self { auditor, side, unread: range, ready: VecDeque::new(), log_start, log_end }
+    }
+
+    /// The offset of the next record.
+    pub async fn peek(&mut self) -> Result<Option<Offset>, Halt> {
+        while self.ready.is_empty() && !self.unread.is_empty() {
+            let chunk = match self.side {
+                Side::Source => self.read_source().await?,
+                Side::Committed => self.read_copy(Isolation::Committed).await?,
+                Side::All => self.read_copy(Isolation::HighWatermark).await?,
+            };
+            if !chunk.records.is_empty() {
+                let wanted = self.unread.clone();
+                (self.ready, self.unread.start) = blocking(move || chunk.entries(wanted)).await?;
+            }
+        }
+        Ok(self.ready.front().map(|entry| entry.offset))
+    }
+
+    pub fn take_at(&mut self, offset: Offset) -> Option<Entry> {
+        self.ready.front().filter(|entry| entry.offset == offset)?;
+        self.ready.pop_front()
+    }
+
+    fn start_at(&mut self, log_start: Offset) {
+        self.log_start = log_start;
+        self.unread.start = self.unread.start.max(log_start);
+    }
+
+    async fn read_copy(&mut self, isolation: Isolation) -> Result<Chunk, Halt> {
+        let (reader, from) = (self.auditor.copy.tenure.reader().clone(), self.unread.start);
+        let read = blocking(move || {
+            let read = reader.read(from, READ_BYTES as usize, isolation, true)?;
+            let records = read.slice.map(|slice| slice.read()).transpose()?.unwrap_or_default();
+            Ok::<_, LogError>(Chunk { records, aborted: Some(read.aborted) })
+        });
+        match read.await {
+            Ok(chunk) => {
+                if chunk.records.is_empty() {
+                    self.unread.start = self.unread.end;
+                }
+                Ok(chunk)
+            }
+            Err(LogError::OffsetOutOfRange { start, .. }) if start > from => {
+                self.start_at(start);
+                Ok(Chunk::default())
+            }
+            Err(error) => Err(failed_here(&error.into())),
+        }
+    }
+
+    async fn read_source(&mut self) -> Result<Chunk, Halt> {
+        let Auditor { node, source, copy } = *self.auditor;
+        let throttle = || Throttle::read(node, 1).filter(|it| it.applies_to(&copy.name));
+        while let Some(throttle) = throttle().filter(|it| !it.delay.is_zero()) {
+            tokio::time::sleep(throttle.delay).await;
+        }
+        let size = throttle().map_or(READ_BYTES, |it| it.portion_of_one().min(READ_BYTES));
+        let from = self.unread.start;
+        let Some(fetched) = source.read(&copy.name, from, size).await? else {
+            let names = std::slice::from_ref(&copy.name);
+            let starts = source.cluster.list_offsets(names, OffsetSpec::Earliest).await.all();
+            let start = starts.map_err(|error| Halt::Failed(unavailable(&error)))?[&copy.name];
+            if start <= from {
+                return Err(corrupt(from, "it refuses an offset that was copied from it"));
+            }
+            self.start_at(start);
+            return Ok(Chunk::default());
+        };
+        if throttle().is_some() {
+            node.mirrors().limits.spend(fetched.records.len());
+        }
+        self.log_end = fetched.high_watermark;
+        if fetched.records.is_empty() {
+            if fetched.high_watermark < self.unread.end {
+                return Err(corrupt(from, "it ends before records that were copied from it"));
+            }
+            self.unread.start = self.unread.end;
+        }
+        Ok(Chunk { records: fetched.records, aborted: None })
+    }
+}
+
+impl Chunk {
+    /// Its records within `wanted`, and where to read on. Blocks.
+    fn entries(&self, wanted: Range<Offset>) -> Result<(VecDeque<Entry>, Offset), Halt> {
+        let (mut entries, mut next) = (VecDeque::new(), wanted.start);
+        for batch in batches(&self.records) {
+            let batch = match batch {
+                Err(BatchError::Truncated) => break,
+                batch => batch.map_err(|error| corrupt(next, error))?,
+            };
+            let all = Entry::all_of(&batch, self.is_committed(&batch));
+            let all = all.map_err(|error| corrupt(next, error))?;
+            entries.extend(all.into_iter().filter(|entry| wanted.contains(&entry.offset)));
+            next = next.max(batch.next_offset());
+        }
+        if next == wanted.start {
+            return Err(corrupt(next, "its reply holds no whole batch"));
+        }
+        Ok((entries, next))
+    }
+
+    fn is_committed(&self, batch: &Batch<'_>) -> bool {
+        let holds_it = |aborted: &AbortedTransaction| {
+            aborted.producer_id == batch.producer_id()
+                && (aborted.first_offset..=aborted.last_offset).contains(&batch.last_offset())
+        };
+        !batch.is_transactional()
+            || self.aborted.as_ref().is_some_and(|it| !it.iter().any(holds_it))
+    }
+}

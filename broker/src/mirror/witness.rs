@@ -1,0 +1,81 @@
+//! Tells a re-created topic from the one that was copied, when the source has no topic ids and no
+//! longer has the copy's last batch to show.
+
+use std::sync::Arc;
+
+use ferry_client::ConfigResource;
+use ferry_mirror::{BatchMark, Halt, recreated};
+use ferry_wire::Offset;
+use ferry_wire::batch::batches;
+
+use super::copy::PartitionCopy;
+use super::source::{Source, unavailable};
+use super::steps::failed_here;
+use crate::node::blocking;
+
+/// The source's oldest batches are enough: a topic that is another one differs from its start.
+const READ_BYTES: i32 = 256 << 10;
+
+/// Fails if the source's log, which starts at `source_start`, cannot be the one that was copied.
+/// `was_missing` says that the source has just denied having the topic.
+pub(super) async fn check(
+    source: &Source,
+    copy: &Arc<PartitionCopy>,
+    source_start: Offset,
+    was_missing: bool,
+) -> Result<(), Halt> {
+    let (reader, ours) = (copy.tenure.reader().clone(), copy.tenure.reader().offsets());
+    let held_end = blocking(move || reader.end_of_batches_before(ours.end)).await;
+    let held_end = held_end.map_err(|error| failed_here(&error.into()))?;
+    if held_end <= ours.start {
+        // A log's start only rises, and the copy's has followed the source's.
+        if (Offset(0)..ours.start).contains(&source_start) {
+            return Err(recreated(&format!(
+                "The source starts at offset {source_start}, though it had deleted all before {}",
+                ours.start
+            )));
+        }
+        return Ok(());
+    }
+    let from = ours.start.max(source_start);
+    if from >= held_end {
+        // The copy is about to drop all that it holds, so nothing of two topics could mix.
+        if was_missing {
+            return Err(recreated("The source lost the topic, and has none of the copy's records"));
+        }
+        return Ok(());
+    }
+    // If the source's start has just moved on, the next attempt knows.
+    let theirs = source.read(&copy.name, from, READ_BYTES).await?;
+    let theirs = theirs.ok_or_else(|| ferry_mirror::corrupt(from, "it refuses its log start"))?;
+    let tenure = copy.tenure.clone();
+    let has_common_batch = blocking(move || {
+        for batch in batches(&theirs.records).map_while(Result::ok) {
+            let theirs = BatchMark::from(&*batch);
+            let ours = tenure.batch_before(batch.next_offset(), |it| BatchMark::from(&*it));
+            match ours.map_err(|error| failed_here(&error))? {
+                Some(ours) if ours == theirs => return Ok(true),
+                Some(ours) => ours.compare(&theirs)?,
+                None => {}
+            }
+        }
+        Ok::<_, Halt>(false)
+    });
+    if has_common_batch.await? {
+        return Ok(());
+    }
+    if !is_compacted(source, copy).await? {
+        let found = format!("The source lacks the copy's records from offset {from} on");
+        return Err(recreated(&found));
+    }
+    // Compaction could explain it. An audit tells whether it does, key by key.
+    copy.doubt_keys()
+}
+
+async fn is_compacted(source: &Source, copy: &PartitionCopy) -> Result<bool, Halt> {
+    let topic = ConfigResource::Topic(copy.name.topic.to_string());
+    let configs = source.cluster.describe_configs(std::slice::from_ref(&topic)).await.all();
+    let configs = configs.map_err(|error| Halt::Failed(unavailable(&error)))?;
+    let policy = configs[&topic].get("cleanup.policy").and_then(|entry| entry.value.as_deref());
+    Ok(policy.is_some_and(|policy| policy.contains("compact")))
+}
