@@ -43,6 +43,8 @@ codes! {
         Mirrored "mirrored",
         MovedOn "moved_on",
         Retired "retired",
+        Returned "returned",
+        Unchanged "unchanged",
         Waiting "waiting",
     }
     open {
@@ -88,6 +90,35 @@ codes! {
         UserDiffers "user_differs" "Give the user the same password on both clusters, or delete it on both.",
         WrittenAfterCut "written_after_cut"
             "Stop that producer, and copy its records to the destination yourself.",
+
+        // Only a rollback has these.
+        AclNotReturned "acl_not_returned" "Make the same change to the source's ACLs.",
+        ConfigNotReturned "config_not_returned"
+            "Give the source's topic that value, or grant this client AlterConfigs on it.",
+        CopiedTwice "copied_twice" "Compare the two logs yourself before you accept this.",
+        HeadersLost "headers_lost"
+            "Raise the topic's message.format.version on the source. If you accept this, records go back without headers.",
+        KeyMissing "key_missing"
+            "Set cleanup.policy=delete on the source's topic. If you accept this, those records stay behind.",
+        NotReturned "not_returned"
+            "Create the topics and partitions that the source lacks, stop the destination's producers, and roll back again.",
+        PositionNotReturned "position_not_returned"
+            "Stop the group's consumers, and give it the same position on both clusters with kafka-consumer-groups.",
+        PositionRewound "position_rewound"
+            "Let the group read on, or move it forward with kafka-consumer-groups.",
+        QuotaNotReturned "quota_not_returned" "Make the same change to the source's quotas.",
+        RecordTooLarge "record_too_large"
+            "Raise the topic's max.message.bytes on the source. If you accept this, those records stay behind.",
+        RecordsLost "records_lost" "No rollback can bring those records back.",
+        StillConsumed "still_consumed" "Stop the applications on both clusters.",
+        TimestampRefused "timestamp_refused"
+            "Raise the topic's limits on timestamps on the source. If you accept this, those records stay behind.",
+        TooFewReplicas "too_few_replicas"
+            "Bring the source's replicas back, or lower the topic's min.insync.replicas.",
+        TopicDeleted "topic_deleted" "Delete the topic on the source too, or keep it as it was at the cut.",
+        UserNotReturned "user_not_returned"
+            "Make the same change to the source's users: no password can be read from the destination.",
+        WrittenOnBoth "written_on_both" "Write the right value of each such key to the source.",
     }
 }
 

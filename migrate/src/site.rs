@@ -262,7 +262,7 @@ impl Site {
         self.positions_of(&self.group_names().await?, topics).await
     }
 
-    async fn positions_of(&self, groups: &[String], topics: &Filter) -> Result<Positions> {
+    pub async fn positions_of(&self, groups: &[String], topics: &Filter) -> Result<Positions> {
         let committed = self.cluster.committed_offsets(groups).await.all();
         let mut positions = Positions::new();
         for (group, offsets) in committed.map_err(|error| self.failure(error))? {

@@ -170,19 +170,19 @@ fn effective(configs: &Configs) -> BTreeMap<String, String> {
     configs.iter().filter_map(|(key, entry)| Some((key.clone(), entry.value.clone()?))).collect()
 }
 
-fn in_effect(configs: &Configs) -> BTreeMap<String, String> {
+pub(super) fn in_effect(configs: &Configs) -> BTreeMap<String, String> {
     let mut all = effective(configs);
     all.extend(behaviour(&all));
     all
 }
 
 /// The others are about one cluster's brokers and mirrors.
-fn is_about_the_topic(key: &str) -> bool {
+pub(super) fn is_about_the_topic(key: &str) -> bool {
     !key.starts_with("mirror.") && !key.ends_with(".throttled.replicas")
 }
 
 /// Versions spell lists and fractions in their own ways.
-fn is_same(one: &str, other: &str) -> bool {
+pub(super) fn is_same(one: &str, other: &str) -> bool {
     let items =
         |list: &str| BTreeSet::from_iter(list.split(',').map(|it| it.trim().to_lowercase()));
     let fractions = one.parse::<f64>().ok().zip(other.parse::<f64>().ok());

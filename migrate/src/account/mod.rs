@@ -7,6 +7,7 @@ mod configs;
 mod facts;
 mod groups;
 mod identity;
+pub mod reversed;
 mod stage;
 #[cfg(test)]
 mod tests;

@@ -14,9 +14,7 @@ use crate::failure::{Failure, Finding, Result};
 use crate::journal::{ByPartition, Difference, Entry, History, Outcome};
 use crate::migration::Migration;
 use crate::report::words::count;
-pub use data::{
-    Halt, Reader, conclusion as data_conclusion, librdkafka_client, only_aborts_follow,
-};
+pub use data::{conclusion as data_conclusion, only_aborts_follow};
 pub use handover::verify as handover;
 pub use offsets::verify as offsets;
 pub use retired::{is_application_topic, verdict as retirement, verify as retired};

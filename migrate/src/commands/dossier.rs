@@ -109,8 +109,14 @@ pub fn of_failure(
     write(job, &dossier, report);
 }
 
-pub fn of_rollback(job: &Job, history: &History, summary: Summary, report: &Report) {
-    write(job, &Dossier::new(job, history, None, Ending::RolledBack, summary, &[]), report);
+pub fn of_rollback(
+    job: &Job,
+    history: &History,
+    account: Option<&Account>,
+    summary: Summary,
+    report: &Report,
+) {
+    write(job, &Dossier::new(job, history, account, Ending::RolledBack, summary, &[]), report);
 }
 
 /// Written before anything changes, so that a command that is killed leaves no stale success.

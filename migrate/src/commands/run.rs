@@ -221,7 +221,7 @@ async fn perform(
     Outages::new(job.playbook.patience, migration.report).repeat(attempt).await
 }
 
-pub(super) async fn pin_clusters(
+async fn pin_clusters(
     migration: &Migration<'_>,
     journal: &mut Journal,
     with_source: bool,

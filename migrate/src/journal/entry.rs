@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ferry_wire::{Offset, TopicPartition};
 use serde::{Deserialize, Serialize};
 
+use super::reversal::{Baseline, Return, SettledPositions};
 use super::stored::{ByPartition, Number};
 use crate::failure::Finding;
 use crate::playbook::Side;
@@ -51,9 +52,22 @@ pub enum Entry {
     Rewound {
         to: usize,
     },
-    /// The source's ends before anything is copied back.
+    /// The source's ends before a pass copies anything back.
     CopyBackDecided(ByPartition<Position>),
     RolledBack(Outcome),
+    /// The destination when the copy began.
+    CopyBaseline(Baseline),
+    /// The destination just before this wave's promotion.
+    PromotionBaseline(Baseline),
+    /// Partitions that a rollback takes up for the first time, or anew.
+    ReturnBegun(ByPartition<Return>),
+    /// Partitions whose pass has ended.
+    Returned(ByPartition<Return>),
+    /// What a rollback has found or made equal.
+    Settled {
+        positions: SettledPositions,
+        configs: BTreeMap<String, Overrides>,
+    },
     /// Written just before `StopDecided`.
     Agreed(Agreed),
     /// What a `verify_data` found in the partitions that it read. `None` clears an earlier one.

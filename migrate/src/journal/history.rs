@@ -8,6 +8,7 @@ use super::entry::{
     Agreed, Compared, Difference, Entry, Fence, FinishedStep, Ledger, Measured, Outcome, Overrides,
     Position, Positions, Stop,
 };
+use super::reversal::{Baseline, Returned};
 use super::stored::ByPartition;
 use crate::playbook::{Mistake, Playbook, Side};
 
@@ -46,6 +47,7 @@ pub struct Cutover {
     pub measured_for_stop: Option<Measured>,
     pub stop_warnings: Vec<String>,
     pub agreed: Agreed,
+    pub baseline: Option<Baseline>,
     pub stop: Option<Stop>,
     /// When the cuts were written down.
     pub stopped_at: Option<SystemTime>,
@@ -72,6 +74,9 @@ pub struct History {
     pub is_in_doubt: bool,
     pub configs: BTreeMap<String, Overrides>,
     pub acls: Vec<String>,
+    /// The destination when the copy began.
+    pub baseline: Option<Baseline>,
+    pub returned: Returned,
     /// The one that [`Self::cutover`] and [`Self::last`] speak of.
     pub wave: Option<String>,
     /// By wave. It always has `wave`.
@@ -93,6 +98,8 @@ impl Default for History {
             is_in_doubt: false,
             configs: BTreeMap::new(),
             acls: Vec::new(),
+            baseline: None,
+            returned: Returned::default(),
             wave: None,
             cutovers: [(None, Cutover::default())].into(),
         }
@@ -157,6 +164,16 @@ impl History {
                 cutover.agreed = Agreed::default();
             }
             Entry::CopyBackDecided(ends) => cutover.copy_back_from = Some(ends),
+            Entry::CopyBaseline(baseline) => self.baseline = Some(baseline),
+            Entry::PromotionBaseline(baseline) => cutover.baseline = Some(baseline),
+            Entry::ReturnBegun(partitions) => self.returned.begin(partitions),
+            Entry::Returned(partitions) => {
+                if let Some(bases) = &mut cutover.copy_back_from {
+                    bases.0.retain(|place, _| !partitions.contains_key(place));
+                }
+                self.returned.partitions.0.extend(partitions.0);
+            }
+            Entry::Settled { positions, configs } => self.returned.settle(positions, configs),
             Entry::RolledBack(outcome) => cutover.rolled_back = Some(outcome),
         }
     }

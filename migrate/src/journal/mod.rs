@@ -2,6 +2,7 @@
 
 mod entry;
 mod history;
+mod reversal;
 mod stored;
 
 use std::fs::{self, File, OpenOptions, TryLockError};
@@ -17,6 +18,7 @@ pub use entry::{
     Outcome, Overrides, Position, Positions, Stop, TopicIds, commits_since, position,
 };
 pub use history::{Cutover, History};
+pub use reversal::{Baseline, Origin, Return, Settled, SettledPositions, Span};
 pub use stored::ByPartition;
 
 const FORMAT: u32 = 1;

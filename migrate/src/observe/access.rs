@@ -46,7 +46,11 @@ pub(super) async fn look(site: &Site, metadata: &Metadata, question: &Question<'
 
 /// A broker leaves out of its lists, without a word, whatever a client may not describe. Its list
 /// of log folders has every name.
-async fn hidden(site: &Site, metadata: &Metadata, acls: &BTreeSet<Acl>) -> Seen<BTreeSet<String>> {
+pub(super) async fn hidden(
+    site: &Site,
+    metadata: &Metadata,
+    acls: &BTreeSet<Acl>,
+) -> Seen<BTreeSet<String>> {
     let unseen = |why: String, is_passing| Unseen { why, is_denied: false, is_passing };
     let Some(disks) = site.disks().await? else {
         return Err(unseen("it may not describe the cluster".to_owned(), false));

@@ -51,7 +51,7 @@ pub(super) async fn look(site: &Site, question: &Question<'_>, mirror: &Mirror) 
     })
 }
 
-async fn configs(
+pub(super) async fn configs(
     site: &Site,
     metadata: &Metadata,
     topics: &[String],
@@ -60,7 +60,7 @@ async fn configs(
     answers.map(|(topic, answer)| (topic, answer.map_err(|error| site.unseen(error)))).collect()
 }
 
-async fn groups(site: &Site) -> Seen<BTreeMap<String, Seen<Group>>> {
+pub(super) async fn groups(site: &Site) -> Seen<BTreeMap<String, Seen<Group>>> {
     let listed = site.cluster.list_groups().await.map_err(|error| site.unseen(error))?;
     let names = Vec::from_iter(listed);
     let (described, committed) =

@@ -68,7 +68,7 @@ fn user_subject(user: &str, mechanism: ScramMechanism) -> String {
     format!("the {mechanism} password of user {user}")
 }
 
-async fn user_names(
+pub(super) async fn user_names(
     site: &Site,
 ) -> std::result::Result<BTreeMap<String, (String, ScramMechanism)>, ClientError> {
     let users = site.cluster.describe_scram_users().await?;
@@ -147,7 +147,7 @@ pub struct QuotaPairs {
     pub limits: BTreeMap<String, (QuotaEntity, String, Option<f64>)>,
 }
 
-fn each_quota(
+pub(super) fn each_quota(
     quotas: &BTreeMap<QuotaEntity, Quotas>,
 ) -> impl Iterator<Item = (String, &QuotaEntity, &String, f64)> {
     quotas.iter().flat_map(|(entity, limits)| {

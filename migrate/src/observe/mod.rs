@@ -3,6 +3,7 @@
 mod access;
 mod cluster;
 mod identity;
+pub mod reversed;
 
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};

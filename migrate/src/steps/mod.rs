@@ -16,8 +16,9 @@ use std::path::Path;
 use crate::account::{Account, Occasion};
 use crate::checks::{self, Verdict};
 use crate::failure::Result;
-use crate::journal::{Journal, Outcome};
+use crate::journal::{Entry, Journal, Outcome};
 use crate::migration::Migration;
+use crate::observe::reversed::baseline;
 use crate::playbook::{Action, CATCH_UP_TIMEOUT};
 use crate::preflight;
 pub use carry::settle;
@@ -29,7 +30,6 @@ pub use mirror::{
 };
 pub use operator::{Operator, Terminal, Yes};
 pub use steer::{pause as pause_mirror, throttle};
-pub use stop::record_stop;
 
 pub async fn perform(
     action: &Action,
@@ -48,7 +48,12 @@ pub async fn perform(
         }
         Action::DiscoverTopics { restart, timeout } => {
             guard(migration, journal).await?;
-            mirror::discover(migration, *restart, *timeout).await
+            let outcome = mirror::discover(migration, *restart, *timeout).await?;
+            // A rollback needs this if someone else stops the mirror.
+            if journal.history().baseline.is_none() {
+                journal.record(Entry::CopyBaseline(baseline(migration).await?))?;
+            }
+            Ok(outcome)
         }
         Action::Throttle { rate } => steer::throttle(migration, *rate).await,
         Action::PauseMirror => steer::pause(migration).await,

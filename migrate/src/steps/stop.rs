@@ -11,6 +11,7 @@ use crate::failure::{Failure, Finding, Result};
 use crate::journal::{Cut, Entry, History, Journal, Measured, Outcome, Stop, commits_since};
 use crate::migration::{Migration, Mirror};
 use crate::observe::FORCED_SOURCE_TIMEOUT;
+use crate::observe::reversed::baseline;
 use crate::playbook::{Side, StopOptions};
 use crate::report::Event;
 use crate::report::words::{self, count, some_of};
@@ -34,6 +35,10 @@ pub async fn stop(
             return Err(Failure::found(message).remedy("Correct `topics`."));
         }
         if !mirror.is_stopping {
+            // Applications may have used a topic that someone else has stopped.
+            if mirror.stopped_topics.is_empty() {
+                journal.record(Entry::PromotionBaseline(baseline(migration).await?))?;
+            }
             let source = if options.force {
                 measure_if_possible(migration, journal.history()).await
             } else {
@@ -52,7 +57,7 @@ pub async fn stop(
 }
 
 /// Waits for a stop that has been asked for, and writes its cuts down.
-pub async fn record_stop(migration: &Migration<'_>, journal: &mut Journal) -> Result<()> {
+async fn record_stop(migration: &Migration<'_>, journal: &mut Journal) -> Result<()> {
     let measured = journal.history().cutover().measured_for_stop.clone();
     journal.record(Entry::Stopped(await_stop(migration, measured).await?))
 }

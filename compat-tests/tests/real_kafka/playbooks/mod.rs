@@ -4,6 +4,7 @@ mod browser;
 mod changes;
 mod live;
 mod old_cluster;
+mod rollback;
 mod shipped;
 
 use std::fs;

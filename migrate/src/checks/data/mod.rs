@@ -25,7 +25,7 @@ use crate::migration::Migration;
 use crate::report::words::{self, count, some_of};
 use cleanup::Cleanup;
 use compare::{Comparer, Task};
-pub use reader::{Halt, Reader, librdkafka_client};
+use reader::Halt;
 
 /// Each worker has up to four readers, each with its threads, connections and queue.
 const MAX_WORKERS: usize = 8;

@@ -81,8 +81,8 @@ impl ClientContext for LastWords {
 
 impl ConsumerContext for LastWords {}
 
-/// Makes a consumer or a producer that reaches the cluster as `migrate` itself does.
-pub fn librdkafka_client<C: ClientContext, T: FromClientConfigAndContext<C>>(
+/// Makes a consumer that reaches the cluster as `migrate` itself does.
+fn librdkafka_client<C: ClientContext, T: FromClientConfigAndContext<C>>(
     cluster: &Cluster,
     settings: &[(&str, &str)],
     context: C,

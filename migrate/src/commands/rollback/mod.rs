@@ -1,27 +1,41 @@
 //! `migrate rollback`: makes the source the cluster to use again. It is safe to repeat.
 
+mod carry;
 mod copy_back;
+mod log;
+mod look;
+mod obstacles;
 mod offset_map;
 mod promoted;
+mod rules;
+mod verdict;
+mod writer;
 
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::time::Duration;
 
+use tokio::time::{Instant, sleep};
+
 use super::fences::Fences;
-use super::run::pin_clusters;
-use super::{Job, budget, dossier, summary, until_interrupted};
+use super::{Job, budget, dossier, until_interrupted};
+use crate::account::Unseen;
+use crate::account::reversed::{self, Facts, Mirroring};
 use crate::failure::{Failure, Result, Standing};
-use crate::journal::{Entry, Journal, Outcome};
+use crate::journal::{Cutover, Entry, History, Journal};
 use crate::lease::Lease;
 use crate::migration::Migration;
 use crate::outage::Outages;
-use crate::playbook::Playbook;
+use crate::playbook::{Playbook, Side};
 use crate::report::words::some_of;
-use crate::report::{Event, Report, Summary};
-use crate::steps::{self, Operator};
+use crate::report::{Event, Report};
+use crate::steps::Operator;
+use look::{Look, Rollback};
 
 /// A destination that is down may be the reason for the rollback.
 const DESTINATION_TIMEOUT: Duration = Duration::from_secs(5);
+const PAUSE: Duration = Duration::from_millis(300);
 
 const CHECKPOINTS: &str = "Records that are copied back get new offsets, so checkpoints kept \
                            outside Kafka since the cut will be wrong.";
@@ -41,30 +55,51 @@ pub async fn rollback(
     let migration = Migration::new(&job.playbook, report);
     migration.announce();
     let mut lease = Lease::new(&migration.destination, &job.playbook.name, &job.state_dir)?;
+    let mut command = Command {
+        job,
+        parts: &parts,
+        rollback: Rollback { migration: &migration, wave, refusals: BTreeMap::new() },
+        has_begun: &Cell::new(false),
+        writable: Vec::new(),
+    };
     let result = until_interrupted(async {
-        let sees_destination = reach(&migration, &mut journal, &mut lease).await?;
-        lease.during(undo(job, &migration, &parts, sees_destination, &mut journal, operator)).await
+        match reach(&migration, &mut journal, &mut lease).await? {
+            None => lease.during(command.undo(&mut journal, operator)).await.map(Some),
+            Some(silence) => command.undo_blindly(&mut journal, silence).await,
+        }
     })
     .await;
     lease.release().await;
 
-    match result {
-        Ok(summary) => {
-            report.emit(Event::Summary(&summary));
-            dossier::of_rollback(job, journal.history(), summary, report);
-            Ok(())
+    let history = journal.history();
+    let (look, failure) = match result {
+        Ok(look) => {
+            let account = look.as_ref().map(|it| &it.reversed.account);
+            let failure = account.and_then(|it| it.require_closed("not everything is back").err());
+            (look, failure)
         }
-        Err(failure) => {
-            let state = summary::mirror_state(
-                &job.playbook,
-                journal.history(),
-                &Fences::look(&migration, journal.history()).await,
-            );
-            let wave = wave.map(|wave| format!(" --wave {wave}")).unwrap_or_default();
-            let standing = Standing { state, next: job.command("rollback") + &wave };
-            Err(Failure { standing: Some(Box::new(standing)), ..failure })
-        }
+        // The report in this folder is about other clusters, and stays true of them.
+        Err(failure) if failure.is_stranger && !command.has_begun.get() => return Err(failure),
+        Err(failure) => (None, Some(failure)),
+    };
+    let account = look.as_ref().map(|it| &it.reversed.account);
+    account.iter().flat_map(|it| &it.items).for_each(|it| report.write_json(&Event::Accounted(it)));
+    let fences = Fences::look(&migration, history).await;
+    let Some(failure) = failure else {
+        let summary = verdict::summary(&command.rollback, &parts, look.as_ref(), history, &fences);
+        report.emit(Event::Summary(&summary));
+        dossier::of_rollback(job, history, account, summary, report);
+        return Ok(());
+    };
+    let state = verdict::standing(&job.playbook, history, &fences, &command.writable);
+    // A refusal that changed nothing leaves the run's report, unless that is known to be stale.
+    let is_stale = !command.writable.is_empty() || history.rollbacks().next().is_some();
+    if command.has_begun.get() || account.is_some() || is_stale {
+        dossier::of_failure(job, history, account, &failure, &state, report);
     }
+    let wave = wave.map(|wave| format!(" --wave {wave}")).unwrap_or_default();
+    let standing = Standing { state, next: job.command("rollback") + &wave };
+    Err(Failure { standing: Some(Box::new(standing)), ..failure })
 }
 
 /// The latest first.
@@ -87,125 +122,176 @@ fn chosen_parts(playbook: &Playbook, wave: Option<&str>) -> Result<Vec<Playbook>
     Ok(parts)
 }
 
-/// Returns whether the destination answers.
+/// Returns why the destination does not answer, if it does not.
 async fn reach(
     migration: &Migration<'_>,
     journal: &mut Journal,
     lease: &mut Lease,
-) -> Result<bool> {
+) -> Result<Option<Failure>> {
     if let Err(failure) = migration.destination.impatient(DESTINATION_TIMEOUT).cluster_id().await {
         migration.report.warn(&failure.message);
         migration.source.pinned_id(journal.history()).await?;
-        return Ok(false);
+        return Ok(Some(failure));
     }
-    pin_clusters(migration, journal, true).await?;
-    lease.take().await.map(|()| true)
+    let ids = migration.identify(journal.history(), true).await?;
+    // Apache Kafka may have taken the destination over.
+    if migration.destination.can_mirror().await? {
+        migration.refuse_foreign_mirror(ids.get(&Side::Source)).await?;
+    }
+    for (side, cluster_id) in ids {
+        if !journal.history().cluster_ids.contains_key(&side) {
+            journal.record(Entry::Pinned { side, cluster_id })?;
+        }
+    }
+    lease.take().await.map(|()| None)
 }
 
-async fn undo(
-    job: &Job,
-    whole: &Migration<'_>,
-    parts: &[Playbook],
-    sees_destination: bool,
-    journal: &mut Journal,
-    operator: &mut impl Operator,
-) -> Result<Summary> {
-    let (mut summary, mut messages) = (Summary::default(), Vec::new());
-    for part in parts {
-        let migration = whole.for_part(part);
+fn may_be_promoted(cutover: &Cutover) -> bool {
+    cutover.is_stop_decided || cutover.stop.is_some() || cutover.destination_fence.is_some()
+}
+
+struct Command<'a> {
+    job: &'a Job,
+    parts: &'a [Playbook],
+    rollback: Rollback<'a>,
+    /// Something may have been changed.
+    has_begun: &'a Cell<bool>,
+    /// Topics that were seen to be stopped, though the journal has no stop of them.
+    writable: Vec<String>,
+}
+
+impl<'a> Command<'a> {
+    /// Replaces the report before the first change, so that a kill leaves no stale success.
+    fn beginning(&self) -> impl Fn(&History) + use<'a> {
+        let (job, has_begun, report) = (self.job, self.has_begun, self.rollback.migration.report);
+        move |history| {
+            if !has_begun.replace(true) {
+                dossier::under_way(job, history, "A rollback", report);
+            }
+        }
+    }
+
+    /// Lifts the fence of a wave that was not promoted, and has the next run begin its pause anew.
+    async fn give_up(&self, part: &'a Playbook, journal: &mut Journal) -> Result<()> {
+        let migration = self.rollback.migration.for_part(part);
         journal.enter(&part.wave)?;
-        let outcome = match is_promoted(&migration, sees_destination, journal).await? {
-            true => after_promotion(job, &migration, journal, operator).await?,
-            false => before_promotion(&migration, sees_destination, journal).await?,
+        self.beginning()(journal.history());
+        migration.report.note(budget::give_up(&migration, journal).await?);
+        Ok(())
+    }
+
+    /// Does what is safe without the destination. There is no account if the journal shows nothing
+    /// that could have happened there.
+    async fn undo_blindly(&self, journal: &mut Journal, silence: Failure) -> Result<Option<Look>> {
+        let (mut is_in_doubt, mut was_back) = (false, false);
+        for part in self.parts {
+            match journal.history().cutover_of(part.wave.as_ref()).filter(|it| may_be_promoted(it))
+            {
+                Some(cutover) if cutover.rolled_back.is_some() => was_back = true,
+                Some(_) => is_in_doubt = true,
+                None => self.give_up(part, journal).await?,
+            }
+        }
+        if is_in_doubt {
+            let message = format!(
+                "the destination may have records that the source lacks, and does not answer: {silence}"
+            );
+            return Err(Failure::unfinished(message).remedy(
+                "Bring it back. To give those records up, remove the source's fence by hand.",
+            ));
+        }
+        let question = self.rollback.question(journal.history());
+        if !was_back && !question.has_moved_groups() {
+            return Ok(None);
+        }
+        let facts = Facts {
+            time: std::time::SystemTime::now(),
+            source: crate::observe::reversed::topics_only(
+                &self.rollback.migration.source,
+                &question,
+            )
+            .await,
+            destination: Err(Unseen::from(silence)),
+            mirroring: Mirroring::default(),
+            identity: None,
         };
-        let mut found = Summary { warnings: outcome.warnings, ..Summary::default() };
-        let wave = part.wave.as_ref().map(|wave| format!("Wave {wave}: ")).unwrap_or_default();
-        if outcome.is_proof {
-            found.proven.push(outcome.message);
-            messages
-                .push(format!("{wave}The destination is fenced, and the source has its records."));
-        } else {
-            messages.push(format!("{wave}{}", outcome.message));
+        Ok(Some(Look { reversed: reversed::draw(&question, &facts), facts }))
+    }
+
+    async fn undo(&mut self, journal: &mut Journal, operator: &mut impl Operator) -> Result<Look> {
+        let (job, report) = (self.job, self.rollback.migration.report);
+        // The destination decides what was promoted: anyone may have stopped the mirror.
+        let first = async || {
+            let look = self.rollback.look(journal.history()).await?;
+            match look.facts.source.as_ref().and(look.facts.destination.as_ref()) {
+                Ok(_) => Ok(look),
+                Err(unseen) => Err(Failure::unfinished(&unseen.why).passing(unseen.is_passing)),
+            }
+        };
+        let look = Outages::new(job.playbook.patience, report).repeat(first).await?;
+        let (work, history) = (&look.reversed.work, journal.history());
+        let is_unknown = |wave: &Option<String>| {
+            let cutover = history.cutover_of(wave.as_ref());
+            cutover.is_none_or(|it| it.stop.is_none() && it.destination_fence.is_none())
+        };
+        let unknown = work.topics.iter().filter(|(wave, _)| is_unknown(wave));
+        self.writable = unknown.flat_map(|(_, topics)| topics.keys().cloned()).collect();
+        for part in self.parts.iter().filter(|part| !work.promoted.contains(&part.wave)) {
+            self.give_up(part, journal).await?;
         }
-        summary.add_part(part.wave.as_ref(), found);
-    }
-    let (name, messages) = (&job.playbook.name, messages.join(" "));
-    summary.message = format!("{name} is rolled back. {messages} Applications can use the source.");
-    Ok(summary)
-}
 
-/// The destination decides, since a run may have died between its stop and its journal.
-async fn is_promoted(
-    migration: &Migration<'_>,
-    sees_destination: bool,
-    journal: &mut Journal,
-) -> Result<bool> {
-    let cutover = journal.history().cutover();
-    if cutover.rolled_back.is_some() {
-        return Ok(true);
-    }
-    if !sees_destination && (cutover.is_stop_decided || cutover.stop.is_some()) {
-        return Err(Failure::unfinished(
-            "the destination may have records that the source lacks, and does not answer",
-        )
-        .remedy("Bring it back. To give those records up, remove the source's fence by hand."));
-    }
-    if sees_destination && cutover.stop.is_none() {
-        match migration.mirror_if_any().await? {
-            Some(mirror) if mirror.is_stopping => steps::record_stop(migration, journal).await?,
-            Some(mirror) => mirror.refuse_stopped()?,
-            None => {}
+        if !work.promoted.is_empty() {
+            self.confirm(&look, journal.history(), operator).await?;
+            let (begin, rollback) = (self.beginning(), &mut self.rollback);
+            let undo = async || rollback.undo_promotions(journal, &job.state_dir, &begin).await;
+            Outages::new(job.playbook.patience, report).repeat(undo).await?;
+        } else if !work.commits.is_empty() {
+            self.rollback.commit(&look).await?;
         }
+        self.close(journal).await
     }
-    Ok(journal.history().stop().is_some())
-}
 
-async fn before_promotion(
-    migration: &Migration<'_>,
-    sees_destination: bool,
-    journal: &mut Journal,
-) -> Result<Outcome> {
-    migration.report.note(budget::give_up(migration, journal).await?);
-    let mut warnings = Vec::new();
-    let moved = &journal.history().cutover().moved_groups;
-    if !moved.is_empty() {
-        let groups = some_of(moved.keys());
-        warnings.push(format!(
-            "on the source, these groups still stand where they were moved: {groups}"
-        ));
+    async fn confirm(
+        &self,
+        look: &Look,
+        history: &History,
+        operator: &mut impl Operator,
+    ) -> Result<()> {
+        let report = self.rollback.migration.report;
+        let waves = look.reversed.work.promoted.iter().filter(|wave| {
+            history.cutover_of(wave.as_ref()).is_none_or(|it| it.rolled_back.is_none())
+        });
+        let waves: Vec<_> = waves.collect();
+        if waves.is_empty() {
+            report.note("this was done earlier, so only what is new goes back");
+            return Ok(());
+        }
+        if !self.job.yes && !std::io::stdin().is_terminal() {
+            let message = "a rollback after the promotion has no terminal to ask on";
+            return Err(Failure::bad_input(message)
+                .remedy(format!("Run this in a terminal, or add --yes. {CHECKPOINTS}")));
+        }
+        let what = match Vec::from_iter(waves.into_iter().flatten()).as_slice() {
+            [] => "The mirror was".to_owned(),
+            [wave] => format!("Wave {wave} was"),
+            waves => format!("Waves {} were", some_of(waves)),
+        };
+        let question =
+            format!("{what} promoted. {CHECKPOINTS} Fence the destination, and copy back?");
+        operator.confirm(&question, report).await.map(drop)
     }
-    if !sees_destination {
-        warnings.push(
-            "the destination was not asked whether someone else has stopped the mirror".to_owned(),
-        );
-    }
-    let message = "Nothing was promoted, and the source has no fence of this run. The mirror is left as it is.";
-    Ok(Outcome::new(message).warnings(warnings))
-}
 
-async fn after_promotion(
-    job: &Job,
-    migration: &Migration<'_>,
-    journal: &mut Journal,
-    operator: &mut impl Operator,
-) -> Result<Outcome> {
-    if let Some(outcome) = &journal.history().cutover().rolled_back {
-        migration.report.note("this was done earlier; nothing is copied or checked now");
-        return Ok(outcome.clone());
+    /// Draws the account that the exit code rests on, and writes down what it found settled.
+    async fn close(&self, journal: &mut Journal) -> Result<Look> {
+        let began = Instant::now();
+        let look = loop {
+            let look = self.rollback.look_after_changes(journal, false).await?;
+            if !look.reversed.account.may_pass || began.elapsed() > self.job.playbook.patience {
+                break look;
+            }
+            sleep(PAUSE).await;
+        };
+        verdict::record(&self.rollback, &look, journal)?;
+        Ok(look)
     }
-    if !job.yes && !std::io::stdin().is_terminal() {
-        return Err(Failure::bad_input("a rollback after the promotion has no terminal to ask on")
-            .remedy(format!("Run this in a terminal, or add --yes. {CHECKPOINTS}")));
-    }
-    let what =
-        migration.playbook.wave.as_ref().map_or("The mirror".into(), |it| format!("Wave {it}"));
-    let question =
-        format!("{what} was promoted. {CHECKPOINTS} Fence the destination, and copy back?");
-    operator.confirm(&question, migration.report).await?;
-
-    let undo = async || promoted::undo(migration, journal, &job.state_dir).await;
-    let mut outcome = Outages::new(job.playbook.patience, migration.report).repeat(undo).await?;
-    outcome.warnings.insert(0, CHECKPOINTS.to_owned());
-    journal.record(Entry::RolledBack(outcome.clone()))?;
-    Ok(outcome)
 }

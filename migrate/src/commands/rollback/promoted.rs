@@ -1,21 +1,21 @@
-//! Undoes a promotion: fences the destination, and brings its records and positions back.
+//! Undoes promotions: fences the destination, and brings its records and positions back.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::Cell;
 use std::path::Path;
 use std::time::Duration;
 
-use ferry_client::{CommittedOffset, GroupOffsets};
-use ferry_wire::TopicPartition;
-use tokio::time::{Instant, sleep};
+use futures::{StreamExt, stream};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::copy_back::{self, Stretch};
-use super::offset_map::{self, OffsetMap};
+use super::copy_back::Pass;
+use super::look::{AT_ONCE, Look, Rollback};
+use super::writer::{self, Writer};
+use super::{obstacles, offset_map};
+use crate::code::Code;
 use crate::failure::{Failure, Finding, Result};
 use crate::fence;
-use crate::journal::{Bounds, ByPartition, Entry, Journal, Outcome, Position};
-use crate::migration::Migration;
-use crate::playbook::{FenceMethod, FenceOptions, Playbook, Side};
-use crate::report::words::{count, some_of};
+use crate::journal::{ByPartition, Entry, Fence, History, Journal, Position};
+use crate::playbook::{FenceMethod, FenceOptions, Side};
 use crate::site::{Topics, partitions_of};
 use crate::steps;
 
@@ -23,168 +23,232 @@ const QUIET_FOR: Duration = Duration::from_secs(1);
 const FENCE_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-pub async fn undo(
-    migration: &Migration<'_>,
-    journal: &mut Journal,
-    state_dir: &Path,
-) -> Result<Outcome> {
-    let cuts = journal.history().stop().map(|stop| stop.cuts.clone()).unwrap_or_default();
-    let migrated: BTreeSet<_> = cuts.keys().map(|place| &*place.topic).collect();
-    let mut topics = migration.destination.topics().await?;
-    topics.retain(|topic, _| migration.playbook.topics.names.matches(topic));
-    let (topics, new): (Topics, Topics) =
-        topics.into_iter().partition(|it| migrated.contains(&*it.0));
-    let places: Vec<_> = partitions_of(&topics).collect();
-    refuse_obstacles(migration, &places, &migrated).await?;
+impl Rollback<'_> {
+    /// `begin` is called before each change that is made ahead of the fence, and before the fence.
+    pub async fn undo_promotions(
+        &mut self,
+        journal: &mut Journal,
+        state_dir: &Path,
+        begin: &impl Fn(&History),
+    ) -> Result<()> {
+        let look = self.clear_the_way(journal, begin).await?;
+        self.swap_fences(&look, journal, begin).await?;
 
-    migration.report.note("fencing the destination");
-    let ends = fence_destination(migration, journal, &topics).await?;
-    migration.report.note(steps::unfence_source(migration, journal).await?.message);
-    let mut bases = journal.history().cutover().copy_back_from.clone().unwrap_or_default();
-    let now = migration.source.bounds(&places).await?;
-    for (place, bounds) in now.iter() {
-        bases.0.entry(place.clone()).or_insert(Position(bounds.written));
-    }
-    journal.record(Entry::CopyBackDecided(bases.clone()))?;
-
-    let mut warnings = Vec::new();
-    let mut stretches = BTreeMap::new();
-    for place in &places {
-        let (base, end) = (bases[place].0, ends[place]);
-        let cut = cuts.get(place).map(|cut| cut.copied.min(base));
-        let cut = cut.unwrap_or_default();
-        if end.start > cut {
-            let what =
-                format!("the destination had deleted {} already", count(end.start - cut, "offset"));
-            warnings.push(Finding::at(place, cut, what).message);
+        let look = self.look(journal.history()).await?;
+        self.refuse(&look, look.reversed.work.obstacles.clone())?;
+        for wave in look.reversed.work.topics.keys() {
+            journal.enter(wave)?;
+            self.copy_records(&look, wave, journal).await?;
+            let returned = journal.history().returned.partitions.iter();
+            let returned = returned.filter(|(_, back)| back.wave == *wave);
+            let path = offset_map::write(state_dir, wave.as_deref(), returned)?;
+            self.migration.report.note(format!("the map of offsets is {}", path.display()));
         }
-        stretches
-            .insert(place.clone(), Stretch { cut, from: cut.max(end.start), to: end.end, base });
+        let look = self.look(journal.history()).await?;
+        self.commit(&look).await?;
+        self.alter(&look, journal, false).await
     }
-    let maps = copy_back::copy(migration, stretches).await?;
-    let groups = move_groups_back(migration, &maps).await?;
-    refuse_growth(&ends, &migration.destination.bounds(&places).await?)?;
 
-    let path = offset_map::write(state_dir, migration.playbook.wave.as_deref(), &maps)?;
-    migration.report.note(format!("the map of offsets is {}", path.display()));
-    let mixed: Vec<_> = maps.iter().filter(|(_, map)| map.strangers > 0).map(|it| it.0).collect();
-    if !mixed.is_empty() {
-        warnings.push(format!(
-            "the source has other offsets after the cut, whose records a group skips if it had \
-             read on at the destination ({})",
-            some_of(mixed)
-        ));
+    fn refuse(&self, look: &Look, found: Vec<Finding>) -> Result<()> {
+        let may_pass = look.reversed.account.may_pass;
+        obstacles::refuse(self.migration, found).map_err(|failure| failure.passing(may_pass))
     }
-    if !new.is_empty() {
-        warnings.push(format!(
-            "topics that were not migrated are not copied back: {}",
-            some_of(new.keys())
-        ));
-    }
-    let records = count(maps.values().map(OffsetMap::records).sum::<i64>(), "record");
-    let message = format!(
-        "{records} copied back and read equal on the source; positions of {} moved back",
-        count(groups, "group")
-    );
-    Ok(Outcome::proof(message).warnings(warnings))
-}
 
-/// Before anything is fenced, while a refusal costs nothing.
-async fn refuse_obstacles(
-    migration: &Migration<'_>,
-    places: &[TopicPartition],
-    topics: &BTreeSet<&str>,
-) -> Result<()> {
-    let on_source: BTreeSet<_> = partitions_of(&migration.source.topics().await?).collect();
-    let missing = places.iter().filter(|place| !on_source.contains(place));
-    let mut found: Vec<_> =
-        missing.map(|it| Finding::of_partition(it, "the source lacks it")).collect();
-    for site in [&migration.destination, &migration.source] {
-        found.extend(site.readers_of(topics).await?.iter().map(|readers| readers.finding(site)));
-    }
-    if found.is_empty() {
-        return Ok(());
-    }
-    Err(Failure::found("it is not safe to roll back yet").findings(found).remedy(
-        "Stop the applications on both clusters, and create any partition that the source lacks.",
-    ))
-}
-
-/// Returns the destination's final offsets.
-async fn fence_destination(
-    migration: &Migration<'_>,
-    journal: &mut Journal,
-    topics: &Topics,
-) -> Result<ByPartition<Bounds>> {
-    let site = &migration.destination;
-    let method =
-        if site.acls().await?.is_some() { FenceMethod::Acls } else { FenceMethod::SizeLimit };
-    let options =
-        FenceOptions { method, allow_everyone: None, quiet_for: QUIET_FOR, timeout: FENCE_TIMEOUT };
-    let mut fence = journal.history().cutover().destination_fence.clone().unwrap_or_default();
-    fence::plan(site, topics, &options, &mut fence).await?;
-    journal.record(Entry::FenceDecided { side: Side::Destination, fence: fence.clone() })?;
-    fence::raise(site, &fence, FENCE_TIMEOUT).await?;
-    fence::await_stillness(site, topics, &fence, &options).await?;
-
-    let places: Vec<_> = partitions_of(topics).collect();
-    let (deadline, mut meter) =
-        (Instant::now() + migration.playbook.patience, migration.report.meter());
-    loop {
-        let bounds = site.bounds(&places).await?;
-        let open = bounds.iter().filter(|(_, it)| it.stable < it.written);
-        let what = "a transaction is open on the destination, or its followers are behind";
-        let open: Vec<_> = open.map(|(place, it)| Finding::at(place, it.stable, what)).collect();
-        let Some(first) = open.first() else { return Ok(bounds) };
-        if Instant::now() > deadline {
-            return Err(Failure::found("not every record on the destination is settled")
-                .findings(open)
-                .remedy("Let the transactions end or time out."));
+    /// Gives the source what the records need, and fails if something would still stop them.
+    async fn clear_the_way(
+        &mut self,
+        journal: &mut Journal,
+        begin: &impl Fn(&History),
+    ) -> Result<Look> {
+        let mut look = self.look(journal.history()).await?;
+        let work = &look.reversed.work;
+        let mut found = obstacles::readers(&look, journal.history());
+        found
+            .extend(work.obstacles.iter().filter(|it| it.code != Some(Code::NotReturned)).cloned());
+        found.extend(obstacles::group_rights(&self.migration.source, &work.groups).await?);
+        self.refuse(&look, found)?;
+        if !work.missing.is_empty() || !work.configs.is_empty() {
+            begin(journal.history());
+            self.grow(&look).await?;
+            self.alter(&look, journal, true).await?;
+            look = self.look_after_changes(journal, true).await?;
         }
-        meter.update(
-            (places.len() - open.len()) as i64,
-            places.len() as i64,
-            Some(first.message.clone()),
-        );
-        sleep(POLL_INTERVAL).await;
+        let mut found = look.reversed.work.obstacles.clone();
+        found.extend(obstacles::records(self.migration, &look, journal.history()).await?);
+        self.refuse(&look, found)?;
+        Ok(look)
     }
-}
 
-/// Returns how many groups there are.
-async fn move_groups_back(
-    migration: &Migration<'_>,
-    maps: &BTreeMap<TopicPartition, OffsetMap>,
-) -> Result<usize> {
-    let Playbook { groups, topics, .. } = migration.playbook;
-    let (source, destination) = (&migration.source, &migration.destination);
-    let names: Vec<_> = destination.positions(groups, topics).await?.into_keys().collect();
-    let committed = destination.cluster.committed_offsets(&names).await.all();
-    let mut moved = 0;
-    for (group, offsets) in committed.map_err(|error| destination.failure(error))? {
-        // The destination's leader epochs mean nothing on the source.
-        let shifted = offsets.into_iter().filter_map(|(place, it)| {
-            let offset = maps.get(&place)?.position(it.offset);
-            Some((place, CommittedOffset { offset, leader_epoch: None, metadata: it.metadata }))
+    /// The source opens before the destination closes, so no failure leaves both closed.
+    async fn swap_fences(
+        &self,
+        look: &Look,
+        journal: &mut Journal,
+        begin: &impl Fn(&History),
+    ) -> Result<()> {
+        let (source, destination) = (&self.migration.source, &self.migration.destination);
+        let (work, none) = (&look.reversed.work, Topics::new());
+        let has_acls = destination.acls().await?.is_some();
+        let options = FenceOptions {
+            method: if has_acls { FenceMethod::Acls } else { FenceMethod::SizeLimit },
+            allow_everyone: None,
+            quiet_for: QUIET_FOR,
+            timeout: FENCE_TIMEOUT,
+        };
+        let mut plans = Vec::new();
+        for wave in &work.promoted {
+            let (topics, cutover) = (
+                work.topics.get(wave).unwrap_or(&none),
+                journal.history().cutover_of(wave.as_ref()),
+            );
+            let earlier = cutover.and_then(|it| it.destination_fence.clone());
+            let mut fence = earlier.clone().unwrap_or_default();
+            // What has lost its fence is planned anew, from how it is now.
+            let gaps = fence::gaps(destination, &fence).await?;
+            fence.limited.retain(|topic, _| topics.contains_key(topic) && !gaps.contains(topic));
+            let standing = fence.clone();
+            fence::plan(destination, topics, &options, &mut fence).await?;
+            let mut missing = fence.clone();
+            missing.limited.retain(|topic, _| !standing.limited.contains_key(topic));
+            let old = cutover.map(|it| it.source_fence.clone()).unwrap_or_default();
+            plans.push(Plan {
+                wave,
+                topics,
+                old,
+                is_new: earlier.as_ref() != Some(&fence),
+                fence,
+                missing,
+            });
+        }
+
+        begin(journal.history());
+        let opened = async {
+            for plan in &plans {
+                fence::lift(source, &plan.old, FENCE_TIMEOUT).await?;
+            }
+            let denied = obstacles::write_rights(source, look).await?;
+            if denied.is_empty() {
+                return Ok(());
+            }
+            Err(Failure::open("it is not safe to roll back yet", denied))
+        };
+        if let Err(failure) = opened.await {
+            for plan in plans.iter().filter(|plan| plan.is_new) {
+                if let Err(second) = fence::raise(source, &plan.old, FENCE_TIMEOUT).await {
+                    self.migration
+                        .report
+                        .warn(format!("could not put the source's fence back: {second}"));
+                }
+            }
+            return Err(failure);
+        }
+
+        self.migration.report.note("fencing the destination");
+        for plan in &plans {
+            journal.enter(plan.wave)?;
+            if plan.is_new {
+                journal.record(Entry::FenceDecided {
+                    side: Side::Destination,
+                    fence: plan.fence.clone(),
+                })?;
+            }
+            fence::raise(destination, &plan.missing, FENCE_TIMEOUT).await?;
+            self.migration
+                .report
+                .note(steps::unfence_source(self.migration, journal).await?.message);
+        }
+        let topics: Topics = plans.iter().flat_map(|plan| plan.topics.clone()).collect();
+        if let Some(plan) = plans.iter().find(|plan| !plan.topics.is_empty()) {
+            fence::await_stillness(destination, &topics, &plan.fence, &options).await?;
+        }
+        self.await_transactions(&topics).await
+    }
+
+    async fn await_transactions(&self, topics: &Topics) -> Result<()> {
+        let (migration, places) = (self.migration, Vec::from_iter(partitions_of(topics)));
+        let (deadline, mut meter) =
+            (Instant::now() + migration.playbook.patience, migration.report.meter());
+        loop {
+            let bounds = migration.destination.bounds(&places).await?;
+            let open = bounds.iter().filter(|(_, it)| it.stable < it.written);
+            let what = "a transaction is open on the destination, or its followers are behind";
+            let open: Vec<_> =
+                open.map(|(place, it)| Finding::at(place, it.stable, what)).collect();
+            let Some(first) = open.first() else { return Ok(()) };
+            if Instant::now() > deadline {
+                return Err(Failure::found("not every record on the destination is settled")
+                    .findings(open)
+                    .remedy("Let the transactions end or time out."));
+            }
+            let (all, reason) = (places.len() as i64, Some(first.message.clone()));
+            meter.update(all - open.len() as i64, all, reason);
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    async fn copy_records(
+        &self,
+        look: &Look,
+        wave: &Option<String>,
+        journal: &mut Journal,
+    ) -> Result<()> {
+        let (migration, fresh) = (self.migration, &look.reversed.work.fresh);
+        let mut bases = journal.history().cutover().copy_back_from.clone().unwrap_or_default();
+        let due = look.partitions().filter(|(place, back, _, new)| {
+            back.wave == *wave
+                && (back.next < new.end || fresh.contains(place) || bases.contains_key(place))
         });
-        let shifted: GroupOffsets = shifted.collect();
-        if !shifted.is_empty() {
-            source
-                .cluster
-                .commit_offsets(&group, &shifted)
-                .await
-                .map_err(|error| source.failure(error))?;
-            moved += 1;
+        let due: Vec<_> = due.collect();
+        if due.is_empty() {
+            return Ok(());
         }
+        for (place, _, old, _) in &due {
+            // What an earlier attempt wrote for a topic that has since been replaced is no copy.
+            if fresh.contains(place) && journal.history().returned.partitions.contains_key(place) {
+                bases.0.remove(place);
+            }
+            bases.0.entry((*place).clone()).or_insert(Position(old.written));
+        }
+        journal.record(Entry::CopyBackDecided(bases.clone()))?;
+        let begun = due.iter().filter(|it| fresh.contains(it.0));
+        journal
+            .record(Entry::ReturnBegun(begun.map(|it| (it.0.clone(), it.1.clone())).collect()))?;
+
+        let size =
+            due.iter().map(|(_, back, _, new)| (new.end - back.next.max(new.start)).max(0)).sum();
+        let producer = if size > 0 { writer::new_producer(&migration.source).await? } else { None };
+        let (metadata, done) = (migration.source.survey().await?.0, Cell::new(0));
+        let passes = stream::iter(due).map(async |(place, back, source, destination)| {
+            let (rules, base) = (&look.rules(&place.topic), bases[place].0);
+            let writer = Writer::new(&migration.source, &metadata, place, rules, producer);
+            let pass =
+                Pass { migration, place, rules, writer, source, destination, base, done: &done };
+            Ok::<_, Failure>((place.clone(), pass.run(back.clone()).await?))
+        });
+        // One partition's failure cuts no other's write short.
+        let mut passes = std::pin::pin!(passes.buffer_unordered(AT_ONCE).collect::<Vec<_>>());
+        let mut meter = migration.report.meter();
+        let results = loop {
+            match timeout(POLL_INTERVAL, &mut passes).await {
+                Ok(results) => break results,
+                Err(_) => meter.update(done.get(), size, None),
+            }
+        };
+        let finished: ByPartition<_> = results.iter().flatten().cloned().collect();
+        journal.record(Entry::Returned(finished))?;
+        results.into_iter().find_map(Result::err).map_or(Ok(()), Err)
     }
-    Ok(moved)
 }
 
-fn refuse_growth(then: &ByPartition<Bounds>, now: &ByPartition<Bounds>) -> Result<()> {
-    let grown = fence::growth(then, now, "written past the fence");
-    match grown.is_empty() {
-        true => Ok(()),
-        false => Err(Failure::found("the destination took records during the rollback")
-            .findings(grown)
-            .remedy("Stop that producer; the next rollback copies the rest.")),
-    }
+/// One wave's fences.
+struct Plan<'a> {
+    wave: &'a Option<String>,
+    topics: &'a Topics,
+    /// The source's.
+    old: Fence,
+    fence: Fence,
+    /// The journal does not have `fence` yet.
+    is_new: bool,
+    /// The part of `fence` to raise now.
+    missing: Fence,
 }

@@ -46,6 +46,10 @@ impl Snapshot {
                 "is in the middle of a rollback".to_owned(),
                 (!is_running).then_some("rollback"),
             )
+        } else if history.rollbacks().next().is_some() && history.is_in_doubt {
+            let state = if is_running { RunState::Running } else { RunState::Unfinished };
+            let phrase = "has gone back to the source, but its account is not closed".to_owned();
+            (state, phrase, (!is_running).then_some("rollback"))
         } else if history.rollbacks().next().is_some() {
             (RunState::RolledBack, "was rolled back".to_owned(), None)
         } else if done == all && history.is_in_doubt {

@@ -1,0 +1,62 @@
+//! A rollback to an old cluster whose topics take less than a producer usually sends.
+
+use anyhow::Result;
+use ferry_compat_tests::{Ferry, Isolation, KAFKA_2_1, Kafka, Scratch};
+use ferry_wire::TopicPartition;
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{FutureProducer, FutureRecord};
+use rdkafka::util::Timeout;
+
+use super::{assert_proven, events, migrate};
+
+#[tokio::test]
+async fn a_rollback_keeps_to_a_small_limit_and_an_old_format() -> Result<()> {
+    let (kafka, ferry) = tokio::try_join!(Kafka::builder(KAFKA_2_1).start(), Ferry::start())?;
+    let (old, new, folder) = (kafka.client(), ferry.client(), Scratch::new()?);
+    let limit = ("max.message.bytes", "16384");
+    old.create_topic("small", 1, &[limit]).await?;
+    old.create_topic("ancient", 1, &[limit, ("message.format.version", "0.10.2")]).await?;
+    let writer = old.writer(&[("enable.idempotence", "false")])?;
+    for topic in ["small", "ancient"] {
+        writer.write(&TopicPartition::new(topic, 0), ["before the cut"]).await?;
+    }
+    let (source, destination) = (kafka.bootstrap(), ferry.bootstrap());
+    let playbook = format!(
+        "name: m\nsource: {{bootstrap: '{source}'}}\ndestination: {{bootstrap: '{destination}'}}\n\
+         steps: [create_mirror, discover_topics, fence_source: {{method: size_limit, quiet_for: 0s}}, \
+         stop_mirror]\n"
+    );
+    folder.write("p.yaml", &playbook)?;
+    migrate(&folder, &["run", "p.yaml"]).await?.success()?;
+
+    new.create_topic("later", 1, &[("compression.type", "gzip")]).await?;
+    let noise =
+        |n: u64| (1..30).map(move |k| format!("{:x}", (n * k).wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+    let values: Vec<String> = (1..=300).map(|n| noise(n).collect()).collect();
+    let writer = new.writer(&[("batch.size", "8000")])?;
+    for topic in ["small", "ancient", "later"] {
+        writer.write(&TopicPartition::new(topic, 0), &values).await?;
+    }
+    let producer: FutureProducer =
+        rdkafka::ClientConfig::new().set("bootstrap.servers", &destination).create()?;
+    let headers = OwnedHeaders::new().insert(Header { key: "trace", value: Some("1") });
+    let record = FutureRecord::to("ancient").key("k").payload("traced").headers(headers);
+    producer.send(record, Timeout::Never).await.map_err(|(error, _)| error)?;
+
+    let roll_back = async || migrate(&folder, &["rollback", "p.yaml", "--yes"]).await;
+    let findings = events(&roll_back().await?.exited(3)?, "finding");
+    assert_eq!(Vec::from_iter(findings.iter().map(|it| &it["code"])), ["headers_lost"]);
+    assert_eq!(new.topic_configs("small").await?["max.message.bytes"], "16384");
+    let line = findings[0]["accept"].as_str().unwrap_or_default();
+    folder.write("p.yaml", format!("{playbook}accept:\n  {line}\n"))?;
+    assert_proven(&roll_back().await?.success()?, "901 records copied back");
+    for topic in ["small", "ancient", "later"] {
+        let read = async |client: &ferry_compat_tests::Client| {
+            let records = client.read(&[topic], Isolation::ReadCommitted).await?;
+            anyhow::Ok(Vec::from_iter(records.into_iter().map(|it| it.value)))
+        };
+        assert_eq!(read(&old).await?, read(&new).await?, "{topic}");
+    }
+    assert_eq!(old.topic_configs("small").await?["max.message.bytes"], "16384");
+    Ok(())
+}

@@ -1,0 +1,138 @@
+//! What a rollback's last account allows it to write down, and to say.
+
+use std::collections::BTreeSet;
+
+use super::CHECKPOINTS;
+use super::look::{Look, Rollback};
+use crate::account::Kind;
+use crate::code::Code;
+use crate::commands::fences::Fences;
+use crate::commands::summary::mirror_state;
+use crate::failure::Result;
+use crate::journal::{Entry, History, Journal, Outcome, Positions};
+use crate::playbook::Playbook;
+use crate::report::Summary;
+use crate::report::words::some_of;
+
+pub fn record(rollback: &Rollback<'_>, look: &Look, journal: &mut Journal) -> Result<()> {
+    let (account, work) = (&look.reversed.account, &look.reversed.work);
+    if !work.settled_positions.is_empty() || !work.settled_configs.is_empty() {
+        let (positions, configs) = (work.settled_positions.clone(), work.settled_configs.clone());
+        journal.record(Entry::Settled { positions, configs })?;
+    }
+    // The next run must know that these groups were handed over at a later position.
+    let waves = rollback.migration.whole.waves.iter().map(|wave| Some(wave.name.clone()));
+    for wave in waves.chain([None]) {
+        let Some(cutover) = journal.history().cutover_of(wave.as_ref()) else { continue };
+        let mut moved: Positions = cutover.moved_groups.clone();
+        for (group, positions) in &mut moved {
+            for (place, position) in &mut positions.0 {
+                *position =
+                    *work.moved_on.get(group).and_then(|it| it.get(place)).unwrap_or(position);
+            }
+        }
+        if moved != cutover.moved_groups {
+            journal.enter(&wave)?;
+            journal.record(Entry::GroupsMoved(moved))?;
+        }
+    }
+
+    // Applications may return once the records are back, whatever else is open.
+    let is_waiting = |wave: &Option<String>| {
+        let has_records = look
+            .partitions()
+            .any(|(_, back, _, new)| back.wave == *wave && back.next.max(new.start) < new.written);
+        has_records || !work.obstacles.is_empty() || !work.commits.is_empty()
+    };
+    for wave in work.promoted.iter().filter(|wave| !is_waiting(wave)) {
+        let outcome =
+            Outcome::proof(look.reversed.claim(wave, &rollback.question(journal.history())));
+        let cutover = journal.history().cutover_of(wave.as_ref());
+        if cutover.is_some_and(|it| {
+            it.destination_fence.is_some() && it.rolled_back.as_ref() != Some(&outcome)
+        }) {
+            journal.enter(wave)?;
+            journal.record(Entry::RolledBack(outcome))?;
+        }
+    }
+    let is_closed = account.open_items().next().is_none();
+    if !work.promoted.is_empty() && is_closed == journal.history().is_in_doubt {
+        journal.record(Entry::Accounted { is_closed })?;
+    }
+    Ok(())
+}
+
+/// Of a rollback that leaves nothing open. Without `look`, the destination did not answer.
+pub fn summary(
+    rollback: &Rollback<'_>,
+    parts: &[Playbook],
+    look: Option<&Look>,
+    history: &History,
+    fences: &Fences,
+) -> Summary {
+    let question = rollback.question(history);
+    let mut summary = look.map(|it| it.reversed.summary(&question)).unwrap_or_default();
+    let is_seen = look.is_some_and(|it| it.facts.destination.is_ok());
+    let is_promoted =
+        |part: &Playbook| look.is_some_and(|it| it.reversed.work.promoted.contains(&part.wave));
+    let states = parts.iter().map(|part| {
+        let wave = part.wave.as_ref().map(|wave| format!("Wave {wave}: ")).unwrap_or_default();
+        let state = match look.filter(|_| is_promoted(part)) {
+            Some(look) if is_seen && !has_given_up_records(look) => {
+                "The source has the destination's records."
+            }
+            Some(_) => "The source has the destination's records, but for what `accept` gives up.",
+            None if is_seen => {
+                "Nothing was promoted, and the source has no fence of this run. The mirror is left as it is."
+            }
+            None => "This run stopped no mirror, and the source has no fence of it.",
+        };
+        format!("{wave}{state}{}", fences.sentences(&part.wave))
+    });
+    let (name, states) = (&question.playbook.name, Vec::from_iter(states).join(" "));
+    summary.message = format!("{name} is rolled back. {states} Applications can use the source.");
+
+    if parts.iter().any(is_promoted) {
+        summary.warnings.insert(0, CHECKPOINTS.to_owned());
+    }
+    if let Some(look) = look {
+        let copied = look.partitions().filter(|(_, back, ..)| back.records() > 0);
+        let mut topics: BTreeSet<_> = copied.map(|(place, ..)| &*place.topic).collect();
+        topics.retain(|topic| !look.rules(topic).keeps_times);
+        if !topics.is_empty() {
+            let what = "records that went back lost their times, to LogAppendTime or an old format";
+            summary.warnings.push(format!("{what} ({})", some_of(topics)));
+        }
+    }
+    if !is_seen {
+        let what = "the destination was not asked whether someone else has stopped the mirror";
+        summary.warnings.push(what.to_owned());
+    }
+    summary.warnings.extend(fences.warnings());
+    summary
+}
+
+fn has_given_up_records(look: &Look) -> bool {
+    let mut items = look.reversed.account.items.iter();
+    items.any(|item| {
+        matches!(item.kind, Kind::Topic | Kind::Partition)
+            && item.finding.code.is_some_and(|code| Code::OPEN.contains(&code))
+    })
+}
+
+/// Where a rollback that failed has left things. `writable` was stopped behind the journal's back.
+pub fn standing(
+    playbook: &Playbook,
+    history: &History,
+    fences: &Fences,
+    writable: &[String],
+) -> String {
+    if writable.is_empty() || history.rollbacks().next().is_some() {
+        return mirror_state(playbook, history, fences);
+    }
+    let fences: String = playbook.parts().iter().map(|part| fences.sentences(&part.wave)).collect();
+    format!(
+        "The mirror is stopped, and the destination takes writes, on {}.{fences}",
+        some_of(writable)
+    )
+}

@@ -1,0 +1,271 @@
+//! Gathers the facts of the reversed account, and the baseline that it measures against.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
+
+use ferry_client::{ConfigEntry, ConfigSource, Isolation, Metadata};
+use ferry_wire::batch::Batch;
+use ferry_wire::mirror::{DesiredState, MirrorDescription, MirrorState};
+use ferry_wire::{LeaderEpoch, Offset, TopicPartition};
+use kafka_protocol::ResponseError;
+
+use super::identity::{each_quota, user_names};
+use super::{QuotaPairs, UserPairs, access, cluster, or_unseen};
+use crate::account::reversed::{Facts, Identity, Mirroring, Question};
+use crate::account::{Cluster, Seen, Topic};
+use crate::failure::Result;
+use crate::fence::{LIMIT, LIMIT_CONFIG};
+use crate::journal::{Baseline, History};
+use crate::migration::Migration;
+use crate::playbook::Side;
+use crate::site::{Site, overrides, value};
+
+/// Only a failure to list the topics is an error. A rollback names whatever else is missing.
+pub async fn baseline(migration: &Migration<'_>) -> Result<Baseline> {
+    let (site, whole) = (&migration.destination, migration.whole);
+    let (metadata, errors) = site.survey().await?;
+    let mirror = migration.mirror_of(|_| true).await?.unwrap_or_default();
+    let copies: Vec<_> = metadata.topics.keys().filter(|it| mirror.has(it)).cloned().collect();
+    let positions = async {
+        let mut names = Vec::from_iter(site.cluster.list_groups().await.ok()?);
+        names.retain(|name| !whole.groups.names.matches(name));
+        site.positions_of(&names, &whole.topics).await.ok()
+    };
+    let (configs, positions, acls, users, quotas) = tokio::join!(
+        site.topic_configs(&copies),
+        positions,
+        site.acls(),
+        users(site),
+        quotas(site)
+    );
+    let mut own_topics: BTreeSet<_> =
+        metadata.topics.keys().chain(errors.keys()).cloned().collect();
+    if let Ok(Some(acls)) = &acls {
+        own_topics.extend(access::hidden(site, &metadata, acls).await.unwrap_or_default());
+    }
+    own_topics.retain(|topic| !mirror.has(topic));
+    let id = |topic: &String| metadata.topics[topic].id.map(|id| id.to_string());
+    Ok(Baseline {
+        own_topics,
+        copies: copies.iter().map(|topic| (topic.clone(), id(topic))).collect(),
+        configs: configs.iter().flatten().map(|(at, it)| (at.clone(), overrides(it))).collect(),
+        positions: positions.unwrap_or_default(),
+        acls: acls.ok().map(|acls| acls.iter().flatten().map(ToString::to_string).collect()),
+        users: users.ok(),
+        quotas: quotas.ok(),
+    })
+}
+
+async fn users(site: &Site) -> Seen<BTreeSet<String>> {
+    Ok(user_names(site).await.map_err(|error| site.unseen(error))?.into_keys().collect())
+}
+
+async fn quotas(site: &Site) -> Seen<BTreeMap<String, String>> {
+    let quotas = site.cluster.describe_quotas().await.map_err(|error| site.unseen(error))?;
+    Ok(each_quota(&quotas).map(|(subject, _, _, limit)| (subject, limit.to_string())).collect())
+}
+
+/// Fails only if a cluster is not the journal's. Any other failure is a fact.
+pub async fn facts(migration: &Migration<'_>, question: &Question<'_>) -> Result<Facts> {
+    let (time, Migration { source, destination, .. }) = (SystemTime::now(), migration);
+    let mut mirroring = Mirroring::default();
+    let (mut writable, mut is_used) = (BTreeSet::new(), false);
+    let looked = async {
+        destination.pinned_id(question.history).await?;
+        mirroring = self::mirroring(&mirrors(destination).await?, &question.playbook.name);
+        let mut names = destination.survey().await?.0.topics.into_keys().collect::<BTreeSet<_>>();
+        names.retain(|it| question.covers(it) && !mirroring.read_only.contains(it));
+        let is_listed = |it: &str| mirroring.cuts.contains_key(&TopicPartition::new(it, 0));
+        names.retain(|it| question.is_own(it) != Some(true) || is_listed(it));
+        let mut copies = question.baseline().into_iter().flat_map(|it| it.copies.keys());
+        is_used = !names.is_empty()
+            || copies.any(|it| !mirroring.read_only.contains(it))
+            || question.history.stops().next().is_some()
+            || question.history.rollbacks().next().is_some();
+        writable = names;
+        look(destination, question, &writable, is_used).await
+    };
+    let mut new = or_unseen(looked.await)?;
+    let old = async {
+        source.pinned_id(question.history).await?;
+        look(source, question, &writable, is_used).await
+    };
+    let old = or_unseen(old.await)?.map(|(cluster, _)| cluster);
+    if let (Ok(old), Ok((_, metadata))) = (&old, &new) {
+        writable.retain(|topic| old.topics.contains_key(topic));
+        if let Err(failure) =
+            find_cuts(destination, question.history, metadata, &writable, &mut mirroring).await
+        {
+            new = Err(failure.into());
+        }
+    }
+    let is_seen = old.is_ok() && new.is_ok();
+    let identity =
+        if is_used && is_seen { Some(identity(migration, question).await) } else { None };
+    let destination = new.map(|(cluster, _)| cluster);
+    Ok(Facts { time, source: old, destination, mirroring, identity })
+}
+
+/// For an account in which the other cluster cannot be seen.
+pub async fn topics_only(site: &Site, question: &Question<'_>) -> Seen<Cluster> {
+    Ok(look(site, question, &BTreeSet::new(), false).await?.0)
+}
+
+async fn mirrors(site: &Site) -> Result<Vec<MirrorDescription>> {
+    // Apache Kafka may have taken the destination over.
+    if !site.can_mirror().await? {
+        return Ok(Vec::new());
+    }
+    site.cluster.describe_mirrors(None).await.map_err(|error| site.failure(error))
+}
+
+fn mirroring(mirrors: &[MirrorDescription], ours: &str) -> Mirroring {
+    let mut found = Mirroring::default();
+    for (mirror, topic) in mirrors.iter().flat_map(|it| it.topics.iter().map(move |t| (it, t))) {
+        if topic.desired_state != DesiredState::Stopped {
+            found.read_only.insert(topic.name.clone());
+        } else if mirror.name == ours {
+            for copy in &topic.partitions {
+                let place = TopicPartition::new(topic.name.as_str(), copy.partition);
+                match (copy.state, copy.cut_offset.known()) {
+                    (MirrorState::Stopped, Some(cut)) => _ = found.cuts.insert(place, cut),
+                    // A partition that was added after the stop has no state.
+                    (MirrorState::Stopped | MirrorState::Unknown, _) if copy.partition > 0 => {}
+                    _ => _ = found.stopping.insert(place),
+                }
+            }
+        }
+    }
+    found
+}
+
+/// A deleted mirror takes its cuts with it, but the leap of a stop's leader epoch stays in the log.
+async fn find_cuts(
+    site: &Site,
+    history: &History,
+    metadata: &Metadata,
+    topics: &BTreeSet<String>,
+    mirroring: &mut Mirroring,
+) -> Result<()> {
+    let leap = LeaderEpoch(0).after_stop().0;
+    let places = topics.iter().flat_map(|topic| metadata.partitions_of(topic));
+    let unknown = places.filter(|it| !mirroring.cuts.contains_key(it));
+    let within_leap = unknown.filter(|it| !mirroring.stopping.contains(it)).filter_map(|place| {
+        let epoch = metadata.partition(&place)?.leader_epoch.filter(|it| it.0 >= leap)?;
+        Some((place, LeaderEpoch(epoch.0 - leap / 2)))
+    });
+    let ends = site.cluster.offsets_for_leader_epochs(&within_leap.collect()).await.all();
+    for (place, end) in ends.map_err(|error| site.failure(error))? {
+        let Some(mut cut) = end.map(|it| it.end_offset) else { continue };
+        let is_known = history.returned.partitions.contains_key(&place)
+            || history.stops().any(|stop| stop.cuts.contains_key(&place));
+        // The markers with which the stop aborted transactions lie before the leap.
+        while !is_known && cut.0 > 0 && is_abort_marker(site, &place, cut + -1).await? {
+            cut = cut + -1;
+        }
+        mirroring.leaps.insert(place, cut);
+    }
+    Ok(())
+}
+
+async fn is_abort_marker(site: &Site, place: &TopicPartition, offset: Offset) -> Result<bool> {
+    let records = match site.cluster.fetch(place, offset, 1, Isolation::ReadUncommitted).await {
+        Err(error) if error.kind() == Some(ResponseError::OffsetOutOfRange) => return Ok(false),
+        fetched => fetched.map_err(|error| site.failure(error))?.records,
+    };
+    let batch = Batch::parse(&records).ok().filter(|it| it.base_offset() == offset);
+    Ok(batch.and_then(|it| it.marker()).is_some_and(|marker| !marker.commit))
+}
+
+/// Beyond the list of topics, it asks only what a promotion or a moved group can have changed.
+async fn look(
+    site: &Site,
+    question: &Question<'_>,
+    writable: &BTreeSet<String>,
+    is_used: bool,
+) -> Result<(Cluster, Metadata)> {
+    let (metadata, errors) = site.survey().await?;
+    let topics: Vec<_> =
+        writable.iter().filter(|it| metadata.topics.contains_key(*it)).cloned().collect();
+    let places: Vec<_> = topics.iter().flat_map(|topic| metadata.partitions_of(topic)).collect();
+    let (mut groups, mut acls) = (Ok(BTreeMap::new()), Ok(None));
+    if is_used || question.has_moved_groups() {
+        groups = cluster::groups(site).await;
+    }
+    if is_used {
+        acls = site.acls_if_any().await.map_err(|error| site.unseen(error));
+    }
+    let hidden = match &acls {
+        Ok(Some(acls)) => access::hidden(site, &metadata, acls).await,
+        Ok(None) => Ok(BTreeSet::new()),
+        Err(unseen) => Err(unseen.clone()),
+    };
+    // These are read after the positions, so that no consumer can seem to be past the end.
+    let (bounds, configs) =
+        tokio::join!(site.bounds_of_each(&places), cluster::configs(site, &metadata, &topics));
+    let bounds = bounds.into_iter().map(|(at, it)| (at, it.map_err(|error| site.unseen(error))));
+    let listed = metadata.topics.iter().map(|(name, topic)| {
+        let replicas = topic.partitions.iter().map(|it| it.replicas.len()).min().unwrap_or(0);
+        (name.clone(), Ok(Topic { id: topic.id, partitions: topic.partitions.len(), replicas }))
+    });
+    let broken = errors.into_iter().map(|(name, error)| (name, Err(site.unseen(error))));
+    let mut cluster = Cluster {
+        topics: listed.chain(broken).collect(),
+        hidden,
+        bounds: bounds.collect(),
+        first_since_cut: BTreeMap::new(),
+        configs,
+        groups,
+        acls,
+        is_open_to_all: None,
+        brokers: if topics.is_empty() { Vec::new() } else { site.all_broker_configs().await? },
+    };
+    look_behind_fences(&mut cluster, site.side, question);
+    Ok((cluster, metadata))
+}
+
+/// Puts back the size limit that each fenced topic has without its fence.
+fn look_behind_fences(cluster: &mut Cluster, side: Side, question: &Question<'_>) {
+    let fences = question.history.cutovers().filter_map(|cutover| match side {
+        Side::Source => Some(&cutover.source_fence),
+        Side::Destination => cutover.destination_fence.as_ref(),
+    });
+    let of_brokers = cluster.brokers.iter().filter_map(|it| value(it, "message.max.bytes"));
+    let default = of_brokers.min_by_key(|limit| limit.parse::<i64>().ok());
+    for (topic, before) in fences.flat_map(|fence| &fence.limited) {
+        let agreed = question.cutover_of(topic).and_then(|it| it.agreed.configs.get(topic));
+        let agreed = agreed.and_then(|it| it.get(LIMIT_CONFIG)).map(String::as_str);
+        let entry = match before.get(LIMIT_CONFIG) {
+            Some(own) => ConfigEntry { value: Some(own.clone()), source: ConfigSource::Topic },
+            None => ConfigEntry {
+                value: default.or(agreed).map(str::to_owned),
+                source: ConfigSource::Default,
+            },
+        };
+        let leaders = cluster.configs.get_mut(topic).into_iter().flatten().flatten();
+        for (_, configs) in leaders.filter(|(_, it)| value(it, LIMIT_CONFIG) == Some(LIMIT)) {
+            configs.insert(LIMIT_CONFIG.to_owned(), entry.clone());
+        }
+    }
+}
+
+async fn identity(migration: &Migration<'_>, question: &Question<'_>) -> Identity {
+    let (site, history) = (&migration.destination, question.history);
+    let (users, quotas) = tokio::join!(users(site), quotas(site));
+    let before = question.baseline();
+    let mut identity = Identity { users, quotas, user_pairs: None, quota_pairs: None };
+    // A source that does not show its own leaves each change on the destination open.
+    if identity.users.as_ref().is_ok_and(|it| !it.is_empty())
+        || before.and_then(|it| it.users.as_ref()).is_some_and(|it| !it.is_empty())
+        || !history.users.is_empty()
+    {
+        identity.user_pairs = UserPairs::read(migration).await.ok().map(|it| it.copies);
+    }
+    if identity.quotas.as_ref().is_ok_and(|it| !it.is_empty())
+        || before.and_then(|it| it.quotas.as_ref()).is_some_and(|it| !it.is_empty())
+        || !history.quotas.is_empty()
+    {
+        identity.quota_pairs = QuotaPairs::read(migration).await.ok().map(|it| it.copies);
+    }
+    identity
+}
