@@ -23,6 +23,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 /// A source is taken for lost once none of its brokers has answered for this long. Some clients
 /// read nothing until they have the latest offset, and a standby must be readable in a disaster.
 const LOST_AFTER: Duration = Duration::from_secs(20);
+/// How long an end that the source told spares a fetch the question. The source may truncate.
+const END_LIFE: Duration = Duration::from_secs(10);
 /// Failures that are further apart are not known to be of one outage.
 const OUTAGE_GAP: Duration = Duration::from_secs(60);
 
@@ -227,7 +229,8 @@ async fn reaches(node: &Arc<Node>, name: &TopicPartition, end: Offset) -> bool {
 pub(crate) async fn may_come(node: &Arc<Node>, fetches: &[(TopicPartition, Offset)]) -> Vec<bool> {
     let was_reached = |(name, offset): &(TopicPartition, Offset)| {
         Mirrored::of(node, name).is_some_and(|Mirrored { source, described }| {
-            let told = source.barrier.state.lock().ends.get(name).and_then(|(_, end)| *end);
+            let told = source.barrier.state.lock().ends.get(name).copied();
+            let told = told.filter(|(began, _)| began.elapsed() < END_LIFE).and_then(|it| it.1);
             told.max(described.source_offset.known()) >= Some(*offset)
         })
     };
