@@ -37,9 +37,13 @@ pub(super) fn can_be_carried(code: Code) -> bool {
 
 /// Left alone, a mirror brings topics, configs, ACLs and groups up to date only once a minute.
 pub(super) async fn refresh(migration: &Migration<'_>, groups: Option<&str>) -> Result<()> {
-    let mirror = migration.mirror_if_any().await?;
-    if mirror.is_some_and(|it| it.stopped_topics.is_empty() && !it.partitions.is_empty()) {
+    let Some(mirror) = migration.mirror_if_any().await? else { return Ok(()) };
+    let is_running = mirror.stopped_topics.is_empty() && !mirror.partitions.is_empty();
+    if is_running {
         mirror::start(migration, false).await?;
+    }
+    // After a wave's cut, ACLs still follow the source for as long as later waves are copied.
+    if is_running || !mirror.other_topics.is_empty() {
         let (name, destination) = (&migration.playbook.name, &migration.destination);
         let synced = destination.patient().sync_mirror_groups(name, groups).await;
         synced.map_err(|error| destination.failure(error))?;
