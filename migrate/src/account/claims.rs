@@ -119,6 +119,9 @@ impl Account {
 
     /// What the source still has that the destination does not stand in for, in words.
     pub fn left_behind(&self) -> Option<String> {
+        if self.items.iter().any(|item| item.kind == Kind::Cluster) {
+            return Some("what could not be seen".to_owned());
+        }
         let is_left = |item: &&Item| {
             let is_data = matches!(item.kind, Kind::Topic | Kind::Partition);
             is_data && (item.status != Status::Moved || item.finding.code == Some(Code::Mirrored))

@@ -20,6 +20,8 @@ pub enum Occasion {
     /// A check that was asked for by name. It judges the current wave alone, and takes any
     /// difference for one, even if `force` or the destination's owner made it.
     Check,
+    /// `verify_retired` is about to say whether the old cluster can go.
+    Retirement,
     End,
 }
 
@@ -180,7 +182,9 @@ impl<'a> Question<'a> {
         }
         match self.occasion {
             Occasion::Promotion if is_current => Stage::Promoting,
-            Occasion::Pause | Occasion::Promotion if !is_current => Stage::Waiting,
+            Occasion::Pause | Occasion::Promotion | Occasion::Retirement if !is_current => {
+                Stage::Waiting
+            }
             _ => Stage::Copying,
         }
     }

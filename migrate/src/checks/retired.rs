@@ -102,7 +102,7 @@ async fn conclude(
     groups: usize,
     quiet_for: Duration,
 ) -> Result<Outcome> {
-    let account = migration.account(history, Occasion::End).await?;
+    let account = migration.account(history, Occasion::Retirement).await?;
     account
         .require_closed("the source is still needed")
         .map_err(|it| it.passing(account.may_pass))?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::fence;
-use crate::journal::History;
+use crate::journal::{Cutover, Fence, History};
 use crate::migration::Migration;
 use crate::playbook::Side;
 use crate::report::words::some_of;
@@ -36,11 +36,12 @@ impl Fences {
                     Side::Destination => cutover.destination_fence.as_ref(),
                 };
                 let Some(fence) = fence.filter(|fence| !fence.is_empty()) else { continue };
+                let fence = widened(fence, cutover);
                 if is_reached.is_none() {
                     is_reached = Some(site.pinned_id(history).await.is_ok());
                 }
                 let gaps = if is_reached == Some(true) {
-                    fence::gaps(&site, fence).await.ok()
+                    fence::gaps(&site, &fence).await.ok()
                 } else {
                     None
                 };
@@ -72,10 +73,23 @@ impl Fences {
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         self.0.values().flatten().filter_map(|(side, seen)| match seen {
             Seen::Gaps(topics) => Some(format!(
-                "nothing stops a write to the {side}: its fence is gone from {}",
+                "nothing stops a write to the {side}: its fence is not in place on {}",
                 some_of(topics)
             )),
             Seen::Standing | Seen::Nothing => None,
         })
     }
+}
+
+/// A topic that appeared after the fence was raised has been promoted without it.
+fn widened(fence: &Fence, cutover: &Cutover) -> Fence {
+    let mut wide = fence.clone();
+    for place in cutover.stop.iter().flat_map(|stop| stop.cuts.keys()) {
+        if fence.limited.is_empty() {
+            wide.denied.insert(place.topic.to_string());
+        } else {
+            wide.limited.entry(place.topic.to_string()).or_default();
+        }
+    }
+    wide
 }

@@ -124,7 +124,10 @@ async fn await_stop(migration: &Migration<'_>, measured: Option<Measured>) -> Re
             progressed = Instant::now();
             fewest = waiting.len();
         }
-        if progressed.elapsed() > timeout.max(MIN_STOP_TIMEOUT) {
+        // A partition whose leader does not answer is an outage, and gets the playbook's patience.
+        let is_down = mirror.partitions.values().any(|copy| copy.state == MirrorState::Unknown);
+        let limit = if is_down { timeout.max(playbook.patience) } else { timeout };
+        if progressed.elapsed() > limit.max(MIN_STOP_TIMEOUT) {
             let message = format!(
                 "the stop has made no progress for {}",
                 words::duration(progressed.elapsed())

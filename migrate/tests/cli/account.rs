@@ -81,6 +81,7 @@ fn a_journal_speaks_only_for_its_own_clusters() {
     work.run().exits(3).says("the destination is now cluster").never_says("Proven");
     (work.source, work.destination) = (other.address.clone(), new.address.clone());
     work.run().exits(3).says("the source is now cluster").never_says("Proven");
+    work.status().exits(3).never_says("has finished");
     assert_eq!(init(&work, "production.yaml"), "name: old-to-new-2");
 
     // What cannot be seen is open, but does not replace the proof.
@@ -218,7 +219,7 @@ fn a_right_that_changes_on_the_source_after_the_cut_is_open() {
     work.run()
         .exits(0)
         .never_says("is fenced")
-        .sums_up("warnings", "its fence is gone from orders");
+        .sums_up("warnings", "its fence is not in place on orders");
     work.status().exits(0).never_says("is fenced");
 }
 
@@ -313,4 +314,21 @@ fn the_report_has_true_counts_and_forgets_no_difference() {
     old.write("orders", 0, 5);
     work.playbook(&format!("{START}, verify_data, stop_mirror")).run().exits(0);
     assert_eq!(unread(), [Some(5), Some(0)]);
+}
+
+#[test]
+fn the_account_takes_no_more_requests_for_more_topics_and_groups() {
+    let requests = |more: usize| {
+        let (mut work, old, _new) = shop_with(AUTHORIZER);
+        for name in (0..more).map(|number| format!("more-{number}")) {
+            old.create(NewTopic::new(&name, 2, 1));
+            old.commit(&name, &name, 0, 0);
+        }
+        work.playbook(&format!("{START}, {FENCE}, stop_mirror")).run().exits(0);
+        work.log = "ferry_client=trace";
+        work.run().exits(0).text.matches("sending a request").count()
+    };
+    let (few, many) = (requests(0), requests(15));
+    // Calls that race for the first connection to a broker may each open one.
+    assert!(few > 0 && many < few + 10, "{few} requests for 1 topic, {many} for 16");
 }

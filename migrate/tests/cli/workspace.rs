@@ -18,6 +18,8 @@ pub struct Workspace {
     folder: TempDir,
     pub source: String,
     pub destination: String,
+    /// For `RUST_LOG`.
+    pub log: &'static str,
 }
 
 /// The source has `orders`, with 100 and 40 records, and `billing` stands at 50 and 40 in it.
@@ -38,7 +40,7 @@ pub fn shop_with(settings: &[(&str, &str)]) -> (Workspace, TestCluster, TestClus
 impl Workspace {
     pub fn new(source: &str, destination: &str) -> Self {
         let folder = TempDir::new().unwrap();
-        Self { folder, source: source.to_owned(), destination: destination.to_owned() }
+        Self { folder, source: source.to_owned(), destination: destination.to_owned(), log: "off" }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -73,7 +75,7 @@ impl Workspace {
             .env("SOURCE", &self.source)
             .env("DESTINATION", &self.destination)
             .env("EMPTY", "")
-            .env_remove("RUST_LOG")
+            .env("RUST_LOG", self.log)
             .stdin(Stdio::null())
             .stdout(File::create(&stdout).unwrap())
             .stderr(File::create(&stderr).unwrap())

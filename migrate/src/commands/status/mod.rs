@@ -18,13 +18,16 @@ use snapshot::{Snapshot, Trend};
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// While watching, a destination that is down is news, and no reason to end.
 const WATCH_TIMEOUT: Duration = Duration::from_secs(5);
+const SOURCE_TIMEOUT: Duration = Duration::from_secs(2);
 const WORST_IN_JSON: usize = 20;
 
 pub async fn status(job: &Job, report: &Report) -> Result<()> {
     let mut snapshot = Snapshot::of_journal(job)?;
-    // First what needs no cluster, so that it is there to read even if the destination is down.
+    let migration = Migration::new(&job.playbook, report);
+    refuse_other_source(job, &migration).await?;
+    // First what needs no destination, so that it is there to read even if the destination is down.
     snapshot.steps.iter().for_each(|step| report.emit(Event::Step(step)));
-    until_interrupted(snapshot.add_mirror(&Migration::new(&job.playbook, report))).await?;
+    until_interrupted(snapshot.add_mirror(&migration)).await?;
     snapshot.partitions.iter().for_each(|row| report.emit(Event::Partition(row)));
     snapshot.warnings.iter().for_each(|warning| report.warn(warning));
     report.emit(snapshot.event(&snapshot.message()));
@@ -45,6 +48,7 @@ pub async fn follow(
     let mut migration = Migration::new(&job.playbook, report);
     migration.destination = migration.destination.impatient(WATCH_TIMEOUT);
     let looks = async {
+        refuse_other_source(job, &migration).await?;
         let (mut trend, mut last_message) = (Trend::default(), String::new());
         loop {
             let mut snapshot = Snapshot::of_journal(job)?;
@@ -65,6 +69,14 @@ pub async fn follow(
     tokio::select! {
         result = looks => result,
         result = interruption() => result,
+    }
+}
+
+/// The journal says nothing of another source. One that is down is no reason to show nothing.
+async fn refuse_other_source(job: &Job, migration: &Migration<'_>) -> Result<()> {
+    match migration.source.impatient(SOURCE_TIMEOUT).pinned_id(&job.history()?).await {
+        Err(failure) if failure.is_stranger => Err(failure),
+        _ => Ok(()),
     }
 }
 

@@ -132,6 +132,7 @@ impl Connection {
     ) -> Result<R::Response, ClientError> {
         let Shared { pipeline, request_timeout, max_reply_bytes, .. } = &*self.0;
         let patience = request_timeout.saturating_add(wait);
+        tracing::trace!(api = R::KEY, version, to = self.address(), "sending a request");
         let frame = pipeline.exchange(request, version, patience, *max_reply_bytes).await?;
         let decoded = decode_response::<R>(frame, version);
         Ok(decoded.map_err(|error| ClientError::protocol(self.address(), error))?.1)
