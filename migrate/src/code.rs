@@ -79,7 +79,7 @@ codes! {
         RecordsDiffer "records_differ" "Keep both clusters as they are, to find the cause.",
         RecordsMissing "records_missing" "Keep the source, which still has those records.",
         TombstoneMissed "tombstone_missed"
-            "Raise delete.retention.ms on the source, and copy the topic anew.",
+            "`migrate verify` names any such key. If it names none, accept this.",
         TopicMissing "topic_missing" "Keep the source, which still has that topic.",
         TopicReplaced "topic_replaced" "Find out who deleted the topic, and which one to keep.",
         TopicVanished "topic_vanished"

@@ -86,6 +86,14 @@ impl Survey {
         findings
     }
 
+    /// Compacted partitions that the mirror is still searching for a tombstone that it missed.
+    pub fn in_doubt(&self) -> impl Iterator<Item = Finding> {
+        let doubted = self.mirror.partitions.iter().filter(|(_, copy)| copy.may_miss_tombstones);
+        doubted.map(|(place, _)| {
+            Finding::of_partition(place, "its keys are being compared with the source's")
+        })
+    }
+
     /// Partitions whose copy does not end where the source does, the furthest behind first.
     pub fn unequal(&self) -> Vec<Finding> {
         let mut unequal: Vec<_> = self

@@ -164,9 +164,12 @@ impl Sides<'_> {
         if let Some(difference) = books.question.history.differences.get(place) {
             faults.push((Code::RecordsDiffer, difference.finding(place)));
         }
-        if books.mirror.partitions.get(place).is_some_and(|copy| copy.may_miss_tombstones) {
-            let what = "the copy fell behind by more than delete.retention.ms, so it may keep a key \
-                        that the source has deleted";
+        // While the copy runs, the mirror settles this doubt by itself.
+        let is_in_doubt =
+            books.mirror.partitions.get(place).is_some_and(|it| it.may_miss_tombstones);
+        if is_in_doubt && *stage != Stage::Copying {
+            let what = "its keys have not been compared with the source's, so it may keep one that \
+                        the source has deleted";
             faults.push((Code::TombstoneMissed, finding(what.to_owned())));
         }
         if faults.is_empty() {

@@ -58,6 +58,7 @@ async fn holdups(migration: &Migration<'_>) -> Result<Vec<Finding>> {
     let survey = Survey::take(migration).await?;
     let mut found = survey.not_copying();
     found.extend(survey.unequal());
+    found.extend(survey.in_doubt());
     found.extend(survey.open_transactions(migration.playbook));
     found.extend(survey.written_since(&earlier.source));
     found.extend(readers.iter().map(|it| it.finding(&migration.source)));

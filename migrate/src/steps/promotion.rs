@@ -83,6 +83,7 @@ async fn blockers(
 ) -> Result<Vec<Finding>> {
     let mut blockers = survey.not_copying();
     blockers.extend(survey.unequal());
+    blockers.extend(survey.in_doubt());
     blockers.extend(survey.open_transactions(migration.playbook));
     if !options.allow_active_groups {
         let readers = migration.source.readers_of(&survey.topics()).await?;

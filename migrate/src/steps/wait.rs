@@ -125,6 +125,7 @@ pub async fn for_lag(migration: &Migration<'_>, below: i64, timeout: Duration) -
     loop {
         let survey = watch.survey().await?;
         let mut obstacles = survey.not_copying();
+        obstacles.extend(survey.in_doubt());
         if obstacles.is_empty() && survey.lag() < below {
             let message = format!("the lag is {}, below {}", number(survey.lag()), number(below));
             return Ok(Outcome::new(message).warnings(survey.mirror.losses()));
@@ -153,6 +154,7 @@ pub async fn for_zero_lag(
         let is_quiet = surveyed_at.saturating_duration_since(quiet_since) >= quiet_for;
         let mut obstacles = survey.not_copying();
         obstacles.extend(survey.unequal());
+        obstacles.extend(survey.in_doubt());
         obstacles.extend(survey.open_transactions(migration.playbook));
         if obstacles.is_empty() && is_quiet {
             let message = format!(
