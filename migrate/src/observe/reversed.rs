@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
-use ferry_client::{ConfigEntry, ConfigSource, Isolation, Metadata};
+use ferry_client::{ClientError, ConfigEntry, ConfigSource, Isolation, Metadata};
 use ferry_wire::batch::Batch;
 use ferry_wire::mirror::{DesiredState, MirrorDescription, MirrorState};
 use ferry_wire::{LeaderEpoch, Offset, TopicPartition};
@@ -12,7 +12,7 @@ use kafka_protocol::ResponseError;
 use super::identity::{each_quota, user_names};
 use super::{QuotaPairs, UserPairs, access, cluster, or_unseen};
 use crate::account::reversed::{Facts, Identity, Mirroring, Question};
-use crate::account::{Cluster, Seen, Topic};
+use crate::account::{Cluster, Group, Seen, Topic};
 use crate::failure::Result;
 use crate::fence::{LIMIT, LIMIT_CONFIG};
 use crate::journal::{Baseline, History};
@@ -111,6 +111,11 @@ pub async fn topics_only(site: &Site, question: &Question<'_>) -> Seen<Cluster> 
     Ok(look(site, question, &BTreeSet::new(), false).await?.0)
 }
 
+/// The topics that a mirror fills. The source has some if it is Ferry, and a failback has begun.
+pub async fn read_only(site: &Site) -> Result<BTreeSet<String>> {
+    Ok(mirroring(&mirrors(site).await?, "").read_only)
+}
+
 async fn mirrors(site: &Site) -> Result<Vec<MirrorDescription>> {
     // Apache Kafka may have taken the destination over.
     if !site.can_mirror().await? {
@@ -192,6 +197,9 @@ async fn look(
     if is_used || question.has_moved_groups() {
         groups = cluster::groups(site).await;
     }
+    if let Some(groups) = groups.as_mut().ok().filter(|_| site.side == Side::Destination) {
+        doubt_pending(site, groups, &places).await;
+    }
     if is_used {
         acls = site.acls_if_any().await.map_err(|error| site.unseen(error));
     }
@@ -222,6 +230,23 @@ async fn look(
     };
     look_behind_fences(&mut cluster, site.side, question);
     Ok((cluster, metadata))
+}
+
+/// An open transaction may hold a group's next position, though it writes to none of these topics.
+async fn doubt_pending(
+    site: &Site,
+    groups: &mut BTreeMap<String, Seen<Group>>,
+    places: &[TopicPartition],
+) {
+    let names: Vec<_> = groups.iter().filter(|it| it.1.is_ok()).map(|it| it.0.clone()).collect();
+    for (name, pending) in site.cluster.pending_offsets(&names, places).await {
+        let error = match pending {
+            Ok(pending) if pending.is_empty() => continue,
+            Ok(_) => ClientError::refused("its position", ResponseError::UnstableOffsetCommit),
+            Err(error) => error,
+        };
+        groups.insert(name, Err(site.unseen(error)));
+    }
 }
 
 /// Puts back the size limit that each fenced topic has without its fence.

@@ -8,7 +8,8 @@ use ferry_wire::security::{ANY_USER, Acl, Operation, QuotaEntity, ResourceType, 
 use ferry_wire::{Timestamp, topic_name};
 use kafka_protocol::messages::CreatePartitionsRequest;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
-use rdkafka::producer::{FutureProducer, FutureRecord};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use serde_json::{Value, json};
 
 use crate::cluster::{AUTHORIZER, PATIENCE, TestCluster, wait_until};
@@ -423,6 +424,25 @@ fn a_source_that_has_lost_the_topic_gets_all_of_it_or_is_refused() {
     delete(&old, "orders");
     roll_back(&work).exits(0).sums_up("proven", "145 records copied back");
     assert_eq!((old.end("orders", 0), old.committed("billing", "orders", 0)), (105, Some(50)));
+}
+
+#[test]
+fn a_position_inside_an_open_transaction_is_waited_for() {
+    let (work, old, new) = shop();
+    work.playbook_with("patience: 0s", &format!("{START}, stop_mirror")).run().exits(0);
+    new.create(NewTopic::new("elsewhere", 1, 1));
+    let open = new.begin_transaction("elsewhere", 1);
+    let mut config = rdkafka::ClientConfig::new();
+    let reader: BaseConsumer = config.set("group.id", "billing").create().unwrap();
+    let mut offsets = rdkafka::TopicPartitionList::new();
+    offsets.add_partition_offset("orders", 0, rdkafka::Offset::Offset(70)).unwrap();
+    open.send_offsets_to_transaction(&offsets, &reader.group_metadata().unwrap(), PATIENCE)
+        .unwrap();
+    leaves_open(&work, &["unseen group billing"]).says("an open transaction");
+    new.end_transaction("elsewhere", open, true);
+    wait_until("it is committed", || new.committed("billing", "orders", 0) == Some(70));
+    roll_back(&work).exits(0);
+    assert_eq!(old.committed("billing", "orders", 0), Some(70));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Reads a stretch of one partition, as it is stored. It passes an offset only on a batch's word.
+//! Reads a stretch of one partition, as it is stored. It passes an offset only on proof.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::hash::{Hash, Hasher};
@@ -123,6 +123,13 @@ impl<'a> Log<'a> {
                 let failure = site.failure(error);
                 Failure { is_passing: failure.is_passing || is_trimmed, ..failure }
             })?;
+            // The client gives an empty reply only where the log has no record.
+            let end = fetched.end(self.isolation);
+            if fetched.records.is_empty() && self.next < end {
+                self.next = end.min(self.to);
+                self.fetched.clear();
+                return Ok(());
+            }
             if has_old_format(&fetched.records) {
                 let converted = convert_old_formats(&fetched.records);
                 fetched.records =

@@ -23,6 +23,7 @@ use crate::failure::{Failure, Finding, Result};
 use crate::fence::PROBE;
 use crate::journal::{Bounds, History, Origin, Return};
 use crate::migration::Migration;
+use crate::observe;
 use crate::report::words::{count, some_of};
 use crate::site::Site;
 
@@ -90,6 +91,7 @@ pub async fn records(
     history: &History,
 ) -> Result<Vec<Finding>> {
     let (metadata, work) = (&migration.source.survey().await?.0, &look.reversed.work);
+    let read_only = &observe::reversed::read_only(&migration.source).await?;
     let each = stream::iter(look.partitions()).map(async |(place, back, old, new)| {
         let (rules, mut found) = (look.rules(&place.topic), Vec::new());
         let cutover = history.cutover_of(back.wave.as_ref());
@@ -99,6 +101,10 @@ pub async fn records(
         }
         if back.next.max(new.start) >= new.written {
             return Ok(found);
+        }
+        if read_only.contains(&*place.topic) {
+            let what = "a mirror fills it on the source, so it takes no write; stop that mirror";
+            found.push(Finding::of_partition(place, what).coded(Code::NotReturned));
         }
         if base.is_some_and(|base| base.0 < old.start) {
             let what = "the source has deleted what an earlier rollback may have copied, so \

@@ -50,7 +50,8 @@ impl Rollback<'_> {
     }
 
     fn refuse(&self, look: &Look, found: Vec<Finding>) -> Result<()> {
-        let may_pass = look.reversed.account.may_pass;
+        let may_pass = look.reversed.account.may_pass
+            && found.iter().all(|finding| finding.code == Some(Code::Unseen));
         obstacles::refuse(self.migration, found).map_err(|failure| failure.passing(may_pass))
     }
 

@@ -8,16 +8,20 @@ use ferry_wire::batch::{BatchBuilder, Compression, Headers, Record};
 use ferry_wire::{Offset, Timestamp};
 
 use crate::code::Code;
+use crate::fence::LIMIT_CONFIG;
 use crate::journal::Overrides;
 use crate::report::words::{self, number};
 
 /// Larger batches are no faster, and take more memory.
 const MAX_BATCH_BYTES: usize = 1 << 20;
+const SEGMENT_SIZE: &str = "segment.bytes";
 
 /// The strictest of what the topic's leaders say.
 #[derive(Debug, Clone)]
 pub struct Rules {
     limit: usize,
+    /// The config that sets it.
+    limit_key: &'static str,
     /// The first is the usual one. The others are tried for a record that does not fit.
     codecs: Vec<Compression>,
     /// From before Kafka 0.11, so without headers and idempotence.
@@ -36,7 +40,8 @@ impl Rules {
             let values =
                 configs.iter().filter_map(|(key, it)| Some((key.clone(), it.value.clone()?)));
             let mut all: Overrides = values.collect();
-            all.extend(behaviour(&all));
+            // An old broker applies a smaller segment size than Kafka 4 knows.
+            all.extend(behaviour(&all).into_iter().filter(|(key, _)| key != SEGMENT_SIZE));
             all
         });
         let leaders: Vec<_> = leaders.collect();
@@ -60,8 +65,10 @@ impl Rules {
             None if old_format.is_some() => vec![Compression::None, Compression::Gzip],
             None => vec![Compression::Lz4, Compression::None, Compression::Gzip, Compression::Zstd],
         };
+        let limit_key = std::cmp::min_by_key(LIMIT_CONFIG, SEGMENT_SIZE, |key| least(key));
         Self {
-            limit: usize::try_from(least("max.message.bytes")).unwrap_or(0),
+            limit: usize::try_from(least(limit_key)).unwrap_or(0),
+            limit_key,
             codecs,
             keeps_times: all("message.timestamp.type").all(|it| it == "CreateTime")
                 && !old_format.is_some_and(|it| is_older(&["0.8", "0.9"], it)),
@@ -108,7 +115,8 @@ impl Rules {
                 .push_record(&Record { offset: Offset(0), ..adapted })
                 .size();
             let (size, limit) = (number(size), number(self.limit));
-            let what = format!("takes {size} bytes, and the source's max.message.bytes is {limit}");
+            let what =
+                format!("takes {size} bytes, and the source's {} is {limit}", self.limit_key);
             return Some((Code::RecordTooLarge, what));
         }
         let format = self.old_format.as_ref().filter(|_| adapted != *record)?;
