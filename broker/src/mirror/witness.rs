@@ -4,9 +4,10 @@
 use std::sync::Arc;
 
 use ferry_client::ConfigResource;
-use ferry_mirror::{BatchMark, Halt, recreated};
+use ferry_mirror::{BatchMark, Halt, cannot_follow, corrupt, recreated};
 use ferry_wire::Offset;
 use ferry_wire::batch::batches;
+use ferry_wire::mirror::FailureKind;
 
 use super::copy::PartitionCopy;
 use super::source::{Source, unavailable};
@@ -30,10 +31,12 @@ pub(super) async fn check(
     if held_end <= ours.start {
         // A log's start only rises, and the copy's has followed the source's.
         if (Offset(0)..ours.start).contains(&source_start) {
-            return Err(recreated(&format!(
-                "The source starts at offset {source_start}, though it had deleted all before {}",
+            let found = format!(
+                "The source starts at offset {source_start}, but the empty copy at {}: the topic \
+                 was re-created, or those records were deleted here",
                 ours.start
-            )));
+            );
+            return Err(cannot_follow(FailureKind::SourceTopicRecreated, found));
         }
         return Ok(());
     }
@@ -47,7 +50,7 @@ pub(super) async fn check(
     }
     // If the source's start has just moved on, the next attempt knows.
     let theirs = source.read(&copy.name, from, READ_BYTES).await?;
-    let theirs = theirs.ok_or_else(|| ferry_mirror::corrupt(from, "it refuses its log start"))?;
+    let theirs = theirs.ok_or_else(|| corrupt(from, "it refuses its log start"))?;
     let tenure = copy.tenure.clone();
     let has_common_batch = blocking(move || {
         for batch in batches(&theirs.records).map_while(Result::ok) {

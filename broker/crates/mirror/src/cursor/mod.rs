@@ -292,7 +292,8 @@ impl Cursor {
         let new_epoch = epoch.zip(self.last_batch).is_some_and(|(epoch, last)| epoch != last.epoch);
         let is_unvouched = new_epoch && std::mem::replace(&mut self.next_epoch, epoch) != epoch;
         // A fetch passes over a batch whose base offset is too low. One from our last batch does not.
-        let opens_gap = unseen.is_some_and(|first| first.base_offset() > self.next);
+        let opens_gap = unseen
+            .is_some_and(|it| (self.next + 1..reply.high_watermark).contains(&it.base_offset()));
         let was_unchecked = self.trust == Trust::Unchecked;
         self.trust = match self.trust {
             _ if reply.high_watermark < self.next && first.is_none() => Trust::Behind,
@@ -320,7 +321,10 @@ impl Cursor {
         }
         let leap = self.leap.take();
         let first = BatchHeader::parse(&reply.records).ok().map(|first| BatchMark::from(&first));
-        if leap.is_some() && leap != first {
+        if let Some(leap) = leap.filter(|leap| Some(*leap) != first) {
+            if leap.is_in(&reply.records) == Some(false) {
+                return Err(corrupt(self.next, "two of its batches claim the same offsets"));
+            }
             // This reply began past our end, so it shows nothing of the offsets before it.
             return Ok(());
         }

@@ -232,7 +232,7 @@ fn batches_before_a_fault_are_kept() {
 
 #[test]
 fn a_source_that_never_gives_a_usable_batch_fails() {
-    for records in [batch(10, 11, 5, "uncommitted"), batch(10, 1, 5, "cut")[..65].to_vec()] {
+    for records in [batch(1 << 40, 1, 5, "far out"), batch(10, 1, 5, "cut")[..65].to_vec()] {
         let mut cursor = caught_up();
         let halt = (0..MAX_STALLS).find_map(|_| cursor.advance(&reply(&[&records], 20)).halt);
         assert_eq!((kind(halt), cursor.next), (FailureKind::CorruptData, Offset(10)));
