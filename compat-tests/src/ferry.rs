@@ -28,10 +28,16 @@ impl Ferry {
     }
 
     pub async fn start_with(overrides: &[(&str, &str)]) -> Result<Self> {
+        Self::start_with_listeners(&[], overrides).await
+    }
+
+    /// Each of `more` is a further listener, as `NAME://host:port`.
+    pub async fn start_with_listeners(more: &[String], overrides: &[(&str, &str)]) -> Result<Self> {
         let (folder, port, controller_port) = (Scratch::new()?, Port::claim()?, Port::claim()?);
         let (address, controller) = (port.address(), controller_port.address());
-        let listeners = format!("PLAINTEXT://{address},CONTROLLER://{controller}");
-        let (advertised, voters) = (format!("PLAINTEXT://{address}"), format!("1@{controller}"));
+        let advertised = [&[format!("PLAINTEXT://{address}")], more].concat().join(",");
+        let listeners = format!("{advertised},CONTROLLER://{controller}");
+        let voters = format!("1@{controller}");
 
         let settings = [
             ("node.id", "1"),

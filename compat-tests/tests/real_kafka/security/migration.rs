@@ -4,48 +4,21 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use ferry_client::{Cluster, Properties};
+use ferry_client::Properties;
 use ferry_compat_tests::{
-    Isolation, KAFKA_2_1, KAFKA_3_9, Kafka, Port, Process, Scratch, Version, binary, eventually,
-    files_ending,
+    Isolation, KAFKA_2_1, KAFKA_3_9, Kafka, Port, Process, Scratch, Version, binary, files_ending,
 };
-use ferry_wire::security::{Acl, AclFilter, CLUSTER_NAME, Operation, ResourceType, ScramMechanism};
+use ferry_wire::security::{AclFilter, ScramMechanism};
 use ferry_wire::{Offset, TopicPartition};
 use tokio::process::Command;
 
 use super::kdc::Kdc;
+use super::rights::Holder;
 use super::{
-    PASSWORD, PLAIN_MODULE, SCRAM_MODULE, Stores, client_config, properties, secured_ferry,
+    PASSWORD, PLAIN_MODULE, SCRAM_MODULE, Stores, properties, secured_ferry, wait_for_rights,
 };
 
-const MANUAL: &str = include_str!("../../../../docs/security.md");
 const PLAYBOOK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../playbooks/secured.yaml");
-
-/// The manual's rows that begin with `who`, as ACLs for one topic and for every group.
-fn least_acls(who: &str, principal: &str, topic: &str) -> Vec<Acl> {
-    let operations = Vec::from_iter((0..16).map(Operation::from_code));
-    let mut acls = Vec::new();
-    for row in MANUAL.lines().filter_map(|line| line.strip_prefix(&format!("| {who} |"))) {
-        let places = [
-            (ResourceType::Cluster, CLUSTER_NAME),
-            (ResourceType::Topic, topic),
-            (ResourceType::Group, "*"),
-            (ResourceType::Group, "ferry-migrate-secured"),
-        ];
-        for ((kind, name), cell) in places.into_iter().zip(row.split('|')) {
-            let is_listed =
-                |it: &&Operation| cell.split(',').any(|word| word.trim() == format!("{it:?}"));
-            acls.extend(
-                operations
-                    .iter()
-                    .filter(is_listed)
-                    .map(|it| Acl::allow(principal, *it, kind, name)),
-            );
-        }
-    }
-    assert!(!acls.is_empty(), "the manual has no row for {who}");
-    acls
-}
 
 async fn start_source(
     version: Version,
@@ -92,20 +65,6 @@ async fn start_source(
     Ok(kafka)
 }
 
-/// Returns once each broker takes this login, and has these ACLs.
-async fn wait_for_rights(bootstrap: &str, settings: &Properties, acls: &[Acl]) -> Result<()> {
-    for broker in bootstrap.split(',') {
-        let client = Cluster::new(client_config(broker, settings.clone())?);
-        eventually("the rights", async || {
-            let known = client.describe_acls(&AclFilter::ALL).await?;
-            ensure!(acls.iter().all(|acl| known.contains(acl)), "an ACL is missing");
-            Ok(())
-        })
-        .await?;
-    }
-    Ok(())
-}
-
 async fn migrates_by_every_login(version: Version) -> Result<()> {
     let (stores, kdc) = tokio::try_join!(Stores::make(), Kdc::start())?;
     let ports = [Port::claim()?, Port::claim()?];
@@ -134,8 +93,11 @@ async fn migrates_by_every_login(version: Version) -> Result<()> {
             .write(&partition, (0..100).map(|number| format!("{number:01000}")))
             .await?;
         old.commit(topic, &partition, Offset(40)).await?;
-        let on_source = least_acls("A mirror and `migrate`, on the source", principal, topic);
-        let on_destination = least_acls("`migrate`, on the destination", "User:mover", topic);
+        let rights = |cluster, principal| {
+            Holder { cluster, principal, topic, playbook: "secured" }.acls(&["Every migration"])
+        };
+        let (on_source, on_destination) =
+            (rights("source", principal), rights("destination", "User:mover"));
         old.cluster()?.create_acls(&on_source).await?;
         admin.create_acls(&on_destination).await?;
         let mover = stores.login("SCRAM-SHA-512", "mover");

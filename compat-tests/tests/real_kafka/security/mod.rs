@@ -4,7 +4,10 @@ mod clients;
 #[path = "../../../../broker/tests/node/security/issuer.rs"]
 mod issuer;
 mod kdc;
+mod least_rights;
 mod migration;
+#[path = "../../../../migrate/tests/promise/rights.rs"]
+mod rights;
 mod secrets;
 #[path = "../../../../broker/tests/node/security/walk.rs"]
 #[allow(dead_code, reason = "only the broker's own test matches rows to advertised keys")]
@@ -14,6 +17,7 @@ use anyhow::{Result, ensure};
 use ferry_client::{ClientConfig, Cluster, Connection, Properties};
 use ferry_compat_tests::stores::{PASSWORD, PLAIN_MODULE, SCRAM_MODULE, Stores, properties};
 use ferry_compat_tests::{FerryCluster, KAFKA_4_4, Kafka, Port, eventually};
+use ferry_wire::security::{Acl, AclFilter};
 
 const AUTHORIZER: &str = KAFKA_4_4.authorizer();
 
@@ -49,6 +53,20 @@ async fn secured_ferry(stores: &Stores, more: &[(&str, &str)]) -> Result<(FerryC
     })
     .await?;
     Ok((ferry, admin))
+}
+
+/// Returns once each broker takes this login, and has these ACLs.
+async fn wait_for_rights(bootstrap: &str, settings: &Properties, acls: &[Acl]) -> Result<()> {
+    for broker in bootstrap.split(',') {
+        let client = Cluster::new(client_config(broker, settings.clone())?);
+        eventually("the rights", async || {
+            let known = client.describe_acls(&AclFilter::ALL).await?;
+            ensure!(acls.iter().all(|acl| known.contains(acl)), "an ACL is missing");
+            Ok(())
+        })
+        .await?;
+    }
+    Ok(())
 }
 
 #[tokio::test]
