@@ -130,7 +130,8 @@ async fn migrates_by_every_login(version: Version) -> Result<()> {
             on_source.iter().all(|acl| acls.contains(acl)),
             "the ACLs of {principal} were not copied"
         );
-        // So that the next login has only its own rights.
+        // So that the next login has only its own rights, and no topic is hidden from it.
+        old.cluster()?.delete_topics(&[topic.to_owned()]).await?;
         old.cluster()?.delete_acls(&on_source).await?;
         admin.delete_acls(&on_destination).await?;
     }
