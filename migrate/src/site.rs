@@ -295,7 +295,7 @@ impl Site {
         Ok(readers.collect())
     }
 
-    async fn group_names(&self) -> Result<Vec<String>> {
+    pub async fn group_names(&self) -> Result<Vec<String>> {
         let groups = self.cluster.list_groups().await.map_err(|error| self.failure(error))?;
         Ok(groups.into_iter().collect())
     }

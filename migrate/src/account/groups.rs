@@ -124,7 +124,7 @@ pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Clust
             (Err(unseen), _) | (_, Err(unseen)) => {
                 books.unseen(Kind::Group, unseen, |why| finding(&why));
             }
-            (Ok(group), _) if group.description.group_type == GroupType::Share => {
+            (Ok(group), _) if shares_a_topic(books, group) => {
                 let what =
                     "is a share group, which Ferry does not serve, so its positions stay behind";
                 books.open(Kind::Group, Code::Unsupported, finding(what));
@@ -134,6 +134,14 @@ pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Clust
             }
         }
     }
+}
+
+/// Whether it is a share group that reads a topic of this migration.
+fn shares_a_topic(books: &Books<'_>, group: &Group) -> bool {
+    let is_ours =
+        |topic: &String| !matches!(books.stage(topic), Stage::Outside | Stage::Excluded(_));
+    group.description.group_type == GroupType::Share
+        && group.description.share_topics.iter().any(is_ours)
 }
 
 fn listed<'a>(

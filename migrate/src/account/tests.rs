@@ -110,6 +110,7 @@ fn what_ferry_cannot_carry_is_open() {
     let share = |source: &mut Cluster, _: &mut Facts, _: &mut History| {
         let mut group = Group::default();
         group.description.group_type = GroupType::Share;
+        group.description.share_topics.insert("orders".to_owned());
         source.groups.as_mut().unwrap().insert("queue".into(), Ok(group));
     };
     assert_eq!(open_after(share), ["unsupported"]);

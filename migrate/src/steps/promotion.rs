@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use ferry_metadata::names::OFFSETS_TOPIC;
-use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::wait::Watch;
@@ -113,7 +112,7 @@ async fn second_look(
     let (synced, followed, pending) = tokio::join!(
         groups::sync(migration),
         carry::follow_identity(migration, journal),
-        pending_commits(migration, &before)
+        pending_commits(migration, first)
     );
     let mut obstacles = followed.and(pending)?;
     synced?;
@@ -147,11 +146,11 @@ fn positions(migration: &Migration<'_>, facts: &Facts) -> Positions {
 }
 
 /// An open transaction may hold a group's next position, though it writes to none of these topics.
-async fn pending_commits(migration: &Migration<'_>, positions: &Positions) -> Result<Vec<Finding>> {
+async fn pending_commits(migration: &Migration<'_>, survey: &Survey) -> Result<Vec<Finding>> {
     let source = &migration.source;
     let places = source.survey().await?.0.partitions_of(OFFSETS_TOPIC);
     if places.is_empty() {
-        return unstable_groups(migration, positions).await;
+        return unstable_groups(migration, survey).await;
     }
     // Such a transaction is open in the offsets topic too, which shows it on every version.
     let (began, first) = (Instant::now(), source.bounds(&places).await?);
@@ -177,17 +176,17 @@ async fn pending_commits(migration: &Migration<'_>, positions: &Positions) -> Re
 }
 
 /// For a client that may not see the offsets topic. Coordinators tell from Kafka 2.5 on.
-async fn unstable_groups(migration: &Migration<'_>, positions: &Positions) -> Result<Vec<Finding>> {
-    let (source, mut found) = (migration.source.impatient(TRANSACTION_TIME * 3), Vec::new());
-    let groups = Vec::from_iter(positions.keys().cloned());
-    for (group, answer) in source.cluster.stable_offsets(&groups).await {
-        match answer {
-            Ok(_) => {}
-            Err(error) if error.kind() == Some(ResponseError::UnstableOffsetCommit) => {
-                let finding = Finding::of_group(&group, "an open transaction holds its offsets");
-                found.push(finding.coded(Code::OpenTransaction).acceptable());
-            }
-            Err(error) => return Err(source.failure(error)),
+async fn unstable_groups(migration: &Migration<'_>, survey: &Survey) -> Result<Vec<Finding>> {
+    let source = &migration.source;
+    let mut groups = source.group_names().await?;
+    groups.retain(|group| migration.whole.groups.names.matches(group));
+    let places = Vec::from_iter(survey.source.keys().cloned());
+    let pending = source.cluster.pending_offsets(&groups, &places).await.all();
+    let mut found = Vec::new();
+    for (group, places) in pending.map_err(|error| source.failure(error))? {
+        for place in places {
+            let finding = Finding::of_partition(&place, "an open transaction holds its offset");
+            found.push(finding.in_group(&group).coded(Code::OpenTransaction).acceptable());
         }
     }
     found.retain(|finding| !is_accepted(&migration.playbook.accept, finding));

@@ -146,7 +146,15 @@ fn a_consumer_that_was_tried_on_the_destination_stops_the_run_before_the_pause()
 
 #[test]
 fn a_transaction_that_holds_a_position_blocks_the_promotion() {
-    let (work, old, new) = shop();
+    hold_a_position(false, "which holds a group's offsets");
+    hold_a_position(true, "group billing, topic orders, partition 0: an open transaction holds");
+}
+
+fn hold_a_position(hides_offsets_topic: bool, finding: &str) {
+    let (work, old, new) = shop_with(AUTHORIZER);
+    if hides_offsets_topic {
+        old.grant(Acl::deny(ANY_USER, Operation::All, ResourceType::Topic, "__consumer_offsets"));
+    }
     old.create(NewTopic::new("elsewhere", 1, 1));
     let producer = old.begin_transaction("elsewhere", 1);
     let mut offsets = TopicPartitionList::new();
@@ -158,7 +166,7 @@ fn a_transaction_that_holds_a_position_blocks_the_promotion() {
         "topics: {include: orders}",
         &format!("{START}, stop_mirror: {{timeout: 1s}}"),
     );
-    work.run().exits(3).says("which holds a group's offsets");
+    work.run().exits(3).says(finding);
     old.end_transaction("elsewhere", producer, true);
     work.playbook_with("topics: {include: orders}", &format!("{START}, stop_mirror"))
         .run()

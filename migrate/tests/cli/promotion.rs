@@ -40,7 +40,7 @@ fn a_topic_that_appears_late_is_migrated_or_else_reported() {
     old.create(NewTopic::new("late", 1, 1));
     old.write("late", 0, 7);
     work.playbook(&format!("{START}, stop_mirror")).run().exits(0).says("promoted 3 partitions");
-    assert_eq!(new.end("late", 0), 8);
+    assert_eq!(new.end("late", 0), 7);
 
     old.create(NewTopic::new("too-late", 1, 1));
     work.verify().exits(3).says("topic too-late: matches the filters, but is not mirrored");

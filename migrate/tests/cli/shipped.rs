@@ -81,7 +81,7 @@ fn failover_takes_up_the_standby_when_the_source_is_gone_and_failback_returns() 
     assert_eq!(output.events("summary")[0]["proven"], serde_json::json!([]));
     assert_eq!(new.committed("billing", "orders", 0), Some(50));
     new.write("orders", 0, 1);
-    new.commit("billing", "orders", 0, 102);
+    new.commit("billing", "orders", 0, 101);
 
     old.start_again();
     old.write("orders", 0, 3);
@@ -91,7 +91,7 @@ fn failover_takes_up_the_standby_when_the_source_is_gone_and_failback_returns() 
         .advises("warning", "name_clash", "an earlier copy of orders")
         .sums_up("warnings", "3 offsets (100 to 102) cut from the destination")
         .sums_up("proven", "141 records in 2 partitions equal up to the cut");
-    assert_eq!(old.committed("billing", "orders", 0), Some(102));
+    assert_eq!(old.committed("billing", "orders", 0), Some(101));
     old.write("orders", 0, 1);
 }
 
