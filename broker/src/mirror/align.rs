@@ -181,6 +181,10 @@ async fn differs_before(cluster: &Cluster, tenure: Arc<Tenure>, end: Offset) -> 
     let name = tenure.name().clone();
     let ours = blocking(move || tenure.batch_before(end, |batch| BatchMark::from(&*batch)));
     let Some(ours) = ours.await.map_err(|error| failed_here(&error))? else { return Ok(false) };
+    // Two logs that share their history part between batches, never inside one.
+    if ours.last_offset() >= end {
+        return Ok(true);
+    }
     match cluster.fetch(&name, ours.last_offset(), 1, Isolation::ReadUncommitted).await {
         Ok(theirs) if has_old_format(&theirs.records) => {
             let converted = blocking(move || convert_old_formats(&theirs.records)).await?.0;
