@@ -49,7 +49,7 @@ codes! {
     }
     open {
         AclMissing "acl_missing" "Create the ACL on the destination, or delete it on the source.",
-        AclRevoked "acl_revoked" "Delete the ACL on the destination too.",
+        AclRevoked "acl_revoked" "Delete the ACL on the destination.",
         Authorizer "authorizer"
             "Give the destination the source's authorizer.class.name and allow.everyone.if.no.acl.found.",
         Behind "behind" "Stop the source's producers, and let the copy catch up.",
@@ -58,7 +58,7 @@ codes! {
             "Move that consumer, and set its position on the destination with kafka-consumer-groups.",
         ConfigDiffers "config_differs" "Give the topic the same value on both clusters.",
         DestinationFenced "destination_fenced"
-            "Delete the ACL that denies everyone to write. A rollback leaves one, as does a migration away from there.",
+            "Delete the ACL that denies User:* to write, and any beside it that allows User:* everything. A rollback leaves them, as does a migration away from there.",
         Hidden "hidden"
             "Grant this client Describe on the cluster, and Read and DescribeConfigs on every selected topic.",
         LeadersDisagree "leaders_disagree"
@@ -74,13 +74,13 @@ codes! {
         PositionDiffers "position_differs"
             "Stop the group's consumers on the destination, and reset or delete its offsets there. Use `move_groups` for consumers that move early.",
         PositionMissing "position_missing"
-            "Stop the group's consumers on the destination, and let the mirror or kafka-consumer-groups set its position.",
+            "Stop the group's consumers on the destination, so that the mirror can set its position. After the cut, set it with kafka-consumer-groups.",
         QuotaDiffers "quota_differs" "Give both clusters the same quota.",
         RecordsDiffer "records_differ" "Keep both clusters as they are, to find the cause.",
         RecordsMissing "records_missing" "Keep the source, which still has those records.",
         TombstoneMissed "tombstone_missed"
             "`migrate verify` names any such key. If it names none, accept this.",
-        TopicMissing "topic_missing" "Keep the source, which still has that topic.",
+        TopicMissing "topic_missing" "Find out who deleted the topic, and keep the source if it still has it.",
         TopicReplaced "topic_replaced" "Find out who deleted the topic, and which one to keep.",
         TopicVanished "topic_vanished"
             "Stop the topic with kafka-cluster-mirrors, and delete it on the destination.",
@@ -94,7 +94,7 @@ codes! {
         // Only a rollback has these.
         AclNotReturned "acl_not_returned" "Make the same change to the source's ACLs.",
         ConfigNotReturned "config_not_returned"
-            "Give the source's topic that value, or grant this client AlterConfigs on it.",
+            "Give the source's topic that value, or grant this client AlterConfigs on it. If the source has no such config, accept this.",
         CopiedTwice "copied_twice" "Compare the two logs yourself before you accept this.",
         HeadersLost "headers_lost"
             "Raise the topic's message.format.version on the source. If you accept this, records go back without headers.",

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use ferry_client::ClientError;
 use ferry_wire::TopicPartition;
-use ferry_wire::mirror::{DesiredState, MirrorListing, MirroredPartition, OffsetRange};
+use ferry_wire::mirror::{
+    DesiredState, MirrorListing, MirrorState, MirroredPartition, OffsetRange,
+};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
@@ -43,6 +45,8 @@ pub struct Mirror {
     /// Topics that the mirror still copies, and that the playbook or wave does not select.
     pub other_topics: Vec<String>,
     pub refresh_errors: Vec<String>,
+    /// For each partition that is being copied, a mark that changes when its copy is cut or made anew.
+    pub marks: BTreeMap<TopicPartition, String>,
 }
 
 impl Mirror {
@@ -208,6 +212,11 @@ impl<'a> Migration<'a> {
         for topic in chosen {
             for partition in topic.partitions {
                 let place = TopicPartition::new(topic.name.as_str(), partition.partition);
+                if partition.state == MirrorState::Mirroring {
+                    let cut: i64 =
+                        partition.truncated_ranges.iter().map(|it| it.end - it.start).sum();
+                    mirror.marks.insert(place.clone(), format!("{}/{cut}", topic.run));
+                }
                 mirror.partitions.insert(place, partition);
             }
         }

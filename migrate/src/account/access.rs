@@ -47,12 +47,19 @@ pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Clust
         }
         return;
     };
-    for acl in copies.difference(&wanted).filter(|acl| fence::is_fence(acl)) {
-        let topic = &acl.resource_name;
-        let is_selected = !matches!(books.stage(topic), Stage::Outside | Stage::Excluded(_));
-        if is_selected && source.topics.contains_key(topic) {
+    for acl in copies.difference(&wanted) {
+        let (topic, stage) = (&acl.resource_name, books.stage(&acl.resource_name));
+        if !source.topics.contains_key(topic)
+            || matches!(stage, Stage::Outside | Stage::Excluded(_))
+        {
+            continue;
+        }
+        if fence::is_fence(acl) {
             let what = "the destination denies everyone to write to it";
             books.open(Kind::Acl, Code::DestinationFenced, Finding::of_topic(topic, what));
+        } else if fence::is_grant(acl) && originals.is_some() && stage != Stage::Cut {
+            let what = format!("only the destination has {acl}, as an old fence leaves it");
+            books.open(Kind::Acl, Code::AclRevoked, Finding::new(what).about(acl));
         }
     }
     if originals.is_none() {

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use ferry_client::{Configs, GroupDescription};
 use ferry_wire::security::Acl;
-use ferry_wire::{NodeId, Offset, TopicId, TopicPartition};
+use ferry_wire::{NodeId, Offset, Timestamp, TopicId, TopicPartition};
 
 use crate::journal::{Bounds, ByPartition, Position};
 use crate::migration::Mirror;
@@ -45,6 +45,8 @@ pub struct Cluster {
     pub bounds: BTreeMap<TopicPartition, Seen<Bounds>>,
     /// The first record that is stamped later than the partition's cut, in topics that have no id.
     pub first_since_cut: BTreeMap<TopicPartition, Option<Offset>>,
+    /// The offset and the time of the oldest record, in partitions that have been cut.
+    pub first_records: BTreeMap<TopicPartition, (Offset, Timestamp)>,
     /// Each topic's configs, as each of its leaders has them.
     pub configs: BTreeMap<String, Seen<BTreeMap<NodeId, Configs>>>,
     pub groups: Seen<BTreeMap<String, Seen<Group>>>,

@@ -101,7 +101,9 @@ pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Clust
         return;
     };
     let at_cuts = books.question.history.stops().filter_map(|stop| stop.source_positions.as_ref());
-    let names: BTreeSet<_> = originals.keys().chain(at_cuts.flat_map(|it| it.keys())).collect();
+    let late = books.question.history.late_commits.keys();
+    let names: BTreeSet<_> =
+        originals.keys().chain(at_cuts.flat_map(|it| it.keys())).chain(late).collect();
     let absent = Ok(Group::default());
     for name in names {
         let finding = |what: &str| Finding::of_group(name, what);
@@ -167,7 +169,8 @@ impl Sides<'_> {
         let stops = books.question.history.stops();
         let at_cuts = stops.filter_map(|stop| stop.source_positions.as_ref()?.get(self.name));
         let all = [&self.original.positions, &self.copy.positions].into_iter().chain(at_cuts);
-        let places: BTreeSet<_> = all.flat_map(|positions| positions.keys()).collect();
+        let late = books.question.history.late_commits.get(self.name);
+        let places: BTreeSet<_> = all.chain(late).flat_map(|positions| positions.keys()).collect();
         let before = books.account.items.len();
         for place in places {
             if let Some(pair) = books.account.pairs.get(place).copied() {
@@ -183,8 +186,11 @@ impl Sides<'_> {
     fn position(&self, books: &mut Books<'_>, place: &TopicPartition, pair: Pair) {
         let (group, cutover) = (self.name, books.question.cutover_of(&place.topic));
         let finding = |offset, what: &str| Finding::at(place, offset, what).in_group(group);
-        let on_source = self.original.positions.get(place).map(|it| it.0);
         let now = self.copy.positions.get(place).map(|it| it.0);
+        // To delete the group on the source does not undo a commit that was seen there.
+        let late = position(&books.question.history.late_commits, group, place);
+        let on_source =
+            self.original.positions.get(place).map(|it| it.0).or(late.filter(|it| now < Some(*it)));
         let stop = cutover.and_then(|it| it.stop.as_ref());
         let moved = cutover.and_then(|it| position(&it.moved_groups, group, place));
         let at_stop = stop.and_then(|it| position(&it.destination_positions, group, place));

@@ -84,6 +84,8 @@ pub struct Account {
     pub configs: BTreeMap<String, Overrides>,
     /// The ACLs that both sides have, and those that both had and one still has.
     pub shared_acls: Option<Vec<String>>,
+    /// The mirror's mark of each copy.
+    pub marks: BTreeMap<TopicPartition, String>,
     /// Something could not be seen for a reason that may pass by itself.
     pub may_pass: bool,
     /// Groups that still have members on the source, in topics that have been cut.
@@ -140,7 +142,7 @@ pub fn draw(question: &Question<'_>, facts: &Facts) -> Account {
             identity::judge(&mut books, facts);
         }
     }
-    books.account
+    Account { marks: facts.mirror.marks.clone(), ..books.account }
 }
 
 /// Whether the playbook accepts this finding. A topic's name stands for all its partitions.
@@ -229,6 +231,7 @@ impl Account {
             agreed: Agreed::default(),
             configs: BTreeMap::new(),
             shared_acls: None,
+            marks: BTreeMap::new(),
             may_pass: false,
             stragglers: BTreeSet::new(),
             warnings: Vec::new(),

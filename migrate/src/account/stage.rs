@@ -96,6 +96,13 @@ impl<'a> Question<'a> {
         }
     }
 
+    /// For a topic that has a cut: this run set out to keep it copied, and did not make that cut.
+    pub fn is_stopped_elsewhere(&self, topic: &str) -> bool {
+        self.occasion == Occasion::End
+            && self.history.has_done("discover_topics")
+            && !self.cuts.contains_key(topic)
+    }
+
     pub fn wave_of(&self, topic: &str) -> Option<&String> {
         let wave = self.playbook.waves.iter().find(|wave| wave.topics.names.matches(topic));
         wave.map(|wave| &wave.name)

@@ -32,6 +32,7 @@ fn cluster() -> Cluster {
         hidden: Ok(BTreeSet::new()),
         bounds: [(place(), Ok(bounds))].into(),
         first_since_cut: BTreeMap::new(),
+        first_records: BTreeMap::new(),
         configs: [("orders".to_owned(), Ok([(NodeId(0), configs("-1"))].into()))].into(),
         groups: Ok([("billing".to_owned(), Ok(Group { positions, ..Group::default() }))].into()),
         acls: Ok(None),

@@ -1,15 +1,17 @@
 //! Topics and partitions: each is copied to its end, and the source has nothing more.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use ferry_wire::TopicPartition;
 use ferry_wire::mirror::MirrorState;
+use ferry_wire::{Timestamp, TopicPartition};
 
 use super::{Books, Cluster, Kind, Occasion, Pair, Stage, Topic};
 use crate::code::Code;
 use crate::failure::Finding;
 use crate::journal::{Cut, TopicIds};
 use crate::report::words::count;
+use crate::site::value;
 use crate::survey::{VANISHED, unequal_ends};
 
 pub(super) fn judge(
@@ -43,11 +45,7 @@ pub(super) fn judge(
                 books.left_out(Kind::Topic, Code::Waiting, finding("waits for a later step"));
             }
             (_, Some(Err(unseen))) => books.unseen(Kind::Topic, unseen, |why| finding(&why)),
-            // After the stop, deleting a topic from the source is part of retiring it.
-            (Stage::Cut, None) => {
-                books.remark("migrated, but no longer on the source to compare", name);
-                books.moved(Kind::Topic, Code::Retired, finding("is no longer on the source"));
-            }
+            (Stage::Cut, None) => retired(books, name, destination),
             (_, None) => _ = books.open(Kind::Topic, Code::TopicVanished, finding(VANISHED)),
             (Stage::Missed, _) if books.mirror.has(name) => {
                 let what = "is selected, but no wave has taken it, so its copy is read-only";
@@ -60,6 +58,36 @@ pub(super) fn judge(
         }
     }
     losses(books);
+}
+
+/// After the stop, deleting a topic from the source is part of retiring it. That settles nothing
+/// which was open, and the destination must still have the topic.
+fn retired(books: &mut Books<'_>, name: &str, destination: &Cluster) {
+    let (question, finding) = (books.question, |what: &str| Finding::of_topic(name, what));
+    for (place, late) in question.history.late_writes.iter().filter(|(it, _)| *it.topic == *name) {
+        let mut lost = late.finding(place);
+        lost.message += ", and the source has since deleted the topic";
+        books.open(Kind::Partition, Code::WrittenAfterCut, lost);
+    }
+    let at_cut = question.cutover_of(name).and_then(|it| it.agreed.topic_ids.get(name));
+    let is_replaced = |copy: &Topic| {
+        let now = TopicIds { source: None, destination: copy.id.map(|id| id.to_string()) };
+        at_cut.is_some_and(|ids| ids.replaced(&now).is_some())
+    };
+    match destination.topics.get(name) {
+        Some(Err(unseen)) => books.unseen(Kind::Topic, unseen, |why| finding(&why)),
+        Some(Ok(copy)) if !is_replaced(copy) => {
+            books.remark("migrated, but no longer on the source to compare", name);
+            books.moved(Kind::Topic, Code::Retired, finding("is no longer on the source"));
+        }
+        _ => {
+            _ = books.open(
+                Kind::Topic,
+                Code::TopicMissing,
+                finding("has been deleted on both clusters"),
+            )
+        }
+    }
 }
 
 const UNMIRRORED: &str = "matches the filters, but is not mirrored";
@@ -83,6 +111,11 @@ impl Sides<'_> {
         let finding = |what: &str| Finding::of_topic(name, what);
         if *stage != Stage::Cut && !books.mirror.has(name) {
             books.open(Kind::Topic, Code::NotMoved, finding(UNMIRRORED));
+            return;
+        }
+        if *stage == Stage::Cut && books.question.is_stopped_elsewhere(name) {
+            let what = "was stopped outside this playbook, so it is writable and no longer copied";
+            books.open(Kind::Topic, Code::NotCopying, finding(what));
             return;
         }
         let copy = match self.destination.topics.get(name) {
@@ -227,14 +260,43 @@ impl Sides<'_> {
                         it commits, the destination lacks its records";
             books.warn(Finding::at(place, source.stable, what).message);
         }
-        if let Some(dropped) = dropped(place, pair) {
-            books.warn(dropped.message);
+        match dropped(place, pair) {
+            Some(it) if self.is_too_early(books, place) => faults.push((Code::RecordsMissing, it)),
+            Some(it) => books.warn(it.message),
+            None => {}
         }
         faults
     }
 
+    /// Whether no setting of the destination explains that it has dropped the source's oldest
+    /// record. In a check, `verify_data` reads that record and judges this.
+    fn is_too_early(&self, books: &Books<'_>, place: &TopicPartition) -> bool {
+        let leaders = self.destination.configs.get(&*place.topic).and_then(|it| it.as_ref().ok());
+        let Some(configs) = leaders.and_then(|it| it.values().next()) else { return false };
+        let deletes = value(configs, "cleanup.policy").is_some_and(|it| it.contains("delete"));
+        let limit = |key| value(configs, key)?.parse::<u64>().ok().filter(|_| deletes);
+        let now = Timestamp::from(books.account.time);
+        let oldest = self.source.first_records.get(place).map(|(_, time)| now.since(*time));
+        let has_expired = limit("retention.ms")
+            .is_some_and(|limit| oldest.is_none_or(|age| age >= Duration::from_millis(limit)));
+        // Kafka Streams deletes from its repartition topics whatever it has consumed.
+        let may_drop_anything =
+            limit("retention.bytes").is_some() || place.topic.ends_with("-repartition");
+        books.question.occasion != Occasion::Check && !has_expired && !may_drop_anything
+    }
+
     /// Without topic ids, a topic that was made again and is as long as before shows by its times.
     fn replaced(&self, place: &TopicPartition, pair: &Pair, cut: &Cut) -> Option<Finding> {
+        let firsts =
+            self.source.first_records.get(place).zip(self.destination.first_records.get(place));
+        if let Some(((at, ours), (other, theirs))) = firsts
+            && at == other
+            && ours != theirs
+            && *at < cut.copied
+        {
+            let what = "the two records here have different times, so the topic was made again";
+            return Some(Finding::at(place, *at, what));
+        }
         let newer = (*self.source.first_since_cut.get(place)?)?;
         let copied = *self.destination.first_since_cut.get(place)?;
         let should_be_copied = pair.destination.start <= newer && newer < cut.copied;

@@ -13,6 +13,7 @@ mod status;
 mod summary;
 mod verify;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -21,7 +22,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::failure::{Failure, Result};
 use crate::journal::{History, Journal};
 use crate::playbook::Playbook;
-use crate::report::words::shell_word;
+use crate::report::words::{shell_word, some_of};
 use crate::report::{Event, Report};
 pub use demo::demo;
 pub use init::{InitOptions, init};
@@ -67,9 +68,17 @@ impl Job {
         if history.rollbacks().next().is_none() {
             return Ok(());
         }
-        Err(Failure::found("this migration was rolled back after a promotion").remedy(
-            "To migrate again, delete those topics from the destination, and use a new `name`.",
-        ))
+        let cuts = history.rollbacks().flat_map(|it| &it.stop).flat_map(|stop| stop.cuts.keys());
+        let topics = some_of(BTreeSet::from_iter(cuts.map(|place| &place.topic)));
+        let mut remedy = format!(
+            "To migrate the topics that went back ({topics}) again, delete just those and their \
+             fence from the destination, and use a new `name`."
+        );
+        if !self.playbook.waves.is_empty() {
+            remedy += " Other waves are as they were. To promote one, run a playbook with this `name`, \
+                       only that wave's `topics`, no `create_mirror`, and a new --state-dir.";
+        }
+        Err(Failure::found("this migration was rolled back after a promotion").remedy(remedy))
     }
 
     /// What to type to go on with this job.

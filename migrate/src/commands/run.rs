@@ -43,7 +43,6 @@ pub async fn run(job: &Job, operator: &mut impl Operator, report: &Report) -> Re
     .await;
     lease.release().await;
 
-    let history = journal.history();
     let (account, failure) = match result {
         Ok(account) => {
             let failure =
@@ -54,6 +53,11 @@ pub async fn run(job: &Job, operator: &mut impl Operator, report: &Report) -> Re
         Err(failure) if failure.is_stranger => return Err(failure),
         Err(failure) => (None, Some(failure)),
     };
+    if let Some(failure) = &failure {
+        steps::remember_losses(&failure.findings, &mut journal)
+            .unwrap_or_else(|it| report.warn(it.message));
+    }
+    let history = journal.history();
     account.iter().flat_map(|it| &it.items).for_each(|it| report.write_json(&Event::Accounted(it)));
     let fences = Fences::look(&migration, history).await;
     if let Some(failure) = failure {

@@ -139,7 +139,7 @@ fn part_state(history: &History) -> String {
     } else if cutover.is_stop_decided {
         "The mirror was being stopped: keep applications off both clusters until that is settled."
     } else if history.last("discover_topics").is_some() {
-        "This playbook has not stopped the mirror, so its topics on the destination are read-only."
+        "This playbook has not stopped the mirror."
     } else if history.attempt.as_ref().is_some_and(|attempt| attempt.step == "discover_topics") {
         "The mirror may have begun to copy; the source is unchanged."
     } else {

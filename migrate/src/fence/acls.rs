@@ -25,6 +25,10 @@ fn grant(topic: &str) -> Acl {
     Acl::allow(ANY_USER, Operation::All, ResourceType::Topic, topic)
 }
 
+pub fn is_grant(acl: &Acl) -> bool {
+    *acl == grant(&acl.resource_name)
+}
+
 pub fn is_fence(acl: &Acl) -> bool {
     *acl == denial(&acl.resource_name)
 }

@@ -15,8 +15,8 @@ use crate::playbook::{FenceMethod, FenceOptions};
 use crate::report::words;
 use crate::site::{Site, Topics, partitions_of};
 pub use acls::{
-    OPEN_BY_DEFAULT, PROBE, acls_of, is_fence, is_open_to_all, is_probe, of_other_migrations,
-    unprotected,
+    OPEN_BY_DEFAULT, PROBE, acls_of, is_fence, is_grant, is_open_to_all, is_probe,
+    of_other_migrations, unprotected,
 };
 pub use size_limit::{LIMIT, LIMIT_CONFIG, RISKS as SIZE_LIMIT_RISKS};
 

@@ -78,6 +78,14 @@ pub enum Entry {
         kept: BTreeSet<String>,
     },
     QuotasCopied(Ledger),
+    /// What the source was seen to take after the cut. It stays open if the source deletes it.
+    TakenLate {
+        writes: ByPartition<Difference>,
+        commits: Positions,
+    },
+    /// A mark for each partition's copy, which changes when the mirror cuts it or copies it anew.
+    /// What was compared under another mark no longer counts.
+    CopiesSeen(ByPartition<String>),
     /// Whether the latest account left nothing open. A run writes `false` before its first step.
     Accounted {
         is_closed: bool,

@@ -67,6 +67,9 @@ pub struct History {
     pub failed: Option<(usize, String)>,
     pub compared: ByPartition<Compared>,
     pub differences: ByPartition<Difference>,
+    pub copies: ByPartition<String>,
+    pub late_writes: ByPartition<Difference>,
+    pub late_commits: Positions,
     pub users: Ledger,
     pub kept_users: BTreeSet<String>,
     pub quotas: Ledger,
@@ -92,6 +95,9 @@ impl Default for History {
             failed: None,
             compared: ByPartition::default(),
             differences: ByPartition::default(),
+            copies: ByPartition::default(),
+            late_writes: ByPartition::default(),
+            late_commits: Positions::new(),
             users: Ledger::new(),
             kept_users: BTreeSet::new(),
             quotas: Ledger::new(),
@@ -145,6 +151,24 @@ impl History {
             Entry::UsersCopied { copied, kept } => {
                 self.users = copied;
                 self.kept_users = kept;
+            }
+            Entry::TakenLate { writes, commits } => {
+                self.late_writes.0.extend(writes.0);
+                for (group, positions) in commits {
+                    self.late_commits.entry(group).or_default().0.extend(positions.0);
+                }
+            }
+            Entry::CopiesSeen(marks) => {
+                for (place, mark) in marks.0 {
+                    if self
+                        .copies
+                        .0
+                        .insert(place.clone(), mark.clone())
+                        .is_some_and(|it| it != mark)
+                    {
+                        self.compared.0.remove(&place);
+                    }
+                }
             }
             Entry::QuotasCopied(copied) => self.quotas = copied,
             Entry::Accounted { is_closed } => self.is_in_doubt = !is_closed,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ferry_client::{Configs, Metadata};
+use ferry_client::{Answers, Configs, Metadata};
 use ferry_wire::{NodeId, Offset, Timestamp, TopicPartition};
 
 use super::access;
@@ -30,8 +30,15 @@ pub(super) async fn look(site: &Site, question: &Question<'_>, mirror: &Mirror) 
     };
     let configs = configs(site, &metadata, if question.aspects.configs { &compared } else { &[] });
     let rights = access::look(site, &metadata, question);
-    let ((groups, bounds), configs, rights, first_since_cut) =
-        tokio::join!(logs, configs, rights, first_since_cut(site, question, &places));
+    let cut: Vec<_> =
+        places.iter().filter(|it| question.cut(it, mirror).is_some()).cloned().collect();
+    let times = async {
+        let first = timed(site, site.cluster.first_records(&cut).await)?.into_iter();
+        let first = first.filter_map(|(place, record)| Some((place, record?))).collect();
+        Result::Ok((first, first_since_cut(site, question, &places).await?))
+    };
+    let ((groups, bounds), configs, rights, times) = tokio::join!(logs, configs, rights, times);
+    let (first_records, first_since_cut) = times?;
 
     let topics = metadata.topics.iter().map(|(name, topic)| {
         let replicas = topic.partitions.iter().map(|it| it.replicas.len()).min().unwrap_or(0);
@@ -42,7 +49,8 @@ pub(super) async fn look(site: &Site, question: &Question<'_>, mirror: &Mirror) 
         topics: topics.chain(broken).collect(),
         hidden: rights.hidden,
         bounds,
-        first_since_cut: first_since_cut?,
+        first_since_cut,
+        first_records,
         configs,
         groups,
         acls: rights.acls,
@@ -92,14 +100,20 @@ async fn first_since_cut(
     }
     let mut found = BTreeMap::new();
     for (time, places) in by_time {
-        for (place, answer) in site.cluster.offsets_at(&places, time).await {
-            match answer {
-                Ok(offset) => drop(found.insert(place, offset)),
-                Err(error) if error.is_retriable() => return Err(site.failure(error)),
-                // Logs in the oldest format have no times to ask for.
-                Err(_) if site.side == Side::Source => {}
-                Err(error) => return Err(site.failure(error)),
-            }
+        found.extend(timed(site, site.cluster.offsets_at(&places, time).await)?);
+    }
+    Ok(found)
+}
+
+/// The answers to a search by time.
+fn timed<T>(site: &Site, answers: Answers<TopicPartition, T>) -> Result<Vec<(TopicPartition, T)>> {
+    let mut found = Vec::new();
+    for (place, answer) in answers {
+        match answer {
+            Ok(answer) => found.push((place, answer)),
+            // Logs in the oldest format have no times to ask for.
+            Err(error) if site.side == Side::Source && !error.is_retriable() => {}
+            Err(error) => return Err(site.failure(error)),
         }
     }
     Ok(found)

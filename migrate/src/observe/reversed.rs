@@ -222,6 +222,7 @@ async fn look(
         hidden,
         bounds: bounds.collect(),
         first_since_cut: BTreeMap::new(),
+        first_records: BTreeMap::new(),
         configs,
         groups,
         acls,

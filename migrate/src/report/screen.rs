@@ -299,7 +299,7 @@ impl Screen {
         self.line(
             "       ",
             plain(),
-            "To go on in spite of a finding, paste its line into the playbook:",
+            "To go on in spite of a finding, paste its line into the playbook, which takes one `accept:` list:",
         );
         self.write("accept:");
         lines.iter().take(MAX_LINES_TO_ACCEPT).for_each(|line| self.write(&format!("  {line}")));

@@ -1,14 +1,16 @@
 //! Carries the source's latest changes over, so that the account is left with what cannot be.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use ferry_wire::{Offset, TopicPartition};
 use tokio::time::{Instant, sleep};
 
 use super::{identity, mirror};
 use crate::account::{Account, Aspects, Occasion};
 use crate::code::Code;
-use crate::failure::{Exit, Result};
-use crate::journal::{Entry, Journal};
+use crate::failure::{Exit, Finding, Result};
+use crate::journal::{ByPartition, Difference, Entry, Journal, Position, Positions};
 use crate::migration::Migration;
 use crate::playbook::Action;
 
@@ -131,9 +133,44 @@ pub(super) fn remember(account: &Account, journal: &mut Journal) -> Result<()> {
     if let Some(acls) = account.shared_acls.as_ref().filter(|it| **it != journal.history().acls) {
         journal.record(Entry::AclsCompared(acls.clone()))?;
     }
+    remember_copies(&account.marks, journal)?;
     let known = &journal.history().configs;
     if account.configs.iter().any(|(topic, set)| known.get(topic) != Some(set)) {
         journal.record(Entry::ConfigsCompared(account.configs.clone()))?;
     }
     Ok(())
+}
+
+/// A comparison of records speaks only for the copy that it read.
+pub(super) fn remember_copies(
+    marks: &BTreeMap<TopicPartition, String>,
+    journal: &mut Journal,
+) -> Result<()> {
+    let new =
+        marks.iter().filter(|(place, mark)| journal.history().copies.get(place) != Some(mark));
+    let new: ByPartition<_> = new.map(|(place, mark)| (place.clone(), mark.clone())).collect();
+    if new.is_empty() { Ok(()) } else { journal.record(Entry::CopiesSeen(new)) }
+}
+
+/// A later account must know of these, since the source may delete the evidence.
+pub fn remember_losses(findings: &[Finding], journal: &mut Journal) -> Result<()> {
+    let (mut writes, mut commits) = (ByPartition::default(), Positions::new());
+    for (finding, place) in findings.iter().filter_map(|it| Some((it, it.place()?))) {
+        let Finding { offset, message, .. } = finding.clone();
+        match (finding.code, &finding.group, offset) {
+            (Some(Code::WrittenAfterCut), ..)
+                if !journal.history().late_writes.contains_key(&place) =>
+            {
+                writes.0.insert(place, Difference { offset, message });
+            }
+            (Some(Code::CommittedAfterCut), Some(group), Some(offset)) => {
+                commits.entry(group.clone()).or_default().0.insert(place, Position(Offset(offset)));
+            }
+            _ => {}
+        }
+    }
+    if writes.is_empty() && commits.is_empty() {
+        return Ok(());
+    }
+    journal.record(Entry::TakenLate { writes, commits })
 }

@@ -21,7 +21,7 @@ use crate::migration::Migration;
 use crate::observe::reversed::baseline;
 use crate::playbook::{Action, CATCH_UP_TIMEOUT};
 use crate::preflight;
-pub use carry::settle;
+pub use carry::{remember_losses, settle};
 pub use fence::unfence_source;
 pub use groups::sync_step as sync_groups;
 pub use mirror::{
@@ -82,6 +82,10 @@ pub async fn perform(
         }
         Action::VerifyData { timeout } => {
             take_up_new_topics(migration, journal).await?;
+            carry::remember_copies(
+                &migration.mirror_if_any().await?.unwrap_or_default().marks,
+                journal,
+            )?;
             let history = journal.history().clone();
             let keep = |entry| journal.record(entry);
             checks::records(migration, &history, *timeout, keep).await?.into_outcome()

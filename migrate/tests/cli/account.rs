@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use ferry_client::NewTopic;
+use ferry_wire::mirror::{MirrorState, StartMirrorRequest};
 use ferry_wire::security::{ANY_USER, Acl, Operation, QuotaEntity, ResourceType, ScramMechanism};
 use rdkafka::TopicPartitionList;
 use rdkafka::consumer::Consumer;
 use rdkafka::producer::Producer;
 use serde_json::Value;
 
-use crate::cluster::{AUTHORIZER, PATIENCE, TestCluster, flip};
+use crate::cluster::{AUTHORIZER, PATIENCE, TestCluster, flip, wait_until};
 use crate::fence::FENCE;
 use crate::workspace::{START, Workspace, shop, shop_with};
 
@@ -291,9 +292,61 @@ fn unread_records_that_only_the_source_still_has_are_open() {
     let (work, _old, new) = shop();
     work.playbook(&format!("{START}, stop_mirror")).run().exits(0);
     new.trim("orders", 0, 50);
+    work.run().leaves_open(&[("records_missing", "orders:0")]);
+    // Retention would explain that, but not the loss of records that a group has yet to read.
+    new.set_config("orders", "retention.bytes", "1000000000");
     work.run().exits(0).sums_up("warnings", "has dropped 50 offsets");
     new.trim("orders", 0, 51);
     work.run().leaves_open(&[("unread_dropped", "billing on orders")]);
+}
+
+#[test]
+fn deleting_the_evidence_from_the_source_closes_nothing() {
+    let (work, old, new) = shop();
+    for topic in ["logs", "spare"] {
+        old.create(NewTopic::new(topic, 1, 1));
+    }
+    old.commit("audit", "spare", 0, 0);
+    work.playbook(&format!("{START}, stop_mirror")).run().exits(0);
+    old.write("logs", 0, 5);
+    old.commit("late", "orders", 0, 7);
+    let open = [("written_after_cut", "logs:0"), ("committed_after_cut", "late on orders")];
+    work.run().leaves_open(&open);
+
+    old.delete_group("late");
+    old.wait(old.client.delete_topics(&["logs".to_owned(), "spare".to_owned()])).unwrap();
+    work.run().leaves_open(&open).says("has since deleted the topic");
+    new.wait(new.client.delete_topics(&["spare".to_owned()])).unwrap();
+    work.verify().leaves_open(&[open[0], open[1], ("topic_missing", "spare")]);
+}
+
+#[test]
+fn a_standby_that_was_stopped_is_open_and_a_new_copy_is_compared_anew() {
+    let (work, old, new) = shop();
+    let steps = format!("{START}, verify_data");
+    work.playbook(&steps).run().exits(0);
+    new.wait(new.client.stop_mirror("m", None)).unwrap();
+    wait_until("it has stopped", || new.states("m") == [MirrorState::Stopped; 2]);
+    work.run().leaves_open(&[("not_copying", "orders")]);
+
+    old.wait(old.client.delete_topics(&["orders".to_owned()])).unwrap();
+    old.create(NewTopic::new("orders", 2, 1));
+    old.write("orders", 0, 100);
+    let (mirror, include) = ("m".to_owned(), "orders".to_owned());
+    let anew =
+        StartMirrorRequest { mirror, include, force: true, restart: true, ..Default::default() };
+    new.wait(new.client.start_mirror_with(&anew)).unwrap();
+    let steps = format!("{steps}, wait_for_lag: {{below: 1}}");
+    work.playbook(&steps).run().exits(0).never_says("records in 2 partitions equal");
+    work.playbook(&format!("{steps}, verify_data")).run().exits(0).sums_up("proven", "100 records");
+}
+
+#[test]
+fn the_grant_that_an_old_fence_left_on_the_destination_is_open() {
+    let (work, _old, new) = shop_with(AUTHORIZER);
+    let grant = Acl::allow(ANY_USER, Operation::All, ResourceType::Topic, "orders");
+    new.grant(grant.clone());
+    work.playbook(START).run().leaves_open(&[("acl_revoked", &grant.to_string())]);
 }
 
 #[test]

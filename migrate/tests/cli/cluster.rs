@@ -12,9 +12,10 @@ use ferry_client::{
 use ferry_wire::batch::{BatchBuilder, batches};
 use ferry_wire::mirror::{MirrorState, SteerAction};
 use ferry_wire::security::{Acl, AclFilter};
-use ferry_wire::{Now, Offset, TopicPartition, topic_name};
+use ferry_wire::{Now, Offset, TopicPartition, text, topic_name};
 use kafka_protocol::messages::ProduceRequest;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::{DeleteGroupsRequest, GroupId};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, FutureProducer, FutureRecord, Producer};
@@ -201,6 +202,11 @@ impl TestCluster {
             CommittedOffset { offset: Offset(offset), leader_epoch: None, metadata: String::new() };
         let offsets = [(TopicPartition::new(topic, partition), offset)].into();
         self.wait(self.client.commit_offsets(group, &offsets)).unwrap();
+    }
+
+    pub fn delete_group(&self, group: &str) {
+        let request = DeleteGroupsRequest::default().with_groups_names(vec![GroupId(text(group))]);
+        assert_eq!(self.wait(self.client.send(&request)).unwrap().results[0].error_code, 0);
     }
 
     pub fn committed(&self, group: &str, topic: &str, partition: i32) -> Option<i64> {

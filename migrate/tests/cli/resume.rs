@@ -129,7 +129,12 @@ fn a_second_run_is_refused_and_ctrl_c_says_what_to_do_next() {
         .says("with another state folder, is under way (at 127.0.0.1)");
 
     kill_process(Pid::from_child(&first.child), Signal::INT).unwrap();
-    first.finish().exits(1).says("interrupted").says("read-only").says("next:  migrate run p.yaml");
+    first
+        .finish()
+        .exits(1)
+        .says("interrupted")
+        .says("has not stopped the mirror")
+        .says("next:  migrate run p.yaml");
     work.playbook(START).run().exits(0).says("resuming at step 3");
 }
 

@@ -276,8 +276,9 @@ impl<'a> Command<'a> {
             [wave] => format!("Wave {wave} was"),
             waves => format!("Waves {} were", some_of(waves)),
         };
-        let question =
-            format!("{what} promoted. {CHECKPOINTS} Fence the destination, and copy back?");
+        let question = format!(
+            "{what} promoted. {CHECKPOINTS} This playbook cannot run again afterwards. Fence the destination, and copy back?"
+        );
         operator.confirm(&question, report).await.map(drop)
     }
 

@@ -90,7 +90,13 @@ pub fn summary(
         format!("{wave}{state}{}", fences.sentences(&part.wave))
     });
     let (name, states) = (&question.playbook.name, Vec::from_iter(states).join(" "));
-    summary.message = format!("{name} is rolled back. {states} Applications can use the source.");
+    let (what, whose) = match parts {
+        [Playbook { wave: Some(wave), .. }] => {
+            (format!("Wave {wave} of {name}"), "Its applications")
+        }
+        _ => (name.clone(), "Applications"),
+    };
+    summary.message = format!("{what} is rolled back. {states} {whose} can use the source.");
 
     if parts.iter().any(is_promoted) {
         summary.warnings.insert(0, CHECKPOINTS.to_owned());

@@ -65,6 +65,13 @@ fn partitions_per_request(_: &Connection) -> usize {
     20_000
 }
 
+/// An offset, with its record's time if that was what the leader searched by.
+type Found = Option<(Offset, Timestamp)>;
+
+fn offset_only(_: &TopicPartition, found: Found) -> Result<Option<Offset>, ClientError> {
+    Ok(found.map(|(offset, _)| offset))
+}
+
 impl Cluster {
     /// Of a mirrored partition it gives the copy's own offsets, and does not wait for the source.
     pub async fn list_offsets(
@@ -73,8 +80,10 @@ impl Cluster {
         spec: OffsetSpec,
     ) -> Answers<TopicPartition, Offset> {
         let timestamp = if spec == OffsetSpec::Earliest { EARLIEST } else { LATEST };
-        let read = |key: &TopicPartition, offset: Option<Offset>| {
-            offset.ok_or_else(|| ClientError::refused(key, ResponseError::OffsetNotAvailable))
+        let read = |key: &TopicPartition, found: Option<(Offset, Timestamp)>| {
+            found
+                .map(|it| it.0)
+                .ok_or_else(|| ClientError::refused(key, ResponseError::OffsetNotAvailable))
         };
         self.look_up(partitions, timestamp, spec, Whose::Copy, read).await
     }
@@ -85,10 +94,15 @@ impl Cluster {
         partitions: &[TopicPartition],
         time: Timestamp,
     ) -> Answers<TopicPartition, Option<Offset>> {
-        self.look_up(partitions, time.0.max(0), OffsetSpec::Latest, Whose::Copy, |_, offset| {
-            Ok(offset)
-        })
-        .await
+        self.look_up(partitions, time.0.max(0), OffsetSpec::Latest, Whose::Copy, offset_only).await
+    }
+
+    /// The offset and the time of the first record that has a time, if there is one.
+    pub async fn first_records(
+        &self,
+        partitions: &[TopicPartition],
+    ) -> Answers<TopicPartition, Option<(Offset, Timestamp)>> {
+        self.look_up(partitions, 0, OffsetSpec::Latest, Whose::Copy, |_, found| Ok(found)).await
     }
 
     /// The high watermark of `whose` log. `None` where the leader cannot find that out.
@@ -97,7 +111,7 @@ impl Cluster {
         partitions: &[TopicPartition],
         whose: Whose,
     ) -> Answers<TopicPartition, Option<Offset>> {
-        self.look_up(partitions, LATEST, OffsetSpec::Latest, whose, |_, offset| Ok(offset)).await
+        self.look_up(partitions, LATEST, OffsetSpec::Latest, whose, offset_only).await
     }
 
     async fn look_up<V: Send>(
@@ -106,7 +120,7 @@ impl Cluster {
         timestamp: i64,
         spec: OffsetSpec,
         whose: Whose,
-        read: fn(&TopicPartition, Option<Offset>) -> Result<V, ClientError>,
+        read: fn(&TopicPartition, Found) -> Result<V, ClientError>,
     ) -> Answers<TopicPartition, V> {
         let ask = |connection: Connection, keys: Vec<TopicPartition>| async move {
             let entry = |key: &TopicPartition| {
@@ -127,7 +141,8 @@ impl Cluster {
                 for found in topic.partitions {
                     let key = TopicPartition::new(topic.name.as_str(), found.partition_index);
                     let checked = ClientError::check(&key, found.error_code, None);
-                    let answer = checked.and_then(|()| read(&key, Offset(found.offset).known()));
+                    let found = Offset(found.offset).known().zip(Some(Timestamp(found.timestamp)));
+                    let answer = checked.and_then(|()| read(&key, found));
                     replies.push((key, answer));
                 }
             }
