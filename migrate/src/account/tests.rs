@@ -6,10 +6,10 @@ use std::time::SystemTime;
 
 use ferry_client::{ConfigEntry, ConfigSource, Configs, GroupType};
 use ferry_wire::mirror::{MirrorState, MirroredPartition};
-use ferry_wire::{NodeId, Offset, TopicPartition};
+use ferry_wire::{NodeId, Offset, Timestamp, TopicPartition};
 
 use super::*;
-use crate::journal::{Entry, FinishedStep, History, Outcome, Position};
+use crate::journal::{Entry, FinishedStep, History, Outcome, Position, Stop};
 use crate::playbook::Playbook;
 
 fn place() -> TopicPartition {
@@ -103,7 +103,22 @@ fn configs_are_compared_by_their_meaning_on_every_leader() {
     };
     assert_eq!(led_with(&["-2", "-1"]), [""; 0]);
     assert_eq!(led_with(&["-1", "1000"]), ["leaders_disagree"]);
-    assert_eq!(led_with(&["1000", "1000"]), ["config_differs"]);
+    assert_eq!(BTreeSet::from_iter(led_with(&["1000", "1000"])), ["config_differs"].into());
+}
+
+#[test]
+fn without_ids_a_topic_that_was_made_again_shows_by_its_first_timestamp() {
+    let begun_at = |time| {
+        open_after(|source, facts, history| {
+            let cuts = [(place(), Cut { source: None, copied: Offset(100) })].into_iter().collect();
+            history.apply(Entry::Stopped(Stop { cuts, ..Stop::default() }), SystemTime::UNIX_EPOCH);
+            let copy = facts.destination.as_mut().unwrap();
+            copy.first_records.insert(place(), (Offset(0), Timestamp(5)));
+            source.first_records.insert(place(), (Offset(0), Timestamp(time)));
+        })
+    };
+    assert_eq!(begun_at(5), [""; 0]);
+    assert_eq!(begun_at(4), ["topic_replaced"]);
 }
 
 #[test]

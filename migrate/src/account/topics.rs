@@ -287,6 +287,7 @@ impl Sides<'_> {
 
     /// Without topic ids, a topic that was made again and is as long as before shows by its times.
     fn replaced(&self, place: &TopicPartition, pair: &Pair, cut: &Cut) -> Option<Finding> {
+        self.source.topics.get(&*place.topic)?.as_ref().ok().filter(|it| it.id.is_none())?;
         let firsts =
             self.source.first_records.get(place).zip(self.destination.first_records.get(place));
         if let Some(((at, ours), (other, theirs))) = firsts
