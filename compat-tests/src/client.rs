@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
-use ferry_client::{ClientConfig, Cluster, Connection};
+use ferry_client::{ClientConfig, Cluster, Connection, OffsetSpec};
 use ferry_wire::batch::{Batch, BatchError, batches};
 use ferry_wire::{Offset, TopicPartition, topic_name};
 use kafka_protocol::error::ParseResponseErrorCode;
@@ -125,6 +125,13 @@ impl Client {
         let leader = self.connect_to_leader(partition).await?;
         let start = list_offset(&leader, partition, EARLIEST).await?;
         Ok(start..list_offset(&leader, partition, LATEST).await?)
+    }
+
+    /// How far a mirror has copied. A consumer that asks for the end is made to wait for the source.
+    pub async fn copied_end(&self, partition: &TopicPartition) -> Result<Offset> {
+        let ends =
+            self.cluster()?.list_offsets(std::slice::from_ref(partition), OffsetSpec::Latest).await;
+        Ok(ends.all()?[partition])
     }
 
     /// Every batch that a consumer can fetch now, as the broker sends it.

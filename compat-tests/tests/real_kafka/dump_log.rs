@@ -69,10 +69,9 @@ async fn check_segments(folders: &Folders, consumable: usize) -> Result<()> {
         assert!(text.contains(&format!("compresscodec: {codec} ")), "no batch has {codec}");
     }
     let (commits, aborts) = (count(&text, "Marker: COMMIT"), count(&text, "Marker: ABORT"));
-    let resets = count(&text, "controlType: UNKNOWN(7)");
-    assert_eq!((commits, aborts, resets), (8, 8, folders.0.len()));
+    assert_eq!((commits, aborts, count(&text, "controlType: UNKNOWN")), (8, 8, 0));
     // One batch begins 25 records before its log's start.
-    assert_eq!(count(&text, "| offset:"), consumable + 25 + commits + aborts + resets);
+    assert_eq!(count(&text, "| offset:"), consumable + 25 + commits + aborts);
     Ok(())
 }
 

@@ -55,7 +55,7 @@ async fn counting_carries_on_after_a_migration() -> Result<()> {
     let steps = [
         "create_mirror",
         "discover_topics",
-        &Playbook::wait_for_file("stopped"),
+        &Playbook::wait_for_file("stopped").replacen("for ", "touch began; for ", 1),
         "wait_for_zero_lag",
         "verify_data",
         "stop_mirror: { timeout: 4m }",
@@ -63,7 +63,10 @@ async fn counting_carries_on_after_a_migration() -> Result<()> {
         "verify_groups",
     ];
     let playbook = Playbook::new(&kafka.bootstrap(), &ferry.bootstrap(), &steps)?;
-    let migrate = playbook.spawn_migrate(&["run"])?;
+    let mut migrate = playbook.spawn_migrate(&["run"])?;
+    // The pause would not begin with the mirror paused.
+    let began = playbook.folder().file("began");
+    migrate.until("the pause", async || Ok(std::fs::metadata(&began)?)).await?;
     fall_behind(&ferry, &old, &mut text).await?;
     application.check_counts(&old, &text).await?;
     application.jvm.stop().await?;
@@ -89,7 +92,7 @@ async fn fall_behind(ferry: &Ferry, source: &Client, text: &mut Text) -> Result<
     source.writer(&[])?.write(&TopicPartition::new("fleeting", 0), ["soon gone"]).await?;
     for topic in [&purged, "fleeting"] {
         let partition = TopicPartition::new(topic, 0);
-        let copied = ferry.client().offsets(&partition).await?.end;
+        let copied = ferry.client().copied_end(&partition).await?;
         // The application purges when it commits, which it does when it has had work.
         eventually("the source's log to pass the copy", async || {
             text.write(source, 10).await?;

@@ -49,7 +49,7 @@ async fn a_broker_dies_on_each_side_during_the_copy_and_during_the_stop() -> Res
     let mut migrate = playbook.spawn_migrate(&["run"])?;
     let bulk = TopicPartition::new("bulk", 0);
     let is_under_way = async || {
-        let end = new.offsets(&bulk).await?.end;
+        let end = new.copied_end(&bulk).await?;
         ensure!(end > Offset(0), "nothing is copied");
         Ok(end)
     };
