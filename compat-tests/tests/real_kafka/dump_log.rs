@@ -76,9 +76,14 @@ async fn check_segments(folders: &Folders, consumable: usize) -> Result<()> {
 }
 
 async fn check_indexes(folders: &Folders) -> Result<()> {
+    // An empty segment may lack its indexes until `handover` adds them.
+    let mut segments = folders.files("", ".log")?;
+    segments.retain(|file| file.metadata().is_ok_and(|it| it.len() > 0));
     for suffix in [".index", ".timeindex"] {
         let files = folders.files("", suffix)?;
-        assert_eq!(files.len(), folders.files("", ".log")?.len(), "{suffix}");
+        for segment in &segments {
+            assert!(files.contains(&segment.with_extension(&suffix[1..])), "{segment:?} {suffix}");
+        }
         let sane = dump(&files, &["--index-sanity-check"]).await?;
         // A segment of under 4 KiB needs no entry.
         let (passed, empty) = (count(&sane, "passed sanity check"), count(&sane, " is empty."));
