@@ -49,9 +49,7 @@ pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Clust
     };
     for acl in copies.difference(&wanted) {
         let (topic, stage) = (&acl.resource_name, books.stage(&acl.resource_name));
-        if !source.topics.contains_key(topic)
-            || matches!(stage, Stage::Outside | Stage::Excluded(_))
-        {
+        if !source.topics.contains_key(topic) || !stage.is_selected() {
             continue;
         }
         if fence::is_fence(acl) {

@@ -140,8 +140,7 @@ pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Clust
 
 /// Whether it is a share group that reads a topic of this migration.
 fn shares_a_topic(books: &Books<'_>, group: &Group) -> bool {
-    let is_ours =
-        |topic: &String| !matches!(books.stage(topic), Stage::Outside | Stage::Excluded(_));
+    let is_ours = |topic: &String| books.stage(topic).is_selected();
     group.description.group_type == GroupType::Share
         && group.description.share_topics.iter().any(is_ours)
 }

@@ -65,6 +65,10 @@ pub enum Stage {
 }
 
 impl Stage {
+    pub fn is_selected(&self) -> bool {
+        !matches!(self, Self::Outside | Self::Excluded(_))
+    }
+
     pub fn is_compared(&self) -> bool {
         matches!(self, Self::Copying | Self::Promoting | Self::Cut)
     }

@@ -1,17 +1,16 @@
 //! Topics and partitions: each is copied to its end, and the source has nothing more.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use ferry_wire::mirror::MirrorState;
 use ferry_wire::{Timestamp, TopicPartition};
 
 use super::{Books, Cluster, Kind, Occasion, Pair, Stage, Topic};
+use crate::checks::Cleanup;
 use crate::code::Code;
 use crate::failure::Finding;
 use crate::journal::{Cut, TopicIds};
 use crate::report::words::count;
-use crate::site::value;
 use crate::survey::{VANISHED, unequal_ends};
 
 pub(super) fn judge(
@@ -273,16 +272,12 @@ impl Sides<'_> {
     fn is_too_early(&self, books: &Books<'_>, place: &TopicPartition) -> bool {
         let leaders = self.destination.configs.get(&*place.topic).and_then(|it| it.as_ref().ok());
         let Some(configs) = leaders.and_then(|it| it.values().next()) else { return false };
-        let deletes = value(configs, "cleanup.policy").is_some_and(|it| it.contains("delete"));
-        let limit = |key| value(configs, key)?.parse::<u64>().ok().filter(|_| deletes);
-        let now = Timestamp::from(books.account.time);
-        let oldest = self.source.first_records.get(place).map(|(_, time)| now.since(*time));
-        let has_expired = limit("retention.ms")
-            .is_some_and(|limit| oldest.is_none_or(|age| age >= Duration::from_millis(limit)));
-        // Kafka Streams deletes from its repartition topics whatever it has consumed.
-        let may_drop_anything =
-            limit("retention.bytes").is_some() || place.topic.ends_with("-repartition");
-        books.question.occasion != Occasion::Check && !has_expired && !may_drop_anything
+        // Only the destination's settings decide what it may drop.
+        let cleanup = Cleanup::new(&place.topic, configs, configs);
+        let oldest = self.source.first_records.get(place).map(|(_, time)| *time);
+        books.question.occasion != Occasion::Check
+            && !cleanup.may_drop_anything
+            && !cleanup.has_expired_by(Timestamp::from(books.account.time), oldest)
     }
 
     /// Without topic ids, a topic that was made again and is as long as before shows by its times.

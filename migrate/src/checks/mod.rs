@@ -14,7 +14,7 @@ use crate::failure::{Failure, Finding, Result};
 use crate::journal::{ByPartition, Difference, Entry, History, Outcome};
 use crate::migration::Migration;
 use crate::report::words::count;
-pub use data::{conclusion as data_conclusion, only_aborts_follow};
+pub use data::{Cleanup, conclusion as data_conclusion, only_aborts_follow};
 pub use handover::verify as handover;
 pub use offsets::verify as offsets;
 pub use retired::{is_application_topic, verdict as retirement, verify as retired};

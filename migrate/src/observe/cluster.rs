@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use ferry_client::{Answers, Configs, Metadata};
+use ferry_client::{Answers, ClientError, Configs, Metadata};
 use ferry_wire::{NodeId, Offset, Timestamp, TopicPartition};
 
 use super::access;
 use crate::account::{Cluster, Group, Question, Seen, Topic};
 use crate::failure::Result;
-use crate::journal::Position;
+use crate::journal::{Bounds, Position};
 use crate::migration::Mirror;
 use crate::playbook::Side;
 use crate::site::Site;
@@ -22,11 +22,7 @@ pub(super) async fn look(site: &Site, question: &Question<'_>, mirror: &Mirror) 
     let logs = async {
         let groups = if question.aspects.groups { groups(site).await } else { Ok(BTreeMap::new()) };
         // These are read after the positions, so that no consumer can seem to be past the end.
-        let bounds = site.bounds_of_each(&places).await.into_iter();
-        (
-            groups,
-            bounds.map(|(place, it)| (place, it.map_err(|error| site.unseen(error)))).collect(),
-        )
+        (groups, bounds(site, &places).await)
     };
     let configs = configs(site, &metadata, if question.aspects.configs { &compared } else { &[] });
     let rights = access::look(site, &metadata, question);
@@ -40,13 +36,8 @@ pub(super) async fn look(site: &Site, question: &Question<'_>, mirror: &Mirror) 
     let ((groups, bounds), configs, rights, times) = tokio::join!(logs, configs, rights, times);
     let (first_records, first_since_cut) = times?;
 
-    let topics = metadata.topics.iter().map(|(name, topic)| {
-        let replicas = topic.partitions.iter().map(|it| it.replicas.len()).min().unwrap_or(0);
-        (name.clone(), Ok(Topic { id: topic.id, partitions: topic.partitions.len(), replicas }))
-    });
-    let broken = errors.into_iter().map(|(name, error)| (name, Err(site.unseen(error))));
     Ok(Cluster {
-        topics: topics.chain(broken).collect(),
+        topics: topics(site, &metadata, errors),
         hidden: rights.hidden,
         bounds,
         first_since_cut,
@@ -57,6 +48,28 @@ pub(super) async fn look(site: &Site, question: &Question<'_>, mirror: &Mirror) 
         is_open_to_all: rights.is_open_to_all,
         brokers: rights.brokers,
     })
+}
+
+/// `errors` has the topics that are missing from `metadata`.
+pub(super) fn topics(
+    site: &Site,
+    metadata: &Metadata,
+    errors: BTreeMap<String, ClientError>,
+) -> BTreeMap<String, Seen<Topic>> {
+    let listed = metadata.topics.iter().map(|(name, topic)| {
+        let replicas = topic.partitions.iter().map(|it| it.replicas.len()).min().unwrap_or(0);
+        (name.clone(), Ok(Topic { id: topic.id, partitions: topic.partitions.len(), replicas }))
+    });
+    let broken = errors.into_iter().map(|(name, error)| (name, Err(site.unseen(error))));
+    listed.chain(broken).collect()
+}
+
+pub(super) async fn bounds(
+    site: &Site,
+    places: &[TopicPartition],
+) -> BTreeMap<TopicPartition, Seen<Bounds>> {
+    let answers = site.bounds_of_each(places).await.into_iter();
+    answers.map(|(place, answer)| (place, answer.map_err(|error| site.unseen(error)))).collect()
 }
 
 pub(super) async fn configs(

@@ -12,7 +12,7 @@ use kafka_protocol::ResponseError;
 use super::identity::{each_quota, user_names};
 use super::{QuotaPairs, UserPairs, access, cluster, or_unseen};
 use crate::account::reversed::{Facts, Identity, Mirroring, Question};
-use crate::account::{Cluster, Group, Seen, Topic};
+use crate::account::{Cluster, Group, Seen};
 use crate::failure::Result;
 use crate::fence::{LIMIT, LIMIT_CONFIG};
 use crate::journal::{Baseline, History};
@@ -210,17 +210,11 @@ async fn look(
     };
     // These are read after the positions, so that no consumer can seem to be past the end.
     let (bounds, configs) =
-        tokio::join!(site.bounds_of_each(&places), cluster::configs(site, &metadata, &topics));
-    let bounds = bounds.into_iter().map(|(at, it)| (at, it.map_err(|error| site.unseen(error))));
-    let listed = metadata.topics.iter().map(|(name, topic)| {
-        let replicas = topic.partitions.iter().map(|it| it.replicas.len()).min().unwrap_or(0);
-        (name.clone(), Ok(Topic { id: topic.id, partitions: topic.partitions.len(), replicas }))
-    });
-    let broken = errors.into_iter().map(|(name, error)| (name, Err(site.unseen(error))));
+        tokio::join!(cluster::bounds(site, &places), cluster::configs(site, &metadata, &topics));
     let mut cluster = Cluster {
-        topics: listed.chain(broken).collect(),
+        topics: cluster::topics(site, &metadata, errors),
         hidden,
-        bounds: bounds.collect(),
+        bounds,
         first_since_cut: BTreeMap::new(),
         first_records: BTreeMap::new(),
         configs,

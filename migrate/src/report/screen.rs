@@ -329,7 +329,7 @@ impl Screen {
     fn layout(&self, label: &str, style: Style, text: &str) -> Vec<String> {
         let text = printable(text);
         if !self.is_terminal {
-            let time = humantime::format_rfc3339_seconds(SystemTime::now());
+            let time = words::time(SystemTime::now());
             let time =
                 if self.state.lock().shows_time { format!("{time} ") } else { String::new() };
             return vec![format!("{time}{label}{text}").trim_end().to_owned()];

@@ -7,12 +7,13 @@ use ferry_wire::{Offset, TopicPartition};
 use tokio::time::{Instant, sleep};
 
 use super::{identity, mirror};
-use crate::account::{Account, Aspects, Occasion};
+use crate::account::{Account, Occasion};
 use crate::code::Code;
 use crate::failure::{Exit, Finding, Result};
 use crate::journal::{ByPartition, Difference, Entry, Journal, Position, Positions};
 use crate::migration::Migration;
 use crate::playbook::Action;
+use crate::report::words;
 
 /// A change reaches every broker well within this.
 const SPREADING_TIME: Duration = Duration::from_secs(3);
@@ -84,11 +85,10 @@ async fn carry(migration: &Migration<'_>, journal: &mut Journal, occasion: Occas
     if occasion == Occasion::Start || !question.is_about_a_copy() || question.is_paused() {
         return Ok(());
     }
-    let parts = if occasion == Occasion::End { question.playbook.parts() } else { Vec::new() };
-    if parts.is_empty() {
+    if occasion != Occasion::End {
         return refresh(migration, None).await;
     }
-    for part in parts {
+    for part in question.playbook.parts() {
         refresh(&migration.for_part(&part), None).await?;
     }
     Ok(())
@@ -106,7 +106,7 @@ pub async fn settle(
     let is_following = !migration.question(journal.history(), occasion).is_over();
     let mut rounds = 0;
     loop {
-        let account = migration.account_of(journal.history(), occasion, Aspects::ALL).await?;
+        let account = migration.account(journal.history(), occasion).await?;
         let codes: Vec<_> = account.open_items().filter_map(|it| it.finding.code).collect();
         let may_be_carried = is_following
             && codes.iter().any(|code| can_be_carried(*code))
@@ -120,7 +120,7 @@ pub async fn settle(
             migration.report.note(failure.message);
         }
         if may_pass && rounds == 0 {
-            let (first, limit) = (&account.open()[0], crate::report::words::duration(patience));
+            let (first, limit) = (&account.open()[0], words::duration(patience));
             migration.report.warn(format!("trying again for up to {limit}: {}", first.message));
         }
         rounds += 1;

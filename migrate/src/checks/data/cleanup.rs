@@ -36,7 +36,7 @@ impl Cleanup {
         Ok(topics.into_iter().map(of).collect())
     }
 
-    fn new(topic: &str, source: &Configs, destination: &Configs) -> Self {
+    pub fn new(topic: &str, source: &Configs, destination: &Configs) -> Self {
         let has_policy = |configs, policy| value(configs, "cleanup.policy").contains(policy);
         let deletes = has_policy(destination, "delete");
         let limit = |name| value(destination, name).parse::<u64>().ok().filter(|_| deletes);
@@ -60,7 +60,10 @@ impl Cleanup {
 
     /// A record with no timestamp ages with its file, which cannot be seen from here.
     pub fn has_expired(&self, written: Option<Timestamp>) -> bool {
-        let now = Timestamp::from(SystemTime::now());
+        self.has_expired_by(Timestamp::from(SystemTime::now()), written)
+    }
+
+    pub fn has_expired_by(&self, now: Timestamp, written: Option<Timestamp>) -> bool {
         self.max_age.is_some_and(|limit| written.is_none_or(|written| now.since(written) >= limit))
     }
 }

@@ -23,7 +23,7 @@ use crate::failure::{Failure, Finding, Result};
 use crate::journal::{Bounds, ByPartition, Compared, Outcome};
 use crate::migration::Migration;
 use crate::report::words::{self, count, some_of};
-use cleanup::Cleanup;
+pub use cleanup::Cleanup;
 use compare::{Comparer, Task};
 use reader::Halt;
 
