@@ -1,10 +1,13 @@
 //! It is KRaft on the wire: Kafka 4.4's own broker and tools work with a Ferry cluster.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ferry_compat_tests::{
-    Client, FerryCluster, Java, Jvm, KAFKA_4_4, Port, Scratch, eventually, log_on_disk,
+    Client, FerryCluster, Java, Jvm, KAFKA_4_4, Port, RawLog, Scratch, Transactor, eventually,
+    log_on_disk,
 };
-use ferry_wire::TopicPartition;
+use ferry_wire::batch::Control;
+use ferry_wire::{TopicPartition, text};
+use kafka_protocol::messages::FindCoordinatorRequest;
 
 const STOCK: usize = 3;
 
@@ -51,6 +54,24 @@ async fn wait_for_leader(client: &Client, partition: &TopicPartition, id: usize)
     .await
 }
 
+/// A transactional id whose coordinator is this broker. Each broker leads one of four partitions.
+async fn id_coordinated_by(client: &Client, broker: usize) -> Result<String> {
+    eventually(&format!("broker {broker} to coordinate transactions"), async || {
+        let ids = (0..4).map(|number| text(format!("till-{number}")));
+        let request = FindCoordinatorRequest::default().with_key_type(1);
+        let request = request.with_coordinator_keys(ids.collect());
+        let found = client.connect().await?.send(&request).await?.coordinators;
+        let wanted = found.iter().find(|one| usize::try_from(one.node_id.0) == Ok(broker));
+        Ok(wanted.with_context(|| format!("they are {found:?}"))?.key.to_string())
+    })
+    .await
+}
+
+/// What kind of marker each batch is, if any.
+fn shape(log: &RawLog) -> Vec<Option<Control>> {
+    log.batches().map(|batch| batch.control()).collect()
+}
+
 #[tokio::test]
 async fn a_stock_broker_registers_follows_and_leads() -> Result<()> {
     let cluster = FerryCluster::builder().set("broker.session.timeout.ms", "60000").start().await?;
@@ -62,26 +83,43 @@ async fn a_stock_broker_registers_follows_and_leads() -> Result<()> {
     wait_for_leader(&client, &partitions[0], 0).await?;
     wait_for_leader(&client, &partitions[1], STOCK).await?;
 
-    // The coordinator is Ferry's or Kafka's, and its markers reach a leader of each kind.
-    let till = client.transactor("till").await?;
-    let write = async |value: &str| {
+    // The markers of each kind of coordinator reach a leader of each kind.
+    let of_ferry = client.transactor(&id_coordinated_by(&client, 1).await?).await?;
+    let of_kafka = client.transactor(&id_coordinated_by(&client, STOCK).await?).await?;
+    let write = async |till: &Transactor, value: &str| {
         till.begin()?;
         for partition in &partitions {
             till.write(partition, [value]).await?;
         }
         till.commit().await
     };
-    write("both").await?;
+    let wait_for_transactions = async |count: usize| {
+        eventually("each transaction's marker", async || {
+            for partition in &partitions {
+                let shape = shape(&client.raw_log(partition).await?);
+                // A coordinator that takes over an ending transaction sends its markers again.
+                let mut once = shape.clone();
+                once.dedup_by(|next, last| next == last && last.is_some());
+                let expected = [None, Some(Control::Commit)].repeat(count);
+                ensure!(once == expected, "{partition} has {shape:?}, where None is data");
+            }
+            Ok(())
+        })
+        .await
+    };
+    write(&of_ferry, "by Ferry").await?;
+    wait_for_transactions(1).await?;
+    write(&of_kafka, "by Kafka").await?;
     stock.stop().await?;
     wait_for_leader(&client, &partitions[1], 0).await?;
-    write("without Kafka").await?;
+    write(&of_kafka, "without Kafka").await?;
     stock.restart().await?;
     cluster.wait_until_whole().await?;
-    write("both again").await?;
+    write(&of_kafka, "with Kafka again").await?;
 
-    eventually("equal replicas with all their markers", async || {
+    wait_for_transactions(4).await?;
+    eventually("equal replicas", async || {
         for partition in &partitions {
-            ensure!(client.offsets(partition).await?.end.0 == 6, "{partition} lacks a marker");
             let theirs = log_on_disk(&folder.path().join("data"), partition)?;
             ensure!(theirs == log_on_disk(&cluster.nodes[0].data_dir(), partition)?, "{partition}");
         }
@@ -90,7 +128,7 @@ async fn a_stock_broker_registers_follows_and_leads() -> Result<()> {
     .await?;
     let through_kafka = Client::new(ports[0].address());
     let read = through_kafka.values("shared", ferry_client::Isolation::ReadCommitted).await?;
-    assert_eq!(read, ["both", "without Kafka", "both again"].repeat(2));
+    assert_eq!(read, ["by Ferry", "by Kafka", "without Kafka", "with Kafka again"].repeat(2));
     // Kafka passes this on to Ferry's controller.
     through_kafka.create_replicated_topic("forwarded", 4, 4, &[]).await?;
     let log = stock.stderr();
