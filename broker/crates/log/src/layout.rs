@@ -26,6 +26,8 @@ pub(crate) const DELETED: &str = ".deleted";
 pub(crate) const TRUNCATED: &str = "truncated";
 pub(crate) const PARTITION_METADATA: &str = "partition.metadata";
 
+const BEFORE_TOPIC_ID: &str = "version: 0\ntopic_id: ";
+const TOPIC_ID_LENGTH: usize = 22;
 const OFFSET_DIGITS: usize = 20;
 
 pub(crate) fn path(dir: &Path, offset: Offset, suffix: &str) -> PathBuf {
@@ -52,14 +54,21 @@ pub(crate) fn list(dir: &Path) -> io::Result<Vec<(Offset, String)>> {
 pub fn read_topic_id(dir: &Path) -> Result<Option<TopicId>> {
     let path = dir.join(PARTITION_METADATA);
     let bytes = disk::read(&path)?.unwrap_or_default();
-    if bytes.iter().all(|&byte| byte == 0) {
+    let text = String::from_utf8_lossy(&bytes);
+    if is_torn(&text) {
         return Ok(None);
     }
-    let text = String::from_utf8_lossy(&bytes);
     let id =
         text.lines().find_map(|line| parse_uuid(line.trim().strip_prefix("topic_id:")?.trim()));
     let id = id.ok_or_else(|| LogError::BadFile { path, problem: "it has no topic_id".into() })?;
     Ok(Some(TopicId(id)))
+}
+
+/// Whether it is only a beginning of what [`claim`] writes, with or without zeros for the rest.
+fn is_torn(text: &str) -> bool {
+    let text = text.trim_end_matches('\0');
+    let id = text.strip_prefix(BEFORE_TOPIC_ID);
+    BEFORE_TOPIC_ID.starts_with(text) || id.is_some_and(|id| id.len() < TOPIC_ID_LENGTH)
 }
 
 /// Makes sure that the folder exists and belongs to this topic. Syncs nothing.
@@ -71,7 +80,7 @@ pub(crate) fn claim(dir: &Path, expected: TopicId) -> Result<()> {
             disk::create_dir(dir)?;
             let path = dir.join(PARTITION_METADATA);
             let temporary = disk::with_suffix(&path, ".tmp");
-            disk::write(&temporary, format!("version: 0\ntopic_id: {expected}").as_bytes())?;
+            disk::write(&temporary, format!("{BEFORE_TOPIC_ID}{expected}").as_bytes())?;
             Ok(disk::rename(&temporary, &path)?)
         }
     }

@@ -41,6 +41,20 @@ fn the_files_have_kafkas_layouts() {
 }
 
 #[test]
+fn a_topic_id_that_a_power_cut_tore_counts_as_absent() {
+    let (dir, whole) = (TempDir::new().unwrap(), "version: 0\ntopic_id: AAAAAAAAAAAAAAAAAAAAAQ");
+    let read = |text: &str| {
+        fs::write(dir.path().join("partition.metadata"), text).unwrap();
+        read_topic_id(dir.path()).unwrap()
+    };
+    for length in 0..whole.len() {
+        assert_eq!(read(&whole[..length]), None);
+        assert_eq!(read(&format!("{:\0<1$}", &whole[..length], whole.len())), None);
+    }
+    assert!(read(whole).is_some());
+}
+
+#[test]
 fn offset_checkpoints_round_trip_and_name_their_faults() {
     let (dir, kind) = (TempDir::new().unwrap(), OffsetCheckpoint::LogStart);
     let (path, id) =
