@@ -25,6 +25,9 @@ export TMPDIR
 clean_up() {
     docker ps --all --quiet --filter "label=ferry.scratch=$TMPDIR/ferry-compat-$(id -u)" |
         xargs --no-run-if-empty docker rm --force >/dev/null
+    # Forcing it also frees a broker that is stuck in a call to a test's disk.
+    awk -v ours="$TMPDIR/ferry-disk-" 'index($2, ours) == 1 { print $2 }' /proc/mounts |
+        xargs --no-run-if-empty umount --force --lazy --no-canonicalize || true
     rm -rf "$TMPDIR"
 }
 trap clean_up EXIT

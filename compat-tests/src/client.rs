@@ -89,6 +89,13 @@ impl Client {
         Ok(partitions)
     }
 
+    /// Of every topic, the internal ones included.
+    pub async fn all_partitions(&self) -> Result<Vec<TopicPartition>> {
+        let metadata = self.metadata().await?;
+        let names = metadata.topics.iter().filter_map(|topic| Some(topic.name.as_ref()?.as_str()));
+        self.partitions(&Vec::from_iter(names)).await
+    }
+
     async fn connect_to_leader(&self, partition: &TopicPartition) -> Result<Connection> {
         connect(&self.find_leader(partition).await?.1).await
     }

@@ -1,6 +1,6 @@
 //! `ferry-broker` and `kafka-cluster-mirrors`, run as a user runs them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ferry_wire::TopicPartition;
@@ -10,7 +10,7 @@ use serde_json::Value;
 use tokio::process::Command;
 
 use crate::{
-    Client, Java, Jvm, Output, Port, Process, Scratch, Usage, Version, binary, eventually,
+    Client, Java, Jvm, Output, Port, Process, Scratch, Usage, Version, binary, curl, eventually,
 };
 
 /// A `ferry-broker` process on ports and a data folder of its own.
@@ -18,6 +18,8 @@ use crate::{
 pub struct Ferry {
     process: Process,
     folder: Scratch,
+    log_dirs: Vec<PathBuf>,
+    metrics_address: Option<String>,
     port: Port,
     _other_ports: Vec<Port>,
 }
@@ -66,7 +68,15 @@ impl Ferry {
         let config = folder.write_properties("server.properties", &settings)?;
         let mut command = Command::new(binary("ferry-broker")?);
         command.args(["start", &config]).current_dir(folder.path());
-        Ok(Self { process: Process::spawn(command)?, folder, port, _other_ports: other_ports })
+        let setting = |key| settings.iter().rfind(|it| it.0 == key).map(|it| it.1);
+        Ok(Self {
+            process: Process::spawn(command)?,
+            folder,
+            log_dirs: setting("log.dirs").unwrap_or(&data).split(',').map(Into::into).collect(),
+            metrics_address: setting("metrics.listener").map(Into::into),
+            port,
+            _other_ports: other_ports,
+        })
     }
 
     pub fn bootstrap(&self) -> String {
@@ -77,8 +87,24 @@ impl Ferry {
         Client::new(self.bootstrap())
     }
 
+    /// The first of its `log.dirs`.
     pub fn data_dir(&self) -> PathBuf {
-        self.folder.path().join("data")
+        self.log_dirs[0].clone()
+    }
+
+    /// The one of its `log.dirs` that holds a replica.
+    pub fn log_dir_of(&self, partition: &TopicPartition) -> Result<&Path> {
+        let found = self.log_dirs.iter().find(|dir| dir.join(partition.to_string()).is_dir());
+        Ok(found.with_context(|| format!("{} has no folder for {partition}", self.bootstrap()))?)
+    }
+
+    /// The sum of a metric's series. It must have been started with a `metrics.listener`.
+    pub async fn metric(&self, name: &str) -> Result<f64> {
+        let address = self.metrics_address.as_ref().context("it has no metrics.listener")?;
+        let page = curl(&format!("http://{address}/metrics"), &[]).await?;
+        let series = page.lines().filter(|line| line.split([' ', '{']).next() == Some(name));
+        let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
+        values.reduce(|sum, value| sum + value).with_context(|| format!("it has no metric {name}"))
     }
 
     /// All that it has logged, across restarts.

@@ -25,13 +25,20 @@ const COMMON_SETTINGS: &[(&str, &str)] = &[
 /// What kind of cluster to start.
 #[derive(Debug, Clone, Default)]
 pub struct FerryClusterBuilder {
-    overrides: Vec<(String, String)>,
+    /// Each is for one node, or for all.
+    overrides: Vec<(Option<usize>, String, String)>,
     cuttable: bool,
+    monitored: bool,
 }
 
 impl FerryClusterBuilder {
     pub fn set(mut self, key: &str, value: &str) -> Self {
-        self.overrides.push((key.into(), value.into()));
+        self.overrides.push((None, key.into(), value.into()));
+        self
+    }
+
+    pub fn set_on(mut self, node: usize, key: &str, value: &str) -> Self {
+        self.overrides.push((Some(node), key.into(), value.into()));
         self
     }
 
@@ -42,6 +49,11 @@ impl FerryClusterBuilder {
     /// Leads the traffic between the nodes through [`FerryCluster::links`].
     pub fn cuttable(self) -> Self {
         Self { cuttable: true, ..self }
+    }
+
+    /// Gives each node a `metrics.listener`, for [`Ferry::metric`].
+    pub fn monitored(self) -> Self {
+        Self { monitored: true, ..self }
     }
 
     /// Returns once every node serves and knows the others.
@@ -69,7 +81,8 @@ impl FerryClusterBuilder {
         let (id, voters) = (format_uuid(random_uuid()), voters.join(","));
         let mut nodes = Vec::new();
         for (node_id, (advertised, internal, controller)) in ports.into_iter().enumerate() {
-            let port = Port::claim()?;
+            let (port, metrics) = (Port::claim()?, Port::claim()?);
+            let metrics_address = metrics.address();
             let clients = format!("PLAINTEXT://{}", port.address());
             let listeners = format!(
                 "{clients},INTERNAL://{},CONTROLLER://{}",
@@ -84,8 +97,13 @@ impl FerryClusterBuilder {
                 ("advertised.listeners", &format!("{clients},INTERNAL://{advertised}")),
             ];
             let mut settings = [COMMON_SETTINGS, &own].concat();
-            settings.extend(self.overrides.iter().map(|(key, value)| (&**key, &**value)));
-            nodes.push(Ferry::spawn(Scratch::new()?, port, vec![internal, controller], &settings)?);
+            if self.monitored {
+                settings.push(("metrics.listener", &metrics_address));
+            }
+            let overrides = self.overrides.iter().filter(|it| it.0.is_none_or(|id| id == node_id));
+            settings.extend(overrides.map(|(_, key, value)| (&**key, &**value)));
+            let other_ports = vec![internal, controller, metrics];
+            nodes.push(Ferry::spawn(Scratch::new()?, port, other_ports, &settings)?);
         }
         Ok(FerryCluster { nodes, links, id, voters })
     }
@@ -121,11 +139,28 @@ impl FerryCluster {
         Client::new(self.bootstrap())
     }
 
+    /// `kill -9` of all nodes at the same moment.
+    pub async fn kill_all(&mut self) -> Result<()> {
+        futures::future::try_join_all(self.nodes.iter_mut().map(Ferry::kill)).await.map(drop)
+    }
+
+    /// Starts all nodes again, and returns once each serves and knows the others.
+    pub async fn restart_all(&mut self) -> Result<()> {
+        self.nodes.iter_mut().try_for_each(Ferry::restart_in_background)?;
+        for node in &mut self.nodes {
+            node.wait_until_it_knows(Self::SIZE).await?;
+        }
+        Ok(())
+    }
+
     /// Waits until all three nodes have the same bytes of each partition.
     pub async fn wait_until_equal(&self, partitions: &[TopicPartition]) -> Result<()> {
         eventually("equal replicas", async || {
             for partition in partitions {
-                let logs = self.nodes.iter().map(|node| log_on_disk(&node.data_dir(), partition));
+                let logs = self
+                    .nodes
+                    .iter()
+                    .map(|node| log_on_disk(node.log_dir_of(partition)?, partition));
                 let logs = logs.collect::<Result<Vec<_>>>()?;
                 let sizes = Vec::from_iter(logs.iter().map(Vec::len));
                 ensure!(logs.iter().all(|log| *log == logs[0]), "{partition} has {sizes:?} bytes");

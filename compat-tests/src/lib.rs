@@ -2,9 +2,11 @@
 //!
 //! [`Kafka`], [`Ferry`] and [`FerryCluster`] are the servers, and [`Client`] talks to any. [`Java`] runs any main
 //! class of a Kafka release, [`Process`] any other program, and [`Playbook`] runs `migrate`.
+//! [`Disk`] and [`Links`] fail on demand.
 //! Dropping a value ends what it started and, in a failing test, shows the end of its log.
 
 mod client;
+mod disk;
 mod ferry;
 mod ferry_cluster;
 mod java;
@@ -18,11 +20,13 @@ mod ports;
 mod process;
 mod scratch;
 pub mod stores;
+mod tmpfs;
 mod usage;
 mod valve;
 mod wait;
 
 pub use client::{Client, RawLog};
+pub use disk::{Disk, DiskFault};
 pub use ferry::Ferry;
 pub use ferry_client::Isolation;
 pub use ferry_cluster::{FerryCluster, FerryClusterBuilder};
@@ -38,6 +42,7 @@ pub use playbook::Playbook;
 pub use ports::Port;
 pub use process::{Process, binary, curl};
 pub use scratch::{Scratch, files_ending, log_on_disk};
+pub use tmpfs::Tmpfs;
 pub use usage::Usage;
 pub use valve::Valve;
 pub use wait::{PATIENCE, eventually};

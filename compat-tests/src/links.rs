@@ -14,12 +14,8 @@ use crate::Port;
 /// A frame's length, and its header up to the length of the client id.
 const BEFORE_CLIENT_ID: usize = 14;
 
-/// Pairs of node ids, the lower first.
+/// Pairs of a sender and a receiver, by node id.
 type Cuts = BTreeSet<(usize, usize)>;
-
-fn pair(one: usize, other: usize) -> (usize, usize) {
-    (one.min(other), one.max(other))
-}
 
 /// A cut link holds its bytes back, as a network does, and delivers them late once it is mended.
 #[derive(Debug, Default)]
@@ -47,7 +43,13 @@ impl Links {
     }
 
     pub fn cut(&self, one: usize, other: usize) {
-        self.cuts.send_modify(|cuts| _ = cuts.insert(pair(one, other)));
+        self.cut_one_way(one, other);
+        self.cut_one_way(other, one);
+    }
+
+    /// Holds back `from`'s requests to `to`, and its replies. It still hears all that `to` sends.
+    pub fn cut_one_way(&self, from: usize, to: usize) {
+        self.cuts.send_modify(|cuts| _ = cuts.insert((from, to)));
     }
 
     pub fn mend_all(&self) {
@@ -65,13 +67,12 @@ async fn relay(
     caller.set_nodelay(true)?;
     callee.set_nodelay(true)?;
     let (head, from) = identify(&mut caller).await?;
-    let link = pair(from, node);
-    cuts.clone().wait_for(|cuts| !cuts.contains(&link)).await?;
+    cuts.clone().wait_for(|cuts| !cuts.contains(&(from, node))).await?;
     callee.write_all(&head).await?;
     let ((requests, to_caller), (responses, to_callee)) = (caller.split(), callee.split());
     tokio::select! {
-        ended = pass(requests, to_callee, link, cuts.clone()) => ended,
-        ended = pass(responses, to_caller, link, cuts) => ended,
+        ended = pass(requests, to_callee, (from, node), cuts.clone()) => ended,
+        ended = pass(responses, to_caller, (node, from), cuts) => ended,
     }
 }
 

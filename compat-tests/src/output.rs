@@ -106,7 +106,8 @@ impl Drop for Streams {
 
 fn tail(text: &str) -> String {
     let lines: Vec<_> = text.lines().collect();
-    lines[lines.len().saturating_sub(TAIL_LINES)..]
+    let wanted = std::env::var("FERRY_LOG_LINES").ok().and_then(|count| count.parse().ok());
+    lines[lines.len().saturating_sub(wanted.unwrap_or(TAIL_LINES))..]
         .iter()
         .map(|line| format!("  {line}\n"))
         .collect()

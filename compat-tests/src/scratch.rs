@@ -51,6 +51,11 @@ pub(crate) fn root() -> PathBuf {
     std::env::temp_dir().join(format!("ferry-compat-{}", rustix::process::getuid().as_raw()))
 }
 
+/// An empty folder outside of [`root`], since a container would keep a mount in there alive.
+pub(crate) fn mount_point() -> Result<TempDir> {
+    Ok(tempfile::Builder::new().prefix("ferry-disk-").tempdir()?)
+}
+
 /// A replica's segments, joined.
 pub fn log_on_disk(data_dir: &Path, partition: &TopicPartition) -> Result<Vec<u8>> {
     let segments = files_ending(&data_dir.join(partition.to_string()), ".log")?;

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use ferry_compat_tests::{FerryCluster, eventually};
 
+use super::brisk_cluster;
 use super::traffic::{TOPICS, Traffic};
 
 #[derive(Debug, Clone, Copy)]
@@ -40,13 +41,7 @@ async fn traffic_survives_frozen_nodes_and_cut_links() -> Result<()> {
 }
 
 async fn survive(faults: &[(Fault, usize)]) -> Result<()> {
-    let mut cluster = FerryCluster::builder()
-        .cuttable()
-        .set("replica.lag.time.max.ms", "3000")
-        .set("request.timeout.ms", "3000")
-        .set("leader.imbalance.check.interval.seconds", "1")
-        .start()
-        .await?;
+    let mut cluster = brisk_cluster().cuttable().start().await?;
     let client = cluster.client();
     let mut traffic = Traffic::start(client.clone()).await?;
     traffic.goes_on().await?;

@@ -1,5 +1,6 @@
 //! An idempotent writer, a transactional one and a consumer group, which keep account of their work.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -64,8 +65,13 @@ impl Drop for Traffic {
 
 impl Traffic {
     pub async fn start(client: Client) -> Result<Self> {
+        Self::start_with(client, &[]).await
+    }
+
+    pub async fn start_with(client: Client, topic_configs: &[(&str, &str)]) -> Result<Self> {
+        let configs = [&[("min.insync.replicas", "2")], topic_configs].concat();
         for topic in TOPICS {
-            client.create_replicated_topic(topic, 3, 3, &[("min.insync.replicas", "2")]).await?;
+            client.create_replicated_topic(topic, 3, 3, &configs).await?;
         }
         let (account, mut writers, mut reader) = (Arc::default(), JoinSet::new(), JoinSet::new());
         writers.spawn(write(client.clone(), Arc::clone(&account)));
@@ -102,8 +108,8 @@ impl Traffic {
         .await?
     }
 
-    /// The logs must hold exactly what was acknowledged, and the group must have read just that.
-    pub async fn stop_and_check(mut self) -> Result<()> {
+    /// Returns what was acknowledged and committed, which is just what the group must have read.
+    pub async fn stop(mut self) -> Result<Written> {
         let account = self.account.clone();
         account.writers_stop.store(true, Ordering::Relaxed);
         std::mem::take(&mut self.writers).join_all().await.into_iter().collect::<Result<()>>()?;
@@ -123,15 +129,55 @@ impl Traffic {
             all
         };
         let written = by_partition(&[&account.acknowledged, &account.committed]);
-        let stored = self.client.read(TOPICS, Isolation::ReadCommitted).await?;
-        check_equal(&written, &Vec::from_iter(stored.into_iter().map(entry)))?;
         check_equal(&written, &by_partition(&[&account.consumed]))?;
-        let with_aborted = self.client.read(TOPICS, Isolation::ReadUncommitted).await?;
+        Ok(Written(written))
+    }
+
+    /// The logs must hold exactly what was acknowledged, and the group must have read just that.
+    pub async fn stop_and_check(self) -> Result<()> {
+        let client = self.client.clone();
+        self.stop().await?.check_all_is_kept(&client).await
+    }
+}
+
+/// By partition and offset.
+pub struct Written(Vec<Entry>);
+
+impl Written {
+    pub async fn check_all_is_kept(&self, client: &Client) -> Result<()> {
+        let written = &self.0;
+        let stored = client.read(TOPICS, Isolation::ReadCommitted).await?;
+        check_equal(written, &Vec::from_iter(stored.into_iter().map(entry)))?;
+        let with_aborted = client.read(TOPICS, Isolation::ReadUncommitted).await?;
         assert!(with_aborted.len() > written.len(), "no transaction was aborted");
         for last in written.chunk_by(|a, b| a.0 == b.0).filter_map(<[_]>::last) {
-            assert!(self.client.committed(GROUP, &last.0).await? > Some(last.1), "{last:?}");
+            assert!(client.committed(GROUP, &last.0).await? > Some(last.1), "{last:?}");
         }
         Ok(())
+    }
+
+    /// Each partition may have lost its newest records, but no others. Returns how many are lost.
+    pub async fn check_a_prefix_is_kept(&self, client: &Client) -> Result<usize> {
+        let stored = client.read(TOPICS, Isolation::ReadUncommitted).await?;
+        let stored = Vec::from_iter(stored.into_iter().map(entry));
+        let mut lost = 0;
+        for written in self.0.chunk_by(|a, b| a.0 == b.0) {
+            let partition = &written[0].0;
+            let log = eventually("a leader", async || client.raw_log(partition).await).await?;
+            let mut next = Offset(0);
+            for batch in log.batches() {
+                ensure!(batch.base_offset() == next, "{partition} has a hole at {next}");
+                next = batch.next_offset();
+            }
+            // The ledger also holds the records of aborted transactions.
+            let values = BTreeSet::from_iter(written.iter().map(|it| &it.2));
+            let counts = |it: &&Entry| &*partition.topic == PLAIN || values.contains(&it.2);
+            let kept = stored.iter().filter(|it| it.0 == *partition).filter(counts);
+            let kept = Vec::from_iter(kept.cloned());
+            check_equal(&written[..kept.len().min(written.len())], &kept)?;
+            lost += written.len() - kept.len();
+        }
+        Ok(lost)
     }
 }
 
