@@ -1,13 +1,32 @@
-# Prometheus rules for one Ferry cluster.
+# Prometheus rules for one Ferry cluster. A node that is down has no series, so a rule must not
+# count on them. alerts.test.yaml has the cases, for `promtool test rules`.
 groups:
   - name: ferry
     rules:
       - alert: FerryNoController
-        expr: 'sum(ferry_active_controller) != 1'
+        expr: '(sum(ferry_active_controller) or vector(0)) != 1'
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: "The quorum has no leader. Start a majority of the controllers."
+          summary: "The quorum has no leader, or no node answers. Start a majority of the controllers."
+      - alert: FerryNodeDown
+        expr: 'up == 0 and on (job, instance) last_over_time(ferry_active_controller[7d])'
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "The node is down or still starting, so its own alerts cannot fire. Read its log."
+      - alert: FerryBrokerFenced
+        expr: 'max(ferry_fenced_brokers) > 0'
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "A broker is out of the cluster. Start it, or unregister it if it is gone for good."
+      - alert: FerryLeaderlessPartitions
+        expr: 'max(ferry_leaderless_partitions) > 0'
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Partitions serve nobody. kafka-topics --describe --unavailable-partitions names their brokers."
       - alert: FerryOfflinePartitions
         expr: 'ferry_offline_partitions > 0'
         for: 1m
@@ -50,3 +69,15 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Group offsets and configs have not been synced for ten minutes."
+      - alert: FerryMirrorNeverSynced
+        expr: 'count by (mirror) (ferry_mirror_state{state="MIRRORING"}) unless on (mirror) ferry_mirror_sync_age_seconds'
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "No sync of group offsets and configs has succeeded. kafka-cluster-mirrors --describe gives the cause."
+      - alert: FerryMirrorStuck
+        expr: 'count by (mirror, topic) (ferry_mirror_state{state!~"MIRRORING|FAILED|PAUSED|STOPPED"})'
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "A partition has been between states for ten minutes. Check its replicas and those of __mirror_state."

@@ -30,6 +30,8 @@ pub(crate) struct Metrics {
     offline_partitions: Gauge,
     under_replicated_partitions: Gauge,
     active_controller: Gauge,
+    fenced_brokers: Gauge,
+    leaderless_partitions: Gauge,
     failing_upkeep: Family<Label<&'static str>, Gauge>,
     log_bytes: Gauge,
     metadata_offset: Gauge,
@@ -87,6 +89,18 @@ impl Default for Metrics {
                 "1 on the quorum's leader",
                 Gauge::default(),
             ),
+            fenced_brokers: add(
+                r,
+                "fenced_brokers",
+                "Brokers of the cluster that are registered but do not serve",
+                Gauge::default(),
+            ),
+            leaderless_partitions: add(
+                r,
+                "leaderless_partitions",
+                "Partitions of the cluster that have no leader",
+                Gauge::default(),
+            ),
             failing_upkeep: add(
                 r,
                 "failing_upkeep_partitions",
@@ -135,6 +149,11 @@ pub(super) fn render(node: &Node) -> Result<String, std::fmt::Error> {
     let led = image.topics().flat_map(|topic| &topic.partitions).filter(lacks_replica);
     metrics.under_replicated_partitions.set(led.count() as i64);
     metrics.active_controller.set(node.quorum.leader().borrow().active.into());
+    metrics.fenced_brokers.set(image.brokers().filter(|broker| broker.fenced).count() as i64);
+    let all = image.topics().flat_map(|topic| &topic.partitions);
+    metrics.leaderless_partitions.set(all.filter(|it| it.leader.known().is_none()).count() as i64);
+    // A counter that first appears above zero shows no rate, so its alert would miss the errors.
+    drop(metrics.refused_writes.get_or_create(&[("error", "KafkaStorageError".into())]));
     metrics.metadata_offset.set(image.end_offset().0);
     let mut text = String::new();
     let mut of_mirrors = Registry::with_prefix("ferry");

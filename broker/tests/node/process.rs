@@ -173,6 +173,9 @@ async fn monitoring_sees_the_node_and_idle_keys_are_named_without_their_values()
     let metrics = broker.get("/metrics").await;
     for line in [
         "ferry_partitions 3",
+        "ferry_fenced_brokers 0",
+        "ferry_leaderless_partitions 0",
+        "ferry_refused_writes_total{error=\"KafkaStorageError\"} 0",
         "ferry_produced_records_total 2",
         "ferry_request_duration_seconds_count{api=\"Produce\"} 1",
     ] {

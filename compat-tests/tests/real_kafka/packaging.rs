@@ -78,6 +78,12 @@ async fn the_archive_runs_the_demo_and_its_image_serves_and_stops_cleanly() -> R
 }
 
 #[tokio::test]
+async fn alerts_fire_when_they_should() -> Result<()> {
+    let cases = format!("{ROOT}/packaging/monitoring/alerts.test.yaml");
+    run("promtool", &["test", "rules", &cases]).await.map(drop)
+}
+
+#[tokio::test]
 async fn alerts_and_the_dashboard_name_only_metrics_that_exist() -> Result<()> {
     let port = Port::claim()?;
     let (source, ferry) =

@@ -1,0 +1,68 @@
+# Run with: promtool test rules alerts.test.yaml
+# Each case lists every alert that fires, so it also shows that the others stay quiet.
+rule_files: [alerts.yaml]
+tests:
+  - name: a sound cluster
+    interval: 1m
+    input_series:
+      - { series: 'up{job="ferry", instance="a"}', values: 1x20 }
+      - { series: 'up{job="other", instance="b"}', values: 0x20 }
+      - { series: 'ferry_active_controller{job="ferry", instance="a"}', values: 1x20 }
+      - { series: 'ferry_fenced_brokers{job="ferry", instance="a"}', values: 0x20 }
+      - { series: 'ferry_leaderless_partitions{job="ferry", instance="a"}', values: 0x20 }
+      - { series: 'ferry_mirror_state{mirror="m", state="MIRRORING"}', values: 1x20 }
+      - { series: 'ferry_mirror_lag_records{mirror="m"}', values: 0x20 }
+      - { series: 'ferry_mirror_sync_age_seconds{mirror="m"}', values: 30x20 }
+    promql_expr_test:
+      - expr: &firing 'count by (alertname) (ALERTS{alertstate="firing"})'
+        eval_time: 20m
+        exp_samples: []
+
+  - name: every node is down
+    interval: 1m
+    input_series:
+      - { series: 'up{job="ferry", instance="a"}', values: 1 1 0x18 }
+      - { series: 'up{job="ferry", instance="b"}', values: 1 1 0x18 }
+      - { series: 'ferry_active_controller{job="ferry", instance="a"}', values: 1 1 stale }
+      - { series: 'ferry_active_controller{job="ferry", instance="b"}', values: 0 0 stale }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="FerryNoController"}', value: 1 }
+          - { labels: '{alertname="FerryNodeDown"}', value: 2 }
+
+  - name: no node was ever up
+    interval: 1m
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 2m
+        exp_samples:
+          - { labels: '{alertname="FerryNoController"}', value: 1 }
+
+  - name: a broker has left service discovery, with the only copy of a partition
+    interval: 1m
+    input_series:
+      - { series: ferry_active_controller, values: 1x20 }
+      - { series: ferry_fenced_brokers, values: 0 1x19 }
+      - { series: ferry_leaderless_partitions, values: 0 1x19 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="FerryBrokerFenced"}', value: 1 }
+          - { labels: '{alertname="FerryLeaderlessPartitions"}', value: 1 }
+
+  - name: mirrors whose lag and sync age are absent
+    interval: 1m
+    input_series:
+      - { series: ferry_active_controller, values: 1x20 }
+      - { series: 'ferry_mirror_state{mirror="m", topic="a", state="MIRRORING"}', values: 1x20 }
+      - { series: 'ferry_mirror_state{mirror="m", topic="b", state="STOPPING"}', values: 1x20 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="FerryMirrorBlind"}', value: 1 }
+          - { labels: '{alertname="FerryMirrorNeverSynced"}', value: 1 }
+          - { labels: '{alertname="FerryMirrorStuck"}', value: 1 }
