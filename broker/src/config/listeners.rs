@@ -1,5 +1,6 @@
 //! `listeners` and the keys that go with it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
@@ -7,6 +8,8 @@ use ferry_metadata::config::{Layers, list_items};
 use ferry_security::SecurityProtocol;
 
 use super::{ConfigError, Roles};
+
+const PROTOCOL_MAP: &str = "listener.security.protocol.map";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Address {
@@ -24,7 +27,7 @@ impl Address {
         parsed.ok_or_else(|| ConfigError(format!("{key}: write {text:?} as host:port")))
     }
 
-    fn is_wildcard(&self) -> bool {
+    pub(super) fn is_wildcard(&self) -> bool {
         self.host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified())
     }
 }
@@ -111,7 +114,10 @@ fn find<'a>(list: &'a [(String, Address)], name: &str) -> Option<&'a Address> {
     list.iter().find(|(other, _)| other == name).map(|(_, address)| address)
 }
 
-fn parse_list(layers: &Layers<'_>, key: &str) -> Result<Vec<(String, Address)>, ConfigError> {
+pub(super) fn parse_list(
+    layers: &Layers<'_>,
+    key: &str,
+) -> Result<Vec<(String, Address)>, ConfigError> {
     let mut list = Vec::new();
     for item in list_items(&layers.text(key).unwrap_or_default()) {
         let (name, address) = (item.split_once("://"))
@@ -127,27 +133,55 @@ fn parse_list(layers: &Layers<'_>, key: &str) -> Result<Vec<(String, Address)>, 
     Ok(list)
 }
 
+/// By the listeners' names, in upper case. Empty if the key is not set.
+pub(super) fn protocol_map(
+    layers: &Layers<'_>,
+) -> Result<BTreeMap<String, SecurityProtocol>, ConfigError> {
+    let mut map = BTreeMap::new();
+    for item in list_items(&layers.text(PROTOCOL_MAP).unwrap_or_default()) {
+        let pair = item.rsplit_once(':').and_then(|(name, protocol)| {
+            Some((name.trim().to_uppercase(), SecurityProtocol::from_name(protocol.trim())?))
+        });
+        let (name, protocol) = pair.ok_or_else(|| {
+            ConfigError(format!(
+                "{PROTOCOL_MAP}: write {item:?} as NAME:PLAINTEXT, NAME:SSL, NAME:SASL_PLAINTEXT or NAME:SASL_SSL"
+            ))
+        })?;
+        if map.insert(name.clone(), protocol).is_some_and(|other| other != protocol) {
+            return Err(ConfigError(format!(
+                "{PROTOCOL_MAP} gives {name} two protocols: keep one"
+            )));
+        }
+    }
+    Ok(map)
+}
+
+/// As in Kafka, a map that is set must name every listener. Without one, a listener is named after
+/// its protocol, and the controller's is PLAINTEXT unless some listener is secured.
 pub(super) fn protocol_of(
     layers: &Layers<'_>,
     name: &str,
     kind: ListenerKind,
 ) -> Result<SecurityProtocol, ConfigError> {
-    let map = layers.text("listener.security.protocol.map").unwrap_or_default();
-    let mapped = (list_items(&map).filter_map(|pair| pair.split_once(':'))).find_map(
-        |(listener, protocol)| {
-            listener.trim().eq_ignore_ascii_case(name).then_some(protocol.trim())
-        },
-    );
-    match SecurityProtocol::from_name(mapped.unwrap_or(name)) {
-        Some(protocol) => Ok(protocol),
-        None if mapped.is_none() && kind == ListenerKind::Controller => {
-            Ok(SecurityProtocol::Plaintext)
-        }
-        None => Err(ConfigError(format!(
-            "listener {name} has no protocol: add {name}:PLAINTEXT to listener.security.protocol.map, \
-             or SSL, SASL_PLAINTEXT or SASL_SSL"
-        ))),
-    }
+    let protocol = if layers.text(PROTOCOL_MAP).is_some() {
+        protocol_map(layers)?.get(name).copied()
+    } else {
+        let is_open = kind == ListenerKind::Controller && !names_a_secure_protocol(layers)?;
+        SecurityProtocol::from_name(name).or(is_open.then_some(SecurityProtocol::Plaintext))
+    };
+    protocol.ok_or_else(|| {
+        ConfigError(format!(
+            "listener {name} has no protocol: add {name}:SASL_SSL, {name}:SSL, {name}:SASL_PLAINTEXT \
+             or {name}:PLAINTEXT to {PROTOCOL_MAP}, which must name every listener"
+        ))
+    })
+}
+
+fn names_a_secure_protocol(layers: &Layers<'_>) -> Result<bool, ConfigError> {
+    let bound = parse_list(layers, "listeners")?;
+    let controllers = layers.text("controller.listener.names").unwrap_or_default();
+    let names = bound.iter().map(|(name, _)| name.as_str()).chain(list_items(&controllers));
+    Ok(names.filter_map(SecurityProtocol::from_name).any(|it| it != SecurityProtocol::Plaintext))
 }
 
 /// The one that a key names, or else PLAINTEXT as in Kafka, or else the first for clients.
@@ -159,6 +193,10 @@ pub(super) fn inter_broker(
         listeners.iter().filter(|one| one.kind == ListenerKind::Broker).map(|one| one.name.clone())
     };
     let keys = ["inter.broker.listener.name", "security.inter.broker.protocol"];
+    if let Some(protocol) = layers.text(keys[1]) {
+        check_inter_broker_protocol(layers, &protocol.to_uppercase(), listeners)
+            .map_err(|problem| ConfigError(format!("{}: {problem}", keys[1])))?;
+    }
     match keys.into_iter().find_map(|key| Some((key, layers.text(key)?.to_uppercase()))) {
         Some((key, name)) if names().next().is_some() && names().all(|other| other != name) => {
             Err(ConfigError(format!("{key} is {name}: add it to listeners")))
@@ -167,5 +205,25 @@ pub(super) fn inter_broker(
             .or(names().find(|name| name == "PLAINTEXT"))
             .or(names().next())
             .unwrap_or_default()),
+    }
+}
+
+/// The key names a protocol, and with it the listener of that name.
+fn check_inter_broker_protocol(
+    layers: &Layers<'_>,
+    name: &str,
+    listeners: &[Listener],
+) -> Result<(), String> {
+    if layers.text("inter.broker.listener.name").is_some() {
+        return Err("inter.broker.listener.name is set too; keep one".into());
+    }
+    let protocol = SecurityProtocol::from_name(name)
+        .ok_or("not a protocol; name a listener in inter.broker.listener.name instead")?;
+    match listeners.iter().find(|it| it.name == name && it.protocol != protocol) {
+        Some(other) => Err(format!(
+            "{PROTOCOL_MAP} makes the listener {name} {}; use inter.broker.listener.name instead",
+            other.protocol
+        )),
+        None => Ok(()),
     }
 }

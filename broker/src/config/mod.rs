@@ -1,6 +1,7 @@
 //! A node's settings, as it was started.
 
 mod listeners;
+mod protection;
 mod quorum;
 mod security;
 mod sources;
@@ -87,6 +88,8 @@ impl BrokerConfig {
             .ok_or_else(|| ConfigError("log.dirs is empty: name a folder for the data".into()))?;
         let alone = quorum.is_sole_voter(node_id);
         let listeners = listeners::parse(&layers, roles, alone)?;
+        quorum.check_bootstrap_servers(&layers, node_id, &listeners)?;
+        protection::check_in_force(&layers, &secure_keys, &file, (roles, &listeners))?;
         let inter_broker_listener = listeners::inter_broker(&layers, &listeners)?;
         let between_nodes = (&*inter_broker_listener, &*quorum.listener);
         Ok(Self {
@@ -150,10 +153,13 @@ fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), Config
                 definition.check(&value).map_err(ConfigError)?;
                 known.insert(key, value.trim().into());
             }
-            None => ignored.push(key),
+            None => ignored.push((key, value)),
         }
     }
-    Ok((known, ignored))
+    for (key, value) in &ignored {
+        protection::check_unread(key, value, &known)?;
+    }
+    Ok((known, ignored.iter().map(|(key, _)| ferry_security::shown_key(key)).collect()))
 }
 
 /// Refuses settings that are legal one by one, but would let no consumer stay in a group.

@@ -7,63 +7,38 @@ use std::time::Duration;
 use ferry_client::{AllowedPaths, Providers};
 use ferry_metadata::config::{Layers, broker_definition, list_items};
 use ferry_security::{
-    Authorizer, ClientSecurity, Mechanism, SecurityProtocol, ServerTls, SettingError, Settings,
-    Verifier,
+    Authorizer, ClientSecurity, Mechanism, OBEYED_KEYS, SecurityProtocol, ServerTls, SettingError,
+    Settings, Verifier,
 };
 
 use super::{ConfigError, Listener, ListenerKind, listeners};
 
-const STANDARD_AUTHORIZER: &str = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
+pub(super) const STANDARD_AUTHORIZER: &str =
+    "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
 const DEFAULT_PRINCIPAL_BUILDER: &str =
     "org.apache.kafka.common.security.authenticator.DefaultKafkaPrincipalBuilder";
+const SERVER_HANDLER: &str = "sasl.server.callback.handler.class";
 const MAX_REAUTH: &str = "connections.max.reauth.ms";
 
-/// Each may also follow `listener.name.NAME.`, and then a mechanism's name too.
-const LISTENER_KEYS: &[&str] = &[
-    MAX_REAUTH,
-    "principal.builder.class",
-    "sasl.client.callback.handler.class",
-    "sasl.enabled.mechanisms",
-    "sasl.jaas.config",
-    "sasl.login.callback.handler.class",
-    "sasl.login.class",
-    "sasl.oauthbearer.client.credentials.client.id",
-    "sasl.oauthbearer.client.credentials.client.secret",
-    "sasl.oauthbearer.clock.skew.seconds",
-    "sasl.oauthbearer.expected.audience",
-    "sasl.oauthbearer.expected.issuer",
-    "sasl.oauthbearer.header.urlencode",
-    "sasl.oauthbearer.jwks.endpoint.refresh.ms",
-    "sasl.oauthbearer.jwks.endpoint.url",
-    "sasl.oauthbearer.scope",
-    "sasl.oauthbearer.sub.claim.name",
-    "sasl.oauthbearer.token.endpoint.url",
-    "sasl.server.callback.handler.class",
-    "ssl.cipher.suites",
-    "ssl.client.auth",
-    "ssl.enabled.protocols",
-    "ssl.endpoint.identification.algorithm",
-    "ssl.key.password",
-    "ssl.keystore.certificate.chain",
-    "ssl.keystore.key",
-    "ssl.keystore.location",
-    "ssl.keystore.password",
-    "ssl.keystore.type",
-    "ssl.principal.mapping.rules",
-    "ssl.truststore.certificates",
-    "ssl.truststore.location",
-    "ssl.truststore.password",
-    "ssl.truststore.type",
-];
+pub(super) const LISTENER_PREFIX: &str = "listener.name.";
+
+/// Each may also follow `listener.name.NAME.`, and some then a mechanism's name too.
+fn listener_keys() -> impl Iterator<Item = &'static str> {
+    OBEYED_KEYS.iter().copied().chain([MAX_REAUTH, "principal.builder.class"])
+}
+
+pub(super) fn is_listener_key(key: &str) -> bool {
+    listener_keys().any(|known| known == key)
+}
 
 /// Takes out the keys that may hold secrets, so that DescribeConfigs never has them.
 pub(super) fn take_keys(settings: &mut Settings) -> Settings {
     let is_ours = |key: &String, _: &mut String| {
         let is_per_listener =
-            |known: &str| key.starts_with("listener.name.") && key.ends_with(&format!(".{known}"));
+            |known: &str| key.starts_with(LISTENER_PREFIX) && key.ends_with(&format!(".{known}"));
         broker_definition(key).is_none()
             && (key.starts_with("config.providers")
-                || LISTENER_KEYS.iter().any(|known| key == known || is_per_listener(known)))
+                || listener_keys().any(|known| key == known || is_per_listener(known)))
     };
     settings.extract_if(.., is_ours).collect()
 }
@@ -192,7 +167,8 @@ fn view(keys: &Settings, listener: &str, mechanism: &str) -> Settings {
 }
 
 fn gate(keys: &Settings, Listener { name, protocol, .. }: &Listener) -> Result<Gate, SettingError> {
-    let fault = |key, problem: &str| SettingError { key, problem: problem.into() };
+    let fault =
+        |key: &str, problem: &str| SettingError { key: key.into(), problem: problem.into() };
     let mut settings = view(keys, name, "");
     if settings
         .get("principal.builder.class")
@@ -211,6 +187,15 @@ fn gate(keys: &Settings, Listener { name, protocol, .. }: &Listener) -> Result<G
     }
     let offer = |mechanism: &str| {
         let settings = view(keys, name, mechanism);
+        let family = mechanism.split('-').next().unwrap_or_default().to_lowercase();
+        let handler =
+            format!("{LISTENER_PREFIX}{name}.{mechanism}.{SERVER_HANDLER}").to_lowercase();
+        if keys
+            .get(&handler)
+            .is_some_and(|it| it.starts_with("org.apache.kafka.") && !it.contains(&family))
+        {
+            return Err(fault(&handler, "it is for another mechanism; remove it"));
+        }
         let mechanism = Mechanism::from_name(mechanism).ok_or_else(|| {
             fault(
                 "sasl.enabled.mechanisms",

@@ -1,37 +1,147 @@
 //! Where a command line's settings come from.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::Path;
 
 use super::{BrokerConfig, ConfigError};
 
-/// `KAFKA_*` variables that Kafka's start scripts read, and that are no config keys.
-const SCRIPT_VARIABLES: [&str; 3] = ["HOME", "VERSION", "DEBUG"];
+/// `KAFKA_*` variables that start scripts and images read, and that are no config keys.
+const SCRIPT_VARIABLES: [&str; 5] = ["HOME", "VERSION", "DEBUG", "USER", "DAEMON_USER"];
+
+/// What Ferry's image sets. Bitnami's spelling of the same key may replace it.
+const IMAGE_DEFAULT: (&str, &str) = ("KAFKA_LISTENERS", "PLAINTEXT://:9092");
+
+/// Every Java program on the machine reads these, so only a JAAS file in them is meant for a broker.
+const JVM_VARIABLES: [&str; 5] =
+    ["EXTRA_ARGS", "JAVA_OPTS", "JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS"];
+const JAAS_FILE: &str = "java.security.auth.login.config";
+
+/// The beginnings of Java's system properties that ask for protection, each with what to do instead.
+const JAVA_PROPERTIES: [(&str, &str); 10] = [
+    (JAAS_FILE, "put its entry into listener.name.LISTENER.MECHANISM.sasl.jaas.config"),
+    ("com.sun.net.ssl.checkRevocation", "trust only the certificates that are still good"),
+    ("java.security.properties", "use ssl.enabled.protocols and ssl.cipher.suites"),
+    ("javax.net.ssl.", "use ssl.keystore.location and ssl.truststore.location"),
+    ("jdk.certpath.", "trust only the authorities that you want"),
+    ("jdk.tls.client.", "use ssl.enabled.protocols and ssl.cipher.suites"),
+    ("jdk.tls.disabledAlgorithms", "use ssl.enabled.protocols and ssl.cipher.suites"),
+    ("jdk.tls.namedGroups", "use ssl.enabled.protocols and ssl.cipher.suites"),
+    ("jdk.tls.server.", "use ssl.enabled.protocols and ssl.cipher.suites"),
+    ("org.apache.kafka.automatic.config.providers", "use config.providers"),
+];
+
+/// A variable that stands for a key.
+struct Variable {
+    name: String,
+    value: String,
+}
 
 impl BrokerConfig {
     /// Reads a properties file, then `KAFKA_*` variables, then `key=value` overrides. Later ones win.
     pub fn load(file: Option<&Path>, overrides: &[String]) -> Result<Self, ConfigError> {
-        let mut settings = Vec::new();
-        if let Some(file) = file {
-            let read = ferry_client::read_properties(file);
-            settings.extend(read.map_err(|error| ConfigError(error.to_string()))?);
-        }
-        settings.extend(std::env::vars_os().filter_map(|(name, value)| {
-            Some((key_of_variable(name.to_str()?)?, value.into_string().ok()?))
-        }));
+        let file = file.map(ferry_client::read_properties).transpose();
+        let file = file.map_err(|error| ConfigError(error.to_string()))?.unwrap_or_default();
+        Self::from_sources(file, std::env::vars_os(), overrides)
+    }
+
+    pub(super) fn from_sources(
+        mut settings: BTreeMap<String, String>,
+        environment: impl IntoIterator<Item = (OsString, OsString)>,
+        overrides: &[String],
+    ) -> Result<Self, ConfigError> {
+        let environment = BTreeMap::from_iter(environment);
+        let mut variables = read_variables(&environment)?;
+        settings.extend(variables.iter().map(|(key, it)| (key.clone(), it.value.clone())));
         for setting in overrides {
             let (key, value) = (setting.split_once('='))
                 .ok_or_else(|| ConfigError("write each --override as key=value".into()))?;
-            settings.push((key.trim().into(), value.into()));
+            variables.remove(key.trim());
+            settings.insert(key.trim().into(), value.into());
         }
-        Self::from_settings(settings)
+        let config = Self::from_settings(settings).map_err(|ConfigError(error)| match variables
+            .get(error.split([':', ' ']).next().unwrap_or_default())
+        {
+            Some(variable) => ConfigError(format!("{} sets {error}", variable.name)),
+            None => ConfigError(error),
+        })?;
+        // Bitnami's way to insist that every listener is secured.
+        let allows_plaintext = environment.get(&OsString::from("ALLOW_PLAINTEXT_LISTENER"));
+        if allows_plaintext
+            .is_some_and(|it| ["no", "false", "0"].iter().any(|no| it.eq_ignore_ascii_case(no)))
+            && let Some(open) = config.listeners.iter().find(|it| it.protocol == Default::default())
+        {
+            return Err(ConfigError(format!(
+                "ALLOW_PLAINTEXT_LISTENER forbids the listener {}; secure it in listener.security.protocol.map",
+                open.name
+            )));
+        }
+        Ok(config)
     }
 }
 
-/// As in Kafka's images: `_` stands for `.`, `__` for `_` and `___` for `-`.
+/// By their keys.
+fn read_variables(
+    environment: &BTreeMap<OsString, OsString>,
+) -> Result<BTreeMap<String, Variable>, ConfigError> {
+    let mut variables = BTreeMap::<String, Variable>::new();
+    for (name, value) in environment {
+        let (name, text) = (name.to_string_lossy().into_owned(), value.to_string_lossy());
+        check_java_options(&name, &text)?;
+        let Some(key) = key_of_variable(&name).filter(|_| !is_service_link(&name, &text)) else {
+            continue;
+        };
+        if value.to_str().is_none() {
+            return Err(ConfigError(format!("{name} is not UTF-8; write it so")));
+        }
+        match variables.get(&key) {
+            None => drop(variables.insert(key, Variable { name, value: text.into() })),
+            Some(other) if other.value == text || (&*name, &*text) == IMAGE_DEFAULT => {}
+            Some(other) => {
+                return Err(ConfigError(format!(
+                    "{} and {name} give {key} different values; keep one",
+                    other.name
+                )));
+            }
+        }
+    }
+    Ok(variables)
+}
+
+/// As in Kafka's images: `_` stands for `.`, `__` for `_` and `___` for `-`. Bitnami's image has
+/// `CFG_` before the key.
 pub(super) fn key_of_variable(name: &str) -> Option<String> {
     let name = name.strip_prefix("KAFKA_")?;
     if name.ends_with("OPTS") || SCRIPT_VARIABLES.contains(&name) {
         return None;
     }
+    let name = name.strip_prefix("CFG_").unwrap_or(name);
     Some(name.to_lowercase().replace('_', ".").replace("...", "-").replace("..", "_"))
+}
+
+/// Kubernetes sets these for each service whose name begins with `kafka`, such as `kafka-tls`.
+fn is_service_link(name: &str, value: &str) -> bool {
+    let ends = ["_SERVICE_HOST", "_TCP_ADDR", "_TCP_PORT", "_TCP_PROTO"];
+    name.contains("_SERVICE_PORT")
+        || ends.iter().any(|end| name.ends_with(end))
+        || name.contains("_PORT") && value.starts_with("tcp://")
+}
+
+fn check_java_options(name: &str, options: &str) -> Result<(), ConfigError> {
+    if name == "KAFKA_OPTS_FILE" {
+        return Err(ConfigError(format!("{name}: Ferry reads no Java options; remove it")));
+    }
+    // Those for JMX guard a port that Ferry does not open.
+    let is_for_broker =
+        name.starts_with("KAFKA_") && name.ends_with("OPTS") && name != "KAFKA_JMX_OPTS";
+    for (property, remedy) in JAVA_PROPERTIES {
+        let counts = is_for_broker || property == JAAS_FILE && JVM_VARIABLES.contains(&name);
+        if counts && options.contains(&format!("-D{property}")) {
+            return Err(ConfigError(format!(
+                "{name} sets {}, which Ferry would ignore; {remedy}, and remove the option",
+                property.trim_end_matches('.')
+            )));
+        }
+    }
+    Ok(())
 }

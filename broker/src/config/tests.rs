@@ -20,7 +20,7 @@ fn a_kraft_configuration_works_and_its_idle_keys_are_listed() {
          controller.quorum.voters=7@localhost:9093
          listeners=inside://:9092,CONTROLLER://:9093,V6://[::1]:9094
          advertised.listeners=INSIDE://kafka-7:19092,CONTROLLER://localhost:9093
-         listener.security.protocol.map=INSIDE:PLAINTEXT,V6:PLAINTEXT,SSL:SSL
+         listener.security.protocol.map=INSIDE:PLAINTEXT,V6:PLAINTEXT,SSL:SSL,CONTROLLER:PLAINTEXT
          num.network.threads=3",
     )
     .unwrap();
@@ -44,7 +44,7 @@ fn each_bad_setting_names_its_remedy() {
         ("listeners=SASL_PLAINTEXT://:9093\nsasl.enabled.mechanisms=OAUTHBEARER", "jwks"),
         ("principal.builder.class=com.example.Mine", "ssl.principal.mapping.rules"),
         ("node.id=${env:ID}", "add it to config.providers"),
-        ("listeners=OUT://:9093", "add OUT:PLAINTEXT"),
+        ("listeners=OUT://:9093", "or OUT:PLAINTEXT"),
         ("listeners=PLAINTEXT://0.0.0.0:9092", "advertised.listeners"),
         ("listeners=CONTROLLER://:9093", "add PLAINTEXT://:9092"),
         ("process.roles=both", "broker, controller or broker,controller"),
@@ -56,7 +56,7 @@ fn each_bad_setting_names_its_remedy() {
         ("controller.quorum.voters=2@a:1,3@b:1", "add node 1"),
         ("controller.quorum.voters=1@a:1,1@b:1", "twice"),
         ("controller.quorum.voters=a:1", "as id@host:port"),
-        ("controller.quorum.bootstrap.servers=a:1,b:1", "list every controller"),
+        ("controller.quorum.bootstrap.servers=127.0.0.1:1,127.0.0.1:2", "list every controller"),
         ("authorizer.class.name=com.example.Mine", "StandardAuthorizer"),
         ("zookeeper.connect=localhost:2181", "through a mirror"),
         ("log.dirs= ", "name a folder"),
@@ -75,4 +75,155 @@ fn variables_map_to_keys_as_in_kafkas_images() {
     assert_eq!(key("KAFKA_LOG_DIRS").as_deref(), Some("log.dirs"));
     assert_eq!(key("KAFKA_A__B___C").as_deref(), Some("a_b-c"));
     assert_eq!((key("KAFKA_HEAP_OPTS"), key("PATH")), (None, None));
+}
+
+fn with_variables(variables: &[(&str, &str)]) -> Result<BrokerConfig, ConfigError> {
+    let environment = variables.iter().map(|(name, value)| (name.into(), value.into()));
+    BrokerConfig::from_sources(Default::default(), environment, &[])
+}
+
+const PLAIN: &str = "sasl.enabled.mechanisms=PLAIN\nsasl.jaas.config=Plain required user_a=hunter;";
+
+#[test]
+fn a_listener_is_never_open_for_want_of_a_protocol() {
+    let both = "listeners=SASL_PLAINTEXT://:1,CONTROLLER://:2";
+    let broker =
+        "process.roles=broker\ncontroller.quorum.voters=2@a:1\nlisteners=SASL_PLAINTEXT://:1";
+    for (lines, words) in [
+        (both.into(), "listener CONTROLLER has no protocol"),
+        (format!("{both}\n{MAP}=SASL_PLAINTEXT:SASL_PLAINTEXT"), "CONTROLLER has no protocol"),
+        (format!("{broker}\nsasl.mechanism.inter.broker.protocol=PLAIN"), "has no protocol"),
+        (format!("{MAP}=PLAINTEX:SASL_PLAINTEXT"), "PLAINTEXT has no protocol"),
+        (format!("{MAP}=PLAINTEXT:PLAINTEXT,plaintext:SASL_PLAINTEXT"), "two protocols"),
+        (format!("{MAP}=PLAINTEXT:PLAINTEXT,A=SSL"), "as NAME:PLAINTEXT"),
+    ] {
+        let lines =
+            format!("{PLAIN}\n{lines}").replace("required ", "required username=a password=b ");
+        let error = config(&lines).unwrap_err().to_string();
+        assert!(error.contains(words), "{lines}: {error}");
+    }
+}
+
+const MAP: &str = "listener.security.protocol.map";
+
+#[test]
+fn no_key_that_asks_for_protection_is_ignored() {
+    for (line, words) in [
+        ("ssl.client.auht=required", "write ssl.client.auth"),
+        ("SSL_CLIENT_AUTH.=required", "write ssl.client.auth"),
+        ("authorizer.classname=a", "write authorizer.class.name"),
+        ("autorizer.class.name=a", "write authorizer.class.name"),
+        ("listener=SASL_SSL://:1", "write listeners"),
+        ("listner.name.a.ssl.client.auth=required", "after listener.name.NAME"),
+        ("listener.name.plaintext.ssl.client.auht=required", "write ssl.client.auth"),
+        ("listener.name.typo.ssl.client.auth=required", "one of plaintext"),
+        ("listener.name.PLAINTEXT.ssl.client.auth=required", "in lower case"),
+        ("listener.name.plaintext.plain.ssl.client.auth=required", "only before a sasl key"),
+        ("listener.name.plaintext.scram.sasl.jaas.config=hunter", "fits no listener"),
+        ("listener.name.plaintext.authorizer.class.name=a", "write authorizer.class.name"),
+        ("listener.name.plaintext.ssl.client.auth=required", "that listener is PLAINTEXT"),
+        ("ssl.client.auth=required", "no listener is SSL"),
+        ("sasl.enabled.mechanisms=PLAIN", "no listener is SASL_SSL"),
+        ("security.protocol=SASL_SSL", "a client's key"),
+        ("security.inter.broker.protocol=SSL\ninter.broker.listener.name=PLAINTEXT", "keep one"),
+        ("super.users=User:admin", "set authorizer.class.name"),
+        ("allow.everyone.if.no.acl.found=false", "set authorizer.class.name"),
+        ("create.topic.policy.class.name=a.B", "no Java classes"),
+        ("max.connections.per.ip.overrides=127.0.0.2:0", "firewall"),
+        ("require.authentication=true", "use Kafka's key"),
+        ("user_admin=\"hunter\"", "use Kafka's key"),
+        ("controller.quorum.voter=1@a:1,2@b:1", "write controller.quorum.voters"),
+        ("quorum.voters=1@a:1,2@b:1", "list every controller"),
+        ("controller.quorum.auto.join.enable=true", "list every controller"),
+    ] {
+        let error = config(line).expect_err(line).to_string();
+        let key = line.split('=').next().unwrap();
+        assert!(error.starts_with(key) && error.contains(words), "{line}: {error}");
+        assert!(!error.contains("hunter"), "{error}");
+    }
+    let sasl_only = format!("{PLAIN}\nlisteners=SASL_SSL://:1\nssl.client.auth=required");
+    let error = config(&sasl_only).unwrap_err().to_string();
+    assert!(error.contains("set listener.name.sasl_ssl.ssl.client.auth"), "{error}");
+}
+
+#[test]
+fn harmless_keys_are_only_warned_of() {
+    let lines = "zookeeper.connection.timeout.ms=18000
+        zookeeper.set.acl=true
+        zookeeper.ssl.client.enable=true
+        password.encoder.secret=a
+        inter.broker.protocol.version=2.8
+        control.plane.listener.name=A
+        advertised.host.name=a
+        advertised.listener=PLAINTEXT://a:1
+        ssl.protocol=TLSv1.3
+        sasl.kerberos.service.name=kafka
+        controller.quorum.append.linger.ms=25
+        listener.name.plaintext.num.network.threads=1
+        max.connection.creation.rate=1
+        confluent.metrics.reporter.security.protocol=SSL
+        MIIEvHunter=";
+    let ignored = config(lines).unwrap().ignored_keys;
+    assert!(ignored.len() == 15 && !ignored.concat().contains("Hunter"), "{ignored:?}");
+}
+
+#[test]
+fn bitnamis_variables_are_obeyed_or_refused() {
+    let config = with_variables(&[
+        ("KAFKA_LISTENERS", "PLAINTEXT://:9092"),
+        ("KAFKA_CFG_LISTENERS", "SASL_PLAINTEXT://:9092"),
+        ("KAFKA_CFG_SASL_ENABLED_MECHANISMS", "SCRAM-SHA-256"),
+        ("KAFKA_OPTS", "-Djava.security.egd=file:/dev/urandom"),
+        ("KAFKA_JMX_OPTS", "-Dcom.sun.management.jmxremote.ssl=true -Djavax.net.ssl.keyStore=a"),
+        ("JAVA_TOOL_OPTIONS", "-Djavax.net.ssl.trustStore=a"),
+        ("KAFKA_LOG4J_LOGGERS", "kafka.authorizer.logger=INFO"),
+        ("KAFKA_SERVICE_PORT_TCP_SASL", "9092"),
+        ("KAFKA_TLS_PORT", "tcp://127.0.0.1:9093"),
+    ]);
+    assert_eq!(config.unwrap().security.gates["SASL_PLAINTEXT"].mechanisms.len(), 1);
+
+    for (name, value, words) in [
+        ("KAFKA_CLIENT_USERS", "ann", "user_NAME"),
+        ("KAFKA_CLIENT_PASSWORDS_FILE", "a", "use Kafka's key"),
+        ("KAFKA_INTER_BROKER_PASSWORD", "hunter", "sasl.jaas.config"),
+        ("KAFKA_TLS_CLIENT_AUTH", "required", "use ssl.client.auth"),
+        ("KAFKA_TLS_CLIENT_CLIENT_AUTH", "required", "use Kafka's key"),
+        ("KAFKA_SSL_KEYSTORE_FILENAME", "a", "use Kafka's key"),
+        ("KAFKA_CFG_SSL_CLIENT_AUHT", "required", "write ssl.client.auth"),
+        ("KAFKA_CFG_SASL_ENABLED_MECHANISMS", "PLAIN", "no listener is SASL_SSL"),
+        ("KAFKA_CFG_LOG_DIRS", "elsewhere", "keep one"),
+        ("KAFKA_INITIAL_CONTROLLERS", "1@a:1:b", "controller.quorum.voters"),
+        ("KAFKA_OPTS", "-Xmx1g -Djava.security.auth.login.config=a", "sasl.jaas.config"),
+        ("JAVA_TOOL_OPTIONS", "-Djava.security.auth.login.config=a", "sasl.jaas.config"),
+        ("ALLOW_PLAINTEXT_LISTENER", "no", "secure it"),
+    ] {
+        let error = with_variables(&[("KAFKA_LOG_DIRS", "data"), (name, value)]);
+        let error = error.expect_err(name).to_string();
+        assert!(error.starts_with(name) && error.contains(words), "{error}");
+        assert!(!error.contains("hunter"), "{error}");
+    }
+}
+
+#[test]
+fn a_sole_voter_that_is_pointed_at_another_node_does_not_start() {
+    let stock = "advertised.listeners=PLAINTEXT://localhost:9092,CONTROLLER://localhost:9093";
+    for (bind, more, server, starts) in [
+        (":9093", stock, "localhost:9093", true),
+        ("127.0.0.1:9093", "", "localhost:9093", true),
+        (":9093", "advertised.listeners=CONTROLLER://192.0.2.1:1", "192.0.2.1:1", true),
+        (":9095", "", "localhost:9093", false),
+        (":9095", stock, "localhost:9093", false),
+        ("127.0.0.2:9093", "", "127.0.0.1:9093", false),
+        (":9093", stock, "192.0.2.1:9093", false),
+        (":9093", "", "localhost:9093,localhost:9095", false),
+        (":9095", "controller.quorum.voters=1@localhost:9095", "localhost:9093", false),
+        (":9095", "controller.quorum.voters=1@a:9095,2@b:9093", "localhost:9093", true),
+    ] {
+        let lines = format!(
+            "listeners=PLAINTEXT://:9092,CONTROLLER://{bind}\n{more}\ncontroller.quorum.bootstrap.servers={server}"
+        );
+        let error = config(&lines).err().map(|error| error.to_string());
+        assert_eq!(error.is_none(), starts, "{lines}: {error:?}");
+        assert!(error.is_none_or(|it| it.contains("list every controller")));
+    }
 }

@@ -63,7 +63,8 @@ impl Endpoint {
         let zookeeper = keys.get("zookeeper").map(read_zookeeper).transpose()?;
         let addresses = keys.required("bootstrap", "host:9092")?;
         let list: Result<Vec<_>, _> = addresses.items()?.into_iter().map(Field::text).collect();
-        let bootstrap = ClientConfig::new(&list?.join(","))
+        let list = list?.join(",");
+        let bootstrap = ClientConfig::new(&list)
             .map_err(|error| mistake(addresses, "`bootstrap`", &error.problem))?
             .bootstrap_servers
             .join(",");
@@ -81,12 +82,12 @@ impl Endpoint {
         resolved.map_err(|problem| mistake(file, "`config`", &problem))?;
 
         let mut settings = properties.clone();
-        settings.insert("bootstrap.servers".into(), bootstrap.clone());
+        settings.insert("bootstrap.servers".into(), list);
         settings.entry("client.id".into()).or_insert("ferry-migrate".into());
         settings.entry("default.api.timeout.ms".into()).or_insert(DEFAULT_API_TIMEOUT_MS.into());
         let client = ClientConfig::from_properties(&settings).map_err(|error| {
             let subject = format!("{}: {}", path.unwrap_or_default().display(), error.key);
-            match settings.get(error.key) {
+            match settings.get(&error.key) {
                 Some(value) if value.starts_with(['"', '\'']) => {
                     mistake(file, &subject, "quotes are part of a value here; remove them")
                 }
@@ -95,7 +96,7 @@ impl Endpoint {
         })?;
         // The mirror gets these, and runs on other machines.
         ferry_client::embed_files(&mut properties)
-            .map_err(|error| mistake(file, error.key, &error.problem))?;
+            .map_err(|error| mistake(file, &error.key, &error.problem))?;
         Ok(Self { bootstrap, properties, client, zookeeper, line: addresses.line() })
     }
 

@@ -49,13 +49,14 @@ impl ClientConfig {
     }
 
     /// Needs `bootstrap.servers`. Ignores unknown keys, as Java clients do: one file often serves
-    /// several tools.
+    /// several tools. Refuses those that look as if they asked for protection.
     pub fn from_properties(properties: &Properties) -> Result<Self, ConfigError> {
         let get = |key| properties.get(key).map(|value| value.trim()).filter(|v| !v.is_empty());
         let mut config = Self::new(get("bootstrap.servers").unwrap_or_default())?;
         if let Some(client_id) = get("client.id") {
             client_id.clone_into(&mut config.client_id);
         }
+        ferry_security::check_client_keys(properties)?;
         config.security = ClientSecurity::new(properties)?;
         for (key, least, setting) in [
             ("socket.connection.setup.timeout.ms", 1, &mut config.connect_timeout),
@@ -82,13 +83,13 @@ impl ClientConfig {
 
 fn parse_number(key: &'static str, value: &str, least: i32) -> Result<i32, ConfigError> {
     value.parse().ok().filter(|&number| number >= least).ok_or_else(|| ConfigError {
-        key,
+        key: key.into(),
         problem: format!("must be a whole number from {least} to {}", i32::MAX),
     })
 }
 
 fn parse_servers(list: &str) -> Result<Vec<String>, ConfigError> {
-    let error = |problem| ConfigError { key: "bootstrap.servers", problem };
+    let error = |problem| ConfigError { key: "bootstrap.servers".into(), problem };
     let entries = list.split(',').map(str::trim).filter(|entry| !entry.is_empty());
     let parse = |(index, entry): (usize, &str)| {
         // Java clients accept a listener's name in front.

@@ -89,8 +89,17 @@ fn decode_text(bytes: &[u8]) -> Option<String> {
 fn tidy(text: &str) -> String {
     let mut tidied = String::with_capacity(text.len() + 2);
     let mut continued = false;
-    for line in text.replace("\r\n", "\n").split(['\n', '\r']) {
-        let line = line.trim_start_matches(BOM).trim();
+    let text = text.replace("\r\n", "\n");
+    let mut lines = text.split(['\n', '\r']).peekable();
+    while let Some(whole) = lines.next() {
+        let mut line = whole.trim_start_matches(BOM).trim();
+        // To Java this backslash escapes a space. It must not swallow the setting on the next line.
+        if line.ends_with('\\')
+            && !whole.ends_with('\\')
+            && lines.peek().is_some_and(|it| is_setting(it))
+        {
+            line = whole.trim_start_matches(BOM).trim_start();
+        }
         if continued || !line.starts_with(['#', '!']) {
             tidied.push_str(line);
             continued = line.bytes().rev().take_while(|&byte| byte == b'\\').count() % 2 == 1;
@@ -98,6 +107,16 @@ fn tidy(text: &str) -> String {
         tidied.push('\n');
     }
     tidied
+}
+
+/// A JAAS option looks much the same, but has no dot in its name or has quotes around its value.
+fn is_setting(line: &str) -> bool {
+    line.split_once('=').is_some_and(|(key, value)| {
+        let key = key.trim();
+        (key.contains('.') || key == "listeners")
+            && key.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-".contains(&it))
+            && !value.trim_start().starts_with(['"', '\''])
+    })
 }
 
 #[cfg(test)]
@@ -128,6 +147,7 @@ mod tests {
     fn lines_continue_even_with_a_space_after_the_backslash() {
         assert_eq!(pairs(b"a=x \\  \n   #y \\\n z\nb=1\\"), ["a|x #y z", "b|1"]);
         assert_eq!(pairs(b"a=x\\\\\nb=1"), ["a|x\\", "b|1"]);
+        assert_eq!(pairs(b"a=x\\ \nssl.client.auth=required"), ["a|x", "ssl.client.auth|required"]);
     }
 
     #[test]

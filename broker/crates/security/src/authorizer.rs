@@ -18,7 +18,24 @@ pub struct Requester<'a> {
 impl Requester<'_> {
     fn is_subject_of(&self, acl: &Acl) -> bool {
         (acl.principal == self.principal || acl.principal == ANY_USER)
-            && (acl.host == WILDCARD || acl.host.parse() == Ok(self.address))
+            && (acl.host == WILDCARD || self.is_at(&acl.host))
+    }
+
+    /// `host` is an address or, since Kafka 4.4, a range such as `10.0.0.0/8`.
+    fn is_at(&self, host: &str) -> bool {
+        let Some((network, length)) = host.split_once('/') else {
+            return host.parse() == Ok(self.address);
+        };
+        let shared_bits = match (network.parse(), self.address) {
+            (Ok(IpAddr::V4(network)), IpAddr::V4(own)) => {
+                (network.to_bits() ^ own.to_bits()).leading_zeros()
+            }
+            (Ok(IpAddr::V6(network)), IpAddr::V6(own)) => {
+                (network.to_bits() ^ own.to_bits()).leading_zeros()
+            }
+            _ => return false,
+        };
+        length.parse().is_ok_and(|length| shared_bits >= length)
     }
 }
 
@@ -137,6 +154,9 @@ mod tests {
             (Read, vec![Acl::allow("User:bob", Read, Topic, "t")], false),
             (Read, vec![from("0:0:0:0:0:0:0:1")], true),
             (Read, vec![from("127.0.0.1")], false),
+            (Read, vec![from("::/127")], true),
+            (Read, vec![from("::2/127"), from("0.0.0.0/0")], false),
+            (Read, vec![allow(Read), Acl { host: "::/64".into(), ..deny(Read) }], false),
         ] {
             assert_eq!(authorizer.allows(ANN, operation, &acls), allowed, "{operation} {acls:?}");
         }

@@ -1,5 +1,8 @@
 //! The value of `sasl.jaas.config`: `module required name="value" ...;`.
 
+use std::iter::Peekable;
+use std::str::Chars;
+
 use crate::settings::{fault, get};
 use crate::{SettingError, Settings};
 
@@ -9,6 +12,7 @@ const FLAGS: [&str; 4] = ["required", "requisite", "sufficient", "optional"];
 
 #[derive(Default)]
 pub(crate) struct Jaas {
+    pub module: String,
     pub options: Settings,
 }
 
@@ -30,8 +34,8 @@ impl Jaas {
         let malformed = |cause: &str| {
             fault(KEY, format!("{cause}; write it as: LoginModule required name=\"value\" ...;"))
         };
-        let tokens = tokens(line).ok_or_else(|| malformed("a quote is not closed"))?;
-        let [Token::Text(_), Token::Text(flag), rest @ ..] = &tokens[..] else {
+        let tokens = tokens(line).ok_or_else(|| malformed("a quote or a comment is not closed"))?;
+        let [Token::Text(module), Token::Text(flag), rest @ ..] = &tokens[..] else {
             return Err(malformed("it does not begin with a login module and its flag"));
         };
         if !FLAGS.contains(&flag.to_ascii_lowercase().as_str()) {
@@ -43,7 +47,7 @@ impl Jaas {
             rest = later;
         }
         match rest {
-            [Token::End] => Ok(Self { options }),
+            [Token::End] => Ok(Self { module: module.clone(), options }),
             [] => Err(malformed("it does not end in a semicolon")),
             [Token::End, ..] => Err(malformed("it has more than one login module")),
             _ => Err(malformed("an option is not a name and a quoted value")),
@@ -63,6 +67,15 @@ fn tokens(line: &str) -> Option<Vec<Token>> {
     while let Some(first) = characters.next() {
         tokens.push(match first {
             _ if first.is_whitespace() => continue,
+            // Java has comments here, and a user in one must not get in.
+            '/' if tokens.last() != Some(&Token::Equals) => {
+                if characters.next_if_eq(&'*').is_some() {
+                    while characters.next()? != '*' || characters.next_if_eq(&'/').is_none() {}
+                } else {
+                    while characters.next_if(|it| !matches!(it, '\n' | '\r')).is_some() {}
+                }
+                continue;
+            }
             '=' => Token::Equals,
             ';' => Token::End,
             '"' | '\'' => Token::Text(quoted(&mut characters, first)?),
@@ -76,12 +89,22 @@ fn tokens(line: &str) -> Option<Vec<Token>> {
     Some(tokens)
 }
 
-fn quoted(characters: &mut impl Iterator<Item = char>, quote: char) -> Option<String> {
+fn quoted(characters: &mut Peekable<Chars<'_>>, quote: char) -> Option<String> {
     let mut text = String::new();
     loop {
         text.push(match characters.next()? {
             end if end == quote => return Some(text),
             '\\' => match characters.next()? {
+                first @ '0'..='7' => {
+                    let more = std::iter::from_fn(|| characters.next_if(|it| it.is_digit(8)));
+                    let digits =
+                        [first].into_iter().chain(more.take(if first < '4' { 2 } else { 1 }));
+                    u8::from_str_radix(&String::from_iter(digits), 8).ok()?.into()
+                }
+                'a' => '\x07',
+                'b' => '\x08',
+                'f' => '\x0c',
+                'v' => '\x0b',
                 'n' => '\n',
                 'r' => '\r',
                 't' => '\t',
@@ -101,6 +124,13 @@ mod tests {
         let line = r#"a.B REQUIRED useKeyTab=true  username = 'x y' password="p\"=;\\" ;"#;
         let options = Jaas::parse(line).unwrap().options;
         assert_eq!(Vec::from_iter(options.values()), [r#"p"=;\"#, "true", "x y"]);
+    }
+
+    #[test]
+    fn a_user_in_a_comment_is_none() {
+        let line =
+            "a.B required /*user_a='1' user_b='2'**/ //user_c='3' user_d='4'\n user_e='\\101';";
+        assert_eq!(Jaas::parse(line).unwrap().options, [("user_e".into(), "A".into())].into());
     }
 
     #[test]

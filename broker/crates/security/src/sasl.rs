@@ -8,11 +8,11 @@ use ring::digest::{SHA256, digest};
 use subtle::ConstantTimeEq;
 
 use crate::jaas::{self, Jaas};
+use crate::keys::{KAFKA_PACKAGE, refuse_plug_ins};
 use crate::settings::{fault, get};
 use crate::{SettingError, Settings, kerberos, oauth, scram};
 
-/// Kafka's own handlers, whose work Ferry does by itself.
-const KAFKA_CLASSES: &str = "org.apache.kafka.common.security.";
+const PLAIN_MODULE: &str = "org.apache.kafka.common.security.plain.PlainLoginModule";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mechanism {
@@ -61,14 +61,6 @@ pub(crate) fn mechanism_name(settings: &Settings) -> &str {
     get(settings, "sasl.mechanism").unwrap_or("GSSAPI")
 }
 
-fn refuse_custom_classes(settings: &Settings, keys: &[&'static str]) -> Result<(), SettingError> {
-    let is_custom =
-        |key: &&&str| get(settings, key).is_some_and(|it| !it.starts_with(KAFKA_CLASSES));
-    keys.iter()
-        .find(is_custom)
-        .map_or(Ok(()), |key| Err(fault(key, "Ferry runs no Java classes; remove it")))
-}
-
 /// What a client logs in with.
 pub struct Credentials {
     pub mechanism: Mechanism,
@@ -87,12 +79,7 @@ impl Credentials {
             let remedy = "use PLAIN, SCRAM-SHA-256, SCRAM-SHA-512, OAUTHBEARER or GSSAPI";
             fault("sasl.mechanism", format!("not a mechanism that Ferry has; {remedy}"))
         })?;
-        let classes = [
-            "sasl.client.callback.handler.class",
-            "sasl.login.callback.handler.class",
-            "sasl.login.class",
-        ];
-        refuse_custom_classes(settings, &classes)?;
+        refuse_plug_ins(settings, "sasl.")?;
         let jaas = Jaas::of(settings)?;
         let secret = match mechanism {
             Mechanism::OAuthBearer => Secret::Token(oauth::TokenSource::new(settings, &jaas)?),
@@ -184,8 +171,14 @@ enum Check {
 
 impl Verifier {
     pub fn new(mechanism: Mechanism, settings: &Settings) -> Result<Self, SettingError> {
-        refuse_custom_classes(settings, &["sasl.server.callback.handler.class"])?;
+        refuse_plug_ins(settings, "sasl.")?;
         let jaas = Jaas::of(settings)?;
+        // Kafka takes PLAIN's users from its own module only. A name without a package is no class.
+        let expected = if mechanism == Mechanism::Plain { PLAIN_MODULE } else { KAFKA_PACKAGE };
+        if jaas.module.contains('.') && !jaas.module.starts_with(expected) {
+            let remedy = format!("name Kafka's login module for {}", mechanism.name());
+            return Err(fault(jaas::KEY, format!("Ferry runs no Java classes; {remedy}")));
+        }
         Ok(Self(match mechanism {
             Mechanism::Plain => {
                 let options = jaas.options.into_iter();

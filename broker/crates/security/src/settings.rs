@@ -15,13 +15,13 @@ pub type Settings = BTreeMap<String, String>;
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{key}: {problem}")]
 pub struct SettingError {
-    pub key: &'static str,
+    pub key: String,
     /// Worded as "cause; remedy".
     pub problem: String,
 }
 
-pub(crate) fn fault(key: &'static str, problem: impl Into<String>) -> SettingError {
-    SettingError { key, problem: problem.into() }
+pub(crate) fn fault(key: &str, problem: impl Into<String>) -> SettingError {
+    SettingError { key: key.into(), problem: problem.into() }
 }
 
 /// An empty value counts as none.

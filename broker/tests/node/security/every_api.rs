@@ -122,7 +122,10 @@ async fn every_advertised_api_asks_for_its_rights() {
     let settings = [
         ("listeners", &*listeners),
         ("controller.listener.names", "CONTROLLER,OPEN"),
-        ("listener.security.protocol.map", "CONTROLLER:SASL_PLAINTEXT"),
+        (
+            "listener.security.protocol.map",
+            "PLAINTEXT:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT,CONTROLLER:SASL_PLAINTEXT,OPEN:PLAINTEXT",
+        ),
         ("sasl.enabled.mechanisms", "PLAIN"),
         ("sasl.jaas.config", &users),
         ("super.users", "User:admin"),

@@ -58,6 +58,7 @@ async fn real_clients_log_in_and_kafkas_tools_manage_them() -> Result<()> {
             &format!("file:{}", folder.write("keys.json", issuer.key_set())?),
         ),
         ("sasl.oauthbearer.expected.audience", Issuer::AUDIENCE),
+        ("sasl.oauthbearer.expected.issuer", "us"),
         ("connections.max.reauth.ms", "4000"),
     ];
     let (ferry, admin) = secured_ferry(&stores, &settings).await?;

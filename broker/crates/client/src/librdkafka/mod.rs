@@ -16,19 +16,22 @@ impl Cluster {
             (config.bootstrap_servers.clone(), security.protocol.to_string());
         let (mut settings, mut tls) =
             (vec![("client.id", config.client_id.clone())], security.tls.as_ref());
-        if let Some(credentials) = &security.credentials {
-            let (mechanism, user, password) = match credentials.user_and_password() {
-                Some((user, password)) => (credentials.mechanism, user, password),
-                None => {
-                    let relay = self.relay();
-                    servers = servers
-                        .iter()
-                        .map(|server| relay.door_to(server))
-                        .collect::<Result<_, _>>()?;
-                    (protocol, tls) = ("SASL_PLAINTEXT".into(), None);
-                    (Mechanism::Plain, relay::USER, relay.password())
-                }
-            };
+        let mut login = security.credentials.as_ref().and_then(|credentials| {
+            credentials
+                .user_and_password()
+                .map(|(user, password)| (credentials.mechanism, user, password))
+        });
+        // What librdkafka cannot do itself, the relay does for it.
+        if security.credentials.is_some() && login.is_none()
+            || tls.is_some_and(|it| it.is_narrowed())
+        {
+            let relay = self.relay();
+            servers =
+                servers.iter().map(|server| relay.door_to(server)).collect::<Result<_, _>>()?;
+            (protocol, tls) = ("SASL_PLAINTEXT".into(), None);
+            login = Some((Mechanism::Plain, relay::USER, relay.password()));
+        }
+        if let Some((mechanism, user, password)) = login {
             settings.push(("sasl.mechanism", mechanism.name().into()));
             settings.extend([("sasl.username", user.into()), ("sasl.password", password.into())]);
         }

@@ -1,6 +1,7 @@
-//! librdkafka needs system libraries for Kerberos and for OAuth's token endpoint. So for those it
-//! connects to a loopback port for each broker, and its requests go on over a connection that this
-//! client has logged in. Record batches pass untouched.
+//! librdkafka needs system libraries for Kerberos and for OAuth's token endpoint, and does not take
+//! Java's limits on TLS protocols and ciphers. So for those it connects to a loopback port for each
+//! broker, and its requests go on over a connection that this client has logged in. Record batches
+//! pass untouched.
 
 use std::collections::HashMap;
 use std::error::Error;
@@ -70,7 +71,7 @@ impl Relay {
 
     pub(super) fn door_to(&self, broker: &str) -> Result<String, ConfigError> {
         self.shared.door_to(broker).map(|door| door.to_string()).map_err(|error| ConfigError {
-            key: "sasl.mechanism",
+            key: "sasl.mechanism".into(),
             problem: format!("it needs a loopback port for librdkafka ({error}); allow one"),
         })
     }

@@ -48,7 +48,10 @@ impl Endpoint {
         }
         let uri: Uri = url.parse().map_err(|_| malformed())?;
         let tls = match uri.scheme_str() {
-            Some("https") => Some(ClientTls::new(&jaas.options)?),
+            Some("https") => {
+                crate::keys::refuse_misspelt(&jaas.options)?;
+                Some(ClientTls::new(&jaas.options)?)
+            }
             Some("http") => None,
             _ => return Err(malformed()),
         };

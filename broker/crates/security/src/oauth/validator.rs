@@ -12,7 +12,7 @@ use super::SEPARATOR;
 use super::endpoint::Endpoint;
 use crate::jaas::Jaas;
 use crate::sasl::{check_acting_as, refused};
-use crate::settings::{get, list, number};
+use crate::settings::{fault, get, list, number};
 use crate::{Identity, LoginError, SettingError, Settings};
 
 const JWKS_URL: &str = "sasl.oauthbearer.jwks.endpoint.url";
@@ -50,6 +50,7 @@ pub(crate) fn bearer_token(message: &[u8]) -> Result<(&str, &str), LoginError> {
 
 impl Validator {
     pub fn new(settings: &Settings, jaas: &Jaas) -> Result<Self, SettingError> {
+        let endpoint = Endpoint::new(JWKS_URL, settings, jaas)?;
         let mut rules = Validation::default();
         rules.leeway = number(settings, "sasl.oauthbearer.clock.skew.seconds", 30)?.min(86_400);
         rules.validate_nbf = true;
@@ -62,10 +63,24 @@ impl Validator {
             rules.set_issuer(&[issuer]);
             rules.required_spec_claims.insert("iss".into());
         }
+        // A provider signs for many tenants and services with one key.
+        for (name, is_checked) in
+            [("audience", rules.aud.is_some()), ("issuer", rules.iss.is_some())]
+        {
+            let waiver = format!("sasl.oauthbearer.allow.unverified.{name}");
+            if !is_checked
+                && !get(settings, &waiver).is_some_and(|it| it.eq_ignore_ascii_case("true"))
+            {
+                let problem =
+                    format!("without it a token of any {name} would do; set it, or {waiver}=true");
+                return Err(fault(&format!("sasl.oauthbearer.expected.{name}"), problem));
+            }
+        }
+        rules.validate_aud = rules.aud.is_some();
         let refresh_after =
             number(settings, "sasl.oauthbearer.jwks.endpoint.refresh.ms", 3_600_000)?;
         Ok(Self {
-            endpoint: Endpoint::new(JWKS_URL, settings, jaas)?,
+            endpoint,
             refresh_after: Duration::from_millis(refresh_after),
             rules,
             user_claim: get(settings, "sasl.oauthbearer.sub.claim.name").unwrap_or("sub").into(),
@@ -84,13 +99,22 @@ impl Validator {
         let claims = jsonwebtoken::decode::<Value>(token, &key, &rules)
             .map_err(|error| explain(error.kind()))?
             .claims;
-        let user =
-            claims[&self.user_claim].as_str().filter(|user| !user.is_empty()).ok_or_else(|| {
-                refused(format!(
-                    "the token has no claim {}; check sasl.oauthbearer.sub.claim.name",
-                    self.user_claim
-                ))
-            })?;
+        let is_sound = claims["iat"].is_number()
+            && !claims["iss"].is_array()
+            && claims.get("nbf").is_none_or(Value::is_number);
+        if !is_sound {
+            return Err(refused(
+                "the token lacks iat, or has a malformed iss or nbf; check its issuer",
+            ));
+        }
+        // Kafka trims the name as Java does.
+        let user = claims[&self.user_claim].as_str().map(|it| it.trim_matches(|it| it <= ' '));
+        let user = user.filter(|user| !user.is_empty()).ok_or_else(|| {
+            refused(format!(
+                "the token has no claim {}; check sasl.oauthbearer.sub.claim.name",
+                self.user_claim
+            ))
+        })?;
         check_acting_as(acting_as, user)?;
         let expiry = (claims["exp"].as_f64().unwrap_or(0.0) as u64).saturating_add(rules.leeway);
         let left =
@@ -136,14 +160,17 @@ impl Validator {
         let listed = set["keys"].as_array().filter(|_| status.is_success());
         let listed = listed
             .ok_or_else(|| refused(format!("it answered {status}, with no keys; check the URL")))?;
-        let usable = listed.iter().filter(|key| key["use"] != "enc").filter_map(|key| {
-            let key: Jwk = serde_json::from_value(key.clone()).ok()?;
-            let is_public = !matches!(key.algorithm, AlgorithmParameters::OctetKey(_));
-            Some((
-                key.common.key_id.clone(),
-                DecodingKey::from_jwk(&key).ok().filter(|_| is_public)?,
-            ))
-        });
+        let usable = listed
+            .iter()
+            .filter(|key| key.get("use").is_none_or(|it| it == "sig"))
+            .filter_map(|key| {
+                let key: Jwk = serde_json::from_value(key.clone()).ok()?;
+                let is_public = !matches!(key.algorithm, AlgorithmParameters::OctetKey(_));
+                Some((
+                    key.common.key_id.clone(),
+                    DecodingKey::from_jwk(&key).ok().filter(|_| is_public)?,
+                ))
+            });
         Ok(usable.collect())
     }
 }

@@ -1,7 +1,10 @@
 //! TLS for both ends, from Kafka's `ssl.*` keys. Stores are read again when their files change.
 
+mod java_regex;
 mod jks;
 mod names;
+mod path;
+mod rules;
 mod stores;
 mod trust;
 
@@ -9,8 +12,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use names::PrincipalRules;
 use parking_lot::Mutex;
+pub use rules::PrincipalRules;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
 use rustls::sign::SingleCertAndKey;
@@ -23,6 +26,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 use trust::Trust;
 
+use crate::keys::refuse_plug_ins;
 use crate::settings::{fault, get, list};
 use crate::{SettingError, Settings};
 
@@ -78,6 +82,7 @@ pub struct ClientTls(Reloading<ClientConfig>);
 
 impl ClientTls {
     pub(crate) fn new(settings: &Settings) -> Result<Self, SettingError> {
+        refuse_plug_ins(settings, "ssl.")?;
         Reloading::new(settings, client_config).map(Self)
     }
 
@@ -88,6 +93,13 @@ impl ClientTls {
     ) -> io::Result<client::TlsStream<TcpStream>> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         TlsConnector::from(self.0.get().await).connect(name, socket).await
+    }
+
+    /// Whether the settings rule out a protocol or a cipher. librdkafka cannot be told the same.
+    pub fn is_narrowed(&self) -> bool {
+        let settings = &*self.0.settings;
+        versions(settings).len() < rustls::ALL_VERSIONS.len()
+            || !list(settings, "ssl.cipher.suites").is_empty()
     }
 
     /// The same settings for librdkafka, which reads no JKS. They hold the private key.
@@ -113,7 +125,9 @@ pub struct ServerTls {
 
 impl ServerTls {
     pub fn new(settings: &Settings) -> Result<Self, SettingError> {
-        let rules = PrincipalRules::parse(get(settings, names::RULES).unwrap_or("DEFAULT"))?;
+        refuse_plug_ins(settings, "ssl.")?;
+        // As in Kafka, an empty list has no rule, and so names nobody.
+        let rules = PrincipalRules::parse(settings.get(rules::RULES).map_or("DEFAULT", |it| it))?;
         Ok(Self { config: Reloading::new(settings, server_config)?, rules })
     }
 
@@ -136,7 +150,8 @@ impl ServerTls {
     /// The user that the peer's certificate stands for, if it showed one.
     pub fn user_of(&self, stream: &server::TlsStream<TcpStream>) -> Result<Option<String>, String> {
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        certificate.map(|it| self.rules.apply(&names::subject(it))).transpose()
+        let malformed = "its certificate's subject is malformed; issue a new one";
+        certificate.map(|it| self.rules.apply(&names::subject(it).ok_or(malformed)?)).transpose()
     }
 }
 
@@ -193,6 +208,7 @@ fn client_config(settings: &Settings) -> Result<ClientConfig, SettingError> {
 
 fn server_config(settings: &Settings) -> Result<ServerConfig, SettingError> {
     const CLIENT_AUTH: &str = "ssl.client.auth";
+    stores::check_types(settings)?;
     let provider = provider(settings);
     let own = stores::own_identity(settings)?.ok_or_else(|| {
         fault(KEY_STORE, "a TLS listener needs a key; name a JKS, PKCS12 or PEM file")

@@ -3,15 +3,10 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use regex::{Regex, RegexBuilder};
 use rustls::pki_types::ServerName;
-use x509_parser::asn1_rs::ToDer;
+use x509_parser::asn1_rs::{Any, Class, Oid, Tag, ToDer};
+use x509_parser::oid_registry::OID_X509_COMMON_NAME;
 use x509_parser::prelude::{AttributeTypeAndValue, GeneralName, X509Certificate};
-
-use crate::SettingError;
-use crate::settings::fault;
-
-pub(super) const RULES: &str = "ssl.principal.mapping.rules";
 
 /// Java spells these out in a name, and gives every other by its number.
 const KEYWORDS: [(&str, &str); 9] = [
@@ -74,120 +69,82 @@ pub(super) fn hosts(certificate: &X509Certificate<'_>) -> Vec<Host> {
         });
     let mut hosts: Vec<_> = listed.collect();
     if !hosts.iter().any(|host| matches!(host, Host::Name(_))) {
-        let common = certificate.subject().iter_common_name().last();
-        hosts.extend(common.and_then(|it| it.as_str().ok()).map(|name| Host::Name(name.into())));
+        hosts.extend(common_name(certificate).map(Host::Name));
     }
     hosts
 }
 
-/// In the form of RFC 2253, exactly as Kafka has it in ACLs.
-pub(super) fn subject(der: &[u8]) -> String {
-    let Ok((_, certificate)) = x509_parser::parse_x509_certificate(der) else {
-        return String::new();
-    };
+/// The most specific one.
+pub(super) fn common_name(certificate: &X509Certificate<'_>) -> Option<String> {
+    let is_it = |it: &&AttributeTypeAndValue<'_>| *it.attr_type() == OID_X509_COMMON_NAME;
+    let common = certificate.subject().iter().filter_map(|part| part.iter().find(is_it)).last();
+    text(common?.attr_value())
+}
+
+/// In the form of RFC 2253, exactly as Kafka has it in ACLs. `None` if it is malformed.
+pub(super) fn subject(der: &[u8]) -> Option<String> {
+    let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
     let parts = certificate
         .subject()
         .iter()
-        .map(|part| Vec::from_iter(part.iter().map(attribute)).join("+"));
-    let mut parts: Vec<_> = parts.collect();
+        .map(|part| Some(part.iter().map(attribute).collect::<Option<Vec<_>>>()?.join("+")));
+    let mut parts: Vec<_> = parts.collect::<Option<_>>()?;
     parts.reverse();
-    parts.join(",")
+    Some(parts.join(","))
 }
 
-fn attribute(attribute: &AttributeTypeAndValue<'_>) -> String {
-    let number = attribute.attr_type().to_id_string();
+/// Java's `AVA.toRFC2253String`.
+fn attribute(attribute: &AttributeTypeAndValue<'_>) -> Option<String> {
+    let number = dotted(attribute.attr_type())?;
     let keyword = KEYWORDS.iter().find(|(known, _)| *known == number).map(|(_, keyword)| *keyword);
-    if let (Some(keyword), Ok(text)) = (keyword, attribute.as_str()) {
-        let inner =
-            text.len() - text.trim_start_matches(' ').len()..text.trim_end_matches(' ').len();
-        let escaped = text.char_indices().flat_map(|(place, character)| {
-            let is_special = ",=+<>#;\"\\".contains(character) || !inner.contains(&place);
-            is_special.then_some('\\').into_iter().chain([character])
-        });
-        return format!("{keyword}={}", String::from_iter(escaped));
-    }
-    let der = attribute.attr_value().to_der_vec().unwrap_or_default();
-    let hex: String = der.iter().map(|byte| format!("{byte:02x}")).collect();
-    format!("{}=#{hex}", keyword.unwrap_or(&number))
-}
-
-/// Turns a certificate's subject into a user's name. The first rule that matches decides.
-pub(super) struct PrincipalRules(Vec<Rule>);
-
-enum Rule {
-    Default,
-    Rewrite { pattern: Regex, replacement: String, case: Option<char> },
-}
-
-impl PrincipalRules {
-    pub fn parse(mut text: &str) -> Result<Self, SettingError> {
-        let malformed =
-            || fault(RULES, "a rule is malformed; write RULE:pattern/replacement/[L|U] or DEFAULT");
-        let mut rules = Vec::new();
-        loop {
-            text = text.trim_start_matches(|it: char| it == ',' || it.is_whitespace());
-            if text.is_empty() {
-                return Ok(Self(rules));
-            }
-            if let Some(rest) = text.strip_prefix("DEFAULT") {
-                rules.push(Rule::Default);
-                text = rest;
-                continue;
-            }
-            let (pattern, rest) =
-                text.strip_prefix("RULE:").and_then(up_to_slash).ok_or_else(malformed)?;
-            let (replacement, rest) = up_to_slash(rest).ok_or_else(malformed)?;
-            let case = rest.chars().next().filter(|it| matches!(it, 'L' | 'U'));
-            text = &rest[usize::from(case.is_some())..];
-            let pattern = RegexBuilder::new(&format!("^(?:{pattern})$")).size_limit(1 << 20).build().map_err(|_| {
-                fault(RULES, "a pattern is not a regular expression; write it without look-around or back-references")
-            })?;
-            rules.push(Rule::Rewrite { pattern, replacement: replacement.into(), case });
+    let (Some(keyword), Some(text)) = (keyword, text(attribute.attr_value())) else {
+        let der = attribute.attr_value().to_der_vec().ok()?;
+        let hex: String = der.iter().map(|byte| format!("{byte:02x}")).collect();
+        return Some(format!("{}=#{hex}", keyword.unwrap_or(&number)));
+    };
+    let blanks = [' ', '\r'];
+    let inner =
+        text.len() - text.trim_start_matches(blanks).len()..text.trim_end_matches(blanks).len();
+    let escaped = text.char_indices().map(|(place, character)| match character {
+        '\0' => r"\00".into(),
+        _ if ",=+<>#;\"\\".contains(character) || !inner.contains(&place) => {
+            format!(r"\{character}")
         }
-    }
-
-    pub fn apply(&self, subject: &str) -> Result<String, String> {
-        let user = self.0.iter().find_map(|rule| {
-            let Rule::Rewrite { pattern, replacement, case } = rule else {
-                return Some(subject.into());
-            };
-            let user = expand(replacement, &pattern.captures(subject)?);
-            Some(match case {
-                Some('L') => user.to_lowercase(),
-                Some(_) => user.to_uppercase(),
-                None => user,
-            })
-        });
-        user.ok_or_else(|| {
-            format!("no rule matches the certificate {subject:?}; add one to {RULES}")
-        })
-    }
+        _ => character.to_string(),
+    });
+    Some(format!("{keyword}={}", String::from_iter(escaped)))
 }
 
-fn up_to_slash(text: &str) -> Option<(&str, &str)> {
-    let mut escaped = false;
-    text.split_once(|character| {
-        let ends = character == '/' && !escaped;
-        escaped = character == '\\' && !escaped;
-        ends
-    })
-}
-
-/// Java's syntax, in which `$1a` is group 1 and then a letter.
-fn expand(replacement: &str, groups: &regex::Captures<'_>) -> String {
-    let (mut expanded, mut characters) = (String::new(), replacement.chars().peekable());
-    while let Some(character) = characters.next() {
-        let group = characters.peek().and_then(|it| it.to_digit(10)).map(|it| it as usize);
-        match (character, group) {
-            ('\\', _) => expanded.extend(characters.next()),
-            ('$', Some(group)) if group < groups.len() => {
-                characters.next();
-                expanded.push_str(groups.get(group).map_or("", |it| it.as_str()));
-            }
-            _ => expanded.push(character),
+/// `None` for the types that Java does not read as text, a UniversalString among them.
+fn text(value: &Any<'_>) -> Option<String> {
+    if value.class() != Class::Universal || value.header.is_constructed() {
+        return None;
+    }
+    match value.tag() {
+        Tag::Utf8String => Some(String::from_utf8_lossy(value.data).into()),
+        Tag::PrintableString | Tag::T61String | Tag::Ia5String | Tag::GeneralString => {
+            Some(value.data.iter().copied().map(char::from).collect())
         }
+        Tag::BmpString => {
+            let units =
+                value.data.chunks(2).map(|it| it.try_into().map_or(0xfffd, u16::from_be_bytes));
+            Some(String::from_utf16_lossy(&Vec::from_iter(units)))
+        }
+        _ => None,
     }
-    expanded
+}
+
+/// The parser's own text is wrong for large arcs, such as a UUID's, and for those after 2.39.
+fn dotted(oid: &Oid<'_>) -> Option<String> {
+    let mut arcs = oid.as_bytes().split_inclusive(|byte| byte & 0x80 == 0).map(|bytes| {
+        bytes
+            .iter()
+            .try_fold(0u128, |arc, byte| Some(arc.checked_mul(128)? | u128::from(byte & 0x7f)))
+    });
+    let first_two = arcs.next()??;
+    let first = (first_two / 40).min(2);
+    let start = format!("{first}.{}", first_two - first * 40);
+    arcs.try_fold(start, |text, arc| Some(format!("{text}.{}", arc?)))
 }
 
 #[cfg(test)]
@@ -210,7 +167,24 @@ mod tests {
     fn a_subject_is_spelt_as_java_spells_it() {
         let title = DnType::CustomDnType(vec![2, 5, 4, 12]);
         let parts = [(DnType::OrganizationName, "A, B"), (title, "x"), (DnType::CommonName, " c")];
-        assert_eq!(subject(&certificate(&[], &parts)), r"CN=\ c,2.5.4.12=#0c0178,O=A\, B");
+        let spelt = subject(&certificate(&[], &parts)).unwrap();
+        assert_eq!(spelt, r"CN=\ c,2.5.4.12=#0c0178,O=A\, B");
+    }
+
+    #[test]
+    fn each_string_type_is_read_as_java_reads_it() {
+        for (tag, data, spelt) in [
+            (Tag::T61String, &b"svc_\xe9"[..], "CN=svc_\u{e9}"),
+            (Tag::PrintableString, b"a@b", "CN=a@b"),
+            (Tag::BmpString, b"\0a\x04\x16", "CN=a\u{416}"),
+            (Tag::Utf8String, b"\ra\0", r"CN=\<CR>a\00"),
+            (Tag::NumericString, b"1", "CN=#120131"),
+            (Tag::UniversalString, b"\0\0\0a", "CN=#1c0400000061"),
+        ] {
+            let value = Any::from_tag_and_data(tag, data);
+            let name = attribute(&AttributeTypeAndValue::new(OID_X509_COMMON_NAME, value));
+            assert_eq!(name.unwrap().replace('\r', "<CR>"), spelt);
+        }
     }
 
     #[test]
@@ -227,22 +201,5 @@ mod tests {
         );
         assert!(!is_for(&["other"], "common") && !is_for(&["127.0.0.1"], "127.0.0.2"));
         assert!(!is_for(&["*.a.test"], "c.b.a.test") && !is_for(&["*.a.test"], "a.test"));
-    }
-
-    #[test]
-    fn the_first_matching_rule_names_the_user() {
-        let text = r"RULE:^CN=(.*?),OU=a\/b$/$1_x/U, RULE:CN=([^,]*),O=(.*)/$1@$2/L,";
-        let rules = PrincipalRules::parse(text).unwrap();
-        assert_eq!(rules.apply("CN=ann,OU=a/b").unwrap(), "ANN_X");
-        assert_eq!(rules.apply("CN=Bob,O=Shop").unwrap(), "bob@shop");
-        assert!(rules.apply("OU=x,CN=Bob,O=Shop").unwrap_err().contains(RULES));
-        assert_eq!(
-            PrincipalRules::parse(&format!("{text}DEFAULT")).unwrap().apply("O=x").unwrap(),
-            "O=x"
-        );
-        assert!(
-            PrincipalRules::parse("RULE:a/b").is_err()
-                && PrincipalRules::parse("RULE:(/b/").is_err()
-        );
     }
 }

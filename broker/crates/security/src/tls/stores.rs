@@ -1,7 +1,9 @@
 //! Keys and certificates from JKS, PKCS12 and PEM. A file's content tells its type.
 
+use std::collections::BTreeMap;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
-use p12_keystore::{KeyStore, Pkcs12Archive, Pkcs12ImportPolicy};
+use p12_keystore::{CertificateBag, KeyStore, Pkcs12Archive, Pkcs12ImportPolicy};
 use pkcs8::EncryptedPrivateKeyInfoRef;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -44,6 +46,15 @@ pub(super) enum StoreError {
 impl From<ferry_wire::WireError> for StoreError {
     fn from(_: ferry_wire::WireError) -> Self {
         Self::Damaged
+    }
+}
+
+impl From<p12_keystore::error::Error> for StoreError {
+    fn from(error: p12_keystore::error::Error) -> Self {
+        match error {
+            p12_keystore::error::Error::MacError(_) => Self::StorePassword,
+            _ => Self::Damaged,
+        }
     }
 }
 
@@ -143,6 +154,7 @@ pub(super) fn own_identity(settings: &Settings) -> Result<Option<OwnIdentity>, S
 
 /// `None` if the settings name none.
 pub(super) fn named_authorities(settings: &Settings) -> Result<Option<Certificates>, SettingError> {
+    let password = settings.get(TRUST_STORE_PASSWORD).map(|it| it.trim());
     let (key, what, contents) =
         match (get(settings, INLINE_AUTHORITIES), get(settings, TRUST_STORE)) {
             (Some(_), Some(_)) => {
@@ -152,19 +164,41 @@ pub(super) fn named_authorities(settings: &Settings) -> Result<Option<Certificat
                 ));
             }
             (Some(text), None) => (INLINE_AUTHORITIES, "its value", read_pem(text, None)),
-            (None, Some(path)) => (
-                TRUST_STORE,
-                path,
-                read(&read_file(TRUST_STORE, path)?, get(settings, TRUST_STORE_PASSWORD), None),
-            ),
+            (None, Some(path)) => {
+                (TRUST_STORE, path, read(&read_file(TRUST_STORE, path)?, password, None))
+            }
+            (None, None) if get(settings, TRUST_STORE_PASSWORD).is_some() => {
+                let problem = "it is not set, though its password is; name the store";
+                return Err(fault(TRUST_STORE, problem));
+            }
             (None, None) => return Ok(None),
         };
     match contents.map_err(|error| error.explain(key, what))?.certificates {
         none if none.is_empty() => {
-            Err(fault(key, format!("{what} has no certificate; add the authority's")))
+            let remedy = "add the authority's with keytool -importcert, or name a PEM file";
+            Err(fault(key, format!("{what} has no certificate that Java trusts; {remedy}")))
         }
         certificates => Ok(Some(certificates)),
     }
+}
+
+/// Refuses a listener's store that is not of the type stated for it, as Kafka does. Java takes JKS
+/// and PKCS12 for each other.
+pub(super) fn check_types(settings: &Settings) -> Result<(), SettingError> {
+    for (type_key, key) in [("ssl.keystore.type", KEY_STORE), ("ssl.truststore.type", TRUST_STORE)]
+    {
+        let (Some(stated), Some(path)) = (get(settings, type_key), get(settings, key)) else {
+            continue;
+        };
+        let bytes = read_file(key, path)?;
+        let is_binary = bytes.starts_with(&jks::MAGIC) || is_pkcs12(&bytes);
+        let types = if is_binary { &["JKS", "PKCS12"][..] } else { &["PEM"] };
+        if !types.iter().any(|it| it.eq_ignore_ascii_case(stated)) {
+            let problem = format!("{path} is not of this type; write {}", types.join(" or "));
+            return Err(fault(type_key, problem));
+        }
+    }
+    Ok(())
 }
 
 /// Those that the settings name, or else the system's.
@@ -202,33 +236,45 @@ fn read(
     password: Option<&str>,
     key_password: Option<&str>,
 ) -> Result<Contents, StoreError> {
-    match bytes {
-        _ if bytes.starts_with(&jks::MAGIC) => jks::read(bytes, password, key_password),
-        [der::SEQUENCE, 0x80..=0xff, ..] => {
-            read_pkcs12(bytes, password.unwrap_or_default(), key_password.is_some())
-        }
-        _ => read_pem(&String::from_utf8_lossy(bytes), key_password),
+    if bytes.starts_with(&jks::MAGIC) {
+        jks::read(bytes, password.filter(|it| !it.is_empty()), key_password)
+    } else if !is_pkcs12(bytes) {
+        read_pem(&String::from_utf8_lossy(bytes), key_password)
+    } else if key_password.is_some() {
+        read_pkcs12_key(bytes, password.unwrap_or_default())
+    } else {
+        read_pkcs12_trusted(bytes, password)
     }
 }
 
-fn read_pkcs12(bytes: &[u8], password: &str, wants_key: bool) -> Result<Contents, StoreError> {
-    let failed = |error| match error {
-        p12_keystore::error::Error::MacError(_) => StoreError::StorePassword,
-        _ => StoreError::Damaged,
+fn is_pkcs12(bytes: &[u8]) -> bool {
+    matches!(bytes, [der::SEQUENCE, 0x80..=0xff, ..])
+}
+
+/// Java trusts the certificates that carry its own mark, and the first of each key's chain. It does
+/// not trust the rest of a chain, nor what `openssl pkcs12 -export -nokeys` writes.
+fn read_pkcs12_trusted(bytes: &[u8], password: Option<&str>) -> Result<Contents, StoreError> {
+    // Without a password Java reads only what is not encrypted, so the empty one is not tried.
+    let archive = Pkcs12Archive::from_pkcs12(bytes, password.unwrap_or("no password was given"))?;
+    let of_keys = archive.keys.iter().filter_map(|key| {
+        let id: &[u8] = key.local_key_id.as_ref()?.as_ref();
+        archive.certs.iter().rfind(|bag| !bag.trusted && bag.local_key_id.as_deref() == Some(id))
+    });
+    // Of several entries with one alias, the last counts.
+    let alias = |place: usize, bag: &CertificateBag| {
+        bag.friendly_name.as_ref().map(|name| name.to_lowercase()).ok_or(place)
     };
-    let der = |certificate: &p12_keystore::Certificate| certificate.as_der().to_vec().into();
-    if !wants_key {
-        let bags = Pkcs12Archive::from_pkcs12(bytes, password).map_err(failed)?.certs;
-        return Ok(Contents {
-            own: None,
-            certificates: bags.iter().map(|bag| der(&bag.cert)).collect(),
-        });
-    }
-    let store =
-        KeyStore::from_pkcs12(bytes, password, Pkcs12ImportPolicy::Strict).map_err(failed)?;
+    let entries = archive.certs.iter().filter(|bag| bag.trusted).chain(of_keys).enumerate();
+    let entries = BTreeMap::from_iter(entries.map(|(place, bag)| (alias(place, bag), bag)));
+    let certificates = entries.values().map(|bag| bag.cert.as_der().to_vec().into());
+    Ok(Contents { own: None, certificates: certificates.collect() })
+}
+
+fn read_pkcs12_key(bytes: &[u8], password: &str) -> Result<Contents, StoreError> {
+    let store = KeyStore::from_pkcs12(bytes, password, Pkcs12ImportPolicy::Strict)?;
     let own = store.private_key_chain().map(|(_, entry)| OwnIdentity {
         key: PrivateKeyDer::Pkcs8(entry.key().as_der().to_vec().into()),
-        chain: entry.certs().iter().map(der).collect(),
+        chain: entry.certs().iter().map(|it| it.as_der().to_vec().into()).collect(),
     });
     Ok(Contents { own, certificates: Vec::new() })
 }

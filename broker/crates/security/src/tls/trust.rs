@@ -1,31 +1,46 @@
-//! Which certificates to believe. `webpki` decides, but for three things that Java accepts and old
-//! clusters rely on: a certificate that is itself in the trust store, one of X.509 version 1 that
-//! a trusted authority signed directly, and a host name that is only in the common name.
+//! Which certificates to believe: none that Java would refuse. `webpki` builds the path, and
+//! [`path`] adds Java's further checks. Three things that `webpki` refuses pass, since Java accepts
+//! them and old clusters rely on them: a certificate that is itself in the trust store, one of
+//! X.509 version 1 that a trusted authority signed directly, and a host name that is only in the
+//! common name.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
-use rustls::pki_types::{CertificateDer, ServerName, SignatureVerificationAlgorithm, UnixTime};
-use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
-use rustls::{
-    CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, RootCertStore,
-    SignatureScheme,
+use rustls::pki_types::{
+    CertificateDer, ServerName, SignatureVerificationAlgorithm, TrustAnchor, UnixTime,
 };
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{
+    CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, SignatureScheme,
+};
+use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
 use x509_parser::prelude::{X509Certificate, X509Version};
 
 use super::names;
+use super::path::{self, Role};
+
+/// Java's `jdk.tls.maxCertificateChainLength`.
+const MAX_CHAIN: usize = 10;
 
 #[derive(Debug)]
 pub(super) struct Trust {
     trusted: Vec<CertificateDer<'static>>,
-    roots: Arc<RootCertStore>,
-    /// `None` if no trusted certificate can be an authority.
-    for_clients: Option<Arc<dyn ClientCertVerifier>>,
+    /// The subjects of `trusted`, by which a client picks its certificate.
+    subjects: Vec<DistinguishedName>,
+    /// Those of `trusted` that vouch for others.
+    authorities: Vec<(CertificateDer<'static>, TrustAnchor<'static>)>,
     algorithms: WebPkiSupportedAlgorithms,
     pub checks_host_name: bool,
     pub requires_certificate: bool,
+}
+
+/// Why no trusted authority vouches for a certificate.
+enum Flaw {
+    UnknownIssuer,
+    Other(String),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -52,20 +67,18 @@ fn has_signed(
 }
 
 impl Trust {
-    pub fn new(trusted: Vec<CertificateDer<'static>>, provider: &Arc<CryptoProvider>) -> Self {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(trusted.iter().cloned());
-        let roots = Arc::new(roots);
-        let for_clients =
-            WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone())
-                .build()
-                .ok();
-        let algorithms = provider.signature_verification_algorithms;
+    pub fn new(trusted: Vec<CertificateDer<'static>>, provider: &CryptoProvider) -> Self {
+        let subjects =
+            trusted.iter().flat_map(parse).map(|it| it.subject().as_raw().to_vec().into());
+        let authorities = trusted.iter().filter_map(|der| {
+            parse(der).ok().filter(path::is_authority)?;
+            Some((der.clone(), webpki::anchor_from_trusted_cert(der).ok()?.to_owned()))
+        });
         Self {
+            subjects: subjects.collect(),
+            authorities: authorities.collect(),
             trusted,
-            roots,
-            for_clients,
-            algorithms,
+            algorithms: provider.signature_verification_algorithms,
             checks_host_name: true,
             requires_certificate: true,
         }
@@ -74,48 +87,149 @@ impl Trust {
     fn check(
         &self,
         der: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        role: Role,
         now: UnixTime,
-        check_chain: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
         let certificate = parse(der)?;
-        let (validity, now) = (certificate.validity(), now.as_secs().cast_signed());
-        let subject = format!("its certificate {:?}", names::subject(der));
-        if now > validity.not_after.timestamp() {
+        let (validity, seconds) = (certificate.validity(), now.as_secs().cast_signed());
+        let subject = format!("its certificate {:?}", names::subject(der).unwrap_or_default());
+        if seconds > validity.not_after.timestamp() {
             return Err(refusal(format!("{subject} expired on {}; renew it", validity.not_after)));
         }
-        if now < validity.not_before.timestamp() {
+        if seconds < validity.not_before.timestamp() {
             return Err(refusal(format!(
                 "{subject} is valid only from {}; check the clocks",
                 validity.not_before
             )));
         }
-        let is_its_issuer = |issuer: &X509Certificate<'_>| {
-            let (signed, signature) =
-                (certificate.tbs_certificate.as_ref(), &certificate.signature_value.data);
+        if intermediates.len() >= MAX_CHAIN {
+            return Err(refusal(format!("{subject} has a chain of over {MAX_CHAIN}; shorten it")));
+        }
+        let issuer = certificate.issuer();
+        let vouched = match certificate.version() {
+            _ if self.trusted.contains(der) => Ok(()),
+            X509Version::V1 => self.check_version_1(&certificate, role),
+            _ => self.check_path(der, intermediates, role, now),
+        };
+        let is_issuer =
+            |it: X509Certificate<'_>| it.subject() == issuer && !path::is_authority(&it);
+        vouched.map_err(|flaw| {
+            refusal(match flaw {
+                _ if certificate.subject() == issuer => format!("{subject} is its own authority, and unknown; add it to ssl.truststore.location"),
+                Flaw::UnknownIssuer if self.trusted.iter().flat_map(parse).any(is_issuer) => format!(
+                    "{subject} is signed by {:?}, which is trusted but is no authority; issue it from a CA whose key may sign certificates",
+                    issuer.to_string()
+                ),
+                Flaw::UnknownIssuer => format!(
+                    "{subject} is from an unknown authority, {:?}; add that one to ssl.truststore.location",
+                    issuer.to_string()
+                ),
+                Flaw::Other(cause) => format!("{subject} cannot be used ({cause}); issue a new one"),
+            })
+        })
+    }
+
+    fn check_version_1(&self, certificate: &X509Certificate<'_>, role: Role) -> Result<(), Flaw> {
+        let (signed, signature) =
+            (certificate.tbs_certificate.as_ref(), &certificate.signature_value.data);
+        let is_its_issuer = |issuer: X509Certificate<'_>| {
             issuer.subject().as_raw() == certificate.issuer().as_raw()
-                && has_signed(issuer, self.algorithms.all, signed, signature)
+                && has_signed(&issuer, self.algorithms.all, signed, signature)
                 // The limits of such an authority are webpki's to check.
                 && matches!(issuer.name_constraints(), Ok(None))
         };
-        let chain = match certificate.version() {
-            _ if self.trusted.contains(der) => Ok(()),
-            X509Version::V1 if self.trusted.iter().flat_map(parse).any(|it| is_its_issuer(&it)) => {
-                Ok(())
-            }
-            X509Version::V1 => Err(CertificateError::UnknownIssuer.into()),
-            _ => check_chain(),
+        if !self.authorities.iter().flat_map(|(der, _)| parse(der)).any(is_its_issuer) {
+            return Err(Flaw::UnknownIssuer);
+        }
+        path::check(std::slice::from_ref(certificate), role).map_err(|it| Flaw::Other(it.into()))
+    }
+
+    fn check_path(
+        &self,
+        der: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        role: Role,
+        now: UnixTime,
+    ) -> Result<(), Flaw> {
+        let given = self.path_as_given(der, intermediates);
+        let cause = Cell::new(None);
+        let check_further = |found: &VerifiedPath<'_>| {
+            let checked = self.check_found(found, given, role);
+            checked.inspect_err(|it| cause.set(Some(*it))).map_err(|_| webpki::Error::UnknownIssuer)
         };
-        chain.map_err(|error| {
-            let is_self_signed = certificate.subject().as_raw() == certificate.issuer().as_raw();
-            refusal(match error {
-                _ if is_self_signed => format!("{subject} is its own authority, and unknown; add it to ssl.truststore.location"),
-                Error::InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::BadSignature) => format!(
-                    "{subject} is from an unknown authority, {:?}; add that one to ssl.truststore.location",
-                    certificate.issuer().to_string()
-                ),
-                error => format!("{subject} cannot be used ({error}); issue a new one"),
-            })
+        let anchors = Vec::from_iter(self.authorities.iter().map(|(_, anchor)| TrustAnchor {
+            subject: anchor.subject.as_ref().into(),
+            subject_public_key_info: anchor.subject_public_key_info.as_ref().into(),
+            name_constraints: anchor.name_constraints.as_deref().map(Into::into),
+        }));
+        let usage = match role {
+            Role::Server => KeyUsage::server_auth(),
+            Role::Client => KeyUsage::client_auth(),
+        };
+        let verified = EndEntityCert::try_from(der).and_then(|own| {
+            let (algorithms, check) = (self.algorithms.all, Some(&check_further as _));
+            own.verify_for_usage(algorithms, &anchors, intermediates, now, usage, None, check)
+                .map(drop)
+        });
+        verified.map_err(|error| match (cause.get(), error) {
+            (Some(cause), _) => Flaw::Other(cause.into()),
+            (_, webpki::Error::UnknownIssuer | webpki::Error::InvalidSignatureForPublicKey) => {
+                Flaw::UnknownIssuer
+            }
+            (_, error) => Flaw::Other(error.to_string()),
         })
+    }
+
+    /// The intermediates of a chain that leads in order to a trusted certificate. Java judges such a
+    /// chain as it is, and looks for no other path.
+    fn path_as_given<'a>(
+        &self,
+        der: &CertificateDer<'_>,
+        intermediates: &'a [CertificateDer<'a>],
+    ) -> Option<&'a [CertificateDer<'a>]> {
+        let trusted_as = |name: &[u8]| {
+            let same =
+                self.trusted.iter().flat_map(parse).filter(|it| it.subject().as_raw() == name);
+            Vec::from_iter(same.map(|it| it.public_key().raw.to_vec()))
+        };
+        let mut issuer = parse(der).ok()?.issuer().as_raw().to_vec();
+        for (place, next) in intermediates.iter().enumerate() {
+            let next = parse(next).ok().filter(|it| it.subject().as_raw() == issuer)?;
+            if trusted_as(&issuer).iter().any(|key| key == next.public_key().raw) {
+                return Some(&intermediates[..place]);
+            }
+            issuer = next.issuer().as_raw().to_vec();
+        }
+        (!trusted_as(&issuer).is_empty()).then_some(intermediates)
+    }
+
+    fn check_found(
+        &self,
+        found: &VerifiedPath<'_>,
+        given: Option<&[CertificateDer<'_>]>,
+        role: Role,
+    ) -> Result<(), &'static str> {
+        let intermediates = found.intermediate_certificates().map(|it| it.der());
+        let chain = Vec::from_iter([found.end_entity().der()].into_iter().chain(intermediates));
+        if given.is_some_and(|given| *given != chain[1..]) {
+            return Err("it comes with a chain that is not its own");
+        }
+        let chain = chain.iter().map(parse).collect::<Result<Vec<_>, _>>();
+        let chain = chain.map_err(|_| "its chain is malformed")?;
+        path::check(&chain, role)?;
+        let mut anchors = self.authorities.iter().filter(|(_, anchor)| anchor == found.anchor());
+        let is_anchor_meant = anchors.any(|(der, _)| {
+            parse(der).is_ok_and(|it| chain.last().is_some_and(|last| path::identifies(last, &it)))
+        });
+        // Java follows the identifiers below the anchor only when it has to search.
+        let are_links_meant =
+            given.is_some() || chain.windows(2).all(|link| path::identifies(&link[0], &link[1]));
+        if is_anchor_meant && are_links_meant {
+            Ok(())
+        } else {
+            Err("its authority key identifier names another certificate of its issuer")
+        }
     }
 
     fn check_signature(
@@ -181,16 +295,7 @@ impl ServerCertVerifier for Trust {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.check(der, now, || {
-            let (parsed, algorithms) = (ParsedCertificate::try_from(der)?, self.algorithms.all);
-            rustls::client::verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                &self.roots,
-                intermediates,
-                now,
-                algorithms,
-            )
-        })?;
+        self.check(der, intermediates, Role::Server, now)?;
         let hosts = names::hosts(&parse(der)?);
         if self.checks_host_name && !hosts.iter().any(|it| it.stands_for(host)) {
             let hosts = Vec::from_iter(hosts.iter().take(8).map(ToString::to_string));
@@ -212,7 +317,7 @@ impl ClientCertVerifier for Trust {
     }
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.for_clients.as_ref().map_or(&[], |verifier| verifier.root_hint_subjects())
+        &self.subjects
     }
 
     fn verify_client_cert(
@@ -221,10 +326,7 @@ impl ClientCertVerifier for Trust {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.check(der, now, || {
-            let verifier = self.for_clients.as_ref().ok_or(CertificateError::UnknownIssuer)?;
-            verifier.verify_client_cert(der, intermediates, now).map(drop)
-        })?;
+        self.check(der, intermediates, Role::Client, now)?;
         Ok(ClientCertVerified::assertion())
     }
 
@@ -233,7 +335,10 @@ impl ClientCertVerifier for Trust {
 
 #[cfg(test)]
 mod tests {
-    use rcgen::{CertificateParams, DnType, KeyPair, SigningKey};
+    use rcgen::{
+        BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+        SigningKey,
+    };
 
     use super::*;
 
@@ -241,10 +346,18 @@ mod tests {
         crate::der::value(tag, &parts.concat())
     }
 
-    fn self_signed(name: &str, key: &KeyPair) -> CertificateDer<'static> {
+    const CA: IsCa = IsCa::Ca(BasicConstraints::Unconstrained);
+
+    fn params(name: &str, is_ca: IsCa, key_usages: &[KeyUsagePurpose]) -> CertificateParams {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, name);
-        params.self_signed(key).unwrap().der().clone()
+        params.is_ca = is_ca;
+        params.key_usages = key_usages.to_vec();
+        params
+    }
+
+    fn self_signed(name: &str, key: &KeyPair) -> CertificateDer<'static> {
+        params(name, CA, &[]).self_signed(key).unwrap().der().clone()
     }
 
     /// What `openssl x509 -req` long made, as Kafka's own guide had people do.
@@ -258,6 +371,31 @@ mod tests {
             (issuer.subject().as_raw(), model.subject().as_raw(), model.public_key().raw);
         let signed = der(0x30, &[&der(2, &[&[1]]), &algorithm, from, &validity, to, key]);
         der(0x30, &[&signed, &algorithm, &der(3, &[&[0], &signer.sign(&signed).unwrap()])]).into()
+    }
+
+    #[test]
+    fn only_an_authority_vouches_for_others() {
+        use KeyUsagePurpose::{DigitalSignature, KeyCertSign};
+        for (is_ca, usages, vouches) in [
+            (CA, &[][..], true),
+            (CA, &[KeyCertSign], true),
+            (CA, &[DigitalSignature], false),
+            (IsCa::NoCa, &[], false),
+            (IsCa::ExplicitNoCa, &[KeyCertSign], false),
+        ] {
+            let (key, signer) = (KeyPair::generate().unwrap(), params("ann", is_ca, usages));
+            let trusted = signer.self_signed(&key).unwrap().der().clone();
+            let old = version_1(&trusted, &key);
+            let admin = params("admin", IsCa::NoCa, &[]);
+            let new = admin.signed_by(&KeyPair::generate().unwrap(), &Issuer::new(signer, key));
+            let trust =
+                Trust::new(vec![trusted.clone()], &crate::tls::provider(&Default::default()));
+            for role in [Role::Client, Role::Server] {
+                let believes = |der| trust.check(der, &[], role, UnixTime::now()).is_ok();
+                let believed = [&trusted, new.as_ref().unwrap().der(), &old].map(believes);
+                assert_eq!(believed, [true, vouches, vouches], "{is_ca:?} {usages:?}");
+            }
+        }
     }
 
     #[test]
