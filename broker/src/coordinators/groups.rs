@@ -49,7 +49,10 @@ impl Groups {
         let known = topics.clone();
         let new_shard =
             move |_, _| GroupShard::new(config.clone(), known.current(), uuid::Uuid::new_v4());
-        let runtime = Runtime::start(node, OFFSETS_TOPIC, new_shard, |_, _, never| match never {});
+        let known = topics.clone();
+        let refresh = move |shard: &mut GroupShard, now| shard.set_topics(known.current(), now);
+        let runtime =
+            Runtime::start(node, OFFSETS_TOPIC, new_shard, refresh, |_, _, never| match never {});
         let groups = Self { runtime, topics };
         node.spawn_vital("telling groups of topics", groups.clone().follow_topics());
         groups
@@ -66,13 +69,16 @@ impl Groups {
         group_id: &str,
         decide: impl FnOnce(&mut GroupShard, Now) -> Decision<GroupShard, T> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let topics = self.topics.clone();
-        let decision =
-            self.runtime.decide(self.runtime.partition_for(group_id)?, move |shard, now| {
-                shard.set_topics(topics.current(), now);
-                decide(shard, now)
-            });
-        decision.await
+        self.runtime.decide(self.runtime.partition_for(group_id)?, decide).await
+    }
+
+    /// For a heartbeat. See [`Runtime::consult`].
+    pub async fn consult<T: Send + 'static>(
+        &self,
+        group_id: &str,
+        decide: impl FnOnce(&mut GroupShard, Now) -> Decision<GroupShard, T> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        self.runtime.consult(self.runtime.partition_for(group_id)?, group_id, decide).await
     }
 
     /// Like [`Self::decide`], for a request that may have to wait for other members.
@@ -81,25 +87,23 @@ impl Groups {
         group_id: &str,
         decide: impl FnOnce(&mut GroupShard, Ticket, Now) -> Decision<GroupShard> + Send + 'static,
     ) -> Result<Reply, ApiError> {
-        let topics = self.topics.clone();
-        let partition = self.runtime.partition_for(group_id)?;
-        let reply = self.runtime.park(partition, move |shard, ticket, now| {
-            shard.set_topics(topics.current(), now);
-            decide(shard, ticket, now)
-        });
-        reply.await
+        self.runtime.park(self.runtime.partition_for(group_id)?, decide).await
     }
 
-    pub async fn read_all<T: Send + 'static>(
+    /// See [`Runtime::read`].
+    pub async fn read<T: PartialEq + Send + 'static>(
+        &self,
+        group_id: &str,
+        read: impl Fn(&GroupShard, &GroupShard) -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        self.runtime.read(self.runtime.partition_for(group_id)?, read).await
+    }
+
+    pub async fn read_all<T: PartialEq + Send + 'static>(
         &self,
         read: impl Fn(&GroupShard) -> T + Send + Sync + 'static,
     ) -> Vec<Result<T, ApiError>> {
-        let topics = self.topics.clone();
-        let answers = self.runtime.decide_on_all(move |shard, now| {
-            shard.set_topics(topics.current(), now);
-            Decision::new(read(shard))
-        });
-        answers.await
+        self.runtime.read_all(read).await
     }
 
     /// Commits or aborts the offsets that a producer sent to a partition of `__consumer_offsets`.

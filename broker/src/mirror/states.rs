@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use ferry_coordinator::Decision;
 use ferry_metadata::names::MIRROR_STATE_TOPIC;
 use ferry_mirror::StateShard;
 use ferry_mirror::calls::{
@@ -20,7 +19,7 @@ const STATES_PER_BATCH: usize = 500;
 
 pub(super) fn start(node: &Arc<Node>) -> Runtime<StateShard> {
     let new_shard = |_, _| StateShard::default();
-    Runtime::start(node, MIRROR_STATE_TOPIC, new_shard, |_, _, never| match never {})
+    Runtime::start(node, MIRROR_STATE_TOPIC, new_shard, |_, _| {}, |_, _, never| match never {})
 }
 
 pub(crate) async fn read(
@@ -28,11 +27,11 @@ pub(crate) async fn read(
     ReadMirrorStatesRequest { mirror, keys }: ReadMirrorStatesRequest,
 ) -> Result<ReadMirrorStatesResponse, ApiError> {
     let states = &node.mirrors().states;
-    let read = move |shard: &mut StateShard, _| {
+    let read = move |shard: &StateShard, _: &StateShard| {
         let found = |key| Some(KeyedState { state: shard.read(&key)?.clone(), key });
-        Decision::new(keys.into_iter().filter_map(found).collect())
+        keys.iter().cloned().filter_map(found).collect()
     };
-    let states = states.decide(states.partition_for(&mirror)?, read).await?;
+    let states = states.read(states.partition_for(&mirror)?, read).await?;
     Ok(ReadMirrorStatesResponse { states, ..Default::default() })
 }
 

@@ -3,8 +3,11 @@
 //! A shard is the state kept in one partition of an internal topic. Its driver runs decisions
 //! one at a time. For each it replays the records at once, so that the next decision sees them,
 //! and appends them as one batch. Nothing else of a decision leaves the broker until those records,
-//! and all before them, are committed. If they cannot be, the driver throws the shard away and loads
-//! a new one from the log, so a shard never has to undo anything.
+//! and all before them, are committed. If they cannot be appended, the driver throws the shard away
+//! and loads a new one from the log, so a shard never has to undo anything.
+//!
+//! The driver also keeps a second shard that only replays, and only what is committed. Reads go to
+//! that one while commits are held up.
 
 use std::time::Instant;
 
@@ -59,6 +62,14 @@ pub trait Shard: Sized + Send + 'static {
 
     /// Applies the marker that ends `producer`'s transaction.
     fn replay_marker(&mut self, _producer: ProducerId, _committed: bool) {}
+
+    /// Names what a record changes, so that requests about other things need not wait for it.
+    fn subject(_record: &Record) -> Option<String> {
+        None
+    }
+
+    /// Takes from the shard that decides what reads need and no record holds.
+    fn follow(&mut self, _latest: &Self) {}
 
     /// Runs once, after the whole log was replayed and before any other decision.
     fn loaded(&mut self, now: Now) -> Decision<Self>;

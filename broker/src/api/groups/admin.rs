@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use ferry_coordinator::Decision;
 use ferry_coordinator::group::GroupShard;
 use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, text};
@@ -100,18 +99,14 @@ impl Handler for DeleteGroupsRequest {
     }
 }
 
-async fn describe<T: Send + 'static>(
+async fn describe<T: PartialEq + Send + 'static>(
     context: &Context,
     group_id: &GroupId,
     describe: fn(&GroupShard, &str) -> Result<T, ApiError>,
 ) -> Result<T, ApiError> {
     context.check(Operation::Describe, On::Group(group_id))?;
     let id = group_id.clone();
-    context
-        .node
-        .groups()
-        .decide(group_id, move |shard, _| Decision::new(describe(shard, &id)))
-        .await?
+    context.node.groups().read(group_id, move |shard, _| describe(shard, &id)).await?
 }
 
 /// Keeps a small request from asking for one large answer many times over.

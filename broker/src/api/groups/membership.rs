@@ -1,7 +1,7 @@
 //! JoinGroup, SyncGroup, Heartbeat, LeaveGroup and ConsumerGroupHeartbeat.
 
 use ferry_coordinator::Decision;
-use ferry_coordinator::group::Reply;
+use ferry_coordinator::group::{GroupShard, Reply};
 use ferry_wire::security::Operation;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
@@ -52,10 +52,10 @@ impl Handler for SyncGroupRequest {
 
 impl Handler for HeartbeatRequest {
     async fn handle(self, context: &Context) -> HeartbeatResponse {
-        let result = context.decide(self.group_id.clone(), move |shard, _, now| {
-            shard.heartbeat(&self, now).map(Decision::new)
-        });
-        match result.await {
+        let group_id = self.group_id.clone();
+        let result = (context.node.groups())
+            .consult(&group_id, move |shard, now| Decision::new(shard.heartbeat(&self, now)));
+        match result.await.map_err(|error| error.kind).flatten() {
             // Sessions start anew once the group is loaded, so the member need do nothing.
             Err(ResponseError::CoordinatorLoadInProgress) => HeartbeatResponse::default(),
             result => HeartbeatResponse::default().with_error_code(code(&result)),
@@ -85,10 +85,14 @@ impl Handler for LeaveGroupRequest {
 impl Handler for ConsumerGroupHeartbeatRequest {
     async fn handle(self, context: &Context) -> ConsumerGroupHeartbeatResponse {
         let (group_id, client) = (self.group_id.clone(), context.client());
-        let result = (context.node.groups()).decide(&group_id, move |shard, now| {
-            shard.consumer_heartbeat(&self, client, now).into()
-        });
-        let result = result.await.flatten();
+        let (groups, joins_or_leaves) = (context.node.groups(), self.member_epoch <= 0);
+        let heartbeat =
+            move |shard: &mut GroupShard, now| shard.consumer_heartbeat(&self, client, now).into();
+        let result = if joins_or_leaves {
+            groups.decide(&group_id, heartbeat).await.flatten()
+        } else {
+            groups.consult(&group_id, heartbeat).await.flatten()
+        };
         let (code, message) = outcome(&result);
         let mut response = result.unwrap_or_default();
         if let Some(assignment) = &mut response.assignment {

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use ferry_coordinator::Decision;
 use ferry_coordinator::group::FetchedOffset;
 use ferry_wire::security::Operation;
 use ferry_wire::{Offset, text, topic_name};
@@ -80,13 +79,19 @@ async fn fetch(
     });
     // Version 1 has no place for an error but its partitions.
     let to_blame = wanted.as_ref().filter(|_| context.version < 2).cloned().unwrap_or_default();
-    let result = context.decide(group_id.clone(), move |shard, id, _| {
+    let (id, key) = (group_id.clone(), group_id.clone());
+    let result = context.node.groups().read(&key, move |committed, latest| {
         let is_member = member_id.as_ref().is_some_and(|it| !it.is_empty()) || member_epoch >= 0;
         let member = is_member.then(|| (member_id.as_deref().unwrap_or_default(), member_epoch));
-        shard.fetch_offsets(id, member, wanted, require_stable).map(Decision::new)
+        let mut offsets = committed.fetch_offsets(&id, member, wanted.clone(), require_stable)?;
+        if require_stable {
+            // A transaction's offsets that are not yet replicated may still come to count.
+            latest.mark_unstable(&id, &mut offsets);
+        }
+        Ok(offsets)
     });
     let mut result = match allowed {
-        Ok(()) => result.await,
+        Ok(()) => result.await.map_err(|error| error.kind).flatten(),
         Err(denial) => Err(denial),
     };
     if let Ok(fetched) = &mut result {

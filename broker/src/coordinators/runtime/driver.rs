@@ -1,31 +1,35 @@
 //! A loaded shard and its log: decide, replay, append, and hold back what must wait for the commit.
-//! All of it blocks.
+//! What takes a job or runs a round blocks.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ferry_coordinator::{Decision, Record, Shard, Ticket, Transaction};
 use ferry_log::Origin;
 use ferry_wire::batch::{BatchBuilder, end_txn_marker};
-use ferry_wire::{ApiError, LeaderEpoch, Now, Offset};
+use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, WireError};
 use kafka_protocol::ResponseError;
-use tokio::sync::oneshot;
 
+use super::backlog::{Backlog, Change};
+use super::held::{Caller, Held, Lagging};
 use crate::replicas::Partition;
 
 /// Timers handled in one round, so that a flood of them cannot starve requests.
 const MAX_TICKS_PER_ROUND: usize = 1024;
+/// Once a write has waited this long for its commit, reads leave it out and do not wait for it.
+const READ_PATIENCE: Duration = Duration::from_millis(500);
 
 /// An error means that the shard no longer matches its log, and has to go.
 pub(super) type Job<S> = Box<dyn FnOnce(&mut Driver<S>) -> Result<(), ApiError> + Send>;
-
-pub(super) type Caller<T> = oneshot::Sender<Result<T, ApiError>>;
 
 /// One term of leading one partition.
 #[derive(Debug, Clone)]
 pub(super) struct Seat {
     pub partition: Arc<Partition>,
     pub epoch: LeaderEpoch,
+    /// How long followers may take to copy a write: `offsets.commit.timeout.ms`.
+    pub commit_timeout: Duration,
 }
 
 impl Seat {
@@ -36,47 +40,143 @@ impl Seat {
 
 pub(super) struct Driver<S: Shard> {
     seat: Seat,
+    /// Has replayed the whole log, committed or not.
     pub shard: S,
-    /// The end of what the shard has replayed. What is held back waits for it to commit.
-    pub end: Offset,
+    /// The end of what the shard has replayed.
+    end: Offset,
+    /// As last seen while the seat was held.
+    high_watermark: Offset,
+    /// Up to here the log is an earlier leader's, which may have acknowledged all of it.
+    inherited_end: Offset,
+    backlog: Backlog<S>,
     tickets_issued: u64,
-    /// As many as the shard keeps tickets of; it replies to each within its own time-outs.
+    /// At most as many as the shard keeps tickets of; it replies to each within its own time-outs.
     parked: HashMap<Ticket, Caller<S::Reply>>,
-    held_answers: Vec<Box<dyn FnOnce() + Send>>,
-    held_actions: Vec<S::Action>,
+    held: Held<S>,
 }
 
 impl<S: Shard> Driver<S> {
-    pub fn new(seat: Seat, shard: S, end: Offset) -> Self {
+    pub fn new(
+        seat: Seat,
+        shard: S,
+        backlog: Backlog<S>,
+        end: Offset,
+        inherited_end: Offset,
+    ) -> Self {
         Self {
+            high_watermark: seat.partition.reader().offsets().high_watermark,
             seat,
             shard,
             end,
+            inherited_end,
+            backlog,
             tickets_issued: 0,
             parked: HashMap::new(),
-            held_answers: Vec::new(),
-            held_actions: Vec::new(),
+            held: Held::new(),
         }
     }
 
     /// Jobs go before timers: a heartbeat that waited in the queue still came in time.
     pub fn run_round(&mut self, jobs: Vec<Job<S>>) -> Result<(), ApiError> {
+        self.note_commits()?;
         jobs.into_iter().try_for_each(|job| job(self))?;
         for _ in 0..MAX_TICKS_PER_ROUND {
             let now = Now::read();
-            if self.shard.next_deadline().is_none_or(|deadline| deadline > now.instant) {
+            let is_due = self.shard.next_deadline().is_some_and(|due| due <= now.instant);
+            if !is_due || self.refusal().is_some() {
                 break;
             }
             let decision = self.shard.tick(now);
             self.carry_out(decision)??;
         }
+        self.note_commits()?;
+        self.backlog.commit(self.high_watermark, &self.shard).map_err(unreadable)?;
+        self.give_up_waiting();
         Ok(())
     }
 
-    /// Sends what was held back, and returns the actions. Call it once `end` is committed.
-    pub fn release(&mut self) -> Vec<S::Action> {
-        self.held_answers.drain(..).for_each(|send| send());
-        std::mem::take(&mut self.held_actions)
+    /// Sends the answers that have committed, and returns the actions that have.
+    pub fn release(&mut self) -> Result<Vec<S::Action>, ApiError> {
+        self.note_commits()?;
+        Ok(self.held.release(self.high_watermark))
+    }
+
+    /// When a round must run even if no job comes. A change of the partition may move it.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        if self.refusal().is_some() {
+            let is_awaited =
+                self.held.has_answers() || self.held.has_reads() || !self.parked.is_empty();
+            return is_awaited.then(Instant::now);
+        }
+        let since = self.backlog.waiting_since(self.high_watermark);
+        let of_writes = since.map(|since| since + self.seat.commit_timeout);
+        let of_reads = since.filter(|_| self.held.has_reads()).map(|since| since + READ_PATIENCE);
+        [self.shard.next_deadline(), of_writes, of_reads].into_iter().flatten().min()
+    }
+
+    fn note_commits(&mut self) -> Result<(), ApiError> {
+        self.high_watermark = self.seat.partition.reader().offsets().high_watermark;
+        // Under a later leader, the records below it may be others.
+        self.seat.check()
+    }
+
+    fn has_waited(&self, patience: Duration) -> bool {
+        let since = self.backlog.waiting_since(self.high_watermark);
+        since.is_some_and(|since| since.elapsed() >= patience)
+    }
+
+    /// Why nothing may be written now. Timers rest meanwhile, and so the backlog stays small.
+    fn refusal(&self) -> Option<ApiError> {
+        let message = match self.seat.partition.check_enough_replicas() {
+            Err(error) => error.message,
+            Ok(()) if self.has_waited(self.seat.commit_timeout) => format!(
+                "A follower of {} has not copied a write within offsets.commit.timeout.ms.",
+                self.seat.partition.name()
+            ),
+            Ok(()) => return None,
+        };
+        Some(ApiError::new(ResponseError::CoordinatorNotAvailable, message))
+    }
+
+    fn give_up_waiting(&mut self) {
+        let refusal = self.refusal();
+        if let Some(error) = &refusal {
+            self.held.refuse_answers(self.high_watermark, error);
+            self.parked.drain().for_each(|(_, caller)| _ = caller.send(Err(error.clone())));
+        }
+        if refusal.is_some() || self.has_waited(READ_PATIENCE) {
+            let doubt = (self.high_watermark < self.inherited_end).then(|| {
+                let name = self.seat.partition.name();
+                let message = format!("The new leader of {name} waits for its followers.");
+                ApiError::new(ResponseError::CoordinatorLoadInProgress, message)
+            });
+            let lagging =
+                Lagging { committed: self.backlog.committed(), latest: &self.shard, doubt };
+            self.held.fall_back(self.high_watermark, &lagging);
+        }
+    }
+
+    pub fn read<T: PartialEq + Send + 'static>(
+        &mut self,
+        read: impl Fn(&S, &S) -> T + Send + 'static,
+        caller: Caller<T>,
+    ) {
+        self.held.read((&self.shard, self.end), read, caller);
+    }
+
+    pub fn consult<T: Send + 'static>(
+        &mut self,
+        subject: &str,
+        decide: impl FnOnce(&mut S, Now) -> Decision<S, T>,
+        caller: Caller<T>,
+    ) -> Result<(), ApiError> {
+        let decision = decide(&mut self.shard, Now::read());
+        if !decision.records.is_empty() {
+            return self.decide(|_, _| decision, caller);
+        }
+        let answer = self.carry_out(decision)?;
+        self.held.answer(self.backlog.end_of(subject), caller, answer);
+        Ok(())
     }
 
     pub fn decide<T: Send + 'static>(
@@ -84,9 +184,10 @@ impl<S: Shard> Driver<S> {
         decide: impl FnOnce(&mut S, Now) -> Decision<S, T>,
         caller: Caller<T>,
     ) -> Result<(), ApiError> {
+        let Some(caller) = self.admit(caller) else { return Ok(()) };
         let decision = decide(&mut self.shard, Now::read());
         match self.carry_out(decision) {
-            Ok(answer) => self.hold(caller, answer),
+            Ok(answer) => self.held.answer(self.end, caller, answer),
             // Trying again would only bring the shard down again.
             Err(error) if error.kind == ResponseError::RecordListTooLarge => {
                 _ = caller
@@ -103,6 +204,7 @@ impl<S: Shard> Driver<S> {
         decide: impl FnOnce(&mut S, Ticket, Now) -> Decision<S>,
         caller: Caller<S::Reply>,
     ) -> Result<(), ApiError> {
+        let Some(caller) = self.admit(caller) else { return Ok(()) };
         self.tickets_issued += 1;
         let ticket = Ticket(self.tickets_issued);
         self.parked.insert(ticket, caller);
@@ -117,12 +219,14 @@ impl<S: Shard> Driver<S> {
         coordinator_epoch: i32,
         caller: Caller<()>,
     ) -> Result<(), ApiError> {
+        let Some(caller) = self.admit(caller) else { return Ok(()) };
         let marker = end_txn_marker(producer, epoch, commit, coordinator_epoch, Now::read().wall);
         let outcome = self.append_unless_fenced(&marker)?;
         if outcome.is_ok() {
             self.shard.replay_marker(producer, commit);
+            self.backlog.push(Change::Marker { producer, commit }, self.end);
         }
-        self.hold(caller, outcome);
+        self.held.answer(self.end, caller, outcome);
         Ok(())
     }
 
@@ -142,26 +246,27 @@ impl<S: Shard> Driver<S> {
             } else {
                 self.replay(&decision)?;
             }
+            let producer = decision.transaction.map(|transaction| transaction.producer);
+            self.backlog.push(Change::Records(decision.records, producer), self.end);
         }
         for (ticket, reply) in decision.replies {
             if let Some(caller) = self.parked.remove(&ticket) {
-                self.hold(caller, Ok(reply));
+                self.held.answer(self.end, caller, Ok(reply));
             }
         }
-        self.held_actions.extend(decision.actions);
+        self.held.actions(self.end, decision.actions);
         Ok(Ok(decision.answer))
     }
 
-    fn hold<T: Send + 'static>(&mut self, caller: Caller<T>, answer: Result<T, ApiError>) {
-        // The caller may have gone.
-        self.held_answers.push(Box::new(move || _ = caller.send(answer)));
+    /// Refuses a write before it is decided, so that it can never take effect later.
+    fn admit<T>(&self, caller: Caller<T>) -> Option<Caller<T>> {
+        let Some(error) = self.refusal() else { return Some(caller) };
+        _ = caller.send(Err(error));
+        None
     }
 
     fn replay<T>(&mut self, decision: &Decision<S, T>) -> Result<(), ApiError> {
-        decision.replay_into(&mut self.shard).map_err(|error| {
-            let message = format!("cannot read its own record, which is a bug in Ferry: {error}");
-            ApiError::new(ResponseError::UnknownServerError, message)
-        })
+        decision.replay_into(&mut self.shard).map_err(unreadable)
     }
 
     fn append(&mut self, batch: &[u8]) -> Result<(), ApiError> {
@@ -186,6 +291,11 @@ impl<S: Shard> Driver<S> {
             other => other.map(Ok),
         }
     }
+}
+
+fn unreadable(error: WireError) -> ApiError {
+    let message = format!("cannot read its own record, which is a bug in Ferry: {error}");
+    ApiError::new(ResponseError::UnknownServerError, message)
 }
 
 fn build_batch(records: &[Record], transaction: Option<Transaction>) -> Vec<u8> {

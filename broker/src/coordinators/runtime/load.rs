@@ -4,17 +4,20 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 use ferry_coordinator::{Record, Shard};
 use ferry_log::Isolation;
-use ferry_wire::Now;
 use ferry_wire::batch::{Batch, Control, DECOMPRESSION_CEILING, batches};
+use ferry_wire::{Now, Offset};
 
+use super::backlog::{Backlog, Change};
 use super::driver::{Driver, Seat};
 
 const READ_BYTES: usize = 1 << 20;
 
 /// Reads to the log's end, not just its high watermark: all that a leader has will commit. Blocks.
-pub(super) fn load<S: Shard>(seat: Seat, mut shard: S) -> anyhow::Result<Driver<S>> {
+pub(super) fn load<S: Shard>(seat: Seat, mut shard: S, committed: S) -> anyhow::Result<Driver<S>> {
     let reader = seat.partition.reader();
     let offsets = reader.offsets();
+    let mut backlog = Backlog::new(committed);
+    let mut inherited_end = Offset::NONE;
     let mut next = offsets.start;
     while next < offsets.end {
         seat.check()?;
@@ -23,35 +26,39 @@ pub(super) fn load<S: Shard>(seat: Seat, mut shard: S) -> anyhow::Result<Driver<
         let Some(slice) = read.slice else { break };
         for batch in batches(&slice.read()?) {
             let batch = batch?;
-            replay(&mut shard, &batch)
-                .with_context(|| format!("bad batch at offset {}", batch.base_offset()))?;
+            let place = || format!("bad batch at offset {}", batch.base_offset());
+            let Some(change) = change_in(&batch).with_context(place)? else { continue };
+            change.replay_into(&mut shard).with_context(place)?;
+            backlog.push(change, batch.next_offset());
+            backlog.commit(offsets.high_watermark, &shard).with_context(place)?;
+            if batch.next_offset() > offsets.high_watermark
+                && !seat.partition.with_followers(|it, _| it.has_led_since(batch.leader_epoch()))?
+            {
+                inherited_end = batch.next_offset();
+            }
         }
         ensure!(read.next_offset > next, "the log does not go on after offset {next}");
         next = read.next_offset;
     }
     let decision = shard.loaded(Now::read());
-    let mut driver = Driver::new(seat, shard, offsets.end);
+    let mut driver = Driver::new(seat, shard, backlog, offsets.end, inherited_end);
     driver.carry_out(decision)??;
     Ok(driver)
 }
 
-fn replay(shard: &mut impl Shard, batch: &Batch<'_>) -> anyhow::Result<()> {
+fn change_in(batch: &Batch<'_>) -> anyhow::Result<Option<Change>> {
     batch.verify_crc()?;
+    let producer = batch.producer_id();
     if batch.is_control() {
-        if let Some(control @ (Control::Commit | Control::Abort)) = batch.control() {
-            shard.replay_marker(batch.producer_id(), control == Control::Commit);
-        }
-        return Ok(());
+        let marker = batch.control().filter(|it| matches!(it, Control::Commit | Control::Abort));
+        return Ok(marker.map(|it| Change::Marker { producer, commit: it == Control::Commit }));
     }
-    let transaction = batch.is_transactional().then(|| batch.producer_id());
+    let mut records = Vec::new();
     for record in &batch.records(DECOMPRESSION_CEILING)? {
         let record = record?;
         // Copies, so that what the shard keeps does not pin the whole read.
         let key = Bytes::copy_from_slice(record.key.context("a record has no key")?);
-        shard.replay(
-            &Record { key, value: record.value.map(Bytes::copy_from_slice) },
-            transaction,
-        )?;
+        records.push(Record { key, value: record.value.map(Bytes::copy_from_slice) });
     }
-    Ok(())
+    Ok(Some(Change::Records(records, batch.is_transactional().then_some(producer))))
 }

@@ -1,9 +1,14 @@
 //! Runs one [`Shard`] for each partition of an internal topic that this broker leads.
 //!
 //! Each shard has a task of its own, which sleeps until a request or a deadline comes. No answer,
-//! reply or action leaves it before all the records decided so far are committed.
+//! reply or action leaves it before the records that it rests on are committed.
+//!
+//! While too few replicas are in sync, or a write has outwaited `offsets.commit.timeout.ms`, writes
+//! get COORDINATOR_NOT_AVAILABLE as in Kafka, and reads see what is committed.
 
+mod backlog;
 mod driver;
+mod held;
 mod load;
 mod task;
 
@@ -16,14 +21,17 @@ use ferry_wire::{ApiError, LeaderEpoch, Now, TopicPartition};
 use futures::future::join_all;
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 use self::driver::{Driver, Job, Seat};
+use self::held::Caller;
 use self::task::Hooks;
 use crate::node::Node;
 
 /// Requests that may wait for one shard. Further ones hold up their connections.
 const QUEUE_LENGTH: usize = 4096;
+/// Reads of one shard that are under way at once, since each may hold a large answer.
+const MAX_READS: usize = 16;
 /// How long a request waits for a shard to load before it is told to come back.
 const LOAD_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -38,6 +46,7 @@ impl<S: Shard> Clone for Runtime<S> {
 struct Shared<S: Shard> {
     node: Weak<Node>,
     topic: Arc<str>,
+    commit_timeout: Duration,
     hooks: Arc<Hooks<S>>,
     shards: Mutex<HashMap<i32, Arc<Handle<S>>>>,
 }
@@ -47,24 +56,29 @@ struct Handle<S: Shard> {
     epoch: LeaderEpoch,
     jobs: mpsc::Sender<Job<S>>,
     serving: watch::Receiver<bool>,
+    reads: Arc<Semaphore>,
 }
 
 impl<S: Shard> Runtime<S> {
     /// Loads shards as their partitions come to this broker; the topic need not exist yet.
     ///
     /// `new_shard` makes an empty shard for a partition and its leader epoch, again after any
-    /// failure. `on_action` gets a shard's actions in order, and must not block.
+    /// failure. `refresh` tells a shard of the world outside before each round of requests.
+    /// `on_action` gets a shard's actions in order, and must not block.
     pub fn start(
         node: &Arc<Node>,
         topic: &'static str,
         new_shard: impl Fn(i32, LeaderEpoch) -> S + Send + Sync + 'static,
+        refresh: impl Fn(&mut S, Now) + Send + Sync + 'static,
         on_action: impl Fn(i32, LeaderEpoch, S::Action) + Send + Sync + 'static,
     ) -> Self {
         let runtime = Self(Arc::new(Shared {
             node: Arc::downgrade(node),
             topic: topic.into(),
+            commit_timeout: node.config.settings().millis("offsets.commit.timeout.ms"),
             hooks: Arc::new(Hooks {
                 new_shard: Box::new(new_shard),
+                refresh: Box::new(refresh),
                 on_action: Box::new(on_action),
             }),
             shards: Mutex::default(),
@@ -101,6 +115,49 @@ impl<S: Shard> Runtime<S> {
         decide: impl FnOnce(&mut S, Now) -> Decision<S, T> + Send + 'static,
     ) -> Result<T, ApiError> {
         self.submit(partition, |driver, caller| driver.decide(decide, caller)).await
+    }
+
+    /// Like [`Self::decide`], for a decision that seldom writes. If it does not, it waits only for
+    /// the records of its [subject](Shard::subject), and so goes on while writes are refused.
+    ///
+    /// Its records may be dropped, so it must leave the shard sound without them.
+    pub async fn consult<T: Send + 'static>(
+        &self,
+        partition: i32,
+        subject: &str,
+        decide: impl FnOnce(&mut S, Now) -> Decision<S, T> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let subject = subject.to_owned();
+        self.submit(partition, move |driver, caller| driver.consult(&subject, decide, caller)).await
+    }
+
+    /// Returns what `read` finds in committed state, which is its first argument. The second also
+    /// has the writes that have yet to commit, and must not be shown.
+    pub async fn read<T: PartialEq + Send + 'static>(
+        &self,
+        partition: i32,
+        read: impl Fn(&S, &S) -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let reads = self.loaded(partition).await?.reads.clone();
+        let _turn = reads.acquire().await;
+        self.submit(partition, |driver, caller| {
+            driver.read(read, caller);
+            Ok(())
+        })
+        .await
+    }
+
+    /// Reads every shard of this broker.
+    pub async fn read_all<T: PartialEq + Send + 'static>(
+        &self,
+        read: impl Fn(&S) -> T + Send + Sync + 'static,
+    ) -> Vec<Result<T, ApiError>> {
+        let read = Arc::new(read);
+        let reads = self.led_partitions().into_iter().map(|partition| {
+            let read = read.clone();
+            self.read(partition, move |shard, _| read(shard))
+        });
+        join_all(reads).await
     }
 
     /// Runs a decision that gets a ticket, and returns the reply that it or a later one makes.
@@ -142,21 +199,23 @@ impl<S: Shard> Runtime<S> {
     async fn submit<T: Send + 'static>(
         &self,
         partition: i32,
-        job: impl FnOnce(&mut Driver<S>, driver::Caller<T>) -> Result<(), ApiError> + Send + 'static,
+        job: impl FnOnce(&mut Driver<S>, Caller<T>) -> Result<(), ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let (caller, answer) = oneshot::channel();
-        {
-            let handle = self.handle(partition).ok_or_else(|| self.not_here(partition))?;
-            let mut serving = handle.serving.clone();
-            if tokio::time::timeout(LOAD_PATIENCE, serving.wait_for(|it| *it)).await.is_err() {
-                let message = format!("{}-{partition} is being loaded. Try again.", self.0.topic);
-                return Err(ApiError::new(ResponseError::CoordinatorLoadInProgress, message));
-            }
-            let job = Box::new(|driver: &mut Driver<S>| job(driver, caller));
-            handle.jobs.send(job).await.map_err(|_| self.not_here(partition))?;
-        }
+        let job = Box::new(|driver: &mut Driver<S>| job(driver, caller));
+        self.loaded(partition).await?.jobs.send(job).await.map_err(|_| self.not_here(partition))?;
         // A shard that is thrown away drops its callers.
         answer.await.unwrap_or_else(|_| Err(self.not_here(partition)))
+    }
+
+    async fn loaded(&self, partition: i32) -> Result<Arc<Handle<S>>, ApiError> {
+        let handle = self.handle(partition).ok_or_else(|| self.not_here(partition))?;
+        let mut serving = handle.serving.clone();
+        if tokio::time::timeout(LOAD_PATIENCE, serving.wait_for(|it| *it)).await.is_err() {
+            let message = format!("{}-{partition} is being loaded. Try again.", self.0.topic);
+            return Err(ApiError::new(ResponseError::CoordinatorLoadInProgress, message));
+        }
+        Ok(handle)
     }
 
     fn not_here(&self, partition: i32) -> ApiError {
@@ -184,7 +243,9 @@ impl<S: Shard> Runtime<S> {
         let mut shards = self.0.shards.lock();
         let partition = node.replicas.get(&TopicPartition::new(self.0.topic.clone(), index));
         let seat = partition.and_then(|partition| {
-            Some(Seat { epoch: partition.leadership().ok()?.epoch, partition })
+            let (epoch, commit_timeout) =
+                (partition.leadership().ok()?.epoch, self.0.commit_timeout);
+            Some(Seat { partition, epoch, commit_timeout })
         });
         let Some(seat) = seat else {
             shards.remove(&index);
@@ -193,7 +254,8 @@ impl<S: Shard> Runtime<S> {
         if shards.get(&index).is_none_or(|handle| handle.epoch != seat.epoch) {
             let (jobs, queue) = mpsc::channel(QUEUE_LENGTH);
             let (announce, serving) = watch::channel(false);
-            shards.insert(index, Arc::new(Handle { epoch: seat.epoch, jobs, serving }));
+            let reads = Arc::new(Semaphore::new(MAX_READS));
+            shards.insert(index, Arc::new(Handle { epoch: seat.epoch, jobs, serving, reads }));
             node.spawn_vital(
                 "a coordinator",
                 task::run(seat, self.0.hooks.clone(), queue, announce),

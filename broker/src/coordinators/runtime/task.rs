@@ -6,25 +6,26 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use ferry_coordinator::Shard;
-use ferry_wire::LeaderEpoch;
+use ferry_wire::{LeaderEpoch, Now};
 use futures::FutureExt;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{sleep, sleep_until, timeout};
+use tokio::time::{sleep, sleep_until};
 
 use super::driver::{Job, Seat};
 use super::load::load;
 use crate::node::blocking;
 
-/// Jobs that share one wait for the commit.
+/// Jobs that share one turn on a blocking thread.
 const MAX_JOBS_PER_ROUND: usize = 512;
-/// How long followers may take to copy a round's records.
-const COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The pause before loading again doubles from the first to the last while failures go on.
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LAST_BACKOFF: Duration = Duration::from_secs(10);
 
+type Refresh<S> = dyn Fn(&mut S, Now) + Send + Sync;
+
 pub(super) struct Hooks<S: Shard> {
     pub new_shard: Box<dyn Fn(i32, LeaderEpoch) -> S + Send + Sync>,
+    pub refresh: Box<Refresh<S>>,
     pub on_action: Box<dyn Fn(i32, LeaderEpoch, S::Action) + Send + Sync>,
 }
 
@@ -61,32 +62,37 @@ pub(super) async fn run<S: Shard>(
 
 async fn serve<S: Shard>(
     seat: &Seat,
-    hooks: &Hooks<S>,
+    hooks: &Arc<Hooks<S>>,
     jobs: &mut mpsc::Receiver<Job<S>>,
     serving: &watch::Sender<bool>,
 ) -> anyhow::Result<()> {
     let index = seat.partition.name().partition;
-    let (own_seat, empty) = (seat.clone(), (hooks.new_shard)(index, seat.epoch));
-    let mut driver = blocking(move || load(own_seat, empty)).await.context("cannot load")?;
+    let [latest, committed] = [(); 2].map(|()| (hooks.new_shard)(index, seat.epoch));
+    let own_seat = seat.clone();
+    let mut driver =
+        blocking(move || load(own_seat, latest, committed)).await.context("cannot load")?;
     serving.send_replace(true);
     loop {
-        let committed = seat.partition.wait_for_commit(seat.epoch, driver.end);
-        timeout(COMMIT_TIMEOUT, committed).await.context("its records were not replicated")??;
-        // Under a later leader, the records at those offsets may be others.
-        seat.check()?;
-        for action in driver.release() {
+        let changed = seat.partition.changed();
+        for action in driver.release()? {
             (hooks.on_action)(index, seat.epoch, action);
         }
 
         let mut round = Vec::new();
-        let deadline = driver.shard.next_deadline();
+        let deadline = driver.next_deadline();
         tokio::select! {
             biased;
             count = jobs.recv_many(&mut round, MAX_JOBS_PER_ROUND) => if count == 0 {
                 return Ok(());
             },
             () = sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {}
+            () = changed => continue,
         }
-        driver = blocking(move || driver.run_round(round).map(|()| driver)).await?;
+        let hooks = hooks.clone();
+        driver = blocking(move || {
+            (hooks.refresh)(&mut driver.shard, Now::read());
+            driver.run_round(round).map(|()| driver)
+        })
+        .await?;
     }
 }

@@ -60,11 +60,23 @@ pub(crate) async fn write_markers(
                 node.groups()
                     .write_marker(index, producer.id, producer.epoch, commit, coordinator_epoch)
                     .await
+                    .map_err(as_leader)
             }
             Err(error) => Err(error),
         });
     }
     results
+}
+
+/// As in Kafka, whose transaction coordinator retries only the errors of a partition's leader.
+fn as_leader(error: ApiError) -> ApiError {
+    use ResponseError::{CoordinatorLoadInProgress, CoordinatorNotAvailable, NotCoordinator};
+    match error.kind {
+        CoordinatorLoadInProgress | CoordinatorNotAvailable | NotCoordinator => {
+            ApiError { kind: ResponseError::NotLeaderOrFollower, ..error }
+        }
+        _ => error,
+    }
 }
 
 fn append(node: &Node, name: &TopicPartition, marker: Marker) -> Result<Rest, ApiError> {
@@ -157,9 +169,9 @@ impl Delivery {
     async fn attempt(&mut self, node: &Arc<Node>) -> Result<(), ApiError> {
         let transactions = node.transactions();
         let markers = self.markers.clone();
-        let wanted = transactions
-            .runtime
-            .decide(self.shard, move |shard, _| Decision::new(shard.awaits(&markers)));
+        let id = &self.markers.transactional_id;
+        let wanted = (transactions.runtime)
+            .consult(self.shard, id, move |shard, _| Decision::new(shard.awaits(&markers)));
         if !wanted.await? {
             return Ok(());
         }
@@ -200,7 +212,7 @@ impl Delivery {
                     tracing::warn!(%partition, "skipped a marker: {error}")
                 }
                 _ => {
-                    // Under another code, since the groups' NOT_COORDINATOR is no reason to give up.
+                    // Under another code, since another broker's NOT_COORDINATOR is no reason to give up.
                     let message = format!("{partition} refuses its marker: {error}");
                     failure = Err(ApiError::new(ResponseError::ConcurrentTransactions, message));
                     self.missing.push(partition);

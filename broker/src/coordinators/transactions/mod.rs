@@ -58,6 +58,7 @@ impl Transactions {
             node,
             TRANSACTIONS_TOPIC,
             move |_, _| TransactionShard::new(config),
+            |_, _| {},
             move |shard, epoch, markers| {
                 if let Some(node) = owner.upgrade() {
                     node.spawn(markers::deliver(node.clone(), shard, epoch, markers));
@@ -120,13 +121,13 @@ impl Transactions {
         producer: Producer,
         partitions: Arc<[TopicPartition]>,
     ) -> Result<Vec<Result<(), ApiError>>, ApiError> {
-        self.read(id, move |shard, id| {
-            partitions
-                .iter()
-                .map(|partition| shard.verify_partition(id, producer, partition))
-                .collect()
-        })
-        .await
+        let own_id = id.to_owned();
+        let verify = move |shard: &mut TransactionShard, _| {
+            let verdicts =
+                partitions.iter().map(|it| shard.verify_partition(&own_id, producer, it));
+            Decision::new(verdicts.collect())
+        };
+        self.runtime.consult(self.shard_of(id)?, id, verify).await
     }
 
     /// Returns once the outcome is durable. The markers follow.
@@ -145,17 +146,17 @@ impl Transactions {
     }
 
     pub async fn describe(&self, id: &str) -> Result<Option<Entry>, ApiError> {
-        self.read(id, |shard, id| shard.get(id).cloned()).await
+        let (shard, id) = (self.shard_of(id)?, id.to_owned());
+        self.runtime.read(shard, move |shard, _| shard.get(&id).cloned()).await
     }
 
     /// What `select` makes of every id that this broker coordinates.
-    pub async fn list<T: Send + 'static>(
+    pub async fn list<T: PartialEq + Send + 'static>(
         &self,
         select: impl Fn(&str, &Entry) -> Option<T> + Send + Sync + 'static,
     ) -> Result<Vec<T>, ApiError> {
-        let select = Arc::new(select);
-        let shards = self.runtime.decide_on_all(move |shard, _| {
-            Decision::new(shard.entries().filter_map(|(id, entry)| select(id, entry)).collect())
+        let shards = self.runtime.read_all(move |shard| {
+            shard.entries().filter_map(|(id, entry)| select(id, entry)).collect()
         });
         let shards: Result<Vec<Vec<T>>, _> = shards.await.into_iter().collect();
         Ok(shards?.into_iter().flatten().collect())
@@ -164,15 +165,6 @@ impl Transactions {
     fn shard_of(&self, id: &str) -> Result<i32, ApiError> {
         check_id(id)?;
         self.runtime.partition_for(id)
-    }
-
-    async fn read<T: Send + 'static>(
-        &self,
-        id: &str,
-        read: impl FnOnce(&TransactionShard, &str) -> T + Send + 'static,
-    ) -> Result<T, ApiError> {
-        let (shard, id) = (self.shard_of(id)?, id.to_owned());
-        self.runtime.decide(shard, move |shard, _| Decision::new(read(shard, &id))).await
     }
 
     /// Runs a decision, a second time with an unused producer id if it asks for one.

@@ -3,6 +3,7 @@
 mod admin;
 mod membership;
 mod offsets;
+mod unreplicated;
 
 use bytes::Bytes;
 use ferry_wire::{text, topic_name};

@@ -132,7 +132,8 @@ impl GroupShard {
         Ok(turn.finish(responses.collect()))
     }
 
-    /// ConsumerGroupHeartbeat: the consumer protocol's one request.
+    /// ConsumerGroupHeartbeat: the consumer protocol's one request. Unless the member joins or
+    /// leaves, the shard stays sound if the decision's records are dropped.
     pub fn consumer_heartbeat(
         &mut self,
         request: &ConsumerGroupHeartbeatRequest,
@@ -158,7 +159,8 @@ impl GroupShard {
                 let stays = !heartbeat.is_leave();
                 let (draft, response) = current.heartbeat(heartbeat, topics_changed, &mut turn)?;
                 current.change_to(&draft, &mut turn);
-                if stays {
+                // Records may be dropped, and then the topics must be checked again.
+                if stays && !turn.has_written() {
                     group.topics_checked = topics_version;
                 }
                 response

@@ -216,6 +216,18 @@ impl Shard for GroupShard {
         }
     }
 
+    /// The group whose membership it changes. Heartbeats do not depend on offsets.
+    fn subject(record: &Record) -> Option<String> {
+        match Key::decode(&record.key).ok()?? {
+            (_, Key::Offset(_)) => None,
+            (group_id, _) => Some(group_id),
+        }
+    }
+
+    fn follow(&mut self, latest: &Self) {
+        self.context.topics = latest.context.topics.clone();
+    }
+
     fn loaded(&mut self, now: Now) -> Decision<Self> {
         self.loaded_at = now.wall;
         self.next_expiry_check = Some(now.instant + self.context.config.retention_check_interval);

@@ -79,6 +79,10 @@ impl Turn<'_> {
         self.decision.records.extend(records);
     }
 
+    pub fn has_written(&self) -> bool {
+        !self.decision.records.is_empty()
+    }
+
     pub fn reply(&mut self, ticket: Ticket, reply: Reply) {
         self.decision.replies.push((ticket, reply));
     }

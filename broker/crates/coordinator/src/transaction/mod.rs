@@ -152,6 +152,10 @@ impl Shard for TransactionShard {
         Ok(())
     }
 
+    fn subject(record: &Record) -> Option<String> {
+        records::read_key(&record.key).ok()?
+    }
+
     fn loaded(&mut self, now: Now) -> Decision<Self> {
         let entries = std::mem::take(&mut self.entries);
         let mut decision = Decision::default();

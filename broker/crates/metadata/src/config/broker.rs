@@ -127,6 +127,7 @@ const GROUPS: &[Definition] = &[
     fixed("group.max.size", int(1), INT_MAX),
     fixed("group.min.session.timeout.ms", int(0), "6000"),
     fixed("offset.metadata.max.bytes", int(0), "4096"),
+    fixed("offsets.commit.timeout.ms", int(1), "5000"),
     fixed("offsets.retention.check.interval.ms", Long(1), "600000"),
     fixed("offsets.retention.minutes", int(1), "10080"),
     fixed("offsets.topic.num.partitions", int(1), "50"),

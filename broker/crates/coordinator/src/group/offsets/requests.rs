@@ -153,6 +153,18 @@ impl GroupShard {
         Ok(partitions.into_iter().map(fetch).collect())
     }
 
+    /// Marks those of an older state's offsets that an open transaction of this shard may change.
+    pub fn mark_unstable(&self, group_id: &str, offsets: &mut [FetchedOffset]) {
+        let Some(group) = self.groups.get(group_id) else { return };
+        for offset in offsets {
+            let partition = &offset.committed.partition;
+            if group.offsets.pending_for(partition).is_some() {
+                *offset =
+                    FetchedOffset { unstable: true, ..FetchedOffset::none(partition.clone()) };
+            }
+        }
+    }
+
     /// Answers for each partition in turn.
     pub fn delete_offsets(
         &self,
