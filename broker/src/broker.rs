@@ -197,7 +197,7 @@ fn assemble(
         sessions: Default::default(),
         membership: Default::default(),
         peers: Default::default(),
-        network: NetworkLimits::new(&config.settings()),
+        network: NetworkLimits::new(&config),
         quotas: Quotas::new(&config.settings()),
         metrics: Default::default(),
         fetch_sessions: Default::default(),

@@ -66,3 +66,17 @@ tests:
           - { labels: '{alertname="FerryMirrorBlind"}', value: 1 }
           - { labels: '{alertname="FerryMirrorNeverSynced"}', value: 1 }
           - { labels: '{alertname="FerryMirrorStuck"}', value: 1 }
+
+  - name: connections and their memory run out
+    interval: 1m
+    input_series:
+      - { series: ferry_active_controller, values: 1x20 }
+      - { series: 'ferry_refused_connections_total{limit="ulimit -n"}', values: 0x18 350 350 }
+      - { series: 'ferry_refused_connections_total{limit="max.connections"}', values: 0x20 }
+      - { series: ferry_network_memory_waiters, values: 3x20 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="FerryConnectionsRefused"}', value: 1 }
+          - { labels: '{alertname="FerryNetworkMemoryShort"}', value: 1 }

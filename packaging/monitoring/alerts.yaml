@@ -45,6 +45,18 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A replica is down or behind."
+      - alert: FerryConnectionsRefused
+        expr: 'rate(ferry_refused_connections_total[5m]) > 0 or rate(ferry_evicted_connections_total[5m]) > 0'
+        for: 0m
+        labels: { severity: warning }
+        annotations:
+          summary: "Clients find no place. Look for one that leaks connections, or raise the limit that the log names."
+      - alert: FerryNetworkMemoryShort
+        expr: 'ferry_network_memory_waiters > 0'
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Large requests and replies wait. The log names clients that stall; if none do, raise queued.max.request.bytes."
       - alert: FerryMirrorFailed
         expr: 'ferry_mirror_needs_operator > 0'
         for: 0m

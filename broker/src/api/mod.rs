@@ -155,6 +155,12 @@ pub(crate) async fn dispatch(
     reply
 }
 
+/// Whether the request may be run again with no harm.
+pub(crate) fn only_reads(frame: &[u8], peer: &Peer) -> bool {
+    let api = RequestPrefix::peek(frame).ok().and_then(|it| table::find(it.api_key, peer.kind));
+    api.is_some_and(table::Api::only_reads)
+}
+
 /// Answers a request of this node's own, as its controller listener would.
 pub(crate) async fn call_locally<R: Handler>(node: &Arc<Node>, request: R) -> R::Response {
     let peer = Peer::anonymous(Ipv4Addr::LOCALHOST.into(), "".into(), ListenerKind::Controller);

@@ -26,6 +26,14 @@ impl Api {
     pub fn name(&self) -> &'static str {
         self.request_type.trim_end_matches("Request")
     }
+
+    /// Fetch is not among these, since it moves its session on.
+    pub fn only_reads(&self) -> bool {
+        let name = self.name();
+        name.contains("Describe")
+            || name.starts_with("List")
+            || ["Metadata", "OffsetFetch", "FindCoordinator"].contains(&name)
+    }
 }
 
 /// An entry is `Request: versions => [kinds of listener] function,`. Without the kinds it is for

@@ -3,31 +3,30 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
-use tokio::sync::{SemaphorePermit, mpsc};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::sync::{Notify, mpsc};
+use tokio::time::{Instant, timeout_at};
 
-use super::NetworkLimits;
-use super::limits::Seat;
+use super::incoming::{Input, Sender, next_frame};
 use super::login::{Login, Turn};
-use super::outgoing::Output;
+use super::memory::{Reservation, UNRESERVED_BYTES};
+use super::outgoing::{LARGE_CHUNK_BYTES, Outgoing, Output, SMALL_CHUNK_BYTES};
+use super::slots::Slot;
+use super::transfer::Transfer;
+use super::{caller, listener};
 use crate::api::{self, Peer, Reply, RequestError};
 use crate::config::Gate;
 use crate::node::Node;
 
 /// Requests that have run and wait to be answered. Java producers keep five in flight.
 const MAX_UNANSWERED: usize = 8;
-/// This much of a frame is read without a reservation. So small requests never queue behind large
-/// ones, and a length that is followed by nothing reserves nothing.
-const UNRESERVED_BYTES: usize = 64 * 1024;
-/// How long a peer may fall silent in the middle of a frame.
-const MAX_STALL: Duration = Duration::from_secs(30);
-
-type Input = BufReader<Box<dyn AsyncRead + Send + Unpin>>;
+/// How long a peer may take nothing of a reply. Clients give up on a request sooner.
+const MAX_STALL: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Closed {
@@ -44,38 +43,39 @@ pub(super) enum Closed {
     Login(String),
     #[error("it did not log in within connection.login.timeout.ms")]
     SlowLogin,
-    #[error("it stalled in the middle of a request")]
+    #[error("it stalled in the middle of a request or a reply")]
     Stalled,
+    #[error("it was slow to send or to read while others waited for queued.max.request.bytes")]
+    HoldsMemory,
+    #[error("{0} allows no more connections")]
+    NoPlace(&'static str),
     #[error("{0}")]
     Request(#[from] RequestError),
+}
+
+/// What the reading and the writing half share.
+struct Connection<'a> {
+    node: &'a Arc<Node>,
+    slot: &'a Slot,
+    /// The memory that a client's unsent replies take. A node's are not counted.
+    unsent: AtomicUsize,
+    reply_sent: Notify,
 }
 
 pub(super) async fn serve(
     node: Arc<Node>,
     gate: Arc<Gate>,
     stream: TcpStream,
-    mut peer: Peer,
-    _seat: Option<Seat>,
+    peer: Peer,
+    slot: Slot,
 ) {
-    // Failing to set it costs only latency.
-    let _ = stream.set_nodelay(true);
-    let deadline = Instant::now() + node.network.login_timeout;
-    let opened = timeout_at(deadline, open(&gate, stream, &mut peer)).await;
-    let (input, output) = match opened.map_err(|_| Closed::SlowLogin).flatten() {
-        Ok(halves) => halves,
-        Err(reason) => return log_end(&peer, Err(reason)),
+    let connection =
+        Connection { node: &node, slot: &slot, unsent: 0.into(), reply_sent: Notify::new() };
+    let ended = tokio::select! {
+        ended = connection.run(&gate, stream, peer.clone()) => ended,
+        limit = slot.lost() => Err(Closed::NoPlace(limit)),
     };
-    let login = Login::new(&gate, peer.clone(), deadline);
-    let (replies, unanswered) = mpsc::channel(MAX_UNANSWERED);
-    let reading = async {
-        // What was already run still gets its answer.
-        log_end(&peer, read_requests(&node, login, input, replies).await);
-        std::future::pending().await
-    };
-    tokio::select! {
-        ended = write_replies(&node, output, unanswered) => log_end(&peer, ended),
-        () = reading => {}
-    }
+    connection.log_end(&peer, ended);
 }
 
 async fn open(gate: &Gate, stream: TcpStream, peer: &mut Peer) -> Result<(Input, Output), Closed> {
@@ -95,100 +95,215 @@ async fn open(gate: &Gate, stream: TcpStream, peer: &mut Peer) -> Result<(Input,
     Ok((BufReader::new(Box::new(input)), Output::Tls(output)))
 }
 
-fn log_end(peer: &Peer, ended: Result<(), Closed>) {
-    match ended {
-        Ok(()) => {}
-        Err(Closed::Io(error)) => tracing::debug!(peer = %peer.address, %error, "connection lost"),
-        Err(reason) => tracing::warn!(peer = %peer.address, "closed a connection: {reason}"),
-    }
-}
-
-async fn read_requests(
-    node: &Arc<Node>,
-    mut login: Login<'_>,
-    mut input: Input,
-    replies: mpsc::Sender<Reply>,
-) -> Result<(), Closed> {
-    loop {
-        login.peer.pause.wait().await;
-        let next = next_frame(&mut input, &node.network, login.deadline().is_some());
-        let next = match login.deadline() {
-            Some(deadline) => timeout_at(deadline, next).await.map_err(|_| Closed::SlowLogin)?,
-            None => next.await,
-        };
-        let Some((frame, reservation)) = next? else { return Ok(()) };
-        node.metrics.received_bytes.inc_by(4 + frame.len() as u64);
-        let reply = match login.take(node, frame).await? {
-            Turn::Request(frame) => api::dispatch(node, &login.peer, frame).await?,
-            Turn::Answer(frame) => Reply::Now(frame.into()),
-            Turn::Refusal(frame, cause) => {
-                drop(replies.send(Reply::Now(frame.into())).await);
-                return Err(Closed::Login(cause));
+impl<'a> Connection<'a> {
+    async fn run(&self, gate: &Gate, stream: TcpStream, mut peer: Peer) -> Result<(), Closed> {
+        // Failing to set it costs only latency.
+        let _ = stream.set_nodelay(true);
+        let deadline = Instant::now() + self.node.network.login_timeout;
+        let opening = async {
+            if gate.tls.is_some() {
+                stream.peek(&mut [0]).await?;
+                self.slot.note_greeting();
             }
+            open(gate, stream, &mut peer).await
         };
-        drop(reservation);
-        // A fetch's reply can be large, so only one may wait for a slow reader.
-        let holds_data = matches!(&reply, Reply::Now(frame) if frame.len() > UNRESERVED_BYTES);
-        if replies.send(reply).await.is_err() {
+        let (input, output) =
+            timeout_at(deadline, opening).await.map_err(|_| Closed::SlowLogin)??;
+        let login = Login::new(gate, peer.clone(), deadline);
+        let (replies, unanswered) = mpsc::channel(MAX_UNANSWERED);
+        let reading = async {
+            // What was already run still gets its answer.
+            self.log_end(&peer, self.read_requests(login, input, replies).await);
+            std::future::pending().await
+        };
+        tokio::select! {
+            ended = self.write_replies(output, unanswered) => ended,
+            ended = reading => ended,
+        }
+    }
+
+    fn log_end(&self, peer: &Peer, ended: Result<(), Closed>) {
+        if matches!(ended, Err(Closed::Stalled | Closed::HoldsMemory)) {
+            self.node.network.stalled.inc();
+        }
+        match ended {
+            Ok(()) => {}
+            Err(Closed::Io(error)) => {
+                tracing::debug!(peer = %peer.address, %error, "connection lost")
+            }
+            Err(reason) => tracing::warn!(peer = %peer.address, "closed a connection: {reason}"),
+        }
+    }
+
+    async fn read_requests(
+        &self,
+        mut login: Login<'_>,
+        mut input: Input,
+        replies: mpsc::Sender<(Reply, usize)>,
+    ) -> Result<(), Closed> {
+        loop {
+            login.peer.pause.wait().await;
+            let sender = match login.deadline() {
+                Some(_) => Sender::Stranger,
+                None if self.slot.is_node() => Sender::Node,
+                None => Sender::Client,
+            };
+            let next = next_frame(&mut input, &self.node.network, sender);
+            let next = match login.deadline() {
+                Some(deadline) => {
+                    timeout_at(deadline, next).await.map_err(|_| Closed::SlowLogin)?
+                }
+                None => next.await,
+            };
+            let Some((frame, mut reservation)) = next? else { return Ok(()) };
+            self.node.metrics.received_bytes.inc_by(4 + frame.len() as u64);
+            self.identify(&login, &frame)?;
+            let (reply, is_reserved) = match login.take(self.node, frame).await? {
+                Turn::Request(frame) => self.answer(&login.peer, frame, &mut reservation).await?,
+                Turn::Answer(frame) => (Reply::Now(frame.into()), false),
+                Turn::Refusal(frame, cause) => {
+                    drop(replies.send((Reply::Now(frame.into()), 0)).await);
+                    return Err(Closed::Login(cause));
+                }
+            };
+            self.slot.note_idle();
+            let reservation = is_reserved.then_some(reservation);
+            // A fetch's reply can pin much of a log, so only one may wait for a slow reader.
+            let holds_data = matches!(&reply, Reply::Now(frame) if frame.len() > UNRESERVED_BYTES);
+            let memory = if let Reply::Now(frame) = &reply { self.count(frame) } else { 0 };
+            let queueing = async {
+                if replies.send((reply, memory)).await.is_ok() {
+                    self.await_unsent_within(UNRESERVED_BYTES).await;
+                }
+            };
+            self.reserving(if is_reserved { 0 } else { memory }, queueing).await;
+            drop(reservation);
+            if holds_data {
+                drop(replies.reserve_many(MAX_UNANSWERED).await);
+            }
+        }
+    }
+
+    /// Moves the connection to the place that is due to the sender of this frame.
+    fn identify(&self, login: &Login<'_>, frame: &[u8]) -> Result<(), Closed> {
+        let is_greeting = login.deadline().is_some() || caller::is_greeting(frame);
+        if is_greeting {
+            self.slot.note_greeting();
+        } else {
+            self.slot.note_busy();
+        }
+        if self.slot.is_node() {
             return Ok(());
         }
-        if holds_data {
-            drop(replies.reserve_many(MAX_UNANSWERED).await);
+        if caller::claims_to_be_node(self.node, &login.peer, frame) {
+            if is_greeting {
+                return Ok(());
+            }
+            if login.peer.may_act_as_node(self.node) {
+                self.slot.become_node();
+            }
         }
-    }
-}
-
-/// `None` if the peer has left, or stays idle.
-async fn next_frame<'a>(
-    input: &mut Input,
-    limits: &'a NetworkLimits,
-    before_login: bool,
-) -> Result<Option<(Bytes, Option<SemaphorePermit<'a>>)>, Closed> {
-    match timeout(limits.max_idle, input.fill_buf()).await {
-        Err(_) | Ok(Ok([])) => return Ok(None),
-        Ok(filled) => filled?,
-    };
-    let length = timeout(MAX_STALL, input.read_i32()).await.map_err(|_| Closed::Stalled)??;
-    let (key, limit) = match before_login {
-        true => ("sasl.server.max.receive.size", limits.max_login_bytes),
-        false => ("socket.request.max.bytes", limits.max_request_bytes),
-    };
-    let size = (usize::try_from(length).ok().filter(|size| *size <= limit))
-        .ok_or(Closed::Length { length, key, limit })?;
-    let mut frame = Vec::new();
-    fill(input, &mut frame, size.min(UNRESERVED_BYTES)).await?;
-    // A stranger must not be able to hold the memory that others wait for.
-    let reservation =
-        if size > UNRESERVED_BYTES && !before_login { limits.reserve(size).await } else { None };
-    fill(input, &mut frame, size).await?;
-    Ok(Some((frame.into(), reservation)))
-}
-
-async fn fill(input: &mut Input, frame: &mut Vec<u8>, size: usize) -> Result<(), Closed> {
-    frame.reserve_exact(size - frame.len());
-    while frame.len() < size {
-        let mut rest = input.take((size - frame.len()) as u64);
-        if timeout(MAX_STALL, rest.read_buf(frame)).await.map_err(|_| Closed::Stalled)?? == 0 {
-            return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
+        if self.slot.is_newcomer() {
+            let caps = listener::caps(self.node, login.peer.kind);
+            self.slot.become_client(caps).map_err(Closed::NoPlace)?;
         }
+        Ok(())
     }
-    Ok(())
-}
 
-async fn write_replies(
-    node: &Node,
-    mut output: Output,
-    mut unanswered: mpsc::Receiver<Reply>,
-) -> Result<(), Closed> {
-    while let Some(reply) = unanswered.recv().await {
-        let frame = match reply {
-            Reply::Now(frame) => frame,
-            Reply::Later(frame) => frame.await?,
-            Reply::Silence => continue,
+    /// Also says whether `reservation` has grown to cover the reply.
+    async fn answer(
+        &self,
+        peer: &Peer,
+        frame: Bytes,
+        reservation: &mut Reservation<'a>,
+    ) -> Result<(Reply, bool), Closed> {
+        if self.slot.is_node() || !api::only_reads(&frame, peer) {
+            return Ok((api::dispatch(self.node, peer, frame).await?, false));
+        }
+        let reply = api::dispatch(self.node, peer, frame.clone()).await?;
+        let memory = if let Reply::Now(frame) = &reply { frame.memory() } else { 0 };
+        if memory <= UNRESERVED_BYTES {
+            return Ok((reply, false));
+        }
+        if reservation.try_grow(memory) {
+            return Ok((reply, true));
+        }
+        // Waiting with the reply in hand would save nothing, so it is made anew afterwards.
+        drop(reply);
+        reservation.grow(memory).await;
+        Ok((api::dispatch(self.node, peer, frame).await?, true))
+    }
+
+    /// Runs `work` without waiting for memory that is in use already. Asking for it still makes
+    /// the peers that stall give theirs up, this one included.
+    async fn reserving<T>(&self, bytes: usize, work: impl Future<Output = T>) -> T {
+        let holding = async {
+            let mut reservation = self.node.network.memory.nothing();
+            reservation.grow(bytes).await;
+            std::future::pending().await
         };
-        node.metrics.sent_bytes.inc_by(frame.len() as u64);
-        output.send(frame, node.network.max_idle).await?;
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            never = holding, if bytes > UNRESERVED_BYTES => never,
+        }
     }
-    output.close().await;
-    Ok(())
+
+    /// Adds a reply to `unsent`, and returns by how much.
+    fn count(&self, frame: &Outgoing) -> usize {
+        let memory = if self.slot.is_node() { 0 } else { frame.memory() };
+        self.unsent.fetch_add(memory, Ordering::Relaxed);
+        memory
+    }
+
+    async fn await_unsent_within(&self, bytes: usize) {
+        while self.unsent.load(Ordering::Relaxed) > bytes {
+            self.reply_sent.notified().await;
+        }
+    }
+
+    async fn write_replies(
+        &self,
+        mut output: Output,
+        mut unanswered: mpsc::Receiver<(Reply, usize)>,
+    ) -> Result<(), Closed> {
+        while let Some((reply, counted)) = unanswered.recv().await {
+            match reply {
+                Reply::Now(frame) => self.send(&mut output, frame, counted).await?,
+                Reply::Later(frame) => {
+                    let frame = frame.await?;
+                    let counted = self.count(&frame);
+                    self.reserving(counted, self.send(&mut output, frame, counted)).await?;
+                }
+                Reply::Silence => {}
+            }
+        }
+        output.close().await;
+        Ok(())
+    }
+
+    async fn send(
+        &self,
+        output: &mut Output,
+        frame: Outgoing,
+        counted: usize,
+    ) -> Result<(), Closed> {
+        let limits = &self.node.network;
+        self.node.metrics.sent_bytes.inc_by(frame.len() as u64);
+        let mut reservation = limits.memory.nothing();
+        let is_reserved = !self.slot.is_node()
+            && output.bytes_to_copy(&frame) > SMALL_CHUNK_BYTES
+            && reservation.try_grow(LARGE_CHUNK_BYTES);
+        let reserved = if is_reserved { LARGE_CHUNK_BYTES } else { 0 };
+        let chunk_bytes =
+            if self.slot.is_node() { LARGE_CHUNK_BYTES } else { reserved.max(SMALL_CHUNK_BYTES) };
+        self.unsent.fetch_add(reserved, Ordering::Relaxed);
+
+        let max_stall = limits.max_idle.min(MAX_STALL);
+        let mut transfer = Transfer::new(&limits.memory, &self.unsent, max_stall);
+        output.send(frame, chunk_bytes, &mut transfer).await?;
+        self.unsent.fetch_sub(counted + reserved, Ordering::Relaxed);
+        self.reply_sent.notify_one();
+        Ok(())
+    }
 }

@@ -1,13 +1,20 @@
-//! What all connections share: their number, and the memory for their requests.
+//! What all connections share: their places, and the memory for their requests and replies.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferry_metadata::config::Layers;
+use ferry_wire::{ApiError, NodeId};
+use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use prometheus_client::metrics::counter::Counter;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use super::Descriptors;
+use super::memory::Memory;
+use super::slots::Slots;
+use crate::BrokerConfig;
 
 #[derive(Debug)]
 pub(crate) struct NetworkLimits {
@@ -15,21 +22,20 @@ pub(crate) struct NetworkLimits {
     pub(super) max_idle: Duration,
     pub(super) max_login_bytes: usize,
     pub(super) login_timeout: Duration,
-    budget_bytes: usize,
-    budget: Semaphore,
-    open: Mutex<Open>,
-}
-
-#[derive(Debug, Default)]
-struct Open {
-    total: usize,
-    by_address: HashMap<IpAddr, usize>,
+    pub memory: Memory,
+    pub slots: Arc<Slots>,
+    /// Connections that were closed because they sent or read too slowly.
+    pub stalled: Counter,
+    request_timeout: Duration,
+    max_calls: usize,
+    /// By broker. `None` stands for the active controller.
+    calls: Mutex<HashMap<Option<NodeId>, Arc<Semaphore>>>,
 }
 
 impl NetworkLimits {
-    pub fn new(settings: &Layers<'_>) -> Arc<Self> {
+    pub fn new(config: &BrokerConfig) -> Arc<Self> {
+        let (settings, descriptors) = (config.settings(), Descriptors::of_this_process());
         let budget = settings.limit("queued.max.request.bytes").filter(|bytes| *bytes > 0);
-        let budget_bytes = budget.unwrap_or(u64::MAX).min(Semaphore::MAX_PERMITS as u64) as usize;
         Arc::new(Self {
             max_request_bytes: settings.get("socket.request.max.bytes"),
             max_idle: settings
@@ -37,53 +43,27 @@ impl NetworkLimits {
                 .map_or(Duration::MAX, Duration::from_millis),
             max_login_bytes: settings.get("sasl.server.max.receive.size"),
             login_timeout: settings.millis("connection.login.timeout.ms"),
-            budget_bytes,
-            budget: Semaphore::new(budget_bytes),
-            open: Mutex::default(),
+            memory: Memory::new(budget.and_then(|it| it.try_into().ok()).unwrap_or(usize::MAX)),
+            slots: Slots::new(descriptors, config.listeners.len()),
+            stalled: Counter::default(),
+            request_timeout: settings.millis("request.timeout.ms"),
+            max_calls: descriptors.calls,
+            calls: Mutex::default(),
         })
     }
 
-    /// Waits until a request of this size fits. One larger than the whole budget runs alone.
-    pub(super) async fn reserve(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
-        self.budget.acquire_many(bytes.min(self.budget_bytes) as u32).await.ok()
-    }
-
-    /// The error is the key of the limit that was reached.
-    pub(super) fn admit(
-        self: &Arc<Self>,
-        peer: IpAddr,
-        settings: &Layers<'_>,
-    ) -> Result<Seat, &'static str> {
-        let mut open = self.open.lock();
-        let from_peer = open.by_address.get(&peer).copied().unwrap_or(0);
-        for (key, count) in [("max.connections", open.total), ("max.connections.per.ip", from_peer)]
-        {
-            if count >= settings.get(key) {
-                return Err(key);
-            }
-        }
-        open.total += 1;
-        open.by_address.insert(peer, from_peer + 1);
-        Ok(Seat { limits: self.clone(), peer })
-    }
-
-    pub fn open_connections(&self) -> usize {
-        self.open.lock().total
-    }
-}
-
-/// Counts as an open connection until dropped.
-pub(super) struct Seat {
-    limits: Arc<NetworkLimits>,
-    peer: IpAddr,
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        let mut open = self.limits.open.lock();
-        open.total -= 1;
-        if let Some(count @ 2..) = open.by_address.remove(&self.peer) {
-            open.by_address.insert(self.peer, count - 1);
-        }
+    /// Waits for leave to call a broker, or the controller, on a client's behalf. Each call takes
+    /// a connection, so without this clients could use up the node's own descriptors.
+    pub async fn turn_to_call(
+        &self,
+        broker: Option<NodeId>,
+    ) -> Result<OwnedSemaphorePermit, ApiError> {
+        let new = || Arc::new(Semaphore::new(self.max_calls));
+        let turns = self.calls.lock().entry(broker).or_insert_with(new).clone();
+        let turn = timeout(self.request_timeout, turns.acquire_owned()).await;
+        turn.ok().and_then(Result::ok).ok_or_else(|| {
+            let message = "Earlier calls to that node have not ended within request.timeout.ms.";
+            ApiError::new(ResponseError::NetworkException, message)
+        })
     }
 }

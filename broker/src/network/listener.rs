@@ -8,9 +8,10 @@ use std::time::Duration;
 use anyhow::Context;
 use ferry_metadata::records::Endpoint;
 use ferry_security::SecurityProtocol;
-use tokio::net::{TcpListener, TcpSocket, lookup_host};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, lookup_host};
 
 use super::connection;
+use super::slots::Caps;
 use crate::api::Peer;
 use crate::config::{Address, Listener, ListenerKind};
 use crate::node::Node;
@@ -39,6 +40,28 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
+}
+
+pub(crate) async fn accept(socket: &TcpListener, name: &str) -> (TcpStream, SocketAddr) {
+    let mut has_warned = false;
+    loop {
+        match socket.accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) if !std::mem::replace(&mut has_warned, true) => {
+                tracing::warn!(listener = name, %error, "cannot accept a connection");
+            }
+            Err(_) => {}
+        }
+        tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+    }
+}
+
+/// `max.connections` and its like hold only on a broker's listeners.
+pub(super) fn caps(node: &Node, kind: ListenerKind) -> Caps {
+    match kind {
+        ListenerKind::Broker => Caps::of(&node.settings(&node.metadata.image())),
+        ListenerKind::Controller => Caps::NONE,
+    }
 }
 
 pub(crate) struct BoundListener {
@@ -81,32 +104,13 @@ impl BoundListener {
     pub async fn serve(self, node: Arc<Node>) {
         let gate = &node.config.security.gates[&*self.name];
         loop {
-            let (stream, address) = match self.socket.accept().await {
-                Ok(accepted) => accepted,
-                Err(error) => {
-                    tracing::warn!(listener = &*self.name, %error, "cannot accept a connection");
-                    tokio::time::sleep(PAUSE_AFTER_ERROR).await;
-                    continue;
-                }
-            };
-            let (listener, kind) = (self.name.clone(), self.kind);
-            let peer = Peer::anonymous(address.ip().to_canonical(), listener, kind);
-            let seat = match kind {
-                ListenerKind::Broker => node
-                    .network
-                    .admit(peer.address, &node.settings(&node.metadata.image()))
-                    .map(Some),
-                // However many clients come, the quorum must go on.
-                ListenerKind::Controller => Ok(None),
-            };
-            match seat {
-                Ok(seat) => {
-                    node.spawn(connection::serve(node.clone(), gate.clone(), stream, peer, seat))
-                }
-                Err(limit) => {
-                    tracing::warn!(peer = %address, "refused a connection: {limit} is reached")
-                }
-            }
+            let (stream, address) = accept(&self.socket, &self.name).await;
+            let peer = Peer::anonymous(address.ip().to_canonical(), self.name.clone(), self.kind);
+            let slot = node.network.slots.admit(&self.name, peer.address, caps(&node, self.kind));
+            let slot = slot.await;
+            node.spawn(connection::serve(node.clone(), gate.clone(), stream, peer, slot));
+            // A connection that has lost its place closes before the next is accepted.
+            tokio::task::yield_now().await;
         }
     }
 }

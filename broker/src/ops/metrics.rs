@@ -24,7 +24,6 @@ pub(crate) struct Metrics {
     pub produced_records: Counter,
     refused_writes: Family<Label<String>, Counter>,
     request_seconds: Family<Label<&'static str>, Histogram>,
-    connections: Gauge,
     topics: Gauge,
     partitions: Gauge,
     offline_partitions: Gauge,
@@ -68,7 +67,6 @@ impl Default for Metrics {
                 "Time to handle a request, long polls included",
                 Family::new_with_constructor(from_100_microseconds),
             ),
-            connections: add(r, "connections", "Open client connections", Gauge::default()),
             topics: add(r, "topics", "Topics in the cluster", Gauge::default()),
             partitions: add(r, "partitions", "Partitions on this broker", Gauge::default()),
             offline_partitions: add(
@@ -136,7 +134,6 @@ impl Metrics {
 /// Reads the gauges afresh and writes all metrics as OpenMetrics text.
 pub(super) fn render(node: &Node) -> Result<String, std::fmt::Error> {
     let (metrics, image, partitions) = (&node.metrics, node.metadata.image(), node.replicas.all());
-    metrics.connections.set(node.network.open_connections() as i64);
     metrics.topics.set(image.topics().count() as i64);
     metrics.partitions.set(partitions.len() as i64);
     metrics.offline_partitions.set(node.replicas.offline_count() as i64);
@@ -156,9 +153,10 @@ pub(super) fn render(node: &Node) -> Result<String, std::fmt::Error> {
     drop(metrics.refused_writes.get_or_create(&[("error", "KafkaStorageError".into())]));
     metrics.metadata_offset.set(image.end_offset().0);
     let mut text = String::new();
-    let mut of_mirrors = Registry::with_prefix("ferry");
-    of_mirrors.register_collector(Box::new(MirrorMetrics(describe_all(node))));
+    let mut of_now = Registry::with_prefix("ferry");
+    super::network_metrics::register(&mut of_now, &node.network);
+    of_now.register_collector(Box::new(MirrorMetrics(describe_all(node))));
     encode_registry(&mut text, &metrics.registry)?;
-    encode(&mut text, &of_mirrors)?;
+    encode(&mut text, &of_now)?;
     Ok(text)
 }

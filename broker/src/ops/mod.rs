@@ -3,6 +3,7 @@
 mod http;
 mod metrics;
 mod mirror_metrics;
+mod network_metrics;
 
 pub(crate) use http::{Observed, serve};
 pub(crate) use metrics::Metrics;

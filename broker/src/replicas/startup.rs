@@ -24,7 +24,7 @@ impl Replicas {
             node_id: config.node_id,
             file_settings: config.file.clone(),
             folders: storage.log_dirs.clone(),
-            files: FileCache::for_this_process(),
+            files: FileCache::new(crate::network::Descriptors::of_this_process().log_files),
             partitions: Default::default(),
             missing: Default::default(),
             membership: Default::default(),

@@ -8,6 +8,7 @@ mod fetch;
 mod frames;
 mod groups;
 mod handover;
+mod limits;
 mod log_offsets;
 mod maintenance;
 mod mirror;

@@ -58,6 +58,20 @@ impl Process {
         response
     }
 
+    /// The value of one series of its metrics.
+    pub async fn metric(&self, series: &str) -> usize {
+        let metrics = self.get("/metrics").await;
+        let value = metrics.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        value.unwrap_or_else(|| panic!("{series} is not in {metrics}")).parse().unwrap()
+    }
+
+    /// Resident memory in MiB.
+    pub async fn memory(&self) -> usize {
+        let id = self.child.id().unwrap().to_string();
+        let (_, kibibytes) = run(Command::new("ps").args(["-o", "rss=", "-p", &id])).await;
+        kibibytes.trim().parse::<usize>().unwrap() / 1024
+    }
+
     pub async fn end(mut self, signal: Signal) -> Option<i32> {
         kill_process(Pid::from_raw(self.child.id().unwrap() as i32).unwrap(), signal).unwrap();
         self.child.wait().await.unwrap().code()

@@ -34,11 +34,20 @@ impl FileCache {
         Self { open: Arc::new(Mutex::new(OpenFiles { capacity, ..OpenFiles::default() })) }
     }
 
-    /// Takes half of the process's limit on open files, and leaves the rest to sockets.
-    pub fn for_this_process() -> Self {
-        const MOST: u64 = 100_000;
-        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-        Self::new(limit.map_or(MOST, |limit| MOST.min(limit / 2)) as usize)
+    /// Opens a file. If the process has no descriptor left, those of idle files are given up.
+    fn open_file(&self, path: &Path) -> io::Result<File> {
+        loop {
+            let opened = File::options().read(true).write(true).open(path);
+            let error = match opened {
+                Ok(file) => return Ok(file),
+                Err(error) => disk::explain("open", path, error),
+            };
+            if !disk::is_out_of_descriptors(&error) {
+                return Err(error);
+            }
+            let oldest = self.open.lock().remove_oldest();
+            drop(oldest.ok_or(error)?);
+        }
     }
 
     pub(crate) fn file(&self, path: PathBuf) -> CachedFile {
@@ -70,10 +79,12 @@ impl OpenFiles {
         self.clock += 1;
         self.by_id.insert(id, (file, self.clock));
         self.ids_by_last_use.insert(self.clock, id);
-        match self.ids_by_last_use.first_key_value() {
-            Some((_, &oldest)) if self.by_id.len() > self.capacity => self.remove(oldest),
-            _ => replaced,
-        }
+        if self.by_id.len() > self.capacity { self.remove_oldest() } else { replaced }
+    }
+
+    fn remove_oldest(&mut self) -> Option<Arc<File>> {
+        let (_, &oldest) = self.ids_by_last_use.first_key_value()?;
+        self.remove(oldest)
     }
 
     fn remove(&mut self, id: u64) -> Option<Arc<File>> {
@@ -109,8 +120,7 @@ impl CachedFile {
         if let Some(file) = self.cache.open.lock().get(self.id) {
             return Ok(file);
         }
-        let file = File::options().read(true).write(true).open(&*path);
-        let file = Arc::new(file.map_err(|error| disk::explain("open", &path, error))?);
+        let file = Arc::new(self.cache.open_file(&path)?);
         let evicted = self.cache.open.lock().insert(self.id, file.clone());
         drop(evicted);
         Ok(file)

@@ -71,6 +71,13 @@ impl<'a> On<'a> {
 }
 
 impl Peer {
+    /// Whether it has the right that brokers and controllers need.
+    pub fn may_act_as_node(&self, node: &Arc<Node>) -> bool {
+        let (node, peer, client_id) = (node.clone(), self.clone(), String::new());
+        Context { node, peer, version: 0, client_id, correlation_id: 0 }
+            .allows(ClusterAction, On::Cluster)
+    }
+
     /// The metadata that its listener goes by. A controller serves before its broker has any.
     pub fn image(&self, node: &Node) -> Arc<ClusterImage> {
         match self.kind {

@@ -41,6 +41,7 @@ pub(in crate::api) async fn forward(node: &Arc<Node>, peer: &Peer, frame: &Bytes
         .with_request_data(frame.clone())
         .with_request_principal(Some(write_principal(&peer.principal)))
         .with_client_host_address(host.into());
+    let _turn = node.network.turn_to_call(None).await.ok()?;
     let response =
         node.ask_controller(envelope, |response| [response.error_code]).await.ok()?.response_data?;
     // So that the client's next request to this broker finds the change.

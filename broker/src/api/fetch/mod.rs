@@ -1,6 +1,7 @@
 //! Fetch.
 
 mod follower;
+mod old_clients;
 mod read;
 mod response;
 mod session;

@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use ferry_log::{AbortedTransaction, EpochEnd, FileSlice, Isolation, LogError, LogOffsets};
 use ferry_replication::FetchPosition;
-use ferry_wire::batch::{Batch, Compression, Control, batches};
 use ferry_wire::{ApiError, NodeId, Offset};
 use kafka_protocol::ResponseError;
 
+use super::old_clients::{Screened, screen};
 use super::session::Wanted;
 use crate::network::Part;
 use crate::replicas::Partition;
 
-/// Below this, a copy costs less than a call of its own to `sendfile`.
-const MIN_ZERO_COPY_BYTES: usize = 16 * 1024;
+/// Small slices are read at once until a response has this much. The rest stays in its files.
+const MAX_COPIED_BYTES: usize = 32 * 1024;
 
 pub(super) struct Query {
     pub targets: Vec<Target>,
@@ -66,14 +65,14 @@ pub(super) struct Found {
     /// For a mirrored partition's follower: the log ends here, with no batch left to fetch.
     pub gap_end: Option<Offset>,
     pub aborted: Option<Vec<AbortedTransaction>>,
-    pub records: Option<Part>,
+    pub records: Vec<Part>,
     /// More is ready than was taken, as at a segment's end.
     pub has_more: bool,
 }
 
 impl Found {
     pub fn size(&self) -> usize {
-        self.records.as_ref().map_or(0, Part::len)
+        self.records.iter().map(Part::len).sum()
     }
 
     /// Whether the client must hear of this at once.
@@ -154,53 +153,49 @@ impl Query {
         };
         let room = wanted.max_bytes.min(self.max_bytes.saturating_sub(taken));
         let mut offset = wanted.offset;
-        let (read, records) = loop {
+        let (read, screened) = loop {
             // The first batch comes whole, or a consumer with a small limit would be stuck on it.
             let read = partition.reader().read(offset, room, self.isolation, taken == 0);
             let mut read = read.map_err(failed)?;
-            let records = read.slice.take().map(|slice| self.part(slice)).transpose();
-            match records.map_err(|error| failed(error.into()))? {
-                Some(hidden) if hidden.len() == 0 => offset = read.next_offset,
-                records => break (read, records),
+            let screened = read.slice.take().map(|slice| self.screen(slice)).transpose();
+            match screened.map_err(|error| failed(error.into()))? {
+                Some(hidden) if hidden.shown.is_empty() => offset = read.next_offset,
+                screened => break (read, screened.unwrap_or_default()),
             }
         };
+        let records = parts(screened.shown, taken).map_err(|error| failed(error.into()))?;
         // Had this broker begun to follow meanwhile, these could be another leader's records.
         let leadership = partition.leadership().map_err(|error| error.kind)?;
         leadership.check_epoch(wanted.current_leader_epoch).map_err(|error| error.kind)?;
-        if let Some(Part::Bytes(bytes)) = &records
-            && !self.zstd_allowed
-            && batches(bytes).flatten().any(|batch| batch.compression() == Compression::Zstd)
-        {
+        if screened.has_zstd && !self.zstd_allowed {
             return Err(ResponseError::UnsupportedCompressionType);
         }
         Ok(Found {
             offsets: Some(read.offsets),
             aborted: (self.isolation == Isolation::Committed).then_some(read.aborted),
-            has_more: records.is_some() && read.next_offset < read.offsets.limit(self.isolation),
+            has_more: !records.is_empty()
+                && (screened.is_cut || read.next_offset < read.offsets.limit(self.isolation)),
             records,
             ..Found::default()
         })
     }
 
-    fn part(&self, slice: FileSlice) -> std::io::Result<Part> {
-        if self.is_simple_client {
-            return slice.read().map(without_hidden).map(Part::Bytes);
+    fn screen(&self, slice: FileSlice) -> std::io::Result<Screened> {
+        if self.is_simple_client || !self.zstd_allowed {
+            return screen(&slice, self.is_simple_client);
         }
-        if slice.length >= MIN_ZERO_COPY_BYTES && self.zstd_allowed {
-            return Ok(Part::File(slice));
-        }
-        slice.read().map(Part::Bytes)
+        Ok(Screened { shown: vec![slice], ..Screened::default() })
     }
 }
 
-fn without_hidden(bytes: Bytes) -> Bytes {
-    let is_shown = |batch: &Batch<'_>| {
-        batch.record_count() > 0 && batch.control() != Some(Control::MirrorPidReset)
+/// `taken` is what the response has already.
+fn parts(slices: Vec<FileSlice>, mut taken: usize) -> std::io::Result<Vec<Part>> {
+    let part = |slice: FileSlice| {
+        taken += slice.length;
+        if slice.length < Part::MIN_ZERO_COPY_BYTES && taken <= MAX_COPIED_BYTES {
+            return slice.read().map(Part::Bytes);
+        }
+        Ok(Part::File(slice))
     };
-    // Damage is the client's to notice.
-    let Ok(all) = batches(&bytes).collect::<Result<Vec<_>, _>>() else { return bytes };
-    if all.iter().all(is_shown) {
-        return bytes;
-    }
-    Vec::from_iter(all.into_iter().filter(is_shown).map(|batch| batch.bytes())).concat().into()
+    slices.into_iter().map(part).collect()
 }

@@ -89,10 +89,11 @@ fn write_partition(
         out.put(&preferred_read_replica);
     }
     out.length(Some(found.size()));
-    match found.records {
-        Some(Part::Bytes(bytes)) => drop(out.raw(&bytes)),
-        Some(file) => parts.extend([Part::Bytes(out.take()), file]),
-        None => {}
+    for part in found.records {
+        match part {
+            Part::Bytes(bytes) => drop(out.raw(&bytes)),
+            file => parts.extend([Part::Bytes(out.take()), file]),
+        }
     }
     let diverging = found
         .diverging

@@ -14,6 +14,7 @@ use kafka_protocol::messages::write_txn_markers_request::{
     WritableTxnMarker, WritableTxnMarkerTopic,
 };
 use kafka_protocol::messages::{AddPartitionsToTxnRequest, TopicName, WriteTxnMarkersRequest};
+use kafka_protocol::protocol::Request;
 
 use super::Marker;
 use crate::node::Node;
@@ -37,7 +38,7 @@ pub(super) async fn write_markers(
         .with_coordinator_epoch(marker.coordinator_epoch)
         .with_topics(topics.collect());
     let request = WriteTxnMarkersRequest::default().with_markers(vec![marker]);
-    let response = match node.send_to_broker(leader, &request).await {
+    let response = match call(node, leader, &request).await {
         Ok(response) => response,
         Err(error) => return vec![Err(error); partitions.len()],
     };
@@ -71,7 +72,7 @@ pub(super) async fn ask_coordinator(
         let message = format!("Cannot ask the transaction's coordinator: {cause}");
         ApiError::new(ResponseError::CoordinatorNotAvailable, message)
     };
-    let response = node.send_to_broker(coordinator, &request).await;
+    let response = call(node, coordinator, &request).await;
     let response = response.map_err(|error| unavailable(&error.message))?;
     if let Some(error) = response.error_code.err() {
         return Err(unavailable(&format!("broker {coordinator} answered {error}")));
@@ -88,6 +89,15 @@ pub(super) async fn ask_coordinator(
         return Err(unavailable("it has not heard of the topic yet"));
     }
     Ok(verdicts)
+}
+
+async fn call<R: Request>(
+    node: &Node,
+    broker: NodeId,
+    request: &R,
+) -> Result<R::Response, ApiError> {
+    let _turn = node.network.turn_to_call(Some(broker)).await?;
+    node.send_to_broker(broker, request).await
 }
 
 fn by_topic(partitions: &[TopicPartition]) -> impl Iterator<Item = (TopicName, Vec<i32>)> {
