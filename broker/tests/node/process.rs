@@ -65,6 +65,10 @@ impl Process {
         value.unwrap_or_else(|| panic!("{series} is not in {metrics}")).parse().unwrap()
     }
 
+    pub fn id(&self) -> Pid {
+        Pid::from_raw(self.child.id().unwrap() as i32).unwrap()
+    }
+
     /// Resident memory in MiB.
     pub async fn memory(&self) -> usize {
         let id = self.child.id().unwrap().to_string();
@@ -73,7 +77,7 @@ impl Process {
     }
 
     pub async fn end(mut self, signal: Signal) -> Option<i32> {
-        kill_process(Pid::from_raw(self.child.id().unwrap() as i32).unwrap(), signal).unwrap();
+        kill_process(self.id(), signal).unwrap();
         self.child.wait().await.unwrap().code()
     }
 }

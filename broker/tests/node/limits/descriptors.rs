@@ -65,6 +65,22 @@ async fn idle_connections_on_every_port_leave_logs_clients_and_monitoring_their_
     assert_eq!(broker.metric("ferry_offline_partitions").await, 0);
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn logs_give_up_idle_files_when_descriptors_run_out_anyway() {
+    let data = tempfile::tempdir().unwrap();
+    let broker = Process::start(data.path(), "ulimit -n 400", &[]).await;
+    broker.client.create_topic("t", 150, &[]).await;
+    // The broker still counts on 400, and fills the descriptors below 60 with log files.
+    for (offset, limit) in [(0, 400), (1, 60), (2, 400)] {
+        let limit = Rlimit { current: Some(limit), maximum: Some(400) };
+        rustix::process::prlimit(Some(broker.id()), Resource::Nofile, limit).unwrap();
+        for partition in 0..150 {
+            assert_eq!(broker.client.write("t", partition, &["a"]).await, offset);
+        }
+    }
+}
+
 #[tokio::test]
 async fn the_soft_limit_is_raised_to_the_hard_one() {
     let data = tempfile::tempdir().unwrap();
