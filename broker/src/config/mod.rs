@@ -1,12 +1,13 @@
 //! A node's settings, as it was started.
 
+mod in_force;
 mod listeners;
-mod protection;
 mod quorum;
 mod security;
 mod sources;
 #[cfg(test)]
 mod tests;
+mod unread;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -89,7 +90,7 @@ impl BrokerConfig {
         let alone = quorum.is_sole_voter(node_id);
         let listeners = listeners::parse(&layers, roles, alone)?;
         quorum.check_bootstrap_servers(&layers, node_id, &listeners)?;
-        protection::check_in_force(&layers, &secure_keys, &file, (roles, &listeners))?;
+        in_force::check(&layers, &secure_keys, &file, (roles, &listeners))?;
         let inter_broker_listener = listeners::inter_broker(&layers, &listeners)?;
         let between_nodes = (&*inter_broker_listener, &*quorum.listener);
         Ok(Self {
@@ -136,6 +137,12 @@ impl fmt::Debug for BrokerConfig {
 
 /// Splits settings into checked ones and the names of those with no effect.
 fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), ConfigError> {
+    // A node that took another's id could be taken for the sole voter, and found a second cluster.
+    if let (Some(old), Some(new)) = (settings.get("broker.id"), settings.get("node.id"))
+        && old.trim() != new.trim()
+    {
+        return Err(ConfigError("broker.id differs from node.id: keep one".into()));
+    }
     for (old, new) in ALIASES {
         if let Some(value) = settings.remove(old) {
             settings.entry(new.into()).or_insert(value);
@@ -157,7 +164,7 @@ fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), Config
         }
     }
     for (key, value) in &ignored {
-        protection::check_unread(key, value, &known)?;
+        unread::check(key, value, &known)?;
     }
     Ok((known, ignored.iter().map(|(key, _)| ferry_security::shown_key(key)).collect()))
 }

@@ -36,6 +36,7 @@ fn a_kraft_configuration_works_and_its_idle_keys_are_listed() {
 fn each_bad_setting_names_its_remedy() {
     for (setting, remedy) in [
         ("node.id=one", "a whole number from 0"),
+        ("node.id=1\nbroker.id=2", "keep one"),
         ("listeners=localhost:9092", "as NAME://host:port"),
         ("listeners=PLAINTEXT://localhost:99999", "as host:port"),
         ("listeners=SSL://:9093", "listener SSL: ssl.keystore.location"),
@@ -82,6 +83,7 @@ fn with_variables(variables: &[(&str, &str)]) -> Result<BrokerConfig, ConfigErro
     BrokerConfig::from_sources(Default::default(), environment, &[])
 }
 
+const MAP: &str = "listener.security.protocol.map";
 const PLAIN: &str = "sasl.enabled.mechanisms=PLAIN\nsasl.jaas.config=Plain required user_a=hunter;";
 
 #[test]
@@ -103,8 +105,6 @@ fn a_listener_is_never_open_for_want_of_a_protocol() {
         assert!(error.contains(words), "{lines}: {error}");
     }
 }
-
-const MAP: &str = "listener.security.protocol.map";
 
 #[test]
 fn no_key_that_asks_for_protection_is_ignored() {
@@ -159,7 +159,7 @@ fn harmless_keys_are_only_warned_of() {
         ssl.protocol=TLSv1.3
         sasl.kerberos.service.name=kafka
         controller.quorum.append.linger.ms=25
-        listener.name.plaintext.num.network.threads=1
+        listener.name.ssl.num.network.threads=1
         max.connection.creation.rate=1
         confluent.metrics.reporter.security.protocol=SSL
         MIIEvHunter=";

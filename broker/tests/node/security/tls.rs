@@ -76,6 +76,15 @@ async fn a_certificate_names_the_user_and_records_pass_whole() {
         ann.write("t", 0, &[&large]).await;
         assert!(ann.read("t", 0, offset).await == [&*large]);
     }
+    // librdkafka cannot be held to one protocol, so it goes through the relay.
+    for (protocols, way) in [("TLSv1.2,TLSv1.3", "SSL"), ("TLSv1.3", "SASL_PLAINTEXT")] {
+        let mut settings = authority.client(&authority.valid("Ann"));
+        settings.insert("ssl.enabled.protocols".into(), protocols.into());
+        let cluster = Cluster::new(client_config(&secured.address, settings));
+        assert!(
+            cluster.librdkafka_settings().unwrap().contains(&("security.protocol", way.into()))
+        );
+    }
     let bob = connect(&secured.address, authority.client(&authority.valid("Bob"))).await.unwrap();
     assert_eq!(secured.principal_of(&bob).await, "User:CN=Bob,O=Shop");
 

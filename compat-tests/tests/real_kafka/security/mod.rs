@@ -1,6 +1,7 @@
 //! TLS, logins and rights, with real Kafka as source, as client and as the judge of answers.
 
 mod clients;
+mod doors;
 #[path = "../../../../broker/tests/node/security/issuer.rs"]
 mod issuer;
 mod kdc;

@@ -32,7 +32,12 @@ impl Pattern {
         if !parser.rest.is_empty() {
             return Err("a ) that closes nothing");
         }
-        Ok(Self { whole: build(&format!("^(?:{translated})$"))?, anywhere: build(&translated)? })
+        let anywhere = build(&translated)?;
+        // The crate drops such a group, and the count of groups decides what $10 means.
+        if anywhere.captures_len() != parser.captures + 1 {
+            return Err("a group that is repeated no times");
+        }
+        Ok(Self { whole: build(&format!("^(?:{translated})$"))?, anywhere })
     }
 }
 

@@ -206,6 +206,7 @@ mod tests {
             "RULE:(?=a)a/b/",
             "RULE:[[:alpha:]]/b/",
             "RULE:(a*)*/$1/",
+            "RULE:(a)(b){0}/$2/",
             "RULE:(a)/${b}/",
             "RULE:a/$1/",
             "RULE:a/b$/",

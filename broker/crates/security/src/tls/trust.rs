@@ -133,9 +133,13 @@ impl Trust {
     fn check_version_1(&self, certificate: &X509Certificate<'_>, role: Role) -> Result<(), Flaw> {
         let (signed, signature) =
             (certificate.tbs_certificate.as_ref(), &certificate.signature_value.data);
+        let stated = crate::der::item(certificate.as_raw(), 1).map(|(_, algorithm)| algorithm);
+        let algorithms = self.algorithms.all.iter().copied();
+        let algorithms =
+            Vec::from_iter(algorithms.filter(|it| Some(it.signature_alg_id().as_ref()) == stated));
         let is_its_issuer = |issuer: X509Certificate<'_>| {
             issuer.subject().as_raw() == certificate.issuer().as_raw()
-                && has_signed(&issuer, self.algorithms.all, signed, signature)
+                && has_signed(&issuer, &algorithms, signed, signature)
                 // The limits of such an authority are webpki's to check.
                 && matches!(issuer.name_constraints(), Ok(None))
         };
