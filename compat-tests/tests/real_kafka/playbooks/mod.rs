@@ -42,7 +42,10 @@ async fn add_sasl_listener(ferry: &mut Ferry) -> Result<Port> {
     let (port, file) = (Port::claim()?, ferry.data_dir().with_file_name("server.properties"));
     let listener = format!("listeners=SASL_PLAINTEXT://{},", port.address());
     let settings = fs::read_to_string(&file)?.replace("listeners=", &listener);
-    fs::write(file, settings + "\nsasl.enabled.mechanisms=SCRAM-SHA-256,SCRAM-SHA-512\n")?;
+    let more = "
+        listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT
+        sasl.enabled.mechanisms=SCRAM-SHA-256,SCRAM-SHA-512";
+    fs::write(file, settings + more)?;
     ferry.stop().await?;
     ferry.restart().await?;
     Ok(port)
