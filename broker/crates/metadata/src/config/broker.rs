@@ -84,6 +84,8 @@ const CLUSTER: &[Definition] = &[
     fixed("replica.fetch.response.max.bytes", int(0), "10485760"),
     fixed("replica.fetch.wait.max.ms", int(0), "500"),
     fixed("replica.high.watermark.checkpoint.interval.ms", int(1), "5000"),
+    // KIP-966 names it, and Kafka does not have it yet.
+    dynamic("unclean.recovery.timeout.ms", Long(0), "300000"),
     dynamic("leader.replication.throttled.rate", Long(0), super::definition::LONG_MAX),
     dynamic("follower.replication.throttled.rate", Long(0), super::definition::LONG_MAX),
 ];
@@ -99,11 +101,16 @@ const LOGS: &[Definition] = &[
     fixed("log.cleaner.backoff.ms", Long(1), "15000"),
     dynamic("log.cleaner.dedupe.buffer.size", Long(1024), "134217728"),
     fixed("log.cleaner.enable", Bool, "true"),
+    fixed("log.dir.failure.timeout.ms", Long(1), "30000"),
     fixed("log.flush.offset.checkpoint.interval.ms", int(1), "60000"),
     // Kafka's default is never. Here the same task syncs the segments that have rolled.
     fixed("log.flush.scheduler.interval.ms", Long(1), "1000"),
     fixed("log.initial.task.delay.ms", Long(0), "30000"),
     fixed("log.retention.check.interval.ms", Long(1), "300000"),
+    // Kafka has no scrubber.
+    dynamic("log.scrubber.enable", Bool, "true"),
+    dynamic("log.scrubber.interval.ms", Long(1), "3600000"),
+    dynamic("log.scrubber.io.max.bytes.per.second", Long(1024), "4194304"),
     fixed("producer.id.expiration.check.interval.ms", int(1), "600000"),
     dynamic("producer.id.expiration.ms", int(1), "86400000"),
 ];

@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use super::tests::{Start, decide, start_broker, topic};
 use super::*;
-use crate::records::{Broker, Partition};
+use crate::records::{Broker, Partition, ReplicaHealth};
 
 const ID: TopicId = TopicId(Uuid::from_u128(100));
 
@@ -255,5 +255,72 @@ fn replicas_spread_over_racks() {
             partition.replicas.contains(&NodeId(4)) && partition.replicas.contains(&NodeId(5)),
             "{partition:?}"
         );
+    }
+}
+
+impl Cluster {
+    /// Returns the leader and the ISR afterwards.
+    fn report(&mut self, id: i32, health: ReplicaHealth) -> (i32, Vec<NodeId>) {
+        let directory = health.directory(Uuid::from_u128(500));
+        decide(&mut self.0, |it| it.assign_replica(NodeId(id), (ID, 0), directory)).unwrap();
+        (self.partition().leader.0, self.partition().isr.clone())
+    }
+
+    fn ask_for(&mut self, isr: &[i32]) -> Result<i32, ResponseError> {
+        self.alter(&self.change(isr)).map(|()| self.partition().leader.0)
+    }
+}
+
+#[test]
+fn an_offline_replica_leads_only_while_no_online_one_can() {
+    let mut cluster = Cluster::new();
+    assert_eq!(cluster.report(1, ReplicaHealth::Offline), (2, ids(&[2, 3])));
+    assert_eq!(cluster.ask_for(&[1, 2, 3]), Err(ResponseError::IneligibleReplica));
+    assert_eq!(cluster.report(2, ReplicaHealth::Offline), (3, ids(&[3])));
+    assert_eq!(cluster.report(3, ReplicaHealth::Offline), (3, ids(&[3])));
+    // The first has missed writes, so it must catch up before it takes over.
+    assert_eq!(cluster.report(1, ReplicaHealth::Online), (3, ids(&[3])));
+    assert_eq!(cluster.ask_for(&[3, 1]), Ok(1));
+    assert_eq!(cluster.partition().isr, ids(&[1]));
+}
+
+#[test]
+fn a_replica_that_has_lost_records_never_leads_in_place_of_a_whole_one() {
+    let mut cluster = Cluster::new();
+    cluster.fence(&[3, 2]);
+    assert_eq!(cluster.report(1, ReplicaHealth::Lost), (-1, ids(&[])));
+    // Getting its records back makes it no more than a follower.
+    assert_eq!(cluster.report(1, ReplicaHealth::Online), (-1, ids(&[])));
+    assert_eq!(cluster.start(2, Start::Clean), 2);
+}
+
+#[test]
+fn the_last_resort_may_name_a_successor_and_is_never_taken_for_whole() {
+    let mut cluster = Cluster::new();
+    assert_eq!(cluster.ask_for(&[2]), Err(ResponseError::InvalidRequest));
+    [1, 2].into_iter().for_each(|id| _ = cluster.report(id, ReplicaHealth::Lost));
+    assert_eq!(cluster.report(3, ReplicaHealth::Lost), (3, ids(&[3])));
+    assert_eq!(cluster.ask_for(&[1]), Ok(1));
+    cluster.fence(&[1]);
+    assert_eq!((cluster.partition().leader.0, cluster.partition().eligible.len()), (-1, 0));
+}
+
+#[test]
+fn a_reassignment_keeps_what_is_known_of_the_replicas_that_stay() {
+    let mut cluster = Cluster::new();
+    cluster.report(2, ReplicaHealth::Lost);
+    decide(&mut cluster.0, |it| it.reassign(ID, 0, &ids(&[4, 3, 2]), false)).unwrap();
+    assert_eq!(cluster.ask_for(&[1, 3, 4]), Ok(4));
+    let healths = [4, 3, 2].map(|id| cluster.partition().health_of(NodeId(id)));
+    assert_eq!(healths, [ReplicaHealth::Online, ReplicaHealth::Online, ReplicaHealth::Lost]);
+}
+
+#[test]
+fn a_folder_that_a_heartbeat_names_takes_only_its_own_replicas_offline() {
+    let mut cluster = Cluster::new();
+    cluster.report(1, ReplicaHealth::Online);
+    for (folder, leader) in [(501, 1), (500, 2)] {
+        decide(&mut cluster.0, |it| it.fail_directories(NodeId(1), &[Uuid::from_u128(folder)]));
+        assert_eq!(cluster.partition().leader.0, leader);
     }
 }

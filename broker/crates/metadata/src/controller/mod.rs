@@ -2,6 +2,7 @@
 
 mod brokers;
 mod configs;
+mod directories;
 #[cfg(test)]
 mod leader_tests;
 mod mirror;

@@ -4,9 +4,9 @@ use ferry_wire::{ApiError, LeaderEpoch, NodeId, TopicId};
 use kafka_protocol::ResponseError;
 
 use super::Controller;
-use super::placement::directories;
+use super::placement::first_directory;
 use crate::Record;
-use crate::records::{Partition, PartitionChange};
+use crate::records::{Partition, PartitionChange, ReplicaHealth};
 
 /// How to choose a leader.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,7 +40,14 @@ impl Controller {
         let old = self.partition(change.topic_id, change.index)?;
         let isr: Vec<_> = change.isr.iter().map(|(id, _)| *id).collect();
         let is_sound = |(place, id)| old.replicas.contains(id) && !isr[..place].contains(id);
-        let may_join = |(id, epoch): &(NodeId, Option<i64>)| self.image.is_active(*id, *epoch);
+        // A leader that has lost records may name the replica that has the most, in its own place.
+        let successor = Some(&isr)
+            .filter(|isr| isr.len() == 1 && old.health_of(leader) == ReplicaHealth::Lost)
+            .map(|isr| isr[0]);
+        let may_join = |(id, epoch): &(NodeId, Option<i64>)| {
+            let is_fit = old.is_online(*id) || *id == successor.unwrap_or(leader);
+            is_fit && self.image.is_active(*id, *epoch)
+        };
         let refusal = if change.leader_epoch > old.leader_epoch
             || change.partition_epoch > old.partition_epoch
         {
@@ -51,7 +58,9 @@ impl Controller {
             Some(ResponseError::InvalidRequest)
         } else if change.partition_epoch < old.partition_epoch {
             Some(ResponseError::InvalidUpdateVersion)
-        } else if !isr.contains(&leader) || !isr.iter().enumerate().all(is_sound) {
+        } else if !isr.contains(&successor.unwrap_or(leader))
+            || !isr.iter().enumerate().all(is_sound)
+        {
             Some(ResponseError::InvalidRequest)
         } else {
             (!change.isr.iter().all(may_join)).then_some(ResponseError::IneligibleReplica)
@@ -62,7 +71,9 @@ impl Controller {
         // Even an unchanged ISR takes a new epoch, which voids the leader's earlier attempts.
         let dropped = old.isr.iter().filter(|id| !isr.contains(id));
         let eligible = old.eligible.iter().chain(dropped).copied().collect();
-        let new = self.settle(&old, Partition { isr, eligible, ..old.clone() }, Election::IfNeeded);
+        let leader = successor.unwrap_or(leader);
+        let new = Partition { isr, eligible, leader, ..old.clone() };
+        let new = self.settle(&old, new, Election::IfNeeded);
         self.emit_change(&old, &new);
         self.partition(change.topic_id, change.index)
     }
@@ -80,7 +91,10 @@ impl Controller {
                 old.replicas.first() != Some(&old.leader),
                 ResponseError::PreferredLeaderNotAvailable,
             ),
-            _ => (old.leader == NodeId::NONE, ResponseError::EligibleLeadersNotAvailable),
+            _ => (
+                old.leader == NodeId::NONE || !old.is_online(old.leader),
+                ResponseError::EligibleLeadersNotAvailable,
+            ),
         };
         if !needed {
             return Err(ApiError::new(
@@ -150,7 +164,11 @@ impl Controller {
     /// Draws the consequences of an edit.
     fn settle(&self, old: &Partition, mut new: Partition, election: Election) -> Partition {
         let min_isr = self.image.min_insync_replicas(old.topic_id);
+        self.follow_replicas(old, &mut new);
+        super::directories::withdraw_unfit(&mut new);
+        let before = new.clone();
         super::reassignment::complete_if_ready(&mut new, min_isr);
+        self.follow_replicas(&before, &mut new);
         let Partition { replicas, isr, eligible, last_known_eligible, .. } = &mut new;
         for list in [&mut *isr, &mut *eligible, last_known_eligible] {
             list.retain(|id| replicas.contains(id));
@@ -161,10 +179,16 @@ impl Controller {
             new.eligible.clear();
             new.last_known_eligible.clear();
         }
-        if new.replicas != old.replicas {
-            new.directories = directories(&self.image, &new.replicas);
-        }
         new
+    }
+
+    /// Each replica that stays keeps its folder.
+    fn follow_replicas(&self, old: &Partition, new: &mut Partition) {
+        if new.replicas != old.replicas {
+            let directory =
+                |id| old.directory_of(id).unwrap_or_else(|| first_directory(&self.image, id));
+            new.directories = new.replicas.iter().copied().map(directory).collect();
+        }
     }
 
     fn elect(&self, partition: &mut Partition, election: Election) {
@@ -177,8 +201,13 @@ impl Controller {
             partition.leader = id;
             return;
         }
-        if let Some(id) = replicas.iter().copied().find(|id| eligible.contains(id) && is_active(id))
-        {
+        // One that takes no writes can still be read and copied, unless a loss is the lesser evil.
+        let is_online = |id: &NodeId| is_active(id) && partition.is_online(*id);
+        let insists = election == Election::Unclean && replicas.iter().any(is_online);
+        let can_lead = |id: &NodeId| if insists { is_online(id) } else { is_active(id) };
+        let whole = [leader].into_iter().chain(replicas).filter(|id| eligible.contains(id));
+        let best = whole.copied().filter(can_lead).min_by_key(|id| partition.health_of(*id));
+        if let Some(id) = best {
             partition.eligible.retain(|other| *other != id);
             (partition.leader, partition.isr) = (id, vec![id]);
             return;
@@ -186,7 +215,7 @@ impl Controller {
         // When every whole replica has crashed, the one that led last has the most. It is awaited.
         let sole = replicas.first().filter(|_| replicas.len() == 1);
         let best_left =
-            last_known_eligible.first().or(sole).filter(|id| eligible.is_empty() && is_active(id));
+            last_known_eligible.first().or(sole).filter(|id| eligible.is_empty() && can_lead(id));
         if let Some(id) = best_left.copied() {
             partition.last_known_eligible.retain(|other| *other != id);
             (partition.leader, partition.isr) = (id, vec![id]);
@@ -196,8 +225,7 @@ impl Controller {
         let rank = |id: &&NodeId| {
             (!last_known_eligible.contains(id), self.image.broker(**id).map(|broker| broker.epoch))
         };
-        let candidates =
-            replicas.iter().filter(|id| election == Election::Unclean && is_active(id));
+        let candidates = replicas.iter().filter(|id| election == Election::Unclean && can_lead(id));
         match candidates.min_by_key(rank).copied() {
             Some(id) => {
                 (partition.leader, partition.isr) = (id, vec![id]);

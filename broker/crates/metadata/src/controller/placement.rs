@@ -7,12 +7,9 @@ use kafka_protocol::ResponseError;
 use uuid::Uuid;
 
 use crate::ClusterImage;
-use crate::records::{Broker, Partition};
+use crate::records::{Broker, Partition, directory};
 
 const MAX_PARTITIONS_PER_TOPIC: usize = 100_000;
-
-/// Kafka's mark for a replica whose broker has several folders and chooses among them itself.
-const UNASSIGNED_DIRECTORY: Uuid = Uuid::from_u128(1);
 
 /// One partition's replicas, the preferred leader first.
 pub type ReplicaAssignment = Vec<NodeId>;
@@ -134,7 +131,7 @@ fn partition(
     let leader = *isr
         .first()
         .ok_or_else(|| bad_assignment(format!("has no live broker for partition {index}")))?;
-    let directories = directories(image, &replicas);
+    let directories = replicas.iter().map(|id| first_directory(image, *id)).collect();
     let leader_epoch = LeaderEpoch(0);
     Ok(Partition {
         index,
@@ -148,10 +145,10 @@ fn partition(
     })
 }
 
-pub(super) fn directories(image: &ClusterImage, replicas: &[NodeId]) -> Vec<Uuid> {
-    let directory = |id: &NodeId| match image.broker(*id).map(|broker| &broker.log_dirs[..]) {
+/// The folder of a replica that is new on its broker.
+pub(super) fn first_directory(image: &ClusterImage, broker: NodeId) -> Uuid {
+    match image.broker(broker).map(|broker| &broker.log_dirs[..]) {
         Some([only]) => *only,
-        _ => UNASSIGNED_DIRECTORY,
-    };
-    replicas.iter().map(directory).collect()
+        _ => directory::UNASSIGNED,
+    }
 }

@@ -1,6 +1,7 @@
 //! The records of `__cluster_metadata`, in the versions of `metadata.version` 27.
 
 mod broker;
+pub(crate) mod directory;
 mod mirror;
 mod partition;
 mod security;
@@ -8,6 +9,7 @@ mod security;
 use crate::config::Resource;
 pub use broker::{Broker, BrokerChange, BrokerFeature, BrokerRemoval, Endpoint};
 use bytes::Bytes;
+pub use directory::ReplicaHealth;
 use ferry_wire::fields::{Field, Reader, Writer, encoded};
 use ferry_wire::security::ScramCredential;
 use ferry_wire::{NodeId, ProducerId, TopicId, WireError, wire_struct};

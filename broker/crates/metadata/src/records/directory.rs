@@ -1,0 +1,57 @@
+//! The folder that a partition's record names for each replica (KIP-858), and what that says of it.
+//!
+//! Kafka takes a replica for offline if its folder is not one of its broker's. Two reserved ids let
+//! a broker say so of one replica, and take it back once the replica is sound.
+
+use ferry_wire::NodeId;
+use uuid::Uuid;
+
+use super::Partition;
+
+/// Kafka's mark for a replica whose broker has several folders and chooses among them itself.
+pub(crate) const UNASSIGNED: Uuid = Uuid::from_u128(1);
+/// Kafka's mark for a replica in a failed folder that its broker cannot name.
+const LOST: Uuid = Uuid::from_u128(2);
+/// The last of the ids that Kafka reserves. It gives it no meaning.
+const OFFLINE: Uuid = Uuid::from_u128(99);
+
+/// From the best to the worst. Only an online replica may join an ISR. Another leads only while no
+/// online one could.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ReplicaHealth {
+    #[default]
+    Online,
+    /// It has all that it had, but its folder takes no writes.
+    Offline,
+    /// It may lack records that it has acknowledged.
+    Lost,
+}
+
+impl ReplicaHealth {
+    /// What to assign a replica to, which is in `folder`.
+    pub fn directory(self, folder: Uuid) -> Uuid {
+        match self {
+            Self::Online => folder,
+            Self::Offline => OFFLINE,
+            Self::Lost => LOST,
+        }
+    }
+}
+
+impl Partition {
+    pub fn directory_of(&self, replica: NodeId) -> Option<Uuid> {
+        self.directories.get(self.replicas.iter().position(|id| *id == replica)?).copied()
+    }
+
+    pub fn health_of(&self, replica: NodeId) -> ReplicaHealth {
+        match self.directory_of(replica) {
+            Some(OFFLINE) => ReplicaHealth::Offline,
+            Some(LOST) => ReplicaHealth::Lost,
+            _ => ReplicaHealth::Online,
+        }
+    }
+
+    pub fn is_online(&self, replica: NodeId) -> bool {
+        self.health_of(replica) == ReplicaHealth::Online
+    }
+}
