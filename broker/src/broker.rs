@@ -1,9 +1,10 @@
 //! Starting and stopping a node.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use ferry_wire::Offset;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::api::Quotas;
 use crate::config::ListenerKind;
@@ -16,13 +17,15 @@ use crate::node::{Lifetime, Node, blocking};
 use crate::ops::{self, Observed};
 use crate::quorum::QuorumHandle;
 use crate::replicas::{self, Replicas};
-use crate::storage::{self, Storage};
+use crate::storage::{self, Folder, Storage};
 use crate::{BrokerConfig, duties, replication};
+
+const TASKS_PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
 
 /// Why a node could not start, go on or stop cleanly. The message has the whole chain of causes.
 #[derive(Debug, thiserror::Error)]
 #[error("{0:#}")]
-pub struct BrokerError(anyhow::Error);
+pub struct BrokerError(pub(crate) anyhow::Error);
 
 /// Gives the configured folders a cluster id. Returns how many were not formatted before.
 ///
@@ -47,12 +50,14 @@ pub fn handover(config: &BrokerConfig) -> Result<(), BrokerError> {
 }
 
 /// A running node. Dropping it stops it without a clean shutdown.
+///
+/// It repairs damage, and takes a full folder out of service and back. What needs a new start is
+/// left to its owner; [`serve`](crate::serve) does that too.
 pub struct Broker {
-    node: Arc<Node>,
-    bootstrap_servers: String,
+    run: Arc<Run>,
     _running: StopOnDrop,
-    /// Holds the folders' locks.
-    _storage: Storage,
+    _metrics: Option<AbortOnDropHandle<()>>,
+    _storage: Arc<Storage>,
 }
 
 struct StopOnDrop(Arc<Lifetime>);
@@ -66,38 +71,104 @@ impl Drop for StopOnDrop {
 impl Broker {
     /// Recovers the node's data, and returns once it serves.
     pub async fn start(config: BrokerConfig) -> Result<Self, BrokerError> {
-        Self::try_start(config).await.map_err(BrokerError)
+        let (storage, observed, metrics) = open(&config).await.map_err(BrokerError)?;
+        let run = Arc::new(Run::default());
+        let running = StopOnDrop(run.lifetime.clone());
+        run.clone().start(config, storage.clone(), observed).await.map_err(BrokerError)?;
+        Ok(Self { run, _running: running, _metrics: metrics, _storage: storage })
     }
 
-    async fn try_start(mut config: BrokerConfig) -> anyhow::Result<Self> {
-        for key in &config.ignored_keys {
-            tracing::warn!("{key} has no effect in Ferry");
-        }
-        let running = StopOnDrop(Arc::default());
-        let storage = blocking({
-            let config = config.clone();
-            move || Storage::open(&config)
-        });
-        let storage = storage.await?;
+    /// The advertised address of the first listener for clients, or on a node that is only a
+    /// controller, of its first.
+    pub fn bootstrap_servers(&self) -> &str {
+        self.run.bootstrap_servers.get().map_or("", String::as_str)
+    }
+
+    /// Returns if the node stops by itself. [`Self::shutdown`] then tells why.
+    pub async fn failed(&self) {
+        self.run.lifetime.ended().await;
+    }
+
+    /// Stops as dropping it does, with no handover, and returns once its folders are free.
+    #[doc(hidden)]
+    pub async fn abort(self) {
+        let _nothing_to_fail = self.run.close(false).await;
+    }
+
+    /// Stops serving and syncs every log, so that the next start needs no recovery.
+    pub async fn shutdown(self) -> Result<(), BrokerError> {
+        self.run.stop(true).await.map_err(BrokerError)
+    }
+}
+
+/// What outlasts each run of a node: its locked folders, and the server of its metrics.
+pub(crate) async fn open(
+    config: &BrokerConfig,
+) -> anyhow::Result<(Arc<Storage>, Observed, Option<AbortOnDropHandle<()>>)> {
+    for key in &config.ignored_keys {
+        tracing::warn!("{key} has no effect in Ferry");
+    }
+    let own = config.clone();
+    let open = move || {
+        let storage = Storage::open(&own)?;
+        storage.watch(own.node_id)?;
+        anyhow::Ok(Arc::new(storage))
+    };
+    let storage = blocking(open).await?;
+    let (observed, mut metrics) = (Observed::of(&storage), None);
+    if let Some(address) = &config.metrics_listener {
+        let socket = network::bind(address).await?;
+        tracing::info!(metrics = %socket.local_addr()?, "serving /metrics, /health and /ready");
+        metrics = Some(AbortOnDropHandle::new(tokio::spawn(ops::serve(socket, observed.clone()))));
+    }
+    Ok((storage, observed, metrics))
+}
+
+/// One run of a node, from its recovery to its stop. It can be stopped however far it has come.
+#[derive(Default)]
+pub(crate) struct Run {
+    pub lifetime: Arc<Lifetime>,
+    node: OnceLock<(Arc<Node>, Arc<Folder>)>,
+    /// In the order of the config's listeners.
+    ports: OnceLock<Vec<u16>>,
+    /// Set once the node serves.
+    bootstrap_servers: OnceLock<String>,
+}
+
+impl Run {
+    pub fn node(&self) -> Option<&Arc<Node>> {
+        self.node.get().map(|(node, _)| node)
+    }
+
+    /// Gives each listener that left its port to the system the one that it got.
+    pub fn keep_ports(&self, config: &mut BrokerConfig) {
+        let ports = self.ports.get().into_iter().flatten();
+        config
+            .listeners
+            .iter_mut()
+            .zip(ports)
+            .for_each(|(listener, port)| listener.bind.port = *port);
+    }
+
+    pub async fn start(
+        self: Arc<Self>,
+        mut config: BrokerConfig,
+        storage: Arc<Storage>,
+        observed: Observed,
+    ) -> anyhow::Result<Arc<Node>> {
         let mut listeners = Vec::new();
         for listener in &config.listeners {
             listeners.push(BoundListener::bind(listener).await?);
         }
+        self.ports.get_or_init(|| listeners.iter().map(|listener| listener.port).collect());
         if config.quorum.voters.is_empty() {
             let own = listeners.iter().find(|listener| listener.kind == ListenerKind::Controller);
             config.quorum.voters.extend(own.map(|own| own.advertised.as_voter(config.node_id)));
         }
-        let observed = Observed::default();
-        if let Some(address) = &config.metrics_listener {
-            let socket = network::bind(address).await?;
-            tracing::info!(metrics = %socket.local_addr()?, "serving /metrics, /health and /ready");
-            running.0.spawn(ops::serve(socket, observed.clone()));
-        }
 
-        let lifetime = running.0.clone();
-        let (node, storage) =
-            blocking(move || assemble(config, &storage, lifetime).map(|node| (node, storage)))
-                .await?;
+        let (lifetime, metadata_folder) = (self.lifetime.clone(), storage.metadata.clone());
+        let node = blocking(move || assemble(config, &storage, lifetime)).await?;
+        self.node.get_or_init(|| (node.clone(), metadata_folder));
         let (for_controllers, for_clients): (Vec<_>, Vec<_>) =
             listeners.into_iter().partition(|listener| listener.kind == ListenerKind::Controller);
         let first = for_clients.first().or(for_controllers.first());
@@ -117,61 +188,42 @@ impl Broker {
             let following = node.clone();
             node.spawn(async move { drop(follow_metadata(&following).await) });
         }
-        observed.get_or_init(|| node.clone());
-        tracing::info!(
-            node = node.id().0,
-            cluster = node.cluster_id,
-            address = bootstrap_servers,
-            "ready"
-        );
-        Ok(Self { node, bootstrap_servers, _running: running, _storage: storage })
+        observed.show(&node);
+        let address = self.bootstrap_servers.get_or_init(|| bootstrap_servers);
+        tracing::info!(node = node.id().0, cluster = node.cluster_id, address, "ready");
+        Ok(node)
     }
 
-    /// The advertised address of the first listener for clients, or on a node that is only a
-    /// controller, of its first.
-    pub fn bootstrap_servers(&self) -> &str {
-        &self.bootstrap_servers
-    }
-
-    /// Returns if the node stops by itself. [`Self::shutdown`] then tells why.
-    pub async fn failed(&self) {
-        self.node.lifetime.ended().await;
-    }
-
-    /// Stops as dropping it does, with no handover, and returns once its folders are free.
-    #[doc(hidden)]
-    pub async fn abort(self) {
-        self.node.lifetime.stop();
-        self.node.lifetime.ended().await;
-        let node = self.node.clone();
-        blocking(move || {
-            node.replicas.abandon();
-            // The quorum's log is synced as it is written, so closing it hides nothing.
-            let _ = node.quorum.close();
-        })
-        .await;
-    }
-
-    /// Stops serving and syncs every log, so that the next start needs no recovery.
-    pub async fn shutdown(self) -> Result<(), BrokerError> {
-        if self.node.config.roles.broker {
-            self.node.leave().await;
+    /// Stops serving and syncs every log. With `hand_over`, others take over its work first.
+    pub async fn stop(&self, hand_over: bool) -> anyhow::Result<()> {
+        if let Some(node) =
+            self.node().filter(|_| hand_over && self.bootstrap_servers.get().is_some())
+        {
+            if node.config.roles.broker {
+                node.leave().await;
+            }
+            node.quorum.retire(&node.config).await;
         }
-        self.node.quorum.retire(&self.node.config).await;
-        self.node.lifetime.stop();
-        self.node.lifetime.ended().await;
-        let node = self.node.clone();
-        let closed = blocking(move || {
-            let replicas =
-                node.config.roles.broker.then(|| node.replicas.close(node.broker_epoch()));
-            node.quorum.close().and(replicas.unwrap_or(Ok(())))
-        });
-        let closed = closed.await;
-        match self.node.lifetime.failure() {
+        let closed = self.close(true).await;
+        match self.lifetime.failure() {
             Some(cause) => Err(anyhow::anyhow!("{cause}")),
             None => closed.inspect(|()| tracing::info!("stopped")),
         }
-        .map_err(BrokerError)
+    }
+
+    async fn close(&self, sync: bool) -> anyhow::Result<()> {
+        self.lifetime.stop();
+        // A task that is caught by a disk cannot end.
+        let _either = tokio::time::timeout(TASKS_PATIENCE, self.lifetime.ended()).await;
+        let Some((node, metadata_folder)) = self.node.get().cloned() else { return Ok(()) };
+        blocking(move || {
+            // The quorum's log is synced as it is written, so closing it hides nothing.
+            let quorum = node.quorum.clone();
+            let quorum = metadata_folder.close_with(move || quorum.close());
+            let replicas = replicas::close(&node, sync);
+            quorum.wait().and(replicas)
+        })
+        .await
     }
 }
 
@@ -181,7 +233,7 @@ fn assemble(
     storage: &Storage,
     lifetime: Arc<Lifetime>,
 ) -> anyhow::Result<Arc<Node>> {
-    let quorum = QuorumHandle::start(&config, &storage.cluster_id, &lifetime)?;
+    let quorum = QuorumHandle::start(&config, storage, &lifetime)?;
     let replicas = Replicas::new(&config, storage);
     let metadata = MetadataCache::default();
     let controller =
@@ -224,12 +276,11 @@ async fn follow_metadata(node: &Arc<Node>) -> anyhow::Result<()> {
     let loading = node.clone();
     blocking(move || {
         if loading.config.roles.broker {
-            loading.replicas.load(&loaded, loading.broker_epoch())?;
+            loading.replicas.load(&loaded);
         }
         loading.metadata.begin(loaded.image);
-        anyhow::Ok(())
     })
-    .await?;
+    .await;
     node.spawn_vital("applying metadata", metadata::follow(node.clone(), committed));
     Ok(())
 }
@@ -242,6 +293,13 @@ async fn start_broker(node: &Arc<Node>, listeners: Vec<BoundListener>) -> anyhow
         () = node.lifetime.stopping() => {}
     }
     follow_metadata(node).await?;
+    // While it is fenced, none of its replicas can be elected.
+    tokio::select! {
+        () = replicas::health::report_losses(node) => {}
+        () = node.lifetime.stopping() => anyhow::bail!("{}", node.lifetime.failure().unwrap_or("it was stopped")),
+    }
+    let vouching = node.clone();
+    blocking(move || vouching.replicas.vouch(vouching.broker_epoch())).await;
     start_drivers(node);
     node.unfence().await?;
     serve(node, listeners);
@@ -253,6 +311,9 @@ fn start_drivers(node: &Arc<Node>) {
     node.transactions.get_or_init(|| Transactions::start(node));
     crate::mirror::start(node);
     node.spawn_vital("writing checkpoints", replicas::write_checkpoints(node.clone()));
+    node.spawn_vital("reporting replicas' health", replicas::health::keep_reporting(node.clone()));
+    node.spawn_vital("repairing replicas", replicas::repair::run(node.clone()));
+    node.spawn_vital("the scrubber", replicas::scrubber::run(node.clone()));
     replicas::start_maintenance(node);
     replication::start(node);
 }

@@ -12,8 +12,8 @@ use ferry_metadata::ClusterImage;
 use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 
 use crate::config::ListenerKind;
-use crate::replicas::Replicas;
-use crate::storage::Storage;
+use crate::replicas::clean_shutdown_epoch;
+use crate::storage::{Storage, reserve};
 use crate::{BrokerConfig, quorum};
 
 /// Apache Kafka has no default for these, or another one.
@@ -46,30 +46,43 @@ pub(crate) fn prepare(config: &BrokerConfig) -> anyhow::Result<()> {
         !election.is_some_and(|it| it.catching_up) && image.features().next().is_some(),
         "this node has not caught up with the quorum yet; run Ferry on it until it has"
     );
+    let epochs = Vec::from_iter(storage.log_dirs.iter().map(|it| clean_shutdown_epoch(&it.path)));
     ensure!(
-        !config.roles.broker || Replicas::new(config, &storage).clean_shutdown_epoch().is_some(),
+        !config.roles.broker || epochs.iter().all(|epoch| epoch.is_some() && *epoch == epochs[0]),
         "this node was not stopped cleanly. Start Ferry, which recovers the logs, and stop it with SIGTERM"
     );
     check_configs(config, &image)?;
-    storage.log_dirs.iter().try_for_each(|folder| {
-        add_empty_indexes(&folder.path)
-            .with_context(|| format!("cannot ready {}", folder.path.display()))
-    })
+    let mut logs = Vec::new();
+    for folder in storage.folders() {
+        let entries = fs::read_dir(&folder.path).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let entries = entries.with_context(|| format!("cannot list {}", folder.path.display()))?;
+        logs.extend(
+            entries.iter().map(|it| it.path()).filter(|it| it.join("partition.metadata").exists()),
+        );
+    }
+    for log in logs.iter().filter(|log| !log.to_string_lossy().ends_with("-stray")) {
+        ensure!(
+            !ferry_log::has_holes(log)?,
+            "{} has lost records, and Apache Kafka would pass over them in silence. Run Ferry on this \
+             node until ferry_damaged_partitions is 0",
+            log.display()
+        );
+    }
+    for log in &logs {
+        let readied = ferry_log::remove_inventory(log).and_then(|()| add_empty_indexes(log));
+        readied.with_context(|| format!("cannot ready {}", log.display()))?;
+    }
+    storage.folders().for_each(|folder| _ = reserve::release(&folder.path));
+    Ok(())
 }
 
 /// Ferry makes a segment's indexes with its first batch. Kafka logs an error for each that it misses.
-fn add_empty_indexes(folder: &Path) -> io::Result<()> {
-    for partition in fs::read_dir(folder)? {
-        let partition = partition?.path();
-        if !partition.join("partition.metadata").exists() {
-            continue;
-        }
-        for entry in fs::read_dir(partition)? {
-            let path = entry?.path();
-            if path.extension() == Some("log".as_ref()) && path.metadata()?.len() == 0 {
-                for index in ["index", "timeindex"] {
-                    File::options().create(true).append(true).open(path.with_extension(index))?;
-                }
+fn add_empty_indexes(partition: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(partition)? {
+        let path = entry?.path();
+        if path.extension() == Some("log".as_ref()) && path.metadata()?.len() == 0 {
+            for index in ["index", "timeindex"] {
+                File::options().create(true).append(true).open(path.with_extension(index))?;
             }
         }
     }

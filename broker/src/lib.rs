@@ -31,8 +31,10 @@ mod peers;
 mod quorum;
 mod replicas;
 mod replication;
+mod server;
 mod storage;
 mod topics;
 
 pub use broker::{Broker, BrokerError, format, handover};
 pub use config::{BrokerConfig, ConfigError};
+pub use server::serve;

@@ -125,7 +125,7 @@ impl Node {
             .with_listeners(listeners.collect())
             .with_features(features.collect())
             .with_rack(self.config.settings().text("broker.rack").map(text))
-            .with_log_dirs(self.replicas.folders().iter().map(|folder| folder.id).collect())
+            .with_log_dirs(self.replicas.folder_ids(&self.quorum.committed()))
             .with_previous_broker_epoch(clean_epoch.unwrap_or(-1))
     }
 

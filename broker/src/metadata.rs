@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use crate::node::{Node, blocking};
 use crate::quorum::Images;
 
-/// How often to try again to create a log that the disk refused.
+/// How often to try again to open a log that the disk refused.
 const RETRY_OFFLINE_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Default)]
@@ -35,10 +35,12 @@ impl MetadataCache {
 pub(crate) async fn follow(node: Arc<Node>, committed: Arc<Images>) {
     loop {
         let retry = tokio::time::sleep(RETRY_OFFLINE_EVERY);
+        // A copy, since those who follow the images pass over one that they have seen.
+        let same = || Arc::new(ClusterImage::clone(&node.metadata.image()));
         let new = tokio::select! {
             image = committed.next() => Arc::new(image),
-            () = retry, if node.replicas.offline_count() > 0 => node.metadata.image(),
-
+            () = retry, if node.replicas.offline_count() > 0 => same(),
+            () = node.replicas.became_outdated.notified() => same(),
         };
         let node = node.clone();
         blocking(move || {

@@ -1,5 +1,6 @@
 //! What every handler and driver of one running node shares.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use ferry_metadata::ClusterImage;
@@ -77,6 +78,7 @@ pub(crate) struct Lifetime {
     stop: CancellationToken,
     tasks: TaskTracker,
     failure: OnceLock<String>,
+    is_disk_to_blame: AtomicBool,
 }
 
 impl Lifetime {
@@ -108,6 +110,16 @@ impl Lifetime {
         tracing::error!("stopping: {cause}");
         self.failure.get_or_init(|| cause);
         self.stop();
+    }
+
+    /// Like [`Self::fail`], for a cause that a new start may get past.
+    pub fn fail_by_disk(&self, cause: String) {
+        self.is_disk_to_blame.store(true, Ordering::Release);
+        self.fail(cause);
+    }
+
+    pub fn is_disk_to_blame(&self) -> bool {
+        self.is_disk_to_blame.load(Ordering::Acquire)
     }
 
     pub fn failure(&self) -> Option<&str> {

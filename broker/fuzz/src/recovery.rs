@@ -17,6 +17,7 @@ use super::batches::{NOW, repair_checksums};
 const CLEAN_SHUTDOWN: u8 = 1;
 const ALL_SYNCED: u8 = 2;
 const REPAIR_CHECKSUMS: u8 = 4;
+const KEPT_UNSYNCED: u8 = 0x80;
 
 /// The files of a small log that was closed properly.
 static SOUND: LazyLock<BTreeMap<OsString, Vec<u8>>> = LazyLock::new(|| {
@@ -59,6 +60,8 @@ pub fn run(data: &[u8]) {
     fs::write(path, content).unwrap();
 
     let recovery = Recovery {
+        kept_unsynced: options & KEPT_UNSYNCED != 0,
+        high_watermark: Offset(0),
         clean_shutdown: options & CLEAN_SHUTDOWN != 0,
         recovery_point: Offset(if options & ALL_SYNCED != 0 { i64::MAX } else { 0 }),
         log_start: Offset(0),
@@ -81,7 +84,13 @@ pub fn run(data: &[u8]) {
 fn read_all(log: &Log) -> Result<Vec<u8>, LogError> {
     let (mut offset, mut bytes) = (log.offsets().start, Vec::new());
     loop {
-        let read = log.reader().read(offset, 200, Isolation::LogEnd, true)?;
+        let read = match log.reader().read(offset, 200, Isolation::LogEnd, true) {
+            Err(LogError::Missing { end, .. }) => {
+                offset = end;
+                continue;
+            }
+            read => read?,
+        };
         let Some(slice) = read.slice else { return Ok(bytes) };
         assert!(read.next_offset > offset);
         bytes.extend(slice.read()?);
@@ -109,7 +118,7 @@ fn exercise(log: &mut Log, offset: Offset) -> Result<(), LogError> {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let options = [0, REPAIR_CHECKSUMS, REPAIR_CHECKSUMS | CLEAN_SHUTDOWN | 5 << 3];
+    let options = [0, KEPT_UNSYNCED, REPAIR_CHECKSUMS, REPAIR_CHECKSUMS | CLEAN_SHUTDOWN | 5 << 3];
     let seeds = |(file, bytes): (u8, &Vec<u8>)| {
         options.map(|options| [&[file, options], &bytes[..]].concat())
     };

@@ -62,7 +62,8 @@ fn trim_all(node: &Node, wanted: Vec<Result<(TopicPartition, i64), ApiError>>) -
         .into_iter()
         .map(|one| one.and_then(|(name, before)| trim(node, &name, before)))
         .collect();
-    let Err(error) = node.replicas.checkpoint_log_starts() else { return trimmed };
+    let partitions = trimmed.iter().flatten().map(|(partition, _)| &**partition);
+    let Err(error) = node.replicas.checkpoint_log_starts(partitions) else { return trimmed };
     tracing::error!("deleted records may return after a restart: {error}");
     let failure = ApiError::new(ResponseError::KafkaStorageError, error.to_string());
     trimmed.into_iter().map(|one| one.and(Err(failure.clone()))).collect()

@@ -1,7 +1,8 @@
-//! DescribeLogDirs.
+//! DescribeLogDirs, and the read of a replica by which another is repaired.
 
 use std::collections::HashSet;
 
+use ferry_replication::{ReadReplicaRequest, ReadReplicaResponse};
 use ferry_wire::{TopicPartition, text, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_log_dirs_response::{
@@ -11,6 +12,16 @@ use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
 
 use super::{Context, Handler};
 use crate::node::{Node, blocking};
+
+impl Handler for ReadReplicaRequest {
+    async fn handle(self, context: &Context) -> ReadReplicaResponse {
+        let answer = crate::replicas::repair::read_replica(&context.node, self).await;
+        answer.unwrap_or_else(|error| ReadReplicaResponse {
+            status: error.into(),
+            ..Default::default()
+        })
+    }
+}
 
 impl Handler for DescribeLogDirsRequest {
     async fn handle(self, context: &Context) -> DescribeLogDirsResponse {
@@ -31,10 +42,11 @@ fn describe(node: &Node, wanted: Option<HashSet<TopicPartition>>) -> Vec<Describ
     partitions
         .retain(|partition| wanted.as_ref().is_none_or(|wanted| wanted.contains(partition.name())));
     partitions.sort_by(|a, b| a.name().cmp(b.name()));
-    let folders = node.replicas.folders().iter().enumerate().map(|(index, folder)| {
+    let folders = node.replicas.log_dirs().iter().enumerate().map(|(index, log_dir)| {
+        let folder = &log_dir.folder;
         let result =
             DescribeLogDirsResult::default().with_log_dir(text(folder.path.to_string_lossy()));
-        let Ok(disk) = rustix::fs::statvfs(&folder.path) else {
+        let Some(Ok(disk)) = log_dir.is_online().then(|| rustix::fs::statvfs(&folder.path)) else {
             return result.with_error_code(ResponseError::KafkaStorageError.code());
         };
         let here: Vec<_> =

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use ferry_mirror::calls::*;
+use ferry_replication::ReadReplicaRequest;
 use ferry_wire::mirror::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
 use kafka_protocol::messages::*;
@@ -58,6 +59,7 @@ const APIS: &[Api] = apis! {
     ListOffsetsRequest: 1..=10,
     OffsetForLeaderEpochRequest: 2..=4,
     DeleteRecordsRequest: 0..=2,
+    ReadReplicaRequest: 0..=0,
 
     // The cluster and its topics
     ApiVersionsRequest: 0..=4 => [Broker, Controller],
@@ -87,6 +89,7 @@ const APIS: &[Api] = apis! {
     BrokerHeartbeatRequest: 0..=1 => [Controller],
     AlterPartitionRequest: 2..=3 => [Controller],
     AllocateProducerIdsRequest: 0..=0 => [Controller],
+    AssignReplicasToDirsRequest: 0..=0 => [Controller],
     EnvelopeRequest: 0..=0 => [Controller],
 
     // Groups

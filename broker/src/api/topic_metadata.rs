@@ -28,7 +28,9 @@ pub(super) fn broker_ids(ids: &[NodeId]) -> Vec<BrokerId> {
 }
 
 fn offline(image: &ClusterImage, partition: &Partition) -> Vec<BrokerId> {
-    let is_down = |id: &&NodeId| image.broker(**id).is_none_or(|broker| broker.fenced);
+    let is_down = |id: &&NodeId| {
+        image.broker(**id).is_none_or(|broker| broker.fenced) || !partition.is_online(**id)
+    };
     partition.replicas.iter().filter(is_down).map(|id| BrokerId(id.0)).collect()
 }
 

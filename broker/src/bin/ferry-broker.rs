@@ -5,12 +5,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use ferry_broker::{Broker, BrokerConfig, ConfigError};
+use ferry_broker::{BrokerConfig, ConfigError};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
-
-/// Threads for disk work. More would only cost memory: they share the same disks.
-const MAX_BLOCKING_THREADS: usize = 64;
 
 /// A KRaft broker with cluster mirroring built in.
 #[derive(Parser)]
@@ -93,24 +90,21 @@ fn start(config: BrokerConfig) -> anyhow::Result<()> {
     }
     raise_open_file_limit();
 
-    let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    runtime.enable_all().max_blocking_threads(MAX_BLOCKING_THREADS).build()?.block_on(async {
-        let broker = Broker::start(config);
+    // The node has threads of its own. These only watch it, and serve its metrics.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let served = runtime.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        // A broker may wait long for its quorum. What it has done by then is safe to interrupt.
-        let broker = tokio::select! {
-            broker = broker => broker?,
-            _ = terminate.recv() => return Ok(()),
-            _ = interrupt.recv() => return Ok(()),
+        let stop = async {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
         };
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            () = broker.failed() => {}
-        }
-        Ok(broker.shutdown().await?)
-    })
+        Ok(ferry_broker::serve(config, stop).await?)
+    });
+    runtime.shutdown_background();
+    served
 }
 
 /// As the JVM does. Ferry also runs within the lower limit, so a refusal does not matter.

@@ -1,13 +1,16 @@
-//! Tells a copy's compaction which records the source still has, by reading them there.
+//! Reading a partition's source beside its copy: for compaction, which must know what the source
+//! still has, and for a repair.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use ferry_client::Isolation;
 use ferry_mirror::{convert_old_formats, has_old_format};
 use ferry_wire::batch::{BatchError, DECOMPRESSION_CEILING, batches};
 use ferry_wire::mirror::DesiredState;
-use ferry_wire::{Offset, TopicPartition};
+use ferry_wire::{ApiError, Offset, TopicPartition};
+use kafka_protocol::ResponseError;
 
 use super::pacing::Throttle;
 use super::source::Source;
@@ -75,6 +78,29 @@ impl<'a> SourceLog<'a> {
         }
         Some(offsets).filter(|offsets| offsets.is_sorted())
     }
+}
+
+/// The source's batches from `offset` on, and the offset before which it has no others. Only for the
+/// partition's leader, and only while the source shows that its log continues the copy.
+pub(crate) async fn read_source(
+    node: &Arc<Node>,
+    name: &TopicPartition,
+    offset: Offset,
+) -> Result<(Bytes, Offset), ApiError> {
+    let failed = |cause: &str| ApiError::new(ResponseError::ReplicaNotAvailable, cause);
+    let mirror =
+        copying_mirror(node, name).filter(|_| node.mirrors().supervisor.is_confirmed(name));
+    let source = super::source(node, &mirror.ok_or_else(|| failed("It is not being copied."))?)?;
+    let fetched = source.cluster.fetch(name, offset, FETCH_BYTES, Isolation::ReadUncommitted).await;
+    let fetched = fetched.map_err(|error| failed(&error.to_string()))?;
+    if fetched.records.is_empty() {
+        return Ok((fetched.records, fetched.high_watermark));
+    }
+    if !has_old_format(&fetched.records) {
+        return Ok((fetched.records, offset));
+    }
+    let converted = crate::node::blocking(move || convert_old_formats(&fetched.records)).await;
+    Ok((converted.map_err(|_| failed("Its messages cannot be converted."))?.0, offset))
 }
 
 /// A paused or stopping topic asks nothing of its source.

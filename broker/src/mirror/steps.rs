@@ -174,7 +174,9 @@ async fn change_logs(node: &Arc<Node>, tasks: &[Task]) -> Vec<Event> {
     // After a stop no fetch could restore a log start that a crash takes, and after a truncation
     // an old start would hide the records that come next.
     let node = node.clone();
-    let checkpointed = blocking(move || node.replicas.checkpoint_log_starts()).await;
+    let partitions = Vec::from_iter(tasks.iter().map(|task| task.tenure.partition.clone()));
+    let checkpoint = move || node.replicas.checkpoint_log_starts(partitions.iter().map(|it| &**it));
+    let checkpointed = blocking(checkpoint).await;
     let checkpointed = checkpointed
         .map_err(|error| ApiError::new(ResponseError::KafkaStorageError, error.to_string()));
     let event = |event: Result<Event, ApiError>| {

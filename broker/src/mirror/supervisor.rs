@@ -128,6 +128,13 @@ impl Supervisor {
             |copy: &PartitionCopy| described.may_miss_tombstones && copy.has_caught_up();
         let copy = entry.copy.as_ref().map(|(copy, _)| copy);
         let source_end = copy.and_then(|copy| copy.source_end().filter(|_| !awaits_audit(copy)));
+        // Nor does a copy with a hole equal it, and after a stop the source could not fill that.
+        let is_damaged = entry.tenure.reader().has_lost_records();
+        let source_end = source_end.filter(|_| !is_damaged);
+        if is_damaged && described.error_message.is_none() {
+            described.failure = FailureKind::Destination;
+            described.error_message = Some("The copy is damaged, and is being repaired.".into());
+        }
         described.leader_epoch = facts.leader_epoch;
         described.source_offset = source_end.unwrap_or(Offset::NONE);
         described.destination_offset = match described.cut_offset.known() {

@@ -146,7 +146,11 @@ impl Tenure {
             if end <= offsets.start || end > offsets.end {
                 return Ok(None);
             }
-            let read = self.reader().read(end + -1, 0, Isolation::LogEnd, true)?;
+            let read = match self.reader().read(end + -1, 0, Isolation::LogEnd, true) {
+                // The copy must go on, since only the source may still have that batch.
+                Err(ferry_log::LogError::Missing { .. }) => return Ok(None),
+                read => read?,
+            };
             let Some(slice) = read.slice else { return Ok(None) };
             let bytes = slice.read()?;
             let batch = Batch::parse(&bytes)?;

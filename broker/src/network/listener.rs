@@ -68,6 +68,8 @@ pub(crate) struct BoundListener {
     name: Arc<str>,
     pub kind: ListenerKind,
     pub advertised: Address,
+    /// The one that is bound.
+    pub port: u16,
     protocol: SecurityProtocol,
     socket: TcpListener,
 }
@@ -75,9 +77,9 @@ pub(crate) struct BoundListener {
 impl BoundListener {
     pub async fn bind(listener: &Listener) -> anyhow::Result<Self> {
         let socket = bind(&listener.bind).await?;
-        let mut advertised = listener.advertised.clone();
+        let (mut advertised, port) = (listener.advertised.clone(), socket.local_addr()?.port());
         if advertised.port == 0 {
-            advertised.port = socket.local_addr()?.port();
+            advertised.port = port;
         }
         if advertised.host.is_empty() {
             advertised.host = rustix::system::uname().nodename().to_string_lossy().into_owned();
@@ -87,6 +89,7 @@ impl BoundListener {
             kind: listener.kind,
             protocol: listener.protocol,
             advertised,
+            port,
             socket,
         })
     }

@@ -1,7 +1,7 @@
 //! The HTTP server of `metrics.listener`.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::State;
@@ -11,16 +11,41 @@ use axum::routing::get;
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::network::{Descriptors, accept};
 use crate::node::Node;
+use crate::storage::{Folder, Storage};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// The node, once it serves. The server starts before it, so that a long recovery looks alive.
-pub(crate) type Observed = Arc<OnceLock<Arc<Node>>>;
+/// The node, while it serves. The server starts before it and outlasts it, so that a long recovery or
+/// a wait for a disk looks alive.
+#[derive(Clone)]
+pub(crate) struct Observed {
+    node: Arc<Mutex<Option<Arc<Node>>>>,
+    folders: Arc<[Arc<Folder>]>,
+}
+
+impl Observed {
+    pub fn of(storage: &Storage) -> Self {
+        Self { node: Arc::default(), folders: storage.folders().cloned().collect() }
+    }
+
+    pub fn show(&self, node: &Arc<Node>) {
+        *self.node.lock() = Some(node.clone());
+    }
+
+    pub fn forget_node(&self) {
+        self.node.lock().take();
+    }
+
+    fn get(&self) -> Option<Arc<Node>> {
+        self.node.lock().clone()
+    }
+}
 
 pub(crate) async fn serve(listener: TcpListener, node: Observed) {
     let routes = Router::new()
@@ -52,16 +77,17 @@ fn unavailable(reason: impl std::fmt::Display) -> Response {
 
 async fn ready(State(node): State<Observed>) -> Response {
     match node.get() {
+        None if node.folders.iter().any(|it| !it.is_online()) => unavailable("waiting for a disk"),
         None => unavailable("starting"),
         Some(node) if node.is_stopping() => unavailable("stopping"),
         Some(_) => "ready\n".into_response(),
     }
 }
 
-async fn metrics(State(node): State<Observed>) -> Response {
-    match crate::node::blocking(move || node.get().map(|node| super::metrics::render(node))).await {
-        None => unavailable("starting"),
-        Some(Err(error)) => unavailable(error),
-        Some(Ok(text)) => ([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response(),
+async fn metrics(State(observed): State<Observed>) -> Response {
+    let render = move || super::metrics::render(observed.get().as_deref(), &observed.folders);
+    match crate::node::blocking(render).await {
+        Err(error) => unavailable(error),
+        Ok(text) => ([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response(),
     }
 }

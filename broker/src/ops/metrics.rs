@@ -1,5 +1,6 @@
 //! The node's Prometheus metrics.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_metadata::records::Partition;
@@ -13,6 +14,7 @@ use prometheus_client::registry::{Metric, Registry};
 use super::mirror_metrics::MirrorMetrics;
 use crate::mirror::describe::describe_all;
 use crate::node::Node;
+use crate::storage::Folder;
 
 type Label<T> = [(&'static str, T); 1];
 
@@ -22,6 +24,10 @@ pub(crate) struct Metrics {
     pub received_bytes: Counter,
     pub sent_bytes: Counter,
     pub produced_records: Counter,
+    pub repaired_partitions: Counter,
+    pub scrubbed_bytes: Counter,
+    damaged_partitions: Gauge,
+    partitions_beyond_repair: Gauge,
     refused_writes: Family<Label<String>, Counter>,
     request_seconds: Family<Label<&'static str>, Histogram>,
     topics: Gauge,
@@ -54,6 +60,30 @@ impl Default for Metrics {
                 "produced_records",
                 "Records that clients wrote",
                 Counter::default(),
+            ),
+            repaired_partitions: add(
+                r,
+                "repaired_partitions",
+                "Damaged replicas that became sound again",
+                Counter::default(),
+            ),
+            scrubbed_bytes: add(
+                r,
+                "scrubbed_bytes",
+                "Bytes that the scrubber has checked",
+                Counter::default(),
+            ),
+            damaged_partitions: add(
+                r,
+                "damaged_partitions",
+                "Replicas here that may lack records that they had",
+                Gauge::default(),
+            ),
+            partitions_beyond_repair: add(
+                r,
+                "partitions_beyond_repair",
+                "Partitions led here that lack records of which no copy is left",
+                Gauge::default(),
             ),
             refused_writes: add(
                 r,
@@ -132,7 +162,29 @@ impl Metrics {
 }
 
 /// Reads the gauges afresh and writes all metrics as OpenMetrics text.
-pub(super) fn render(node: &Node) -> Result<String, std::fmt::Error> {
+pub(super) fn render(
+    node: Option<&Node>,
+    folders: &[Arc<Folder>],
+) -> Result<String, std::fmt::Error> {
+    let (mut text, mut registry) = (String::new(), Registry::with_prefix("ferry"));
+    let is_left_out = |folder: &Arc<Folder>| {
+        let mut log_dirs = node.iter().flat_map(|node| node.replicas.log_dirs());
+        log_dirs.any(|it| Arc::ptr_eq(&it.folder, folder) && !it.is_in_use())
+    };
+    let offline =
+        folders.iter().filter(|folder| !folder.is_online() || is_left_out(folder)).count();
+    let help = "Folders whose disk is full, fails or hangs";
+    add(&mut registry, "offline_log_dirs", help, <Gauge>::default()).set(offline as i64);
+    if let Some(node) = node {
+        read_gauges(node, &mut registry);
+        encode_registry(&mut text, &node.metrics.registry)?;
+    }
+    encode(&mut text, &registry)?;
+    Ok(text)
+}
+
+/// What is not kept from one reading to the next goes into `of_now`.
+fn read_gauges(node: &Node, of_now: &mut Registry) {
     let (metrics, image, partitions) = (&node.metrics, node.metadata.image(), node.replicas.all());
     metrics.topics.set(image.topics().count() as i64);
     metrics.partitions.set(partitions.len() as i64);
@@ -152,11 +204,9 @@ pub(super) fn render(node: &Node) -> Result<String, std::fmt::Error> {
     // A counter that first appears above zero shows no rate, so its alert would miss the errors.
     drop(metrics.refused_writes.get_or_create(&[("error", "KafkaStorageError".into())]));
     metrics.metadata_offset.set(image.end_offset().0);
-    let mut text = String::new();
-    let mut of_now = Registry::with_prefix("ferry");
-    super::network_metrics::register(&mut of_now, &node.network);
+    let damaged = partitions.iter().filter(|partition| partition.reader().has_lost_records());
+    metrics.damaged_partitions.set(damaged.clone().count() as i64);
+    metrics.partitions_beyond_repair.set(damaged.filter(|it| it.is_beyond_repair()).count() as i64);
     of_now.register_collector(Box::new(MirrorMetrics(describe_all(node))));
-    encode_registry(&mut text, &metrics.registry)?;
-    encode(&mut text, &of_now)?;
-    Ok(text)
+    super::network_metrics::register(of_now, &node.network);
 }

@@ -28,6 +28,21 @@ pub(super) enum DiskError {
     Io(#[from] io::Error),
 }
 
+/// The error of the disk itself that is behind a failure, if there is one.
+pub(super) fn io_error_in(error: &anyhow::Error) -> Option<&io::Error> {
+    error.chain().find_map(|cause| {
+        let of_log = match cause.downcast_ref() {
+            Some(DiskError::Io(error)) => return Some(error),
+            Some(DiskError::NotWritten(error) | DiskError::Log(error)) => Some(error),
+            None => cause.downcast_ref(),
+        };
+        match of_log {
+            Some(LogError::Io(error)) => Some(error),
+            _ => cause.downcast_ref(),
+        }
+    })
+}
+
 pub(super) struct Disk {
     log: Log,
     /// Zero, or the snapshot at which the log starts.
@@ -46,6 +61,11 @@ impl Disk {
             LogConfig { segment_bytes, segment_time, delete: false, ..LogConfig::default() };
         let (files, now) = (FileCache::new(8), Now::read().wall);
         let mut log = Log::open(dir, METADATA_TOPIC_ID, config, &files, Recovery::default(), now)?;
+        ensure!(
+            !ferry_log::has_holes(dir)?,
+            "a segment of {} is missing or short; {remedy}",
+            dir.display()
+        );
         // The last process may have died between a write and its sync.
         log.sync()?;
         let mut disk = Self { log, start: Position::default(), snapshots: find_snapshots(dir)? };
@@ -89,6 +109,21 @@ impl Disk {
 
     pub fn close(&mut self) -> Result<(), LogError> {
         self.log.close()
+    }
+
+    /// Tries again after a full disk, if the folder has a reserve to give up.
+    fn with_reserve<T>(
+        &mut self,
+        write: impl Fn(&mut Log) -> Result<T, LogError>,
+    ) -> Result<T, LogError> {
+        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        match write(&mut self.log) {
+            Err(LogError::Io(error)) if matches!(error.kind(), StorageFull | QuotaExceeded) => {
+                self.log.dir().parent().map(crate::storage::reserve::release);
+                write(&mut self.log)
+            }
+            written => written,
+        }
     }
 
     fn holds(&self, id: Position) -> bool {
@@ -151,11 +186,12 @@ impl Storage for Disk {
     type Error = DiskError;
 
     fn store_election(&mut self, state: &ElectionState) -> Result<(), DiskError> {
-        Ok(ferry_log::write_atomically(&self.log.dir().join(QUORUM_STATE), &state.to_json())?)
+        let path = self.log.dir().join(QUORUM_STATE);
+        Ok(self.with_reserve(|_| Ok(ferry_log::write_atomically(&path, &state.to_json())?))?)
     }
 
     fn append(&mut self, batches: &[u8]) -> Result<(), DiskError> {
-        let appended = self.log.append_as_follower(batches, Now::read().wall);
+        let appended = self.with_reserve(|log| log.append_as_follower(batches, Now::read().wall));
         appended.map(drop).map_err(DiskError::NotWritten)
     }
 

@@ -15,12 +15,13 @@ use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::disk::{Disk, DiskError};
+use super::disk::{Disk, DiskError, io_error_in};
 use super::peers::Peers;
 use super::replay::{Replayer, SnapshotJob};
 use super::{Images, Loaded, QuorumLeader, not_controller};
 use crate::config::{Address, QuorumSettings};
 use crate::node::{Lifetime, blocking};
+use crate::storage::Folder;
 
 const MAX_EVENTS_PER_TURN: usize = 256;
 
@@ -62,6 +63,8 @@ pub(super) struct Driver {
     pub leader: watch::Sender<QuorumLeader>,
     pub committed: watch::Sender<Arc<ClusterImage>>,
     pub waiters: Waiters,
+    /// The one that holds the log.
+    pub folder: Arc<Folder>,
 }
 
 #[derive(Default)]
@@ -87,12 +90,19 @@ pub(super) async fn run(
     lifetime: Arc<Lifetime>,
 ) {
     let mut events = Vec::new();
+    let Some(folder) = driver.lock().as_ref().map(|driver| driver.folder.clone()) else { return };
     loop {
         let (driver, taken) = (driver.clone(), std::mem::take(&mut events));
         let next = match blocking(move || Some(driver.lock().as_mut()?.turn(taken))).await {
             Some(Ok(next)) => next,
             Some(Err(cause)) => {
-                return lifetime.fail(format!("the metadata log failed: {cause:#}"));
+                let message = format!("the metadata log failed: {cause:#}");
+                if let Some(error) = io_error_in(&cause) {
+                    folder.fail(error);
+                } else if !cause.is::<DiskError>() && !cause.is::<super::Damage>() {
+                    return lifetime.fail(message);
+                }
+                return lifetime.fail_by_disk(message);
             }
             None => return,
         };
@@ -196,7 +206,9 @@ impl Driver {
         match ready.map(|ready| ready.persist(&mut self.disk)) {
             None => Ok(Err(not_controller())),
             // With other voters the node stops instead, so that one with room on its disk takes over.
-            Some(Err(DiskError::NotWritten(error))) if self.settings.is_sole_voter(self.id) => {
+            Some(Err(DiskError::NotWritten(error @ ferry_log::LogError::Io(_))))
+                if self.settings.is_sole_voter(self.id) =>
+            {
                 Ok(Err(error.into()))
             }
             Some(persisted) => Ok(persisted.map(|_| Ok(()))?),

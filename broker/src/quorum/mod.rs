@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use disk::Disk;
+use disk::{Disk, io_error_in};
 use driver::{Driver, Event};
 use ferry_metadata::{ClusterImage, Record};
 use ferry_raft::wire::Identity;
@@ -29,6 +29,7 @@ pub(crate) use self::images::Images;
 use crate::BrokerConfig;
 use crate::config::Address;
 use crate::node::Lifetime;
+use crate::storage::{Storage, move_aside};
 
 /// Past this, whoever has another event for the driver waits.
 const MAX_EVENTS: usize = 1024;
@@ -73,15 +74,15 @@ impl QuorumHandle {
     /// Opens the metadata log and joins the quorum. Blocks.
     pub fn start(
         config: &BrokerConfig,
-        cluster_id: &str,
+        storage: &Storage,
         lifetime: &Arc<Lifetime>,
     ) -> anyhow::Result<Self> {
         let dir = config.metadata_log_dir();
-        let (disk, quorum, replayer) =
-            open(&dir, config).with_context(|| format!("cannot open {}", dir.display()))?;
+        let (disk, quorum, replayer) = open_or_replace(&dir, config)
+            .with_context(|| format!("cannot open {}", dir.display()))?;
         let settings = config.quorum.clone();
         let identity = Arc::new(Identity {
-            cluster_id: cluster_id.into(),
+            cluster_id: storage.cluster_id.clone(),
             id: config.node_id,
             listener: settings.listener.clone(),
             voters: settings.voters.clone(),
@@ -97,6 +98,7 @@ impl QuorumHandle {
             quorum,
             disk,
             replayer,
+            folder: storage.metadata.clone(),
         };
         let (leader, committed) = (driver.leader.subscribe(), driver.committed.subscribe());
         let driver = Arc::new(Mutex::new(Some(driver)));
@@ -191,18 +193,47 @@ pub(crate) fn read_stored(
     Ok((replayer.image, election))
 }
 
+/// Only a sole voter has no other copy of the log to turn to.
+fn open_or_replace(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(Disk, Quorum, Replayer)> {
+    let (disk, mut quorum, replayer) = match open(dir, config) {
+        Err(error) if error.is::<Damage>() && !config.quorum.is_sole_voter(config.node_id) => {
+            let aside = move_aside(dir)?;
+            ferry_log::sync_dir(&config.metadata_dir)?;
+            tracing::error!(
+                "{}; it is kept in {}, and the node copies the log from the quorum's leader",
+                error.root_cause(),
+                aside.display()
+            );
+            open(dir, config)?
+        }
+        opened => opened?,
+    };
+    let is_set_aside = |entry: std::fs::DirEntry| {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        name.starts_with(ferry_metadata::names::METADATA_TOPIC) && name.ends_with("-stray")
+    };
+    if std::fs::read_dir(&config.metadata_dir)?.flatten().any(is_set_aside) {
+        quorum.remember_history();
+    }
+    Ok((disk, quorum, replayer))
+}
+
+/// Marks an error that comes from what the metadata log's files hold.
+#[derive(Debug, thiserror::Error)]
+#[error("the metadata log is damaged")]
+struct Damage;
+
+fn as_damage(error: anyhow::Error) -> anyhow::Error {
+    if io_error_in(&error).is_some() { error } else { error.context(Damage) }
+}
+
 fn open(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(Disk, Quorum, Replayer)> {
     let (id, settings) = (config.node_id, &config.quorum);
     let (voters, alone) = (settings.voter_ids(id), settings.is_sole_voter(id));
-    let remedy = match alone {
-        true => "restore it from a backup",
-        false => "move that folder away, and the node will copy it from the quorum's leader",
-    };
-    let disk = Disk::open(dir, settings.segment_bytes, remedy)?;
-    let stored = disk.read_election().context(match alone {
-        true => "move quorum-state away; the log has what it needs",
-        false => remedy,
-    })?;
+    let remedy = if alone { "restore it from a backup" } else { "it cannot be used" };
+    let disk = Disk::open(dir, settings.segment_bytes, remedy).map_err(as_damage)?;
+    let stored = disk.read_election().context("move quorum-state away; the log has what it needs");
+    let stored = stored.map_err(as_damage)?;
     if let Some(stored) = stored.as_ref().filter(|_| config.roles.controller) {
         let (mut before, now) = (stored.voters.clone(), &voters);
         before.sort_unstable();

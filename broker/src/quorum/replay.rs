@@ -103,7 +103,7 @@ impl Replayer {
 
     fn load(&mut self, id: Position, file: &[u8]) -> anyhow::Result<()> {
         let mut image = ClusterImage::default();
-        for batch in snapshot::decode(file)? {
+        for batch in snapshot::decode(file).context(super::Damage)? {
             replay(&batch, &mut image, |_| {})?;
         }
         image.skip_to(id.offset);

@@ -3,12 +3,11 @@
 //! Each log folder names the kernel's boot and the broker epoch in which it was opened. If the next
 //! process finds the same boot, the page cache has lasted, and the logs are as whole as after a
 //! clean stop. Without this, a replica that lost power could be elected over one that was killed.
+//! A log that fails removes the mark, since a failed sync may have dropped writes too.
 
 use std::{fs, io};
 
 use crate::storage::Folder;
-
-const MARK: &str = ".ferry_boot";
 
 /// `None` on systems other than Linux, where every crash counts as a loss.
 fn this_boot() -> Option<String> {
@@ -16,23 +15,13 @@ fn this_boot() -> Option<String> {
 }
 
 /// A mark that a crash tears or loses only counts as another boot, so it needs no sync.
-pub(super) fn write(folders: &[Folder], broker_epoch: i64) -> io::Result<()> {
+pub(super) fn write(folder: &Folder, broker_epoch: i64) -> io::Result<()> {
     let Some(boot) = this_boot() else { return Ok(()) };
-    folders
-        .iter()
-        .try_for_each(|it| fs::write(it.path.join(MARK), format!("{broker_epoch} {boot}")))
-}
-
-pub(super) fn remove(folders: &[Folder]) {
-    folders.iter().for_each(|folder| drop(fs::remove_file(folder.path.join(MARK))));
+    fs::write(folder.disk.mark(), format!("{broker_epoch} {boot}"))
 }
 
 /// The broker epoch of the last process, if it ran in this boot.
-pub(super) fn read(folders: &[Folder]) -> Option<i64> {
-    let boot = this_boot()?;
-    let mut epochs = folders.iter().map(|folder| {
-        let mark = fs::read_to_string(folder.path.join(MARK)).ok()?;
-        mark.split_once(' ').filter(|(_, written)| *written == boot)?.0.parse().ok()
-    });
-    epochs.next()?.filter(|first| epochs.all(|other| other == Some(*first)))
+pub(super) fn read(folder: &Folder) -> Option<i64> {
+    let (boot, mark) = (this_boot()?, fs::read_to_string(folder.disk.mark()).ok()?);
+    mark.split_once(' ').filter(|(_, written)| *written == boot)?.0.parse().ok()
 }

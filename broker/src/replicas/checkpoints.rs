@@ -1,141 +1,147 @@
 //! The files in which each log folder remembers its partitions' offsets, and a clean shutdown.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use anyhow::Context;
-use ferry_log::checkpoint::OffsetCheckpoint;
-use ferry_log::{Log, Recovery};
+use ferry_log::checkpoint::OffsetCheckpoint::{
+    self, Cleaner, HighWatermark, LogStart, RecoveryPoint,
+};
+use ferry_log::{LogError, Recovery};
 use ferry_wire::{Offset, TopicPartition};
 
-use super::{Partition, Replicas, in_parallel};
+use super::{Missing, Partition, Replicas, boot_mark};
 use crate::node::{Node, blocking};
+use crate::storage::Folder;
 
 const CLEAN_SHUTDOWN: &str = ".kafka_cleanshutdown";
+pub(super) const ALL: [OffsetCheckpoint; 4] = [LogStart, RecoveryPoint, HighWatermark, Cleaner];
 
 /// What the last process left in one folder.
+#[derive(Default)]
 pub(super) struct StoredOffsets {
     clean_shutdown: bool,
-    recovery_points: HashMap<TopicPartition, Offset>,
-    log_starts: HashMap<TopicPartition, Offset>,
-    high_watermarks: HashMap<TopicPartition, Offset>,
-    compacted: HashMap<TopicPartition, Offset>,
+    kept_unsynced: bool,
+    /// In the order of [`ALL`].
+    offsets: [HashMap<TopicPartition, Offset>; 4],
+}
+
+/// What the last process left of one log.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Stored {
+    pub folder: usize,
+    pub recovery: Recovery,
+    pub compacted_to: Offset,
+    /// The log's own folder was there once, and is not now.
+    pub has_vanished: bool,
+}
+
+impl Stored {
+    fn offset(&self, file: OffsetCheckpoint) -> Offset {
+        match file {
+            LogStart => self.recovery.log_start,
+            RecoveryPoint => self.recovery.recovery_point,
+            HighWatermark => self.recovery.high_watermark,
+            Cleaner => self.compacted_to,
+        }
+    }
 }
 
 impl StoredOffsets {
     /// Also removes the mark of a clean shutdown, which the first write would make untrue.
-    pub fn take(folder: &Path) -> anyhow::Result<Self> {
-        let mark = folder.join(CLEAN_SHUTDOWN);
-        let stored = Self {
-            clean_shutdown: mark.exists(),
-            recovery_points: OffsetCheckpoint::RecoveryPoint.read(folder)?,
-            log_starts: OffsetCheckpoint::LogStart.read(folder)?,
-            high_watermarks: OffsetCheckpoint::HighWatermark.read(folder)?,
-            compacted: OffsetCheckpoint::Cleaner.read(folder)?,
+    pub fn take(folder: &Folder) -> io::Result<Self> {
+        let mark = folder.path.join(CLEAN_SHUTDOWN);
+        let mut stored = Self {
+            clean_shutdown: mark.try_exists()?,
+            kept_unsynced: boot_mark::read(folder).is_some(),
+            ..Self::default()
         };
+        for (file, offsets) in ALL.into_iter().zip(&mut stored.offsets) {
+            match file.read(&folder.path) {
+                Ok(read) => *offsets = read,
+                Err(LogError::Io(error)) => return Err(error),
+                Err(error) => tracing::error!("going on without a checkpoint: {error}"),
+            }
+        }
         if stored.clean_shutdown {
-            let removed = std::fs::remove_file(&mark).and_then(|()| ferry_log::sync_dir(folder));
-            removed.with_context(|| format!("cannot remove {}", mark.display()))?;
+            std::fs::remove_file(&mark).map_err(|it| ferry_log::explain("remove", &mark, it))?;
+            ferry_log::sync_dir(&folder.path)?;
         }
         Ok(stored)
     }
 
-    pub fn high_watermark(&self, name: &TopicPartition) -> Offset {
-        self.high_watermarks.get(name).copied().unwrap_or_default()
-    }
-
-    pub fn compacted_to(&self, name: &TopicPartition) -> Offset {
-        self.compacted.get(name).copied().unwrap_or_default()
-    }
-
-    pub fn recovery(&self, name: &TopicPartition) -> Recovery {
-        Recovery {
-            clean_shutdown: self.clean_shutdown,
-            recovery_point: self.recovery_points.get(name).copied().unwrap_or_default(),
-            log_start: self.log_starts.get(name).copied().unwrap_or_default(),
-        }
+    pub fn of(&self, name: &TopicPartition, folder: usize) -> Stored {
+        let [log_start, recovery_point, high_watermark, compacted_to] =
+            self.offsets.each_ref().map(|offsets| offsets.get(name).copied().unwrap_or_default());
+        let Self { clean_shutdown, kept_unsynced, .. } = *self;
+        let recovery =
+            Recovery { clean_shutdown, kept_unsynced, recovery_point, log_start, high_watermark };
+        Stored { folder, recovery, compacted_to, has_vanished: false }
     }
 }
 
+/// The broker epoch in which the folder was last closed cleanly, if it was. Blocks.
+pub(crate) fn clean_shutdown_epoch(folder: &Path) -> Option<i64> {
+    let mark = std::fs::read(folder.join(CLEAN_SHUTDOWN)).ok()?;
+    serde_json::from_slice::<serde_json::Value>(&mark).ok()?["brokerEpoch"].as_i64()
+}
+
+pub(super) fn mark_clean_shutdown(folder: &Folder, broker_epoch: i64) -> io::Result<()> {
+    let mark = format!(r#"{{"version":0,"brokerEpoch":{broker_epoch}}}"#);
+    ferry_log::write_atomically(&folder.path.join(CLEAN_SHUTDOWN), mark.as_bytes())?;
+    folder.disk.remove_mark()
+}
+
 impl Replicas {
-    /// The broker epoch in which every folder was last closed cleanly, if there is one. Blocks.
-    pub fn clean_shutdown_epoch(&self) -> Option<i64> {
-        let mut epochs = self.folders.iter().map(|folder| {
-            let mark = std::fs::read(folder.path.join(CLEAN_SHUTDOWN)).ok()?;
-            serde_json::from_slice::<serde_json::Value>(&mark).ok()?["brokerEpoch"].as_i64()
-        });
-        epochs.next()?.filter(|first| epochs.all(|other| other == Some(*first)))
-    }
-
-    fn checkpoint_high_watermarks(&self) -> io::Result<()> {
-        self.checkpoint(OffsetCheckpoint::HighWatermark, |partition| {
-            partition.reader().offsets().high_watermark
-        })
-    }
-
-    /// Makes every log's start offset survive a crash. Blocks.
-    pub fn checkpoint_log_starts(&self) -> io::Result<()> {
-        self.checkpoint(OffsetCheckpoint::LogStart, |partition| partition.reader().offsets().start)
-    }
-
-    /// The caller holds `membership`.
-    pub(super) fn checkpoint_all(&self) -> io::Result<()> {
-        self.checkpoint_log_starts()?;
-        self.checkpoint(OffsetCheckpoint::RecoveryPoint, |partition| {
-            partition.with_log(|log| log.recovery_point())
-        })?;
-        self.checkpoint_high_watermarks()?;
-        self.checkpoint(OffsetCheckpoint::Cleaner, |partition| {
-            partition.with_log(|log| log.compacted_to())
-        })?;
-        self.checkpoints_outdated.store(false, Ordering::Relaxed);
-        Ok(())
-    }
-
-    fn checkpoint(
+    /// Makes the start offsets of these logs survive a crash. Blocks.
+    pub fn checkpoint_log_starts<'a>(
         &self,
-        file: OffsetCheckpoint,
-        offset_of: impl Fn(&Partition) -> Offset,
+        partitions: impl IntoIterator<Item = &'a Partition>,
+    ) -> Result<(), LogError> {
+        let folders = BTreeSet::from_iter(partitions.into_iter().map(Partition::folder));
+        folders.into_iter().try_for_each(|folder| self.checkpoint(folder, &[LogStart]))
+    }
+
+    /// For all four files, the caller holds `membership`.
+    pub(super) fn checkpoint(
+        &self,
+        folder: usize,
+        files: &[OffsetCheckpoint],
+    ) -> Result<(), LogError> {
+        self.log_dirs[folder].change(|| Ok(self.write_checkpoints(folder, files)?))
+    }
+
+    pub(super) fn write_checkpoints(
+        &self,
+        folder: usize,
+        files: &[OffsetCheckpoint],
     ) -> io::Result<()> {
-        let _one_writer = self.checkpointing.lock();
-        let partitions = self.all();
-        self.folders.iter().enumerate().try_for_each(|(index, folder)| {
-            let here = partitions.iter().filter(|partition| partition.folder() == index);
-            file.write(&folder.path, here.map(|partition| (partition.name(), offset_of(partition))))
-        })
-    }
-
-    /// Lets the writes that are under way end, and allows no more. Blocks.
-    pub fn abandon(&self) {
-        self.write_behind.close();
-        let _no_maintenance = self.maintaining.write();
-        *self.membership.lock() = true;
-        for partition in self.all() {
-            let _nothing_to_fail = partition.retire(|_| Ok(()));
+        let log_dir = &self.log_dirs[folder];
+        let _one_writer = log_dir.checkpointing.lock();
+        // A log that would not open keeps what the last process knew of it.
+        let stored_here = |(name, missing): (&TopicPartition, &Missing)| match missing {
+            Missing::Stored(stored) if stored.folder == folder => Some((name.clone(), *stored)),
+            _ => None,
+        };
+        let mut unopened =
+            HashMap::<_, _>::from_iter(self.missing.lock().iter().filter_map(stored_here));
+        let open = self.in_folder(folder);
+        open.iter().for_each(|partition| _ = unopened.remove(partition.name()));
+        for &file in files {
+            let offset_of = |partition: &Partition| match file {
+                LogStart => partition.reader().offsets().start,
+                HighWatermark => partition.reader().offsets().high_watermark,
+                RecoveryPoint => partition.with_log(|log| log.recovery_point()),
+                Cleaner => partition.with_log(|log| log.compacted_to()),
+            };
+            let of_open = open.iter().map(|partition| (partition.name(), offset_of(partition)));
+            let of_unopened = unopened.iter().map(|(name, stored)| (name, stored.offset(file)));
+            file.write(&log_dir.folder.path, of_open.chain(of_unopened))?;
         }
-    }
-
-    /// Syncs and closes every log. Blocks.
-    pub fn close(&self, broker_epoch: i64) -> anyhow::Result<()> {
-        self.write_behind.close();
-        let _no_maintenance = self.maintaining.write();
-        let mut closed = self.membership.lock();
-        *closed = true;
-        // If closing fails, the disk has, and the logs must not pass for whole.
-        super::boot_mark::remove(&self.folders);
-        let logs = in_parallel(&self.all(), |partition| {
-            partition
-                .retire(Log::close)
-                .with_context(|| format!("cannot close {}", partition.name()))
-        });
-        self.checkpoint_all()?;
-        logs?;
-        let mark = format!(r#"{{"version":0,"brokerEpoch":{broker_epoch}}}"#);
-        for folder in &self.folders {
-            ferry_log::write_atomically(&folder.path.join(CLEAN_SHUTDOWN), mark.as_bytes())?;
+        if files == ALL {
+            log_dir.checkpoints_outdated.store(false, Ordering::Relaxed);
         }
         Ok(())
     }
@@ -144,24 +150,25 @@ impl Replicas {
 /// Bounds how much of each log the next start must check after a crash, and how far a replica's
 /// high watermark then falls back.
 pub(crate) async fn write_checkpoints(node: Arc<Node>) {
-    let repeat = async |key, write: fn(&Replicas) -> io::Result<()>| {
+    let repeat = async |key, files: &'static [OffsetCheckpoint]| {
         loop {
             tokio::time::sleep(node.config.settings().millis(key)).await;
             let node = node.clone();
             blocking(move || {
-                let closed = node.replicas.membership.lock();
-                if !*closed && let Err(error) = write(&node.replicas) {
-                    tracing::error!("{error}");
+                let replicas = &node.replicas;
+                let _membership = replicas.membership.lock();
+                for (folder, log_dir) in replicas.log_dirs.iter().enumerate() {
+                    // A failure is the folder's, and is logged as that.
+                    if log_dir.takes_small_writes() && !node.is_stopping() {
+                        let _failed = replicas.checkpoint(folder, files);
+                    }
                 }
             })
             .await;
         }
     };
     tokio::join!(
-        repeat("log.flush.offset.checkpoint.interval.ms", Replicas::checkpoint_all),
-        repeat(
-            "replica.high.watermark.checkpoint.interval.ms",
-            Replicas::checkpoint_high_watermarks
-        ),
+        repeat("log.flush.offset.checkpoint.interval.ms", &ALL),
+        repeat("replica.high.watermark.checkpoint.interval.ms", &[HighWatermark]),
     );
 }

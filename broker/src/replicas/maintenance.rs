@@ -83,7 +83,8 @@ impl Chore {
     ) -> bool {
         let key = (partition.topic_id(), partition.name().partition);
         let resting = self.failed.get(&key).is_some_and(|failed| failed.elapsed() < RETRY_AFTER);
-        if resting || self.stop.load(Ordering::Relaxed) {
+        let has_failed = partition.reader().has_failed();
+        if resting || has_failed || self.stop.load(Ordering::Relaxed) {
             return false;
         }
         let Err(error) = work() else {

@@ -2,10 +2,17 @@
 
 mod boot_mark;
 mod checkpoints;
+mod closing;
+mod discovery;
+pub(crate) mod health;
 mod life_mark;
+mod log_dir;
 mod maintenance;
+mod missing;
 mod partition;
+pub(crate) mod repair;
 mod role;
+pub(crate) mod scrubber;
 mod settings;
 mod startup;
 mod write_behind;
@@ -14,21 +21,24 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-pub(crate) use checkpoints::write_checkpoints;
-use ferry_log::{FileCache, Log, LogError, Recovery};
+pub(crate) use checkpoints::{clean_shutdown_epoch, write_checkpoints};
+pub(crate) use closing::close;
+use ferry_log::{FileCache, Log, LogError};
 use ferry_metadata::config::{Layers, Overrides};
 use ferry_metadata::{ClusterImage, Topic, TopicChange};
-use ferry_wire::{ApiError, NodeId, Now, TopicId, TopicPartition};
+use ferry_wire::{ApiError, NodeId, TopicId, TopicPartition};
 use kafka_protocol::ResponseError;
+pub(crate) use log_dir::LogDir;
 pub(crate) use maintenance::start_maintenance;
+use missing::Missing;
 use parking_lot::{Mutex, RwLock};
 pub(crate) use partition::Partition;
 use role::Assignment;
 pub(crate) use role::{Following, Leadership};
+use tokio::sync::Notify;
 use write_behind::WriteBehind;
 
 use crate::node::Node;
-use crate::storage::Folder;
 
 /// Opening and closing logs mostly waits for the disk, so more threads than cores pay off.
 const DISK_THREADS: usize = 8;
@@ -36,18 +46,21 @@ const DISK_THREADS: usize = 8;
 pub(crate) struct Replicas {
     node_id: NodeId,
     file_settings: Overrides,
-    folders: Vec<Folder>,
+    log_dirs: Vec<LogDir>,
     files: FileCache,
     partitions: RwLock<HashMap<TopicPartition, Arc<Partition>>>,
     /// Assigned here, but the disk refused their logs.
-    missing: Mutex<HashSet<TopicPartition>>,
-    /// Held while partitions come and go. True once closed.
-    membership: Mutex<bool>,
-    checkpointing: Mutex<()>,
+    missing: Mutex<HashMap<TopicPartition, Missing>>,
+    /// Topics with a partition whose role must be decided again, though the metadata is the same.
+    outdated: Mutex<HashSet<Arc<str>>>,
+    pub became_outdated: Notify,
+    /// Held while partitions come and go.
+    membership: Mutex<()>,
     /// Read-locked by the periodic work, so that closing can wait for it.
     maintaining: RwLock<()>,
-    /// The checkpoints may speak of a deleted log, and would mislead a new one of the same name.
-    checkpoints_outdated: AtomicBool,
+    /// See [`Self::vouch`].
+    is_vouched_for: AtomicBool,
+    is_closed: AtomicBool,
     pub write_behind: WriteBehind,
 }
 
@@ -57,10 +70,10 @@ impl Node {
         if let Some(partition) = self.replicas.get(name) {
             return partition.leadership().map(|_| partition);
         }
-        Err(if self.replicas.missing.lock().contains(name) {
+        Err(if self.replicas.missing.lock().contains_key(name) {
             ApiError::new(
                 ResponseError::KafkaStorageError,
-                format!("The log of {name} could not be created."),
+                format!("The log of {name} cannot be opened."),
             )
         } else if self.metadata.image().partition(name).is_some() {
             partition::not_leader(name)
@@ -104,8 +117,30 @@ impl Replicas {
         })
     }
 
-    pub fn folders(&self) -> &[Folder] {
-        &self.folders
+    pub fn log_dirs(&self) -> &[LogDir] {
+        &self.log_dirs
+    }
+
+    fn in_folder(&self, folder: usize) -> Vec<Arc<Partition>> {
+        self.partitions.read().values().filter(|it| it.folder() == folder).cloned().collect()
+    }
+
+    /// Why a new start of the node would bring replicas back, if it would.
+    pub fn awaits_restart(&self) -> Option<String> {
+        let is_back =
+            |it: &&LogDir| !it.is_in_use() && it.folder.is_usable() && it.folder.is_online();
+        if let Some(log_dir) = self.log_dirs.iter().find(is_back) {
+            return Some(format!("the folder {} is back", log_dir.folder.path.display()));
+        }
+        let partitions = self.partitions.read();
+        let mut failed = partitions.values().filter(|partition| partition.reader().has_failed());
+        let failed = failed.find(|partition| self.log_dirs[partition.folder()].is_online())?;
+        Some(format!("the log of {} must be recovered", failed.name()))
+    }
+
+    fn take_on_role_again(&self, name: &TopicPartition) {
+        self.outdated.lock().insert(name.topic.clone());
+        self.became_outdated.notify_one();
     }
 
     pub fn offline_count(&self) -> usize {
@@ -114,8 +149,8 @@ impl Replicas {
 
     /// Creates, reconfigures and deletes logs to match `new`. Blocks.
     pub fn apply(&self, old: &ClusterImage, new: &ClusterImage) {
-        let closed = self.membership.lock();
-        if *closed {
+        let _membership = self.membership.lock();
+        if self.is_closed.load(Ordering::Relaxed) {
             return;
         }
         // Removals come first: a topic may have been replaced by another of its name.
@@ -131,6 +166,9 @@ impl Replicas {
                     if let Some(earlier) = earlier.filter(|it| it.created_at != topic.created_at) {
                         earlier.partitions.iter().for_each(|it| self.delete(&earlier.name_of(it)));
                     }
+                    let elsewhere =
+                        topic.partitions.iter().filter(|it| !it.replicas.contains(&self.node_id));
+                    elsewhere.for_each(|state| self.delete(&topic.name_of(state)));
                     changed.insert(topic.id, topic);
                 }
             }
@@ -138,36 +176,16 @@ impl Replicas {
         if new.broker_configs_changed_since(old) {
             changed.extend(new.topics().map(|topic| (topic.id, topic)));
         }
-        let retried: Vec<_> =
-            self.missing.lock().iter().filter_map(|name| new.topic(&name.topic)).collect();
-        changed.extend(retried.into_iter().map(|topic| (topic.id, topic)));
+        let mut retried = std::mem::take(&mut *self.outdated.lock());
+        retried.extend(self.missing.lock().keys().map(|name| name.topic.clone()));
+        changed.extend(retried.iter().filter_map(|name| new.topic(name)).map(|it| (it.id, it)));
 
-        let can_create = !self.checkpoints_outdated.load(Ordering::Relaxed)
-            || self.checkpoint_all().inspect_err(|error| tracing::error!("{error}")).is_ok();
-        let mut load = None;
-        for topic in changed.into_values() {
-            self.update_topic(new, topic, |name, config| {
-                if !can_create {
-                    return Err(std::io::Error::other(
-                        "the folder's checkpoints cannot be written",
-                    )
-                    .into());
-                }
-                let folder = emptiest(load.get_or_insert_with(|| self.partitions_per_folder()));
-                self.open_log(new, name, topic, config, folder, Recovery::default())
-            });
-        }
+        self.drop_deleted_from_checkpoints();
+        let mut load = Vec::new();
+        changed.into_values().for_each(|topic| self.update_topic(new, topic, &mut load));
     }
 
-    fn update_topic(
-        &self,
-        image: &ClusterImage,
-        topic: &Arc<Topic>,
-        mut create: impl FnMut(
-            &TopicPartition,
-            &ferry_log::LogConfig,
-        ) -> Result<Arc<Partition>, LogError>,
-    ) {
+    fn update_topic(&self, image: &ClusterImage, topic: &Arc<Topic>, load: &mut Vec<usize>) {
         let layers = self.topic_settings(image, topic);
         let (config, rules) =
             (settings::log_config(&layers), Arc::new(settings::produce_rules(&layers)));
@@ -176,30 +194,15 @@ impl Replicas {
         for state in &topic.partitions {
             let name = topic.name_of(state);
             if !state.replicas.contains(&self.node_id) {
-                self.delete(&name);
                 continue;
             }
-            match self.get(&name).map_or_else(|| create(&name, &config), Ok) {
-                Ok(partition) => {
-                    partition.update(
-                        Assignment {
-                            me: self.node_id,
-                            topic,
-                            state,
-                            rules: &rules,
-                            min_isr,
-                            max_lag,
-                        },
-                        &config,
-                    );
-                    self.missing.lock().remove(&name);
-                }
-                Err(error) if self.missing.lock().insert(name.clone()) => {
-                    tracing::error!(
-                        "cannot create the log of {name}, and will keep trying: {error}"
-                    );
-                }
-                Err(_) => {}
+            let open = || self.open_missing(image, &name, topic, &config, load);
+            if let Some(partition) = self.get(&name).or_else(open) {
+                let me = self.node_id;
+                partition.update(
+                    Assignment { me, topic, state, rules: &rules, min_isr, max_lag },
+                    &config,
+                );
             }
         }
     }
@@ -208,47 +211,22 @@ impl Replicas {
         Layers::of_broker(&self.file_settings, image, self.node_id).for_topic(&topic.configs)
     }
 
-    fn open_log(
-        &self,
-        image: &ClusterImage,
-        name: &TopicPartition,
-        topic: &Topic,
-        config: &ferry_log::LogConfig,
-        folder: usize,
-        recovery: Recovery,
-    ) -> Result<Arc<Partition>, LogError> {
-        let dir = self.folders[folder].path.join(name.to_string());
-        let log =
-            Log::open(&dir, topic.id, config.clone(), &self.files, recovery, Now::read().wall)?;
-        life_mark::write(&dir, image.end_offset());
-        let partition = Arc::new(Partition::new(name.clone(), topic.id, folder, log));
-        self.partitions.write().insert(name.clone(), partition.clone());
-        Ok(partition)
-    }
-
     fn delete(&self, name: &TopicPartition) {
-        self.missing.lock().remove(name);
-        let Some(partition) = self.partitions.write().remove(name) else { return };
-        self.checkpoints_outdated.store(true, Ordering::Relaxed);
-        if let Err(error) = partition.retire(Log::delete) {
+        let unopened = self.missing.lock().remove(name).and_then(|missing| missing.folder());
+        let partition = self.partitions.write().remove(name);
+        let Some(folder) = partition.as_ref().map(|it| it.folder()).or(unopened) else { return };
+        let log_dir = &self.log_dirs[folder];
+        log_dir.checkpoints_outdated.store(true, Ordering::Relaxed);
+        let deleted = log_dir.change(|| match partition {
+            Some(partition) => partition.retire(Log::delete),
+            None => {
+                Ok(ferry_log::remove_partition_dir(&log_dir.folder.path.join(name.to_string()))?)
+            }
+        });
+        if let Err(error) = deleted {
             tracing::error!("cannot delete {name} until the next start: {error}");
         }
     }
-
-    fn partitions_per_folder(&self) -> Vec<usize> {
-        let mut counts = vec![0; self.folders.len()];
-        if counts.len() > 1 {
-            self.partitions.read().values().for_each(|partition| counts[partition.folder()] += 1);
-        }
-        counts
-    }
-}
-
-/// Chooses the folder with the fewest partitions, as Kafka does, and counts one more in it.
-fn emptiest(load: &mut [usize]) -> usize {
-    let folder = (0..load.len()).min_by_key(|folder| load[*folder]).unwrap_or(0);
-    load[folder] += 1;
-    folder
 }
 
 /// Does the work for every item, and returns the first error.

@@ -31,6 +31,10 @@ pub(crate) struct Partition {
     changed: Notify,
     /// Set by all work on the log, so that frequent upkeep can pass an idle one by.
     touched: AtomicBool,
+    /// The leadership under which a fetch last found this log to be a prefix of the leader's.
+    matched: Mutex<Option<Following>>,
+    /// Every other copy has answered, and lacks what this leader has lost.
+    is_beyond_repair: AtomicBool,
     /// Held through a pass of compaction, since a log may have only one at a time.
     pub(super) compacting: Mutex<()>,
 }
@@ -48,6 +52,8 @@ impl Partition {
             reader,
             changed: Notify::new(),
             touched: true.into(),
+            matched: Mutex::new(None),
+            is_beyond_repair: false.into(),
             compacting: Mutex::default(),
         }
     }
@@ -80,6 +86,22 @@ impl Partition {
             Role::Following(following) => Some(following),
             _ => None,
         }
+    }
+
+    pub fn note_match(&self, following: Following) {
+        *self.matched.lock() = Some(following);
+    }
+
+    pub(super) fn matched_leader(&self) -> Option<Following> {
+        self.following().filter(|following| *self.matched.lock() == Some(*following))
+    }
+
+    pub fn is_beyond_repair(&self) -> bool {
+        self.is_beyond_repair.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_beyond_repair(&self, is_so: bool) {
+        self.is_beyond_repair.store(is_so, Ordering::Relaxed);
     }
 
     /// Consults or informs the leader's view of its followers. Does not block.
@@ -216,6 +238,11 @@ impl Partition {
                 log.set_partition_state(PartitionState { leader_epoch, is_mirrored })
             {
                 tracing::error!("cannot store the producers of {}: {error}", self.name);
+            }
+            // Its followers would cut their logs to match this one.
+            if assignment.leads() && self.reader.is_end_in_doubt() {
+                *self.role.lock() = Role::Idle;
+                return;
             }
             // On a mirrored partition only the source's batches add epochs.
             if assignment.leads() && !is_mirrored {

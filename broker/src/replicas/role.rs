@@ -11,7 +11,7 @@ use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
 /// Any role may follow any other.
 #[derive(Debug)]
 pub(super) enum Role {
-    /// The partition has no leader, or its log is closed.
+    /// The partition has no leader, or its log is closed or not fit to lead yet.
     Idle,
     Leading(Arc<Leadership>, Box<Leader>),
     Following(Following),

@@ -1,21 +1,21 @@
-//! Finding and recovering the logs that are on disk when the node starts.
+//! Recovering the logs that are on disk when the node starts.
 
 use std::collections::HashMap;
-use std::fs;
-use std::path::Path;
+use std::sync::atomic::Ordering;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::ensure;
 use ferry_log::FileCache;
 use ferry_metadata::ClusterImage;
-use ferry_metadata::names::METADATA_TOPIC;
 use ferry_metadata::records::Partition;
-use ferry_wire::{NodeId, TopicPartition, random_uuid};
+use ferry_wire::{Offset, TopicPartition};
+use uuid::Uuid;
 
-use super::checkpoints::StoredOffsets;
-use super::{Replicas, boot_mark, in_parallel, life_mark, settings};
+use super::checkpoints::{Stored, StoredOffsets, clean_shutdown_epoch};
+use super::discovery::{Found, find_logs};
+use super::{LogDir, Missing, Replicas, boot_mark, in_parallel, settings};
 use crate::BrokerConfig;
 use crate::quorum::Loaded;
-use crate::storage::{Folder, Storage};
+use crate::storage::Storage;
 
 impl Replicas {
     /// Holds no partition until [`Self::load`].
@@ -23,43 +23,68 @@ impl Replicas {
         Self {
             node_id: config.node_id,
             file_settings: config.file.clone(),
-            folders: storage.log_dirs.clone(),
+            log_dirs: storage.log_dirs.iter().map(LogDir::new).collect(),
             files: FileCache::new(crate::network::Descriptors::of_this_process().log_files),
             partitions: Default::default(),
             missing: Default::default(),
+            outdated: Default::default(),
+            became_outdated: Default::default(),
             membership: Default::default(),
-            checkpointing: Default::default(),
             maintaining: Default::default(),
-            checkpoints_outdated: true.into(),
+            is_vouched_for: false.into(),
+            is_closed: false.into(),
             write_behind: Default::default(),
         }
     }
 
+    fn in_use(&self) -> impl Iterator<Item = &LogDir> {
+        self.log_dirs.iter().filter(|log_dir| log_dir.is_in_use())
+    }
+
+    /// A folder that cannot be read is taken to be the one that was registered before.
+    pub fn folder_ids(&self, image: &ClusterImage) -> Vec<Uuid> {
+        let mut ids = Vec::from_iter(self.log_dirs.iter().filter_map(|it| it.folder.id()));
+        let registered = image
+            .broker(self.node_id)
+            .iter()
+            .flat_map(|it| it.log_dirs.clone())
+            .collect::<Vec<_>>();
+        let unread = Vec::from_iter(registered.into_iter().filter(|id| !ids.contains(id)));
+        ids.extend(unread.into_iter().take(self.log_dirs.len() - ids.len()));
+        ids
+    }
+
+    fn assigned<'a>(&self, image: &'a ClusterImage) -> Vec<(TopicPartition, &'a Partition)> {
+        let all =
+            image.topics().flat_map(|topic| topic.partitions.iter().map(move |it| (topic, it)));
+        let here = all.filter(|(_, state)| state.replicas.contains(&self.node_id));
+        here.map(|(topic, state)| (topic.name_of(state), state)).collect()
+    }
+
     /// The broker epoch since whose end this broker has lost nothing, if there is one. `image` is
-    /// from before it registers again. Blocks.
+    /// from before it registers again. What the logs themselves show is reported later. Blocks.
     ///
     /// A partition without a log is normal just after its creation. If a whole folder has gone too,
     /// starting it afresh would pass lost records off as an empty partition.
     pub fn whole_since(&self, image: &ClusterImage) -> anyhow::Result<Option<i64>> {
-        let has_log = |name: &TopicPartition| {
-            self.folders.iter().any(|folder| folder.path.join(name.to_string()).is_dir())
-        };
-        let mut absent = Vec::new();
-        for topic in image.topics() {
-            let assigned =
-                topic.partitions.iter().filter(|state| state.replicas.contains(&self.node_id));
-            absent.extend(
-                assigned
-                    .map(|state| (topic.name_of(state), state))
-                    .filter(|(name, _)| !has_log(name)),
-            );
+        let mut epochs = self.in_use().map(|log_dir| {
+            clean_shutdown_epoch(&log_dir.folder.path).or_else(|| boot_mark::read(&log_dir.folder))
+        });
+        let whole =
+            epochs.next().flatten().filter(|first| epochs.all(|other| other == Some(*first)));
+        if self.in_use().count() < self.log_dirs.len() {
+            return Ok(whole);
         }
-        let whole = self.clean_shutdown_epoch().or_else(|| boot_mark::read(&self.folders));
+        let has_log = |name: &TopicPartition| {
+            self.in_use().any(|log_dir| log_dir.folder.path.join(name.to_string()).is_dir())
+        };
+        let mut absent = self.assigned(image);
+        absent.retain(|(name, _)| !has_log(name));
         let Some((name, _)) = absent.first() else { return Ok(whole) };
         // A folder that was formatted in a lost one's place is the operator's word that it is lost.
         let registered = image.broker(self.node_id).map_or(0, |broker| broker.log_dirs.len());
         ensure!(
-            self.folders.len() >= registered,
+            self.log_dirs.len() >= registered,
             "{name} has no log, and log.dirs has lost a folder since the last start; put that folder back, \
              or format an empty one in its place to give up its records"
         );
@@ -74,100 +99,87 @@ impl Replicas {
         Ok(whole.filter(|_| !lost_records))
     }
 
-    /// Opens every log that the metadata assigns to this broker. Blocks.
-    pub fn load(&self, loaded: &Loaded, broker_epoch: i64) -> anyhow::Result<()> {
-        let image = &loaded.image;
-        let found = find_logs(&self.folders, loaded, self.node_id)?;
-
-        let stored = self.folders.iter().map(|folder| StoredOffsets::take(&folder.path));
-        let stored = stored.collect::<anyhow::Result<Vec<_>>>()?;
-
-        in_parallel(&Vec::from_iter(found), |(name, folder)| {
-            let topic = image.existing_topic(&name.topic)?;
-            let config = settings::log_config(&self.topic_settings(image, topic));
-            let opened =
-                self.open_log(image, name, topic, &config, *folder, stored[*folder].recovery(name));
-            let partition = opened.with_context(|| format!("cannot open the log of {name}"))?;
-            partition.with_log(|log| {
-                log.set_high_watermark(stored[*folder].high_watermark(name));
-                log.resume_compaction_at(stored[*folder].compacted_to(name))
-            });
-            anyhow::Ok(())
-        })?;
-        self.apply(&Default::default(), image);
-        // A full disk must not stop the start. The last mark is of another epoch, and so void.
-        if let Err(error) = boot_mark::write(&self.folders, broker_epoch) {
-            tracing::warn!("a crash of this process will count as a loss of data: {error}");
+    /// Opens every log that the metadata assigns to this broker, or notes it as missing. Blocks.
+    pub fn load(&self, loaded: &Loaded) {
+        let (image, membership) = (&loaded.image, self.membership.lock());
+        let mut found = HashMap::<_, Vec<_>>::new();
+        let mut checkpoints = Vec::new();
+        for (index, log_dir) in self.log_dirs.iter().enumerate().filter(|it| it.1.is_in_use()) {
+            let logs = find_logs(&log_dir.folder.path, loaded, self.node_id);
+            match logs.and_then(|logs| Ok((logs, StoredOffsets::take(&log_dir.folder)?))) {
+                Ok((logs, stored)) => {
+                    for (name, verdict) in logs {
+                        found.entry(name).or_default().push((verdict, checkpoints.len()));
+                    }
+                    checkpoints.push((index, stored));
+                }
+                Err(error) => log_dir.leave_out(&error),
+            }
         }
-        Ok(())
+        let stored = |name: &TopicPartition, place: usize| {
+            checkpoints[place].1.of(name, checkpoints[place].0)
+        };
+        let (mut on_disk, mut load) = (Vec::new(), Vec::new());
+        for (name, state) in self.assigned(image) {
+            let is_counted_on = [&state.eligible, &state.last_known_eligible]
+                .iter()
+                .any(|ids| ids.contains(&self.node_id));
+            let found = found.remove(&name).unwrap_or_default();
+            let with =
+                |wanted| Vec::from_iter(found.iter().filter(|it| it.0 == wanted).map(|it| it.1));
+            let once_held = (0..checkpoints.len())
+                .find(|place| stored(&name, *place).recovery.high_watermark > Offset(0))
+                .or(with(Found::Stray).first().copied())
+                .filter(|_| with(Found::Outdated).is_empty());
+            // Its checkpoints may be older than all of its records.
+            let is_counted_on = is_counted_on && state.replicas.len() > 1;
+            let missing = match (&with(Found::Assigned)[..], once_held) {
+                ([place], _) => Missing::Stored(stored(&name, *place)),
+                ([_, _, ..], _) => {
+                    tracing::error!(
+                        "{name} is in two of log.dirs; move the wrong one away and restart"
+                    );
+                    Missing::OutOfReach
+                }
+                _ if checkpoints.len() < self.log_dirs.len() => Missing::OutOfReach,
+                _ if !with(Found::Unusable).is_empty() => Missing::OutOfReach,
+                (_, Some(place)) => {
+                    Missing::Stored(Stored { has_vanished: true, ..stored(&name, place) })
+                }
+                (_, None) => match self.emptiest(&mut load, |_| true).filter(|_| is_counted_on) {
+                    Some(folder) => {
+                        Missing::Stored(Stored { folder, has_vanished: true, ..Stored::default() })
+                    }
+                    None => continue,
+                },
+            };
+            on_disk.extend(matches!(missing, Missing::Stored(_)).then(|| name.clone()));
+            self.missing.lock().insert(name, missing);
+        }
+        let _each_stays_missing = in_parallel(&on_disk, |name| {
+            let topic = image.topic(&name.topic).ok_or(())?;
+            let config = settings::log_config(&self.topic_settings(image, topic));
+            self.open_missing(image, name, topic, &config, &mut Vec::new()).map(drop).ok_or(())
+        });
+        drop(membership);
+        self.apply(&Default::default(), image);
     }
-}
 
-/// The folder that holds each assigned partition. Clears away the logs that are not assigned.
-fn find_logs(
-    folders: &[Folder],
-    loaded: &Loaded,
-    node_id: NodeId,
-) -> anyhow::Result<HashMap<TopicPartition, usize>> {
-    let mut found = HashMap::new();
-    for (index, folder) in folders.iter().enumerate() {
-        let entries =
-            fs::read_dir(&folder.path).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
-        for entry in entries.with_context(|| format!("cannot list {}", folder.path.display()))? {
-            let path = entry.path();
-            let assigned = claim(&path, loaded, node_id)
-                .with_context(|| format!("cannot use {}", path.display()))?;
-            if let Some(other) = assigned.and_then(|name| found.insert(name, index)) {
-                bail!(
-                    "{} is in {} too; move the wrong one away",
-                    path.display(),
-                    folders[other].path.display()
-                );
+    /// From now on a stop, or a kill in this boot, loses nothing that the controller does not know
+    /// of. Until now the marks were of an earlier epoch, and so void. Blocks.
+    pub fn vouch(&self, broker_epoch: i64) {
+        self.is_vouched_for.store(true, Ordering::Relaxed);
+        for (index, log_dir) in self.log_dirs.iter().enumerate().filter(|it| it.1.is_in_use()) {
+            let has_failed = || self.in_folder(index).iter().any(|it| it.reader().has_failed());
+            let is_unopened = self.missing.lock().values().any(|it| it.folder() == Some(index));
+            let written = boot_mark::write(&log_dir.folder, broker_epoch).and_then(|()| {
+                // The mark would hide that such a log has yet to recover from a power cut.
+                if is_unopened || has_failed() { log_dir.folder.disk.remove_mark() } else { Ok(()) }
+            });
+            // A full disk must not stop the start.
+            if let Err(error) = written {
+                tracing::warn!("a crash of this process will count as a loss of data: {error}");
             }
         }
     }
-    Ok(found)
-}
-
-/// The partition whose log `path` is, if it is assigned here.
-fn claim(path: &Path, loaded: &Loaded, node_id: NodeId) -> anyhow::Result<Option<TopicPartition>> {
-    let file_name = path.file_name().unwrap_or_default().to_string_lossy();
-    let Some((topic, last)) = file_name.rsplit_once('-').filter(|_| path.is_dir()) else {
-        return Ok(None);
-    };
-    if last == "delete" {
-        fs::remove_dir_all(path)?;
-    }
-    let Some(name) = last.parse().ok().map(|index| TopicPartition::new(topic, index)) else {
-        return Ok(None);
-    };
-    if topic == METADATA_TOPIC || name.to_string() != file_name {
-        return Ok(None);
-    }
-
-    let id = ferry_log::read_topic_id(path)?;
-    let state = loaded.image.partition(&name).filter(|state| state.replicas.contains(&node_id));
-    let removal = id.and_then(|id| loaded.deleted_topics.get(&id)).copied();
-    // A snapshot shows no removal, but it does show when the present topic was created.
-    let creation = id.and_then(|id| loaded.image.topic_by_id(id)?.created_at);
-    let is_of_earlier_life =
-        removal.max(creation).is_some_and(|offset| life_mark::predates(path, offset));
-    if state.is_some_and(|state| id.is_none_or(|id| id == state.topic_id)) && !is_of_earlier_life {
-        return Ok(Some(name));
-    }
-    let moved_away = loaded.image.partition(&name).is_some_and(|state| Some(state.topic_id) == id);
-    if moved_away || removal.is_some() {
-        ferry_log::remove_partition_dir(path)?;
-    } else {
-        // Nobody asked for this data to go, so it stays, under the name that Kafka would give it.
-        let topic = &topic[..topic.floor_char_boundary(200)];
-        let aside = path.with_file_name(format!("{topic}-{last}.{}-stray", random_uuid().simple()));
-        fs::rename(path, &aside)?;
-        tracing::warn!(
-            "the metadata does not know the log in {}; moved it to {}",
-            path.display(),
-            aside.display()
-        );
-    }
-    Ok(None)
 }

@@ -57,9 +57,9 @@ impl WriteBehind {
         }
     }
 
-    /// Lets the syncs that are under way end, and starts no more. Blocks.
-    pub(super) fn close(&self) {
-        *self.closed.write() = true;
+    /// Lets the syncs that are under way end, and starts no more. Returns false if that takes longer.
+    pub(super) fn close(&self, patience: std::time::Duration) -> bool {
+        self.closed.try_write_for(patience).map(|mut closed| *closed = true).is_some()
     }
 }
 
@@ -152,7 +152,7 @@ mod tests {
     #[test]
     fn nothing_is_synced_once_closed() {
         let (pace, (_folder, logs)) = (WriteBehind::default(), partitions(1));
-        pace.close();
+        assert!(pace.close(std::time::Duration::ZERO));
         pace.wrote(&logs[0], MAX_PER_LOG);
         assert_eq!(synced(&logs), [0; 0]);
     }

@@ -333,6 +333,9 @@ fn store_one(node: &Node, followed: &Followed, data: &PartitionData) -> Result<(
         carry_out(node, followed, |_| repair)?;
     }
     let stored = followed.partition.follow(followed.following, |log| -> Result<(), LogError> {
+        // The leader has found no divergence, and will send whatever this log has lost from its end.
+        log.trust_end()?;
+        followed.partition.note_match(followed.following);
         log.append_as_follower(records, Now::read().wall)?;
         let gap_end = data.unknown_tagged_fields.get(&(GAP_END_TAG as i32));
         if let Some(end) = gap_end.and_then(|bytes| bytes.first_chunk()) {
@@ -355,6 +358,15 @@ fn carry_out(
 ) -> Result<(), ApiError> {
     let moved_start = followed.partition.follow(followed.following, |log| {
         let (before, repair) = (log.offsets(), decide(log));
+        // After an unclean election these may be the last copy. A mirror's leader keeps its own.
+        if let Repair::TruncateTo(offset) = repair
+            && offset < before.high_watermark
+            && !followed.following.mirrored
+            && let Some(path) = log.save_from(offset)?
+        {
+            let partition = followed.partition.name();
+            tracing::error!(%partition, "the leader lacks committed records; they are kept in {}", path.display());
+        }
         match repair {
             Repair::TruncateTo(offset) => log.truncate_to(offset),
             Repair::RestartAt(offset) => log.restart_at(offset),
@@ -367,7 +379,7 @@ fn carry_out(
     });
     // After a crash, a stale checkpoint would hide the records that come next.
     if moved_start.transpose()? == Some(true) {
-        node.replicas.checkpoint_log_starts().map_err(LogError::from)?;
+        node.replicas.checkpoint_log_starts([&*followed.partition])?;
     }
     Ok(())
 }

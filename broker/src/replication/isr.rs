@@ -54,7 +54,7 @@ fn propose(partition: Arc<Partition>) -> Option<(Arc<Partition>, IsrChange)> {
     Some((partition, change))
 }
 
-async fn submit(node: &Arc<Node>, changes: Vec<(Arc<Partition>, IsrChange)>) {
+pub(crate) async fn submit(node: &Arc<Node>, changes: Vec<(Arc<Partition>, IsrChange)>) {
     let mut topics = HashMap::<_, Vec<_>>::new();
     for (_, change) in &changes {
         let member = |(id, epoch): &(ferry_wire::NodeId, Option<i64>)| {

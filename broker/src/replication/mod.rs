@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ferry_wire::NodeId;
+pub(crate) use isr::submit as submit_isr_changes;
 pub(crate) use throttles::{Side, Throttles, lists_replica};
 use tokio::sync::{Notify, watch};
 

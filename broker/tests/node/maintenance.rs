@@ -127,7 +127,8 @@ async fn a_damaged_partition_does_not_hold_up_the_compaction_of_others() {
         node.cluster.alter_configs(&change.into()).await.all().unwrap();
     }
     node.comes_to_hold("sound", 0, &["new", "active"]).await;
-    assert_eq!(fs::read(&segment).unwrap(), bytes);
+    let kept = async || fs::read(segment.with_extension("log.0.damaged")).ok();
+    assert_eq!(eventually("compaction has the damage set aside", kept).await, bytes);
 }
 
 #[tokio::test]

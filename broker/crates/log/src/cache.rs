@@ -17,6 +17,7 @@ use crate::{disk, layout};
 #[derive(Debug, Clone)]
 pub struct FileCache {
     open: Arc<Mutex<OpenFiles>>,
+    suspicions: Arc<AtomicU64>,
 }
 
 #[derive(Debug, Default)]
@@ -31,7 +32,13 @@ struct OpenFiles {
 impl FileCache {
     /// Beyond `capacity`, a file stays open only for as long as an operation is using it.
     pub fn new(capacity: usize) -> Self {
-        Self { open: Arc::new(Mutex::new(OpenFiles { capacity, ..OpenFiles::default() })) }
+        let open = Arc::new(Mutex::new(OpenFiles { capacity, ..OpenFiles::default() }));
+        Self { open, suspicions: Arc::default() }
+    }
+
+    /// Counts the reads that have met damage. While it stands still, no log has a new suspect.
+    pub fn suspicions(&self) -> u64 {
+        self.suspicions.load(Ordering::Acquire)
     }
 
     /// Opens a file. If the process has no descriptor left, those of idle files are given up.
@@ -58,6 +65,7 @@ impl FileCache {
             path: RwLock::new(path.into()),
             revoked: AtomicBool::new(false),
             discarded: AtomicBool::new(false),
+            is_suspect: AtomicBool::new(false),
             sync_failed: Mutex::new(false),
         }
     }
@@ -103,6 +111,8 @@ pub(crate) struct CachedFile {
     path: RwLock<Arc<Path>>,
     revoked: AtomicBool,
     discarded: AtomicBool,
+    /// A read of it has failed, or found something wrong.
+    pub is_suspect: AtomicBool,
     /// Held across a sync: the system reports lost data to only one of the syncs that overlap.
     sync_failed: Mutex<bool>,
 }
@@ -127,8 +137,23 @@ impl CachedFile {
     }
 
     pub fn read_at(&self, position: u64, buffer: &mut [u8]) -> io::Result<()> {
-        let read = self.open()?.read_exact_at(buffer, position);
-        read.map_err(|error| disk::explain("read", &self.path(), error))
+        let read = self.open().and_then(|file| {
+            let read = file.read_exact_at(buffer, position);
+            read.map_err(|error| disk::explain("read", &self.path(), error))
+        });
+        if read.as_ref().is_err_and(disk::is_damage) {
+            self.suspect();
+        }
+        read
+    }
+
+    pub fn suspect(&self) {
+        self.is_suspect.store(true, Ordering::Relaxed);
+        self.cache.suspicions.fetch_add(1, Ordering::Release);
+    }
+
+    pub fn evict(&self, bytes: std::ops::Range<u64>) -> io::Result<()> {
+        self.open().map(|file| disk::evict(&file, bytes))
     }
 
     pub fn write_at(&self, position: u64, bytes: &[u8]) -> io::Result<()> {
@@ -163,6 +188,14 @@ impl CachedFile {
             self.discarded.store(true, Ordering::Relaxed);
         }
         Ok(())
+    }
+
+    /// Removes the file, so that another can be created in its place.
+    pub fn forget(&self) -> io::Result<()> {
+        let path = self.path.write();
+        let closed = self.cache.open.lock().remove(self.id);
+        drop(closed);
+        disk::remove(&path)
     }
 
     /// Makes every later use fail.

@@ -3,6 +3,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -14,7 +15,8 @@ use crate::tests::faults;
 /// Running out of file descriptors has no kind of its own, and says nothing about the disk.
 const OUT_OF_DESCRIPTORS: io::ErrorKind = io::ErrorKind::ResourceBusy;
 
-pub(crate) fn explain(action: &str, path: &Path, error: io::Error) -> io::Error {
+/// Adds the action and the path to an error.
+pub fn explain(action: &str, path: &Path, error: io::Error) -> io::Error {
     let kind = match Errno::from_io_error(&error) {
         Some(Errno::MFILE | Errno::NFILE) => OUT_OF_DESCRIPTORS,
         _ => error.kind(),
@@ -24,6 +26,25 @@ pub(crate) fn explain(action: &str, path: &Path, error: io::Error) -> io::Error 
 
 pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
     error.kind() == OUT_OF_DESCRIPTORS
+}
+
+/// Whether a failed read means that the bytes are gone, and not that this process cannot get at them.
+pub(crate) fn is_damage(error: &io::Error) -> bool {
+    use io::ErrorKind::{NotFound, UnexpectedEof};
+    // The errors of a bad sector or a failed checksum have no kind of their own.
+    let of_the_medium = io::Error::from(Errno::IO).kind();
+    [NotFound, UnexpectedEof, of_the_medium].contains(&error.kind())
+}
+
+/// Drops the clean pages of a part of a file from the system's cache, where the system allows it.
+pub fn evict(file: &File, bytes: Range<u64>) {
+    #[cfg(target_os = "linux")]
+    if let Some(length) = std::num::NonZeroU64::new(bytes.end - bytes.start) {
+        let _only_advice =
+            rustix::fs::fadvise(file, bytes.start, Some(length), rustix::fs::Advice::DontNeed);
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _unused = (file, bytes);
 }
 
 fn change<T>(action: &str, path: &Path, run: impl FnOnce() -> io::Result<T>) -> io::Result<T> {

@@ -11,16 +11,17 @@ pub(crate) type Result<T, E = LogError> = std::result::Result<T, E>;
 pub enum LogError {
     #[error(transparent)]
     Io(#[from] io::Error),
-    #[error(
-        "{path} is damaged at byte {position} ({cause}); restore it from a replica or a backup, \
-         or move it away to go on without its records"
-    )]
+    #[error("{path} is damaged at byte {position} ({cause})")]
     Damaged { path: PathBuf, position: u64, cause: BatchError },
+    #[error(
+        "this replica has lost the offsets from {start} up to {end}, and not got them back yet"
+    )]
+    Missing { start: Offset, end: Offset },
     #[error("{path} is unreadable ({problem}); restore it or move it away")]
     BadFile { path: PathBuf, problem: String },
     #[error("{dir} holds topic id {found}, not {expected}; move that folder away")]
     WrongTopic { dir: PathBuf, found: TopicId, expected: TopicId },
-    #[error("the log in {0} takes no writes since a disk error; repair the disk and restart")]
+    #[error("the log in {0} has met a disk error, and takes no writes until it is recovered")]
     Failed(PathBuf),
     #[error("the partition's log is closed")]
     Closed,
@@ -44,12 +45,23 @@ pub enum LogError {
     TransactionOpen(ProducerId),
 }
 
+impl LogError {
+    /// Whether a read failed because of the bytes that it met.
+    pub(crate) fn is_damage(&self) -> bool {
+        match self {
+            Self::Io(error) => crate::disk::is_damage(error),
+            other => matches!(other, Self::Damaged { .. }),
+        }
+    }
+}
+
 impl From<LogError> for ApiError {
     fn from(error: LogError) -> Self {
         let kind = match &error {
             LogError::Io(_)
             | LogError::BadFile { .. }
             | LogError::Failed(_)
+            | LogError::Missing { .. }
             | LogError::Damaged { .. } => ResponseError::KafkaStorageError,
             LogError::WrongTopic { .. } => ResponseError::InconsistentTopicId,
             LogError::Closed => ResponseError::NotLeaderOrFollower,

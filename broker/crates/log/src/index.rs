@@ -215,6 +215,32 @@ impl<E: Entry> Index<E> {
         Ok(visit_all(waiting))
     }
 
+    pub fn all(&self) -> io::Result<Vec<E>> {
+        self.between(|_| 0, 0..1)
+    }
+
+    /// The entries whose key, which rises through the index, is within `keys`.
+    pub fn between<K: Ord>(&self, key: impl Fn(&E) -> K, keys: Range<K>) -> io::Result<Vec<E>> {
+        let mut found = Vec::new();
+        let take = |entry| {
+            if key(&entry) >= keys.end {
+                return ControlFlow::Break(());
+            }
+            found.push(entry);
+            ControlFlow::Continue(())
+        };
+        let _either = self.visit_after(|entry| key(entry) < keys.start, take)?;
+        Ok(found)
+    }
+
+    /// Removes the file and every entry, whatever state they are in.
+    pub fn clear(&self) -> io::Result<()> {
+        self.file.forget()?;
+        *self.state.lock() =
+            State { file_exists: false, stored: 0, last_stored: None, waiting: Vec::new() };
+        Ok(())
+    }
+
     /// Cuts the index at its first entry that fails `keep`. What follows may be any rubbish.
     pub fn keep_while(&self, keep: impl Fn(&E) -> bool) -> io::Result<()> {
         let mut state = self.state.lock().clone();

@@ -34,17 +34,27 @@ pub(crate) fn path(dir: &Path, offset: Offset, suffix: &str) -> PathBuf {
     dir.join(format!("{:0OFFSET_DIGITS$}{suffix}", offset.0))
 }
 
+pub(crate) fn names(dir: &Path) -> io::Result<Vec<String>> {
+    let entries = fs::read_dir(dir).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+    let entries = entries.map_err(|error| disk::explain("list", dir, error))?;
+    Ok(entries.iter().filter_map(|entry| entry.file_name().into_string().ok()).collect())
+}
+
+/// The numbers of a name like `12.34`. None is negative.
+pub(crate) fn numbers_in<const N: usize>(name: &str) -> Option<[i64; N]> {
+    let number =
+        |digits: &str| digits.parse().ok().filter(|it: &i64| it.to_string() == digits && *it >= 0);
+    name.split('.').map(number).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
 /// The files named after an offset, as that offset and the rest of the name, in order.
 pub(crate) fn list(dir: &Path) -> io::Result<Vec<(Offset, String)>> {
-    let parse = |name: &str| {
+    let parse = |name: &String| {
         let (digits, suffix) = name.split_at_checked(OFFSET_DIGITS)?;
         let offset = digits.parse().ok().filter(|_| digits.starts_with('0'))?;
         Some((Offset(offset), suffix.to_owned()))
     };
-    let entries = fs::read_dir(dir).and_then(Iterator::collect::<io::Result<Vec<_>>>);
-    let entries = entries.map_err(|error| disk::explain("list", dir, error))?;
-    let mut files: Vec<_> =
-        entries.iter().filter_map(|entry| parse(entry.file_name().to_str()?)).collect();
+    let mut files: Vec<_> = names(dir)?.iter().filter_map(parse).collect();
     files.sort();
     Ok(files)
 }
@@ -71,17 +81,25 @@ fn is_torn(text: &str) -> bool {
     BEFORE_TOPIC_ID.starts_with(text) || id.is_some_and(|id| id.len() < TOPIC_ID_LENGTH)
 }
 
-/// Makes sure that the folder exists and belongs to this topic. Syncs nothing.
-pub(crate) fn claim(dir: &Path, expected: TopicId) -> Result<()> {
+/// The next [`Log::open`](crate::Log::open) gives the folder the id that it is told.
+pub fn forget_topic_id(dir: &Path) -> io::Result<()> {
+    disk::remove(&dir.join(PARTITION_METADATA))
+}
+
+/// Makes sure that the folder exists and belongs to this topic. Syncs nothing. Returns whether
+/// the folder is new.
+pub(crate) fn claim(dir: &Path, expected: TopicId) -> Result<bool> {
     match read_topic_id(dir)? {
-        Some(found) if found == expected => Ok(()),
+        Some(found) if found == expected => Ok(false),
         Some(found) => Err(LogError::WrongTopic { dir: dir.to_owned(), found, expected }),
         None => {
+            let is_new = disk::if_present(names(dir))?.is_none_or(|names| names.is_empty());
             disk::create_dir(dir)?;
             let path = dir.join(PARTITION_METADATA);
             let temporary = disk::with_suffix(&path, ".tmp");
             disk::write(&temporary, format!("{BEFORE_TOPIC_ID}{expected}").as_bytes())?;
-            Ok(disk::rename(&temporary, &path)?)
+            disk::rename(&temporary, &path)?;
+            Ok(is_new)
         }
     }
 }

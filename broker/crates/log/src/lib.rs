@@ -8,27 +8,40 @@ pub mod checkpoint;
 mod compaction;
 mod config;
 mod disk;
+mod disk_state;
 mod epochs;
 mod error;
+mod holes;
 mod index;
+mod inventory;
 mod layout;
 mod log;
 mod producers;
 mod reader;
 mod scanner;
+mod scrub;
 mod segment;
 mod snapshots;
+mod staged;
+mod survey;
 #[cfg(test)]
 mod tests;
+mod tidy;
 
 pub use cache::FileCache;
 pub use compaction::{Cleaned, Compaction, SourceHolds};
 pub use config::LogConfig;
-pub use disk::{sync_dir, write_atomically};
+pub use disk::{evict, explain, sync_dir, write_atomically};
+pub use disk_state::DiskState;
 pub use epochs::{EpochEnd, Epochs};
 pub use error::LogError;
+pub use holes::has_holes;
 pub use index::AbortedTransaction;
-pub use layout::{read_topic_id, remove_partition_dir};
-pub use log::{Appended, Expired, Log, Origin, PartitionState, Recovery, SyncJob, Synced};
+pub use inventory::remove_inventory;
+pub use layout::{forget_topic_id, read_topic_id, remove_partition_dir};
+pub use log::{
+    Appended, Expired, Log, Origin, PartitionState, Patch, Recovery, Salvage, SyncJob, Synced,
+};
 pub use producers::Producer;
 pub use reader::{FileSlice, Isolation, LogOffsets, LogReader, Read, TimestampedOffset};
+pub use scrub::Scrub;

@@ -2,7 +2,9 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use ferry_wire::batch::Batch;
@@ -74,6 +76,7 @@ impl FileSlice {
     }
 
     pub fn read(&self) -> io::Result<Bytes> {
+        self.check()?;
         let mut bytes = vec![0; self.length];
         self.segment.data.read_at(self.position, &mut bytes)?;
         self.check()?;
@@ -103,10 +106,19 @@ pub(crate) struct View {
     pub epochs: Arc<Epochs>,
     pub decompression_ceiling: usize,
     pub offsets: LogOffsets,
+    pub holes: Arc<Vec<Range<Offset>>>,
+    pub is_end_in_doubt: bool,
+    /// A transaction that began here may have ended in a hole, and nothing says how.
+    pub uncertain_from: Option<Offset>,
+    /// Batches from here on were checked on their way in, a moment ago.
+    pub fresh_from: Offset,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Shared {
+    /// Batches are known to be damaged, but not set aside yet.
+    pub is_damaged: AtomicBool,
+    pub has_failed: AtomicBool,
     pub view: Mutex<View>,
     /// Reads hold it, and so do truncation and closing, the only changes that they wait for.
     pub closed: RwLock<bool>,
@@ -126,11 +138,43 @@ impl LogReader {
         self.view().segments.iter().map(|segment| segment.size()).sum()
     }
 
+    /// The ranges of offsets that this replica has lost, in order.
+    pub fn holes(&self) -> Vec<Range<Offset>> {
+        self.0.view.lock().holes().cloned().collect()
+    }
+
+    /// See [`Log::doubt_end`](crate::Log::doubt_end).
+    pub fn is_end_in_doubt(&self) -> bool {
+        self.0.view.lock().is_end_in_doubt
+    }
+
+    /// Whether the files may differ from what was written, so that the log must be opened anew.
+    pub fn has_failed(&self) -> bool {
+        self.0.has_failed.load(Ordering::Relaxed)
+    }
+
+    /// Whether this replica may lack a record that it has acknowledged.
+    pub fn has_lost_records(&self) -> bool {
+        let view = self.0.view.lock();
+        let has_holes = view.is_end_in_doubt || view.holes().next().is_some();
+        has_holes || self.has_unsalvaged_damage() || self.has_failed()
+    }
+
+    pub fn has_unsalvaged_damage(&self) -> bool {
+        self.0.is_damaged.load(Ordering::Relaxed)
+    }
+
+    /// Whether [`Log::plan_salvage`](crate::Log::plan_salvage) has work.
+    pub fn has_suspect(&self) -> bool {
+        self.view().segments.iter().any(|segment| segment.is_suspect())
+    }
+
     /// The log end if no batch lies between `offset` and it, and otherwise `offset`.
     pub fn past_trailing_gap(&self, offset: Offset) -> Offset {
         let view = self.0.view.lock();
         let last = view.segments.iter().rev().find(|segment| segment.size() > 0);
-        if last.is_none_or(|last| last.extent().end <= offset) {
+        let passes_hole = view.holes().any(|hole| hole.end > offset);
+        if last.is_none_or(|last| last.extent().end <= offset) && !passes_hole {
             view.offsets.end.max(offset)
         } else {
             offset
@@ -140,12 +184,16 @@ impl LogReader {
     /// Where the last batch that begins before `offset` ends, or the log start if that is later.
     pub fn end_of_batches_before(&self, offset: Offset) -> Result<Offset> {
         self.with_view(|view| {
+            // A follower must not give up its copy of what this replica has lost.
+            let holes = view.holes().filter(|hole| hole.start < offset);
+            let least =
+                holes.map(|hole| hole.end.min(offset)).fold(view.offsets.start, Offset::max);
             for segment in view.segments.iter().rev().filter(|segment| segment.size() > 0) {
                 if let Some(end) = end_of_batches_before(segment, offset)? {
-                    return Ok(end.max(view.offsets.start));
+                    return Ok(end.max(least));
                 }
             }
-            Ok(view.offsets.start)
+            Ok(least)
         })
     }
 
@@ -186,7 +234,12 @@ impl LogReader {
         timestamp: Timestamp,
         isolation: Isolation,
     ) -> Result<Option<TimestampedOffset>> {
-        self.with_view(|view| view.find_timestamp(timestamp, view.offsets.limit(isolation)))
+        self.with_view(|view| {
+            let found = view.find_timestamp(timestamp, view.offsets.limit(isolation))?;
+            // The true answer may lie in a hole just before the one that was found.
+            let next = found.map_or(view.offsets.end, |found| found.offset);
+            view.holes().find(|hole| hole.end == next).map_or(Ok(found), |hole| Err(missing(hole)))
+        })
     }
 
     /// The first record that has the greatest timestamp.
@@ -204,7 +257,7 @@ impl LogReader {
         self.0.view.lock().clone()
     }
 
-    fn with_view<T>(&self, read: impl FnOnce(&View) -> Result<T>) -> Result<T> {
+    pub(crate) fn with_view<T>(&self, read: impl FnOnce(&View) -> Result<T>) -> Result<T> {
         let closed = self.0.closed.read();
         if *closed { Err(LogError::Closed) } else { read(&self.view()) }
     }
@@ -231,7 +284,16 @@ fn end_of_batches_before(segment: &Segment, offset: Offset) -> Result<Option<Off
     Ok(end)
 }
 
+fn missing(hole: &Range<Offset>) -> LogError {
+    LogError::Missing { start: hole.start, end: hole.end }
+}
+
 impl View {
+    fn holes(&self) -> impl Iterator<Item = &Range<Offset>> {
+        let LogOffsets { start, end, .. } = self.offsets;
+        self.holes.iter().filter(move |hole| start < hole.end && hole.end <= end)
+    }
+
     fn read(
         &self,
         from: Offset,
@@ -243,19 +305,34 @@ impl View {
         if from < start || from > end {
             return Err(LogError::OffsetOutOfRange { offset: from, start, end });
         }
-        let limit = offsets.limit(isolation);
+        let mut limit = offsets.limit(isolation);
+        let next_hole = self.holes().find(|hole| hole.end > from);
+        if let Some((hole, uncertain)) = next_hole.zip(self.uncertain_from)
+            && isolation == Isolation::Committed
+        {
+            if from >= uncertain {
+                return Err(missing(hole));
+            }
+            limit = limit.min(uncertain);
+        }
         let mut read = Read { slice: None, next_offset: from, aborted: Vec::new(), offsets };
         if from >= limit {
             return Ok(read);
         }
         let mut segments = segment::from_offset(&self.segments, from).iter();
         let holder = segments.find(|segment| segment.size() > 0 && segment.extent().end > from);
+        if let Some(hole) = next_hole.filter(|hole| holder.is_none_or(|it| it.base >= hole.end)) {
+            return Err(missing(hole));
+        }
         let Some(segment) = holder else { return Ok(Read { next_offset: limit, ..read }) };
 
         let mut scanner = segment.scan_from(from, SHORT_READS)?;
         let position = scanner.position();
         let Some(first) = scanner.peek()? else { return Ok(read) };
         if first.last_offset() >= limit {
+            if from < self.fresh_from {
+                segment.verify(position..position + first.size() as u64)?;
+            }
             return Ok(Read { next_offset: first.base_offset().clamp(from, limit), ..read });
         }
         let allowed = if min_one { max_bytes.max(first.size() as u64) } else { max_bytes };
@@ -284,6 +361,10 @@ impl View {
             })?;
         }
         if stop > position {
+            // Some clients check no checksum, and none could set off a repair.
+            if from < self.fresh_from {
+                segment.verify(position..stop)?;
+            }
             let (length, cuts) = ((stop - position) as usize, segment.cuts());
             read.slice = Some(FileSlice { position, length, segment: segment.clone(), cuts });
             if isolation == Isolation::Committed {

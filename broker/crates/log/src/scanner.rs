@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use ferry_wire::Offset;
 use ferry_wire::batch::{Batch, BatchError, BatchHeader, HEADER_SIZE};
 
 use crate::cache::CachedFile;
@@ -19,11 +20,34 @@ pub(crate) struct Scanner<'a> {
     buffer: Vec<u8>,
     /// The part of the file that `buffer` holds.
     buffered: Range<u64>,
+    /// Where the last batch ended. No checksum covers a base offset, so this is the check on it.
+    floor: Option<Offset>,
 }
 
 impl<'a> Scanner<'a> {
     pub fn new(file: &'a CachedFile, bytes: Range<u64>, read_size: usize) -> Self {
-        Self { file, rest: bytes, read_size, buffer: Vec::new(), buffered: 0..0 }
+        Self {
+            file,
+            rest: bytes,
+            read_size,
+            buffer: Vec::new(),
+            buffered: 0..0,
+            floor: Some(Offset(0)),
+        }
+    }
+
+    /// Leaves the order of the offsets for the caller to check.
+    pub fn in_any_order(self) -> Self {
+        Self { floor: None, ..self }
+    }
+
+    fn pass(&mut self, size: u64, end: Offset) {
+        self.rest.start += size;
+        self.floor = self.floor.and(Some(end));
+    }
+
+    fn size_and_end(&mut self) -> Result<Option<(u64, Offset)>> {
+        Ok(self.peek()?.map(|header| (header.size() as u64, header.next_offset())))
     }
 
     /// Where the next batch starts.
@@ -39,6 +63,10 @@ impl<'a> Scanner<'a> {
         let left = self.rest.end - self.rest.start;
         let header = self.fill(left.min(HEADER_SIZE as u64))?;
         match BatchHeader::parse(&self.buffer[header]) {
+            Ok(header) if Some(header.base_offset()) < self.floor => {
+                let cause = format!("offset {} is out of place", header.base_offset());
+                Err(damaged(self.file, self.rest.start, BatchError::Corrupt(cause)))
+            }
             Ok(header) if header.size() as u64 <= left => Ok(Some(header)),
             Ok(_) => Err(damaged(self.file, self.rest.start, BatchError::Truncated)),
             Err(cause) => Err(damaged(self.file, self.rest.start, cause)),
@@ -47,26 +75,27 @@ impl<'a> Scanner<'a> {
 
     /// Moves past the next batch, reading no more of it than its header.
     pub fn next_header(&mut self) -> Result<Option<BatchHeader<'_>>> {
-        let Some(size) = self.peek()?.map(|header| header.size() as u64) else { return Ok(None) };
+        let Some((size, end)) = self.size_and_end()? else { return Ok(None) };
         let header = self.fill(HEADER_SIZE as u64)?;
-        self.rest.start += size;
+        self.pass(size, end);
         Ok(Some(BatchHeader::parse(&self.buffer[header])?))
     }
 
     /// Moves past the next batch, and checks its checksum.
     pub fn next_batch(&mut self) -> Result<Option<Batch<'_>>> {
-        let Some(size) = self.peek()?.map(|header| header.size() as u64) else { return Ok(None) };
+        let Some((size, end)) = self.size_and_end()? else { return Ok(None) };
         let bytes = self.fill(size)?;
-        let batch = Batch::parse(&self.buffer[bytes])?;
-        batch.verify_crc().map_err(|cause| damaged(self.file, self.rest.start, cause))?;
-        self.rest.start += size;
-        Ok(Some(batch))
+        let checked = Batch::parse(&self.buffer[bytes.clone()])?.verify_crc();
+        checked.map_err(|cause| damaged(self.file, self.rest.start, cause))?;
+        self.pass(size, end);
+        Ok(Some(Batch::parse(&self.buffer[bytes])?))
     }
 
     /// Moves to the first batch that fails `skip`, or to the end.
     pub fn skip_while(&mut self, mut skip: impl FnMut(&BatchHeader<'_>) -> bool) -> Result<()> {
-        while let Some(size) = self.peek()?.filter(&mut skip).map(|header| header.size()) {
-            self.rest.start += size as u64;
+        while let Some(header) = self.peek()?.filter(&mut skip) {
+            let (size, end) = (header.size() as u64, header.next_offset());
+            self.pass(size, end);
         }
         Ok(())
     }
@@ -88,6 +117,8 @@ impl<'a> Scanner<'a> {
     }
 }
 
+/// Also makes the file a suspect, so that whoever meets damage sets off its repair.
 pub(crate) fn damaged(file: &CachedFile, position: u64, cause: BatchError) -> LogError {
+    file.suspect();
     LogError::Damaged { path: file.path().to_path_buf(), position, cause }
 }

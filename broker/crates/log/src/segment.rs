@@ -11,9 +11,10 @@ use ferry_wire::{Offset, Timestamp};
 use parking_lot::Mutex;
 
 use crate::cache::{CachedFile, FileCache};
-use crate::error::{LogError, Result};
+use crate::error::Result;
 use crate::index::{AbortedTransaction, Index, OffsetEntry, TimeEntry};
 use crate::scanner::{LONG_READS, SHORT_READS, Scanner, damaged};
+use crate::survey::EpochOrder;
 use crate::{disk, layout};
 
 /// Indexes hold positions, and offsets relative to the base, in 31 bits.
@@ -110,6 +111,20 @@ impl Segment {
         fits(self.base, offset)
     }
 
+    /// Whether the batch's offsets fit the segment, if the next one begins at `limit`.
+    pub fn may_hold(&self, batch: &BatchHeader<'_>, limit: Offset) -> bool {
+        let (base, last) = (batch.base_offset(), batch.last_offset());
+        Offset(0) <= base && base <= last && last < limit && self.can_index(last)
+    }
+
+    pub fn is_suspect(&self) -> bool {
+        self.files().iter().any(|file| file.is_suspect.load(Ordering::Relaxed))
+    }
+
+    pub fn clear_suspicion(&self) {
+        self.files().iter().for_each(|file| file.is_suspect.store(false, Ordering::Relaxed));
+    }
+
     /// The greatest timestamp, or the time of the last write if no record has one.
     pub fn age_timestamp(&self) -> io::Result<Timestamp> {
         match self.extent().newest.timestamp {
@@ -174,6 +189,12 @@ impl Segment {
         }
         let indexed = self.offsets.last_where(|entry| entry.offset <= offset)?;
         let mut scanner = self.scan(indexed.map_or(0, |entry| entry.position)..size, read_size);
+        // An index has no checksum, and a wrong entry would pass records over in silence.
+        let first = scanner.peek()?.map(|batch| batch.base_offset());
+        if indexed.is_some_and(|entry| first.is_none_or(|first| first > entry.offset)) {
+            let cause = BatchError::Corrupt("an entry points past its batch".into());
+            return Err(damaged(&self.offsets.file, 0, cause));
+        }
         scanner.skip_while(|batch| batch.last_offset() < offset)?;
         Ok(scanner)
     }
@@ -181,17 +202,20 @@ impl Segment {
     /// Reads what the segment holds from its indexes and its last few batches. Returns false if
     /// they disagree, and the segment needs a [`rebuild`](Self::rebuild).
     pub fn load(&self) -> Result<bool> {
+        match self.load_from_indexes() {
+            Err(error) if error.is_damage() => Ok(false),
+            loaded => loaded,
+        }
+    }
+
+    fn load_from_indexes(&self) -> Result<bool> {
         let size = disk::metadata(&self.data.path())?.len();
-        let whole = [self.offsets.load()?, self.times.load()?];
         let aborts_whole = self.aborts.load()? || !self.aborts.file.path().exists();
+        let whole = [self.offsets.load()?, self.times.load()?];
         if (size > 0 && whole != [true; 2]) || !aborts_whole {
             return Ok(false);
         }
-        match self.measure(size) {
-            Ok(()) => {}
-            Err(LogError::Damaged { .. }) => return Ok(false),
-            Err(error) => return Err(error),
-        }
+        self.measure(size)?;
         // Kafka pads the indexes of an open segment with zeros.
         let Extent { end, .. } = self.extent();
         let offsets_sound = self
@@ -224,12 +248,17 @@ impl Segment {
     /// Checks every batch and indexes it afresh. At a [`LogError::Damaged`] the segment holds
     /// the batches before the damage, and the file is as it was.
     pub fn rebuild(&self, next_base: Offset, index_interval: u64) -> Result<()> {
-        self.offsets.keep_while(|_| false)?;
-        self.times.keep_while(|_| false)?;
+        self.offsets.clear()?;
+        self.times.clear()?;
+        let mut epochs = EpochOrder::default();
         *self.extent.lock() = Extent::empty(self.base);
         let mut scanner = self.scan(0..disk::metadata(&self.data.path())?.len(), LONG_READS);
         while let Some(batch) = scanner.next_batch()? {
             self.check_place(&batch, &self.extent(), next_base)?;
+            if epochs.refutes_last(&batch) {
+                let cause = BatchError::Corrupt("a leader epoch is out of place".into());
+                return Err(damaged(&self.data, self.size(), cause));
+            }
             self.track(&batch, index_interval);
             self.write_indexes_if_due()?;
         }
@@ -239,12 +268,40 @@ impl Segment {
     /// No checksum covers a base offset, so its neighbours are the only check on it.
     fn check_place(&self, batch: &BatchHeader<'_>, before: &Extent, limit: Offset) -> Result<()> {
         let (base, last) = (batch.base_offset(), batch.last_offset());
-        let follows = base >= before.end || before.size == 0;
-        if follows && Offset(0) <= base && base <= last && last < limit && self.can_index(last) {
+        if (base >= before.end || before.size == 0) && self.may_hold(batch, limit) {
             return Ok(());
         }
         let cause = BatchError::Corrupt(format!("offsets {base} to {last} are out of place"));
         Err(damaged(&self.data, before.size, cause))
+    }
+
+    /// Checks the batches in `bytes`, and that the offsets go on in order after them.
+    pub fn verify(&self, bytes: Range<u64>) -> Result<()> {
+        let Extent { size, end, .. } = self.extent();
+        let read_size = LONG_READS.min((bytes.end - bytes.start) as usize + HEADER_SIZE);
+        let mut scanner = self.scan(bytes.start..size, read_size);
+        let mut reached = self.base;
+        while scanner.position() < bytes.end
+            && let Some(batch) = scanner.next_batch()?
+        {
+            reached = batch.next_offset();
+        }
+        // A next batch that cannot be read is not this reader's concern.
+        let mut scanner = scanner.in_any_order();
+        let next = scanner.peek().ok().flatten().map_or(end, |batch| batch.base_offset());
+        if reached > next.min(end) {
+            let cause = BatchError::Corrupt(format!("offset {} is out of place", reached + -1));
+            return Err(damaged(&self.data, bytes.start, cause));
+        }
+        Ok(())
+    }
+
+    /// Removes the bytes at which a [`rebuild`](Self::rebuild) has stopped.
+    pub fn cut_at_end(&self) -> Result<()> {
+        let Extent { size, end, .. } = self.extent();
+        self.data.truncate(size)?;
+        self.data.sync()?;
+        Ok(self.aborts.keep_while(|aborted| aborted.last_offset < end)?)
     }
 
     /// Removes the batches that end at `offset` or later.

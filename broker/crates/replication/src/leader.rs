@@ -164,7 +164,8 @@ impl Leader {
         let held_by_all = required
             .try_fold(log_end, |end, id| Some(end.min(self.followers.get(id)?.fetch.offset)))?;
         let about_to_join = (self.followers.values()).filter(|one| {
-            one.fetch.is_active && one.caught_up_at.is_some_and(|at| now < at + JOIN_GRACE)
+            let may_join = one.fetch.is_active && self.partition.is_online(one.fetch.follower);
+            may_join && one.caught_up_at.is_some_and(|at| now < at + JOIN_GRACE)
         });
         self.has_enough_replicas()
             .then(|| about_to_join.map(|one| one.fetch.offset).fold(held_by_all, Offset::min))
@@ -227,12 +228,12 @@ impl Leader {
                 && one.fetch.offset >= high_watermark.max(self.epoch_start)
                 && now < one.fetched_at + self.max_lag
         };
-        let Partition { replicas, isr, .. } = &self.partition;
+        let partition @ Partition { replicas, isr, .. } = &self.partition;
         self.followers
             .values()
             .filter(ready)
             .map(|one| one.fetch.follower)
-            .filter(|id| replicas.contains(id) && !isr.contains(id))
+            .filter(|id| replicas.contains(id) && !isr.contains(id) && partition.is_online(*id))
     }
 
     fn is_lagging(&self, id: NodeId, log_end: Offset, now: Instant) -> bool {

@@ -2,6 +2,7 @@
 //! here cannot be served.
 
 use ferry_mirror::calls::*;
+use ferry_replication::ReadReplicaRequest;
 use ferry_wire::mirror::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
 use ferry_wire::security::Operation::*;
@@ -155,7 +156,7 @@ rules! { exempt
     // Between nodes
     VoteRequest, BeginQuorumEpochRequest, EndQuorumEpochRequest, FetchSnapshotRequest,
     BrokerRegistrationRequest, BrokerHeartbeatRequest, AlterPartitionRequest,
-    AllocateProducerIdsRequest, EnvelopeRequest: |_, context| context.check(ClusterAction, Cluster)
+    AssignReplicasToDirsRequest, AllocateProducerIdsRequest, EnvelopeRequest: |_, context| context.check(ClusterAction, Cluster)
         => |response, error| response.error_code = error.code();
     DescribeQuorumRequest: |_, context| context.check(Describe, Cluster)
         => |response, error| response.error_code = error.code();
@@ -180,7 +181,7 @@ rules! { exempt
         |_, context| context.check(Alter, Cluster) => |response, error| response.status = error.into();
     ChangeMirrorRequest, ReadMirrorStatesRequest, WriteMirrorStatesRequest,
     DescribeMirrorLogsRequest, StoreMirrorOffsetsRequest, ListMirrorOffsetsRequest,
-    RefreshMirrorRequest:
+    RefreshMirrorRequest, ReadReplicaRequest:
         |_, context| context.check(ClusterAction, Cluster) => |response, error| response.status = error.into();
 }
 

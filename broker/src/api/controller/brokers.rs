@@ -98,9 +98,10 @@ impl Handler for BrokerHeartbeatRequest {
                 sessions.lock().heard_from(beat.broker, Instant::now());
             }
             let decided = node.controller.commit(move |controller| {
-                controller
-                    .heartbeat(&beat)
-                    .inspect(|_| sessions.lock().heard_from(beat.broker, Instant::now()))
+                let reply = controller.heartbeat(&beat)?;
+                sessions.lock().heard_from(beat.broker, Instant::now());
+                controller.fail_directories(beat.broker, &self.offline_log_dirs);
+                Ok(reply)
             });
             decided.await
         };

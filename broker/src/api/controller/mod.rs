@@ -1,6 +1,7 @@
 //! The calls that only the active controller answers.
 
 mod brokers;
+mod directories;
 mod envelope;
 mod leaders;
 mod reassignments;

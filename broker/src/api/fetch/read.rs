@@ -145,6 +145,12 @@ impl Query {
         taken: usize,
     ) -> Result<Found, ResponseError> {
         let failed = |error: LogError| {
+            // The repair has logged it. Clients retry one of these codes, and report the other.
+            if matches!(error, LogError::Missing { .. }) && partition.is_beyond_repair() {
+                return ResponseError::CorruptMessage;
+            } else if matches!(error, LogError::Missing { .. }) {
+                return ResponseError::KafkaStorageError;
+            }
             let error = ApiError::from(error);
             if error.kind == ResponseError::KafkaStorageError {
                 tracing::error!("cannot read {}: {}", partition.name(), error.message);

@@ -2,6 +2,7 @@
 
 mod admin;
 mod coordinators;
+pub mod damage;
 mod quorum;
 mod replication;
 

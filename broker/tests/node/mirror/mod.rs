@@ -3,6 +3,7 @@
 mod barrier;
 mod cli;
 mod copy;
+mod damage;
 mod evidence;
 mod faults;
 mod old_source;

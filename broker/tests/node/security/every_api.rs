@@ -46,6 +46,7 @@ fn ferry_rows() -> Vec<Row> {
         between_mirrors::<StoreMirrorOffsetsRequest>(ClusterAction),
         between_mirrors::<RefreshMirrorRequest>(ClusterAction),
         between_mirrors::<ListMirrorOffsetsRequest>(ClusterAction),
+        on_cluster::<ferry_replication::ReadReplicaRequest>(ClusterAction),
     ]
 }
 
@@ -62,6 +63,7 @@ fn controller_rows() -> Vec<Row> {
         on_cluster::<BrokerHeartbeatRequest>(ClusterAction),
         on_cluster::<AlterPartitionRequest>(ClusterAction),
         on_cluster::<AllocateProducerIdsRequest>(ClusterAction),
+        on_cluster::<AssignReplicasToDirsRequest>(ClusterAction),
         on_cluster::<EnvelopeRequest>(ClusterAction),
         between_mirrors::<ChangeMirrorRequest>(ClusterAction),
     ]

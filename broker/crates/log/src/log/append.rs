@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Log;
 use crate::disk;
+use crate::disk_state::DiskState;
 use crate::error::{LogError, Result};
 use crate::segment::{self, Segment};
 use crate::snapshots::Stage;
@@ -111,13 +112,16 @@ impl Log {
         };
         self.or_fail(|log| {
             // The first segment stays even if empty, because its name is the log start.
-            if log.segments.len() > 1 && log.active().size() == 0 {
+            let (last, has_hole) = (log.active().base, !log.holes.ranges().is_empty());
+            if log.segments.len() > 1 && log.active().size() == 0 && !has_hole {
+                log.inventory.withdraw(|base, _| base == last)?;
                 disk::sync_dir(&log.dir)?;
                 log.active().discard()?;
                 Arc::make_mut(&mut log.segments).pop();
             }
             Arc::make_mut(&mut log.segments).push(Arc::new(segment));
             disk::sync_dir(&log.dir)?;
+            log.inventory.update(&log.segments);
             log.recovery_point = offset;
             log.publish();
             log.prune_snapshots()
@@ -134,7 +138,9 @@ impl Log {
         let (Some(first), Some(last)) = (parsed.first(), parsed.last()) else { return Ok(None) };
         let (base_offset, last_offset) = (first.base_offset(), last.last_offset());
         self.check_offsets(parsed)?;
-        let stored = self.store(bytes, parsed, now);
+        self.disk.iter().try_for_each(DiskState::check)?;
+        let stored =
+            self.store(bytes, parsed, now).inspect_err(|error| self.note_failed_write(error));
         self.publish();
         stored.map(|()| Some(Appended { base_offset, last_offset, first_stored: None }))
     }
@@ -220,6 +226,7 @@ impl Log {
         self.snapshots.write(base, Stage::Pending, &self.producers)?;
         let segment = Segment::create(&self.dir, base, "", &self.cache)?;
         Arc::make_mut(&mut self.segments).push(Arc::new(segment));
+        self.inventory.update(&self.segments);
         self.active_since = now;
         Ok(())
     }

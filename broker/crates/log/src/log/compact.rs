@@ -28,7 +28,9 @@ impl Log {
         let (clean, dirty) = self.clean_and_dirty(now);
         let size =
             |segments: &[Arc<Segment>]| segments.iter().map(|s| s.size()).sum::<u64>() as f64;
-        if !self.config.compact || self.check_writable().is_err() || size(dirty) == 0.0 {
+        // A pass over a hole would drop a tombstone whose key is yet to come back.
+        let is_fit = self.check_writable().is_ok() && self.holes.ranges().is_empty();
+        if !self.config.compact || !is_fit || size(dirty) == 0.0 {
             return None;
         }
         let ratio = size(dirty) / (size(clean) + size(dirty));
@@ -79,12 +81,14 @@ impl Log {
             // They may know of open transactions whose markers are about to go.
             let next_base = log.segments[place.end].base;
             log.snapshots.retain(|offset, _| offset >= next_base)?;
+            log.inventory.withdraw(|base, _| (segment.base..next_base).contains(&base))?;
             // From here on, recovery completes the swap.
             rename_all(layout::SWAP)?;
             cleaned.replaces.iter().try_for_each(|old| old.discard())?;
             disk::sync_dir(&log.dir)?;
             rename_all("")?;
             Arc::make_mut(&mut log.segments).splice(place, [segment]);
+            log.inventory.update(&log.segments);
             log.compacted_to = cleaned.compacted_to.unwrap_or(log.compacted_to);
             log.publish();
             Ok(true)

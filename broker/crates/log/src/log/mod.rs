@@ -2,8 +2,12 @@
 
 mod append;
 mod compact;
+mod loss;
 mod mirrored;
+mod patch;
 mod recovery;
+mod replay;
+mod salvage;
 mod sync;
 mod trim;
 
@@ -15,17 +19,23 @@ use ferry_wire::{LeaderEpoch, Offset, ProducerId, Timestamp};
 
 pub use append::{Appended, Origin};
 pub use mirrored::PartitionState;
+pub use patch::Patch;
 pub use recovery::Recovery;
+pub use salvage::Salvage;
 pub use sync::{SyncJob, Synced};
 pub use trim::Expired;
 
 use crate::cache::{CachedFile, FileCache};
 use crate::config::LogConfig;
+use crate::disk_state::DiskState;
 use crate::epochs::{EpochEnd, Epochs};
 use crate::error::{LogError, Result};
+use crate::holes::Holes;
+use crate::inventory::Inventory;
 use crate::layout;
 use crate::producers::{Producer, Producers};
 use crate::reader::{LogOffsets, LogReader, Shared, View};
+use crate::scrub::Scrub;
 use crate::segment::Segment;
 use crate::snapshots::{Snapshots, Stage};
 
@@ -45,6 +55,7 @@ pub struct Log {
     config: LogConfig,
     cache: FileCache,
     health: Health,
+    disk: Option<DiskState>,
     shared: Arc<Shared>,
 
     /// Never empty. The last one is the active segment, and ends where the log ends.
@@ -59,6 +70,16 @@ pub struct Log {
     epochs: Arc<Epochs>,
     /// What `leader-epoch-checkpoint` holds, if there is one.
     stored_epochs: Option<Arc<Epochs>>,
+
+    inventory: Inventory,
+    holes: Holes,
+    is_end_in_doubt: bool,
+    /// The first hole that `producers` or an index of aborted transactions was worked out across.
+    replayed_over: Option<Offset>,
+    /// Where the first transaction began that was open at such a hole.
+    uncertain_from: Option<Offset>,
+    /// The log's end at the last [`due_sync`](Self::due_sync). Reads before it are checked.
+    fresh_from: Offset,
 
     /// Everything before it is on disk.
     recovery_point: Offset,
@@ -91,6 +112,19 @@ impl Log {
     pub fn set_config(&mut self, config: LogConfig) {
         self.config = config;
         self.publish();
+    }
+
+    /// From now on the log reports failed writes there, and takes no batches while it has an error.
+    pub fn share_disk(&mut self, disk: DiskState) {
+        self.disk = Some(disk);
+    }
+
+    /// A pass over the first segment that begins at `offset` or later.
+    pub fn plan_scrub(&self, offset: Offset) -> Option<Scrub> {
+        let index = self.segments.partition_point(|segment| segment.base < offset);
+        let (segment, next) = (self.segments.get(index)?.clone(), self.segments.get(index + 1));
+        let claim = self.inventory.get(segment.base);
+        Some(Scrub::new(self.reader(), segment, next.map(|next| next.base), claim))
     }
 
     pub fn offsets(&self) -> LogOffsets {
@@ -147,6 +181,12 @@ impl Log {
         self.producers.expire(now, after);
     }
 
+    /// Closes the log as a crash would. It cannot fail.
+    pub fn abandon(&mut self) -> Result<()> {
+        self.shut();
+        Ok(())
+    }
+
     /// Closes the log and removes its folder.
     pub fn delete(&mut self) -> Result<()> {
         self.shut();
@@ -175,7 +215,17 @@ impl Log {
         self.producers.replicated_to(self.high_watermark);
         let (segments, epochs) = (self.segments.clone(), self.epochs.clone());
         let decompression_ceiling = self.config.decompression_ceiling;
-        let view = View { segments, epochs, decompression_ceiling, offsets: self.offsets() };
+        self.fresh_from = self.fresh_from.min(self.end());
+        let view = View {
+            segments,
+            epochs,
+            decompression_ceiling,
+            offsets: self.offsets(),
+            holes: self.holes.ranges().clone(),
+            is_end_in_doubt: self.is_end_in_doubt,
+            uncertain_from: self.uncertain_from,
+            fresh_from: self.fresh_from,
+        };
         // Dropping the old view may delete files, which is no work to do under the lock.
         let old = std::mem::replace(&mut *self.shared.view.lock(), view);
         drop(old);
@@ -203,10 +253,7 @@ impl Log {
     /// Runs a change that cannot be undone halfway.
     fn or_fail<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.check_writable()?;
-        change(self).inspect_err(|error| {
-            tracing::error!("the log in {} has failed: {error}", self.dir.display());
-            self.health = Health::Failed;
-        })
+        change(self).inspect_err(|error| self.fail(error))
     }
 
     fn shut(&mut self) {

@@ -79,6 +79,10 @@ impl Log {
     /// `flush.ms` has passed.
     pub fn due_sync(&mut self, now: Timestamp) -> Result<Option<SyncJob>> {
         self.check_writable()?;
+        if self.fresh_from < self.end() {
+            self.fresh_from = self.end();
+            self.publish();
+        }
         let flush = self.recovery_point < self.end()
             && now.since(self.last_sync) >= self.config.flush_interval;
         if flush {
@@ -165,6 +169,7 @@ impl Log {
         self.store_epochs()?;
         self.snapshots.write(self.end(), Stage::Durable, &self.producers)?;
         self.prune_snapshots()?;
+        self.inventory.update(&self.segments);
         self.at_rest = true;
         Ok(())
     }

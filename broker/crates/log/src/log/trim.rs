@@ -76,7 +76,17 @@ impl Log {
                     return Ok(true);
                 }
                 let Some(max_age) = max_age else { return Ok(false) };
-                for segment in together.iter().filter(|segment| segment.size() > 0) {
+                // Nothing says how old a hole is, but the records after it are no older.
+                let after_hole = self
+                    .holes
+                    .overlaps(&(segment.base..end))
+                    .then(|| self.segments[index + 1..].iter().find(|later| later.size() > 0));
+                if after_hole.is_some_and(|later| later.is_none()) {
+                    return Ok(false);
+                }
+                for segment in
+                    together.iter().filter(|it| it.size() > 0).chain(after_hole.flatten())
+                {
                     if now.since(segment.age_timestamp()?) <= max_age {
                         return Ok(false);
                     }
@@ -96,9 +106,12 @@ impl Log {
             return Ok(Vec::new());
         }
         self.or_fail(|log| {
+            let start = log.segments[count].base;
+            log.inventory.withdraw(|base, _| base < start)?;
             log.segments[..count].iter().try_for_each(|segment| segment.discard())?;
             let deleted = Arc::make_mut(&mut log.segments).drain(..count).collect();
-            log.start = log.start.max(log.segments[0].base);
+            log.holes.remove(Offset(0)..start)?;
+            log.start = log.start.max(start);
             Arc::make_mut(&mut log.epochs).forget_before(log.start);
             log.publish();
             log.prune_snapshots()?;
@@ -120,6 +133,7 @@ impl Log {
             return self.restart_at(offset);
         }
         self.rewrite(|log| {
+            log.inventory.withdraw(|_, end| end > offset)?;
             while log.active().base > offset {
                 log.active().discard()?;
                 Arc::make_mut(&mut log.segments).pop();
@@ -129,6 +143,8 @@ impl Log {
             disk::sync_dir(&log.dir)?;
             log.active().truncate(offset)?;
             let end = log.end();
+            log.holes.remove(end..Offset(i64::MAX))?;
+            log.inventory.withdraw(|_, claimed| claimed > end)?;
             log.snapshots.retain(|at, _| at <= end)?;
             Arc::make_mut(&mut log.epochs).forget_from(end);
             log.start = log.start.min(end);
@@ -146,8 +162,10 @@ impl Log {
             return Err(LogError::OffsetOutOfRange { offset, start: self.start, end: self.end() });
         }
         self.rewrite(|log| {
+            log.inventory.withdraw(|_, _| true)?;
             // Newest first, so that a crash leaves a prefix.
             log.segments.iter().rev().try_for_each(|segment| segment.discard())?;
+            log.holes.remove(Offset(0)..Offset(i64::MAX))?;
             log.snapshots.retain(|_, _| false)?;
             disk::remove(&log.dir.join(epochs::FILE_NAME))?;
             disk::sync_dir(&log.dir)?;
@@ -163,7 +181,7 @@ impl Log {
     }
 
     /// Runs a change that gives offsets a new meaning, while readers wait.
-    fn rewrite(&mut self, change: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    pub(super) fn rewrite(&mut self, change: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.or_fail(|log| {
             let shared = log.shared.clone();
             let mut closed = shared.closed.write();
@@ -173,6 +191,10 @@ impl Log {
             change(log).inspect_err(|_| *closed = true)?;
             log.recovery_point = log.recovery_point.min(log.end());
             log.compacted_to = log.compacted_to.min(log.end());
+            if log.holes.ranges().is_empty() {
+                (log.replayed_over, log.uncertain_from) = (None, None);
+            }
+            log.inventory.update(&log.segments);
             log.publish();
             Ok(())
         })

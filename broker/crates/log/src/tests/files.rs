@@ -76,7 +76,12 @@ fn a_folder_serves_one_topic_id_until_it_is_deleted() {
     f.fill(1);
     let (dir, reader) = (f.log.dir().to_owned(), f.log.reader());
     let other = TopicId(parse_uuid("AAAAAAAAAAAAAAAAAAAAAg").unwrap());
-    let stale = Recovery { clean_shutdown: true, recovery_point: Offset(9), log_start: Offset(9) };
+    let stale = Recovery {
+        clean_shutdown: true,
+        recovery_point: Offset(9),
+        log_start: Offset(9),
+        ..Recovery::default()
+    };
     let open = || Log::open(&dir, other, LogConfig::default(), &f.cache, stale, NOW);
     assert!(matches!(open(), Err(LogError::WrongTopic { .. })));
     f.log.delete().unwrap();

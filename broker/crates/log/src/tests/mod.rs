@@ -2,6 +2,7 @@
 
 mod compaction;
 mod copies;
+mod damage;
 pub mod faults;
 mod files;
 mod mirroring;

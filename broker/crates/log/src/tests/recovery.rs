@@ -36,29 +36,28 @@ fn a_lost_tail_is_not_taken_for_a_gap() {
 }
 
 #[test]
-fn synced_bytes_that_recovery_removes_are_kept_aside() {
+fn damage_after_a_kill_costs_only_its_batch_and_the_file_is_kept() {
     let mut f = Fixture::new(LogConfig::default());
     f.fill(3);
-    f.log.sync().unwrap();
     f.edit(0, ".log", |bytes| bytes[150] ^= 1);
     let damaged = fs::read(f.path(0, ".log")).unwrap();
-    f.crash_and_reopen();
-    assert_eq!(f.record_offsets(), [0]);
-    assert_eq!(fs::read(f.path(0, ".log.76.damaged")).unwrap(), damaged[76..]);
+    f.open_with(Recovery { kept_unsynced: true, ..Recovery::default() }).unwrap();
+    assert_eq!(
+        (f.log.reader().holes(), f.log.offsets().end),
+        (vec![Offset(1)..Offset(2)], Offset(3))
+    );
+    assert_eq!(fs::read(f.path(0, ".log.0.damaged")).unwrap(), damaged);
 }
 
 #[test]
-fn damage_to_an_old_segment_is_reported_and_nothing_is_cut() {
+fn an_old_segment_that_is_damaged_or_moved_away_leaves_a_hole() {
     let mut f = Fixture::with_tiny_segments(LogConfig::default());
-    f.fill(3);
+    f.fill(4);
     f.log.close().unwrap();
     f.edit(1, ".log", |bytes| bytes.truncate(70));
-    let error = f.reopen_as_clean().unwrap_err();
-    assert!(matches!(&error, LogError::Damaged { path, .. } if *path == f.path(1, ".log")));
-    assert!(matches!(f.open_with(Recovery::default()), Err(LogError::Damaged { .. })));
-    fs::remove_file(f.path(1, ".log")).unwrap();
+    fs::remove_file(f.path(2, ".log")).unwrap();
     f.reopen_as_clean().unwrap();
-    assert_eq!(f.record_offsets(), [0, 2]);
+    assert_eq!(f.log.reader().holes(), [Offset(1)..Offset(2), Offset(2)..Offset(3)]);
 }
 
 #[test]
@@ -87,7 +86,7 @@ fn everything_is_rebuilt_from_the_log_files_alone() {
                 fs::remove_file(entry).unwrap();
             }
         }
-        f.open_with(Recovery { clean_shutdown, recovery_point: Offset(20), log_start: Offset(0) })
+        f.open_with(Recovery { clean_shutdown, recovery_point: Offset(20), ..Recovery::default() })
             .unwrap();
         f.log.close().unwrap();
         assert_eq!(contents(&f), original);

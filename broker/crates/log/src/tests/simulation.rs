@@ -200,9 +200,15 @@ impl World {
     }
 
     fn reopen(&mut self, clean_shutdown: bool) -> Result<()> {
+        self.recover(Recovery { clean_shutdown, kept_unsynced: true, ..Recovery::default() })
+    }
+
+    fn recover(&mut self, marks: Recovery) -> Result<()> {
         let (recovery_point, log_start) = (self.recovery_point, self.model.start);
         self.down = true;
-        self.fixture.open_with(Recovery { clean_shutdown, recovery_point, log_start })?;
+        let high_watermark = self.model.high_watermark;
+        self.fixture.open_with(Recovery { recovery_point, log_start, high_watermark, ..marks })?;
+        assert!(!crate::has_holes(self.fixture.log.dir())?, "a crash is taken for damage");
         self.fixture.log.set_high_watermark(self.model.high_watermark);
         (self.down, self.restarted) = (false, true);
         Ok(())
@@ -224,8 +230,8 @@ impl World {
             return outcome.unwrap();
         }
         // Recovery itself may crash, any number of times.
-        loop {
-            faults::arm(Fault::Crash, self.rng.random_range(0..30));
+        for most_steps in 30.. {
+            faults::arm(Fault::Crash, self.rng.random_range(0..most_steps));
             let outcome = self.reopen(false);
             if !faults::clear() {
                 outcome.unwrap();
@@ -237,7 +243,7 @@ impl World {
     fn step_with_a_full_disk(&mut self) {
         faults::arm(Fault::Full, self.rng.random_range(0..4));
         let outcome = self.step();
-        assert_eq!(faults::clear(), outcome.is_err(), "{outcome:?}");
+        assert!(faults::clear() || outcome.is_ok(), "{outcome:?}");
         if outcome.is_err() {
             if self.down || self.fixture.log.append_as_follower(&[], self.now).is_err() {
                 self.reopen(false).unwrap();
@@ -272,7 +278,7 @@ impl World {
             }
         }
         self.possible_ends = synced.max(self.model.start)..self.model.end;
-        self.reopen(false).unwrap();
+        self.recover(Recovery::default()).unwrap();
         self.model.high_watermark = self.model.high_watermark.min(self.fixture.log.offsets().end);
         self.adopt_end();
     }

@@ -38,6 +38,14 @@ impl Census {
 }
 
 impl Quorum {
+    /// To be called on a voter that has set a damaged log aside. However many others are empty too,
+    /// it must not found the quorum anew.
+    pub fn remember_history(&mut self) {
+        if let Some(census) = &mut self.census {
+            census.has_history = true;
+        }
+    }
+
     pub(super) fn take_census(&mut self, log: &impl LogView) {
         let (mut silent, majority) = (self.other_voters(), self.majority());
         let Some(census) = &mut self.census else { return };

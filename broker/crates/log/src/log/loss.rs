@@ -1,0 +1,113 @@
+//! What a log does about records that it has lost, short of getting them back.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use ferry_wire::Offset;
+
+use super::{Health, Log};
+use crate::error::{LogError, Result};
+use crate::{disk, segment};
+
+impl Log {
+    /// Notes that this replica may once have reached further, and at least to `known_end`. Until it
+    /// has been compared with the others, it must not lead.
+    pub fn doubt_end(&mut self, known_end: Offset) -> Result<()> {
+        self.is_end_in_doubt = true;
+        let added = self.holes.add(self.end()..known_end);
+        self.publish();
+        Ok(added?)
+    }
+
+    /// Ends the doubt, since what is missing will come from a leader or a mirror's source.
+    pub fn trust_end(&mut self) -> Result<()> {
+        if self.is_end_in_doubt {
+            self.holes.remove(self.end()..Offset(i64::MAX))?;
+            self.is_end_in_doubt = false;
+            self.publish();
+        }
+        Ok(())
+    }
+
+    /// Ends the doubt, since no other replica has more. The offsets that are known to be lost
+    /// become a hole, so that they are neither skipped in silence nor given to other records.
+    pub fn close_off_end(&mut self) -> Result<()> {
+        if let Some(lost) = self.holes.ranges().last().cloned().filter(|it| it.end > self.end()) {
+            self.skip_to(lost.end)?;
+            self.replayed_over.get_or_insert(lost.start);
+        }
+        self.is_end_in_doubt = false;
+        self.publish();
+        Ok(())
+    }
+
+    /// Gives up the records in the holes. Readers pass over them from now on.
+    pub fn accept_loss(&mut self) -> Result<()> {
+        self.check_writable()?;
+        self.holes.remove(Offset(0)..self.end())?;
+        (self.replayed_over, self.uncertain_from) = (None, None);
+        self.publish();
+        Ok(())
+    }
+
+    /// Drops the snapshots and claims that rest on the batches from `offset` on. A crash before
+    /// [`derive_again_from`](Self::derive_again_from) has ended leaves that work to recovery.
+    pub(super) fn forget_derived_after(&mut self, offset: Offset) -> Result<()> {
+        self.snapshots.retain(|at, _| at <= offset)?;
+        self.inventory.withdraw(|_, end| end > offset)?;
+        Ok(disk::sync_dir(&self.dir)?)
+    }
+
+    /// Works out the producers, epochs and aborted transactions afresh.
+    pub(super) fn derive_again_from(&mut self, offset: Offset) -> Result<()> {
+        let later = segment::from_offset(&self.segments, offset).to_vec();
+        for segment in &later {
+            segment.aborts.keep_while(|aborted| aborted.last_offset < offset)?;
+        }
+        (self.replayed_over, self.uncertain_from) = (None, None);
+        let (max_id, epochs) = (self.producers.max_id, self.epochs.clone());
+        self.replay(offset)?;
+        self.producers.max_id = self.producers.max_id.max(max_id);
+        // A leader's epoch may have no batch yet.
+        epochs.latest().into_iter().for_each(|epoch| self.note_epoch(epoch, self.end()));
+        for segment in &later {
+            segment.seal()?;
+            segment.sync()?;
+        }
+        self.come_to_rest()
+    }
+
+    /// Has the next start check a segment in full. Returns false if it would do so already.
+    pub(super) fn check_at_next_start(&mut self, path: &Path) -> Result<bool> {
+        let Some(segment) = self.segments.iter().find(|it| *it.data.path() == *path) else {
+            return Ok(false);
+        };
+        let offsets = segment.base..segment.extent().end;
+        let is_news = !offsets.is_empty() && !self.holes.overlaps(&offsets);
+        self.holes.add(offsets)?;
+        Ok(is_news)
+    }
+
+    /// Tells the other logs on the disk. If the folder itself has gone, only recovery can go on.
+    pub(super) fn note_failed_write(&mut self, error: &LogError) {
+        let LogError::Io(cause) = error else { return };
+        self.disk.iter().for_each(|disk| disk.fail(cause));
+        if cause.kind() == ErrorKind::NotFound {
+            self.fail(error);
+        }
+    }
+
+    pub(super) fn fail(&mut self, error: &LogError) {
+        tracing::error!("the log in {} has failed: {error}", self.dir.display());
+        self.health = Health::Failed;
+        self.shared.has_failed.store(true, std::sync::atomic::Ordering::Relaxed);
+        if let Some(Err(error)) = self.disk.as_ref().map(|disk| disk.remove_mark()) {
+            tracing::error!("{error}");
+        }
+        match error {
+            LogError::Io(cause) => self.disk.iter().for_each(|disk| disk.fail(cause)),
+            LogError::Damaged { path, .. } => drop(self.check_at_next_start(path)),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Closing the logs. Each folder does so by itself, so that one that hangs holds up no other.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::Context;
+use ferry_log::Log;
+
+use super::checkpoints::{self, mark_clean_shutdown};
+use super::{Replicas, in_parallel};
+use crate::node::Node;
+use crate::storage::Condition;
+
+const POLL: Duration = Duration::from_millis(100);
+
+/// Lets the writes that are under way end, and allows no more. With `sync`, it leaves the folders so
+/// that the next start needs no recovery. Blocks.
+pub(crate) fn close(node: &Arc<Node>, sync: bool) -> anyhow::Result<()> {
+    let replicas = &node.replicas;
+    let unless_hung = |succeeds: &dyn Fn() -> bool| {
+        let hangs = || replicas.log_dirs.iter().any(|it| it.folder.condition() == Condition::Hung);
+        while !succeeds() && !hangs() {}
+    };
+    replicas.is_closed.store(true, Ordering::Relaxed);
+    unless_hung(&|| replicas.write_behind.close(POLL));
+    unless_hung(&|| replicas.maintaining.try_write_for(POLL).is_some());
+    unless_hung(&|| replicas.membership.try_lock_for(POLL).is_some());
+
+    // Until then the checkpoints would be incomplete, and the controller may not know of a loss.
+    let epoch =
+        (sync && replicas.is_vouched_for.load(Ordering::Relaxed)).then(|| node.broker_epoch());
+    let in_use = replicas.log_dirs.iter().enumerate().filter(|(_, log_dir)| log_dir.is_in_use());
+    let closings = in_use.map(|(folder, log_dir)| {
+        let node = node.clone();
+        log_dir.folder.close_with(move || node.replicas.close_folder(folder, epoch))
+    });
+    let outcomes =
+        Vec::from_iter(Vec::from_iter(closings).into_iter().map(|closing| closing.wait()));
+    outcomes.into_iter().collect()
+}
+
+impl Replicas {
+    fn close_folder(&self, folder: usize, broker_epoch: Option<i64>) -> anyhow::Result<()> {
+        let log_dir = &self.log_dirs[folder];
+        *log_dir.closed.write() = true;
+        let end = if broker_epoch.is_some() { Log::close } else { Log::abandon };
+        let logs = in_parallel(&self.in_folder(folder), |partition| {
+            partition.retire(end).with_context(|| format!("cannot close {}", partition.name()))
+        });
+        let Some(broker_epoch) = broker_epoch else { return logs };
+        self.write_checkpoints(folder, &checkpoints::ALL)?;
+        logs?;
+        // A log that would not open is as the last process left it.
+        if self.missing.lock().values().all(|missing| missing.folder() != Some(folder)) {
+            mark_clean_shutdown(&log_dir.folder, broker_epoch)?;
+        }
+        Ok(())
+    }
+}

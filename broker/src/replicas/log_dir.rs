@@ -1,0 +1,66 @@
+//! One of `log.dirs`, as one run of the node uses it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ferry_log::LogError;
+use parking_lot::{Mutex, RwLock};
+
+use crate::storage::{Condition, Folder};
+
+pub(crate) struct LogDir {
+    pub folder: Arc<Folder>,
+    /// False if its disk did not work at the start. Nothing in it is touched until the next.
+    is_in_use: AtomicBool,
+    /// Read-locked while logs are opened or deleted, and checkpoints written.
+    pub(super) closed: RwLock<bool>,
+    pub(super) checkpointing: Mutex<()>,
+    /// The checkpoints may speak of a deleted log, and would mislead a new one of the same name.
+    pub(super) checkpoints_outdated: AtomicBool,
+}
+
+impl LogDir {
+    pub(super) fn new(folder: &Arc<Folder>) -> Self {
+        Self {
+            is_in_use: folder.is_usable().into(),
+            folder: folder.clone(),
+            closed: RwLock::new(false),
+            checkpointing: Mutex::new(()),
+            checkpoints_outdated: true.into(),
+        }
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.is_in_use.load(Ordering::Relaxed)
+    }
+
+    pub fn is_online(&self) -> bool {
+        self.is_in_use() && self.folder.is_online()
+    }
+
+    /// Whether its checkpoints are worth a try.
+    pub(super) fn takes_small_writes(&self) -> bool {
+        self.is_in_use() && matches!(self.folder.condition(), Condition::Online | Condition::Full)
+    }
+
+    pub(super) fn leave_out(&self, error: &std::io::Error) {
+        self.is_in_use.store(false, Ordering::Relaxed);
+        self.folder.fail(error);
+    }
+
+    /// Runs work on the folder unless it is closed, and takes a disk error for the folder's. Blocks.
+    pub(super) fn change<T>(
+        &self,
+        work: impl FnOnce() -> Result<T, LogError>,
+    ) -> Result<T, LogError> {
+        let closed = self.closed.read_recursive();
+        if *closed {
+            return Err(LogError::Closed);
+        }
+        work().inspect_err(|error| {
+            if let LogError::Io(cause) = error {
+                self.folder.disk.fail(cause);
+            }
+        })
+    }
+}

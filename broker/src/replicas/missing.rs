@@ -1,0 +1,142 @@
+//! Opening and creating logs, and trying again for those that the disk refuses.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use ferry_log::{Log, LogConfig, LogError};
+use ferry_metadata::records::ReplicaHealth;
+use ferry_metadata::{ClusterImage, Topic};
+use ferry_wire::{Now, Offset, TopicPartition};
+
+use super::checkpoints::{self, Stored};
+use super::{LogDir, Partition, Replicas, life_mark, repair};
+
+/// Why a partition that is assigned here has no open log.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Missing {
+    /// No folder would take it.
+    New,
+    Stored(Stored),
+    /// It may be in a folder that cannot be read, so it must not be made anew in another.
+    OutOfReach,
+}
+
+impl Missing {
+    pub fn folder(&self) -> Option<usize> {
+        match self {
+            Self::Stored(stored) => Some(stored.folder),
+            Self::New | Self::OutOfReach => None,
+        }
+    }
+}
+
+impl Replicas {
+    /// Leaves the partition among the missing if it fails. `load` counts each folder's partitions,
+    /// and is filled in if it is empty. The caller holds `membership`.
+    pub(super) fn open_missing(
+        &self,
+        image: &ClusterImage,
+        name: &TopicPartition,
+        topic: &Topic,
+        config: &LogConfig,
+        load: &mut Vec<usize>,
+    ) -> Option<Arc<Partition>> {
+        let before = self.missing.lock().get(name).copied();
+        let stored = match before.unwrap_or(Missing::New) {
+            Missing::OutOfReach => return None,
+            Missing::Stored(stored) => Some(stored).filter(|it| self.may_retry(it.folder)),
+            Missing::New => self
+                .emptiest(load, |it| !it.checkpoints_outdated.load(Ordering::Relaxed))
+                .map(|folder| Stored { folder, ..Stored::default() }),
+        };
+        let Some(stored) = stored else {
+            if before.is_none() {
+                tracing::error!("no folder can take the log of {name}; it is created once one can");
+                self.missing.lock().insert(name.clone(), Missing::New);
+            }
+            return None;
+        };
+        let log_dir = &self.log_dirs[stored.folder];
+        let opened = log_dir.change(|| {
+            let partition = Arc::new(self.open(image, name, topic, config, stored)?);
+            self.partitions.write().insert(name.clone(), partition.clone());
+            self.missing.lock().remove(name);
+            Ok(partition)
+        });
+        opened
+            .inspect_err(|error| {
+                tracing::error!("cannot open the log of {name}, and will keep trying: {error}");
+                // The attempt may have left files there, and changed them.
+                let recovery = ferry_log::Recovery { clean_shutdown: false, ..stored.recovery };
+                let stored = Missing::Stored(Stored { recovery, ..stored });
+                self.missing.lock().insert(name.clone(), stored);
+            })
+            .ok()
+    }
+
+    /// At the start even a full folder gets a try, since its logs can then be read and trimmed.
+    fn may_retry(&self, folder: usize) -> bool {
+        let log_dir = &self.log_dirs[folder];
+        log_dir.is_online() || (log_dir.takes_small_writes() && log_dir.folder.takes_writes())
+    }
+
+    fn open(
+        &self,
+        image: &ClusterImage,
+        name: &TopicPartition,
+        topic: &Topic,
+        config: &LogConfig,
+        Stored { folder, recovery, compacted_to, has_vanished }: Stored,
+    ) -> Result<Partition, LogError> {
+        let home = &self.log_dirs[folder].folder;
+        let dir = home.path.join(name.to_string());
+        let mut log =
+            Log::open(&dir, topic.id, config.clone(), &self.files, recovery, Now::read().wall)?;
+        life_mark::write(&dir, image.end_offset());
+        log.share_disk(home.disk.clone());
+        log.set_high_watermark(recovery.high_watermark);
+        log.resume_compaction_at(compacted_to);
+        let state = topic.partition(name.partition);
+        if has_vanished {
+            tracing::error!("the folder {} is missing", dir.display());
+            let is_sure = recovery.clean_shutdown || recovery.kept_unsynced;
+            log.doubt_end(if is_sure { recovery.high_watermark } else { Offset(0) })?;
+        } else if state.is_some_and(|it| it.health_of(self.node_id) == ReplicaHealth::Lost) {
+            log.doubt_end(Offset(0))?;
+        }
+        if state.is_some_and(|it| it.replicas.len() == 1) && log.reader().is_end_in_doubt() {
+            repair::settle_end(&mut log, topic, name.partition)?;
+        }
+        Ok(Partition::new(name.clone(), topic.id, folder, log))
+    }
+
+    /// Chooses the folder with the fewest partitions, as Kafka does, and counts one more in it.
+    pub(super) fn emptiest(
+        &self,
+        load: &mut Vec<usize>,
+        may_take: fn(&LogDir) -> bool,
+    ) -> Option<usize> {
+        if load.is_empty() {
+            load.resize(self.log_dirs.len(), 0);
+            if load.len() > 1 {
+                self.partitions.read().values().for_each(|partition| load[partition.folder()] += 1);
+            }
+        }
+        let is_ready = |folder: &usize| {
+            self.log_dirs[*folder].is_online() && may_take(&self.log_dirs[*folder])
+        };
+        let folder = (0..load.len()).filter(is_ready).min_by_key(|folder| load[*folder])?;
+        load[folder] += 1;
+        Some(folder)
+    }
+
+    /// The caller holds `membership`. A failure is the folder's, and is logged as that.
+    pub(super) fn drop_deleted_from_checkpoints(&self) {
+        for (folder, log_dir) in self.log_dirs.iter().enumerate() {
+            if log_dir.checkpoints_outdated.load(Ordering::Relaxed) && log_dir.takes_small_writes()
+            {
+                let _failed = self.checkpoint(folder, &checkpoints::ALL);
+            }
+        }
+    }
+}

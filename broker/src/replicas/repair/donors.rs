@@ -1,0 +1,115 @@
+//! The other copies of a log: how to ask one for batches, and how a replica answers.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ferry_log::{Isolation, LogError, LogReader};
+use ferry_replication::{LogEnd, ReadReplicaRequest, ReadReplicaResponse};
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset, TopicPartition};
+use kafka_protocol::ResponseError;
+
+use crate::mirror::source_log::read_source;
+use crate::node::{Node, blocking};
+use crate::replicas::Partition;
+
+const READ_BYTES: usize = 1 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Donor {
+    Replica(NodeId),
+    /// The cluster that the partition is mirrored from.
+    Source,
+}
+
+impl Donor {
+    /// Batches from `offset` on, and the offset before which the donor has no others. `end` is
+    /// where the asker's own batches go on.
+    pub async fn read(
+        self,
+        node: &Arc<Node>,
+        partition: &Partition,
+        offset: Offset,
+        end: Offset,
+    ) -> Result<(Bytes, Offset), ApiError> {
+        let Self::Replica(id) = self else {
+            return read_source(node, partition.name(), offset).await;
+        };
+        let reader = partition.reader();
+        let (witness, witness_epoch) = match partition.matched_leader().filter(|it| it.leader == id)
+        {
+            Some(following) => (Offset::NONE, following.epoch),
+            None => {
+                let witness = end.min(reader.offsets().end + -1);
+                (witness, reader.epoch_at(witness).unwrap_or(LeaderEpoch::NONE))
+            }
+        };
+        let request = ReadReplicaRequest { offset, witness, witness_epoch, ..about(partition) };
+        let response = node.send_to_broker(id, &request).await?;
+        response.status.result()?;
+        Ok((response.records, response.next_offset))
+    }
+}
+
+fn about(partition: &Partition) -> ReadReplicaRequest {
+    let (topic_id, partition) = (partition.topic_id(), partition.name().partition);
+    ReadReplicaRequest { topic_id, partition, offset: Offset::NONE, ..Default::default() }
+}
+
+pub(super) fn end_of(reader: &LogReader) -> LogEnd {
+    let offset = reader.offsets().end;
+    // A log that has been emptied keeps no epoch.
+    LogEnd { last_epoch: reader.epoch_at(offset + -1).unwrap_or(LeaderEpoch::NONE), offset }
+}
+
+pub(super) async fn ask_end(node: &Node, partition: &Partition, replica: NodeId) -> Option<LogEnd> {
+    let response = node.send_to_broker(replica, &about(partition)).await.ok()?;
+    response.status.result().ok()?;
+    Some(LogEnd { last_epoch: response.last_epoch, offset: response.log_end })
+}
+
+pub(crate) async fn read_replica(
+    node: &Arc<Node>,
+    request: ReadReplicaRequest,
+) -> Result<ReadReplicaResponse, ApiError> {
+    let image = node.metadata.image();
+    let name = image
+        .topic_by_id(request.topic_id)
+        .map(|it| TopicPartition::new(it.name.clone(), request.partition));
+    let partition = name.and_then(|name| node.replicas.get(&name));
+    let partition = partition.filter(|it| it.topic_id() == request.topic_id).ok_or_else(|| {
+        ApiError::new(ResponseError::ReplicaNotAvailable, "It has no open log of the partition.")
+    })?;
+    let LogEnd { last_epoch, offset: log_end } = end_of(partition.reader());
+    let response = ReadReplicaResponse { last_epoch, log_end, ..Default::default() };
+    if request.offset.known().is_none() {
+        return Ok(response);
+    }
+    blocking(move || {
+        let reader = partition.reader();
+        let read = match reader.read(request.offset, READ_BYTES, Isolation::LogEnd, true) {
+            Err(error @ LogError::Missing { .. }) => {
+                return Err(ApiError::new(ResponseError::CorruptMessage, error.to_string()));
+            }
+            read => read?,
+        };
+        let records = read.slice.map(|slice| slice.read()).transpose().map_err(LogError::from)?;
+        // Checked afterwards, so that a truncation in between cannot pass.
+        let is_same_log = match request.witness.known() {
+            Some(witness) => {
+                let epoch = reader.epoch_at(witness).unwrap_or(LeaderEpoch::NONE);
+                witness < reader.offsets().end && epoch == request.witness_epoch
+            }
+            None => partition.leadership().is_ok_and(|it| it.epoch == request.witness_epoch),
+        };
+        if !is_same_log {
+            let message = "Its log does not reach as far, or has other records there.";
+            return Err(ApiError::new(ResponseError::OffsetOutOfRange, message));
+        }
+        Ok(ReadReplicaResponse {
+            records: records.unwrap_or_default(),
+            next_offset: read.next_offset,
+            ..response
+        })
+    })
+    .await
+}

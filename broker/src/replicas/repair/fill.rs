@@ -1,0 +1,116 @@
+//! Fetches the batches that a replica has lost from whoever still has them.
+
+use std::fs;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::bail;
+use ferry_wire::{ApiError, Offset};
+use kafka_protocol::ResponseError;
+
+use super::donors::Donor;
+use crate::node::{Node, blocking};
+use crate::replicas::Partition;
+
+/// An operator creates this file in the leader's folder of the partition to give its holes up.
+const ACCEPT_LOSS: &str = "accept-loss";
+
+/// Returns whether anything was filled, and an error if there are holes and no donor for any.
+pub(super) async fn fill_holes(
+    node: &Arc<Node>,
+    partition: &Arc<Partition>,
+) -> anyhow::Result<bool> {
+    let (image, name) = (node.metadata.image(), partition.name());
+    let Some((topic, state)) = image.topic(&name.topic).zip(image.partition(name)) else {
+        return Ok(false);
+    };
+    let mut replicas = Vec::from_iter(state.replicas.iter().copied().filter(|id| *id != node.id()));
+    replicas.sort_by_key(|id| *id != state.leader);
+    let leads = state.leader == node.id();
+    let source = (leads && topic.is_mirrored(name.partition)).then_some(Donor::Source);
+    let donors = Vec::from_iter(replicas.into_iter().map(Donor::Replica).chain(source));
+
+    let (holes, mut refusals) = (partition.reader().holes(), Vec::new());
+    for hole in &holes {
+        for donor in &donors {
+            match fill(node, partition, hole, *donor).await {
+                Ok(true) => {
+                    tracing::info!(partition = %name, ?donor, "fetched lost records from offset {}", hole.start);
+                    return Ok(true);
+                }
+                Ok(false) => return Ok(false),
+                Err(error) => refusals.push(error),
+            }
+        }
+    }
+    if holes.is_empty() {
+        return Ok(false);
+    }
+    // Those that have answered lack the records too.
+    let lacks = |error: &ApiError| {
+        matches!(error.kind, ResponseError::CorruptMessage | ResponseError::OffsetOutOfRange)
+    };
+    partition.set_beyond_repair(leads && refusals.iter().all(lacks));
+    let ranges = holes.iter().map(|hole| format!("{} to {}", hole.start, hole.end + -1));
+    let ranges = Vec::from_iter(ranges).join(", ");
+    if !leads {
+        bail!("it lacks the offsets {ranges}, and no other replica has given them yet");
+    }
+    let dir = node.replicas.log_dirs[partition.folder()].folder.path.join(name.to_string());
+    let (owner, consent) = (partition.clone(), dir.join(ACCEPT_LOSS));
+    let accept =
+        move || fs::remove_file(consent).is_ok().then(|| owner.with_log(|log| log.accept_loss()));
+    if blocking(accept).await.transpose()?.is_some() {
+        tracing::warn!(partition = %name, "the records at the offsets {ranges} are given up");
+        return Ok(true);
+    }
+    bail!(
+        "no sound copy of the offsets {ranges} is in reach, so reads of them fail. Start the other \
+         replicas, restore the segment from a backup, or give the records up with: touch {}",
+        dir.join(ACCEPT_LOSS).display()
+    )
+}
+
+/// Returns false if the log has changed meanwhile.
+async fn fill(
+    node: &Arc<Node>,
+    partition: &Arc<Partition>,
+    hole: &Range<Offset>,
+    donor: Donor,
+) -> Result<bool, ApiError> {
+    let mut wide = false;
+    loop {
+        let (owner, hole) = (partition.clone(), hole.clone());
+        let planned = blocking(move || owner.with_log(|log| log.plan_patch(&hole, wide)));
+        let Some(mut patch) = planned.await? else { return Ok(false) };
+        let mut obstacle = None;
+        while !patch.wanted().is_empty() && !patch.is_too_narrow() && obstacle.is_none() {
+            let wanted = patch.wanted();
+            let read = donor.read(node, partition, wanted.start, wanted.end).await;
+            let add = move || {
+                let added = read.and_then(|(bytes, known_to)| Ok(patch.add(&bytes, known_to)?));
+                (patch, added.err())
+            };
+            (patch, obstacle) = blocking(add).await;
+            if patch.wanted() == wanted {
+                obstacle.get_or_insert(ApiError::new(
+                    ResponseError::OffsetOutOfRange,
+                    "It has no more.",
+                ));
+            }
+        }
+        wide = patch.is_too_narrow();
+        let (node, owner) = (node.clone(), partition.clone());
+        let install = move || {
+            let _running = node.replicas.maintaining.read();
+            let is_useful = patch.finish()?;
+            is_useful.then(|| owner.with_log(|log| log.install_patch(&mut patch))).transpose()
+        };
+        match (blocking(install).await?, obstacle) {
+            (Some(installed), _) => return Ok(installed),
+            (None, Some(obstacle)) => return Err(obstacle),
+            (None, None) if wide => {}
+            (None, None) => return Ok(false),
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! One of the node's folders, and the condition of its disk.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::{Duration, Instant};
+
+use ferry_log::DiskState;
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+/// Names the kernel's boot in which the folder's logs were opened.
+const BOOT_MARK: &str = ".ferry_boot";
+/// A process that was frozen finds its probe overdue, though the disk has had no time to answer.
+const GRACE: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Condition {
+    Online,
+    /// Reads, retention and small files still work.
+    Full,
+    Failed,
+    /// A probe has taken more than `log.dir.failure.timeout.ms`. Whoever touches it may never return.
+    Hung,
+}
+
+#[derive(Debug)]
+pub(crate) struct Folder {
+    pub path: PathBuf,
+    pub disk: DiskState,
+    /// Unknown if the disk has not worked since the process started.
+    pub(super) id: OnceLock<Uuid>,
+    pub(super) lock: Mutex<Option<File>>,
+    pub(super) probing: Mutex<Probing>,
+    /// Whether a probe has passed since the last failure.
+    pub(super) takes_writes: AtomicBool,
+    /// Threads that are still closing logs in it.
+    closers: AtomicUsize,
+    timeout: Duration,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Probing {
+    Resting,
+    Since(Instant),
+    FoundOverdueAt(Instant),
+    /// The folder has been given up, and must not be touched again.
+    Never,
+}
+
+impl Folder {
+    pub(super) fn new(path: PathBuf, timeout: Duration) -> Self {
+        Self {
+            disk: DiskState::new(path.join(BOOT_MARK)),
+            path,
+            id: OnceLock::new(),
+            lock: Mutex::new(None),
+            probing: Mutex::new(Probing::Resting),
+            takes_writes: AtomicBool::new(true),
+            closers: AtomicUsize::new(0),
+            timeout,
+        }
+    }
+
+    pub fn id(&self) -> Option<Uuid> {
+        self.id.get().copied()
+    }
+
+    pub fn condition(&self) -> Condition {
+        if self.is_hung() {
+            return Condition::Hung;
+        }
+        match self.disk.check().map_err(|error| error.kind()) {
+            Ok(()) => Condition::Online,
+            Err(ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => Condition::Full,
+            Err(_) => Condition::Failed,
+        }
+    }
+
+    pub fn is_online(&self) -> bool {
+        self.condition() == Condition::Online
+    }
+
+    /// Whether a node that starts now can open its logs there.
+    pub fn is_usable(&self) -> bool {
+        let is_free = self.id().is_some() && self.closers.load(Ordering::Acquire) == 0;
+        is_free && matches!(self.condition(), Condition::Online | Condition::Full)
+    }
+
+    pub fn takes_writes(&self) -> bool {
+        self.takes_writes.load(Ordering::Relaxed)
+    }
+
+    pub fn fail(&self, error: &io::Error) {
+        self.takes_writes.store(false, Ordering::Relaxed);
+        self.disk.fail(error);
+    }
+
+    pub(super) fn is_hung(&self) -> bool {
+        let mut probing = self.probing.lock();
+        match *probing {
+            Probing::Since(start) if start.elapsed() > self.timeout => {
+                *probing = Probing::FoundOverdueAt(Instant::now());
+                false
+            }
+            Probing::FoundOverdueAt(then) => then.elapsed() > GRACE,
+            _ => false,
+        }
+    }
+
+    /// Closes files of this folder on a thread of their own. The folder is not
+    /// [usable](Self::is_usable) until that has ended.
+    pub fn close_with(
+        self: &Arc<Self>,
+        close: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
+    ) -> Closing {
+        let (sender, outcome) = mpsc::channel();
+        let folder = self.clone();
+        folder.closers.fetch_add(1, Ordering::AcqRel);
+        std::thread::spawn(move || {
+            let closed = close();
+            folder.closers.fetch_sub(1, Ordering::AcqRel);
+            let _nobody_waits = sender.send(closed);
+        });
+        Closing { folder: self.clone(), outcome }
+    }
+
+    /// The bytes that are free, as far as the system tells.
+    pub fn room(&self) -> u64 {
+        let disk = rustix::fs::statvfs(&self.path).ok().filter(|disk| disk.f_blocks > 0);
+        disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+}
+
+#[must_use]
+pub(crate) struct Closing {
+    folder: Arc<Folder>,
+    outcome: mpsc::Receiver<anyhow::Result<()>>,
+}
+
+impl Closing {
+    /// Blocks, unless the disk hangs.
+    pub fn wait(self) -> anyhow::Result<()> {
+        loop {
+            match self.outcome.recv_timeout(POLL) {
+                Err(mpsc::RecvTimeoutError::Timeout) if !self.folder.is_hung() => {}
+                Ok(closed) => return closed,
+                Err(_) => anyhow::bail!("{} does not answer", self.folder.path.display()),
+            }
+        }
+    }
+}
