@@ -252,10 +252,21 @@ fn refuse_inner_damage(dir: &Path, remedy: &str) -> anyhow::Result<()> {
     let mut segments = list(dir)?;
     segments.retain(|path| path.extension().is_some_and(|extension| extension == "log"));
     segments.sort();
+    let mut epoch = LeaderEpoch(0);
     for path in &segments {
         let bytes = fs::read(path)?;
         let mut rest = &bytes[..];
+        // No checksum covers a batch's offset and epoch, but this log has no gap, and its epochs rise.
+        let mut next = path.file_stem().and_then(|base| base.to_str()?.parse().ok().map(Offset));
         while let Some(batch) = sound(rest) {
+            let is_in_place = next == Some(batch.base_offset()) && epoch <= batch.leader_epoch();
+            ensure!(
+                is_in_place,
+                "{} is damaged at byte {}; {remedy}",
+                path.display(),
+                bytes.len() - rest.len()
+            );
+            (next, epoch) = (Some(batch.next_offset()), batch.leader_epoch());
             rest = &rest[batch.size()..];
         }
         let goes_on = Some(path) != segments.last()

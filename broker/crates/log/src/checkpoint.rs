@@ -1,4 +1,7 @@
 //! The text files in which a data folder keeps one offset for each of its partitions.
+//!
+//! One wrong digit could delete records, so the last entry is a checksum of the others. Apache Kafka
+//! passes it over, as it does any partition that it does not have.
 
 use std::collections::HashMap;
 use std::io;
@@ -8,6 +11,9 @@ use ferry_wire::{Offset, TopicPartition};
 
 use crate::disk;
 use crate::error::{LogError, Result};
+
+/// No topic can have this name.
+const CHECKSUM: &str = "#crc32c";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OffsetCheckpoint {
@@ -31,14 +37,21 @@ impl OffsetCheckpoint {
 
     /// A missing file has no entries.
     pub fn read(self, data_dir: &Path) -> Result<HashMap<TopicPartition, Offset>> {
-        let entries = read_lines(&data_dir.join(self.file_name()), |fields| {
+        let path = data_dir.join(self.file_name());
+        let entries = read_lines(&path, |fields| {
             let [topic, partition, offset] = fields else { return None };
             Some((
                 TopicPartition::new(*topic, partition.parse().ok()?),
                 Offset(offset.parse().ok()?),
             ))
         })?;
-        Ok(entries.into_iter().flatten().collect())
+        let mut entries = entries.unwrap_or_default();
+        if let Some((_, stored)) = entries.pop_if(|(id, _)| &*id.topic == CHECKSUM)
+            && stored.0 != checksum(entries.iter().map(|(id, offset)| line(id, *offset)))
+        {
+            return Err(LogError::BadFile { path, problem: "its checksum is wrong".into() });
+        }
+        Ok(entries.into_iter().collect())
     }
 
     /// Replaces the file durably.
@@ -47,10 +60,18 @@ impl OffsetCheckpoint {
         data_dir: &Path,
         offsets: impl IntoIterator<Item = (&'a TopicPartition, Offset)>,
     ) -> io::Result<()> {
-        let line =
-            |(id, offset): (&TopicPartition, _)| format!("{} {} {offset}", id.topic, id.partition);
-        write_lines(&data_dir.join(self.file_name()), offsets.into_iter().map(line))
+        let mut lines = Vec::from_iter(offsets.into_iter().map(|(id, offset)| line(id, offset)));
+        lines.push(format!("{CHECKSUM} 0 {}", checksum(lines.iter())));
+        write_lines(&data_dir.join(self.file_name()), lines.into_iter())
     }
+}
+
+fn line(id: &TopicPartition, offset: Offset) -> String {
+    format!("{} {} {offset}", id.topic, id.partition)
+}
+
+pub(crate) fn checksum(lines: impl Iterator<Item = impl AsRef<str>>) -> i64 {
+    lines.fold(0, |sum, line| crc32c::crc32c_append(sum, line.as_ref().as_bytes())).into()
 }
 
 /// Reads a version, a count and that many lines. `None` if the file is missing or empty.

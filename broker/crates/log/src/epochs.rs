@@ -5,7 +5,7 @@ use std::path::Path;
 
 use ferry_wire::{LeaderEpoch, Offset};
 
-use crate::checkpoint::{read_lines, write_lines};
+use crate::checkpoint::{checksum, read_lines, write_lines};
 use crate::error::{LogError, Result};
 
 pub(crate) const FILE_NAME: &str = "leader-epoch-checkpoint";
@@ -44,8 +44,15 @@ impl Epochs {
     }
 
     pub fn write(&self, dir: &Path) -> io::Result<()> {
-        let lines = self.0.iter().map(|(epoch, start)| format!("{epoch} {start}"));
-        write_lines(&dir.join(FILE_NAME), lines)
+        write_lines(&dir.join(FILE_NAME), self.lines())
+    }
+
+    pub(crate) fn checksum(&self) -> i64 {
+        checksum(self.lines())
+    }
+
+    fn lines(&self) -> impl Iterator<Item = String> {
+        self.0.iter().map(|(epoch, start)| format!("{epoch} {start}"))
     }
 
     pub fn latest(&self) -> Option<LeaderEpoch> {

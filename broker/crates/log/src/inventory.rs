@@ -3,6 +3,9 @@
 //! Each segment has an empty file, `.ferry_segment.BASE.END.CHECKSUM`. It says that the segment
 //! reaches at least `END`, and gives a checksum of its aborted transactions up to there. A claim
 //! is made after the fact and withdrawn before a change, so a crash never leaves a false one.
+//!
+//! `.ferry_epochs.CHECKSUM` does the like for `leader-epoch-checkpoint`. A crash may leave it outdated,
+//! which only has the epochs read from the batches again.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -12,11 +15,13 @@ use std::sync::Arc;
 
 use ferry_wire::Offset;
 
+use crate::epochs::Epochs;
 use crate::index::Entry;
 use crate::segment::Segment;
 use crate::{disk, layout};
 
 const PREFIX: &str = ".ferry_segment.";
+const EPOCHS_PREFIX: &str = ".ferry_epochs.";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Claim {
@@ -51,11 +56,14 @@ pub(crate) struct Inventory {
     dir: Arc<Path>,
     /// By the segment's base offset.
     claims: BTreeMap<Offset, Claim>,
+    /// The name of the file that claims the epochs.
+    epochs: Option<String>,
 }
 
 impl Inventory {
     pub fn among(dir: Arc<Path>, names: &[String]) -> io::Result<Self> {
-        let mut inventory = Self { dir, claims: BTreeMap::new() };
+        let epochs = names.iter().find(|name| name.starts_with(EPOCHS_PREFIX)).cloned();
+        let mut inventory = Self { dir, claims: BTreeMap::new(), epochs };
         let parse = |name: &String| {
             let [base, end, checksum] = layout::numbers_in(name.strip_prefix(PREFIX)?)?;
             let claim = Claim { end: Offset(end), aborts_checksum: checksum.try_into().ok()? };
@@ -71,6 +79,22 @@ impl Inventory {
 
     pub fn get(&self, base: Offset) -> Option<Claim> {
         self.claims.get(&base).copied()
+    }
+
+    pub fn admits(&self, epochs: &Epochs) -> bool {
+        self.epochs.as_ref().is_none_or(|name| *name == name_for(epochs))
+    }
+
+    pub fn claim_epochs(&mut self, epochs: &Epochs) -> io::Result<()> {
+        let name = name_for(epochs);
+        self.put(self.epochs.as_ref().map(|old| self.dir.join(old)), &self.dir.join(&name))?;
+        self.epochs = Some(name);
+        Ok(())
+    }
+
+    fn put(&self, old: Option<PathBuf>, new: &Path) -> io::Result<()> {
+        let renamed = old.map(|old| disk::if_present(disk::rename(&old, new))).transpose()?;
+        renamed.flatten().map_or_else(|| disk::create(new).map(drop), Ok)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Offset, Claim)> {
@@ -95,11 +119,7 @@ impl Inventory {
             segment.aborts.write()?;
         }
         let new = Claim::up_to(end, segment)?;
-        let path = self.path(base, new);
-        let rename = |old| disk::if_present(disk::rename(&self.path(base, old), &path));
-        if old.map(rename).transpose()?.flatten().is_none() {
-            disk::create(&path)?;
-        }
+        self.put(old.map(|old| self.path(base, old)), &self.path(base, new))?;
         self.claims.insert(base, new);
         Ok(())
     }
@@ -124,7 +144,13 @@ impl Inventory {
     }
 }
 
+fn name_for(epochs: &Epochs) -> String {
+    format!("{EPOCHS_PREFIX}{}", epochs.checksum())
+}
+
 /// Removes a closed log's claims, before a program that would not keep them true takes it over.
 pub fn remove_inventory(dir: &Path) -> io::Result<()> {
-    Inventory::among(dir.into(), &layout::names(dir)?)?.withdraw(|_, _| true)
+    let mut inventory = Inventory::among(dir.into(), &layout::names(dir)?)?;
+    inventory.epochs.iter().try_for_each(|name| disk::remove(&dir.join(name)))?;
+    inventory.withdraw(|_, _| true)
 }

@@ -328,11 +328,14 @@ impl View {
 
         let mut scanner = segment.scan_from(from, SHORT_READS)?;
         let position = scanner.position();
-        let Some(first) = scanner.peek()? else { return Ok(read) };
+        // Some clients check no checksum, and none could set off a repair.
+        let verify = |stop| {
+            let floor = segment::floor(&self.segments, segment);
+            if from < self.fresh_from { segment.verify(position..stop, floor) } else { Ok(()) }
+        };
+        let Some(first) = scanner.peek()? else { return verify(position).map(|()| read) };
         if first.last_offset() >= limit {
-            if from < self.fresh_from {
-                segment.verify(position..position + first.size() as u64)?;
-            }
+            verify(position + first.size() as u64)?;
             return Ok(Read { next_offset: first.base_offset().clamp(from, limit), ..read });
         }
         let allowed = if min_one { max_bytes.max(first.size() as u64) } else { max_bytes };
@@ -361,10 +364,7 @@ impl View {
             })?;
         }
         if stop > position {
-            // Some clients check no checksum, and none could set off a repair.
-            if from < self.fresh_from {
-                segment.verify(position..stop)?;
-            }
+            verify(stop)?;
             let (length, cuts) = ((stop - position) as usize, segment.cuts());
             read.slice = Some(FileSlice { position, length, segment: segment.clone(), cuts });
             if isolation == Isolation::Committed {

@@ -41,6 +41,10 @@ impl<'a> Scanner<'a> {
         Self { floor: None, ..self }
     }
 
+    pub fn not_before(self, floor: Offset) -> Self {
+        Self { floor: Some(floor), ..self }
+    }
+
     fn pass(&mut self, size: u64, end: Offset) {
         self.rest.start += size;
         self.floor = self.floor.and(Some(end));

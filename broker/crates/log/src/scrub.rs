@@ -9,12 +9,13 @@ use ferry_wire::Offset;
 use ferry_wire::batch::BatchError;
 
 use crate::disk;
+use crate::epochs::Epochs;
 use crate::error::Result;
 use crate::index::{OffsetEntry, TimeEntry};
 use crate::inventory::Claim;
 use crate::reader::LogReader;
 use crate::scanner::{LONG_READS, damaged};
-use crate::segment::Segment;
+use crate::segment::{self, Segment};
 use crate::survey::EpochOrder;
 
 /// One pass over one segment. What it finds makes the segment a suspect, as any failed read does.
@@ -59,9 +60,10 @@ impl Scrub {
             }
             let start = self.rest.start;
             if start == 0 {
+                self.end = segment::floor(&view.segments, &self.segment);
                 self.check_files()?;
             }
-            self.check_batches(start.saturating_add(bytes).min(self.rest.end))?;
+            self.check_batches(start.saturating_add(bytes).min(self.rest.end), &view.epochs)?;
             Ok(self.rest.start - start)
         })
     }
@@ -80,7 +82,7 @@ impl Scrub {
         Ok(())
     }
 
-    fn check_batches(&mut self, stop: u64) -> Result<()> {
+    fn check_batches(&mut self, stop: u64, noted: &Epochs) -> Result<()> {
         let (segment, start) = (self.segment.clone(), self.rest.start);
         let wrong =
             |file, position, what: &str| damaged(file, position, BatchError::Corrupt(what.into()));
@@ -93,7 +95,7 @@ impl Scrub {
             let position = scanner.position();
             let Some(batch) = scanner.next_batch()? else { break };
             let fits = segment.may_hold(&batch, self.limit.unwrap_or(segment.extent().end));
-            if !fits || batch.base_offset() < self.end || self.epochs.refutes_last(&batch) {
+            if !fits || batch.base_offset() < self.end || self.epochs.refutes_last(&batch, noted) {
                 return Err(wrong(
                     &segment.data,
                     position,
@@ -105,6 +107,9 @@ impl Scrub {
         }
         self.rest.start = scanner.position();
         evict(start..self.rest.start)?;
+        if self.rest.is_empty() && self.epochs.is_last_wrong(None) {
+            return Err(wrong(&segment.data, start, "its last leader epoch is out of place"));
+        }
 
         let is_here = |offset| (before..self.end).contains(&offset);
         let points_right = |entry: &OffsetEntry| {

@@ -11,6 +11,7 @@ use ferry_wire::{Offset, Timestamp};
 use parking_lot::Mutex;
 
 use crate::cache::{CachedFile, FileCache};
+use crate::epochs::Epochs;
 use crate::error::Result;
 use crate::index::{AbortedTransaction, Index, OffsetEntry, TimeEntry};
 use crate::scanner::{LONG_READS, SHORT_READS, Scanner, damaged};
@@ -40,6 +41,8 @@ pub(crate) struct Extent {
     pub size: u64,
     /// Follows the last batch; the base offset if there is none.
     pub end: Offset,
+    /// Where it would end if the last batch left no gap before it.
+    pub end_without_gap: Offset,
     pub first_timestamp: Timestamp,
     pub newest: TimeEntry,
     last_indexed_position: u64,
@@ -50,6 +53,7 @@ impl Extent {
         Self {
             size: 0,
             end: base,
+            end_without_gap: base,
             first_timestamp: Timestamp::NONE,
             newest: TimeEntry { timestamp: Timestamp::NONE, offset: base },
             last_indexed_position: 0,
@@ -65,6 +69,7 @@ impl Extent {
                 TimeEntry { timestamp: batch.max_timestamp(), offset: batch.last_offset() };
         }
         self.size += batch.size() as u64;
+        self.end_without_gap = self.end + (batch.next_offset() - batch.base_offset());
         self.end = batch.next_offset();
     }
 }
@@ -255,7 +260,7 @@ impl Segment {
         let mut scanner = self.scan(0..disk::metadata(&self.data.path())?.len(), LONG_READS);
         while let Some(batch) = scanner.next_batch()? {
             self.check_place(&batch, &self.extent(), next_base)?;
-            if epochs.refutes_last(&batch) {
+            if epochs.refutes_last(&batch, &Epochs::default()) {
                 let cause = BatchError::Corrupt("a leader epoch is out of place".into());
                 return Err(damaged(&self.data, self.size(), cause));
             }
@@ -275,11 +280,22 @@ impl Segment {
         Err(damaged(&self.data, before.size, cause))
     }
 
-    /// Checks the batches in `bytes`, and that the offsets go on in order after them.
-    pub fn verify(&self, bytes: Range<u64>) -> Result<()> {
+    /// Checks the batches in `bytes`, and that their offsets are in order with their neighbours'.
+    /// No batch may begin before `floor`.
+    pub fn verify(&self, bytes: Range<u64>, floor: Offset) -> Result<()> {
         let Extent { size, end, .. } = self.extent();
+        // Two entries back, so that each batch that a look-up passes over has one before it.
+        let mut start = bytes.start;
+        for _ in 0..2 {
+            start = self.offsets.last_where(|it| it.position < start)?.map_or(0, |it| it.position);
+        }
+        let mut scanner = self.scan(start..bytes.start, SHORT_READS).not_before(floor);
+        let mut before = floor;
+        while let Some(batch) = scanner.next_header()? {
+            before = batch.next_offset();
+        }
         let read_size = LONG_READS.min((bytes.end - bytes.start) as usize + HEADER_SIZE);
-        let mut scanner = self.scan(bytes.start..size, read_size);
+        let mut scanner = self.scan(bytes.start..size, read_size).not_before(before);
         let mut reached = self.base;
         while scanner.position() < bytes.end
             && let Some(batch) = scanner.next_batch()?
@@ -320,6 +336,15 @@ impl Segment {
 /// Whether a segment that starts at `base` can index `offset`.
 pub(crate) fn fits(base: Offset, offset: Offset) -> bool {
     (0..=MAX_RELATIVE_OFFSET).contains(&(offset - base))
+}
+
+/// The lowest offset at which a batch of the segment may begin.
+pub(crate) fn floor(segments: &[Arc<Segment>], segment: &Segment) -> Offset {
+    if segments.first().is_some_and(|first| first.base < segment.base) {
+        segment.base
+    } else {
+        Offset(0)
+    }
 }
 
 /// The segment where `offset` belongs, and all later ones.

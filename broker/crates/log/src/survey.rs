@@ -6,6 +6,7 @@ use ferry_wire::batch::BatchHeader;
 use ferry_wire::{LeaderEpoch, Offset};
 
 use crate::disk;
+use crate::epochs::Epochs;
 use crate::error::{LogError, Result};
 use crate::scanner::{LONG_READS, SHORT_READS};
 use crate::segment::Segment;
@@ -20,31 +21,50 @@ pub(crate) struct Run {
     pub offsets: Range<Offset>,
 }
 
-/// No checksum covers a batch's leader epoch, so one that interrupts another epoch is damage.
-/// Batches that were converted from an old format have none, and may stand anywhere.
+/// No checksum covers a batch's leader epoch. A mirror's source may have had epochs that fall, and
+/// old messages have none, so only a batch that agrees with neither neighbour is taken for damage.
 #[derive(Debug, Default)]
-pub(crate) struct EpochOrder([Option<LeaderEpoch>; 2]);
+pub(crate) struct EpochOrder {
+    before_last: Option<LeaderEpoch>,
+    last: Option<LeaderEpoch>,
+    /// What the log's own notes say of the last batch.
+    noted: Option<LeaderEpoch>,
+}
 
 impl EpochOrder {
     /// Returns whether the batch before this one had a wrong epoch.
-    pub fn refutes_last(&mut self, batch: &BatchHeader<'_>) -> bool {
-        let ([before, last], this) = (self.0, batch.leader_epoch());
-        self.0 = [last, Some(this)];
-        let has_none = |epoch| epoch == LeaderEpoch::NONE;
-        before == Some(this)
-            && !has_none(this)
-            && last.is_some_and(|it| it != this && !has_none(it))
+    pub fn refutes_last(&mut self, batch: &BatchHeader<'_>, notes: &Epochs) -> bool {
+        let is_wrong = self.is_last_wrong(Some(batch.leader_epoch()));
+        (self.before_last, self.last) = (self.last, Some(batch.leader_epoch()));
+        self.noted = notes.at(batch.base_offset());
+        is_wrong
+    }
+
+    /// `next` is `None` at a segment's end.
+    pub fn is_last_wrong(&self, next: Option<LeaderEpoch>) -> bool {
+        let is_alone = |last: &LeaderEpoch| {
+            ![self.before_last, next, Some(LeaderEpoch::NONE)].contains(&Some(*last))
+        };
+        let Some(last) = self.last.filter(is_alone) else { return false };
+        let interrupts = next == self.before_last && next.is_some_and(|it| it != LeaderEpoch::NONE);
+        interrupts || self.noted.is_some_and(|noted| (noted.0 ^ last.0).count_ones() == 1)
     }
 }
 
-/// The runs in the first `size` bytes of a segment whose offsets lie before `limit`.
-pub(crate) fn survey(segment: &Segment, size: u64, limit: Offset) -> Result<Vec<Run>> {
-    let mut runs: Vec<Run> = Vec::new();
+/// The runs in the first `size` bytes of a segment whose offsets lie within `offsets`.
+pub(crate) fn survey(
+    segment: &Segment,
+    size: u64,
+    offsets: Range<Offset>,
+    noted: &Epochs,
+) -> Result<Vec<Run>> {
+    let (mut runs, limit) = (Vec::<Run>::new(), offsets.end);
     // Whether a batch is known to begin at `position`.
     let (mut position, mut is_aligned) = (0, true);
     while position < size {
-        let floor = runs.last().map(|run| run.offsets.end);
-        let (run, stop) = walk(segment, position..size, floor, limit)?;
+        let lowest = if position == 0 { offsets.start } else { segment.base };
+        let floor = runs.last().map_or(lowest, |run| run.offsets.end);
+        let (run, stop) = walk(segment, position..size, floor, limit, noted)?;
         // A record's value may hold batches too, but those never end where the file does.
         is_aligned &= run.is_some() || stop.next.is_some();
         runs.extend(run.filter(|run| is_aligned || run.bytes.end == size));
@@ -78,8 +98,9 @@ fn if_sound<T>(read: Result<Option<T>>) -> Result<Option<T>> {
 fn walk(
     segment: &Segment,
     bytes: Range<u64>,
-    floor: Option<Offset>,
+    floor: Offset,
     limit: Offset,
+    noted: &Epochs,
 ) -> Result<(Option<Run>, Stop)> {
     let mut scanner = segment.scan(bytes.clone(), LONG_READS).in_any_order();
     let (mut run, mut before_last) = (None::<Run>, None);
@@ -88,14 +109,21 @@ fn walk(
         let at = scanner.position();
         let next = if_sound(scanner.peek())?.map(|header| at + header.size() as u64);
         let stop = Stop { at, next };
-        let Some(batch) = if_sound(scanner.next_batch())? else { return Ok((run, stop)) };
+        let Some(batch) = if_sound(scanner.next_batch())? else {
+            if at == bytes.end && epochs.is_last_wrong(None) {
+                let at = before_last.as_ref().map_or(bytes.start, |run: &Run| run.bytes.end);
+                return Ok((before_last, Stop { at, next: Some(bytes.end) }));
+            }
+            return Ok((run, stop));
+        };
         let (base, end) = (batch.base_offset(), batch.next_offset());
-        let lowest = floor.unwrap_or(if at == 0 { Offset(0) } else { segment.base });
-        if base < lowest || !segment.may_hold(&batch, limit) {
+        if base < floor || !segment.may_hold(&batch, limit) {
             return Ok((run, stop));
         }
         // Of two neighbours that contradict each other, either may be the wrong one.
-        if run.as_ref().is_some_and(|run| base < run.offsets.end) || epochs.refutes_last(&batch) {
+        if run.as_ref().is_some_and(|run| base < run.offsets.end)
+            || epochs.refutes_last(&batch, noted)
+        {
             return Ok((before_last, stop));
         }
         let start = run.as_ref().map_or(base, |run| run.offsets.start);

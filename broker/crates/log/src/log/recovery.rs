@@ -20,7 +20,7 @@ use crate::holes::Holes;
 use crate::inventory::Inventory;
 use crate::layout::{self, LOG};
 use crate::producers::Producers;
-use crate::segment::{self, Segment};
+use crate::segment::{self, Extent, Segment};
 use crate::snapshots::{Snapshots, Stage};
 use crate::tidy::tidy;
 
@@ -48,6 +48,7 @@ struct Bounds {
     intact: Offset,
     /// What is cut before it may be wanted, and is kept aside.
     valued: Offset,
+    high_watermark: Offset,
 }
 
 impl Log {
@@ -77,7 +78,8 @@ impl Log {
         let (files, names) = (tidy(&dir, cache)?, layout::names(&dir)?);
         let bases = files.iter().filter(|(_, suffix)| suffix == LOG).map(|&(base, _)| base);
         let segments = bases.map(|base| Arc::new(Segment::new(&dir, base, "", cache)));
-        let stored_epochs = Epochs::read(&dir)?.map(Arc::new);
+        let inventory = Inventory::among(dir.clone(), &names)?;
+        let stored_epochs = Epochs::read(&dir)?.filter(|it| inventory.admits(it)).map(Arc::new);
         Ok(Self {
             config,
             cache: cache.clone(),
@@ -92,7 +94,7 @@ impl Log {
             snapshots: Snapshots::among(dir.clone(), &files),
             epochs: stored_epochs.clone().unwrap_or_default(),
             stored_epochs,
-            inventory: Inventory::among(dir.clone(), &names)?,
+            inventory,
             holes: Holes::among(dir.clone(), &names),
             is_end_in_doubt: false,
             replayed_over: None,
@@ -129,7 +131,7 @@ impl Log {
         // The checkpoint may predate a truncation, and Kafka writes snapshots before it syncs.
         let trusted = if clean { durable } else { durable.min(recovery.recovery_point).max(first) };
         let valued = recovery.high_watermark.max(recovery.recovery_point);
-        let bounds = Bounds { trusted, intact, valued };
+        let bounds = Bounds { trusted, intact, valued, high_watermark: recovery.high_watermark };
 
         for (segment, is_sound) in self.segments.clone().iter().zip(sound) {
             let is_trusted = clean || self.next_base(segment).is_some_and(|next| next <= trusted);
@@ -270,7 +272,16 @@ impl Log {
             segment.data.evict(0..disk::metadata(&segment.data.path())?.len())?;
         }
         segment.aborts.keep_while(|a| a.first_offset < a.last_offset && a.last_offset < trusted)?;
-        let rebuilt = segment.rebuild(next.unwrap_or(NO_LIMIT), self.config.index_interval_bytes);
+        let rebuild = |limit| segment.rebuild(limit, self.config.index_interval_bytes);
+        let mut limit = next.unwrap_or(NO_LIMIT);
+        let mut rebuilt = rebuild(limit);
+        // The log's last batch has no neighbour to show that its offset has moved, but a high
+        // watermark does that lies just where the batch would end if it left no gap.
+        let Extent { end, end_without_gap, .. } = segment.extent();
+        if next.is_none() && end_without_gap < end && end_without_gap == bounds.high_watermark {
+            limit = end_without_gap;
+            rebuilt = rebuild(limit);
+        }
         let end = segment.extent().end;
         // A pending snapshot says that the segment before it ends exactly there.
         let rolled_at = next.filter(|next| self.snapshots.is_pending(*next));
@@ -290,16 +301,18 @@ impl Log {
         self.inventory.withdraw(|base, claimed| base == segment.base && claimed > end)?;
         if let Some(cause) = cause {
             tracing::error!("{cause}");
-            self.salvage_now(segment)?;
+            self.salvage_now(segment, limit)?;
         }
         Ok(true)
     }
 
-    fn salvage_now(&mut self, segment: &Segment) -> Result<()> {
+    fn salvage_now(&mut self, segment: &Segment, limit: Offset) -> Result<()> {
         let (index, path) = (self.index_of(segment), segment.data.path());
         let (size, extent) = (disk::metadata(&path)?.len(), segment.extent());
         let mut salvage = self.salvage_of(index, size);
-        salvage.survey()?;
+        // The epochs are not up to date yet.
+        salvage.epochs = Arc::default();
+        salvage.survey_before(limit)?;
         let runs = &salvage.runs;
         let sound_to = runs.last().map_or(0, |run| run.bytes.end);
         if self.next_base(segment).is_none() && sound_to < size {

@@ -13,10 +13,11 @@ use std::sync::atomic::Ordering;
 use ferry_wire::{Offset, Timestamp};
 
 use super::Log;
+use crate::epochs::Epochs;
 use crate::error::Result;
 use crate::reader::Shared;
 use crate::scanner::LONG_READS;
-use crate::segment::Segment;
+use crate::segment::{self, Segment};
 use crate::staged::Staged;
 use crate::survey::{Run, survey};
 use crate::{disk, layout};
@@ -30,6 +31,8 @@ pub struct Salvage {
     generation: u64,
     segment: Arc<Segment>,
     size: u64,
+    floor: Offset,
+    pub(super) epochs: Arc<Epochs>,
     /// Where the next segment begins.
     limit: Option<Offset>,
     pub(super) runs: Vec<Run>,
@@ -43,7 +46,11 @@ pub struct Salvage {
 impl Salvage {
     /// Reads the whole segment. Returns how many of its bytes are sound.
     pub fn survey(&mut self) -> Result<u64> {
-        let runs = survey(&self.segment, self.size, self.limit.unwrap_or(Offset(i64::MAX)))?;
+        self.survey_before(self.limit.unwrap_or(Offset(i64::MAX)))
+    }
+
+    pub(super) fn survey_before(&mut self, limit: Offset) -> Result<u64> {
+        let runs = survey(&self.segment, self.size, self.floor..limit, &self.epochs)?;
         // A disk that reads nothing at all may come back, and says nothing about this file.
         disk::read(&self.dir.join(layout::PARTITION_METADATA))?;
         let (mut position, mut offset) = (0, self.segment.base);
@@ -111,6 +118,8 @@ impl Log {
             generation: self.generation,
             segment: self.segments[index].clone(),
             size,
+            floor: segment::floor(&self.segments, &self.segments[index]),
+            epochs: self.epochs.clone(),
             limit: self.segments.get(index + 1).map(|next| next.base),
             runs: Vec::new(),
             lost: Vec::new(),

@@ -177,6 +177,7 @@ impl Log {
     /// Must precede a durable snapshot, since recovery reads no epochs from before one.
     pub(super) fn store_epochs(&mut self) -> Result<()> {
         if self.stored_epochs.as_ref() != Some(&self.epochs) {
+            self.inventory.claim_epochs(&self.epochs)?;
             self.epochs.write(&self.dir)?;
             self.stored_epochs = Some(self.epochs.clone());
         }

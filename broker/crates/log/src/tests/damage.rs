@@ -33,8 +33,8 @@ fn lived_in(seed: u64) -> Fixture {
     f
 }
 
-/// The last batch has no neighbour to vouch for its offset and its epoch, so those are spared.
-fn harm(f: &Fixture, random: &mut SmallRng) -> String {
+/// A recovery after a crash takes the epochs from the batches, and cannot always tell a wrong one.
+fn harm(f: &Fixture, spares_epochs: bool, random: &mut SmallRng) -> String {
     let mut files = layout::list(f.log.dir()).unwrap();
     files.retain(|(base, suffix)| f.path(base.0, suffix).metadata().unwrap().len() > 0);
     let logs = Vec::from_iter(files.iter().filter(|(_, suffix)| suffix == ".log").cloned());
@@ -50,15 +50,12 @@ fn harm(f: &Fixture, random: &mut SmallRng) -> String {
         }
         2 => fs::write(&path, &bytes[..place]).unwrap(),
         _ => {
-            let starts = batches(&bytes)
-                .map_while(Result::ok)
-                .scan(0, |at, batch| Some(std::mem::replace(at, *at + batch.size())));
-            let starts = Vec::from_iter(starts.filter(|_| suffix == ".log"));
-            let is_last = Some(base) == logs.last().map(|(base, _)| base);
-            let in_last_offset =
-                is_last && starts.last().is_some_and(|at| (*at..at + 8).contains(&place));
-            let in_epoch = starts.iter().any(|at| (at + 12..at + 16).contains(&place));
-            bytes[if in_last_offset || in_epoch { place + 20 } else { place }] ^=
+            let mut end = 0;
+            let in_epoch = batches(&bytes).map_while(Result::ok).any(|batch| {
+                end += batch.size();
+                (12..16).contains(&(place + batch.size()).wrapping_sub(end))
+            });
+            bytes[if in_epoch && spares_epochs { place + 4 } else { place }] ^=
                 1 << random.random_range(0..8);
             fs::write(&path, bytes).unwrap();
         }
@@ -107,6 +104,13 @@ fn mend(log: &mut Log, donor: &LogReader) {
 
 /// Each read gives what the sound copy gives, or an error.
 fn assert_never_wrong(reader: &LogReader, sound: &LogReader, what: &str) {
+    // Only the scrubber looks at a batch's epoch.
+    let read_from = |reader, offset, most| {
+        read_from(reader, offset, most).map(|(mut bytes, next)| {
+            bytes.iter_mut().take(16).skip(12).for_each(|byte| *byte = 0);
+            (bytes, next)
+        })
+    };
     for offset in (0..reader.offsets().end.0).map(Offset) {
         if let Ok((bytes, _)) = read_from(reader, offset, 0) {
             assert_eq!(
@@ -145,7 +149,8 @@ fn any_harm_to_a_file_is_found_and_mended() {
         if clean_shutdown {
             f.log.close().unwrap();
         }
-        let what = format!("seed {seed}: {}", harm(&f, &mut random));
+        let what =
+            format!("seed {seed}: {}", harm(&f, !clean_shutdown && !is_running, &mut random));
         let recovery = Recovery {
             clean_shutdown,
             kept_unsynced: true,
@@ -356,4 +361,38 @@ fn a_donor_that_has_compacted_further_brings_back_no_deleted_key() {
         assert!(!wide || f.log.install_patch(&mut patch).unwrap());
     }
     assert_eq!(f.record_offsets(), [2, 3]);
+}
+
+#[test]
+fn a_flip_in_the_offset_or_the_epoch_of_the_last_batch_is_found() {
+    for (byte, clean_shutdown) in [(7, false), (5, true), (15, true)] {
+        let mut f = Fixture::new(LogConfig::default());
+        f.fill(3);
+        if clean_shutdown {
+            f.log.close().unwrap();
+        }
+        f.edit(0, ".log", |bytes| bytes[76 * 2 + byte] ^= 4);
+        let high_watermark = Offset(3);
+        f.open_with(Recovery {
+            clean_shutdown,
+            kept_unsynced: true,
+            high_watermark,
+            ..Recovery::default()
+        })
+        .unwrap();
+        scrub_and_salvage(&mut f.log);
+        f.log.close_off_end().unwrap();
+        assert_eq!(f.log.reader().holes(), [Offset(2)..Offset(3)], "byte {byte}");
+    }
+}
+
+#[test]
+fn a_wrong_digit_in_the_epochs_has_them_read_from_the_batches() {
+    let (mut f, sound) = (lived_in(1), lived_in(1));
+    f.log.close().unwrap();
+    let path = f.log.dir().join("leader-epoch-checkpoint");
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace("\n2 ", "\n3 ")).unwrap();
+    f.reopen_as_clean().unwrap();
+    f.commit_all();
+    assert_equal(&f, &sound, "a wrong epoch");
 }

@@ -61,7 +61,13 @@ fn offset_checkpoints_round_trip_and_name_their_faults() {
         (dir.path().join("log-start-offset-checkpoint"), TopicPartition::new("a-b", 3));
     assert!(kind.read(dir.path()).unwrap().is_empty());
     kind.write(dir.path(), [(&id, Offset(42))]).unwrap();
-    assert_eq!(fs::read_to_string(&path).unwrap(), "0\n1\na-b 3 42\n");
+    assert_eq!(
+        fs::read_to_string(&path).unwrap(),
+        format!("0\n2\na-b 3 42\n#crc32c 0 {}\n", crc32c::crc32c(b"a-b 3 42"))
+    );
+    assert_eq!(kind.read(dir.path()).unwrap(), [(id.clone(), Offset(42))].into());
+    fs::write(&path, fs::read_to_string(&path).unwrap().replacen("3 42", "3 43", 1)).unwrap();
+    assert!(matches!(kind.read(dir.path()), Err(LogError::BadFile { .. })));
     fs::write(&path, "\u{feff}0\r\n 1\r\na-b  3 42 \r\n\r\n").unwrap();
     assert_eq!(kind.read(dir.path()).unwrap(), [(id, Offset(42))].into());
     for bad in ["1\n0\n", "0\n2\na 0 1\n", "0\n1\na 0\n", "0\n"] {
