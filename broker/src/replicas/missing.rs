@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use ferry_log::{Log, LogConfig, LogError};
-use ferry_metadata::records::ReplicaHealth;
 use ferry_metadata::{ClusterImage, Topic};
 use ferry_wire::{Now, Offset, TopicPartition};
 
 use super::checkpoints::{self, Stored};
-use super::{LogDir, Partition, Replicas, life_mark, repair};
+use super::{Partition, Replicas, life_mark, repair};
 
 /// Why a partition that is assigned here has no open log.
 #[derive(Debug, Clone, Copy)]
@@ -45,9 +44,9 @@ impl Replicas {
         let stored = match before.unwrap_or(Missing::New) {
             Missing::OutOfReach => return None,
             Missing::Stored(stored) => Some(stored).filter(|it| self.may_retry(it.folder)),
-            Missing::New => self
-                .emptiest(load, |it| !it.checkpoints_outdated.load(Ordering::Relaxed))
-                .map(|folder| Stored { folder, ..Stored::default() }),
+            Missing::New => {
+                self.emptiest(load).map(|folder| Stored { folder, ..Stored::default() })
+            }
         };
         let Some(stored) = stored else {
             if before.is_none() {
@@ -97,11 +96,21 @@ impl Replicas {
         log.set_high_watermark(recovery.high_watermark);
         log.resume_compaction_at(compacted_to);
         let state = topic.partition(name.partition);
+        if let Some(state) = state.filter(|it| it.replicas.len() > 1)
+            && let Some(known) = log.end_of_epoch(state.leader_epoch)
+            && known.end_offset < log.offsets().end
+        {
+            // No leader could tell such a log where it parts from its own.
+            tracing::error!("{} ends in a leader epoch that has never been", dir.display());
+            log.save_from(known.end_offset)?;
+            log.truncate_to(known.end_offset)?;
+            log.doubt_end(Offset(0))?;
+        }
         if has_vanished {
             tracing::error!("the folder {} is missing", dir.display());
             let is_sure = recovery.clean_shutdown || recovery.kept_unsynced;
             log.doubt_end(if is_sure { recovery.high_watermark } else { Offset(0) })?;
-        } else if state.is_some_and(|it| it.health_of(self.node_id) == ReplicaHealth::Lost) {
+        } else if state.is_some_and(|it| it.doubts(self.node_id)) {
             log.doubt_end(Offset(0))?;
         }
         if state.is_some_and(|it| it.replicas.len() == 1) && log.reader().is_end_in_doubt() {
@@ -111,11 +120,7 @@ impl Replicas {
     }
 
     /// Chooses the folder with the fewest partitions, as Kafka does, and counts one more in it.
-    pub(super) fn emptiest(
-        &self,
-        load: &mut Vec<usize>,
-        may_take: fn(&LogDir) -> bool,
-    ) -> Option<usize> {
+    fn emptiest(&self, load: &mut Vec<usize>) -> Option<usize> {
         if load.is_empty() {
             load.resize(self.log_dirs.len(), 0);
             if load.len() > 1 {
@@ -123,7 +128,8 @@ impl Replicas {
             }
         }
         let is_ready = |folder: &usize| {
-            self.log_dirs[*folder].is_online() && may_take(&self.log_dirs[*folder])
+            let log_dir = &self.log_dirs[*folder];
+            log_dir.is_online() && !log_dir.checkpoints_outdated.load(Ordering::Relaxed)
         };
         let folder = (0..load.len()).filter(is_ready).min_by_key(|folder| load[*folder])?;
         load[folder] += 1;

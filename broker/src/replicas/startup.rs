@@ -119,11 +119,8 @@ impl Replicas {
         let stored = |name: &TopicPartition, place: usize| {
             checkpoints[place].1.of(name, checkpoints[place].0)
         };
-        let (mut on_disk, mut load) = (Vec::new(), Vec::new());
-        for (name, state) in self.assigned(image) {
-            let is_counted_on = [&state.eligible, &state.last_known_eligible]
-                .iter()
-                .any(|ids| ids.contains(&self.node_id));
+        let mut on_disk = Vec::new();
+        for (name, _) in self.assigned(image) {
             let found = found.remove(&name).unwrap_or_default();
             let with =
                 |wanted| Vec::from_iter(found.iter().filter(|it| it.0 == wanted).map(|it| it.1));
@@ -131,8 +128,6 @@ impl Replicas {
                 .find(|place| stored(&name, *place).recovery.high_watermark > Offset(0))
                 .or(with(Found::Stray).first().copied())
                 .filter(|_| with(Found::Outdated).is_empty());
-            // Its checkpoints may be older than all of its records.
-            let is_counted_on = is_counted_on && state.replicas.len() > 1;
             let missing = match (&with(Found::Assigned)[..], once_held) {
                 ([place], _) => Missing::Stored(stored(&name, *place)),
                 ([_, _, ..], _) => {
@@ -146,12 +141,7 @@ impl Replicas {
                 (_, Some(place)) => {
                     Missing::Stored(Stored { has_vanished: true, ..stored(&name, place) })
                 }
-                (_, None) => match self.emptiest(&mut load, |_| true).filter(|_| is_counted_on) {
-                    Some(folder) => {
-                        Missing::Stored(Stored { folder, has_vanished: true, ..Stored::default() })
-                    }
-                    None => continue,
-                },
+                (_, None) => continue,
             };
             on_disk.extend(matches!(missing, Missing::Stored(_)).then(|| name.clone()));
             self.missing.lock().insert(name, missing);

@@ -1,6 +1,6 @@
 //! Copies from one leader the partitions that this broker follows there.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,6 +47,8 @@ struct Entry {
     backoff: Duration,
     /// When it last got records, so that without a session the others come first.
     served_at: Instant,
+    /// The leader has found its log to be a prefix of its own.
+    is_matched: bool,
 }
 
 struct Fetcher {
@@ -89,6 +91,7 @@ pub(super) async fn run(
                 () = sleep_until(next_due.unwrap_or_else(Instant::now)), if next_due.is_some() => {}
             }
         };
+        let asked = Vec::from_iter(wanted.iter().map(|(id, it)| (*id, it.partition)));
         let (idle, has_any) = (!busy || wanted.is_empty(), !wanted.is_empty());
         let fetched = tokio::select! {
             fetched = fetcher.fetch(wanted, busy), if has_any => fetched,
@@ -100,7 +103,10 @@ pub(super) async fn run(
             }
         };
         match fetched {
-            Ok(response) => (busy, backoff) = (fetcher.store(response).await, FIRST_BACKOFF),
+            Ok(response) => {
+                fetcher.note_matches(asked, &response).await;
+                (busy, backoff) = (fetcher.store(response).await, FIRST_BACKOFF);
+            }
             Err(error) => {
                 if backoff == FIRST_BACKOFF {
                     tracing::warn!(
@@ -133,6 +139,7 @@ impl Fetcher {
                 resting_until: None,
                 backoff: FIRST_BACKOFF,
                 served_at: Instant::now(),
+                is_matched: false,
             };
             self.entries.insert(
                 key_of(followed),
@@ -210,6 +217,32 @@ impl Fetcher {
                 ResponseError::FetchSessionIdNotFound | ResponseError::InvalidFetchSessionEpoch,
             ) => Ok(response),
             Some(error) => Err(ApiError::new(error, format!("it answered {error}"))),
+        }
+    }
+
+    /// Takes note of the logs in which the leader has found no divergence. It will send whatever
+    /// they have lost from their end. In a session it says so by leaving a partition out.
+    async fn note_matches(&mut self, mut asked: Vec<Key>, response: &FetchResponse) {
+        asked.retain(|key| self.entries.get(key).is_some_and(|entry| !entry.is_matched));
+        if asked.is_empty() || response.error_code != 0 {
+            return;
+        }
+        let mut matching = HashSet::<_>::from_iter(asked);
+        for topic in &response.responses {
+            let differs =
+                |it: &&PartitionData| it.error_code != 0 || it.diverging_epoch.end_offset >= 0;
+            for data in topic.partitions.iter().filter(differs) {
+                matching.remove(&(topic.topic_id, data.partition_index));
+            }
+        }
+        for key in matching {
+            let Some(entry) = self.entries.get_mut(&key) else { continue };
+            let Followed { partition, following } = entry.followed.clone();
+            partition.note_match(following);
+            entry.is_matched = !partition.reader().is_end_in_doubt()
+                || blocking(move || partition.follow(following, Log::trust_end))
+                    .await
+                    .is_some_and(|it| it.is_ok());
         }
     }
 
@@ -333,9 +366,6 @@ fn store_one(node: &Node, followed: &Followed, data: &PartitionData) -> Result<(
         carry_out(node, followed, |_| repair)?;
     }
     let stored = followed.partition.follow(followed.following, |log| -> Result<(), LogError> {
-        // The leader has found no divergence, and will send whatever this log has lost from its end.
-        log.trust_end()?;
-        followed.partition.note_match(followed.following);
         log.append_as_follower(records, Now::read().wall)?;
         let gap_end = data.unknown_tagged_fields.get(&(GAP_END_TAG as i32));
         if let Some(end) = gap_end.and_then(|bytes| bytes.first_chunk()) {

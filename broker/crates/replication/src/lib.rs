@@ -11,5 +11,5 @@ mod throttle;
 pub use follower::{Repair, repair_divergence, repair_out_of_range, repair_overlap};
 pub use leader::{FollowerFetch, Leader};
 pub use position::{FetchPosition, LogOutline, check_epoch, end_of_epoch};
-pub use recovery::{LogEnd, ReadReplicaRequest, ReadReplicaResponse, Verdict, judge_ends};
+pub use recovery::{LogEnd, ReadReplicaRequest, ReadReplicaResponse, Verdict, Witness, judge_ends};
 pub use throttle::Throttle;

@@ -14,6 +14,8 @@ pub trait LogOutline {
 
     fn first_offset_with_epoch(&self) -> Option<Offset>;
 
+    fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch>;
+
     /// `None` for an epoch newer than the latest.
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd>;
 }
@@ -29,6 +31,10 @@ impl LogOutline for LogReader {
 
     fn first_offset_with_epoch(&self) -> Option<Offset> {
         LogReader::first_offset_with_epoch(self)
+    }
+
+    fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        LogReader::epoch_at(self, offset)
     }
 
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd> {

@@ -1,8 +1,11 @@
 //! How a replica that has lost records gets them from the others, whichever of them leads.
 
 use bytes::Bytes;
+use ferry_log::LogOffsets;
 use ferry_wire::mirror::Status;
 use ferry_wire::{LeaderEpoch, NodeId, Offset, TopicId, wire_api, wire_struct};
+
+use crate::LogOutline;
 
 wire_api!(12891, ReadReplicaRequest => ReadReplicaResponse);
 
@@ -14,10 +17,15 @@ wire_struct! {
         pub partition: i32,
         /// Unknown if only the log's end is wanted.
         pub offset: Offset,
-        /// An offset of the asker's log, at the end of what it lacks, and the leader epoch that it
-        /// has there. Two logs that share one are the same up to it.
-        pub witness: Offset,
-        pub witness_epoch: LeaderEpoch,
+        /// With an unknown offset, the replica must lead in that epoch instead.
+        pub witness: Witness,
+    }
+
+    /// An offset of a log, and its leader epoch there. Two logs that share one are the same up to it.
+    #[derive(Debug, Copy)]
+    pub struct Witness {
+        pub offset: Offset,
+        pub epoch: LeaderEpoch,
     }
 
     #[derive(Debug)]
@@ -31,11 +39,33 @@ wire_struct! {
     }
 }
 
+impl Witness {
+    /// For a hole that ends at `end`.
+    pub fn of(log: &impl LogOutline, end: Offset) -> Self {
+        let offset = end.min(log.offsets().end + -1);
+        Self { offset, epoch: log.epoch_at(offset).unwrap_or(LeaderEpoch::NONE) }
+    }
+
+    pub fn is_in(self, log: &impl LogOutline) -> bool {
+        let epoch = log.epoch_at(self.offset).unwrap_or(LeaderEpoch::NONE);
+        self.offset < log.offsets().end && epoch == self.epoch
+    }
+}
+
 /// Of two logs, the one with the greater end has all that was committed in the other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LogEnd {
     pub last_epoch: LeaderEpoch,
     pub offset: Offset,
+}
+
+impl LogEnd {
+    pub fn of(log: &impl LogOutline) -> Self {
+        let LogOffsets { start, end, .. } = log.offsets();
+        // A log whose records have all been deleted knows only the epoch that it would go on in.
+        let last_epoch = log.epoch_at((end + -1).max(start)).unwrap_or(LeaderEpoch::NONE);
+        Self { last_epoch, offset: end }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -88,7 +88,11 @@ fn compare_replicas(world: &mut World, topic: Topic) {
     insist(world, "every replica is in sync", |world| {
         let state = topic.partition(world.image()).unwrap();
         let log = |id: &NodeId| world.nodes[id.0 as usize].folder.replicas[topic as usize].borrow();
-        let is_whole = |id| state.isr.contains(id) && log(id).log.end == log(&state.leader).log.end;
+        let is_whole = |id| {
+            state.isr.contains(id)
+                && log(id).log.hole().is_none()
+                && log(id).log.end == log(&state.leader).log.end
+        };
         !state.is_reassigning()
             && state.leader != NodeId::NONE
             && state.replicas.iter().all(is_whole)

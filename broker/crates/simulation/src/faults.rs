@@ -77,6 +77,10 @@ const ON_BROKERS: &[(u32, Event)] = &[
 const ON_A_PLAIN_TOPIC: &[(u32, Event)] = &[
     (70, |world, _| operator::produce(world, Topic::Plain)),
     (3, |world, _| operator::delete_records(world)),
+    (3, |world, id| world.node(id).folder.is_full.set(true)),
+    (8, |world, id| world.node(id).folder.is_full.set(false)),
+    (4, damage_a_batch),
+    (4, damage_the_end),
 ];
 
 const ON_A_MIRROR: &[(u32, Event)] = &[
@@ -174,6 +178,7 @@ pub fn end(world: &mut World) {
     }
     for id in world.ids() {
         world.node(id).disk.fuse = None;
+        world.node(id).folder.is_full.set(false);
         if world
             .node(id)
             .host()
@@ -203,6 +208,7 @@ pub struct Doubt {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Harm {
     Killed,
+    Damaged,
     Wiped,
     PowerCut,
 }
@@ -217,7 +223,10 @@ fn allows(world: &mut World, id: NodeId, harm: Harm) -> bool {
         let user = nodes[id.0 as usize].folder.user.get();
         let is_back = user != doubt.incarnation && image.broker(*id).unwrap().incarnation == user;
         let mut states = outside.topics.iter().filter_map(|topic| topic.partition(image));
+        let log = &nodes[id.0 as usize].folder.replicas[Topic::Plain as usize].borrow().log;
         !is_back
+            || log.hole().is_some()
+            || log.is_end_in_doubt
             || states.any(|it| {
                 it.isr.len() < MIN_ISR || (it.replicas.contains(id) && !it.isr.contains(id))
             })
@@ -227,7 +236,7 @@ fn allows(world: &mut World, id: NodeId, harm: Harm) -> bool {
     doubts.insert(id, Doubt { worst, incarnation: nodes[id.0 as usize].folder.user.get() });
     let count = |least| doubts.values().filter(|doubt| doubt.worst >= least).count();
     let allowed =
-        count(if count(Harm::PowerCut) > 0 { Harm::Killed } else { Harm::Wiped }) < MIN_ISR;
+        count(if count(Harm::PowerCut) > 0 { Harm::Killed } else { Harm::Damaged }) < MIN_ISR;
     if allowed {
         trace!("{:?}: {id} is {harm:?}", world.time);
         world.doubts = doubts;
@@ -257,6 +266,28 @@ fn crash_broker(world: &mut World, id: NodeId) -> bool {
         }
     }
     true
+}
+
+/// As when a read or the scrubber finds a flipped bit.
+fn damage_a_batch(world: &mut World, id: NodeId) {
+    if world.node(id).process.is_some() && allows(world, id, Harm::Damaged) {
+        let folder = world.node(id).folder.clone();
+        folder.replicas[Topic::Plain as usize].borrow_mut().log.lose_a_batch(&mut world.random);
+        // The broker goes on, so no new start will show that it is back.
+        if world.node(id).host().is_some_and(|host| host.phase.get() == Phase::Serving) {
+            world.doubts.entry(id).and_modify(|doubt| doubt.incarnation = Uuid::nil());
+        }
+    }
+}
+
+/// The broker is killed, and its marks still say that it is whole.
+fn damage_the_end(world: &mut World, id: NodeId) {
+    if world.node(id).process.is_some() && allows(world, id, Harm::Damaged) {
+        world.crash(id);
+        let folder = world.node(id).folder.clone();
+        folder.replicas[Topic::Plain as usize].borrow_mut().log.lose_its_end(&mut world.random);
+        world.outside().sights.note(Sight::EndLost);
+    }
 }
 
 pub fn crash_at_step(world: &mut World, id: NodeId, sight: Option<Sight>) {

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferry_log::{Isolation, LogError, LogReader};
-use ferry_replication::{LogEnd, ReadReplicaRequest, ReadReplicaResponse};
-use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset, TopicPartition};
+use ferry_log::{Isolation, LogError};
+use ferry_replication::{LogEnd, ReadReplicaRequest, ReadReplicaResponse, Witness};
+use ferry_wire::{ApiError, NodeId, Offset, TopicPartition};
 use kafka_protocol::ResponseError;
 
 use crate::mirror::source_log::read_source;
@@ -34,16 +34,11 @@ impl Donor {
         let Self::Replica(id) = self else {
             return read_source(node, partition.name(), offset).await;
         };
-        let reader = partition.reader();
-        let (witness, witness_epoch) = match partition.matched_leader().filter(|it| it.leader == id)
-        {
-            Some(following) => (Offset::NONE, following.epoch),
-            None => {
-                let witness = end.min(reader.offsets().end + -1);
-                (witness, reader.epoch_at(witness).unwrap_or(LeaderEpoch::NONE))
-            }
+        let witness = match partition.matched_leader().filter(|it| it.leader == id) {
+            Some(following) => Witness { offset: Offset::NONE, epoch: following.epoch },
+            None => Witness::of(partition.reader(), end),
         };
-        let request = ReadReplicaRequest { offset, witness, witness_epoch, ..about(partition) };
+        let request = ReadReplicaRequest { offset, witness, ..about(partition) };
         let response = node.send_to_broker(id, &request).await?;
         response.status.result()?;
         Ok((response.records, response.next_offset))
@@ -53,12 +48,6 @@ impl Donor {
 fn about(partition: &Partition) -> ReadReplicaRequest {
     let (topic_id, partition) = (partition.topic_id(), partition.name().partition);
     ReadReplicaRequest { topic_id, partition, offset: Offset::NONE, ..Default::default() }
-}
-
-pub(super) fn end_of(reader: &LogReader) -> LogEnd {
-    let offset = reader.offsets().end;
-    // A log that has been emptied keeps no epoch.
-    LogEnd { last_epoch: reader.epoch_at(offset + -1).unwrap_or(LeaderEpoch::NONE), offset }
 }
 
 pub(super) async fn ask_end(node: &Node, partition: &Partition, replica: NodeId) -> Option<LogEnd> {
@@ -79,7 +68,7 @@ pub(crate) async fn read_replica(
     let partition = partition.filter(|it| it.topic_id() == request.topic_id).ok_or_else(|| {
         ApiError::new(ResponseError::ReplicaNotAvailable, "It has no open log of the partition.")
     })?;
-    let LogEnd { last_epoch, offset: log_end } = end_of(partition.reader());
+    let LogEnd { last_epoch, offset: log_end } = LogEnd::of(partition.reader());
     let response = ReadReplicaResponse { last_epoch, log_end, ..Default::default() };
     if request.offset.known().is_none() {
         return Ok(response);
@@ -94,12 +83,9 @@ pub(crate) async fn read_replica(
         };
         let records = read.slice.map(|slice| slice.read()).transpose().map_err(LogError::from)?;
         // Checked afterwards, so that a truncation in between cannot pass.
-        let is_same_log = match request.witness.known() {
-            Some(witness) => {
-                let epoch = reader.epoch_at(witness).unwrap_or(LeaderEpoch::NONE);
-                witness < reader.offsets().end && epoch == request.witness_epoch
-            }
-            None => partition.leadership().is_ok_and(|it| it.epoch == request.witness_epoch),
+        let is_same_log = match request.witness.offset.known() {
+            Some(_) => request.witness.is_in(reader),
+            None => partition.leadership().is_ok_and(|it| it.epoch == request.witness.epoch),
         };
         if !is_same_log {
             let message = "Its log does not reach as far, or has other records there.";

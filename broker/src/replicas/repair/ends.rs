@@ -7,11 +7,11 @@ use std::time::Instant;
 use anyhow::bail;
 use ferry_log::{Log, LogError};
 use ferry_metadata::{IsrChange, Topic};
-use ferry_replication::{Verdict, judge_ends};
+use ferry_replication::{LogEnd, Verdict, judge_ends};
 use ferry_wire::mirror::DesiredState;
 use futures::future::join_all;
 
-use super::donors::{ask_end, end_of};
+use super::donors::ask_end;
 use crate::node::{Node, blocking};
 use crate::replicas::Partition;
 use crate::replication::submit_isr_changes;
@@ -32,7 +32,7 @@ pub(super) async fn compare(
     let others = join_all(others.map(async |id| (*id, ask_end(node, partition, *id).await))).await;
     let patience = node.settings(&image).millis("unclean.recovery.timeout.ms");
     let is_patient = elected_at.get_or_insert_with(Instant::now).elapsed() < patience;
-    match judge_ends(end_of(partition.reader()), &others, is_patient) {
+    match judge_ends(LogEnd::of(partition.reader()), &others, is_patient) {
         Verdict::Wait => {
             let silent =
                 others.iter().filter(|(_, end)| end.is_none()).map(|(id, _)| id.to_string());
@@ -44,13 +44,7 @@ pub(super) async fn compare(
         }
         Verdict::HandOverTo(successor) => {
             tracing::warn!(partition = %name, "broker {successor} has more of the log, and takes over");
-            let change = IsrChange {
-                topic_id: state.topic_id,
-                index: state.index,
-                leader_epoch: state.leader_epoch,
-                partition_epoch: state.partition_epoch,
-                isr: vec![(successor, None)],
-            };
+            let change = IsrChange::handing_over(state, successor);
             submit_isr_changes(node, vec![(partition.clone(), change)]).await;
             Ok(false)
         }

@@ -229,3 +229,17 @@ async fn a_voter_with_a_damaged_metadata_log_copies_it_from_the_others() {
     cluster.wait_for(TOPIC, 0, |now| now.isr == [0, 1, 2]).await;
     wait_for_equal_logs(&cluster, &[0, 1, 2]).await;
 }
+
+#[tokio::test]
+async fn a_last_leader_that_lost_power_yields_to_a_replica_that_has_more() {
+    let mut cluster = filled("1", &[]).await;
+    crash_all(&mut cluster).await;
+    // Nothing on its disk shows that it ever had more.
+    let folder = cluster.folder(0);
+    fs::write(files(&folder, "log").last().unwrap(), "").unwrap();
+    for file in [".ferry_boot", "replication-offset-checkpoint"] {
+        fs::remove_file(folder.join(file)).unwrap();
+    }
+    cluster.start_nodes(&[0, 1, 2]).await;
+    wait_until_sound(&cluster).await;
+}

@@ -85,7 +85,7 @@ const CLUSTER: &[Definition] = &[
     fixed("replica.fetch.wait.max.ms", int(0), "500"),
     fixed("replica.high.watermark.checkpoint.interval.ms", int(1), "5000"),
     // KIP-966 names it, and Kafka does not have it yet.
-    dynamic("unclean.recovery.timeout.ms", Long(0), "300000"),
+    dynamic("unclean.recovery.timeout.ms", Long(0), "60000"),
     dynamic("leader.replication.throttled.rate", Long(0), super::definition::LONG_MAX),
     dynamic("follower.replication.throttled.rate", Long(0), super::definition::LONG_MAX),
 ];

@@ -30,6 +30,14 @@ pub struct IsrChange {
     pub isr: Vec<(NodeId, Option<i64>)>,
 }
 
+impl IsrChange {
+    /// From a leader that has lost records, in favour of the replica that has the most.
+    pub fn handing_over(partition: &Partition, successor: NodeId) -> Self {
+        let Partition { topic_id, index, leader_epoch, partition_epoch, .. } = *partition;
+        Self { topic_id, index, leader_epoch, partition_epoch, isr: vec![(successor, None)] }
+    }
+}
+
 impl Controller {
     /// Returns the partition as it then is, which has another leader if a reassignment completed.
     pub fn alter_partition(

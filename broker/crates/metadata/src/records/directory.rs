@@ -51,6 +51,15 @@ impl Partition {
         }
     }
 
+    /// Whether a replica that has just started must not lead before it has compared its log with
+    /// the others': it is known to have lost records, or it may lead although it is not known whole.
+    pub fn doubts(&self, replica: NodeId) -> bool {
+        let is_last_resort =
+            self.last_known_eligible.contains(&replica) && !self.eligible.contains(&replica);
+        self.health_of(replica) == ReplicaHealth::Lost
+            || (is_last_resort && self.replicas.len() > 1)
+    }
+
     pub fn is_online(&self, replica: NodeId) -> bool {
         self.health_of(replica) == ReplicaHealth::Online
     }

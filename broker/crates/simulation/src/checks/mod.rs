@@ -42,6 +42,9 @@ pub enum Sight {
     CleanShutdown,
     FollowerTruncation,
     FollowerRestart,
+    HoleFilled,
+    EndLost,
+    LastResortLeader,
     Failback,
     Restart,
     StartFromScratch,
@@ -58,6 +61,7 @@ impl Sight {
         [QuorumTruncation, QuorumSnapshotInstalled, QuorumBatchLost, WipedDisk]
             .into_iter()
             .chain([Acknowledgement, BatchLost, CleanShutdown, FollowerTruncation, FollowerRestart])
+            .chain([HoleFilled, EndLost, LastResortLeader])
             .chain([Failback, Restart, StartFromScratch, SkippedGap])
             .chain(transitions.flat_map(|at| [CrashAt(at), NewLeaderAt(at)]))
     }

@@ -51,6 +51,8 @@ impl PartitionChecks {
         for (mark, seen_in) in history.committed.values() {
             let is_due =
                 *seen_in < epoch && mark.next > deleted_to && !source.compacted.contains(mark);
+            // A hole is served to nobody, and must be filled before the run may end.
+            let is_due = is_due && log.hole() != Some(mark.base..mark.next);
             assert!(!is_due || log.holds(*mark), "{topic:?} lost the committed {mark:?}");
         }
     }

@@ -5,6 +5,7 @@ mod controller;
 mod membership;
 mod mirror;
 mod quorum;
+mod repair;
 mod replicas;
 mod replication;
 
@@ -111,8 +112,10 @@ async fn start_broker(host: Rc<Host>) {
     let epoch = membership::register(&host).await;
     host.tasks.until(|| (host.committed().end_offset().0 > epoch).then_some(())).await;
     host.folder.clean_epoch.take();
+    repair::report_losses(&host).await;
     host.folder.boot_epoch.set(Some(epoch));
     replicas::apply(&host);
+    repair::start(&host);
     host.tasks.spawn(replicas::follow_metadata(host.clone()));
     replication::start(&host);
     host.phase.set(Phase::Serving);

@@ -55,6 +55,8 @@ pub struct Folder {
     pub clean_epoch: Cell<Option<i64>>,
     /// The mark of a process that ran since the machine last had its power cut.
     pub boot_epoch: Cell<Option<i64>>,
+    /// It takes no batch.
+    pub is_full: Cell<bool>,
     pub replicas: [RefCell<Replica>; 3],
 }
 
@@ -138,12 +140,18 @@ fn take_on(host: &Host, topic: Topic, state: &Partition, image: &ClusterImage) {
         (replica.leader, replica.following) = (None, state.leader.known().map(|id| (id, epoch)));
         return;
     }
+    if replica.log.is_end_in_doubt {
+        return replica.give_up_role();
+    }
     if !replica.is_mirrored() {
         replica.log.begin_epoch(epoch);
     }
     let (min_isr, end) = (image.min_insync_replicas(topic.id()), replica.log.end);
     if replica.leader.as_ref().is_none_or(|leader| leader.partition().leader_epoch != epoch) {
         trace!("{}: leads {topic:?} in epoch {epoch}, from {end}", host.id);
+        if !state.is_online(host.id) {
+            host.outside.sights.note(Sight::LastResortLeader);
+        }
         let mut checks = host.outside.checks.borrow_mut();
         checks.elected(topic, host.id, epoch);
         checks.holds_committed(topic, epoch, &replica.log, &host.outside.source.borrow());
@@ -164,6 +172,9 @@ pub async fn produce(host: Rc<Host>, topic: Topic, values: Vec<[u8; 8]>) -> Answ
         tie.iter().try_for_each(|tie| tie.check_writable("", 0)).map_err(|error| error.kind)?;
         if !leader.has_enough_replicas() {
             return Err(ResponseError::NotEnoughReplicas);
+        }
+        if host.folder.is_full.get() {
+            return Err(ResponseError::KafkaStorageError);
         }
         if let Some(tie) = tie {
             let epoch = leader.partition().leader_epoch;

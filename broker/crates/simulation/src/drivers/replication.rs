@@ -95,6 +95,10 @@ async fn fetch_once(host: &Host, topic: Topic, following: (NodeId, LeaderEpoch))
             if let Some(repair) = entries.first().and_then(overlap) {
                 carry_out(host, log, repair);
             }
+            log.is_end_in_doubt = false;
+            if host.folder.is_full.get() && !entries.is_empty() {
+                return Err(ResponseError::KafkaStorageError);
+            }
             for entry in entries {
                 assert!(log.append(entry), "a leader's batch does not fit its follower's log");
             }
@@ -142,7 +146,6 @@ async fn serve(host: Rc<Host>, fetch: Fetch) -> Answer<Fetched> {
         let mut replica = host.replica(topic);
         let is_mirrored = replica.is_mirrored();
         let (leader, log) = replica.leading()?;
-        let entries = log.from(position.offset).iter().take(max_batches).cloned();
         let is_doubted = leader.doubts(fetch.follower, fetch.log_start..position.offset);
         let checks_gaps = leader.checks_gaps_of(fetch.follower, is_mirrored);
         let held_end = checks_gaps.then(|| log.end_of_batches_before(position.offset));
@@ -152,11 +155,17 @@ async fn serve(host: Rc<Host>, fetch: Fetch) -> Answer<Fetched> {
         if diverging.is_none() && gap_end > position.offset {
             return Ok(Fetched::Gap(gap_end));
         }
-        let records = || Fetched::Records(entries.collect(), log.offsets());
-        Ok(diverging.map_or_else(records, Fetched::Diverging))
+        if let Some(diverging) = diverging {
+            return Ok(Fetched::Diverging(diverging));
+        }
+        let entries = log.readable_from(position.offset)?.iter().take(max_batches).cloned();
+        Ok(Fetched::Records(entries.collect(), log.offsets()))
     };
-    if let Fetched::Records(entries, offsets) = look()? {
+    let first_look = look()?;
+    if !matches!(first_look, Fetched::Diverging(_)) {
         report(&host, fetch)?;
+    }
+    if let Fetched::Records(entries, offsets) = first_look {
         let has_news = || {
             let mut replica = host.replica(topic);
             let Ok((leader, log)) = replica.leading() else { return true };

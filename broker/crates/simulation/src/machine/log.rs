@@ -1,10 +1,13 @@
 //! A partition's log in memory. It keeps the rules of `ferry_log::Log`, and uses its epoch cache.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use ferry_log::{EpochEnd, Epochs, LogOffsets};
 use ferry_replication::LogOutline;
 use ferry_wire::batch::{Batch, HEADER_SIZE};
 use ferry_wire::{LeaderEpoch, Offset};
+use kafka_protocol::ResponseError;
 use rand::Rng;
 
 /// Tells a batch from every other.
@@ -43,6 +46,9 @@ pub struct Log {
     pub end: Offset,
     pub entries: Vec<Entry>,
     pub epochs: Epochs,
+    pub is_end_in_doubt: bool,
+    /// The offsets of one batch that was damaged.
+    hole: Option<Range<Offset>>,
     synced: Offset,
 }
 
@@ -50,6 +56,46 @@ impl Log {
     /// The batch that holds or follows `offset`, and all after it.
     pub fn from(&self, offset: Offset) -> &[Entry] {
         &self.entries[self.entries.partition_point(|entry| entry.mark.next <= offset)..]
+    }
+
+    pub fn hole(&self) -> Option<Range<Offset>> {
+        self.hole.clone().filter(|hole| hole.end > self.start)
+    }
+
+    /// Like [`Self::from`], up to a hole.
+    pub fn readable_from(&self, offset: Offset) -> Result<&[Entry], ResponseError> {
+        let entries = self.from(offset);
+        let Some(hole) = self.hole().filter(|hole| hole.end > offset) else { return Ok(entries) };
+        let before = &entries[..entries.partition_point(|entry| entry.mark.base < hole.end)];
+        if before.is_empty() { Err(ResponseError::KafkaStorageError) } else { Ok(before) }
+    }
+
+    /// Loses a committed batch that is not the last. Returns whether there was one.
+    pub fn lose_a_batch(&mut self, random: &mut impl Rng) -> bool {
+        let count = self.entries.partition_point(|entry| entry.mark.next < self.high_watermark);
+        if count == 0 || self.hole().is_some() {
+            return false;
+        }
+        let Mark { base, next, .. } = self.entries.remove(random.random_range(0..count)).mark;
+        self.hole = Some(base..next);
+        self.sync();
+        true
+    }
+
+    pub fn fill_hole(&mut self, entry: Entry) {
+        assert_eq!(
+            self.hole.take(),
+            Some(entry.mark.base..entry.mark.next),
+            "a patch does not fit"
+        );
+        let place = self.entries.partition_point(|other| other.mark.base < entry.mark.base);
+        self.entries.insert(place, entry);
+    }
+
+    /// Loses any amount of its end, synced or not, and knows that it may have.
+    pub fn lose_its_end(&mut self, random: &mut impl Rng) {
+        self.truncate_to(Offset(random.random_range(self.start.0..=self.end.0)));
+        self.is_end_in_doubt = true;
     }
 
     pub fn marks(&self, from: Offset) -> impl Iterator<Item = Mark> {
@@ -75,7 +121,8 @@ impl Log {
 
     pub fn end_of_batches_before(&self, offset: Offset) -> Offset {
         let last = self.entries.iter().rfind(|entry| entry.mark.base < offset);
-        last.map_or(self.start, |last| last.mark.next.max(self.start))
+        let in_hole = self.hole().filter(|hole| hole.start < offset).map(|it| it.end.min(offset));
+        last.map(|last| last.mark.next).max(in_hole).unwrap_or_default().max(self.start)
     }
 
     pub fn past_trailing_gap(&self, offset: Offset) -> Offset {
@@ -137,6 +184,7 @@ impl Log {
             let first_cut = self.entries.drain(kept..).next().map_or(offset, |cut| cut.mark.base);
             let emptied = self.start.min(offset).min(first_cut);
             self.end = self.entries.last().map_or(emptied, |last| last.mark.next);
+            self.hole.take_if(|hole| hole.end > self.end);
             self.start = self.start.min(self.end);
             self.synced = self.synced.min(self.end);
             self.set_high_watermark(self.high_watermark);
@@ -180,6 +228,10 @@ impl LogOutline for Log {
 
     fn first_offset_with_epoch(&self) -> Option<Offset> {
         self.epochs.first_offset()
+    }
+
+    fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        self.epochs.at(offset)
     }
 
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd> {
