@@ -80,3 +80,34 @@ tests:
         exp_samples:
           - { labels: '{alertname="FerryConnectionsRefused"}', value: 1 }
           - { labels: '{alertname="FerryNetworkMemoryShort"}', value: 1 }
+
+  - name: a node waits for the disk of its metadata log
+    interval: 1m
+    input_series:
+      - { series: 'up{job="ferry", instance="a"}', values: 1x20 }
+      - { series: 'up{job="ferry", instance="b"}', values: 1x20 }
+      - { series: 'ferry_active_controller{job="ferry", instance="a"}', values: 0 0 stale }
+      - { series: 'ferry_active_controller{job="ferry", instance="b"}', values: 1x20 }
+      - { series: 'ferry_offline_log_dirs{job="ferry", instance="a"}', values: 0 0 1x18 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="FerryLogDirOffline"}', value: 1 }
+          - { labels: '{alertname="FerryNodeDown"}', value: 1 }
+
+  - name: one replica is mended, and another has no sound copy
+    interval: 1m
+    input_series:
+      - { series: ferry_active_controller, values: 1x20 }
+      - { series: ferry_offline_log_dirs, values: 0x20 }
+      - { series: ferry_repaired_partitions_total, values: 0 0 1x18 }
+      - { series: ferry_damaged_partitions, values: 0 2 1x18 }
+      - { series: ferry_partitions_beyond_repair, values: 0 1x19 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="FerryRecordsLost"}', value: 1 }
+          - { labels: '{alertname="FerryReplicaDamaged"}', value: 1 }
+          - { labels: '{alertname="FerryReplicaRepaired"}', value: 1 }

@@ -10,7 +10,7 @@ groups:
         annotations:
           summary: "The quorum has no leader, or no node answers. Start a majority of the controllers."
       - alert: FerryNodeDown
-        expr: 'up == 0 and on (job, instance) last_over_time(ferry_active_controller[7d])'
+        expr: '(up unless on (job, instance) ferry_active_controller) and on (job, instance) last_over_time(ferry_active_controller[7d])'
         for: 2m
         labels: { severity: warning }
         annotations:
@@ -33,6 +33,30 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "A log is unusable. The broker's log names the disk error."
+      - alert: FerryLogDirOffline
+        expr: 'max_over_time(ferry_offline_log_dirs[2m]) > 0'
+        for: 0m
+        labels: { severity: critical }
+        annotations:
+          summary: "A disk is full, fails or hangs; the node's log says which. Mend it, and the folder comes back by itself."
+      - alert: FerryRecordsLost
+        expr: 'ferry_partitions_beyond_repair > 0'
+        for: 0m
+        labels: { severity: critical }
+        annotations:
+          summary: "No replica has a sound copy of some records, and consumers fail there. The node's log names them, and what to do."
+      - alert: FerryReplicaDamaged
+        expr: 'ferry_damaged_partitions > 0'
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "A repair does not end. The node's log says what it waits for."
+      - alert: FerryReplicaRepaired
+        expr: 'increase(ferry_repaired_partitions_total[1h]) > 0'
+        for: 0m
+        labels: { severity: info }
+        annotations:
+          summary: "A replica was damaged, and is sound again. Check the disk, and remove the .damaged files."
       - alert: FerryStorageErrors
         expr: 'rate(ferry_refused_writes_total{error="KafkaStorageError"}[5m]) > 0'
         for: 0m
