@@ -65,7 +65,7 @@ impl Inode {
         if size > self.size() {
             self.touch(self.size()..size);
         }
-        self.bytes.resize(size, 0);
+        resize(&mut self.bytes, size);
         self.modified = SystemTime::now();
     }
 
@@ -97,7 +97,7 @@ impl Inode {
 
     /// `size` is at most the file's.
     fn write_back(&mut self, size: usize, mut reaches_disk: impl FnMut() -> bool) {
-        self.durable_bytes.resize(size, 0);
+        resize(&mut self.durable_bytes, size);
         for page in std::mem::take(&mut self.dirty) {
             let bytes = page * PAGE..size.min((page + 1) * PAGE);
             if !bytes.is_empty() && reaches_disk() {
@@ -213,6 +213,12 @@ impl Tree {
             };
         }
     }
+}
+
+/// Without optimisation, `Vec::resize` takes a tenth of a second for a few megabytes.
+fn resize(bytes: &mut Vec<u8>, size: usize) {
+    bytes.truncate(size);
+    bytes.append(&mut vec![0; size - bytes.len()]);
 }
 
 fn folders_of(change: &Change) -> impl Iterator<Item = u64> {

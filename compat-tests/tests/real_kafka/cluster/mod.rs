@@ -1,5 +1,8 @@
 //! Three Ferry processes as one cluster.
 
+mod bad_disks;
+mod damage;
+mod failed_folder;
 mod faults;
 mod live_mirror;
 mod migration;
@@ -17,5 +20,10 @@ fn brisk_cluster() -> FerryClusterBuilder {
         ("replica.lag.time.max.ms", "3000"),
         ("request.timeout.ms", "3000"),
         ("leader.imbalance.check.interval.seconds", "1"),
+        ("log.dir.failure.timeout.ms", "4000"),
+        ("log.initial.task.delay.ms", "500"),
+        ("log.scrubber.interval.ms", "2000"),
+        // Each replica compacts at its own pace, and the tests compare their bytes.
+        ("log.cleaner.enable", "false"),
     ])
 }

@@ -6,6 +6,8 @@ use rand::Rng;
 use rand::rngs::SmallRng;
 
 use super::Walk;
+use crate::cluster::damage::Damage;
+use crate::cluster::failed_folder::FailingFolder;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Fault {
@@ -16,6 +18,9 @@ pub enum Fault {
     /// Of the link to one other node, or of both.
     Cut(Way),
     SlowDisk,
+    FailedDisk(DiskFault),
+    BadSector,
+    Damage(Damage),
 }
 
 /// As the victim sees it.
@@ -34,6 +39,16 @@ pub const FAULTS: &[Fault] = &[
     Fault::Cut(Way::Out),
     Fault::Cut(Way::Both),
     Fault::SlowDisk,
+    Fault::FailedDisk(DiskFault::Full),
+    Fault::FailedDisk(DiskFault::Reads),
+    Fault::FailedDisk(DiskFault::Writes),
+    Fault::FailedDisk(DiskFault::Syncs),
+    Fault::FailedDisk(DiskFault::ReadOnly),
+    Fault::FailedDisk(DiskFault::Hang),
+    Fault::BadSector,
+    Fault::Damage(Damage::FlipBit),
+    Fault::Damage(Damage::Shorten),
+    Fault::Damage(Damage::Remove),
 ];
 
 impl Walk {
@@ -64,6 +79,9 @@ impl Walk {
             Fault::PowerCutOfAll => self.machines.cut_all_power(random).await,
             Fault::Cut(way) => self.cut_links(victim, way, random).await,
             Fault::SlowDisk => self.slow_disk(victim, random).await,
+            Fault::FailedDisk(fault) => self.fail_disk(victim, fault, random).await,
+            Fault::BadSector => self.spoil_sector(victim, random).await,
+            Fault::Damage(damage) => self.damage_files(victim, damage, random).await,
         }
     }
 
@@ -110,5 +128,35 @@ impl Walk {
         .await?;
         disk.mend();
         Ok(())
+    }
+
+    async fn fail_disk(
+        &mut self,
+        victim: usize,
+        fault: DiskFault,
+        random: &mut SmallRng,
+    ) -> Result<()> {
+        let (cluster, disks) = (&mut self.machines.cluster, &self.machines.disks[victim]);
+        let place = random.random_range(0..disks.len());
+        let disk = &disks[place];
+        let folder = FailingFolder::look_at(cluster, victim, &disk.folder()).await?;
+        disk.fail(fault);
+        let took = folder.gets_out_of_the_way(cluster).await?;
+        println!(
+            "    the partitions of folder {} of {} moved in {took:.1?}",
+            place + 1,
+            disks.len()
+        );
+        self.traffic.goes_on().await?;
+        if random.random_ratio(1, 4) {
+            println!("    killed before the disk is mended");
+            // A process ends only once its calls to a hung disk have returned.
+            let node = &mut cluster.nodes[victim];
+            tokio::join!(biased; node.kill(), async { disk.mend() }).0?;
+            node.restart().await?;
+        } else {
+            disk.mend();
+        }
+        folder.comes_back(cluster).await
     }
 }

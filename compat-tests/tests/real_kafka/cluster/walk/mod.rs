@@ -1,6 +1,7 @@
 //! Seeded walks through faults of machines, links and disks, under traffic and beside a mirror.
 
 mod faults;
+mod files;
 
 use std::ops::Range;
 use std::time::Instant;
