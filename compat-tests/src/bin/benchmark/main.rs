@@ -14,6 +14,7 @@ mod mirror_maker;
 mod plot;
 mod produce;
 mod score;
+mod scrubber;
 mod startup;
 mod throttle;
 mod verify;
@@ -54,6 +55,8 @@ enum Benchmark {
     Failover,
     /// How closely a copy keeps to a throttle, and to a quota of the source.
     Throttle,
+    /// What the scrubber costs producers.
+    Scrubber,
 }
 
 #[derive(Parser)]
@@ -110,6 +113,7 @@ impl Benchmark {
             Self::Connections => growth::connections(options).await,
             Self::Failover => failover::run(options).await,
             Self::Throttle => throttle::run(options).await,
+            Self::Scrubber => scrubber::run(options).await,
         }
     }
 }
