@@ -31,6 +31,7 @@ mod peers;
 mod quorum;
 mod replicas;
 mod replication;
+mod run;
 mod server;
 mod storage;
 mod topics;

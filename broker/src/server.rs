@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::sleep;
 
-use crate::broker::Run;
 use crate::node::Node;
 use crate::ops::Observed;
+use crate::run::{self, Run};
 use crate::storage::{Condition, Storage};
 use crate::{BrokerConfig, BrokerError};
 
@@ -43,7 +43,7 @@ pub async fn serve(
 ) -> Result<(), BrokerError> {
     let mut stop = pin!(stop);
     let opened = tokio::select! {
-        opened = crate::broker::open(&config) => opened,
+        opened = run::open(&config) => opened,
         () = &mut stop => return Ok(()),
     };
     let (storage, observed, _metrics) = opened.map_err(BrokerError)?;
@@ -76,7 +76,7 @@ impl Server {
             let (config, storage, observed) =
                 (self.config.clone(), self.storage.clone(), self.observed.clone());
             let starting = runtime.spawn(run.clone().start(config, storage, observed));
-            let _threads = Threads(Some(runtime));
+            let threads = Threads(Some(runtime));
             let end = tokio::select! {
                 // A broker may wait long for its quorum. What it has done by then is safe to interrupt.
                 () = &mut stop => End::Stop,
@@ -96,7 +96,7 @@ impl Server {
             }
             let closed = run.stop(!matches!(end, End::Broken(_))).await;
             self.observed.forget_node();
-            drop(_threads);
+            drop(threads);
             run.keep_ports(&mut self.config);
             let wait = match end {
                 End::Stop => return closed,

@@ -15,6 +15,8 @@ use ferry_raft::{ElectionState, LogView, Position, Storage, snapshot};
 use ferry_wire::batch::Batch;
 use ferry_wire::{LeaderEpoch, Now, Offset};
 
+use crate::storage::{is_full, make_folder_private, reserve};
+
 const QUORUM_STATE: &str = "quorum-state";
 
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +56,7 @@ pub(super) struct Disk {
 impl Disk {
     /// `remedy` is what to do about damage.
     pub fn open(dir: &Path, segment_bytes: u64, remedy: &str) -> anyhow::Result<Self> {
-        crate::storage::make_folder_private(dir)?;
+        make_folder_private(dir)?;
         refuse_inner_damage(dir, remedy)?;
         let segment_time = Duration::MAX;
         let config =
@@ -116,10 +118,9 @@ impl Disk {
         &mut self,
         write: impl Fn(&mut Log) -> Result<T, LogError>,
     ) -> Result<T, LogError> {
-        use io::ErrorKind::{QuotaExceeded, StorageFull};
         match write(&mut self.log) {
-            Err(LogError::Io(error)) if matches!(error.kind(), StorageFull | QuotaExceeded) => {
-                self.log.dir().parent().map(crate::storage::reserve::release);
+            Err(LogError::Io(error)) if is_full(&error) => {
+                self.log.dir().parent().map(reserve::release);
                 write(&mut self.log)
             }
             written => written,

@@ -36,6 +36,8 @@ pub(super) struct Stored {
     pub compacted_to: Offset,
     /// The log's own folder was there once, and is not now.
     pub has_vanished: bool,
+    /// An attempt to open it has failed, and was logged.
+    pub has_failed: bool,
 }
 
 impl Stored {
@@ -78,7 +80,7 @@ impl StoredOffsets {
         let Self { clean_shutdown, kept_unsynced, .. } = *self;
         let recovery =
             Recovery { clean_shutdown, kept_unsynced, recovery_point, log_start, high_watermark };
-        Stored { folder, recovery, compacted_to, has_vanished: false }
+        Stored { folder, recovery, compacted_to, ..Stored::default() }
     }
 }
 
@@ -95,13 +97,16 @@ pub(super) fn mark_clean_shutdown(folder: &Folder, broker_epoch: i64) -> io::Res
 }
 
 impl Replicas {
-    /// Makes the start offsets of these logs survive a crash. Blocks.
+    /// Makes the start offsets of these logs survive a crash, and their high watermarks: one from
+    /// before a truncation would pass for a loss. Blocks.
     pub fn checkpoint_log_starts<'a>(
         &self,
         partitions: impl IntoIterator<Item = &'a Partition>,
     ) -> Result<(), LogError> {
         let folders = BTreeSet::from_iter(partitions.into_iter().map(Partition::folder));
-        folders.into_iter().try_for_each(|folder| self.checkpoint(folder, &[LogStart]))
+        folders
+            .into_iter()
+            .try_for_each(|folder| self.checkpoint(folder, &[LogStart, HighWatermark]))
     }
 
     /// For all four files, the caller holds `membership`.
@@ -110,7 +115,10 @@ impl Replicas {
         folder: usize,
         files: &[OffsetCheckpoint],
     ) -> Result<(), LogError> {
-        self.log_dirs[folder].change(|| Ok(self.write_checkpoints(folder, files)?))
+        let log_dir = &self.log_dirs[folder];
+        let write =
+            || self.write_checkpoints(folder, files).inspect_err(|it| log_dir.folder.disk.fail(it));
+        log_dir.change(|| Ok(write()?))
     }
 
     pub(super) fn write_checkpoints(

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ferry_log::LogError;
 use parking_lot::{Mutex, RwLock};
 
-use crate::storage::{Condition, Folder};
+use crate::storage::{Condition, Folder, is_full};
 
 pub(crate) struct LogDir {
     pub folder: Arc<Folder>,
@@ -48,7 +48,8 @@ impl LogDir {
         self.folder.fail(error);
     }
 
-    /// Runs work on the folder unless it is closed, and takes a disk error for the folder's. Blocks.
+    /// Runs work on the folder unless it is closed, and tells it if the disk is full. Any other
+    /// error may be one partition's alone, and is left to the probe. Blocks.
     pub(super) fn change<T>(
         &self,
         work: impl FnOnce() -> Result<T, LogError>,
@@ -58,7 +59,9 @@ impl LogDir {
             return Err(LogError::Closed);
         }
         work().inspect_err(|error| {
-            if let LogError::Io(cause) = error {
+            if let LogError::Io(cause) = error
+                && is_full(cause)
+            {
                 self.folder.disk.fail(cause);
             }
         })

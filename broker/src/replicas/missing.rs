@@ -64,10 +64,12 @@ impl Replicas {
         });
         opened
             .inspect_err(|error| {
-                tracing::error!("cannot open the log of {name}, and will keep trying: {error}");
+                if !stored.has_failed {
+                    tracing::error!("cannot open the log of {name}, and will keep trying: {error}");
+                }
                 // The attempt may have left files there, and changed them.
                 let recovery = ferry_log::Recovery { clean_shutdown: false, ..stored.recovery };
-                let stored = Missing::Stored(Stored { recovery, ..stored });
+                let stored = Missing::Stored(Stored { recovery, has_failed: true, ..stored });
                 self.missing.lock().insert(name.clone(), stored);
             })
             .ok()
@@ -85,7 +87,7 @@ impl Replicas {
         name: &TopicPartition,
         topic: &Topic,
         config: &LogConfig,
-        Stored { folder, recovery, compacted_to, has_vanished }: Stored,
+        Stored { folder, recovery, compacted_to, has_vanished, .. }: Stored,
     ) -> Result<Partition, LogError> {
         let home = &self.log_dirs[folder].folder;
         let dir = home.path.join(name.to_string());

@@ -386,7 +386,7 @@ fn carry_out(
     followed: &Followed,
     decide: impl FnOnce(&Log) -> Repair,
 ) -> Result<(), ApiError> {
-    let moved_start = followed.partition.follow(followed.following, |log| {
+    let went_back = followed.partition.follow(followed.following, |log| {
         let (before, repair) = (log.offsets(), decide(log));
         // After an unclean election these may be the last copy. A mirror's leader keeps its own.
         if let Repair::TruncateTo(offset) = repair
@@ -405,10 +405,10 @@ fn carry_out(
             let (partition, lost_committed) = (followed.partition.name(), log.offsets().end < before.high_watermark);
             tracing::info!(%partition, end = before.end.0, lost_committed, "matching the leader's log: {repair:?}");
         }
-        Ok::<_, LogError>(log.offsets().start < before.start)
+        Ok::<_, LogError>(log.offsets().start < before.start || log.offsets().end < before.high_watermark)
     });
-    // After a crash, a stale checkpoint would hide the records that come next.
-    if moved_start.transpose()? == Some(true) {
+    // After a crash, a stale checkpoint would hide the records that come next, or pass for a loss.
+    if went_back.transpose()? == Some(true) {
         node.replicas.checkpoint_log_starts([&*followed.partition])?;
     }
     Ok(())

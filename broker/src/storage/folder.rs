@@ -73,9 +73,9 @@ impl Folder {
         if self.is_hung() {
             return Condition::Hung;
         }
-        match self.disk.check().map_err(|error| error.kind()) {
+        match self.disk.check() {
             Ok(()) => Condition::Online,
-            Err(ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => Condition::Full,
+            Err(error) if is_full(&error) => Condition::Full,
             Err(_) => Condition::Failed,
         }
     }
@@ -152,4 +152,8 @@ impl Closing {
             }
         }
     }
+}
+
+pub(crate) fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }

@@ -18,7 +18,7 @@ pub(crate) use bootstrap::read_first_users;
 use ferry_wire::security::ScramCredential;
 use ferry_wire::{NodeId, format_uuid, random_uuid};
 use folder::Probing;
-pub(crate) use folder::{Condition, Folder};
+pub(crate) use folder::{Condition, Folder, is_full};
 use meta::{META_FILE, Meta};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;

@@ -27,6 +27,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 mod tidy;
+mod timestamps;
 
 pub use cache::FileCache;
 pub use compaction::{Cleaned, Compaction, SourceHolds};

@@ -88,12 +88,15 @@ impl Log {
         Ok(is_news)
     }
 
-    /// Tells the other logs on the disk. If the folder itself has gone, only recovery can go on.
+    /// Tells the other logs on the disk. If it is this log's files that are wrong, they must not
+    /// take the whole disk out of service again and again.
     pub(super) fn note_failed_write(&mut self, error: &LogError) {
         let LogError::Io(cause) = error else { return };
         self.disk.iter().for_each(|disk| disk.fail(cause));
-        if cause.kind() == ErrorKind::NotFound {
+        if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) {
             self.fail(error);
+        } else if disk::is_damage(cause) {
+            self.active().data.suspect();
         }
     }
 

@@ -1,6 +1,7 @@
 //! The owner of a partition's folder.
 
 mod append;
+mod check;
 mod compact;
 mod loss;
 mod mirrored;

@@ -75,7 +75,7 @@ pub struct Host {
     pub mirrors: mirror::Mirrors,
 }
 
-/// Like `broker/src/broker.rs`. Every node is a broker, and the voters are controllers too.
+/// Like `broker/src/run.rs`. Every node is a broker, and the voters are controllers too.
 pub fn start(
     id: NodeId,
     folder: &Rc<Folder>,
