@@ -156,10 +156,24 @@ impl Log {
             self.write(run_bytes, run)?;
             (bytes, parsed) = (rest_bytes, rest);
         }
+        self.claim_growth();
         if (self.end() - self.recovery_point).unsigned_abs() >= self.config.flush_messages {
             self.sync()?;
         }
         Ok(())
+    }
+
+    /// The high watermark is stored only every few seconds, and shows no loss of newer records. A
+    /// claim costs a rename, so it is made only when the segment has grown by an eighth. A copy
+    /// needs none, since it would fetch a lost end from its source.
+    fn claim_growth(&mut self) {
+        const LEAST_GROWTH: u64 = 4 << 10;
+        let (size, claimed) = (self.active().size(), self.claimed_size);
+        let is_recent = claimed > 0 && (claimed..claimed + LEAST_GROWTH.max(claimed / 8)).contains(&size);
+        if !is_recent && !self.partition.is_mirrored {
+            self.claimed_size = size;
+            self.inventory.update(&self.segments[self.segments.len() - 1..]);
+        }
     }
 
     fn check_offsets(&self, parsed: &[Batch<'_>]) -> Result<()> {

@@ -73,6 +73,8 @@ pub struct Log {
     stored_epochs: Option<Arc<Epochs>>,
 
     inventory: Inventory,
+    /// The active segment's size when an append last claimed it.
+    claimed_size: u64,
     holes: Holes,
     is_end_in_doubt: bool,
     /// The first hole that `producers` or an index of aborted transactions was worked out across.

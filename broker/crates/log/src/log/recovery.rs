@@ -79,6 +79,7 @@ impl Log {
             stored_epochs,
             inventory,
             holes: Holes::among(dir.clone(), &names),
+            claimed_size: 0,
             is_end_in_doubt: false,
             replayed_over: None,
             uncertain_from: None,

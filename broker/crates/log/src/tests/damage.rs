@@ -396,3 +396,14 @@ fn a_wrong_digit_in_the_epochs_has_them_read_from_the_batches() {
     f.commit_all();
     assert_equal(&f, &sound, "a wrong epoch");
 }
+
+#[test]
+fn a_segment_that_is_cut_between_batches_is_missed_before_any_checkpoint() {
+    for (batches, kept) in [(1, 0), (1000, 0), (1000, 500), (1000, 850)] {
+        let mut f = Fixture::new(LogConfig::default());
+        f.fill(batches);
+        f.edit(0, ".log", |bytes| bytes.truncate(76 * kept));
+        f.open_with(Recovery { kept_unsynced: true, ..Recovery::default() }).unwrap();
+        assert!(f.log.reader().is_end_in_doubt(), "{kept} of {batches}");
+    }
+}
