@@ -83,7 +83,10 @@ fn needs(key: &str, value: &str) -> Option<Layer> {
         | "ssl.principal.mapping.rules"
         | "ssl.truststore.certificates"
         | "ssl.truststore.location" => Some(("SSL or SASL_SSL", SecurityProtocol::has_tls)),
-        "sasl.mechanism.controller.protocol" | "sasl.mechanism.inter.broker.protocol"
+        // Kafka's default, which files that list every key spell out.
+        "sasl.mechanism.controller.protocol"
+        | "sasl.mechanism.inter.broker.protocol"
+        | "sasl.enabled.mechanisms"
             if value == "GSSAPI" =>
         {
             None

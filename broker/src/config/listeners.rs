@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, ToSocketAddrs};
 
 use ferry_metadata::config::{Layers, list_items};
 use ferry_security::SecurityProtocol;
@@ -226,4 +226,25 @@ fn check_inter_broker_protocol(
         )),
         None => Ok(()),
     }
+}
+
+/// `max.connections.per.ip.overrides`. As in Kafka, a name is looked up once, at the start.
+pub(super) fn connections_by_address(
+    layers: &Layers<'_>,
+) -> Result<BTreeMap<IpAddr, usize>, ConfigError> {
+    const KEY: &str = "max.connections.per.ip.overrides";
+    let mut limits = BTreeMap::new();
+    for item in list_items(&layers.text(KEY).unwrap_or_default()) {
+        let parsed = item
+            .rsplit_once(':')
+            .and_then(|(host, count)| Some((host.trim(), count.trim().parse().ok()?)));
+        let (host, count) =
+            parsed.ok_or_else(|| ConfigError(format!("{KEY}: write {item:?} as host:count")))?;
+        let addresses = (host.trim_matches(['[', ']']), 0).to_socket_addrs();
+        let addresses = addresses.map_err(|_| {
+            ConfigError(format!("{KEY}: no host is named {host:?}; give its address"))
+        })?;
+        limits.extend(addresses.map(|address| (address.ip().to_canonical(), count)));
+    }
+    Ok(limits)
 }

@@ -9,7 +9,9 @@ mod sources;
 mod tests;
 mod unread;
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use ferry_metadata::config::{Layers, Overrides, broker_definition, list_items};
@@ -43,6 +45,7 @@ pub struct BrokerConfig {
     pub(crate) listeners: Vec<Listener>,
     /// The listener on which the other brokers are reached.
     pub(crate) inter_broker_listener: String,
+    pub(crate) connections_by_address: BTreeMap<IpAddr, usize>,
     pub(crate) authorizer: Option<ferry_security::Authorizer>,
     pub(crate) security: Security,
     pub(crate) metrics_listener: Option<Address>,
@@ -97,6 +100,7 @@ impl BrokerConfig {
             node_id,
             security: Security::new(&layers, &secure_keys, &listeners, between_nodes, alone)?,
             inter_broker_listener,
+            connections_by_address: listeners::connections_by_address(&layers)?,
             authorizer: security::authorizer(&layers)?,
             cluster_id: optional("cluster.id").map(String::from),
             listeners,
@@ -164,7 +168,7 @@ fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), Config
         }
     }
     for (key, value) in &ignored {
-        unread::check(key, value, &known)?;
+        unread::check(key, value)?;
     }
     Ok((known, ignored.iter().map(|(key, _)| ferry_security::shown_key(key)).collect()))
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
+use super::unread::is_guarded;
 use super::{BrokerConfig, ConfigError};
 
 /// `KAFKA_*` variables that start scripts and images read, and that are no config keys.
@@ -52,6 +53,16 @@ impl BrokerConfig {
     ) -> Result<Self, ConfigError> {
         let environment = BTreeMap::from_iter(environment);
         let mut variables = read_variables(&environment)?;
+        // A Compose file gives a variable that is not set as an empty one.
+        let erases = |(key, it): &(&String, &Variable)| {
+            let is_set = settings.get(*key).is_some_and(|value| !value.trim().is_empty());
+            it.value.trim().is_empty() && is_set && is_guarded(key)
+        };
+        if let Some((key, Variable { name, .. })) = variables.iter().find(erases) {
+            return Err(ConfigError(format!(
+                "{name} is empty, and would erase the file's {key}; give it a value, or remove it"
+            )));
+        }
         settings.extend(variables.iter().map(|(key, it)| (key.clone(), it.value.clone())));
         for setting in overrides {
             let (key, value) = (setting.split_once('='))

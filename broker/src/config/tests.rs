@@ -129,7 +129,8 @@ fn no_key_that_asks_for_protection_is_ignored() {
         ("super.users=User:admin", "set authorizer.class.name"),
         ("allow.everyone.if.no.acl.found=false", "set authorizer.class.name"),
         ("create.topic.policy.class.name=a.B", "no Java classes"),
-        ("max.connections.per.ip.overrides=127.0.0.2:0", "firewall"),
+        ("max.connections.per.ip.overrides=127.0.0.2", "host:count"),
+        ("delete.topics.enable=false", "write delete.topic.enable"),
         ("require.authentication=true", "use Kafka's key"),
         ("user_admin=\"hunter\"", "use Kafka's key"),
         ("controller.quorum.voter=1@a:1,2@b:1", "write controller.quorum.voters"),
@@ -202,6 +203,16 @@ fn bitnamis_variables_are_obeyed_or_refused() {
         assert!(error.starts_with(name) && error.contains(words), "{error}");
         assert!(!error.contains("hunter"), "{error}");
     }
+}
+
+#[test]
+fn an_empty_variable_erases_no_protection_and_a_default_may_be_spelt_out() {
+    let file = [("authorizer.class.name".into(), super::security::STANDARD_AUTHORIZER.into())];
+    let empty = [("KAFKA_AUTHORIZER_CLASS_NAME".into(), "".into())];
+    let error = BrokerConfig::from_sources(file.into(), empty.clone(), &[]).unwrap_err();
+    assert!(error.to_string().contains("would erase the file's authorizer.class.name"), "{error}");
+    assert!(BrokerConfig::from_sources([].into(), empty, &[]).is_ok());
+    assert!(config("sasl.enabled.mechanisms=GSSAPI").is_ok());
 }
 
 #[test]

@@ -1,14 +1,14 @@
 //! Keys that Ferry does not read. One that may ask for protection is refused, whether it is
 //! misspelt or belongs to another program. The rest get a warning.
 
-use ferry_metadata::config::{BROKER_CONFIGS, Layers, Overrides, list_items};
+use ferry_metadata::config::BROKER_CONFIGS;
 use ferry_security::{IDLE_KEYS, OBEYED_KEYS, misspelling_of, shown_key};
 
 use super::ConfigError;
 use super::security::{LISTENER_PREFIX, is_listener_key};
 
 /// With one of these misspelt, a node would serve in the open or found a cluster of its own.
-const GUARDED_KEYS: [&str; 21] = [
+const GUARDED_KEYS: [&str; 22] = [
     "allow.everyone.if.no.acl.found",
     "alter.config.policy.class.name",
     "authorizer.class.name",
@@ -17,6 +17,7 @@ const GUARDED_KEYS: [&str; 21] = [
     "controller.quorum.bootstrap.servers",
     "controller.quorum.voters",
     "create.topic.policy.class.name",
+    "delete.topic.enable",
     "inter.broker.listener.name",
     "listener.security.protocol.map",
     "listeners",
@@ -120,19 +121,19 @@ const REMEDIES: [(&str, &str); 16] = [
     ("tls.type", "use ssl.keystore.type and ssl.truststore.type"),
 ];
 
-/// Refuses a key that Ferry does not read, if it may ask for protection. `known` has the others.
-pub(super) fn check(key: &str, value: &str, known: &Overrides) -> Result<(), ConfigError> {
-    remedy(key, value.trim(), known).map_or(Ok(()), |remedy| {
+/// Refuses a key that Ferry does not read, if it may ask for protection.
+pub(super) fn check(key: &str, value: &str) -> Result<(), ConfigError> {
+    remedy(key, value.trim()).map_or(Ok(()), |remedy| {
         let key = shown_key(key);
         Err(ConfigError(format!("{key}: Ferry would ignore it, which may be unsafe; {remedy}")))
     })
 }
 
-fn is_guarded(key: &str) -> bool {
+pub(super) fn is_guarded(key: &str) -> bool {
     GUARDED_KEYS.contains(&key) || is_listener_key(key) || key.starts_with(LISTENER_PREFIX)
 }
 
-fn remedy(key: &str, value: &str, known: &Overrides) -> Option<String> {
+fn remedy(key: &str, value: &str) -> Option<String> {
     let is_per_listener = |idle: &str| key.starts_with(LISTENER_PREFIX) && key.ends_with(idle);
     let lower_value = value.to_ascii_lowercase();
     let is_idle = value.is_empty()
@@ -147,15 +148,6 @@ fn remedy(key: &str, value: &str, known: &Overrides) -> Option<String> {
         );
     if is_idle {
         return None;
-    }
-    if key == "max.connections.per.ip.overrides" {
-        let general: i64 = Layers::of_file(known).get("max.connections.per.ip");
-        let is_wider = |item: &str| {
-            item.rsplit_once(':')
-                .is_some_and(|(_, it)| it.trim().parse().is_ok_and(|it: i64| it >= general))
-        };
-        let remedy = "remove it, and keep those addresses out by ACLs or a firewall";
-        return (!list_items(value).all(is_wider)).then(|| remedy.into());
     }
     if let Some((_, remedy)) = REMEDIES.iter().find(|(other, _)| *other == key) {
         return Some((*remedy).into());

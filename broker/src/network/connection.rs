@@ -204,7 +204,7 @@ impl<'a> Connection<'a> {
             }
         }
         if self.slot.is_newcomer() {
-            let caps = listener::caps(self.node, login.peer.kind);
+            let caps = listener::caps(self.node, &login.peer);
             self.slot.become_client(caps).map_err(Closed::NoPlace)?;
         }
         Ok(())

@@ -57,9 +57,10 @@ pub(crate) async fn accept(socket: &TcpListener, name: &str) -> (TcpStream, Sock
 }
 
 /// `max.connections` and its like hold only on a broker's listeners.
-pub(super) fn caps(node: &Node, kind: ListenerKind) -> Caps {
-    match kind {
-        ListenerKind::Broker => Caps::of(&node.settings(&node.metadata.image())),
+pub(super) fn caps(node: &Node, peer: &Peer) -> Caps {
+    let own = node.config.connections_by_address.get(&peer.address).copied();
+    match peer.kind {
+        ListenerKind::Broker => Caps::of(&node.settings(&node.metadata.image()), own),
         ListenerKind::Controller => Caps::NONE,
     }
 }
@@ -109,8 +110,13 @@ impl BoundListener {
         loop {
             let (stream, address) = accept(&self.socket, &self.name).await;
             let peer = Peer::anonymous(address.ip().to_canonical(), self.name.clone(), self.kind);
-            let slot = node.network.slots.admit(&self.name, peer.address, caps(&node, self.kind));
-            let slot = slot.await;
+            let caps = caps(&node, &peer);
+            // A limit of zero keeps an address out, whatever it would say of itself.
+            if caps.per_address == 0 {
+                node.network.slots.note_ban();
+                continue;
+            }
+            let slot = node.network.slots.admit(&self.name, peer.address, caps).await;
             node.spawn(connection::serve(node.clone(), gate.clone(), stream, peer, slot));
             // A connection that has lost its place closes before the next is accepted.
             tokio::task::yield_now().await;

@@ -43,8 +43,10 @@ pub(super) struct Caps {
 impl Caps {
     pub const NONE: Self = Self { in_all: usize::MAX, per_address: usize::MAX };
 
-    pub fn of(settings: &Layers<'_>) -> Self {
-        Self { in_all: settings.get(IN_ALL), per_address: settings.get(PER_ADDRESS) }
+    /// `own` is the address's entry in `max.connections.per.ip.overrides`.
+    pub fn of(settings: &Layers<'_>, own: Option<usize>) -> Self {
+        let per_address = own.unwrap_or_else(|| settings.get(PER_ADDRESS));
+        Self { in_all: settings.get(IN_ALL), per_address }
     }
 }
 
@@ -173,6 +175,10 @@ impl Slots {
     /// How many clients the descriptors allow.
     pub fn max_clients(&self) -> usize {
         self.descriptors.clients
+    }
+
+    pub(super) fn note_ban(&self) {
+        self.refused.get_or_create(&[("limit", PER_ADDRESS)]).inc();
     }
 
     /// Finds a new connection a place among the clients, or else waits for one among the newcomers.

@@ -144,3 +144,15 @@ async fn connections_past_the_limit_are_refused_until_one_closes() {
     drop(second);
     eventually("the seat is free again", served).await;
 }
+
+#[tokio::test]
+async fn an_address_may_have_a_limit_of_its_own_and_zero_keeps_even_a_broker_out() {
+    let limits =
+        [("max.connections.per.ip", "0"), ("max.connections.per.ip.overrides", "127.0.0.1:9")];
+    let node = TestNode::with(&limits).await;
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 2], 0).into()).unwrap();
+    let mut stranger = socket.connect(node.address.parse().unwrap()).await.unwrap();
+    assert_eq!(answer(&mut stranger, PATIENCE).await, None);
+    assert!(answer(&mut send(&node.address, &request(18, 0, b"")).await, PATIENCE).await.is_some());
+}

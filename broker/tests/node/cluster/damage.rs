@@ -134,6 +134,19 @@ async fn an_older_segment_that_is_moved_away_is_fetched_before_the_replica_is_in
 }
 
 #[tokio::test]
+async fn a_replica_whose_visible_files_are_all_removed_is_copied_anew() {
+    let mut cluster = filled("2", &[]).await;
+    cluster.stop_node(2).await;
+    for entry in fs::read_dir(cluster.folder(2).join("orders-0")).unwrap().flatten() {
+        if !entry.file_name().to_string_lossy().starts_with('.') {
+            fs::remove_file(entry.path()).unwrap();
+        }
+    }
+    cluster.start_node(2).await;
+    wait_until_sound(&cluster).await;
+}
+
+#[tokio::test]
 async fn a_read_that_meets_damage_moves_the_leader_and_sets_off_the_repair() {
     let cluster =
         filled("2", &[("log.scrubber.enable", "false"), ("log.flush.scheduler.interval.ms", "1")])

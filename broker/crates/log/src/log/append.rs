@@ -169,7 +169,8 @@ impl Log {
     fn claim_growth(&mut self) {
         const LEAST_GROWTH: u64 = 4 << 10;
         let (size, claimed) = (self.active().size(), self.claimed_size);
-        let is_recent = claimed > 0 && (claimed..claimed + LEAST_GROWTH.max(claimed / 8)).contains(&size);
+        let is_recent =
+            claimed > 0 && (claimed..claimed + LEAST_GROWTH.max(claimed / 8)).contains(&size);
         if !is_recent && !self.partition.is_mirrored {
             self.claimed_size = size;
             self.inventory.update(&self.segments[self.segments.len() - 1..]);

@@ -7,7 +7,7 @@ use ferry_wire::batch::batches;
 use ferry_wire::{LeaderEpoch, Offset};
 
 use super::Log;
-use crate::error::Result;
+use crate::error::{LogError, Result};
 use crate::reader::Isolation;
 use crate::scanner::LONG_READS;
 use crate::segment::{self, Segment};
@@ -52,7 +52,13 @@ impl Log {
         let path = layout::path(&folder, next, &suffix);
         let (mut file, mut size) = (None, 0);
         while next < end {
-            let read = reader.read(next, LONG_READS, Isolation::LogEnd, true)?;
+            let read = match reader.read(next, LONG_READS, Isolation::LogEnd, true) {
+                Err(LogError::Missing { end, .. }) => {
+                    next = end;
+                    continue;
+                }
+                read => read?,
+            };
             let Some(slice) = read.slice else { break };
             let bytes = slice.read()?;
             if file.is_none() && batches(&bytes).flatten().any(|batch| !batch.is_control()) {

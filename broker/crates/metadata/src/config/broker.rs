@@ -40,6 +40,7 @@ const NETWORK: &[Definition] = &[
     optional("listener.security.protocol.map", Text),
     dynamic("max.connections", int(0), INT_MAX),
     dynamic("max.connections.per.ip", int(0), INT_MAX),
+    optional("max.connections.per.ip.overrides", Text),
     fixed("connections.max.idle.ms", Long(-1), "600000"),
     fixed("socket.request.max.bytes", int(1), "104857600"),
     // Kafka's default is no limit.
