@@ -80,7 +80,7 @@ impl Server {
             let end = tokio::select! {
                 // A broker may wait long for its quorum. What it has done by then is safe to interrupt.
                 () = &mut stop => End::Stop,
-                end = self.until_hung(&run) => end,
+                end = self.until_a_disk_is_lost(&run) => end,
                 end = async {
                     match starting.await.map_err(anyhow::Error::from).flatten() {
                         Ok(node) => {
@@ -112,10 +112,13 @@ impl Server {
         }
     }
 
-    async fn until_hung(&self, run: &Run) -> End {
+    async fn until_a_disk_is_lost(&self, run: &Run) -> End {
         loop {
             sleep(TICK).await;
             let Some(node) = run.node() else { continue };
+            if self.storage.metadata.is_broken() {
+                return End::Broken("the disk of its metadata log has failed".into());
+            }
             let log_dirs = node.replicas.log_dirs().iter().filter(|it| it.is_in_use());
             let mut in_use = log_dirs.map(|it| &it.folder).chain([&self.storage.metadata]);
             if let Some(hung) = in_use.find(|folder| folder.condition() == Condition::Hung) {

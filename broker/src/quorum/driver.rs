@@ -21,7 +21,7 @@ use super::replay::{Replayer, SnapshotJob};
 use super::{Images, Loaded, QuorumLeader, not_controller};
 use crate::config::{Address, QuorumSettings};
 use crate::node::{Lifetime, blocking};
-use crate::storage::Folder;
+use crate::storage::{Folder, Occupancy};
 
 const MAX_EVENTS_PER_TURN: usize = 256;
 
@@ -65,6 +65,7 @@ pub(super) struct Driver {
     pub waiters: Waiters,
     /// The one that holds the log.
     pub folder: Arc<Folder>,
+    pub _occupancy: Occupancy,
 }
 
 #[derive(Default)]

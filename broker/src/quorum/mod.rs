@@ -99,6 +99,7 @@ impl QuorumHandle {
             disk,
             replayer,
             folder: storage.metadata.clone(),
+            _occupancy: storage.metadata.occupy(),
         };
         let (leader, committed) = (driver.leader.subscribe(), driver.committed.subscribe());
         let driver = Arc::new(Mutex::new(Some(driver)));

@@ -14,7 +14,7 @@ use ferry_wire::{Offset, TopicPartition};
 
 use super::{Missing, Partition, Replicas, boot_mark};
 use crate::node::{Node, blocking};
-use crate::storage::Folder;
+use crate::storage::{Folder, META_FILE};
 
 const CLEAN_SHUTDOWN: &str = ".kafka_cleanshutdown";
 pub(super) const ALL: [OffsetCheckpoint; 4] = [LogStart, RecoveryPoint, HighWatermark, Cleaner];
@@ -128,6 +128,9 @@ impl Replicas {
     ) -> io::Result<()> {
         let log_dir = &self.log_dirs[folder];
         let _one_writer = log_dir.checkpointing.lock();
+        // A folder that was emptied or unmounted must stay empty, or it could not be formatted.
+        let meta = log_dir.folder.path.join(META_FILE);
+        meta.metadata().map_err(|error| ferry_log::explain("examine", &meta, error))?;
         // A log that would not open keeps what the last process knew of it.
         let stored_here = |(name, missing): (&TopicPartition, &Missing)| match missing {
             Missing::Stored(stored) if stored.folder == folder => Some((name.clone(), *stored)),

@@ -8,7 +8,7 @@ use anyhow::Context;
 use ferry_log::Log;
 
 use super::checkpoints::{self, mark_clean_shutdown};
-use super::{Replicas, in_parallel};
+use super::{Missing, Replicas, in_parallel};
 use crate::node::Node;
 use crate::storage::Condition;
 
@@ -40,10 +40,33 @@ pub(crate) fn close(node: &Arc<Node>, sync: bool) -> anyhow::Result<()> {
     outcomes.into_iter().collect()
 }
 
+/// Lets go of each folder whose disk has broken down, so that it can be unmounted. Does not block.
+pub(super) fn vacate_broken_folders(node: &Arc<Node>) {
+    for (folder, log_dir) in node.replicas.log_dirs.iter().enumerate() {
+        if log_dir.folder.is_broken() && log_dir.leave_out() {
+            let node = node.clone();
+            let _not_awaited = log_dir.folder.close_with(move || node.replicas.vacate(folder));
+        }
+    }
+}
+
 impl Replicas {
+    fn vacate(&self, folder: usize) -> anyhow::Result<()> {
+        self.close_folder(folder, None)?;
+        let _membership = self.membership.lock();
+        for partition in self.in_folder(folder) {
+            self.missing.lock().insert(partition.name().clone(), Missing::OutOfReach);
+            self.partitions.write().remove(partition.name());
+        }
+        self.became_outdated.notify_one();
+        Ok(())
+    }
+
     fn close_folder(&self, folder: usize, broker_epoch: Option<i64>) -> anyhow::Result<()> {
         let log_dir = &self.log_dirs[folder];
         *log_dir.closed.write() = true;
+        let _until_all_are_closed = log_dir.occupancy.lock().take();
+        let broker_epoch = broker_epoch.filter(|_| !log_dir.folder.is_broken());
         let end = if broker_epoch.is_some() { Log::close } else { Log::abandon };
         let logs = in_parallel(&self.in_folder(folder), |partition| {
             partition.retire(end).with_context(|| format!("cannot close {}", partition.name()))

@@ -50,6 +50,7 @@ pub(crate) async fn report_losses(node: &Arc<Node>) {
 pub(crate) async fn keep_reporting(node: Arc<Node>) {
     let (mut online, mut has_failed) = (Vec::new(), false);
     for tick in (0..TICKS_PER_ROUND).cycle() {
+        super::closing::vacate_broken_folders(&node);
         let now = Vec::from_iter(node.replicas.log_dirs().iter().map(LogDir::is_online));
         if std::mem::replace(&mut online, now) != online || tick == 0 {
             let reported = report(&node, changes(&node)).await;

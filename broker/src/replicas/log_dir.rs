@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ferry_log::LogError;
 use parking_lot::{Mutex, RwLock};
 
-use crate::storage::{Condition, Folder, is_full};
+use crate::storage::{Condition, Folder, Occupancy, is_full};
 
 pub(crate) struct LogDir {
     pub folder: Arc<Folder>,
-    /// False if its disk did not work at the start. Nothing in it is touched until the next.
+    /// False if its disk did not work at the start, or has broken down since. Nothing in it is
+    /// touched until the next start.
     is_in_use: AtomicBool,
+    pub(super) occupancy: Mutex<Option<Occupancy>>,
     /// Read-locked while logs are opened or deleted, and checkpoints written.
     pub(super) closed: RwLock<bool>,
     pub(super) checkpointing: Mutex<()>,
@@ -21,8 +23,10 @@ pub(crate) struct LogDir {
 
 impl LogDir {
     pub(super) fn new(folder: &Arc<Folder>) -> Self {
+        let occupancy = Some(folder.occupy()).filter(|_| folder.is_usable());
         Self {
-            is_in_use: folder.is_usable().into(),
+            is_in_use: occupancy.is_some().into(),
+            occupancy: Mutex::new(occupancy),
             folder: folder.clone(),
             closed: RwLock::new(false),
             checkpointing: Mutex::new(()),
@@ -43,9 +47,9 @@ impl LogDir {
         self.is_in_use() && matches!(self.folder.condition(), Condition::Online | Condition::Full)
     }
 
-    pub(super) fn leave_out(&self, error: &std::io::Error) {
-        self.is_in_use.store(false, Ordering::Relaxed);
-        self.folder.fail(error);
+    /// Returns whether it was in use.
+    pub(super) fn leave_out(&self) -> bool {
+        self.is_in_use.swap(false, Ordering::Relaxed)
     }
 
     /// Runs work on the folder unless it is closed, and tells it if the disk is full. Any other

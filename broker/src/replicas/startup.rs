@@ -113,7 +113,11 @@ impl Replicas {
                     }
                     checkpoints.push((index, stored));
                 }
-                Err(error) => log_dir.leave_out(&error),
+                Err(error) => {
+                    log_dir.folder.fail(&error);
+                    log_dir.leave_out();
+                    log_dir.occupancy.lock().take();
+                }
             }
         }
         let stored = |name: &TopicPartition, place: usize| {

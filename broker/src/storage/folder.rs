@@ -37,6 +37,11 @@ pub(crate) struct Folder {
     pub(super) probing: Mutex<Probing>,
     /// Whether a probe has passed since the last failure.
     pub(super) takes_writes: AtomicBool,
+    /// A probe has failed, and not for want of room. Nothing that is in memory of its files can be
+    /// trusted again: the disk may be unmounted and mended.
+    pub(super) is_broken: AtomicBool,
+    /// Counts those who have logs open in it. A broken folder comes back only once they have let go.
+    pub(super) users: Arc<()>,
     /// Threads that are still closing logs in it.
     closers: AtomicUsize,
     timeout: Duration,
@@ -60,6 +65,8 @@ impl Folder {
             lock: Mutex::new(None),
             probing: Mutex::new(Probing::Resting),
             takes_writes: AtomicBool::new(true),
+            is_broken: AtomicBool::new(false),
+            users: Arc::default(),
             closers: AtomicUsize::new(0),
             timeout,
         }
@@ -74,6 +81,7 @@ impl Folder {
             return Condition::Hung;
         }
         match self.disk.check() {
+            _ if self.is_broken() => Condition::Failed,
             Ok(()) => Condition::Online,
             Err(error) if is_full(&error) => Condition::Full,
             Err(_) => Condition::Failed,
@@ -88,6 +96,15 @@ impl Folder {
     pub fn is_usable(&self) -> bool {
         let is_free = self.id().is_some() && self.closers.load(Ordering::Acquire) == 0;
         is_free && matches!(self.condition(), Condition::Online | Condition::Full)
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.is_broken.load(Ordering::Acquire)
+    }
+
+    /// To be kept for as long as logs are open in the folder.
+    pub fn occupy(&self) -> Occupancy {
+        Occupancy { _counted: self.users.clone() }
     }
 
     pub fn takes_writes(&self) -> bool {
@@ -133,6 +150,11 @@ impl Folder {
         let disk = rustix::fs::statvfs(&self.path).ok().filter(|disk| disk.f_blocks > 0);
         disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
     }
+}
+
+#[derive(Debug)]
+pub(crate) struct Occupancy {
+    _counted: Arc<()>,
 }
 
 #[must_use]

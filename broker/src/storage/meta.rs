@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use ferry_wire::{NodeId, format_uuid, parse_uuid};
 use uuid::Uuid;
 
-pub(super) const META_FILE: &str = "meta.properties";
+pub(crate) const META_FILE: &str = "meta.properties";
 
 #[derive(Debug, Clone)]
 pub(super) struct Meta {

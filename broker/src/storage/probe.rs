@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use ferry_log::explain;
 
-use super::folder::{Folder, Probing};
+use super::folder::{Folder, Probing, is_full};
 use super::meta::{META_FILE, Meta};
 use super::{Owner, reserve};
 
@@ -42,11 +42,14 @@ pub(super) fn watch(folder: Arc<Folder>, owner: Owner) {
             let is_soon = returned_at.is_some_and(|then| then.elapsed() < SOON);
             pause = if is_soon { (pause * 2).min(LAST_PAUSE) } else { FIRST_PAUSE };
             (is_failed, due) = (true, Instant::now() + pause);
-        } else if Instant::now() >= due {
+        } else if Instant::now() >= due
+            && !(folder.is_broken() && Arc::strong_count(&folder.users) > 1)
+        {
             match check(&folder, &owner, is_failed) {
                 Ok(()) if is_failed => {
                     tracing::info!("the folder {} works again", folder.path.display());
                     folder.disk.clear();
+                    folder.is_broken.store(false, Ordering::Release);
                     (is_failed, returned_at) = (false, Some(Instant::now()));
                 }
                 Ok(()) => {}
@@ -67,7 +70,18 @@ pub(super) fn watch(folder: Arc<Folder>, owner: Owner) {
 fn check(folder: &Folder, owner: &Owner, has_failed: bool) -> io::Result<()> {
     let probed = identify(folder, owner).and_then(|()| write_and_read(&folder.path));
     folder.takes_writes.store(probed.is_ok(), Ordering::Relaxed);
+    // Running out of descriptors has this kind, and says nothing about the disk.
+    let is_breakdown =
+        |error: &io::Error| !is_full(error) && error.kind() != ErrorKind::ResourceBusy;
+    if probed.as_ref().is_err_and(is_breakdown) {
+        folder.is_broken.store(true, Ordering::Release);
+        folder.lock.lock().take();
+    }
     probed?;
+    if folder.is_broken() {
+        // What was not synced may be gone, although the machine has kept running.
+        folder.disk.remove_mark()?;
+    }
     // Trying would take the room that the metadata log is living on.
     if has_failed && folder.room() < reserve::headroom(&folder.path) {
         return Err(ErrorKind::StorageFull.into());
@@ -79,15 +93,16 @@ fn check(folder: &Folder, owner: &Owner, has_failed: bool) -> io::Result<()> {
 fn identify(folder: &Folder, owner: &Owner) -> io::Result<()> {
     let path = folder.path.join(META_FILE);
     fs::read(&path).map_err(|error| explain("read", &path, error))?;
-    if folder.id().is_some() {
+    if folder.lock.lock().is_some() {
         return Ok(());
     }
     let claimed = super::claim(folder.path.clone()).map_err(io::Error::other)?;
-    let is_ours = |meta: &Meta| (&meta.cluster_id, meta.node_id) == (&owner.0, owner.1);
-    let meta =
-        claimed.meta.filter(is_ours).ok_or_else(|| io::Error::other("it is another node's"))?;
+    let is_ours = |meta: &Meta| {
+        (&meta.cluster_id, meta.node_id) == (&owner.0, owner.1)
+            && *folder.id.get_or_init(|| meta.directory_id) == meta.directory_id
+    };
+    claimed.meta.filter(is_ours).ok_or_else(|| io::Error::other("it is another folder by now"))?;
     *folder.lock.lock() = Some(claimed.lock);
-    folder.id.get_or_init(|| meta.directory_id);
     Ok(())
 }
 

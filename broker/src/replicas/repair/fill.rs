@@ -2,9 +2,11 @@
 
 use std::fs;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::bail;
+use ferry_log::LogError;
 use ferry_wire::{ApiError, Offset};
 use kafka_protocol::ResponseError;
 
@@ -14,6 +16,8 @@ use crate::replicas::Partition;
 
 /// An operator creates this file in the leader's folder of the partition to give its holes up.
 const ACCEPT_LOSS: &str = "accept-loss";
+/// The same, though aborted records may then be read as committed.
+const ACCEPT_ANY_LOSS: &str = "accept-loss-of-transactions";
 
 /// Returns whether anything was filled, and an error if there are holes and no donor for any.
 pub(super) async fn fill_holes(
@@ -57,18 +61,52 @@ pub(super) async fn fill_holes(
         bail!("it lacks the offsets {ranges}, and no other replica has given them yet");
     }
     let dir = node.replicas.log_dirs[partition.folder()].folder.path.join(name.to_string());
-    let (owner, consent) = (partition.clone(), dir.join(ACCEPT_LOSS));
-    let accept =
-        move || fs::remove_file(consent).is_ok().then(|| owner.with_log(|log| log.accept_loss()));
-    if blocking(accept).await.transpose()?.is_some() {
-        tracing::warn!(partition = %name, "the records at the offsets {ranges} are given up");
-        return Ok(true);
+    let (owner, folder) = (partition.clone(), dir.clone());
+    match blocking(move || give_up_if_asked(&owner, &folder)).await? {
+        Consent::Given => {
+            tracing::warn!(partition = %name, "the records at the offsets {ranges} are given up");
+            Ok(true)
+        }
+        Consent::None => bail!(
+            "no sound copy of the offsets {ranges} is in reach, so reads of them fail. Start the other \
+             replicas, restore the segment from a backup, or give the records up with: touch {}",
+            dir.join(ACCEPT_LOSS).display()
+        ),
+        Consent::NotEnough(end) => bail!(
+            "the offsets {ranges} cannot just be given up: they may hold the end of a transaction, whose \
+             records could then be read as committed although they were aborted. Delete all before offset \
+             {end} with kafka-delete-records, or accept that with: touch {}",
+            dir.join(ACCEPT_ANY_LOSS).display()
+        ),
     }
-    bail!(
-        "no sound copy of the offsets {ranges} is in reach, so reads of them fail. Start the other \
-         replicas, restore the segment from a backup, or give the records up with: touch {}",
-        dir.join(ACCEPT_LOSS).display()
-    )
+}
+
+enum Consent {
+    None,
+    /// A transaction is open at the hole that ends here.
+    NotEnough(Offset),
+    Given,
+}
+
+/// Blocks.
+fn give_up_if_asked(partition: &Partition, dir: &Path) -> Result<Consent, LogError> {
+    let files = [ACCEPT_LOSS, ACCEPT_ANY_LOSS].map(|name| dir.join(name));
+    let [accepts, accepts_any] = files.each_ref().map(|file| file.exists());
+    if !accepts && !accepts_any {
+        return Ok(Consent::None);
+    }
+    partition.with_log(|log| {
+        if !accepts_any && let Some(hole) = log.hole_in_a_transaction()? {
+            return Ok(Consent::NotEnough(hole.end));
+        }
+        withdraw_consent(dir);
+        log.accept_loss().map(|()| Consent::Given)
+    })
+}
+
+/// A file that stayed would give up the next hole too. Blocks.
+pub(super) fn withdraw_consent(dir: &Path) {
+    [ACCEPT_LOSS, ACCEPT_ANY_LOSS].iter().for_each(|name| _ = fs::remove_file(dir.join(name)));
 }
 
 /// Returns false if the log has changed meanwhile.

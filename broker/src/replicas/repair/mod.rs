@@ -83,6 +83,9 @@ async fn repair(node: &Arc<Node>, partition: Arc<Partition>, turns: &Turns) -> A
         if !is_salvage && !reader.has_lost_records() {
             partition.set_beyond_repair(false);
             if was_damaged {
+                let dir =
+                    node.replicas.log_dirs[partition.folder()].folder.path.join(name.to_string());
+                blocking(move || fill::withdraw_consent(&dir)).await;
                 node.metrics.repaired_partitions.inc();
                 tracing::info!(partition = %name, "the replica is sound again");
             }

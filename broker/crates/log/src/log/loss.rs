@@ -1,12 +1,15 @@
 //! What a log does about records that it has lost, short of getting them back.
 
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::path::Path;
 
 use ferry_wire::Offset;
 
 use super::{Health, Log};
 use crate::error::{LogError, Result};
+use crate::producers::Producers;
+use crate::scanner::LONG_READS;
 use crate::{disk, segment};
 
 impl Log {
@@ -35,10 +38,39 @@ impl Log {
         if let Some(lost) = self.holes.ranges().last().cloned().filter(|it| it.end > self.end()) {
             self.skip_to(lost.end)?;
             self.replayed_over.get_or_insert(lost.start);
+            let first_open = self.producers.iter().filter_map(|it| it.transaction_start);
+            self.uncertain_from = first_open.chain(self.uncertain_from).min();
+            // Readers must come to the hole, and not take its start for the log's end.
+            if self.high_watermark >= lost.start {
+                self.high_watermark = lost.end;
+            }
         }
         self.is_end_in_doubt = false;
         self.publish();
         Ok(())
+    }
+
+    /// The first hole at which a transaction is open. Its marker may be among what is lost, and then
+    /// readers would give it the outcome of its producer's next transaction.
+    pub fn hole_in_a_transaction(&self) -> Result<Option<Range<Offset>>> {
+        for hole in self.reader().holes() {
+            let snapshot = self.snapshots.load(hole.start)?;
+            let (from, mut producers) =
+                snapshot.unwrap_or((self.segments[0].base, Producers::default()));
+            for segment in
+                segment::from_offset(&self.segments, from).iter().filter(|it| it.base < hole.start)
+            {
+                let mut scanner = segment.scan_from(from, LONG_READS)?;
+                while let Some(batch) = scanner.next_batch()? {
+                    producers.apply(&batch);
+                }
+            }
+            if hole.start > self.start && producers.iter().any(|it| it.transaction_start.is_some())
+            {
+                return Ok(Some(hole));
+            }
+        }
+        Ok(None)
     }
 
     /// Gives up the records in the holes. Readers pass over them from now on.

@@ -280,7 +280,9 @@ fn a_lost_end_keeps_its_offsets_if_no_replica_has_it() {
         Recovery { kept_unsynced: true, high_watermark: Offset(4), ..Recovery::default() };
     f.open_with(recovery).unwrap();
     assert!(f.log.reader().is_end_in_doubt());
+    f.commit_all();
     f.log.close_off_end().unwrap();
+    assert_eq!(f.log.offsets().high_watermark, Offset(4));
     assert_eq!(
         (f.log.reader().holes(), f.log.offsets().end),
         (vec![Offset(2)..Offset(4)], Offset(4))
@@ -406,4 +408,20 @@ fn a_segment_that_is_cut_between_batches_is_missed_before_any_checkpoint() {
         f.open_with(Recovery { kept_unsynced: true, ..Recovery::default() }).unwrap();
         assert!(f.log.reader().is_end_in_doubt(), "{kept} of {batches}");
     }
+}
+
+#[test]
+fn a_hole_that_may_hide_a_marker_is_known_and_no_committed_read_nears_it() {
+    assert_eq!(with_a_hole(LogConfig::default()).log.hole_in_a_transaction().unwrap(), None);
+    let mut f = Fixture::new(LogConfig::default());
+    for (sequence, commit) in [(0, false), (1, true)] {
+        f.produce(&filled(from_producer(1, 0, sequence).transactional(), 1)).unwrap();
+        f.write(&marker(1, 0, commit)).unwrap();
+    }
+    f.edit(0, ".log", |bytes| bytes[140] ^= 1);
+    f.open_with(Recovery { kept_unsynced: true, ..Recovery::default() }).unwrap();
+    f.commit_all();
+    assert_eq!(f.log.hole_in_a_transaction().unwrap(), Some(Offset(1)..Offset(2)));
+    let read = f.log.reader().read(Offset(0), 1000, Isolation::Committed, true);
+    assert!(matches!(read, Err(LogError::Missing { .. })));
 }
