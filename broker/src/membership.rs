@@ -55,7 +55,11 @@ impl Node {
     pub async fn register(self: &Arc<Self>, endpoints: Vec<Endpoint>) -> anyhow::Result<()> {
         let patience = self.config.settings().millis("initial.broker.registration.timeout.ms");
         let (deadline, mut leader) = (Instant::now() + patience, self.quorum.leader());
-        if !matches!(timeout_at(deadline, leader.wait_for(|it| it.caught_up)).await, Ok(Ok(_))) {
+        let has_caught_up = tokio::select! {
+            waited = timeout_at(deadline, leader.wait_for(|it| it.caught_up)) => matches!(waited, Ok(Ok(_))),
+            () = self.lifetime.stopping() => false,
+        };
+        if !has_caught_up {
             return Err(self.cannot_join("no leader of the quorum answers"));
         }
         let node = self.clone();

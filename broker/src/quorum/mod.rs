@@ -201,7 +201,8 @@ fn open_or_replace(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(Disk, Q
             let aside = move_aside(dir)?;
             ferry_log::sync_dir(&config.metadata_dir)?;
             tracing::error!(
-                "{}; it is kept in {}, and the node copies the log from the quorum's leader",
+                "{}; it is kept in {}, and the node copies the log from the quorum's leader. If most \
+                 controllers are in this state, none is elected: stop all, and copy a sound one's folder here",
                 error.root_cause(),
                 aside.display()
             );

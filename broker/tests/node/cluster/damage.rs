@@ -256,3 +256,29 @@ async fn a_last_leader_that_lost_power_yields_to_a_replica_that_has_more() {
     cluster.start_nodes(&[0, 1, 2]).await;
     wait_until_sound(&cluster).await;
 }
+
+#[tokio::test]
+async fn a_majority_of_damaged_voters_goes_on_from_a_copy_of_the_sound_log() {
+    let mut cluster = TestCluster::with_roles(&["controller"; 3], &[]).await;
+    let logs = [0, 1, 2].map(|id| cluster.metadata_folder(id).join("00000000000000000000.log"));
+    let count = |id: usize| batches(&fs::read(&logs[id]).unwrap()).count();
+    eventually("each has a log", async || (0..3).all(|id| count(id) > 1).then_some(())).await;
+    for id in 0..3 {
+        cluster.crash_node(id).await;
+    }
+    logs[1..].iter().for_each(|log| flip(log, 30));
+    cluster.start_nodes(&[1, 2]).await;
+    for id in [1, 2] {
+        cluster.crash_node(id).await;
+        let folder = cluster.metadata_folder(id);
+        assert_eq!(count(id), 0);
+        fs::remove_dir_all(&folder).unwrap();
+        fs::create_dir(&folder).unwrap();
+        for entry in fs::read_dir(cluster.metadata_folder(0)).unwrap().flatten() {
+            fs::copy(entry.path(), folder.join(entry.file_name())).unwrap();
+        }
+    }
+    let before = count(1);
+    cluster.start_nodes(&[0, 1, 2]).await;
+    eventually("a new leader writes", async || (count(1) > before).then_some(())).await;
+}
