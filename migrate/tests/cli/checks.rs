@@ -79,16 +79,16 @@ fn a_changed_record_is_found_by_offset_even_with_a_repaired_checksum() {
 
 #[test]
 fn a_corrupt_batch_on_either_side_is_a_difference() {
-    let (work, old, new) = shop();
-    old.write("orders", 1, 1);
-    work.playbook(&format!("{START}, stop_mirror")).run().exits(0);
-    for (cluster, side) in [(&old, "source"), (&new, "destination")] {
+    for side in ["source", "destination"] {
+        let (work, old, new) = shop();
+        old.write("orders", 1, 1);
+        work.playbook(&format!("{START}, stop_mirror")).run().exits(0);
+        let cluster = if side == "source" { &old } else { &new };
         cluster.damage("orders-1", 40, false, flip("value-40."));
         work.verify()
             .exits(3)
             .finds("orders", 1, 40)
             .says(&format!("the {side}'s next batch from here is corrupt"));
-        cluster.damage("orders-1", 40, false, flip("value-40."));
     }
 }
 
