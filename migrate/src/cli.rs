@@ -7,14 +7,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
-use crate::commands::{self, InitOptions, Job};
+use crate::commands::{self, ApproveOptions, InitOptions, Job};
 use crate::failure::{Exit, Failure};
 use crate::playbook::{Action, Playbook};
 use crate::report::{Report, words};
-use crate::steps::{Terminal, Yes};
+use crate::steps::{Approver, Terminal, Yes};
 
 /// Lets the readers of `verify_data` close before the process ends.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
@@ -48,7 +48,7 @@ enum Command {
     /// Validate a playbook, without touching a cluster
     Check { playbook: PathBuf },
     /// Show what a run would do and what would go wrong; change nothing
-    Plan { playbook: PathBuf },
+    Plan(Target),
     /// Copy and verify a sample in a scratch broker, and estimate the time
     Rehearse {
         playbook: PathBuf,
@@ -58,14 +58,26 @@ enum Command {
     },
     /// Run a playbook, or resume it
     Run {
-        playbook: PathBuf,
+        #[command(flatten)]
+        target: Target,
         /// Answer yes to every `confirm` step
         #[arg(long, short)]
         yes: bool,
+        /// Without a terminal, wait at each `confirm` for `migrate approve`; --wave does so too
+        #[arg(long, conflicts_with = "yes")]
+        wait_for_approval: bool,
+    },
+    /// Answer yes to the question at which a run waits
+    Approve {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        options: ApproveOptions,
     },
     /// Show the steps done so far, and the lag
     Status {
-        playbook: PathBuf,
+        #[command(flatten)]
+        target: Target,
         /// Keep showing it until the run and the copy have ended
         #[arg(long)]
         watch: bool,
@@ -74,19 +86,26 @@ enum Command {
         serve: Option<SocketAddr>,
     },
     /// Compare offsets, groups, configs, ACLs and all records
-    Verify { playbook: PathBuf },
+    Verify(Target),
     /// Make the source the cluster to use again
     Rollback {
-        playbook: PathBuf,
-        /// Only this wave [default: all]
-        #[arg(long, value_name = "NAME")]
-        wave: Option<String>,
+        #[command(flatten)]
+        target: Target,
         /// Do not ask
         #[arg(long, short)]
         yes: bool,
     },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+}
+
+/// A playbook, or one wave of it.
+#[derive(Args)]
+struct Target {
+    playbook: PathBuf,
+    /// Only this wave
+    #[arg(long, value_name = "NAME")]
+    wave: Option<String>,
 }
 
 /// In bytes; `None` is everything.
@@ -143,36 +162,34 @@ async fn dispatch(cli: Cli, report: &Report) -> Result<(), Failure> {
         commands::remove_dead_rehearsals(&job.state_dir).into_iter().for_each(|it| report.warn(it));
         Ok::<_, Failure>(job)
     };
+    let aimed = |target: &Target| job(&target.playbook)?.in_wave(&target.wave);
     match &cli.command {
         Command::Demo => commands::demo(cli.state_dir.clone(), report).await,
         Command::Check { playbook } => commands::check(&job(playbook)?, report),
-        Command::Run { playbook, yes: true } => {
-            let job = Job { yes: true, ..job(playbook)? };
-            commands::run(&job, &mut Yes, report).await
+        Command::Run { target, yes, wait_for_approval } => {
+            let waits_for_approval = *wait_for_approval || target.wave.is_some();
+            run_playbook(&Job { yes: *yes, waits_for_approval, ..aimed(target)? }, report).await
         }
-        Command::Run { playbook, yes: false } => {
-            let job = job(playbook)?;
-            refuse_questions_for_nobody(&job)?;
-            commands::run(&job, &mut Terminal, report).await
+        Command::Approve { target, options } => {
+            commands::approve(&aimed(target)?, options, report).await
         }
-        Command::Status { playbook, watch: false, serve: None } => {
-            commands::status(&job(playbook)?, report).await
+        Command::Status { target, watch: false, serve: None } => {
+            commands::status(&aimed(target)?, report).await
         }
-        Command::Status { playbook, watch, serve } => {
-            commands::follow(&job(playbook)?, *watch, *serve, report).await
+        Command::Status { target, watch, serve } => {
+            commands::follow(&aimed(target)?, *watch, *serve, report).await
         }
-        Command::Verify { playbook } => commands::verify(&job(playbook)?, report).await,
+        Command::Verify(target) => commands::verify(&aimed(target)?, report).await,
         Command::Init(options) => commands::init(options, cli.state_dir.clone(), report).await,
-        Command::Plan { playbook } => commands::plan(&job(playbook)?, report).await,
+        Command::Plan(target) => commands::plan(&aimed(target)?, report).await,
         Command::Rehearse { playbook, sample } => {
             commands::rehearse(&job(playbook)?, sample.0, report).await
         }
-        Command::Rollback { playbook, wave, yes } => {
-            let (job, wave) = (Job { yes: *yes, ..job(playbook)? }, wave.as_deref());
-            match yes {
-                true => commands::rollback(&job, wave, &mut Yes, report).await,
-                false => commands::rollback(&job, wave, &mut Terminal, report).await,
-            }
+        Command::Rollback { target, yes: true } => {
+            commands::rollback(&Job { yes: true, ..aimed(target)? }, &mut Yes, report).await
+        }
+        Command::Rollback { target, yes: false } => {
+            commands::rollback(&aimed(target)?, &mut Terminal, report).await
         }
         Command::Completions { shell } => {
             // Into memory first, since the generator panics on a closed pipe.
@@ -183,15 +200,29 @@ async fn dispatch(cli: Cli, report: &Report) -> Result<(), Failure> {
     }
 }
 
-/// Better now than hours into the run.
-fn refuse_questions_for_nobody(job: &Job) -> Result<(), Failure> {
-    let mut remaining = job.playbook.steps.iter().skip(job.history()?.finished.len());
-    match remaining.find(|step| matches!(step.action, Action::Confirm { .. })) {
-        Some(step) if !std::io::stdin().is_terminal() => {
-            let place = format!("{}:{}", job.playbook.path.display(), step.line);
-            Err(Failure::bad_input(format!("{place}: `confirm` has no terminal to ask on"))
-                .remedy("Run this in a terminal, or add --yes to answer yes to every `confirm`."))
-        }
-        _ => Ok(()),
+async fn run_playbook(job: &Job, report: &Report) -> Result<(), Failure> {
+    if job.yes {
+        return commands::run(job, &mut Yes, report).await;
     }
+    if std::io::stdin().is_terminal() {
+        return commands::run(job, &mut Terminal, report).await;
+    }
+    if !job.waits_for_approval {
+        refuse_questions(job)?;
+    }
+    commands::run(job, &mut Approver, report).await
+}
+
+/// Better now than hours into the run.
+fn refuse_questions(job: &Job) -> Result<(), Failure> {
+    let history = job.history()?;
+    let mut left = job.steps().filter(|step| history.is_left(step, &job.playbook));
+    let Some(step) = left.find(|step| matches!(step.action, Action::Confirm { .. })) else {
+        return Ok(());
+    };
+    let place = format!("{}:{}", job.playbook.path.display(), step.line);
+    Err(Failure::bad_input(format!("{place}: `confirm` has no terminal to ask on")).remedy(
+        "Run this in a terminal. Or add --yes to answer yes to every `confirm`, or \
+         --wait-for-approval to answer each with `migrate approve`.",
+    ))
 }

@@ -91,7 +91,7 @@ codes! {
         WrittenAfterCut "written_after_cut"
             "Stop that producer, and copy its records to the destination yourself.",
 
-        // Only a rollback has these.
+        // Only a rollback has these, and the run after it.
         AclNotReturned "acl_not_returned" "Make the same change to the source's ACLs.",
         ConfigNotReturned "config_not_returned"
             "Give the source's topic that value, or grant this client AlterConfigs on it. If the source has no such config, accept this.",
@@ -102,6 +102,8 @@ codes! {
             "Set cleanup.policy=delete on the source's topic. If you accept this, those records stay behind.",
         NotReturned "not_returned"
             "Create the topics and partitions that the source lacks, stop the destination's producers, and roll back again.",
+        OnlyOnDestination "only_on_destination"
+            "Save those records if you need them. If you accept this, moving the topic again removes them.",
         PositionNotReturned "position_not_returned"
             "Stop the group's consumers, and give it the same position on both clusters with kafka-consumer-groups.",
         PositionRewound "position_rewound"

@@ -1,8 +1,9 @@
 //! Keeps two machines from running one migration.
 //!
-//! A run is the only member of a group on the destination. It joins with a protocol named after
-//! its state folder, and a coordinator refuses a member that shares no protocol with the others.
-//! The same folder joins under the same instance id, and so replaces a dead run at once.
+//! A state folder is the only member of a group on the destination. It joins with a protocol named
+//! after it, and a coordinator refuses a member that shares no protocol with the others. All runs
+//! in one folder join under the same instance id, so the latest holds the lease for all of them,
+//! and a dead one is replaced at once.
 
 use std::fs::OpenOptions;
 use std::os::unix::fs::MetadataExt;
@@ -40,6 +41,8 @@ pub struct Lease {
     site: Site,
     group: GroupId,
     holder: StrBytes,
+    is_taken: bool,
+    /// Another run in this folder may have replaced it.
     membership: Option<Membership>,
 }
 
@@ -61,6 +64,7 @@ impl Lease {
             site: destination.clone(),
             group: GroupId(text(format!("{PROTOCOL_TYPE}-{name}"))),
             holder: text(format!("{:x}-{:x}-{:x}", file.ino(), file.mtime(), file.mtime_nsec())),
+            is_taken: false,
             membership: None,
         })
     }
@@ -68,14 +72,16 @@ impl Lease {
     pub async fn take(&mut self) -> Result<()> {
         match self.site.cluster.retrying(|| self.join()).await {
             Ok(membership) => self.membership = Some(membership),
+            Err(error) if is_replaced(&error) => {}
             Err(error) => return Err(self.explain(error).await),
         }
+        self.is_taken = true;
         Ok(())
     }
 
     /// Does `work` for as long as no other run has the lease.
     pub async fn during<T>(&mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        if self.membership.is_none() {
+        if !self.is_taken {
             return work.await;
         }
         tokio::select! {
@@ -98,7 +104,7 @@ impl Lease {
         loop {
             sleep(HEARTBEAT_INTERVAL).await;
             let renewed = match self.heartbeat().await {
-                Err(error) if !is_rivalry(&error) => {
+                Err(error) if !is_rivalry(&error) && !is_replaced(&error) => {
                     self.join().await.map(|it| self.membership = Some(it))
                 }
                 result => result,
@@ -113,7 +119,7 @@ impl Lease {
 
     async fn heartbeat(&self) -> Answer<()> {
         let Some(Membership { coordinator, id, generation }) = &self.membership else {
-            return Ok(());
+            return self.check(ResponseError::UnknownMemberId.code());
         };
         let request = HeartbeatRequest::default()
             .with_group_id(self.group.clone())
@@ -178,6 +184,11 @@ impl Lease {
 }
 
 fn is_rivalry(error: &ClientError) -> bool {
-    use ResponseError::{FencedInstanceId, InconsistentGroupProtocol};
-    matches!(error.kind(), Some(InconsistentGroupProtocol | FencedInstanceId))
+    error.kind() == Some(ResponseError::InconsistentGroupProtocol)
+}
+
+/// Another run in the same folder has joined since.
+fn is_replaced(error: &ClientError) -> bool {
+    use ResponseError::{FencedInstanceId, RebalanceInProgress};
+    matches!(error.kind(), Some(FencedInstanceId | RebalanceInProgress))
 }

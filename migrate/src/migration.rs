@@ -11,6 +11,7 @@ use ferry_wire::mirror::{
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
+use crate::account::Focus;
 use crate::failure::{Failure, Finding, Result};
 use crate::glance::LastGlance;
 use crate::journal::History;
@@ -32,6 +33,7 @@ pub struct Migration<'a> {
     /// Cancelled once a stop is decided, from when `max_pause` may no longer end the step.
     pub budget: CancellationToken,
     pub last_glance: LastGlance,
+    pub focus: Focus,
 }
 
 /// The destination's account of the playbook's topics.
@@ -112,12 +114,18 @@ impl<'a> Migration<'a> {
             report,
             budget: CancellationToken::new(),
             last_glance: LastGlance::default(),
+            focus: Focus::default(),
         }
     }
 
     /// The same clusters, for one step or one wave.
     pub fn for_part(&self, playbook: &'a Playbook) -> Self {
         Self { playbook, budget: CancellationToken::new(), ..self.clone() }
+    }
+
+    /// The same, with accounts that judge only this wave.
+    pub fn focused_on(&self, wave: Option<&String>) -> Self {
+        Self { focus: wave.cloned().map_or_else(Focus::default, Focus::Only), ..self.clone() }
     }
 
     pub fn announce(&self) {
@@ -150,7 +158,8 @@ impl<'a> Migration<'a> {
     pub async fn refuse_strangers(&self, history: &History) -> Result<()> {
         let ids = self.identify(history, true).await?;
         // Once the journal has the cuts, the mirror may be gone, and Apache Kafka may have taken over.
-        if self.playbook.parts().iter().all(|part| history.of(part).stop().is_some()) {
+        if self.playbook.parts().iter().all(|part| history.part(part.wave.as_ref()).stop.is_some())
+        {
             return Ok(());
         }
         self.refuse_foreign_mirror(ids.get(&Side::Source)).await
@@ -184,7 +193,7 @@ impl<'a> Migration<'a> {
     }
 
     pub async fn mirror_if_any(&self) -> Result<Option<Mirror>> {
-        self.mirror_of(|topic| self.playbook.topics.names.matches(topic)).await
+        self.mirror_of(|topic| self.playbook.topics.matches(topic)).await
     }
 
     pub async fn mirror_of(&self, is_chosen: impl Fn(&str) -> bool) -> Result<Option<Mirror>> {
@@ -243,12 +252,19 @@ impl<'a> Migration<'a> {
     /// The source's topics that the playbook selects, as of now.
     pub async fn selected_topics(&self) -> Result<Topics> {
         let mut topics = self.source.topics().await?;
-        topics.retain(|name, _| self.playbook.topics.names.matches(name));
+        topics.retain(|name, _| self.playbook.topics.matches(name));
         Ok(topics)
     }
 
     pub fn nothing_selected(&self) -> Failure {
-        Failure::found(format!("no topic on the source matches {}", self.playbook.topics)).remedy(
+        let topics = &self.playbook.topics;
+        let message = match &self.playbook.wave {
+            Some(wave) => {
+                format!("no topic on the source matches {topics} and is left for wave {wave}")
+            }
+            None => format!("no topic on the source matches {topics}"),
+        };
+        Failure::found(message).remedy(
             "Correct `topics`, and check that this client may describe them. A pattern is a \
              regular expression for a whole name, like \"orders-.*\".",
         )

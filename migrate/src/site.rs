@@ -112,7 +112,7 @@ impl Site {
         let whole = async || {
             let (metadata, errors) = self.cluster.survey(None).await?;
             let matters = |(topic, error): &(String, ClientError)| {
-                self.selection.names.matches(topic)
+                self.selection.matches(topic)
                     && error.kind() != Some(ResponseError::UnknownTopicOrPartition)
             };
             errors.into_iter().find(matters).map_or(Ok(metadata), |(_, error)| Err(error))
@@ -253,7 +253,7 @@ impl Site {
     /// What the chosen groups have committed on the chosen topics.
     pub async fn positions(&self, groups: &Filter, topics: &Filter) -> Result<Positions> {
         let mut names = self.group_names().await?;
-        names.retain(|name| groups.names.matches(name));
+        names.retain(|name| groups.matches(name));
         self.positions_of(&names, topics).await
     }
 
@@ -266,7 +266,7 @@ impl Site {
         let committed = self.cluster.committed_offsets(groups).await.all();
         let mut positions = Positions::new();
         for (group, offsets) in committed.map_err(|error| self.failure(error))? {
-            let chosen = offsets.into_iter().filter(|(at, _)| topics.names.matches(&at.topic));
+            let chosen = offsets.into_iter().filter(|(at, _)| topics.matches(&at.topic));
             let chosen: ByPartition<_> = chosen.map(|(at, it)| (at, Position(it.offset))).collect();
             if !chosen.is_empty() {
                 positions.insert(group, chosen);

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use ferry_client::Configs;
 use ferry_mirror::AclRules;
-use ferry_wire::security::{ANY_USER, Acl, ResourceType};
+use ferry_wire::security::{ANY_USER, Acl, PatternType, ResourceType, WILDCARD};
 
-use super::{Books, Cluster, Kind, Occasion, Stage};
+use super::{Books, Cluster, Kind, Occasion, Question, Stage};
 use crate::code::Code;
 use crate::failure::Finding;
 use crate::fence;
@@ -38,7 +38,9 @@ pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Clust
     let (Ok(originals), Ok(copies)) = (&source.acls, &destination.acls) else { return };
     let fences = books.question.history.cutovers().flat_map(|it| fence::acls_of(&it.source_fence));
     let fences: BTreeSet<_> = fences.collect();
-    let is_own = |acl: &&Acl| !fences.contains(acl) && !fence::is_probe(acl);
+    let question = books.question;
+    let is_judged = |acl: &&Acl| !fence::is_probe(acl) && !is_of_another_wave(question, acl);
+    let is_own = |acl: &&Acl| !fences.contains(acl) && is_judged(acl);
     let wanted: BTreeSet<_> = originals.iter().flatten().filter(is_own).cloned().collect();
     let Some(copies) = copies else {
         if originals.is_some() {
@@ -47,6 +49,11 @@ pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Clust
         }
         return;
     };
+    // A rollback's fence stands until its wave is mirrored again.
+    let closed = question.history.cutovers().flat_map(|it| &it.destination_fence);
+    let closed: BTreeSet<_> = closed.flat_map(fence::acls_of).collect();
+    let counts = |acl: &&Acl| is_judged(acl) && (wanted.contains(acl) || !closed.contains(acl));
+    let copies = &copies.iter().filter(counts).cloned().collect::<BTreeSet<_>>();
     for acl in copies.difference(&wanted) {
         let (topic, stage) = (&acl.resource_name, books.stage(&acl.resource_name));
         if !source.topics.contains_key(topic) || !stage.is_selected() {
@@ -66,7 +73,22 @@ pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Clust
     default_rights(books, source, destination);
     if books.question.occasion != Occasion::Start {
         compare(books, &wanted, copies, &fences);
+        // The journal must go on knowing which of the other waves' ACLs both sides had.
+        let all = originals.iter().chain(destination.acls.iter().flatten()).flatten();
+        let others = all.filter(|acl| is_of_another_wave(question, acl)).map(ToString::to_string);
+        let others: BTreeSet<_> = others.collect();
+        let kept = question.history.acls.iter().filter(|name| others.contains(*name));
+        if let Some(shared) = &mut books.account.shared_acls {
+            shared.extend(kept.cloned());
+            shared.sort();
+        }
     }
+}
+
+fn is_of_another_wave(question: &Question<'_>, acl: &Acl) -> bool {
+    (acl.resource_type, acl.pattern) == (ResourceType::Topic, PatternType::Literal)
+        && acl.resource_name != WILDCARD
+        && question.is_of_another_wave(&acl.resource_name)
 }
 
 fn settings(books: &mut Books<'_>, source: &[Configs], destination: &[Configs]) {

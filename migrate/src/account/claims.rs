@@ -106,9 +106,10 @@ impl Account {
             0 if all == 0 && self.shared_acls.is_none() => {
                 Outcome::new("the source has no authorizer")
             }
+            0 if all == 0 && self.is_partial => Outcome::new("the source has none for this wave"),
             0 if all == 0 => Outcome::new("the source has no ACL"),
             0 => Outcome::new("no ACL is on both sides"),
-            _ if equal == all => {
+            _ if equal == all && !self.is_partial => {
                 Outcome::proof(format!("the destination has the source's {}", count(all, "ACL")))
             }
             _ => {
@@ -121,6 +122,9 @@ impl Account {
     pub fn left_behind(&self) -> Option<String> {
         if self.items.iter().any(|item| item.kind == Kind::Cluster) {
             return Some("what could not be seen".to_owned());
+        }
+        if self.is_partial {
+            return Some("the other waves, which were not looked at".to_owned());
         }
         let is_left = |item: &&Item| {
             let is_data = matches!(item.kind, Kind::Topic | Kind::Partition);
@@ -143,7 +147,7 @@ impl Account {
         summary.warnings = self.warnings();
         let mut pairs = BTreeMap::<_, Vec<_>>::new();
         for (place, pair) in &self.pairs {
-            let wave = playbook.waves.iter().find(|wave| wave.topics.names.matches(&place.topic));
+            let wave = playbook.wave_of(&place.topic);
             pairs.entry(wave.map(|wave| &wave.name)).or_default().push((place, pair));
         }
         for (part, pairs) in pairs {

@@ -120,6 +120,7 @@ pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Clust
             }
         }
         match (original.unwrap_or(&absent), copy) {
+            _ if !books.question.selects_group(name) && books.account.is_partial => {}
             _ if !books.question.selects_group(name) => {
                 books.left_out(Kind::Group, Code::Excluded, finding("is not selected by `groups`"));
             }
@@ -176,7 +177,7 @@ impl Sides<'_> {
                 self.position(books, place, pair);
             }
         }
-        if books.account.items.len() == before && self.is_listed {
+        if books.account.items.len() == before && self.is_listed && !books.account.is_partial {
             let what = "has no position in the topics that were compared";
             books.left_out(Kind::Group, Code::Excluded, Finding::of_group(self.name, what));
         }
@@ -248,7 +249,7 @@ impl Sides<'_> {
                     at_source("has since gone from both sides"),
                 );
             }
-            Judgement::Missing if books.question.is_paused() => {
+            Judgement::Missing if books.is_paused(&place.topic) => {
                 books.left_out(
                     Kind::Group,
                     Code::Waiting,

@@ -27,7 +27,7 @@ use crate::migration::Mirror;
 use crate::playbook::Accept;
 use crate::report::words::{self, count, some_of};
 pub use facts::{Cluster, Copies, Copy, Facts, Group, Likeness, Seen, Topic, Unseen};
-pub use stage::{Aspects, Occasion, Question, Stage};
+pub use stage::{Aspects, Focus, Occasion, Question, Stage};
 pub use topics::short_of_cut;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -90,6 +90,8 @@ pub struct Account {
     pub may_pass: bool,
     /// Groups that still have members on the source, in topics that have been cut.
     pub stragglers: BTreeSet<String>,
+    /// Some waves were not looked at.
+    pub is_partial: bool,
     warnings: Vec<String>,
     /// Each remark, with the names that it applies to.
     remarks: BTreeMap<String, BTreeSet<String>>,
@@ -119,7 +121,12 @@ impl Display for Totals {
 }
 
 pub fn draw(question: &Question<'_>, facts: &Facts) -> Account {
-    let mut books = Books { question, mirror: &facts.mirror, account: Account::new(facts.time) };
+    let mut account = Account::new(facts.time);
+    if question.focus.is_partial() {
+        account.is_partial = true;
+        account.not_checked.push("other waves".to_owned());
+    }
+    let mut books = Books { question, mirror: &facts.mirror, account };
     for (side, cluster) in [("source", &facts.source), ("destination", &facts.destination)] {
         if let Err(unseen) = cluster {
             books.unseen(Kind::Cluster, unseen, |why| {
@@ -162,6 +169,10 @@ struct Books<'a> {
 impl Books<'_> {
     fn stage(&self, topic: &str) -> Stage {
         self.question.stage(topic, self.mirror)
+    }
+
+    fn is_paused(&self, topic: &str) -> bool {
+        self.question.is_paused(self.question.wave_of(topic))
     }
 
     fn enter(&mut self, kind: Kind, status: Status, finding: Finding) {
@@ -234,6 +245,7 @@ impl Account {
             marks: BTreeMap::new(),
             may_pass: false,
             stragglers: BTreeSet::new(),
+            is_partial: false,
             warnings: Vec::new(),
             remarks: BTreeMap::new(),
             not_checked: Vec::new(),

@@ -1,6 +1,6 @@
 //! What the account is asked, and so what each topic is expected to be by now.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ferry_mirror::Verdict;
 use ferry_wire::TopicPartition;
@@ -39,6 +39,33 @@ impl Aspects {
     pub const NONE: Self = Self { groups: false, configs: false, access: false, identity: false };
 }
 
+/// Which waves an account judges. What belongs to no topic counts for every wave.
+#[derive(Debug, Clone)]
+pub enum Focus {
+    /// All but those that other processes are changing just now.
+    AllBut(BTreeSet<String>),
+    Only(String),
+}
+
+impl Default for Focus {
+    fn default() -> Self {
+        Self::AllBut(BTreeSet::new())
+    }
+}
+
+impl Focus {
+    pub fn takes(&self, wave: Option<&String>) -> bool {
+        match self {
+            Self::AllBut(others) => wave.is_none_or(|wave| !others.contains(wave)),
+            Self::Only(only) => wave == Some(only),
+        }
+    }
+
+    pub fn is_partial(&self) -> bool {
+        !matches!(self, Self::AllBut(others) if others.is_empty())
+    }
+}
+
 pub struct Question<'a> {
     /// The whole playbook, in which each wave that has been cut has just the topics that it took.
     pub playbook: Playbook,
@@ -47,16 +74,24 @@ pub struct Question<'a> {
     pub aspects: Aspects,
     /// The current wave.
     pub wave: Option<String>,
+    pub focus: Focus,
     cuts: BTreeMap<&'a str, BTreeMap<i32, Cut>>,
+    /// Topics that have gone back to the source, and are not mirrored again yet.
+    rolled_back: BTreeSet<&'a str>,
+    /// The waves whose copy the playbook has paused.
+    paused: BTreeSet<Option<String>>,
+    is_over: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Stage {
-    /// Kafka's own topics, and those of other waves in a check of one.
+    /// Kafka's own topics, and those of waves that are not judged.
     Outside,
     /// With the reason, as a phrase to follow the name.
     Excluded(String),
     Waiting,
+    /// The source is the cluster to use again, and the topic waits to be moved anew.
+    RolledBack,
     Copying,
     Promoting,
     Cut,
@@ -77,11 +112,25 @@ impl Stage {
 impl<'a> Question<'a> {
     pub fn new(whole: &Playbook, history: &'a History, occasion: Occasion) -> Self {
         let mut cuts = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for (place, cut) in history.stops().flat_map(|stop| stop.cuts.iter()) {
+        let promotions = history.cutovers().filter_map(Cutover::promotion);
+        for (place, cut) in promotions.flat_map(|stop| stop.cuts.iter()) {
             cuts.entry(&*place.topic).or_default().insert(place.partition, *cut);
         }
-        let playbook = history.settle(whole);
-        Self { playbook, history, occasion, aspects: Aspects::ALL, wave: None, cuts }
+        let back = history.parts().filter(|(_, cutover)| cutover.rolled_back.is_some());
+        let waves = whole.waves.iter().map(|wave| Some(wave.name.clone())).chain([None]);
+        let has_stopped = |wave| history.part(wave).promotion().is_some();
+        Self {
+            playbook: history.settle(whole),
+            history,
+            occasion,
+            aspects: Aspects::ALL,
+            wave: None,
+            focus: Focus::default(),
+            cuts,
+            rolled_back: back.flat_map(|(wave, _)| history.topics_of(wave)).collect(),
+            paused: waves.filter(|wave| history.is_paused(wave.as_ref())).collect(),
+            is_over: whole.stops().next().is_some() && whole.stops().all(|it| has_stopped(it.0)),
+        }
     }
 
     /// The topics whose cuts are in the journal.
@@ -108,8 +157,12 @@ impl<'a> Question<'a> {
     }
 
     pub fn wave_of(&self, topic: &str) -> Option<&String> {
-        let wave = self.playbook.waves.iter().find(|wave| wave.topics.names.matches(topic));
-        wave.map(|wave| &wave.name)
+        self.playbook.wave_of(topic).map(|wave| &wave.name)
+    }
+
+    /// Whether the name is a topic's of a wave that is not judged.
+    pub fn is_of_another_wave(&self, topic: &str) -> bool {
+        self.focus.is_partial() && self.wave_of(topic).is_some_and(|it| !self.focus.takes(Some(it)))
     }
 
     pub fn cutover_of(&self, topic: &str) -> Option<&'a Cutover> {
@@ -118,7 +171,7 @@ impl<'a> Question<'a> {
 
     /// The mirror syncs the playbook's groups, whatever a wave lists.
     pub fn selects_group(&self, group: &str) -> bool {
-        let takes = |filter: &Filter| filter.names.matches(group);
+        let takes = |filter: &Filter| filter.matches(group);
         takes(&self.playbook.groups) || self.playbook.waves.iter().any(|it| takes(&it.groups))
     }
 
@@ -134,18 +187,21 @@ impl<'a> Question<'a> {
 
     /// Whether every promotion of the playbook has happened. Nothing follows the source after that.
     pub fn is_over(&self) -> bool {
-        self.promotes() && self.playbook.stops().all(|(wave, _)| self.has_stopped(wave))
+        self.is_over
     }
 
     fn has_stopped(&self, wave: Option<&String>) -> bool {
-        self.history.cutover_of(wave).is_some_and(|cutover| cutover.stop.is_some())
+        self.history.part(wave).promotion().is_some()
     }
 
     /// Whether `force: true` has given up what is wrong with this topic, or with the whole cluster.
     pub fn is_forced(&self, topic: Option<&str>) -> bool {
-        let stop = match topic.filter(|topic| self.cuts.contains_key(topic)) {
-            Some(topic) => self.playbook.stops().find(|(wave, _)| *wave == self.wave_of(topic)),
-            None => self.playbook.stops().last(),
+        let stop_of = |own| self.playbook.stops().find(|(wave, _)| *wave == own);
+        let stop = match (topic.filter(|topic| self.cuts.contains_key(topic)), &self.focus) {
+            (Some(topic), _) => stop_of(self.wave_of(topic)),
+            (None, Focus::Only(wave)) => stop_of(Some(wave)),
+            // One wave's `force` gives up nothing that a wave still to come needs.
+            (None, _) => self.playbook.stops().last().filter(|_| self.is_over),
         };
         self.occasion != Occasion::Check
             && stop.is_some_and(|(wave, options)| options.force && self.has_stopped(wave))
@@ -161,19 +217,17 @@ impl<'a> Question<'a> {
         })
     }
 
-    /// The playbook has paused the copy, and has not resumed it.
-    pub fn is_paused(&self) -> bool {
-        let done = self.playbook.actions().take(self.history.finished.len());
-        let steering = done.filter(|it| matches!(it, Action::PauseMirror | Action::ResumeMirror));
-        steering.last() == Some(&Action::PauseMirror)
+    /// The playbook has paused this wave's copy, and has not resumed it.
+    pub fn is_paused(&self, wave: Option<&String>) -> bool {
+        !self.paused.is_empty() && self.paused.contains(&wave.cloned())
     }
 
     pub fn stage(&self, topic: &str, mirror: &Mirror) -> Stage {
         let wave = self.wave_of(topic);
-        let verdict = self.playbook.topics.names.verdict(topic);
+        let verdict = self.playbook.topics.patterns.verdict(topic);
         let is_current = wave == self.wave.as_ref();
         let is_elsewhere = self.occasion == Occasion::Check && self.wave.is_some() && !is_current;
-        if verdict == Verdict::Internal || is_elsewhere {
+        if verdict == Verdict::Internal || is_elsewhere || !self.focus.takes(wave) {
             return Stage::Outside;
         }
         if !verdict.is_included() && wave.is_none() {
@@ -185,11 +239,19 @@ impl<'a> Question<'a> {
         if self.occasion == Occasion::Start {
             return Stage::Waiting;
         }
-        if self.cut(&TopicPartition::new(topic, 0), mirror).is_some() {
+        let is_back = self.rolled_back.contains(topic);
+        if !is_back && self.cut(&TopicPartition::new(topic, 0), mirror).is_some() {
             return Stage::Cut;
         }
         if self.is_over() && wave.is_none() {
             return Stage::Missed;
+        }
+        if is_back {
+            return Stage::RolledBack;
+        }
+        // The mirror does not look for the new topics of a wave whose others it does not copy.
+        if self.history.part(wave).rolled_back.is_some() {
+            return Stage::Waiting;
         }
         match self.occasion {
             Occasion::Promotion if is_current => Stage::Promoting,

@@ -49,7 +49,7 @@ fn open_after(change: impl FnOnce(&mut Cluster, &mut Facts, &mut History)) -> Ve
     let mut history = History::default();
     let (step, fingerprint) = ("copy_users".to_owned(), String::new());
     let done = FinishedStep { step, fingerprint, at_cut: false, outcome: Outcome::default() };
-    history.apply(Entry::StepFinished(done), SystemTime::UNIX_EPOCH);
+    history.apply(&None, Entry::StepFinished(done), SystemTime::UNIX_EPOCH);
 
     let copy = MirroredPartition { state: MirrorState::Mirroring, ..MirroredPartition::unknown(0) };
     let mut facts = Facts {
@@ -111,7 +111,11 @@ fn without_ids_a_topic_that_was_made_again_shows_by_its_first_timestamp() {
     let begun_at = |time| {
         open_after(|source, facts, history| {
             let cuts = [(place(), Cut { source: None, copied: Offset(100) })].into_iter().collect();
-            history.apply(Entry::Stopped(Stop { cuts, ..Stop::default() }), SystemTime::UNIX_EPOCH);
+            history.apply(
+                &None,
+                Entry::Stopped(Stop { cuts, ..Stop::default() }),
+                SystemTime::UNIX_EPOCH,
+            );
             let copy = facts.destination.as_mut().unwrap();
             copy.first_records.insert(place(), (Offset(0), Timestamp(5)));
             source.first_records.insert(place(), (Offset(0), Timestamp(time)));

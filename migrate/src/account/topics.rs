@@ -43,6 +43,11 @@ pub(super) fn judge(
             (Stage::Waiting, _) => {
                 books.left_out(Kind::Topic, Code::Waiting, finding("waits for a later step"));
             }
+            (Stage::RolledBack, _) => {
+                books.remark("rolled back, and so used on the source", name);
+                let what = "was rolled back, and waits to be moved again";
+                books.left_out(Kind::Topic, Code::Waiting, finding(what));
+            }
             (_, Some(Err(unseen))) => books.unseen(Kind::Topic, unseen, |why| finding(&why)),
             (Stage::Cut, None) => retired(books, name, destination),
             (_, None) => _ = books.open(Kind::Topic, Code::TopicVanished, finding(VANISHED)),
@@ -94,7 +99,8 @@ const UNMIRRORED: &str = "matches the filters, but is not mirrored";
 /// The source deleted these itself, or the operator agreed to their loss, so they are no finding.
 fn losses(books: &mut Books<'_>) {
     let question = books.question;
-    let recorded = question.history.stops().flat_map(|stop| stop.losses.clone());
+    let judged = question.history.parts().filter(|(wave, _)| question.focus.takes(wave.as_ref()));
+    let recorded = judged.filter_map(|(_, it)| it.promotion()).flat_map(|stop| stop.losses.clone());
     let losses = books.mirror.losses_in(|topic| books.stage(topic).is_compared());
     books.account.warnings.extend(recorded.chain(losses));
 }
@@ -309,7 +315,7 @@ fn before_cut(
     stage: &Stage,
 ) -> Vec<(Code, Finding)> {
     let copy = &books.mirror.partitions[place];
-    let may_rest = books.question.occasion == Occasion::Check || books.question.is_paused();
+    let may_rest = books.question.occasion == Occasion::Check || books.is_paused(&place.topic);
     let halt = match (&copy.error_message, copy.state) {
         (Some(error), state) => Some(format!("{state}: {error}")),
         (None, MirrorState::Mirroring) => None,

@@ -46,7 +46,7 @@ pub async fn verify(
             quiet_since = Instant::now();
         }
         let is_expected = |group: &&String| {
-            groups.names.matches(group)
+            groups.matches(group)
                 && !options.idle_groups.as_ref().is_some_and(|idle| idle.matches(group))
         };
         let expected: Vec<_> = now.keys().filter(is_expected).collect();

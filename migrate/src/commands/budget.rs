@@ -8,7 +8,7 @@ use crate::failure::{Failure, Finding, Result};
 use crate::journal::{Entry, History, Journal};
 use crate::migration::Migration;
 use crate::outage::Outages;
-use crate::playbook::{Action, Pause, Playbook};
+use crate::playbook::{Action, Pause, Playbook, Step};
 use crate::report::PauseTaken;
 use crate::report::words;
 use crate::steps;
@@ -19,20 +19,22 @@ const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The pause that has begun and can still be given up, if there is one.
 fn under_way(playbook: &Playbook, history: &History) -> Option<Pause> {
-    let at = history.finished.len();
-    playbook.pauses().find(|pause| {
-        let has_begun = at > pause.first || (at == pause.first && history.attempt.is_some());
-        has_begun && at <= pause.stop
+    let step = |at: usize| &playbook.steps[at];
+    playbook.pauses().filter(|pause| step(pause.stop).wave == playbook.wave).find(|pause| {
+        let first = step(pause.first);
+        let has_begun = history.done(first).is_some() || history.attempt_at(first).is_some();
+        has_begun && history.done(step(pause.stop)).is_none()
     })
 }
 
 /// A question may wait for hours with the applications running, so it counts from its answer.
 fn start_of(pause: Pause, playbook: &Playbook, history: &History) -> Option<SystemTime> {
-    let is_question = matches!(playbook.steps[pause.first].action, Action::Confirm { .. });
-    match history.finished.get(pause.first) {
+    let first = &playbook.steps[pause.first];
+    let is_question = matches!(first.action, Action::Confirm { .. });
+    match history.done(first) {
         Some(done) if is_question => Some(done.ended),
         Some(done) => Some(done.began),
-        None => history.attempt.as_ref().filter(|_| !is_question).map(|attempt| attempt.began),
+        None => history.attempt_at(first).filter(|_| !is_question).map(|attempt| attempt.began),
     }
 }
 
@@ -75,7 +77,7 @@ pub async fn is_stopped_elsewhere(migration: &Migration<'_>) -> bool {
 pub async fn give_up(migration: &Migration<'_>, journal: &mut Journal) -> Result<String> {
     // First, so that no crash leaves a fence that is gone counting as a step that is done.
     if let Some(to) = first_to_repeat(migration.playbook, journal.history()) {
-        journal.record(Entry::Rewound { to })?;
+        journal.record(Entry::WaveRewound { to })?;
     }
     let outages = Outages::new(migration.playbook.patience, migration.report);
     let lifted = outages.repeat(async || steps::unfence_source(migration, journal).await).await?;
@@ -85,23 +87,24 @@ pub async fn give_up(migration: &Migration<'_>, journal: &mut Journal) -> Result
 
 /// The start of this wave's pause, or the step of an earlier fence that still stands.
 fn first_to_repeat(playbook: &Playbook, history: &History) -> Option<usize> {
-    let is_ours = |at: &usize| playbook.steps[*at].wave == playbook.wave;
-    let begun = history.finished.len() + usize::from(history.attempt.is_some());
-    let fence = (0..begun.min(playbook.steps.len()))
-        .filter(is_ours)
-        .rfind(|at| playbook.steps[*at].name == "fence_source")
-        .filter(|_| !history.cutover().source_fence.is_empty());
-    let pause = under_way(playbook, history).map(|pause| pause.first).filter(is_ours);
-    pause.into_iter().chain(fence).min()
+    let has_begun =
+        |step: &&Step| history.done(step).is_some() || history.attempt_at(step).is_some();
+    let begun = playbook.steps_of(playbook.wave.as_deref()).filter(has_begun);
+    let fence = begun.filter(|step| step.name == "fence_source").last();
+    let fence = fence.filter(|_| !history.cutover().source_fence.is_empty());
+    let pause = under_way(playbook, history).map(|pause| &playbook.steps[pause.first]);
+    pause.into_iter().chain(fence).map(|step| step.place).min()
 }
 
 /// The pauses that are over.
 pub fn taken(playbook: &Playbook, history: &History) -> Vec<PauseTaken> {
     let taken = playbook.pauses().filter_map(|pause| {
-        let (last, first) = (history.finished.get(pause.last)?, &history.finished[pause.first]);
+        let wave = &playbook.steps[pause.last].wave;
+        let last = history.done(&playbook.steps[pause.last])?;
+        let first = history.done(&playbook.steps[pause.first])?;
         let length = last.ended.duration_since(start_of(pause, playbook, history)?).ok()?;
         let from = if first.step == "confirm" { "the answer to" } else { "the start of" };
-        let of_wave = last.wave.as_ref().map(|wave| format!(" of wave {wave}")).unwrap_or_default();
+        let of_wave = wave.as_ref().map(|wave| format!(" of wave {wave}")).unwrap_or_default();
         let message = format!(
             "The pause{of_wave} took {}, from {from} step {} ({}) to the end of step {} ({}).",
             words::duration(length),
@@ -110,7 +113,7 @@ pub fn taken(playbook: &Playbook, history: &History) -> Vec<PauseTaken> {
             pause.last + 1,
             last.step
         );
-        Some(PauseTaken { wave: last.wave.clone(), seconds: words::seconds(length), message })
+        Some(PauseTaken { wave: wave.clone(), seconds: words::seconds(length), message })
     });
     taken.collect()
 }

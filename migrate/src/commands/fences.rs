@@ -29,13 +29,15 @@ impl Fences {
         for site in [&migration.source, &migration.destination].map(|site| site.impatient(TIMEOUT))
         {
             let mut is_reached = None;
-            for part in migration.whole.parts() {
-                let Some(cutover) = history.cutover_of(part.wave.as_ref()) else { continue };
+            let parts = history.parts().filter(|(wave, _)| migration.focus.takes(wave.as_ref()));
+            for (wave, cutover) in parts {
                 let fence = match site.side {
                     Side::Source => Some(&cutover.source_fence),
                     Side::Destination => cutover.destination_fence.as_ref(),
                 };
-                let Some(fence) = fence.filter(|fence| !fence.is_empty()) else { continue };
+                // A restart takes the destination's fence away.
+                let stands = |fence: &&Fence| !fence.is_empty() && cutover.restart.is_none();
+                let Some(fence) = fence.filter(stands) else { continue };
                 let fence = widened(fence, cutover);
                 if is_reached.is_none() {
                     is_reached = Some(site.pinned_id(history).await.is_ok());
@@ -50,7 +52,7 @@ impl Fences {
                     Some(gaps) => Seen::Gaps(gaps),
                     None => Seen::Nothing,
                 };
-                fences.0.entry(part.wave).or_default().push((site.side, seen));
+                fences.0.entry(wave.clone()).or_default().push((site.side, seen));
             }
         }
         fences

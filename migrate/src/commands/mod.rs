@@ -1,5 +1,6 @@
 //! The commands, and what they share.
 
+mod approve;
 mod budget;
 mod demo;
 mod dossier;
@@ -9,11 +10,11 @@ mod plan;
 mod rehearse;
 mod rollback;
 mod run;
+mod state;
 mod status;
 mod summary;
 mod verify;
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -21,9 +22,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::failure::{Failure, Result};
 use crate::journal::{History, Journal};
-use crate::playbook::Playbook;
+use crate::playbook::{Playbook, Step};
 use crate::report::words::{shell_word, some_of};
 use crate::report::{Event, Report};
+pub use approve::{ApproveOptions, approve};
 pub use demo::demo;
 pub use init::{InitOptions, init};
 pub use plan::plan;
@@ -37,7 +39,11 @@ pub use verify::verify;
 pub struct Job {
     pub playbook: Playbook,
     pub state_dir: PathBuf,
+    /// The only wave that the command is about.
+    pub wave: Option<String>,
     pub yes: bool,
+    /// `run` leaves its questions to `migrate approve`.
+    pub waits_for_approval: bool,
     /// False if the state folder goes when the command ends.
     pub keeps_report: bool,
 }
@@ -45,7 +51,40 @@ pub struct Job {
 impl Job {
     pub fn new(playbook: Playbook, state_dir: Option<PathBuf>) -> Self {
         let state_dir = state_dir.unwrap_or_else(|| playbook.default_state_dir());
-        Self { playbook, state_dir, yes: false, keeps_report: true }
+        Self {
+            playbook,
+            state_dir,
+            wave: None,
+            yes: false,
+            waits_for_approval: false,
+            keeps_report: true,
+        }
+    }
+
+    /// The same job, about one wave or all.
+    pub fn in_wave(self, wave: &Option<String>) -> Result<Self> {
+        let Some(name) = wave.as_ref().filter(|it| self.playbook.wave_named(it).is_none()) else {
+            return Ok(Self { wave: wave.clone(), ..self });
+        };
+        let names = some_of(self.playbook.waves.iter().map(|wave| &wave.name));
+        let remedy = if names.is_empty() {
+            "Leave --wave out.".into()
+        } else {
+            format!("Use one of: {names}.")
+        };
+        Err(Failure::bad_input(format!("the playbook has no wave `{name}`")).remedy(remedy))
+    }
+
+    /// Whether the command is about this wave, or about the steps outside all.
+    fn covers(&self, wave: Option<&String>) -> bool {
+        self.wave.is_none() || self.wave.as_ref() == wave
+    }
+
+    /// Those that a run of this job does: all, or a wave's and those before the first wave.
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        let leading = self.playbook.leading_steps().len();
+        let steps = self.playbook.steps.iter();
+        steps.filter(move |step| step.number <= leading || self.covers(step.wave.as_ref()))
     }
 
     /// The journal as it is now, provided that it fits the playbook.
@@ -60,35 +99,36 @@ impl Job {
         checked.map_err(|mistake| Failure::in_playbook(&self.playbook.path, mistake))
     }
 
-    fn refuse_rolled_back(&self, history: &History) -> Result<()> {
-        if history.rollbacks().any(|it| it.rolled_back.is_none()) {
-            return Err(Failure::found("a rollback of this migration has begun")
-                .remedy(format!("Finish it: {}", self.command("rollback"))));
-        }
-        if history.rollbacks().next().is_none() {
+    fn refuse_half_rollback(&self, history: &History) -> Result<()> {
+        let mut parts = history.parts().filter(|(wave, _)| self.covers(wave.as_ref()));
+        let Some((wave, _)) = parts.find(|(_, cutover)| cutover.is_rolling_back()) else {
             return Ok(());
-        }
-        let cuts = history.rollbacks().flat_map(|it| &it.stop).flat_map(|stop| stop.cuts.keys());
-        let topics = some_of(BTreeSet::from_iter(cuts.map(|place| &place.topic)));
-        let mut remedy = format!(
-            "To migrate the topics that went back ({topics}) again, delete just those and their \
-             fence from the destination, and use a new `name`."
-        );
-        if !self.playbook.waves.is_empty() {
-            remedy += " Other waves are as they were. To promote one, run a playbook with this `name`, \
-                       only that wave's `topics`, no `create_mirror`, and a new --state-dir.";
-        }
-        Err(Failure::found("this migration was rolled back after a promotion").remedy(remedy))
+        };
+        let of = wave.as_ref().map_or("this migration".to_owned(), |wave| format!("wave {wave}"));
+        Err(Failure::found(format!("a rollback of {of} has begun"))
+            .remedy(format!("Finish it: {}", self.command_in("rollback", wave.as_ref()))))
     }
 
     /// What to type to go on with this job.
     fn command(&self, verb: &str) -> String {
+        self.command_in(verb, self.wave.as_ref())
+    }
+
+    fn command_in(&self, verb: &str, wave: Option<&String>) -> String {
         let mut line =
             format!("migrate {verb} {}", shell_word(&self.playbook.path.to_string_lossy()));
         if self.state_dir != self.playbook.default_state_dir() {
             line += &format!(" --state-dir {}", shell_word(&self.state_dir.to_string_lossy()));
         }
-        if self.yes && verb == "run" { line + " --yes" } else { line }
+        if let Some(wave) = wave {
+            line += &format!(" --wave{}{wave}", if wave.starts_with('-') { '=' } else { ' ' });
+        }
+        if verb == "run" && self.yes {
+            line += " --yes";
+        } else if verb == "run" && self.waits_for_approval && wave.is_none() {
+            line += " --wait-for-approval";
+        }
+        line
     }
 }
 

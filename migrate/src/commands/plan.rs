@@ -13,16 +13,20 @@ use crate::steps;
 
 pub async fn plan(job: &Job, report: &Report) -> Result<()> {
     let (playbook, history) = (&job.playbook, job.history()?);
-    let migration = Migration::new(playbook, report);
+    let whole = Migration::new(playbook, report).focused_on(job.wave.as_ref());
+    let part = history.settle(playbook).in_wave(job.wave.as_deref());
+    let migration = whole.for_part(&part);
     migration.announce();
     until_interrupted(async {
-        migration.refuse_strangers(&history).await?;
+        whole.refuse_strangers(&history).await?;
         report.heading("Topics");
         steps::list_topics(&migration, &migration.source.topics().await?);
 
         report.heading("Steps");
-        for (index, step) in playbook.steps.iter().enumerate() {
-            let (state, message) = match history.finished.get(index) {
+        for step in job.steps() {
+            let index = step.number - 1;
+            let done = history.done(step).filter(|_| !history.is_left(step, playbook));
+            let (state, message) = match done {
                 Some(done) => (StepState::Done, done.outcome.message.clone()),
                 None => {
                     (StepState::Pending, effect(&step.action) + &place_in_pause(playbook, index))
@@ -30,7 +34,7 @@ pub async fn plan(job: &Job, report: &Report) -> Result<()> {
             };
             let (wave, message) = (step.wave.clone(), Some(message));
             report.emit(Event::Step(&StepStatus {
-                number: index + 1,
+                number: step.number,
                 step: step.name,
                 wave,
                 state,

@@ -6,8 +6,8 @@ use super::fences::Fences;
 use super::{Job, budget};
 use crate::account::Account;
 use crate::checks;
-use crate::journal::{Cutover, History, Outcome};
-use crate::playbook::{Action, Playbook};
+use crate::journal::{History, Outcome};
+use crate::playbook::{Action, Playbook, Step, Wave};
 use crate::report::Summary;
 use crate::report::words::{count, some_of};
 
@@ -35,7 +35,7 @@ impl Summary {
         let mut seen = HashSet::new();
         self.warnings.retain(|warning| seen.insert(warning.clone()));
         for (what, filter) in [("topics", &playbook.topics), ("groups", &playbook.groups)] {
-            if filter.include != ".*" || !filter.exclude.is_empty() {
+            if &*filter.include != ".*" || !filter.exclude.is_empty() {
                 self.not_checked.push(format!("{what} outside the filter ({filter})"));
             }
         }
@@ -46,91 +46,115 @@ impl Summary {
     }
 }
 
-/// Of a run whose account has nothing open. A playbook that touches no cluster has no account.
+/// Of a run whose account has nothing open, about one wave or all. A playbook that touches no
+/// cluster has no account.
 pub fn of_run(
     playbook: &Playbook,
+    wave: Option<&String>,
     history: &History,
     account: Option<&Account>,
     fences: &Fences,
 ) -> Summary {
     let mut summary =
         account.map(|it| it.summary(&history.settle(playbook), history)).unwrap_or_default();
-    summary.message =
-        format!("{} has finished. {}", playbook.name, mirror_state(playbook, history, fences));
+    let state = mirror_state(playbook, wave, history, fences);
+    summary.message = match wave {
+        Some(wave) => format!("Wave {wave} of {} has finished. {state}", playbook.name),
+        None => format!("{} has finished. {state}", playbook.name),
+    };
     summary.pauses = budget::taken(playbook, history);
-    summary.warnings.splice(0..0, warnings(playbook, history));
+    summary.pauses.retain(|pause| wave.is_none() || pause.wave.as_ref() == wave);
+    summary.warnings.splice(0..0, warnings(playbook, wave, history));
     summary.warnings.extend(fences.warnings());
     let retirement = playbook.actions().filter_map(|action| match action {
         Action::VerifyRetired(options) => Some(options.quiet_for),
         _ => None,
     });
-    if let Some((account, quiet_for)) = account.zip(retirement.last()) {
+    // Only an account of all waves can say whether the old cluster can go.
+    if let Some((account, quiet_for)) = account.zip(retirement.last()).filter(|_| wave.is_none()) {
         let verdict = checks::retirement(account, quiet_for);
         // A wave's own check watched only its topics.
-        let is_whole =
-            playbook.parts().iter().all(|it| history.of(it).last("verify_retired").is_some());
-        if is_whole || !verdict.warnings.is_empty() {
+        let is_watched =
+            |part: &Playbook| history.last(part.wave.as_ref(), "verify_retired").is_some();
+        if playbook.parts().iter().all(is_watched) || !verdict.warnings.is_empty() {
             summary.add("retirement", &verdict);
         }
     }
     summary.completed(playbook, &[])
 }
 
-/// Those of the steps that are no checks.
-pub fn warnings(playbook: &Playbook, history: &History) -> Vec<String> {
+/// Those of the steps that are no checks: of all, or of one wave's and of those outside the waves.
+pub fn warnings(playbook: &Playbook, wave: Option<&String>, history: &History) -> Vec<String> {
     // A stop ends with a sync of its own, which makes an earlier one's warnings stale.
     let stale = if history.stops().next().is_some() { "sync_groups" } else { "" };
-    let steps =
-        history.finished.iter().filter(|it| !it.step.starts_with("verify_") && it.step != stale);
-    let mut warnings: Vec<_> = steps.flat_map(|done| done.outcome.warnings.clone()).collect();
-    let done = playbook.steps.iter().take(history.finished.len());
-    if let Some(Action::Throttle { rate: Some(_) }) =
-        done.rev().find(|it| it.name == "throttle").map(|it| &it.action)
-    {
+    let done = || playbook.steps.iter().filter_map(|step| Some((step, history.done(step)?)));
+    let counts = |step: &Step| {
+        let is_ours = wave.is_none() || step.wave.is_none() || step.wave.as_ref() == wave;
+        is_ours && !step.name.starts_with("verify_") && step.name != stale
+    };
+    let steps = done().filter(|(step, _)| counts(step));
+    let mut warnings: Vec<_> = steps.flat_map(|(_, done)| done.outcome.warnings.clone()).collect();
+    let throttles = done().filter(|(step, _)| step.name == "throttle");
+    let throttle = throttles.max_by_key(|(_, done)| done.sequence).map(|(step, _)| &step.action);
+    if wave.is_none() && matches!(throttle, Some(Action::Throttle { rate: Some(_) })) {
         warnings.push("the destination's throttle is still on; `throttle: off` removes it".into());
     }
     warnings
 }
 
-/// Where an unfinished migration stands.
-pub fn standing(job: &Job, history: &History, fences: &Fences) -> String {
-    let (done, all) = (history.finished.len(), job.playbook.steps.len());
-    if done == 0 && history.attempt.is_none() {
+/// Where an unfinished migration stands, or one wave of it.
+pub fn standing(job: &Job, wave: Option<&String>, history: &History, fences: &Fences) -> String {
+    let playbook = &job.playbook;
+    if !history.cutovers().any(|it| it.progress.has_begun()) {
         return "No step has run.".to_owned();
     }
-    let mut state = format!(
-        "{done} of {} done. {}",
-        count(all, "step"),
-        mirror_state(&job.playbook, history, fences)
-    );
-    let is_held = |it: &Cutover| !it.source_fence.is_empty() && it.stop.is_none();
-    if history.cutovers().any(is_held) {
-        let wave = history.wave.as_ref().map(|it| format!(" --wave {it}")).unwrap_or_default();
-        state += &format!(" To lift the fence: {}{wave}", job.command("rollback"));
+    let leading = playbook.leading_steps().len();
+    let is_ours =
+        |step: &&Step| wave.is_none() || step.number <= leading || step.wave.as_ref() == wave;
+    let steps = playbook.steps.iter().filter(is_ours);
+    let done = steps.clone().filter(|step| !history.is_left(step, playbook)).count();
+    let (all, mirror) =
+        (count(steps.count(), "step"), mirror_state(playbook, wave, history, fences));
+    let mut state = format!("{done} of {all} done. {mirror}");
+    let parts = history.parts().filter(|(name, _)| wave.is_none() || name.as_ref() == wave);
+    for (wave, _) in parts.filter(|(_, it)| !it.source_fence.is_empty() && it.stop.is_none()) {
+        state += &format!(" To lift the fence: {}", job.command_in("rollback", wave.as_ref()));
     }
     state
 }
 
-pub fn mirror_state(playbook: &Playbook, history: &History, fences: &Fences) -> String {
-    let mut states: Vec<(String, Vec<String>)> = Vec::new();
-    for part in playbook.parts() {
-        let state = part_state(&history.of(&part)) + &fences.sentences(&part.wave);
-        match states.last_mut().filter(|(last, _)| *last == state) {
-            Some((_, waves)) => waves.extend(part.wave),
-            None => states.push((state, part.wave.into_iter().collect())),
+/// Of one wave, or of all. Waves that stand alike share a sentence.
+pub fn mirror_state(
+    playbook: &Playbook,
+    wave: Option<&String>,
+    history: &History,
+    fences: &Fences,
+) -> String {
+    let state = |wave: Option<&String>| {
+        part_state(wave, history).to_owned() + &fences.sentences(&wave.cloned())
+    };
+    if wave.is_some() || playbook.waves.is_empty() {
+        return state(wave);
+    }
+    let mut states: Vec<(String, Vec<&String>)> = Vec::new();
+    for Wave { name, .. } in playbook.waves.iter() {
+        let state = state(Some(name));
+        match states.iter_mut().find(|(other, _)| *other == state) {
+            Some((_, waves)) => waves.push(name),
+            None => states.push((state, vec![name])),
         }
     }
-    let named = states.into_iter().map(|(state, waves)| match waves.len() {
-        0 => state,
-        1 => format!("Wave {}: {state}", waves[0]),
+    let named = states.into_iter().map(|(state, waves)| match waves[..] {
+        [wave] => format!("Wave {wave}: {state}"),
         _ => format!("Waves {}: {state}", some_of(waves)),
     });
     named.collect::<Vec<_>>().join(" ")
 }
 
-fn part_state(history: &History) -> String {
-    let cutover = history.cutover();
-    let state = if cutover.rolled_back.is_some() {
+fn part_state(wave: Option<&String>, history: &History) -> &'static str {
+    let cutover = history.part(wave);
+    let attempts = [wave, None].map(|wave| &history.part(wave).progress.attempt);
+    if cutover.rolled_back.is_some() {
         "It was rolled back, and the source is the cluster to use."
     } else if cutover.destination_fence.is_some() {
         "A rollback has begun: keep applications off both clusters until it has finished."
@@ -138,12 +162,13 @@ fn part_state(history: &History) -> String {
         "The mirror is stopped, and the destination takes writes."
     } else if cutover.is_stop_decided {
         "The mirror was being stopped: keep applications off both clusters until that is settled."
-    } else if history.last("discover_topics").is_some() {
+    } else if cutover.restarts > 0 {
+        "It is mirrored again since its rollback, and the source is the cluster to use."
+    } else if history.last(wave, "discover_topics").is_some() {
         "This playbook has not stopped the mirror."
-    } else if history.attempt.as_ref().is_some_and(|attempt| attempt.step == "discover_topics") {
+    } else if attempts.into_iter().flatten().any(|attempt| attempt.step == "discover_topics") {
         "The mirror may have begun to copy; the source is unchanged."
     } else {
         "This playbook has neither started nor stopped a copy."
-    };
-    state.to_owned()
+    }
 }

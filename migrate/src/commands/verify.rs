@@ -10,28 +10,44 @@ use crate::failure::{Failure, Finding, Result};
 use crate::journal::{ByPartition, History, Journal};
 use crate::migration::Migration;
 use crate::outage::Outages;
-use crate::playbook::{CATCH_UP_TIMEOUT, VERIFY_DATA_TIMEOUT};
+use crate::playbook::{CATCH_UP_TIMEOUT, Playbook, VERIFY_DATA_TIMEOUT};
+use crate::report::words::some_of;
 use crate::report::{Event, Report, Summary};
 
 const CHECKS_OF_A_PART: usize = 4;
 
 pub async fn verify(job: &Job, report: &Report) -> Result<()> {
     let mut history = Journal::read(&job.state_dir, &job.playbook.name)?;
-    job.refuse_rolled_back(&history)?;
+    job.refuse_half_rollback(&history)?;
+    let playbook = history.settle(&job.playbook);
+    let mut parts = playbook.parts();
+    parts.retain(|part| job.covers(part.wave.as_ref()));
+    let is_back = |part: &mut Playbook| history.part(part.wave.as_ref()).rolled_back.is_some();
+    let back: Vec<_> = parts.extract_if(.., is_back).collect();
+    if parts.is_empty() {
+        let what = job.wave.as_ref().map_or("this migration".to_owned(), |it| format!("wave {it}"));
+        return Err(Failure::found(format!("{what} was rolled back after a promotion")).remedy(
+            format!(
+                "`{}` checks that everything is back. `{}` moves it again.",
+                job.command("rollback"),
+                job.command("run")
+            ),
+        ));
+    }
     history.compared = ByPartition::default();
     history.differences = ByPartition::default();
-    let migration = Migration::new(&job.playbook, report);
+    let migration = Migration::new(&job.playbook, report).focused_on(job.wave.as_ref());
     migration.announce();
     until_interrupted(async {
         migration.refuse_strangers(&history).await?;
-        let playbook = history.settle(&job.playbook);
-        if history.stops().next().is_none() {
+        if parts.iter().all(|part| history.part(part.wave.as_ref()).stop.is_none()) {
+            let part = playbook.in_wave(job.wave.as_deref());
+            let migration = migration.for_part(&part);
             migration.mirror().await?;
             if migration.selected_topics().await?.is_empty() {
                 return Err(migration.nothing_selected());
             }
         }
-        let parts = playbook.parts();
         let mut all = Checks::new(report, parts.len() * CHECKS_OF_A_PART + 1);
         for part in &parts {
             let migration = migration.for_part(part);
@@ -52,11 +68,20 @@ pub async fn verify(job: &Job, report: &Report) -> Result<()> {
         all.show(account.open());
         all.conclude()?;
         let mut summary = account.summary(&playbook, &history);
-        summary.message = if account.pairs.values().all(|pair| pair.cut.is_some()) {
-            "No difference was found at the cut.".to_owned()
+        let scope = job.wave.as_ref().map(|wave| format!(" in wave {wave}")).unwrap_or_default();
+        summary.message = if account.pairs.is_empty() && history.stops().next().is_none() {
+            format!("No partition was compared{scope}.")
+        } else if account.pairs.values().all(|pair| pair.cut.is_some()) {
+            format!("No difference was found at the cut{scope}.")
+        } else if account.pairs.values().any(|pair| pair.cut.is_some()) {
+            format!("No difference was found so far{scope}. Some topics are still mirrored.")
         } else {
-            "No difference was found so far. The mirror has not been stopped.".to_owned()
+            format!("No difference was found so far{scope}. The mirror has not been stopped.")
         };
+        if !back.is_empty() {
+            let waves = some_of(back.iter().flat_map(|part| &part.wave));
+            summary.message += &format!(" Rolled back, and so not compared: {waves}.");
+        }
         report.emit(Event::Summary(&summary.completed(&job.playbook, &[])));
         Ok(())
     })
@@ -96,7 +121,7 @@ impl<'a> Checks<'a> {
         let data = async || {
             let earlier = history.clone();
             let keep = |entry| {
-                history.apply(entry, SystemTime::now());
+                history.apply(&None, entry, SystemTime::now());
                 Ok(())
             };
             checks::records(migration, &earlier, VERIFY_DATA_TIMEOUT, keep).await

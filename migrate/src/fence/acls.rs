@@ -38,7 +38,7 @@ pub fn of_other_migrations<'a>(acls: &'a BTreeSet<Acl>, ours: &Filter) -> BTreeS
     let fenced = acls.iter().filter(|acl| is_fence(acl)).map(|acl| acl.resource_name.as_str());
     let is_topic =
         |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-    fenced.filter(|name| is_topic(name) && !ours.names.matches(name)).collect()
+    fenced.filter(|name| is_topic(name) && !ours.matches(name)).collect()
 }
 
 /// Grants come first, so that no reader is locked out even for a moment.

@@ -17,7 +17,7 @@ pub enum Entry {
         side: Side,
         cluster_id: String,
     },
-    /// Steps run one at a time, so this and the next two are about the first unfinished one.
+    /// A wave's steps run one at a time, so this and the next two are about its first unfinished one.
     StepStarted {
         step: String,
     },
@@ -48,7 +48,11 @@ pub enum Entry {
     /// Each topic's overrides on the destination.
     ConfigsCompared(BTreeMap<String, Overrides>),
     AclsCompared(Vec<String>),
-    /// A cutover was given up before its stop. Only this many steps still count as done.
+    /// A cutover was given up before its stop. Only this many of the wave's steps still count.
+    WaveRewound {
+        to: usize,
+    },
+    /// The same, counting the steps of all waves. It is only read, from journals of the first release.
     Rewound {
         to: usize,
     },
@@ -90,6 +94,64 @@ pub enum Entry {
     Accounted {
         is_closed: bool,
     },
+    /// The same of one wave.
+    WaveAccounted {
+        is_closed: bool,
+        proven: Vec<String>,
+    },
+    /// The wave of each topic when some wave began, where that is news.
+    Assigned(BTreeMap<String, Option<String>>),
+    /// The step under way waits for an answer.
+    Asked {
+        question: String,
+    },
+    Approved(Approval),
+    /// A rollback of all waves has ended.
+    AllRolledBack,
+    /// Written before a wave that was rolled back is mirrored again.
+    RestartDecided {
+        /// Positions on the destination, in the offsets that their records have on the source.
+        positions: Positions,
+    },
+    /// The wave is as it was before its cutover, and this many of its steps still count.
+    Restarted {
+        to: usize,
+    },
+    /// These topics have caught up since their restart.
+    CaughtUp(BTreeSet<String>),
+}
+
+/// A "yes".
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Approval {
+    /// The step's number. A rollback's question has none.
+    pub step: Option<usize>,
+    pub question: String,
+    /// The account that gave it, as `user@host`.
+    pub user: String,
+    /// Whom that account gave it for.
+    pub by: Option<String>,
+    pub how: How,
+}
+
+impl Approval {
+    pub fn who(&self) -> String {
+        match &self.by {
+            Some(name) => format!("{name} (through {})", self.user),
+            None => self.user.clone(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum How {
+    /// It was typed at the question.
+    Terminal,
+    /// With `migrate approve`.
+    Approve,
+    /// By `--yes`, so nobody has read the question.
+    YesFlag,
 }
 
 /// The credentials or quotas that this migration has set on the destination, each with the version

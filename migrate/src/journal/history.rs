@@ -1,46 +1,38 @@
 //! What replaying the journal says about a migration.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Deref;
+use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use super::entry::{
-    Agreed, Compared, Difference, Entry, Fence, FinishedStep, Ledger, Measured, Outcome, Overrides,
-    Position, Positions, Stop,
+    Agreed, Approval, Compared, Difference, Fence, Ledger, Measured, Outcome, Overrides, Position,
+    Positions, Stop,
 };
+use super::progress::{Attempt, Done, Progress};
 use super::reversal::{Baseline, Returned};
 use super::stored::ByPartition;
-use crate::playbook::{Mistake, Playbook, Side};
+use crate::playbook::{Playbook, Side, Step};
 
+/// The latest account of one wave.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Attempt {
-    pub step: String,
-    /// Counts from 1.
-    pub number: u32,
-    /// When the first attempt began.
-    pub began: SystemTime,
-    pub failure: Option<String>,
+pub struct WaveAccount {
+    pub is_closed: bool,
+    pub proven: Vec<String>,
+    pub time: SystemTime,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Done {
-    entry: FinishedStep,
+pub struct Approved {
     pub wave: Option<String>,
-    pub began: SystemTime,
-    pub ended: SystemTime,
+    pub approval: Approval,
+    pub time: SystemTime,
 }
 
-impl Deref for Done {
-    type Target = FinishedStep;
-
-    fn deref(&self) -> &FinishedStep {
-        &self.entry
-    }
-}
-
-/// How far one wave has come, or a playbook that has none.
+/// How far one wave has come. The steps outside all waves count as one more, with no name.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Cutover {
+    pub progress: Progress,
+    pub account: Option<WaveAccount>,
     pub moved_groups: Positions,
     pub source_fence: Fence,
     pub is_stop_decided: bool,
@@ -55,16 +47,37 @@ pub struct Cutover {
     pub destination_fence: Option<Fence>,
     pub copy_back_from: Option<ByPartition<Position>>,
     pub rolled_back: Option<Outcome>,
+    /// Set once its return to mirroring has begun, with the positions that this commits.
+    pub restart: Option<Positions>,
+    /// How often it has been rolled back and mirrored again.
+    pub restarts: u32,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+impl Cutover {
+    /// Its stop, unless that has been rolled back.
+    pub fn promotion(&self) -> Option<&Stop> {
+        self.stop.as_ref().filter(|_| self.rolled_back.is_none())
+    }
+
+    pub fn is_rolling_back(&self) -> bool {
+        self.destination_fence.is_some() && self.rolled_back.is_none()
+    }
+
+    /// It has begun, and has not been cut. Its topics must not change then.
+    pub fn is_under_way(&self) -> bool {
+        let has_acted = !self.progress.finished.is_empty() || !self.source_fence.is_empty();
+        (has_acted || self.is_stop_decided) && self.stop.is_none() && self.rolled_back.is_none()
+    }
+
+    /// Its latest account has something open, or it has changed since.
+    pub fn is_in_doubt(&self) -> bool {
+        self.account.as_ref().is_some_and(|it| !it.is_closed)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct History {
     pub cluster_ids: BTreeMap<Side, String>,
-    pub finished: Vec<Done>,
-    /// The latest try at the first unfinished step.
-    pub attempt: Option<Attempt>,
-    /// The index and message of the step that failed last, even if its pause was then called off.
-    pub failed: Option<(usize, String)>,
     pub compared: ByPartition<Compared>,
     pub differences: ByPartition<Difference>,
     pub copies: ByPartition<String>,
@@ -73,172 +86,134 @@ pub struct History {
     pub users: Ledger,
     pub kept_users: BTreeSet<String>,
     pub quotas: Ledger,
-    /// A run has begun, and no account since has been without an open finding.
+    /// A run has begun, and no account of everything since has been without an open finding.
     pub is_in_doubt: bool,
+    /// The latest command rolled all waves back.
+    pub is_all_rolled_back: bool,
     pub configs: BTreeMap<String, Overrides>,
     pub acls: Vec<String>,
     /// The destination when the copy began.
     pub baseline: Option<Baseline>,
     pub returned: Returned,
-    /// The one that [`Self::cutover`] and [`Self::last`] speak of.
+    /// The wave that each topic was in when a wave last began.
+    pub assigned: BTreeMap<String, Option<String>>,
+    /// Topics that are mirrored again after a rollback, and have yet to catch up.
+    pub restarted: BTreeSet<String>,
+    pub approvals: Vec<Approved>,
+    /// The one that [`Self::cutover`] speaks of.
     pub wave: Option<String>,
-    /// By wave. It always has `wave`.
-    cutovers: BTreeMap<Option<String>, Cutover>,
-}
-
-impl Default for History {
-    fn default() -> Self {
-        Self {
-            cluster_ids: BTreeMap::new(),
-            finished: Vec::new(),
-            attempt: None,
-            failed: None,
-            compared: ByPartition::default(),
-            differences: ByPartition::default(),
-            copies: ByPartition::default(),
-            late_writes: ByPartition::default(),
-            late_commits: Positions::new(),
-            users: Ledger::new(),
-            kept_users: BTreeSet::new(),
-            quotas: Ledger::new(),
-            is_in_doubt: false,
-            configs: BTreeMap::new(),
-            acls: Vec::new(),
-            baseline: None,
-            returned: Returned::default(),
-            wave: None,
-            cutovers: [(None, Cutover::default())].into(),
-        }
-    }
+    /// By wave.
+    pub(super) cutovers: BTreeMap<Option<String>, Cutover>,
+    /// How many steps have ever finished.
+    pub(super) sequence: usize,
 }
 
 impl History {
-    pub fn apply(&mut self, entry: Entry, time: SystemTime) {
-        let cutover = self.cutovers.entry(self.wave.clone()).or_default();
-        match entry {
-            Entry::Pinned { side, cluster_id } => drop(self.cluster_ids.insert(side, cluster_id)),
-            Entry::StepStarted { step } => {
-                self.failed = None;
-                let earlier = self.attempt.take().filter(|attempt| attempt.step == step);
-                let (number, began) =
-                    earlier.map_or((1, time), |it| (it.number.saturating_add(1), it.began));
-                self.attempt = Some(Attempt { step, number, began, failure: None });
-            }
-            Entry::StepFailed { message } => {
-                self.failed = Some((self.finished.len(), message.clone()));
-                if let Some(attempt) = &mut self.attempt {
-                    attempt.failure = Some(message);
-                }
-            }
-            Entry::StepFinished(entry) => {
-                let began = self.attempt.take().map_or(time, |attempt| attempt.began);
-                self.finished.push(Done { entry, wave: self.wave.clone(), began, ended: time });
-            }
-            Entry::StopDecided { source, warnings } => {
-                (cutover.measured_for_stop, cutover.stop_warnings) = (source, warnings);
-                cutover.is_stop_decided = true;
-            }
-            Entry::Agreed(agreed) => cutover.agreed = agreed,
-            Entry::Stopped(stop) => {
-                cutover.stop = Some(stop);
-                cutover.stopped_at = Some(time);
-            }
-            Entry::RecordsDiffer(found) => {
-                self.differences.0.retain(|place, _| !found.contains_key(place));
-                let found = found.0.into_iter().filter_map(|(place, it)| Some((place, it?)));
-                self.differences.0.extend(found);
-            }
-            Entry::UsersCopied { copied, kept } => {
-                self.users = copied;
-                self.kept_users = kept;
-            }
-            Entry::TakenLate { writes, commits } => {
-                self.late_writes.0.extend(writes.0);
-                for (group, positions) in commits {
-                    self.late_commits.entry(group).or_default().0.extend(positions.0);
-                }
-            }
-            Entry::CopiesSeen(marks) => {
-                for (place, mark) in marks.0 {
-                    if self
-                        .copies
-                        .0
-                        .insert(place.clone(), mark.clone())
-                        .is_some_and(|it| it != mark)
-                    {
-                        self.compared.0.remove(&place);
-                    }
-                }
-            }
-            Entry::QuotasCopied(copied) => self.quotas = copied,
-            Entry::Accounted { is_closed } => self.is_in_doubt = !is_closed,
-            Entry::DataCompared(partitions) => self.compared.0.extend(partitions.0),
-            Entry::Entered { wave } => self.enter(wave),
-            Entry::FenceDecided { side: Side::Source, fence } => cutover.source_fence = fence,
-            Entry::FenceDecided { fence, .. } => cutover.destination_fence = Some(fence),
-            Entry::Unfenced => cutover.source_fence = Fence::default(),
-            Entry::GroupsMoved(positions) => cutover.moved_groups.extend(positions),
-            Entry::ConfigsCompared(topics) => self.configs.extend(topics),
-            Entry::AclsCompared(acls) => self.acls = acls,
-            Entry::Rewound { to } => {
-                self.finished.truncate(to);
-                self.attempt = None;
-                (cutover.is_stop_decided, cutover.measured_for_stop) = (false, None);
-                cutover.stop_warnings.clear();
-                cutover.agreed = Agreed::default();
-            }
-            Entry::CopyBackDecided(ends) => cutover.copy_back_from = Some(ends),
-            Entry::CopyBaseline(baseline) => self.baseline = Some(baseline),
-            Entry::PromotionBaseline(baseline) => cutover.baseline = Some(baseline),
-            Entry::ReturnBegun(partitions) => self.returned.begin(partitions),
-            Entry::Returned(partitions) => {
-                if let Some(bases) = &mut cutover.copy_back_from {
-                    bases.0.retain(|place, _| !partitions.contains_key(place));
-                }
-                self.returned.partitions.0.extend(partitions.0);
-            }
-            Entry::Settled { positions, configs } => self.returned.settle(positions, configs),
-            Entry::RolledBack(outcome) => cutover.rolled_back = Some(outcome),
-        }
-    }
-
-    fn enter(&mut self, wave: Option<String>) {
-        self.cutovers.entry(wave.clone()).or_default();
-        self.wave = wave;
-    }
-
-    /// The history as that part of the playbook sees it.
-    pub fn of(&self, part: &Playbook) -> Self {
-        let mut history = self.clone();
-        history.enter(part.wave.clone());
-        history
-    }
-
     pub fn cutover(&self) -> &Cutover {
-        &self.cutovers[&self.wave]
+        self.part(self.wave.as_ref())
     }
 
     pub fn cutover_of(&self, wave: Option<&String>) -> Option<&Cutover> {
         self.cutovers.get(&wave.cloned())
     }
 
-    /// The whole playbook, in which each wave that has been cut has just the topics that it took.
-    pub fn settle(&self, playbook: &Playbook) -> Playbook {
-        playbook.with_waves_cut(|wave| {
-            let stop = self.cutover_of(Some(wave))?.stop.as_ref()?;
-            Some(stop.cuts.keys().map(|place| &*place.topic).collect())
-        })
+    /// A wave that the journal does not know has done nothing.
+    pub fn part(&self, wave: Option<&String>) -> &Cutover {
+        static UNTOUCHED: LazyLock<Cutover> = LazyLock::new(Cutover::default);
+        self.cutover_of(wave).unwrap_or(&UNTOUCHED)
     }
 
-    pub fn has_done(&self, step: &str) -> bool {
-        self.finished.iter().any(|done| done.step == step)
+    /// Each wave that the journal knows, whether or not the playbook still does.
+    pub fn parts(&self) -> impl Iterator<Item = (&Option<String>, &Cutover)> {
+        self.cutovers.iter()
     }
 
     pub fn cutovers(&self) -> impl Iterator<Item = &Cutover> {
         self.cutovers.values()
     }
 
-    /// Of every wave that has been stopped.
+    pub fn done(&self, step: &Step) -> Option<&Done> {
+        self.part(step.wave.as_ref()).progress.finished.get(step.place)
+    }
+
+    /// The latest try at this step, if it is the next of its wave.
+    pub fn attempt_at(&self, step: &Step) -> Option<&Attempt> {
+        let progress = &self.part(step.wave.as_ref()).progress;
+        let attempt = progress.attempt.as_ref();
+        attempt.filter(|it| step.place == progress.finished.len() && it.step == step.name)
+    }
+
+    /// Why this step failed, even if its pause was then called off.
+    pub fn failure_at(&self, step: &Step) -> Option<&str> {
+        let (place, message) = self.part(step.wave.as_ref()).progress.failed.as_ref()?;
+        (*place == step.place).then_some(message)
+    }
+
+    /// How many of a wave's steps a run would not do again.
+    pub fn steps_kept(&self, wave: Option<&String>, playbook: &Playbook) -> usize {
+        let Cutover { progress, rolled_back, .. } = self.part(wave);
+        if rolled_back.is_none() || (wave.is_none() && !playbook.waves.is_empty()) {
+            return progress.finished.len();
+        }
+        let start = progress.finished.iter().rposition(|done| done.step == "discover_topics");
+        start.filter(|_| wave.is_none()).map_or(0, |place| place + 1)
+    }
+
+    /// Whether a run would do this step.
+    pub fn is_left(&self, step: &Step, playbook: &Playbook) -> bool {
+        step.place >= self.steps_kept(step.wave.as_ref(), playbook)
+    }
+
+    /// The whole playbook, in which a wave that has begun keeps its topics, and one that has been
+    /// cut has just those that it took.
+    pub fn settle(&self, playbook: &Playbook) -> Playbook {
+        let is_cut = |wave: &String| self.part(Some(wave)).promotion().is_some();
+        playbook.with_topics_kept(self.topics_under_way().chain(self.topics_cut()), is_cut)
+    }
+
+    /// Each topic of a wave that is under way, with that wave.
+    pub fn topics_under_way(&self) -> impl Iterator<Item = (&str, &str)> {
+        let waves = self.parts().filter(|(_, it)| it.is_under_way());
+        let waves: BTreeSet<_> = waves.filter_map(|(wave, _)| wave.as_deref()).collect();
+        let assigned = self.assigned.iter();
+        assigned.filter_map(move |(topic, wave)| Some((&**topic, *waves.get(wave.as_deref()?)?)))
+    }
+
+    /// Each topic of a wave that stands promoted, with that wave.
+    pub(super) fn topics_cut(&self) -> impl Iterator<Item = (&str, &str)> {
+        let cut = self.parts().filter_map(|(wave, it)| Some((wave.as_deref()?, it.promotion()?)));
+        cut.flat_map(|(wave, stop)| {
+            let firsts = stop.cuts.keys().filter(|place| place.partition == 0);
+            firsts.map(move |place| (&*place.topic, wave))
+        })
+    }
+
+    /// The topics that this wave has promoted, or its rollback has taken back.
+    pub fn topics_of(&self, wave: &Option<String>) -> BTreeSet<&str> {
+        let cutover = self.part(wave.as_ref());
+        let cut = cutover.stop.iter().flat_map(|stop| stop.cuts.keys());
+        let returned = self.returned.partitions.iter().filter(|(_, back)| back.wave == *wave);
+        let fenced = cutover.destination_fence.iter().flat_map(Fence::topics);
+        cut.chain(returned.map(|(place, _)| place)).map(|it| &*it.topic).chain(fenced).collect()
+    }
+
+    pub fn has_done(&self, step: &str) -> bool {
+        self.cutovers().any(|it| it.progress.last(step).is_some())
+    }
+
+    /// The latest finished step of this name, in this wave or outside all.
+    pub fn last(&self, wave: Option<&String>, step: &str) -> Option<&Done> {
+        let found = [wave, None].map(|wave| self.part(wave).progress.last(step));
+        found.into_iter().flatten().max_by_key(|done| done.sequence)
+    }
+
+    /// The playbook has paused this wave's copy, and has not resumed it.
+    pub fn is_paused(&self, wave: Option<&String>) -> bool {
+        let when = |step| self.last(wave, step).map(|done| done.sequence);
+        when("pause_mirror") > when("resume_mirror")
+    }
+
+    /// Of every wave that has been stopped, also if it was then rolled back.
     pub fn stops(&self) -> impl Iterator<Item = &Stop> {
         self.cutovers().flat_map(|cutover| &cutover.stop)
     }
@@ -250,38 +225,5 @@ impl History {
 
     pub fn stop(&self) -> Option<&Stop> {
         self.cutover().stop.as_ref()
-    }
-
-    /// The latest finished step of this name, in this wave or outside all.
-    pub fn last(&self, step: &str) -> Option<&Done> {
-        let counts = |done: &Done| done.wave.is_none() || done.wave == self.wave;
-        self.finished.iter().rfind(|done| done.step == step && counts(done))
-    }
-
-    /// Steps that have not run may change freely. Those that have must still say what they said.
-    pub fn check_against(&self, playbook: &Playbook) -> Result<(), Mistake> {
-        const REMEDY: &str = "Put it back as it was: only unfinished steps may change. To run \
-                              every step again, hooks too, give a new --state-dir.";
-        for (index, done) in self.finished.iter().enumerate() {
-            let (number, was) = (index + 1, &done.step);
-            let step = playbook.steps.get(index);
-            let problem = match step {
-                Some(step) if step.fingerprint == done.fingerprint => continue,
-                Some(step) if step.name == was => {
-                    let or_filter = match step.name {
-                        _ if step.wave.is_some() => ", or its wave,",
-                        "create_mirror" => ", or `groups`,",
-                        "discover_topics" => ", or `topics`,",
-                        _ => "",
-                    };
-                    format!("step {number} (`{was}`){or_filter} has changed since that step ran")
-                }
-                Some(step) => format!("step {number} is `{}`, but `{was}` ran there", step.name),
-                None => format!("step {number} (`{was}`) has run, but is no longer here"),
-            };
-            let line = step.or(playbook.steps.last()).map_or(1, |step| step.line);
-            return Err(Mistake::new(line, problem, REMEDY));
-        }
-        Ok(())
     }
 }

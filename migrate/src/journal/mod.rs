@@ -1,12 +1,20 @@
 //! The journal: a header line, then one JSON entry a line, each on disk before work goes on.
+//!
+//! Several processes may write it, one for each wave. A writer locks the file, reads what the
+//! others have added, and then appends. So all of them replay the same entries in the same order.
 
 mod entry;
+mod fit;
 mod history;
+mod lock;
+mod progress;
+mod reader;
+mod replay;
 mod reversal;
 mod stored;
 
 use std::fs::{self, File, OpenOptions, TryLockError};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -14,20 +22,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::failure::{Failure, Result};
 pub use entry::{
-    Agreed, Bounds, Compared, Cut, Difference, Entry, Fence, FinishedStep, Ledger, Measured,
-    Outcome, Overrides, Position, Positions, Stop, TopicIds, commits_since, position,
+    Agreed, Approval, Bounds, Compared, Cut, Difference, Entry, Fence, FinishedStep, How, Ledger,
+    Measured, Outcome, Overrides, Position, Positions, Stop, TopicIds, commits_since, position,
 };
-pub use history::{Cutover, History};
+pub use history::{Approved, Cutover, History};
+pub use lock::{Lock, Running, Scope, Turn};
+pub use reader::Reader;
 pub use reversal::{Baseline, Origin, Return, Settled, SettledPositions, Span};
 pub use stored::ByPartition;
 
 const FORMAT: u32 = 1;
 const JOURNAL_FILE: &str = "journal.jsonl";
-const LOCK_FILE: &str = "lock";
-/// The largest entry is a stop's: about 30 bytes for each position of each group.
-const MAX_LINE_BYTES: u64 = 1 << 30;
-/// `status` takes the lock for an instant to see whether it is free.
-const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+/// No writer holds the file this long, unless its process has been suspended.
+const WRITER_PATIENCE: Duration = Duration::from_secs(120);
+const WRITER_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -42,29 +50,27 @@ struct Line<E> {
     entry: E,
 }
 
-/// The journal of the one run that holds the state folder.
 #[derive(Debug)]
 pub struct Journal {
-    path: PathBuf,
+    folder: PathBuf,
     file: File,
-    /// Where the last whole entry ends.
-    length: u64,
-    history: History,
-    /// The system frees it when this process ends, however that happens.
-    _lock: File,
+    reader: Reader,
 }
 
 impl Journal {
     pub fn open(folder: &Path, name: &str) -> Result<Self> {
-        let path = folder.join(JOURNAL_FILE);
+        let reader = Reader::new(folder, name);
         let cannot_write = |error| cannot_use(folder, error);
         fs::create_dir_all(folder).map_err(cannot_write)?;
-        let lock = lock(folder)?;
-        let (history, length) = replay(&path, name)?;
-        let file =
-            OpenOptions::new().create(true).append(true).open(&path).map_err(cannot_write)?;
-        let mut journal = Self { path, file, length, history, _lock: lock };
-        if length == 0 {
+        let file = OpenOptions::new().create(true).read(true).append(true).open(&reader.path);
+        let mut journal =
+            Self { folder: folder.to_owned(), file: file.map_err(cannot_write)?, reader };
+        // Most of it is read before the lock, so that a long journal holds no other wave up.
+        journal.refresh()?;
+        journal.exclusively(|journal| {
+            if journal.reader.length > 0 {
+                return Ok(());
+            }
             journal.append(&Header { format: FORMAT, name: name.to_owned() })?;
             // The file and up to two folders (`.migrate/<name>`) may be new.
             let folder = fs::canonicalize(folder).map_err(cannot_write)?;
@@ -72,38 +78,89 @@ impl Journal {
             for parent in folder.ancestors().skip(1).take(2).filter_map(|up| File::open(up).ok()) {
                 parent.sync_all().map_err(cannot_write)?;
             }
-        }
+            Ok(())
+        })?;
         Ok(journal)
     }
 
     /// Reads a journal without changing or locking anything. No journal is an empty history.
     pub fn read(folder: &Path, name: &str) -> Result<History> {
-        Ok(replay(&folder.join(JOURNAL_FILE), name)?.0)
+        let mut reader = Reader::new(folder, name);
+        reader.refresh()?;
+        Ok(reader.history)
     }
 
-    pub fn is_in_use(folder: &Path) -> bool {
-        File::open(folder.join(LOCK_FILE))
-            .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     pub fn history(&self) -> &History {
-        &self.history
+        &self.reader.history
+    }
+
+    /// Takes in what other processes have written.
+    pub fn refresh(&mut self) -> Result<()> {
+        self.reader.read_on(&self.file)
+    }
+
+    /// Waits for this process's turn, and then takes in what the others did in theirs.
+    pub async fn turn(&mut self, turn: Turn) -> Result<Lock> {
+        let lock = Lock::take(&self.folder, Scope::Turn(turn)).await?;
+        self.refresh().map(|()| lock)
+    }
+
+    /// Makes the entries that this process writes next those of this wave.
+    pub fn enter(&mut self, wave: &Option<String>) {
+        self.reader.history.wave.clone_from(wave);
     }
 
     pub fn record(&mut self, entry: Entry) -> Result<()> {
-        let now = SystemTime::now();
-        let time = humantime::format_rfc3339_millis(now).to_string();
-        self.append(&Line { time, entry: &entry })?;
-        self.history.apply(entry, now);
-        Ok(())
+        self.decide(|_| Ok(Some(entry)))
     }
 
-    /// Makes the entries that follow those of this wave.
-    pub fn enter(&mut self, wave: &Option<String>) -> Result<()> {
-        if self.history.wave == *wave {
-            return Ok(());
+    /// Records what `decide` makes of the latest history. No other entry can come between.
+    pub fn decide(&mut self, decide: impl FnOnce(&History) -> Result<Option<Entry>>) -> Result<()> {
+        self.exclusively(|journal| {
+            let Some(entry) = decide(journal.history())? else { return Ok(()) };
+            let (now, wave) = (SystemTime::now(), journal.history().wave.clone());
+            let time = humantime::format_rfc3339_millis(now).to_string();
+            if journal.reader.wave != wave {
+                let entry = Entry::Entered { wave: wave.clone() };
+                journal.append(&Line { time: time.clone(), entry })?;
+                journal.reader.wave.clone_from(&wave);
+            }
+            journal.append(&Line { time, entry: &entry })?;
+            journal.reader.history.apply(&wave, entry, now);
+            Ok(())
+        })
+    }
+
+    /// Runs `work` on the latest history, while no other process writes.
+    pub fn with_latest<T>(&mut self, work: impl FnOnce(&History) -> Result<T>) -> Result<T> {
+        self.exclusively(|journal| work(journal.history()))
+    }
+
+    fn exclusively<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let began = Instant::now();
+        loop {
+            match self.file.try_lock() {
+                Ok(()) => break,
+                Err(TryLockError::Error(error)) => {
+                    return Err(cannot_use(&self.reader.path, error));
+                }
+                Err(TryLockError::WouldBlock) if began.elapsed() > WRITER_PATIENCE => {
+                    let path = self.reader.path.display();
+                    return Err(Failure::unfinished(format!(
+                        "another process keeps {path} locked"
+                    ))
+                    .remedy("If a `migrate` has been suspended, let it go on or end it."));
+                }
+                Err(TryLockError::WouldBlock) => std::thread::sleep(WRITER_POLL_INTERVAL),
+            }
         }
-        self.record(Entry::Entered { wave: wave.clone() })
+        let result = self.refresh().and_then(|()| work(self));
+        self.file.unlock().map_err(|error| cannot_use(&self.reader.path, error))?;
+        result
     }
 
     fn append(&mut self, value: &impl Serialize) -> Result<()> {
@@ -111,11 +168,12 @@ impl Journal {
         line.push(b'\n');
         // Cutting first drops the half of a line that a crash or a full disk left.
         self.file
-            .set_len(self.length)
+            .set_len(self.reader.length)
             .and_then(|()| self.file.write_all(&line))
             .and_then(|()| self.file.sync_data())
-            .map_err(|error| cannot_use(&self.path, error))?;
-        self.length += line.len() as u64;
+            .map_err(|error| cannot_use(&self.reader.path, error))?;
+        self.reader.length += line.len() as u64;
+        self.reader.lines += 1;
         Ok(())
     }
 }
@@ -123,83 +181,6 @@ impl Journal {
 fn cannot_use(path: &Path, error: io::Error) -> Failure {
     Failure::unfinished(format!("cannot keep the journal in {}: {error}", path.display()))
         .remedy("Make that place writable and leave it some room, or give another --state-dir.")
-}
-
-fn lock(folder: &Path) -> Result<File> {
-    let path = folder.join(LOCK_FILE);
-    let cannot_write = |error| cannot_use(folder, error);
-    let mut file =
-        OpenOptions::new().create(true).append(true).open(&path).map_err(cannot_write)?;
-    let deadline = Instant::now() + LOCK_PATIENCE;
-    loop {
-        match file.try_lock() {
-            Ok(()) => break,
-            Err(TryLockError::Error(error)) => return Err(cannot_write(error)),
-            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
-                std::thread::sleep(LOCK_PATIENCE / 10);
-            }
-            Err(TryLockError::WouldBlock) => {
-                let holder = fs::read_to_string(&path).unwrap_or_default();
-                let message = format!("another run of this migration is under way ({holder})");
-                return Err(Failure::unfinished(message)
-                    .remedy("Follow it with `migrate status`, or end it and run this again."));
-            }
-        }
-    }
-    file.set_len(0)
-        .and_then(|()| write!(file, "process {}", std::process::id()))
-        .map_err(cannot_write)?;
-    Ok(file)
-}
-
-/// Returns the history, and the length of the file without a torn last line.
-fn replay(path: &Path, name: &str) -> Result<(History, u64)> {
-    let mut reader = match File::open(path) {
-        Ok(file) => BufReader::new(file),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Default::default()),
-        Err(error) => return Err(cannot_use(path, error)),
-    };
-    let (mut history, mut length, mut line) = (History::default(), 0, Vec::new());
-    for number in 1_u64.. {
-        line.clear();
-        let read = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
-        let is_last = read
-            .and_then(|_| reader.fill_buf().map(<[u8]>::is_empty))
-            .map_err(|error| cannot_use(path, error))?;
-        // A power cut can also leave the end of a line on disk with zeros before it.
-        if is_last && (!line.ends_with(b"\n") || line.contains(&0)) {
-            break;
-        }
-        let damaged = |error| {
-            Failure::unfinished(format!(
-                "{}:{number}: the journal is damaged: {error}",
-                path.display()
-            ))
-            .remedy("Restore it, or give a new --state-dir to run every step again, hooks too.")
-        };
-        if number == 1 {
-            check_header(path, &serde_json::from_slice(&line).map_err(damaged)?, name)?;
-        } else {
-            let Line { time, entry } = serde_json::from_slice(&line).map_err(damaged)?;
-            let time = humantime::parse_rfc3339(&time).map_err(serde::de::Error::custom);
-            history.apply(entry, time.map_err(damaged)?);
-        }
-        length += line.len() as u64;
-    }
-    Ok((history, length))
-}
-
-fn check_header(path: &Path, header: &Header, name: &str) -> Result<()> {
-    let path = path.display();
-    if header.format != FORMAT {
-        let message = format!("{path} has format {}; this migrate reads {FORMAT}", header.format);
-        return Err(Failure::unfinished(message).remedy("Use the migrate that began this run."));
-    }
-    if header.name != name {
-        let message = format!("{path} is the journal of `{}`, not of `{name}`", header.name);
-        return Err(Failure::bad_input(message).remedy("Give each migration its own --state-dir."));
-    }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -223,7 +204,7 @@ mod tests {
         let path = folder.path().join(JOURNAL_FILE);
         let mut journal = Journal::open(folder.path(), "m").unwrap();
         journal.record(compared(1)).unwrap();
-        let first_end = journal.length as usize;
+        let first_end = journal.reader.length as usize;
         journal.record(compared(2)).unwrap();
         drop(journal);
         let whole = fs::read(&path).unwrap();
@@ -256,12 +237,24 @@ mod tests {
     }
 
     #[test]
-    fn one_run_holds_the_folder_at_a_time() {
+    fn writers_that_take_turns_keep_each_entry_with_its_wave() {
         let folder = tempfile::tempdir().unwrap();
-        let first = Journal::open(folder.path(), "m").unwrap();
-        assert!(Journal::is_in_use(folder.path()));
-        assert!(Journal::open(folder.path(), "m").unwrap_err().message.contains("another run"));
-        drop(first);
-        assert!(!Journal::is_in_use(folder.path()));
+        std::thread::scope(|scope| {
+            for wave in ["a", "b", "c"] {
+                let folder = folder.path();
+                scope.spawn(move || {
+                    let mut journal = Journal::open(folder, "m").unwrap();
+                    journal.enter(&Some(wave.to_owned()));
+                    for _ in 0..30 {
+                        journal.record(Entry::StepStarted { step: wave.to_owned() }).unwrap();
+                    }
+                });
+            }
+        });
+        let history = Journal::read(folder.path(), "m").unwrap();
+        for wave in ["a", "b", "c"] {
+            let attempt = history.part(Some(&wave.to_owned())).progress.attempt.clone().unwrap();
+            assert_eq!((&*attempt.step, attempt.number), (wave, 30));
+        }
     }
 }

@@ -28,6 +28,7 @@ impl Migration<'_> {
     pub fn question<'h>(&self, history: &'h History, occasion: Occasion) -> Question<'h> {
         let mut question = Question::new(self.whole, history, occasion);
         question.wave.clone_from(&self.playbook.wave);
+        question.focus.clone_from(&self.focus);
         question
     }
 

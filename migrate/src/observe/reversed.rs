@@ -28,7 +28,7 @@ pub async fn baseline(migration: &Migration<'_>) -> Result<Baseline> {
     let copies: Vec<_> = metadata.topics.keys().filter(|it| mirror.has(it)).cloned().collect();
     let positions = async {
         let mut names = Vec::from_iter(site.cluster.list_groups().await.ok()?);
-        names.retain(|name| !whole.groups.names.matches(name));
+        names.retain(|name| !whole.groups.matches(name));
         site.positions_of(&names, &whole.topics).await.ok()
     };
     let (configs, positions, acls, users, quotas) = tokio::join!(

@@ -1,6 +1,7 @@
 //! The playbook's `accept`: findings that the operator has read, and takes on.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::field::Field;
 use super::mistake::Mistake;
@@ -8,11 +9,12 @@ use crate::code::Code;
 
 /// Pairs of a code and a subject.
 #[derive(Debug, Clone, Default)]
-pub struct Accept(BTreeSet<(Code, String)>);
+pub struct Accept(Arc<BTreeSet<(Code, String)>>);
 
 impl Accept {
     pub(super) fn read(list: Field<'_>) -> Result<Self, Mistake> {
-        list.items()?.into_iter().map(read_entry).collect::<Result<_, _>>().map(Self)
+        let entries = list.items()?.into_iter().map(read_entry);
+        Ok(Self(Arc::new(entries.collect::<Result<_, _>>()?)))
     }
 
     pub fn has(&self, code: Code, subject: &str) -> bool {

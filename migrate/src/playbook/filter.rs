@@ -1,21 +1,26 @@
 //! The `topics` and `groups` of a playbook.
 
 use std::fmt;
+use std::sync::Arc;
 
 use ferry_mirror::{FilterError, NameFilter, Patterns};
 
 use super::field::Field;
 use super::mistake::Mistake;
+use super::owners::Owners;
 use super::step::Names;
 use super::yaml::Value;
 
-/// The mirror's own filter, so that both always choose the same names.
+/// It holds the mirror's own filter, so that both always choose the same names.
 #[derive(Debug, Clone)]
 pub struct Filter {
     /// Patterns joined by commas, as the mirror takes them.
-    pub include: String,
-    pub exclude: String,
-    pub names: NameFilter,
+    pub include: Arc<str>,
+    pub exclude: Arc<str>,
+    /// These patterns alone. A wave gets fewer topics than they match, so ask [`Self::matches`].
+    pub patterns: Arc<NameFilter>,
+    /// For a wave's topics: who gets which topic, and this wave's place.
+    share: Option<(Arc<Owners>, usize)>,
 }
 
 type Compile = fn(&str, &str) -> Result<NameFilter, FilterError>;
@@ -48,25 +53,30 @@ impl Filter {
         Self::groups(None).expect("the default is valid")
     }
 
-    /// A wave's topics, less what this filter excludes and what the `earlier` waves take.
-    pub(super) fn topics_of_wave<'a>(
-        &'a self,
-        field: Option<Field<'_>>,
-        earlier: impl Iterator<Item = &'a Self>,
-        line: usize,
-    ) -> Result<Self, Mistake> {
-        self.less(self.included(field)?, earlier).map_err(|error| bad_pattern(line, &error))
+    /// Takes just these topics.
+    pub fn of_names<'a>(topics: impl IntoIterator<Item = &'a str>) -> Result<Self, FilterError> {
+        Self::compile(&list_of_names(topics), "", NameFilter::topics)
     }
 
-    pub(super) fn less<'a>(
-        &'a self,
-        include: String,
-        earlier: impl Iterator<Item = &'a Self>,
-    ) -> Result<Self, FilterError> {
-        let taken = earlier.map(|filter| &*filter.include);
-        let exclude = [&*self.exclude].into_iter().chain(taken).filter(|it| !it.is_empty());
-        let exclude = exclude.collect::<Vec<_>>().join(",");
-        Ok(Self { names: NameFilter::topics(&include, &exclude)?, include, exclude })
+    pub fn matches(&self, name: &str) -> bool {
+        match &self.share {
+            Some((owners, place)) => owners.of(name) == Some(*place),
+            None => self.patterns.matches(name),
+        }
+    }
+
+    /// The patterns of a wave's `topics`, or else these.
+    pub(super) fn topics_of_wave(
+        &self,
+        field: Option<Field<'_>>,
+        line: usize,
+    ) -> Result<Self, Mistake> {
+        let own = Self::compile(&self.included(field)?, "", NameFilter::topics);
+        Ok(Self { exclude: self.exclude.clone(), ..own.map_err(|it| bad_pattern(line, &it))? })
+    }
+
+    pub(super) fn shared_out(&self, owners: &Arc<Owners>, place: usize) -> Self {
+        Self { share: Some((owners.clone(), place)), ..self.clone() }
     }
 
     pub(super) fn groups_of_wave(
@@ -74,15 +84,22 @@ impl Filter {
         field: Option<Field<'_>>,
         line: usize,
     ) -> Result<Self, Mistake> {
-        let (include, exclude) = (self.included(field)?, self.exclude.clone());
-        let names = NameFilter::groups(&include, &exclude).map_err(|it| bad_pattern(line, &it))?;
-        Ok(Self { include, exclude, names })
+        if field.is_none() {
+            return Ok(self.clone());
+        }
+        Self::compile(&self.included(field)?, &self.exclude, NameFilter::groups)
+            .map_err(|it| bad_pattern(line, &it))
+    }
+
+    fn compile(include: &str, exclude: &str, compile: Compile) -> Result<Self, FilterError> {
+        let patterns = Arc::new(compile(include, exclude)?);
+        Ok(Self { include: include.into(), exclude: exclude.into(), patterns, share: None })
     }
 
     /// A wave's own patterns, or else these.
     fn included(&self, field: Option<Field<'_>>) -> Result<String, Mistake> {
         Ok(match field {
-            None => self.include.clone(),
+            None => self.include.to_string(),
             Some(map) if matches!(map.node.value, Value::Map(_)) => {
                 names(map.keys(&["include"])?.required("include", "[a, b]")?)?.0
             }
@@ -97,9 +114,8 @@ impl Filter {
             include = keys.or("include", include, patterns)?;
             exclude = keys.or("exclude", exclude, patterns)?;
         }
-        let names = compile(&include, &exclude)
-            .map_err(|error| bad_pattern(field.map_or(1, Field::line), &error))?;
-        Ok(Self { include, exclude, names })
+        Self::compile(&include, &exclude, compile)
+            .map_err(|error| bad_pattern(field.map_or(1, Field::line), &error))
     }
 }
 
@@ -139,7 +155,7 @@ fn patterns(list: Field<'_>) -> Result<String, Mistake> {
     Ok(patterns.join(","))
 }
 
-fn bad_pattern(line: usize, error: &FilterError) -> Mistake {
+pub(super) fn bad_pattern(line: usize, error: &FilterError) -> Mistake {
     match error {
         FilterError::BadPattern { pattern, cause } => Mistake::new(
             line,

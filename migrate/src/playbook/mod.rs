@@ -6,6 +6,7 @@ mod filter;
 mod mistake;
 mod options;
 mod order;
+mod owners;
 mod pause;
 mod side;
 mod step;
@@ -14,10 +15,11 @@ mod tests;
 mod wave;
 mod yaml;
 
-use std::collections::BTreeSet;
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use accept::Accept;
@@ -32,10 +34,11 @@ pub use wave::Wave;
 
 use crate::failure::{Failure, Result};
 use field::Field;
+use owners::Owners;
 
 /// Time for a broker to be missed, and to start again.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(5 * 60);
-const MAX_STEPS: usize = 1_000;
+const MAX_STEPS: usize = 20_000;
 const MAX_NAME_LENGTH: usize = 200;
 
 #[derive(Clone)]
@@ -54,8 +57,9 @@ pub struct Playbook {
     pub max_pause: Option<Duration>,
     pub accept: Accept,
     /// A wave's steps stand in its place.
-    pub steps: Vec<Step>,
-    pub waves: Vec<Wave>,
+    pub steps: Arc<[Step]>,
+    pub waves: Arc<[Wave]>,
+    owners: Arc<Owners>,
     /// Set if `topics` and `groups` are those of a wave.
     pub wave: Option<String>,
 }
@@ -91,9 +95,17 @@ impl Playbook {
         self.path.with_file_name(".migrate").join(&self.name)
     }
 
+    pub fn wave_named(&self, name: &str) -> Option<&Wave> {
+        self.waves.iter().find(|wave| wave.name == name)
+    }
+
+    pub fn wave_of(&self, topic: &str) -> Option<&Wave> {
+        self.owners.of(topic).map(|place| &self.waves[place])
+    }
+
     /// The playbook as a wave's steps see it.
     pub fn in_wave(&self, name: Option<&str>) -> Self {
-        match self.waves.iter().find(|wave| Some(&*wave.name) == name).cloned() {
+        match name.and_then(|name| self.wave_named(name)).cloned() {
             Some(Wave { name, topics, groups, .. }) => {
                 Self { topics, groups, wave: Some(name), ..self.clone() }
             }
@@ -101,18 +113,45 @@ impl Playbook {
         }
     }
 
-    /// The playbook in which each wave that has been cut has just the topics that it took. A topic
-    /// that matches such a wave, but came too late for it, is then there for a later one.
-    pub fn with_waves_cut<'a>(&self, taken: impl Fn(&String) -> Option<BTreeSet<&'a str>>) -> Self {
-        let mut waves = Vec::<Wave>::new();
-        for wave in &self.waves {
-            let include = taken(&wave.name).map_or(wave.topics.include.clone(), list_of_names);
-            let earlier = waves.iter().map(|wave| &wave.topics);
-            // Names too many for one list leave the wave with its patterns.
-            let topics = self.topics.less(include, earlier).unwrap_or(wave.topics.clone());
-            waves.push(Wave { topics, ..wave.clone() });
-        }
-        Self { waves, ..self.clone() }
+    /// The playbook in which each `kept` topic is in the wave of that name, and a wave that has
+    /// been cut has no others. A topic that came too late for its wave is then there for the next.
+    pub fn with_topics_kept<'a>(
+        &self,
+        kept: impl Iterator<Item = (&'a str, &'a str)>,
+        is_cut: impl Fn(&String) -> bool,
+    ) -> Self {
+        let places: HashMap<_, _> = self.waves.iter().map(|it| &*it.name).zip(0..).collect();
+        let kept = kept.filter_map(|(topic, wave)| Some((topic.to_owned(), *places.get(wave)?)));
+        let owners = Arc::new(Owners {
+            lists: self.owners.lists.clone(),
+            kept: kept.collect(),
+            is_cut: self.waves.iter().map(|wave| is_cut(&wave.name)).collect(),
+        });
+        Self { waves: wave::share_out(&self.waves, &owners), owners, ..self.clone() }
+    }
+
+    /// The same playbook, toward another cluster.
+    pub fn toward(&self, destination: Endpoint) -> Self {
+        Self { destination, ..self.clone() }
+    }
+
+    /// The steps of this wave, or those outside all waves.
+    pub fn steps_of(&self, wave: Option<&str>) -> impl Iterator<Item = &Step> {
+        let range = match wave {
+            Some(name) => self.wave_named(name).map_or(0..0, |wave| wave.steps.clone()),
+            None => 0..self.steps.len(),
+        };
+        self.steps[range].iter().filter(move |step| step.wave.as_deref() == wave)
+    }
+
+    /// The steps before the first wave, or all if there is none.
+    pub fn leading_steps(&self) -> &[Step] {
+        &self.steps[..self.waves.first().map_or(self.steps.len(), |wave| wave.steps.start)]
+    }
+
+    /// The steps after the last wave.
+    pub fn trailing_steps(&self) -> &[Step] {
+        &self.steps[self.waves.last().map_or(self.steps.len(), |wave| wave.steps.end)..]
     }
 
     /// Each `stop_mirror`, with its wave.
@@ -211,6 +250,7 @@ impl Playbook {
                 _ => {}
             }
         }
+        let owners = Arc::new(wave::owners(&waves, &topics, list.line())?);
         Ok(Self {
             path: path.to_owned(),
             name,
@@ -221,8 +261,9 @@ impl Playbook {
             patience,
             max_pause,
             accept,
-            steps,
-            waves,
+            steps: steps.into(),
+            waves: wave::share_out(&waves, &owners),
+            owners,
             wave: None,
         })
     }

@@ -82,16 +82,16 @@ pub fn check(steps: &[Step]) -> Result<(), Mistake> {
         }
         check_stages(&before.iter().copied().chain(wave).collect::<Vec<_>>())?;
     }
-    let last_wave = steps.iter().rfind(|step| step.wave.is_some()).map_or(0, |step| step.line);
+    let last_wave = steps.iter().rfind(|step| step.wave.is_some()).map_or(0, |step| step.number);
     let is_misplaced = |step: &&&Step| match step.action {
-        Action::DeleteMirror => step.line < last_wave,
+        Action::DeleteMirror | Action::VerifyRetired(_) => step.number < last_wave,
         _ => rule(&step.action).0 != ANY_STAGE,
     };
     match outside[first_wave..].iter().find(is_misplaced) {
         Some(step) => Err(Mistake::new(
             step.line,
             format!("`{}` cannot stand between or after waves", step.name),
-            "Move it into each wave's `steps`. `delete_mirror` goes last.",
+            "Move it into each wave's `steps`. `verify_retired` and `delete_mirror` may follow the last wave.",
         )),
         None => Ok(()),
     }

@@ -7,6 +7,7 @@ use ferry_mirror::Patterns;
 use ferry_wire::ProducerId;
 
 use super::field::Field;
+use super::filter::Filter;
 use super::mistake::{Mistake, shortened};
 use super::options::STEPS;
 use super::yaml::{Node, Value};
@@ -15,8 +16,14 @@ use super::yaml::{Node, Value};
 pub struct Step {
     pub name: &'static str,
     pub line: usize,
+    /// Among all the playbook's steps. It counts from 1.
+    pub number: usize,
+    /// Among the steps of its wave, or among those outside all waves. It counts from 0.
+    pub place: usize,
     /// Changes when what the step says changes, but not with its layout or its variables' values.
     pub fingerprint: String,
+    /// The fingerprint of its name and its options alone.
+    pub(super) own_fingerprint: String,
     pub action: Action,
     pub wave: Option<String>,
 }
@@ -154,15 +161,36 @@ impl Step {
         let &(name, read) =
             STEPS.iter().find(|(known, _)| *known == name).ok_or_else(|| unknown(line, name))?;
         let action = read(Field { name, node: options, ..item })?;
-        let mut step = Self { name, line, fingerprint: name.to_owned(), action, wave: None };
-        step.depend_on(&options.content().to_string());
-        Ok(step)
+        let fingerprint = hash(name, &options.content().to_string());
+        let own_fingerprint = fingerprint.clone();
+        Ok(Self {
+            name,
+            line,
+            number: 0,
+            place: 0,
+            fingerprint,
+            own_fingerprint,
+            action,
+            wave: None,
+        })
     }
 
     pub(super) fn depend_on(&mut self, text: &str) {
-        let hash = xxhash_rust::xxh3::xxh3_64(format!("{} {text}", self.fingerprint).as_bytes());
-        self.fingerprint = format!("{hash:016x}");
+        self.fingerprint = hash(&self.fingerprint, text);
     }
+
+    /// The fingerprint that it would have in a wave of this definition.
+    pub fn fingerprint_in(&self, wave: &str, topics: &Filter) -> String {
+        let fingerprint = hash(&self.own_fingerprint, wave);
+        match self.action {
+            Action::DiscoverTopics { .. } => hash(&fingerprint, &topics.to_string()),
+            _ => fingerprint,
+        }
+    }
+}
+
+fn hash(earlier: &str, text: &str) -> String {
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{earlier} {text}").as_bytes()))
 }
 
 impl Action {

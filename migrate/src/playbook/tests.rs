@@ -47,7 +47,7 @@ fn values_are_read_as_typed_and_variables_stay_out_of_commands() {
     let seconds = Duration::from_secs;
     let run = |command: &str| Action::Run { command: command.into(), timeout: seconds(3_600) };
     assert_eq!(
-        playbook.steps.into_iter().map(|step| step.action).collect::<Vec<_>>(),
+        playbook.steps.iter().map(|step| step.action.clone()).collect::<Vec<_>>(),
         [
             Action::CreateMirror { config },
             Action::DiscoverTopics { restart: false, timeout: seconds(300) },

@@ -1,18 +1,32 @@
-//! Waves: parts of one mirror that are cut over one after another.
+//! Waves: parts of one mirror, each of which is cut over by itself.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ferry_mirror::Patterns;
 
 use super::field::Field;
-use super::filter::Filter;
+use super::filter::{Filter, bad_pattern};
 use super::mistake::Mistake;
+use super::owners::{Lists, Owners};
 use super::step::Step;
 use super::yaml::Value;
+
+/// A command that is about all of them holds a lock, and so an open file, for each.
+const MAX_WAVES: usize = 500;
+const MAX_OWNER_LENGTH: usize = 200;
 
 #[derive(Debug, Clone)]
 pub struct Wave {
     pub name: String,
+    /// The team that it belongs to.
+    pub owner: Option<String>,
     pub topics: Filter,
     pub groups: Filter,
-    /// It takes whatever the earlier waves left.
+    /// It takes whatever the other waves leave.
     pub is_rest: bool,
+    /// Where its steps stand among the playbook's.
+    pub steps: Range<usize>,
 }
 
 /// Reads `steps`, and puts each wave's own steps in its place.
@@ -21,34 +35,73 @@ pub(super) fn read_steps(
     topics: &Filter,
     groups: &Filter,
 ) -> Result<(Vec<Step>, Vec<Wave>), Mistake> {
-    let (mut steps, mut waves) = (Vec::new(), Vec::new());
+    let (mut steps, mut waves, mut shared) = (Vec::new(), Vec::new(), 0..);
     for item in list.items()? {
         let Some(options) = wave_options(item) else {
-            steps.push(Step::read(item)?);
+            let place = shared.next().expect("the range has no end");
+            steps.push(Step { number: steps.len() + 1, place, ..Step::read(item)? });
             continue;
         };
-        let keys = options.keys(&["name", "topics", "groups", "steps"])?;
+        let keys = options.keys(&["name", "owner", "topics", "groups", "steps"])?;
         let name = super::read_name(keys.required("name", "first")?)?;
         refuse_after(&waves, &name, item)?;
-        let earlier = waves.iter().map(|wave| &wave.topics);
-        let wave = Wave {
-            topics: topics.topics_of_wave(keys.get("topics"), earlier, item.line())?,
-            groups: groups.groups_of_wave(keys.get("groups"), item.line())?,
-            is_rest: keys.get("topics").is_none(),
-            name,
-        };
         let own = keys.required("steps", "[wait_for_zero_lag, stop_mirror]")?;
-        if own.items()?.is_empty() {
+        let items = own.items()?;
+        if items.is_empty() {
             return Err(own.mistake("a wave has no steps", "List some, or remove the wave."));
         }
-        for item in own.items()? {
-            let mut step = Step::read(item)?;
-            step.depend_on(&format!("{} {} {}", wave.name, wave.topics, wave.groups));
-            steps.push(Step { wave: Some(wave.name.clone()), ..step });
+        let wave = Wave {
+            owner: keys.get("owner").map(read_owner).transpose()?,
+            topics: topics.topics_of_wave(keys.get("topics"), item.line())?,
+            groups: groups.groups_of_wave(keys.get("groups"), item.line())?,
+            is_rest: keys.get("topics").is_none(),
+            steps: steps.len()..steps.len() + items.len(),
+            name,
+        };
+        let definition = wave.definition(&wave.topics.exclude);
+        for (place, item) in items.into_iter().enumerate() {
+            let (number, wave) = (steps.len() + 1, Some(wave.name.clone()));
+            let mut step = Step { number, place, wave, ..Step::read(item)? };
+            step.depend_on(&definition);
+            steps.push(step);
         }
         waves.push(wave);
     }
     Ok((steps, waves))
+}
+
+/// The owners by the playbook alone: a topic is in the first wave that matches it.
+pub(super) fn owners(waves: &[Wave], topics: &Filter, line: usize) -> Result<Owners, Mistake> {
+    let exclude = Patterns::parse(&topics.exclude).map_err(|it| bad_pattern(line, &it))?;
+    let lists = waves.iter().map(|wave| wave.topics.patterns.clone());
+    Ok(Owners::new(Lists::new(exclude, lists.collect())))
+}
+
+/// Gives each wave the topics that `owners` says.
+pub(super) fn share_out(waves: &[Wave], owners: &Arc<Owners>) -> Arc<[Wave]> {
+    let shared = waves.iter().enumerate().map(|(place, wave)| Wave {
+        topics: wave.topics.shared_out(owners, place),
+        ..wave.clone()
+    });
+    shared.collect()
+}
+
+impl Wave {
+    /// What its steps' fingerprints depend on, if it takes no topic that `exclude` matches.
+    pub fn definition(&self, exclude: &str) -> String {
+        let except =
+            if exclude.is_empty() { String::new() } else { format!(" except `{exclude}`") };
+        format!("{} `{}`{except} {}", self.name, self.topics.include, self.groups)
+    }
+}
+
+fn read_owner(field: Field<'_>) -> Result<String, Mistake> {
+    let owner = field.text()?;
+    if owner.chars().count() > MAX_OWNER_LENGTH {
+        let remedy = format!("Name the team in up to {MAX_OWNER_LENGTH} characters.");
+        return Err(field.mistake("`owner` is too long", remedy));
+    }
+    Ok(owner)
 }
 
 fn wave_options(item: Field<'_>) -> Option<Field<'_>> {
@@ -61,6 +114,10 @@ fn wave_options(item: Field<'_>) -> Option<Field<'_>> {
 }
 
 fn refuse_after(earlier: &[Wave], name: &str, item: Field<'_>) -> Result<(), Mistake> {
+    if earlier.len() == MAX_WAVES {
+        let problem = format!("a playbook has at most {MAX_WAVES} waves");
+        return Err(item.mistake(problem, "Join some, or move the rest with a second playbook."));
+    }
     if earlier.iter().any(|wave| wave.name == name) {
         return Err(item.mistake(format!("two waves are named `{name}`"), "Rename one."));
     }

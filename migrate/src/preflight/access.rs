@@ -163,7 +163,7 @@ async fn groups(facts: &Facts<'_>, found: &mut Examination) -> Result<()> {
     // A promotion looks at every group, selected or not.
     report_denied(found, "Describe", "groups", &denied.iter().collect::<Vec<_>>());
     let (moving, staying): (Vec<_>, Vec<_>) =
-        active.iter().partition(|group| playbook.groups.names.matches(group));
+        active.iter().partition(|group| playbook.groups.matches(group));
     if !moving.is_empty() {
         let what = format!("{} reading now: {}", count(moving.len(), "group"), some_of(moving));
         found.add(Note, "active_groups", what, "Stop their consumers for the promotion.");

@@ -35,12 +35,13 @@ fn selection(facts: &Facts<'_>, found: &mut Examination) {
     let all =
         facts.source.topics.iter().map(|(name, it)| (name.clone(), it.partitions.len())).collect();
     let playbook = facts.migration.playbook;
-    let parts = playbook.waves.iter().map(|wave| playbook.in_wave(Some(&wave.name)));
+    let waves = playbook.waves.iter().filter(|_| playbook.wave.is_none());
+    let parts = waves.map(|wave| playbook.in_wave(Some(&wave.name)));
     for part in [playbook.clone()].into_iter().chain(parts) {
         let migration = facts.migration.for_part(&part);
         match unmatched_patterns(&migration, &all) {
             Err(failure) => found.add_failure("selection", failure),
-            Ok(_) if !facts.topics.keys().any(|topic| part.topics.names.matches(topic)) => {
+            Ok(_) if !facts.topics.keys().any(|topic| part.topics.matches(topic)) => {
                 found.add_failure("selection", migration.nothing_selected());
             }
             Ok(warnings) => {
@@ -50,7 +51,10 @@ fn selection(facts: &Facts<'_>, found: &mut Examination) {
             }
         }
     }
-    let has_wave = |topic: &&String| playbook.waves.iter().any(|it| it.topics.names.matches(topic));
+    if playbook.wave.is_some() {
+        return;
+    }
+    let has_wave = |topic: &&String| playbook.wave_of(topic).is_some();
     let is_unselected = |topic: &&String| !facts.topics.contains_key(*topic);
     let wider: Vec<_> = facts.source.topics.keys().filter(has_wave).filter(is_unselected).collect();
     if !wider.is_empty() {

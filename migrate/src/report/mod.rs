@@ -13,6 +13,7 @@ use serde::Serialize;
 
 use crate::account::{Item, Totals};
 use crate::failure::{Exit, Failure, Finding};
+use crate::journal::{Approval, Approved};
 use crate::preflight::Advice;
 pub use meter::{Meter, Progress};
 use screen::Screen;
@@ -98,6 +99,7 @@ pub enum Event<'a> {
     Serving {
         url: &'a str,
     },
+    Approved(&'a ApprovalGiven),
     Step(&'a StepStatus),
     Partition(&'a PartitionStatus),
     Status {
@@ -125,6 +127,21 @@ pub enum Event<'a> {
         /// The command that goes on from there.
         next: Option<&'a str>,
     },
+}
+
+#[derive(Debug, Serialize)]
+pub struct ApprovalGiven {
+    pub wave: Option<String>,
+    #[serde(flatten)]
+    pub approval: Approval,
+    pub approved_at: String,
+}
+
+impl From<&Approved> for ApprovalGiven {
+    fn from(given: &Approved) -> Self {
+        let (wave, approval) = (given.wave.clone(), given.approval.clone());
+        Self { wave, approval, approved_at: words::time(given.time) }
+    }
 }
 
 #[derive(Debug, Serialize)]

@@ -118,6 +118,10 @@ impl Screen {
             Event::Serving { url } => {
                 self.line("", plain(), &format!("Serving {url} until Ctrl-C."))
             }
+            Event::Approved(given) => {
+                let (who, question) = (given.approval.who(), &given.approval.question);
+                self.line("✓ ", plain().green(), &format!("Approved by {who}: {question}"));
+            }
             Event::Step(step) => self.step(step),
             Event::Partition(partition) => self.partition(partition, position),
             Event::Status { message, next, .. } => {

@@ -59,14 +59,16 @@ pub(super) async fn follow_identity(
     migration: &Migration<'_>,
     journal: &mut Journal,
 ) -> Result<()> {
-    let done = || migration.whole.actions().take(journal.history().finished.len());
-    let has_quotas = done().any(|action| *action == Action::CopyQuotas);
-    let users = done().filter_map(|action| match action {
-        Action::CopyUsers { replace } => Some(*replace),
+    let history = journal.history();
+    let done = || migration.whole.steps.iter().filter(|step| history.done(step).is_some());
+    let has_quotas = done().any(|step| step.action == Action::CopyQuotas);
+    let mut users = done().filter_map(|step| match step.action {
+        Action::CopyUsers { replace } => Some(replace),
         _ => None,
     });
+    let users = users.next_back();
     let mut results = Vec::new();
-    if let Some(replace) = users.last() {
+    if let Some(replace) = users {
         results.push(identity::copy_users(migration, journal, replace).await);
     }
     if has_quotas {
@@ -82,14 +84,16 @@ pub(super) async fn follow_identity(
 async fn carry(migration: &Migration<'_>, journal: &mut Journal, occasion: Occasion) -> Result<()> {
     follow_identity(migration, journal).await?;
     let question = migration.question(journal.history(), occasion);
-    if occasion == Occasion::Start || !question.is_about_a_copy() || question.is_paused() {
+    if occasion == Occasion::Start || !question.is_about_a_copy() {
         return Ok(());
     }
-    if occasion != Occasion::End {
-        return refresh(migration, None).await;
+    let mut parts = vec![migration.playbook.clone()];
+    if occasion == Occasion::End {
+        parts = question.playbook.parts();
+        parts.retain(|part| migration.focus.takes(part.wave.as_ref()));
     }
-    for part in question.playbook.parts() {
-        refresh(&migration.for_part(&part), None).await?;
+    for part in parts.iter().filter(|part| !question.is_paused(part.wave.as_ref())) {
+        refresh(&migration.for_part(part), None).await?;
     }
     Ok(())
 }
@@ -106,6 +110,7 @@ pub async fn settle(
     let is_following = !migration.question(journal.history(), occasion).is_over();
     let mut rounds = 0;
     loop {
+        journal.refresh()?;
         let account = migration.account(journal.history(), occasion).await?;
         let codes: Vec<_> = account.open_items().filter_map(|it| it.finding.code).collect();
         let may_be_carried = is_following

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::failure::Result;
 use crate::fence;
-use crate::journal::{Entry, History, Journal, Outcome};
+use crate::journal::{Entry, Journal, Outcome, Turn};
 use crate::migration::Migration;
 use crate::playbook::{FenceMethod, FenceOptions, Side, list_of_names};
 use crate::report::words::{self, count};
@@ -24,15 +24,17 @@ pub async fn fence_source(
         return Err(migration.nothing_selected());
     }
     let mut fence = journal.history().cutover().source_fence.clone();
+    let turn = journal.turn(Turn::Probe).await?;
     let method = fence::plan(source, &topics, options, &mut fence).await?;
+    drop(turn);
     if !fence.is_empty() {
         if journal.history().cutover().source_fence.is_empty() {
             // Configs and ACLs stand still from here on, so they must be up to date.
-            freeze(migration, journal.history()).await?;
+            freeze(migration, journal).await?;
             super::carry::refresh(migration, Some("")).await?;
         }
         journal.record(Entry::FenceDecided { side: Side::Source, fence: fence.clone() })?;
-        freeze(migration, journal.history()).await?;
+        freeze(migration, journal).await?;
         fence::raise(source, &fence, options.timeout).await?;
     }
     let stillness = fence::await_stillness(source, &topics, &fence, options);
@@ -69,7 +71,7 @@ pub async fn unfence_source(migration: &Migration<'_>, journal: &mut Journal) ->
     let hurried = Migration { destination, ..migration.clone() };
     let thawed = async {
         hurried.identify(journal.history(), false).await?;
-        freeze(&hurried, journal.history()).await
+        freeze(&hurried, journal).await
     };
     let warning = thawed.await.err().map(|failure| {
         format!("the mirror copies no change to these topics' configs or ACLs yet: {failure}")
@@ -79,7 +81,10 @@ pub async fn unfence_source(migration: &Migration<'_>, journal: &mut Journal) ->
 }
 
 /// Keeps the mirror from copying a fence, which would lock the destination's writers out.
-async fn freeze(migration: &Migration<'_>, history: &History) -> Result<()> {
+pub(super) async fn freeze(migration: &Migration<'_>, journal: &mut Journal) -> Result<()> {
+    // The setting lists the fences of all waves.
+    let _turn = journal.turn(Turn::Mirror).await?;
+    let history = journal.history();
     if migration.listing().await?.is_none() {
         return Ok(());
     }

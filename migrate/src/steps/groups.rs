@@ -46,7 +46,7 @@ pub async fn move_groups(
     timeout: Duration,
 ) -> Result<Outcome> {
     let Playbook { groups, topics, .. } = migration.playbook;
-    let is_chosen = |it: &str| groups.names.matches(it) && only.is_none_or(|only| only.matches(it));
+    let is_chosen = |it: &str| groups.matches(it) && only.is_none_or(|only| only.matches(it));
     let on_source = async || {
         let mut positions = migration.source.positions(groups, topics).await?;
         positions.retain(|group, _| is_chosen(group));
@@ -104,7 +104,7 @@ pub(super) async fn sync(migration: &Migration<'_>) -> Result<Synced> {
             continue;
         }
         let mut by_outcome = BTreeMap::<_, Vec<_>>::new();
-        for offset in offsets.iter().filter(|o| migration.playbook.topics.names.matches(&o.topic)) {
+        for offset in offsets.iter().filter(|o| migration.playbook.topics.matches(&o.topic)) {
             let place = TopicPartition::new(offset.topic.as_str(), offset.partition);
             by_outcome.entry(offset.outcome).or_default().push(place);
         }

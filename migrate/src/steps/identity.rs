@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::account::{Copies, Likeness};
 use crate::failure::{Failure, Finding, Result};
-use crate::journal::{Entry, History, Journal, Ledger, Outcome};
+use crate::journal::{Entry, History, Journal, Ledger, Outcome, Turn};
 use crate::migration::Migration;
 use crate::observe::{QuotaPairs, UserPairs};
 use crate::report::words::count;
@@ -63,6 +63,7 @@ impl<'a> Changes<'a> {
 }
 
 pub async fn copy_quotas(migration: &Migration<'_>, journal: &mut Journal) -> Result<Outcome> {
+    let _turn = journal.turn(Turn::Identity).await?;
     let (destination, mut deadline) = (&migration.destination, None);
     loop {
         let QuotaPairs { copies, limits } = QuotaPairs::read(migration).await?;
@@ -94,6 +95,7 @@ pub async fn copy_users(
     journal: &mut Journal,
     replace: bool,
 ) -> Result<Outcome> {
+    let _turn = journal.turn(Turn::Identity).await?;
     let (destination, mut deadline) = (&migration.destination, None);
     loop {
         let UserPairs { copies, credentials, on_destination } = UserPairs::read(migration).await?;

@@ -1,6 +1,6 @@
 //! `create_mirror`, `discover_topics` and `delete_mirror`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ferry_client::ClientError;
@@ -17,7 +17,7 @@ use crate::migration::Migration;
 use crate::playbook::{Action, Playbook, Side, list_of_names};
 use crate::report::Event;
 use crate::report::words::{count, some_of};
-use crate::site::Topics;
+use crate::site::{Topics, partitions_of};
 
 /// What a client's properties file may hold that also tells the mirror how to reach the source.
 const CONNECTION_SETTINGS: [&str; 4] = ["security.protocol", "request.timeout.ms", "sasl.", "ssl."];
@@ -29,8 +29,8 @@ pub fn settings(playbook: &Playbook, source_id: Option<&String>) -> BTreeMap<Str
     settings.retain(|key, _| CONNECTION_SETTINGS.iter().any(|start| key.starts_with(start)));
     let ours = [
         ("bootstrap.servers", &*source.bootstrap),
-        ("groups.include", &groups.include),
-        ("groups.exclude", &groups.exclude),
+        ("groups.include", &*groups.include),
+        ("groups.exclude", &*groups.exclude),
         // Retention goes on during a long copy. What it takes is reported, not fatal.
         ("on.source.trim", "follow"),
     ];
@@ -81,9 +81,15 @@ pub fn list_topics(migration: &Migration<'_>, topics: &Topics) {
     let filter = &migration.playbook.topics;
     for included in [true, false] {
         for (topic, &partitions) in topics {
-            let verdict = filter.names.verdict(topic);
-            if verdict.is_included() == included {
-                let reason = verdict.to_string();
+            if filter.matches(topic) == included {
+                let verdict = filter.patterns.verdict(topic);
+                let reason = if verdict.is_included() == included {
+                    verdict.to_string()
+                } else if let Some(wave) = migration.playbook.wave_of(topic) {
+                    format!("is in wave {}", wave.name)
+                } else {
+                    "is not in this wave".to_owned()
+                };
                 migration.report.emit(Event::Topic { topic, partitions, included, reason });
             }
         }
@@ -103,7 +109,7 @@ pub async fn discover(
     let topics = migration.source.topics().await?;
     list_topics(migration, &topics);
     let mut warnings = unmatched_patterns(migration, &topics)?;
-    if !topics.keys().any(|topic| filter.names.matches(topic)) {
+    if !topics.keys().any(|topic| filter.matches(topic)) {
         return Err(migration.nothing_selected());
     }
     warnings.extend(start(migration, restart).await?);
@@ -119,7 +125,7 @@ pub async fn discover(
 /// missing permission, and would leave a topic behind.
 pub fn unmatched_patterns(migration: &Migration<'_>, topics: &Topics) -> Result<Vec<String>> {
     let filter = &migration.playbook.topics;
-    let mut missing: Vec<_> = filter.names.include().names().collect();
+    let mut missing: Vec<_> = filter.patterns.include().names().collect();
     missing.retain(|name| !topics.contains_key(*name));
     if !missing.is_empty() {
         missing.sort_unstable();
@@ -145,8 +151,20 @@ pub fn unmatched_patterns(migration: &Migration<'_>, topics: &Topics) -> Result<
 /// Has the mirror take up every topic and partition that matches now. Returns its warnings.
 pub(super) async fn start(migration: &Migration<'_>, restart: bool) -> Result<Vec<String>> {
     let Playbook { name, topics, .. } = migration.playbook;
-    let (mirror, include, exclude) = (name.clone(), topics.include.clone(), topics.exclude.clone());
-    let request = StartMirrorRequest { mirror, include, exclude, restart, force: false };
+    let (mut include, mut exclude) = (topics.include.to_string(), topics.exclude.to_string());
+    // A wave's patterns may match topics of other waves too, so it names its own.
+    if migration.playbook.wave.is_some() {
+        let (mirror, selected) = tokio::try_join!(migration.mirror(), migration.selected_topics())?;
+        let is_new = |place: &_| restart || !mirror.partitions.contains_key(place);
+        let new: BTreeSet<_> = partitions_of(&selected).filter(is_new).map(|it| it.topic).collect();
+        if new.is_empty() {
+            return Ok(Vec::new());
+        }
+        include = list_of_names(new.iter().map(|topic| &**topic));
+        exclude.clear();
+    }
+    let request =
+        StartMirrorRequest { mirror: name.clone(), include, exclude, restart, force: false };
     match migration.destination.patient().start_mirror_with(&request).await {
         Ok(started) => {
             if !started.reused.is_empty() {

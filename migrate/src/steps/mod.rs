@@ -1,17 +1,19 @@
 //! The steps. Each is safe to repeat, since a run that is killed starts its step again.
 
 mod carry;
+mod confirm;
 mod fence;
 mod groups;
+mod hook;
 mod identity;
 mod mirror;
-mod operator;
 mod promotion;
+mod restart;
 mod steer;
 mod stop;
 mod wait;
 
-use std::path::Path;
+use std::time::Duration;
 
 use crate::account::{Account, Occasion};
 use crate::checks::{self, Verdict};
@@ -19,26 +21,26 @@ use crate::failure::Result;
 use crate::journal::{Entry, Journal, Outcome};
 use crate::migration::Migration;
 use crate::observe::reversed::baseline;
-use crate::playbook::{Action, CATCH_UP_TIMEOUT};
+use crate::playbook::{Action, CATCH_UP_TIMEOUT, Step};
 use crate::preflight;
 pub use carry::{remember_losses, settle};
+pub use confirm::{Approver, Operator, Terminal, Yes, approval};
 pub use fence::unfence_source;
 pub use groups::sync_step as sync_groups;
 pub use mirror::{
     create as create_mirror, discover as discover_topics, list_topics, settings as mirror_settings,
     unmatched_patterns,
 };
-pub use operator::{Operator, Terminal, Yes};
+pub use restart::{catch_up, restart};
 pub use steer::{pause as pause_mirror, throttle};
 
 pub async fn perform(
-    action: &Action,
+    step: &Step,
     migration: &Migration<'_>,
     journal: &mut Journal,
-    state_dir: &Path,
     operator: &mut impl Operator,
 ) -> Result<Outcome> {
-    match action {
+    match &step.action {
         Action::Preflight { ignore } => {
             preflight::examine(migration, journal.history()).await?.conclude(migration, ignore)
         }
@@ -80,16 +82,7 @@ pub async fn perform(
             take_up_new_topics(migration, journal).await?;
             checks::groups(migration, journal.history()).await?.into_outcome()
         }
-        Action::VerifyData { timeout } => {
-            take_up_new_topics(migration, journal).await?;
-            carry::remember_copies(
-                &migration.mirror_if_any().await?.unwrap_or_default().marks,
-                journal,
-            )?;
-            let history = journal.history().clone();
-            let keep = |entry| journal.record(entry);
-            checks::records(migration, &history, *timeout, keep).await?.into_outcome()
-        }
+        Action::VerifyData { timeout } => verify_data(migration, journal, *timeout).await,
         Action::VerifyConfigs => {
             take_up_new_topics(migration, journal).await?;
             carry::refresh(migration, Some("")).await?;
@@ -104,13 +97,25 @@ pub async fn perform(
         }
         Action::VerifyHandover => checks::handover(migration).await,
         Action::Confirm { question, timeout } => {
-            operator::confirm(migration, operator, question, *timeout).await
+            confirm::confirm(migration, journal, operator, step.number, question, *timeout).await
         }
         Action::Run { command, timeout } => {
-            operator::run_hook(migration, journal.history(), state_dir, command, *timeout).await
+            hook::run(migration, journal, step, command, *timeout).await
         }
         Action::DeleteMirror => mirror::delete(migration).await,
     }
+}
+
+async fn verify_data(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    timeout: Duration,
+) -> Result<Outcome> {
+    take_up_new_topics(migration, journal).await?;
+    carry::remember_copies(&migration.mirror_if_any().await?.unwrap_or_default().marks, journal)?;
+    let history = journal.history().clone();
+    let keep = |entry| journal.record(entry);
+    checks::records(migration, &history, timeout, keep).await?.into_outcome()
 }
 
 /// Refuses to copy where something would be left behind or laid open, with or without `preflight`.

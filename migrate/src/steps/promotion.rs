@@ -118,6 +118,7 @@ async fn second_look(
     synced?;
     sleep_until(first_look + SECOND_LOOK_AFTER).await;
 
+    journal.refresh()?;
     let question = migration.question(journal.history(), Occasion::Promotion);
     let facts = observe::facts(migration, &question).await?;
     let mut account = account::draw(&question, &facts);
@@ -135,10 +136,10 @@ async fn second_look(
 
 fn positions(migration: &Migration<'_>, facts: &Facts) -> Positions {
     let groups = facts.source.iter().flat_map(|source| source.groups.iter().flatten());
-    let selected = groups.filter(|(name, _)| migration.whole.groups.names.matches(name));
+    let selected = groups.filter(|(name, _)| migration.whole.groups.matches(name));
     let chosen = selected.filter_map(|(name, group)| {
         let all = group.as_ref().ok()?.positions.iter();
-        let ours = all.filter(|(place, _)| migration.playbook.topics.names.matches(&place.topic));
+        let ours = all.filter(|(place, _)| migration.playbook.topics.matches(&place.topic));
         let ours: ByPartition<_> = ours.map(|(place, it)| (place.clone(), *it)).collect();
         (!ours.is_empty()).then(|| (name.clone(), ours))
     });
@@ -179,7 +180,7 @@ async fn pending_commits(migration: &Migration<'_>, survey: &Survey) -> Result<V
 async fn unstable_groups(migration: &Migration<'_>, survey: &Survey) -> Result<Vec<Finding>> {
     let source = &migration.source;
     let mut groups = source.group_names().await?;
-    groups.retain(|group| migration.whole.groups.names.matches(group));
+    groups.retain(|group| migration.whole.groups.matches(group));
     let places = Vec::from_iter(survey.source.keys().cloned());
     let pending = source.cluster.pending_offsets(&groups, &places).await.all();
     let mut found = Vec::new();

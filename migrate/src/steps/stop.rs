@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::promotion;
 use crate::account::{Aspects, Kind, Occasion, short_of_cut};
 use crate::failure::{Failure, Finding, Result};
-use crate::journal::{Cut, Entry, History, Journal, Measured, Outcome, Stop, commits_since};
+use crate::journal::{Cut, Entry, History, Journal, Measured, Outcome, Stop, Turn, commits_since};
 use crate::migration::{Migration, Mirror};
 use crate::observe::FORCED_SOURCE_TIMEOUT;
 use crate::observe::reversed::baseline;
@@ -44,6 +44,8 @@ pub async fn stop(
             } else {
                 Some(promotion::await_safety(migration, journal, options).await?)
             };
+            // No other wave may start topics between this look and a stop of the whole mirror.
+            let _turn = journal.turn(Turn::Mirror).await?;
             let mirror = migration.mirror().await?;
             let warnings = aborted_transactions(&mirror).collect();
             migration.budget.cancel();

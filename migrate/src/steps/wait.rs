@@ -10,7 +10,7 @@ use crate::journal::Outcome;
 use crate::migration::Migration;
 use crate::report::Meter;
 use crate::report::words::{self, count, number};
-use crate::survey::Survey;
+use crate::survey::{Survey, unequal_ends};
 
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -116,6 +116,28 @@ pub(super) async fn until_copying(migration: &Migration<'_>, timeout: Duration) 
         }
         if !watch.pause(&survey, &obstacles).await {
             return Err(watch.timed_out("the copy to start", &survey, obstacles));
+        }
+    }
+}
+
+/// Waits until the copy has all that the source has now, however much comes meanwhile.
+pub(super) async fn until_caught_up(migration: &Migration<'_>, timeout: Duration) -> Result<()> {
+    let mut watch = Watch::new(migration, timeout);
+    let mut goals = None;
+    loop {
+        let survey = watch.survey().await?;
+        let goals = goals.get_or_insert_with(|| survey.source.clone());
+        let mut obstacles = survey.not_copying();
+        obstacles.extend(survey.in_doubt());
+        obstacles.extend(survey.mirror.partitions.iter().filter_map(|(place, copy)| {
+            let (goal, copied) = (goals.get(place)?.end, copy.destination_offset);
+            unequal_ends(place, goal, copied).filter(|_| copied < goal)
+        }));
+        if obstacles.is_empty() {
+            return Ok(());
+        }
+        if !watch.pause(&survey, &obstacles).await {
+            return Err(watch.timed_out("the copy to catch up", &survey, obstacles));
         }
     }
 }

@@ -4,10 +4,12 @@
 #![allow(clippy::unwrap_used)]
 
 mod account;
+mod approve;
 mod bad_input;
 mod checks;
 mod cluster;
 mod fence;
+mod moving_again;
 mod preflight;
 mod promotion;
 mod resume;
@@ -15,4 +17,5 @@ mod rollback;
 mod shipped;
 mod steps;
 mod watching;
+mod waves;
 mod workspace;

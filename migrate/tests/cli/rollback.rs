@@ -129,7 +129,7 @@ fn after_the_promotion_each_committed_record_comes_back_once() {
     assert!(old.takes_writes("orders") && !new.takes_writes("orders"));
 
     roll_back(&work).exits(0).says("done earlier");
-    work.run().exits(3).says("was rolled back");
+    work.verify().exits(3).says("was rolled back");
     assert_eq!(work.status().exits(0).events("status")[0]["state"], "rolled_back");
 }
 

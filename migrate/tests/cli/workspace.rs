@@ -37,6 +37,24 @@ pub fn shop_with(settings: &[(&str, &str)]) -> (Workspace, TestCluster, TestClus
     (Workspace::new(&old.address, &new.address), old, new)
 }
 
+/// The source has `a`, `b` and `c`, with 10 records each, and `reads-a` and so on stand at 4.
+pub fn teams(settings: &[(&str, &str)]) -> (Workspace, TestCluster, TestCluster) {
+    let (old, new) = (TestCluster::start_with(settings), TestCluster::start_with(settings));
+    for topic in ["a", "b", "c"] {
+        old.create(NewTopic::new(topic, 1, 1));
+        old.write(topic, 0, 10);
+        old.commit(&format!("reads-{topic}"), topic, 0, 4);
+    }
+    (Workspace::new(&old.address, &new.address), old, new)
+}
+
+/// A wave that does `before`, and then cuts over. Without `topics` it takes the rest.
+pub fn wave(name: &str, topics: &str, before: &str) -> String {
+    let topics = if topics.is_empty() { String::new() } else { format!("topics: [{topics}], ") };
+    let cutover = "fence_source: {quiet_for: 0s}, verify_data, stop_mirror, verify_groups";
+    format!("wave: {{name: {name}, owner: team {name}, {topics}steps: [{before} {cutover}]}}")
+}
+
 impl Workspace {
     pub fn new(source: &str, destination: &str) -> Self {
         let folder = TempDir::new().unwrap();
@@ -90,6 +108,18 @@ impl Workspace {
 
     pub fn run(&self) -> Output {
         self.migrate(&["run", "p.yaml"])
+    }
+
+    /// Any command, about one wave. It answers yes where there is a question.
+    pub fn in_wave(&self, command: &str, wave: &str) -> Output {
+        let yes = ["--yes"].into_iter().filter(|_| ["run", "rollback"].contains(&command));
+        self.migrate(&Vec::from_iter([command, "p.yaml", "--wave", wave].into_iter().chain(yes)))
+    }
+
+    /// The migration's report, or a wave's.
+    pub fn report(&self, wave: Option<&str>) -> Value {
+        let folder = wave.map(|wave| format!("waves/{wave}/")).unwrap_or_default();
+        serde_json::from_str(&self.read(&format!(".migrate/m/{folder}report.json"))).unwrap()
     }
 
     pub fn verify(&self) -> Output {

@@ -216,7 +216,9 @@ impl Reversed {
             ..Summary::default()
         };
         let waves = question.cutovers().map(|(wave, _)| wave);
-        for wave in BTreeSet::from_iter(waves.chain(self.work.promoted.iter().cloned())) {
+        let mut waves = BTreeSet::from_iter(waves.chain(self.work.promoted.iter().cloned()));
+        waves.retain(|wave| question.wave.is_none() || wave.as_deref() == question.wave);
+        for wave in waves {
             let early = self.returned(&wave, Kind::Group).count();
             let claim = if self.work.promoted.contains(&wave) {
                 Some(self.claim(&wave, question))

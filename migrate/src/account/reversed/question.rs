@@ -16,31 +16,42 @@ pub struct Question<'a> {
     pub wave: Option<&'a str>,
     /// Why the source refused to take something back, by its finding's code and group or topic.
     pub refusals: &'a BTreeMap<(Code, String), String>,
+    /// The wave of each topic that one has cut, or is at work on.
+    taken: BTreeMap<&'a str, &'a str>,
+    /// Those that the journal knows, in the order of their promotions.
+    waves: Vec<(&'a Option<String>, &'a Cutover)>,
 }
 
 impl<'a> Question<'a> {
-    fn waves(&self) -> Vec<Option<String>> {
-        let waves = self.playbook.waves.iter().map(|wave| Some(wave.name.clone()));
-        if self.playbook.waves.is_empty() { vec![None] } else { waves.collect() }
+    pub fn new(
+        playbook: &'a Playbook,
+        history: &'a History,
+        wave: Option<&'a str>,
+        refusals: &'a BTreeMap<(Code, String), String>,
+    ) -> Self {
+        let is_wave = |wave: &Option<String>| wave.is_some() || playbook.waves.is_empty();
+        let mut waves: Vec<_> = history.parts().filter(|(wave, _)| is_wave(wave)).collect();
+        waves.sort_by_key(|(_, cutover)| (cutover.stopped_at.is_none(), cutover.stopped_at));
+        let stops =
+            waves.iter().filter_map(|(wave, it)| Some((wave.as_deref()?, it.stop.as_ref()?)));
+        let cut = stops.flat_map(|(wave, stop)| stop.cuts.keys().map(move |it| (&*it.topic, wave)));
+        let taken = history.topics_under_way().chain(cut).collect();
+        Self { playbook, history, wave, refusals, taken, waves }
     }
 
     /// Of the waves that go back and have begun, the earliest first.
     pub fn cutovers(&self) -> impl Iterator<Item = (Option<String>, &'a Cutover)> {
-        let chosen = self.waves().into_iter();
-        let chosen = chosen.filter(|wave| self.wave.is_none() || wave.as_deref() == self.wave);
-        chosen.filter_map(|wave| Some((wave.clone(), self.history.cutover_of(wave.as_ref())?)))
+        let is_chosen = |wave: &Option<String>| self.wave.is_none() || wave.as_deref() == self.wave;
+        let chosen = self.waves.iter().filter(move |(wave, _)| is_chosen(wave));
+        chosen.map(|(wave, cutover)| ((*wave).clone(), *cutover))
     }
 
     pub fn wave_of(&self, topic: &str) -> Option<String> {
         if let Some(back) = self.earlier_return(topic) {
             return back.wave.clone();
         }
-        let (first, mut waves) = (TopicPartition::new(topic, 0), self.playbook.waves.iter());
-        let taken = waves.clone().find(|wave| {
-            let stop = self.history.cutover_of(Some(&wave.name)).and_then(|it| it.stop.as_ref());
-            stop.is_some_and(|stop| stop.cuts.contains_key(&first))
-        });
-        taken.or_else(|| waves.find(|it| it.topics.names.matches(topic))).map(|it| it.name.clone())
+        let written = || self.playbook.wave_of(topic).map(|wave| &*wave.name);
+        self.taken.get(topic).copied().or_else(written).map(str::to_owned)
     }
 
     pub fn cutover_of(&self, topic: &str) -> Option<&'a Cutover> {
@@ -56,7 +67,7 @@ impl<'a> Question<'a> {
     }
 
     pub fn selects_topic(&self, topic: &str) -> bool {
-        self.playbook.topics.names.matches(topic) || self.wave_of(topic).is_some()
+        self.playbook.topics.matches(topic) || self.wave_of(topic).is_some()
     }
 
     /// Whether this rollback is about the topic.
@@ -67,7 +78,7 @@ impl<'a> Question<'a> {
 
     pub fn selects_group(&self, group: &str) -> bool {
         let waves = self.playbook.waves.iter().map(|wave| &wave.groups);
-        waves.chain([&self.playbook.groups]).any(|filter| filter.names.matches(group))
+        waves.chain([&self.playbook.groups]).any(|filter| filter.matches(group))
     }
 
     /// The destination before the earliest promotion that goes back.
@@ -85,12 +96,9 @@ impl<'a> Question<'a> {
     /// Whether the destination had the topic before any promotion, and not from the mirror.
     /// `None` if the journal does not say.
     pub fn is_own(&self, topic: &str) -> Option<bool> {
-        let cutovers =
-            self.waves().into_iter().filter_map(|it| self.history.cutover_of(it.as_ref()));
-        let baselines: Vec<_> = cutovers.filter_map(|it| it.baseline.as_ref()).collect();
-        let first = baselines.first().copied().or(self.history.baseline.as_ref())?;
-        let was_copied = baselines.iter().any(|it| it.copies.contains_key(topic));
-        Some(first.own_topics.contains(topic) && !was_copied)
+        let mut baselines = self.waves.iter().filter_map(|(_, it)| it.baseline.as_ref());
+        let first = baselines.clone().next().or(self.history.baseline.as_ref())?;
+        Some(first.own_topics.contains(topic) && !baselines.any(|it| it.copies.contains_key(topic)))
     }
 
     pub fn has_moved_groups(&self) -> bool {

@@ -9,6 +9,7 @@ use ferry_broker::{Broker, BrokerConfig};
 
 use super::{Job, until_interrupted};
 use crate::failure::{Failure, Result};
+use crate::journal::How;
 use crate::playbook::Playbook;
 use crate::report::words::count;
 use crate::report::{Event, Report};
@@ -99,6 +100,8 @@ struct Stagehand<'a> {
 }
 
 impl Operator for Stagehand<'_> {
+    const HOW: How = How::YesFlag;
+
     async fn confirm(&mut self, question: &str, report: &Report) -> Result<String> {
         report.note(question);
         if let Some(running) = self.running.take() {

@@ -17,7 +17,6 @@ use crate::checks::Scope;
 use crate::failure::{Failure, Result};
 use crate::journal::History;
 use crate::migration::Migration;
-use crate::playbook::Playbook;
 use crate::preflight::copy_time;
 use crate::report::words::{self, bytes, count};
 use crate::report::{Event, Report, Summary};
@@ -33,7 +32,7 @@ pub async fn rehearse(job: &Job, sample: Option<u64>, report: &Report) -> Result
     let interruption = scratch::interruption()?;
     let scratch = Scratch::start(&job.state_dir).await?;
     let work = async {
-        let playbook = Playbook { destination: scratch.endpoint()?, ..job.playbook.clone() };
+        let playbook = job.playbook.toward(scratch.endpoint()?);
         let (name, source) = (&playbook.name, &playbook.source.bootstrap);
         report.emit(Event::Started { name, source, destination: "a scratch broker" });
         perform(&real, &Migration::new(&playbook, report), sample).await
@@ -49,11 +48,8 @@ pub async fn rehearse(job: &Job, sample: Option<u64>, report: &Report) -> Result
 async fn perform(real: &Migration<'_>, scratch: &Migration<'_>, sample: Option<u64>) -> Result<()> {
     let (report, playbook, history) = (real.report, real.playbook, History::default());
     let brokers = real.destination.metadata().await?.brokers.len();
-    let size = real
-        .source
-        .disks()
-        .await?
-        .map(|it| it.size_of(|topic| playbook.topics.names.matches(topic)));
+    let size =
+        real.source.disks().await?.map(|it| it.size_of(|topic| playbook.topics.matches(topic)));
 
     let mut summary = Summary::default();
     steps::throttle(scratch, playbook.throttle()).await?;

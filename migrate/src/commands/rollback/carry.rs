@@ -117,7 +117,7 @@ impl Rollback<'_> {
                     changes.iter().filter_map(|(key, it)| Some((key.clone(), it.clone()?))),
                 );
                 changes.remove(LIMIT_CONFIG);
-                journal.enter(&wave)?;
+                journal.enter(&wave);
                 journal.record(Entry::FenceDecided { side: Side::Source, fence })?;
             }
             if !changes.is_empty() {

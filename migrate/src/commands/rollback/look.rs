@@ -31,8 +31,7 @@ pub struct Look {
 
 impl Rollback<'_> {
     pub fn question<'h>(&'h self, history: &'h History) -> Question<'h> {
-        let (playbook, refusals) = (self.migration.whole, &self.refusals);
-        Question { playbook, history, wave: self.wave, refusals }
+        Question::new(self.migration.whole, history, self.wave, &self.refusals)
     }
 
     pub async fn look(&self, history: &History) -> Result<Look> {

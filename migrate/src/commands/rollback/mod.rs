@@ -18,19 +18,20 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::dossier::Dossiers;
 use super::fences::Fences;
-use super::{Job, budget, dossier, until_interrupted};
+use super::{Job, budget, until_interrupted};
 use crate::account::Unseen;
 use crate::account::reversed::{self, Facts, Mirroring};
 use crate::failure::{Failure, Result, Standing};
-use crate::journal::{Cutover, Entry, History, Journal};
+use crate::journal::{Cutover, Entry, History, Journal, Lock, Scope};
 use crate::lease::Lease;
 use crate::migration::Migration;
 use crate::outage::Outages;
 use crate::playbook::{Playbook, Side};
 use crate::report::words::some_of;
 use crate::report::{Event, Report};
-use crate::steps::Operator;
+use crate::steps::{Operator, approval};
 use look::{Look, Rollback};
 
 /// A destination that is down may be the reason for the rollback.
@@ -40,19 +41,18 @@ const PAUSE: Duration = Duration::from_millis(300);
 const CHECKPOINTS: &str = "Records that are copied back get new offsets, so checkpoints kept \
                            outside Kafka since the cut will be wrong.";
 
-pub async fn rollback(
-    job: &Job,
-    wave: Option<&str>,
-    operator: &mut impl Operator,
-    report: &Report,
-) -> Result<()> {
-    let parts = chosen_parts(&job.history()?.settle(&job.playbook), wave)?;
+pub async fn rollback(job: &Job, operator: &mut impl Operator, report: &Report) -> Result<()> {
     if job.history()?.cluster_ids.is_empty() {
         let message = format!("{} has no journal of a run", job.state_dir.display());
         return Err(Failure::bad_input(message).remedy("Give the --state-dir that the run had."));
     }
+    let _locks = lock(job).await?;
     let mut journal = Journal::open(&job.state_dir, &job.playbook.name)?;
-    let migration = Migration::new(&job.playbook, report);
+    job.refuse_changes(journal.history())?;
+    let (wave, mut parts) = (job.wave.as_deref(), journal.history().settle(&job.playbook).parts());
+    parts.retain(|part| job.covers(part.wave.as_ref()));
+    parts.reverse();
+    let migration = Migration::new(&job.playbook, report).focused_on(job.wave.as_ref());
     migration.announce();
     let mut lease = Lease::new(&migration.destination, &job.playbook.name, &job.state_dir)?;
     let mut command = Command {
@@ -71,55 +71,18 @@ pub async fn rollback(
     .await;
     lease.release().await;
 
-    let history = journal.history();
-    let (look, failure) = match result {
-        Ok(look) => {
-            let account = look.as_ref().map(|it| &it.reversed.account);
-            let failure = account.and_then(|it| it.require_closed("not everything is back").err());
-            (look, failure)
-        }
-        // The report in this folder is about other clusters, and stays true of them.
-        Err(failure) if failure.is_stranger && !command.has_begun.get() => return Err(failure),
-        Err(failure) => (None, Some(failure)),
-    };
-    let account = look.as_ref().map(|it| &it.reversed.account);
-    account.iter().flat_map(|it| &it.items).for_each(|it| report.write_json(&Event::Accounted(it)));
-    let fences = Fences::look(&migration, history).await;
-    let Some(failure) = failure else {
-        let summary = verdict::summary(&command.rollback, &parts, look.as_ref(), history, &fences);
-        report.emit(Event::Summary(&summary));
-        dossier::of_rollback(job, history, account, summary, report);
-        return Ok(());
-    };
-    let state = verdict::standing(&job.playbook, history, &fences, &command.writable);
-    // A refusal that changed nothing leaves the run's report, unless that is known to be stale.
-    let is_stale = !command.writable.is_empty() || history.rollbacks().next().is_some();
-    if command.has_begun.get() || account.is_some() || is_stale {
-        dossier::of_failure(job, history, account, &failure, &state, report);
-    }
-    let wave = wave.map(|wave| format!(" --wave {wave}")).unwrap_or_default();
-    let standing = Standing { state, next: job.command("rollback") + &wave };
-    Err(Failure { standing: Some(Box::new(standing)), ..failure })
+    command.conclude(&mut journal, result).await
 }
 
-/// The latest first.
-fn chosen_parts(playbook: &Playbook, wave: Option<&str>) -> Result<Vec<Playbook>> {
-    let mut parts = playbook.parts();
-    parts.retain(|part| wave.is_none() || part.wave.as_deref() == wave);
-    parts.reverse();
-    if parts.is_empty() {
-        let names = some_of(playbook.waves.iter().map(|wave| &wave.name));
-        return Err(Failure::bad_input(format!(
-            "the playbook has no wave `{}`",
-            wave.unwrap_or_default()
-        ))
-        .remedy(if names.is_empty() {
-            "Leave --wave out.".into()
-        } else {
-            format!("Use one of: {names}.")
-        }));
+/// A rollback of all waves keeps every run out.
+async fn lock(job: &Job) -> Result<Vec<Lock>> {
+    let waves = job.playbook.waves.iter().filter(|wave| job.covers(Some(&wave.name)));
+    let whole = [Scope::Whole, Scope::Shared].into_iter().filter(|_| job.wave.is_none());
+    let mut locks = Vec::new();
+    for scope in whole.chain(waves.map(|wave| Scope::Wave(&wave.name))) {
+        locks.push(Lock::take(&job.state_dir, scope).await?);
     }
-    Ok(parts)
+    Ok(locks)
 }
 
 /// Returns why the destination does not answer, if it does not.
@@ -150,6 +113,12 @@ fn may_be_promoted(cutover: &Cutover) -> bool {
     cutover.is_stop_decided || cutover.stop.is_some() || cutover.destination_fence.is_some()
 }
 
+/// Those of `parts` that have a report.
+fn begun_waves<'a>(parts: &'a [Playbook], history: &History) -> Vec<&'a String> {
+    let waves = parts.iter().filter_map(|part| part.wave.as_ref());
+    waves.filter(|wave| *history.part(Some(wave)) != Cutover::default()).collect()
+}
+
 struct Command<'a> {
     job: &'a Job,
     parts: &'a [Playbook],
@@ -161,22 +130,98 @@ struct Command<'a> {
 }
 
 impl<'a> Command<'a> {
-    /// Replaces the report before the first change, so that a kill leaves no stale success.
-    fn beginning(&self) -> impl Fn(&History) + use<'a> {
-        let (job, has_begun, report) = (self.job, self.has_begun, self.rollback.migration.report);
-        move |history| {
+    /// Replaces the reports before the first change, so that a kill leaves no stale success.
+    fn beginning(&self) -> impl Fn(&mut Journal) + use<'a> {
+        let (parts, has_begun) = (self.parts, self.has_begun);
+        let dossiers = Dossiers::new(self.job, self.rollback.migration.report);
+        move |journal| {
             if !has_begun.replace(true) {
-                dossier::under_way(job, history, "A rollback", report);
+                for wave in
+                    begun_waves(parts, journal.history()).into_iter().map(Some).chain([None])
+                {
+                    dossiers.under_way(journal, wave, "A rollback");
+                }
             }
         }
+    }
+
+    /// Says how the rollback has ended, and writes the reports.
+    async fn conclude(&self, journal: &mut Journal, result: Result<Option<Look>>) -> Result<()> {
+        let (job, migration) = (self.job, self.rollback.migration);
+        let (report, dossiers) = (migration.report, Dossiers::new(job, migration.report));
+        let (look, failure) = match result {
+            Ok(look) => {
+                let account = look.as_ref().map(|it| &it.reversed.account);
+                let failure =
+                    account.and_then(|it| it.require_closed("not everything is back").err());
+                (look, failure)
+            }
+            // The report in this folder is about other clusters, and stays true of them.
+            Err(failure) if failure.is_stranger && !self.has_begun.get() => return Err(failure),
+            Err(failure) => (None, Some(failure)),
+        };
+        let account = look.as_ref().map(|it| &it.reversed.account);
+        account
+            .iter()
+            .flat_map(|it| &it.items)
+            .for_each(|it| report.write_json(&Event::Accounted(it)));
+        let fences = Fences::look(migration, journal.history()).await;
+        let others = if job.wave.is_none() {
+            begun_waves(self.parts, journal.history())
+        } else {
+            Vec::new()
+        };
+        let reported = others.into_iter().map(Some).chain([job.wave.as_ref()]);
+
+        let Some(failure) = failure else {
+            for wave in reported {
+                let summary = verdict::summary(
+                    &self.rollback,
+                    self.parts,
+                    wave,
+                    look.as_ref(),
+                    journal.history(),
+                    &fences,
+                );
+                if wave == job.wave.as_ref() {
+                    report.emit(Event::Summary(&summary));
+                }
+                dossiers.of_rollback(journal, wave, account, summary);
+            }
+            return Ok(());
+        };
+        // A refusal that changed nothing leaves the run's reports, unless they are known to be stale.
+        let is_back = |part: &Playbook| {
+            journal.history().part(part.wave.as_ref()).destination_fence.is_some()
+        };
+        let is_stale = !self.writable.is_empty() || self.parts.iter().any(is_back);
+        let state = |journal: &Journal, wave| {
+            verdict::standing(&job.playbook, wave, journal.history(), &fences, &self.writable)
+        };
+        if self.has_begun.get() || account.is_some() || is_stale {
+            for wave in reported {
+                let state = state(journal, wave);
+                dossiers.of_failure(journal, wave, account, &failure, &state);
+            }
+            if job.wave.is_some() {
+                dossiers.of_progress(journal);
+            }
+        }
+        let standing =
+            Standing { state: state(journal, job.wave.as_ref()), next: job.command("rollback") };
+        Err(Failure { standing: Some(Box::new(standing)), ..failure })
     }
 
     /// Lifts the fence of a wave that was not promoted, and has the next run begin its pause anew.
     async fn give_up(&self, part: &'a Playbook, journal: &mut Journal) -> Result<()> {
         let migration = self.rollback.migration.for_part(part);
-        journal.enter(&part.wave)?;
-        self.beginning()(journal.history());
-        migration.report.note(budget::give_up(&migration, journal).await?);
+        journal.enter(&part.wave);
+        self.beginning()(journal);
+        let has_begun = journal.history().cutover().progress.has_begun();
+        let lifted = budget::give_up(&migration, journal).await?;
+        if has_begun || self.parts.len() == 1 {
+            migration.report.note(lifted);
+        }
         Ok(())
     }
 
@@ -241,7 +286,7 @@ impl<'a> Command<'a> {
         }
 
         if !work.promoted.is_empty() {
-            self.confirm(&look, journal.history(), operator).await?;
+            self.confirm(&look, journal, operator).await?;
             let (begin, rollback) = (self.beginning(), &mut self.rollback);
             let undo = async || rollback.undo_promotions(journal, &job.state_dir, &begin).await;
             Outages::new(job.playbook.patience, report).repeat(undo).await?;
@@ -251,13 +296,13 @@ impl<'a> Command<'a> {
         self.close(journal).await
     }
 
-    async fn confirm(
+    async fn confirm<O: Operator>(
         &self,
         look: &Look,
-        history: &History,
-        operator: &mut impl Operator,
+        journal: &mut Journal,
+        operator: &mut O,
     ) -> Result<()> {
-        let report = self.rollback.migration.report;
+        let (report, history) = (self.rollback.migration.report, journal.history());
         let waves = look.reversed.work.promoted.iter().filter(|wave| {
             history.cutover_of(wave.as_ref()).is_none_or(|it| it.rolled_back.is_none())
         });
@@ -271,15 +316,19 @@ impl<'a> Command<'a> {
             return Err(Failure::bad_input(message)
                 .remedy(format!("Run this in a terminal, or add --yes. {CHECKPOINTS}")));
         }
-        let what = match Vec::from_iter(waves.into_iter().flatten()).as_slice() {
+        let what = match Vec::from_iter(waves.iter().copied().flatten()).as_slice() {
             [] => "The mirror was".to_owned(),
             [wave] => format!("Wave {wave} was"),
             waves => format!("Waves {} were", some_of(waves)),
         };
-        let question = format!(
-            "{what} promoted. {CHECKPOINTS} This playbook cannot run again afterwards. Fence the destination, and copy back?"
-        );
-        operator.confirm(&question, report).await.map(drop)
+        let question =
+            format!("{what} promoted. {CHECKPOINTS} Fence the destination, and copy back?");
+        operator.confirm(&question, report).await?;
+        for wave in waves {
+            journal.enter(wave);
+            journal.record(Entry::Approved(approval(None, &question, O::HOW)))?;
+        }
+        Ok(())
     }
 
     /// Draws the account that the exit code rests on, and writes down what it found settled.

@@ -14,7 +14,7 @@ use super::{obstacles, offset_map};
 use crate::code::Code;
 use crate::failure::{Failure, Finding, Result};
 use crate::fence;
-use crate::journal::{ByPartition, Entry, Fence, History, Journal, Position};
+use crate::journal::{ByPartition, Entry, Fence, Journal, Position, Turn};
 use crate::playbook::{FenceMethod, FenceOptions, Side};
 use crate::site::{Topics, partitions_of};
 use crate::steps;
@@ -29,7 +29,7 @@ impl Rollback<'_> {
         &mut self,
         journal: &mut Journal,
         state_dir: &Path,
-        begin: &impl Fn(&History),
+        begin: &impl Fn(&mut Journal),
     ) -> Result<()> {
         let look = self.clear_the_way(journal, begin).await?;
         self.swap_fences(&look, journal, begin).await?;
@@ -37,7 +37,7 @@ impl Rollback<'_> {
         let look = self.look(journal.history()).await?;
         self.refuse(&look, look.reversed.work.obstacles.clone())?;
         for wave in look.reversed.work.topics.keys() {
-            journal.enter(wave)?;
+            journal.enter(wave);
             self.copy_records(&look, wave, journal).await?;
             let returned = journal.history().returned.partitions.iter();
             let returned = returned.filter(|(_, back)| back.wave == *wave);
@@ -59,7 +59,7 @@ impl Rollback<'_> {
     async fn clear_the_way(
         &mut self,
         journal: &mut Journal,
-        begin: &impl Fn(&History),
+        begin: &impl Fn(&mut Journal),
     ) -> Result<Look> {
         let mut look = self.look(journal.history()).await?;
         let work = &look.reversed.work;
@@ -69,7 +69,7 @@ impl Rollback<'_> {
         found.extend(obstacles::group_rights(&self.migration.source, &work.groups).await?);
         self.refuse(&look, found)?;
         if !work.missing.is_empty() || !work.configs.is_empty() {
-            begin(journal.history());
+            begin(journal);
             self.grow(&look).await?;
             self.alter(&look, journal, true).await?;
             look = self.look_after_changes(journal, true).await?;
@@ -85,7 +85,7 @@ impl Rollback<'_> {
         &self,
         look: &Look,
         journal: &mut Journal,
-        begin: &impl Fn(&History),
+        begin: &impl Fn(&mut Journal),
     ) -> Result<()> {
         let (source, destination) = (&self.migration.source, &self.migration.destination);
         let (work, none) = (&look.reversed.work, Topics::new());
@@ -96,7 +96,7 @@ impl Rollback<'_> {
             quiet_for: QUIET_FOR,
             timeout: FENCE_TIMEOUT,
         };
-        let mut plans = Vec::new();
+        let (mut plans, turn) = (Vec::new(), journal.turn(Turn::Probe).await?);
         for wave in &work.promoted {
             let (topics, cutover) = (
                 work.topics.get(wave).unwrap_or(&none),
@@ -122,7 +122,9 @@ impl Rollback<'_> {
             });
         }
 
-        begin(journal.history());
+        drop(turn);
+
+        begin(journal);
         let opened = async {
             for plan in &plans {
                 fence::lift(source, &plan.old, FENCE_TIMEOUT).await?;
@@ -146,7 +148,7 @@ impl Rollback<'_> {
 
         self.migration.report.note("fencing the destination");
         for plan in &plans {
-            journal.enter(plan.wave)?;
+            journal.enter(plan.wave);
             if plan.is_new {
                 journal.record(Entry::FenceDecided {
                     side: Side::Destination,

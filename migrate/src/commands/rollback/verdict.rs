@@ -22,6 +22,7 @@ pub fn record(rollback: &Rollback<'_>, look: &Look, journal: &mut Journal) -> Re
     }
     // The next run must know that these groups were handed over at a later position.
     let waves = rollback.migration.whole.waves.iter().map(|wave| Some(wave.name.clone()));
+    let waves = waves.filter(|wave| rollback.wave.is_none() || wave.as_deref() == rollback.wave);
     for wave in waves.chain([None]) {
         let Some(cutover) = journal.history().cutover_of(wave.as_ref()) else { continue };
         let mut moved: Positions = cutover.moved_groups.clone();
@@ -32,7 +33,7 @@ pub fn record(rollback: &Rollback<'_>, look: &Look, journal: &mut Journal) -> Re
             }
         }
         if moved != cutover.moved_groups {
-            journal.enter(&wave)?;
+            journal.enter(&wave);
             journal.record(Entry::GroupsMoved(moved))?;
         }
     }
@@ -51,30 +52,50 @@ pub fn record(rollback: &Rollback<'_>, look: &Look, journal: &mut Journal) -> Re
         if cutover.is_some_and(|it| {
             it.destination_fence.is_some() && it.rolled_back.as_ref() != Some(&outcome)
         }) {
-            journal.enter(wave)?;
+            journal.enter(wave);
             journal.record(Entry::RolledBack(outcome))?;
         }
     }
     let is_closed = account.open_items().next().is_none();
-    if !work.promoted.is_empty() && is_closed == journal.history().is_in_doubt {
+    for wave in work.promoted.iter().filter(|wave| wave.is_some()) {
+        let is_closed = !account.open_items().any(|item| item.wave.is_none() || item.wave == *wave);
+        let claim =
+            journal.history().part(wave.as_ref()).rolled_back.as_ref().filter(|_| is_closed);
+        let proven = Vec::from_iter(claim.map(|it| it.message.clone()));
+        journal.enter(wave);
+        journal.record(Entry::WaveAccounted { is_closed, proven })?;
+    }
+    if work.promoted.is_empty() || rollback.wave.is_some() {
+        return Ok(());
+    }
+    let is_back =
+        |wave: &Option<String>| journal.history().part(wave.as_ref()).rolled_back.is_some();
+    if work.promoted.iter().all(is_back) && !journal.history().is_all_rolled_back {
+        journal.record(Entry::AllRolledBack)?;
+    }
+    if is_closed == journal.history().is_in_doubt {
         journal.record(Entry::Accounted { is_closed })?;
     }
     Ok(())
 }
 
-/// Of a rollback that leaves nothing open. Without `look`, the destination did not answer.
+/// Of a rollback that leaves nothing open, about one of `parts` or all. Without `look`, the destination did not answer.
 pub fn summary(
     rollback: &Rollback<'_>,
     parts: &[Playbook],
+    wave: Option<&String>,
     look: Option<&Look>,
     history: &History,
     fences: &Fences,
 ) -> Summary {
-    let question = rollback.question(history);
+    let parts: Vec<_> =
+        parts.iter().filter(|it| wave.is_none() || it.wave.as_ref() == wave).collect();
+    let mut question = rollback.question(history);
+    question.wave = wave.map(String::as_str);
     let mut summary = look.map(|it| it.reversed.summary(&question)).unwrap_or_default();
     let is_seen = look.is_some_and(|it| it.facts.destination.is_ok());
     let is_promoted =
-        |part: &Playbook| look.is_some_and(|it| it.reversed.work.promoted.contains(&part.wave));
+        |part: &&Playbook| look.is_some_and(|it| it.reversed.work.promoted.contains(&part.wave));
     let states = parts.iter().map(|part| {
         let wave = part.wave.as_ref().map(|wave| format!("Wave {wave}: ")).unwrap_or_default();
         let state = match look.filter(|_| is_promoted(part)) {
@@ -90,11 +111,9 @@ pub fn summary(
         format!("{wave}{state}{}", fences.sentences(&part.wave))
     });
     let (name, states) = (&question.playbook.name, Vec::from_iter(states).join(" "));
-    let (what, whose) = match parts {
-        [Playbook { wave: Some(wave), .. }] => {
-            (format!("Wave {wave} of {name}"), "Its applications")
-        }
-        _ => (name.clone(), "Applications"),
+    let (what, whose) = match wave {
+        Some(wave) => (format!("Wave {wave} of {name}"), "Its applications"),
+        None => (name.clone(), "Applications"),
     };
     summary.message = format!("{what} is rolled back. {states} {whose} can use the source.");
 
@@ -129,12 +148,14 @@ fn has_given_up_records(look: &Look) -> bool {
 /// Where a rollback that failed has left things. `writable` was stopped behind the journal's back.
 pub fn standing(
     playbook: &Playbook,
+    wave: Option<&String>,
     history: &History,
     fences: &Fences,
     writable: &[String],
 ) -> String {
-    if writable.is_empty() || history.rollbacks().next().is_some() {
-        return mirror_state(playbook, history, fences);
+    let mut parts = history.parts().filter(|(name, _)| wave.is_none() || name.as_ref() == wave);
+    if writable.is_empty() || parts.any(|(_, cutover)| cutover.destination_fence.is_some()) {
+        return mirror_state(playbook, wave, history, fences);
     }
     let fences: String = playbook.parts().iter().map(|part| fences.sentences(&part.wave)).collect();
     format!(

@@ -8,12 +8,13 @@ use ferry_wire::TopicPartition;
 use ferry_wire::mirror::{MirrorState, MirroredPartition};
 
 use crate::commands::fences::Fences;
+use crate::commands::state::{self, State};
 use crate::commands::{Job, summary};
 use crate::failure::Result;
-use crate::journal::{History, Journal};
+use crate::journal::{History, Running};
 use crate::migration::{Migration, Mirror};
 use crate::report::words::{self, count, number};
-use crate::report::{Event, PartitionStatus, RunState, StepState, StepStatus};
+use crate::report::{Event, PartitionStatus, RunState, StepStatus};
 
 /// An hour of looks.
 const MAX_SAMPLES: usize = 3_600;
@@ -36,42 +37,12 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn of_journal(job: &Job) -> Result<Self> {
-        let is_running = Journal::is_in_use(&job.state_dir);
+        let running = Running::look(&job.state_dir);
         let history = job.history()?;
-        let (done, all) = (history.finished.len(), job.playbook.steps.len());
-        let (state, phrase, next) = if history.rollbacks().any(|it| it.rolled_back.is_none()) {
-            let state = if is_running { RunState::Running } else { RunState::Unfinished };
-            (
-                state,
-                "is in the middle of a rollback".to_owned(),
-                (!is_running).then_some("rollback"),
-            )
-        } else if history.rollbacks().next().is_some() && history.is_in_doubt {
-            let state = if is_running { RunState::Running } else { RunState::Unfinished };
-            let phrase = "has gone back to the source, but its account is not closed".to_owned();
-            (state, phrase, (!is_running).then_some("rollback"))
-        } else if history.rollbacks().next().is_some() {
-            (RunState::RolledBack, "was rolled back".to_owned(), None)
-        } else if done == all && history.is_in_doubt {
-            let state = if is_running { RunState::Running } else { RunState::Unfinished };
-            let phrase = "has run every step, but its account is not closed".to_owned();
-            (state, phrase, (!is_running).then_some("run"))
-        } else if done == all {
-            (RunState::Finished, "has finished".to_owned(), None)
-        } else if is_running {
-            (RunState::Running, format!("is running step {} of {all}", done + 1), None)
-        } else if done == 0 && history.attempt.is_none() {
-            (RunState::NotStarted, "has not started".to_owned(), Some("run"))
-        } else {
-            (
-                RunState::Unfinished,
-                format!("is halted after {done} of {}", count(all, "step")),
-                Some("run"),
-            )
-        };
+        let State { state, phrase, next } = State::of_job(job, &history, &running);
         Ok(Self {
             state,
-            steps: steps(job, &history, is_running),
+            steps: steps(job, &history, &running),
             partitions: Vec::new(),
             warnings: Vec::new(),
             lag: None,
@@ -90,7 +61,12 @@ impl Snapshot {
         let has_stop = self.history.stops().next().is_some();
         let is_fenced = self.history.cutovers().any(|it| !it.source_fence.is_empty());
         let fences = Fences::look(migration, &self.history).await;
-        let from_journal = summary::mirror_state(migration.playbook, &self.history, &fences);
+        let from_journal = summary::mirror_state(
+            migration.whole,
+            migration.playbook.wave.as_ref(),
+            &self.history,
+            &fences,
+        );
         (self.lag, self.about_mirror) = match &mirror {
             Some(mirror) if !mirror.is_stopping => match describe_lag(mirror) {
                 (lag, text) if has_stop || is_fenced => (lag, format!("{from_journal} {text}")),
@@ -131,18 +107,11 @@ impl Snapshot {
     }
 }
 
-fn steps(job: &Job, history: &History, is_running: bool) -> Vec<StepStatus> {
-    let steps = job.playbook.steps.iter().enumerate().map(|(index, step)| {
-        let attempt = history.attempt.as_ref();
-        let attempt = attempt.filter(|it| index == history.finished.len() && it.step == step.name);
-        let (state, message) = match (history.finished.get(index), attempt.map(|it| &it.failure)) {
-            (Some(finished), _) => (StepState::Done, Some(finished.outcome.message.clone())),
-            (None, None) => (StepState::Pending, None),
-            (None, Some(Some(failure))) => (StepState::Failed, Some(failure.clone())),
-            (None, Some(None)) if is_running => (StepState::Running, None),
-            (None, Some(None)) => (StepState::Interrupted, None),
-        };
-        StepStatus { number: index + 1, step: step.name, wave: step.wave.clone(), state, message }
+fn steps(job: &Job, history: &History, running: &Running) -> Vec<StepStatus> {
+    let steps = job.steps().map(|step| {
+        let (state, message) = state::of_step(step, history, running);
+        let (wave, message) = (step.wave.clone(), message.map(str::to_owned));
+        StepStatus { number: step.number, step: step.name, wave, state, message }
     });
     steps.collect()
 }

@@ -1,0 +1,182 @@
+//! `migrate run`: the steps that are left, of one wave or of all, and then the account.
+
+mod legs;
+mod step;
+mod wave;
+
+use std::time::Duration;
+
+use super::dossier::Dossiers;
+use super::fences::Fences;
+use super::{Job, summary, until_interrupted};
+use crate::account::{Account, Occasion};
+use crate::failure::{Failure, Result, Standing};
+use crate::journal::{Entry, Journal, Lock, Running, Scope};
+use crate::lease::Lease;
+use crate::migration::Migration;
+use crate::playbook::{Action, Step};
+use crate::report::{Event, Report};
+use crate::steps::{self, Operator};
+
+pub async fn run(job: &Job, operator: &mut impl Operator, report: &Report) -> Result<()> {
+    let scope = job.wave.as_deref().map_or(Scope::Whole, Scope::Wave);
+    let _lock = Lock::take(&job.state_dir, scope).await?;
+    let journal = Journal::open(&job.state_dir, &job.playbook.name)?;
+    job.refuse_changes(journal.history())?;
+    job.refuse_half_rollback(journal.history())?;
+    let migration = Migration::new(&job.playbook, report).focused_on(job.wave.as_ref());
+    let mut run = Run { job, migration, journal, wave: None, locks: Vec::new() };
+    let left: Vec<_> =
+        job.steps().filter(|it| run.journal.history().is_left(it, &job.playbook)).collect();
+    run.refuse_rivals(&left)?;
+    run.migration.announce();
+
+    let mut lease = Lease::new(&run.migration.destination, &job.playbook.name, &job.state_dir)?;
+    let result = until_interrupted(async {
+        if left.is_empty() {
+            report.note("every step has run already, so only the account is drawn again");
+            return run.close(Duration::ZERO).await;
+        }
+        run.reach_clusters(&left, &mut lease).await?;
+        run.journal.record(Entry::Accounted { is_closed: false })?;
+        Dossiers::new(job, report).under_way(&mut run.journal, None, "A run");
+        let work = async {
+            run.legs(&left, operator).await?;
+            run.close(job.playbook.patience).await
+        };
+        lease.during(work).await
+    })
+    .await;
+    lease.release().await;
+    run.conclude(result, left.is_empty()).await
+}
+
+struct Run<'a> {
+    job: &'a Job,
+    migration: Migration<'a>,
+    journal: Journal,
+    /// The wave that it is in the middle of.
+    wave: Option<String>,
+    /// What it holds for now, besides the lock of its job.
+    locks: Vec<Lock>,
+}
+
+impl Run<'_> {
+    /// A run of everything would come to that wave later, when applications may be stopped.
+    fn refuse_rivals(&self, left: &[&Step]) -> Result<()> {
+        let running = Running::look(&self.job.state_dir);
+        let mut waves = left.iter().filter_map(|step| step.wave.as_ref());
+        match waves.find(|wave| self.job.wave.is_none() && running.has(Some(wave))) {
+            Some(wave) => Err(Lock::refusal(&self.job.state_dir, Scope::Wave(wave))
+                .remedy("Let it end, or run the other waves one by one, with --wave.")),
+            None => Ok(()),
+        }
+    }
+
+    /// Before a question or a hook stops anyone's applications.
+    async fn reach_clusters(&mut self, left: &[&Step], lease: &mut Lease) -> Result<()> {
+        let (history, all) = (self.journal.history(), self.job.playbook.steps.len());
+        if self.job.steps().any(|step| !history.is_left(step, &self.job.playbook)) {
+            self.migration.report.note(format!("resuming at step {} of {all}", left[0].number));
+        }
+        let restarts = left.iter().any(|it| history.part(it.wave.as_ref()).rolled_back.is_some());
+        let first = left.iter().find(|step| step.action.needs_destination());
+        if first.is_some() || restarts {
+            let with_source = restarts || first.is_some_and(|step| step.action.needs_source());
+            step::pin_clusters(&self.migration, &mut self.journal, with_source).await?;
+            lease.take().await?;
+        }
+        Ok(())
+    }
+
+    /// Draws the account that the exit code rests on, unless the playbook touches no cluster.
+    async fn close(&mut self, patience: Duration) -> Result<Option<Account>> {
+        if self.job.wave.is_some() {
+            self.wave.clone_from(&self.job.wave);
+            return self.account(&self.migration.clone(), patience).await;
+        }
+        self.hold_all_waves().await?;
+        let account = self.account(&self.migration.clone(), patience).await?;
+        let is_closed = account.as_ref().is_none_or(|it| it.open_items().next().is_none());
+        if is_closed {
+            let job = self.job;
+            for wave in job.playbook.waves.iter() {
+                if self.journal.history().part(Some(&wave.name)).is_in_doubt() {
+                    self.close_wave(wave).await?;
+                }
+            }
+        }
+        if is_closed == self.journal.history().is_in_doubt
+            && !account.as_ref().is_some_and(Account::is_blind)
+        {
+            self.journal.record(Entry::Accounted { is_closed })?;
+        }
+        Ok(account)
+    }
+
+    async fn account(
+        &mut self,
+        migration: &Migration<'_>,
+        patience: Duration,
+    ) -> Result<Option<Account>> {
+        if !self.job.playbook.actions().any(Action::needs_destination) {
+            return Ok(None);
+        }
+        Box::pin(steps::settle(migration, &mut self.journal, Occasion::End, patience))
+            .await
+            .map(Some)
+    }
+
+    /// Says how the run has ended, and writes the reports.
+    async fn conclude(mut self, result: Result<Option<Account>>, was_finished: bool) -> Result<()> {
+        let (job, report) = (self.job, self.migration.report);
+        let (account, failure) = match result {
+            Ok(account) => {
+                let failure = account.as_ref().and_then(|it| it.require_closed(NOT_MOVED).err());
+                (account, failure)
+            }
+            // The report in this folder is about other clusters, and stays true of them.
+            Err(failure) if failure.is_stranger => return Err(failure),
+            Err(failure) => (None, Some(failure)),
+        };
+        account
+            .iter()
+            .flat_map(|it| &it.items)
+            .for_each(|it| report.write_json(&Event::Accounted(it)));
+        let fences = Fences::look(&self.migration, self.journal.history()).await;
+        let dossiers = Dossiers::new(job, report);
+        let Some(failure) = failure else {
+            let summary = summary::of_run(
+                &job.playbook,
+                job.wave.as_ref(),
+                self.journal.history(),
+                account.as_ref(),
+                &fences,
+            );
+            if let Some(wave) = &job.wave {
+                self.record_wave(wave, Some(&summary))?;
+            }
+            report.emit(Event::Summary(&summary));
+            dossiers.of_run(&mut self.journal, job.wave.as_ref(), account.as_ref(), summary);
+            return Ok(());
+        };
+
+        steps::remember_losses(&failure.findings, &mut self.journal)
+            .unwrap_or_else(|it| report.warn(it.message));
+        // The reports are the proof to keep, also once the source has been switched off.
+        let is_news = !was_finished || account.as_ref().is_some_and(|it| !it.is_blind());
+        if is_news {
+            self.doubt_waves(account.as_ref(), &failure, &fences);
+        }
+        let state = summary::standing(job, job.wave.as_ref(), self.journal.history(), &fences);
+        if job.wave.is_none() && (is_news || self.journal.history().is_in_doubt) {
+            dossiers.of_failure(&mut self.journal, None, account.as_ref(), &failure, &state);
+        } else if is_news {
+            dossiers.of_progress(&mut self.journal);
+        }
+        let standing = Standing { state, next: job.command("run") };
+        Err(Failure { standing: Some(Box::new(standing)), ..failure })
+    }
+}
+
+const NOT_MOVED: &str = "not everything has moved";

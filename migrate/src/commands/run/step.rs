@@ -1,0 +1,155 @@
+//! One step of a run, between two journal entries.
+
+use std::time::Instant;
+
+use tokio::time::sleep;
+
+use crate::account::Occasion;
+use crate::commands::{Job, budget};
+use crate::failure::{Failure, Result};
+use crate::journal::{Entry, FinishedStep, Journal, Outcome};
+use crate::migration::Migration;
+use crate::outage::Outages;
+use crate::playbook::{Action, Side, Step};
+use crate::report::{Event, Report};
+use crate::steps::{self, Operator};
+
+/// `migration` is about the step's wave, which the journal has entered.
+pub async fn run(
+    job: &Job,
+    step: &Step,
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    operator: &mut impl Operator,
+) -> Result<()> {
+    let (report, number) = (migration.report, step.number);
+    if step.action.hands_over() && job.playbook.pauses().any(|it| it.first + 1 == number) {
+        refuse_hopeless_pause(migration, journal).await?;
+    }
+    let (of, wave) = (job.playbook.steps.len(), step.wave.as_deref());
+    report.emit(Event::StepStarted { number, of, step: step.name, wave });
+    warn_of_half_run_hook(step, journal, report);
+    // Another run may have begun a wave by a newer playbook.
+    journal.decide(|history| {
+        let fits = history.check_part(step.wave.as_ref(), &job.playbook);
+        fits.map_err(|mistake| Failure::in_playbook(&job.playbook.path, mistake))?;
+        Ok(Some(Entry::StepStarted { step: step.name.to_owned() }))
+    })?;
+    let began = Instant::now();
+    let outcome = match within_budget(job, step, migration, journal, operator).await {
+        Ok(outcome) => outcome,
+        Err(failure) => return Err(after_failure(migration, journal, failure).await),
+    };
+    journal.record(Entry::StepFinished(FinishedStep {
+        step: step.name.to_owned(),
+        fingerprint: step.fingerprint.clone(),
+        at_cut: journal.history().stop().is_some(),
+        outcome: outcome.clone(),
+    }))?;
+    outcome.warnings.iter().for_each(|warning| report.warn(warning));
+    report.step_finished(number, step.name, &outcome.message, began);
+    Ok(())
+}
+
+/// What would keep the promotion from happening should be known before anyone stops applications.
+async fn refuse_hopeless_pause(migration: &Migration<'_>, journal: &mut Journal) -> Result<()> {
+    // After a crash in this step, they may be stopped already.
+    if journal.history().cutover().progress.attempt.is_some() {
+        return Ok(());
+    }
+    let account =
+        steps::settle(migration, journal, Occasion::Pause, migration.playbook.patience).await?;
+    account.require_closed("the cutover cannot begin")
+}
+
+async fn within_budget(
+    job: &Job,
+    step: &Step,
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    operator: &mut impl Operator,
+) -> Result<Outcome> {
+    // A script that is cut off leaves the applications in a state that nobody knows.
+    let is_hook = matches!(step.action, Action::Run { .. });
+    let Some(left) = budget::time_left(migration.playbook, journal.history()).filter(|_| !is_hook)
+    else {
+        return perform(job, step, migration, journal, operator).await;
+    };
+    if !left.is_zero() {
+        tokio::select! {
+            result = perform(job, step, migration, journal, operator) => return result,
+            Some(()) = migration.budget.run_until_cancelled(sleep(left)) => {}
+        }
+    }
+    Err(budget::overrun(migration).await)
+}
+
+/// A run that ends cannot keep to `max_pause`, so it gives the pause up first.
+async fn after_failure(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    failure: Failure,
+) -> Failure {
+    // The step's own failure matters more than one to write it down.
+    drop(journal.record(Entry::StepFailed { message: failure.message.clone() }));
+    if budget::time_left(migration.playbook, journal.history()).is_none()
+        || budget::is_stopped_elsewhere(migration).await
+    {
+        return failure;
+    }
+    match budget::give_up(migration, journal).await {
+        Ok(lifted) => {
+            migration.report.note(lifted);
+            let remedy = failure.remedy.as_ref().map(|it| format!(" For that run: {it}"));
+            failure.remedy(format!(
+                "The cutover is called off: start the applications on the source again. The next \
+                 run begins the pause anew.{}",
+                remedy.unwrap_or_default()
+            ))
+        }
+        Err(second) => {
+            migration.report.warn(format!("could not lift the fence: {second}"));
+            failure
+        }
+    }
+}
+
+async fn perform(
+    job: &Job,
+    step: &Step,
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    operator: &mut impl Operator,
+) -> Result<Outcome> {
+    let attempt = async || {
+        if step.action.needs_destination() {
+            pin_clusters(migration, journal, step.action.needs_source()).await?;
+        }
+        steps::perform(step, migration, journal, operator).await
+    };
+    Outages::new(job.playbook.patience, migration.report).repeat(attempt).await
+}
+
+pub async fn pin_clusters(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    with_source: bool,
+) -> Result<()> {
+    let ids = migration.identify(journal.history(), with_source).await?;
+    // Before pinning, so that correcting a wrong address needs no new journal.
+    let source_id = ids.get(&Side::Source).or(journal.history().cluster_ids.get(&Side::Source));
+    migration.refuse_foreign_mirror(source_id).await?;
+    for (side, cluster_id) in ids {
+        if !journal.history().cluster_ids.contains_key(&side) {
+            journal.record(Entry::Pinned { side, cluster_id })?;
+        }
+    }
+    Ok(())
+}
+
+fn warn_of_half_run_hook(step: &Step, journal: &Journal, report: &Report) {
+    let was_cut_off = journal.history().attempt_at(step).is_some_and(|it| it.failure.is_none());
+    if was_cut_off && matches!(step.action, Action::Run { .. }) {
+        report.warn("the last run was cut off during this command, which now runs again");
+    }
+}

@@ -1,0 +1,235 @@
+//! Mirrors a wave again after its rollback.
+//!
+//! The rollback wrote the destination's records to the source at other offsets. So each log on the
+//! destination is cut back to where the two were the same, and copied on from there.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use ferry_client::{CommittedOffset, GroupOffsets, Metadata};
+use ferry_wire::mirror::StartMirrorRequest;
+use ferry_wire::{Offset, TopicPartition};
+
+use super::{carry, fence, mirror, verify_data, wait};
+use crate::account::is_accepted;
+use crate::code::Code;
+use crate::failure::{Failure, Finding, Result};
+use crate::journal::{
+    Bounds, ByPartition, Entry, History, Journal, Origin, Position, Positions, Return, Turn,
+    position,
+};
+use crate::migration::Migration;
+use crate::playbook::{Action, Filter, VERIFY_DATA_TIMEOUT, list_of_names};
+use crate::report::words::count;
+
+const LIFT_TIMEOUT: Duration = Duration::from_secs(60);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// Takes the journal's current wave from rolled back to as it was before its first step.
+pub async fn restart(whole: &Migration<'_>, journal: &mut Journal) -> Result<()> {
+    let wave = journal.history().wave.clone();
+    let topics = journal.history().topics_of(&wave).into_iter().map(str::to_owned).collect();
+    let logs = Logs::look(whole, topics).await?;
+    if !logs.topics.is_empty() {
+        logs.refuse_losses(whole, journal.history()).await?;
+        if journal.history().cutover().restart.is_none() {
+            let positions = logs.stray_positions(whole, journal.history()).await?;
+            journal.record(Entry::RestartDecided { positions })?;
+        }
+        commit(whole, journal.history().cutover().restart.iter().flatten()).await?;
+        provide_mirror(whole, journal).await?;
+        let _turn = journal.turn(Turn::Mirror).await?;
+        logs.start(whole).await?;
+        let topics = count(logs.topics.len(), "topic");
+        whole.report.note(format!("mirroring {topics} again, from where the clusters parted"));
+    }
+
+    // The mirror keeps writers out from here on, and has given each topic the source's size limit.
+    let mut standing = journal.history().cutover().destination_fence.clone().unwrap_or_default();
+    let gaps = crate::fence::gaps(&whole.destination, &standing).await?;
+    standing.limited.retain(|topic, _| !gaps.contains(topic));
+    crate::fence::lift(&whole.destination, &standing, LIFT_TIMEOUT).await?;
+    let to = journal.history().steps_kept(wave.as_ref(), whole.playbook);
+    journal.record(Entry::Restarted { to })
+}
+
+/// Brings the copy of this part up to date, where the steps before the waves no longer vouch for it.
+pub async fn catch_up(migration: &Migration<'_>, journal: &mut Journal) -> Result<()> {
+    let (history, playbook) = (journal.history(), migration.playbook);
+    let restarted = history.restarted.iter().filter(|topic| playbook.topics.matches(topic));
+    let restarted: BTreeSet<_> = restarted.cloned().collect();
+    // A wave that was added for late topics may find the mirror stopped, or deleted.
+    let is_late = playbook.wave.is_some()
+        && history.part(None).progress.last("discover_topics").is_some()
+        && !history.cutover().progress.has_begun()
+        && migration.mirror_if_any().await?.is_none_or(|it| it.partitions.is_empty());
+    if restarted.is_empty() && !is_late {
+        return Ok(());
+    }
+    if !restarted.is_empty() || history.has_done("delete_mirror") {
+        provide_mirror(&migration.for_part(migration.whole), journal).await?;
+    }
+    wait::until_caught_up(migration, CATCH_UP_TIMEOUT).await?;
+    carry::refresh(migration, None).await?;
+    // A wave's own comparison may be in its pause, and counts on this one.
+    let is_check = |step: &crate::playbook::Step| matches!(step.action, Action::VerifyData { .. });
+    if playbook.wave.is_some() && playbook.leading_steps().iter().any(is_check) {
+        migration.report.note(verify_data(migration, journal, VERIFY_DATA_TIMEOUT).await?.message);
+    }
+    journal.record(Entry::CaughtUp(restarted))
+}
+
+/// Makes the mirror again if it has been deleted, and keeps it from copying other waves' fences.
+async fn provide_mirror(whole: &Migration<'_>, journal: &mut Journal) -> Result<()> {
+    if whole.listing().await?.is_none() {
+        whole.report.note(mirror::create(whole, journal.history()).await?.message);
+        whole.mirror().await?;
+    }
+    fence::freeze(whole, journal).await
+}
+
+async fn commit<'a>(
+    migration: &Migration<'_>,
+    groups: impl Iterator<Item = (&'a String, &'a ByPartition<Position>)>,
+) -> Result<()> {
+    let destination = &migration.destination;
+    for (group, positions) in groups {
+        let offsets = positions.iter().map(|(place, Position(offset))| {
+            let metadata = String::new();
+            (place.clone(), CommittedOffset { offset: *offset, leader_epoch: None, metadata })
+        });
+        let committed =
+            destination.cluster.commit_offsets(group, &GroupOffsets::from_iter(offsets)).await;
+        committed.map_err(|error| destination.failure(error))?;
+    }
+    Ok(())
+}
+
+/// The logs that are to be cut back, on both sides.
+struct Logs {
+    /// Those of the wave's topics that the destination has, and does not mirror yet.
+    topics: BTreeSet<String>,
+    source: Metadata,
+    destination: Metadata,
+    old: ByPartition<Bounds>,
+    new: ByPartition<Bounds>,
+}
+
+impl Logs {
+    async fn look(migration: &Migration<'_>, mut topics: BTreeSet<String>) -> Result<Self> {
+        let mirror = migration.mirror_of(|_| false).await?.unwrap_or_default();
+        let mirrored: BTreeSet<_> = mirror.other_topics.iter().collect();
+        let (source, destination) =
+            tokio::try_join!(migration.source.metadata(), migration.destination.metadata())?;
+        topics.retain(|it| destination.topics.contains_key(it) && !mirrored.contains(it));
+        let places = |side: &Metadata| -> Vec<_> {
+            topics.iter().flat_map(|topic| side.partitions_of(topic)).collect()
+        };
+        let old = migration.source.bounds(&places(&source)).await?;
+        let new = migration.destination.bounds(&places(&destination)).await?;
+        Ok(Self { topics, source, destination, old, new })
+    }
+
+    /// Fails unless the source has every record that the restart removes, and nobody reads them.
+    async fn refuse_losses(&self, migration: &Migration<'_>, history: &History) -> Result<()> {
+        let (gone, shared): (Vec<_>, Vec<_>) =
+            self.topics.iter().partition(|topic| !self.source.topics.contains_key(*topic));
+        let what = "the source no longer shows it, and the destination still has its copy";
+        let vanished = gone.iter().map(|it| Finding::of_topic(it, what).coded(Code::TopicVanished));
+        let mut found: Vec<_> = vanished.collect();
+
+        let names = shared.iter().map(|topic| topic.as_str()).collect();
+        let readers = migration.destination.readers_of(&names).await?;
+        let readers = readers.iter().map(|it| it.finding(&migration.destination));
+        let mut waivable: Vec<_> = readers.map(|it| it.coded(Code::StillConsumed)).collect();
+        for (place, new) in self.new.iter().filter(|(place, _)| names.contains(&*place.topic)) {
+            let id = self.destination.topics[&*place.topic].id.map(|id| id.to_string());
+            let back = history.returned.partitions.get(place).filter(|it| it.topic_id == id);
+            let next = back.map_or(new.start, |it| it.next.max(new.start));
+            if next < new.written {
+                let size = count(new.written - next, "offset");
+                let what =
+                    format!("the destination has {size} from here that no rollback has taken back");
+                found.push(Finding::at(place, next, what).coded(Code::NotReturned));
+            } else if let Some((offset, what)) =
+                back.and_then(|it| self.lacking(place, it, history))
+            {
+                waivable.push(Finding::at(place, offset, what).coded(Code::OnlyOnDestination));
+            }
+        }
+        waivable.retain(|finding| !is_accepted(&migration.playbook.accept, finding));
+        found.extend(waivable.into_iter().map(Finding::acceptable));
+        if found.is_empty() {
+            return Ok(());
+        }
+        Err(Failure::open("it is not safe to mirror these topics again", found))
+    }
+
+    /// Where the destination has records that the source lacks, though the rollback has ended.
+    fn lacking(
+        &self,
+        place: &TopicPartition,
+        back: &Return,
+        history: &History,
+    ) -> Option<(Offset, String)> {
+        let new = self.new[place];
+        if new.start >= new.written {
+            return None;
+        }
+        let given_up: i64 = back.given_up.values().sum();
+        if given_up > 0 {
+            let records = count(given_up, "record");
+            return Some((back.cut, format!("{records} after here did not go back as they were")));
+        }
+        let then = history.cutover().agreed.topic_ids.get(&*place.topic);
+        let now = self.source.topics[&*place.topic].id.map(|id| id.to_string());
+        let ids = then.and_then(|it| it.source.as_ref()).zip(now);
+        let is_replaced =
+            back.origin == Origin::Promoted && ids.is_some_and(|(then, now)| *then != now);
+        let reached = back.runs.last().map_or(back.cut, |run| run.source + run.count);
+        let is_short = self.old.get(place).is_none_or(|old| old.written < reached);
+        let what = "the source was made again or cut short, and lacks records from here";
+        (is_replaced || is_short).then(|| (new.start, what.to_owned()))
+    }
+
+    /// The destination's positions past the cut that the mirror will not replace with the source's.
+    async fn stray_positions(
+        &self,
+        migration: &Migration<'_>,
+        history: &History,
+    ) -> Result<Positions> {
+        let topics = Filter::of_names(self.topics.iter().map(String::as_str))
+            .map_err(Failure::unfinished)?;
+        let (synced, all) = tokio::try_join!(
+            migration.source.positions(&migration.playbook.groups, &topics),
+            migration.destination.all_positions(&topics)
+        )?;
+        let mut stray = Positions::new();
+        for (group, positions) in all {
+            let shifted = positions.iter().filter_map(|(place, Position(offset))| {
+                let shifted = history.returned.partitions.get(place)?.position(*offset);
+                let is_stray = shifted != *offset && position(&synced, &group, place).is_none();
+                is_stray.then(|| (place.clone(), Position(shifted)))
+            });
+            let shifted = ByPartition(BTreeMap::from_iter(shifted));
+            if !shifted.is_empty() {
+                stray.insert(group, shifted);
+            }
+        }
+        Ok(stray)
+    }
+
+    async fn start(&self, migration: &Migration<'_>) -> Result<()> {
+        let request = StartMirrorRequest {
+            mirror: migration.playbook.name.clone(),
+            include: list_of_names(self.topics.iter().map(String::as_str)),
+            exclude: String::new(),
+            restart: true,
+            force: true,
+        };
+        let started = migration.destination.patient().start_mirror_with(&request).await;
+        let started = started.map_err(|error| migration.destination.failure(error))?;
+        started.warnings.iter().for_each(|warning| migration.report.warn(warning));
+        Ok(())
+    }
+}
