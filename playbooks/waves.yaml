@@ -1,7 +1,9 @@
 # Copies everything at once, then moves the applications a few at a time.
 # `migrate init` proposes waves. In a `run` step, MIGRATE_WAVE holds the wave's name.
 #
-#   SOURCE=old:9092 DESTINATION=new:9092 migrate run playbooks/waves.yaml
+#   export SOURCE=old:9092 DESTINATION=new:9092
+#   migrate run playbooks/waves.yaml --wave orders   # one wave, in any order
+#   migrate run playbooks/waves.yaml                 # all that is left
 
 name: waves
 source:

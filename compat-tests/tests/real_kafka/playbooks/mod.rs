@@ -4,6 +4,7 @@ mod browser;
 mod changes;
 mod live;
 mod old_cluster;
+mod project;
 mod rollback;
 mod shipped;
 
