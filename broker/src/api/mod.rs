@@ -1,6 +1,7 @@
 //! The Kafka protocol's requests: one file for each family, and [`table`] to list them.
 
 mod access;
+mod clients;
 mod cluster;
 mod configs;
 mod controller;
@@ -41,7 +42,7 @@ use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
 pub(crate) use producer_ids::ProducerIdAllocator;
 
 use crate::config::ListenerKind;
-use crate::network::Outgoing;
+use crate::network::{Introduction, Outgoing};
 use crate::node::Node;
 
 /// Who is at the other end of a connection.
@@ -55,13 +56,22 @@ pub(crate) struct Peer {
     /// The request came by no connection, and needs no rights.
     pub is_this_node: bool,
     pub pause: Arc<Pause>,
+    pub introduction: Arc<Introduction>,
 }
 
 impl Peer {
     /// One who has not logged in.
     pub fn anonymous(address: IpAddr, listener: Arc<str>, kind: ListenerKind) -> Self {
         let principal = ferry_security::ANONYMOUS.into();
-        Self { address, listener, kind, principal, is_this_node: false, pause: Arc::default() }
+        Self {
+            address,
+            listener,
+            kind,
+            principal,
+            is_this_node: false,
+            pause: Arc::default(),
+            introduction: Arc::default(),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use ferry_coordinator::transaction::Producer;
 use ferry_log::{Log, LogError, Origin};
 use ferry_metadata::names::is_internal;
 use ferry_wire::batch::{BatchHeader, ProduceRules, Rejected, Validated, validate_produced};
+use ferry_wire::clients::UseKind;
 use ferry_wire::security::{Operation, QuotaKind};
 use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, Timestamp, TopicId, TopicPartition, text};
 use kafka_protocol::ResponseError;
@@ -94,6 +95,8 @@ impl RawHandler for ProduceRequest {
             }
         }
 
+        note_uses(&context, &self, &results);
+
         let acks = self.acks;
         if acks == ACKS_NONE {
             let refusal = results.into_iter().find_map(Result::err);
@@ -115,6 +118,28 @@ impl RawHandler for ProduceRequest {
             point_to_new_leaders(&context, &mut response);
             context.encode(&response)
         })))
+    }
+}
+
+fn note_uses(context: &Context, request: &ProduceRequest, results: &[Result<Written, Rejected>]) {
+    let mut results = results.iter();
+    let mut has_written = false;
+    for topic in &request.topic_data {
+        let of_topic = results.by_ref().take(topic.partition_data.len());
+        if let Some(written) = of_topic.flatten().last() {
+            context.note_use(UseKind::Produce, &written.partition.name().topic);
+            has_written = true;
+            continue;
+        }
+        // A producer that a fence keeps out has not moved yet, so it is worth knowing too.
+        let image = context.node.metadata.image();
+        let known = image.topic(&topic.name).or_else(|| image.topic_by_id(TopicId(topic.topic_id)));
+        if let Some(topic) = known {
+            context.note_use(UseKind::RefusedProduce, &topic.name);
+        }
+    }
+    if let Some(id) = request.transactional_id.as_ref().filter(|_| has_written) {
+        context.note_use(UseKind::Transaction, id);
     }
 }
 

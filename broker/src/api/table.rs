@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ferry_mirror::calls::*;
 use ferry_replication::ReadReplicaRequest;
+use ferry_wire::clients::DescribeClientsRequest;
 use ferry_wire::mirror::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
 use kafka_protocol::messages::*;
@@ -69,6 +70,7 @@ const APIS: &[Api] = apis! {
     DescribeLogDirsRequest: 1..=4,
     DescribeConfigsRequest: 1..=4 => [Broker, Controller],
     ListConfigResourcesRequest: 1..=1,
+    DescribeClientsRequest: 0..=0,
 
     // Security
     SaslHandshakeRequest: 0..=1 => [Broker, Controller],

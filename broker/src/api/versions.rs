@@ -37,6 +37,8 @@ impl Handler for ApiVersionsRequest {
         if context.version < 3 {
             return response;
         }
+        let introduction = &context.peer.introduction;
+        introduction.note_software(&self.client_software_name, &self.client_software_version);
         let image = context.peer.image(&context.node);
         // Clients that ask with version 3 fail on a feature whose lowest level is 0.
         let supported = (features::SUPPORTED.iter())

@@ -24,9 +24,13 @@ pub(super) fn claims_to_be_node(node: &Node, peer: &Peer, frame: &[u8]) -> bool 
     if peer.kind == ListenerKind::Controller {
         return true;
     }
-    let client_id = || Reader::new(frame.get(CLIENT_ID_AT..)?, false).get::<String>().ok();
-    *peer.listener == node.config.inter_broker_listener
-        && client_id().is_some_and(|id| is_brokers_id(&id))
+    *peer.listener == node.config.inter_broker_listener && is_brokers_id(client_id(frame))
+}
+
+/// Empty if the request has none.
+pub(super) fn client_id(frame: &[u8]) -> &str {
+    let mut input = Reader::new(frame.get(CLIENT_ID_AT..).unwrap_or_default(), false);
+    input.nullable_string().ok().flatten().unwrap_or_default()
 }
 
 /// Ferry's brokers are `broker-1`. Kafka's add their thread, as in `broker-1-fetcher-0`.

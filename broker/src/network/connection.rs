@@ -207,6 +207,9 @@ impl<'a> Connection<'a> {
             let caps = listener::caps(self.node, &login.peer);
             self.slot.become_client(caps).map_err(Closed::NoPlace)?;
         }
+        if !is_greeting && !self.slot.is_node() {
+            self.node.network.clients.note_request(&login.peer, caller::client_id(frame));
+        }
         Ok(())
     }
 

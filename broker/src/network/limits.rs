@@ -12,6 +12,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::Descriptors;
+use super::clients::Clients;
 use super::memory::Memory;
 use super::slots::Slots;
 use crate::BrokerConfig;
@@ -24,6 +25,7 @@ pub(crate) struct NetworkLimits {
     pub(super) login_timeout: Duration,
     pub memory: Memory,
     pub slots: Arc<Slots>,
+    pub clients: Clients,
     /// Connections that were closed because they sent or read too slowly.
     pub stalled: Counter,
     request_timeout: Duration,
@@ -45,6 +47,7 @@ impl NetworkLimits {
             login_timeout: settings.millis("connection.login.timeout.ms"),
             memory: Memory::new(budget.and_then(|it| it.try_into().ok()).unwrap_or(usize::MAX)),
             slots: Slots::new(descriptors, config.listeners.len()),
+            clients: Clients::default(),
             stalled: Counter::default(),
             request_timeout: settings.millis("request.timeout.ms"),
             max_calls: descriptors.calls,

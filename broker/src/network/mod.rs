@@ -1,6 +1,7 @@
 //! Listeners and connections: bytes in, frames to the handlers, bytes out.
 
 mod caller;
+mod clients;
 mod connection;
 mod descriptors;
 mod incoming;
@@ -12,6 +13,7 @@ mod outgoing;
 mod slots;
 mod transfer;
 
+pub(crate) use clients::Introduction;
 pub(crate) use descriptors::Descriptors;
 pub(crate) use limits::NetworkLimits;
 pub(crate) use listener::{BoundListener, accept, bind};

@@ -2,6 +2,7 @@
 
 pub mod batch;
 mod bounded;
+pub mod clients;
 mod error;
 pub mod fields;
 pub mod frame;

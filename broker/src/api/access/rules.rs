@@ -3,6 +3,7 @@
 
 use ferry_mirror::calls::*;
 use ferry_replication::ReadReplicaRequest;
+use ferry_wire::clients::DescribeClientsRequest;
 use ferry_wire::mirror::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
 use ferry_wire::security::Operation::*;
@@ -174,7 +175,7 @@ rules! { exempt
     });
 
     // Ferry's own
-    ListMirrorsRequest, DescribeMirrorsRequest, MirrorHistoryRequest:
+    ListMirrorsRequest, DescribeMirrorsRequest, MirrorHistoryRequest, DescribeClientsRequest:
         |_, context| context.check(Describe, Cluster) => |response, error| response.status = error.into();
     CreateMirrorRequest, StartMirrorRequest, StopMirrorRequest, DeleteMirrorRequest,
     SyncMirrorGroupsRequest, AlterMirrorRequest, SteerMirrorRequest, ImportScramCredentialsRequest:

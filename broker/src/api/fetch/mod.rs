@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use ferry_log::Isolation;
 use ferry_wire::TopicPartition;
+use ferry_wire::clients::UseKind;
 use ferry_wire::security::{Operation, QuotaKind};
 use follower::Follower;
 use futures::future::select_all;
@@ -85,6 +86,7 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     if let Some(follower) = follower {
         follower.report(node, &mut query).await;
     } else {
+        note_uses(context, &query.targets);
         await_copies(node, &mut query.targets).await;
     }
     let query = Arc::new(query);
@@ -120,6 +122,14 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     plan.wanted.append(&mut served);
     node.fetch_sessions.keep(plan);
     Ok(response)
+}
+
+fn note_uses(context: &Context, targets: &[Target]) {
+    let served = targets.iter().filter_map(|target| target.partition.as_ref().ok());
+    let mut previous = "";
+    let topics = served.map(|partition| &*partition.name().topic);
+    let topics = topics.filter(|topic| std::mem::replace(&mut previous, topic) != *topic);
+    context.node.network.clients.note_uses(&context.peer, UseKind::Fetch, topics);
 }
 
 /// kafka-python up to 2.0 and kafka-go's `Reader` are such. They stop at version 10 and use no session.

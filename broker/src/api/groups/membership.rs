@@ -2,6 +2,7 @@
 
 use ferry_coordinator::Decision;
 use ferry_coordinator::group::{GroupShard, Reply};
+use ferry_wire::clients::UseKind;
 use ferry_wire::security::Operation;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
@@ -17,6 +18,7 @@ use crate::api::{Context, Handler, outcome};
 
 impl Handler for JoinGroupRequest {
     async fn handle(self, context: &Context) -> JoinGroupResponse {
+        context.note_use(UseKind::Group, &self.group_id);
         let (group_id, client) = (self.group_id.clone(), context.client());
         let refusal = JoinGroupResponse::default().with_member_id(self.member_id.clone());
         let groups = context.node.groups();
@@ -52,6 +54,7 @@ impl Handler for SyncGroupRequest {
 
 impl Handler for HeartbeatRequest {
     async fn handle(self, context: &Context) -> HeartbeatResponse {
+        context.note_use(UseKind::Group, &self.group_id);
         let group_id = self.group_id.clone();
         let result = (context.node.groups())
             .consult(&group_id, move |shard, now| Decision::new(shard.heartbeat(&self, now)));
@@ -84,6 +87,7 @@ impl Handler for LeaveGroupRequest {
 
 impl Handler for ConsumerGroupHeartbeatRequest {
     async fn handle(self, context: &Context) -> ConsumerGroupHeartbeatResponse {
+        context.note_use(UseKind::Group, &self.group_id);
         let (group_id, client) = (self.group_id.clone(), context.client());
         let (groups, joins_or_leaves) = (context.node.groups(), self.member_epoch <= 0);
         let heartbeat =

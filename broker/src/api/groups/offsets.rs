@@ -6,6 +6,7 @@ use std::time::Duration;
 use ferry_coordinator::Transaction;
 use ferry_coordinator::group::{Caller, Commit, PartitionOffset};
 use ferry_coordinator::transaction::Producer;
+use ferry_wire::clients::UseKind;
 use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicPartition};
 use kafka_protocol::ResponseError;
@@ -92,6 +93,7 @@ async fn commit(
     {
         return vec![denial.code(); commit.offsets.len()];
     }
+    context.note_use(UseKind::Group, group_id);
     let denied = take_out_denied(context, &mut commit.offsets, |it| &it.partition.topic);
     let count = commit.offsets.len();
     if count == 0 {

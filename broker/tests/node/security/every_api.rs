@@ -31,6 +31,7 @@ fn ferry_rows() -> Vec<Row> {
     vec![
         on_cluster::<ListMirrorsRequest>(Describe),
         on_cluster::<DescribeMirrorsRequest>(Describe),
+        on_cluster::<ferry_wire::clients::DescribeClientsRequest>(Describe),
         between_mirrors::<MirrorHistoryRequest>(Describe),
         on_cluster::<CreateMirrorRequest>(Alter),
         on_cluster::<StartMirrorRequest>(Alter),

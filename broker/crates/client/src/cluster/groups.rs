@@ -1,9 +1,10 @@
 //! Finding and describing groups.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use ferry_wire::fields::Reader;
-use ferry_wire::{WireError, text};
+use ferry_wire::{TopicPartition, WireError, text};
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
 use kafka_protocol::ResponseError;
@@ -58,6 +59,8 @@ pub struct GroupMember {
     /// What it subscribes to or is assigned. `None` if the coordinator does not say, as during a
     /// rebalance.
     pub topics: Option<BTreeSet<String>>,
+    /// The partitions that it holds now, in a classic or a consumer group.
+    pub assignment: Vec<TopicPartition>,
 }
 
 impl GroupDescription {
@@ -215,6 +218,10 @@ fn classic_group(group: &describe_groups_response::DescribedGroup) -> GroupDescr
             CONSUMER => classic_topics(&member.member_metadata, &member.member_assignment).ok(),
             _ => Some(BTreeSet::new()),
         },
+        assignment: match group.protocol_type.as_str() {
+            CONSUMER => classic_assignment(&member.member_assignment).unwrap_or_default(),
+            _ => Vec::new(),
+        },
     });
     GroupDescription {
         state: group.group_state.to_string(),
@@ -229,15 +236,23 @@ fn classic_topics(subscription: &[u8], assignment: &[u8]) -> Result<BTreeSet<Str
     let mut input = Reader::new(subscription, false);
     input.get::<i16>()?;
     let mut topics = BTreeSet::from_iter(input.get::<Vec<String>>()?);
-    if !assignment.is_empty() {
-        let mut input = Reader::new(assignment, false);
-        input.get::<i16>()?;
-        topics.extend(input.array(|input| {
-            let topic = input.get::<String>()?;
-            input.get::<Vec<i32>>().map(|_| topic)
-        })?);
-    }
+    topics.extend(classic_assignment(assignment)?.iter().map(|it| it.topic.to_string()));
     Ok(topics)
+}
+
+fn classic_assignment(assignment: &[u8]) -> Result<Vec<TopicPartition>, WireError> {
+    if assignment.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut input = Reader::new(assignment, false);
+    input.get::<i16>()?;
+    let topics = input.array(|input| Ok((input.get::<String>()?, input.get::<Vec<i32>>()?)))?;
+    Ok(topics.iter().flat_map(|(topic, indexes)| partitions(topic, indexes)).collect())
+}
+
+fn partitions(topic: &str, indexes: &[i32]) -> impl Iterator<Item = TopicPartition> {
+    let topic = Arc::<str>::from(topic);
+    indexes.iter().map(move |index| TopicPartition::new(topic.clone(), *index))
 }
 
 fn consumer_group(group: &consumer_group_describe_response::DescribedGroup) -> GroupDescription {
@@ -254,6 +269,9 @@ fn consumer_group(group: &consumer_group_describe_response::DescribedGroup) -> G
             client_id: member.client_id.to_string(),
             client_host: member.client_host.to_string(),
             topics: known.then(|| named.map(|name| name.to_string()).collect()),
+            assignment: (member.assignment.topic_partitions.iter())
+                .flat_map(|it| partitions(&it.topic_name, &it.partitions))
+                .collect(),
         }
     });
     GroupDescription {
@@ -273,6 +291,7 @@ fn share_group(group: &share_group_describe_response::DescribedGroup) -> GroupDe
             client_id: member.client_id.to_string(),
             client_host: member.client_host.to_string(),
             topics: Some(named.map(|name| name.to_string()).collect()),
+            assignment: Vec::new(),
         }
     });
     GroupDescription {
@@ -289,6 +308,7 @@ fn streams_group(group: &streams_groups::DescribedGroup) -> GroupDescription {
         client_id: member.client_id.clone(),
         client_host: member.client_host.clone(),
         topics: group.topics(),
+        assignment: Vec::new(),
     });
     GroupDescription {
         state: group.group_state.clone(),

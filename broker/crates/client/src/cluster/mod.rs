@@ -10,6 +10,7 @@ mod group_offsets;
 mod groups;
 mod metadata;
 mod partitions;
+mod sample;
 mod streams_groups;
 mod survey;
 mod topics;

@@ -56,6 +56,7 @@ pub struct ActiveProducer {
     pub id: ProducerId,
     pub epoch: ProducerEpoch,
     pub last_sequence: i32,
+    pub last_timestamp: Timestamp,
     /// The first offset of its open transaction.
     pub transaction_start: Option<Offset>,
 }
@@ -261,6 +262,7 @@ fn active_producer(state: &ProducerState) -> ActiveProducer {
         id: ProducerId(state.producer_id.0),
         epoch: i16::try_from(state.producer_epoch).map_or(ProducerEpoch::NONE, ProducerEpoch),
         last_sequence: state.last_sequence,
+        last_timestamp: Timestamp(state.last_timestamp),
         transaction_start: Offset(state.current_txn_start_offset).known(),
     }
 }

@@ -1,0 +1,33 @@
+//! DescribeClients, and how other requests leave their trace for it.
+
+use ferry_wire::clients::{DescribeClientsRequest, DescribeClientsResponse, UseKind};
+use ferry_wire::security::Operation;
+
+use super::access::On;
+use super::{Context, Handler};
+use crate::node::blocking;
+
+impl Handler for DescribeClientsRequest {
+    async fn handle(self, context: &Context) -> DescribeClientsResponse {
+        let context = context.clone();
+        blocking(move || {
+            let mut response = context.node.network.clients.describe();
+            // In Kafka, Describe on the cluster shows the names of all topics and groups, but no
+            // transactional id.
+            for client in &mut response.clients {
+                client.uses.retain(|it| {
+                    it.kind != UseKind::Transaction
+                        || context.allows(Operation::Describe, On::TransactionalId(&it.name))
+                });
+            }
+            response
+        })
+        .await
+    }
+}
+
+impl Context {
+    pub(super) fn note_use(&self, kind: UseKind, name: &str) {
+        self.node.network.clients.note_uses(&self.peer, kind, [name]);
+    }
+}

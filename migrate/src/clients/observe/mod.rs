@@ -1,0 +1,293 @@
+//! Asks one cluster who uses it. It changes nothing there, and judges nothing.
+
+mod commits;
+mod connections;
+mod follower;
+mod groups;
+mod reader;
+mod transactions;
+mod writes;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use ferry_client::{ClientError, Metadata, OffsetSpec};
+use ferry_metadata::names::is_internal;
+use ferry_wire::{Now, Offset, Timestamp, TopicPartition};
+use futures::future::join_all;
+use kafka_protocol::protocol::Request;
+
+use super::facts::{Cause, Extents, Gap, Observation};
+use crate::failure::Failure;
+use crate::playbook::Side;
+use crate::report::words::some_of;
+use crate::site::{Site, is_denied};
+
+/// How much a look may cost.
+#[derive(Debug, Clone, Copy)]
+pub struct Depth {
+    /// About how many bytes it reads of the topics, and as many of each coordinator's log. Older
+    /// parts of those logs are left for later looks.
+    pub bytes: usize,
+    pub has_groups: bool,
+    /// It also asks for what takes a request for every few hundred partitions, and what never changes.
+    pub is_thorough: bool,
+}
+
+impl Depth {
+    pub const BRIEF: Self = Self { bytes: 16 << 20, has_groups: true, is_thorough: false };
+    pub const FULL: Self = Self { bytes: 256 << 20, has_groups: true, is_thorough: true };
+}
+
+/// What a look is about.
+pub struct Scope<'a> {
+    pub is_wanted: &'a (dyn Fn(&str) -> bool + Sync),
+    /// The offsets that `migrate` or a mirror has written, by the journal.
+    pub copied: Extents,
+}
+
+/// Keeps what it has read, so that a later look reads only what is new.
+pub struct Observer {
+    site: Site,
+    depth: Depth,
+    /// When the last look that reached the cluster began.
+    last_look: Option<Instant>,
+    writes: writes::Tracker,
+    groups: groups::Tracker,
+    transactions: transactions::Tracker,
+    /// Found at the first look, and repeated since.
+    lasting_gaps: Vec<Gap>,
+}
+
+/// What the parts of one look share.
+struct Look<'a> {
+    site: &'a Site,
+    depth: Depth,
+    metadata: Metadata,
+    now: Timestamp,
+    previous: Option<Instant>,
+    gaps: parking_lot::Mutex<Vec<Gap>>,
+}
+
+impl Observer {
+    pub fn new(site: Site, depth: Depth) -> Self {
+        Self {
+            site,
+            depth,
+            last_look: None,
+            writes: writes::Tracker::default(),
+            groups: groups::Tracker::default(),
+            transactions: transactions::Tracker::default(),
+            lasting_gaps: Vec::new(),
+        }
+    }
+
+    /// What cannot be seen becomes a gap, so it never fails.
+    pub async fn look(&mut self, scope: &Scope<'_>) -> Observation {
+        let (now, side) = (Now::read(), self.site.side);
+        let mut seen = Observation {
+            side,
+            time: now.wall,
+            watched: self.last_look.map(|then| now.instant - then),
+            is_reached: false,
+            extents: Extents::new(),
+            writes: BTreeMap::new(),
+            groups: BTreeMap::new(),
+            transactional_ids: BTreeMap::new(),
+            connections: BTreeMap::new(),
+            gaps: Vec::new(),
+        };
+        let (metadata, errors) = match self.site.survey().await {
+            Ok(surveyed) => surveyed,
+            Err(failure) => {
+                seen.gaps.push(unreached(side, &failure));
+                return seen;
+            }
+        };
+        let previous = self.last_look.replace(now.instant);
+        let (site, depth, gaps) = (&self.site, self.depth, Default::default());
+        let look = Look { site, depth, metadata, now: now.wall, previous, gaps };
+        if previous.is_none() && depth.is_thorough {
+            look.note_what_acls_hide().await;
+            self.lasting_gaps = std::mem::take(&mut look.gaps.lock());
+        }
+        let errors = errors.into_iter().filter(|(topic, _)| (scope.is_wanted)(topic));
+        look.failed("writers", errors.collect());
+
+        let copied = look.copied(scope).await;
+        let extents = look.wanted_extents(scope.is_wanted).await;
+        let (writes, groups, (), connections) = tokio::join!(
+            self.writes.look(&look, &extents, &copied),
+            self.groups.look(&look, &copied),
+            self.transactions.look(&look),
+            connections::look(&look),
+        );
+        seen.transactional_ids = self.transactions.with_topics(&look, &writes);
+        let gaps = look.gaps.into_inner().into_iter().chain(self.lasting_gaps.clone()).collect();
+        Observation { is_reached: true, extents, writes, groups, connections, gaps, ..seen }
+    }
+
+    /// The topics are read only if there is a transactional id to look for.
+    pub async fn transactional_topics(mut self) -> (BTreeMap<String, BTreeSet<String>>, Vec<Gap>) {
+        let (site, depth) = (&self.site, self.depth);
+        let metadata = match site.survey().await {
+            Ok((metadata, _)) => metadata,
+            Err(failure) => return (BTreeMap::new(), vec![unreached(site.side, &failure)]),
+        };
+        let (now, gaps) = (Now::read().wall, Default::default());
+        let look = Look { site, depth, metadata, now, previous: None, gaps };
+        self.transactions.look(&look).await;
+        let mut writes = BTreeMap::new();
+        if !self.transactions.is_empty() {
+            let extents = look.wanted_extents(&|_| true).await;
+            writes = self.writes.look(&look, &extents, &Extents::new()).await;
+        }
+        let ids = self.transactions.with_topics(&look, &writes).into_iter();
+        let topics = ids.map(|(name, id)| (name, id.topics.into_keys().collect()));
+        (topics.collect(), look.gaps.into_inner())
+    }
+}
+
+fn unreached(cluster: Side, failure: &Failure) -> Gap {
+    let message = format!("no client can be seen on the {failure}");
+    Gap { cluster, cause: Cause::Failed, message }
+}
+
+/// Stands for the end of a copy that is still growing.
+const ENDLESS: Offset = Offset(i64::MAX);
+
+fn is_mirrored(copied: &Extents, topic: &str) -> bool {
+    copied.get(&TopicPartition::new(topic, 0)).is_some_and(|range| range.end == ENDLESS)
+}
+
+impl Look<'_> {
+    fn gap(&self, cause: Cause, message: impl Display) {
+        let cluster = self.site.side;
+        self.gaps.lock().push(Gap {
+            cluster,
+            cause,
+            message: format!("on the {cluster}, {message}"),
+        });
+    }
+
+    /// One gap for all the topics or groups whose clients an error hides.
+    fn failed(&self, what: &str, errors: BTreeMap<String, ClientError>) {
+        if let Some(error) = errors.values().next() {
+            let names = some_of(errors.keys());
+            self.gap(Cause::Failed, format!("the {what} of {names} cannot be seen: {error}"));
+        }
+    }
+
+    fn watched(&self) -> Option<Duration> {
+        self.previous.map(|then| then.elapsed())
+    }
+
+    async fn ask<R: Request>(
+        &self,
+        address: &str,
+        request: &R,
+    ) -> Result<R::Response, ClientError> {
+        let cluster = &self.site.cluster;
+        cluster.retrying(|| async { cluster.connection(address).await?.send(request).await }).await
+    }
+
+    async fn ask_all<R: Request>(
+        &self,
+        request: &R,
+    ) -> Vec<(&str, Result<R::Response, ClientError>)> {
+        let mut asked = Vec::new();
+        for broker in self.metadata.brokers.values() {
+            asked.push(async { (&*broker.address, self.ask(&broker.address, request).await) });
+        }
+        join_all(asked).await
+    }
+
+    async fn wanted_extents(&self, is_wanted: &(dyn Fn(&str) -> bool + Sync)) -> Extents {
+        let topics = self.metadata.topics.iter();
+        let topics =
+            topics.filter(|(name, it)| !it.internal && !is_internal(name) && is_wanted(name));
+        let topics = topics.map(|(name, _)| name.as_str()).collect();
+        let (extents, errors) = self.extents(topics).await;
+        self.failed("writers", errors);
+        extents
+    }
+
+    /// A topic that the metadata lacks is never named to the cluster, since Kafka creates an
+    /// internal topic for anyone who asks about it. The errors are by topic.
+    async fn extents(&self, topics: Vec<&str>) -> (Extents, BTreeMap<String, ClientError>) {
+        let (mut led, mut errors) = (Vec::new(), BTreeMap::new());
+        for place in topics.into_iter().flat_map(|topic| self.metadata.partitions_of(topic)) {
+            if self.metadata.partition(&place).is_some_and(|it| it.leader.is_some()) {
+                led.push(place);
+            } else {
+                let kind = kafka_protocol::ResponseError::LeaderNotAvailable;
+                errors.insert(place.topic.to_string(), ClientError::refused(&place, kind));
+            }
+        }
+        let cluster = &self.site.cluster;
+        let (starts, ends) = tokio::join!(
+            cluster.list_offsets(&led, OffsetSpec::Earliest),
+            cluster.list_offsets(&led, OffsetSpec::Latest)
+        );
+        let mut extents = Extents::new();
+        for ((place, start), (_, end)) in starts.into_iter().zip(ends) {
+            match start.and_then(|start| end.map(|end| start.min(end)..end)) {
+                Ok(extent) => drop(extents.insert(place, extent)),
+                Err(error) => drop(errors.insert(place.topic.to_string(), error)),
+            }
+        }
+        (extents, errors)
+    }
+
+    /// The offsets that no client wrote. The destination knows better than the journal what it
+    /// mirrors now, and knows it before any run.
+    async fn copied(&self, scope: &Scope<'_>) -> Extents {
+        let mut copied = scope.copied.clone();
+        if self.site.side == Side::Source {
+            return copied;
+        }
+        let all = |topic: &str| -> Vec<(_, Range<Offset>)> {
+            let places = self.metadata.partitions_of(topic).into_iter();
+            places.map(|place| (place, Offset(0)..ENDLESS)).collect()
+        };
+        match self.site.cluster.describe_mirrors(None).await {
+            Ok(mirrors) => {
+                for topic in mirrors.iter().flat_map(|mirror| &mirror.topics) {
+                    for it in &topic.partitions {
+                        let place = TopicPartition::new(topic.name.as_str(), it.partition);
+                        copied.insert(place, Offset(0)..it.cut_offset.known().unwrap_or(ENDLESS));
+                    }
+                    if topic.partitions.iter().all(|it| it.cut_offset.known().is_none()) {
+                        copied.extend(all(&topic.name));
+                    }
+                }
+            }
+            Err(ClientError::Unsupported { .. }) => {}
+            Err(error) => {
+                let cut: BTreeSet<_> = scope.copied.keys().map(|place| &*place.topic).collect();
+                let others = self.metadata.topics.keys().filter(|it| !cut.contains(it.as_str()));
+                copied.extend(others.flat_map(|topic| all(topic)));
+                let message = "writers cannot be told from the mirror in topics that have no cut";
+                self.gap(Cause::Failed, format!("{message}: {error}"));
+            }
+        }
+        copied
+    }
+
+    async fn note_what_acls_hide(&self) {
+        match self.site.acls_if_any().await {
+            Ok(None) => {}
+            Err(error) if is_denied(&error) => self.gap(
+                Cause::Denied,
+                "this client lacks Describe on the cluster, so topics, groups and transactional \
+                 ids that it may not describe are missing",
+            ),
+            _ => self.gap(
+                Cause::Limit,
+                "ACLs hide any topic or transactional id that this client may not describe",
+            ),
+        }
+    }
+}

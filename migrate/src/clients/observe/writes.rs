@@ -1,0 +1,220 @@
+//! Who writes each topic. Its growth shows that someone does, and its batches show who.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Instant;
+
+use ferry_client::ClientError;
+use ferry_wire::batch::{Batch, Control};
+use ferry_wire::{Offset, ProducerId, TopicPartition};
+
+use super::reader::{self, Unread};
+use super::{Look, is_mirrored};
+use crate::clients::facts::{Cause, Extents, LastUse, Writes};
+use crate::report::words::some_of;
+use crate::site::is_denied;
+
+/// How many of a partition's last offsets are read at first sight, and of those that are new later.
+const FIRST_SAMPLE: i64 = 16;
+const SAMPLE: i64 = 2_000;
+/// A job that starts often has a new producer id each time, so only a topic's latest are kept.
+const MAX_PRODUCERS: usize = 200;
+
+#[derive(Default)]
+pub struct Tracker {
+    /// Where each partition ended when it last answered, and when that was.
+    ends: BTreeMap<TopicPartition, (Offset, Instant)>,
+    /// The samples that earlier looks had no bytes left for.
+    unread: Unread,
+    topics: BTreeMap<String, Writes>,
+    /// For each topic whose batches cannot be read, the reason.
+    errors: BTreeMap<String, ClientError>,
+}
+
+/// What one partition has gained since it last answered.
+struct Growth {
+    offsets: Range<Offset>,
+    seconds: f64,
+    /// The records that were read of each producer.
+    records: BTreeMap<Option<ProducerId>, i64>,
+    commit_markers: i64,
+    /// A coordinator or a stop writes these with no client at work.
+    other_markers: i64,
+}
+
+impl Tracker {
+    pub async fn look(
+        &mut self,
+        look: &Look<'_>,
+        extents: &Extents,
+        copied: &Extents,
+    ) -> BTreeMap<String, Writes> {
+        self.forget(look, copied);
+        let (mut grown, mut changed) = (BTreeMap::new(), Vec::new());
+        let mut kept = BTreeSet::new();
+        for (place, extent) in extents {
+            let (now, own) = (Instant::now(), copied.get(place).cloned().unwrap_or_default());
+            let earlier = self.ends.insert(place.clone(), (extent.end, now));
+            let earlier = earlier.filter(|(end, _)| *end <= extent.end);
+            // Clients have written what follows the copy, or else what precedes it.
+            let written = if extent.end > own.end {
+                own.end..extent.end
+            } else {
+                Offset(0)..own.start.min(extent.end)
+            };
+            if written.is_empty() {
+                continue;
+            }
+            let writes = self.topics.entry(place.topic.to_string()).or_default();
+            kept.extend((extent.start < written.end).then_some(&*place.topic));
+            writes.per_second = writes.per_second.or(earlier.map(|_| 0.0));
+            let mut from = written.end + -FIRST_SAMPLE;
+            if let Some((end, then)) = earlier {
+                let offsets = end.max(written.start)..written.end;
+                if offsets.is_empty() {
+                    continue;
+                }
+                from = offsets.start.max(written.end + -SAMPLE);
+                let seconds = (now - then).as_secs_f64().max(0.001);
+                let records = BTreeMap::new();
+                let growth =
+                    Growth { offsets, seconds, records, commit_markers: 0, other_markers: 0 };
+                grown.insert(place.clone(), growth);
+            }
+            let sample = from.max(written.start).max(extent.start)..written.end;
+            self.unread.insert(place.clone(), vec![sample]);
+            changed.push(place.clone());
+        }
+        self.unread.retain(|place, ranges| {
+            extents.get(place).is_some_and(|it| ranges.iter().all(|range| range.start >= it.start))
+        });
+        self.read_batches(look, &mut grown).await;
+        self.add_rates(look, grown);
+        if look.depth.is_thorough {
+            self.ask_leaders(look, changed, copied).await;
+        }
+        for (topic, writes) in &mut self.topics {
+            writes.is_emptied = !kept.contains(topic.as_str());
+            if writes.producers.len() > MAX_PRODUCERS {
+                let mut producers = Vec::from_iter(std::mem::take(&mut writes.producers));
+                producers.sort_by_key(|(_, it)| Reverse(it.last.time));
+                writes.producers.extend(producers.into_iter().take(MAX_PRODUCERS));
+            }
+        }
+        self.explain(look);
+        self.topics.clone()
+    }
+
+    /// Drops what was current at the last look, and the topics that are gone or mirrored again.
+    fn forget(&mut self, look: &Look<'_>, copied: &Extents) {
+        let exists = |topic: &str| look.metadata.topics.contains_key(topic);
+        self.ends.retain(|place, _| exists(&place.topic));
+        self.topics.retain(|topic, _| exists(topic) && !is_mirrored(copied, topic));
+        self.errors.retain(|topic, _| self.topics.contains_key(topic));
+        self.unread.retain(|place, _| self.topics.contains_key(&*place.topic));
+        for writes in self.topics.values_mut() {
+            writes.last.is_current = false;
+            writes.per_second = None;
+            for producer in writes.producers.values_mut() {
+                producer.last.is_current = false;
+                producer.per_second = None;
+            }
+        }
+    }
+
+    async fn read_batches(
+        &mut self,
+        look: &Look<'_>,
+        grown: &mut BTreeMap<TopicPartition, Growth>,
+    ) {
+        let (topics, failed) = (&mut self.topics, &mut self.errors);
+        let visit = |place: &TopicPartition, batch: &Batch<'_>| {
+            failed.remove(&*place.topic);
+            let Some(writes) = topics.get_mut(&*place.topic) else { return };
+            let (id, mut made) = (batch.producer_id().known(), LastUse::at(batch.max_timestamp()));
+            // A producer chooses its timestamps, and may put them in the future.
+            made.time = made.time.min(Some(look.now));
+            let is_of_client = !batch.is_control() || batch.control() == Some(Control::Commit);
+            if let Some(growth) =
+                grown.get_mut(place).filter(|it| batch.last_offset() >= it.offsets.start)
+            {
+                made = LastUse::current(look.now);
+                if !is_of_client {
+                    growth.other_markers += 1;
+                } else if batch.is_control() {
+                    growth.commit_markers += 1;
+                } else {
+                    *growth.records.entry(id).or_default() += i64::from(batch.record_count());
+                }
+            }
+            if is_of_client {
+                writes.last.add(made);
+                writes.producers.entry(id).or_default().last.add(made);
+            }
+        };
+        for (place, error) in reader::read(look, &mut self.unread, visit).await {
+            self.unread.remove(&place);
+            self.errors.insert(place.topic.to_string(), error);
+        }
+    }
+
+    fn add_rates(&mut self, look: &Look<'_>, grown: BTreeMap<TopicPartition, Growth>) {
+        for (place, growth) in grown {
+            let Some(writes) = self.topics.get_mut(&*place.topic) else { continue };
+            let offsets = growth.offsets.end - growth.offsets.start;
+            if offsets > growth.other_markers {
+                writes.last.add(LastUse::current(look.now));
+            }
+            // Markers take offsets too, so the sample says which part of the growth is records.
+            let records: i64 = growth.records.values().sum();
+            let read = records + growth.commit_markers + growth.other_markers;
+            let rate = offsets as f64 / growth.seconds;
+            let share = |part: i64| if read > 0 { rate * part as f64 / read as f64 } else { rate };
+            *writes.per_second.get_or_insert(0.0) += share(records);
+            for (id, records) in growth.records {
+                let producer = writes.producers.entry(id).or_default();
+                *producer.per_second.get_or_insert(0.0) += share(records);
+            }
+        }
+    }
+
+    /// From Kafka 2.8 on, a leader knows each producer with an id, also one that a sample misses.
+    async fn ask_leaders(
+        &mut self,
+        look: &Look<'_>,
+        places: Vec<TopicPartition>,
+        copied: &Extents,
+    ) {
+        for (place, producers) in look.site.cluster.describe_producers(&places).await {
+            let Some(writes) = self.topics.get_mut(&*place.topic) else { continue };
+            // A rollback writes to the source with producer ids of its own.
+            if copied.get(&place).is_some_and(|own| own.start > Offset(0)) {
+                continue;
+            }
+            for it in producers.into_iter().flatten() {
+                let made = LastUse::at(it.last_timestamp.min(look.now));
+                writes.producers.entry(Some(it.id)).or_default().last.add(made);
+            }
+        }
+    }
+
+    fn explain(&self, look: &Look<'_>) {
+        let (denied, failed): (Vec<_>, Vec<_>) = self.errors.iter().partition(|it| is_denied(it.1));
+        let what = "producers and the time of the last write are unknown for";
+        if !denied.is_empty() {
+            let topics = some_of(denied.iter().map(|it| it.0));
+            look.gap(Cause::Denied, format!("{what} {topics}; grant this client Read on them"));
+        }
+        // Their growth shows all the same, so no writer goes unnoticed.
+        if let Some((_, error)) = failed.first() {
+            let topics = some_of(failed.iter().map(|it| it.0));
+            look.gap(Cause::Limit, format!("{what} {topics}: {error}"));
+        }
+        let unread: BTreeSet<_> = self.unread.keys().map(|place| &*place.topic).collect();
+        if !unread.is_empty() {
+            let topics = some_of(unread);
+            look.gap(Cause::Limit, format!("the latest batches of {topics} are not all read yet, so producers may be missing"));
+        }
+    }
+}
