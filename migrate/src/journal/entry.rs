@@ -106,6 +106,8 @@ pub enum Entry {
         question: String,
     },
     Approved(Approval),
+    /// Today's fingerprints of the wave's finished steps, in place of the first release's.
+    Fingerprints(Vec<String>),
     /// A rollback of all waves has ended.
     AllRolledBack,
     /// Written before a wave that was rolled back is mirrored again.

@@ -1,11 +1,40 @@
 //! Whether a playbook still says what the journal has done.
 
+use std::collections::BTreeMap;
+
 use super::history::History;
 use super::progress::Done;
+use super::{Entry, Journal};
+use crate::failure::{self, Failure};
 use crate::playbook::{Mistake, Playbook, Step};
 
 const REMEDY: &str = "Put it back as it was: only unfinished steps may change. To run every step \
                       again, hooks too, give a new --state-dir.";
+
+impl Journal {
+    /// Fails unless the playbook fits. It then brings the first release's fingerprints up to date,
+    /// since those would not outlast an edit of an earlier wave.
+    pub fn fit(&mut self, playbook: &Playbook) -> failure::Result<()> {
+        let checked = self.history().check_against(playbook);
+        checked.map_err(|mistake| Failure::in_playbook(&playbook.path, mistake))?;
+        let history = self.history();
+        let outdated = playbook.waves.iter().filter_map(|wave| {
+            let kept = &playbook.steps[wave.steps.clone()]
+                [..history.steps_kept(Some(&wave.name), playbook)];
+            let is_old = |step: &Step| {
+                history.done(step).is_some_and(|it| it.fingerprint != step.fingerprint)
+            };
+            let new = || kept.iter().map(|step| step.fingerprint.clone()).collect();
+            kept.iter().any(is_old).then(|| (Some(wave.name.clone()), Entry::Fingerprints(new())))
+        });
+        for (wave, entry) in Vec::from_iter(outdated) {
+            self.enter(&wave);
+            self.record(entry)?;
+        }
+        self.enter(&None);
+        Ok(())
+    }
+}
 
 impl History {
     /// What has not run may change freely. What has must still say what it said.
@@ -62,13 +91,15 @@ impl History {
         playbook: &Playbook,
     ) -> Option<String> {
         let own = playbook.wave_named(wave?)?;
-        let ran_before = playbook.waves.iter().filter(|other| {
-            let first = self.part(Some(&other.name)).progress.finished.first();
-            other.name != own.name && first.is_some_and(|it| it.sequence < done.sequence)
+        let ran_before = playbook.waves.iter().filter_map(|other| {
+            let began = self.part(Some(&other.name)).progress.finished.first()?.sequence;
+            (other.name != own.name && began < done.sequence)
+                .then_some((began, &*other.topics.include))
         });
-        let lists =
-            [&playbook.topics.exclude].into_iter().chain(ran_before.map(|it| &it.topics.include));
-        let lists: Vec<&str> = lists.map(|it| &**it).filter(|it| !it.is_empty()).collect();
+        let exclude = Some(&*playbook.topics.exclude).filter(|it| !it.is_empty());
+        let lists = Vec::from_iter(
+            exclude.into_iter().chain(BTreeMap::from_iter(ran_before).into_values()),
+        );
         Some(own.definition(&lists.join(",")))
     }
 

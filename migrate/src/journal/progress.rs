@@ -81,6 +81,12 @@ impl Progress {
         self.finished.push(Done { entry, sequence, began, ended: time });
     }
 
+    pub(super) fn replace_fingerprints(&mut self, new: Vec<String>) {
+        for (done, fingerprint) in self.finished.iter_mut().zip(new) {
+            done.entry.fingerprint = fingerprint;
+        }
+    }
+
     pub(super) fn rewind(&mut self, to: usize) {
         self.finished.truncate(to);
         self.attempt = None;

@@ -23,6 +23,7 @@ impl History {
                 cutover.progress.finish(entry, self.sequence, time);
                 self.sequence += 1;
             }
+            Entry::Fingerprints(new) => cutover.progress.replace_fingerprints(new),
             Entry::Asked { question } => {
                 if let Some(attempt) = &mut cutover.progress.attempt {
                     attempt.asked = Some((question, time));

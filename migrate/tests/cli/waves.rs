@@ -2,8 +2,8 @@
 
 use ferry_client::NewTopic;
 
-use crate::cluster::AUTHORIZER;
-use crate::workspace::{START, Workspace, teams, wave};
+use crate::cluster::{AUTHORIZER, TestCluster};
+use crate::workspace::{JOURNAL, START, Workspace, teams, wave};
 
 const ASK: &str = "confirm: Begin?, confirm: Stopped?,";
 
@@ -176,4 +176,41 @@ fn a_wave_for_a_late_topic_can_follow_a_finished_migration() {
     work.playbook(&format!("{START}, {first}, {}, delete_mirror", wave("late", "late", "")));
     work.run().exits(0).says("deleted the mirror");
     assert_eq!((new.end("late", 0), new.takes_writes("a")), (3, true));
+}
+
+/// The journal is what `migrate` of 985868f wrote for the same playbook and topics.
+#[test]
+fn a_journal_of_the_first_release_resumes_in_another_order() {
+    let (work, old, new) = teams(AUTHORIZER);
+    old.create(NewTopic::new("d", 1, 1));
+    let playbook = |first: &str| {
+        let cutover = "fence_source: {quiet_for: 0s}, verify_data, stop_mirror";
+        let held = "sync_groups, fence_source: {quiet_for: 0s}, run: test -e go, stop_mirror";
+        let waves = [("a", cutover), ("b", cutover), ("c", held)].map(|(name, steps)| {
+            format!("wave: {{name: {name}, topics: [{name}], steps: [{steps}]}}")
+        });
+        let rest = format!("wave: {{name: rest, steps: [{cutover}]}}");
+        let steps = format!("{START}, {first} {}, {rest}, delete_mirror", waves.join(", "));
+        work.playbook_with("max_pause: 1h\ntopics: {exclude: ['tmp-.*']}", &steps);
+    };
+    playbook("");
+    work.run().exits(1).says("The cutover is called off");
+    let id =
+        |cluster: &TestCluster| cluster.wait(cluster.client.metadata_for(&[])).unwrap().cluster_id;
+    let journal = include_str!("journal-985868f.jsonl");
+    work.write(
+        JOURNAL,
+        journal.replace("OLD_CLUSTER", &id(&old)).replace("NEW_CLUSTER", &id(&new)),
+    );
+
+    work.status().exits(0).says("has moved 2 of 4 waves");
+    old.create(NewTopic::new("e", 1, 1));
+    playbook(&(wave("e", "e", "") + ","));
+    work.in_wave("run", "rest").exits(0);
+    new.write("b", 0, 2);
+    work.in_wave("rollback", "b").exits(0).sums_up("proven", "2 records copied back");
+    work.write("go", "");
+    work.run().exits(0).never_says("sync_groups");
+    assert_eq!(new.end("b", 0), 12);
+    work.verify().exits(0);
 }

@@ -48,7 +48,7 @@ pub async fn rollback(job: &Job, operator: &mut impl Operator, report: &Report) 
     }
     let _locks = lock(job).await?;
     let mut journal = Journal::open(&job.state_dir, &job.playbook.name)?;
-    job.refuse_changes(journal.history())?;
+    journal.fit(&job.playbook)?;
     let (wave, mut parts) = (job.wave.as_deref(), journal.history().settle(&job.playbook).parts());
     parts.retain(|part| job.covers(part.wave.as_ref()));
     parts.reverse();

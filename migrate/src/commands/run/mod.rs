@@ -21,8 +21,8 @@ use crate::steps::{self, Operator};
 pub async fn run(job: &Job, operator: &mut impl Operator, report: &Report) -> Result<()> {
     let scope = job.wave.as_deref().map_or(Scope::Whole, Scope::Wave);
     let _lock = Lock::take(&job.state_dir, scope).await?;
-    let journal = Journal::open(&job.state_dir, &job.playbook.name)?;
-    job.refuse_changes(journal.history())?;
+    let mut journal = Journal::open(&job.state_dir, &job.playbook.name)?;
+    journal.fit(&job.playbook)?;
     job.refuse_half_rollback(journal.history())?;
     let migration = Migration::new(&job.playbook, report).focused_on(job.wave.as_ref());
     let mut run = Run { job, migration, journal, wave: None, locks: Vec::new() };
