@@ -135,6 +135,17 @@ impl Journal {
         })
     }
 
+    /// Enters a wave whose lock has just been taken. Whoever asked its last question is gone, so
+    /// nobody may answer that any more.
+    pub fn withdraw_question(&mut self, wave: &Option<String>) -> Result<()> {
+        self.enter(wave);
+        self.decide(|history| {
+            let question = history.cutover().progress.attempt.as_ref().and_then(|it| it.question());
+            let message = "the run ended before the question had an answer".to_owned();
+            Ok(question.map(|_| Entry::StepFailed { message }))
+        })
+    }
+
     /// Runs `work` on the latest history, while no other process writes.
     pub fn with_latest<T>(&mut self, work: impl FnOnce(&History) -> Result<T>) -> Result<T> {
         self.exclusively(|journal| work(journal.history()))

@@ -15,6 +15,7 @@ pub struct Baseline {
     pub own_topics: BTreeSet<String>,
     /// The mirror's topics, with their ids.
     pub copies: BTreeMap<String, Option<String>>,
+    /// Of those of them that are in the wave.
     pub configs: BTreeMap<String, Overrides>,
     /// Of the groups that the playbook does not select.
     pub positions: Positions,

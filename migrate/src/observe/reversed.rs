@@ -32,7 +32,7 @@ pub async fn baseline(migration: &Migration<'_>) -> Result<Baseline> {
         site.positions_of(&names, &whole.topics).await.ok()
     };
     let (configs, positions, acls, users, quotas) = tokio::join!(
-        site.topic_configs(&copies),
+        site.topic_configs(copies.iter().filter(|it| migration.playbook.topics.matches(it))),
         positions,
         site.acls(),
         users(site),

@@ -140,8 +140,10 @@ pub(super) fn remember(account: &Account, journal: &mut Journal) -> Result<()> {
     }
     remember_copies(&account.marks, journal)?;
     let known = &journal.history().configs;
-    if account.configs.iter().any(|(topic, set)| known.get(topic) != Some(set)) {
-        journal.record(Entry::ConfigsCompared(account.configs.clone()))?;
+    let mut new = account.configs.clone();
+    new.retain(|topic, set| known.get(topic) != Some(set));
+    if !new.is_empty() {
+        journal.record(Entry::ConfigsCompared(new))?;
     }
     Ok(())
 }

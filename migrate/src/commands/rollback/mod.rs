@@ -52,6 +52,7 @@ pub async fn rollback(job: &Job, operator: &mut impl Operator, report: &Report) 
     let (wave, mut parts) = (job.wave.as_deref(), journal.history().settle(&job.playbook).parts());
     parts.retain(|part| job.covers(part.wave.as_ref()));
     parts.reverse();
+    parts.iter().try_for_each(|part| journal.withdraw_question(&part.wave))?;
     let migration = Migration::new(&job.playbook, report).focused_on(job.wave.as_ref());
     migration.announce();
     let mut lease = Lease::new(&migration.destination, &job.playbook.name, &job.state_dir)?;
@@ -204,6 +205,10 @@ impl<'a> Command<'a> {
                 dossiers.of_failure(journal, wave, account, &failure, &state);
             }
             if job.wave.is_some() {
+                // The migration's report of its end is gone, and only a whole account brings it back.
+                if self.has_begun.get() {
+                    drop(journal.record(Entry::Accounted { is_closed: false }));
+                }
                 dossiers.of_progress(journal);
             }
         }

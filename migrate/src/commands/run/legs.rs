@@ -51,8 +51,7 @@ impl<'a> Run<'a> {
             lock = Lock::wait(folder, Scope::Shared, Duration::MAX).await?;
         }
         self.locks.extend(lock);
-        self.journal.refresh()?;
-        self.journal.enter(&None);
+        self.journal.withdraw_question(&None)?;
         if playbook.waves.is_empty() {
             self.mirror_again(None).await?;
         }

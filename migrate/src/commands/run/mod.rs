@@ -23,6 +23,9 @@ pub async fn run(job: &Job, operator: &mut impl Operator, report: &Report) -> Re
     let _lock = Lock::take(&job.state_dir, scope).await?;
     let mut journal = Journal::open(&job.state_dir, &job.playbook.name)?;
     journal.fit(&job.playbook)?;
+    if job.wave.is_some() {
+        journal.withdraw_question(&job.wave)?;
+    }
     job.refuse_half_rollback(journal.history())?;
     let migration = Migration::new(&job.playbook, report).focused_on(job.wave.as_ref());
     let mut run = Run { job, migration, journal, wave: None, locks: Vec::new() };

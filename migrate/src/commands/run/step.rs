@@ -24,7 +24,7 @@ pub async fn run(
 ) -> Result<()> {
     let (report, number) = (migration.report, step.number);
     if step.action.hands_over() && job.playbook.pauses().any(|it| it.first + 1 == number) {
-        refuse_hopeless_pause(migration, journal).await?;
+        refuse_hopeless_pause(step, migration, journal).await?;
     }
     let (of, wave) = (job.playbook.steps.len(), step.wave.as_deref());
     report.emit(Event::StepStarted { number, of, step: step.name, wave });
@@ -52,9 +52,13 @@ pub async fn run(
 }
 
 /// What would keep the promotion from happening should be known before anyone stops applications.
-async fn refuse_hopeless_pause(migration: &Migration<'_>, journal: &mut Journal) -> Result<()> {
-    // After a crash in this step, they may be stopped already.
-    if journal.history().cutover().progress.attempt.is_some() {
+async fn refuse_hopeless_pause(
+    step: &Step,
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+) -> Result<()> {
+    // A hook that was cut off may have stopped them already.
+    if matches!(step.action, Action::Run { .. }) && journal.history().attempt_at(step).is_some() {
         return Ok(());
     }
     let account =

@@ -24,7 +24,7 @@ impl Run<'_> {
         if job.wave.is_none() {
             self.locks.push(Lock::take(&job.state_dir, Scope::Wave(&wave.name)).await?);
         }
-        self.journal.refresh()?;
+        self.journal.withdraw_question(&name)?;
         job.refuse_half_rollback(self.journal.history())?;
         let steps = &job.playbook.steps[wave.steps.clone()];
         // Another run has done it meanwhile.
@@ -59,10 +59,7 @@ impl Run<'_> {
         let Some(new) = path.is_file().then(|| Playbook::load(path)).transpose()? else {
             return Ok(());
         };
-        let said = |playbook: &Playbook| -> Vec<_> {
-            let steps = playbook.steps.iter().filter(|step| self.job.covers(step.wave.as_ref()));
-            steps.map(|step| step.fingerprint.clone()).collect()
-        };
+        let said = |it: &Playbook| Vec::from_iter(it.steps.iter().map(|it| it.fingerprint.clone()));
         if said(old) == said(&new) {
             return Ok(());
         }
