@@ -46,6 +46,7 @@ const APIS: &[Api] = apis![
     WriteTxnMarkersRequest,
     CreateMirrorRequest,
     DescribeMirrorsRequest,
+    RestartMirrorRequest,
     StartMirrorRequest,
     StopMirrorRequest,
 ];

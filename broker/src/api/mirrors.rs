@@ -23,6 +23,7 @@ macro_rules! handlers {
 handlers! {
     CreateMirrorRequest => CreateMirrorResponse by admin::create,
     StartMirrorRequest => StartMirrorResponse by admin::start,
+    RestartMirrorRequest => RestartMirrorResponse by admin::restart,
     StopMirrorRequest => StopMirrorResponse by admin::stop,
     DeleteMirrorRequest => DeleteMirrorResponse by admin::delete,
     ListMirrorsRequest => ListMirrorsResponse by describe::list,

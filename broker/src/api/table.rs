@@ -123,6 +123,7 @@ const APIS: &[Api] = apis! {
     // Mirrors
     CreateMirrorRequest: 0..=0,
     StartMirrorRequest: 0..=0,
+    RestartMirrorRequest: 0..=0,
     StopMirrorRequest: 0..=0,
     DeleteMirrorRequest: 0..=0,
     ListMirrorsRequest: 0..=0,

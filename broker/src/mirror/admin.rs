@@ -1,22 +1,24 @@
 //! What an operator asks of a mirror. Each call ends in one decision of the controller; the
 //! partitions follow by themselves, across crashes too.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_client::{ClientError, Cluster};
-use ferry_metadata::names::MIRROR_STATE_TOPIC;
+use ferry_metadata::names::{MIRROR_STATE_TOPIC, check_topic_name};
 use ferry_metadata::records::Mirror;
 use ferry_metadata::{ClusterImage, Controller};
 use ferry_mirror::calls::{Alteration, Change, RefreshMirrorRequest, Steer};
 use ferry_mirror::{Choice, MirrorConfig, Patterns};
-use ferry_wire::ApiError;
 use ferry_wire::mirror::{
     AlterMirrorRequest, AlterMirrorResponse, CreateMirrorRequest, CreateMirrorResponse,
-    DeleteMirrorRequest, DeleteMirrorResponse, DesiredState, GroupSync, StartMirrorRequest,
-    StartMirrorResponse, SteerMirrorRequest, SteerMirrorResponse, StopMirrorRequest,
-    StopMirrorResponse, SyncMirrorGroupsRequest, SyncMirrorGroupsResponse,
+    DeleteMirrorRequest, DeleteMirrorResponse, DesiredState, GroupSync, RestartMirrorRequest,
+    RestartMirrorResponse, StartMirrorRequest, StartMirrorResponse, SteerMirrorRequest,
+    SteerMirrorResponse, StopMirrorRequest, StopMirrorResponse, SyncMirrorGroupsRequest,
+    SyncMirrorGroupsResponse,
 };
+use ferry_wire::{ApiError, Offset};
 use kafka_protocol::ResponseError;
 
 use super::source::{check_cluster, client_config, refusal, survey};
@@ -113,6 +115,29 @@ pub(crate) async fn start(
         return Err(invalid("Name the topics to start; `.*` takes all of them."));
     }
     topics::start(node, &source, request).await
+}
+
+pub(crate) async fn restart(
+    node: &Arc<Node>,
+    RestartMirrorRequest { mirror, topics }: RestartMirrorRequest,
+) -> Result<RestartMirrorResponse, ApiError> {
+    node.catch_up_with_controller().await;
+    let source = source(node, &mirror)?;
+    let mut vouched = BTreeMap::new();
+    for topic in topics {
+        let name = topic.name.clone();
+        check_topic_name(&name)?;
+        if topic.logs.iter().any(|log| log.cut < Offset(0) || log.cut > log.end) {
+            return Err(invalid(format!("A cut of '{name}' is negative, or past its log's end.")));
+        }
+        if vouched.insert(name.clone(), topic).is_some() {
+            return Err(invalid(format!("Topic '{name}' is named twice.")));
+        }
+    }
+    if vouched.is_empty() {
+        return Err(invalid("Name the topics to restart."));
+    }
+    topics::restart(node, &source, vouched).await
 }
 
 pub(crate) async fn stop(

@@ -79,7 +79,11 @@ async fn rewinds(
             Ok(history) => basis_of(task, history.get(&*task.tenure.name().topic)).await,
             Err(error) => Err(failed_there(error)),
         };
-        if let Some(cut) = basis.as_ref().ok().and_then(Basis::cut) {
+        if let Some(vouched) = task.vouched_log() {
+            if vouched.cut > Offset(0) {
+                searches.push((&task.tenure, vouched.cut));
+            }
+        } else if let Some(cut) = basis.as_ref().ok().and_then(Basis::cut) {
             let own_end = task.tenure.reader().end_of_epoch(cut.epoch);
             let limit = own_end.map_or(cut.offset, |own| own.end_offset.min(cut.offset));
             searches.push((&task.tenure, limit));
@@ -92,11 +96,12 @@ async fn rewinds(
             (task.tenure.name(), task.tenure.reader().offsets(), task.tie.force);
         let log = LocalLog { start: offsets.start, end: offsets.end, leader_epoch: task.epoch };
         let rewind = basis.and_then(|basis| {
-            match compared.remove(name).transpose()? {
-                Some(seen) => {
+            match (task.vouched_log(), compared.remove(name).transpose()?) {
+                (Some(vouched), seen) => Rewind::vouched(vouched, seen.as_ref(), log, force),
+                (None, Some(seen)) => {
                     basis.held_against(&seen, log, force).rewind(seen.common_end, log, force)
                 }
-                None => basis.rewind(Offset(0), log, force),
+                (None, None) => basis.rewind(Offset(0), log, force),
             }
             .map_err(Halt::Failed)
         });

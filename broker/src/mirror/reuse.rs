@@ -6,7 +6,8 @@ use std::sync::Arc;
 use ferry_client::{ClientError, Cluster};
 use ferry_metadata::{Controller, Takeover, Topic};
 use ferry_mirror::calls::{
-    FoundTopic, LogStanding, MirrorHistoryRequest, MirrorHistoryResponse, TopicHistory,
+    FoundTopic, LogStanding, MirrorHistoryRequest, MirrorHistoryResponse, RestartedTopic,
+    TopicHistory,
 };
 use ferry_mirror::{Basis, Failure, LocalLog, refuse_all};
 use ferry_wire::mirror::{FailureKind, MirrorCut, StartMirrorRequest};
@@ -99,6 +100,49 @@ pub(super) async fn admit(
     refuse_all(refusals.collect()).map(|()| names)
 }
 
+/// Refuses a restart unless each log is as its caller saw it. The alignment looks once more, when
+/// the topics are read-only.
+pub(super) async fn admit_vouched(
+    node: &Arc<Node>,
+    source: &Source,
+    topics: &[RestartedTopic],
+) -> Result<(), ApiError> {
+    let image = node.metadata.image();
+    let controller = Controller::new(&image);
+    let (mut reused, mut refusals) = (Vec::new(), Vec::new());
+    for RestartedTopic { found, vouched } in topics {
+        match controller.vouched_takeover(&source.mirror, &found.source_topic(), vouched) {
+            Ok(Takeover::Running) => {}
+            Ok(_) => reused.extend(image.topic(&found.name).map(|topic| (topic, &vouched.logs))),
+            Err(error) => refusals.push(error),
+        }
+    }
+    refuse_all(refusals)?;
+    let names = reused.iter().map(|(topic, _)| topic.name.to_string()).collect();
+    let history = ask_history(node, &source.cluster, names).await;
+    let history = history.map_err(|error| refusal(unavailable(&error)))?;
+    let partitions =
+        reused.iter().flat_map(|(topic, _)| topic.partitions.iter().map(|it| topic.name_of(it)));
+    let logs = standing::gather(node, partitions.collect(), standing::Patience::ForLeaders).await;
+    let objections = reused.iter().filter_map(|(topic, vouched)| {
+        if let Err(failure) = their_cuts(history.get(&*topic.name), topic.id) {
+            return Some(failure.message().to_owned());
+        }
+        topic.partitions.iter().zip(*vouched).find_map(|(partition, vouched)| {
+            let name = topic.name_of(partition);
+            let Some(log) = logs.get(&name) else { return Some(leaderless(&name)) };
+            (log.end != vouched.end).then(|| {
+                format!("{name} ends at offset {}, and no longer at {}.", log.end, vouched.end)
+            })
+        })
+    });
+    refuse_all(objections.map(|it| ApiError::new(ResponseError::TopicAlreadyExists, it)).collect())
+}
+
+fn leaderless(name: &TopicPartition) -> String {
+    format!("{name} has no leader here; start its brokers first.")
+}
+
 fn objection(
     topic: &Topic,
     ours: &[MirrorCut],
@@ -121,7 +165,7 @@ fn objection(
     topic.partitions.iter().find_map(|partition| {
         let name = topic.name_of(partition);
         let Some(log) = logs.get(&name) else {
-            return Some(format!("{name} has no leader here; start its brokers first."));
+            return Some(leaderless(&name));
         };
         let log = LocalLog { start: log.start, end: log.end, leader_epoch: log.leader_epoch };
         let basis = Basis::choose(partition.index, ours, theirs);

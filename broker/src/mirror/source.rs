@@ -136,8 +136,9 @@ impl Source {
         name: &TopicPartition,
         offset: Offset,
         max_bytes: i32,
+        isolation: Isolation,
     ) -> Result<Option<Fetched>, Halt> {
-        let fetched = self.reader.fetch(name, offset, max_bytes, Isolation::ReadUncommitted).await;
+        let fetched = self.reader.fetch(name, offset, max_bytes, isolation).await;
         match fetched {
             Ok(fetched) if has_old_format(&fetched.records) => {
                 let old = fetched.records.clone();

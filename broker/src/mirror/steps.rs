@@ -10,7 +10,7 @@ use ferry_mirror::calls::{
     WriteMirrorStatesRequest,
 };
 use ferry_mirror::{Cursor, Event, Halt, StateKey, Step};
-use ferry_wire::mirror::{FailureKind, MirrorCut};
+use ferry_wire::mirror::{FailureKind, MirrorCut, VouchedLog};
 use ferry_wire::{ApiError, LeaderEpoch, ProducerId};
 use futures::future::join_all;
 use futures::{StreamExt, stream};
@@ -35,6 +35,10 @@ pub(super) struct Task {
 }
 
 impl Task {
+    pub fn vouched_log(&self) -> Option<VouchedLog> {
+        self.tie.vouched_log(self.tenure.name().partition)
+    }
+
     fn key(&self) -> StateKey {
         let TopicMirror { mirror, topic_id, .. } = &*self.tie;
         let partition = self.tenure.name().partition;
@@ -162,7 +166,7 @@ async fn start_fetching(source: &Arc<Source>, tasks: &[Task]) -> Vec<Outcome> {
 
 async fn change_logs(node: &Arc<Node>, tasks: &[Task]) -> Vec<Event> {
     let changed = on_each_log(tasks, |tenure, step| match step {
-        Step::Truncate { to } => tenure.truncate(to).map(Event::Truncated),
+        Step::Truncate { to, first } => tenure.truncate(to, first).map(Event::Truncated),
         Step::MeasureCut { stop_epoch, origin } => {
             let (offset, epoch) = tenure.measure_cut(stop_epoch, origin)?;
             Ok(Event::CutMeasured { offset, epoch })

@@ -73,13 +73,23 @@ impl Tenure {
         })
     }
 
-    /// Saves the records first, unless `--force` has given up the whole log. Returns the leader
-    /// epoch under which it happened.
-    pub fn truncate(&self, to: Offset) -> Result<LeaderEpoch, ApiError> {
+    /// Saves the records first, unless the whole log was given up, or the caller of a restart has
+    /// said that the source has them. Returns the leader epoch under which it happened.
+    pub fn truncate(&self, to: Offset, first: bool) -> Result<LeaderEpoch, ApiError> {
         self.with_log(|log, leadership| {
-            let is_forced = leadership.topic.mirror.as_ref().is_some_and(|tie| tie.force);
-            let is_copied_anew = is_forced && to == Offset(0);
-            if !is_copied_anew && let Some(path) = log.save_from(to)? {
+            let tie = leadership.topic.mirror.as_ref();
+            let is_copied_anew = tie.is_some_and(|tie| tie.force) && to == Offset(0);
+            let vouched = tie.and_then(|tie| tie.vouched_log(self.name().partition));
+            let is_on_source = vouched.is_some_and(|it| {
+                first
+                    && it.is_on_source
+                    && log.offsets().end <= it.end
+                    && (to >= it.cut || to == Offset(0))
+            });
+            if !is_copied_anew
+                && !is_on_source
+                && let Some(path) = log.save_from(to)?
+            {
                 tracing::warn!("the records cut from {} are in {}", self.name(), path.display());
             }
             self.partition.with_followers(|leader, _| leader.about_to_truncate())?;

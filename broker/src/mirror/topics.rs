@@ -7,14 +7,18 @@ use ferry_client::{ConfigSource, Configs, TopicMetadata};
 use ferry_metadata::ClusterImage;
 use ferry_metadata::config::Overrides;
 use ferry_metadata::records::TopicSelection;
-use ferry_mirror::calls::{Change, Follow, FoundTopic, Start};
+use ferry_mirror::calls::{Change, Follow, FoundTopic, Restart, RestartedTopic, Start};
 use ferry_mirror::{CopiedConfigs, SourceConfigs, copy_configs, refuse_all};
-use ferry_wire::mirror::{DesiredState, MirrorSetting, StartMirrorRequest, StartMirrorResponse};
+use ferry_wire::mirror::{
+    DesiredState, MirrorSetting, RestartMirrorResponse, StartMirrorRequest, StartMirrorResponse,
+    VouchedTopic,
+};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, TopicId, random_uuid};
 
 use super::source::{Source, refusal, unavailable};
 use super::standing::{self, Patience};
 use super::{calls, reuse};
+use crate::api::invalid;
 use crate::node::Node;
 
 /// What the source has of the topics that were asked for.
@@ -61,6 +65,33 @@ pub(super) async fn start(
     let start = Start { selection, force, now, topics, reused: reused.clone() };
     let topics = calls::change(node, &source.mirror, Change::Start(start)).await?.topics;
     Ok(StartMirrorResponse { topics, reused, warnings: all_warnings, ..Default::default() })
+}
+
+/// Restarts every one of these topics on the caller's word, or none. They are keyed by name.
+pub(super) async fn restart(
+    node: &Arc<Node>,
+    source: &Source,
+    mut vouched: BTreeMap<String, VouchedTopic>,
+) -> Result<RestartMirrorResponse, ApiError> {
+    let names = Vec::from_iter(vouched.keys().map(|name| name.replace('.', r"\.")));
+    let filter = source.config.topic_filter(&names.join(","), "")?;
+    let Findings { topics, errors, warnings, disagreements } =
+        read(node, source, |it| vouched.contains_key(it) && filter.matches(it)).await?;
+    refuse_all(errors.into_values().collect())?;
+    let pair =
+        |found: FoundTopic| Some(RestartedTopic { vouched: vouched.remove(&found.name)?, found });
+    let topics = Vec::from_iter(topics.into_iter().filter_map(pair));
+    let absent = vouched.keys().map(|name| match filter.verdict(name) {
+        verdict if !verdict.is_included() => format!("Topic '{name}' {verdict}."),
+        _ => format!("The source has no topic '{name}', or does not let the mirror see it."),
+    });
+    refuse_all(absent.map(invalid).collect())?;
+
+    reuse::admit_vouched(node, source, &topics).await?;
+    let restart = Restart { now: Now::read().wall, topics };
+    let topics = calls::change(node, &source.mirror, Change::Restart(restart)).await?.topics;
+    let warnings = warnings.into_values().flatten().chain(disagreements).collect();
+    Ok(RestartMirrorResponse { topics, warnings, ..Default::default() })
 }
 
 /// Brings the mirror's running topics up to date and, if asked, starts new ones that it selects.

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use ferry_client::ConfigResource;
+use ferry_client::{ConfigResource, Isolation};
 use ferry_mirror::{BatchMark, Halt, cannot_follow, corrupt, recreated};
 use ferry_wire::Offset;
 use ferry_wire::batch::batches;
@@ -49,7 +49,7 @@ pub(super) async fn check(
         return Ok(());
     }
     // If the source's start has just moved on, the next attempt knows.
-    let theirs = source.read(&copy.name, from, READ_BYTES).await?;
+    let theirs = source.read(&copy.name, from, READ_BYTES, Isolation::ReadUncommitted).await?;
     let theirs = theirs.ok_or_else(|| corrupt(from, "it refuses its log start"))?;
     let tenure = copy.tenure.clone();
     let has_common_batch = blocking(move || {

@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ferry_client::{CommittedOffset, GroupOffsets, Metadata};
-use ferry_wire::mirror::StartMirrorRequest;
-use ferry_wire::{Offset, TopicPartition};
+use ferry_wire::mirror::{VouchedLog, VouchedTopic};
+use ferry_wire::{Offset, TopicId, TopicPartition};
+use kafka_protocol::ResponseError;
 
 use super::{carry, fence, mirror, verify_data, wait};
 use crate::account::is_accepted;
@@ -19,7 +20,7 @@ use crate::journal::{
     position,
 };
 use crate::migration::Migration;
-use crate::playbook::{Action, Filter, VERIFY_DATA_TIMEOUT, list_of_names};
+use crate::playbook::{Action, Filter, VERIFY_DATA_TIMEOUT};
 use crate::report::words::count;
 
 const LIFT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -39,7 +40,7 @@ pub async fn restart(whole: &Migration<'_>, journal: &mut Journal) -> Result<()>
         commit(whole, journal.history().cutover().restart.iter().flatten()).await?;
         provide_mirror(whole, journal).await?;
         let _turn = journal.turn(Turn::Mirror).await?;
-        logs.start(whole).await?;
+        logs.start(whole, journal.history()).await?;
         let topics = count(logs.topics.len(), "topic");
         whole.report.note(format!("mirroring {topics} again, from where the clusters parted"));
     }
@@ -143,8 +144,7 @@ impl Logs {
         let readers = readers.iter().map(|it| it.finding(&migration.destination));
         let mut waivable: Vec<_> = readers.map(|it| it.coded(Code::StillConsumed)).collect();
         for (place, new) in self.new.iter().filter(|(place, _)| names.contains(&*place.topic)) {
-            let id = self.destination.topics[&*place.topic].id.map(|id| id.to_string());
-            let back = history.returned.partitions.get(place).filter(|it| it.topic_id == id);
+            let back = self.returned(place, history);
             let next = back.map_or(new.start, |it| it.next.max(new.start));
             if next < new.written {
                 let size = count(new.written - next, "offset");
@@ -163,6 +163,12 @@ impl Logs {
             return Ok(());
         }
         Err(Failure::open("it is not safe to mirror these topics again", found))
+    }
+
+    /// How the log that the destination has now was copied back.
+    fn returned<'a>(&self, place: &TopicPartition, history: &'a History) -> Option<&'a Return> {
+        let id = self.destination.topics[&*place.topic].id.map(|id| id.to_string());
+        history.returned.partitions.get(place).filter(|it| it.topic_id == id)
     }
 
     /// Where the destination has records that the source lacks, though the rollback has ended.
@@ -219,16 +225,32 @@ impl Logs {
         Ok(stray)
     }
 
-    async fn start(&self, migration: &Migration<'_>) -> Result<()> {
-        let request = StartMirrorRequest {
-            mirror: migration.playbook.name.clone(),
-            include: list_of_names(self.topics.iter().map(String::as_str)),
-            exclude: String::new(),
-            restart: true,
-            force: true,
-        };
-        let started = migration.destination.patient().start_mirror_with(&request).await;
-        let started = started.map_err(|error| migration.destination.failure(error))?;
+    fn vouch(&self, place: &TopicPartition, history: &History) -> VouchedLog {
+        let (back, end) = (self.returned(place, history), self.new[place].written);
+        let lacking = back.and_then(|it| self.lacking(place, it, history));
+        let cut = back.filter(|it| it.origin == Origin::Promoted).map_or(Offset(0), |it| it.cut);
+        let cut = lacking.as_ref().map_or(cut, |(from, _)| cut.min(*from));
+        VouchedLog { cut: cut.min(end), end, is_on_source: lacking.is_none() }
+    }
+
+    /// The destination refuses if a log has changed since [`Self::look`], so that only what
+    /// [`Self::refuse_losses`] has judged is cut.
+    async fn start(&self, migration: &Migration<'_>, history: &History) -> Result<()> {
+        let topics = self.topics.iter().map(|name| {
+            let places = self.destination.partitions_of(name).into_iter();
+            VouchedTopic {
+                name: name.clone(),
+                topic_id: self.destination.topics[name].id.unwrap_or(TopicId::NONE),
+                logs: places.map(|place| self.vouch(&place, history)).collect(),
+            }
+        });
+        let (destination, mirror) = (&migration.destination, &migration.playbook.name);
+        let started = destination.patient().restart_mirror(mirror, topics.collect()).await;
+        let started = started.map_err(|error| match error.kind() {
+            Some(ResponseError::TopicAlreadyExists) => Failure::found(error)
+                .remedy("Stop whatever uses these topics on the destination, and run this again."),
+            _ => destination.failure(error),
+        })?;
         started.warnings.iter().for_each(|warning| migration.report.warn(warning));
         Ok(())
     }

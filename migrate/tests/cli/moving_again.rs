@@ -157,3 +157,23 @@ fn a_run_that_is_killed_at_any_entry_of_its_return_resumes() {
     }
     work.verify().exits(0);
 }
+
+#[test]
+fn a_second_and_third_move_lose_nothing_and_take_transactions() {
+    let (work, old, new) = teams(AUTHORIZER);
+    let cutover = "fence_source: {quiet_for: 0s}, verify_data, stop_mirror, delete_mirror";
+    work.playbook(&format!("{START}, {cutover}")).run().exits(0);
+    for round in 1..=2 {
+        new.end_transaction("a", new.begin_transaction("a", 1), true);
+        work.migrate(&["rollback", "p.yaml", "--yes"]).exits(0);
+        // The source's retention passes the cut of one topic.
+        old.write("b", 0, 2);
+        old.trim("b", 0, 9 + 2 * round);
+        work.run().exits(0);
+        assert_eq!((new.end("a", 0), new.end("b", 0)), (10 + round, 10 + 2 * round));
+        work.verify().exits(0);
+    }
+    new.end_transaction("a", new.begin_transaction("a", 1), false);
+    new.end_transaction("a", new.begin_transaction("a", 1), true);
+    assert_eq!(values(&new, "a", "value-14."), Vec::from_iter(numbered((0..12).chain([14]))));
+}

@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use ferry_wire::mirror::{
     AlterMirrorRequest, CreateMirrorRequest, CreateMirrorResponse, DeleteMirrorRequest,
     DescribeMirrorsRequest, GroupSync, ListMirrorsRequest, MirrorDescription, MirrorListing,
-    MirrorSetting, MirroredPartition, MirroredTopic, StartMirrorRequest, StartMirrorResponse,
-    Status, SteerAction, SteerMirrorRequest, SteerMirrorResponse, StopMirrorRequest,
-    StopMirrorResponse, SyncMirrorGroupsRequest,
+    MirrorSetting, MirroredPartition, MirroredTopic, RestartMirrorRequest, RestartMirrorResponse,
+    StartMirrorRequest, StartMirrorResponse, Status, SteerAction, SteerMirrorRequest,
+    SteerMirrorResponse, StopMirrorRequest, StopMirrorResponse, SyncMirrorGroupsRequest,
+    VouchedTopic,
 };
 use futures::future::join_all;
 use kafka_protocol::protocol::Request;
@@ -62,6 +63,17 @@ impl Cluster {
     ) -> Result<StartMirrorResponse, ClientError> {
         let reply = self.ask_any(request).await?;
         check(&request.mirror, &reply.status).map(|()| reply)
+    }
+
+    /// Mirrors topics again, keeping each log up to the cut that the caller vouches for. A topic
+    /// with another id, or a log with another end, gives `TopicAlreadyExists`.
+    pub async fn restart_mirror(
+        &self,
+        mirror: &str,
+        topics: Vec<VouchedTopic>,
+    ) -> Result<RestartMirrorResponse, ClientError> {
+        let reply = self.ask_any(&RestartMirrorRequest { mirror: mirror.into(), topics }).await?;
+        check(mirror, &reply.status).map(|()| reply)
     }
 
     /// Returns once the stop has begun. It is over when every partition is described as STOPPED.

@@ -8,6 +8,7 @@ use ferry_metadata::records::{Mirror, TopicSelection};
 use ferry_wire::fields::{Field, Reader, Writer};
 use ferry_wire::mirror::{
     ChangedTopic, GroupSync, MirrorCut, MirrorSetting, OffsetSync, Status, SteerAction,
+    VouchedTopic,
 };
 use ferry_wire::{
     LeaderEpoch, NodeId, Offset, ProducerId, Timestamp, TopicId, WireError, wire_api, wire_struct,
@@ -250,6 +251,7 @@ changes! {
     7: Steer(Steer),
     8: RaiseEpochs(Vec<EpochRaise>),
     9: Release(Release),
+    10: Restart(Restart),
     20: Acls(Vec<AclChange>),
 }
 
@@ -273,6 +275,16 @@ wire_struct! {
         pub reused: Vec<String>,
         pub now: Timestamp,
         pub topics: Vec<FoundTopic>,
+    }
+
+    pub struct Restart {
+        pub now: Timestamp,
+        pub topics: Vec<RestartedTopic>,
+    }
+
+    pub struct RestartedTopic {
+        pub found: FoundTopic,
+        pub vouched: VouchedTopic,
     }
 
     pub struct Follow {

@@ -10,7 +10,8 @@ use kafka_protocol::ResponseError;
 
 use crate::behaviour::SIZE_LIMIT;
 use crate::calls::{
-    Alteration, Change, ChangeMirrorResponse, EpochRaise, Follow, FoundTopic, Release, Start, Steer,
+    Alteration, Change, ChangeMirrorResponse, EpochRaise, Follow, FoundTopic, Release, Restart,
+    RestartedTopic, Start, Steer,
 };
 use crate::failure::fence_epoch;
 use crate::filter::withdraw;
@@ -41,6 +42,7 @@ impl Change {
                 Ok(())
             })?,
             Self::Start(request) => response.topics = start(controller, mirror, request)?,
+            Self::Restart(request) => response.topics = restart(controller, mirror, request)?,
             Self::Follow(request) => follow(controller, mirror, request, &mut response)?,
             Self::Stop(topics) => response.topics = stop(controller, mirror, topics)?,
             Self::Steer(request) => response.topics = steer(controller, mirror, request)?,
@@ -219,6 +221,23 @@ fn start(
         }
         Ok(started)
     })
+}
+
+/// Restarts every topic on the caller's word, or none.
+fn restart(
+    controller: &mut Controller,
+    mirror: &str,
+    Restart { now, topics }: Restart,
+) -> Result<Vec<ChangedTopic>, ApiError> {
+    let intake = Intake::new(controller.image(), mirror, now)?;
+    let (mut started, mut refusals) = (Vec::new(), Vec::new());
+    for RestartedTopic { found, vouched } in topics {
+        match controller.restart_vouched_topic(mirror, &intake.unfenced(&found), vouched, now) {
+            Ok(changed) => started.push(found.changed(changed)),
+            Err(error) => refusals.push(error),
+        }
+    }
+    refuse_all(refusals).map(|()| started)
 }
 
 /// Joins a start's refusals into one.

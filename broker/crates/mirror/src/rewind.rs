@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use ferry_wire::batch::Control;
-use ferry_wire::mirror::{FailureKind, MirrorCut, OffsetRange};
+use ferry_wire::mirror::{FailureKind, MirrorCut, OffsetRange, VouchedLog};
 use ferry_wire::{LeaderEpoch, Offset};
 
 use crate::Failure;
@@ -16,6 +16,39 @@ pub struct Rewind {
     pub discarded: Option<OffsetRange>,
     /// A replica that missed it could not tell later, by the epochs, that its records differ.
     pub all_replicas: bool,
+    /// Keys that turn out to differ from the source's are copied anew unasked.
+    pub may_recopy: bool,
+}
+
+impl Rewind {
+    /// For a log that the caller of a restart has vouched for. `seen` is absent if it has no cut.
+    pub fn vouched(
+        vouched: VouchedLog,
+        seen: Option<&Comparison>,
+        log: LocalLog,
+        force: bool,
+    ) -> Result<Self, Failure> {
+        let has_grown = log.end > vouched.end;
+        if has_grown && !force {
+            let range = OffsetRange { start: vouched.end, end: log.end };
+            let message = format!(
+                "Offsets {range} were written here just as the topic was restarted. This log is \
+                 untouched. Stop the topic to keep them, or start it with --force to give them up."
+            );
+            return Err(Failure::new(FailureKind::NeedsForce, message));
+        }
+        // A log that starts later than the source's lacks records, and none can be put before it.
+        let holds = |seen: &&Comparison| {
+            !seen.refutes() && seen.has_overlap(log) && log.start <= seen.source.start
+        };
+        let to = seen.filter(holds).map_or(Offset(0), |seen| seen.common_end);
+        let to = to.min(vouched.cut).min(log.end);
+        let end = if vouched.is_on_source && !has_grown { vouched.cut } else { log.end };
+        let range = OffsetRange { start: to.max(log.start), end: end.min(log.end) };
+        let discarded = Some(range).filter(|range| range.start < range.end);
+        // The cleaner may have removed records below the cut for the sake of those that go now.
+        Ok(Self { to, discarded, all_replicas: log.end > Offset(0), may_recopy: true })
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -33,6 +66,17 @@ pub struct Comparison {
     pub source: Range<Offset>,
     /// Its batch before `common_end` is not ours.
     pub differs: bool,
+}
+
+impl Comparison {
+    fn refutes(&self) -> bool {
+        self.differs || self.common_end > self.source.end
+    }
+
+    /// Whether both logs still hold an offset that they share.
+    fn has_overlap(&self, log: LocalLog) -> bool {
+        self.source.start.max(log.start) < self.common_end
+    }
 }
 
 /// What is known of how a log that was here before relates to the source's.
@@ -99,9 +143,8 @@ impl Basis {
     /// of another log would fail it again.
     pub fn held_against(self, seen: &Comparison, log: LocalLog, force: bool) -> Self {
         // No record that both hold is left to compare, so a fresh copy gives nothing up.
-        let is_unproven = force && seen.source.start.max(log.start) >= seen.common_end;
-        let is_refuted = seen.differs || seen.common_end > seen.source.end;
-        if is_refuted || is_unproven { Self::Scratch } else { self }
+        let is_unproven = force && !seen.has_overlap(log);
+        if seen.refutes() || is_unproven { Self::Scratch } else { self }
     }
 
     /// The two logs are equal below `common_end`.
@@ -131,7 +174,7 @@ impl Basis {
             );
             return Err(Failure::new(FailureKind::NeedsForce, message));
         }
-        Ok(Rewind { to, discarded, all_replicas })
+        Ok(Rewind { to, discarded, all_replicas, may_recopy: false })
     }
 }
 
@@ -230,6 +273,21 @@ mod tests {
         assert!(!keeps(0, 20, true, false), "another batch");
         assert!(!keeps(0, 9, false, false), "a shorter log");
         assert!(!keeps(10, 20, false, true), "nothing to compare");
+    }
+
+    #[test]
+    fn a_record_that_comes_after_the_callers_look_is_cut_only_by_force() {
+        let vouched = VouchedLog { cut: Offset(10), end: Offset(15), is_on_source: true };
+        let source = Offset(0)..Offset(20);
+        let seen = Comparison { common_end: Offset(10), source, differs: false };
+        let rewind = |end, force| {
+            let log = LocalLog { start: Offset(0), end: Offset(end), leader_epoch: LeaderEpoch(9) };
+            let rewind = Rewind::vouched(vouched, Some(&seen), log, force).ok()?;
+            Some((rewind.to.0, rewind.discarded.map(|range| (range.start.0, range.end.0))))
+        };
+        assert_eq!(rewind(15, false), Some((10, None)));
+        assert_eq!(rewind(16, false), None);
+        assert_eq!(rewind(16, true), Some((10, Some((10, 16)))));
     }
 
     #[test]

@@ -19,6 +19,7 @@ wire_api!(12795, DescribeMirrorsRequest => DescribeMirrorsResponse);
 wire_api!(12796, SyncMirrorGroupsRequest => SyncMirrorGroupsResponse);
 wire_api!(12797, AlterMirrorRequest => AlterMirrorResponse);
 wire_api!(12798, SteerMirrorRequest => SteerMirrorResponse);
+wire_api!(12893, RestartMirrorRequest => RestartMirrorResponse);
 
 /// A tagged field of a partition in a Fetch response to a follower: the offset at which a mirrored
 /// log ends, when it has no batch from the fetched offset on.
@@ -174,6 +175,42 @@ wire_struct! {
         pub topics: Vec<ChangedTopic>,
         /// Those whose logs were here already. LOG_ALIGNMENT cuts them back to match the source.
         pub reused: Vec<String>,
+        pub warnings: Vec<String>,
+    }
+
+    /// To any broker. Mirrors topics that exist here, on the caller's word of how each log relates
+    /// to the source's. If one is not as the caller saw it, none is started. It selects no later
+    /// topics. Repeating a call is harmless.
+    #[derive(Debug)]
+    pub struct RestartMirrorRequest {
+        pub mirror: String,
+        pub topics: Vec<VouchedTopic>,
+    }
+
+    #[derive(Debug)]
+    pub struct VouchedTopic {
+        pub name: String,
+        /// On the destination.
+        pub topic_id: TopicId,
+        /// One for each of its partitions there, in their order.
+        pub logs: Vec<VouchedLog>,
+    }
+
+    /// What the caller of a restart knows of a log on the destination.
+    #[derive(Debug, Copy, Eq)]
+    pub struct VouchedLog {
+        /// Below it, the log was copied from the source. It is 0 if nothing was.
+        pub cut: Offset,
+        /// The log's end, with what its followers lack. Nothing from here on may be destroyed.
+        pub end: Offset,
+        /// The source has the records from `cut` to `end` at other offsets, so cutting them is no loss.
+        pub is_on_source: bool,
+    }
+
+    #[derive(Debug)]
+    pub struct RestartMirrorResponse {
+        pub status: Status,
+        pub topics: Vec<ChangedTopic>,
         pub warnings: Vec<String>,
     }
 

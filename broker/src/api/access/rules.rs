@@ -178,6 +178,7 @@ rules! { exempt
     ListMirrorsRequest, DescribeMirrorsRequest, MirrorHistoryRequest, DescribeClientsRequest:
         |_, context| context.check(Describe, Cluster) => |response, error| response.status = error.into();
     CreateMirrorRequest, StartMirrorRequest, StopMirrorRequest, DeleteMirrorRequest,
+    RestartMirrorRequest,
     SyncMirrorGroupsRequest, AlterMirrorRequest, SteerMirrorRequest, ImportScramCredentialsRequest:
         |_, context| context.check(Alter, Cluster) => |response, error| response.status = error.into();
     ChangeMirrorRequest, ReadMirrorStatesRequest, WriteMirrorStatesRequest,

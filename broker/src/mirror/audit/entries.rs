@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
-use ferry_client::OffsetSpec;
-use ferry_log::{AbortedTransaction, Isolation, LogError};
+use ferry_client::Isolation::{ReadCommitted, ReadUncommitted};
+use ferry_client::{AbortedTransaction, OffsetSpec};
+use ferry_log::{Isolation, LogError};
 use ferry_mirror::{Entry, Halt, corrupt};
 use ferry_wire::Offset;
 use ferry_wire::batch::{Batch, BatchError, batches};
@@ -24,6 +25,9 @@ pub(super) enum Side {
     Committed,
     /// The copy, open transactions too.
     All,
+    /// The source, where every transaction has ended.
+    SourceCommitted,
+    /// The source, open transactions too.
     Source,
 }
 
@@ -42,7 +46,7 @@ pub(super) struct Entries<'a> {
 #[derive(Default)]
 struct Chunk {
     records: Bytes,
-    /// `None` where it is not known which transactions were aborted.
+    /// Those whose markers do not lie before the first batch. `None` where they are not known.
     aborted: Option<Vec<AbortedTransaction>>,
 }
 
@@ -56,7 +60,8 @@ impl<'a> Entries<'a> {
     pub async fn peek(&mut self) -> Result<Option<Offset>, Halt> {
         while self.ready.is_empty() && !self.unread.is_empty() {
             let chunk = match self.side {
-                Side::Source => self.read_source().await?,
+                Side::SourceCommitted => self.read_source(ReadCommitted).await?,
+                Side::Source => self.read_source(ReadUncommitted).await?,
                 Side::Committed => self.read_copy(Isolation::Committed).await?,
                 Side::All => self.read_copy(Isolation::HighWatermark).await?,
             };
@@ -83,7 +88,11 @@ impl<'a> Entries<'a> {
         let read = blocking(move || {
             let read = reader.read(from, READ_BYTES as usize, isolation, true)?;
             let records = read.slice.map(|slice| slice.read()).transpose()?.unwrap_or_default();
-            Ok::<_, LogError>(Chunk { records, aborted: Some(read.aborted) })
+            let aborted = read.aborted.iter().map(|it| AbortedTransaction {
+                producer_id: it.producer_id,
+                first_offset: it.first_offset,
+            });
+            Ok::<_, LogError>(Chunk { records, aborted: Some(aborted.collect()) })
         });
         match read.await {
             Ok(chunk) => {
@@ -100,7 +109,7 @@ impl<'a> Entries<'a> {
         }
     }
 
-    async fn read_source(&mut self) -> Result<Chunk, Halt> {
+    async fn read_source(&mut self, isolation: ferry_client::Isolation) -> Result<Chunk, Halt> {
         let Auditor { node, source, copy } = *self.auditor;
         let throttle = || Throttle::read(node, 1).filter(|it| it.applies_to(&copy.name));
         while let Some(throttle) = throttle().filter(|it| !it.delay.is_zero()) {
@@ -108,7 +117,7 @@ impl<'a> Entries<'a> {
         }
         let size = throttle().map_or(READ_BYTES, |it| it.portion_of_one().min(READ_BYTES));
         let from = self.unread.start;
-        let Some(fetched) = source.read(&copy.name, from, size).await? else {
+        let Some(fetched) = source.read(&copy.name, from, size, isolation).await? else {
             let names = std::slice::from_ref(&copy.name);
             let starts = source.cluster.list_offsets(names, OffsetSpec::Earliest).await.all();
             let start = starts.map_err(|error| Halt::Failed(unavailable(&error)))?[&copy.name];
@@ -126,15 +135,21 @@ impl<'a> Entries<'a> {
             if fetched.high_watermark < self.unread.end {
                 return Err(corrupt(from, "it ends before records that were copied from it"));
             }
+            // A new leader's last stable offset may trail for a moment, and that is no gap.
+            if isolation == ReadCommitted && fetched.last_stable < self.unread.end {
+                self.side = Side::Source;
+                return Ok(Chunk::default());
+            }
             self.unread.start = self.unread.end;
         }
-        Ok(Chunk { records: fetched.records, aborted: None })
+        let aborted = (isolation == ReadCommitted).then_some(fetched.aborted);
+        Ok(Chunk { records: fetched.records, aborted })
     }
 }
 
 impl Chunk {
     /// Its records within `wanted`, and where to read on. Blocks.
-    fn entries(&self, wanted: Range<Offset>) -> Result<(VecDeque<Entry>, Offset), Halt> {
+    fn entries(mut self, wanted: Range<Offset>) -> Result<(VecDeque<Entry>, Offset), Halt> {
         let (mut entries, mut next) = (VecDeque::new(), wanted.start);
         for batch in batches(&self.records) {
             let batch = match batch {
@@ -145,6 +160,11 @@ impl Chunk {
             let all = all.map_err(|error| corrupt(next, error))?;
             entries.extend(all.into_iter().filter(|entry| wanted.contains(&entry.offset)));
             next = next.max(batch.next_offset());
+            if batch.is_control()
+                && let Some(aborted) = &mut self.aborted
+            {
+                aborted.retain(|it| !has_begun(it, &batch));
+            }
         }
         if next == wanted.start {
             return Err(corrupt(next, "its reply holds no whole batch"));
@@ -153,11 +173,14 @@ impl Chunk {
     }
 
     fn is_committed(&self, batch: &Batch<'_>) -> bool {
-        let holds_it = |aborted: &AbortedTransaction| {
-            aborted.producer_id == batch.producer_id()
-                && (aborted.first_offset..=aborted.last_offset).contains(&batch.last_offset())
-        };
+        let holds_it = |aborted| has_begun(aborted, batch);
         !batch.is_transactional()
             || self.aborted.as_ref().is_some_and(|it| !it.iter().any(holds_it))
     }
+}
+
+/// Whether the transaction is of the batch's producer, and began no later than the batch.
+fn has_begun(transaction: &AbortedTransaction, batch: &Batch<'_>) -> bool {
+    transaction.producer_id == batch.producer_id()
+        && transaction.first_offset <= batch.last_offset()
 }

@@ -62,7 +62,7 @@ impl Auditor<'_> {
         let offsets = self.copy.committed().await;
         let range = offsets.start..offsets.last_stable;
         let mut ours = Entries::new(self, Side::Committed, range.clone());
-        let mut theirs = Entries::new(self, Side::Source, range.clone());
+        let mut theirs = Entries::new(self, Side::SourceCommitted, range.clone());
         loop {
             let heads = [ours.peek().await?, theirs.peek().await?];
             let Some(offset) = heads.into_iter().flatten().min() else { break };

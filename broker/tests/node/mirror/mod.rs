@@ -11,6 +11,7 @@ mod pace;
 mod restart;
 mod seal;
 mod sync;
+mod vouched;
 
 use ferry_client::{Isolation, OffsetSpec, Properties};
 use ferry_wire::batch::{Batch, batches};

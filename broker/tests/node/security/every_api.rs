@@ -35,6 +35,7 @@ fn ferry_rows() -> Vec<Row> {
         between_mirrors::<MirrorHistoryRequest>(Describe),
         on_cluster::<CreateMirrorRequest>(Alter),
         on_cluster::<StartMirrorRequest>(Alter),
+        on_cluster::<RestartMirrorRequest>(Alter),
         on_cluster::<StopMirrorRequest>(Alter),
         on_cluster::<DeleteMirrorRequest>(Alter),
         on_cluster::<SyncMirrorGroupsRequest>(Alter),

@@ -1,4 +1,4 @@
-//! A rollback to an old cluster whose topics take less than a producer usually sends.
+//! A rollback to an old cluster, and a second move after it.
 
 use anyhow::Result;
 use ferry_compat_tests::{Ferry, Isolation, KAFKA_2_1, Kafka, Scratch};
@@ -58,5 +58,51 @@ async fn a_rollback_keeps_to_a_small_limit_and_an_old_format() -> Result<()> {
         assert_eq!(read(&old).await?, read(&new).await?, "{topic}");
     }
     assert_eq!(old.topic_configs("small").await?["max.message.bytes"], "16384");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_second_move_copies_only_what_differs_after_the_mirror_was_deleted() -> Result<()> {
+    let (kafka, ferry) = tokio::try_join!(Kafka::builder(KAFKA_2_1).start(), Ferry::start())?;
+    let (old, new, folder) = (kafka.client(), ferry.client(), Scratch::new()?);
+    let [orders, later] = ["orders", "later"].map(|topic| TopicPartition::new(topic, 0));
+    old.create_topic("orders", 1, &[]).await?;
+    old.writer(&[])?.write(&orders, (0..1000).map(|n| format!("before the cut {n}"))).await?;
+    let (source, destination) = (kafka.bootstrap(), ferry.bootstrap());
+    let playbook = |hook: &str| {
+        format!(
+            "name: m\nsource: {{bootstrap: '{source}'}}\ndestination: {{bootstrap: '{destination}'}}\n\
+             steps: [create_mirror, discover_topics, wait_for_zero_lag: {{quiet_for: 0s}}, run: '{hook}', \
+             fence_source: {{method: size_limit, quiet_for: 0s}}, verify_data, stop_mirror, delete_mirror]\n"
+        )
+    };
+    folder.write("p.yaml", playbook("true"))?;
+    migrate(&folder, &["run", "p.yaml"]).await?.success()?;
+    let shared = new.raw_log(&orders).await?.bytes().len();
+    new.create_topic("later", 1, &[]).await?;
+    for place in [&orders, &later] {
+        new.writer(&[])?.write(place, ["on Ferry"]).await?;
+    }
+    migrate(&folder, &["rollback", "p.yaml", "--yes"]).await?.success()?;
+    old.writer(&[])?.write(&orders, ["on the source again"]).await?;
+
+    // The failing hook leaves the mirror there to be looked at.
+    folder.write("p.yaml", playbook("false"))?;
+    migrate(&folder, &["run", "p.yaml"]).await?.exited(1)?;
+    let mirrors = new.cluster()?.describe_mirrors(Some("m")).await?;
+    let copies = mirrors[0].topics.iter().map(|topic| &topic.partitions[0]);
+    let copied =
+        Vec::from_iter(copies.map(|it| (it.bytes_copied as usize, it.truncated_ranges.len())));
+    let size = async |place| anyhow::Ok(old.raw_log(place).await?.bytes().len());
+    assert_eq!(copied, [(size(&later).await?, 0), (size(&orders).await? - shared, 0)]);
+
+    folder.write("p.yaml", playbook("true"))?;
+    migrate(&folder, &["run", "p.yaml"]).await?.success()?;
+    migrate(&folder, &["verify", "p.yaml"]).await?.success()?;
+    for place in [&orders, &later] {
+        assert_eq!(new.raw_log(place).await?.bytes(), old.raw_log(place).await?.bytes());
+    }
+    new.writer(&[("enable.idempotence", "true")])?.write(&orders, ["moved for good"]).await?;
+    assert_eq!(new.read(&["orders"], Isolation::ReadCommitted).await?.len(), 1003);
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use ferry_wire::mirror::{DesiredState, MirrorCut};
+use ferry_wire::mirror::{DesiredState, MirrorCut, VouchedTopic};
 use ferry_wire::{ApiError, Offset, Timestamp, TopicId};
 use kafka_protocol::ResponseError;
 
@@ -117,14 +117,32 @@ impl Controller {
         if topic.id != source.id && !was_copied_from_it {
             return Ok(Takeover::Replace);
         }
-        if topic.partitions.len() > source.partitions as usize {
-            return Err(invalid(format!(
-                "Topic '{}' has more partitions here than on the source. Add them there, or \
-                 delete it here.",
-                topic.name
-            )));
+        check_partition_count(topic, source).map(|()| Takeover::Reuse)
+    }
+
+    /// Whether a restart on the caller's word would take the topic up, or it runs already. Its id
+    /// need not be the source's: the caller knows that the two belong together.
+    pub fn vouched_takeover(
+        &self,
+        mirror: &str,
+        source: &SourceTopic,
+        vouched: &VouchedTopic,
+    ) -> Result<Takeover, ApiError> {
+        let topic = self.topic(&source.name)?;
+        let changed = |what: &str| {
+            let message = format!("Topic '{}' {what} since it was looked at.", topic.name);
+            Err(ApiError::new(ResponseError::TopicAlreadyExists, message))
+        };
+        if topic.id != vouched.topic_id {
+            return changed("has been deleted and made again");
         }
-        Ok(Takeover::Reuse)
+        if self.takeover(mirror, source)? == Takeover::Running {
+            return Ok(Takeover::Running);
+        }
+        if topic.partitions.len() != vouched.logs.len() {
+            return changed("has got another number of partitions");
+        }
+        check_partition_count(&topic, source).map(|()| Takeover::Reuse)
     }
 
     /// Makes a topic read-only, for its leaders to align it. See [`Takeover::Reuse`].
@@ -137,6 +155,38 @@ impl Controller {
     ) -> Result<(), ApiError> {
         let topic = self.topic(&source.name)?;
         let earlier = self.image.earlier_tie(mirror, &topic).cloned().unwrap_or_default();
+        self.begin_run(mirror, source, TopicMirror { force, vouched: Vec::new(), ..earlier }, now)
+    }
+
+    /// As [`Self::restart_mirror_topic`], on the caller's word. Returns false if it runs already.
+    pub fn restart_vouched_topic(
+        &mut self,
+        mirror: &str,
+        source: &SourceTopic,
+        vouched: VouchedTopic,
+        now: Timestamp,
+    ) -> Result<bool, ApiError> {
+        if self.vouched_takeover(mirror, source, &vouched)? == Takeover::Running {
+            return Ok(false);
+        }
+        let topic = self.topic(&source.name)?;
+        let mut earlier = self.image.earlier_tie(mirror, &topic).cloned().unwrap_or_default();
+        if ids_differ(earlier.source_topic_id, source.id) {
+            earlier.source_topic_id = source.id;
+            earlier.cuts.clear();
+        }
+        let tie = TopicMirror { force: false, vouched: vouched.logs, ..earlier };
+        self.begin_run(mirror, source, tie, now).map(|()| true)
+    }
+
+    fn begin_run(
+        &mut self,
+        mirror: &str,
+        source: &SourceTopic,
+        inherited: TopicMirror,
+        now: Timestamp,
+    ) -> Result<(), ApiError> {
+        let topic = self.topic(&source.name)?;
         let tie = TopicMirror {
             topic_id: topic.id,
             mirror: mirror.into(),
@@ -145,8 +195,7 @@ impl Controller {
             desired: DesiredState::Mirroring,
             partition_count: topic.partitions.len() as i32,
             reused: true,
-            force,
-            ..earlier
+            ..inherited
         };
         self.emit(MirrorRecord::Topic(tie).into());
         self.follow_source_topic(mirror, source)
@@ -293,6 +342,17 @@ impl Controller {
         let tie = tie.ok_or_else(|| invalid(format!("'{name}' is not in mirror '{mirror}'.")))?;
         Ok((topic, tie))
     }
+}
+
+fn check_partition_count(topic: &Topic, source: &SourceTopic) -> Result<(), ApiError> {
+    if topic.partitions.len() > source.partitions as usize {
+        return Err(invalid(format!(
+            "Topic '{}' has more partitions here than on the source. Add them there, or delete it \
+             here.",
+            topic.name
+        )));
+    }
+    Ok(())
 }
 
 fn ids_differ(a: TopicId, b: TopicId) -> bool {

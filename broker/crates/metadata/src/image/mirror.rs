@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferry_wire::ApiError;
-use ferry_wire::mirror::{DesiredState, MirrorCut};
+use ferry_wire::mirror::{DesiredState, MirrorCut, VouchedLog};
 use kafka_protocol::ResponseError;
 
 use super::{ClusterImage, ReplayError, Topic};
@@ -13,6 +13,11 @@ impl TopicMirror {
     /// Whether the partition belongs to the mirror still: it is copied, paused or stopping.
     pub fn holds(&self, partition: i32) -> bool {
         self.desired != DesiredState::Stopped || self.stopping.binary_search(&partition).is_ok()
+    }
+
+    /// What the caller of a restart said of the partition's log.
+    pub fn vouched_log(&self, partition: i32) -> Option<VouchedLog> {
+        self.vouched.get(usize::try_from(partition).ok()?).copied()
     }
 
     /// Whether every partition is writable again.

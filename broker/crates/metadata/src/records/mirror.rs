@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ferry_wire::fields::{Reader, Writer};
-use ferry_wire::mirror::{DesiredState, MirrorCut, MirrorSetting};
+use ferry_wire::mirror::{DesiredState, MirrorCut, MirrorSetting, VouchedLog};
 use ferry_wire::{Offset, Timestamp, TopicId, WireError, wire_struct};
 
 use super::{NoOp, Record};
@@ -76,7 +76,9 @@ wire_struct! {
         /// The operator allows those logs to be destroyed.
         pub force: bool,
         /// Where the copy last ended, in the order of the partitions. A restart inherits them.
-        pub cuts: Vec<MirrorCut>,
+        pub cuts: Vec<MirrorCut>;
+        /// What the caller of this run's restart said of each log, in the order of the partitions.
+        0 => pub vouched: Vec<VouchedLog>,
     }
 }
 

@@ -234,7 +234,9 @@ impl Lifecycle {
                 (Some(_), Some(rewind)) => {
                     // An earlier run may have ended in doubt, and its state is gone.
                     let keys_in_doubt = facts.is_compacted && rewind.to > Offset(0);
-                    enter(LogAlignment, StoredState { keys_in_doubt, ..rewinding(current, rewind) })
+                    let may_recopy = keys_in_doubt && rewind.may_recopy;
+                    let rewinding = rewinding(current, rewind);
+                    enter(LogAlignment, StoredState { keys_in_doubt, may_recopy, ..rewinding })
                 }
                 (Some(start), None) => {
                     let state = if fence.is_some() { EpochFencing } else { Mirroring };
@@ -264,7 +266,12 @@ impl Lifecycle {
         if !facts.follow_unclean {
             return self.fail(current, diverged(discarded), facts);
         }
-        let rewind = Rewind { to: common_end, discarded: Some(discarded), all_replicas: true };
+        let rewind = Rewind {
+            to: common_end,
+            discarded: Some(discarded),
+            all_replicas: true,
+            may_recopy: false,
+        };
         store(StoredState { state: MirrorState::UleRecovery, ..rewinding(current, rewind) }, facts)
     }
 
@@ -274,7 +281,7 @@ impl Lifecycle {
         if !current.may_recopy && !facts.follow_unclean {
             return self.fail(current, missed_tombstone(from), facts);
         }
-        let rewind = Rewind { to: from, discarded: None, all_replicas: true };
+        let rewind = Rewind { to: from, discarded: None, all_replicas: true, may_recopy: false };
         let state = MirrorState::UleRecovery;
         store(StoredState { state, may_recopy: false, ..rewinding(current, rewind) }, facts)
     }
@@ -289,7 +296,7 @@ impl Lifecycle {
         facts: &Facts,
     ) -> Step {
         match self.found.truncated_at {
-            None => Step::Truncate { to },
+            None => Step::Truncate { to, first: !current.aligned },
             // Only a new term makes the leader forget how far its followers had come.
             Some(epoch) if facts.leader_epoch <= epoch => self.raise(fence.unwrap_or(epoch + 1)),
             Some(_) if !self.found.replicated => Step::AwaitReplicas { all: current.await_all },

@@ -36,9 +36,10 @@ pub enum Step {
     },
     /// Find the offset up to which the source still has what was copied.
     Locate,
-    /// Remove every batch that reaches `to`.
+    /// Remove every batch that reaches `to`. The `first` time, the log is as it was before the start.
     Truncate {
         to: Offset,
+        first: bool,
     },
     /// Have the controller raise the leader epoch to this, unless it has changed, and wait to see it.
     RaiseEpoch(LeaderEpoch),

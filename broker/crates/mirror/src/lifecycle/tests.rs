@@ -97,7 +97,7 @@ impl World {
                 rewind: self.rewind.filter(|_| first),
             },
             Step::Locate => Event::Located(self.common_end),
-            Step::Truncate { to } => {
+            Step::Truncate { to, .. } => {
                 assert!(self.facts.held && !self.fetching);
                 self.facts.log_end = self.facts.log_end.min(to);
                 Event::Truncated(self.facts.leader_epoch)
@@ -365,7 +365,12 @@ fn a_stop_that_cannot_measure_its_cut_fails_and_waits() {
 
 #[test]
 fn a_failback_cuts_once_and_a_stop_before_it_leaves_no_record() {
-    let rewind = Rewind { to: Offset(30), discarded: Some(range(30, 50)), all_replicas: false };
+    let rewind = Rewind {
+        to: Offset(30),
+        discarded: Some(range(30, 50)),
+        all_replicas: false,
+        may_recopy: false,
+    };
     let start = || {
         let mut world = World::new(OnTrim::Fail);
         (world.rewind, world.facts.log_end, world.straggler) = (Some(rewind), Offset(50), true);

@@ -75,7 +75,7 @@ impl Task<'_> {
                 fetcher::start(self.host, self.tenure, cursor);
                 Event::FetchingStarted
             }
-            Step::Truncate { to } => {
+            Step::Truncate { to, .. } => {
                 let source = &outside.source.borrow();
                 outside.checks.borrow_mut().cutting(epoch, to, &self.tie, source);
                 log.truncate_to(to);
