@@ -10,7 +10,7 @@ use std::time::Duration;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
 
-use crate::commands::{self, ApproveOptions, InitOptions, Job};
+use crate::commands::{self, ApproveOptions, ClientsOptions, InitOptions, Job};
 use crate::failure::{Exit, Failure};
 use crate::playbook::{Action, Playbook};
 use crate::report::{Report, words};
@@ -84,6 +84,13 @@ enum Command {
         /// Serve a read-only page and /metrics, as on 127.0.0.1:8080
         #[arg(long, value_name = "IP:PORT", value_parser = parse_address)]
         serve: Option<SocketAddr>,
+    },
+    /// List who uses each cluster, by wave and topic; change nothing
+    Clients {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        options: ClientsOptions,
     },
     /// Compare offsets, groups, configs, ACLs and all records
     Verify(Target),
@@ -178,6 +185,9 @@ async fn dispatch(cli: Cli, report: &Report) -> Result<(), Failure> {
         }
         Command::Status { target, watch, serve } => {
             commands::follow(&aimed(target)?, *watch, *serve, report).await
+        }
+        Command::Clients { target, options } => {
+            commands::clients(&aimed(target)?, options, report).await
         }
         Command::Verify(target) => commands::verify(&aimed(target)?, report).await,
         Command::Init(options) => commands::init(options, cli.state_dir.clone(), report).await,

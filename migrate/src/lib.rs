@@ -7,7 +7,6 @@
 mod account;
 mod checks;
 mod cli;
-#[allow(dead_code, unused_imports, reason = "its command follows")]
 mod clients;
 mod code;
 mod commands;

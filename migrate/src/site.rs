@@ -14,6 +14,7 @@ use futures::future::try_join_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::DescribeLogDirsRequest;
 
+use crate::clients::describe;
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::{Bounds, ByPartition, History, Overrides, Position, Positions};
 use crate::lease;
@@ -288,7 +289,11 @@ impl Site {
             }
             let topic = topics.iter().find(|topic| description.may_consume(topic))?;
             let hosts = description.members.iter().map(|member| {
-                format!("{} at {}", member.client_id, member.client_host.trim_start_matches('/'))
+                format!(
+                    "{} at {}",
+                    describe::name(&member.client_id),
+                    member.client_host.trim_start_matches('/')
+                )
             });
             Some(Readers { group, topic: (*topic).to_owned(), members: hosts.collect() })
         });

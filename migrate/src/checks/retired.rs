@@ -4,32 +4,47 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ferry_mirror::NameFilter;
+use ferry_wire::Timestamp;
 use tokio::time::{Instant, sleep};
 
 use super::{Scope, differences_found};
 use crate::account::{Account, Occasion};
+use crate::clients::{self, Cause, Client, Depth, Detail, Observer, Placement};
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::{History, Outcome, Positions, commits_since};
 use crate::migration::Migration;
-use crate::playbook::{Playbook, RetireOptions};
-use crate::report::words::{self, count};
-use crate::survey::still_committing;
+use crate::playbook::{Playbook, RetireOptions, Side};
+use crate::report::Event;
+use crate::report::words::{self, count, some_of};
 
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(10);
+/// Enough for all commits between two looks at a very busy cluster.
+const DEPTH: Depth = Depth { bytes: 64 << 20, ..Depth::BRIEF };
 
 pub async fn verify(
     migration: &Migration<'_>,
     history: &History,
     options: &RetireOptions,
 ) -> Result<Outcome> {
-    let Playbook { groups, topics, .. } = migration.playbook;
-    let (began, mut quiet_since) = (Instant::now(), Instant::now());
+    let Playbook { groups, topics, wave, .. } = migration.playbook;
+    let whole = history.settle(migration.whole);
+    let placement = Placement { playbook: &whole, history };
+    let is_ours = |topic: &str| {
+        let place = placement.of(topic);
+        place.selected && (wave.is_none() || place.wave == *wave)
+    };
+    let ours =
+        clients::Scope { is_wanted: &is_ours, copied: clients::copied(history, Side::Source) };
+    let mut source = Observer::new(migration.source.clone(), DEPTH);
+    let began = Instant::now();
+    source.look(&ours).await;
+    let mut quiet_since = Instant::now();
+    let mut blind_since = None;
     let mut meter = migration.report.meter();
-    // Selected or not, a group that commits on the source still needs it.
-    let mut earlier = migration.source.all_positions(topics).await?;
     let first_seen = migration.destination.positions(groups, topics).await?;
-    let at_stop = history.stop().map_or(&first_seen, |stop| &stop.destination_positions);
+    let at_stop = positions_at_stops(history, wave.as_ref()).unwrap_or(first_seen);
+    let mut last_uses = Vec::new();
     loop {
         let asked = Instant::now();
         let scope = Scope::take(migration, history).await?;
@@ -40,23 +55,63 @@ pub async fn verify(
         if !scope.findings.is_empty() {
             return Err(differences_found(scope.findings));
         }
-        let now = migration.source.all_positions(topics).await?;
-        let mut obstacles = still_in_use(migration, &scope, &earlier, &now).await?;
+        let seen = source.look(&ours).await;
+        let gaps = |cause| {
+            seen.gaps.iter().filter(move |it| it.cause == cause).map(|it| it.message.clone())
+        };
+        // Time in which a client could have gone unseen is not quiet time.
+        let mut obstacles: Vec<_> = gaps(Cause::Failed).map(Finding::new).collect();
+        blind_since = (!obstacles.is_empty()).then(|| blind_since.unwrap_or(asked));
+        if blind_since.is_some_and(|since| since.elapsed() > migration.playbook.patience) {
+            return Err(Failure::unfinished("cannot see who uses the source").findings(obstacles));
+        }
+        // Selected or not, a client that uses these topics on the source still needs it.
+        let at_work: Vec<_> =
+            clients::list(&seen, placement).into_iter().filter(|it| it.active).collect();
+        let (uses, others): (Vec<_>, Vec<_>) =
+            at_work.iter().partition(|it| it.topics.iter().any(|topic| is_ours(topic)));
+        obstacles.extend(uses.into_iter().filter_map(|it| still_in_use(it, seen.time)));
+        for (name, group) in &seen.groups {
+            if group.members.iter().any(|it| it.topics.is_none()) {
+                obstacles.push(Finding::of_group(
+                    name,
+                    "is rebalancing on the source, and may read any topic",
+                ));
+            }
+        }
         if !obstacles.is_empty() {
             quiet_since = Instant::now();
+            last_uses.clone_from(&obstacles);
         }
         let is_expected = |group: &&String| {
             groups.matches(group)
                 && !options.idle_groups.as_ref().is_some_and(|idle| idle.matches(group))
         };
-        let expected: Vec<_> = now.keys().filter(is_expected).collect();
-        obstacles.extend(not_arrived(migration, &expected, at_stop).await?);
+        let placed =
+            seen.groups.iter().filter(|(_, it)| it.positions.keys().any(|at| is_ours(&at.topic)));
+        let expected: Vec<_> = placed.map(|it| it.0).filter(is_expected).collect();
+        obstacles.extend(not_arrived(migration, &expected, &at_stop).await?);
 
         let quiet = asked.saturating_duration_since(quiet_since);
         if obstacles.is_empty() && quiet >= options.quiet_for {
-            return conclude(migration, history, expected.len(), options.quiet_for).await;
+            let mut outcome =
+                conclude(migration, history, expected.len(), options.quiet_for).await?;
+            gaps(Cause::Limit).for_each(|it| migration.report.emit(Event::Unseen { message: &it }));
+            outcome.warnings.extend(gaps(Cause::Denied));
+            let is_placeless =
+                |it: &&&Client| it.topics.is_empty() && !matches!(it.detail, Detail::Connection(_));
+            let placeless =
+                some_of(others.iter().filter(is_placeless).map(|it| it.describe(seen.time)));
+            if wave.is_none() && !placeless.is_empty() {
+                outcome.warnings.push(format!(
+                    "still at work on the source, on no topic that shows: {placeless}"
+                ));
+            }
+            return Ok(outcome);
         }
         if began.elapsed() > options.timeout {
+            // A client that comes now and then may have been missing from this very look.
+            let obstacles = if obstacles.is_empty() { last_uses } else { obstacles };
             let waited = words::duration(options.timeout);
             return Err(Failure::found(format!("the source is still needed after {waited}"))
                 .findings(obstacles)
@@ -64,20 +119,50 @@ pub async fn verify(
         }
         let (done, total) = (quiet.as_secs() as i64, options.quiet_for.as_secs() as i64);
         meter.update(done, total, obstacles.first().map(|it| it.message.clone()));
-        earlier = now;
         sleep((options.quiet_for / 10).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)).await;
     }
 }
 
-async fn still_in_use(
-    migration: &Migration<'_>,
-    scope: &Scope,
-    earlier: &Positions,
-    now: &Positions,
-) -> Result<Vec<Finding>> {
-    let commits = still_committing(earlier, now);
-    let readers = migration.source.readers_of(&scope.topics()).await?;
-    Ok(commits.chain(readers.iter().map(|it| it.finding(&migration.source))).collect())
+/// The destination's positions in each topic when it was promoted, by this wave or else by any.
+fn positions_at_stops(history: &History, wave: Option<&String>) -> Option<Positions> {
+    let parts = history.parts().filter(|(name, _)| wave.is_none() || name.as_ref() == wave);
+    let mut all = None;
+    for stop in parts.filter_map(|(_, cutover)| cutover.promotion()) {
+        let all = all.get_or_insert_with(Positions::new);
+        for (group, positions) in &stop.destination_positions {
+            let cut = positions.iter().filter(|(place, _)| stop.cuts.contains_key(place));
+            all.entry(group.clone())
+                .or_default()
+                .0
+                .extend(cut.map(|(place, it)| (place.clone(), *it)));
+        }
+    }
+    all
+}
+
+fn still_in_use(client: &Client, now: Timestamp) -> Option<Finding> {
+    let topic = client.topics.first()?;
+    let finding = match &client.detail {
+        Detail::Group { members, .. } if members.is_empty() => {
+            Finding::of_topic(topic, "still committing on the source").in_group(&client.name)
+        }
+        Detail::Group { members, .. } => {
+            let members = some_of(members.iter().map(|it| it.describe()));
+            let what = format!("still consumed on the source, by {members}");
+            Finding::of_topic(topic, what).in_group(&client.name)
+        }
+        // Only its group puts it in this wave, and the group speaks for itself.
+        Detail::Connection(it)
+            if it.reads.is_empty() && it.writes.is_empty() && it.refused.is_empty() =>
+        {
+            return None;
+        }
+        _ => Finding::of_topic(
+            topic,
+            format!("still used on the source, by {}", client.describe(now)),
+        ),
+    };
+    Some(finding)
 }
 
 async fn not_arrived(

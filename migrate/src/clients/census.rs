@@ -95,7 +95,7 @@ impl Census {
                 Detail::Connection(it) if it.groups.is_empty() && !it.reads.is_empty() => {
                     Kind::Reader
                 }
-                Detail::Connection(_) => continue,
+                Detail::Connection(_) | Detail::Logged(_) => continue,
             };
             alike.entry((&client.place, kind, &client.name)).or_default().push(client);
         }

@@ -64,8 +64,12 @@ impl Producer {
 }
 
 impl Caller {
-    fn describe(&self, client_id: &str) -> String {
-        let who = if client_id.is_empty() { "with no id".into() } else { name(client_id) };
+    fn describe(&self, client_id: Option<&str>) -> String {
+        let who = match client_id {
+            Some("") => "a client with no id".into(),
+            Some(id) => format!("client {}", name(id)),
+            None => "a client".into(),
+        };
         let software = self.software.iter().chain(&self.version).map(|it| name(it));
         let software = Some(software.collect::<Vec<_>>().join(" ")).filter(|it| !it.is_empty());
         let about: Vec<_> = [name(&self.principal)].into_iter().chain(software).collect();
@@ -78,8 +82,8 @@ impl Caller {
         ];
         let uses = uses.iter().filter(|it| !it.1.is_empty());
         let uses: Vec<_> = uses.map(|(verb, all)| format!("{verb} {}", names(all))).collect();
-        let uses = if uses.is_empty() { "uses no topic".into() } else { uses.join("; ") };
-        format!("client {who} at {} ({}): {uses}", name(&self.host), about.join(", "))
+        let uses = if uses.is_empty() { "no topic known".into() } else { uses.join("; ") };
+        format!("{who} at {} ({}): {uses}", name(&self.host), about.join(", "))
     }
 }
 
@@ -137,7 +141,18 @@ impl Client {
                     _ if self.active => String::new(),
                     _ => format!("; {}", last("use")),
                 };
-                format!("{}{state}", caller.describe(&self.name))
+                format!("{}{state}", caller.describe(Some(&self.name)))
+            }
+            Detail::Logged(it) => {
+                let caller = it.caller.describe(it.has_client_id.then_some(&*self.name));
+                let last = it.last_line.as_ref().map(|time| format!("; last at {time}"));
+                let old = (!it.too_old.is_empty())
+                    .then(|| format!("; TOO OLD for Kafka 4: it sends {}", it.too_old.join(", ")));
+                format!(
+                    "in the log, {caller}{}{}",
+                    last.unwrap_or_default(),
+                    old.unwrap_or_default()
+                )
             }
         }
     }

@@ -46,6 +46,7 @@ pub enum Detail {
     Writers { per_second: Option<f64>, emptied: bool, producers: Vec<Producer> },
     TransactionalId { producer_id: i64, open: bool },
     Connection(Box<Caller>),
+    Logged(Box<Logged>),
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -80,6 +81,22 @@ pub struct Caller {
     pub refused: Vec<String>,
     pub groups: Vec<String>,
     pub transactional_ids: Vec<String>,
+}
+
+/// A client as a broker's log file shows it.
+#[derive(Debug, Clone, Serialize)]
+pub struct Logged {
+    #[serde(flatten)]
+    pub caller: Caller,
+    /// It is false for an entry of an authorizer log, which stands for a principal at a host.
+    pub has_client_id: bool,
+    pub lines: u64,
+    /// The time of its last line, in the broker's time zone.
+    pub last_line: Option<String>,
+    /// It is a member of a group now, so the cluster shows it too.
+    pub is_member: bool,
+    /// Its requests that Kafka 4 and Ferry refuse.
+    pub too_old: Vec<String>,
 }
 
 fn as_time<S: Serializer>(time: &Option<Timestamp>, out: S) -> Result<S::Ok, S::Error> {

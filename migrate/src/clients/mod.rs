@@ -1,12 +1,15 @@
 //! Who uses each cluster.
 //!
 //! `observe` asks one cluster and returns `facts`. `list` makes clients of those and puts each in
-//! its wave, and `census` says which have moved. Neither of the two touches a cluster.
+//! its wave, and `census` says which have moved. Neither of the two touches a cluster. `logs` adds
+//! what only a broker's log files show, and `holders` names the clients that hold a step up.
 
 mod census;
 pub mod describe;
 mod facts;
+mod holders;
 mod list;
+mod logs;
 mod observe;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,10 +20,12 @@ use crate::journal::History;
 use crate::migration::Migration;
 use crate::playbook::Side;
 use crate::site::Site;
-pub use census::{Census, MoveState};
+pub use census::{Census, MoveState, Mover};
 use facts::Extents;
 pub use facts::{Cause, Gap};
+pub use holders::Holders;
 pub use list::{Client, Detail, Placement, list};
+pub use logs::Logs;
 pub use observe::{Depth, Observer, Scope};
 
 /// Takes a census of both clusters, again and again. A later one reads only what is new, and has rates.

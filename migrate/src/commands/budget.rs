@@ -2,8 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
+use crate::clients::Holders;
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::{Entry, History, Journal};
 use crate::migration::Migration;
@@ -48,13 +49,21 @@ pub fn time_left(playbook: &Playbook, history: &History) -> Option<Duration> {
 
 pub async fn overrun(migration: &Migration<'_>) -> Failure {
     let limit = words::duration(migration.playbook.max_pause.unwrap_or_default());
-    let holdups = timeout(DIAGNOSIS_TIMEOUT, holdups(migration)).await;
-    Failure::unfinished(format!("the pause has used up its `max_pause` of {limit}"))
-        .findings(holdups.ok().and_then(Result::ok).unwrap_or_default())
+    let (mut holders, began) = (Holders::new(&migration.source), Instant::now());
+    let holdups = timeout(DIAGNOSIS_TIMEOUT, holdups(migration, &mut holders)).await;
+    let found = holdups.ok().and_then(Result::ok).unwrap_or_default();
+    let time_left = DIAGNOSIS_TIMEOUT.saturating_sub(began.elapsed());
+    let found = if found.is_empty() {
+        holders.recent_writes(time_left).await
+    } else {
+        holders.named_within(found, time_left).await
+    };
+    Failure::unfinished(format!("the pause has used up its `max_pause` of {limit}")).findings(found)
 }
 
-async fn holdups(migration: &Migration<'_>) -> Result<Vec<Finding>> {
+async fn holdups(migration: &Migration<'_>, holders: &mut Holders) -> Result<Vec<Finding>> {
     let earlier = Survey::take(migration).await?;
+    holders.watch(earlier.topics());
     let readers = migration.source.readers_of(&earlier.topics()).await?;
     tokio::time::sleep(DIAGNOSIS_TIMEOUT / 5).await;
     let survey = Survey::take(migration).await?;

@@ -2,6 +2,7 @@
 
 mod approve;
 mod budget;
+mod clients;
 mod demo;
 mod dossier;
 mod fences;
@@ -26,6 +27,7 @@ use crate::playbook::{Playbook, Step};
 use crate::report::words::{shell_word, some_of};
 use crate::report::{Event, Report};
 pub use approve::{ApproveOptions, approve};
+pub use clients::{ClientsOptions, clients};
 pub use demo::demo;
 pub use init::{InitOptions, init};
 pub use plan::plan;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use crate::clients::Holders;
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::{Bounds, ByPartition, Fence};
 use crate::playbook::{FenceMethod, FenceOptions};
@@ -81,13 +82,17 @@ pub async fn await_stillness(
     let mut earlier = site.bounds(&places).await?;
     let (began, mut quiet_since) = (Instant::now(), Instant::now());
     let mut writes = Vec::new();
+    let mut holders = Holders::new(site);
     loop {
         sleep(options.quiet_for.saturating_sub(quiet_since.elapsed()).min(POLL_INTERVAL)).await;
         let asked = Instant::now();
         let now = site.bounds(&places).await?;
         let grown = growth(&earlier, &now, "is still being written");
         if !grown.is_empty() {
-            (earlier, writes, quiet_since) = (now, grown, Instant::now());
+            holders.note(&grown);
+            earlier = now;
+            writes = grown;
+            quiet_since = Instant::now();
         } else if asked - quiet_since >= options.quiet_for {
             size_limit::await_replication(site, fence, options.timeout).await?;
             return Ok(places.len());
@@ -95,13 +100,15 @@ pub async fn await_stillness(
         if began.elapsed() > options.timeout && !writes.is_empty() {
             let (side, waited) = (site.side, words::duration(options.timeout));
             let message = format!("the {side} still takes writes after {waited}");
-            return Err(Failure::found(message).findings(writes).remedy(match fence.is_empty() {
-                true => "Nothing fences it: find the producers, and stop them.",
-                false => {
-                    "Find the producers, and stop them. Super users pass any ACL, and the \
-                     smallest records pass a size limit."
-                }
-            }));
+            let remedy = if fence.is_empty() {
+                "Nothing fences it, so stop its producers."
+            } else {
+                "Stop its producers. Super users pass any ACL, and the smallest records pass a \
+                 size limit."
+            };
+            return Err(Failure::found(message)
+                .findings(holders.named(writes).await)
+                .remedy(remedy));
         }
     }
 }

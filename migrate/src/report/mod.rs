@@ -12,8 +12,10 @@ use std::time::{Instant, SystemTime};
 use serde::Serialize;
 
 use crate::account::{Item, Totals};
+use crate::clients::{Client, Gap, Mover};
 use crate::failure::{Exit, Failure, Finding};
 use crate::journal::{Approval, Approved};
+use crate::playbook::Side;
 use crate::preflight::Advice;
 pub use meter::{Meter, Progress};
 use screen::Screen;
@@ -109,6 +111,28 @@ pub enum Event<'a> {
         per_second: Option<u64>,
         seconds_left: Option<u64>,
         next: Option<&'a str>,
+    },
+    Client {
+        #[serde(flatten)]
+        client: &'a Client,
+        message: &'a str,
+    },
+    WaveClients {
+        wave: Option<&'a str>,
+        owner: Option<&'a str>,
+        selected: bool,
+        active_on_source: Option<usize>,
+        active_on_destination: Option<usize>,
+        clients: Vec<&'a Mover>,
+        #[serde(skip)]
+        line: &'a str,
+    },
+    ClientsUnseen(&'a Gap),
+    /// Ends one look at the clients.
+    Clients {
+        message: &'a str,
+        seconds: Option<f64>,
+        unreached: &'a [Side],
     },
     Summary(&'a Summary),
     Demo {

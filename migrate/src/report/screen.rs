@@ -129,6 +129,16 @@ impl Screen {
                 self.line("", plain(), message);
                 next.inspect(|command| self.command(command));
             }
+            Event::Client { client, message } if client.active => {
+                self.line("  * ", plain().green(), message)
+            }
+            Event::Client { message, .. } => self.line("  - ", plain().dim(), message),
+            Event::WaveClients { line, .. } => self.line(&printable(line), plain(), ""),
+            Event::ClientsUnseen(gap) => self.line("  - ", plain().yellow(), &gap.message),
+            Event::Clients { message, .. } => {
+                self.gap();
+                self.line("", plain(), message);
+            }
             Event::Summary(summary) => self.summary(summary),
             Event::Demo { written, on_source, on_destination, lost, repeated } => {
                 self.heading("The shop's own count of orders");

@@ -52,7 +52,7 @@ pub async fn move_groups(
         positions.retain(|group, _| is_chosen(group));
         Ok::<Positions, Failure>(positions)
     };
-    let mut watch = Watch::new(migration, timeout);
+    let mut watch = Watch::new(migration, timeout).naming_clients();
     loop {
         let (survey, before) = (watch.survey().await?, on_source().await?);
         if before.is_empty() {
@@ -86,7 +86,7 @@ pub async fn move_groups(
             return Err(Failure::found(format!(
                 "still not safe to move the groups after {waited}"
             ))
-            .findings(obstacles)
+            .findings(watch.named(obstacles).await)
             .remedy("Stop their consumers on both sides, and let the copy catch up."));
         }
     }

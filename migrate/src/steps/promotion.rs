@@ -30,7 +30,7 @@ pub(super) async fn await_safety(
     journal: &mut Journal,
     options: &StopOptions,
 ) -> Result<Measured> {
-    let mut watch = Watch::new(migration, options.timeout);
+    let mut watch = Watch::new(migration, options.timeout).naming_clients();
     let mut stuck_since = None;
     loop {
         let mut survey = watch.survey().await?;
@@ -64,7 +64,7 @@ pub(super) async fn await_safety(
         if !watch.pause(&survey, &found).await {
             let message =
                 format!("still not safe to promote after {}", words::duration(options.timeout));
-            let failure = Failure::open(message, found);
+            let failure = Failure::open(message, watch.named(found).await);
             let first =
                 failure.remedy.clone().unwrap_or("Stop the applications on the source.".into());
             return Err(failure.remedy(format!(

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::mirror;
+use crate::clients::Holders;
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::Outcome;
 use crate::migration::Migration;
@@ -25,12 +26,34 @@ pub(super) struct Watch<'a> {
     timeout: Duration,
     failing_since: Option<Instant>,
     reminded: Option<Instant>,
+    holders: Option<Holders>,
 }
 
 impl<'a> Watch<'a> {
     pub fn new(migration: &'a Migration<'a>, timeout: Duration) -> Self {
         let (meter, began) = (migration.report.meter(), Instant::now());
-        Self { migration, meter, began, timeout, failing_since: None, reminded: None }
+        Self {
+            migration,
+            meter,
+            began,
+            timeout,
+            failing_since: None,
+            reminded: None,
+            holders: None,
+        }
+    }
+
+    /// For a wait that the source's clients can hold up.
+    pub fn naming_clients(self) -> Self {
+        Self { holders: Some(Holders::new(&self.migration.source)), ..self }
+    }
+
+    /// The obstacles at which the wait gives up, each with the clients behind it.
+    pub async fn named(&mut self, obstacles: Vec<Finding>) -> Vec<Finding> {
+        match &mut self.holders {
+            Some(holders) => holders.named(obstacles).await,
+            None => obstacles,
+        }
     }
 
     pub async fn survey(&mut self) -> Result<Survey> {
@@ -52,9 +75,16 @@ impl<'a> Watch<'a> {
 
     /// Shows what holds the wait up, and pauses. Returns false once time is up.
     pub async fn pause(&mut self, survey: &Survey, obstacles: &[Finding]) -> bool {
-        let waiting_for = obstacles.first().map(|first| match obstacles.len() - 1 {
-            0 => first.message.clone(),
-            more => format!("{} (and {} more)", first.message, number(more)),
+        if let Some(holders) = &mut self.holders {
+            holders.note(obstacles);
+        }
+        let waiting_for = obstacles.first().map(|first| {
+            let named = self.holders.as_ref().map(|holders| holders.message(first));
+            let message = named.unwrap_or_else(|| first.message.clone());
+            match obstacles.len() - 1 {
+                0 => message,
+                more => format!("{message} (and {} more)", number(more)),
+            }
         });
         self.meter.update(survey.size() - survey.lag(), survey.size(), waiting_for);
         let waited = self.began.elapsed();
@@ -168,7 +198,7 @@ pub async fn for_zero_lag(
     quiet_for: Duration,
     timeout: Duration,
 ) -> Result<Outcome> {
-    let mut watch = Watch::new(migration, timeout);
+    let mut watch = Watch::new(migration, timeout).naming_clients();
     let mut survey = watch.survey().await?;
     let (mut surveyed_at, mut quiet_since) = (Instant::now(), Instant::now());
     let mut last_writes = Vec::new();
@@ -194,6 +224,7 @@ pub async fn for_zero_lag(
             obstacles.push(Finding::new(message));
         }
         if !watch.pause(&survey, &obstacles).await {
+            let obstacles = watch.named(obstacles).await;
             return Err(watch.timed_out("zero lag on a quiet source", &survey, obstacles).remedy(
                 "Stop the source's producers and let their transactions end, or raise `timeout`.",
             ));

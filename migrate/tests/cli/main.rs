@@ -7,6 +7,7 @@ mod account;
 mod approve;
 mod bad_input;
 mod checks;
+mod clients;
 mod cluster;
 mod fence;
 mod moving_again;

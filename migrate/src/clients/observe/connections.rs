@@ -51,7 +51,7 @@ pub async fn look(look: &Look<'_>) -> BTreeMap<ClientIdentity, Connections> {
     match failure {
         Some(ClientError::Unsupported { .. }) => {
             let remedy = match look.site.side {
-                Side::Source => "; `migrate clients --request-log` reads them from a broker's log",
+                Side::Source => "; `migrate clients --source-log` reads them from a broker's log",
                 Side::Destination => "",
             };
             let what = "no API shows a consumer that neither joins a group nor commits, or a \

@@ -5,6 +5,8 @@ mod connections;
 mod follower;
 mod groups;
 mod reader;
+#[cfg(test)]
+mod tests;
 mod transactions;
 mod writes;
 
