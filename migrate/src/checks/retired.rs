@@ -72,7 +72,7 @@ pub async fn verify(
             at_work.iter().partition(|it| it.topics.iter().any(|topic| is_ours(topic)));
         obstacles.extend(uses.into_iter().filter_map(|it| still_in_use(it, seen.time)));
         for (name, group) in &seen.groups {
-            if group.members.iter().any(|it| it.topics.is_none()) {
+            if group.topics().is_empty() && group.members.iter().any(|it| it.topics.is_none()) {
                 obstacles.push(Finding::of_group(
                     name,
                     "is rebalancing on the source, and may read any topic",

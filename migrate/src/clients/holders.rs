@@ -32,7 +32,7 @@ const NAMING_TIMEOUT: Duration = Duration::from_secs(4);
 /// A producer that wrote this lately may be what a step waits for.
 const LATELY: Duration = Duration::from_secs(60);
 const MAX_TRANSACTIONS_READ: usize = 20;
-const DEPTH: Depth = Depth { has_groups: false, ..Depth::BRIEF };
+const DEPTH: Depth = Depth { has_shares: true, has_groups: false, ..Depth::BRIEF };
 
 pub struct Holders {
     site: Site,

@@ -336,6 +336,15 @@ impl Lister<'_> {
                 let taken = connections.uses.get(&(UseKind::Produce, (*topic).clone()));
                 topics.contains(&***topic) && taken.is_none_or(|it| it.time < refusal.time)
             });
+            let is_of_wave = |used: BTreeSet<&String>| {
+                used.is_empty() || used.into_iter().any(|it| topics.contains(&**it))
+            };
+            let groups = names(UseKind::Group)
+                .filter(|name| self.seen.groups.get(name).is_none_or(|it| is_of_wave(it.topics())));
+            let transactional_ids = names(UseKind::Transaction).filter(|name| {
+                let id = self.seen.transactional_ids.get(name);
+                id.is_none_or(|it| is_of_wave(it.topics.keys().collect()))
+            });
             let caller = Caller {
                 principal: identity.principal.clone(),
                 host: identity.host.clone(),
@@ -345,8 +354,8 @@ impl Lister<'_> {
                 reads: here(UseKind::Fetch),
                 writes: here(UseKind::Produce),
                 refused: refused.map(|it| it.0.clone()).collect(),
-                groups: names(UseKind::Group).collect(),
-                transactional_ids: names(UseKind::Transaction).collect(),
+                groups: groups.collect(),
+                transactional_ids: transactional_ids.collect(),
             };
             let detail = Detail::Connection(Box::new(caller));
             self.clients.push(self.client(place, &identity.client_id, &topics, last, detail));

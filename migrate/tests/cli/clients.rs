@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ferry_client::NewTopic;
+use ferry_wire::mirror::{MirrorState, SteerAction};
 use ferry_wire::security::{Acl, Operation, ResourceType};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
@@ -16,6 +17,17 @@ use crate::workspace::{Output, START, Workspace, shop, shop_with, teams, wave};
 
 fn clients(work: &Workspace, more: &[&str]) -> Output {
     work.migrate(&[&["clients", "p.yaml", "--interval", "500ms"], more].concat())
+}
+
+/// On a busy machine, a writer may stall for a whole look.
+fn clients_when(work: &Workspace, is_ready: impl Fn(&Output) -> bool) -> Output {
+    let mut output = None;
+    wait_until("the traffic shows", || is_ready(output.insert(clients(work, &[]).exits(0))));
+    output.unwrap()
+}
+
+fn has_rate(it: &Value) -> bool {
+    it["per_second"].as_f64() > Some(0.0)
 }
 
 #[track_caller]
@@ -97,26 +109,23 @@ fn every_kind_of_client_is_listed_in_its_wave_before_any_run() {
         old.write_raw("a", "no id");
         old.commit("reads-b", "b", 0, 4);
     };
-    let output = during(traffic, || clients(&work, &[]))
-        .exits(0)
-        .never_says("\u{1b}")
-        .never_says("\u{202e}");
+    let is_busy = |output: &Output| {
+        let producers = find(output, "source", "writers", "a")["producers"].as_array().unwrap();
+        // It commits the same offset again and again.
+        find(output, "source", "group", "reads-b")["active"] == true
+            && producers.iter().all(has_rate)
+    };
+    let output = during(traffic, || clients_when(&work, is_busy));
+    let output = output.never_says("\u{1b}").never_says("\u{202e}");
 
     let live = find(&output, "source", "group", "live");
     assert_eq!((&live["wave"], &live["members"][0]["host"]), (&json!("one"), &json!("127.0.0.1")));
     assert!(live["lag"].as_i64() >= Some(7) && live["members"][0]["lag"] == live["lag"]);
-    assert_eq!(
-        find(&output, "source", "group", "reads-b")["active"],
-        true,
-        "the same offset again"
-    );
     let quiet = find(&output, "source", "group", "reads-c");
     assert!(quiet["active"] == false && quiet["last_active"].is_string());
     let producers = find(&output, "source", "writers", "a")["producers"].as_array().unwrap();
-    for has_id in [true, false] {
-        let is_it = |it: &&Value| it["producer_id"].is_i64() == has_id;
-        assert!(producers.iter().find(is_it).unwrap()["per_second"].as_f64() > Some(0.0));
-    }
+    let with_id = producers.iter().filter(|it| it["producer_id"].is_i64()).count();
+    assert_eq!((producers.len(), with_id), (2, 1));
     assert_eq!(find(&output, "source", "writers", "yearly")["last_active"], "2001-09-09T01:46:40Z");
     let id = find(&output, "source", "transactional_id", "c-10");
     assert_eq!((&id["open"], &id["topics"]), (&json!(true), &json!(["c"])));
@@ -172,9 +181,9 @@ fn a_topic_that_cannot_be_read_is_still_named_while_it_is_written() {
     old.grant(Acl::allow("User:*", Operation::Write, ResourceType::Topic, "orders"));
     old.grant(Acl::allow("User:*", Operation::Describe, ResourceType::Topic, "__consumer_offsets"));
     work.playbook(START);
-    let output = during(|| old.write_raw("orders", "x"), || clients(&work, &[])).exits(0);
-    let writers = find(&output, "source", "writers", "orders");
-    assert!(writers["per_second"].as_f64() > Some(0.0) && writers["producers"] == json!([]));
+    let is_busy = |output: &Output| has_rate(find(output, "source", "writers", "orders"));
+    let output = during(|| old.write_raw("orders", "x"), || clients_when(&work, is_busy));
+    assert_eq!(find(&output, "source", "writers", "orders")["producers"], json!([]));
     output.says("grant this client Read on them").says("Read on topic __consumer_offsets");
 }
 
@@ -215,15 +224,17 @@ fn logs_add_clients_and_a_file_that_is_no_log_is_refused() {
 
 #[test]
 fn a_step_that_is_held_up_names_the_client() {
-    let (work, old, _new) = shop();
+    let (work, old, new) = shop();
     work.playbook(START).run().exits(0);
+    // The lag then holds the steps up, even if the writer stalls.
+    new.steer("m", SteerAction::Pause, MirrorState::Paused);
     let producer = config(&old, "till").set("enable.idempotence", "true").create().unwrap();
     during(
         || send(&producer, "orders", None),
         || {
             for (extra, step) in [
-                ("", "wait_for_zero_lag: {quiet_for: 1s, timeout: 1s}"),
-                ("", "fence_source: {quiet_for: 1s, timeout: 1s}"),
+                ("", "wait_for_zero_lag: {quiet_for: 0s, timeout: 1s}"),
+                ("", "fence_source: {quiet_for: 4s, timeout: 5s}"),
                 ("", "stop_mirror: {timeout: 1s}"),
                 ("max_pause: 1s", "wait_for_zero_lag, stop_mirror"),
             ] {

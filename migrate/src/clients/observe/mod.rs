@@ -27,20 +27,27 @@ use crate::playbook::Side;
 use crate::report::words::some_of;
 use crate::site::{Site, is_denied};
 
+/// A cluster that was down at the last look holds the next one up for only this long.
+const RETURN_TIMEOUT: Duration = Duration::from_secs(3);
+
 /// How much a look may cost.
 #[derive(Debug, Clone, Copy)]
 pub struct Depth {
     /// About how many bytes it reads of the topics, and as many of each coordinator's log. Older
     /// parts of those logs are left for later looks.
     pub bytes: usize,
+    /// It reads enough of a busy topic to tell its producers' shares.
+    pub has_shares: bool,
     pub has_groups: bool,
     /// It also asks for what takes a request for every few hundred partitions, and what never changes.
     pub is_thorough: bool,
 }
 
 impl Depth {
-    pub const BRIEF: Self = Self { bytes: 16 << 20, has_groups: true, is_thorough: false };
-    pub const FULL: Self = Self { bytes: 256 << 20, has_groups: true, is_thorough: true };
+    pub const BRIEF: Self =
+        Self { bytes: 16 << 20, has_shares: false, has_groups: true, is_thorough: false };
+    pub const FULL: Self =
+        Self { bytes: 256 << 20, has_shares: true, has_groups: true, is_thorough: true };
 }
 
 /// What a look is about.
@@ -56,6 +63,7 @@ pub struct Observer {
     depth: Depth,
     /// When the last look that reached the cluster began.
     last_look: Option<Instant>,
+    is_down: bool,
     writes: writes::Tracker,
     groups: groups::Tracker,
     transactions: transactions::Tracker,
@@ -79,6 +87,7 @@ impl Observer {
             site,
             depth,
             last_look: None,
+            is_down: false,
             writes: writes::Tracker::default(),
             groups: groups::Tracker::default(),
             transactions: transactions::Tracker::default(),
@@ -101,7 +110,9 @@ impl Observer {
             connections: BTreeMap::new(),
             gaps: Vec::new(),
         };
-        let (metadata, errors) = match self.site.survey().await {
+        let surveyed = self.survey().await;
+        self.is_down = surveyed.is_err();
+        let (metadata, errors) = match surveyed {
             Ok(surveyed) => surveyed,
             Err(failure) => {
                 seen.gaps.push(unreached(side, &failure));
@@ -129,6 +140,13 @@ impl Observer {
         seen.transactional_ids = self.transactions.with_topics(&look, &writes);
         let gaps = look.gaps.into_inner().into_iter().chain(self.lasting_gaps.clone()).collect();
         Observation { is_reached: true, extents, writes, groups, connections, gaps, ..seen }
+    }
+
+    async fn survey(&self) -> Result<(Metadata, BTreeMap<String, ClientError>), Failure> {
+        if self.is_down {
+            self.site.impatient(RETURN_TIMEOUT).cluster_id().await?;
+        }
+        self.site.survey().await
     }
 
     /// The topics are read only if there is a transactional id to look for.

@@ -31,6 +31,7 @@ pub async fn read(
     let deadline = Instant::now() + cluster.config().api_timeout;
     let (mut bytes_left, mut errors) = (look.depth.bytes, BTreeMap::new());
     let (mut passed_over, mut given_up) = (BTreeSet::new(), BTreeSet::new());
+    let mut least_share = MIN_SHARE_BYTES;
     loop {
         unread.retain(|_, ranges| {
             ranges.retain(|range| !range.is_empty());
@@ -48,8 +49,8 @@ pub async fn read(
         let reply_bytes =
             (bytes_left / look.metadata.brokers.len().max(1)).clamp(1, MAX_REPLY_BYTES);
         let is_retry = !std::mem::take(&mut passed_over).is_empty();
-        let fair_share = (reply_bytes / offsets.len()).clamp(MIN_SHARE_BYTES, LARGE_BATCH_BYTES);
-        let share = if is_retry { LARGE_BATCH_BYTES } else { fair_share };
+        let share = (reply_bytes / offsets.len()).clamp(least_share, LARGE_BATCH_BYTES);
+        let bytes_before = bytes_left;
         for (place, answer) in cluster.sample(&offsets, share as i32, reply_bytes as i32).await {
             let Some(range) = unread.get_mut(&place).and_then(|it| it.last_mut()) else { continue };
             let records = answer.unwrap_or_else(|error| {
@@ -65,6 +66,10 @@ pub async fn read(
         }
         if is_retry && passed_over.len() == offsets.len() {
             given_up.append(&mut passed_over);
+        }
+        // The reply had room, so what it passed over has larger batches.
+        if !passed_over.is_empty() && bytes_before - bytes_left < reply_bytes / 2 {
+            least_share = (share * 8).min(LARGE_BATCH_BYTES);
         }
     }
 }

@@ -15,9 +15,11 @@ use crate::clients::facts::{Cause, Extents, LastUse, Writes};
 use crate::report::words::some_of;
 use crate::site::is_denied;
 
-/// How many of a partition's last offsets are read at first sight, and of those that are new later.
-const FIRST_SAMPLE: i64 = 16;
-const SAMPLE: i64 = 2_000;
+/// How many of a partition's last offsets are read at first sight. As small a growth is always read.
+const SMALL_SAMPLE: i64 = 16;
+/// Of a busy topic, a look reads this many offsets in each of a few partitions, which take turns.
+const LARGE_SAMPLE: i64 = 500;
+const PARTITIONS_SAMPLED: usize = 8;
 /// A job that starts often has a new producer id each time, so only a topic's latest are kept.
 const MAX_PRODUCERS: usize = 200;
 
@@ -30,6 +32,7 @@ pub struct Tracker {
     topics: BTreeMap<String, Writes>,
     /// For each topic whose batches cannot be read, the reason.
     errors: BTreeMap<String, ClientError>,
+    looks: usize,
 }
 
 /// What one partition has gained since it last answered.
@@ -53,6 +56,7 @@ impl Tracker {
         self.forget(look, copied);
         let (mut grown, mut changed) = (BTreeMap::new(), Vec::new());
         let mut kept = BTreeSet::new();
+        let mut busy = BTreeMap::<&str, Vec<_>>::new();
         for (place, extent) in extents {
             let (now, own) = (Instant::now(), copied.get(place).cloned().unwrap_or_default());
             let earlier = self.ends.insert(place.clone(), (extent.end, now));
@@ -69,13 +73,13 @@ impl Tracker {
             let writes = self.topics.entry(place.topic.to_string()).or_default();
             kept.extend((extent.start < written.end).then_some(&*place.topic));
             writes.per_second = writes.per_second.or(earlier.map(|_| 0.0));
-            let mut from = written.end + -FIRST_SAMPLE;
+            let mut from = written.end + -SMALL_SAMPLE;
             if let Some((end, then)) = earlier {
                 let offsets = end.max(written.start)..written.end;
                 if offsets.is_empty() {
                     continue;
                 }
-                from = offsets.start.max(written.end + -SAMPLE);
+                from = offsets.start;
                 let seconds = (now - then).as_secs_f64().max(0.001);
                 let records = BTreeMap::new();
                 let growth =
@@ -83,9 +87,15 @@ impl Tracker {
                 grown.insert(place.clone(), growth);
             }
             let sample = from.max(written.start).max(extent.start)..written.end;
-            self.unread.insert(place.clone(), vec![sample]);
+            if sample.end - sample.start > SMALL_SAMPLE {
+                busy.entry(&place.topic).or_default().push((place.clone(), sample));
+            } else {
+                self.unread.insert(place.clone(), vec![sample]);
+            }
             changed.push(place.clone());
         }
+        self.looks += 1;
+        busy.into_values().for_each(|partitions| self.choose_samples(look, partitions));
         self.unread.retain(|place, ranges| {
             extents.get(place).is_some_and(|it| ranges.iter().all(|range| range.start >= it.start))
         });
@@ -104,6 +114,17 @@ impl Tracker {
         }
         self.explain(look);
         self.topics.clone()
+    }
+
+    fn choose_samples(&mut self, look: &Look<'_>, mut busy: Vec<(TopicPartition, Range<Offset>)>) {
+        let partitions = if look.depth.has_shares { PARTITIONS_SAMPLED } else { 1 };
+        let offsets = if look.depth.has_shares { LARGE_SAMPLE } else { SMALL_SAMPLE };
+        let turn = self.looks * partitions % busy.len();
+        busy.rotate_left(turn);
+        for (place, new) in busy.into_iter().take(partitions) {
+            let sample = new.start.max(new.end + -offsets)..new.end;
+            self.unread.insert(place, vec![sample]);
+        }
     }
 
     /// Drops what was current at the last look, and the topics that are gone or mirrored again.
@@ -159,22 +180,39 @@ impl Tracker {
         }
     }
 
+    /// The growth gives a topic's rate. The samples say which part of it is markers, and which is
+    /// each producer's.
     fn add_rates(&mut self, look: &Look<'_>, grown: BTreeMap<TopicPartition, Growth>) {
-        for (place, growth) in grown {
-            let Some(writes) = self.topics.get_mut(&*place.topic) else { continue };
-            let offsets = growth.offsets.end - growth.offsets.start;
-            if offsets > growth.other_markers {
-                writes.last.add(LastUse::current(look.now));
+        let grown = Vec::from_iter(grown);
+        for partitions in grown.chunk_by(|a, b| a.0.topic == b.0.topic) {
+            let Some(writes) = self.topics.get_mut(&*partitions[0].0.topic) else { continue };
+            let (mut rate, mut sampled_rate) = (0.0, 0.0);
+            let mut shares = BTreeMap::<_, f64>::new();
+            for (_, growth) in partitions {
+                let offsets = growth.offsets.end - growth.offsets.start;
+                if offsets > growth.other_markers {
+                    writes.last.add(LastUse::current(look.now));
+                }
+                let own_rate = offsets as f64 / growth.seconds;
+                rate += own_rate;
+                let markers = growth.commit_markers + growth.other_markers;
+                let read = growth.records.values().sum::<i64>() + markers;
+                if read <= 0 {
+                    continue;
+                }
+                sampled_rate += own_rate;
+                for (id, records) in &growth.records {
+                    *shares.entry(*id).or_default() += own_rate * *records as f64 / read as f64;
+                }
             }
-            // Markers take offsets too, so the sample says which part of the growth is records.
-            let records: i64 = growth.records.values().sum();
-            let read = records + growth.commit_markers + growth.other_markers;
-            let rate = offsets as f64 / growth.seconds;
-            let share = |part: i64| if read > 0 { rate * part as f64 / read as f64 } else { rate };
-            *writes.per_second.get_or_insert(0.0) += share(records);
-            for (id, records) in growth.records {
-                let producer = writes.producers.entry(id).or_default();
-                *producer.per_second.get_or_insert(0.0) += share(records);
+            if sampled_rate == 0.0 {
+                writes.per_second = Some(rate);
+                continue;
+            }
+            let scale = rate / sampled_rate;
+            writes.per_second = Some(shares.values().fold(0.0, |sum, it| sum + it * scale));
+            for (id, share) in shares {
+                writes.producers.entry(id).or_default().per_second = Some(share * scale);
             }
         }
     }
