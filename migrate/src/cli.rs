@@ -74,7 +74,7 @@ enum Command {
         #[command(flatten)]
         options: ApproveOptions,
     },
-    /// Show the steps done so far, and the lag
+    /// Show each wave, the steps done so far, and the lag
     Status {
         #[command(flatten)]
         target: Target,
@@ -84,6 +84,9 @@ enum Command {
         /// Serve a read-only page and /metrics, as on 127.0.0.1:8080
         #[arg(long, value_name = "IP:PORT", value_parser = parse_address)]
         serve: Option<SocketAddr>,
+        /// Also write the page as one file, which can be sent
+        #[arg(long, value_name = "FILE", conflicts_with_all = ["watch", "serve"])]
+        html: Option<PathBuf>,
     },
     /// List who uses each cluster, by wave and topic; change nothing
     Clients {
@@ -180,11 +183,11 @@ async fn dispatch(cli: Cli, report: &Report) -> Result<(), Failure> {
         Command::Approve { target, options } => {
             commands::approve(&aimed(target)?, options, report).await
         }
-        Command::Status { target, watch: false, serve: None } => {
-            commands::status(&aimed(target)?, report).await
+        Command::Status { target, watch: false, serve: None, html } => {
+            commands::status(aimed(target)?, html.as_deref(), report).await
         }
-        Command::Status { target, watch, serve } => {
-            commands::follow(&aimed(target)?, *watch, *serve, report).await
+        Command::Status { target, watch, serve, .. } => {
+            commands::follow(aimed(target)?, *watch, *serve, report).await
         }
         Command::Clients { target, options } => {
             commands::clients(&aimed(target)?, options, report).await

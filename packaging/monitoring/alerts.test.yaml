@@ -111,3 +111,28 @@ tests:
           - { labels: '{alertname="FerryRecordsLost"}', value: 1 }
           - { labels: '{alertname="FerryReplicaDamaged"}', value: 1 }
           - { labels: '{alertname="FerryReplicaRepaired"}', value: 1 }
+
+  - name: a wave fails, another waits, the source dies, and then status ends
+    interval: 1m
+    input_series:
+      - { series: 'ferry_active_controller{job="ferry", instance="a"}', values: 1x70 }
+      - { series: 'migrate_stale{name="m"}', values: 0x50 stale }
+      - { series: 'migrate_health{name="m"}', values: 0x10 2x39 stale }
+      - { series: 'migrate_cluster_up{name="m", side="source"}', values: 1x30 0x19 stale }
+      - { series: 'migrate_cluster_up{name="m", side="destination"}', values: 1x50 stale }
+      - { series: 'migrate_wave_health{name="m", wave="a"}', values: 0x10 2x39 stale }
+      - { series: 'migrate_wave_health{name="m", wave="b"}', values: 0x30 2x19 stale }
+      - { series: 'migrate_wave_awaiting_approval{name="m", wave="b"}', values: 0x10 1x19 0x19 stale }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 10m, exp_samples: [] }
+      - expr: *firing
+        eval_time: 30m
+        exp_samples:
+          - { labels: '{alertname="MigrateWaveCritical"}', value: 1 }
+          - { labels: '{alertname="MigrateAwaitsApproval"}', value: 1 }
+      - expr: *firing
+        eval_time: 50m
+        exp_samples: [{ labels: '{alertname="MigrateCritical"}', value: 1 }]
+      - expr: *firing
+        eval_time: 60m
+        exp_samples: [{ labels: '{alertname="MigrateStatusStale"}', value: 1 }]

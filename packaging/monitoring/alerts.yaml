@@ -117,3 +117,30 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A partition has been between states for ten minutes. Check its replicas and those of __mirror_state."
+  # These need a scrape of `migrate status --serve`, and are silent without one.
+  - name: migrate
+    rules:
+      - alert: MigrateStatusStale
+        expr: 'migrate_stale == 1 or (last_over_time(migrate_stale[1h]) unless migrate_stale)'
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "migrate status has ended, hangs, or cannot use its playbook or journal. Open its page, or start it again."
+      - alert: MigrateWaveCritical
+        expr: 'migrate_wave_health == 2 and on (name) (min by (name) (migrate_cluster_up) == 1) and on (name) migrate_stale == 0'
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "The wave has halted, or its copy or its fence is broken. migrate status --wave says which."
+      - alert: MigrateCritical
+        expr: 'migrate_health == 2 unless on (name) (migrate_stale == 1 or (migrate_wave_health == 2 and on (name) (min by (name) (migrate_cluster_up) == 1)))'
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "A cluster does not answer, or the migration is broken outside its waves. migrate status says what."
+      - alert: MigrateAwaitsApproval
+        expr: 'migrate_wave_awaiting_approval == 1 or migrate_awaiting_approval == 1'
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "A confirm waits. migrate status shows its question, and the command that answers it."

@@ -26,3 +26,10 @@ async fn ferry_makes_a_complete_copy_over_tls_and_over_long_links() -> Result<()
     assert_eq!(output.stderr.matches("Ferry made a complete copy").count(), 3, "{output}");
     Ok(())
 }
+
+#[tokio::test]
+async fn status_and_clients_see_the_whole_of_two_small_estates() -> Result<()> {
+    let output = benchmark("status --partitions 20").await?;
+    assert_eq!(output.stdout.matches("| 10× estate").count(), 2, "{output}");
+    Ok(())
+}

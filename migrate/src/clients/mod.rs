@@ -20,7 +20,7 @@ use crate::journal::History;
 use crate::migration::Migration;
 use crate::playbook::Side;
 use crate::site::Site;
-pub use census::{Census, MoveState, Mover};
+pub use census::{Census, Kind, MoveState, Mover};
 use facts::Extents;
 pub use facts::{Cause, Gap};
 pub use holders::Holders;

@@ -1,7 +1,7 @@
 //! Where a migration and each of its waves stand, by the journal and the locks alone.
 
 use super::Job;
-use crate::journal::{History, Running};
+use crate::journal::{Cutover, History, Running};
 use crate::playbook::{Playbook, Step, Wave};
 use crate::report::words::count;
 use crate::report::{RunState, StepState};
@@ -30,14 +30,16 @@ impl State {
     pub fn of_wave(wave: &Wave, playbook: &Playbook, history: &History, running: &Running) -> Self {
         let (cutover, is_running) = (history.part(Some(&wave.name)), running.has(Some(&wave.name)));
         let (done, all) = (cutover.progress.finished.len(), wave.steps.len());
-        let is_restarting = cutover.restart.is_some()
-            || history
-                .restarted
-                .iter()
-                .any(|topic| playbook.wave_of(topic).is_some_and(|it| it.name == wave.name));
+        let is_restarting = || {
+            cutover.restart.is_some()
+                || history
+                    .restarted
+                    .iter()
+                    .any(|topic| playbook.wave_of(topic).is_some_and(|it| it.name == wave.name))
+        };
         if cutover.is_rolling_back() {
             Self::open(is_running, IN_ROLLBACK, "rollback")
-        } else if is_running && is_restarting {
+        } else if is_running && is_restarting() {
             Self::open(true, "is being mirrored again", "run")
         } else if cutover.rolled_back.is_some() && cutover.is_in_doubt() {
             Self::open(is_running, BACK_IN_DOUBT, "rollback")
@@ -48,7 +50,7 @@ impl State {
         } else if done == all {
             Self::new(RunState::Finished, "has finished", None)
         } else if is_running {
-            Self::open(true, format!("is running step {} of its {all}", done + 1), "run")
+            Self::open(true, format!("{} step {} of its {all}", doing(cutover), done + 1), "run")
         } else if cutover.progress.has_begun() {
             Self::open(
                 false,
@@ -103,7 +105,11 @@ impl State {
                 "run",
             )
         } else if is_running {
-            Self::open(true, format!("is running step {} of {all}", done + 1), "run")
+            Self::open(
+                true,
+                format!("{} step {} of {all}", doing(history.part(None)), done + 1),
+                "run",
+            )
         } else {
             Self::open(false, format!("is halted after {done} of {}", count(all, "step")), "run")
         }
@@ -122,12 +128,17 @@ const IN_ROLLBACK: &str = "is in the middle of a rollback";
 const BACK_IN_DOUBT: &str = "has gone back to the source, but its account is not closed";
 const DONE_IN_DOUBT: &str = "has run every step, but its account is not closed";
 
+fn doing(cutover: &Cutover) -> &'static str {
+    let is_asking = cutover.progress.attempt.as_ref().and_then(|it| it.question()).is_some();
+    if is_asking { "is waiting at" } else { "is running" }
+}
+
 /// The steps before the first wave are not all done.
 pub fn is_before_waves(playbook: &Playbook, history: &History) -> bool {
     playbook.leading_steps().last().is_some_and(|step| history.done(step).is_none())
 }
 
-/// With the step's result, or why it failed.
+/// With the step's result, its open question, or why it failed.
 pub fn of_step<'a>(
     step: &Step,
     history: &'a History,
@@ -138,7 +149,10 @@ pub fn of_step<'a>(
     }
     match (history.failure_at(step), history.attempt_at(step)) {
         (Some(failure), _) => (StepState::Failed, Some(failure)),
-        (None, Some(_)) if running.has(step.wave.as_ref()) => (StepState::Running, None),
+        (None, Some(attempt)) if running.has(step.wave.as_ref()) => match attempt.question() {
+            Some((question, _)) => (StepState::Waiting, Some(question)),
+            None => (StepState::Running, None),
+        },
         (None, Some(_)) => (StepState::Interrupted, None),
         (None, None) => (StepState::Pending, None),
     }

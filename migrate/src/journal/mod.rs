@@ -32,7 +32,7 @@ pub use reversal::{Baseline, Origin, Return, Settled, SettledPositions, Span};
 pub use stored::ByPartition;
 
 const FORMAT: u32 = 1;
-const JOURNAL_FILE: &str = "journal.jsonl";
+pub const JOURNAL_FILE: &str = "journal.jsonl";
 /// No writer holds the file this long, unless its process has been suspended.
 const WRITER_PATIENCE: Duration = Duration::from_secs(120);
 const WRITER_POLL_INTERVAL: Duration = Duration::from_millis(2);

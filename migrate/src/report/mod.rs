@@ -4,6 +4,7 @@ mod meter;
 pub mod page;
 mod screen;
 mod status;
+mod waves;
 pub mod words;
 
 use std::io::Write;
@@ -20,6 +21,7 @@ use crate::preflight::Advice;
 pub use meter::{Meter, Progress};
 use screen::Screen;
 pub use status::{PartitionStatus, RunState, StepState, StepStatus, partition_heading};
+pub use waves::{Health, Problem, Wait, WaitKind, WaveStatus, wave_lines};
 
 /// The names and fields here are the JSON format, which scripts rely on.
 #[derive(Debug, Serialize)]
@@ -104,6 +106,8 @@ pub enum Event<'a> {
     Approved(&'a ApprovalGiven),
     Step(&'a StepStatus),
     Partition(&'a PartitionStatus),
+    /// For scripts only. People get all waves as one table.
+    WaveStatus(&'a WaveStatus),
     Status {
         state: RunState,
         message: &'a str,
@@ -111,6 +115,9 @@ pub enum Event<'a> {
         per_second: Option<u64>,
         seconds_left: Option<u64>,
         next: Option<&'a str>,
+        health: Health,
+        problems: &'a [Problem],
+        waits_for: Option<&'a Wait>,
     },
     Client {
         #[serde(flatten)]
@@ -226,6 +233,11 @@ impl Report {
     /// Replaces what the last call drew on the terminal.
     pub fn redraw(&self, lines: &[String]) {
         self.screen.redraw(lines);
+    }
+
+    /// For people only. No line is wrapped, so that its commands can be copied.
+    pub fn table(&self, lines: &[(page::Tone, String)]) {
+        self.screen.table(lines);
     }
 
     /// For people only, with the time.

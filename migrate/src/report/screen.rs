@@ -9,6 +9,7 @@ use console::{Style, Term};
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
+use super::page::Tone;
 use super::words::{self, count, number, printable};
 use super::{Event, PartitionStatus, Progress, StepState, StepStatus, Summary, partition_heading};
 use crate::preflight::{Advice, Severity};
@@ -122,6 +123,7 @@ impl Screen {
                 let (who, question) = (given.approval.who(), &given.approval.question);
                 self.line("✓ ", plain().green(), &format!("Approved by {who}: {question}"));
             }
+            Event::WaveStatus(_) => {}
             Event::Step(step) => self.step(step),
             Event::Partition(partition) => self.partition(partition, position),
             Event::Status { message, next, .. } => {
@@ -167,6 +169,19 @@ impl Screen {
     pub fn heading(&self, title: &str) {
         self.gap();
         self.line(title, plain().bold(), "");
+    }
+
+    pub fn table(&self, lines: &[(Tone, String)]) {
+        for (tone, line) in lines {
+            let style = match tone {
+                Tone::Good => plain().green(),
+                Tone::Plain => plain(),
+                Tone::Warn => plain().yellow(),
+                Tone::Bad => plain().red(),
+            };
+            self.line(&printable(line), style, "");
+        }
+        self.gap();
     }
 
     pub fn size(&self) -> Option<(usize, usize)> {
@@ -268,7 +283,7 @@ impl Screen {
             StepState::Done => plain().green(),
             StepState::Running => plain().cyan(),
             StepState::Failed => plain().red(),
-            StepState::Interrupted => plain().yellow(),
+            StepState::Waiting | StepState::Interrupted => plain().yellow(),
             StepState::Pending => plain().dim(),
         };
         self.line(&step.label(), style, step.message.as_deref().unwrap_or_default());

@@ -12,6 +12,9 @@ const NAME_WIDTH: usize = 25;
 pub enum StepState {
     Done,
     Running,
+    /// For an answer. Scripts have always known that as `running`.
+    #[serde(rename = "running")]
+    Waiting,
     Failed,
     Interrupted,
     Pending,
@@ -53,6 +56,7 @@ impl StepState {
         match self {
             Self::Done => "done",
             Self::Running => "running",
+            Self::Waiting => "waiting",
             Self::Failed => "failed",
             Self::Interrupted => "cut off",
             Self::Pending => "",

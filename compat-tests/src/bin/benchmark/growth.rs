@@ -24,7 +24,7 @@ const USUAL_CONNECTIONS: usize = 100;
 const WRITES_PER_CONNECTION: usize = 200;
 const BYSTANDER_PAUSE: Duration = Duration::from_millis(10);
 
-fn tenfold(work: &str, [usual, larger]: [Duration; 2]) -> Score {
+pub fn tenfold(work: &str, [usual, larger]: [Duration; 2]) -> Score {
     let usual = ("the usual size", Figure::seconds(usual));
     Score::new(work, Figure::seconds(larger), usual, Target::AtMost(10.0))
 }

@@ -10,6 +10,7 @@ mod estate;
 mod failover;
 mod growth;
 mod load;
+mod looking;
 mod mirror_maker;
 mod plot;
 mod produce;
@@ -51,6 +52,8 @@ enum Benchmark {
     Backlog,
     /// Ten times the connections.
     Connections,
+    /// `migrate status` and `migrate clients` on ten times the estate.
+    Status,
     /// How long writes pause when a leader dies, on Ferry and on Kafka 4.4.
     Failover,
     /// How closely a copy keeps to a throttle, and to a quota of the source.
@@ -111,6 +114,7 @@ impl Benchmark {
             Self::Partitions => growth::partitions_and_groups(options).await,
             Self::Backlog => growth::backlog(options).await,
             Self::Connections => growth::connections(options).await,
+            Self::Status => looking::run(options).await,
             Self::Failover => failover::run(options).await,
             Self::Throttle => throttle::run(options).await,
             Self::Scrubber => scrubber::run(options).await,

@@ -2,6 +2,7 @@
 
 mod browser;
 mod changes;
+mod chromium;
 mod clients;
 mod live;
 mod old_cluster;

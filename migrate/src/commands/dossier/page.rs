@@ -16,7 +16,7 @@ impl Dossier<'_> {
             Some(wave) => format!("Migration report: {}, wave {wave}", self.name),
             None => format!("Migration report: {}", self.name),
         };
-        let mut page = Page::new(&title, None);
+        let mut page = Page::new(&title);
         let (tone, verdict) = match (self.result, warnings.len()) {
             (Ending::Finished, _) if self.partitions.iter().all(|it| it.equal == 0) => {
                 (Tone::Warn, "Finished, but no record was compared".to_owned())

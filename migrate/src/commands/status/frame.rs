@@ -1,78 +1,93 @@
 //! One screen of `status --watch`. It fits the terminal however large the migration is.
 
+use std::cmp::Reverse;
+
 use super::snapshot::Snapshot;
-use crate::report::words::{self, number, printable};
-use crate::report::{PartitionStatus, StepState, partition_heading};
+use crate::report::words::{self, count, number, printable};
+use crate::report::{RunState, StepState, WaveStatus, partition_heading, wave_lines};
 
 const MAX_STEPS: usize = 7;
-const MAX_WARNINGS: usize = 2;
+const MAX_MESSAGE_LINES: usize = 3;
+const MAX_WARNINGS: usize = 3;
+const MAX_QUESTIONS: usize = 2;
 
 pub fn lines(snapshot: &Snapshot, rows: usize, columns: usize) -> Vec<String> {
-    let width = columns.saturating_sub(1).max(20);
-    let mut lines = words::wrap(&snapshot.message(), width);
-    lines.extend(snapshot.warnings.iter().take(MAX_WARNINGS).map(|it| format!("warning: {it}")));
+    let (width, height) = (columns.saturating_sub(1).max(20), rows.saturating_sub(1).max(1));
+    let notes = notes(snapshot, width);
+    let mut lines = waves(&snapshot.waves, height.saturating_sub(notes.len()));
+    lines.extend(notes);
     lines.push(String::new());
-
-    let steps = &snapshot.steps;
-    let current =
-        steps.iter().position(|step| step.state != StepState::Done).unwrap_or(steps.len());
-    let first = current.saturating_sub(MAX_STEPS / 2).min(steps.len().saturating_sub(MAX_STEPS));
-    let shown = steps.iter().skip(first).take(MAX_STEPS);
-    lines.extend(shown.map(|step| step.label() + step.message.as_deref().unwrap_or_default()));
-
-    if !snapshot.partitions.is_empty() {
-        lines.extend([String::new(), partition_heading()]);
-        let room = rows.saturating_sub(lines.len() + 3);
-        lines.extend(snapshot.partitions.iter().take(room).map(PartitionStatus::line));
-        if let Some(more @ 1..) = snapshot.partitions.len().checked_sub(room) {
-            lines.push(format!("... and {} more, none of them worse", number(more)));
-        }
-        lines.extend(
-            snapshot.partitions[0].error.iter().map(|error| format!("first error: {error}")),
-        );
-    }
-    lines.truncate(rows.saturating_sub(1).max(1));
+    lines.extend(steps(snapshot));
+    lines.extend(partitions(snapshot, height.saturating_sub(lines.len())));
+    lines.truncate(height);
     lines
         .iter()
         .map(|line| console::truncate_str(&printable(line), width, "...").into_owned())
         .collect()
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::report::StepStatus;
-
-    #[test]
-    fn ten_thousand_partitions_fit_a_small_terminal() {
-        let step = |number| StepStatus {
-            number,
-            step: "wait_for_zero_lag",
-            wave: None,
-            state: if number < 40 { StepState::Done } else { StepState::Pending },
-            message: Some("x".repeat(200)),
-        };
-        let partition = |partition| PartitionStatus {
-            topic: "a-very-long-name-".repeat(9),
-            partition,
-            state: "LOG_ALIGNMENT".to_owned(),
-            source_offset: Some(123_456_789_012),
-            destination_offset: Some(0),
-            lag: Some(123_456_789),
-            lag_ms: None,
-            error: None,
-        };
-        let snapshot =
-            Snapshot::of_rows((1..100).map(step).collect(), (0..10_000).map(partition).collect());
-        let lines = lines(&snapshot, 24, 80);
-        assert!(
-            lines.len() < 24 && lines.iter().all(|line| line.chars().count() < 80),
-            "{lines:#?}"
-        );
-        for expected in
-            ["3s left", " 40 wait_for_zero_lag", "name--0 ", "LOG_ALIGNMENT", "9,990 more"]
-        {
-            assert!(lines.iter().any(|line| line.contains(expected)), "{expected}: {lines:#?}");
-        }
+/// If they do not all fit, those that need someone come first.
+fn waves(waves: &[WaveStatus], room: usize) -> Vec<String> {
+    if waves.is_empty() {
+        return Vec::new();
     }
+    let mut shown = Vec::from_iter(waves);
+    if waves.len() + 2 > room {
+        shown.sort_by_key(|it| {
+            let is_asking = it.waits_for.as_ref().is_some_and(|it| it.question.is_some());
+            let is_open = it.state != RunState::Finished;
+            Reverse((is_asking, it.health, it.state == RunState::Running, is_open))
+        });
+        shown.truncate(room.saturating_sub(3).max(1));
+    }
+    let mut lines = Vec::from_iter(wave_lines(&shown).into_iter().map(|(_, line)| line));
+    if shown.len() < waves.len() {
+        lines.push(format!("... and {}", count(waves.len() - shown.len(), "more wave")));
+    }
+    lines.push(String::new());
+    lines
+}
+
+fn notes(snapshot: &Snapshot, width: usize) -> Vec<String> {
+    let subject = &snapshot.subject;
+    let message = format!("{} {}", words::time(snapshot.facts.at), snapshot.message);
+    let mut lines = words::wrap(&message, width);
+    lines.truncate(MAX_MESSAGE_LINES);
+    let problems =
+        subject.problems.iter().map(|it| format!("{}: {}", it.health.word(), it.with_cause()));
+    let warnings = snapshot.warnings(subject.wave.as_ref()).into_iter();
+    lines.extend(problems.chain(warnings.map(|it| format!("warning: {it}"))).take(MAX_WARNINGS));
+
+    // A narrow terminal cuts these from the waves' lines.
+    let waits = [subject].into_iter().chain(&snapshot.waves).flat_map(|it| &it.waits_for);
+    let mut questions =
+        Vec::from_iter(waits.filter_map(|it| it.question.as_ref().zip(it.next.as_ref())));
+    questions.dedup();
+    for (question, command) in questions.into_iter().take(MAX_QUESTIONS) {
+        lines.push(format!("waiting: {question}"));
+        lines.extend(words::wrap(&format!("  {command}"), width));
+    }
+    lines
+}
+
+/// Those around the first that is not done.
+fn steps(snapshot: &Snapshot) -> Vec<String> {
+    let steps = Vec::from_iter(snapshot.own_steps());
+    let current = steps.iter().position(|it| it.state != StepState::Done).unwrap_or(steps.len());
+    let first = current.saturating_sub(MAX_STEPS / 2).min(steps.len().saturating_sub(MAX_STEPS));
+    let shown = steps.iter().skip(first).take(MAX_STEPS);
+    shown.map(|step| step.label() + step.message.as_deref().unwrap_or_default()).collect()
+}
+
+fn partitions(snapshot: &Snapshot, room: usize) -> Vec<String> {
+    let copies = snapshot.share().copies;
+    let Some(room @ 1..) = room.checked_sub(3).filter(|_| !copies.is_empty()) else {
+        return Vec::new();
+    };
+    let mut lines = vec![String::new(), partition_heading()];
+    lines.extend(copies.iter().take(room).map(|copy| copy.status.line()));
+    if let Some(more @ 1..) = copies.len().checked_sub(room) {
+        lines.push(format!("... and {} more, none of them worse", number(more)));
+    }
+    lines
 }

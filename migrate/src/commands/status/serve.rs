@@ -1,32 +1,32 @@
-//! `status --serve`: a read-only page, and `/metrics`.
+//! `status --serve`: read-only pages, and `/metrics`.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
 
+use axum::Extension;
 use axum::Router;
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::extract::{Path, RawQuery, Request};
+use axum::http::{StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::snapshot::{Snapshot, Trend};
+use super::metrics;
+use super::pages::{Pages, SCRIPT};
+use super::snapshot::Snapshot;
+use crate::commands::dossier::Dossiers;
 use crate::failure::{Failure, Result};
-use crate::playbook::Playbook;
-use crate::report::page::{Page, Tone, cell};
-use crate::report::words::{self, number};
-use crate::report::{Event, Report, RunState, StepState};
+use crate::report::{Event, Report};
 
-const RELOAD_EVERY: Duration = Duration::from_secs(3);
-const WORST_PARTITIONS: usize = 15;
-const HTML: &str = "text/html; charset=utf-8";
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// Requests are answered from the latest look, so they put no load on a cluster.
-type Latest = Arc<Mutex<Option<[String; 2]>>>;
+/// Requests are answered from the latest snapshot, so they put no load on a cluster.
+type Latest = Arc<Mutex<Option<Arc<Snapshot>>>>;
+type Now = Extension<Arc<Snapshot>>;
 
 pub struct Server {
     latest: Latest,
@@ -50,30 +50,47 @@ impl Server {
         });
 
         let latest = Latest::default();
-        let route = |index, kind| {
-            get(async move |State(latest), headers| answer(&latest, &headers, index, kind))
-        };
-        let routes = Router::new().route("/", route(0, HTML)).route("/metrics", route(1, METRICS));
-        let server = axum::serve(listener, routes.with_state(Arc::clone(&latest)));
+        let routes = routes().layer(middleware::from_fn_with_state(latest.clone(), admit));
+        let server = axum::serve(listener, routes);
         Ok(Self { latest, _task: AbortOnDropHandle::new(tokio::spawn(server.into_future())) })
     }
 
-    pub fn show(&self, playbook: &Playbook, snapshot: &Snapshot, trend: &Trend) {
-        *self.latest.lock() =
-            Some([page(playbook, snapshot, trend), metrics(&playbook.name, snapshot)]);
+    pub fn show(&self, snapshot: &Arc<Snapshot>) {
+        *self.latest.lock() = Some(snapshot.clone());
     }
 }
 
-fn answer(latest: &Latest, headers: &HeaderMap, index: usize, kind: &'static str) -> Response {
-    if !headers.get(header::HOST).and_then(|host| host.to_str().ok()).is_some_and(is_local) {
+fn routes() -> Router {
+    let script = ([(header::CONTENT_TYPE, "text/javascript")], include_str!("live.js"));
+    Router::new()
+        .route("/", get(front))
+        .route("/download", get(async |now| download(now, None)))
+        .route("/report", get(async |now| report(now, None).await))
+        .route("/waves/{name}", get(wave))
+        .route("/waves/{name}/download", get(async |now, Path(name)| download(now, Some(name))))
+        .route("/waves/{name}/report", get(async |now, Path(name)| report(now, Some(name)).await))
+        .route("/topics/{name}", get(topic))
+        .route(
+            "/metrics",
+            get(async |Extension(now): Now| {
+                ([(header::CONTENT_TYPE, METRICS)], metrics::text(now))
+            }),
+        )
+        .route(SCRIPT, get(script))
+}
+
+async fn admit(State(latest): State<Latest>, mut request: Request, next: Next) -> Response {
+    let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
+    if !host.is_some_and(is_local) {
         return (StatusCode::FORBIDDEN, "Open this page as localhost or 127.0.0.1.\n")
             .into_response();
     }
-    match &*latest.lock() {
-        Some(texts) => ([(header::CONTENT_TYPE, kind)], texts[index].clone()).into_response(),
-        None => (StatusCode::SERVICE_UNAVAILABLE, [(header::REFRESH, "1")], "Starting.\n")
-            .into_response(),
-    }
+    let Some(snapshot) = latest.lock().clone() else {
+        return (StatusCode::SERVICE_UNAVAILABLE, [(header::REFRESH, "1")], "Starting.\n")
+            .into_response();
+    };
+    request.extensions_mut().insert(snapshot);
+    ([(header::CACHE_CONTROL, "no-store")], next.run(request).await).into_response()
 }
 
 /// Another site's name could be made to resolve to loopback, and its scripts then read the page.
@@ -84,67 +101,49 @@ fn is_local(host: &str) -> bool {
         || name.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
-fn page(playbook: &Playbook, snapshot: &Snapshot, trend: &Trend) -> String {
-    let mut page = Page::new(&format!("Migration: {}", playbook.name), Some(RELOAD_EVERY));
-    page.aside(format!("From {} to {}", playbook.source.bootstrap, playbook.destination.bootstrap));
-    let (tone, verdict) = match snapshot.state {
-        RunState::NotStarted => (Tone::Warn, "Not started"),
-        RunState::Running => (Tone::Warn, "Running"),
-        RunState::Unfinished => (Tone::Bad, "Halted"),
-        RunState::Finished => (Tone::Good, "Finished"),
-        RunState::RolledBack => (Tone::Warn, "Rolled back"),
-    };
-    page.banner(tone, verdict, &snapshot.message());
-    page.list("Warnings", &snapshot.warnings);
-    page.chart("Total lag, in offsets", &trend.lags());
-    let partitions = snapshot.partitions.iter().take(WORST_PARTITIONS).map(|it| {
-        let behind = it.lag_ms.map(|ms| words::duration(Duration::from_millis(ms.unsigned_abs())));
-        let state =
-            it.error.as_ref().map_or(it.state.clone(), |error| format!("{}: {error}", it.state));
-        let name = format!("{}-{}", it.topic, it.partition);
-        [
-            name,
-            cell(it.source_offset),
-            cell(it.destination_offset),
-            cell(it.lag.map(number)),
-            cell(behind),
-            state,
-        ]
-    });
-    let columns = ["Partition", "#Source", "#Copied", "#Lag", "#Behind by", "State"];
-    page.table("Partitions, the worst first", columns, partitions);
-    if let Some(more @ 1..) = snapshot.partitions.len().checked_sub(WORST_PARTITIONS) {
-        page.aside(format!("And {} more, none of them worse.", number(more)));
-    }
-    let steps = snapshot.steps.iter().map(|it| {
-        let (name, message) = (words::step(it.step, it.wave.as_deref()), it.message.clone());
-        [it.number.to_string(), name, it.state.word().to_owned(), message.unwrap_or_default()]
-    });
-    page.table("Steps", ["#No.", "Step", "State", "Result"], steps);
-    page.finish()
+async fn front(Extension(now): Now, RawQuery(query): RawQuery) -> Html<String> {
+    let query = query.unwrap_or_default();
+    let wanted = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "q");
+    Html(Pages::live(&now).front(&wanted.unwrap_or_default().1))
 }
 
-/// A playbook's name has no character that a label must escape. What is unknown is left out.
-fn metrics(name: &str, snapshot: &Snapshot) -> String {
-    let Snapshot { steps, partitions, state, .. } = snapshot;
-    let done = steps.iter().filter(|step| step.state == StepState::Done).count();
-    let failing = partitions.iter().filter(|it| it.error.is_some()).count();
-    let gauges = [
-        ("steps", "Steps in the playbook.", Some(steps.len() as u64)),
-        ("steps_done", "Steps that have finished.", Some(done as u64)),
-        ("running", "1 while a run is under way.", Some((*state == RunState::Running).into())),
-        ("partitions", "Partitions in the mirror.", Some(partitions.len() as u64)),
-        ("partitions_failing", "Partitions with an error.", Some(failing as u64)),
-        ("lag_offsets", "Offsets that are not copied yet.", snapshot.lag.map(i64::unsigned_abs)),
-        ("offsets_per_second", "The rate of the copy.", snapshot.per_second),
-        ("seconds_left", "Until the lag is gone, at this rate.", snapshot.seconds_left),
-    ];
-    let lines = gauges.into_iter().filter_map(|(gauge, help, value)| {
-        let gauge = format!("migrate_{gauge}");
-        Some(format!(
-            "# HELP {gauge} {help}\n# TYPE {gauge} gauge\n{gauge}{{name=\"{name}\"}} {}\n",
-            value?
-        ))
-    });
-    lines.collect()
+async fn wave(Extension(now): Now, Path(name): Path<String>) -> Response {
+    match now.wave(&name) {
+        Some(wave) => Html(Pages::live(&now).wave(wave)).into_response(),
+        None => missing(&now, &format!("There is no wave {name} here.")),
+    }
+}
+
+async fn topic(Extension(now): Now, Path(name): Path<String>) -> Response {
+    match Pages::live(&now).topic(&name) {
+        Some(page) => Html(page).into_response(),
+        None => missing(&now, &format!("No topic {name} has been seen.")),
+    }
+}
+
+fn download(Extension(now): Now, wave: Option<String>) -> Response {
+    let (pages, name) = (Pages::file(&now), &now.facts.job().playbook.name);
+    let (name, page) = match wave.map(|wave| (now.wave(&wave), wave)) {
+        None => (name.clone(), pages.front("")),
+        Some((Some(status), wave)) => (format!("{name}-{wave}"), pages.wave(status)),
+        Some((None, wave)) => return missing(&now, &format!("There is no wave {wave} here.")),
+    };
+    let disposition = format!("attachment; filename=\"{name}.html\"");
+    ([(header::CONTENT_DISPOSITION, disposition)], Html(page)).into_response()
+}
+
+async fn report(Extension(now): Now, wave: Option<String>) -> Response {
+    // The name becomes part of a path, so it must be one of the playbook's.
+    if let Some(name) = wave.as_ref().filter(|name| now.wave(name).is_none()) {
+        return missing(&now, &format!("There is no wave {name} here."));
+    }
+    let path = Dossiers::folder(now.facts.job(), wave.as_ref()).join("report.html");
+    match tokio::fs::read(&path).await {
+        Ok(page) => Html(page).into_response(),
+        Err(error) => missing(&now, &format!("Cannot read {}: {error}", path.display())),
+    }
+}
+
+fn missing(snapshot: &Snapshot, message: &str) -> Response {
+    (StatusCode::NOT_FOUND, Html(Pages::live(snapshot).missing(message))).into_response()
 }

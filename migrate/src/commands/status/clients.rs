@@ -1,0 +1,123 @@
+//! The census of clients, as `status` shows it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::records::Records;
+use crate::clients::{self, Cause, Census, Detail, Kind, MoveState, Placement, Watcher};
+use crate::failure::{Failure, Result};
+use crate::playbook::{Action, Side};
+
+/// One client, as far as one wave is concerned.
+pub struct Client {
+    /// With its kind, as in "group billing".
+    pub name: String,
+    id: String,
+    kind: Kind,
+    pub state: MoveState,
+    pub topics: BTreeSet<String>,
+    /// What each cluster has seen of it.
+    pub detail: String,
+    is_active_on_source: bool,
+    /// It has used the source since its wave was cut over.
+    pub is_late: bool,
+}
+
+impl Client {
+    pub fn state_word(&self) -> &'static str {
+        match self.state {
+            MoveState::NotMoved => "not moved",
+            MoveState::Unknown => "unknown",
+            MoveState::Moved => "moved",
+            MoveState::Idle => "idle",
+        }
+    }
+
+    /// Whether this step cannot end while the client goes on as it does.
+    pub fn holds_up(&self, action: &Action) -> bool {
+        let writes = matches!(self.kind, Kind::Writers | Kind::TransactionalId);
+        let reads = self.kind == Kind::Group;
+        self.is_active_on_source
+            && match action {
+                Action::FenceSource(_) | Action::WaitForZeroLag { .. } => writes,
+                Action::StopMirror(it) => {
+                    !it.force && (writes || (reads && !it.allow_active_groups))
+                }
+                Action::MoveGroups { groups, .. } => {
+                    reads && groups.as_ref().is_none_or(|it| it.matches(&self.id))
+                }
+                Action::VerifyRetired(_) => true,
+                _ => false,
+            }
+    }
+}
+
+pub struct Clients {
+    /// Those that have not moved come first.
+    pub all: Vec<Client>,
+    /// Each group with its topics, whether or not the playbook selects them.
+    pub groups: BTreeMap<String, BTreeSet<String>>,
+    /// What no census of these clusters can show.
+    pub limits: Vec<String>,
+    /// What this one was denied, or failed to see.
+    pub failures: Vec<String>,
+}
+
+impl Clients {
+    /// With a cluster down, any count would be too low.
+    pub async fn look(watcher: &mut Watcher, records: &Records) -> Result<Self> {
+        let placement = Placement { playbook: &records.settled, history: &records.history };
+        let census = watcher.census(placement, records.job.wave.as_deref()).await;
+        match census.unreached.first() {
+            Some(side) => Err(Failure::unfinished(format!("the {side} does not answer"))),
+            None => Ok(Self::of(&census)),
+        }
+    }
+
+    fn of(census: &Census) -> Self {
+        let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
+        let mut sightings = HashMap::<_, Vec<&clients::Client>>::new();
+        for client in &census.clients {
+            let kind = match client.detail {
+                Detail::Group { .. } => Kind::Group,
+                Detail::Writers { .. } => Kind::Writers,
+                Detail::TransactionalId { .. } => Kind::TransactionalId,
+                Detail::Connection(_) => Kind::Reader,
+                Detail::Logged(_) => continue,
+            };
+            if kind == Kind::Group {
+                groups.entry(client.name.clone()).or_default().extend(client.topics.clone());
+            }
+            if client.place.selected {
+                sightings
+                    .entry((&client.place.wave, kind as u8, &client.name))
+                    .or_default()
+                    .push(client);
+            }
+        }
+        let all = census.movers.iter().map(|mover| {
+            let seen =
+                sightings.remove(&(&mover.wave, mover.kind as u8, &mover.name)).unwrap_or_default();
+            let on_source = || seen.iter().filter(|it| it.cluster == Side::Source);
+            let details = seen
+                .iter()
+                .map(|it| format!("On the {}: {}.", it.cluster, it.describe(census.time)));
+            Client {
+                name: mover.to_string(),
+                id: mover.name.clone(),
+                kind: mover.kind,
+                state: mover.state,
+                topics: mover.topics.clone(),
+                detail: Vec::from_iter(details).join(" "),
+                is_active_on_source: on_source().any(|it| it.active),
+                is_late: mover.state == MoveState::NotMoved && on_source().any(|it| it.after_cut),
+            }
+        });
+        let mut all = Vec::from_iter(all);
+        all.sort_by_key(|it| (it.state, !it.is_active_on_source));
+        let gaps = |is_limit: bool| {
+            let alike = census.gaps.iter().filter(|it| (it.cause == Cause::Limit) == is_limit);
+            alike.map(|it| format!("On the {}: {}", it.cluster, it.message)).collect()
+        };
+        Self { all, groups, limits: gaps(true), failures: gaps(false) }
+    }
+}

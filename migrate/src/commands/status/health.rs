@@ -1,0 +1,243 @@
+//! What is wrong with a wave, or with a whole migration.
+
+use std::cmp::Reverse;
+
+use ferry_wire::mirror::MirrorState;
+
+use super::sightings::Seen;
+use super::snapshot::{Facts, Partition, Share};
+use super::trend::STALLED_AFTER;
+use crate::commands::fences;
+use crate::commands::state::is_before_waves;
+use crate::journal::{Cutover, History};
+use crate::playbook::{Side, Wave};
+use crate::report::words::{self, count, some_of};
+use crate::report::{Problem, RunState};
+
+pub struct Judge<'a> {
+    pub facts: &'a Facts,
+    /// `None` for the whole migration.
+    pub wave: Option<&'a Wave>,
+    pub share: &'a Share<'a>,
+}
+
+impl Judge<'_> {
+    /// The worst first.
+    pub fn problems(&self) -> Vec<Problem> {
+        let mut problems = Vec::from_iter(self.facts.unreadable.clone());
+        problems.extend(self.clusters());
+        problems.extend(self.copies());
+        problems.extend(self.missing_copies());
+        problems.extend(self.fences());
+        problems.extend(self.halts());
+        problems.extend(self.late_clients());
+        problems.sort_by_key(|problem| Reverse(problem.health));
+        problems
+    }
+
+    fn history(&self) -> &History {
+        &self.facts.records.history
+    }
+
+    fn name(&self) -> Option<&String> {
+        self.wave.map(|wave| &wave.name)
+    }
+
+    /// What is cut over at one time, of all that is judged.
+    fn parts(&self) -> Vec<(Option<&String>, &Cutover)> {
+        let names = match (self.wave, &*self.facts.job().playbook.waves) {
+            (None, waves @ [_, ..]) => waves.iter().map(|wave| Some(&wave.name)).collect(),
+            _ => vec![self.name()],
+        };
+        names.into_iter().map(|name| (name, self.history().part(name))).collect()
+    }
+
+    fn is_promoted(&self) -> bool {
+        self.parts().iter().all(|(_, it)| it.promotion().is_some() && !it.is_rolling_back())
+    }
+
+    /// Where these topics are, if several waves are judged.
+    fn among<'t>(&self, topics: impl IntoIterator<Item = &'t String>) -> String {
+        self.in_waves(Vec::from_iter(self.facts.waves_of(topics)))
+    }
+
+    fn in_waves(&self, waves: Vec<&String>) -> String {
+        match waves.len() {
+            _ if self.wave.is_some() => String::new(),
+            0 => String::new(),
+            1 => format!(" in wave {}", some_of(waves)),
+            _ => format!(" in waves {}", some_of(waves)),
+        }
+    }
+
+    fn clusters(&self) -> Vec<Problem> {
+        let sightings = &self.facts.sightings;
+        let mut problems = Vec::from_iter(silence(Side::Destination, &sightings.mirror));
+        problems.extend(silence(Side::Source, &sightings.source).map(|problem| {
+            if !self.is_promoted() {
+                return problem;
+            }
+            let message = format!("{}. It is needed only to go back", problem.message);
+            Problem::warning(message).because(problem.cause)
+        }));
+        if let Some(failure) = sightings.clients.failure.as_ref().filter(|_| problems.is_empty()) {
+            let cause = Some(failure.message.clone());
+            problems.push(Problem::warning("The clients cannot be seen").because(cause));
+        }
+        if let Some(failure) = sightings.clients.current().and_then(|it| it.failures.first()) {
+            problems.push(
+                Problem::warning("Not all clients can be seen").because(Some(failure.clone())),
+            );
+        }
+        let is_copying = self.share.copies.iter().any(|it| it.is_live());
+        let errors = sightings.mirror().filter(|_| is_copying).map(|it| &it.refresh_errors);
+        if let Some(error) = errors.and_then(|errors| errors.first()) {
+            let message = "The mirror cannot keep all topics, configs, groups and ACLs up to date";
+            problems.push(Problem::warning(message).because(Some(error.clone())));
+        }
+        problems
+    }
+
+    fn copies(&self) -> Vec<Problem> {
+        let those = |is_one: fn(&Partition) -> bool| {
+            let found = Vec::from_iter(self.share.copies.iter().filter(|it| is_one(it)));
+            let (worst, place) =
+                (found.first()?, self.among(found.iter().map(|it| &it.status.topic)));
+            let text =
+                format!("{}{place}, such as {}", count(found.len(), "partition"), worst.name());
+            Some((text, worst.status.error.clone()))
+        };
+        let mut problems = Vec::new();
+        if let Some((those, error)) = those(Partition::is_failing) {
+            problems
+                .push(Problem::critical(format!("The copy has FAILED for {those}")).because(error));
+        }
+        if let Some((those, _)) = those(|it| it.is_stalled) {
+            let time = words::duration(STALLED_AFTER);
+            problems.push(Problem::critical(format!(
+                "The copy has stalled for over {time} on {those}"
+            )));
+        }
+        if let Some((those, _)) = those(|it| it.state == MirrorState::Paused) {
+            problems.push(Problem::warning(format!("The copy is paused for {those}")));
+        }
+        let is_unknown = |it: &Partition| {
+            it.is_live()
+                && it.status.lag.is_none()
+                && !it.is_failing()
+                && it.state != MirrorState::Paused
+        };
+        if let Some((those, _)) = those(is_unknown) {
+            problems.push(Problem::warning(format!("The lag is unknown for {those}")));
+        }
+        problems
+    }
+
+    /// Topics that the journal takes to be mirrored, and that are not.
+    fn missing_copies(&self) -> Option<Problem> {
+        let (history, mirror) = (self.history(), self.facts.sightings.mirror.current()?);
+        let is_expected = |wave: Option<&String>| {
+            let cutover = history.part(wave);
+            let began = history.last(wave, "discover_topics").map(|done| done.ended);
+            began.is_some_and(|began| Some(began) < self.facts.sightings.mirror.at)
+                && history.last(wave, "delete_mirror").is_none()
+                && !cutover.is_stop_decided
+                && cutover.rolled_back.is_none()
+                && !history.part(None).is_stop_decided
+        };
+        if mirror.is_none() {
+            let is_missed = self.parts().iter().any(|(wave, _)| is_expected(*wave));
+            return is_missed.then(|| Problem::critical("The mirror is gone from the destination"));
+        }
+        let stopped =
+            self.share.copies.iter().filter(|it| !it.is_live() && it.status.partition == 0);
+        let topics = stopped.map(|it| &it.status.topic).filter(|topic| {
+            let wave = self.facts.wave_of(topic);
+            is_expected(wave)
+                && !self.facts.running.has(wave)
+                && !history.restarted.contains(*topic)
+        });
+        let topics = Vec::from_iter(topics);
+        (!topics.is_empty()).then(|| {
+            let (place, topics) = (self.among(topics.iter().copied()), some_of(topics));
+            Problem::critical(format!(
+                "The copy was stopped outside this playbook{place}: {topics}"
+            ))
+        })
+    }
+
+    fn fences(&self) -> Vec<Problem> {
+        let sightings = &self.facts.sightings;
+        let sides = [
+            (Side::Source, &sightings.source_fences, sightings.source.current().is_some()),
+            (
+                Side::Destination,
+                &sightings.destination_fences,
+                sightings.mirror.current().is_some(),
+            ),
+        ];
+        let problems = sides.into_iter().filter_map(|(side, seen, is_up)| {
+            let mut fenced = self.parts();
+            fenced.retain(|(_, cutover)| fences::of(cutover, side).is_some());
+            if let Some(failure) = seen.failure.as_ref().filter(|_| is_up && !fenced.is_empty()) {
+                let message = format!("The {side}'s fence cannot be seen");
+                return Some(Problem::warning(message).because(Some(failure.message.clone())));
+            }
+            let gaps = seen.current()?;
+            let open = Vec::from_iter(
+                fenced.iter().filter_map(|(wave, _)| gaps.get(&wave.cloned())).flatten(),
+            );
+            (!open.is_empty()).then(|| {
+                let (place, topics) = (self.among(open.iter().copied()), some_of(open));
+                Problem::critical(format!("The {side}'s fence is NOT in place on {topics}{place}"))
+            })
+        });
+        problems.collect()
+    }
+
+    /// Work that has begun, and that no process is at. To stand between two waves is no halt.
+    fn halts(&self) -> Vec<Problem> {
+        let (playbook, history) = (&self.facts.job().playbook, self.history());
+        let waves = self.wave.map_or(&*playbook.waves, std::slice::from_ref);
+        let states = waves.iter().map(|wave| (&wave.name, self.facts.state(Some(wave))));
+        let halted = states.filter(|(_, it)| it.state == RunState::Unfinished);
+        let mut problems = Vec::from_iter(
+            halted.map(|(name, it)| Problem::critical(format!("Wave {name} {}", it.phrase))),
+        );
+        if self.wave.is_some() || !problems.is_empty() {
+            return problems;
+        }
+        let (whole, shared) = (self.facts.state(None), &history.part(None).progress);
+        let is_between_waves = !playbook.waves.is_empty()
+            && !is_before_waves(playbook, history)
+            && playbook.steps.iter().any(|step| history.is_left(step, playbook));
+        if whole.state == RunState::Unfinished && !is_between_waves {
+            problems.push(Problem::critical(format!("The migration {}", whole.phrase)));
+        } else if let Some(attempt) =
+            shared.attempt.as_ref().filter(|_| whole.state == RunState::Unfinished)
+        {
+            problems
+                .push(Problem::critical(format!("The shared step {} has not ended", attempt.step)));
+        }
+        problems
+    }
+
+    /// What such a client writes reaches nobody, and what it reads is old.
+    fn late_clients(&self) -> Option<Problem> {
+        let late = Vec::from_iter(self.share.clients.iter().filter(|it| it.is_late));
+        let place = self.among(late.iter().flat_map(|it| &it.topics));
+        let names = some_of(late.iter().map(|it| &it.name));
+        let message = format!("Still on the source after the cutover{place}: {names}");
+        (!late.is_empty()).then(|| Problem::warning(message))
+    }
+}
+
+fn silence<T>(side: Side, seen: &Seen<T>) -> Option<Problem> {
+    let failure = seen.failure.as_ref()?;
+    let message = match seen.at {
+        _ if failure.is_stranger => format!("The {side} is not the cluster that the journal knows"),
+        Some(time) => format!("The {side} has not answered since {}", words::time(time)),
+        None => format!("The {side} does not answer"),
+    };
+    Some(Problem::critical(message).because(Some(failure.message.clone())))
+}
