@@ -4,7 +4,7 @@ import org.apache.kafka.streams.KafkaStreams;
 import org.apache.kafka.streams.StreamsBuilder;
 
 /**
- * Usage: CountWords BOOTSTRAP STATE_FOLDER INPUT_TOPIC OUTPUT_TOPIC
+ * Usage: CountWords BOOTSTRAP STATE_FOLDER INPUT_TOPIC OUTPUT_TOPIC [KEY=VALUE]...
  *
  * <p>Counts equal values exactly once, through a repartition topic and a RocksDB store, and writes
  * every new count as text.
@@ -27,6 +27,10 @@ public final class CountWords {
         // Streams does not leave its group when it closes, so the group is busy for this long.
         settings.put("consumer.session.timeout.ms", "10000");
         settings.put("consumer.heartbeat.interval.ms", "500");
+        for (int at = 4; at < args.length; at++) {
+            String[] pair = args[at].split("=", 2);
+            settings.put(pair[0], pair[1]);
+        }
 
         StreamsBuilder builder = new StreamsBuilder();
         builder.<String, String>stream(args[2])

@@ -1,6 +1,6 @@
 //! `migrate plan`: what a run would do, and what would go wrong. It changes nothing.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Job, until_interrupted};
 use crate::failure::Result;
@@ -8,29 +8,38 @@ use crate::migration::Migration;
 use crate::playbook::{Action, FenceMethod, Playbook};
 use crate::preflight;
 use crate::report::words::{self, number};
-use crate::report::{Event, Report, StepState, StepStatus};
+use crate::report::{Event, Report, StepState, StepStatus, WaveSize};
+use crate::site::{Disks, Topics};
 use crate::steps;
 
 pub async fn plan(job: &Job, report: &Report) -> Result<()> {
     let (playbook, history) = (&job.playbook, job.history()?);
     let whole = Migration::new(playbook, report).focused_on(job.wave.as_ref());
-    let part = history.settle(playbook).in_wave(job.wave.as_deref());
+    let settled = history.settle(playbook);
+    let part = settled.in_wave(job.wave.as_deref());
     let migration = whole.for_part(&part);
     migration.announce();
     until_interrupted(async {
         whole.refuse_strangers(&history).await?;
         report.heading("Topics");
-        steps::list_topics(&migration, &migration.source.topics().await?);
+        let topics = migration.source.topics().await?;
+        steps::list_topics(&migration, &topics);
+        if !settled.waves.is_empty() {
+            let disks = migration.source.disks().await?;
+            show_waves(&settled, job.wave.as_ref(), &topics, disks.as_ref(), |_| None, report);
+        }
 
         report.heading("Steps");
+        let mut marks = pause_marks(playbook);
         for step in job.steps() {
             let index = step.number - 1;
             let done = history.done(step).filter(|_| !history.is_left(step, playbook));
             let (state, message) = match done {
                 Some(done) => (StepState::Done, done.outcome.message.clone()),
-                None => {
-                    (StepState::Pending, effect(&step.action) + &place_in_pause(playbook, index))
-                }
+                None => (
+                    StepState::Pending,
+                    effect(&step.action) + &marks.remove(&index).unwrap_or_default(),
+                ),
             };
             let (wave, message) = (step.wave.clone(), Some(message));
             report.emit(Event::Step(&StepStatus {
@@ -44,8 +53,13 @@ pub async fn plan(job: &Job, report: &Report) -> Result<()> {
 
         report.heading("Preflight");
         let ignore: BTreeSet<_> = playbook.actions().flat_map(ignored).collect();
-        let outcome =
-            preflight::examine(&migration, &history).await?.conclude(&migration, &ignore)?;
+        // The steps before the waves start the copy of all topics, whichever wave is run first.
+        let starts_all = playbook.leading_steps().iter().any(|step| {
+            matches!(step.action, Action::Preflight { .. } | Action::DiscoverTopics { .. })
+                && history.is_left(step, playbook)
+        });
+        let examined = if starts_all { &whole } else { &migration };
+        let outcome = preflight::examine(examined, &history).await?.conclude(examined, &ignore)?;
         let message = &format!("Found {}. Nothing was changed.", outcome.message);
         report.emit(Event::Planned { message, next: &job.command("run") });
         Ok(())
@@ -60,14 +74,45 @@ fn ignored(action: &Action) -> BTreeSet<String> {
     }
 }
 
-fn place_in_pause(playbook: &Playbook, index: usize) -> String {
-    let limit = playbook.max_pause.map(|it| format!(" of up to {}", words::duration(it)));
-    let begins = playbook.pauses().any(|pause| pause.first == index);
-    match (begins, playbook.pauses().any(|pause| pause.last == index)) {
-        (true, _) => format!(" [the pause{} begins]", limit.unwrap_or_default()),
-        (_, true) => " [the pause ends]".to_owned(),
-        _ => String::new(),
+/// Shows the owner and size of each wave, or of the `only` one.
+pub(super) fn show_waves<'a>(
+    playbook: &Playbook,
+    only: Option<&String>,
+    topics: &Topics,
+    disks: Option<&Disks>,
+    groups: impl Fn(usize) -> Option<&'a [String]>,
+    report: &Report,
+) {
+    let mut bytes = BTreeMap::<&str, u64>::new();
+    for (place, size) in disks.iter().flat_map(|disks| &disks.sizes) {
+        let sum = bytes.entry(&place.topic).or_default();
+        *sum = sum.saturating_add(*size);
     }
+    let mut shares = BTreeMap::<_, Vec<_>>::new();
+    for topic in topics.keys() {
+        shares.entry(playbook.wave_of(topic).map(|it| &it.name)).or_default().push(topic.clone());
+    }
+    report.heading("Waves");
+    let waves = playbook.waves.iter().enumerate();
+    for (place, wave) in waves.filter(|(_, wave)| only.is_none_or(|it| *it == wave.name)) {
+        let own = shares.remove(&Some(&wave.name)).unwrap_or_default();
+        let sizes = own.iter().filter_map(|topic| bytes.get(&**topic).copied());
+        let size = WaveSize {
+            owner: wave.owner.clone(),
+            partitions: own.iter().map(|topic| topics[topic]).sum(),
+            bytes: disks.map(|_| sizes.fold(0, u64::saturating_add)),
+        };
+        let (name, groups) = (&wave.name, groups(place));
+        report.emit(Event::Wave { name, topics: &own, groups, size: Some(&size) });
+    }
+}
+
+/// What to say after the steps that begin and end a pause, by their indexes.
+fn pause_marks(playbook: &Playbook) -> BTreeMap<usize, String> {
+    let limit = playbook.max_pause.map(|it| format!(" of up to {}", words::duration(it)));
+    let begins = format!(" [the pause{} begins]", limit.unwrap_or_default());
+    let ends = playbook.pauses().map(|pause| (pause.last, " [the pause ends]".to_owned()));
+    ends.chain(playbook.pauses().map(|pause| (pause.first, begins.clone()))).collect()
 }
 
 fn effect(action: &Action) -> String {

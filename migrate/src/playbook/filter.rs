@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ferry_mirror::{FilterError, NameFilter, Patterns};
+use ferry_mirror::{FilterError, MAX_PATTERNS, NameFilter, Patterns};
 
 use super::field::Field;
 use super::mistake::Mistake;
@@ -48,11 +48,6 @@ impl Filter {
         }
     }
 
-    /// Takes every name, internal topics' too.
-    pub fn everything() -> Self {
-        Self::groups(None).expect("the default is valid")
-    }
-
     /// Takes just these topics.
     pub fn of_names<'a>(topics: impl IntoIterator<Item = &'a str>) -> Result<Self, FilterError> {
         Self::compile(&list_of_names(topics), "", NameFilter::topics)
@@ -65,30 +60,31 @@ impl Filter {
         }
     }
 
-    /// The patterns of a wave's `topics`, or else these.
-    pub(super) fn topics_of_wave(
+    /// A wave's own patterns, or else these. The exclusions stay. `room` is how many more
+    /// patterns the waves may have.
+    pub(super) fn of_wave(
         &self,
         field: Option<Field<'_>>,
-        line: usize,
+        room: &mut usize,
     ) -> Result<Self, Mistake> {
-        let own = Self::compile(&self.included(field)?, "", NameFilter::topics);
-        Ok(Self { exclude: self.exclude.clone(), ..own.map_err(|it| bad_pattern(line, &it))? })
+        let list = match field {
+            None => return Ok(self.clone()),
+            Some(map) if matches!(map.node.value, Value::Map(_)) => {
+                map.keys(&["include"])?.required("include", "[a, b]")?
+            }
+            Some(list) => list,
+        };
+        let Names(include, own) = names(list)?;
+        *room = room.checked_sub(Patterns::split(&include).count()).ok_or_else(|| {
+            let problem = format!("the waves have over {MAX_PATTERNS} names and patterns in all");
+            list.mistake(problem, "Use wider patterns, or move the rest with a second playbook.")
+        })?;
+        let patterns = Arc::new(self.patterns.including(own));
+        Ok(Self { include: include.into(), patterns, ..self.clone() })
     }
 
     pub(super) fn shared_out(&self, owners: &Arc<Owners>, place: usize) -> Self {
         Self { share: Some((owners.clone(), place)), ..self.clone() }
-    }
-
-    pub(super) fn groups_of_wave(
-        &self,
-        field: Option<Field<'_>>,
-        line: usize,
-    ) -> Result<Self, Mistake> {
-        if field.is_none() {
-            return Ok(self.clone());
-        }
-        Self::compile(&self.included(field)?, &self.exclude, NameFilter::groups)
-            .map_err(|it| bad_pattern(line, &it))
     }
 
     fn compile(include: &str, exclude: &str, compile: Compile) -> Result<Self, FilterError> {
@@ -96,26 +92,18 @@ impl Filter {
         Ok(Self { include: include.into(), exclude: exclude.into(), patterns, share: None })
     }
 
-    /// A wave's own patterns, or else these.
-    fn included(&self, field: Option<Field<'_>>) -> Result<String, Mistake> {
-        Ok(match field {
-            None => self.include.to_string(),
-            Some(map) if matches!(map.node.value, Value::Map(_)) => {
-                names(map.keys(&["include"])?.required("include", "[a, b]")?)?.0
-            }
-            Some(list) => names(list)?.0,
-        })
-    }
-
     fn read(field: Option<Field<'_>>, compile: Compile) -> Result<Self, Mistake> {
-        let (mut include, mut exclude) = (".*".to_owned(), String::new());
-        if let Some(field) = field {
-            let keys = field.keys(&["include", "exclude"])?;
-            include = keys.or("include", include, patterns)?;
-            exclude = keys.or("exclude", exclude, patterns)?;
-        }
-        Self::compile(&include, &exclude, compile)
-            .map_err(|error| bad_pattern(field.map_or(1, Field::line), &error))
+        let Some(field) = field else {
+            return Ok(Self::compile(".*", "", compile).expect("the default is valid"));
+        };
+        let keys = field.keys(&["include", "exclude"])?;
+        let include = keys.or("include", ".*".to_owned(), patterns)?;
+        let exclude = keys.or("exclude", String::new(), patterns)?;
+        Self::compile(&include, &exclude, compile).map_err(|error| {
+            let lists = ["include", "exclude"].into_iter().filter_map(|key| keys.get(key));
+            let line = lists.filter_map(|list| line_of(list, &error)).next();
+            bad_pattern(line.unwrap_or(field.line()), &error)
+        })
     }
 }
 
@@ -137,10 +125,12 @@ pub(super) fn names(list: Field<'_>) -> Result<Names, Mistake> {
     if text.is_empty() {
         return Err(list.mistake(format!("`{}` is empty", list.name), "List some, or remove it."));
     }
-    let compiled = Patterns::parse(&text).map_err(|error| bad_pattern(list.line(), &error))?;
+    let compiled = Patterns::parse(&text)
+        .map_err(|error| bad_pattern(line_of(list, &error).unwrap_or(list.line()), &error))?;
     Ok(Names(text, compiled))
 }
 
+/// The list as one text, which is yet to be parsed.
 fn patterns(list: Field<'_>) -> Result<String, Mistake> {
     let mut patterns = Vec::new();
     for item in list.items()? {
@@ -149,23 +139,41 @@ fn patterns(list: Field<'_>) -> Result<String, Mistake> {
         if text.contains(['“', '”', '‘', '’']) {
             return Err(item.mistake("a pattern has curly quotes", "Use plain quotes: \" or '."));
         }
-        Patterns::parse(&text).map_err(|error| bad_pattern(item.line(), &error))?;
+        // An open bracket would swallow the items after it.
+        if Patterns::split(&format!("{text},next")).last() != Some("next") {
+            Patterns::parse(&text).map_err(|error| bad_pattern(item.line(), &error))?;
+        }
         patterns.extend(Patterns::split(&text).map(str::to_owned));
     }
     Ok(patterns.join(","))
 }
 
+/// The line of the pattern that the error is about, if this list has it.
+fn line_of(list: Field<'_>, error: &FilterError) -> Option<usize> {
+    let pattern = match error {
+        FilterError::BadPattern { pattern, .. }
+        | FilterError::TooComplex { pattern }
+        | FilterError::TooAlike { pattern } => pattern,
+        FilterError::TooLarge | FilterError::TooHeavy => return None,
+    };
+    let has_it = |text: String| Patterns::split(&text).any(|it| it == pattern);
+    Some(list.items().ok()?.into_iter().find(|item| item.text().is_ok_and(has_it))?.line())
+}
+
 pub(super) fn bad_pattern(line: usize, error: &FilterError) -> Mistake {
-    match error {
-        FilterError::BadPattern { pattern, cause } => Mistake::new(
-            line,
-            format!("`{pattern}` is not a regular expression: {cause}"),
-            "A pattern matches a whole name, and `.*` stands for any text, as in \"orders-.*\".",
-        ),
-        FilterError::TooLarge => Mistake::new(
-            line,
-            "the patterns are too many or too complex",
-            "Use fewer or simpler patterns.",
-        ),
-    }
+    let remedy = match error {
+        FilterError::BadPattern { pattern, cause } => {
+            return Mistake::new(
+                line,
+                format!("`{pattern}` is not a regular expression: {cause}"),
+                "A pattern matches a whole name, and `.*` stands for any text, as in \"orders-.*\".",
+            );
+        }
+        FilterError::TooLarge => "Use patterns in place of long lists of names.",
+        FilterError::TooComplex { .. } | FilterError::TooHeavy => {
+            "Write `+` or `*` in place of large counts."
+        }
+        FilterError::TooAlike { .. } => "Join them, or spell out the text that tells them apart.",
+    };
+    Mistake::new(line, error.to_string(), remedy)
 }

@@ -30,7 +30,7 @@ pub use options::{CATCH_UP_TIMEOUT, DEFAULT_RATE, VERIFY_DATA_TIMEOUT};
 pub use pause::Pause;
 pub use side::{Endpoint, Side};
 pub use step::{Action, FenceMethod, FenceOptions, Names, RetireOptions, Step, StopOptions};
-pub use wave::Wave;
+pub use wave::{MAX_OWNER_LENGTH, MAX_WAVES, Wave};
 
 use crate::failure::{Failure, Result};
 use field::Field;
@@ -101,6 +101,24 @@ impl Playbook {
 
     pub fn wave_of(&self, topic: &str) -> Option<&Wave> {
         self.owners.of(topic).map(|place| &self.waves[place])
+    }
+
+    /// The waves whose own `groups` take this group.
+    pub fn waves_listing(&self, group: &str) -> impl Iterator<Item = &Wave> {
+        let mut places = self.owners.lists.groups.matching(group);
+        if self.groups.patterns.exclude().find(group).is_some() {
+            places.clear();
+        }
+        places.into_iter().map(|place| &self.waves[place])
+    }
+
+    /// The patterns in the waves' `topics` that match none of these, each with its wave.
+    pub fn unmatched_in_waves<'a>(
+        &self,
+        topics: impl IntoIterator<Item = &'a str>,
+    ) -> Vec<(&Wave, &str)> {
+        let unmatched = self.owners.lists.topics.unmatched(topics).into_iter();
+        unmatched.map(|(place, pattern)| (&self.waves[place], pattern)).collect()
     }
 
     /// The playbook as a wave's steps see it.
@@ -250,7 +268,7 @@ impl Playbook {
                 _ => {}
             }
         }
-        let owners = Arc::new(wave::owners(&waves, &topics, list.line())?);
+        let owners = Arc::new(wave::owners(&waves, list.line())?);
         Ok(Self {
             path: path.to_owned(),
             name,

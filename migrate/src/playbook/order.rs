@@ -1,5 +1,6 @@
 //! Refuses steps in an order that cannot work.
 
+use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
 use super::mistake::Mistake;
@@ -67,7 +68,7 @@ pub fn check(steps: &[Step]) -> Result<(), Mistake> {
     let Some(first_wave) = steps.iter().position(|step| step.wave.is_some()) else {
         return check_stages(&outside);
     };
-    let before = &outside[..first_wave];
+    let mut before = outside[..first_wave].to_vec();
     let cuts_over =
         |step: &&&Step| ["fence_source", "move_groups", "stop_mirror"].contains(&step.name);
     if let Some(step) = before.iter().find(cuts_over) {
@@ -81,6 +82,9 @@ pub fn check(steps: &[Step]) -> Result<(), Mistake> {
             return Err(Mistake::new(step.line, problem, "Move it out of the wave."));
         }
         check_stages(&before.iter().copied().chain(wave).collect::<Vec<_>>())?;
+        // Their own order has passed, so the first of each kind is all that later waves need.
+        let mut kinds = HashSet::new();
+        before.retain(|step| kinds.insert(step.name));
     }
     let last_wave = steps.iter().rfind(|step| step.wave.is_some()).map_or(0, |step| step.number);
     let is_misplaced = |step: &&&Step| match step.action {

@@ -190,7 +190,9 @@ impl Step {
 }
 
 fn hash(earlier: &str, text: &str) -> String {
-    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{earlier} {text}").as_bytes()))
+    let mut hasher = xxhash_rust::xxh3::Xxh3Default::new();
+    [earlier, " ", text].iter().for_each(|part| hasher.update(part.as_bytes()));
+    format!("{:016x}", hasher.digest())
 }
 
 impl Action {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ferry_mirror::Patterns;
+use ferry_mirror::MAX_PATTERNS;
 
 use super::field::Field;
 use super::filter::{Filter, bad_pattern};
@@ -13,8 +13,8 @@ use super::step::Step;
 use super::yaml::Value;
 
 /// A command that is about all of them holds a lock, and so an open file, for each.
-const MAX_WAVES: usize = 500;
-const MAX_OWNER_LENGTH: usize = 200;
+pub const MAX_WAVES: usize = 500;
+pub const MAX_OWNER_LENGTH: usize = 200;
 
 #[derive(Debug, Clone)]
 pub struct Wave {
@@ -25,6 +25,8 @@ pub struct Wave {
     pub groups: Filter,
     /// It takes whatever the other waves leave.
     pub is_rest: bool,
+    /// It has a `groups` of its own.
+    pub lists_groups: bool,
     /// Where its steps stand among the playbook's.
     pub steps: Range<usize>,
 }
@@ -36,6 +38,7 @@ pub(super) fn read_steps(
     groups: &Filter,
 ) -> Result<(Vec<Step>, Vec<Wave>), Mistake> {
     let (mut steps, mut waves, mut shared) = (Vec::new(), Vec::new(), 0..);
+    let mut room = MAX_PATTERNS;
     for item in list.items()? {
         let Some(options) = wave_options(item) else {
             let place = shared.next().expect("the range has no end");
@@ -52,9 +55,10 @@ pub(super) fn read_steps(
         }
         let wave = Wave {
             owner: keys.get("owner").map(read_owner).transpose()?,
-            topics: topics.topics_of_wave(keys.get("topics"), item.line())?,
-            groups: groups.groups_of_wave(keys.get("groups"), item.line())?,
+            topics: topics.of_wave(keys.get("topics"), &mut room)?,
+            groups: groups.of_wave(keys.get("groups"), &mut room)?,
             is_rest: keys.get("topics").is_none(),
+            lists_groups: keys.get("groups").is_some(),
             steps: steps.len()..steps.len() + items.len(),
             name,
         };
@@ -71,10 +75,8 @@ pub(super) fn read_steps(
 }
 
 /// The owners by the playbook alone: a topic is in the first wave that matches it.
-pub(super) fn owners(waves: &[Wave], topics: &Filter, line: usize) -> Result<Owners, Mistake> {
-    let exclude = Patterns::parse(&topics.exclude).map_err(|it| bad_pattern(line, &it))?;
-    let lists = waves.iter().map(|wave| wave.topics.patterns.clone());
-    Ok(Owners::new(Lists::new(exclude, lists.collect())))
+pub(super) fn owners(waves: &[Wave], line: usize) -> Result<Owners, Mistake> {
+    Ok(Owners::new(Lists::new(waves).map_err(|error| bad_pattern(line, &error))?))
 }
 
 /// Gives each wave the topics that `owners` says.
@@ -96,7 +98,7 @@ impl Wave {
 }
 
 fn read_owner(field: Field<'_>) -> Result<String, Mistake> {
-    let owner = field.text()?;
+    let owner = field.verbatim()?.trim().to_owned();
     if owner.chars().count() > MAX_OWNER_LENGTH {
         let remedy = format!("Name the team in up to {MAX_OWNER_LENGTH} characters.");
         return Err(field.mistake("`owner` is too long", remedy));

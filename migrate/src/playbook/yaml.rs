@@ -12,11 +12,11 @@ use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visit
 
 use super::mistake::{Mistake, shortened};
 
-pub const MAX_FILE_BYTES: usize = 1 << 20;
+pub const MAX_FILE_BYTES: usize = 8 << 20;
 const MAX_DEPTH: usize = 16;
 /// These two count what aliases expand to.
-const MAX_NODES: usize = 100_000;
-const MAX_TEXT_BYTES: usize = 4 * MAX_FILE_BYTES;
+const MAX_NODES: usize = 250_000;
+const MAX_TEXT_BYTES: usize = 2 * MAX_FILE_BYTES;
 /// The YAML scanner takes quadratic time over open brackets, before any depth limit is reached.
 const MAX_OPEN_BRACKETS: usize = 256;
 
@@ -60,7 +60,7 @@ impl Node {
 pub fn parse(bytes: &[u8]) -> Result<Node, Mistake> {
     if bytes.len() > MAX_FILE_BYTES {
         let remedy = "Check the path, or use patterns in place of long lists of names.";
-        return Err(Mistake::new(1, "the file is larger than 1 MiB", remedy));
+        return Err(Mistake::new(1, "the file is larger than 8 MiB", remedy));
     }
     let (text, _, has_bad_bytes) = encoding_rs::UTF_8.decode(bytes);
     if has_bad_bytes {
@@ -161,7 +161,7 @@ fn syntax_mistake(error: &serde_yaml::Error, text: &str) -> Mistake {
     Mistake::new(line, format!("not valid YAML: {message}"), remedy)
 }
 
-const TOO_BIG: &str = "the playbook expands to more than 100,000 values or 4 MiB";
+const TOO_BIG: &str = "the playbook expands to more than 250,000 values or 16 MiB";
 const TOO_DEEP: &str = "the nesting is too deep";
 const TAGGED: &str = "a value starts with `!`, which YAML takes for a tag";
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ferry_client::{ClientError, Connection};
+use ferry_client::{ClientError, Connection, GroupMember};
 use ferry_wire::mirror::{CreateMirrorRequest, MirrorSetting};
 use futures::{StreamExt, stream};
 use kafka_protocol::messages::{FetchRequest, MetadataRequest};
@@ -151,12 +151,16 @@ async fn groups(facts: &Facts<'_>, found: &mut Examination) -> Result<()> {
         }
         listed => listed.map_err(|error| source.failure(error))?.into_iter().collect(),
     };
+    let may_read = |member: &GroupMember| match &member.topics {
+        Some(topics) => topics.iter().any(|topic| facts.topics.contains_key(topic)),
+        None => !facts.topics.is_empty(),
+    };
     let (mut denied, mut active) = (Vec::new(), Vec::new());
     for (group, answer) in source.cluster.describe_groups(&names).await {
         match answer {
             Err(error) if is_denied(&error) => denied.push(group),
             Err(error) => return Err(source.failure(error)),
-            Ok(it) if facts.topics.keys().any(|topic| it.may_consume(topic)) => active.push(group),
+            Ok(it) if it.members.iter().any(may_read) => active.push(group),
             Ok(_) => {}
         }
     }

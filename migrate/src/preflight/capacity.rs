@@ -29,16 +29,18 @@ pub(super) async fn examine(facts: &Facts<'_>, found: &mut Examination) -> Resul
 }
 
 /// As many as the playbook or the source asks for, before the cap.
-fn wanted_replicas(facts: &Facts<'_>, topic: &str) -> usize {
+fn wanted_replicas(facts: &Facts<'_>) -> impl Fn(&str) -> usize {
     let chosen = facts.migration.playbook.mirror_setting("replication.factor");
-    let first = facts.source.topics.get(topic).and_then(|it| it.partitions.first());
-    chosen.and_then(|it| it.parse().ok()).unwrap_or(first.map_or(1, |it| it.replicas.len()))
+    move |topic| {
+        let first = facts.source.topics.get(topic).and_then(|it| it.partitions.first());
+        chosen.and_then(|it| it.parse().ok()).unwrap_or(first.map_or(1, |it| it.replicas.len()))
+    }
 }
 
 fn replicas(facts: &Facts<'_>, found: &mut Examination) {
     let brokers = facts.destination.brokers.len();
-    let short: Vec<_> =
-        facts.topics.keys().filter(|it| wanted_replicas(facts, it) > brokers).collect();
+    let wanted = wanted_replicas(facts);
+    let short: Vec<_> = facts.topics.keys().filter(|it| wanted(it) > brokers).collect();
     if !short.is_empty() {
         let (brokers, topics) = (count(brokers, "broker"), some_of(short));
         let what = format!("the destination has {brokers}, so these get fewer replicas: {topics}");
@@ -50,8 +52,8 @@ fn needed(facts: &Facts<'_>, disks: &Disks) -> u64 {
     let is_new = |topic: &str| {
         facts.topics.contains_key(topic) && !facts.destination.topics.contains_key(topic)
     };
-    let copies =
-        |topic: &str| wanted_replicas(facts, topic).min(facts.destination.brokers.len()) as u64;
+    let wanted = wanted_replicas(facts);
+    let copies = |topic: &str| wanted(topic).min(facts.destination.brokers.len()) as u64;
     let new = disks.sizes.iter().filter(|(place, _)| is_new(&place.topic));
     new.map(|(place, size)| size.saturating_mul(copies(&place.topic))).fold(0, u64::saturating_add)
 }

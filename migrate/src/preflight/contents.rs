@@ -16,57 +16,17 @@ use crate::journal::Bounds;
 use crate::playbook::Action;
 use crate::report::words::some_of;
 use crate::site::{is_denied, overrides, partitions_of};
-use crate::steps::unmatched_patterns;
 use crate::survey;
 use crate::zookeeper::ZooKeeper;
 
 const SAMPLES_AT_ONCE: usize = 16;
 
 pub(super) async fn examine(facts: &Facts<'_>, found: &mut Examination) -> Result<()> {
-    selection(facts, found);
     clashes(facts, found);
     dropped_configs(facts, found);
     records(facts, found).await?;
     zookeeper_groups(facts, found).await;
     Ok(())
-}
-
-fn selection(facts: &Facts<'_>, found: &mut Examination) {
-    let all =
-        facts.source.topics.iter().map(|(name, it)| (name.clone(), it.partitions.len())).collect();
-    let playbook = facts.migration.playbook;
-    let waves = playbook.waves.iter().filter(|_| playbook.wave.is_none());
-    let parts = waves.map(|wave| playbook.in_wave(Some(&wave.name)));
-    for part in [playbook.clone()].into_iter().chain(parts) {
-        let migration = facts.migration.for_part(&part);
-        match unmatched_patterns(&migration, &all) {
-            Err(failure) => found.add_failure("selection", failure),
-            Ok(_) if !facts.topics.keys().any(|topic| part.topics.matches(topic)) => {
-                found.add_failure("selection", migration.nothing_selected());
-            }
-            Ok(warnings) => {
-                warnings
-                    .iter()
-                    .for_each(|it| found.add(Warning, "selection", it, "Correct `topics`."));
-            }
-        }
-    }
-    if playbook.wave.is_some() {
-        return;
-    }
-    let has_wave = |topic: &&String| playbook.wave_of(topic).is_some();
-    let is_unselected = |topic: &&String| !facts.topics.contains_key(*topic);
-    let wider: Vec<_> = facts.source.topics.keys().filter(has_wave).filter(is_unselected).collect();
-    if !wider.is_empty() {
-        let what = format!("a wave takes {}, which `topics` does not select", some_of(wider));
-        found.add(Blocker, "selection", what, "Narrow the wave's patterns, or widen `topics`.");
-    }
-    let left: Vec<_> = facts.topics.keys().filter(|topic| !has_wave(topic)).collect();
-    if !playbook.waves.is_empty() && !left.is_empty() {
-        let what =
-            format!("no wave takes {}, so the run would end with exit code 3", some_of(left));
-        found.add(Warning, "selection", what, "End with a wave that has no `topics`.");
-    }
 }
 
 fn clashes(facts: &Facts<'_>, found: &mut Examination) {

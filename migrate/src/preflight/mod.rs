@@ -3,7 +3,10 @@
 mod access;
 mod capacity;
 mod contents;
+mod selection;
 mod settings;
+pub mod tears;
+pub mod ties;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -16,6 +19,7 @@ use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::journal::{History, Outcome};
 use crate::migration::Migration;
+use crate::playbook::{Playbook, Wave};
 use crate::report::Event;
 use crate::report::words::{self, count};
 use crate::site::{Disks, Topics, is_denied};
@@ -40,6 +44,7 @@ pub const CODES: &[&str] = &[
     "replication_factor",
     "retention",
     "selection",
+    "torn",
     "transactions",
     "unreachable",
     "unseen",
@@ -74,15 +79,23 @@ pub struct Advice {
     pub code: &'static str,
     pub message: String,
     pub remedy: String,
+    /// What a `torn` finding is about.
+    #[serde(flatten)]
+    pub tear: Option<tears::Tear>,
 }
 
 /// What the examinations share.
 struct Facts<'a> {
     migration: &'a Migration<'a>,
+    history: &'a History,
+    /// The whole playbook, in which each wave has the topics that the journal gives it.
+    settled: Playbook,
     source: Metadata,
     destination: Metadata,
-    /// Selected on the source.
+    /// Selected on the source, and yet to move.
     topics: Topics,
+    /// These stand promoted, so nothing can keep them from moving.
+    moved: BTreeSet<String>,
     /// Of those of them whose configs this client may see.
     configs: BTreeMap<String, Configs>,
     /// This migration has taken these up already.
@@ -90,8 +103,16 @@ struct Facts<'a> {
     source_disks: Option<Disks>,
 }
 
+impl Facts<'_> {
+    fn has_moved(&self, wave: &Wave) -> bool {
+        self.history.part(Some(&wave.name)).promotion().is_some()
+    }
+}
+
 #[derive(Default)]
 pub struct Examination {
+    /// What could not be seen on this source.
+    unseen: Vec<String>,
     advice: Vec<Advice>,
     /// What was selected, in words.
     subject: String,
@@ -103,29 +124,37 @@ pub async fn examine(migration: &Migration<'_>, history: &History) -> Result<Exa
     let mut found = Examination::default();
     let facts = gather(migration, history, &mut found).await?;
     access::examine(&facts, &mut found).await?;
+    selection::examine(&facts, &mut found);
     contents::examine(&facts, &mut found).await?;
     capacity::examine(&facts, &mut found).await?;
     settings::examine(&facts, &mut found).await?;
-    found.add_account(&migration.account_of(history, Occasion::Start, GUARDED).await?);
+    tears::examine(&facts, &mut found).await;
+    let account = migration.account_of(history, Occasion::Start, GUARDED).await?;
+    found.add_account(&account, &facts.moved);
 
     let partitions = count(facts.topics.values().sum::<usize>(), "partition");
     let size = found.size.map(|size| format!(", {}", words::bytes(size))).unwrap_or_default();
-    found.subject = format!("{} ({partitions}{size})", count(facts.topics.len(), "topic"));
+    let left = if facts.moved.is_empty() { "" } else { " left to move" };
+    found.subject = format!("{}{left} ({partitions}{size})", count(facts.topics.len(), "topic"));
     Ok(found)
 }
 
 async fn gather<'a>(
     migration: &'a Migration<'a>,
-    history: &History,
+    history: &'a History,
     found: &mut Examination,
 ) -> Result<Facts<'a>> {
-    let (source, destination, topics, source_disks, mirror) = tokio::try_join!(
+    let (source, destination, mut topics, source_disks, mirror) = tokio::try_join!(
         migration.source.metadata(),
         migration.destination.metadata(),
         migration.selected_topics(),
         migration.source.disks(),
         migration.mirror_if_any(),
     )?;
+    let promotions = history.cutovers().filter_map(|cutover| cutover.promotion());
+    let cuts = promotions.flat_map(|stop| stop.cuts.keys());
+    let moved: BTreeSet<_> = cuts.map(|place| place.topic.to_string()).collect();
+    topics.retain(|topic, _| !moved.contains(topic));
     let resources: Vec<_> =
         topics.keys().cloned().map(ferry_client::ConfigResource::Topic).collect();
     let (mut configs, mut denied) = (BTreeMap::new(), Vec::new());
@@ -140,13 +169,24 @@ async fn gather<'a>(
     access::report_denied(found, "DescribeConfigs", "topics", &denied);
 
     let mirror = mirror.unwrap_or_default();
-    let running = mirror
-        .partitions
-        .keys()
-        .filter(|it| !mirror.stopped_topics.iter().any(|t| **t == *it.topic));
-    let stopped = history.stops().flat_map(|stop| stop.cuts.keys());
-    let begun = running.chain(stopped).map(|place| place.topic.to_string()).collect();
-    Ok(Facts { migration, source, destination, topics, configs, begun, source_disks })
+    let stopped: BTreeSet<_> = mirror.stopped_topics.iter().map(String::as_str).collect();
+    let running = mirror.partitions.keys().map(|it| &*it.topic).filter(|it| !stopped.contains(it));
+    // A run mirrors again by itself what a rollback has taken back.
+    let journaled = history.parts().flat_map(|(wave, _)| history.topics_of(wave));
+    let begun = running.chain(journaled).map(str::to_owned).collect();
+    let settled = history.settle(migration.whole);
+    Ok(Facts {
+        migration,
+        history,
+        settled,
+        source,
+        destination,
+        topics,
+        moved,
+        configs,
+        begun,
+        source_disks,
+    })
 }
 
 impl Examination {
@@ -163,12 +203,16 @@ impl Examination {
             code,
             message: what.to_string(),
             remedy: remedy.to_string(),
+            tear: None,
         });
     }
 
     /// What would keep `create_mirror` from copying.
-    fn add_account(&mut self, account: &Account) {
+    fn add_account(&mut self, account: &Account, moved: &BTreeSet<String>) {
         for item in account.items.iter().filter(|item| item.status != Status::Moved) {
+            if item.finding.topic.as_ref().is_some_and(|topic| moved.contains(topic)) {
+                continue;
+            }
             let (finding, code) = (&item.finding, item.finding.code.unwrap_or(Code::Excluded));
             // The other examinations say which right is missing.
             let Some(remedy) = code.remedy().filter(|_| code != Code::Permission) else { continue };
@@ -211,8 +255,10 @@ impl Examination {
             }
         }
         self.advice.sort();
+        self.advice.dedup();
         self.advice.iter().for_each(|advice| migration.report.emit(Event::Advice(advice)));
-        UNSEEN.iter().for_each(|message| migration.report.emit(Event::Unseen { message }));
+        let unseen = self.unseen.iter().map(String::as_str).chain(UNSEEN);
+        unseen.for_each(|message| migration.report.emit(Event::Unseen { message }));
 
         let tally = |severity| self.advice.iter().filter(|it| it.severity == severity).count();
         match tally(Severity::Blocker) {

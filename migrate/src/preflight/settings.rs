@@ -11,7 +11,7 @@ use super::{Examination, Facts};
 use crate::failure::Result;
 use crate::fence;
 use crate::observe::needs_zookeeper;
-use crate::playbook::{Action, FenceMethod, FenceOptions};
+use crate::playbook::{Action, FenceMethod, FenceOptions, Step};
 use crate::report::words::some_of;
 use crate::site::{Site, is_denied, value};
 
@@ -35,9 +35,21 @@ pub(super) async fn examine(facts: &Facts<'_>, found: &mut Examination) -> Resul
     )?;
     brokers(&old, &new, found);
     authorizers([&old, &new], [&old_acls, &new_acls], found);
-    for action in facts.migration.playbook.actions() {
-        match action {
-            Action::FenceSource(options) => fencing(facts, options, &old, &old_acls, found),
+    let playbook = facts.migration.playbook;
+    let is_ours = |step: &&Step| {
+        playbook.wave.is_none()
+            || step.wave == playbook.wave
+            || step.number <= playbook.leading_steps().len()
+    };
+    let left =
+        playbook.steps.iter().filter(is_ours).filter(|it| facts.history.is_left(it, playbook));
+    let mut fences = Vec::new();
+    for step in left {
+        match &step.action {
+            Action::FenceSource(options) if !fences.contains(&options) => {
+                fences.push(options);
+                fencing(facts, options, &old, &old_acls, found);
+            }
             Action::Run { command, .. } => hook(facts, command, found),
             Action::CopyQuotas => {
                 identity(facts, "quotas", source.cluster.describe_quotas().await.err(), found)
@@ -53,8 +65,6 @@ pub(super) async fn examine(facts: &Facts<'_>, found: &mut Examination) -> Resul
             _ => {}
         }
     }
-    found.advice.sort();
-    found.advice.dedup();
     Ok(())
 }
 

@@ -87,7 +87,12 @@ pub enum Event<'a> {
     Wave {
         name: &'a str,
         topics: &'a [String],
-        groups: &'a [String],
+        /// Only `init` has these.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        groups: Option<&'a [String]>,
+        /// Set for a wave that is in a playbook.
+        #[serde(flatten)]
+        size: Option<&'a WaveSize>,
     },
     Estimate {
         message: &'a str,
@@ -173,6 +178,14 @@ impl From<&Approved> for ApprovalGiven {
         let (wave, approval) = (given.wave.clone(), given.approval.clone());
         Self { wave, approval, approved_at: words::time(given.time) }
     }
+}
+
+#[derive(Debug, Serialize)]
+pub struct WaveSize {
+    pub owner: Option<String>,
+    pub partitions: usize,
+    /// If the source tells.
+    pub bytes: Option<u64>,
 }
 
 #[derive(Debug, Serialize)]

@@ -99,7 +99,16 @@ impl Screen {
                 self.line("", plain(), message);
                 self.command(next);
             }
-            Event::Wave { name, topics, groups } => {
+            Event::Wave { name, topics, size: Some(size), .. } => {
+                let owner = size.owner.as_ref().map(|it| format!("{it}; ")).unwrap_or_default();
+                let bytes = size.bytes.map(|it| format!(", {}", words::bytes(it)));
+                let (topics, partitions) =
+                    (count(topics.len(), "topic"), count(size.partitions, "partition"));
+                let text = format!("{owner}{topics}, {partitions}{}", bytes.unwrap_or_default());
+                self.line(&format!("    {name}: "), plain().dim(), &text);
+            }
+            Event::Wave { name, topics, groups, .. } => {
+                let groups = groups.unwrap_or_default();
                 let groups =
                     if groups.is_empty() { "no group".into() } else { words::some_of(groups) };
                 self.line(
@@ -240,7 +249,8 @@ impl Screen {
         let kind = match event {
             Event::Topic { included: true, .. } => Some("topics that are included"),
             Event::Topic { .. } => Some("topics that are left out"),
-            Event::Wave { .. } => Some("waves"),
+            Event::Wave { size: None, .. } => Some("waves"),
+            Event::Advice(Advice { tear: Some(_), .. }) => Some("that are torn apart"),
             Event::Finding(_) => Some("findings"),
             Event::Warning { .. } => Some("warnings"),
             Event::Partition(_) => Some("partitions"),

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ferry_client::ClientError;
-use ferry_mirror::Patterns;
 use ferry_wire::mirror::StartMirrorRequest;
 use kafka_protocol::ResponseError;
 
@@ -14,7 +13,7 @@ use crate::failure::{Failure, Finding, Result};
 use crate::fence;
 use crate::journal::{History, Outcome};
 use crate::migration::Migration;
-use crate::playbook::{Action, Playbook, Side, list_of_names};
+use crate::playbook::{Action, Filter, Playbook, Side, list_of_names};
 use crate::report::Event;
 use crate::report::words::{count, some_of};
 use crate::site::{Topics, partitions_of};
@@ -108,7 +107,8 @@ pub async fn discover(
     }
     let topics = migration.source.topics().await?;
     list_topics(migration, &topics);
-    let mut warnings = unmatched_patterns(migration, &topics)?;
+    refuse_missing(filter, |name| topics.contains_key(name))?;
+    let mut warnings = unmatched_patterns(filter, &topics);
     if !topics.keys().any(|topic| filter.matches(topic)) {
         return Err(migration.nothing_selected());
     }
@@ -123,10 +123,9 @@ pub async fn discover(
 
 /// A pattern may be there for topics to come, but a plain name that is missing is a typo or a
 /// missing permission, and would leave a topic behind.
-pub fn unmatched_patterns(migration: &Migration<'_>, topics: &Topics) -> Result<Vec<String>> {
-    let filter = &migration.playbook.topics;
+pub fn refuse_missing(filter: &Filter, is_known: impl Fn(&str) -> bool) -> Result<()> {
     let mut missing: Vec<_> = filter.patterns.include().names().collect();
-    missing.retain(|name| !topics.contains_key(*name));
+    missing.retain(|name| !is_known(name));
     if !missing.is_empty() {
         missing.sort_unstable();
         let what = "is named in `include`, but the source does not show it";
@@ -134,18 +133,21 @@ pub fn unmatched_patterns(migration: &Migration<'_>, topics: &Topics) -> Result<
             .findings(missing.into_iter().map(|name| Finding::of_topic(name, what)).collect())
             .remedy("Correct `topics`, or let this client describe them."));
     }
-    let matches_nothing = |pattern: &&str| {
-        !topics.contains_key(*pattern)
-            && Patterns::parse(pattern)
-                .is_ok_and(|alone| topics.keys().all(|topic| alone.find(topic).is_none()))
-    };
+    Ok(())
+}
+
+/// A warning for each pattern that matches none of the topics.
+pub fn unmatched_patterns(filter: &Filter, topics: &Topics) -> Vec<String> {
+    let names = || topics.keys().map(String::as_str);
+    let mut unmatched = filter.patterns.include().unmatched(names());
     // An exclusion may well match nothing, but `tmp-*` was surely meant as a wildcard.
-    let wildcards =
-        Patterns::split(&filter.exclude).filter(|it| it.replace(".*", "").contains('*'));
-    let unmatched = Patterns::split(&filter.include).chain(wildcards).filter(matches_nothing);
-    Ok(unmatched
-        .map(|pattern| format!("the pattern `{pattern}` matches no topic (any text is `.*`)"))
-        .collect())
+    let excluded = filter.patterns.exclude().unmatched(names()).into_iter();
+    unmatched.extend(excluded.filter(|it| it.replace(".*", "").contains('*')));
+    unmatched.into_iter().map(matches_nothing).collect()
+}
+
+pub fn matches_nothing(pattern: &str) -> String {
+    format!("the pattern `{pattern}` matches no topic (any text is `.*`)")
 }
 
 /// Has the mirror take up every topic and partition that matches now. Returns its warnings.

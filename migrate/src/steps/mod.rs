@@ -28,8 +28,8 @@ pub use confirm::{Approver, Operator, Terminal, Yes, approval};
 pub use fence::unfence_source;
 pub use groups::sync_step as sync_groups;
 pub use mirror::{
-    create as create_mirror, discover as discover_topics, list_topics, settings as mirror_settings,
-    unmatched_patterns,
+    create as create_mirror, discover as discover_topics, list_topics, matches_nothing,
+    refuse_missing, settings as mirror_settings, unmatched_patterns,
 };
 pub use restart::{catch_up, restart};
 pub use steer::{pause as pause_mirror, throttle};

@@ -156,7 +156,7 @@ fn size_nesting_and_aliases_are_bounded() {
     let laughs = (1..10).map(|n| format!("&a{n} [{}],", format!("*a{},", n - 1).repeat(9)));
     let long_text = format!("[&a {}, {}]", "x".repeat(500_000), "*a,".repeat(1_000));
     assert_refused([
-        (vec![b'#'; 2 << 20], 1, "larger than 1 MiB", "Check the path"),
+        (vec![b'#'; 9 << 20], 1, "larger than 8 MiB", "Check the path"),
         (vec![b'['; 1 << 20], 1, "too deep", "brackets"),
         (b"- ".repeat(10_000), 1, "too deep", "indentation"),
         (b"&a [*a]".to_vec(), 1, "too deep", "aliases"),
@@ -170,6 +170,34 @@ fn size_nesting_and_aliases_are_bounded() {
         (b"name: m\n# caf\xe9\n".to_vec(), 2, "not UTF-8", "Save the file"),
         (b"name: m\n\0\n".to_vec(), 2, "control character", "Remove it"),
         (Vec::new(), 1, "has no `name`", "Add `name: "),
+    ]);
+}
+
+/// 200 waves with `size` patterns each, in which `N` stands for a number of its own.
+fn many_waves(size: usize, pattern: &str) -> String {
+    let wave = |wave: usize| {
+        let numbers = (wave * size..).take(size).map(|it| it.to_string());
+        let list = Vec::from_iter(numbers.map(|it| pattern.replace('N', &it))).join(",");
+        format!("- wave: {{name: w{wave}, topics: '{list}', steps: [stop_mirror]}}\n")
+    };
+    format!("{HEAD}steps:\n{}", String::from_iter((0..200).map(wave)))
+}
+
+#[test]
+fn patterns_are_taken_by_the_thousand_and_refused_past_their_limits() {
+    let (work, _listeners) = silent_sides();
+    work.write("p.yaml", many_waves(100, "team-N-.*"));
+    work.migrate(&["check", "p.yaml"]).exits(0);
+
+    let with = |filter: &str| format!("{HEAD}steps: [verify_data]\n{filter}").into_bytes();
+    let explodes = with("groups:\n  exclude:\n  - a\n  - '((a{999}){999}){999}'");
+    let long = with(&format!("topics: {{include: '{}'}}", "a,".repeat(100_001)));
+    assert_refused([
+        (many_waves(501, "N").into_bytes(), 206, "over 100000 names", "wider patterns"),
+        (many_waves(6, "x.{0,N}").into_bytes(), 7, "the same fixed text", "Join them"),
+        (explodes, 10, "is too complex", "large counts"),
+        (long, 7, "may have 100000 names", "Use patterns"),
+        (with("topics: {include: ['(a', 'b)']}"), 7, "`(a` is not a regular", "`.*`"),
     ]);
 }
 

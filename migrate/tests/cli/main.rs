@@ -11,6 +11,7 @@ mod clients;
 mod cluster;
 mod fence;
 mod moving_again;
+mod planning;
 mod preflight;
 mod promotion;
 mod resume;

@@ -30,7 +30,7 @@ pub use changes::{Choice, refuse_all};
 pub use config::{FetchConfig, MirrorConfig, OnTrim};
 pub use cursor::{Advance, BatchMark, Cursor, Reply, Write, cannot_follow, corrupt, recreated};
 pub use failure::{Failure, Halt, RetryPolicy};
-pub use filter::{FilterError, NameFilter, Patterns, Verdict};
+pub use filter::{FilterError, MAX_PATTERNS, NameFilter, PatternLists, Patterns, Verdict};
 pub use group_offsets::Commit;
 pub use lag::LagClock;
 pub use lifecycle::{Event, Facts, Lifecycle, Step};

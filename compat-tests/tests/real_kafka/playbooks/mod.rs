@@ -6,6 +6,7 @@ mod chromium;
 mod clients;
 mod live;
 mod old_cluster;
+mod planning;
 mod project;
 mod rollback;
 mod shipped;

@@ -1,22 +1,26 @@
 //! The text of a new playbook.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::waves::Proposal;
+use ferry_wire::security::Acl;
+
+use super::proposal::{Estate, Proposal, pattern};
 use crate::playbook::DEFAULT_RATE;
 use crate::preflight::copy_time;
+use crate::preflight::ties::Ties;
 use crate::report::words::{self, count, quoted};
-use crate::site::Topics;
+use crate::site::{Disks, Topics};
 
 const HOUR: u64 = 3_600;
 /// A time-out allows this many times the estimate.
 const MARGIN: u64 = 4;
-/// With more than this, the file would pass a playbook's size limit.
+/// With more than this in comments, the playbook would be hard to read.
 const MAX_PROPOSAL_BYTES: usize = 200_000;
 
 pub struct Findings {
     pub topics: Topics,
-    pub size: Option<u64>,
+    pub disks: Option<Disks>,
     /// The destination's.
     pub brokers: usize,
     pub has_authorizer: bool,
@@ -24,10 +28,39 @@ pub struct Findings {
     pub hides_default: bool,
     pub gives_quotas: bool,
     pub gives_users: bool,
-    pub waves: Vec<Proposal>,
+    pub acls: BTreeSet<Acl>,
+    pub ties: Ties,
 }
 
 impl Findings {
+    pub fn size(&self) -> Option<u64> {
+        self.disks.as_ref().map(|disks| disks.size_of(|topic| self.topics.contains_key(topic)))
+    }
+
+    pub fn estate(&self) -> Estate<'_> {
+        let Self { topics, ties, acls, disks, .. } = self;
+        Estate { topics, ties: &ties.all, acls, disks: disks.as_ref() }
+    }
+
+    /// One machine reads both sides to verify, so that goes by one broker.
+    fn time_limit(&self, brokers: usize) -> String {
+        match self.size().map(|size| copy_time(size, DEFAULT_RATE, brokers)) {
+            Some(time) => format!("{}h", (time.as_secs() * MARGIN).div_ceil(HOUR).clamp(1, 8_000)),
+            None => "24h".to_owned(),
+        }
+    }
+
+    fn about_fence(&self) -> &'static str {
+        match (self.has_authorizer, self.hides_default) {
+            (false, _) => "The source has no authorizer, so this only watches for writes.",
+            (true, false) => "Denies writes by ACLs. `migrate rollback` lifts that.",
+            (true, true) => {
+                "Denies writes by ACLs. It may close topics that have no ACL to readers too. To keep them\n  \
+             # open, look up the source's allow.everyone.if.no.acl.found, and give it as `allow_everyone`."
+            }
+        }
+    }
+
     /// What the operator must look at.
     pub fn doubts(&self) -> impl Iterator<Item = &'static str> {
         let doubts = [
@@ -49,14 +82,10 @@ impl Findings {
     }
 }
 
-pub fn write(head: &str, findings: &Findings) -> String {
-    let Findings { topics, size, brokers, .. } = findings;
-    // One machine reads both sides to verify, however many brokers there are.
-    let limit = |brokers| match size.map(|size| copy_time(size, DEFAULT_RATE, brokers)) {
-        Some(time) => format!("{}h", (time.as_secs() * MARGIN).div_ceil(HOUR).clamp(1, 8_000)),
-        None => "24h".to_owned(),
-    };
-    let (copy_limit, verify_limit) = (limit(*brokers), limit(1));
+/// All up to the end of the copy.
+fn opening(head: &str, findings: &Findings, manner: &str) -> String {
+    let (Findings { topics, brokers, .. }, size) = (findings, findings.size());
+    let (copy_limit, verify_limit) = (findings.time_limit(*brokers), findings.time_limit(1));
     let estimate = size.map(|size| {
         let time = copy_time(size, DEFAULT_RATE, *brokers).max(Duration::from_secs(1));
         format!(" {} take about {} at this rate.", words::bytes(size), words::duration(time))
@@ -75,18 +104,10 @@ pub fn write(head: &str, findings: &Findings) -> String {
     };
     let identity = optional(findings.gives_users, "copy_users")
         + &optional(findings.gives_quotas, "copy_quotas");
-    let about_fence = match (findings.has_authorizer, findings.hides_default) {
-        (false, _) => "The source has no authorizer, so this only watches for writes.",
-        (true, false) => "Denies writes by ACLs. `migrate rollback` lifts that.",
-        (true, true) => {
-            "Denies writes by ACLs. It may close topics that have no ACL to readers too. To keep them\n  \
-             # open, look up the source's allow.everyone.if.no.acl.found, and give it as `allow_everyone`."
-        }
-    };
-    let (rate, waves) = (DEFAULT_RATE / 1_000_000, waves(&findings.waves));
+    let rate = DEFAULT_RATE / 1_000_000;
     format!(
         "\
-# Moves {size} in one cutover. Try it with `migrate plan` and `migrate rehearse`.
+# Moves {size} in {manner}. Try it with `migrate plan` and `migrate rehearse`.
 
 {head}topics:
   include: [\".*\"{include}]
@@ -109,7 +130,16 @@ steps:
   - verify_configs
   - verify_acls
   - throttle: off
-  - confirm: The copy is ready. Begin the cutover?
+"
+    )
+}
+
+pub fn in_one_cutover(head: &str, findings: &Findings, proposals: &[Proposal]) -> String {
+    let (opening, waves) = (opening(head, findings, "one cutover"), waves(proposals));
+    let (verify_limit, about_fence) = (findings.time_limit(1), findings.about_fence());
+    format!(
+        "\
+{opening}  - confirm: The copy is ready. Begin the cutover?
   - verify_data: {{ timeout: {verify_limit} }} # Only what is new, to keep the pause short.
 
   # The pause. To script it, replace each `confirm` with `run: ./script.sh`.
@@ -131,20 +161,73 @@ steps:
     )
 }
 
+pub fn in_waves(head: &str, findings: &Findings, waves: &[Proposal]) -> String {
+    let mut text = opening(head, findings, &count(waves.len(), "wave"));
+    let (verify_limit, about_fence) = (findings.time_limit(1), findings.about_fence());
+    text += &format!(
+        "
+  # The waves. `migrate run --wave NAME` moves one, in any order. A topic that is made later needs
+  # a wave too: `migrate plan` names it. To script a pause, replace each `confirm` with `run`.
+  # `fence_source`: {about_fence}
+"
+    );
+    for Proposal { name, owner, patterns, groups, .. } in waves {
+        let owner = owner.as_deref().map(|it| format!("      owner: {}\n", readable(it)));
+        let owner = owner.unwrap_or_default();
+        let topics = block("topics", patterns.iter().cloned());
+        let groups = block("groups", groups.iter().map(|group| pattern(group)));
+        text += &format!(
+            "  - wave:
+      name: \"{name}\"
+{owner}{topics}{groups}      steps:
+        - confirm: Begin the cutover of {name}?
+        - verify_data: {{ timeout: {verify_limit} }}
+        - confirm: Stop the producers and consumers of {name}. Are they stopped?
+        - fence_source: {{ timeout: 5m }}
+        - wait_for_zero_lag: {{ timeout: 5m }}
+        - verify_data
+        - stop_mirror: {{ timeout: 5m }}
+        - verify_offsets
+        - verify_groups
+        - confirm: Start those of {name} on the new cluster. Are they running?
+        - verify_configs
+
+"
+        );
+    }
+    text + "  - verify_acls
+  # Once the applications have settled, add this and run again:
+  # - verify_retired: { quiet_for: 1h }
+"
+}
+
+/// A wave's list, with an item on each line, or nothing if it has none.
+fn block(key: &str, items: impl Iterator<Item = String>) -> String {
+    let items: String = items.map(|item| format!("        - {}\n", quoted(&item))).collect();
+    if items.is_empty() { items } else { format!("      {key}:\n{items}") }
+}
+
+/// In quotes, with the letters of any language as they are.
+fn readable(text: &str) -> String {
+    let is_safe =
+        |c: char| c.is_alphanumeric() || (c.is_ascii() && !c.is_control() && !"\"\\".contains(c));
+    if text.chars().all(is_safe) { format!("\"{text}\"") } else { quoted(text) }
+}
+
 fn waves(proposals: &[Proposal]) -> String {
     if proposals.len() < 2 {
         return "\n# Groups and writers tie all topics together, so there are no waves to propose.\n".into();
     }
     let mut text = "
 # To move in several short pauses, put these in place of the steps from the pause on, and add to
-# each the steps that stop and start its applications. Topics in one wave share a group, a writer's
-# ACL, or a Streams or Connect application. Only ACLs show producers: join their topics by hand.
+# each the steps that stop and start its applications. Topics in one wave share a group, a
+# transactional id, a writer's ACL, or a Streams or Connect application. Join other producers' by hand.
 "
     .to_owned();
     let list = |names: &[String]| {
         names.iter().map(|it| quoted(&pattern(it))).collect::<Vec<_>>().join(", ")
     };
-    for Proposal { name, topics, groups } in proposals {
+    for Proposal { name, topics, groups, .. } in proposals {
         let mut wave =
             format!("#  - wave:\n#      name: {name}\n#      topics: [{}]\n", list(topics));
         if !groups.is_empty() {
@@ -157,14 +240,4 @@ fn waves(proposals: &[Proposal]) -> String {
         text += &wave;
     }
     text
-}
-
-/// Matches just this name.
-fn pattern(name: &str) -> String {
-    let escape = |c: char| match c {
-        _ if c.is_ascii_alphanumeric() || "-_".contains(c) => c.to_string(),
-        '.' => r"\.".to_owned(),
-        _ => format!(r"\x{{{:x}}}", u32::from(c)),
-    };
-    name.chars().map(escape).collect()
 }

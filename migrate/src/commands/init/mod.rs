@@ -1,7 +1,8 @@
 //! `migrate init`: writes a playbook from what is on the source.
 
 mod draft;
-mod waves;
+mod proposal;
+mod teams;
 
 use std::collections::BTreeSet;
 use std::fs::{self, OpenOptions};
@@ -11,18 +12,22 @@ use std::path::{self, Path, PathBuf};
 use clap::Args;
 use ferry_client::ClientError;
 
+use super::plan::show_waves;
 use super::{Job, until_interrupted};
 use crate::checks::is_application_topic;
 use crate::failure::{Failure, Result};
 use crate::fence;
 use crate::journal::History;
 use crate::migration::Migration;
-use crate::playbook::Playbook;
+use crate::playbook::{MAX_WAVES, Playbook};
+use crate::preflight::{tears, ties};
 use crate::report::words::{self, count, quoted, shell_word};
 use crate::report::{Event, Report};
 use crate::site::Topics;
 use crate::zookeeper::ZooKeeper;
 use draft::Findings;
+use proposal::{Estate, Proposal};
+use teams::Spreadsheet;
 
 const USUAL_NAME: &str = "old-to-new";
 
@@ -43,9 +48,53 @@ pub struct InitOptions {
     /// The source's zookeeper.connect, for SCRAM users and quotas
     #[arg(long, value_name = "HOST:PORT")]
     zookeeper: Option<String>,
+    /// Move in N waves of similar size, or in one for each team of a CSV file of topics and teams
+    #[arg(long, value_name = "N|FILE", allow_negative_numbers = true)]
+    waves: Option<PathBuf>,
     /// The playbook to write
     #[arg(long, short, value_name = "FILE", default_value = "migration.yaml")]
     output: PathBuf,
+}
+
+/// How to divide the topics.
+enum Division {
+    Even(usize),
+    ByTeam(Spreadsheet),
+}
+
+impl Division {
+    fn read(argument: &Path) -> Result<Self> {
+        match argument.to_str().and_then(|text| text.parse::<i128>().ok()).map(usize::try_from) {
+            None => Spreadsheet::load(argument).map(Self::ByTeam),
+            Some(Ok(count @ 1..=MAX_WAVES)) => Ok(Self::Even(count)),
+            Some(_) => {
+                Err(Failure::bad_input(format!("a playbook has from 1 to {MAX_WAVES} waves"))
+                    .remedy("Give --waves such a number, or a CSV file of topics and teams."))
+            }
+        }
+    }
+
+    fn divide(&self, estate: &Estate<'_>, report: &Report) -> Result<Vec<Proposal>> {
+        match self {
+            Self::Even(wanted) => {
+                let waves = estate.even_waves(*wanted);
+                if waves.len() < *wanted {
+                    report.warn(format!(
+                        "there cannot be {wanted} waves that tear nothing apart, so the playbook \
+                         has {}, each of one topic or of topics that must move together",
+                        waves.len()
+                    ));
+                }
+                Ok(waves)
+            }
+            Self::ByTeam(sheet) => {
+                let split = sheet.split(estate.topics)?;
+                split.notes.iter().for_each(|note| report.note(note));
+                split.warnings.iter().for_each(|warning| report.warn(warning));
+                Ok(split.waves)
+            }
+        }
+    }
 }
 
 pub async fn init(
@@ -61,6 +110,7 @@ pub async fn init(
     if path.exists() {
         return Err(cannot_write(&"it exists already"));
     }
+    let division = options.waves.as_deref().map(Division::read).transpose()?;
     let parse = |text: &str| Playbook::parse(path, text.as_bytes(), &|_| None);
     // The file that a mistake's line would refer to is not there yet.
     let outline =
@@ -78,18 +128,33 @@ pub async fn init(
     let both = async { Ok((look(&migration).await?, free_name(&migration).await?)) };
     let (findings, name) = until_interrupted(both).await?;
 
-    let text = draft::write(&head(options, &name), &findings);
+    let estate = findings.estate();
+    let mut waves = match &division {
+        Some(division) => division.divide(&estate, report)?,
+        None => estate.smallest_waves(),
+    };
+    estate.add_groups(&mut waves);
+    let write = if division.is_some() { draft::in_waves } else { draft::in_one_cutover };
+    let text = write(&head(options, &name), &findings, &waves);
     let job = Job::new(parse(&text)?, state_dir);
     let file = OpenOptions::new().write(true).create_new(true).open(path);
     file.and_then(|mut file| file.write_all(text.as_bytes()))
         .map_err(|error| cannot_write(&error))?;
 
-    report.heading("Topics that must move together");
-    for waves::Proposal { name, topics, groups } in &findings.waves {
-        report.emit(Event::Wave { name, topics, groups });
+    if division.is_some() {
+        let groups = |wave: usize| Some(&waves[wave].groups[..]);
+        show_waves(&job.playbook, None, &findings.topics, findings.disks.as_ref(), groups, report);
+        let torn = tears::judge(&job.playbook, &findings.ties.all);
+        torn.iter().for_each(|advice| report.emit(Event::Advice(advice)));
+    } else {
+        report.heading("Topics that must move together");
+        for Proposal { name, topics, groups, .. } in &waves {
+            report.emit(Event::Wave { name, topics, groups: Some(groups), size: None });
+        }
     }
+    findings.ties.unseen.iter().for_each(|message| report.emit(Event::Unseen { message }));
     findings.doubts().for_each(|doubt| report.warn(doubt));
-    let size = findings.size.map(|size| format!(" ({})", words::bytes(size))).unwrap_or_default();
+    let size = findings.size().map(|size| format!(" ({})", words::bytes(size))).unwrap_or_default();
     let (file, topics) =
         (shell_word(&path.to_string_lossy()), count(findings.topics.len(), "topic"));
     let message = &format!("Wrote {file}, for {topics}{size}. Read it before you run it.");
@@ -155,13 +220,14 @@ async fn look(migration: &Migration<'_>) -> Result<Findings> {
     let has_unprotected =
         acls.as_ref().is_some_and(|acls| !fence::unprotected(&topics, acls).is_empty());
     Ok(Findings {
-        size: disks.map(|disks| disks.size_of(|topic| topics.contains_key(topic))),
+        disks,
         brokers: destination.brokers.len(),
         has_authorizer: acls.is_some(),
         hides_default: has_unprotected && fence::is_open_to_all(&broker).is_none(),
         gives_quotas: is_offered(source.cluster.describe_quotas().await.err()),
         gives_users: is_offered(source.cluster.describe_scram_users().await.err()),
-        waves: waves::propose(migration, &topics, acls.unwrap_or_default()).await?,
+        acls: acls.unwrap_or_default(),
+        ties: ties::find(source, &topics).await,
         topics,
     })
 }

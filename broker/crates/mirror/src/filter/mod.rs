@@ -1,18 +1,20 @@
 //! Which topics and groups a mirror takes.
 
+mod expression;
+mod index;
+mod patterns;
+
 use std::collections::HashSet;
 use std::fmt;
 
 use ferry_metadata::records::TopicSelection;
 use ferry_wire::ApiError;
 use kafka_protocol::ResponseError;
-use regex::{RegexSet, RegexSetBuilder};
 
-/// Room to name 10,000 topics of 200 characters one by one.
-const MAX_LIST_BYTES: usize = 2 << 20;
-/// Plain names do not count: they are looked up, not compiled.
-const MAX_EXPRESSIONS: usize = 1_000;
-const MAX_COMPILED_BYTES: usize = 8 << 20;
+use expression::MAX_WEIGHT;
+use index::{MAX_ALIKE, MAX_TOTAL_WEIGHT};
+use patterns::{MAX_LIST_BYTES, plain_name};
+pub use patterns::{MAX_PATTERNS, PatternLists, Patterns};
 
 /// Each cluster keeps its own of these; a copy would corrupt the destination's.
 const INTERNAL_TOPICS: [&str; 6] = [
@@ -29,119 +31,24 @@ pub enum FilterError {
     #[error("`{pattern}` is not a regular expression ({cause}); to match any text, write `.*`")]
     BadPattern { pattern: String, cause: String },
     #[error(
-        "the list of patterns is too large (over {MAX_EXPRESSIONS} expressions or {MAX_LIST_BYTES} \
-         bytes, or too complex); use fewer or simpler patterns"
+        "the list is too large: it may have {MAX_PATTERNS} names and patterns, in {MAX_LIST_BYTES} \
+         bytes"
     )]
     TooLarge,
+    #[error("`{pattern}` is too complex: its repetitions come to over {MAX_WEIGHT} characters")]
+    TooComplex { pattern: String },
+    #[error(
+        "the patterns are too complex: their repetitions come to over {MAX_TOTAL_WEIGHT} characters"
+    )]
+    TooHeavy,
+    #[error("over {MAX_ALIKE} patterns have the same fixed text as `{pattern}`")]
+    TooAlike { pattern: String },
 }
 
 impl From<FilterError> for ApiError {
     fn from(error: FilterError) -> Self {
         Self::new(ResponseError::InvalidRegularExpression, format!("{error}."))
     }
-}
-
-/// A comma-separated list of regular expressions, each matching whole names.
-#[derive(Debug, Clone)]
-pub struct Patterns {
-    /// The patterns that spell a name out.
-    names: HashSet<String>,
-    /// Those of them with an unescaped dot, which also stands for any other character.
-    dotted: Vec<String>,
-    expressions: Vec<String>,
-    compiled: RegexSet,
-}
-
-impl Patterns {
-    pub fn parse(list: &str) -> Result<Self, FilterError> {
-        if list.len() > MAX_LIST_BYTES {
-            return Err(FilterError::TooLarge);
-        }
-        let (mut names, mut dotted, mut expressions) = (HashSet::new(), Vec::new(), Vec::new());
-        for pattern in Self::split(list) {
-            let name = plain_name(pattern);
-            let has_wildcard = pattern.replace("\\.", "").contains('.');
-            match (&name, has_wildcard) {
-                (Some(_), false) => {}
-                (Some(name), true) if name == pattern => dotted.push(name.clone()),
-                _ => expressions.push(pattern.to_owned()),
-            }
-            names.extend(name);
-        }
-        if expressions.len() > MAX_EXPRESSIONS {
-            return Err(FilterError::TooLarge);
-        }
-        // Alone first: `a)|(b` would pass once wrapped, and match more than whole names.
-        for expression in &expressions {
-            compile([expression]).map_err(|error| refusal(expression, &error))?;
-        }
-        let compiled = compile(expressions.iter().map(|pattern| format!("^(?:{pattern})$")))
-            .map_err(|error| refusal(list, &error))?;
-        Ok(Self { names, dotted, expressions, compiled })
-    }
-
-    /// The patterns of a list. Commas inside brackets, as in `a{1,3}`, separate nothing.
-    pub fn split(list: &str) -> impl Iterator<Item = &str> {
-        let (mut depth, mut in_class, mut escaped) = (0usize, false, false);
-        let separates = move |character| {
-            match character {
-                _ if std::mem::take(&mut escaped) => {}
-                '\\' => escaped = true,
-                '[' => in_class = true,
-                ']' => in_class = false,
-                _ if in_class => {}
-                '(' | '{' => depth += 1,
-                ')' | '}' => depth = depth.saturating_sub(1),
-                ',' => return depth == 0,
-                _ => {}
-            }
-            false
-        };
-        list.split(separates).map(str::trim).filter(|pattern| !pattern.is_empty())
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.names.is_empty() && self.expressions.is_empty()
-    }
-
-    /// The plain names in the list, in no order.
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.names.iter().map(String::as_str)
-    }
-
-    /// The pattern that matches `name`, a plain name before any expression.
-    pub fn find(&self, name: &str) -> Option<&str> {
-        let expression = || self.expressions.get(self.compiled.matches(name).iter().next()?);
-        let fits = |pattern: &&String| {
-            let mut characters = name.chars();
-            pattern
-                .chars()
-                .all(|wanted| characters.next().is_some_and(|c| wanted == '.' || wanted == c))
-                && characters.next().is_none()
-        };
-        self.names
-            .get(name)
-            .or_else(expression)
-            .or_else(|| self.dotted.iter().find(fits))
-            .map(String::as_str)
-    }
-}
-
-/// The name that `pattern` spells out, whether or not its dots and dashes are escaped.
-fn plain_name(pattern: &str) -> Option<String> {
-    let name = pattern.replace("\\.", ".").replace("\\-", "-");
-    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)).then_some(name)
-}
-
-fn compile(patterns: impl IntoIterator<Item: AsRef<str>>) -> Result<RegexSet, regex::Error> {
-    // A group's name may hold a line break, and `.*` must not leave it behind.
-    RegexSetBuilder::new(patterns).dot_matches_new_line(true).size_limit(MAX_COMPILED_BYTES).build()
-}
-
-fn refusal(pattern: &str, error: &regex::Error) -> FilterError {
-    let regex::Error::Syntax(report) = error else { return FilterError::TooLarge };
-    let cause = report.lines().last().unwrap_or_default().trim_start_matches("error: ");
-    FilterError::BadPattern { pattern: pattern.to_owned(), cause: cause.to_owned() }
 }
 
 /// Patterns to include and to exclude. Exclusion wins.
@@ -185,6 +92,15 @@ impl NameFilter {
         &self.include
     }
 
+    pub fn exclude(&self) -> &Patterns {
+        &self.exclude
+    }
+
+    /// The same exclusions, with other patterns to include.
+    pub fn including(&self, include: Patterns) -> Self {
+        Self { include, ..self.clone() }
+    }
+
     pub fn verdict(&self, name: &str) -> Verdict<'_> {
         if self.for_topics && INTERNAL_TOPICS.contains(&name) {
             return Verdict::Internal;
@@ -193,7 +109,7 @@ impl NameFilter {
         match (self.include.find(name), self.exclude.find(name)) {
             (None, _) => Verdict::NotIncluded,
             (_, Some(pattern)) => Verdict::Excluded { pattern },
-            _ if hidden && !self.include.names.contains(name) => Verdict::ExcludedByDefault,
+            _ if hidden && !self.include.has_name(name) => Verdict::ExcludedByDefault,
             (Some(pattern), None) => Verdict::Included { pattern },
         }
     }
@@ -233,10 +149,11 @@ pub(crate) fn withdraw(selection: &mut TopicSelection, stopped: &str) -> bool {
         return true;
     };
     let mut exclude: Vec<_> = Patterns::split(&selection.exclude).collect();
+    let mut excluded: HashSet<_> = exclude.iter().copied().collect();
     for pattern in Patterns::split(stopped) {
         let needed = match plain_name(pattern) {
             Some(name) => filter.matches(&name),
-            None => !exclude.contains(&pattern),
+            None => excluded.insert(pattern),
         };
         exclude.extend(needed.then_some(pattern));
     }
@@ -297,10 +214,19 @@ mod tests {
     }
 
     #[test]
-    fn size_is_bounded_but_names_are_cheap() {
-        let list = |suffix| (0..10_000).map(|n| format!("t{n}{suffix},")).collect::<String>();
-        assert_eq!(Patterns::parse(&list("")).unwrap().find("t9999"), Some("t9999"));
-        assert_eq!(Patterns::parse(&list(".*")).unwrap_err(), FilterError::TooLarge);
-        assert_eq!(Patterns::parse("((a{999}){999}){999}").unwrap_err(), FilterError::TooLarge);
+    fn size_and_complexity_are_bounded() {
+        let list = |size, pattern: &str| {
+            let all = (0..size).map(|n: usize| pattern.replace('N', &n.to_string()) + ",");
+            Patterns::parse(&all.collect::<String>())
+        };
+        assert_eq!(list(20_000, "tN").unwrap().find("t9999"), Some("t9999"));
+        assert_eq!(list(20_000, "tN-.*").unwrap().find("t19999-x"), Some("t19999-.*"));
+        assert_eq!(list(100_001, "tN.*").unwrap_err(), FilterError::TooLarge);
+        assert_eq!(list(100, "N(a{400}){400}").unwrap_err(), FilterError::TooHeavy);
+        assert!(matches!(list(1_002, ".{1,N}"), Err(FilterError::BadPattern { .. })));
+        assert!(matches!(list(1_002, ".{0,N}x"), Err(FilterError::TooAlike { .. })));
+        assert!(matches!(list(1, "((a{999}){999}){999}"), Err(FilterError::TooComplex { .. })));
+        let doubling = "(a|bc)".repeat(200);
+        assert!(list(1, &doubling).unwrap().find(&"abc".repeat(100)).is_some());
     }
 }
