@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::BrokerConfig;
+use crate::handover::{HandoverReport, KafkaVersion};
 use crate::node::Lifetime;
 use crate::run::{Run, open};
 use crate::storage::{self, Storage};
@@ -33,7 +34,23 @@ pub fn format(
 
 /// Makes sure that Apache Kafka can start on a stopped node's folders. It changes no data.
 pub fn handover(config: &BrokerConfig) -> Result<(), BrokerError> {
-    crate::handover::prepare(config).map_err(BrokerError)
+    handover_to(config, None).map(drop)
+}
+
+/// As [`handover`], for one release of Kafka or for all. The report has only notes.
+pub fn handover_to(
+    config: &BrokerConfig,
+    version: Option<KafkaVersion>,
+) -> Result<HandoverReport, BrokerError> {
+    crate::handover::prepare(config, version).map_err(BrokerError)
+}
+
+/// Finds what keeps Apache Kafka from taking a node's place. It only reads, so the node may run.
+pub fn check_handover(
+    config: &BrokerConfig,
+    version: Option<KafkaVersion>,
+) -> Result<HandoverReport, BrokerError> {
+    crate::handover::check(config, version).map_err(BrokerError)
 }
 
 /// A running node. Dropping it stops it without a clean shutdown.

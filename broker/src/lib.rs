@@ -36,6 +36,7 @@ mod server;
 mod storage;
 mod topics;
 
-pub use broker::{Broker, BrokerError, format, handover};
+pub use broker::{Broker, BrokerError, check_handover, format, handover, handover_to};
 pub use config::{BrokerConfig, ConfigError};
+pub use handover::{HandoverReport, KafkaVersion};
 pub use server::serve;

@@ -33,6 +33,9 @@ pub(crate) async fn open(
     let own = config.clone();
     let open = move || {
         let storage = Storage::open(&own)?;
+        if let Err(error) = own.note_origin() {
+            tracing::warn!("a handover will not know which settings are not in the file: {error}");
+        }
         storage.watch(own.node_id)?;
         anyhow::Ok(Arc::new(storage))
     };

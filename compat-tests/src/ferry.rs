@@ -154,9 +154,17 @@ impl Ferry {
 
     /// Runs `ferry-broker handover`, whatever its exit code.
     pub async fn handover(&self) -> Result<Output> {
+        self.handover_with(&[]).await
+    }
+
+    pub async fn handover_with(&self, arguments: &[&str]) -> Result<Output> {
         let mut command = Command::new(binary("ferry-broker")?);
-        command.args(["handover", "--config", &self.folder.file("server.properties")]);
+        command.args(["handover", "--config", &self.config_file()]).args(arguments);
         Process::run(command).await
+    }
+
+    pub fn config_file(&self) -> String {
+        self.folder.file("server.properties")
     }
 
     /// Stops it, and starts Apache Kafka with the same config and folders. Does not wait.

@@ -11,6 +11,7 @@ mod epoch_ends;
 mod fetch;
 mod find_coordinator;
 mod groups;
+mod handover;
 mod log_dirs;
 mod log_offsets;
 mod mirrors;

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use ferry_mirror::calls::*;
 use ferry_replication::ReadReplicaRequest;
 use ferry_wire::clients::DescribeClientsRequest;
+use ferry_wire::handover::CheckHandoverRequest;
 use ferry_wire::mirror::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
 use kafka_protocol::messages::*;
@@ -61,6 +62,7 @@ const APIS: &[Api] = apis! {
     OffsetForLeaderEpochRequest: 2..=4,
     DeleteRecordsRequest: 0..=2,
     ReadReplicaRequest: 0..=0,
+    CheckHandoverRequest: 0..=0,
 
     // The cluster and its topics
     ApiVersionsRequest: 0..=4 => [Broker, Controller],

@@ -1,11 +1,11 @@
 //! The broker's command line.
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use ferry_broker::{BrokerConfig, ConfigError};
+use ferry_broker::{BrokerConfig, ConfigError, KafkaVersion};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
@@ -43,6 +43,16 @@ enum Command {
         /// The node's server.properties, which Apache Kafka will use too
         #[arg(short, long, value_name = "FILE")]
         config: PathBuf,
+        /// Changes nothing, and works beside a running node: prints the lines that the file needs,
+        /// and exits with 1 unless it is ready
+        #[arg(long)]
+        check: bool,
+        /// The release that takes over, such as 4.4 [default: any from 4.1 to 4.4]
+        #[arg(long, value_name = "VERSION")]
+        kafka_version: Option<KafkaVersion>,
+        /// As given to start; needed only for a data folder or a secret that the file lacks
+        #[arg(long = "override", value_name = "KEY=VALUE")]
+        overrides: Vec<String>,
     },
 }
 
@@ -54,7 +64,12 @@ fn main() -> ExitCode {
         Command::Format { config, cluster_id, add_scram } => {
             format(config, &cluster_id, &add_scram)
         }
-        Command::Handover { config } => handover(config),
+        Command::Handover { config, check: true, kafka_version, overrides } => {
+            check_handover(config, kafka_version, &overrides)
+        }
+        Command::Handover { config, kafka_version, overrides, .. } => {
+            handover(config, kafka_version, &overrides)
+        }
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
@@ -69,9 +84,29 @@ fn format(config: PathBuf, cluster_id: &str, users: &[String]) -> anyhow::Result
     Ok(())
 }
 
-fn handover(config: PathBuf) -> anyhow::Result<()> {
-    ferry_broker::handover(&BrokerConfig::load(Some(&config), &[])?)?;
-    println!("Ready. Start Apache Kafka 4.1 or later with {}.", config.display());
+/// Standard output gets only what may go at the end of the file.
+fn check_handover(
+    path: PathBuf,
+    version: Option<KafkaVersion>,
+    overrides: &[String],
+) -> anyhow::Result<()> {
+    let config = BrokerConfig::load_for_handover(Some(&path), overrides)?;
+    let report = ferry_broker::check_handover(&config, version)?;
+    write!(std::io::stdout(), "{report}")?;
+    anyhow::ensure!(report.is_ready(), report.verdict());
+    eprintln!("{}", report.verdict());
+    Ok(())
+}
+
+fn handover(
+    path: PathBuf,
+    version: Option<KafkaVersion>,
+    overrides: &[String],
+) -> anyhow::Result<()> {
+    let config = BrokerConfig::load_for_handover(Some(&path), overrides)?;
+    eprint!("{}", ferry_broker::handover_to(&config, version)?);
+    let kafka = version.map_or("4.1 or later".into(), |it| it.to_string());
+    println!("Ready. Start Apache Kafka {kafka} with {}.", path.display());
     Ok(())
 }
 

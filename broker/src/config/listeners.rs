@@ -20,14 +20,14 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    pub(super) fn parse(key: &str, text: &str) -> Result<Self, ConfigError> {
+    pub fn parse(key: &str, text: &str) -> Result<Self, ConfigError> {
         let parsed = text.rsplit_once(':').and_then(|(host, port)| {
             Some(Self { host: host.trim_matches(['[', ']']).into(), port: port.parse().ok()? })
         });
         parsed.ok_or_else(|| ConfigError(format!("{key}: write {text:?} as host:port")))
     }
 
-    pub(super) fn is_wildcard(&self) -> bool {
+    pub fn is_wildcard(&self) -> bool {
         self.host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified())
     }
 }
@@ -158,7 +158,7 @@ pub(super) fn protocol_map(
 
 /// As in Kafka, a map that is set must name every listener. Without one, a listener is named after
 /// its protocol, and the controller's is PLAINTEXT unless some listener is secured.
-pub(super) fn protocol_of(
+pub(crate) fn protocol_of(
     layers: &Layers<'_>,
     name: &str,
     kind: ListenerKind,

@@ -2,6 +2,7 @@
 
 mod in_force;
 mod listeners;
+mod origin;
 mod quorum;
 mod security;
 mod sources;
@@ -17,9 +18,11 @@ use std::path::{Path, PathBuf};
 use ferry_metadata::config::{Layers, Overrides, broker_definition, list_items};
 use ferry_metadata::names::METADATA_TOPIC;
 use ferry_wire::NodeId;
-pub(crate) use listeners::{Address, Listener, ListenerKind};
+pub(crate) use listeners::{Address, Listener, ListenerKind, protocol_of};
+use origin::Origin;
+pub(crate) use origin::may_show;
 pub(crate) use quorum::{QuorumSettings, Roles};
-pub(crate) use security::{Gate, Offer, Security};
+pub(crate) use security::{Gate, Offer, Security, is_listener_key, view};
 
 /// Settings that cannot be used. The message names the key and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -54,6 +57,7 @@ pub struct BrokerConfig {
     /// The keys that were set and have an effect, less those that may hold secrets.
     pub(crate) file: Overrides,
     pub(crate) ignored_keys: Vec<String>,
+    pub(crate) origin: Origin,
 }
 
 impl BrokerConfig {
@@ -75,6 +79,8 @@ impl BrokerConfig {
         settings: impl IntoIterator<Item = (String, String)>,
     ) -> Result<Self, ConfigError> {
         let mut settings: Overrides = settings.into_iter().collect();
+        let origin =
+            Origin { file: settings.clone(), merged: settings.clone(), ..Origin::default() };
         let providers = ferry_client::Providers::declared_in(&settings).map_err(ConfigError)?;
         providers.resolve(&mut settings).map_err(ConfigError)?;
         let secure_keys = security::take_keys(&mut settings);
@@ -113,6 +119,7 @@ impl BrokerConfig {
                 .map_or(first_dir, |dir| PathBuf::from(&*dir)),
             log_dirs,
             ignored_keys,
+            origin,
             file,
         })
     }

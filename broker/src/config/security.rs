@@ -27,7 +27,7 @@ fn listener_keys() -> impl Iterator<Item = &'static str> {
     OBEYED_KEYS.iter().copied().chain([MAX_REAUTH, "principal.builder.class"])
 }
 
-pub(super) fn is_listener_key(key: &str) -> bool {
+pub(crate) fn is_listener_key(key: &str) -> bool {
     listener_keys().any(|known| known == key)
 }
 
@@ -155,7 +155,7 @@ impl Security {
 }
 
 /// The keys as one listener and mechanism see them: the most specific wins.
-fn view(keys: &Settings, listener: &str, mechanism: &str) -> Settings {
+pub(crate) fn view(keys: &Settings, listener: &str, mechanism: &str) -> Settings {
     let of_listener = format!("listener.name.{}.", listener.to_lowercase());
     let of_mechanism = format!("{of_listener}{}.", mechanism.to_lowercase());
     let under = |prefix| {

@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
+use ferry_security::Settings;
+
+use super::origin::{Origin, Outside};
 use super::unread::is_guarded;
 use super::{BrokerConfig, ConfigError};
 
@@ -33,7 +36,7 @@ const JAVA_PROPERTIES: [(&str, &str); 10] = [
 ];
 
 /// A variable that stands for a key.
-struct Variable {
+pub(super) struct Variable {
     name: String,
     value: String,
 }
@@ -41,18 +44,18 @@ struct Variable {
 impl BrokerConfig {
     /// Reads a properties file, then `KAFKA_*` variables, then `key=value` overrides. Later ones win.
     pub fn load(file: Option<&Path>, overrides: &[String]) -> Result<Self, ConfigError> {
-        let file = file.map(ferry_client::read_properties).transpose();
-        let file = file.map_err(|error| ConfigError(error.to_string()))?.unwrap_or_default();
-        Self::from_sources(file, std::env::vars_os(), overrides)
+        let mut config = Self::from_sources(read_file(file)?, std::env::vars_os(), overrides)?;
+        config.origin.path = file.map(Into::into);
+        Ok(config)
     }
 
-    pub(super) fn from_sources(
-        mut settings: BTreeMap<String, String>,
-        environment: impl IntoIterator<Item = (OsString, OsString)>,
+    /// Also returns the variables that are in force, by their keys.
+    pub(super) fn merge(
+        mut settings: Settings,
+        environment: &BTreeMap<OsString, OsString>,
         overrides: &[String],
-    ) -> Result<Self, ConfigError> {
-        let environment = BTreeMap::from_iter(environment);
-        let mut variables = read_variables(&environment)?;
+    ) -> Result<(Settings, BTreeMap<String, Variable>), ConfigError> {
+        let mut variables = read_variables(environment)?;
         // A Compose file gives a variable that is not set as an empty one.
         let erases = |(key, it): &(&String, &Variable)| {
             let is_set = settings.get(*key).is_some_and(|value| !value.trim().is_empty());
@@ -70,12 +73,28 @@ impl BrokerConfig {
             variables.remove(key.trim());
             settings.insert(key.trim().into(), value.into());
         }
-        let config = Self::from_settings(settings).map_err(|ConfigError(error)| match variables
-            .get(error.split([':', ' ']).next().unwrap_or_default())
-        {
-            Some(variable) => ConfigError(format!("{} sets {error}", variable.name)),
-            None => ConfigError(error),
-        })?;
+        Ok((settings, variables))
+    }
+
+    pub(super) fn from_sources(
+        file: Settings,
+        environment: impl IntoIterator<Item = (OsString, OsString)>,
+        overrides: &[String],
+    ) -> Result<Self, ConfigError> {
+        let environment = BTreeMap::from_iter(environment);
+        let (settings, variables) = Self::merge(file.clone(), &environment, overrides)?;
+        let outside = settings.iter().filter_map(|(key, value)| {
+            let variable = variables.get(key).map(|it| it.name.clone());
+            Some((key.clone(), Outside::new(key, value, variable, &file)?))
+        });
+        let outside = outside.collect();
+        let mut config =
+            Self::from_settings(settings).map_err(|ConfigError(error)| {
+                match variables.get(error.split([':', ' ']).next().unwrap_or_default()) {
+                    Some(variable) => ConfigError(format!("{} sets {error}", variable.name)),
+                    None => ConfigError(error),
+                }
+            })?;
         // Bitnami's way to insist that every listener is secured.
         let allows_plaintext = environment.get(&OsString::from("ALLOW_PLAINTEXT_LISTENER"));
         if allows_plaintext
@@ -87,8 +106,15 @@ impl BrokerConfig {
                 open.name
             )));
         }
+        let overrides = overrides.to_vec();
+        config.origin = Origin { is_loaded: true, overrides, file, outside, ..config.origin };
         Ok(config)
     }
+}
+
+pub(super) fn read_file(path: Option<&Path>) -> Result<Settings, ConfigError> {
+    let settings = path.map(ferry_client::read_properties).transpose();
+    Ok(settings.map_err(|error| ConfigError(error.to_string()))?.unwrap_or_default())
 }
 
 /// By their keys.

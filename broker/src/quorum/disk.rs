@@ -17,7 +17,7 @@ use ferry_wire::{LeaderEpoch, Now, Offset};
 
 use crate::storage::{is_full, make_folder_private, reserve};
 
-const QUORUM_STATE: &str = "quorum-state";
+pub(super) const QUORUM_STATE: &str = "quorum-state";
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum DiskError {

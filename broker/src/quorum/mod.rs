@@ -1,5 +1,6 @@
 //! The quorum's driver. Every node runs it, as a voter or as an observer.
 
+mod beside;
 mod disk;
 mod driver;
 mod images;
@@ -15,9 +16,7 @@ use disk::{Disk, io_error_in};
 use driver::{Driver, Event};
 use ferry_metadata::{ClusterImage, Record};
 use ferry_raft::wire::Identity;
-use ferry_raft::{
-    Description, ElectionState, Input, LogView, Quorum, QuorumConfig, Request, Response,
-};
+use ferry_raft::{Description, Input, LogView, Quorum, QuorumConfig, Request, Response};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, Offset, TopicId};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
@@ -25,6 +24,7 @@ use peers::Peers;
 use replay::Replayer;
 use tokio::sync::{mpsc, oneshot, watch};
 
+pub(crate) use self::beside::read_beside;
 pub(crate) use self::images::Images;
 use crate::BrokerConfig;
 use crate::config::Address;
@@ -178,10 +178,8 @@ impl QuorumHandle {
     }
 }
 
-/// All that a stopped node's metadata log holds, committed or not. Blocks.
-pub(crate) fn read_stored(
-    config: &BrokerConfig,
-) -> anyhow::Result<(ClusterImage, Option<ElectionState>)> {
+/// Fails unless a stopped node's metadata log is sound from its start to its end. Blocks.
+pub(crate) fn check_stored(config: &BrokerConfig) -> anyhow::Result<()> {
     let dir = config.metadata_log_dir();
     let remedy = "start Ferry on it to see what to do";
     let mut disk = Disk::open(&dir, config.quorum.segment_bytes, remedy)?;
@@ -189,9 +187,7 @@ pub(crate) fn read_stored(
     while replayer.image.end_offset() < end {
         replayer.advance(&disk, end)?;
     }
-    let election = disk.read_election()?;
-    disk.close()?;
-    Ok((replayer.image, election))
+    Ok(disk.close()?)
 }
 
 /// Only a sole voter has no other copy of the log to turn to.

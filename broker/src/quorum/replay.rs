@@ -133,7 +133,7 @@ impl Replayer {
     }
 }
 
-fn replay(
+pub(super) fn replay(
     batch: &Batch<'_>,
     image: &mut ClusterImage,
     mut seen: impl FnMut(&Record),

@@ -22,5 +22,5 @@ pub use config::ClientConfig;
 pub use connection::Connection;
 pub use error::ClientError;
 pub use ferry_security::{SecurityProtocol, SettingError as ConfigError, embed_files};
-pub use properties::{Properties, PropertiesError, read_properties};
+pub use properties::{Properties, PropertiesError, read_properties, read_properties_as_java};
 pub use providers::{AllowedPaths, Providers};

@@ -38,7 +38,18 @@ enum Problem {
 }
 
 pub fn read_properties(path: impl AsRef<Path>) -> Result<Properties, PropertiesError> {
-    let path = path.as_ref();
+    read(path.as_ref(), parse)
+}
+
+/// As Apache Kafka reads the file: in Latin-1, and with no allowance for slips.
+pub fn read_properties_as_java(path: impl AsRef<Path>) -> Result<Properties, PropertiesError> {
+    read(path.as_ref(), parse_as_java)
+}
+
+fn read(
+    path: &Path,
+    parse: fn(&[u8]) -> Result<Properties, Problem>,
+) -> Result<Properties, PropertiesError> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
@@ -58,8 +69,32 @@ fn parse(bytes: &[u8]) -> Result<Properties, Problem> {
         return Err(Problem::TooLarge);
     }
     let text = decode_text(bytes).filter(|text| !text.contains('\0')).ok_or(Problem::NotText)?;
+    parse_text(&tidy(&text))
+}
+
+fn parse_as_java(bytes: &[u8]) -> Result<Properties, Problem> {
+    if bytes.contains(&0) {
+        return Err(Problem::NotText);
+    }
+    let text = String::from_iter(bytes.iter().copied().map(char::from)).replace("\r\n", "\n");
+    let (mut kept, mut continued) = (String::new(), false);
+    for line in text.split(['\n', '\r']) {
+        if continued || !line.trim_start().starts_with(['#', '!']) {
+            kept.push_str(line);
+            continued = is_continued(line);
+        }
+        kept.push('\n');
+    }
+    parse_text(&kept)
+}
+
+fn is_continued(line: &str) -> bool {
+    line.bytes().rev().take_while(|&byte| byte == b'\\').count() % 2 == 1
+}
+
+fn parse_text(text: &str) -> Result<Properties, Problem> {
     // The mark makes the parser read UTF-8 rather than Latin-1.
-    let text = format!("{BOM}{}", tidy(&text));
+    let text = format!("{BOM}{text}");
     let mut properties = Properties::new();
     PropertiesIter::new(text.as_bytes())
         .read_into(|key, value| {
@@ -102,7 +137,7 @@ fn tidy(text: &str) -> String {
         }
         if continued || !line.starts_with(['#', '!']) {
             tidied.push_str(line);
-            continued = line.bytes().rev().take_while(|&byte| byte == b'\\').count() % 2 == 1;
+            continued = is_continued(line);
         }
         tidied.push('\n');
     }

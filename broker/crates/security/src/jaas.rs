@@ -10,15 +10,17 @@ pub(crate) const KEY: &str = "sasl.jaas.config";
 
 const FLAGS: [&str; 4] = ["required", "requisite", "sufficient", "optional"];
 
+/// Options may be secrets: do not print them.
 #[derive(Default)]
-pub(crate) struct Jaas {
+pub struct Jaas {
     pub module: String,
     pub options: Settings,
 }
 
 #[derive(PartialEq)]
 enum Token {
-    Text(String),
+    /// With whether Java reads it as one word too.
+    Text(String, bool),
     Equals,
     End,
 }
@@ -35,14 +37,14 @@ impl Jaas {
             fault(KEY, format!("{cause}; write it as: LoginModule required name=\"value\" ...;"))
         };
         let tokens = tokens(line).ok_or_else(|| malformed("a quote or a comment is not closed"))?;
-        let [Token::Text(module), Token::Text(flag), rest @ ..] = &tokens[..] else {
+        let [Token::Text(module, _), Token::Text(flag, _), rest @ ..] = &tokens[..] else {
             return Err(malformed("it does not begin with a login module and its flag"));
         };
         if !FLAGS.contains(&flag.to_ascii_lowercase().as_str()) {
             return Err(malformed("the login module is not followed by `required`"));
         }
         let (mut rest, mut options) = (rest, Settings::new());
-        while let [Token::Text(name), Token::Equals, Token::Text(value), later @ ..] = rest {
+        while let [Token::Text(name, _), Token::Equals, Token::Text(value, _), later @ ..] = rest {
             options.insert(name.clone(), value.clone());
             rest = later;
         }
@@ -54,7 +56,12 @@ impl Jaas {
         }
     }
 
-    pub fn required(&self, name: &str) -> Result<&str, SettingError> {
+    /// Java's tokenizer takes a number, or a mark such as `@` or `/`, only within quotes.
+    pub fn is_read_by_java(line: &str) -> bool {
+        tokens(line).is_some_and(|all| !all.iter().any(|it| matches!(it, Token::Text(_, false))))
+    }
+
+    pub(crate) fn required(&self, name: &str) -> Result<&str, SettingError> {
         let value = self.options.get(name).filter(|value| !value.is_empty());
         value
             .map(String::as_str)
@@ -78,11 +85,20 @@ fn tokens(line: &str) -> Option<Vec<Token>> {
             }
             '=' => Token::Equals,
             ';' => Token::End,
-            '"' | '\'' => Token::Text(quoted(&mut characters, first)?),
+            '"' | '\'' => {
+                let is_on_one_line =
+                    characters.clone().take_while(|it| *it != first).all(|it| it != '\n');
+                Token::Text(quoted(&mut characters, first)?, is_on_one_line)
+            }
             _ => {
                 let is_in_word = |next: &char| !next.is_whitespace() && !"=;\"'".contains(*next);
                 let rest = std::iter::from_fn(|| characters.next_if(is_in_word));
-                Token::Text([first].into_iter().chain(rest).collect())
+                let word: String = [first].into_iter().chain(rest).collect();
+                let begins =
+                    |it: char| it.is_ascii_alphabetic() || "_$".contains(it) || !it.is_ascii();
+                let goes_on = |it: char| begins(it) || it.is_ascii_digit() || ".-".contains(it);
+                let is_javas = begins(first) && word.chars().all(goes_on);
+                Token::Text(word, is_javas)
             }
         });
     }

@@ -17,12 +17,13 @@ mod tls;
 
 pub use authorizer::{ANONYMOUS, Authorizer, Requester};
 pub use client::{ClientSecurity, embed_files, outside_resources};
+pub use jaas::Jaas;
 pub use keys::{IDLE_KEYS, OBEYED_KEYS, check_client_keys, misspelling_of, shown_key};
 pub use quota::QuotaLedger;
 pub use sasl::{ClientLogin, Credentials, Identity, LoginError, Mechanism, ServerLogin, Verifier};
 pub use scram::SaltedPassword;
 pub use settings::{SecurityProtocol, SettingError, Settings};
-pub use tls::{ClientTls, PrincipalRules, ServerTls, explain_tls_failure};
+pub use tls::{ClientTls, PrincipalRules, ServerTls, StoreForm, explain_tls_failure};
 
 /// Gives `bytes` to every parser of this crate, for fuzzing.
 #[doc(hidden)]

@@ -6,6 +6,7 @@ pub mod clients;
 mod error;
 pub mod fields;
 pub mod frame;
+pub mod handover;
 mod ids;
 mod message;
 pub mod mirror;

@@ -4,6 +4,7 @@
 use ferry_mirror::calls::*;
 use ferry_replication::ReadReplicaRequest;
 use ferry_wire::clients::DescribeClientsRequest;
+use ferry_wire::handover::CheckHandoverRequest;
 use ferry_wire::mirror::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
 use ferry_wire::security::Operation::*;
@@ -175,6 +176,8 @@ rules! { exempt
     });
 
     // Ferry's own
+    CheckHandoverRequest:
+        |_, context| context.check(DescribeConfigs, Cluster) => |response, error| response.status = error.into();
     ListMirrorsRequest, DescribeMirrorsRequest, MirrorHistoryRequest, DescribeClientsRequest:
         |_, context| context.check(Describe, Cluster) => |response, error| response.status = error.into();
     CreateMirrorRequest, StartMirrorRequest, StopMirrorRequest, DeleteMirrorRequest,

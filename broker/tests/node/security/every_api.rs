@@ -33,6 +33,7 @@ fn ferry_rows() -> Vec<Row> {
         on_cluster::<DescribeMirrorsRequest>(Describe),
         on_cluster::<ferry_wire::clients::DescribeClientsRequest>(Describe),
         between_mirrors::<MirrorHistoryRequest>(Describe),
+        on_cluster::<ferry_wire::handover::CheckHandoverRequest>(Operation::DescribeConfigs),
         on_cluster::<CreateMirrorRequest>(Alter),
         on_cluster::<StartMirrorRequest>(Alter),
         on_cluster::<RestartMirrorRequest>(Alter),

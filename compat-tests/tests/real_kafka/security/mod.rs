@@ -3,7 +3,7 @@
 mod clients;
 mod doors;
 #[path = "../../../../broker/tests/node/security/issuer.rs"]
-mod issuer;
+pub(crate) mod issuer;
 mod kdc;
 mod least_rights;
 mod migration;

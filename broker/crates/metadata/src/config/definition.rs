@@ -68,8 +68,14 @@ impl Definition {
             return Err(format!("The value of {} is over {MAX_VALUE_BYTES} bytes.", self.name));
         }
         let value = value.trim();
+        let Some(wanted) = Self::wanted(self.kind, value) else { return Ok(()) };
+        Err(format!("Invalid value {value:?} for {}: it must be {wanted}.", self.name))
+    }
+
+    /// What a value of this kind must be, if this one is not that.
+    pub fn wanted(kind: Kind, value: &str) -> Option<String> {
         let is = |word: &str| value.eq_ignore_ascii_case(word);
-        let wanted = match self.kind {
+        Some(match kind {
             Kind::Unsupported(what) if !is("false") => {
                 format!("false, as Ferry does not support {what}")
             }
@@ -94,9 +100,8 @@ impl Definition {
             Kind::Replicas if value != "*" && !list_items(value).all(is_replica) => {
                 "* or a list of partition:broker".into()
             }
-            _ => return Ok(()),
-        };
-        Err(format!("Invalid value {value:?} for {}: it must be {wanted}.", self.name))
+            _ => return None,
+        })
     }
 
     /// The type's code in DescribeConfigs.

@@ -85,6 +85,13 @@ impl SaltedPassword {
         Ok(salted.credential(name.ok_or(FORM)?))
     }
 
+    /// Whether a stored credential was made from this password.
+    pub fn opens(stored: &ScramCredential, password: &str) -> bool {
+        let salted =
+            Self::derive(stored.mechanism, password, stored.salt.clone(), stored.iterations);
+        salted.credential(&stored.user).stored_key == stored.stored_key
+    }
+
     /// The caller bounds `iterations`.
     fn derive(mechanism: ScramMechanism, password: &str, salt: Bytes, iterations: i32) -> Self {
         let (algorithm, length) = match mechanism {

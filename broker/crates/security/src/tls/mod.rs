@@ -1,5 +1,6 @@
 //! TLS for both ends, from Kafka's `ssl.*` keys. Stores are read again when their files change.
 
+mod java;
 mod java_regex;
 mod jks;
 mod names;
@@ -12,6 +13,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+pub use java::StoreForm;
 use parking_lot::Mutex;
 pub use rules::PrincipalRules;
 use rustls::crypto::CryptoProvider;

@@ -247,7 +247,7 @@ fn read(
     }
 }
 
-fn is_pkcs12(bytes: &[u8]) -> bool {
+pub(super) fn is_pkcs12(bytes: &[u8]) -> bool {
     matches!(bytes, [der::SEQUENCE, 0x80..=0xff, ..])
 }
 

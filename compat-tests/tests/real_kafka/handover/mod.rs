@@ -1,5 +1,8 @@
 //! Apache Kafka takes over Ferry's folders: all at once, or one node at a time under traffic.
 
+mod configs;
+mod secured;
+
 use anyhow::{Result, ensure};
 use ferry_compat_tests::{
     Client, Ferry, FerryCluster, Isolation, Jvm, KAFKA_2_1, KAFKA_4_1, KAFKA_4_4, Kafka, Playbook,

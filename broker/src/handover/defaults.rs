@@ -1,0 +1,97 @@
+//! Keys that the file leaves out, and for which Apache Kafka has no default or another one.
+
+use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+use ferry_wire::handover::Consequence::{Differs, Fails, Note};
+
+use super::review::Review;
+
+/// Kafka would create each topic with these settings, and its defaults need three brokers.
+const NEEDED_BY_ONE_BROKER: [(&str, &str); 3] = [
+    (OFFSETS_TOPIC, "offsets.topic.replication.factor"),
+    (TRANSACTIONS_TOPIC, "transaction.state.log.replication.factor"),
+    (TRANSACTIONS_TOPIC, "transaction.state.log.min.isr"),
+];
+
+/// Ferry's defaults are more careful here. No client relies on them.
+const MORE_CAREFUL: [(&str, &str); 3] = [
+    (
+        "max.decompressed.message.bytes",
+        "lets a batch grow to 2 GiB, and has this limit only from 4.4 on",
+    ),
+    ("metadata.log.segment.bytes", "keeps the metadata log in segments of 1 GiB"),
+    ("queued.max.request.bytes", "sets no limit on the memory for waiting requests"),
+];
+
+const FLUSH_INTERVAL: &str = "log.flush.interval.ms";
+const FLUSH_SCHEDULE: &str = "log.flush.scheduler.interval.ms";
+
+pub(super) fn check(review: &mut Review<'_>) {
+    let (config, image) = (review.config, review.image);
+    let ours = |key: &str| config.settings().get::<String>(key);
+    let is_missing = |key: &str| !config.file.contains_key(key);
+    for key in ["node.id", "process.roles", "controller.listener.names"] {
+        if is_missing(key) {
+            review.find(Fails, format!("Kafka has no default for {key}.")).set(key, &ours(key));
+        }
+    }
+    if is_missing("listeners") {
+        review.find(Differs, "Kafka would listen on every interface, and Ferry only on localhost.");
+        review.set("listeners", &ours("listeners"));
+    }
+    let absolute = |dir: &std::path::PathBuf| {
+        std::path::absolute(dir).unwrap_or(dir.clone()).display().to_string()
+    };
+    let dirs = Vec::from_iter(config.log_dirs.iter().map(absolute)).join(",");
+    if is_missing("log.dirs") {
+        review
+            .find(Fails, "Kafka would look for its data in /tmp/kafka-logs.")
+            .set("log.dirs", &dirs);
+    } else if config.log_dirs.iter().chain([&config.metadata_dir]).any(|dir| dir.is_relative()) {
+        review.find(Note, "A data folder's path is relative, so start Kafka in the folder that Ferry was started in.");
+    }
+    for (topic, key) in NEEDED_BY_ONE_BROKER {
+        if image.brokers().count() == 1 && image.topic(topic).is_none() && is_missing(key) {
+            let message =
+                format!("With its default for {key}, one Kafka broker cannot serve {topic}.");
+            review.find(Differs, message).set(key, "1");
+        }
+    }
+    for (key, kafkas_way) in MORE_CAREFUL {
+        let exceeds_it = key == "queued.max.request.bytes"
+            && config.settings().get::<i64>("socket.request.max.bytes")
+                > config.settings().get(key);
+        if is_missing(key) && !exceeds_it {
+            review.find(Note, format!("Kafka {kafkas_way}. This line keeps Ferry's default."));
+            review.set(key, &ours(key));
+        }
+    }
+    check_flushes(review);
+}
+
+fn check_flushes(review: &mut Review<'_>) {
+    let (settings, image) = (review.config.settings(), review.image);
+    let in_force = ferry_metadata::config::Layers::of_broker(
+        &review.config.file,
+        image,
+        review.config.node_id,
+    );
+    let is_timed = image
+        .topics()
+        .map(|it| &it.configs)
+        .chain([&Default::default()])
+        .any(|configs| in_force.for_topic(configs).get::<i64>("flush.ms") < i64::MAX);
+    if is_timed && review.get(FLUSH_SCHEDULE).is_none() {
+        review.find(
+            Differs,
+            format!("Without {FLUSH_SCHEDULE}, Kafka does not sync an idle log after flush.ms."),
+        );
+        review.set(FLUSH_SCHEDULE, &settings.get::<String>(FLUSH_SCHEDULE));
+    }
+    if review.get(FLUSH_SCHEDULE).is_some() && review.get(FLUSH_INTERVAL).is_none() {
+        review.find(
+            Differs,
+            format!("Without {FLUSH_INTERVAL}, Kafka syncs every log at each {FLUSH_SCHEDULE}."),
+        );
+        review.set(FLUSH_INTERVAL, &i64::MAX.to_string());
+    }
+}

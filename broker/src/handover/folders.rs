@@ -1,0 +1,82 @@
+//! The node's folders: whether Apache Kafka can serve them, and the little that readies them.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use ferry_wire::handover::Consequence::{Differs, Fails};
+
+use super::review::Review;
+use crate::replicas::clean_shutdown_epoch;
+use crate::storage::{META_FILE, Storage, reserve};
+use crate::{BrokerConfig, quorum};
+
+pub(super) fn check_owner(config: &BrokerConfig) -> anyhow::Result<()> {
+    for folder in config.log_dirs.iter().chain([&config.metadata_dir]) {
+        let (meta, shown) = (folder.join(META_FILE), folder.display());
+        ensure!(meta.exists(), "{shown} holds no node; check log.dirs");
+        let owner = ferry_client::read_properties(meta)?.remove("node.id").unwrap_or_default();
+        ensure!(
+            owner == config.node_id.to_string(),
+            "{shown} belongs to node {owner}; check node.id and log.dirs"
+        );
+    }
+    Ok(())
+}
+
+pub(super) fn check(review: &mut Review<'_>) {
+    for folder in &review.config.log_dirs {
+        let logs = logs_in(folder).unwrap_or_else(|error| {
+            review.find(Fails, format!("{error:#}."));
+            Vec::new()
+        });
+        for log in logs.iter().filter(|log| !log.to_string_lossy().ends_with("-stray")) {
+            match ferry_log::has_holes(log) {
+                Ok(true) => _ = review.find(Differs, format!("{} has lost records, and Kafka would pass over them in silence. Run Ferry on this node until ferry_damaged_partitions is 0.", log.display())),
+                // A running node may have deleted the replica meanwhile.
+                Err(error) if log.exists() => _ = review.find(Fails, format!("Cannot list {}: {error}.", log.display())),
+                _ => {}
+            }
+        }
+    }
+}
+
+fn logs_in(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+    let entries = entries.with_context(|| format!("cannot list {}", folder.display()))?;
+    Ok(entries
+        .iter()
+        .map(|it| it.path())
+        .filter(|it| it.join("partition.metadata").exists())
+        .collect())
+}
+
+pub(super) fn prepare(config: &BrokerConfig, storage: &Storage) -> anyhow::Result<()> {
+    let epochs = Vec::from_iter(storage.log_dirs.iter().map(|it| clean_shutdown_epoch(&it.path)));
+    ensure!(
+        !config.roles.broker || epochs.iter().all(|epoch| epoch.is_some() && *epoch == epochs[0]),
+        "this node was not stopped cleanly. Start Ferry, which recovers the logs, and stop it with SIGTERM"
+    );
+    quorum::check_stored(config).context("cannot read the metadata log")?;
+    let logs = storage.folders().map(|folder| logs_in(&folder.path));
+    for log in logs.collect::<anyhow::Result<Vec<_>>>()?.concat() {
+        let readied = ferry_log::remove_inventory(&log).and_then(|()| add_empty_indexes(&log));
+        readied.with_context(|| format!("cannot ready {}", log.display()))?;
+    }
+    storage.folders().for_each(|folder| _ = reserve::release(&folder.path));
+    Ok(())
+}
+
+/// Ferry makes a segment's indexes with its first batch. Kafka logs an error for each that it misses.
+fn add_empty_indexes(partition: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(partition)? {
+        let path = entry?.path();
+        if path.extension() == Some("log".as_ref()) && path.metadata()?.len() == 0 {
+            for index in ["index", "timeindex"] {
+                File::options().create(true).append(true).open(path.with_extension(index))?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! Finds out whether Apache Kafka can take a node's place, and readies a stopped node for it.
+//!
+//! The files are in Kafka's formats already, so nothing is converted. What can go wrong is state
+//! that only Ferry understands, and a config that the two read differently.
+
+mod defaults;
+mod file;
+mod folders;
+mod kafka_keys;
+mod listeners;
+mod logins;
+mod report;
+mod review;
+mod sasl;
+mod stored;
+mod tls;
+mod values;
+
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use ferry_metadata::ClusterImage;
+use ferry_wire::ApiError;
+use ferry_wire::handover::{
+    CheckHandoverRequest, CheckHandoverResponse, Consequence, HandoverFinding,
+};
+pub use report::HandoverReport;
+pub use review::KafkaVersion;
+use review::Review;
+
+use crate::api::invalid;
+use crate::node::{Node, blocking};
+use crate::storage::Storage;
+use crate::{BrokerConfig, quorum};
+
+/// Each rule sees the config as the rules before it have mended it.
+fn review(
+    config: &BrokerConfig,
+    image: &ClusterImage,
+    version: Option<KafkaVersion>,
+) -> Vec<HandoverFinding> {
+    let mut review = Review::new(config, image, version);
+    file::check(&mut review);
+    // The other rules would misjudge a secret that only the running node has.
+    if config.origin.outside.keys().any(|key| !config.origin.merged.contains_key(key)) {
+        return review.finish();
+    }
+    for rule in [
+        defaults::check,
+        listeners::check,
+        values::check,
+        tls::check,
+        sasl::check,
+        logins::check,
+        stored::check,
+        folders::check,
+    ] {
+        rule(&mut review);
+    }
+    review.finish()
+}
+
+/// Only reads, so the node may be running.
+pub(crate) fn check(
+    config: &BrokerConfig,
+    version: Option<KafkaVersion>,
+) -> anyhow::Result<HandoverReport> {
+    folders::check_owner(config)?;
+    let read = quorum::read_beside(&config.metadata_log_dir());
+    let (image, election) = read.context("cannot read the metadata log")?;
+    ensure!(
+        !election.is_some_and(|it| it.catching_up) && image.features().next().is_some(),
+        "this node has not caught up with the quorum yet; run Ferry on it until it has"
+    );
+    Ok(HandoverReport(review(config, &image, version)))
+}
+
+/// Changes nothing unless the check finds the node ready.
+pub(crate) fn prepare(
+    config: &BrokerConfig,
+    version: Option<KafkaVersion>,
+) -> anyhow::Result<HandoverReport> {
+    let storage = Storage::open_formatted(config)?;
+    let report = check(config, version)?;
+    ensure!(report.is_ready(), "{}\n{report}", report.verdict());
+    folders::prepare(config, &storage)?;
+    Ok(report)
+}
+
+/// Answers CheckHandover. It reads the file again, so that lines added since the start count.
+pub(crate) async fn answer(
+    node: &Arc<Node>,
+    request: CheckHandoverRequest,
+) -> Result<CheckHandoverResponse, ApiError> {
+    let version = request.kafka_version.map(|it| it.parse()).transpose().map_err(invalid)?;
+    let voters = node.config.quorum.voter_ids(node.id());
+    let mut response = CheckHandoverResponse { voters, ..Default::default() };
+    if !node.config.origin.is_loaded {
+        return Ok(response);
+    }
+    node.catch_up_with_controller().await;
+    let (origin, image) = (node.config.origin.clone(), node.metadata.image());
+    let judge =
+        move || match BrokerConfig::load_for_handover(origin.path.as_deref(), &origin.overrides) {
+            Ok(config) => review(&config, &image, version),
+            // The error may quote a line of the file, which is not the caller's to read.
+            Err(_) => vec![HandoverFinding {
+                consequence: Consequence::Fails,
+                message:
+                    "Its config file can no longer be loaded. Run the check on the node to see why."
+                        .into(),
+                ..Default::default()
+            }],
+        };
+    response.findings = blocking(judge).await;
+    response.is_checked = true;
+    Ok(response)
+}

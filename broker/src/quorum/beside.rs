@@ -1,0 +1,62 @@
+//! Reads the metadata log of a node that may be running. It takes no lock and writes nothing.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use anyhow::ensure;
+use ferry_metadata::ClusterImage;
+use ferry_raft::{ElectionState, snapshot};
+use ferry_wire::Offset;
+use ferry_wire::batch::batches;
+
+use super::disk::QUORUM_STATE;
+use super::replay::replay;
+
+/// A running node may replace a snapshot and its segments while they are read.
+const ATTEMPTS: usize = 3;
+
+/// All that the log holds, committed or not, up to a batch that is still being written. Blocks.
+pub(crate) fn read_beside(dir: &Path) -> anyhow::Result<(ClusterImage, Option<ElectionState>)> {
+    let mut image = read_image(dir);
+    for _ in 1..ATTEMPTS {
+        image = image.or_else(|_| read_image(dir));
+    }
+    let election = match fs::read(dir.join(QUORUM_STATE)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        json => Some(ElectionState::from_json(&json?)?),
+    };
+    Ok((image?, election))
+}
+
+fn read_image(dir: &Path) -> anyhow::Result<ClusterImage> {
+    let names =
+        fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    names.sort();
+    let mut image = ClusterImage::default();
+    let mut next = Offset(0);
+    let snapshots = names.iter().filter_map(|name| snapshot::parse_file_name(name));
+    if let Some(id) = snapshots.filter(|id| id.offset > next).max() {
+        let file = fs::read(dir.join(snapshot::file_name(id)))?;
+        for batch in snapshot::decode(&file)? {
+            replay(&batch, &mut image, |_| {})?;
+        }
+        next = id.offset;
+        image.skip_to(next);
+    }
+    for name in names.iter().filter(|name| name.ends_with(".log")) {
+        let bytes = fs::read(dir.join(name))?;
+        let sound = batches(&bytes).map_while(|it| it.ok().filter(|it| it.verify_crc().is_ok()));
+        for batch in sound {
+            if batch.next_offset() <= next {
+                continue;
+            }
+            ensure!(batch.base_offset() == next, "offset {next} is missing");
+            replay(&batch, &mut image, |_| {})?;
+            next = batch.next_offset();
+            image.skip_to(next);
+        }
+    }
+    Ok(image)
+}
