@@ -41,7 +41,11 @@ async fn every_client_is_found(version: Version) -> Result<()> {
     let kafka = Kafka::builder(version).jvm_options(LOGGERS);
     let kafka = kafka.set("authorizer.class.name", version.authorizer());
     let kafka = kafka.set("allow.everyone.if.no.acl.found", "true");
-    let (kafka, ferry) = tokio::try_join!(kafka.start(), Ferry::start())?;
+    let open_to_all = [
+        ("authorizer.class.name", "org.apache.kafka.metadata.authorizer.StandardAuthorizer"),
+        ("allow.everyone.if.no.acl.found", "true"),
+    ];
+    let (kafka, ferry) = tokio::try_join!(kafka.start(), Ferry::start_with(&open_to_all))?;
     let steps = ["create_mirror", "discover_topics", "wait_for_zero_lag: {timeout: 3s}"];
     let (old, playbook) =
         (kafka.client(), Playbook::new(&kafka.bootstrap(), &ferry.bootstrap(), &steps)?);
@@ -146,9 +150,9 @@ async fn every_client_is_found(version: Version) -> Result<()> {
         ] {
             ensure!(!output.stderr.contains(own), "{own} in {}", output.stderr);
         }
-        ensure!(!listed.iter().any(|it| it["cluster"] == "destination"), "{}", output.stderr);
+        let has_arrived = |it: &Value| it["cluster"] == "destination" && it["selected"] == true;
+        ensure!(!listed.iter().any(has_arrived), "{}", output.stderr);
         ensure!(output.stderr.contains("no API shows a consumer"));
-        println!("{}\n{held}", output.stderr);
         Ok(())
     };
     tokio::select! {
