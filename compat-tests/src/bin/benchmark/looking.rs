@@ -6,10 +6,11 @@ use anyhow::{Result, ensure};
 use ferry_compat_tests::{Ferry, Playbook};
 use ferry_wire::Offset;
 
+use crate::Options;
+use crate::backlog::old_kafka;
 use crate::estate::{Estate, TOPIC_PREFIX};
 use crate::growth::tenfold;
 use crate::score::Score;
-use crate::{Options, cutover};
 
 const TOPICS_PER_WAVE: usize = 10;
 /// Each command, and the event that it writes for every wave or client.
@@ -19,7 +20,9 @@ const COMMANDS: [(&[&str], &str); 2] = [
 ];
 
 pub async fn run(options: &Options) -> Result<Vec<Score>> {
-    let (_kafka, mut estate) = cutover::source(options.partitions).await?;
+    let kafka = old_kafka().start().await?;
+    let mut estate = Estate::new(kafka.client());
+    estate.grow_to(options.partitions).await?;
     let usual = measure(&estate, options).await?;
     estate.grow_to(options.partitions * 10).await?;
     let larger = measure(&estate, options).await?;
@@ -35,7 +38,8 @@ async fn measure(estate: &Estate, options: &Options) -> Result<Vec<Duration>> {
     estate.commit(topics, Offset(0)).await?;
     let waves = topics.div_ceil(TOPICS_PER_WAVE);
     let mut steps = Vec::from(
-        ["create_mirror", "discover_topics", "wait_for_lag: { below: 1 }"].map(String::from),
+        ["create_mirror", "discover_topics", "wait_for_lag: { below: 1 }", "run: touch copied"]
+            .map(String::from),
     );
     steps.extend((0..waves).map(|wave| {
         format!("wave: {{ name: w{wave}, topics: ['{TOPIC_PREFIX}{wave:03}.'], steps: [confirm: Go?, stop_mirror] }}")
@@ -43,12 +47,9 @@ async fn measure(estate: &Estate, options: &Options) -> Result<Vec<Duration>> {
     let ferry = Ferry::start().await?;
     let steps = Vec::from_iter(steps.iter().map(String::as_str));
     let playbook = Playbook::new(estate.client.bootstrap(), &ferry.bootstrap(), &steps)?;
-    let run = playbook.spawn_migrate(&["run", "--wait-for-approval"])?;
-    let copied = async || {
-        ensure!(run.stderr().contains("Go?"), "{}", run.stderr());
-        Ok(())
-    };
-    ferry_compat_tests::eventually("the copy", copied).await?;
+    let mut run = playbook.spawn_migrate(&["run", "--wait-for-approval"])?;
+    let copied = playbook.folder().file("copied");
+    run.until("the copy", async || Ok(std::fs::metadata(&copied)?)).await?;
 
     let mut best = Vec::new();
     for (words, event) in COMMANDS {
