@@ -168,3 +168,26 @@ fn a_recreated_topic_is_a_removal_and_an_update() {
         "{changes:?}"
     );
 }
+
+/// Unchanged topics share memory between images, and a comparison skips them. It must skip no other.
+#[test]
+fn no_changed_topic_is_missed_among_many() {
+    let mut controller = Controller::new(&cluster());
+    let ids = 100..400;
+    for id in ids.clone() {
+        controller.create_topic(&topic(&format!("t{id}"), id, 1)).unwrap();
+    }
+    let old = controller.image().clone();
+    for changed in ids.flat_map(|id| [vec![id], vec![100, id]]) {
+        let mut controller = Controller::new(&old);
+        let changed = std::collections::BTreeSet::from_iter(changed);
+        for id in &changed {
+            controller.create_partitions(TopicId(Uuid::from_u128(*id)), 2, None).unwrap();
+        }
+        assert_eq!(
+            controller.image().topic_changes_since(&old).count(),
+            changed.len(),
+            "{changed:?}"
+        );
+    }
+}
