@@ -7,7 +7,7 @@ use ferry_wire::TopicPartition;
 
 use crate::journal::{Cut, Cutover, History};
 use crate::migration::Mirror;
-use crate::playbook::{Action, Filter, Playbook};
+use crate::playbook::{Action, Playbook};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Occasion {
@@ -171,8 +171,7 @@ impl<'a> Question<'a> {
 
     /// The mirror syncs the playbook's groups, whatever a wave lists.
     pub fn selects_group(&self, group: &str) -> bool {
-        let takes = |filter: &Filter| filter.matches(group);
-        takes(&self.playbook.groups) || self.playbook.waves.iter().any(|it| takes(&it.groups))
+        self.playbook.groups.matches(group) || self.playbook.waves_listing(group).next().is_some()
     }
 
     /// Whether the playbook starts, awaits, checks or stops a copy at all.

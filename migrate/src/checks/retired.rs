@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Scope, differences_found};
 use crate::account::{Account, Occasion};
-use crate::clients::{self, Cause, Client, Depth, Detail, Observer, Placement};
+use crate::clients::{self, Cause, Client, Depth, Detail, Observer, Placement, RequestLog};
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::{History, Outcome, Positions, commits_since};
 use crate::migration::Migration;
@@ -21,6 +21,9 @@ const MIN_POLL_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(10);
 /// Enough for all commits between two looks at a very busy cluster.
 const DEPTH: Depth = Depth { bytes: 64 << 20, ..Depth::BRIEF };
+
+const UNLOGGED: &str = "a consumer that neither joins a group nor commits may still read the source; \
+                        only its request logs show one, and `verify_retired` takes them as `source_logs`";
 
 pub async fn verify(
     migration: &Migration<'_>,
@@ -38,6 +41,10 @@ pub async fn verify(
         clients::Scope { is_wanted: &is_ours, copied: clients::copied(history, Side::Source) };
     let mut source = Observer::new(migration.source.clone(), DEPTH);
     let began = Instant::now();
+    let mut logs = Vec::new();
+    for pattern in &options.source_logs {
+        logs.push(RequestLog::open(migration.playbook.folder(), pattern).await?);
+    }
     source.look(&ours).await;
     let mut quiet_since = Instant::now();
     let mut blind_since = None;
@@ -93,10 +100,31 @@ pub async fn verify(
         obstacles.extend(not_arrived(migration, &expected, &at_stop).await?);
 
         let quiet = asked.saturating_duration_since(quiet_since);
+        // Logs are large, so they are read only when nothing else is in the way.
+        if obstacles.is_empty() && quiet >= options.quiet_for && !logs.is_empty() {
+            let metadata = migration.source.metadata().await?;
+            for log in &mut logs {
+                let Some(new) = log.new_clients(placement, &metadata).await? else {
+                    obstacles.push(Finding::new(format!("{} has no new line", log.pattern)));
+                    continue;
+                };
+                let uses = new.iter().filter(|it| it.topics.iter().any(|topic| is_ours(topic)));
+                obstacles.extend(uses.filter_map(|it| still_in_use(it, seen.time)));
+            }
+            if !obstacles.is_empty() {
+                quiet_since = Instant::now();
+                last_uses.clone_from(&obstacles);
+            }
+        }
         if obstacles.is_empty() && quiet >= options.quiet_for {
             let mut outcome =
                 conclude(migration, history, expected.len(), options.quiet_for).await?;
-            gaps(Cause::Limit).for_each(|it| migration.report.emit(Event::Unseen { message: &it }));
+            for message in gaps(Cause::Limit).filter(|_| logs.is_empty()) {
+                migration.report.emit(Event::Unseen { message: &message });
+            }
+            if logs.is_empty() && !migration.source.can_mirror().await? {
+                outcome.warnings.push(UNLOGGED.to_owned());
+            }
             outcome.warnings.extend(gaps(Cause::Denied));
             let is_placeless =
                 |it: &&&Client| it.topics.is_empty() && !matches!(it.detail, Detail::Connection(_));
@@ -193,15 +221,15 @@ async fn conclude(
         .map_err(|it| it.passing(account.may_pass))?;
     let groups = count(groups, "group");
     let verdict = verdict(&account, quiet_for);
-    Ok(Outcome {
-        message: format!("{groups} at work on the destination; {}", verdict.message),
-        ..verdict
-    })
+    // The run's last account says anew what is left behind, so the journal does not keep these.
+    verdict.warnings.iter().for_each(|warning| migration.report.warn(warning));
+    Ok(Outcome::proof(format!("{groups} at work on the destination; {}", verdict.message)))
 }
 
 /// What may be said of a source that was quiet for this long, by an account with nothing open.
 pub fn verdict(account: &Account, quiet_for: Duration) -> Outcome {
-    let quiet = format!("the source took no commit for {}", words::duration(quiet_for));
+    let quiet =
+        format!("no client was seen at work on the source for {}", words::duration(quiet_for));
     match account.left_behind() {
         None => Outcome::proof(format!("{quiet}; the old cluster can go")),
         Some(left) => {

@@ -25,7 +25,7 @@ use facts::Extents;
 pub use facts::{Cause, Gap};
 pub use holders::Holders;
 pub use list::{Client, Detail, Placement, list};
-pub use logs::Logs;
+pub use logs::{Logs, RequestLog};
 pub use observe::{Depth, Observer, Scope};
 
 /// Takes a census of both clusters, again and again. A later one reads only what is new, and has rates.

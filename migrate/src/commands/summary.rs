@@ -90,7 +90,9 @@ pub fn warnings(playbook: &Playbook, wave: Option<&String>, history: &History) -
     let done = || playbook.steps.iter().filter_map(|step| Some((step, history.done(step)?)));
     let counts = |step: &Step| {
         let is_ours = wave.is_none() || step.wave.is_none() || step.wave.as_ref() == wave;
-        is_ours && !step.name.starts_with("verify_") && step.name != stale
+        // No account repeats what `verify_retired` has watched.
+        let is_repeated = step.name.starts_with("verify_") && step.name != "verify_retired";
+        is_ours && !is_repeated && step.name != stale
     };
     let steps = done().filter(|(step, _)| counts(step));
     let mut warnings: Vec<_> = steps.flat_map(|(_, done)| done.outcome.warnings.clone()).collect();

@@ -235,10 +235,12 @@ fn fence_source(options: Field<'_>) -> Result<Action, Mistake> {
 }
 
 fn verify_retired(options: Field<'_>) -> Result<Action, Mistake> {
-    let keys = options.keys(&["idle_groups", "quiet_for", "timeout"])?;
+    let keys = options.keys(&["idle_groups", "source_logs", "quiet_for", "timeout"])?;
     let idle_groups = keys.get("idle_groups").map(names).transpose()?;
     let (quiet_for, timeout) = quiet_within(options, &keys, 5 * MINUTE, DAY)?;
-    Ok(Action::VerifyRetired(RetireOptions { idle_groups, quiet_for, timeout }))
+    let logs = keys.or("source_logs", Vec::new(), Field::items)?;
+    let source_logs = logs.into_iter().map(Field::text).collect::<Result<_, _>>()?;
+    Ok(Action::VerifyRetired(RetireOptions { idle_groups, source_logs, quiet_for, timeout }))
 }
 
 fn stop_mirror(options: Field<'_>) -> Result<Action, Mistake> {

@@ -117,6 +117,8 @@ pub struct FenceOptions {
 #[derive(Debug, Clone, PartialEq)]
 pub struct RetireOptions {
     pub idle_groups: Option<Names>,
+    /// A file pattern for each broker's request log.
+    pub source_logs: Vec<String>,
     pub quiet_for: Duration,
     pub timeout: Duration,
 }

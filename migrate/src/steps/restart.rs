@@ -61,6 +61,7 @@ pub async fn catch_up(migration: &Migration<'_>, journal: &mut Journal) -> Resul
     let restarted: BTreeSet<_> = restarted.cloned().collect();
     // A wave that was added for late topics may find the mirror stopped, or deleted.
     let is_late = playbook.wave.is_some()
+        && playbook.steps_of(playbook.wave.as_deref()).any(|step| step.action.needs_a_copy())
         && history.part(None).progress.last("discover_topics").is_some()
         && !history.cutover().progress.has_begun()
         && migration.mirror_if_any().await?.is_none_or(|it| it.partitions.is_empty());

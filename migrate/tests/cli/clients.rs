@@ -223,6 +223,39 @@ fn logs_add_clients_and_a_file_that_is_no_log_is_refused() {
 }
 
 #[test]
+fn a_reader_that_only_the_request_log_shows_keeps_the_old_cluster() {
+    let (work, _old, _new) = shop();
+    let retire = |timeout| {
+        let options =
+            format!("source_logs: 'r.log*', idle_groups: '.*', quiet_for: 0s, timeout: {timeout}");
+        work.playbook(&format!("{START}, stop_mirror, verify_retired: {{{options}}}")).run()
+    };
+    retire("1m").exits(2).says("matches no request log");
+    let second = std::sync::atomic::AtomicU64::new(0);
+    let log = |client: &str| {
+        let at =
+            std::time::UNIX_EPOCH + Duration::from_secs(second.fetch_add(1, Ordering::Relaxed));
+        let time = humantime::format_rfc3339(at).to_string()[..19].replace('T', " ");
+        let line = format!(
+            "[{time},000] DEBUG Completed request:RequestHeader(apiKey=FETCH, apiVersion=10, \
+             clientId={client}, correlationId=3) -- {{replica_id=-1,topics=[{{topic=orders,\
+             partitions=[]}}]}},response:{{}} from connection 10.0.0.1:9092-10.0.0.7:41000-2;\
+             totalTime:1.5,principal:User:ann,listener:SSL (kafka.request.logger)\n"
+        );
+        let file = std::fs::File::options().create(true).append(true).open(work.path("r.log"));
+        file.unwrap().write_all(line.as_bytes()).unwrap();
+    };
+    log("tail");
+    retire("1s").exits(3).says("r.log* has no new line");
+    during(|| log("tail"), || drop(retire("2s").exits(3).says("tail").says("10.0.0.7")));
+    std::fs::rename(work.path("r.log"), work.path("r.log.1")).unwrap();
+    during(
+        || log("ferry-mirror-m"),
+        || drop(retire("1m").exits(0).sums_up("proven", "the old cluster can go")),
+    );
+}
+
+#[test]
 fn a_step_that_is_held_up_names_the_client() {
     let (work, old, new) = shop();
     work.playbook(START).run().exits(0);

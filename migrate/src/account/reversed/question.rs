@@ -77,8 +77,7 @@ impl<'a> Question<'a> {
     }
 
     pub fn selects_group(&self, group: &str) -> bool {
-        let waves = self.playbook.waves.iter().map(|wave| &wave.groups);
-        waves.chain([&self.playbook.groups]).any(|filter| filter.matches(group))
+        self.playbook.groups.matches(group) || self.playbook.waves_listing(group).next().is_some()
     }
 
     /// The destination before the earliest promotion that goes back.

@@ -1,6 +1,7 @@
 //! The clients in a Kafka broker's request log or authorizer log.
 
 mod authorizer;
+mod follow;
 mod request;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,7 @@ use super::list::{Caller, Client, Detail, Logged, Placement};
 use crate::failure::{Failure, Result};
 use crate::playbook::Side;
 use crate::report::words::{bytes, count, number, some_of};
+pub use follow::RequestLog;
 
 /// A line holds a whole reply, as the metadata of a large cluster.
 const MAX_LINE_BYTES: u64 = 64 << 20;
@@ -66,6 +68,8 @@ pub struct Logs {
     origins: BTreeMap<Origin, bool>,
     /// Lines of a request log that could not be read.
     broken_lines: u64,
+    /// The time of the latest line that a request log has only at DEBUG, whoever it is about.
+    latest_request: Option<String>,
 }
 
 impl Logs {
@@ -124,6 +128,12 @@ impl Logs {
             return false;
         };
         *self.origins.entry(origin).or_default() |= !entry.is_exception;
+        if origin == Origin::Request
+            && !entry.is_exception
+            && time_of(line) > self.latest_request.as_deref()
+        {
+            self.latest_request = time_of(line).map(str::to_owned);
+        }
         if entry.is_incidental {
             return true;
         }
