@@ -19,8 +19,8 @@ const PROBE_PREFIX: &str = "__ferry-probe";
 struct Scope<'a> {
     mirror: &'a str,
     config: &'a MirrorConfig,
-    /// The topics that are stopped or paused.
-    at_rest: BTreeSet<String>,
+    /// The topics that are neither stopped nor paused.
+    running: BTreeSet<String>,
     /// False once no topic runs any more: the source may then be taken apart.
     is_following: bool,
 }
@@ -31,8 +31,8 @@ impl<'a> Scope<'a> {
             .topics_of_mirror(mirror)
             .partition(|(_, it)| it.desired == DesiredState::Mirroring);
         let is_following = !running.is_empty() || at_rest.is_empty();
-        let at_rest = at_rest.iter().map(|(topic, _)| topic.name.to_string()).collect();
-        Self { mirror, config, at_rest, is_following }
+        let running = running.iter().map(|(topic, _)| topic.name.to_string()).collect();
+        Self { mirror, config, running, is_following }
     }
 
     fn may_remove(&self, acl: &Acl) -> bool {
@@ -40,10 +40,12 @@ impl<'a> Scope<'a> {
     }
 
     fn may_add(&self, image: &ClusterImage, acl: &Acl) -> bool {
-        self.may_remove(acl) && !self.is_of_a_fence(acl) && !image.is_revoked_here(self.mirror, acl)
+        self.may_remove(acl)
+            && !self.is_of_a_fence(image, acl)
+            && !image.is_revoked_here(self.mirror, acl)
     }
 
-    fn is_of_a_fence(&self, acl: &Acl) -> bool {
+    fn is_of_a_fence(&self, image: &ClusterImage, acl: &Acl) -> bool {
         let name = &acl.resource_name;
         let is_on_one_topic = acl.resource_type == ResourceType::Topic
             && acl.pattern == PatternType::Literal
@@ -53,8 +55,11 @@ impl<'a> Scope<'a> {
             (acl.permission, acl.operation),
             (Permission::Deny, Operation::Write) | (Permission::Allow, Operation::All)
         );
-        let may_be_fenced =
-            || self.at_rest.contains(name) || self.config.frozen_topics.find(name).is_some();
+        // A topic that is here, and that this mirror does not fill, may be another migration's.
+        let may_be_fenced = || {
+            (image.topic(name).is_some() && !self.running.contains(name))
+                || self.config.frozen_topics.find(name).is_some()
+        };
         is_on_one_topic
             && (name.starts_with(PROBE_PREFIX) || is_for_everybody && is_fence && may_be_fenced())
     }

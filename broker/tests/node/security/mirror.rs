@@ -68,9 +68,18 @@ async fn acls_follow_the_source_but_for_those_that_are_not_the_mirrors() {
     destination.cluster.stop_mirror("m", Some("stopped")).await.unwrap();
     let (deny, open) =
         (|it| Acl::deny("User:*", Write, Topic, it), |it| Acl::allow("User:*", All, Topic, it));
-    let fences = [deny("frozen"), open("frozen"), deny("stopped"), reader("__ferry-probe-1")];
+    // Another migration has put this topic here, and fences it on the source.
+    destination.create_topic("moved", 1, &[]).await;
+    let fences = [
+        deny("frozen"),
+        open("frozen"),
+        deny("stopped"),
+        deny("moved"),
+        open("moved"),
+        reader("__ferry-probe-1"),
+    ];
     let others = [deny("stop").prefixed(), deny("*"), deny("running"), reader("*")];
-    source.cluster.create_acls(&[fences, others.clone()].concat()).await.unwrap();
+    source.cluster.create_acls(&[&fences[..], &others].concat()).await.unwrap();
     source.cluster.delete_acls(&copied).await.unwrap();
     let expected = others.into_iter().chain(["both", "local"].map(reader)).collect();
     assert_eq!(synced(&source, &destination).await, expected);
