@@ -1,13 +1,16 @@
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.lang.reflect.Method;
+import java.net.Socket;
 import java.nio.charset.StandardCharsets;
 import java.util.Arrays;
 import java.util.function.Function;
 import kafka.server.KafkaConfig;
+import org.apache.kafka.common.metrics.JmxReporter;
 import org.apache.kafka.common.network.ChannelBuilder;
 import org.apache.kafka.common.network.ChannelBuilders;
 import org.apache.kafka.common.network.ListenerName;
+import org.apache.kafka.common.network.Selectable;
 import org.apache.kafka.common.security.JaasContext;
 import org.apache.kafka.common.security.auth.SecurityProtocol;
 import org.apache.kafka.common.security.authenticator.CredentialCache;
@@ -44,6 +47,17 @@ public class TryConfigs {
 
     private static void start(KafkaConfig config) throws Exception {
         LogConfig.validateBrokerLogConfigValues(config.extractLogConfigMap(), false);
+        new JmxReporter().configure(config.originals());
+        try (Socket socket = new Socket()) {
+            int send = config.getInt("socket.send.buffer.bytes");
+            int receive = config.getInt("socket.receive.buffer.bytes");
+            if (send != Selectable.USE_DEFAULT_BUFFER_SIZE) {
+                socket.setSendBufferSize(send);
+            }
+            if (receive != Selectable.USE_DEFAULT_BUFFER_SIZE) {
+                socket.setReceiveBufferSize(receive);
+            }
+        }
         boolean isBroker = config.getList("process.roles").contains("broker");
         Function<Short, Object> noVersions = version -> null;
         for (var listeners = config.listeners().iterator(); listeners.hasNext();) {

@@ -3,7 +3,7 @@
 
 use ferry_metadata::config::Kind::{self, Bool, Int, ListOf, Long, OneOf, Ratio, Text};
 use ferry_metadata::config::{Definition, broker_definition};
-use ferry_security::{IDLE_KEYS, Mechanism};
+use ferry_security::{IDLE_KEYS, Mechanism, is_java_pattern};
 
 use crate::config::is_listener_key;
 
@@ -215,6 +215,8 @@ const KINDS: &[(Kind, &[&str])] = &[
             "errors.deadletterqueue.topic.name.prefix",
             "group.streams.rack.aware.assignment.tags",
             "log.cleaner.io.max.bytes.per.second",
+            "metrics.jmx.exclude",
+            "metrics.jmx.include",
             "remote.log.*.class.name",
             "remote.log.*.class.path",
             "remote.log.*.impl.prefix",
@@ -331,6 +333,16 @@ pub(super) fn refusal(key: &str, value: &str) -> Option<String> {
         }
         "remote.log.manager.task.retry.jitter" if value.parse().is_ok_and(|it: f64| it > 0.5) => {
             Some("at most 0.5".into())
+        }
+        "metrics.jmx.include" | "metrics.jmx.exclude" => {
+            (!is_java_pattern(value)).then(|| "a plain regular expression".into())
+        }
+        "socket.send.buffer.bytes"
+        | "socket.receive.buffer.bytes"
+        | "replica.socket.receive.buffer.bytes"
+            if value.parse().is_ok_and(|size: i32| size < 1 && size != -1) =>
+        {
+            Some("above 0, or -1".into())
         }
         _ => Definition::wanted(kind(key)?, value),
     }

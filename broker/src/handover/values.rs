@@ -9,7 +9,7 @@ use super::review::Review;
 use crate::config::is_listener_key;
 
 /// To Kafka an empty value is a value. For these keys it means what it does to Ferry.
-const MAY_BE_EMPTY: [&str; 15] = [
+const MAY_BE_EMPTY: [&str; 16] = [
     "authorizer.class.name",
     "broker.rack",
     "config.providers",
@@ -19,6 +19,7 @@ const MAY_BE_EMPTY: [&str; 15] = [
     "log.cleanup.policy",
     "max.connections.per.ip.overrides",
     "metric.reporters",
+    "metrics.jmx.exclude",
     "sasl.oauthbearer.expected.audience",
     "ssl.cipher.suites",
     "ssl.endpoint.identification.algorithm",
@@ -136,6 +137,9 @@ fn effect(key: &str, value: &str) -> Option<(Consequence, &'static str)> {
         "max.connection.creation.rate" | "max.connections" if value != "2147483647" => {
             "holds connections back"
         }
+        "server.max.startup.time.ms" if value != "9223372036854775807" => {
+            "exits if its start takes longer"
+        }
         "replica.selector.class" => "sends consumers to followers",
         "group.share.enable"
         | "transaction.two.phase.commit.enable"
@@ -197,6 +201,20 @@ pub(super) fn conflicts(values: &Settings) -> Vec<Conflict> {
         "Kafka refuses a retention of 0.",
         &[("log.retention.ms", 1)],
     );
+    let given = retention.into_iter().zip([1, 60_000, 3_600_000]).find(|it| is_set(it.0));
+    let (key, unit) = given.unwrap_or(("log.retention.hours", 3_600_000));
+    for (local, whole) in [
+        ("log.local.retention.ms", get(key).saturating_mul(unit)),
+        ("log.local.retention.bytes", get("log.retention.bytes")),
+    ] {
+        require(
+            !is_set(local) || whole < 0 || get(local) == -2 || (0..=whole).contains(&get(local)),
+            &format!(
+                "Kafka applies no dynamic config while {local} is beyond the whole retention."
+            ),
+            &[(local, -2)],
+        );
+    }
     let threads = get("log.cleaner.threads").max(1);
     require(
         get("log.cleaner.dedupe.buffer.size") / threads > 1 << 20,

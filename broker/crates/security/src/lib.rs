@@ -23,7 +23,9 @@ pub use quota::QuotaLedger;
 pub use sasl::{ClientLogin, Credentials, Identity, LoginError, Mechanism, ServerLogin, Verifier};
 pub use scram::SaltedPassword;
 pub use settings::{SecurityProtocol, SettingError, Settings};
-pub use tls::{ClientTls, PrincipalRules, ServerTls, StoreForm, explain_tls_failure};
+pub use tls::{
+    ClientTls, PrincipalRules, ServerTls, StoreForm, explain_tls_failure, is_java_pattern,
+};
 
 /// Gives `bytes` to every parser of this crate, for fuzzing.
 #[doc(hidden)]

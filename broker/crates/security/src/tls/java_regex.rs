@@ -42,6 +42,11 @@ impl Pattern {
 }
 
 /// Java's `.` stops at these, and its `$` matches before a last one.
+/// It is false too for some rare constructs that Java takes.
+pub fn is_java_pattern(pattern: &str) -> bool {
+    Pattern::compile(pattern).is_ok()
+}
+
 pub(super) fn is_line_terminator(character: char) -> bool {
     matches!(character, '\n' | '\r' | '\u{85}' | '\u{2028}' | '\u{2029}')
 }

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use java::StoreForm;
+pub use java_regex::is_java_pattern;
 use parking_lot::Mutex;
 pub use rules::PrincipalRules;
 use rustls::crypto::CryptoProvider;

@@ -24,6 +24,7 @@ use super::path::{self, Role};
 
 /// Java's `jdk.tls.maxCertificateChainLength`.
 const MAX_CHAIN: usize = 10;
+const OTHER_CHAIN: &str = "it comes with a chain that is not its own";
 
 #[derive(Debug)]
 pub(super) struct Trust {
@@ -160,7 +161,13 @@ impl Trust {
         let cause = Cell::new(None);
         let check_further = |found: &VerifiedPath<'_>| {
             let checked = self.check_found(found, given, role);
-            checked.inspect_err(|it| cause.set(Some(*it))).map_err(|_| webpki::Error::UnknownIssuer)
+            // The search goes on to other paths, whose flaw says less than that of the given one.
+            let note = |flaw: &&'static str| {
+                if *flaw != OTHER_CHAIN || cause.get().is_none() {
+                    cause.set(Some(*flaw));
+                }
+            };
+            checked.inspect_err(note).map_err(|_| webpki::Error::UnknownIssuer)
         };
         let anchors = Vec::from_iter(self.authorities.iter().map(|(_, anchor)| TrustAnchor {
             subject: anchor.subject.as_ref().into(),
@@ -181,6 +188,10 @@ impl Trust {
             (_, webpki::Error::UnknownIssuer | webpki::Error::InvalidSignatureForPublicKey) => {
                 Flaw::UnknownIssuer
             }
+            (_, webpki::Error::RequiredEkuNotFoundContext(_)) => Flaw::Other(match role {
+                Role::Server => "its extended key usage lacks serverAuth".into(),
+                Role::Client => "its extended key usage lacks clientAuth".into(),
+            }),
             (_, error) => Flaw::Other(error.to_string()),
         })
     }
@@ -217,7 +228,7 @@ impl Trust {
         let intermediates = found.intermediate_certificates().map(|it| it.der());
         let chain = Vec::from_iter([found.end_entity().der()].into_iter().chain(intermediates));
         if given.is_some_and(|given| *given != chain[1..]) {
-            return Err("it comes with a chain that is not its own");
+            return Err(OTHER_CHAIN);
         }
         let chain = chain.iter().map(parse).collect::<Result<Vec<_>, _>>();
         let chain = chain.map_err(|_| "its chain is malformed")?;
