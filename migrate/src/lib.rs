@@ -15,6 +15,7 @@ mod fence;
 mod glance;
 mod journal;
 mod lease;
+mod log;
 mod migration;
 mod observe;
 mod outage;

@@ -130,8 +130,11 @@ impl Account {
             let is_data = matches!(item.kind, Kind::Topic | Kind::Partition);
             is_data && (item.status != Status::Moved || item.finding.code == Some(Code::Mirrored))
         };
-        // What the operator has accepted by name is given up.
-        let left = self.items.iter().filter(is_left).filter(|item| item.status != Status::Accepted);
+        // An accepted loss is given up, but a topic that no wave took is still whole on the source.
+        let is_given_up = |item: &Item| {
+            item.status == Status::Accepted && item.finding.code != Some(Code::NotMoved)
+        };
+        let left = self.items.iter().filter(is_left).filter(|item| !is_given_up(item));
         let names = left.map(|it| it.finding.topic.as_deref().unwrap_or("those that are hidden"));
         let topics: BTreeSet<_> = names.collect();
         if !topics.is_empty() {

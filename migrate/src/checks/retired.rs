@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ferry_mirror::NameFilter;
-use ferry_wire::Timestamp;
+use ferry_wire::{Timestamp, TopicPartition};
 use tokio::time::{Instant, sleep};
 
 use super::{Scope, differences_found};
@@ -41,10 +41,8 @@ pub async fn verify(
         clients::Scope { is_wanted: &is_ours, copied: clients::copied(history, Side::Source) };
     let mut source = Observer::new(migration.source.clone(), DEPTH);
     let began = Instant::now();
-    let mut logs = Vec::new();
-    for pattern in &options.source_logs {
-        logs.push(RequestLog::open(migration.playbook.folder(), pattern).await?);
-    }
+    let mut logs = open_logs(migration, &options.source_logs).await?;
+    let mut unplaced = BTreeSet::new();
     source.look(&ours).await;
     let mut quiet_since = Instant::now();
     let mut blind_since = None;
@@ -94,8 +92,10 @@ pub async fn verify(
             groups.matches(group)
                 && !options.idle_groups.as_ref().is_some_and(|idle| idle.matches(group))
         };
-        let placed =
-            seen.groups.iter().filter(|(_, it)| it.positions.keys().any(|at| is_ours(&at.topic)));
+        let is_moved = |at: &TopicPartition| {
+            is_ours(&at.topic) && history.stops().any(|it| it.cuts.contains_key(at))
+        };
+        let placed = seen.groups.iter().filter(|(_, it)| it.positions.keys().any(is_moved));
         let expected: Vec<_> = placed.map(|it| it.0).filter(is_expected).collect();
         obstacles.extend(not_arrived(migration, &expected, &at_stop).await?);
 
@@ -110,6 +110,16 @@ pub async fn verify(
                 };
                 let uses = new.iter().filter(|it| it.topics.iter().any(|topic| is_ours(topic)));
                 obstacles.extend(uses.filter_map(|it| still_in_use(it, seen.time)));
+                // Such a reader may be another wave's, but none is left after the last.
+                let readers = new.iter().filter(|it| has_unnamed_reads(it));
+                let readers = readers.map(|it| it.describe(seen.time));
+                if wave.is_some() {
+                    unplaced.extend(readers);
+                } else {
+                    obstacles.extend(
+                        readers.map(|it| Finding::new(format!("still reading the source: {it}"))),
+                    );
+                }
             }
             if !obstacles.is_empty() {
                 quiet_since = Instant::now();
@@ -126,6 +136,11 @@ pub async fn verify(
                 outcome.warnings.push(UNLOGGED.to_owned());
             }
             outcome.warnings.extend(gaps(Cause::Denied));
+            outcome.warnings.extend(logs.iter().filter_map(RequestLog::unread));
+            if !unplaced.is_empty() {
+                let readers = some_of(&unplaced);
+                outcome.warnings.push(format!("these may read this wave's topics: {readers}"));
+            }
             let is_placeless =
                 |it: &&&Client| it.topics.is_empty() && !matches!(it.detail, Detail::Connection(_));
             let placeless =
@@ -149,6 +164,28 @@ pub async fn verify(
         meter.update(done, total, obstacles.first().map(|it| it.message.clone()));
         sleep((options.quiet_for / 10).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)).await;
     }
+}
+
+/// A log shows only its own broker's clients, so fewer logs than brokers prove nothing.
+async fn open_logs(migration: &Migration<'_>, patterns: &[String]) -> Result<Vec<RequestLog>> {
+    let patterns = BTreeSet::from_iter(patterns);
+    let brokers = migration.source.survey().await?.0.brokers.len();
+    if (1..brokers).contains(&patterns.len()) {
+        let message = format!(
+            "the source has {brokers} brokers, but `source_logs` names the log of {}",
+            patterns.len()
+        );
+        return Err(Failure::bad_input(message).remedy("Give a pattern for each broker."));
+    }
+    let mut logs = Vec::new();
+    for pattern in patterns {
+        logs.push(RequestLog::open(migration.playbook.folder(), pattern).await?);
+    }
+    Ok(logs)
+}
+
+fn has_unnamed_reads(client: &Client) -> bool {
+    matches!(&client.detail, Detail::Logged(it) if it.last_unnamed_read.is_some())
 }
 
 /// The destination's positions in each topic when it was promoted, by this wave or else by any.
@@ -185,10 +222,9 @@ fn still_in_use(client: &Client, now: Timestamp) -> Option<Finding> {
         {
             return None;
         }
-        _ => Finding::of_topic(
-            topic,
-            format!("still used on the source, by {}", client.describe(now)),
-        ),
+        _ => {
+            Finding::of_topic(topic, format!("still used on the source: {}", client.describe(now)))
+        }
     };
     Some(finding)
 }

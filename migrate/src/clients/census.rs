@@ -29,6 +29,8 @@ pub struct Census {
     pub gaps: Vec<Gap>,
     /// The clusters that did not answer at all.
     pub unreached: Vec<Side>,
+    /// The topics that did not answer in full, on a cluster that did.
+    unseen_topics: BTreeMap<Side, BTreeSet<String>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -84,6 +86,7 @@ impl Census {
             clients: seen.iter().flat_map(|it| list(it, placement)).collect(),
             movers: Vec::new(),
             unreached: seen.iter().filter(|it| !it.is_reached).map(|it| it.side).collect(),
+            unseen_topics: seen.iter().map(|it| (it.side, it.unseen_topics.clone())).collect(),
             gaps: seen.into_iter().flat_map(|it| it.gaps).collect(),
         };
         let mut alike = BTreeMap::<_, Vec<&Client>>::new();
@@ -144,9 +147,12 @@ impl Census {
         };
         let arrived = on(Side::Destination).filter(has_arrived).map(|it| it.last_active).max();
         let may_have_left = cutover.promotion().is_some() || !cutover.moved_groups.is_empty();
-        let is_blind = self.unreached.contains(&Side::Source)
-            || (may_have_left && self.unreached.contains(&Side::Destination));
-        if is_blind {
+        let is_blind = |side| {
+            let mut topics = clients.iter().flat_map(|it| &it.topics);
+            self.unreached.contains(&side)
+                || topics.any(|it| self.unseen_topics[&side].contains(it))
+        };
+        if is_blind(Side::Source) || (may_have_left && is_blind(Side::Destination)) {
             return MoveState::Unknown;
         }
         if let Some(arrived) = arrived {

@@ -116,7 +116,7 @@ impl Client {
                 let lag = lag.map(|lag| format!("lag {}, ", number(lag))).unwrap_or_default();
                 format!("group {}{on}: {lag}{who}", name(&self.name))
             }
-            Detail::Writers { per_second, emptied, producers } => {
+            Detail::Writers { per_second, emptied, producers, .. } => {
                 let pace = match per_second.filter(|_| self.active) {
                     Some(per_second) => rate(per_second),
                     None if *emptied && self.last_active.is_none() => {
@@ -146,13 +146,13 @@ impl Client {
             Detail::Logged(it) => {
                 let caller = it.caller.describe(it.has_client_id.then_some(&*self.name));
                 let last = it.last_line.as_ref().map(|time| format!("; last at {time}"));
+                let unnamed = it.last_unnamed_read.iter();
+                let unnamed = unnamed.map(|_| {
+                    "; it has read since before the log began, which may lack its topics".to_owned()
+                });
                 let old = (!it.too_old.is_empty())
                     .then(|| format!("; TOO OLD for Kafka 4: it sends {}", it.too_old.join(", ")));
-                format!(
-                    "in the log, {caller}{}{}",
-                    last.unwrap_or_default(),
-                    old.unwrap_or_default()
-                )
+                format!("in the log, {caller}{}", String::from_iter(unnamed.chain(last).chain(old)))
             }
         }
     }

@@ -23,6 +23,8 @@ pub struct Observation {
     /// If it is false, a gap says why, and all else is empty.
     pub is_reached: bool,
     pub extents: Extents,
+    /// The wanted topics of which some partition did not answer.
+    pub unseen_topics: BTreeSet<String>,
     /// Each wanted topic that a client may have written.
     pub writes: BTreeMap<String, Writes>,
     pub groups: BTreeMap<String, Group>,
@@ -69,6 +71,15 @@ pub struct Writes {
     pub producers: BTreeMap<Option<ProducerId>, Producer>,
     /// The topic had records, and retention has removed them all.
     pub is_emptied: bool,
+    /// By partition, the latest unbroken run of markers that was read. A commit is not one of them.
+    pub markers: BTreeMap<i32, Range<Offset>>,
+}
+
+impl Writes {
+    /// A partition's `end`, less the markers that lie just before it.
+    pub fn end_of_records(&self, partition: i32, end: Offset) -> Offset {
+        self.markers.get(&partition).filter(|it| it.end >= end).map_or(end, |it| it.start)
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default)]

@@ -51,6 +51,10 @@ impl State {
             Self::new(RunState::Finished, "has finished", None)
         } else if is_running {
             Self::open(true, format!("{} step {} of its {all}", doing(cutover), done + 1), "run")
+        } else if let Some((place, _)) =
+            cutover.progress.failed.as_ref().filter(|_| cutover.progress.has_begun())
+        {
+            Self::open(false, format!("has failed at step {} of its {all}", place + 1), "run")
         } else if cutover.progress.has_begun() {
             Self::open(
                 false,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ferry_client::Configs;
 use ferry_wire::security::{ANY_USER, Acl, Operation, ResourceType};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::until_none;
 use crate::failure::{Finding, Result};
@@ -69,7 +70,9 @@ pub(super) async fn plan(
     fence: &mut Fence,
 ) -> Result<()> {
     let unprotected = unprotected(topics, existing);
-    if !unprotected.is_empty() && were_open(site, existing, options).await? {
+    if let Some(first) = unprotected.first()
+        && were_open(site, probe(first), existing, options).await?
+    {
         fence.kept_open.extend(unprotected.into_iter().cloned());
     }
     // An equal ACL that someone else made is not ours to remove.
@@ -79,7 +82,12 @@ pub(super) async fn plan(
 
 /// Whether the brokers let everyone use a topic that has no ACL. If that cannot be found out and
 /// the playbook does not say, the answer is no: a fence must never grant.
-async fn were_open(site: &Site, existing: &BTreeSet<Acl>, options: &FenceOptions) -> Result<bool> {
+async fn were_open(
+    site: &Site,
+    probe: Acl,
+    existing: &BTreeSet<Acl>,
+    options: &FenceOptions,
+) -> Result<bool> {
     let brokers = site.all_broker_configs().await?;
     let shown: Vec<_> = brokers.iter().map(is_open_to_all).collect();
     if shown.contains(&Some(false)) {
@@ -89,7 +97,7 @@ async fn were_open(site: &Site, existing: &BTreeSet<Acl>, options: &FenceOptions
         return Ok(true);
     }
     // This client sees topics that have no ACL. Unless it is a super user, everyone may.
-    let probe = [probe()];
+    let probe = [probe];
     if !existing.contains(&probe[0]) {
         site.cluster.create_acls(&probe).await.map_err(|error| site.failure(error))?;
     }
@@ -99,13 +107,16 @@ async fn were_open(site: &Site, existing: &BTreeSet<Acl>, options: &FenceOptions
     Ok(is_plain_user? || options.allow_everyone == Some(true))
 }
 
-/// It denies a name that no topic has, which only a super user can then still ask about.
-fn probe() -> Acl {
-    Acl::deny(ANY_USER, Operation::Describe, ResourceType::Topic, &format!("{PROBE}-denied"))
+/// It denies a name that no topic has, which only a super user can then still ask about. The name
+/// comes from a topic of the fence, so that fences raised at once do not remove each other's probe.
+fn probe(topic: &str) -> Acl {
+    let name = format!("{PROBE}-denied-{:x}", xxh3_64(topic.as_bytes()));
+    Acl::deny(ANY_USER, Operation::Describe, ResourceType::Topic, &name)
 }
 
 pub fn is_probe(acl: &Acl) -> bool {
-    *acl == probe()
+    acl.resource_name.starts_with(PROBE)
+        && *acl == Acl { resource_name: acl.resource_name.clone(), ..probe("") }
 }
 
 pub(super) async fn gaps(site: &Site, fence: &Fence) -> Result<Vec<String>> {

@@ -5,6 +5,7 @@
 mod acls;
 mod size_limit;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -21,6 +22,7 @@ pub use acls::{
 };
 pub use size_limit::{LIMIT, LIMIT_CONFIG, RISKS as SIZE_LIMIT_RISKS};
 
+const RECENT_WRITES: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Adds to `fence` what it takes to cover `topics`, and says which method that is.
@@ -81,7 +83,8 @@ pub async fn await_stillness(
     let places: Vec<_> = partitions_of(topics).collect();
     let mut earlier = site.bounds(&places).await?;
     let (began, mut quiet_since) = (Instant::now(), Instant::now());
-    let mut writes = Vec::new();
+    // A slow writer is missing from most single looks.
+    let mut writes = BTreeMap::new();
     let mut holders = Holders::new(site);
     loop {
         sleep(options.quiet_for.saturating_sub(quiet_since.elapsed()).min(POLL_INTERVAL)).await;
@@ -91,7 +94,8 @@ pub async fn await_stillness(
         if !grown.is_empty() {
             holders.note(&grown);
             earlier = now;
-            writes = grown;
+            writes.retain(|_, (_, then)| asked - *then < RECENT_WRITES);
+            writes.extend(grown.into_iter().map(|it| (it.place(), (it, asked))));
             quiet_since = Instant::now();
         } else if asked - quiet_since >= options.quiet_for {
             size_limit::await_replication(site, fence, options.timeout).await?;
@@ -107,7 +111,7 @@ pub async fn await_stillness(
                  size limit."
             };
             return Err(Failure::found(message)
-                .findings(holders.named(writes).await)
+                .findings(holders.named(writes.into_values().map(|it| it.0).collect()).await)
                 .remedy(remedy));
         }
     }

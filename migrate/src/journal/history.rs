@@ -28,6 +28,13 @@ pub struct Approved {
     pub time: SystemTime,
 }
 
+#[derive(Debug, Clone, PartialEq)]
+pub struct FormerBaseline {
+    pub wave: Option<String>,
+    pub stopped_at: SystemTime,
+    pub baseline: Baseline,
+}
+
 /// How far one wave has come. The steps outside all waves count as one more, with no name.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Cutover {
@@ -94,6 +101,8 @@ pub struct History {
     pub acls: Vec<String>,
     /// The destination when the copy began.
     pub baseline: Option<Baseline>,
+    /// The destination before each promotion that has since been rolled back and mirrored again.
+    pub former_baselines: Vec<FormerBaseline>,
     pub returned: Returned,
     /// The wave that each topic was in when a wave last began.
     pub assigned: BTreeMap<String, Option<String>>,

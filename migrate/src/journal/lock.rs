@@ -37,8 +37,6 @@ pub enum Turn {
     Mirror,
     /// Users and quotas.
     Identity,
-    /// The ACL that finds out what a cluster allows.
-    Probe,
 }
 
 impl Scope<'_> {
@@ -49,7 +47,6 @@ impl Scope<'_> {
             Self::Wave(name) => &format!("{WAVE_PREFIX}{name}"),
             Self::Turn(Turn::Mirror) => "mirror",
             Self::Turn(Turn::Identity) => "identity",
-            Self::Turn(Turn::Probe) => "probe",
         };
         folder.join(FOLDER).join(name)
     }

@@ -28,7 +28,7 @@ pub use entry::{
 pub use history::{Approved, Cutover, History};
 pub use lock::{Lock, Running, Scope, Turn};
 pub use reader::Reader;
-pub use reversal::{Baseline, Origin, Return, Settled, SettledPositions, Span};
+pub use reversal::{Baseline, Origin, Return, Run, Settled, SettledPositions, Span};
 pub use stored::ByPartition;
 
 const FORMAT: u32 = 1;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use super::entry::{Agreed, Entry, Fence};
-use super::history::{Approved, Cutover, History, WaveAccount};
+use super::history::{Approved, Cutover, FormerBaseline, History, WaveAccount};
 use super::stored::ByPartition;
 use crate::playbook::Side;
 
@@ -135,7 +135,12 @@ impl History {
         self.is_all_rolled_back = false;
         self.is_in_doubt = true;
 
-        let Cutover { mut progress, restarts, .. } = self.cutovers.remove(wave).unwrap_or_default();
+        let Cutover { mut progress, restarts, baseline, stopped_at, .. } =
+            self.cutovers.remove(wave).unwrap_or_default();
+        // What its applications made on the destination has not become the destination's own.
+        if let Some((baseline, stopped_at)) = baseline.zip(stopped_at) {
+            self.former_baselines.push(FormerBaseline { wave: wave.clone(), stopped_at, baseline });
+        }
         progress.rewind(to);
         progress.failed = None;
         let restarts = restarts.saturating_add(1);

@@ -98,7 +98,7 @@ impl Wave {
 }
 
 fn read_owner(field: Field<'_>) -> Result<String, Mistake> {
-    let owner = field.verbatim()?.trim().to_owned();
+    let owner = field.verbatim()?.replace(char::is_control, " ").trim().to_owned();
     if owner.chars().count() > MAX_OWNER_LENGTH {
         let remedy = format!("Name the team in up to {MAX_OWNER_LENGTH} characters.");
         return Err(field.mistake("`owner` is too long", remedy));

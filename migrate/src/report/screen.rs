@@ -14,6 +14,7 @@ use super::words::{self, count, number, printable};
 use super::{Event, PartitionStatus, Progress, StepState, StepStatus, Summary, partition_heading};
 use crate::preflight::{Advice, Severity};
 
+const MAX_STEPS_LISTED: usize = 40;
 /// Of a run of like lines (topics, findings, warnings), people get this many. JSON has them all.
 const MAX_LIKE_LINES: usize = 20;
 const MAX_LINES_TO_ACCEPT: usize = 100;
@@ -62,7 +63,11 @@ impl Screen {
                 self.line("  to      ", plain().dim(), destination);
                 self.line("  topics  ", plain().dim(), topics);
                 self.line("  groups  ", plain().dim(), groups);
-                self.line("  steps   ", plain().dim(), &steps.join(", "));
+                let mut shown = steps[..steps.len().min(MAX_STEPS_LISTED)].join(", ");
+                if let Some(more @ 1..) = steps.len().checked_sub(MAX_STEPS_LISTED) {
+                    shown += &format!(" and {} more", number(more));
+                }
+                self.line("  steps   ", plain().dim(), &shown);
             }
             Event::StepStarted { number, of, step, wave } => {
                 let step = words::step(step, wave);

@@ -8,6 +8,9 @@ use super::page::{Tone, cell};
 use super::words::{number, printable};
 
 const MAX_OWNER_WIDTH: usize = 24;
+const MIN_OWNER_WIDTH: usize = 8;
+/// About what the other columns need, with a few words of what a wave waits for.
+const WIDTH_BESIDE_OWNER: usize = 80;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -158,11 +161,13 @@ impl WaveStatus {
     }
 }
 
-/// A heading, and a line for each wave.
-pub fn wave_lines(waves: &[&WaveStatus]) -> Vec<(Tone, String)> {
+/// A heading, and a line for each wave. Owners are cut short if the lines must fit a narrow `width`.
+pub fn wave_lines(waves: &[&WaveStatus], width: Option<usize>) -> Vec<(Tone, String)> {
     use Alignment::{Left, Right};
     const ALIGNMENTS: [Alignment; 7] = [Left, Left, Left, Left, Right, Right, Right];
 
+    let spare = width.map_or(MAX_OWNER_WIDTH, |it| it.saturating_sub(WIDTH_BESIDE_OWNER));
+    let owner_width = spare.clamp(MIN_OWNER_WIDTH, MAX_OWNER_WIDTH);
     let heading = ["WAVE", "OWNER", "STATE", "HEALTH", "LAG", "MOVED", "NOT MOVED"];
     let mut rows = vec![(Tone::Plain, heading.map(str::to_owned), "WAITS FOR".to_owned())];
     rows.extend(waves.iter().map(|it| {
@@ -170,7 +175,7 @@ pub fn wave_lines(waves: &[&WaveStatus]) -> Vec<(Tone, String)> {
         let [moved, not_moved] = it.client_words();
         let cells = [
             cell(it.wave.as_ref()),
-            console::truncate_str(&owner, MAX_OWNER_WIDTH, "...").into_owned(),
+            console::truncate_str(&owner, owner_width, "...").into_owned(),
             it.state_word().to_owned(),
             it.health.word().to_owned(),
             it.lag_word(),

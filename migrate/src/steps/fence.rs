@@ -24,9 +24,7 @@ pub async fn fence_source(
         return Err(migration.nothing_selected());
     }
     let mut fence = journal.history().cutover().source_fence.clone();
-    let turn = journal.turn(Turn::Probe).await?;
     let method = fence::plan(source, &topics, options, &mut fence).await?;
-    drop(turn);
     if !fence.is_empty() {
         if journal.history().cutover().source_fence.is_empty() {
             // Configs and ACLs stand still from here on, so they must be up to date.

@@ -197,7 +197,8 @@ pub async fn delete(migration: &Migration<'_>) -> Result<Outcome> {
                     .map(|it| Finding::of_topic(it, what).coded(Code::NotMoved))
                     .collect(),
             )
-            .remedy("Add a wave that takes them, or remove `delete_mirror`."));
+            .remedy("Add a wave that takes them, or remove `delete_mirror`. To leave them on the source, stop \
+                 their copies with `kafka-cluster-mirrors --stop --force`, delete those copies, and accept `not_moved`."));
     }
     let deleted = migration.destination.cluster.delete_mirror(name).await;
     deleted.map_err(|error| migration.destination.failure(error))?;

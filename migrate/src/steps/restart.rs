@@ -9,6 +9,7 @@ use std::time::Duration;
 use ferry_client::{CommittedOffset, GroupOffsets, Metadata};
 use ferry_wire::mirror::{VouchedLog, VouchedTopic};
 use ferry_wire::{Offset, TopicId, TopicPartition};
+use futures::{StreamExt, TryStreamExt, stream};
 use kafka_protocol::ResponseError;
 
 use super::{carry, fence, mirror, verify_data, wait};
@@ -16,21 +17,23 @@ use crate::account::is_accepted;
 use crate::code::Code;
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::{
-    Bounds, ByPartition, Entry, History, Journal, Origin, Position, Positions, Return, Turn,
+    Bounds, ByPartition, Entry, History, Journal, Origin, Position, Positions, Return, Run, Turn,
     position,
 };
+use crate::log::{SAMPLE, sample};
 use crate::migration::Migration;
 use crate::playbook::{Action, Filter, VERIFY_DATA_TIMEOUT};
 use crate::report::words::count;
 
 const LIFT_TIMEOUT: Duration = Duration::from_secs(60);
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
+const SAMPLES_AT_ONCE: usize = 16;
 
 /// Takes the journal's current wave from rolled back to as it was before its first step.
 pub async fn restart(whole: &Migration<'_>, journal: &mut Journal) -> Result<()> {
     let wave = journal.history().wave.clone();
     let topics = journal.history().topics_of(&wave).into_iter().map(str::to_owned).collect();
-    let logs = Logs::look(whole, topics).await?;
+    let logs = Logs::look(whole, journal.history(), topics).await?;
     if !logs.topics.is_empty() {
         logs.refuse_losses(whole, journal.history()).await?;
         if journal.history().cutover().restart.is_none() {
@@ -115,10 +118,16 @@ struct Logs {
     destination: Metadata,
     old: ByPartition<Bounds>,
     new: ByPartition<Bounds>,
+    /// Where the source has other records than the rollback left there.
+    rewritten: BTreeSet<TopicPartition>,
 }
 
 impl Logs {
-    async fn look(migration: &Migration<'_>, mut topics: BTreeSet<String>) -> Result<Self> {
+    async fn look(
+        migration: &Migration<'_>,
+        history: &History,
+        mut topics: BTreeSet<String>,
+    ) -> Result<Self> {
         let mirror = migration.mirror_of(|_| false).await?.unwrap_or_default();
         let mirrored: BTreeSet<_> = mirror.other_topics.iter().collect();
         let (source, destination) =
@@ -129,7 +138,45 @@ impl Logs {
         };
         let old = migration.source.bounds(&places(&source)).await?;
         let new = migration.destination.bounds(&places(&destination)).await?;
-        Ok(Self { topics, source, destination, old, new })
+        let logs = Self { topics, source, destination, old, new, rewritten: BTreeSet::new() };
+        let each = stream::iter(logs.new.keys()).map(async |place| {
+            let is_rewritten = logs.is_rewritten(migration, place, history).await?;
+            Ok::<_, Failure>(Vec::from_iter(is_rewritten.then(|| place.clone())))
+        });
+        let rewritten = each.buffered(SAMPLES_AT_ONCE).try_concat().await?;
+        Ok(Self { rewritten: rewritten.into_iter().collect(), ..logs })
+    }
+
+    /// An old source has no topic ids, and a topic that was made again may have grown as long. So
+    /// this compares the last records before the cut, and the last that went back.
+    async fn is_rewritten(
+        &self,
+        migration: &Migration<'_>,
+        place: &TopicPartition,
+        history: &History,
+    ) -> Result<bool> {
+        let (Some(back), Some(old)) = (self.returned(place, history), self.old.get(place)) else {
+            return Ok(false);
+        };
+        let copied = Run { destination: Offset(0), source: Offset(0), count: back.cut.0 };
+        let copied = (back.origin == Origin::Promoted).then_some((copied, true));
+        // A record that went back may have been given a new time.
+        let returned = back.runs.last().map(|run| (*run, false));
+        for (run, has_same_times) in copied.into_iter().chain(returned) {
+            let (new, shift) = (self.new[place], run.source - run.destination);
+            let to = (run.destination + run.count).min(new.end).min(old.end + -shift);
+            let from = (to + -SAMPLE).max(run.destination).max(new.start).max(old.start + -shift);
+            let (ours, theirs) = tokio::try_join!(
+                sample(&migration.destination, place, from, to),
+                sample(&migration.source, place, from + shift, to + shift)
+            )?;
+            let mut pairs =
+                ours.values().filter_map(|it| Some((it, theirs.get(&(it.offset + shift))?)));
+            if pairs.any(|(a, b)| a.content != b.content || (has_same_times && a.time != b.time)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Fails unless the source has every record that the restart removes, and nobody reads them.
@@ -196,7 +243,8 @@ impl Logs {
         let reached = back.runs.last().map_or(back.cut, |run| run.source + run.count);
         let is_short = self.old.get(place).is_none_or(|old| old.written < reached);
         let what = "the source was made again or cut short, and lacks records from here";
-        (is_replaced || is_short).then(|| (new.start, what.to_owned()))
+        (is_replaced || is_short || self.rewritten.contains(place))
+            .then(|| (new.start, what.to_owned()))
     }
 
     /// The destination's positions past the cut that the mirror will not replace with the source's.

@@ -232,22 +232,34 @@ fn a_reader_that_only_the_request_log_shows_keeps_the_old_cluster() {
     };
     retire("1m").exits(2).says("matches no request log");
     let second = std::sync::atomic::AtomicU64::new(0);
-    let log = |client: &str| {
+    let log_of = |client: &str, body: &str| {
         let at =
             std::time::UNIX_EPOCH + Duration::from_secs(second.fetch_add(1, Ordering::Relaxed));
         let time = humantime::format_rfc3339(at).to_string()[..19].replace('T', " ");
         let line = format!(
             "[{time},000] DEBUG Completed request:RequestHeader(apiKey=FETCH, apiVersion=10, \
-             clientId={client}, correlationId=3) -- {{replica_id=-1,topics=[{{topic=orders,\
-             partitions=[]}}]}},response:{{}} from connection 10.0.0.1:9092-10.0.0.7:41000-2;\
+             clientId={client}, correlationId=3) -- {{replica_id=-1,{body}}},\
+             response:{{}} from connection 10.0.0.1:9092-10.0.0.7:41000-2;\
              totalTime:1.5,principal:User:ann,listener:SSL (kafka.request.logger)\n"
         );
         let file = std::fs::File::options().create(true).append(true).open(work.path("r.log"));
         file.unwrap().write_all(line.as_bytes()).unwrap();
     };
+    let log = |client| log_of(client, "topics=[{topic=orders,partitions=[]}]");
     log("tail");
     retire("1s").exits(3).says("r.log* has no new line");
     during(|| log("tail"), || drop(retire("2s").exits(3).says("tail").says("10.0.0.7")));
+    // On a quiet topic, only the fetch that opens a session names it.
+    during(
+        || log_of("line\nbreak", "session_id=7,epoch=9,topics=[]"),
+        || {
+            drop(
+                retire("2s")
+                    .exits(3)
+                    .says(r#"still reading the source: in the log, client "line\nbreak""#),
+            )
+        },
+    );
     std::fs::rename(work.path("r.log"), work.path("r.log.1")).unwrap();
     during(
         || log("ferry-mirror-m"),
@@ -297,7 +309,7 @@ fn the_last_check_covers_every_wave_and_every_kind_of_client() {
     ["a", "b", "c"].into_iter().for_each(|it| new.commit(&format!("reads-{it}"), it, 0, 5));
 
     let reader = silent_reader(&old, "forgotten", "a");
-    retire("timeout: 1s").exits(3).says("topic a: still used on the source, by client forgotten");
+    retire("timeout: 1s").exits(3).says("topic a: still used on the source: client forgotten");
     drop(reader);
     let output = during(|| old.commit("reads-c", "c", 0, 4), || retire("timeout: 1s"));
     output.exits(3).says("group reads-c, topic c: still committing on the source");

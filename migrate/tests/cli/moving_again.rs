@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ferry_client::NewTopic;
+use ferry_wire::security::{Acl, Operation, ResourceType};
 use rdkafka::Message;
 use rdkafka::consumer::Consumer;
 
@@ -176,4 +177,36 @@ fn a_second_and_third_move_lose_nothing_and_take_transactions() {
     new.end_transaction("a", new.begin_transaction("a", 1), false);
     new.end_transaction("a", new.begin_transaction("a", 1), true);
     assert_eq!(values(&new, "a", "value-14."), Vec::from_iter(numbered((0..12).chain([14]))));
+}
+
+#[test]
+fn what_was_made_on_the_destination_is_not_its_own_after_a_second_move() {
+    let (work, old, new) = teams(AUTHORIZER);
+    work.playbook(&format!("{START}, {}, {}", wave("a", "a", ""), wave("bc", "b, c", "")));
+    work.in_wave("run", "a").exits(0);
+    new.create(NewTopic::new("unlisted", 1, 1));
+    new.write("unlisted", 0, 2);
+    let grant = Acl::allow("User:x", Operation::Read, ResourceType::Topic, "b");
+    work.in_wave("rollback", "a").exits(0).says("is not in this wave is not copied back");
+    new.grant(grant.clone());
+    work.in_wave("run", "a").exits(0);
+    let all = work.migrate(&["rollback", "p.yaml", "--yes"]);
+    all.says("go back too: unlisted.").leaves_open(&[("acl_not_returned", &grant.to_string())]);
+    assert_eq!((old.end("unlisted", 0), new.takes_writes("unlisted")), (2, false));
+}
+
+#[test]
+fn the_last_wave_takes_back_no_topic_that_was_in_use_before_it_came() {
+    let (work, old, new) = teams(&[]);
+    work.playbook(&format!("{START}, {}, {}", wave("a", "a", ""), wave("rest", "", "")));
+    work.in_wave("run", "a").exits(0);
+    new.create(NewTopic::new("early", 1, 1));
+    new.write("early", 0, 2);
+    work.in_wave("run", "rest").exits(0);
+    new.create(NewTopic::new("late", 1, 1));
+    let rest = work.in_wave("rollback", "rest").exits(0).says("go back too: late.");
+    rest.sums_up("warnings", "is not in this wave is not copied back (early)");
+    assert_eq!(["early", "late"].map(|it| new.takes_writes(it)), [true, false]);
+    work.migrate(&["rollback", "p.yaml", "--yes"]).exits(0);
+    assert_eq!(old.end("early", 0), new.end("early", 0));
 }

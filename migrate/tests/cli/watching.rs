@@ -7,9 +7,10 @@ use std::process::Command;
 
 use ferry_client::NewTopic;
 use ferry_wire::security::{ANY_USER, Acl, Operation, ResourceType};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde_json::{Value, json};
 
-use crate::cluster::{AUTHORIZER, wait_until};
+use crate::cluster::{AUTHORIZER, PATIENCE, wait_until};
 use crate::workspace::{JOURNAL, Output, Process, START, Workspace, shop, teams, wave};
 
 fn request(address: &str, line: &str, host: &str) -> String {
@@ -310,4 +311,37 @@ fn completions_name_the_commands_and_their_flags() {
         let script = String::from_utf8(output.unwrap().stdout).unwrap();
         assert!(script.contains("rehearse") && script.contains("state-dir"), "{shell}");
     }
+}
+
+#[test]
+fn a_wave_is_not_done_while_the_source_has_records_from_after_its_cut() {
+    let (work, old, new) = teams(&[]);
+    let steps = format!("{START}, {}, {}", wave("a", "a", ""), wave("rest", "", ""));
+    work.playbook(&steps).in_wave("run", "a").exits(0);
+    let page = || {
+        work.migrate(&["status", "p.yaml", "--wave", "a", "--html", "a.html"]).exits(0);
+        work.read("a.html")
+    };
+    // A backfill's records look as if they had been written long ago.
+    let mut config = rdkafka::ClientConfig::new();
+    let backfill: BaseProducer = config.set("bootstrap.servers", &old.address).create().unwrap();
+    backfill.send(BaseRecord::<(), _>::to("a").payload("late").timestamp(1_000)).unwrap();
+    backfill.flush(PATIENCE).unwrap();
+    new.write("a", 0, 1);
+    new.commit("reads-a", "a", 0, 9);
+    let stranded = page();
+    assert!(stranded.contains("Only the source has the records that a took"), "{stranded}");
+    assert!(!stranded.contains("Done") && stranded.contains("banner bad"), "{stranded}");
+
+    work.playbook_with("accept: [{code: written_after_cut, subject: 'a:0'}]", &steps);
+    assert!(!page().contains("Only the source has"));
+}
+
+#[test]
+fn a_wave_that_was_rolled_back_and_renamed_is_well() {
+    let (work, _old, _new) = teams(&[]);
+    let playbook = |name| format!("{START}, {}, {}", wave(name, "a", ""), wave("rest", "", ""));
+    work.playbook(&playbook("a")).in_wave("run", "a").exits(0);
+    work.in_wave("rollback", "a").exits(0);
+    assert_eq!(wave_status(&work.playbook(&playbook("x")).status(), "x")["health"], "ok");
 }

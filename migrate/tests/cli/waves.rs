@@ -214,3 +214,67 @@ fn a_journal_of_the_first_release_resumes_in_another_order() {
     assert_eq!(new.end("b", 0), 12);
     work.verify().exits(0);
 }
+
+#[test]
+fn a_wave_that_waits_at_its_first_question_does_not_begin_as_it_was_before_an_edit() {
+    let (work, old, new) = teams(&[]);
+    old.create(NewTopic::new("d", 1, 1));
+    let playbook = |first: &str, second: &str, before: &str| {
+        let waves = [wave("x", first, ""), wave("y", second, before), wave("rest", "", ASK)];
+        work.playbook(&format!("{START}, {}", waves.join(", ")));
+    };
+    let other_steps = format!("{ASK} sync_groups,");
+    // Its own topics, its own steps, and what the other waves leave it.
+    for (name, second, before) in [("y", "b", ASK), ("y", "b, c", &other_steps), ("rest", "b", ASK)]
+    {
+        playbook("a", "b, c", ASK);
+        let run = work.spawn(&["run", "p.yaml", "--wave", name]);
+        run.wait_for("Begin?");
+        playbook("a", second, before);
+        work.in_wave("approve", name).exits(1);
+        run.finish().exits(1).says("p.yaml has changed since this run read it");
+        work.migrate(&["check", "p.yaml"]).exits(0);
+    }
+
+    let run = work.spawn(&["run", "p.yaml", "--wave", "y"]);
+    run.wait_for("Begin?");
+    playbook("a, other", "b", ASK);
+    work.in_wave("approve", "y").exits(0);
+    run.wait_for("Stopped?");
+    work.in_wave("approve", "y").exits(0);
+    run.finish().exits(0);
+    assert_eq!(["b", "c"].map(|it| new.takes_writes(it)), [true, false]);
+}
+
+#[test]
+fn a_topic_that_is_accepted_as_not_moved_keeps_the_old_cluster() {
+    let (work, _old, new) = teams(&[]);
+    let retire = "verify_retired: {quiet_for: 0s, timeout: 1m}";
+    let steps = format!("{START}, {}, {retire}", wave("ab", "a, b", ""));
+    work.playbook_with("accept: [{code: not_moved, subject: c}]", &steps)
+        .in_wave("run", "ab")
+        .exits(0);
+    ["a", "b"].iter().for_each(|it| new.commit(&format!("reads-{it}"), it, 0, 5));
+    let run = work.run().exits(0).never_says("the old cluster can go").says("2 groups at work");
+    run.sums_up("warnings", "keep the old cluster, for topics that have not moved: c");
+}
+
+#[test]
+fn two_playbooks_on_the_same_clusters_do_not_copy_each_others_fences() {
+    let (work, old, new) = teams(AUTHORIZER);
+    let acls = old.acls();
+    let cutover = "confirm: Go?, fence_source: {quiet_for: 0s}, stop_mirror";
+    for name in ["a", "b"] {
+        work.playbook_with(
+            &format!("topics: {{include: [{name}]}}"),
+            &format!("{START}, {cutover}"),
+        );
+        work.write(name, work.read("p.yaml").replace("name: m", &format!("name: {name}")));
+    }
+    let waiting = work.spawn(&["run", "b", "--wait-for-approval"]);
+    waiting.wait_for("Go?");
+    work.migrate(&["run", "a", "--yes"]).exits(0);
+    work.migrate(&["approve", "b"]).exits(0);
+    waiting.finish().exits(0);
+    assert_eq!((new.acls(), ["a", "b"].map(|it| new.takes_writes(it))), (acls, [true, true]));
+}

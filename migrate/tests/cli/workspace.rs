@@ -143,7 +143,13 @@ impl Process {
     }
 
     pub fn wait_for(&self, text: &str) {
-        wait_until(text, || self.text().contains(text));
+        wait_until(text, || {
+            let has_failed =
+                fs::read_to_string(&self.stdout).unwrap().contains(r#""event":"failed""#);
+            let has_come = self.text().contains(text);
+            assert!(has_come || !has_failed, "no {text:?} in\n{}", self.text());
+            has_come
+        });
     }
 
     pub fn finish(mut self) -> Output {

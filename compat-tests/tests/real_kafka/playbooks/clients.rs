@@ -153,7 +153,19 @@ async fn every_client_is_found(version: Version) -> Result<()> {
         let has_arrived = |it: &Value| it["cluster"] == "destination" && it["selected"] == true;
         ensure!(!listed.iter().any(has_arrived), "{}", output.stderr);
         ensure!(output.stderr.contains("no API shows a consumer"));
-        Ok(())
+
+        // A log that begins late lacks the fetch in which a Java consumer names its topics.
+        assert_eq!(find(&output, "logged", "java-1")?["last_unnamed_read"], Value::Null);
+        let lines = kafka.broker(0)?.stderr().lines().count();
+        eventually("a fetch in the late log", async || {
+            let whole = kafka.broker(0)?.stderr();
+            let late = String::from_iter(whole.split_inclusive('\n').skip(lines));
+            let output =
+                clients(&["--source-log", &playbook.folder().write("late.log", late)?]).await?;
+            ensure!(find(&output, "logged", "java-1")?["last_unnamed_read"].is_string());
+            Ok(())
+        })
+        .await
     };
     tokio::select! {
         result = traffic => result,

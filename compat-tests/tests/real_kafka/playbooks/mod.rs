@@ -10,6 +10,7 @@ mod planning;
 mod project;
 mod rollback;
 mod shipped;
+mod status;
 
 use std::fs;
 

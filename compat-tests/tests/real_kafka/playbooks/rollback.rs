@@ -1,7 +1,7 @@
 //! A rollback to an old cluster, and a second move after it.
 
 use anyhow::Result;
-use ferry_compat_tests::{Ferry, Isolation, KAFKA_2_1, Kafka, Scratch};
+use ferry_compat_tests::{Ferry, Isolation, KAFKA_2_1, Kafka, Playbook, Scratch, eventually};
 use ferry_wire::TopicPartition;
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord};
@@ -104,5 +104,41 @@ async fn a_second_move_copies_only_what_differs_after_the_mirror_was_deleted() -
     }
     new.writer(&[("enable.idempotence", "true")])?.write(&orders, ["moved for good"]).await?;
     assert_eq!(new.read(&["orders"], Isolation::ReadCommitted).await?.len(), 1003);
+    Ok(())
+}
+
+/// Kafka 2.1 has no topic ids, so only the records can tell.
+#[tokio::test]
+async fn a_second_move_keeps_the_only_copy_of_a_topic_that_the_source_has_made_again() -> Result<()>
+{
+    let (kafka, ferry) = tokio::try_join!(Kafka::builder(KAFKA_2_1).start(), Ferry::start())?;
+    let (old, new) = (kafka.client(), ferry.client());
+    let steps =
+        ["create_mirror", "discover_topics", "wait_for_zero_lag: {quiet_for: 0s}", "stop_mirror"];
+    let playbook = Playbook::new(&kafka.bootstrap(), &ferry.bootstrap(), &steps)?;
+    let [before, after, kept] = ["before", "after", "kept"].map(|it| TopicPartition::new(it, 0));
+    for topic in ["before", "after", "kept"] {
+        old.create_topic(topic, 1, &[]).await?;
+    }
+    for place in [&before, &kept] {
+        old.writer(&[])?.write(place, ["first"]).await?;
+    }
+    playbook.migrate(&["run"]).await?.success()?;
+    for place in [&after, &kept] {
+        new.writer(&[])?.write(place, ["second"]).await?;
+    }
+    playbook.migrate(&["rollback", "--yes"]).await?.success()?;
+    for place in [&before, &after] {
+        old.cluster()?.delete_topics(&[place.topic.to_string()]).await?;
+        eventually("the topic to be made again", async || {
+            old.create_topic(&place.topic, 1, &[]).await
+        })
+        .await?;
+        old.writer(&[])?.write(place, ["more", "than", "before"]).await?;
+    }
+    let findings = events(&playbook.migrate(&["run", "--json"]).await?.exited(3)?, "finding");
+    let found = Vec::from_iter(findings.iter().map(|it| [&it["code"], &it["topic"]]));
+    assert_eq!(found, [["only_on_destination", "after"], ["only_on_destination", "before"]]);
+    assert_eq!(new.read(&["before", "after", "kept"], Isolation::ReadCommitted).await?.len(), 4);
     Ok(())
 }

@@ -6,7 +6,7 @@ use ferry_wire::TopicPartition;
 
 use crate::code::Code;
 use crate::journal::{Baseline, Cutover, History, Return};
-use crate::playbook::Playbook;
+use crate::playbook::{Playbook, Wave};
 
 pub struct Question<'a> {
     /// The whole playbook, as it is written.
@@ -20,6 +20,8 @@ pub struct Question<'a> {
     taken: BTreeMap<&'a str, &'a str>,
     /// Those that the journal knows, in the order of their promotions.
     waves: Vec<(&'a Option<String>, &'a Cutover)>,
+    /// The destination before each promotion that there has ever been, the earliest first.
+    baselines: Vec<(&'a Option<String>, &'a Baseline)>,
 }
 
 impl<'a> Question<'a> {
@@ -36,21 +38,38 @@ impl<'a> Question<'a> {
             waves.iter().filter_map(|(wave, it)| Some((wave.as_deref()?, it.stop.as_ref()?)));
         let cut = stops.flat_map(|(wave, stop)| stop.cuts.keys().map(move |it| (&*it.topic, wave)));
         let taken = history.topics_under_way().chain(cut).collect();
-        Self { playbook, history, wave, refusals, taken, waves }
+        let former =
+            history.former_baselines.iter().map(|it| (Some(it.stopped_at), &it.wave, &it.baseline));
+        let latest = waves
+            .iter()
+            .filter_map(|(wave, it)| Some((it.stopped_at, *wave, it.baseline.as_ref()?)));
+        let mut baselines = Vec::from_iter(former.chain(latest));
+        baselines.sort_by_key(|(stopped_at, ..)| (stopped_at.is_none(), *stopped_at));
+        let baselines = baselines.into_iter().map(|(_, wave, it)| (wave, it)).collect();
+        Self { playbook, history, wave, refusals, taken, waves, baselines }
     }
 
     /// Of the waves that go back and have begun, the earliest first.
     pub fn cutovers(&self) -> impl Iterator<Item = (Option<String>, &'a Cutover)> {
-        let is_chosen = |wave: &Option<String>| self.wave.is_none() || wave.as_deref() == self.wave;
-        let chosen = self.waves.iter().filter(move |(wave, _)| is_chosen(wave));
+        let chosen = self.waves.iter().filter(|(wave, _)| self.goes_back(wave));
         chosen.map(|(wave, cutover)| ((*wave).clone(), *cutover))
+    }
+
+    fn goes_back(&self, wave: &Option<String>) -> bool {
+        self.wave.is_none() || wave.as_deref() == self.wave
     }
 
     pub fn wave_of(&self, topic: &str) -> Option<String> {
         if let Some(back) = self.earlier_return(topic) {
             return back.wave.clone();
         }
-        let written = || self.playbook.wave_of(topic).map(|wave| &*wave.name);
+        // A topic that was in use here before the last wave came is not that wave's by default.
+        let was_here = |wave: &Wave| {
+            let baseline = self.history.part(Some(&wave.name)).baseline.as_ref();
+            wave.is_rest && baseline.is_some_and(|it| it.own_topics.contains(topic))
+        };
+        let written =
+            || self.playbook.wave_of(topic).filter(|it| !was_here(it)).map(|wave| &*wave.name);
         self.taken.get(topic).copied().or_else(written).map(str::to_owned)
     }
 
@@ -82,8 +101,8 @@ impl<'a> Question<'a> {
 
     /// The destination before the earliest promotion that goes back.
     pub fn baseline(&self) -> Option<&'a Baseline> {
-        let promoted = self.cutovers().find_map(|(_, cutover)| cutover.baseline.as_ref());
-        promoted.or(self.history.baseline.as_ref())
+        let promoted = self.baselines.iter().find(|(wave, _)| self.goes_back(wave));
+        promoted.map(|it| it.1).or(self.history.baseline.as_ref())
     }
 
     /// The destination before this topic's promotion.
@@ -95,7 +114,7 @@ impl<'a> Question<'a> {
     /// Whether the destination had the topic before any promotion, and not from the mirror.
     /// `None` if the journal does not say.
     pub fn is_own(&self, topic: &str) -> Option<bool> {
-        let mut baselines = self.waves.iter().filter_map(|(_, it)| it.baseline.as_ref());
+        let mut baselines = self.baselines.iter().map(|it| it.1);
         let first = baselines.clone().next().or(self.history.baseline.as_ref())?;
         Some(first.own_topics.contains(topic) && !baselines.any(|it| it.copies.contains_key(topic)))
     }

@@ -7,12 +7,15 @@ use ferry_client::Metadata;
 use super::Logs;
 use crate::clients::{Client, Detail, Placement};
 use crate::failure::{Failure, Result};
+use crate::report::words::count;
 
 /// One broker's files. It goes by the times in them, so neither a rotation nor a time zone matters.
 pub struct RequestLog {
     pub pattern: String,
     /// The time of the latest line at the last reading.
     seen_to: String,
+    /// How many lines could not be read at the last reading.
+    broken_lines: u64,
 }
 
 impl RequestLog {
@@ -20,7 +23,13 @@ impl RequestLog {
     pub async fn open(folder: &Path, pattern: &str) -> Result<Self> {
         let folder = glob::Pattern::escape(&folder.to_string_lossy());
         let pattern = Path::new(&folder).join(pattern).to_string_lossy().into_owned();
-        Ok(Self { seen_to: read(&pattern).await?.1, pattern })
+        Ok(Self { seen_to: read(&pattern).await?.1, pattern, broken_lines: 0 })
+    }
+
+    /// A warning, if the last reading may have missed a client.
+    pub fn unread(&self) -> Option<String> {
+        let lines = count(self.broken_lines, "line");
+        (self.broken_lines > 0).then(|| format!("{lines} of {} could not be read", self.pattern))
     }
 
     /// The clients with a line since the last reading. `None` if the log has not gone on, which it
@@ -36,9 +45,12 @@ impl RequestLog {
         }
         let since = Some(std::mem::replace(&mut self.seen_to, latest));
         let mut clients = logs.list(placement, &[], Some(metadata)).0;
-        clients.retain(|client| {
-            matches!(&client.detail, Detail::Logged(it) if it.has_client_id && it.last_line > since)
+        clients.retain_mut(|client| {
+            let Detail::Logged(it) = &mut client.detail else { return false };
+            it.last_unnamed_read.take_if(|time| Some(&*time) <= since.as_ref());
+            it.has_client_id && it.last_line > since
         });
+        self.broken_lines = logs.broken_lines;
         Ok(Some(clients))
     }
 }

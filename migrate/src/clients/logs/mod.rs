@@ -17,6 +17,7 @@ use ferry_wire::clients::{ClientIdentity, UseKind};
 use ferry_wire::format_uuid;
 use flate2::read::MultiGzDecoder;
 
+use super::describe::name;
 use super::facts::{Cause, Gap};
 use super::list::{Caller, Client, Detail, Logged, Placement};
 use crate::failure::{Failure, Result};
@@ -49,6 +50,15 @@ struct Entry {
     is_incidental: bool,
     /// The logger writes it even if it is not set to DEBUG.
     is_exception: bool,
+    /// For a fetch in a session: its connection, and whether it opens the session.
+    session: Option<(String, bool)>,
+}
+
+/// The fetches of one connection. Only one that opens a session names all its topics.
+#[derive(Default)]
+struct Session {
+    is_named: bool,
+    last_line: String,
 }
 
 #[derive(Default)]
@@ -58,6 +68,8 @@ struct Trace {
     uses: BTreeSet<(UseKind, String)>,
     removed: BTreeSet<String>,
     is_broker: bool,
+    /// By connection.
+    sessions: HashMap<String, Session>,
 }
 
 #[derive(Default)]
@@ -98,14 +110,29 @@ impl Logs {
     /// Returns how many lines it understood.
     fn add(&mut self, mut input: impl BufRead) -> io::Result<u64> {
         let (mut line, mut understood) = (Vec::new(), 0);
+        // A name may hold a line break, which the text format does not escape.
+        let mut begun = String::new();
         while input.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
-            if line.len() as u64 == MAX_LINE_BYTES {
+            if (begun.len() + line.len()) as u64 >= MAX_LINE_BYTES {
                 return Err(io::Error::other(format!(
                     "a line is longer than {}",
                     bytes(MAX_LINE_BYTES)
                 )));
             }
-            understood += u64::from(self.add_line(String::from_utf8_lossy(&line).trim_end()));
+            let text = String::from_utf8_lossy(&line);
+            if text.contains(request::START) {
+                self.broken_lines += u64::from(!std::mem::take(&mut begun).is_empty());
+            }
+            let is_in_text = !begun.is_empty() || request::begins_as_text(&text);
+            begun += &text;
+            if !is_in_text || request::ends_as_text(&text) {
+                let is_read = self.add_line(begun.trim_end());
+                understood += u64::from(is_read);
+                // The broker may be in the middle of writing the last line.
+                let is_broken = !is_read && begun.contains(request::START) && begun.ends_with('\n');
+                self.broken_lines += u64::from(is_broken);
+                begun.clear();
+            }
             if self.traces.len() > MAX_CLIENTS || self.uses > MAX_USES {
                 return Err(io::Error::other(format!(
                     "the logs have more than {} clients or {} uses of topics and groups; give fewer files at a time",
@@ -123,10 +150,7 @@ impl Logs {
             Some((_, message)) => (Origin::Request, request::read(message)),
             None => (Origin::Authorizer, authorizer::read(line)),
         };
-        let Some(mut entry) = entry else {
-            self.broken_lines += u64::from(origin == Origin::Request);
-            return false;
-        };
+        let Some(mut entry) = entry else { return false };
         *self.origins.entry(origin).or_default() |= !entry.is_exception;
         if origin == Origin::Request
             && !entry.is_exception
@@ -150,6 +174,15 @@ impl Logs {
         trace.removed.extend(entry.removed);
         if let Some(time) = time_of(line).filter(|it| Some(*it) > trace.last_line.as_deref()) {
             trace.last_line = Some(time.to_owned());
+        }
+        if let Some((mut connection, opens)) = entry.session.filter(|_| !entry.is_broker) {
+            connection.truncate(connection.floor_char_boundary(MAX_NAME_BYTES));
+            self.uses += usize::from(!trace.sessions.contains_key(&connection));
+            let session = trace.sessions.entry(connection).or_default();
+            session.is_named |= opens;
+            if let Some(time) = time_of(line).filter(|it| **it > *session.last_line) {
+                time.clone_into(&mut session.last_line);
+            }
         }
         for it in entry.uses.into_iter().filter(|_| !entry.is_broker) {
             self.uses += usize::from(trace.uses.insert(it));
@@ -176,7 +209,7 @@ impl Logs {
                 group_topics.entry(&client.name).or_default().extend(&client.topics);
             }
         }
-        let (mut clients, mut unnamed) = (Vec::new(), BTreeSet::new());
+        let (mut clients, mut unnamed, mut readers) = (Vec::new(), BTreeSet::new(), Vec::new());
         for ((origin, identity), trace) in &self.traces {
             // Kafka before 2.4 logs no software.
             let software =
@@ -203,6 +236,11 @@ impl Logs {
                         .flatten(),
                 );
             }
+            let unnamed_reads = trace.sessions.values().filter(|it| !it.is_named);
+            let last_unnamed_read = unnamed_reads.map(|it| &it.last_line).max();
+            if last_unnamed_read.is_some() {
+                readers.push(format!("{} at {}", name(&identity.client_id), name(&identity.host)));
+            }
             let told = |text: &String| (!text.is_empty()).then(|| text.clone());
             for (place, topics) in placement.split(all) {
                 let here = |all: &BTreeSet<&String>| {
@@ -228,6 +266,7 @@ impl Logs {
                     has_client_id: *origin == Origin::Request,
                     lines: trace.lines,
                     last_line: trace.last_line.clone(),
+                    last_unnamed_read: last_unnamed_read.cloned(),
                     is_member: members.contains(&(&identity.client_id, &identity.host)),
                     too_old: trace.removed.iter().cloned().collect(),
                 };
@@ -243,10 +282,10 @@ impl Logs {
                 });
             }
         }
-        (clients, self.gaps(&unnamed))
+        (clients, self.gaps(&unnamed, &readers))
     }
 
-    fn gaps(&self, unnamed: &BTreeSet<&String>) -> Vec<Gap> {
+    fn gaps(&self, unnamed: &BTreeSet<&String>, readers: &[String]) -> Vec<Gap> {
         let mut gaps = Vec::new();
         if !self.origins.is_empty() {
             gaps.push(
@@ -274,6 +313,12 @@ impl Logs {
             gaps.push(format!(
                 "{} of the request log could not be read",
                 count(self.broken_lines, "line")
+            ));
+        }
+        if !readers.is_empty() {
+            gaps.push(format!(
+                "these began to read before the request log did, so it may lack some of their topics: {}",
+                some_of(readers)
             ));
         }
         if !unnamed.is_empty() {

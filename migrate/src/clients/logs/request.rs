@@ -45,6 +45,14 @@ pub fn is_id(topic: &str) -> bool {
     topic.starts_with(BY_ID)
 }
 
+pub fn begins_as_text(line: &str) -> bool {
+    line.split_once(START).is_some_and(|(_, message)| !message.starts_with('{'))
+}
+
+pub fn ends_as_text(line: &str) -> bool {
+    line.contains(",listener:")
+}
+
 /// What both formats have.
 #[derive(Default)]
 struct Request {
@@ -55,6 +63,8 @@ struct Request {
     principal: String,
     software: (String, String),
     is_follower: bool,
+    /// Of a fetch. It is -1 outside a session, and 0 in the fetch that opens one.
+    session_epoch: Option<i64>,
     topics: Vec<String>,
     group: Option<String>,
     transactional_id: Option<String>,
@@ -80,7 +90,9 @@ pub fn read(message: &str) -> Option<Entry> {
         uses.extend(request.transactional_id.map(|id| (UseKind::Transaction, id)));
     }
     let removed = api.and_then(|api| versions::removed(api, request.version));
+    let epoch = request.session_epoch.filter(|it| api == Some(ApiKey::Fetch) && *it >= 0);
     Some(Entry {
+        session: epoch.map(|epoch| (request.connection, epoch == 0)),
         identity,
         uses,
         is_broker: request.is_follower
@@ -175,6 +187,7 @@ fn read_json(message: &str) -> Option<Request> {
     let JsonBodies { request: body, response } = first_json(message)?;
     let replica_ids = [&body["replicaId"], &body["replicaState"]["replicaId"]];
     request.is_follower = replica_ids.iter().any(|id| id.as_i64().is_some_and(|id| id >= 0));
+    request.session_epoch = body["sessionEpoch"].as_i64();
     request.group = body["groupId"].as_str().map(str::to_owned);
     request.transactional_id = body["transactionalId"].as_str().map(str::to_owned);
     // A fetch in a session names its topics only once, but a reply names those that have records.
@@ -215,6 +228,9 @@ fn read_text(message: &str) -> Option<Request> {
     }
     request.is_follower =
         between(bodies, "{replica_id=", ",").is_some_and(|id| !id.starts_with('-'));
+    let session =
+        between(bodies, ",session_id=", ",topics=[").and_then(|it| it.split_once("epoch="));
+    request.session_epoch = session.and_then(|it| it.1.parse().ok());
     let field = |key: &str, followers: &[&str]| {
         let value = bodies.split_once(key)?.1;
         let end = followers.iter().filter_map(|it| value.find(it)).min()?;

@@ -76,6 +76,24 @@ fn every_format_gives_who_did_what() {
 }
 
 #[test]
+fn only_a_connection_whose_session_opens_in_the_log_has_named_its_topics() {
+    let fetch = |epoch: &str| {
+        text("FETCH", 10, "c", &format!("{{replica_id=-1,session_id=1,{epoch},topics=[]}}"))
+    };
+    for (lines, expected) in [
+        (vec![fetch("epoch=-1")], None),
+        (vec![fetch("epoch=3")], Some(false)),
+        (vec![fetch("session_epoch=3"), fetch("session_epoch=0")], Some(true)),
+        (vec![json("FETCH", 12, r#"{"sessionEpoch":3}"#)], Some(false)),
+    ] {
+        let mut logs = Logs::default();
+        logs.add(lines.join("\n").as_bytes()).unwrap();
+        let mut sessions = logs.traces.values().flat_map(|it| it.sessions.values());
+        assert_eq!(sessions.next().map(|it| it.is_named), expected, "{lines:?}");
+    }
+}
+
+#[test]
 fn just_the_versions_that_kafka_4_removed_are_too_old() {
     for (api, oldest) in [
         ("PRODUCE", 3),
@@ -112,7 +130,7 @@ fn damaged_lines_never_panic() {
                 _ => drop(line.splice(at..at, line[from..].to_vec())),
             }
         }
-        understood += logs.add(&line[..]).unwrap();
+        understood += logs.add(&[&line[..], b"\n"].concat()[..]).unwrap();
     }
     assert!(understood > 1_000 && logs.broken_lines > 1_000);
 }

@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use ferry_client::{ClientError, Metadata, OffsetSpec};
 use ferry_metadata::names::is_internal;
+use ferry_wire::mirror::DesiredState;
 use ferry_wire::{Now, Offset, Timestamp, TopicPartition};
 use futures::future::join_all;
 use kafka_protocol::protocol::Request;
@@ -104,6 +105,7 @@ impl Observer {
             watched: self.last_look.map(|then| now.instant - then),
             is_reached: false,
             extents: Extents::new(),
+            unseen_topics: BTreeSet::new(),
             writes: BTreeMap::new(),
             groups: BTreeMap::new(),
             transactional_ids: BTreeMap::new(),
@@ -130,7 +132,8 @@ impl Observer {
         look.failed("writers", errors.collect());
 
         let copied = look.copied(scope).await;
-        let extents = look.wanted_extents(scope.is_wanted).await;
+        let (extents, unseen_topics) = look.wanted_extents(scope.is_wanted).await;
+        seen.unseen_topics = unseen_topics;
         let (writes, groups, (), connections) = tokio::join!(
             self.writes.look(&look, &extents, &copied),
             self.groups.look(&look, &copied),
@@ -161,7 +164,7 @@ impl Observer {
         self.transactions.look(&look).await;
         let mut writes = BTreeMap::new();
         if !self.transactions.is_empty() {
-            let extents = look.wanted_extents(&|_| true).await;
+            let (extents, _) = look.wanted_extents(&|_| true).await;
             writes = self.writes.look(&look, &extents, &Extents::new()).await;
         }
         let ids = self.transactions.with_topics(&look, &writes).into_iter();
@@ -224,14 +227,19 @@ impl Look<'_> {
         join_all(asked).await
     }
 
-    async fn wanted_extents(&self, is_wanted: &(dyn Fn(&str) -> bool + Sync)) -> Extents {
+    /// With the topics that did not answer in full.
+    async fn wanted_extents(
+        &self,
+        is_wanted: &(dyn Fn(&str) -> bool + Sync),
+    ) -> (Extents, BTreeSet<String>) {
         let topics = self.metadata.topics.iter();
         let topics =
             topics.filter(|(name, it)| !it.internal && !is_internal(name) && is_wanted(name));
         let topics = topics.map(|(name, _)| name.as_str()).collect();
         let (extents, errors) = self.extents(topics).await;
+        let unseen = errors.keys().cloned().collect();
         self.failed("writers", errors);
-        extents
+        (extents, unseen)
     }
 
     /// A topic that the metadata lacks is never named to the cluster, since Kafka creates an
@@ -275,6 +283,13 @@ impl Look<'_> {
         match self.site.cluster.describe_mirrors(None).await {
             Ok(mirrors) => {
                 for topic in mirrors.iter().flat_map(|mirror| &mirror.topics) {
+                    // A broker that is down tells no cut, but the journal has it.
+                    if topic.desired_state == DesiredState::Stopped
+                        && scope.copied.contains_key(&TopicPartition::new(topic.name.as_str(), 0))
+                        && topic.partitions.iter().any(|it| it.cut_offset.known().is_none())
+                    {
+                        continue;
+                    }
                     for it in &topic.partitions {
                         let place = TopicPartition::new(topic.name.as_str(), it.partition);
                         copied.insert(place, Offset(0)..it.cut_offset.known().unwrap_or(ENDLESS));

@@ -130,8 +130,11 @@ impl Tracker {
     /// Drops what was current at the last look, and the topics that are gone or mirrored again.
     fn forget(&mut self, look: &Look<'_>, copied: &Extents) {
         let exists = |topic: &str| look.metadata.topics.contains_key(topic);
-        self.ends.retain(|place, _| exists(&place.topic));
-        self.topics.retain(|topic, _| exists(topic) && !is_mirrored(copied, topic));
+        let is_kept = |topic: &str| exists(topic) && !is_mirrored(copied, topic);
+        // A topic that only seemed to be mirrored is then read anew, as at first sight.
+        let is_dropped = |topic: &str| self.topics.contains_key(topic) && !is_kept(topic);
+        self.ends.retain(|place, _| exists(&place.topic) && !is_dropped(&place.topic));
+        self.topics.retain(|topic, _| is_kept(topic));
         self.errors.retain(|topic, _| self.topics.contains_key(topic));
         self.unread.retain(|place, _| self.topics.contains_key(&*place.topic));
         for writes in self.topics.values_mut() {
@@ -157,6 +160,12 @@ impl Tracker {
             // A producer chooses its timestamps, and may put them in the future.
             made.time = made.time.min(Some(look.now));
             let is_of_client = !batch.is_control() || batch.control() == Some(Control::Commit);
+            if !is_of_client {
+                let run = writes.markers.entry(place.partition).or_default();
+                let start =
+                    if run.end == batch.base_offset() { run.start } else { batch.base_offset() };
+                *run = start..batch.next_offset();
+            }
             if let Some(growth) =
                 grown.get_mut(place).filter(|it| batch.last_offset() >= it.offsets.start)
             {

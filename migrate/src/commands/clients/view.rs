@@ -210,8 +210,15 @@ impl<'a> View<'a> {
             .map(|state| if is_known { number(section.movers(state)) } else { "-".into() });
         let [source, destination] = [Side::Source, Side::Destination]
             .map(|side| self.active(section, side).map_or("-".into(), number));
+        let on_source = section.clients.get(&Side::Source).into_iter().flatten();
+        let logged =
+            on_source.filter(|it| matches!(&it.detail, Detail::Logged(it) if !it.is_member));
+        let logged = match logged.count() {
+            0 => String::new(),
+            size => format!(", and {} in the log", count(size, "client")),
+        };
         format!(
-            "{not_moved:>9} {moved:>6} {idle:>5}  {source:>9} {destination:>11}  {}",
+            "{not_moved:>9} {moved:>6} {idle:>5}  {source:>9} {destination:>11}  {}{logged}",
             section.title()
         )
     }

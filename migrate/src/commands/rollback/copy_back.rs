@@ -10,13 +10,13 @@ use ferry_client::Isolation;
 use ferry_wire::batch::Record;
 use ferry_wire::{Offset, TopicPartition};
 
-use super::log::{Log, Print};
 use super::rules::Rules;
 use super::writer::Writer;
 use crate::account::is_accepted;
 use crate::code::Code;
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::{Bounds, Return, Span};
+use crate::log::{Log, Print};
 use crate::migration::Migration;
 
 pub struct Pass<'a> {

@@ -2,7 +2,6 @@
 
 mod carry;
 mod copy_back;
-mod log;
 mod look;
 mod obstacles;
 mod offset_map;
@@ -326,8 +325,13 @@ impl<'a> Command<'a> {
             [wave] => format!("Wave {wave} was"),
             waves => format!("Waves {} were", some_of(waves)),
         };
+        let source = look.facts.source.as_ref().ok();
+        let is_new = |topic: &&String| source.is_some_and(|it| !it.topics.contains_key(*topic));
+        let new = some_of(look.reversed.work.missing.iter().filter(is_new));
+        let new =
+            if new.is_empty() { new } else { format!(" These new topics go back too: {new}.") };
         let question =
-            format!("{what} promoted. {CHECKPOINTS} Fence the destination, and copy back?");
+            format!("{what} promoted.{new} {CHECKPOINTS} Fence the destination, and copy back?");
         operator.confirm(&question, report).await?;
         for wave in waves {
             journal.enter(wave);

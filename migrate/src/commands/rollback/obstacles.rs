@@ -13,7 +13,6 @@ use kafka_protocol::messages::offset_commit_request::{
 };
 use kafka_protocol::messages::{GroupId, OffsetCommitRequest};
 
-use super::log::{Log, Print};
 use super::look::{AT_ONCE, Look};
 use super::rules::Rules;
 use super::writer::Writer;
@@ -22,6 +21,7 @@ use crate::code::Code;
 use crate::failure::{Failure, Finding, Result};
 use crate::fence::PROBE;
 use crate::journal::{Bounds, History, Origin, Return};
+use crate::log::{Log, SAMPLE, sample};
 use crate::migration::Migration;
 use crate::observe;
 use crate::report::words::{count, some_of};
@@ -29,8 +29,6 @@ use crate::site::Site;
 
 /// Records go on ageing while they wait for their turn.
 const COPY_TIME: Duration = Duration::from_secs(60);
-/// How many offsets are compared to see whether two logs are the same one.
-const SAMPLE: i64 = 32;
 /// Later versions name a topic by its id.
 const LAST_COMMIT_BY_NAME: i16 = 9;
 
@@ -168,14 +166,7 @@ async fn mistaken_log(
         Origin::New => (start, end.min(start + SAMPLE)),
         Origin::Replaced => return Ok(None),
     };
-    let sample = async |site| {
-        let mut log = Log::new(site, place, Isolation::ReadUncommitted, from, to);
-        let mut prints = BTreeMap::<_, Print>::new();
-        while let Some(print) = log.print().await? {
-            prints.insert(print.offset, print);
-        }
-        Ok::<_, Failure>(prints)
-    };
+    let sample = |site| sample(site, place, from, to);
     let (old, new) = tokio::try_join!(sample(&migration.source), sample(&migration.destination))?;
     let mut shared = old.values().filter_map(|it| Some((it, new.get(&it.offset)?)));
     Ok(if back.origin == Origin::Promoted {

@@ -14,7 +14,7 @@ use super::{obstacles, offset_map};
 use crate::code::Code;
 use crate::failure::{Failure, Finding, Result};
 use crate::fence;
-use crate::journal::{ByPartition, Entry, Fence, Journal, Position, Turn};
+use crate::journal::{ByPartition, Entry, Fence, Journal, Position};
 use crate::playbook::{FenceMethod, FenceOptions, Side};
 use crate::site::{Topics, partitions_of};
 use crate::steps;
@@ -96,7 +96,7 @@ impl Rollback<'_> {
             quiet_for: QUIET_FOR,
             timeout: FENCE_TIMEOUT,
         };
-        let (mut plans, turn) = (Vec::new(), journal.turn(Turn::Probe).await?);
+        let mut plans = Vec::new();
         for wave in &work.promoted {
             let (topics, cutover) = (
                 work.topics.get(wave).unwrap_or(&none),
@@ -121,8 +121,6 @@ impl Rollback<'_> {
                 missing,
             });
         }
-
-        drop(turn);
 
         begin(journal);
         let opened = async {

@@ -1,5 +1,6 @@
 //! `migrate run`: the steps that are left, of one wave or of all, and then the account.
 
+mod edits;
 mod legs;
 mod step;
 mod wave;

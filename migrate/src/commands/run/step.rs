@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use tokio::time::sleep;
 
+use super::edits;
 use crate::account::Occasion;
 use crate::commands::{Job, budget};
 use crate::failure::{Failure, Result};
@@ -23,6 +24,13 @@ pub async fn run(
     operator: &mut impl Operator,
 ) -> Result<()> {
     let (report, number) = (migration.report, step.number);
+    // Once the applications are stopped, an edit is no reason to keep them waiting.
+    let mut pauses =
+        job.playbook.pauses().filter(|it| job.playbook.steps[it.stop].wave == step.wave);
+    let is_before_pause = pauses.next().is_none_or(|it| number <= it.first + 1);
+    if let Some(wave) = step.wave.as_ref().filter(|_| is_before_pause) {
+        edits::refuse_of_wave(job, wave, journal.history())?;
+    }
     if step.action.hands_over() && job.playbook.pauses().any(|it| it.first + 1 == number) {
         refuse_hopeless_pause(step, migration, journal).await?;
     }
@@ -36,10 +44,12 @@ pub async fn run(
         Ok(Some(Entry::StepStarted { step: step.name.to_owned() }))
     })?;
     let began = Instant::now();
-    let outcome = match within_budget(job, step, migration, journal, operator).await {
-        Ok(outcome) => outcome,
-        Err(failure) => return Err(after_failure(migration, journal, failure).await),
-    };
+    let outcome = within_budget(job, step, migration, journal, operator).await;
+    let outcome =
+        match outcome.and_then(|it| refuse_to_begin_edited(job, step, journal).map(|()| it)) {
+            Ok(outcome) => outcome,
+            Err(failure) => return Err(after_failure(migration, journal, failure).await),
+        };
     journal.record(Entry::StepFinished(FinishedStep {
         step: step.name.to_owned(),
         fingerprint: step.fingerprint.clone(),
@@ -49,6 +59,17 @@ pub async fn run(
     outcome.warnings.iter().for_each(|warning| report.warn(warning));
     report.step_finished(number, step.name, &outcome.message, began);
     Ok(())
+}
+
+/// A wave may be edited until its first step has finished, and so also while that step waits.
+fn refuse_to_begin_edited(job: &Job, step: &Step, journal: &mut Journal) -> Result<()> {
+    journal.refresh()?;
+    let (history, cutover) = (journal.history(), journal.history().cutover());
+    let is_free = step.place == 0 && !cutover.is_under_way() && cutover.stop.is_none();
+    match step.wave.as_ref().filter(|_| is_free) {
+        Some(wave) => edits::refuse_of_wave(job, wave, history),
+        None => Ok(()),
+    }
 }
 
 /// What would keep the promotion from happening should be known before anyone stops applications.

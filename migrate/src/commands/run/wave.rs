@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{NOT_MOVED, Run};
+use super::{NOT_MOVED, Run, edits};
 use crate::account::Account;
 use crate::commands::dossier::Dossiers;
 use crate::commands::fences::Fences;
@@ -10,7 +10,7 @@ use crate::commands::summary;
 use crate::failure::{Failure, Finding, Result};
 use crate::journal::{Entry, Lock, Scope};
 use crate::outage::Outages;
-use crate::playbook::{Playbook, Step, Wave};
+use crate::playbook::{Step, Wave};
 use crate::report::Summary;
 use crate::steps::{self, Operator};
 
@@ -31,7 +31,7 @@ impl Run<'_> {
         if !steps.iter().any(|step| self.journal.history().is_left(step, &job.playbook)) {
             return Ok(());
         }
-        self.refuse_newer_playbook()?;
+        edits::refuse_any(job)?;
         self.mirror_again(Some(wave)).await?;
         if self.journal.history().part(name.as_ref()).stop.is_none() {
             self.assign_topics(steps).await?;
@@ -51,20 +51,6 @@ impl Run<'_> {
             self.wave = None;
         }
         Ok(())
-    }
-
-    /// A run may have waited for days, and waves that had not begun may have been edited.
-    fn refuse_newer_playbook(&self) -> Result<()> {
-        let (old, path) = (&self.job.playbook, &self.job.playbook.path);
-        let Some(new) = path.is_file().then(|| Playbook::load(path)).transpose()? else {
-            return Ok(());
-        };
-        let said = |it: &Playbook| Vec::from_iter(it.steps.iter().map(|it| it.fingerprint.clone()));
-        if said(old) == said(&new) {
-            return Ok(());
-        }
-        Err(Failure::unfinished(format!("{} has changed since this run read it", path.display()))
-            .remedy("Run again, to go on as it is now."))
     }
 
     /// Returns to mirroring whatever this wave needs of those that were rolled back, or else the

@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::records::Records;
+use crate::account::is_accepted;
 use crate::clients::{self, Cause, Census, Detail, Kind, MoveState, Placement, Watcher};
-use crate::failure::{Failure, Result};
+use crate::code::Code;
+use crate::failure::{Failure, Finding, Result};
 use crate::playbook::{Action, Side};
 
 /// One client, as far as one wave is concerned.
@@ -20,6 +22,8 @@ pub struct Client {
     is_active_on_source: bool,
     /// It has used the source since its wave was cut over.
     pub is_late: bool,
+    /// It has left records on the source after the cut, and the playbook does not accept that.
+    pub has_stranded_records: bool,
 }
 
 impl Client {
@@ -32,22 +36,32 @@ impl Client {
         }
     }
 
+    /// Only the timestamps of its records, which it chooses, say that it is idle.
+    pub fn may_be_at_work(&self) -> bool {
+        self.kind == Kind::Writers && self.state == MoveState::Idle
+    }
+
     /// Whether this step cannot end while the client goes on as it does.
     pub fn holds_up(&self, action: &Action) -> bool {
         let writes = matches!(self.kind, Kind::Writers | Kind::TransactionalId);
         let reads = self.kind == Kind::Group;
-        self.is_active_on_source
-            && match action {
-                Action::FenceSource(_) | Action::WaitForZeroLag { .. } => writes,
-                Action::StopMirror(it) => {
-                    !it.force && (writes || (reads && !it.allow_active_groups))
-                }
-                Action::MoveGroups { groups, .. } => {
-                    reads && groups.as_ref().is_none_or(|it| it.matches(&self.id))
-                }
-                Action::VerifyRetired(_) => true,
-                _ => false,
+        let waits_for_it = match action {
+            _ if writes => waits_for_writers(action),
+            Action::StopMirror(it) => reads && !it.force && !it.allow_active_groups,
+            Action::MoveGroups { groups, .. } => {
+                reads && groups.as_ref().is_none_or(|it| it.matches(&self.id))
             }
+            _ => matches!(action, Action::VerifyRetired(_)),
+        };
+        self.is_active_on_source && waits_for_it
+    }
+}
+
+pub fn waits_for_writers(action: &Action) -> bool {
+    match action {
+        Action::FenceSource(_) | Action::WaitForZeroLag { .. } | Action::VerifyRetired(_) => true,
+        Action::StopMirror(it) => !it.force,
+        _ => false,
     }
 }
 
@@ -69,11 +83,20 @@ impl Clients {
         let census = watcher.census(placement, records.job.wave.as_deref()).await;
         match census.unreached.first() {
             Some(side) => Err(Failure::unfinished(format!("the {side} does not answer"))),
-            None => Ok(Self::of(&census)),
+            None => Ok(Self::of(&census, records)),
         }
     }
 
-    fn of(census: &Census) -> Self {
+    fn of(census: &Census, records: &Records) -> Self {
+        let has_stranded_records = |client: &&clients::Client| {
+            let Detail::Writers { past_cut, .. } = &client.detail else { return false };
+            let mut findings = past_cut
+                .iter()
+                .map(|it| Finding::of_partition(it, "").coded(Code::WrittenAfterCut));
+            // A rollback writes there itself.
+            !records.history.part(client.place.wave.as_ref()).is_rolling_back()
+                && findings.any(|it| !is_accepted(&records.job.playbook.accept, &it))
+        };
         let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
         let mut sightings = HashMap::<_, Vec<&clients::Client>>::new();
         for client in &census.clients {
@@ -110,13 +133,14 @@ impl Clients {
                 detail: Vec::from_iter(details).join(" "),
                 is_active_on_source: on_source().any(|it| it.active),
                 is_late: mover.state == MoveState::NotMoved && on_source().any(|it| it.after_cut),
+                has_stranded_records: on_source().any(has_stranded_records),
             }
         });
         let mut all = Vec::from_iter(all);
         all.sort_by_key(|it| (it.state, !it.is_active_on_source));
         let gaps = |is_limit: bool| {
             let alike = census.gaps.iter().filter(|it| (it.cause == Cause::Limit) == is_limit);
-            alike.map(|it| format!("On the {}: {}", it.cluster, it.message)).collect()
+            alike.map(|it| it.message.clone()).collect()
         };
         Self { all, groups, limits: gaps(true), failures: gaps(false) }
     }

@@ -14,7 +14,7 @@ const MAX_QUESTIONS: usize = 2;
 pub fn lines(snapshot: &Snapshot, rows: usize, columns: usize) -> Vec<String> {
     let (width, height) = (columns.saturating_sub(1).max(20), rows.saturating_sub(1).max(1));
     let notes = notes(snapshot, width);
-    let mut lines = waves(&snapshot.waves, height.saturating_sub(notes.len()));
+    let mut lines = waves(&snapshot.waves, width, height.saturating_sub(notes.len()));
     lines.extend(notes);
     lines.push(String::new());
     lines.extend(steps(snapshot));
@@ -27,7 +27,7 @@ pub fn lines(snapshot: &Snapshot, rows: usize, columns: usize) -> Vec<String> {
 }
 
 /// If they do not all fit, those that need someone come first.
-fn waves(waves: &[WaveStatus], room: usize) -> Vec<String> {
+fn waves(waves: &[WaveStatus], width: usize, room: usize) -> Vec<String> {
     if waves.is_empty() {
         return Vec::new();
     }
@@ -40,7 +40,8 @@ fn waves(waves: &[WaveStatus], room: usize) -> Vec<String> {
         });
         shown.truncate(room.saturating_sub(3).max(1));
     }
-    let mut lines = Vec::from_iter(wave_lines(&shown).into_iter().map(|(_, line)| line));
+    let mut lines =
+        Vec::from_iter(wave_lines(&shown, Some(width)).into_iter().map(|(_, line)| line));
     if shown.len() < waves.len() {
         lines.push(format!("... and {}", count(waves.len() - shown.len(), "more wave")));
     }

@@ -1,6 +1,7 @@
 //! What is wrong with a wave, or with a whole migration.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use ferry_wire::mirror::MirrorState;
 
@@ -30,6 +31,8 @@ impl Judge<'_> {
         problems.extend(self.missing_copies());
         problems.extend(self.fences());
         problems.extend(self.halts());
+        problems.extend(self.leaderless());
+        problems.extend(self.stranded_records());
         problems.extend(self.late_clients());
         problems.sort_by_key(|problem| Reverse(problem.health));
         problems
@@ -151,11 +154,15 @@ impl Judge<'_> {
         }
         let stopped =
             self.share.copies.iter().filter(|it| !it.is_live() && it.status.partition == 0);
+        // A wave that was rolled back may since have been renamed or split.
+        let back = history.parts().filter(|(_, it)| it.rolled_back.is_some());
+        let back = BTreeSet::from_iter(back.flat_map(|(wave, _)| history.topics_of(wave)));
         let topics = stopped.map(|it| &it.status.topic).filter(|topic| {
             let wave = self.facts.wave_of(topic);
             is_expected(wave)
                 && !self.facts.running.has(wave)
                 && !history.restarted.contains(*topic)
+                && !back.contains(topic.as_str())
         });
         let topics = Vec::from_iter(topics);
         (!topics.is_empty()).then(|| {
@@ -220,6 +227,34 @@ impl Judge<'_> {
                 .push(Problem::critical(format!("The shared step {} has not ended", attempt.step)));
         }
         problems
+    }
+
+    /// The mirror reports the partitions that it copies, but not those that have moved.
+    fn leaderless(&self) -> Option<Problem> {
+        let has_moved = |topic: &str| {
+            self.facts.has(self.name(), topic)
+                && self.history().part(self.facts.wave_of(topic)).promotion().is_some()
+        };
+        let places = self.facts.sightings.leaderless.current()?.iter();
+        let places = Vec::from_iter(places.filter(|it| has_moved(&it.topic)));
+        let topics = Vec::from_iter(places.iter().map(|it| it.topic.to_string()));
+        let message = format!(
+            "The destination has no leader for {}{}",
+            some_of(&places),
+            self.among(&topics)
+        );
+        (!places.is_empty()).then(|| Problem::critical(message))
+    }
+
+    /// They stay stranded however long ago they were written.
+    fn stranded_records(&self) -> Option<Problem> {
+        let writers = self.share.clients.iter().filter(|it| it.has_stranded_records);
+        let topics = Vec::from_iter(writers.flat_map(|it| &it.topics));
+        let (place, names) = (self.among(topics.iter().copied()), some_of(&topics));
+        let message = format!(
+            "Only the source has the records that {names} took after the cut{place}. `migrate verify` finds them"
+        );
+        (!topics.is_empty()).then(|| Problem::critical(message))
     }
 
     /// What such a client writes reaches nobody, and what it reads is old.

@@ -53,7 +53,7 @@ pub async fn status(job: Job, html: Option<&Path>, report: &Report) -> Result<()
     }
     let clients = async {
         if has_waves || html.is_some() {
-            observer.look_at_clients(&mut sightings::watcher(&migration)).await;
+            observer.look_at_clients_once(&mut sightings::watcher(&migration)).await;
         }
     };
     let looked =

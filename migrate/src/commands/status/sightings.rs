@@ -5,10 +5,11 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use ferry_wire::TopicPartition;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::clients::Clients;
+use super::clients::{Client, Clients, waits_for_writers};
 use super::records::Records;
 use super::trend::Trend;
 use crate::clients::{Depth, Watcher};
@@ -23,6 +24,7 @@ const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
 /// These looks cost the source, which may be old and busy, a list of all its topics.
 const SOURCE_INTERVAL: Duration = Duration::from_secs(3);
 const CLIENTS_INTERVAL: Duration = Duration::from_secs(10);
+const SECOND_LOOK_AFTER: Duration = Duration::from_millis(1500);
 const CLIENTS_TIMEOUT: Duration = Duration::from_secs(10);
 /// Beyond its interval. A look that takes longer counts as failed.
 const MAX_AGE: Duration = Duration::from_secs(20);
@@ -81,6 +83,8 @@ pub struct Sightings {
     pub source: Seen<Topics>,
     pub source_fences: Seen<Gaps>,
     pub destination_fences: Seen<Gaps>,
+    /// The destination's partitions that have no leader.
+    pub leaderless: Seen<Vec<TopicPartition>>,
     pub clients: Seen<Clients>,
 }
 
@@ -117,6 +121,7 @@ impl Observer {
         sightings.source.expire(SOURCE_INTERVAL + MAX_AGE);
         sightings.source_fences.expire(SOURCE_INTERVAL + MAX_AGE);
         sightings.destination_fences.expire(SOURCE_INTERVAL + MAX_AGE);
+        sightings.leaderless.expire(SOURCE_INTERVAL + MAX_AGE);
         sightings.clients.expire(MAX_CLIENTS_AGE);
     }
 
@@ -125,7 +130,7 @@ impl Observer {
         tokio::join!(
             self.look_at_mirror(migration),
             self.look_at_source(&migration.source),
-            self.look_at_destination_fences(&migration.destination)
+            self.look_at_destination(&migration.destination)
         );
     }
 
@@ -142,12 +147,29 @@ impl Observer {
         tokio::select! {
             never = every(MIRROR_INTERVAL, || self.look_at_mirror(migration)) => never,
             never = every(SOURCE_INTERVAL, || self.look_at_source(source)) => never,
-            never = every(SOURCE_INTERVAL, || self.look_at_destination_fences(destination)) => never,
+            never = every(SOURCE_INTERVAL, || self.look_at_destination(destination)) => never,
             never = clients => never,
         }
     }
 
-    pub async fn look_at_clients(&self, watcher: &mut Watcher) {
+    /// For a command that ends. Only a second look shows who writes, so it takes one where that matters.
+    pub async fn look_at_clients_once(&self, watcher: &mut Watcher) {
+        self.look_at_clients(watcher).await;
+        let (records, clients) = (self.begin().0, self.sightings().clients);
+        let Some(clients) = clients.current() else { return };
+        let mut steps = records.job.steps();
+        let may_be_held = steps.any(|step| {
+            let is_open = records.history.attempt_at(step).is_some()
+                || records.history.failure_at(step).is_some();
+            is_open && waits_for_writers(&step.action)
+        });
+        if may_be_held || clients.all.iter().any(Client::may_be_at_work) {
+            sleep(SECOND_LOOK_AFTER).await;
+            self.look_at_clients(watcher).await;
+        }
+    }
+
+    async fn look_at_clients(&self, watcher: &mut Watcher) {
         let (records, asked) = self.begin();
         let clients = Clients::look(watcher, &records).await;
         self.sightings.lock().clients.record(asked, clients);
@@ -184,10 +206,18 @@ impl Observer {
         self.sightings.lock().source_fences.record(asked, gaps);
     }
 
-    async fn look_at_destination_fences(&self, destination: &Site) {
+    async fn look_at_destination(&self, destination: &Site) {
         let asked = SystemTime::now();
-        let gaps = self.gaps(destination).await;
-        self.sightings.lock().destination_fences.record(asked, gaps);
+        let (gaps, surveyed) = tokio::join!(self.gaps(destination), destination.survey());
+        let leaderless = surveyed.map(|(metadata, _)| {
+            let places = metadata.topics.keys().flat_map(|topic| metadata.partitions_of(topic));
+            places
+                .filter(|it| metadata.partition(it).is_some_and(|it| it.leader.is_none()))
+                .collect()
+        });
+        let mut sightings = self.sightings.lock();
+        sightings.destination_fences.record(asked, gaps);
+        sightings.leaderless.record(asked, leaderless);
     }
 
     async fn gaps(&self, site: &Site) -> Result<Gaps> {

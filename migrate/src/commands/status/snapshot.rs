@@ -193,7 +193,10 @@ impl Facts {
         };
         let clients = |state| {
             let alike = share.clients.iter().filter(|it| it.state == state);
-            self.sightings.clients.current().map(|_| alike.count())
+            // The census takes longer to notice that a cluster is silent.
+            let Sightings { clients, source, mirror, .. } = &self.sightings;
+            let is_current = source.failure.is_none() && mirror.failure.is_none();
+            clients.current().filter(|_| is_current).map(|_| alike.count())
         };
         WaveStatus {
             wave: name.cloned(),

@@ -4,7 +4,7 @@ use super::frame;
 use super::snapshot::Snapshot;
 use crate::report::page::Tone;
 use crate::report::words::{count, number};
-use crate::report::{Event, Report, WaitKind, wave_lines};
+use crate::report::{Event, Health, Report, WaitKind, wave_lines};
 
 const WORST_IN_OVERVIEW: usize = 5;
 const WORST_IN_JSON: usize = 20;
@@ -13,7 +13,7 @@ const MAX_CLIENTS: usize = 40;
 pub fn waves_and_steps(snapshot: &Snapshot, report: &Report) {
     snapshot.waves.iter().for_each(|wave| report.write_json(&Event::WaveStatus(wave)));
     if !snapshot.waves.is_empty() {
-        report.table(&wave_lines(&Vec::from_iter(&snapshot.waves)));
+        report.table(&wave_lines(&Vec::from_iter(&snapshot.waves), None));
     }
     for step in snapshot.steps() {
         if snapshot.is_overview() && step.wave.is_some() {
@@ -44,7 +44,10 @@ pub fn rest(snapshot: &Snapshot, report: &Report) {
         let more = more.map(|it| (Tone::Plain, format!("  ... and {} more: {all}", number(it))));
         report.table(&Vec::from_iter(shown.chain(more)));
     }
-    subject.problems.iter().for_each(|problem| report.warn(problem.with_cause()));
+    for problem in &subject.problems {
+        let mark = if problem.health == Health::Critical { "CRITICAL: " } else { "" };
+        report.warn(format!("{mark}{}", problem.with_cause()));
+    }
     snapshot.warnings(subject.wave.as_ref()).iter().for_each(|warning| report.warn(warning));
     if snapshot.is_overview() {
         let waves = count(snapshot.waves.len(), "wave");

@@ -1,6 +1,6 @@
 //! Reads a stretch of one partition, as it is stored. It passes an offset only on proof.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
@@ -15,6 +15,8 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::failure::{Failure, Finding, Result};
 use crate::site::Site;
 
+/// How many offsets are compared to see whether two logs are the same one.
+pub const SAMPLE: i64 = 32;
 const FETCH_BYTES: i32 = 1 << 20;
 const PAUSE: Duration = Duration::from_millis(20);
 
@@ -43,6 +45,21 @@ impl Print {
         record.headers.for_each(|header| header.hash(&mut hasher));
         Self { offset: record.offset, time: record.timestamp, content: hasher.finish() }
     }
+}
+
+/// The records of a short stretch, committed or not, by offset.
+pub async fn sample(
+    site: &Site,
+    place: &TopicPartition,
+    from: Offset,
+    to: Offset,
+) -> Result<BTreeMap<Offset, Print>> {
+    let mut log = Log::new(site, place, Isolation::ReadUncommitted, from, to);
+    let mut prints = BTreeMap::new();
+    while let Some(print) = log.print().await? {
+        prints.insert(print.offset, print);
+    }
+    Ok(prints)
 }
 
 pub struct Log<'a> {

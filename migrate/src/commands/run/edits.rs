@@ -1,0 +1,35 @@
+//! A run reads its playbook once, and may then wait for days while people edit the file.
+
+use std::collections::BTreeSet;
+
+use crate::commands::Job;
+use crate::failure::{Failure, Result};
+use crate::journal::History;
+use crate::playbook::Playbook;
+
+/// Fails if any step of the file has changed.
+pub fn refuse_any(job: &Job) -> Result<()> {
+    refuse_unless_same(job, |playbook| {
+        Vec::from_iter(playbook.steps.iter().map(|step| step.fingerprint.clone()))
+    })
+}
+
+/// Fails if the file gives this wave other steps or other topics. Other waves may have changed.
+pub fn refuse_of_wave(job: &Job, wave: &str, history: &History) -> Result<()> {
+    refuse_unless_same(job, |playbook| {
+        let steps = playbook.steps_of(Some(wave)).map(|step| step.fingerprint.clone());
+        let settled = history.settle(playbook);
+        let is_its = |topic: &&String| settled.wave_of(topic).is_some_and(|it| it.name == wave);
+        (Vec::from_iter(steps), BTreeSet::from_iter(history.assigned.keys().filter(is_its)))
+    })
+}
+
+fn refuse_unless_same<T: PartialEq>(job: &Job, says: impl Fn(&Playbook) -> T) -> Result<()> {
+    let path = &job.playbook.path;
+    // A playbook that came through a pipe cannot be read again.
+    if !path.is_file() || says(&Playbook::load(path)?) == says(&job.playbook) {
+        return Ok(());
+    }
+    Err(Failure::unfinished(format!("{} has changed since this run read it", path.display()))
+        .remedy("Run again, to go on as it is now."))
+}
