@@ -276,6 +276,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("group.streams.min.task.offset.interval.ms", "15000"),
     ("group.streams.task.offset.interval.ms", "60000"),
     ("log.cleaner.threads", "1"),
+    ("log.retention.hours", "168"),
     ("replica.socket.timeout.ms", "30000"),
 ];
 
