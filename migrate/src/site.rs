@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_client::{
-    BrokerMetadata, ClientError, Cluster, ConfigResource, ConfigSource, Configs, GroupDescription,
-    Metadata, OffsetSpec,
+    BrokerMetadata, ClientError, Cluster, CommittedOffset, ConfigResource, ConfigSource, Configs,
+    GroupDescription, Metadata, OffsetSpec,
 };
 use ferry_wire::security::{Acl, AclFilter};
 use ferry_wire::{NodeId, TopicPartition};
@@ -259,6 +259,18 @@ impl Site {
     }
 
     /// What any group has committed on the chosen topics.
+    pub async fn commit(&self, positions: &Positions) -> Result<()> {
+        for (group, positions) in positions {
+            let offsets = positions.iter().map(|(place, Position(offset))| {
+                let metadata = String::new();
+                (place.clone(), CommittedOffset { offset: *offset, leader_epoch: None, metadata })
+            });
+            let committed = self.cluster.commit_offsets(group, &offsets.collect()).await;
+            committed.map_err(|error| self.failure(error))?;
+        }
+        Ok(())
+    }
+
     pub async fn all_positions(&self, topics: &Filter) -> Result<Positions> {
         self.positions_of(&self.group_names().await?, topics).await
     }

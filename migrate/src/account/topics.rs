@@ -176,7 +176,12 @@ impl Sides<'_> {
             {
                 books.moved(Kind::Partition, Code::Equal, finding("is empty on the source".into()));
             } else {
-                books.open(Kind::Partition, Code::NotMoved, finding("is not mirrored".into()));
+                let what = if *stage == Stage::Cut {
+                    "was added on the source after the cut, and no other wave can take it; roll this one back, and move it again"
+                } else {
+                    "is not mirrored"
+                };
+                books.open(Kind::Partition, Code::NotMoved, finding(what.into()));
             }
             return;
         }

@@ -256,16 +256,17 @@ async fn conclude(
         .require_closed("the source is still needed")
         .map_err(|it| it.passing(account.may_pass))?;
     let groups = count(groups, "group");
-    let verdict = verdict(&account, quiet_for);
-    // The run's last account says anew what is left behind, so the journal does not keep these.
-    verdict.warnings.iter().for_each(|warning| migration.report.warn(warning));
-    Ok(Outcome::proof(format!("{groups} at work on the destination; {}", verdict.message)))
+    // The verdict is left to the run's summary. The journal would keep it past a rollback.
+    Ok(Outcome::proof(format!("{groups} at work on the destination; {}", quiet(quiet_for))))
+}
+
+fn quiet(time: Duration) -> String {
+    format!("no client was seen at work on the source for {}", words::duration(time))
 }
 
 /// What may be said of a source that was quiet for this long, by an account with nothing open.
 pub fn verdict(account: &Account, quiet_for: Duration) -> Outcome {
-    let quiet =
-        format!("no client was seen at work on the source for {}", words::duration(quiet_for));
+    let quiet = quiet(quiet_for);
     match account.left_behind() {
         None => Outcome::proof(format!("{quiet}; the old cluster can go")),
         Some(left) => {

@@ -116,7 +116,7 @@ impl Client {
                 let lag = lag.map(|lag| format!("lag {}, ", number(lag))).unwrap_or_default();
                 format!("group {}{on}: {lag}{who}", name(&self.name))
             }
-            Detail::Writers { per_second, emptied, producers, .. } => {
+            Detail::Writers { per_second, emptied, producers } => {
                 let pace = match per_second.filter(|_| self.active) {
                     Some(per_second) => rate(per_second),
                     None if *emptied && self.last_active.is_none() => {

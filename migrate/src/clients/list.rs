@@ -42,23 +42,9 @@ pub struct Place {
 #[derive(Debug, Clone, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Detail {
-    Group {
-        state: String,
-        lag: Option<i64>,
-        members: Vec<Member>,
-    },
-    Writers {
-        per_second: Option<f64>,
-        emptied: bool,
-        producers: Vec<Producer>,
-        /// The partitions that have more than markers after their cut.
-        #[serde(skip)]
-        past_cut: Vec<TopicPartition>,
-    },
-    TransactionalId {
-        producer_id: i64,
-        open: bool,
-    },
+    Group { state: String, lag: Option<i64>, members: Vec<Member> },
+    Writers { per_second: Option<f64>, emptied: bool, producers: Vec<Producer> },
+    TransactionalId { producer_id: i64, open: bool },
     Connection(Box<Caller>),
     Logged(Box<Logged>),
 }
@@ -304,19 +290,16 @@ impl Lister<'_> {
         let stop = self.placement.cutover(&place).and_then(Cutover::promotion);
         // Offsets decide, since a producer's timestamps may be anything.
         let extents = self.seen.extents.range(TopicPartition::new(topic, 0)..);
-        let past_cut = extents.take_while(|(at, _)| *at.topic == *topic).filter(|(at, extent)| {
+        let after_cut = extents.take_while(|(at, _)| *at.topic == *topic).any(|(at, extent)| {
             stop.and_then(|stop| stop.cuts.get(at)).is_some_and(|cut| match self.seen.side {
                 Side::Source => writes.end_of_records(at.partition, extent.end) > cut.offset(),
                 Side::Destination => extent.end > cut.copied,
             })
         });
-        let past_cut = Vec::from_iter(past_cut.map(|(at, _)| at.clone()));
-        let after_cut = !past_cut.is_empty();
         let detail = Detail::Writers {
             per_second: writes.per_second.map(rounded),
             emptied: writes.is_emptied,
             producers: producers(writes, names),
-            past_cut,
         };
         let client = self.client(place, topic, &[topic].into(), writes.last, detail);
         self.clients.push(Client { after_cut, ..client });

@@ -51,6 +51,8 @@ impl State {
             Self::new(RunState::Finished, "has finished", None)
         } else if is_running {
             Self::open(true, format!("{} step {} of its {all}", doing(cutover), done + 1), "run")
+        } else if cutover.progress.is_called_off {
+            Self::new(RunState::RolledBack, "was rolled back before its promotion", Some("run"))
         } else if let Some((place, _)) =
             cutover.progress.failed.as_ref().filter(|_| cutover.progress.has_begun())
         {

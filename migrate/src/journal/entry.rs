@@ -108,6 +108,11 @@ pub enum Entry {
     Approved(Approval),
     /// Today's fingerprints of the wave's finished steps, in place of the first release's.
     Fingerprints(Vec<String>),
+    /// A rollback before the promotion has ended, so no group is on the destination any more.
+    CalledOff {
+        /// What the groups of `move_groups` have left there. The mirror does not replace these.
+        positions: Positions,
+    },
     /// A rollback of all waves has ended.
     AllRolledBack,
     /// Written before a wave that was rolled back is mirrored again.

@@ -41,6 +41,8 @@ pub struct Cutover {
     pub progress: Progress,
     pub account: Option<WaveAccount>,
     pub moved_groups: Positions,
+    /// The destination's positions of the moved groups that a rollback has taken back.
+    pub returned_groups: Positions,
     pub source_fence: Fence,
     pub is_stop_decided: bool,
     pub measured_for_stop: Option<Measured>,

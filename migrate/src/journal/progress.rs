@@ -49,6 +49,8 @@ pub struct Progress {
     pub attempt: Option<Attempt>,
     /// The place and message of the step that failed last, even if its pause was then called off.
     pub failed: Option<(usize, String)>,
+    /// It was rolled back before its promotion, and no step has begun since.
+    pub is_called_off: bool,
 }
 
 impl Progress {
@@ -62,11 +64,17 @@ impl Progress {
 
     pub(super) fn start(&mut self, step: String, time: SystemTime) {
         self.failed = None;
+        self.is_called_off = false;
         let earlier = self.attempt.take().filter(|attempt| attempt.step == step);
         let (number, began) =
             earlier.map_or((1, time), |it| (it.number.saturating_add(1), it.began));
         self.attempt =
             Some(Attempt { step, number, began, failure: None, asked: None, approval: None });
+    }
+
+    pub(super) fn call_off(&mut self) {
+        self.failed = None;
+        self.is_called_off = true;
     }
 
     pub(super) fn fail(&mut self, message: String) {

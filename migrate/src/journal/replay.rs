@@ -98,6 +98,11 @@ impl History {
             }
             Entry::Settled { positions, configs } => self.returned.settle(positions, configs),
             Entry::RolledBack(outcome) => cutover.rolled_back = Some(outcome),
+            Entry::CalledOff { positions } => {
+                cutover.moved_groups.clear();
+                cutover.returned_groups.extend(positions);
+                cutover.progress.call_off();
+            }
             Entry::AllRolledBack => self.is_all_rolled_back = true,
             Entry::RestartDecided { positions } => cutover.restart = Some(positions),
             Entry::Restarted { to } => self.restart(wave, to),

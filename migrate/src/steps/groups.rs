@@ -8,7 +8,7 @@ use ferry_wire::mirror::{GroupSync, OffsetOutcome};
 
 use super::wait::Watch;
 use crate::failure::{Failure, Finding, Result};
-use crate::journal::{Entry, Journal, Outcome, Positions, commits_since};
+use crate::journal::{Entry, Journal, Outcome, Position, Positions, commits_since, position};
 use crate::migration::Migration;
 use crate::playbook::{Names, Playbook};
 use crate::report::words::{self, count, some_of};
@@ -71,7 +71,21 @@ pub async fn move_groups(
         // A position that retention has passed resumes at the oldest record on either side.
         let unequal = commits_since(&copied, &now)
             .filter(|(_, place, at)| survey.source.get(place).is_some_and(|it| *at >= it.start));
-        obstacles.extend(unequal.map(|(group, place, offset)| {
+        let (unequal, mut left_behind) = (Vec::from_iter(unequal), Positions::new());
+        let returned = &journal.history().cutover().returned_groups;
+        for (group, place, offset) in unequal.iter().filter(|_| obstacles.is_empty()) {
+            let then = position(returned, group, place);
+            if then.is_some() && then == position(&copied, group, place) {
+                left_behind
+                    .entry((*group).to_owned())
+                    .or_default()
+                    .0
+                    .insert((*place).clone(), Position(*offset));
+            }
+        }
+        // The mirror keeps a commit that was made on the destination, even one from before a rollback.
+        migration.destination.commit(&left_behind).await?;
+        obstacles.extend(unequal.into_iter().map(|(group, place, offset)| {
             Finding::at(place, offset, "the destination does not have this position")
                 .in_group(group)
         }));

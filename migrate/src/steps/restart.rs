@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use ferry_client::{CommittedOffset, GroupOffsets, Metadata};
+use ferry_client::Metadata;
 use ferry_wire::mirror::{VouchedLog, VouchedTopic};
 use ferry_wire::{Offset, TopicId, TopicPartition};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -40,7 +40,9 @@ pub async fn restart(whole: &Migration<'_>, journal: &mut Journal) -> Result<()>
             let positions = logs.stray_positions(whole, journal.history()).await?;
             journal.record(Entry::RestartDecided { positions })?;
         }
-        commit(whole, journal.history().cutover().restart.iter().flatten()).await?;
+        if let Some(positions) = &journal.history().cutover().restart {
+            whole.destination.commit(positions).await?;
+        }
         provide_mirror(whole, journal).await?;
         let _turn = journal.turn(Turn::Mirror).await?;
         logs.start(whole, journal.history()).await?;
@@ -91,23 +93,6 @@ async fn provide_mirror(whole: &Migration<'_>, journal: &mut Journal) -> Result<
         whole.mirror().await?;
     }
     fence::freeze(whole, journal).await
-}
-
-async fn commit<'a>(
-    migration: &Migration<'_>,
-    groups: impl Iterator<Item = (&'a String, &'a ByPartition<Position>)>,
-) -> Result<()> {
-    let destination = &migration.destination;
-    for (group, positions) in groups {
-        let offsets = positions.iter().map(|(place, Position(offset))| {
-            let metadata = String::new();
-            (place.clone(), CommittedOffset { offset: *offset, leader_epoch: None, metadata })
-        });
-        let committed =
-            destination.cluster.commit_offsets(group, &GroupOffsets::from_iter(offsets)).await;
-        committed.map_err(|error| destination.failure(error))?;
-    }
-    Ok(())
 }
 
 /// The logs that are to be cut back, on both sides.

@@ -277,15 +277,21 @@ fn a_group_that_moved_early_comes_back_with_its_position() {
     let reader = new.consume("billing", "orders", 30);
     leaves_open(&work, &["still_consumed billing on orders"; 2]);
     drop(reader);
+    work.write("quick.properties", "default.api.timeout.ms=500");
+    let playbook = work.read("p.yaml");
+    work.write("p.yaml", playbook.replace("steps:", "  config: quick.properties\nsteps:"));
+    new.shut_down();
+    leaves_open(&work, &["unseen destination"]);
+    new.start_again();
+    work.write("p.yaml", &playbook);
     roll_back(&work).exits(0).says("Nothing was promoted");
     assert_eq!(old.committed("billing", "orders", 0), Some(80));
-    new.shut_down();
-    work.write("quick.properties", "default.api.timeout.ms=500");
-    work.write(
-        "p.yaml",
-        work.read("p.yaml").replace("steps:", "  config: quick.properties\nsteps:"),
-    );
-    leaves_open(&work, &["unseen destination"]);
+
+    // It reads on at the source, and so must be moved anew.
+    old.commit("billing", "orders", 0, 90);
+    work.write("p.yaml", playbook.replace("exit 1", "exit 0"));
+    work.run().exits(0).says("can now consume on the destination");
+    assert_eq!(new.committed("billing", "orders", 0), Some(90));
 }
 
 #[test]

@@ -330,11 +330,14 @@ fn a_wave_is_not_done_while_the_source_has_records_from_after_its_cut() {
     new.write("a", 0, 1);
     new.commit("reads-a", "a", 0, 9);
     let stranded = page();
-    assert!(stranded.contains("Only the source has the records that a took"), "{stranded}");
+    assert!(
+        stranded.contains("Open since the cutover: topic a, partition 0, offset 10"),
+        "{stranded}"
+    );
     assert!(!stranded.contains("Done") && stranded.contains("banner bad"), "{stranded}");
 
     work.playbook_with("accept: [{code: written_after_cut, subject: 'a:0'}]", &steps);
-    assert!(!page().contains("Only the source has"));
+    assert!(!page().contains("Open since"));
 }
 
 #[test]
@@ -344,4 +347,43 @@ fn a_wave_that_was_rolled_back_and_renamed_is_well() {
     work.playbook(&playbook("a")).in_wave("run", "a").exits(0);
     work.in_wave("rollback", "a").exits(0);
     assert_eq!(wave_status(&work.playbook(&playbook("x")).status(), "x")["health"], "ok");
+}
+
+#[test]
+fn a_wave_that_has_moved_is_judged_as_it_is_now() {
+    let (work, old, new) = teams(AUTHORIZER);
+    let waves = [wave("a", "'a.*'", ""), wave("b", "b", ""), wave("c", "c", "")];
+    let retire = "verify_retired: {quiet_for: 0s, idle_groups: '.*'}";
+    work.playbook(&format!("{START}, {}, {retire}", waves.join(", ")));
+    work.run().exits(0).sums_up("proven", "the old cluster can go");
+    let served = Served::start(&work);
+    served.shows("/metrics", &["migrate_health{name=\"m\"} 0"]);
+
+    old.create(NewTopic::new("a2", 1, 1));
+    new.wait(new.client.delete_topics(&["b".to_owned()])).unwrap();
+    new.grant(Acl::allow(ANY_USER, Operation::All, ResourceType::Topic, "c"));
+    new.grant(Acl::deny(ANY_USER, Operation::Write, ResourceType::Topic, "c"));
+    let status = work.status().says("and so not moved: a2").never_says("can go");
+    let health = ["a", "b", "c"].map(|it| wave_status(&status, it)["health"].clone());
+    assert_eq!(health, ["warning", "critical", "critical"], "{}", status.text);
+    // An edit has the page look again at once.
+    work.write("p.yaml", work.read("p.yaml") + "patience: 1m\n");
+    served.shows("/waves/c", &["banner bad", "denies everyone to write"]);
+}
+
+#[test]
+fn a_wave_that_was_rolled_back_before_its_promotion_is_well() {
+    let (work, _old, _new) = teams(&[]);
+    let waves = [
+        wave("a", "a", "move_groups, run: exit 1,"),
+        wave("b", "b", "sync_groups, wait_for_lag, run: exit 1,"),
+    ];
+    work.playbook_with("max_pause: 1h", &format!("{START}, {}", waves.join(", ")));
+    work.in_wave("run", "a").exits(1).says("The groups that have moved (reads-a) stay");
+    work.in_wave("run", "b").exits(1).never_says("groups that have moved");
+    work.migrate(&["rollback", "p.yaml"]).exits(0);
+    let status = work.status();
+    for wave in ["a", "b"].map(|it| wave_status(&status, it)) {
+        assert_eq!([&wave["state"], &wave["health"]], ["rolled_back", "ok"], "{}", status.text);
+    }
 }

@@ -64,7 +64,7 @@ impl Tracker {
                 let topic = &*place.topic;
                 let has_moved = earlier.map_or(self.was_whole, |it| it.get(place) != Some(offset));
                 if has_moved && !self.mirrored.contains(topic) && !were_mirrored.contains(topic) {
-                    known.insert(topic.to_owned(), LastUse::current(look.now));
+                    known.insert(topic.to_owned(), look.lately());
                 }
                 commits.insert(topic.to_owned(), known.get(topic).copied().unwrap_or_default());
             }
@@ -92,7 +92,7 @@ impl Tracker {
         let follow = self.log.follow(look, OFFSETS_TOPIC, |record, is_new| {
             let Some((key, value)) = record.key.zip(record.value) else { return };
             let Ok(Some(commit)) = commits::read(key, value) else { return };
-            let made = if is_new { LastUse::current(look.now) } else { LastUse::at(commit.time) };
+            let made = if is_new { look.lately() } else { LastUse::at(commit.time) };
             known.entry(commit.group).or_default().entry(commit.topic).or_default().add(made);
         });
         follow.await

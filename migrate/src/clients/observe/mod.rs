@@ -22,7 +22,7 @@ use ferry_wire::{Now, Offset, Timestamp, TopicPartition};
 use futures::future::join_all;
 use kafka_protocol::protocol::Request;
 
-use super::facts::{Cause, Extents, Gap, Observation};
+use super::facts::{Cause, Extents, Gap, LastUse, Observation};
 use crate::failure::Failure;
 use crate::playbook::Side;
 use crate::report::words::some_of;
@@ -201,6 +201,13 @@ impl Look<'_> {
             let names = some_of(errors.keys());
             self.gap(Cause::Failed, format!("the {what} of {names} cannot be seen: {error}"));
         }
+    }
+
+    /// For what was done at some time since the last look. If the cut lies in that time, it is
+    /// taken to be before it on the source, and after it on the destination.
+    fn lately(&self) -> LastUse {
+        let watched = self.watched().filter(|_| self.site.side == Side::Source).unwrap_or_default();
+        LastUse::current(Timestamp(self.now.0 - watched.as_millis() as i64))
     }
 
     fn watched(&self) -> Option<Duration> {

@@ -145,7 +145,7 @@ impl Tracker {
                 known.has_expired = value.is_none();
             }
             let Some(value) = value else { return };
-            let made = if is_new { LastUse::current(look.now) } else { LastUse::at(value.updated) };
+            let made = if is_new { look.lately() } else { LastUse::at(value.updated) };
             known.note(&value.topics, made);
             if is_new && value.state == EMPTY {
                 known.note_start(made);
@@ -176,7 +176,7 @@ impl Tracker {
                 let mark = (it.producer_epoch, it.transaction_start_time_ms);
                 known.note(&topics, LastUse::at(Timestamp(it.transaction_start_time_ms)));
                 if known.described.replace(mark).is_some_and(|earlier| earlier != mark) {
-                    known.note(&topics, LastUse::current(look.now));
+                    known.note(&topics, look.lately());
                 }
                 let is_open = &*it.transaction_state == ONGOING_NAME;
                 known.set_state(ProducerId(it.producer_id.0), is_open, topics);

@@ -9,7 +9,7 @@ use crate::code::Code;
 use crate::commands::fences::Fences;
 use crate::commands::summary::mirror_state;
 use crate::failure::Result;
-use crate::journal::{Entry, History, Journal, Outcome, Positions};
+use crate::journal::{Cutover, Entry, History, Journal, Outcome, Positions};
 use crate::playbook::Playbook;
 use crate::report::Summary;
 use crate::report::words::some_of;
@@ -36,6 +36,10 @@ pub fn record(rollback: &Rollback<'_>, look: &Look, journal: &mut Journal) -> Re
             journal.enter(&wave);
             journal.record(Entry::GroupsMoved(moved))?;
         }
+    }
+
+    if account.open_items().next().is_none() {
+        call_off(rollback, look, journal)?;
     }
 
     // Applications may return once the records are back, whatever else is open.
@@ -75,6 +79,34 @@ pub fn record(rollback: &Rollback<'_>, look: &Look, journal: &mut Journal) -> Re
     }
     if is_closed == journal.history().is_in_doubt {
         journal.record(Entry::Accounted { is_closed })?;
+    }
+    Ok(())
+}
+
+/// Ends the waves that were not promoted. Their groups are back, so the next run moves them anew.
+fn call_off(rollback: &Rollback<'_>, look: &Look, journal: &mut Journal) -> Result<()> {
+    let groups = look.facts.destination.as_ref().ok().and_then(|it| it.groups.as_ref().ok());
+    for part in rollback.migration.whole.parts() {
+        let Cutover { progress, moved_groups, .. } = journal.history().part(part.wave.as_ref());
+        let is_covered = rollback.wave.is_none() || part.wave.as_deref() == rollback.wave;
+        let is_left_open =
+            (progress.has_begun() || progress.failed.is_some()) && !progress.is_called_off;
+        if !is_covered || !is_left_open || look.reversed.work.promoted.contains(&part.wave) {
+            continue;
+        }
+        let positions = moved_groups.keys().filter_map(|name| {
+            Some((name.clone(), groups?.get(name)?.as_ref().ok()?.positions.clone()))
+        });
+        let positions = positions.collect();
+        let steps = Vec::from_iter(part.steps_of(part.wave.as_deref()));
+        let moved_at = progress.finished.iter().position(|it| it.step == "move_groups");
+        journal.enter(&part.wave);
+        if let Some(place) = moved_at {
+            // A question or a script just before it is what stops the consumers.
+            let is_prepared = steps[..place].last().is_some_and(|it| it.action.hands_over());
+            journal.record(Entry::WaveRewound { to: place - usize::from(is_prepared) })?;
+        }
+        journal.record(Entry::CalledOff { positions })?;
     }
     Ok(())
 }

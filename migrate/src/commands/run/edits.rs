@@ -14,13 +14,14 @@ pub fn refuse_any(job: &Job) -> Result<()> {
     })
 }
 
-/// Fails if the file gives this wave other steps or other topics. Other waves may have changed.
+/// Fails if the file gives this wave other steps, topics or `max_pause`. Other waves may have changed.
 pub fn refuse_of_wave(job: &Job, wave: &str, history: &History) -> Result<()> {
     refuse_unless_same(job, |playbook| {
         let steps = playbook.steps_of(Some(wave)).map(|step| step.fingerprint.clone());
         let settled = history.settle(playbook);
         let is_its = |topic: &&String| settled.wave_of(topic).is_some_and(|it| it.name == wave);
-        (Vec::from_iter(steps), BTreeSet::from_iter(history.assigned.keys().filter(is_its)))
+        let topics = BTreeSet::from_iter(history.assigned.keys().filter(is_its));
+        (Vec::from_iter(steps), topics, playbook.max_pause)
     })
 }
 

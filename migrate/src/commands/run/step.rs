@@ -12,6 +12,7 @@ use crate::journal::{Entry, FinishedStep, Journal, Outcome};
 use crate::migration::Migration;
 use crate::outage::Outages;
 use crate::playbook::{Action, Side, Step};
+use crate::report::words::some_of;
 use crate::report::{Event, Report};
 use crate::steps::{self, Operator};
 
@@ -126,9 +127,14 @@ async fn after_failure(
         Ok(lifted) => {
             migration.report.note(lifted);
             let remedy = failure.remedy.as_ref().map(|it| format!(" For that run: {it}"));
+            let moved = some_of(journal.history().cutover().moved_groups.keys());
+            let staying = (!moved.is_empty()).then(|| {
+                format!(" The groups that have moved ({moved}) stay on the destination, unless you roll back.")
+            });
             failure.remedy(format!(
-                "The cutover is called off: start the applications on the source again. The next \
+                "The cutover is called off: start the applications on the source again.{} The next \
                  run begins the pause anew.{}",
+                staying.unwrap_or_default(),
                 remedy.unwrap_or_default()
             ))
         }

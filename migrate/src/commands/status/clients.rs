@@ -3,10 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::records::Records;
-use crate::account::is_accepted;
 use crate::clients::{self, Cause, Census, Detail, Kind, MoveState, Placement, Watcher};
-use crate::code::Code;
-use crate::failure::{Failure, Finding, Result};
+use crate::failure::{Failure, Result};
 use crate::playbook::{Action, Side};
 
 /// One client, as far as one wave is concerned.
@@ -22,8 +20,6 @@ pub struct Client {
     is_active_on_source: bool,
     /// It has used the source since its wave was cut over.
     pub is_late: bool,
-    /// It has left records on the source after the cut, and the playbook does not accept that.
-    pub has_stranded_records: bool,
 }
 
 impl Client {
@@ -83,20 +79,11 @@ impl Clients {
         let census = watcher.census(placement, records.job.wave.as_deref()).await;
         match census.unreached.first() {
             Some(side) => Err(Failure::unfinished(format!("the {side} does not answer"))),
-            None => Ok(Self::of(&census, records)),
+            None => Ok(Self::of(&census)),
         }
     }
 
-    fn of(census: &Census, records: &Records) -> Self {
-        let has_stranded_records = |client: &&clients::Client| {
-            let Detail::Writers { past_cut, .. } = &client.detail else { return false };
-            let mut findings = past_cut
-                .iter()
-                .map(|it| Finding::of_partition(it, "").coded(Code::WrittenAfterCut));
-            // A rollback writes there itself.
-            !records.history.part(client.place.wave.as_ref()).is_rolling_back()
-                && findings.any(|it| !is_accepted(&records.job.playbook.accept, &it))
-        };
+    fn of(census: &Census) -> Self {
         let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
         let mut sightings = HashMap::<_, Vec<&clients::Client>>::new();
         for client in &census.clients {
@@ -133,7 +120,6 @@ impl Clients {
                 detail: Vec::from_iter(details).join(" "),
                 is_active_on_source: on_source().any(|it| it.active),
                 is_late: mover.state == MoveState::NotMoved && on_source().any(|it| it.after_cut),
-                has_stranded_records: on_source().any(has_stranded_records),
             }
         });
         let mut all = Vec::from_iter(all);

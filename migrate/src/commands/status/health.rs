@@ -8,8 +8,11 @@ use ferry_wire::mirror::MirrorState;
 use super::sightings::Seen;
 use super::snapshot::{Facts, Partition, Share};
 use super::trend::STALLED_AFTER;
+use crate::account::is_accepted;
+use crate::code::Code;
 use crate::commands::fences;
 use crate::commands::state::is_before_waves;
+use crate::failure::Finding;
 use crate::journal::{Cutover, History};
 use crate::playbook::{Side, Wave};
 use crate::report::words::{self, count, some_of};
@@ -32,7 +35,8 @@ impl Judge<'_> {
         problems.extend(self.fences());
         problems.extend(self.halts());
         problems.extend(self.leaderless());
-        problems.extend(self.stranded_records());
+        problems.extend(self.open_findings());
+        problems.extend(self.late_topics());
         problems.extend(self.late_clients());
         problems.sort_by_key(|problem| Reverse(problem.health));
         problems
@@ -91,6 +95,11 @@ impl Judge<'_> {
             problems.push(
                 Problem::warning("Not all clients can be seen").because(Some(failure.clone())),
             );
+        }
+        if let Some(failure) = sightings.moved.failure.as_ref().filter(|_| problems.is_empty()) {
+            let problem = Problem::warning("What has moved cannot be checked");
+            let has_moved = self.parts().iter().any(|(_, it)| it.promotion().is_some());
+            problems.extend(has_moved.then(|| problem.because(Some(failure.message.clone()))));
         }
         let is_copying = self.share.copies.iter().any(|it| it.is_live());
         let errors = sightings.mirror().filter(|_| is_copying).map(|it| &it.refresh_errors);
@@ -246,15 +255,32 @@ impl Judge<'_> {
         (!places.is_empty()).then(|| Problem::critical(message))
     }
 
-    /// They stay stranded however long ago they were written.
-    fn stranded_records(&self) -> Option<Problem> {
-        let writers = self.share.clients.iter().filter(|it| it.has_stranded_records);
-        let topics = Vec::from_iter(writers.flat_map(|it| &it.topics));
-        let (place, names) = (self.among(topics.iter().copied()), some_of(&topics));
-        let message = format!(
-            "Only the source has the records that {names} took after the cut{place}. `migrate verify` finds them"
-        );
-        (!topics.is_empty()).then(|| Problem::critical(message))
+    fn open_findings(&self) -> Option<Problem> {
+        let open = self.facts.open_findings(self.name())?;
+        let more =
+            (open.len() > 1).then(|| format!(", and {}", count(open.len() - 1, "more finding")));
+        let place = self.among(open.iter().flat_map(|it| &it.topic));
+        let first = &open.first()?.message;
+        Some(Problem::critical(format!(
+            "Open since the cutover{place}: {first}{}",
+            more.unwrap_or_default()
+        )))
+    }
+
+    /// A wave that has been cut takes no more topics, though its team may think so.
+    fn late_topics(&self) -> Option<Problem> {
+        let playbook = &self.facts.job().playbook;
+        let waveless =
+            self.facts.topics.iter().filter(|(_, it)| it.is_selected && it.wave.is_none());
+        let late = some_of(waveless.map(|it| it.0).filter(|topic| {
+            let finding = Finding::of_topic(topic, "").coded(Code::NotMoved);
+            playbook
+                .wave_of(topic)
+                .is_some_and(|it| self.name().is_none_or(|name| *name == it.name))
+                && !is_accepted(&playbook.accept, &finding)
+        }));
+        let message = format!("Made on the source after the cutover, and so not moved: {late}");
+        (!late.is_empty()).then(|| Problem::warning(message))
     }
 
     /// What such a client writes reaches nobody, and what it reads is old.

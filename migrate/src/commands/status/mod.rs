@@ -4,6 +4,7 @@ mod clients;
 mod frame;
 mod health;
 mod metrics;
+mod moved;
 mod pages;
 mod records;
 mod serve;
@@ -53,7 +54,7 @@ pub async fn status(job: Job, html: Option<&Path>, report: &Report) -> Result<()
     }
     let clients = async {
         if has_waves || html.is_some() {
-            observer.look_at_clients_once(&mut sightings::watcher(&migration)).await;
+            observer.look_at_teams_once(&migration).await;
         }
     };
     let looked =

@@ -7,9 +7,10 @@ use std::time::{Duration, SystemTime};
 
 use ferry_wire::TopicPartition;
 use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::clients::{Client, Clients, waits_for_writers};
+use super::moved::{self, AtRest, Moved};
 use super::records::Records;
 use super::trend::Trend;
 use crate::clients::{Depth, Watcher};
@@ -24,6 +25,8 @@ const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
 /// These looks cost the source, which may be old and busy, a list of all its topics.
 const SOURCE_INTERVAL: Duration = Duration::from_secs(3);
 const CLIENTS_INTERVAL: Duration = Duration::from_secs(10);
+/// An account asks both clusters about every partition, config and group of its waves.
+const ACCOUNT_INTERVAL: Duration = Duration::from_secs(60);
 const SECOND_LOOK_AFTER: Duration = Duration::from_millis(1500);
 const CLIENTS_TIMEOUT: Duration = Duration::from_secs(10);
 /// Beyond its interval. A look that takes longer counts as failed.
@@ -86,6 +89,7 @@ pub struct Sightings {
     /// The destination's partitions that have no leader.
     pub leaderless: Seen<Vec<TopicPartition>>,
     pub clients: Seen<Clients>,
+    pub moved: Seen<Moved>,
 }
 
 impl Sightings {
@@ -123,6 +127,7 @@ impl Observer {
         sightings.destination_fences.expire(SOURCE_INTERVAL + MAX_AGE);
         sightings.leaderless.expire(SOURCE_INTERVAL + MAX_AGE);
         sightings.clients.expire(MAX_CLIENTS_AGE);
+        sightings.moved.expire(ACCOUNT_INTERVAL + MAX_CLIENTS_AGE);
     }
 
     /// At all but the clients, which take longer.
@@ -137,8 +142,20 @@ impl Observer {
     /// To follow a first [`Self::look`].
     pub async fn keep_looking(&self, migration: &Migration<'_>) -> Infallible {
         let Migration { source, destination, .. } = migration;
+        let own = apart(migration);
+        let accounts = async {
+            loop {
+                let waves = self.look_at_moved(&own).await;
+                let has_failed = self.sightings().moved.failure.is_some();
+                let due =
+                    Instant::now() + if has_failed { CLIENTS_INTERVAL } else { ACCOUNT_INTERVAL };
+                while Instant::now() < due && self.at_rest().1 == waves {
+                    sleep(MIRROR_INTERVAL).await;
+                }
+            }
+        };
         let clients = async {
-            let mut watcher = watcher(migration);
+            let mut watcher = Watcher::new(&own, Depth::BRIEF);
             loop {
                 self.look_at_clients(&mut watcher).await;
                 sleep(CLIENTS_INTERVAL).await;
@@ -149,11 +166,33 @@ impl Observer {
             never = every(SOURCE_INTERVAL, || self.look_at_source(source)) => never,
             never = every(SOURCE_INTERVAL, || self.look_at_destination(destination)) => never,
             never = clients => never,
+            never = accounts => never,
         }
     }
 
-    /// For a command that ends. Only a second look shows who writes, so it takes one where that matters.
-    pub async fn look_at_clients_once(&self, watcher: &mut Watcher) {
+    /// For a command that ends.
+    pub async fn look_at_teams_once(&self, migration: &Migration<'_>) {
+        let own = apart(migration);
+        let mut watcher = Watcher::new(&own, Depth::BRIEF);
+        tokio::join!(self.look_at_clients_once(&mut watcher), self.look_at_moved(&own));
+    }
+
+    /// Returns the waves that it has looked at.
+    async fn look_at_moved(&self, migration: &Migration<'_>) -> AtRest {
+        let (asked, (records, waves)) = (SystemTime::now(), self.at_rest());
+        let moved = Box::pin(Moved::look(migration, &records, waves.clone())).await;
+        self.sightings.lock().moved.record(asked, moved);
+        waves
+    }
+
+    fn at_rest(&self) -> (Arc<Records>, AtRest) {
+        let records = self.records.lock().clone();
+        let waves = moved::at_rest(&records, &Running::look(&records.job.state_dir));
+        (records, waves)
+    }
+
+    /// Only a second look shows who writes, so it takes one where that matters.
+    async fn look_at_clients_once(&self, watcher: &mut Watcher) {
         self.look_at_clients(watcher).await;
         let (records, clients) = (self.begin().0, self.sightings().clients);
         let Some(clients) = clients.current() else { return };
@@ -238,12 +277,12 @@ impl Observer {
     }
 }
 
-/// It has connections of its own, so that no quick question waits in line behind a census.
-pub fn watcher(migration: &Migration<'_>) -> Watcher {
+/// It has connections of its own, so that no quick question waits in line behind a slow one.
+fn apart<'a>(migration: &Migration<'a>) -> Migration<'a> {
     let mut own = Migration::new(migration.whole, migration.report);
     own.source = own.source.impatient(CLIENTS_TIMEOUT);
     own.destination = own.destination.impatient(CLIENTS_TIMEOUT);
-    Watcher::new(&own, Depth::BRIEF)
+    own
 }
 
 async fn every<F: Future<Output = ()>>(interval: Duration, look: impl Fn() -> F) -> Infallible {

@@ -18,6 +18,7 @@ use crate::clients::MoveState;
 use crate::commands::fences::Fences;
 use crate::commands::state::{self, State};
 use crate::commands::{Job, summary};
+use crate::failure::Finding;
 use crate::journal::Running;
 use crate::playbook::{Step, Wave};
 use crate::report::words::{self, count, number};
@@ -165,6 +166,20 @@ impl Facts {
 
     fn clients(&self) -> impl Iterator<Item = &Client> {
         self.sightings.clients.current().into_iter().flat_map(|it| &it.all)
+    }
+
+    /// What the latest account has found in the topics of this wave, or of all. It is `None` if
+    /// there is no account, or none of this wave as it stands now.
+    pub fn open_findings(&self, wave: Option<&String>) -> Option<Vec<&Finding>> {
+        let moved = self.sightings.moved.current()?;
+        let is_covered = |wave: Option<&String>| {
+            let cutover = self.records.history.part(wave);
+            let cut = cutover.stopped_at.filter(|_| cutover.destination_fence.is_none());
+            cut.is_some_and(|at| moved.waves.contains(&(wave.cloned(), at)))
+        };
+        let is_ours = |topic: &String| self.has(wave, topic) && is_covered(self.wave_of(topic));
+        let open = moved.open.iter().filter(|it| it.topic.as_ref().is_some_and(is_ours));
+        (wave.is_none() || is_covered(wave)).then(|| open.collect())
     }
 
     pub fn step(&self, step: &Step) -> StepStatus {

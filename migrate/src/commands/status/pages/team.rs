@@ -45,13 +45,16 @@ impl Pages<'_> {
 
     fn whether_done(self, status: &WaveStatus) -> String {
         let cutover = self.facts.records.history.part(status.wave.as_ref());
+        let is_checked = self.facts.open_findings(status.wave.as_ref()).is_some();
         let is_all_seen =
             self.facts.sightings.clients.current().is_some_and(|it| it.failures.is_empty());
         match (status.state, status.clients_not_moved.filter(|left| is_all_seen || *left > 0)) {
             (RunState::Finished, _) if cutover.promotion().is_none() => {
                 "Not moved: its steps have run, and none cuts over".to_owned()
             }
-            (RunState::Finished, Some(0)) if status.health < Health::Critical => "Done".to_owned(),
+            (RunState::Finished, Some(0)) if is_checked && status.health < Health::Critical => {
+                "Done".to_owned()
+            }
             (RunState::Finished, Some(0)) => "Moved".to_owned(),
             (RunState::Finished, Some(left)) => {
                 format!("Not done: {} not moved", count(left, "client"))
