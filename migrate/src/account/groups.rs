@@ -120,8 +120,8 @@ pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Clust
             }
         }
         match (original.unwrap_or(&absent), copy) {
-            _ if !books.question.selects_group(name) && books.account.is_partial => {}
-            _ if !books.question.selects_group(name) => {
+            _ if !books.question.playbook.selects_group(name) && books.account.is_partial => {}
+            _ if !books.question.playbook.selects_group(name) => {
                 books.left_out(Kind::Group, Code::Excluded, finding("is not selected by `groups`"));
             }
             (Err(unseen), _) | (_, Err(unseen)) => {

@@ -116,7 +116,6 @@ impl<'a> Question<'a> {
         for (place, cut) in promotions.flat_map(|stop| stop.cuts.iter()) {
             cuts.entry(&*place.topic).or_default().insert(place.partition, *cut);
         }
-        let back = history.parts().filter(|(_, cutover)| cutover.rolled_back.is_some());
         let waves = whole.waves.iter().map(|wave| Some(wave.name.clone())).chain([None]);
         let has_stopped = |wave| history.part(wave).promotion().is_some();
         Self {
@@ -127,7 +126,7 @@ impl<'a> Question<'a> {
             wave: None,
             focus: Focus::default(),
             cuts,
-            rolled_back: back.flat_map(|(wave, _)| history.topics_of(wave)).collect(),
+            rolled_back: history.topics_rolled_back(),
             paused: waves.filter(|wave| history.is_paused(wave.as_ref())).collect(),
             is_over: whole.stops().next().is_some() && whole.stops().all(|it| has_stopped(it.0)),
         }
@@ -167,11 +166,6 @@ impl<'a> Question<'a> {
 
     pub fn cutover_of(&self, topic: &str) -> Option<&'a Cutover> {
         self.history.cutover_of(self.wave_of(topic))
-    }
-
-    /// The mirror syncs the playbook's groups, whatever a wave lists.
-    pub fn selects_group(&self, group: &str) -> bool {
-        self.playbook.groups.matches(group) || self.playbook.waves_listing(group).next().is_some()
     }
 
     /// Whether the playbook starts, awaits, checks or stops a copy at all.

@@ -208,6 +208,12 @@ impl History {
         cut.chain(returned.map(|(place, _)| place)).map(|it| &*it.topic).chain(fenced).collect()
     }
 
+    /// The topics that have gone back to the source, and are not mirrored again yet.
+    pub fn topics_rolled_back(&self) -> BTreeSet<&str> {
+        let back = self.parts().filter(|(_, cutover)| cutover.rolled_back.is_some());
+        back.flat_map(|(wave, _)| self.topics_of(wave)).collect()
+    }
+
     pub fn has_done(&self, step: &str) -> bool {
         self.cutovers().any(|it| it.progress.last(step).is_some())
     }

@@ -103,6 +103,11 @@ impl Playbook {
         self.owners.of(topic).map(|place| &self.waves[place])
     }
 
+    /// The mirror syncs the playbook's groups, whatever a wave lists.
+    pub fn selects_group(&self, group: &str) -> bool {
+        self.groups.matches(group) || self.waves_listing(group).next().is_some()
+    }
+
     /// The waves whose own `groups` take this group.
     pub fn waves_listing(&self, group: &str) -> impl Iterator<Item = &Wave> {
         let mut places = self.owners.lists.groups.matching(group);

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use ferry_wire::TopicPartition;
 use ferry_wire::mirror::{GroupSync, OffsetOutcome};
+use ferry_wire::{Offset, TopicPartition};
 
 use super::wait::Watch;
 use crate::failure::{Failure, Finding, Result};
@@ -71,20 +71,11 @@ pub async fn move_groups(
         // A position that retention has passed resumes at the oldest record on either side.
         let unequal = commits_since(&copied, &now)
             .filter(|(_, place, at)| survey.source.get(place).is_some_and(|it| *at >= it.start));
-        let (unequal, mut left_behind) = (Vec::from_iter(unequal), Positions::new());
-        let returned = &journal.history().cutover().returned_groups;
-        for (group, place, offset) in unequal.iter().filter(|_| obstacles.is_empty()) {
-            let then = position(returned, group, place);
-            if then.is_some() && then == position(&copied, group, place) {
-                left_behind
-                    .entry((*group).to_owned())
-                    .or_default()
-                    .0
-                    .insert((*place).clone(), Position(*offset));
-            }
+        let unequal = Vec::from_iter(unequal);
+        if obstacles.is_empty() {
+            let returned = &journal.history().cutover().returned_groups;
+            migration.destination.commit(&left_behind(&unequal, returned, &copied)).await?;
         }
-        // The mirror keeps a commit that was made on the destination, even one from before a rollback.
-        migration.destination.commit(&left_behind).await?;
         obstacles.extend(unequal.into_iter().map(|(group, place, offset)| {
             Finding::at(place, offset, "the destination does not have this position")
                 .in_group(group)
@@ -104,6 +95,23 @@ pub async fn move_groups(
             .remedy("Stop their consumers on both sides, and let the copy catch up."));
         }
     }
+}
+
+/// Those of the source's positions whose copy is still as a rollback left it. The mirror does not
+/// replace these, because they were committed on the destination.
+fn left_behind(
+    unequal: &[(&str, &TopicPartition, Offset)],
+    returned: &Positions,
+    copied: &Positions,
+) -> Positions {
+    let mut found = Positions::new();
+    for &(group, place, offset) in unequal {
+        let then = position(returned, group, place);
+        if then.is_some() && then == position(copied, group, place) {
+            found.entry(group.to_owned()).or_default().0.insert(place.clone(), Position(offset));
+        }
+    }
+    found
 }
 
 pub(super) async fn sync(migration: &Migration<'_>) -> Result<Synced> {

@@ -166,7 +166,7 @@ impl Both<'_> {
         if let Some(settled) = settled.filter(|it| it.destination == now) {
             return self.conclude(books, place, settled);
         }
-        let is_selected = question.selects_group(self.name);
+        let is_selected = question.playbook.selects_group(self.name);
         let before = question.baseline_of(&place.topic).map(|it| &it.positions);
         if !is_selected && before.and_then(|it| position(it, self.name, place)) == Some(now) {
             let what = "is not selected by `groups`, and has not moved since the cut";

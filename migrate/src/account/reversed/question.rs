@@ -95,10 +95,6 @@ impl<'a> Question<'a> {
             && (self.wave.is_none() || self.wave_of(topic).as_deref() == self.wave)
     }
 
-    pub fn selects_group(&self, group: &str) -> bool {
-        self.playbook.groups.matches(group) || self.playbook.waves_listing(group).next().is_some()
-    }
-
     /// The destination before the earliest promotion that goes back.
     pub fn baseline(&self) -> Option<&'a Baseline> {
         let promoted = self.baselines.iter().find(|(wave, _)| self.goes_back(wave));

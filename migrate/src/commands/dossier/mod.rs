@@ -14,7 +14,8 @@ use crate::account::Account;
 use crate::failure::{Failure, Result};
 use crate::journal::{History, Journal, Running};
 use crate::report::{Event, Report, RunState, Summary};
-use contents::{Dossier, Ending, Statement};
+pub use contents::Ending;
+use contents::{Dossier, Statement};
 
 /// Writes reports. Each call is about one wave or, with `None`, about all. The journal has all that
 /// they hold, so a failure to write one changes no exit code.
@@ -33,36 +34,16 @@ impl<'a> Dossiers<'a> {
         wave.map_or(job.state_dir.clone(), |wave| job.state_dir.join("waves").join(wave))
     }
 
-    pub fn of_run(
+    pub fn of_success(
         self,
         journal: &mut Journal,
         wave: Option<&String>,
         account: Option<&Account>,
+        result: Ending,
         summary: Summary,
     ) {
-        self.of_success(
-            journal,
-            Statement { wave, account, result: Ending::Finished, summary, findings: &[] },
-        );
-    }
-
-    pub fn of_rollback(
-        self,
-        journal: &mut Journal,
-        wave: Option<&String>,
-        account: Option<&Account>,
-        summary: Summary,
-    ) {
-        self.of_success(
-            journal,
-            Statement { wave, account, result: Ending::RolledBack, summary, findings: &[] },
-        );
-    }
-
-    fn of_success(self, journal: &mut Journal, statement: Statement<'_>) {
-        let is_of_a_wave = statement.wave.is_some();
-        self.write(journal, statement, true);
-        if is_of_a_wave && self.job.wave.is_some() {
+        self.write(journal, Statement { wave, account, result, summary, findings: &[] }, true);
+        if wave.is_some() && self.job.wave.is_some() {
             self.of_progress(journal);
         }
     }

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::dossier::Dossiers;
+use super::dossier::{Dossiers, Ending};
 use super::fences::Fences;
 use super::{Job, budget, until_interrupted};
 use crate::account::Unseen;
@@ -186,7 +186,7 @@ impl<'a> Command<'a> {
                 if wave == job.wave.as_ref() {
                     report.emit(Event::Summary(&summary));
                 }
-                dossiers.of_rollback(journal, wave, account, summary);
+                dossiers.of_success(journal, wave, account, Ending::RolledBack, summary);
             }
             return Ok(());
         };

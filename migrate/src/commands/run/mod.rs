@@ -7,7 +7,7 @@ mod wave;
 
 use std::time::Duration;
 
-use super::dossier::Dossiers;
+use super::dossier::{Dossiers, Ending};
 use super::fences::Fences;
 use super::{Job, summary, until_interrupted};
 use crate::account::{Account, Occasion};
@@ -161,7 +161,13 @@ impl Run<'_> {
                 self.record_wave(wave, Some(&summary))?;
             }
             report.emit(Event::Summary(&summary));
-            dossiers.of_run(&mut self.journal, job.wave.as_ref(), account.as_ref(), summary);
+            dossiers.of_success(
+                &mut self.journal,
+                job.wave.as_ref(),
+                account.as_ref(),
+                Ending::Finished,
+                summary,
+            );
             return Ok(());
         };
 

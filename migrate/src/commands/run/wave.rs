@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{NOT_MOVED, Run, edits};
 use crate::account::Account;
-use crate::commands::dossier::Dossiers;
+use crate::commands::dossier::{Dossiers, Ending};
 use crate::commands::fences::Fences;
 use crate::commands::summary;
 use crate::failure::{Failure, Finding, Result};
@@ -141,7 +141,7 @@ impl Run<'_> {
         let summary =
             summary::of_run(&job.playbook, name, self.journal.history(), account.as_ref(), &fences);
         self.record_wave(&wave.name, Some(&summary))?;
-        dossiers.of_run(&mut self.journal, name, account.as_ref(), summary);
+        dossiers.of_success(&mut self.journal, name, account.as_ref(), Ending::Finished, summary);
         Ok(())
     }
 

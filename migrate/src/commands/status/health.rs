@@ -1,7 +1,6 @@
 //! What is wrong with a wave, or with a whole migration.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
 
 use ferry_wire::mirror::MirrorState;
 
@@ -164,8 +163,7 @@ impl Judge<'_> {
         let stopped =
             self.share.copies.iter().filter(|it| !it.is_live() && it.status.partition == 0);
         // A wave that was rolled back may since have been renamed or split.
-        let back = history.parts().filter(|(_, it)| it.rolled_back.is_some());
-        let back = BTreeSet::from_iter(back.flat_map(|(wave, _)| history.topics_of(wave)));
+        let back = history.topics_rolled_back();
         let topics = stopped.map(|it| &it.status.topic).filter(|topic| {
             let wave = self.facts.wave_of(topic);
             is_expected(wave)
