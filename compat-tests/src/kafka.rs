@@ -40,6 +40,8 @@ pub struct KafkaBuilder {
     overrides: Vec<(String, String)>,
     jvm_options: Option<String>,
     more_listeners: String,
+    zookeeper_settings: Vec<(String, String)>,
+    zookeeper_jvm_options: Option<String>,
 }
 
 impl KafkaBuilder {
@@ -67,6 +69,14 @@ impl KafkaBuilder {
     /// For a cluster of one broker. The test maps the name to a protocol.
     pub fn listener(mut self, name: &str, address: &str) -> Self {
         self.more_listeners += &format!(",{name}://{address}");
+        self
+    }
+
+    /// Adds settings to ZooKeeper's own config file, and gives it [`Java::jvm_options`].
+    pub fn zookeeper(mut self, settings: &[(&str, &str)], jvm_options: &str) -> Self {
+        self.zookeeper_jvm_options = Some(jvm_options.into());
+        self.zookeeper_settings
+            .extend(settings.iter().map(|&(key, value)| (key.into(), value.into())));
         self
     }
 
@@ -102,18 +112,29 @@ impl KafkaBuilder {
     }
 
     async fn start_zookeeper(&self, kafka: &Kafka) -> Result<Jvm> {
-        let settings = [
-            ("dataDir", &*kafka.folder.file("zookeeper")),
+        let data = kafka.folder.file("zookeeper");
+        let port = kafka.metadata_ports[0].number().to_string();
+        let mut settings = vec![
+            ("dataDir", &*data),
             ("clientPortAddress", "127.0.0.1"),
-            ("clientPort", &kafka.metadata_ports[0].number().to_string()),
+            ("clientPort", &port),
             ("maxSessionTimeout", "120000"),
             ("forceSync", "no"),
             ("preAllocSize", "1024"),
             ("admin.enableServer", "false"),
         ];
+        settings.extend(self.zookeeper_settings.iter().map(|(key, value)| (&**key, &**value)));
         let config = kafka.folder.write_properties("zookeeper.properties", &settings)?;
         let main = "org.apache.zookeeper.server.ZooKeeperServerMain";
-        Java::new(self.version, main).args([config]).spawn().await
+        self.server(main, config, self.zookeeper_jvm_options.as_deref()).spawn().await
+    }
+
+    fn server(&self, main: &str, config: String, jvm_options: Option<&str>) -> Java {
+        let java = Java::new(self.version, main).args([config]);
+        match jvm_options {
+            Some(options) => java.jvm_options(options),
+            None => java,
+        }
     }
 
     async fn start_broker(&self, id: usize, cluster_id: &str, kafka: &mut Kafka) -> Result<Broker> {
@@ -154,11 +175,8 @@ impl KafkaBuilder {
                 .await?
                 .success()?;
         }
-        let mut java = Java::new(self.version, "kafka.Kafka").args([config]);
-        if let Some(options) = &self.jvm_options {
-            java = java.jvm_options(options);
-        }
-        Ok(Broker { jvm: java.spawn().await?, port, _valve_port: valve_port })
+        let jvm = self.server("kafka.Kafka", config, self.jvm_options.as_deref()).spawn().await?;
+        Ok(Broker { jvm, port, _valve_port: valve_port })
     }
 }
 
@@ -194,6 +212,8 @@ impl Kafka {
             overrides: Vec::new(),
             jvm_options: None,
             more_listeners: String::new(),
+            zookeeper_settings: Vec::new(),
+            zookeeper_jvm_options: None,
         }
     }
 

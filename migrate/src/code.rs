@@ -4,22 +4,30 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
+use crate::playbook::KnownCodes;
+
 macro_rules! codes {
-    (settled { $($settled:ident $name:literal,)* } open { $($open:ident $label:literal $remedy:literal,)* }) => {
+    (
+        settled { $($settled:ident $name:literal,)* }
+        open { $($open:ident $label:literal $remedy:literal,)* }
+        preflight { $($advice:ident $word:literal,)* }
+    ) => {
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum Code {
             $($settled,)*
             $($open,)*
+            $($advice,)*
         }
 
         impl Code {
-            /// Those that leave a finding open, and so can be accepted.
+            /// These codes leave a finding open, and so can be accepted.
             pub const OPEN: &[Self] = &[$(Self::$open),*];
 
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$settled => $name,)*
                     $(Self::$open => $label,)*
+                    $(Self::$advice => $word,)*
                 }
             }
 
@@ -122,6 +130,62 @@ codes! {
             "Make the same change to the source's users: no password can be read from the destination.",
         WrittenOnBoth "written_on_both" "Write the right value of each such key to the source.",
     }
+    preflight {
+        ActiveGroups "active_groups",
+        Disk "disk",
+        DroppedConfig "dropped_config",
+        Fence "fence",
+        Hook "hook",
+        Identity "identity",
+        NameClash "name_clash",
+        NoLeader "no_leader",
+        OldFormat "old_format",
+        ReplicationFactor "replication_factor",
+        Retention "retention",
+        Selection "selection",
+        Torn "torn",
+        Transactions "transactions",
+        Unreachable "unreachable",
+        Version "version",
+        Zookeeper "zookeeper",
+        ZookeeperGroups "zookeeper_groups",
+    }
+}
+
+impl Code {
+    /// The codes that a preflight gives, and that its `ignore` therefore takes.
+    pub const IGNORABLE: &[Self] = &[
+        Self::ActiveGroups,
+        Self::Authorizer,
+        Self::BrokerSetting,
+        Self::DestinationFenced,
+        Self::Disk,
+        Self::DroppedConfig,
+        Self::Fence,
+        Self::Hidden,
+        Self::Hook,
+        Self::Identity,
+        Self::NameClash,
+        Self::NoLeader,
+        Self::OldFormat,
+        Self::Permission,
+        Self::ReplicationFactor,
+        Self::Retention,
+        Self::Selection,
+        Self::Torn,
+        Self::Transactions,
+        Self::Unreachable,
+        Self::Unseen,
+        Self::Unsupported,
+        Self::Version,
+        Self::Zookeeper,
+        Self::ZookeeperGroups,
+    ];
+
+    /// Whether it leaves a finding of an account open.
+    pub fn is_open(self) -> bool {
+        self.remedy().is_some()
+    }
 }
 
 impl fmt::Display for Code {
@@ -134,4 +198,10 @@ impl Serialize for Code {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         out.serialize_str(self.name())
     }
+}
+
+/// The codes that a playbook may name.
+pub fn known_to_playbooks() -> KnownCodes {
+    let names = |codes: &[Code]| codes.iter().map(|code| code.name()).collect();
+    KnownCodes { in_accept: names(Code::OPEN), in_ignore: names(Code::IGNORABLE) }
 }

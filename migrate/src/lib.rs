@@ -1,30 +1,26 @@
 //! Moves a Kafka cluster onto Ferry by a playbook, and proves the result.
 //!
-//! `playbook` reads the file, `commands` work through its `steps` and `checks`, `journal` lets a
-//! run resume, `observe` reads both clusters, `account` judges them, and `report` says all that is
-//! said.
+//! The work is to observe, to judge and to act. Each module uses only those below it:
+//!
+//! - `commands` is the command line, and what each command does from its start to its end.
+//! - `steps` act, and then ask the account whether that was enough.
+//! - `clusters` reads and changes the two clusters.
+//! - `report` shows what was found: on a terminal, as JSON and as pages.
+//! - `account` decides every finding, from facts alone. It touches no cluster and no file.
+//! - `journal` records what was done, so that a run can resume.
+//! - `failure`, `finding`, `code` and `words` are what the others say things with.
+//! - `playbook` parses the file.
 
 mod account;
-mod checks;
-mod cli;
-mod clients;
+mod clusters;
 mod code;
 mod commands;
 mod failure;
-mod fence;
-mod glance;
+mod finding;
 mod journal;
-mod lease;
-mod log;
-mod migration;
-mod observe;
-mod outage;
 mod playbook;
-mod preflight;
 mod report;
-mod site;
 mod steps;
-mod survey;
-mod zookeeper;
+mod words;
 
-pub use cli::run;
+pub use commands::main as run;

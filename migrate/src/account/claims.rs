@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ferry_wire::{Offset, TopicPartition};
 
-use super::{Account, Item, Kind, Pair, Status};
-use crate::checks;
+use super::summary::Summary;
+use super::{Account, Item, Kind, Pair, Status, records};
 use crate::code::Code;
+use crate::failure::Failure;
+use crate::finding::Finding;
 use crate::journal::{Compared, History, Outcome};
-use crate::playbook::Playbook;
-use crate::report::Summary;
-use crate::report::words::{count, number, some_of};
+use crate::playbook::{Playbook, covers};
+use crate::words::{count, number, some_of};
 
 /// Takes the items of one wave, or all.
-type Part<'a> = Option<&'a String>;
+type ChosenWave<'a> = Option<&'a String>;
 
 impl Pair {
     /// How many offsets no `verify_data` has reached, up to the cut or the source's end.
@@ -29,16 +30,16 @@ impl Pair {
 }
 
 impl Account {
-    fn moved(&self, part: Part<'_>, kind: Kind, codes: &[Code]) -> Vec<&Item> {
+    fn moved(&self, part: ChosenWave<'_>, kind: Kind, codes: &[Code]) -> Vec<&Item> {
         let counts = |item: &&Item| {
             (item.kind, item.status) == (kind, Status::Moved)
                 && item.finding.code.is_some_and(|code| codes.contains(&code))
-                && (part.is_none() || item.wave.as_ref() == part)
+                && covers(part, item.wave.as_ref())
         };
         self.items.iter().filter(counts).collect()
     }
 
-    pub fn offsets_claim(&self, part: Part<'_>) -> Outcome {
+    pub fn offsets_claim(&self, part: ChosenWave<'_>) -> Outcome {
         let partitions = |code| self.moved(part, Kind::Partition, &[code]).len();
         match (partitions(Code::Copied), partitions(Code::Mirrored)) {
             (0, 0) => Outcome::new("no partition was compared"),
@@ -52,7 +53,7 @@ impl Account {
         }
     }
 
-    pub fn groups_claim(&self, part: Part<'_>) -> Outcome {
+    pub fn groups_claim(&self, part: ChosenWave<'_>) -> Outcome {
         let equal = self.moved(part, Kind::Group, &[Code::Equal, Code::MovedOn]);
         if equal.is_empty() {
             let has_any =
@@ -86,7 +87,7 @@ impl Account {
         })
     }
 
-    pub fn configs_claim(&self, part: Part<'_>) -> Outcome {
+    pub fn configs_claim(&self, part: ChosenWave<'_>) -> Outcome {
         let equal = self.moved(part, Kind::Config, &[Code::Equal]);
         let topics: BTreeSet<_> = equal.iter().map(|item| &item.finding.topic).collect();
         match equal.len() {
@@ -149,9 +150,9 @@ impl Account {
         let mut summary = Summary { account: Some(self.totals()), ..Summary::default() };
         summary.warnings = self.warnings();
         let mut pairs = BTreeMap::<_, Vec<_>>::new();
-        for (place, pair) in &self.pairs {
-            let wave = playbook.wave_of(&place.topic);
-            pairs.entry(wave.map(|wave| &wave.name)).or_default().push((place, pair));
+        for (partition, pair) in &self.pairs {
+            let wave = playbook.wave_of(&partition.topic);
+            pairs.entry(wave.map(|wave| &wave.name)).or_default().push((partition, pair));
         }
         for (part, pairs) in pairs {
             let mut found = Summary::default();
@@ -182,26 +183,33 @@ fn records(
     playbook: &Playbook,
     history: &History,
 ) {
-    let compared = |place| history.compared.get(place);
-    let unread: u64 = pairs.iter().map(|(place, pair)| pair.unread(compared(*place))).sum();
+    let compared = |partition| history.compared.get(partition);
+    let unread: u64 = pairs.iter().map(|(partition, pair)| pair.unread(compared(*partition))).sum();
     let at_cut = pairs.iter().all(|(_, pair)| pair.cut.is_some());
     let mut why = "the playbook has no verify_data";
-    if pairs.iter().any(|(place, _)| compared(*place).is_some()) {
-        let goals = pairs.iter().map(|(place, pair)| {
-            let reached = compared(*place).map_or(Offset(0), |it| it.next);
-            let is_whole = pair.unread(compared(*place)) == 0;
-            (*place, pair.cut.filter(|_| !is_whole).map_or(reached, |cut| cut.offset()))
+    if pairs.iter().any(|(partition, _)| compared(*partition).is_some()) {
+        let goals = pairs.iter().map(|(partition, pair)| {
+            let reached = compared(*partition).map_or(Offset(0), |it| it.next);
+            let is_whole = pair.unread(compared(*partition)) == 0;
+            (*partition, pair.cut.filter(|_| !is_whole).map_or(reached, |cut| cut.offset()))
         });
-        summary.add("records", &checks::data_conclusion(&history.compared, goals, at_cut));
+        summary.add("records", &records::records_claim(&history.compared, goals, at_cut));
         why = "some came after the last verify_data";
     } else if playbook.steps.iter().any(|step| step.name == "verify_data") {
         why = "no verify_data has read them";
     }
     if unread > 0 {
-        let (unread, evidence) =
-            (count(unread, "offset"), "on the evidence of their offsets alone");
+        let unread = count(unread, "offset");
+        let evidence = "on the evidence of their offsets alone";
         summary
             .not_checked
             .push(format!("records: {why}, so those in {unread} count as moved {evidence}"));
     }
+}
+
+pub fn differences_found(differences: Vec<Finding>) -> Failure {
+    let message = format!("found {} between the clusters", count(differences.len(), "difference"));
+    let failure = Failure::open(message, differences);
+    let remedies = failure.remedy.as_ref().map(|it| format!(" {it}")).unwrap_or_default();
+    failure.remedy(format!("Keep the source until each one is put right or understood.{remedies}"))
 }

@@ -1,14 +1,19 @@
-//! What the two clusters had at one moment. `observe` gathers it, and the account judges it.
+//! What the two clusters had at one moment. `clusters` gathers it, and the account judges it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
-use ferry_client::{Configs, GroupDescription};
+use ferry_client::{ConfigSource, Configs, GroupDescription};
 use ferry_wire::security::Acl;
 use ferry_wire::{NodeId, Offset, Timestamp, TopicId, TopicPartition};
 
-use crate::journal::{Bounds, ByPartition, Position};
-use crate::migration::Mirror;
+use super::mirror::Mirror;
+use crate::code::Code;
+use crate::failure::Failure;
+use crate::journal::{Bounds, ByPartition, Overrides, Position};
+
+/// The protocol type of the group that is a migration's lease. No application owns such a group.
+pub const LEASE_PROTOCOL_TYPE: &str = "ferry-migrate";
 
 /// An answer, or why there is none. Silence is never an answer.
 pub type Seen<T> = Result<T, Unseen>;
@@ -23,38 +28,39 @@ pub struct Unseen {
 }
 
 pub struct Facts {
-    /// When the first question was put, so nothing here is older.
+    /// When the first request was sent, so nothing here is older.
     pub time: SystemTime,
-    pub source: Seen<Cluster>,
+    pub source: Seen<ClusterFacts>,
     /// It is read before the source, so that a copy never seems to be ahead.
-    pub destination: Seen<Cluster>,
+    pub destination: Seen<ClusterFacts>,
     /// The destination's mirror of the playbook's name. It is empty if there is none.
     pub mirror: Mirror,
     /// Partitions in which the source has, since the cut, only aborted what the stop aborted too.
     pub only_aborted: BTreeSet<TopicPartition>,
-    /// Absent if they were not asked for, or cannot be listed without a step that copies them.
-    pub users: Option<Seen<Copies>>,
-    pub quotas: Option<Seen<Copies>>,
+    /// It is `None` if the users were not asked for, or cannot be listed without a step that copies
+    /// them.
+    pub users: Option<Seen<Counterparts>>,
+    pub quotas: Option<Seen<Counterparts>>,
 }
 
-/// Beyond the list of topics, it holds only what the question is about.
-pub struct Cluster {
+/// Beyond the list of topics, it holds only what the query is about.
+pub struct ClusterFacts {
     pub topics: BTreeMap<String, Seen<Topic>>,
-    /// Topics that exist, but that this client may not describe.
+    /// These topics exist, but this client may not describe them.
     pub hidden: Seen<BTreeSet<String>>,
     pub bounds: BTreeMap<TopicPartition, Seen<Bounds>>,
     /// The first record that is stamped later than the partition's cut, in topics that have no id.
     pub first_since_cut: BTreeMap<TopicPartition, Option<Offset>>,
     /// The offset and the time of the oldest record, in partitions that have been cut.
     pub first_records: BTreeMap<TopicPartition, (Offset, Timestamp)>,
-    /// Each topic's configs, as each of its leaders has them.
+    /// These are each topic's configs, as each of its leaders has them.
     pub configs: BTreeMap<String, Seen<BTreeMap<NodeId, Configs>>>,
     pub groups: Seen<BTreeMap<String, Seen<Group>>>,
-    /// `None` if the cluster has no authorizer.
+    /// It is `None` if the cluster has no authorizer.
     pub acls: Seen<Option<BTreeSet<Acl>>>,
     /// Whether everyone may use what has no ACL, if the cluster lets that be found out.
     pub is_open_to_all: Option<bool>,
-    /// Each broker's configs. It is empty if this client may not see them.
+    /// These are each broker's configs. It is empty if this client may not see them.
     pub brokers: Vec<Configs>,
 }
 
@@ -72,17 +78,18 @@ pub struct Group {
 }
 
 /// Credentials or quotas, by subject.
-pub type Copies = BTreeMap<String, Copy>;
+pub type Counterparts = BTreeMap<String, Counterpart>;
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Copy {
-    /// Changes whenever the source's value does, and is no secret. `None` if the source has none.
+pub struct Counterpart {
+    /// Changes whenever the source's value does, and is no secret. It is `None` if the source has
+    /// none.
     pub version: Option<String>,
-    pub destination: Likeness,
+    pub destination: Comparison,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Likeness {
+pub enum Comparison {
     Absent,
     Equal,
     Different,
@@ -90,4 +97,53 @@ pub enum Likeness {
     Present,
     /// Ferry has no such thing.
     Unsupported,
+}
+
+/// Partition counts, by topic.
+pub type Topics = BTreeMap<String, usize>;
+
+pub fn partitions_of(topics: &Topics) -> impl Iterator<Item = TopicPartition> {
+    topics.iter().flat_map(|(topic, count)| {
+        (0..).take(*count).map(|partition| TopicPartition::new(topic.as_str(), partition))
+    })
+}
+
+pub fn value<'a>(configs: &'a Configs, key: &str) -> Option<&'a str> {
+    configs.get(key)?.value.as_deref()
+}
+
+/// What is set on a topic itself.
+pub fn overrides(configs: &Configs) -> Overrides {
+    let own = configs.iter().filter(|(_, entry)| entry.source == ConfigSource::Topic);
+    own.filter_map(|(key, entry)| Some((key.clone(), entry.value.clone()?))).collect()
+}
+
+pub struct Disks {
+    /// The size of each partition's largest replica, in bytes.
+    pub sizes: BTreeMap<TopicPartition, u64>,
+    /// The free space in bytes, summed over all brokers. Kafka tells it from 3.3 on.
+    pub free: Option<u64>,
+}
+
+impl Disks {
+    pub fn size_of(&self, is_wanted: impl Fn(&str) -> bool) -> u64 {
+        let wanted = self.sizes.iter().filter(|(partition, _)| is_wanted(&partition.topic));
+        wanted.map(|(_, size)| *size).fold(0, u64::saturating_add)
+    }
+}
+
+pub(super) fn effective(configs: &Configs) -> BTreeMap<String, String> {
+    configs.iter().filter_map(|(key, entry)| Some((key.clone(), entry.value.clone()?))).collect()
+}
+
+impl Unseen {
+    pub(super) fn code(&self) -> Code {
+        if self.is_denied { Code::Permission } else { Code::Unseen }
+    }
+}
+
+impl From<Failure> for Unseen {
+    fn from(failure: Failure) -> Self {
+        Self { why: failure.message, is_denied: false, is_passing: failure.is_passing }
+    }
 }

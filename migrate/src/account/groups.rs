@@ -5,18 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use ferry_client::GroupType;
 use ferry_wire::{Offset, TopicPartition};
 
-use super::{Books, Cluster, Group, Kind, Occasion, Pair, Seen, Stage};
+use super::facts::{self, ClusterFacts, Group, Seen};
+use super::query::{Occasion, Stage};
+use super::{Draft, Kind, Pair};
 use crate::code::Code;
-use crate::failure::Finding;
+use crate::finding::Finding;
 use crate::journal::position;
-use crate::lease;
 
 /// What is known about one group in one partition.
 #[derive(Debug, Clone, Copy)]
 struct Evidence {
-    /// On the source: at the cut, if that was recorded.
+    /// The group's position on the source. It is the one at the cut, if that was recorded.
     source: Offset,
-    /// On the destination when the group was handed over, if it had one and that was recorded.
+    /// The group's position on the destination when it was handed over, if it had one and that was
+    /// recorded.
     handed_over: Option<Offset>,
     now: Option<Offset>,
     /// Consumers have joined the group on the destination. A sync alone leaves no such trace.
@@ -90,73 +92,75 @@ fn compare(evidence: Evidence) -> Judgement {
     }
 }
 
-pub(super) fn judge(books: &mut Books<'_>, source: &Cluster, destination: &Cluster) {
-    if !books.question.is_about_a_copy() {
+pub(super) fn judge(draft: &mut Draft<'_>, source: &ClusterFacts, destination: &ClusterFacts) {
+    if !draft.query.is_about_a_copy() {
         return;
     }
     let (Some(originals), Some(copies)) = (
-        listed(books, "source", &source.groups),
-        listed(books, "destination", &destination.groups),
+        listed(draft, "source", &source.groups),
+        listed(draft, "destination", &destination.groups),
     ) else {
         return;
     };
-    let at_cuts = books.question.history.stops().filter_map(|stop| stop.source_positions.as_ref());
-    let late = books.question.history.late_commits.keys();
+    let at_cuts = draft.query.history.stops().filter_map(|stop| stop.source_positions.as_ref());
+    let late = draft.query.history.late_commits.keys();
     let names: BTreeSet<_> =
         originals.keys().chain(at_cuts.flat_map(|it| it.keys())).chain(late).collect();
     let absent = Ok(Group::default());
     for name in names {
         let finding = |what: &str| Finding::of_group(name, what);
-        let (original, copy) = (originals.get(name), copies.get(name).unwrap_or(&absent));
+        let original = originals.get(name);
+        let copy = copies.get(name).unwrap_or(&absent);
         if let Some(Ok(group)) = original {
-            if group.description.protocol_type == lease::PROTOCOL_TYPE {
+            if group.description.protocol_type == facts::LEASE_PROTOCOL_TYPE {
                 continue;
             }
-            let mut cut = books.question.cut_topics();
+            let mut cut = draft.query.cut_topics();
             if !group.description.members.is_empty()
                 && cut.any(|it| group.description.may_consume(it))
             {
-                books.account.stragglers.insert(name.clone());
+                draft.account.stragglers.insert(name.clone());
             }
         }
         match (original.unwrap_or(&absent), copy) {
-            _ if !books.question.playbook.selects_group(name) && books.account.is_partial => {}
-            _ if !books.question.playbook.selects_group(name) => {
-                books.left_out(Kind::Group, Code::Excluded, finding("is not selected by `groups`"));
+            _ if !draft.query.playbook.selects_group(name) && draft.account.is_partial => {}
+            _ if !draft.query.playbook.selects_group(name) => {
+                draft.left_out(Kind::Group, Code::Excluded, finding("is not selected by `groups`"));
             }
             (Err(unseen), _) | (_, Err(unseen)) => {
-                books.unseen(Kind::Group, unseen, |why| finding(&why));
+                draft.unseen(Kind::Group, unseen, |why| finding(&why));
             }
-            (Ok(group), _) if shares_a_topic(books, group) => {
+            (Ok(group), _) if shares_a_topic(draft, group) => {
                 let what =
                     "is a share group, which Ferry does not serve, so its positions stay behind";
-                books.open(Kind::Group, Code::Unsupported, finding(what));
+                draft.open(Kind::Group, Code::Unsupported, finding(what));
             }
             (Ok(group), Ok(copy)) => {
-                Sides { name, original: group, copy, is_listed: original.is_some() }.judge(books);
+                GroupPair { name, original: group, copy, is_listed: original.is_some() }
+                    .judge(draft);
             }
         }
     }
 }
 
 /// Whether it is a share group that reads a topic of this migration.
-fn shares_a_topic(books: &Books<'_>, group: &Group) -> bool {
-    let is_ours = |topic: &String| books.stage(topic).is_selected();
+fn shares_a_topic(draft: &Draft<'_>, group: &Group) -> bool {
+    let is_ours = |topic: &String| draft.stage(topic).is_selected();
     group.description.group_type == GroupType::Share
         && group.description.share_topics.iter().any(is_ours)
 }
 
 fn listed<'a>(
-    books: &mut Books<'_>,
+    draft: &mut Draft<'_>,
     side: &str,
     groups: &'a Seen<BTreeMap<String, Seen<Group>>>,
 ) -> Option<&'a BTreeMap<String, Seen<Group>>> {
     let subject = format!("the {side}'s groups");
     let finding = |why| Finding::new(format!("{subject} {why}")).about(&subject);
-    groups.as_ref().inspect_err(|unseen| books.unseen(Kind::Group, unseen, finding)).ok()
+    groups.as_ref().inspect_err(|unseen| draft.unseen(Kind::Group, unseen, finding)).ok()
 }
 
-struct Sides<'a> {
+struct GroupPair<'a> {
     name: &'a str,
     original: &'a Group,
     copy: &'a Group,
@@ -164,48 +168,54 @@ struct Sides<'a> {
     is_listed: bool,
 }
 
-impl Sides<'_> {
-    fn judge(&self, books: &mut Books<'_>) {
-        let stops = books.question.history.stops();
+impl GroupPair<'_> {
+    fn judge(&self, draft: &mut Draft<'_>) {
+        let stops = draft.query.history.stops();
         let at_cuts = stops.filter_map(|stop| stop.source_positions.as_ref()?.get(self.name));
         let all = [&self.original.positions, &self.copy.positions].into_iter().chain(at_cuts);
-        let late = books.question.history.late_commits.get(self.name);
-        let places: BTreeSet<_> = all.chain(late).flat_map(|positions| positions.keys()).collect();
-        let before = books.account.items.len();
-        for place in places {
-            if let Some(pair) = books.account.pairs.get(place).copied() {
-                self.position(books, place, pair);
+        let late = draft.query.history.late_commits.get(self.name);
+        let partitions: BTreeSet<_> =
+            all.chain(late).flat_map(|positions| positions.keys()).collect();
+        let before = draft.account.items.len();
+        for partition in partitions {
+            if let Some(pair) = draft.account.pairs.get(partition).copied() {
+                self.position(draft, partition, pair);
             }
         }
-        if books.account.items.len() == before && self.is_listed && !books.account.is_partial {
+        if draft.account.items.len() == before && self.is_listed && !draft.account.is_partial {
             let what = "has no position in the topics that were compared";
-            books.left_out(Kind::Group, Code::Excluded, Finding::of_group(self.name, what));
+            draft.left_out(Kind::Group, Code::Excluded, Finding::of_group(self.name, what));
         }
     }
 
-    fn position(&self, books: &mut Books<'_>, place: &TopicPartition, pair: Pair) {
-        let (group, cutover) = (self.name, books.question.cutover_of(&place.topic));
-        let finding = |offset, what: &str| Finding::at(place, offset, what).in_group(group);
-        let now = self.copy.positions.get(place).map(|it| it.0);
+    fn position(&self, draft: &mut Draft<'_>, partition: &TopicPartition, pair: Pair) {
+        let group = self.name;
+        let cutover = draft.query.cutover_of(&partition.topic);
+        let finding = |offset, what: &str| Finding::at(partition, offset, what).in_group(group);
+        let now = self.copy.positions.get(partition).map(|it| it.0);
         // To delete the group on the source does not undo a commit that was seen there.
-        let late = position(&books.question.history.late_commits, group, place);
-        let on_source =
-            self.original.positions.get(place).map(|it| it.0).or(late.filter(|it| now < Some(*it)));
+        let late = position(&draft.query.history.late_commits, group, partition);
+        let on_source = self
+            .original
+            .positions
+            .get(partition)
+            .map(|it| it.0)
+            .or(late.filter(|it| now < Some(*it)));
         let stop = cutover.and_then(|it| it.stop.as_ref());
-        let moved = cutover.and_then(|it| position(&it.moved_groups, group, place));
-        let at_stop = stop.and_then(|it| position(&it.destination_positions, group, place));
+        let moved = cutover.and_then(|it| position(&it.moved_groups, group, partition));
+        let at_stop = stop.and_then(|it| position(&it.destination_positions, group, partition));
         let at_cut = stop.and_then(|it| it.source_positions.as_ref());
-        let mut expected = at_cut.map_or(on_source, |it| position(it, group, place));
+        let mut expected = at_cut.map_or(on_source, |it| position(it, group, partition));
 
         if let Some(later) = on_source.filter(|_| on_source != expected) {
             if now != on_source {
                 let before = expected.map_or("none".into(), |offset| offset.to_string());
                 let what = format!("committed on the source after the cut, when it had {before}");
-                if books.question.is_idle_group(group) {
+                if draft.query.is_idle_group(group) {
                     let what = format!("{what}, but `idle_groups` lists it");
-                    return books.left_out(Kind::Group, Code::Excluded, finding(later, &what));
+                    return draft.left_out(Kind::Group, Code::Excluded, finding(later, &what));
                 }
-                books.open(Kind::Group, Code::CommittedAfterCut, finding(later, &what));
+                draft.open(Kind::Group, Code::CommittedAfterCut, finding(later, &what));
                 return;
             }
             expected = on_source;
@@ -216,7 +226,7 @@ impl Sides<'_> {
             let stray = if pair.cut.is_some() { at_stop.and(now) } else { now };
             if let Some(stray) = stray.filter(|_| self.is_in_use_on_source() && !has_moved) {
                 let what = "only the destination has this position, so records may be skipped";
-                books.open(Kind::Group, Code::PositionDiffers, finding(stray, what));
+                draft.open(Kind::Group, Code::PositionDiffers, finding(stray, what));
             }
             return;
         };
@@ -226,31 +236,31 @@ impl Sides<'_> {
         let but = |how: &str| at_source(&format!("this is the source's position, but {how}"));
         match compare(evidence) {
             Judgement::Equal => {
-                books.moved(Kind::Group, Code::Equal, at_source("equal on both sides"))
+                draft.moved(Kind::Group, Code::Equal, at_source("equal on both sides"))
             }
             Judgement::MovedOn => {
                 let what = "equal when the group moved; its consumers have read on since";
-                books.moved(Kind::Group, Code::MovedOn, at_source(what));
+                draft.moved(Kind::Group, Code::MovedOn, at_source(what));
             }
             Judgement::Clamped => {
                 let what = "outside the copied log, so the destination has the nearest position";
                 if pair.cut.is_some() {
-                    books.remark(
+                    draft.account.remark(
                         "groups stood outside the copied log, and were clamped to it",
                         group,
                     );
                 }
-                books.moved(Kind::Group, Code::Clamped, at_source(what));
+                draft.moved(Kind::Group, Code::Clamped, at_source(what));
             }
             Judgement::Missing if on_source.is_none() => {
-                books.moved(
+                draft.moved(
                     Kind::Group,
                     Code::Retired,
                     at_source("has since gone from both sides"),
                 );
             }
-            Judgement::Missing if books.is_paused(&place.topic) => {
-                books.left_out(
+            Judgement::Missing if draft.is_paused(&partition.topic) => {
+                draft.left_out(
                     Kind::Group,
                     Code::Waiting,
                     at_source("waits for the paused mirror"),
@@ -258,28 +268,28 @@ impl Sides<'_> {
             }
             Judgement::Missing => {
                 let what = "the destination has no committed offset";
-                books.open(Kind::Group, Code::PositionMissing, but(what));
+                draft.open(Kind::Group, Code::PositionMissing, but(what));
             }
-            Judgement::Behind(now) if self.may_trail(books, place) => {
+            Judgement::Behind(now) if self.may_trail(draft, partition) => {
                 let what = format!("the destination has {now}, and follows with each sync");
-                books.moved(Kind::Group, Code::Mirrored, at_source(&what));
+                draft.moved(Kind::Group, Code::Mirrored, at_source(&what));
             }
             Judgement::Behind(now) => {
                 let how =
                     format!("the destination has {now}, so consumers would read records again");
-                books.open(Kind::Group, Code::PositionDiffers, but(&how));
+                draft.open(Kind::Group, Code::PositionDiffers, but(&how));
             }
             Judgement::AheadUnjoined(now) => {
                 let finding = but(&format!("the destination has {now}, {UNJOINED}"));
-                books.changed_on_destination(Kind::Group, Code::PositionDiffers, finding);
+                draft.changed_on_destination(Kind::Group, Code::PositionDiffers, finding);
             }
             Judgement::Skips => {
                 let how =
                     "the destination has dropped unread records that only the source still has";
-                books.open(Kind::Group, Code::UnreadDropped, but(how));
+                draft.open(Kind::Group, Code::UnreadDropped, but(how));
             }
             Judgement::Differs(how) => {
-                _ = books.open(Kind::Group, Code::PositionDiffers, but(&how))
+                _ = draft.open(Kind::Group, Code::PositionDiffers, but(&how))
             }
         }
     }
@@ -290,10 +300,10 @@ impl Sides<'_> {
     }
 
     /// Until the promotion, a position is as old as the last sync.
-    fn may_trail(&self, books: &Books<'_>, place: &TopicPartition) -> bool {
-        match (books.stage(&place.topic), books.question.occasion) {
+    fn may_trail(&self, draft: &Draft<'_>, partition: &TopicPartition) -> bool {
+        match (draft.stage(&partition.topic), draft.query.occasion) {
             (Stage::Copying, Occasion::Check) => {
-                self.original.description.may_consume(&place.topic)
+                self.original.description.may_consume(&partition.topic)
             }
             (stage, _) => stage == Stage::Copying,
         }

@@ -3,12 +3,22 @@
 
 mod access;
 mod claims;
+mod cleanup;
+pub mod clients;
 mod configs;
 mod facts;
+pub mod fence;
 mod groups;
 mod identity;
-pub mod reversed;
-mod stage;
+mod mirror;
+pub mod preflight;
+pub mod progress;
+mod query;
+mod records;
+mod retirement;
+pub mod rollback;
+mod selection;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod topics;
@@ -21,13 +31,28 @@ use ferry_wire::TopicPartition;
 use serde::Serialize;
 
 use crate::code::Code;
-use crate::failure::{Failure, Finding};
+use crate::failure::Failure;
+use crate::finding::Finding;
 use crate::journal::{Agreed, Bounds, Cut, Overrides};
-use crate::migration::Mirror;
 use crate::playbook::Accept;
-use crate::report::words::{self, count, some_of};
-pub use facts::{Cluster, Copies, Copy, Facts, Group, Likeness, Seen, Topic, Unseen};
-pub use stage::{Aspects, Focus, Occasion, Question, Stage};
+use crate::words::{self, count, some_of};
+use query::Stage;
+
+pub use claims::differences_found;
+pub use cleanup::Cleanup;
+pub use facts::{
+    ClusterFacts, Comparison, Counterpart, Counterparts, Disks, Facts, Group, LEASE_PROTOCOL_TYPE,
+    Seen, Topic, Topics, Unseen, overrides, partitions_of, value,
+};
+pub use identity::needs_zookeeper;
+pub use mirror::Mirror;
+pub use query::{Aspects, Focus, Occasion, Query};
+pub use records::records_claim;
+pub use retirement::{
+    has_unnamed_reads, positions_at_stops, quiet_claim, retirement_claim, still_in_use,
+};
+pub use selection::{is_application_topic, nothing_selected, refuse_missing, unmatched_patterns};
+pub use summary::{PauseTaken, Summary};
 pub use topics::short_of_cut;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -69,7 +94,7 @@ pub struct Item {
 pub struct Pair {
     pub source: Bounds,
     pub destination: Bounds,
-    /// Absent while the partition is mirrored.
+    /// It is `None` while the partition is mirrored.
     pub cut: Option<Cut>,
 }
 
@@ -88,12 +113,12 @@ pub struct Account {
     pub marks: BTreeMap<TopicPartition, String>,
     /// Something could not be seen for a reason that may pass by itself.
     pub may_pass: bool,
-    /// Groups that still have members on the source, in topics that have been cut.
+    /// These groups still have members on the source, in topics that have been cut.
     pub stragglers: BTreeSet<String>,
     /// Some waves were not looked at.
     pub is_partial: bool,
     warnings: Vec<String>,
-    /// Each remark, with the names that it applies to.
+    /// It maps each remark to the names that it applies to.
     remarks: BTreeMap<String, BTreeSet<String>>,
     not_checked: Vec<String>,
 }
@@ -120,68 +145,68 @@ impl Display for Totals {
     }
 }
 
-pub fn draw(question: &Question<'_>, facts: &Facts) -> Account {
+pub fn draw(query: &Query<'_>, facts: &Facts) -> Account {
     let mut account = Account::new(facts.time);
-    if question.focus.is_partial() {
+    if query.focus.is_partial() {
         account.is_partial = true;
         account.not_checked.push("other waves".to_owned());
     }
-    let mut books = Books { question, mirror: &facts.mirror, account };
+    let mut draft = Draft { query, mirror: &facts.mirror, account };
     for (side, cluster) in [("source", &facts.source), ("destination", &facts.destination)] {
         if let Err(unseen) = cluster {
-            books.unseen(Kind::Cluster, unseen, |why| {
+            draft.unseen(Kind::Cluster, unseen, |why| {
                 Finding::new(format!("the {side} {why}")).about(side)
             });
         }
     }
     if let (Ok(source), Ok(destination)) = (&facts.source, &facts.destination) {
-        topics::judge(&mut books, source, destination, &facts.only_aborted);
-        if question.aspects.groups {
-            groups::judge(&mut books, source, destination);
+        topics::judge(&mut draft, source, destination, &facts.only_aborted);
+        if query.aspects.groups {
+            groups::judge(&mut draft, source, destination);
         }
-        if question.aspects.configs {
-            configs::judge(&mut books, source, destination);
+        if query.aspects.configs {
+            configs::judge(&mut draft, source, destination);
         }
-        if question.aspects.access {
-            access::judge(&mut books, source, destination);
+        if query.aspects.access {
+            access::judge(&mut draft, source, destination);
         }
-        if question.aspects.identity {
-            identity::judge(&mut books, facts);
+        if query.aspects.identity {
+            identity::judge(&mut draft, facts);
         }
     }
-    Account { marks: facts.mirror.marks.clone(), ..books.account }
+    Account { marks: facts.mirror.marks.clone(), ..draft.account }
 }
 
 /// Whether the playbook accepts this finding. A topic's name stands for all its partitions.
 pub fn is_accepted(accept: &Accept, finding: &Finding) -> bool {
     let whole_topic = finding.topic.as_ref().filter(|_| finding.group.is_none());
     let mut subjects = finding.subject.iter().chain(whole_topic);
-    finding.code.is_some_and(|code| subjects.any(|subject| accept.has(code, subject)))
+    finding.code.is_some_and(|code| subjects.any(|subject| accept.has(code.name(), subject)))
 }
 
 /// The account while it is being drawn.
-struct Books<'a> {
-    question: &'a Question<'a>,
+struct Draft<'a> {
+    query: &'a Query<'a>,
     mirror: &'a Mirror,
     account: Account,
 }
 
-impl Books<'_> {
+impl Draft<'_> {
     fn stage(&self, topic: &str) -> Stage {
-        self.question.stage(topic, self.mirror)
+        self.query.stage(topic, self.mirror)
     }
 
     fn is_paused(&self, topic: &str) -> bool {
-        self.question.is_paused(self.question.wave_of(topic))
+        self.query.is_paused(self.query.wave_of(topic))
     }
 
     fn enter(&mut self, kind: Kind, status: Status, finding: Finding) {
-        let wave = finding.topic.as_ref().and_then(|topic| self.question.wave_of(topic)).cloned();
-        let seen = words::time(self.account.time);
-        self.account.items.push(Item { kind, status, wave, finding, seen });
+        let wave = finding.topic.as_ref().and_then(|topic| self.query.wave_of(topic)).cloned();
+        self.account.enter(kind, status, wave, finding);
     }
 
     fn moved(&mut self, kind: Kind, code: Code, finding: Finding) {
+        assert!(!code.is_open(), "{code} cannot count as moved");
         self.enter(kind, Status::Moved, finding.coded(code));
     }
 
@@ -191,12 +216,14 @@ impl Books<'_> {
 
     /// Leaves the finding open, unless the playbook has an answer to it. Returns whether it is.
     fn open(&mut self, kind: Kind, code: Code, finding: Finding) -> bool {
-        let (finding, playbook) = (finding.coded(code), &self.question.playbook);
+        assert!(code.is_open(), "{code} has no remedy, and cannot be accepted");
+        let finding = finding.coded(code);
+        let playbook = &self.query.playbook;
         let (status, why) = if is_accepted(&playbook.accept, &finding) {
             (Status::Accepted, "accepted")
         } else if playbook.ignores(code.name()) {
             (Status::LeftOut, "ignored by `preflight`")
-        } else if self.question.is_forced(finding.topic.as_deref()) {
+        } else if self.query.is_forced(finding.topic.as_deref()) {
             (Status::LeftOut, "given up by `force`")
         } else {
             self.enter(kind, Status::Open, finding.acceptable());
@@ -208,15 +235,16 @@ impl Books<'_> {
     }
 
     fn unseen(&mut self, kind: Kind, unseen: &Unseen, finding: impl FnOnce(String) -> Finding) {
-        let code = if unseen.is_denied { Code::Permission } else { Code::Unseen };
+        let code = unseen.code();
         let is_open = self.open(kind, code, finding(format!("could not be seen: {}", unseen.why)));
         self.account.may_pass |= is_open && unseen.is_passing;
     }
 
-    /// For what was equal at the cut, and has since been changed on the destination alone. That is
-    /// its new owner's right, so only a check that was asked for by name takes it for a difference.
+    /// Enters what was equal at the cut, and has since been changed on the destination alone. That
+    /// is its new owner's right, so only a check that was asked for by name takes it for a
+    /// difference.
     fn changed_on_destination(&mut self, kind: Kind, code: Code, finding: Finding) {
-        if self.question.occasion == Occasion::Check {
+        if self.query.occasion == Occasion::Check {
             self.open(kind, code, finding);
         } else {
             self.warn(format!("changed on the destination since the cut: {}", finding.message));
@@ -226,10 +254,6 @@ impl Books<'_> {
 
     fn warn(&mut self, warning: String) {
         self.account.warnings.push(warning);
-    }
-
-    fn remark(&mut self, what: impl Display, name: impl Display) {
-        self.account.remarks.entry(what.to_string()).or_default().insert(name.to_string());
     }
 }
 
@@ -250,6 +274,17 @@ impl Account {
             remarks: BTreeMap::new(),
             not_checked: Vec::new(),
         }
+    }
+
+    fn enter(&mut self, kind: Kind, status: Status, wave: Option<String>, finding: Finding) {
+        assert!(finding.code.is_some(), "each item of an account has a code");
+        let seen = words::time(self.time);
+        self.items.push(Item { kind, status, wave, finding, seen });
+    }
+
+    /// Adds `name` to those of which `what` is said, in one warning for all of them.
+    fn remark(&mut self, what: impl Display, name: impl Display) {
+        self.remarks.entry(what.to_string()).or_default().insert(name.to_string());
     }
 
     pub fn open_items(&self) -> impl Iterator<Item = &Item> {

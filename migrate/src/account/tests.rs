@@ -9,10 +9,11 @@ use ferry_wire::mirror::{MirrorState, MirroredPartition};
 use ferry_wire::{NodeId, Offset, Timestamp, TopicPartition};
 
 use super::*;
+use crate::code;
 use crate::journal::{Entry, FinishedStep, History, Outcome, Position, Stop};
 use crate::playbook::Playbook;
 
-fn place() -> TopicPartition {
+fn partition() -> TopicPartition {
     TopicPartition::new("orders", 0)
 }
 
@@ -23,14 +24,14 @@ fn configs(retention: &str) -> Configs {
 }
 
 /// It has `orders`, with 100 records, in which `billing` stands at 50.
-fn cluster() -> Cluster {
+fn cluster() -> ClusterFacts {
     let end = Offset(100);
     let bounds = Bounds { start: Offset(0), stable: end, end, written: end };
-    let positions = [(place(), Position(Offset(50)))].into_iter().collect();
-    Cluster {
+    let positions = [(partition(), Position(Offset(50)))].into_iter().collect();
+    ClusterFacts {
         topics: [("orders".to_owned(), Ok(Topic { id: None, partitions: 1, replicas: 1 }))].into(),
         hidden: Ok(BTreeSet::new()),
-        bounds: [(place(), Ok(bounds))].into(),
+        bounds: [(partition(), Ok(bounds))].into(),
         first_since_cut: BTreeMap::new(),
         first_records: BTreeMap::new(),
         configs: [("orders".to_owned(), Ok([(NodeId(0), configs("-1"))].into()))].into(),
@@ -42,12 +43,21 @@ fn cluster() -> Cluster {
 }
 
 /// The codes that are open at a promotion, once `change` has been made to two equal clusters.
-fn open_after(change: impl FnOnce(&mut Cluster, &mut Facts, &mut History)) -> Vec<&'static str> {
+fn open_after(
+    change: impl FnOnce(&mut ClusterFacts, &mut Facts, &mut History),
+) -> Vec<&'static str> {
     let text = "{name: m, source: {bootstrap: 'a:1'}, destination: {bootstrap: 'b:1'}, \
                 steps: [copy_users, stop_mirror]}";
-    let playbook = Playbook::parse(Path::new("p.yaml"), text.as_bytes(), &|_| None).unwrap();
+    let playbook = Playbook::parse(
+        Path::new("p.yaml"),
+        text.as_bytes(),
+        &|_| None,
+        &code::known_to_playbooks(),
+    )
+    .unwrap();
     let mut history = History::default();
-    let (step, fingerprint) = ("copy_users".to_owned(), String::new());
+    let step = "copy_users".to_owned();
+    let fingerprint = String::new();
     let done = FinishedStep { step, fingerprint, at_cut: false, outcome: Outcome::default() };
     history.apply(&None, Entry::StepFinished(done), SystemTime::UNIX_EPOCH);
 
@@ -56,7 +66,7 @@ fn open_after(change: impl FnOnce(&mut Cluster, &mut Facts, &mut History)) -> Ve
         time: SystemTime::UNIX_EPOCH,
         source: Err(unseen()),
         destination: Ok(cluster()),
-        mirror: Mirror { partitions: [(place(), copy)].into(), ..Mirror::default() },
+        mirror: Mirror { partitions: [(partition(), copy)].into(), ..Mirror::default() },
         only_aborted: BTreeSet::new(),
         users: None,
         quotas: None,
@@ -64,7 +74,7 @@ fn open_after(change: impl FnOnce(&mut Cluster, &mut Facts, &mut History)) -> Ve
     let mut source = cluster();
     change(&mut source, &mut facts, &mut history);
     facts.source = Ok(source);
-    let account = draw(&Question::new(&playbook, &history, Occasion::Promotion), &facts);
+    let account = draw(&Query::new(&playbook, &history, Occasion::Promotion), &facts);
     account.open().iter().map(|finding| finding.code.unwrap().name()).collect()
 }
 
@@ -75,9 +85,9 @@ fn unseen() -> Unseen {
 #[test]
 fn whatever_could_not_be_seen_is_open_on_either_side() {
     assert_eq!(open_after(|_, _, _| {}), [""; 0]);
-    let blinds: [fn(&mut Cluster); 6] = [
+    let blinds: [fn(&mut ClusterFacts); 6] = [
         |it| drop(it.topics.insert("orders".into(), Err(unseen()))),
-        |it| drop(it.bounds.insert(place(), Err(unseen()))),
+        |it| drop(it.bounds.insert(partition(), Err(unseen()))),
         |it| drop(it.configs.insert("orders".into(), Err(unseen()))),
         |it| it.groups = Err(unseen()),
         |it| it.groups = Ok([("billing".into(), Err(unseen()))].into()),
@@ -110,15 +120,16 @@ fn configs_are_compared_by_their_meaning_on_every_leader() {
 fn without_ids_a_topic_that_was_made_again_shows_by_its_first_timestamp() {
     let begun_at = |time| {
         open_after(|source, facts, history| {
-            let cuts = [(place(), Cut { source: None, copied: Offset(100) })].into_iter().collect();
+            let cuts =
+                [(partition(), Cut { source: None, copied: Offset(100) })].into_iter().collect();
             history.apply(
                 &None,
                 Entry::Stopped(Stop { cuts, ..Stop::default() }),
                 SystemTime::UNIX_EPOCH,
             );
             let copy = facts.destination.as_mut().unwrap();
-            copy.first_records.insert(place(), (Offset(0), Timestamp(5)));
-            source.first_records.insert(place(), (Offset(0), Timestamp(time)));
+            copy.first_records.insert(partition(), (Offset(0), Timestamp(5)));
+            source.first_records.insert(partition(), (Offset(0), Timestamp(time)));
         })
     };
     assert_eq!(begun_at(5), [""; 0]);
@@ -127,22 +138,22 @@ fn without_ids_a_topic_that_was_made_again_shows_by_its_first_timestamp() {
 
 #[test]
 fn what_ferry_cannot_carry_is_open() {
-    let share = |source: &mut Cluster, _: &mut Facts, _: &mut History| {
+    let share = |source: &mut ClusterFacts, _: &mut Facts, _: &mut History| {
         let mut group = Group::default();
         group.description.group_type = GroupType::Share;
         group.description.share_topics.insert("orders".to_owned());
         source.groups.as_mut().unwrap().insert("queue".into(), Ok(group));
     };
     assert_eq!(open_after(share), ["unsupported"]);
-    let late = |_: &mut Cluster, facts: &mut Facts, _: &mut History| {
-        facts.mirror.partitions.get_mut(&place()).unwrap().may_miss_tombstones = true;
+    let late = |_: &mut ClusterFacts, facts: &mut Facts, _: &mut History| {
+        facts.mirror.partitions.get_mut(&partition()).unwrap().may_miss_tombstones = true;
     };
     assert_eq!(open_after(late), ["tombstone_missed"]);
 }
 
 #[test]
 fn a_user_is_judged_by_whose_credential_it_is() {
-    use Likeness::{Absent, Different, Equal, Present};
+    use Comparison::{Absent, Different, Equal, Present};
     for (on_source, destination, is_ours, is_kept, expected) in [
         (true, Equal, true, false, None),
         (true, Absent, true, false, Some("user_differs")),
@@ -153,7 +164,7 @@ fn a_user_is_judged_by_whose_credential_it_is() {
         (false, Present, false, false, None),
     ] {
         let open = open_after(|_, facts, history| {
-            let copy = Copy { version: on_source.then(|| "1".to_owned()), destination };
+            let copy = Counterpart { version: on_source.then(|| "1".to_owned()), destination };
             facts.users = Some(Ok([("a".to_owned(), copy)].into()));
             history.users.extend(is_ours.then(|| ("a".to_owned(), Some("1".to_owned()))));
             history.kept_users.extend(is_kept.then(|| "a".to_owned()));

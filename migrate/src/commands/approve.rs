@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::Job;
+use super::job::Job;
 use crate::failure::{Failure, Result};
 use crate::journal::{Entry, History, How, Journal, Running};
 use crate::playbook::Step;
-use crate::report::words::{self, some_of};
-use crate::report::{Event, Report};
+use crate::report::{Event, Reporter};
 use crate::steps;
+use crate::words::{self, some_of};
 
 /// A run looks for an approval ten times a second.
 const PICK_UP_TIME: Duration = Duration::from_secs(30);
@@ -36,7 +36,7 @@ fn parse_name(text: &str) -> std::result::Result<String, String> {
     Ok(name.to_owned())
 }
 
-pub async fn approve(job: &Job, options: &ApproveOptions, report: &Report) -> Result<()> {
+pub async fn approve(job: &Job, options: &ApproveOptions, reporter: &Reporter) -> Result<()> {
     if !job.history()?.cutovers().any(|it| it.progress.has_begun()) {
         let message = format!("{} has no journal of a run", job.state_dir.display());
         return Err(Failure::bad_input(message).remedy("Give the --state-dir that the run has."));
@@ -50,7 +50,7 @@ pub async fn approve(job: &Job, options: &ApproveOptions, report: &Report) -> Re
         Ok(Some(Entry::Approved(approval)))
     })?;
     let given = journal.history().approvals.last().expect("it has just been recorded").clone();
-    let place = journal.history().cutover().progress.finished.len();
+    let index = journal.history().cutover().progress.finished.len();
 
     // The run may have ended in the same moment, and then asks again.
     let began = Instant::now();
@@ -59,8 +59,8 @@ pub async fn approve(job: &Job, options: &ApproveOptions, report: &Report) -> Re
         journal.refresh()?;
         let progress = &journal.history().cutover().progress;
         // A pause that is called off at once takes the step back, after a later one has failed.
-        if progress.finished.len() > place
-            || progress.failed.as_ref().is_some_and(|it| it.0 > place)
+        if progress.finished.len() > index
+            || progress.failed.as_ref().is_some_and(|it| it.0 > index)
         {
             break;
         }
@@ -70,7 +70,7 @@ pub async fn approve(job: &Job, options: &ApproveOptions, report: &Report) -> Re
         }
         sleep(POLL_INTERVAL).await;
     }
-    report.emit(Event::Approved(&(&given).into()));
+    reporter.emit(Event::Approved(&(&given).into()));
     Ok(())
 }
 

@@ -2,34 +2,35 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Job, until_interrupted};
+use super::job::Job;
+use super::signals::until_interrupted;
+use crate::account::{Disks, Topics};
+use crate::clusters::Migration;
 use crate::failure::Result;
-use crate::migration::Migration;
-use crate::playbook::{Action, FenceMethod, Playbook};
-use crate::preflight;
-use crate::report::words::{self, number};
-use crate::report::{Event, Report, StepState, StepStatus, WaveSize};
-use crate::site::{Disks, Topics};
+use crate::playbook::{Action, FenceMethod, Playbook, covers};
+use crate::report::{Event, Reporter, StepState, StepStatus, WaveSize};
 use crate::steps;
+use crate::words::{self, number};
 
-pub async fn plan(job: &Job, report: &Report) -> Result<()> {
-    let (playbook, history) = (&job.playbook, job.history()?);
-    let whole = Migration::new(playbook, report).focused_on(job.wave.as_ref());
+pub async fn plan(job: &Job, reporter: &Reporter) -> Result<()> {
+    let playbook = &job.playbook;
+    let history = job.history()?;
+    let whole = Migration::new(playbook, reporter).focused_on(job.wave.as_ref());
     let settled = history.settle(playbook);
     let part = settled.in_wave(job.wave.as_deref());
     let migration = whole.for_part(&part);
     migration.announce();
     until_interrupted(async {
-        whole.refuse_strangers(&history).await?;
-        report.heading("Topics");
+        whole.refuse_other_clusters(&history).await?;
+        reporter.heading("Topics");
         let topics = migration.source.topics().await?;
         steps::list_topics(&migration, &topics);
         if !settled.waves.is_empty() {
             let disks = migration.source.disks().await?;
-            show_waves(&settled, job.wave.as_ref(), &topics, disks.as_ref(), |_| None, report);
+            show_waves(&settled, job.wave.as_ref(), &topics, disks.as_ref(), |_| None, reporter);
         }
 
-        report.heading("Steps");
+        reporter.heading("Steps");
         let mut marks = pause_marks(playbook);
         for step in job.steps() {
             let index = step.number - 1;
@@ -41,8 +42,9 @@ pub async fn plan(job: &Job, report: &Report) -> Result<()> {
                     effect(&step.action) + &marks.remove(&index).unwrap_or_default(),
                 ),
             };
-            let (wave, message) = (step.wave.clone(), Some(message));
-            report.emit(Event::Step(&StepStatus {
+            let wave = step.wave.clone();
+            let message = Some(message);
+            reporter.emit(Event::Step(&StepStatus {
                 number: step.number,
                 step: step.name,
                 wave,
@@ -51,7 +53,7 @@ pub async fn plan(job: &Job, report: &Report) -> Result<()> {
             }));
         }
 
-        report.heading("Preflight");
+        reporter.heading("Preflight");
         let ignore: BTreeSet<_> = playbook.actions().flat_map(ignored).collect();
         // The steps before the waves start the copy of all topics, whichever wave is run first.
         let starts_all = playbook.leading_steps().iter().any(|step| {
@@ -59,9 +61,9 @@ pub async fn plan(job: &Job, report: &Report) -> Result<()> {
                 && history.is_left(step, playbook)
         });
         let examined = if starts_all { &whole } else { &migration };
-        let outcome = preflight::examine(examined, &history).await?.conclude(examined, &ignore)?;
+        let outcome = steps::preflight(examined, &history, &ignore).await?;
         let message = &format!("Found {}. Nothing was changed.", outcome.message);
-        report.emit(Event::Planned { message, next: &job.command("run") });
+        reporter.emit(Event::Planned { message, next: &job.command("run") });
         Ok(())
     })
     .await
@@ -81,20 +83,20 @@ pub(super) fn show_waves<'a>(
     topics: &Topics,
     disks: Option<&Disks>,
     groups: impl Fn(usize) -> Option<&'a [String]>,
-    report: &Report,
+    reporter: &Reporter,
 ) {
     let mut bytes = BTreeMap::<&str, u64>::new();
-    for (place, size) in disks.iter().flat_map(|disks| &disks.sizes) {
-        let sum = bytes.entry(&place.topic).or_default();
+    for (partition, size) in disks.iter().flat_map(|disks| &disks.sizes) {
+        let sum = bytes.entry(&partition.topic).or_default();
         *sum = sum.saturating_add(*size);
     }
     let mut shares = BTreeMap::<_, Vec<_>>::new();
     for topic in topics.keys() {
         shares.entry(playbook.wave_of(topic).map(|it| &it.name)).or_default().push(topic.clone());
     }
-    report.heading("Waves");
+    reporter.heading("Waves");
     let waves = playbook.waves.iter().enumerate();
-    for (place, wave) in waves.filter(|(_, wave)| only.is_none_or(|it| *it == wave.name)) {
+    for (index, wave) in waves.filter(|(_, wave)| covers(only, Some(&wave.name))) {
         let own = shares.remove(&Some(&wave.name)).unwrap_or_default();
         let sizes = own.iter().filter_map(|topic| bytes.get(&**topic).copied());
         let size = WaveSize {
@@ -102,8 +104,9 @@ pub(super) fn show_waves<'a>(
             partitions: own.iter().map(|topic| topics[topic]).sum(),
             bytes: disks.map(|_| sizes.fold(0, u64::saturating_add)),
         };
-        let (name, groups) = (&wave.name, groups(place));
-        report.emit(Event::Wave { name, topics: &own, groups, size: Some(&size) });
+        let name = &wave.name;
+        let groups = groups(index);
+        reporter.emit(Event::Wave { name, topics: &own, groups, size: Some(&size) });
     }
 }
 

@@ -1,53 +1,15 @@
 //! What the account and the journal allow `migrate` to claim.
 
-use std::collections::HashSet;
+use super::job::Job;
+use crate::account::{self, Account, Summary};
+use crate::clusters::fence::Fences;
+use crate::journal::History;
+use crate::playbook::{Action, Playbook, Step, Wave, concerns, covers};
+use crate::steps::pause;
+use crate::words::{count, some_of};
 
-use super::fences::Fences;
-use super::{Job, budget};
-use crate::account::Account;
-use crate::checks;
-use crate::journal::{History, Outcome};
-use crate::playbook::{Action, Playbook, Step, Wave};
-use crate::report::Summary;
-use crate::report::words::{count, some_of};
-
-impl Summary {
-    /// Files a check's outcome. `subject` names what it would have compared.
-    pub fn add(&mut self, subject: &str, outcome: &Outcome) {
-        match outcome.is_proof {
-            true => self.proven.push(outcome.message.clone()),
-            false => self.not_checked.push(format!("{subject}: {}", outcome.message)),
-        }
-        self.warnings.extend_from_slice(&outcome.warnings);
-    }
-
-    /// Takes in what was found in one wave, or in a playbook that has none.
-    pub fn add_part(&mut self, wave: Option<&String>, found: Self) {
-        let prefix = wave.map(|wave| format!("wave {wave}: ")).unwrap_or_default();
-        let named = |lines: Vec<String>| lines.into_iter().map(|line| format!("{prefix}{line}"));
-        self.proven.extend(named(found.proven));
-        self.not_checked.extend(named(found.not_checked));
-        self.warnings.extend(found.warnings);
-    }
-
-    /// Drops repeated warnings, and adds what no check looked at.
-    pub(super) fn completed(mut self, playbook: &Playbook, unchecked: &[&str]) -> Self {
-        let mut seen = HashSet::new();
-        self.warnings.retain(|warning| seen.insert(warning.clone()));
-        for (what, filter) in [("topics", &playbook.topics), ("groups", &playbook.groups)] {
-            if &*filter.include != ".*" || !filter.exclude.is_empty() {
-                self.not_checked.push(format!("{what} outside the filter ({filter})"));
-            }
-        }
-        let unchecked: String = unchecked.iter().map(|subject| format!("{subject}, ")).collect();
-        let and = if unchecked.is_empty() { "" } else { "and " };
-        self.not_checked.push(format!("{unchecked}{and}offsets kept outside Kafka"));
-        self
-    }
-}
-
-/// Of a run whose account has nothing open, about one wave or all. A playbook that touches no
-/// cluster has no account.
+/// Sums up a run whose account has nothing open, for one wave or for all. A playbook that touches
+/// no cluster has no account.
 pub fn of_run(
     playbook: &Playbook,
     wave: Option<&String>,
@@ -62,8 +24,8 @@ pub fn of_run(
         Some(wave) => format!("Wave {wave} of {} has finished. {state}", playbook.name),
         None => format!("{} has finished. {state}", playbook.name),
     };
-    summary.pauses = budget::taken(playbook, history);
-    summary.pauses.retain(|pause| wave.is_none() || pause.wave.as_ref() == wave);
+    summary.pauses = pause::taken(playbook, history);
+    summary.pauses.retain(|pause| covers(wave, pause.wave.as_ref()));
     summary.warnings.splice(0..0, warnings(playbook, wave, history));
     summary.warnings.extend(fences.warnings());
     let retirement = playbook.actions().filter_map(|action| match action {
@@ -72,7 +34,7 @@ pub fn of_run(
     });
     // Only an account of all waves can say whether the old cluster can go.
     if let Some((account, quiet_for)) = account.zip(retirement.last()).filter(|_| wave.is_none()) {
-        let verdict = checks::retirement(account, quiet_for);
+        let verdict = account::retirement_claim(account, quiet_for);
         // A wave's own check watched only its topics.
         let is_watched =
             |part: &Playbook| history.last(part.wave.as_ref(), "verify_retired").is_some();
@@ -83,13 +45,14 @@ pub fn of_run(
     summary.completed(playbook, &[])
 }
 
-/// Those of the steps that are no checks: of all, or of one wave's and of those outside the waves.
+/// Collects the warnings of the steps that are not checks. For one wave, it takes that wave's steps
+/// and the shared ones.
 pub fn warnings(playbook: &Playbook, wave: Option<&String>, history: &History) -> Vec<String> {
     // A stop ends with a sync of its own, which makes an earlier one's warnings stale.
     let stale = if history.stops().next().is_some() { "sync_groups" } else { "" };
     let done = || playbook.steps.iter().filter_map(|step| Some((step, history.done(step)?)));
     let counts = |step: &Step| {
-        let is_ours = wave.is_none() || step.wave.is_none() || step.wave.as_ref() == wave;
+        let is_ours = concerns(wave, step.wave.as_ref());
         // No account repeats what `verify_retired` has watched.
         let is_repeated = step.name.starts_with("verify_") && step.name != "verify_retired";
         is_ours && !is_repeated && step.name != stale
@@ -105,27 +68,29 @@ pub fn warnings(playbook: &Playbook, wave: Option<&String>, history: &History) -
 }
 
 /// Where an unfinished migration stands, or one wave of it.
-pub fn standing(job: &Job, wave: Option<&String>, history: &History, fences: &Fences) -> String {
+pub fn unfinished_state(
+    job: &Job,
+    wave: Option<&String>,
+    history: &History,
+    fences: &Fences,
+) -> String {
     let playbook = &job.playbook;
     if !history.cutovers().any(|it| it.progress.has_begun()) {
         return "No step has run.".to_owned();
     }
-    let leading = playbook.leading_steps().len();
-    let is_ours =
-        |step: &&Step| wave.is_none() || step.number <= leading || step.wave.as_ref() == wave;
-    let steps = playbook.steps.iter().filter(is_ours);
+    let steps = playbook.steps_for(wave);
     let done = steps.clone().filter(|step| !history.is_left(step, playbook)).count();
-    let (all, mirror) =
-        (count(steps.count(), "step"), mirror_state(playbook, wave, history, fences));
+    let all = count(steps.count(), "step");
+    let mirror = mirror_state(playbook, wave, history, fences);
     let mut state = format!("{done} of {all} done. {mirror}");
-    let parts = history.parts().filter(|(name, _)| wave.is_none() || name.as_ref() == wave);
+    let parts = history.parts_in(wave);
     for (wave, _) in parts.filter(|(_, it)| !it.source_fence.is_empty() && it.stop.is_none()) {
         state += &format!(" To lift the fence: {}", job.command_in("rollback", wave.as_ref()));
     }
     state
 }
 
-/// Of one wave, or of all. Waves that stand alike share a sentence.
+/// Says where the mirror stands for one wave, or for all. Waves that stand alike share a sentence.
 pub fn mirror_state(
     playbook: &Playbook,
     wave: Option<&String>,

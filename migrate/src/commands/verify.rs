@@ -1,22 +1,25 @@
-//! `migrate verify`: every check, from scratch. It only reads the journal, so it may run at any time.
+//! `migrate verify`: every check, from scratch. It only reads the journal, so it may run at any
+//! time.
 
 use std::collections::HashSet;
 use std::time::{Instant, SystemTime};
 
-use super::{Job, until_interrupted};
-use crate::account::Occasion;
-use crate::checks::{self, Verdict};
-use crate::failure::{Failure, Finding, Result};
+use super::job::Job;
+use super::signals::until_interrupted;
+use crate::account::{self, Occasion, Summary};
+use crate::clusters::Migration;
+use crate::failure::{Failure, Result};
+use crate::finding::Finding;
 use crate::journal::{ByPartition, History, Journal};
-use crate::migration::Migration;
-use crate::outage::Outages;
 use crate::playbook::{CATCH_UP_TIMEOUT, Playbook, VERIFY_DATA_TIMEOUT};
-use crate::report::words::some_of;
-use crate::report::{Event, Report, Summary};
+use crate::report::{Event, Reporter};
+use crate::steps::Outages;
+use crate::steps::checks::{self, Verdict};
+use crate::words::some_of;
 
 const CHECKS_OF_A_PART: usize = 4;
 
-pub async fn verify(job: &Job, report: &Report) -> Result<()> {
+pub async fn verify(job: &Job, reporter: &Reporter) -> Result<()> {
     let mut history = Journal::read(&job.state_dir, &job.playbook.name)?;
     job.refuse_half_rollback(&history)?;
     let playbook = history.settle(&job.playbook);
@@ -36,35 +39,36 @@ pub async fn verify(job: &Job, report: &Report) -> Result<()> {
     }
     history.compared = ByPartition::default();
     history.differences = ByPartition::default();
-    let migration = Migration::new(&job.playbook, report).focused_on(job.wave.as_ref());
+    let migration = Migration::new(&job.playbook, reporter).focused_on(job.wave.as_ref());
     migration.announce();
     until_interrupted(async {
-        migration.refuse_strangers(&history).await?;
+        migration.refuse_other_clusters(&history).await?;
         if parts.iter().all(|part| history.part(part.wave.as_ref()).stop.is_none()) {
             let part = playbook.in_wave(job.wave.as_deref());
             let migration = migration.for_part(&part);
             migration.mirror().await?;
             if migration.selected_topics().await?.is_empty() {
-                return Err(migration.nothing_selected());
+                return Err(account::nothing_selected(migration.playbook));
             }
         }
-        let mut all = Checks::new(report, parts.len() * CHECKS_OF_A_PART + 1);
+        let mut all = Checks::new(reporter, parts.len() * CHECKS_OF_A_PART + 1);
         for part in &parts {
             let migration = migration.for_part(part);
             all.wave = part.wave.as_deref();
-            let offsets = async || checks::offsets(&migration, &history, CATCH_UP_TIMEOUT).await;
+            let offsets =
+                async || checks::verify_offsets(&migration, &history, CATCH_UP_TIMEOUT).await;
             all.run(&migration, "verify_offsets", "offsets", offsets).await?;
-            let groups = async || checks::groups(&migration, &history).await;
+            let groups = async || checks::verify_groups(&migration, &history).await;
             all.run(&migration, "verify_groups", "groups", groups).await?;
             all.configs_and_data(&migration, &mut history).await?;
         }
         all.wave = None;
-        let acls = async || Ok(checks::acls(&migration, &history).await?.0);
+        let acls = async || Ok(checks::verify_acls(&migration, &history).await?.0);
         all.run(&migration, "verify_acls", "ACLs", acls).await?;
 
         // Reading the records may have taken hours, so the verdict rests on a new look.
         let account = migration.account(&history, Occasion::Check).await?;
-        account.items.iter().for_each(|item| report.write_json(&Event::Accounted(item)));
+        account.items.iter().for_each(|item| reporter.write_json(&Event::Accounted(item)));
         all.show(account.open());
         all.conclude()?;
         let mut summary = account.summary(&playbook, &history);
@@ -82,7 +86,7 @@ pub async fn verify(job: &Job, report: &Report) -> Result<()> {
             let waves = some_of(back.iter().flat_map(|part| &part.wave));
             summary.message += &format!(" Rolled back, and so not compared: {waves}.");
         }
-        report.emit(Event::Summary(&summary.completed(&job.playbook, &[])));
+        reporter.emit(Event::Summary(&summary.completed(&job.playbook, &[])));
         Ok(())
     })
     .await
@@ -90,7 +94,7 @@ pub async fn verify(job: &Job, report: &Report) -> Result<()> {
 
 /// Goes on after a check that fails, so that one command shows every difference.
 pub(super) struct Checks<'a> {
-    report: &'a Report,
+    reporter: &'a Reporter,
     wave: Option<&'a str>,
     started: usize,
     of: usize,
@@ -99,9 +103,9 @@ pub(super) struct Checks<'a> {
 }
 
 impl<'a> Checks<'a> {
-    pub fn new(report: &'a Report, of: usize) -> Self {
+    pub fn new(reporter: &'a Reporter, of: usize) -> Self {
         Self {
-            report,
+            reporter,
             wave: None,
             started: 0,
             of,
@@ -116,7 +120,7 @@ impl<'a> Checks<'a> {
         migration: &Migration<'_>,
         history: &mut History,
     ) -> Result<()> {
-        let configs = async || Ok(checks::configs(migration, history).await?.0);
+        let configs = async || Ok(checks::verify_configs(migration, history).await?.0);
         self.run(migration, "verify_configs", "topic configs", configs).await?;
         let data = async || {
             let earlier = history.clone();
@@ -124,7 +128,7 @@ impl<'a> Checks<'a> {
                 history.apply(&None, entry, SystemTime::now());
                 Ok(())
             };
-            checks::records(migration, &earlier, VERIFY_DATA_TIMEOUT, keep).await
+            checks::verify_data(migration, &earlier, VERIFY_DATA_TIMEOUT, keep).await
         };
         self.run(migration, "verify_data", "records", data).await
     }
@@ -137,15 +141,16 @@ impl<'a> Checks<'a> {
         check: impl AsyncFnMut() -> Result<Verdict>,
     ) -> Result<()> {
         self.started += 1;
-        let (number, began) = (self.started, Instant::now());
-        self.report.emit(Event::StepStarted { number, of: self.of, step, wave: self.wave });
-        let outages = Outages::new(migration.playbook.patience, self.report);
+        let number = self.started;
+        let began = Instant::now();
+        self.reporter.emit(Event::StepStarted { number, of: self.of, step, wave: self.wave });
+        let outages = Outages::new(migration.playbook.patience, self.reporter);
         let Verdict { differences, outcome } = outages.repeat(check).await?;
         if differences.is_empty() {
-            self.report.step_finished(number, step, &outcome.message, began);
+            self.reporter.step_finished(number, step, &outcome.message, began);
             self.summary.add(subject, &outcome);
         } else if !self.show(differences) {
-            self.report.note("no difference besides those above");
+            self.reporter.note("no difference besides those above");
         }
         Ok(())
     }
@@ -153,7 +158,7 @@ impl<'a> Checks<'a> {
     /// Shows those that are new, and returns whether there were any.
     fn show(&mut self, mut differences: Vec<Finding>) -> bool {
         differences.retain(|difference| self.found.insert(difference.clone()));
-        self.report.findings(&differences);
+        self.reporter.findings(&differences);
         !differences.is_empty()
     }
 
@@ -161,7 +166,7 @@ impl<'a> Checks<'a> {
         if self.found.is_empty() {
             return Ok(self.summary);
         }
-        let failure = checks::differences_found(self.found.into_iter().collect());
+        let failure = account::differences_found(self.found.into_iter().collect());
         Err(Failure { findings: Vec::new(), ..failure })
     }
 }

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use ferry_wire::{Offset, TopicPartition};
 use serde::{Deserialize, Serialize};
 
-use super::reversal::{Baseline, Return, SettledPositions};
-use super::stored::{ByPartition, Number};
-use crate::failure::Finding;
+use super::offsets::{Bounds, Position, Positions};
+use super::rollback::{Baseline, Return, SettledPositions};
+use super::stored::{ByPartition, Number, Overrides};
+use crate::finding::Finding;
 use crate::playbook::Side;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -17,7 +18,8 @@ pub enum Entry {
         side: Side,
         cluster_id: String,
     },
-    /// A wave's steps run one at a time, so this and the next two are about its first unfinished one.
+    /// A wave's steps run one at a time, so this and the next two are about its first unfinished
+    /// one.
     StepStarted {
         step: String,
     },
@@ -25,8 +27,8 @@ pub enum Entry {
         message: String,
     },
     StepFinished(FinishedStep),
-    /// Written before the stop is asked for, so that a crash cannot lose what was measured.
-    /// A forced stop may have measured nothing.
+    /// It is written before the stop is asked for, so that a crash cannot lose what was measured. A
+    /// forced stop may have measured nothing.
     StopDecided {
         source: Option<Measured>,
         warnings: Vec<String>,
@@ -37,7 +39,7 @@ pub enum Entry {
     Entered {
         wave: Option<String>,
     },
-    /// Written before the cluster is changed, so that a crash cannot lose how to undo that.
+    /// It is written before the cluster is changed, so that a crash cannot lose how to undo that.
     FenceDecided {
         side: Side,
         fence: Fence,
@@ -45,14 +47,15 @@ pub enum Entry {
     /// The source's fence is gone.
     Unfenced,
     GroupsMoved(Positions),
-    /// Each topic's overrides on the destination.
+    /// It has each topic's overrides on the destination.
     ConfigsCompared(BTreeMap<String, Overrides>),
     AclsCompared(Vec<String>),
     /// A cutover was given up before its stop. Only this many of the wave's steps still count.
     WaveRewound {
         to: usize,
     },
-    /// The same, counting the steps of all waves. It is only read, from journals of the first release.
+    /// This is like `WaveRewound`, but counts the steps of all waves. It is only read, from
+    /// journals of the first release.
     Rewound {
         to: usize,
     },
@@ -63,22 +66,22 @@ pub enum Entry {
     CopyBaseline(Baseline),
     /// The destination just before this wave's promotion.
     PromotionBaseline(Baseline),
-    /// Partitions that a rollback takes up for the first time, or anew.
+    /// A rollback takes these partitions up for the first time, or anew.
     ReturnBegun(ByPartition<Return>),
-    /// Partitions whose pass has ended.
+    /// The pass over these partitions has ended.
     Returned(ByPartition<Return>),
     /// What a rollback has found or made equal.
     Settled {
         positions: SettledPositions,
         configs: BTreeMap<String, Overrides>,
     },
-    /// Written just before `StopDecided`.
+    /// It is written just before `StopDecided`.
     Agreed(Agreed),
     /// What a `verify_data` found in the partitions that it read. `None` clears an earlier one.
     RecordsDiffer(ByPartition<Option<Difference>>),
     UsersCopied {
         copied: Ledger,
-        /// Those that the destination had already, with another password, and keeps.
+        /// The destination had these already, with another password, and keeps them.
         kept: BTreeSet<String>,
     },
     QuotasCopied(Ledger),
@@ -94,7 +97,7 @@ pub enum Entry {
     Accounted {
         is_closed: bool,
     },
-    /// The same of one wave.
+    /// This is like `Accounted`, for one wave.
     WaveAccounted {
         is_closed: bool,
         proven: Vec<String>,
@@ -115,7 +118,7 @@ pub enum Entry {
     },
     /// A rollback of all waves has ended.
     AllRolledBack,
-    /// Written before a wave that was rolled back is mirrored again.
+    /// It is written before a wave that was rolled back is mirrored again.
     RestartDecided {
         /// Positions on the destination, in the offsets that their records have on the source.
         positions: Positions,
@@ -155,9 +158,9 @@ impl Approval {
 pub enum How {
     /// It was typed at the question.
     Terminal,
-    /// With `migrate approve`.
+    /// It was given with `migrate approve`.
     Approve,
-    /// By `--yes`, so nobody has read the question.
+    /// It was given by `--yes`, so nobody has read the question.
     YesFlag,
 }
 
@@ -169,7 +172,7 @@ pub type Ledger = BTreeMap<String, Option<String>>;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Agreed {
     pub topic_ids: BTreeMap<String, TopicIds>,
-    /// The values in effect.
+    /// These are the values in effect, by topic.
     pub configs: BTreeMap<String, Overrides>,
 }
 
@@ -199,25 +202,23 @@ pub struct Difference {
 }
 
 impl Difference {
-    pub fn finding(&self, place: &TopicPartition) -> Finding {
+    pub fn finding(&self, partition: &TopicPartition) -> Finding {
         Finding {
             message: self.message.clone(),
             offset: self.offset,
-            ..Finding::of_partition(place, "")
+            ..Finding::of_partition(partition, "")
         }
     }
 }
 
-pub type Overrides = BTreeMap<String, String>;
-
 /// What a fence has changed. It is empty if it only watched.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fence {
-    /// Topics that were given an ACL which denies everyone to write.
+    /// These topics were given an ACL that denies everyone to write.
     pub denied: BTreeSet<String>,
-    /// Those that were open to all for want of any ACL, and were given one that keeps them so.
+    /// These topics were open to all for want of any ACL, and were given one that keeps them so.
     pub kept_open: BTreeSet<String>,
-    /// Topics that were given a size limit, with all their overrides before that.
+    /// These topics were given a size limit. Each has all the overrides that it had before that.
     pub limited: BTreeMap<String, Overrides>,
 }
 
@@ -263,44 +264,6 @@ impl Outcome {
     }
 }
 
-/// A partition's offsets on one cluster.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bounds {
-    #[serde(with = "Number")]
-    pub start: Offset,
-    /// Below `end` while a transaction is open.
-    #[serde(with = "Number")]
-    pub stable: Offset,
-    /// The high watermark: as far as consumers, and the mirror, can read.
-    #[serde(with = "Number")]
-    pub end: Offset,
-    /// Past `end` while the leader has records that its followers lack.
-    #[serde(with = "Number")]
-    pub written: Offset,
-}
-
-/// A group's committed offset in one partition.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Position(#[serde(with = "Number")] pub Offset);
-
-/// By group.
-pub type Positions = BTreeMap<String, ByPartition<Position>>;
-
-pub fn position(positions: &Positions, group: &str, place: &TopicPartition) -> Option<Offset> {
-    Some(positions.get(group)?.get(place)?.0)
-}
-
-/// The positions in `now` that `then` does not have.
-pub fn commits_since<'a>(
-    then: &Positions,
-    now: &'a Positions,
-) -> impl Iterator<Item = (&'a str, &'a TopicPartition, Offset)> {
-    let each = now.iter().flat_map(|(group, offsets)| {
-        offsets.iter().map(move |(place, position)| (group.as_str(), place, position.0))
-    });
-    each.filter(|(group, place, offset)| position(then, group, place) != Some(*offset))
-}
-
 /// The source at the moment of the decision to stop.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Measured {
@@ -321,7 +284,7 @@ pub struct Stop {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cut {
-    /// Absent if the source could not be asked.
+    /// It is `None` if the source could not be asked.
     pub source: Option<Bounds>,
     /// Where the copy ends. The stop's markers and the destination's own records lie from here.
     #[serde(with = "Number")]
@@ -342,16 +305,16 @@ pub struct Compared {
     #[serde(with = "Number")]
     pub next: Offset,
     pub equal: u64,
-    /// Records that only one side of a compacted topic still has.
+    /// Only one side of a compacted topic still has this many records.
     pub compacted: u64,
-    /// Offsets that only one side still has, since the other has moved its log start.
+    /// Only one side still has this many offsets, since the other has moved its log start.
     pub expired: u64,
     /// Below this, both sides agree on which records are committed.
     #[serde(with = "Number")]
     pub committed_next: Offset,
     /// Some offset held no record, so the partition may have transactions.
     pub has_gaps: bool,
-    /// Of all the equal records, in order.
+    /// It is the hash of all the equal records, in order.
     pub digest: u64,
     /// The last equal record's offset and hash, which show whether the logs are still the same.
     pub anchor: Option<(i64, u64)>,

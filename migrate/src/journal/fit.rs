@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use super::Journal;
+use super::entry::Entry;
 use super::history::History;
 use super::progress::Done;
-use super::{Entry, Journal};
 use crate::failure::{self, Failure};
 use crate::playbook::{Mistake, Playbook, Step};
 
@@ -43,7 +44,7 @@ impl History {
         self.check_topics(playbook, |wave| self.part(Some(wave)).is_under_way())
     }
 
-    /// The same of one wave, or of the steps outside all. Other runs may have a newer playbook.
+    /// Checks just one wave, or the steps outside all. Other runs may have a newer playbook.
     pub fn check_part(&self, wave: Option<&String>, playbook: &Playbook) -> Result<(), Mistake> {
         self.check_steps(wave, playbook)?;
         match wave.filter(|_| self.part(wave).is_under_way()) {
@@ -53,7 +54,8 @@ impl History {
     }
 
     fn check_steps(&self, wave: Option<&String>, playbook: &Playbook) -> Result<(), Mistake> {
-        let (cutover, last_line) = (self.part(wave), playbook.steps.last().map_or(1, |it| it.line));
+        let cutover = self.part(wave);
+        let last_line = playbook.steps.last().map_or(1, |it| it.line);
         let kept = &cutover.progress.finished[..self.steps_kept(wave, playbook)];
         let is_needed = !kept.is_empty() || cutover.is_under_way() || cutover.is_rolling_back();
         if let Some(name) = wave.filter(|it| is_needed && playbook.wave_named(it).is_none()) {
@@ -62,12 +64,12 @@ impl History {
         }
         let mut steps = playbook.steps_of(wave.map(String::as_str));
         let mut former = None;
-        for (place, done) in kept.iter().enumerate() {
+        for (index, done) in kept.iter().enumerate() {
             let was = &done.step;
             let Some(step) = steps.next() else {
                 let of = wave.map(|it| format!(" of wave {it}")).unwrap_or_default();
                 let problem =
-                    format!("step {}{of} (`{was}`) has run, but is no longer here", place + 1);
+                    format!("step {}{of} (`{was}`) has run, but is no longer here", index + 1);
                 return Err(Mistake::new(last_line, problem, REMEDY));
             };
             if step.fingerprint == done.fingerprint {
@@ -120,7 +122,8 @@ impl History {
             cutover.stop.is_some() || cutover.restarts > 0
         };
         for (topic, then) in &self.assigned {
-            let (then, now) = (then.as_ref(), written.wave_of(topic).map(|wave| &wave.name));
+            let then = then.as_ref();
+            let now = written.wave_of(topic).map(|wave| &wave.name);
             if then == now || then.is_some_and(is_cut) {
                 continue;
             }

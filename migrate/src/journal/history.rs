@@ -5,13 +5,13 @@ use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use super::entry::{
-    Agreed, Approval, Compared, Difference, Fence, Ledger, Measured, Outcome, Overrides, Position,
-    Positions, Stop,
+    Agreed, Approval, Compared, Difference, Fence, Ledger, Measured, Outcome, Stop,
 };
-use super::progress::{Attempt, Done, Progress};
-use super::reversal::{Baseline, Returned};
-use super::stored::ByPartition;
-use crate::playbook::{Playbook, Side, Step};
+use super::offsets::{Position, Positions};
+use super::progress::{Attempt, Done, StepProgress};
+use super::rollback::{Baseline, Returned};
+use super::stored::{ByPartition, Overrides};
+use crate::playbook::{Playbook, Side, Step, covers};
 
 /// The latest account of one wave.
 #[derive(Debug, Clone, PartialEq)]
@@ -38,7 +38,7 @@ pub struct FormerBaseline {
 /// How far one wave has come. The steps outside all waves count as one more, with no name.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Cutover {
-    pub progress: Progress,
+    pub progress: StepProgress,
     pub account: Option<WaveAccount>,
     pub moved_groups: Positions,
     /// The destination's positions of the moved groups that a rollback has taken back.
@@ -52,18 +52,18 @@ pub struct Cutover {
     pub stop: Option<Stop>,
     /// When the cuts were written down.
     pub stopped_at: Option<SystemTime>,
-    /// Set once a rollback past the stop has begun.
+    /// It is set once a rollback past the stop has begun.
     pub destination_fence: Option<Fence>,
     pub copy_back_from: Option<ByPartition<Position>>,
     pub rolled_back: Option<Outcome>,
-    /// Set once its return to mirroring has begun, with the positions that this commits.
+    /// It is set once the return to mirroring has begun, and holds the positions that this commits.
     pub restart: Option<Positions>,
     /// How often it has been rolled back and mirrored again.
     pub restarts: u32,
 }
 
 impl Cutover {
-    /// Its stop, unless that has been rolled back.
+    /// Returns its stop, unless that has been rolled back.
     pub fn promotion(&self) -> Option<&Stop> {
         self.stop.as_ref().filter(|_| self.rolled_back.is_none())
     }
@@ -113,7 +113,7 @@ pub struct History {
     pub approvals: Vec<Approved>,
     /// The one that [`Self::cutover`] speaks of.
     pub wave: Option<String>,
-    /// By wave.
+    /// It has an entry for each wave that the journal names.
     pub(super) cutovers: BTreeMap<Option<String>, Cutover>,
     /// How many steps have ever finished.
     pub(super) sequence: usize,
@@ -134,9 +134,17 @@ impl History {
         self.cutover_of(wave).unwrap_or(&UNTOUCHED)
     }
 
-    /// Each wave that the journal knows, whether or not the playbook still does.
+    /// Returns each wave that the journal knows, whether or not the playbook still does.
     pub fn parts(&self) -> impl Iterator<Item = (&Option<String>, &Cutover)> {
         self.cutovers.iter()
+    }
+
+    /// Returns only the `chosen` wave, or all if none is chosen.
+    pub fn parts_in(
+        &self,
+        chosen: Option<&String>,
+    ) -> impl Iterator<Item = (&Option<String>, &Cutover)> {
+        self.parts().filter(move |(wave, _)| covers(chosen, wave.as_ref()))
     }
 
     pub fn cutovers(&self) -> impl Iterator<Item = &Cutover> {
@@ -144,20 +152,20 @@ impl History {
     }
 
     pub fn done(&self, step: &Step) -> Option<&Done> {
-        self.part(step.wave.as_ref()).progress.finished.get(step.place)
+        self.part(step.wave.as_ref()).progress.finished.get(step.index)
     }
 
     /// The latest try at this step, if it is the next of its wave.
     pub fn attempt_at(&self, step: &Step) -> Option<&Attempt> {
         let progress = &self.part(step.wave.as_ref()).progress;
         let attempt = progress.attempt.as_ref();
-        attempt.filter(|it| step.place == progress.finished.len() && it.step == step.name)
+        attempt.filter(|it| step.index == progress.finished.len() && it.step == step.name)
     }
 
     /// Why this step failed, even if its pause was then called off.
     pub fn failure_at(&self, step: &Step) -> Option<&str> {
-        let (place, message) = self.part(step.wave.as_ref()).progress.failed.as_ref()?;
-        (*place == step.place).then_some(message)
+        let (index, message) = self.part(step.wave.as_ref()).progress.failed.as_ref()?;
+        (*index == step.index).then_some(message)
     }
 
     /// How many of a wave's steps a run would not do again.
@@ -167,12 +175,12 @@ impl History {
             return progress.finished.len();
         }
         let start = progress.finished.iter().rposition(|done| done.step == "discover_topics");
-        start.filter(|_| wave.is_none()).map_or(0, |place| place + 1)
+        start.filter(|_| wave.is_none()).map_or(0, |index| index + 1)
     }
 
     /// Whether a run would do this step.
     pub fn is_left(&self, step: &Step, playbook: &Playbook) -> bool {
-        step.place >= self.steps_kept(step.wave.as_ref(), playbook)
+        step.index >= self.steps_kept(step.wave.as_ref(), playbook)
     }
 
     /// The whole playbook, in which a wave that has begun keeps its topics, and one that has been
@@ -182,7 +190,7 @@ impl History {
         playbook.with_topics_kept(self.topics_under_way().chain(self.topics_cut()), is_cut)
     }
 
-    /// Each topic of a wave that is under way, with that wave.
+    /// Returns each topic of a wave that is under way, with that wave.
     pub fn topics_under_way(&self) -> impl Iterator<Item = (&str, &str)> {
         let waves = self.parts().filter(|(_, it)| it.is_under_way());
         let waves: BTreeSet<_> = waves.filter_map(|(wave, _)| wave.as_deref()).collect();
@@ -190,12 +198,12 @@ impl History {
         assigned.filter_map(move |(topic, wave)| Some((&**topic, *waves.get(wave.as_deref()?)?)))
     }
 
-    /// Each topic of a wave that stands promoted, with that wave.
+    /// Returns each topic of a wave that stands promoted, with that wave.
     pub(super) fn topics_cut(&self) -> impl Iterator<Item = (&str, &str)> {
         let cut = self.parts().filter_map(|(wave, it)| Some((wave.as_deref()?, it.promotion()?)));
         cut.flat_map(|(wave, stop)| {
-            let firsts = stop.cuts.keys().filter(|place| place.partition == 0);
-            firsts.map(move |place| (&*place.topic, wave))
+            let firsts = stop.cuts.keys().filter(|partition| partition.partition == 0);
+            firsts.map(move |partition| (&*partition.topic, wave))
         })
     }
 
@@ -205,7 +213,10 @@ impl History {
         let cut = cutover.stop.iter().flat_map(|stop| stop.cuts.keys());
         let returned = self.returned.partitions.iter().filter(|(_, back)| back.wave == *wave);
         let fenced = cutover.destination_fence.iter().flat_map(Fence::topics);
-        cut.chain(returned.map(|(place, _)| place)).map(|it| &*it.topic).chain(fenced).collect()
+        cut.chain(returned.map(|(partition, _)| partition))
+            .map(|it| &*it.topic)
+            .chain(fenced)
+            .collect()
     }
 
     /// The topics that have gone back to the source, and are not mirrored again yet.
@@ -230,7 +241,7 @@ impl History {
         when("pause_mirror") > when("resume_mirror")
     }
 
-    /// Of every wave that has been stopped, also if it was then rolled back.
+    /// Returns the stop of every wave that has been stopped, also if it was then rolled back.
     pub fn stops(&self) -> impl Iterator<Item = &Stop> {
         self.cutovers().flat_map(|cutover| &cutover.stop)
     }

@@ -21,8 +21,8 @@ const TURN_PATIENCE: Duration = Duration::from_secs(5 * 60);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Debug, Clone, Copy)]
-pub enum Scope<'a> {
-    /// A command without `--wave`.
+pub enum LockScope<'a> {
+    /// A command without `--wave` is at work.
     Whole,
     /// The steps outside all waves.
     Shared,
@@ -35,11 +35,11 @@ pub enum Scope<'a> {
 pub enum Turn {
     /// The mirror's settings, and which topics it copies.
     Mirror,
-    /// Users and quotas.
+    /// The users and the quotas are changed in one turn.
     Identity,
 }
 
-impl Scope<'_> {
+impl LockScope<'_> {
     fn path(self, folder: &Path) -> PathBuf {
         let name = match self {
             Self::Whole => return folder.join("lock"),
@@ -59,17 +59,22 @@ pub struct Lock {
 
 impl Lock {
     /// Fails if another process has it.
-    pub async fn take(folder: &Path, scope: Scope<'_>) -> Result<Self> {
-        let patience = if matches!(scope, Scope::Turn(_)) { TURN_PATIENCE } else { PATIENCE };
+    pub async fn take(folder: &Path, scope: LockScope<'_>) -> Result<Self> {
+        let patience = if matches!(scope, LockScope::Turn(_)) { TURN_PATIENCE } else { PATIENCE };
         match Self::wait(folder, scope, patience).await? {
             Some(lock) => Ok(lock),
             None => Err(Self::refusal(folder, scope)),
         }
     }
 
-    /// `None` if another process still has it after `patience`.
-    pub async fn wait(folder: &Path, scope: Scope<'_>, patience: Duration) -> Result<Option<Self>> {
-        let (path, began) = (scope.path(folder), Instant::now());
+    /// Returns `None` if another process still has it after `patience`.
+    pub async fn wait(
+        folder: &Path,
+        scope: LockScope<'_>,
+        patience: Duration,
+    ) -> Result<Option<Self>> {
+        let path = scope.path(folder);
+        let began = Instant::now();
         let cannot_write = |error| cannot_use(folder, error);
         fs::create_dir_all(folder.join(FOLDER)).map_err(cannot_write)?;
         let mut file =
@@ -88,11 +93,13 @@ impl Lock {
         Ok(Some(Self { _file: file }))
     }
 
-    pub fn refusal(folder: &Path, scope: Scope<'_>) -> Failure {
+    pub fn refusal(folder: &Path, scope: LockScope<'_>) -> Failure {
         let holder = fs::read_to_string(scope.path(folder)).unwrap_or_default();
         let message = match scope {
-            Scope::Wave(name) => format!("another run of wave {name} is under way ({holder})"),
-            Scope::Turn(_) => format!("another run of this migration does not go on ({holder})"),
+            LockScope::Wave(name) => format!("another run of wave {name} is under way ({holder})"),
+            LockScope::Turn(_) => {
+                format!("another run of this migration does not go on ({holder})")
+            }
             _ => format!("another run of this migration is under way ({holder})"),
         };
         Failure::unfinished(message)
@@ -108,7 +115,7 @@ impl Lock {
 /// What processes are at work on now, this one included.
 #[derive(Debug, Clone, Default)]
 pub struct Running {
-    /// A command without `--wave`.
+    /// A command without `--wave` is at work.
     pub whole: bool,
     pub shared: bool,
     pub waves: BTreeSet<String>,
@@ -122,8 +129,8 @@ impl Running {
             Lock::is_held(&file.path()).then_some(name)
         });
         Self {
-            whole: Lock::is_held(&Scope::Whole.path(folder)),
-            shared: Lock::is_held(&Scope::Shared.path(folder)),
+            whole: Lock::is_held(&LockScope::Whole.path(folder)),
+            shared: Lock::is_held(&LockScope::Shared.path(folder)),
             waves: waves.collect(),
         }
     }
@@ -145,8 +152,9 @@ mod tests {
     #[tokio::test]
     async fn each_wave_has_one_run_at_a_time() {
         let folder = tempfile::tempdir().unwrap();
-        let take = |wave| Lock::take(folder.path(), Scope::Wave(wave));
-        let (first, _second) = (take("a").await.unwrap(), take("b").await.unwrap());
+        let take = |wave| Lock::take(folder.path(), LockScope::Wave(wave));
+        let first = take("a").await.unwrap();
+        let _second = take("b").await.unwrap();
         assert_eq!(Vec::from_iter(Running::look(folder.path()).waves), ["a", "b"]);
         assert!(take("a").await.unwrap_err().message.contains("another run of wave a"));
         drop(first);

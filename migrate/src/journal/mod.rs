@@ -7,12 +7,14 @@ mod entry;
 mod fit;
 mod history;
 mod lock;
+mod offsets;
 mod progress;
 mod reader;
 mod replay;
-mod reversal;
+mod rollback;
 mod stored;
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -21,15 +23,18 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::{Failure, Result};
+use crate::playbook::Side;
+
 pub use entry::{
-    Agreed, Approval, Bounds, Compared, Cut, Difference, Entry, Fence, FinishedStep, How, Ledger,
-    Measured, Outcome, Overrides, Position, Positions, Stop, TopicIds, commits_since, position,
+    Agreed, Approval, Compared, Cut, Difference, Entry, Fence, FinishedStep, How, Ledger, Measured,
+    Outcome, Stop, TopicIds,
 };
 pub use history::{Approved, Cutover, History};
-pub use lock::{Lock, Running, Scope, Turn};
-pub use reader::Reader;
-pub use reversal::{Baseline, Origin, Return, Run, Settled, SettledPositions, Span};
-pub use stored::ByPartition;
+pub use lock::{Lock, LockScope, Running, Turn};
+pub use offsets::{Bounds, Position, Positions, commits_since, position};
+pub use reader::JournalReader;
+pub use rollback::{Baseline, OffsetRun, Origin, Return, Settled, SettledPositions, Span};
+pub use stored::{ByPartition, Overrides};
 
 const FORMAT: u32 = 1;
 pub const JOURNAL_FILE: &str = "journal.jsonl";
@@ -54,12 +59,12 @@ struct Line<E> {
 pub struct Journal {
     folder: PathBuf,
     file: File,
-    reader: Reader,
+    reader: JournalReader,
 }
 
 impl Journal {
     pub fn open(folder: &Path, name: &str) -> Result<Self> {
-        let reader = Reader::new(folder, name);
+        let reader = JournalReader::new(folder, name);
         let cannot_write = |error| cannot_use(folder, error);
         fs::create_dir_all(folder).map_err(cannot_write)?;
         let file = OpenOptions::new().create(true).read(true).append(true).open(&reader.path);
@@ -85,7 +90,7 @@ impl Journal {
 
     /// Reads a journal without changing or locking anything. No journal is an empty history.
     pub fn read(folder: &Path, name: &str) -> Result<History> {
-        let mut reader = Reader::new(folder, name);
+        let mut reader = JournalReader::new(folder, name);
         reader.refresh()?;
         Ok(reader.history)
     }
@@ -105,7 +110,7 @@ impl Journal {
 
     /// Waits for this process's turn, and then takes in what the others did in theirs.
     pub async fn turn(&mut self, turn: Turn) -> Result<Lock> {
-        let lock = Lock::take(&self.folder, Scope::Turn(turn)).await?;
+        let lock = Lock::take(&self.folder, LockScope::Turn(turn)).await?;
         self.refresh().map(|()| lock)
     }
 
@@ -122,7 +127,8 @@ impl Journal {
     pub fn decide(&mut self, decide: impl FnOnce(&History) -> Result<Option<Entry>>) -> Result<()> {
         self.exclusively(|journal| {
             let Some(entry) = decide(journal.history())? else { return Ok(()) };
-            let (now, wave) = (SystemTime::now(), journal.history().wave.clone());
+            let now = SystemTime::now();
+            let wave = journal.history().wave.clone();
             let time = humantime::format_rfc3339_millis(now).to_string();
             if journal.reader.wave != wave {
                 let entry = Entry::Entered { wave: wave.clone() };
@@ -185,6 +191,16 @@ impl Journal {
             .map_err(|error| cannot_use(&self.reader.path, error))?;
         self.reader.length += line.len() as u64;
         self.reader.lines += 1;
+        Ok(())
+    }
+
+    /// Records the id of each cluster that the journal does not know yet.
+    pub fn pin(&mut self, ids: BTreeMap<Side, String>) -> Result<()> {
+        for (side, cluster_id) in ids {
+            if !self.history().cluster_ids.contains_key(&side) {
+                self.record(Entry::Pinned { side, cluster_id })?;
+            }
+        }
         Ok(())
     }
 }

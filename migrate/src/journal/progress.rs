@@ -8,7 +8,7 @@ use super::entry::{Approval, FinishedStep};
 #[derive(Debug, Clone, PartialEq)]
 pub struct Attempt {
     pub step: String,
-    /// Counts from 1.
+    /// It counts from 1.
     pub number: u32,
     /// When the first attempt began.
     pub began: SystemTime,
@@ -43,17 +43,17 @@ impl Deref for Done {
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Progress {
+pub struct StepProgress {
     pub finished: Vec<Done>,
     /// The latest try at the first unfinished step.
     pub attempt: Option<Attempt>,
-    /// The place and message of the step that failed last, even if its pause was then called off.
+    /// The index and message of the step that failed last, even if its pause was then called off.
     pub failed: Option<(usize, String)>,
     /// It was rolled back before its promotion, and no step has begun since.
     pub is_called_off: bool,
 }
 
-impl Progress {
+impl StepProgress {
     pub fn has_begun(&self) -> bool {
         !self.finished.is_empty() || self.attempt.is_some()
     }

@@ -4,7 +4,9 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use super::{Entry, FORMAT, Header, History, JOURNAL_FILE, Line, cannot_use};
+use super::entry::Entry;
+use super::history::History;
+use super::{FORMAT, Header, JOURNAL_FILE, Line, cannot_use};
 use crate::failure::{Failure, Result};
 
 /// The largest entry is a stop's: about 30 bytes for each position of each group.
@@ -12,7 +14,7 @@ const MAX_LINE_BYTES: u64 = 1 << 30;
 
 /// Follows a journal as it grows. It changes and locks nothing.
 #[derive(Debug)]
-pub struct Reader {
+pub struct JournalReader {
     pub(super) path: PathBuf,
     name: String,
     /// Where the last whole line ends.
@@ -23,9 +25,10 @@ pub struct Reader {
     pub history: History,
 }
 
-impl Reader {
+impl JournalReader {
     pub fn new(folder: &Path, name: &str) -> Self {
-        let (path, name) = (folder.join(JOURNAL_FILE), name.to_owned());
+        let path = folder.join(JOURNAL_FILE);
+        let name = name.to_owned();
         Self { path, name, length: 0, lines: 0, wave: None, history: History::default() }
     }
 
@@ -42,7 +45,8 @@ impl Reader {
     pub(super) fn read_on(&mut self, mut file: &File) -> Result<()> {
         let path = &self.path;
         file.seek(SeekFrom::Start(self.length)).map_err(|error| cannot_use(path, error))?;
-        let (mut reader, mut line) = (BufReader::new(file), Vec::new());
+        let mut reader = BufReader::new(file);
+        let mut line = Vec::new();
         loop {
             line.clear();
             let read = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);

@@ -46,8 +46,9 @@ impl History {
                 cutover.stopped_at = Some(time);
             }
             Entry::RecordsDiffer(found) => {
-                self.differences.0.retain(|place, _| !found.contains_key(place));
-                let found = found.0.into_iter().filter_map(|(place, it)| Some((place, it?)));
+                self.differences.0.retain(|partition, _| !found.contains_key(partition));
+                let found =
+                    found.0.into_iter().filter_map(|(partition, it)| Some((partition, it?)));
                 self.differences.0.extend(found);
             }
             Entry::UsersCopied { copied, kept } => {
@@ -61,10 +62,10 @@ impl History {
                 }
             }
             Entry::CopiesSeen(marks) => {
-                for (place, mark) in marks.0 {
-                    let earlier = self.copies.0.insert(place.clone(), mark.clone());
+                for (partition, mark) in marks.0 {
+                    let earlier = self.copies.0.insert(partition.clone(), mark.clone());
                     if earlier.is_some_and(|it| it != mark) {
-                        self.compared.0.remove(&place);
+                        self.compared.0.remove(&partition);
                     }
                 }
             }
@@ -92,7 +93,7 @@ impl History {
             Entry::ReturnBegun(partitions) => self.returned.begin(partitions),
             Entry::Returned(partitions) => {
                 if let Some(bases) = &mut cutover.copy_back_from {
-                    bases.0.retain(|place, _| !partitions.contains_key(place));
+                    bases.0.retain(|partition, _| !partitions.contains_key(partition));
                 }
                 self.returned.partitions.0.extend(partitions.0);
             }
@@ -128,7 +129,7 @@ impl History {
     fn restart(&mut self, wave: &Option<String>, to: usize) {
         let topics: BTreeSet<_> = self.topics_of(wave).into_iter().map(str::to_owned).collect();
         fn forget<T>(values: &mut ByPartition<T>, topics: &BTreeSet<String>) {
-            values.0.retain(|place, _| !topics.contains(&*place.topic));
+            values.0.retain(|partition, _| !topics.contains(&*partition.topic));
         }
         forget(&mut self.compared, &topics);
         forget(&mut self.late_writes, &topics);

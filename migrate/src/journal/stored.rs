@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ferry_wire::{Offset, TopicPartition};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// For `#[serde(with = "Number")]`.
+/// It lets `#[serde(with = "Number")]` write an offset as a plain number.
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Offset")]
 pub struct Number(pub i64);
@@ -37,8 +37,8 @@ impl<T> FromIterator<(TopicPartition, T)> for ByPartition<T> {
 impl<T: Serialize> Serialize for ByPartition<T> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         let mut topics = BTreeMap::<&str, BTreeMap<i32, &T>>::new();
-        for (place, value) in &self.0 {
-            topics.entry(&place.topic).or_default().insert(place.partition, value);
+        for (partition, value) in &self.0 {
+            topics.entry(&partition.topic).or_default().insert(partition.partition, value);
         }
         topics.serialize(out)
     }
@@ -55,3 +55,5 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for ByPartition<T> {
         Ok(Self(values))
     }
 }
+
+pub type Overrides = BTreeMap<String, String>;

@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use super::field::Field;
 use super::mistake::Mistake;
-use crate::code::Code;
 
 /// Pairs of a code and a subject.
 #[derive(Debug, Clone, Default)]
-pub struct Accept(Arc<BTreeSet<(Code, String)>>);
+pub struct Accept(Arc<BTreeSet<(&'static str, String)>>);
 
 impl Accept {
     pub(super) fn read(list: Field<'_>) -> Result<Self, Mistake> {
@@ -17,19 +16,14 @@ impl Accept {
         Ok(Self(Arc::new(entries.collect::<Result<_, _>>()?)))
     }
 
-    pub fn has(&self, code: Code, subject: &str) -> bool {
+    pub fn has(&self, code: &'static str, subject: &str) -> bool {
         self.0.contains(&(code, subject.to_owned()))
     }
 }
 
-fn read_entry(entry: Field<'_>) -> Result<(Code, String), Mistake> {
+fn read_entry(entry: Field<'_>) -> Result<(&'static str, String), Mistake> {
     let keys = entry.keys(&["code", "subject"])?;
-    let field = keys.required("code", "written_after_cut")?;
-    let name = field.text()?;
-    let code = Code::OPEN.iter().find(|code| code.name() == name).ok_or_else(|| {
-        let known: Vec<_> = Code::OPEN.iter().map(|code| code.name()).collect();
-        Mistake::unknown(field.line(), "finding", &name, "", &known)
-    })?;
+    let code = keys.required("code", "written_after_cut")?.code(&entry.codes.in_accept)?;
     // A group's name may hold `${`, so a subject is taken as it was typed.
-    Ok((*code, keys.required("subject", "\"orders:0\"")?.verbatim()?.to_owned()))
+    Ok((code, keys.required("subject", "\"orders:0\"")?.verbatim()?.to_owned()))
 }

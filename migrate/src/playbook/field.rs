@@ -2,14 +2,23 @@
 
 use std::time::Duration;
 
-use super::mistake::{Mistake, shortened};
-use super::yaml::{Entry, Node, Value};
+use bytesize::ByteSize;
 
-/// Above any real wait, and far below what would overflow a deadline.
+use super::mistake::{Mistake, shortened};
+use super::yaml::{MapEntry, Node, Value};
+
+/// This is above any real wait, and far below what would overflow a deadline.
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 /// Looks a variable up.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// The codes of findings that a playbook may name.
+#[derive(Default)]
+pub struct KnownCodes {
+    pub in_accept: Vec<&'static str>,
+    pub in_ignore: Vec<&'static str>,
+}
 
 /// A node, and the name by which messages call it.
 #[derive(Clone, Copy)]
@@ -17,6 +26,7 @@ pub struct Field<'a> {
     pub name: &'a str,
     pub node: &'a Node,
     pub environment: Environment<'a>,
+    pub codes: &'a KnownCodes,
 }
 
 impl<'a> Field<'a> {
@@ -28,7 +38,7 @@ impl<'a> Field<'a> {
         Mistake::new(self.line(), problem, remedy)
     }
 
-    pub fn child(self, entry: &'a Entry) -> Self {
+    pub fn child(self, entry: &'a MapEntry) -> Self {
         Self { name: &entry.key, node: &entry.node, ..self }
     }
 
@@ -50,7 +60,7 @@ impl<'a> Field<'a> {
         self.expand(self.verbatim()?)
     }
 
-    /// For settings, where nothing is a value too.
+    /// Reads a setting, for which an empty text is a value too.
     pub fn text_or_nothing(self) -> Result<String, Mistake> {
         match &self.node.value {
             Value::Text(text) => self.expand(text),
@@ -76,7 +86,7 @@ impl<'a> Field<'a> {
     pub fn duration(self) -> Result<Duration, Mistake> {
         const REMEDY: &str = "Write a number and a unit, like 500ms, 30s, 5m or 6h.";
         let text = self.text()?;
-        // In lower case, since `5M` means five minutes to everyone but the parser.
+        // The text is made lower case, since `5M` means five minutes to everyone but the parser.
         match humantime::parse_duration(&text.to_lowercase()) {
             Ok(duration) if duration <= MAX_DURATION => Ok(duration),
             Ok(_) => Err(self.not_a(&text, "a duration of at most a year", REMEDY)),
@@ -84,7 +94,7 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// A list's items. One value alone is a list of one.
+    /// Returns a list's items. One value alone is a list of one.
     pub fn items(self) -> Result<Vec<Self>, Mistake> {
         match &self.node.value {
             Value::Empty => Ok(Vec::new()),
@@ -98,7 +108,7 @@ impl<'a> Field<'a> {
     }
 
     /// A map's entries, whatever their keys.
-    pub fn entries(self, example: &str) -> Result<&'a [Entry], Mistake> {
+    pub fn entries(self, example: &str) -> Result<&'a [MapEntry], Mistake> {
         match &self.node.value {
             Value::Empty => Ok(&[]),
             Value::Map(entries) => Ok(entries),
@@ -110,14 +120,14 @@ impl<'a> Field<'a> {
     }
 
     /// A map whose keys must be among `known`.
-    pub fn keys(self, known: &[&str]) -> Result<Keys<'a>, Mistake> {
+    pub fn keys(self, known: &[&str]) -> Result<CheckedMap<'a>, Mistake> {
         let entries = self.entries(known.first().unwrap_or(&"key"))?;
-        let Some(stranger) = entries.iter().find(|entry| !known.contains(&entry.key.as_str()))
+        let Some(unknown) = entries.iter().find(|entry| !known.contains(&entry.key.as_str()))
         else {
-            return Ok(Keys { map: self, entries });
+            return Ok(CheckedMap { map: self, entries });
         };
-        let place = format!(" in `{}`", self.name);
-        Err(Mistake::unknown(stranger.line, "key", &stranger.key, &place, known))
+        let within = format!(" in `{}`", self.name);
+        Err(Mistake::unknown(unknown.line, "key", &unknown.key, &within, known))
     }
 
     fn not_a(self, text: &str, kind: &str, remedy: &str) -> Mistake {
@@ -161,15 +171,22 @@ impl<'a> Field<'a> {
             format!("Run `export {name}=...` first, or write the value here."),
         ))
     }
+
+    /// Reads a finding's code, which must be one of `known`.
+    pub fn code(self, known: &[&'static str]) -> Result<&'static str, Mistake> {
+        let name = self.text()?;
+        let code = known.iter().copied().find(|code| *code == name);
+        code.ok_or_else(|| Mistake::unknown(self.line(), "finding", &name, "", known))
+    }
 }
 
 /// A map whose keys have been checked.
-pub struct Keys<'a> {
+pub struct CheckedMap<'a> {
     map: Field<'a>,
-    entries: &'a [Entry],
+    entries: &'a [MapEntry],
 }
 
-impl<'a> Keys<'a> {
+impl<'a> CheckedMap<'a> {
     pub fn get(&self, key: &str) -> Option<Field<'a>> {
         self.entries.iter().find(|entry| entry.key == key).map(|entry| self.map.child(entry))
     }
@@ -188,5 +205,25 @@ impl<'a> Keys<'a> {
         read: impl FnOnce(Field<'a>) -> Result<T, Mistake>,
     ) -> Result<T, Mistake> {
         self.get(key).map_or(Ok(default), read)
+    }
+}
+
+/// Reads a size like `500kB`, `1.5 GiB` or `1000`. Zero is refused.
+pub fn parse_bytes(text: &str) -> Option<u64> {
+    let size: ByteSize = text.trim().replace('_', "").parse().ok()?;
+    Some(size.as_u64()).filter(|size| (1..ByteSize::eb(1).as_u64()).contains(size))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_is_in_bytes_and_above_zero() {
+        let sizes = ["1.5 KiB", "50MB", "9", "1_000 kb"].map(parse_bytes);
+        assert_eq!(sizes, [1_536, 50_000_000, 9, 1_000_000].map(Some));
+        for text in ["0", "-1", "5Mbps", "5Mbit", "1,5MB", "inf", "", "99999999999999999999GB"] {
+            assert_eq!(parse_bytes(text), None, "{text}");
+        }
     }
 }

@@ -8,18 +8,18 @@ use ferry_mirror::{FilterError, MAX_PATTERNS, NameFilter, Patterns};
 use super::field::Field;
 use super::mistake::Mistake;
 use super::owners::Owners;
-use super::step::Names;
 use super::yaml::Value;
 
 /// It holds the mirror's own filter, so that both always choose the same names.
 #[derive(Debug, Clone)]
 pub struct Filter {
-    /// Patterns joined by commas, as the mirror takes them.
+    /// The patterns are joined by commas, as the mirror takes them.
     pub include: Arc<str>,
     pub exclude: Arc<str>,
-    /// These patterns alone. A wave gets fewer topics than they match, so ask [`Self::matches`].
+    /// These are the patterns alone. A wave gets fewer topics than they match, so ask
+    /// [`Self::matches`].
     pub patterns: Arc<NameFilter>,
-    /// For a wave's topics: who gets which topic, and this wave's place.
+    /// A wave's filter knows who gets which topic, and this wave's index.
     share: Option<(Arc<Owners>, usize)>,
 }
 
@@ -55,7 +55,7 @@ impl Filter {
 
     pub fn matches(&self, name: &str) -> bool {
         match &self.share {
-            Some((owners, place)) => owners.of(name) == Some(*place),
+            Some((owners, index)) => owners.of(name) == Some(*index),
             None => self.patterns.matches(name),
         }
     }
@@ -83,8 +83,8 @@ impl Filter {
         Ok(Self { include: include.into(), patterns, ..self.clone() })
     }
 
-    pub(super) fn shared_out(&self, owners: &Arc<Owners>, place: usize) -> Self {
-        Self { share: Some((owners.clone(), place)), ..self.clone() }
+    pub(super) fn shared_out(&self, owners: &Arc<Owners>, index: usize) -> Self {
+        Self { share: Some((owners.clone(), index)), ..self.clone() }
     }
 
     fn compile(include: &str, exclude: &str, compile: Compile) -> Result<Self, FilterError> {
@@ -114,7 +114,7 @@ impl fmt::Display for Filter {
     }
 }
 
-/// Patterns that match just these topics.
+/// Returns patterns that match just these topics.
 pub fn list_of_names<'a>(topics: impl IntoIterator<Item = &'a str>) -> String {
     topics.into_iter().map(|topic| topic.replace('.', r"\.")).collect::<Vec<_>>().join(",")
 }
@@ -176,4 +176,20 @@ pub(super) fn bad_pattern(line: usize, error: &FilterError) -> Mistake {
         FilterError::TooAlike { .. } => "Join them, or spell out the text that tells them apart.",
     };
     Mistake::new(line, error.to_string(), remedy)
+}
+
+/// Patterns, with the text that they were made from.
+#[derive(Debug, Clone)]
+pub struct Names(pub String, pub Patterns);
+
+impl PartialEq for Names {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl Names {
+    pub fn matches(&self, name: &str) -> bool {
+        self.1.find(name).is_some()
+    }
 }

@@ -14,13 +14,13 @@ impl Mistake {
     }
 
     /// A name that is none of `known`. `what` is its kind, such as "step".
-    pub fn unknown(line: usize, what: &str, name: &str, place: &str, known: &[&str]) -> Self {
+    pub fn unknown(line: usize, what: &str, name: &str, within: &str, known: &[&str]) -> Self {
         let remedy = match (nearest(name, known), known) {
             (Some(near), _) => format!("Did you mean `{near}`?"),
             (None, []) => "Remove it: there are no options here.".to_owned(),
             (None, _) => format!("Use one of: {}.", known.join(", ")),
         };
-        Self::new(line, format!("unknown {what} `{}`{place}", shortened(name)), remedy)
+        Self::new(line, format!("unknown {what} `{}`{within}", shortened(name)), remedy)
     }
 }
 
@@ -40,7 +40,7 @@ pub fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
         .map(|(_, candidate)| candidate)
 }
 
-/// Enough of the user's text to recognise it by.
+/// Returns enough of the user's text to recognise it by.
 pub fn shortened(text: &str) -> String {
     const MAX_CHARS: usize = 60;
     match text.char_indices().nth(MAX_CHARS) {

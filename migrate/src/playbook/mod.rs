@@ -1,19 +1,23 @@
 //! Reads and validates a playbook. Nothing here touches a cluster.
 
 mod accept;
+mod action;
 mod field;
 mod filter;
+mod mirror;
 mod mistake;
 mod options;
 mod order;
 mod owners;
 mod pause;
+mod properties;
 mod side;
 mod step;
 #[cfg(test)]
 mod tests;
 mod wave;
 mod yaml;
+mod zookeeper;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -22,30 +26,36 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use twox_hash::XxHash3_128;
+
+use field::{Environment, Field};
+use owners::Owners;
+
 pub use accept::Accept;
-pub use field::Environment;
-pub use filter::{Filter, list_of_names};
+pub use action::{Action, FenceMethod, FenceOptions, RetireOptions, StopOptions};
+pub use field::{KnownCodes, parse_bytes};
+pub use filter::{Filter, Names, list_of_names};
+pub use mirror::mirror_settings;
 pub use mistake::Mistake;
 pub use options::{CATCH_UP_TIMEOUT, DEFAULT_RATE, VERIFY_DATA_TIMEOUT};
 pub use pause::Pause;
 pub use side::{Endpoint, Side};
-pub use step::{Action, FenceMethod, FenceOptions, Names, RetireOptions, Step, StopOptions};
-pub use wave::{MAX_OWNER_LENGTH, MAX_WAVES, Wave};
+pub use step::Step;
+pub use wave::{MAX_OWNER_LENGTH, MAX_WAVES, Wave, concerns, covers};
+pub use zookeeper::{DigestLogin, ZooKeeperEndpoint, in_zookeeper_terms};
 
-use crate::failure::{Failure, Result};
-use field::Field;
-use owners::Owners;
-
-/// Time for a broker to be missed, and to start again.
+/// This allows time for a broker to be missed, and to start again.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(5 * 60);
 const MAX_STEPS: usize = 20_000;
 const MAX_NAME_LENGTH: usize = 200;
 
 #[derive(Clone)]
 pub struct Playbook {
-    /// As the user gave it, so that messages can repeat it.
+    /// The path is as the user gave it, so that messages can repeat it.
     pub path: PathBuf,
-    /// Also the mirror's name.
+    /// The hash of the file's content.
+    digest: u128,
+    /// It is also the mirror's name.
     pub name: String,
     pub source: Endpoint,
     pub destination: Endpoint,
@@ -60,30 +70,34 @@ pub struct Playbook {
     pub steps: Arc<[Step]>,
     pub waves: Arc<[Wave]>,
     owners: Arc<Owners>,
-    /// Set if `topics` and `groups` are those of a wave.
+    /// It is set if `topics` and `groups` are those of a wave.
     pub wave: Option<String>,
 }
 
 impl Playbook {
-    pub fn load(path: &Path) -> Result<Self> {
-        let bytes = read_file(path).map_err(|error| {
-            Failure::bad_input(format!("cannot read the playbook {}: {error}", path.display()))
-                .remedy("Give the path of a playbook, such as playbooks/minimal.yaml.")
-        })?;
-        Self::parse(path, &bytes, &|name| std::env::var(name).ok())
+    /// `bytes` are the content of the file at `path`.
+    pub fn parse(
+        path: &Path,
+        bytes: &[u8],
+        environment: Environment<'_>,
+        codes: &KnownCodes,
+    ) -> Result<Self, Mistake> {
+        let node = yaml::parse(bytes)?;
+        let root = Field { name: "playbook", node: &node, environment, codes };
+        Self::read(path, XxHash3_128::oneshot(bytes), root)
+    }
+
+    /// Whether these are the very bytes that it was parsed from.
+    pub fn is_parsed_from(&self, bytes: &[u8]) -> bool {
+        self.digest == XxHash3_128::oneshot(bytes)
     }
 
     /// The name in a playbook, which need not be valid otherwise.
     pub fn name_in(path: &Path) -> Option<String> {
         let node = yaml::parse(&read_file(path).ok()?).ok()?;
-        let root = Field { name: "playbook", node: &node, environment: &|_| None };
+        let codes = &KnownCodes::default();
+        let root = Field { name: "playbook", node: &node, environment: &|_| None, codes };
         root.child(root.entries("name").ok()?.iter().find(|entry| entry.key == "name")?).text().ok()
-    }
-
-    pub fn parse(path: &Path, bytes: &[u8], environment: Environment<'_>) -> Result<Self> {
-        yaml::parse(bytes)
-            .and_then(|node| Self::read(path, Field { name: "playbook", node: &node, environment }))
-            .map_err(|mistake| Failure::in_playbook(path, mistake))
     }
 
     /// Where hooks run, and where relative paths start.
@@ -100,7 +114,7 @@ impl Playbook {
     }
 
     pub fn wave_of(&self, topic: &str) -> Option<&Wave> {
-        self.owners.of(topic).map(|place| &self.waves[place])
+        self.owners.of(topic).map(|index| &self.waves[index])
     }
 
     /// The mirror syncs the playbook's groups, whatever a wave lists.
@@ -110,11 +124,11 @@ impl Playbook {
 
     /// The waves whose own `groups` take this group.
     pub fn waves_listing(&self, group: &str) -> impl Iterator<Item = &Wave> {
-        let mut places = self.owners.lists.groups.matching(group);
+        let mut indexes = self.owners.lists.groups.matching(group);
         if self.groups.patterns.exclude().find(group).is_some() {
-            places.clear();
+            indexes.clear();
         }
-        places.into_iter().map(|place| &self.waves[place])
+        indexes.into_iter().map(|index| &self.waves[index])
     }
 
     /// The patterns in the waves' `topics` that match none of these, each with its wave.
@@ -123,7 +137,7 @@ impl Playbook {
         topics: impl IntoIterator<Item = &'a str>,
     ) -> Vec<(&Wave, &str)> {
         let unmatched = self.owners.lists.topics.unmatched(topics).into_iter();
-        unmatched.map(|(place, pattern)| (&self.waves[place], pattern)).collect()
+        unmatched.map(|(index, pattern)| (&self.waves[index], pattern)).collect()
     }
 
     /// The playbook as a wave's steps see it.
@@ -143,8 +157,8 @@ impl Playbook {
         kept: impl Iterator<Item = (&'a str, &'a str)>,
         is_cut: impl Fn(&String) -> bool,
     ) -> Self {
-        let places: HashMap<_, _> = self.waves.iter().map(|it| &*it.name).zip(0..).collect();
-        let kept = kept.filter_map(|(topic, wave)| Some((topic.to_owned(), *places.get(wave)?)));
+        let indexes: HashMap<_, _> = self.waves.iter().map(|it| &*it.name).zip(0..).collect();
+        let kept = kept.filter_map(|(topic, wave)| Some((topic.to_owned(), *indexes.get(wave)?)));
         let owners = Arc::new(Owners {
             lists: self.owners.lists.clone(),
             kept: kept.collect(),
@@ -153,7 +167,7 @@ impl Playbook {
         Self { waves: wave::share_out(&self.waves, &owners), owners, ..self.clone() }
     }
 
-    /// The same playbook, toward another cluster.
+    /// Returns the same playbook, toward another cluster.
     pub fn toward(&self, destination: Endpoint) -> Self {
         Self { destination, ..self.clone() }
     }
@@ -167,6 +181,14 @@ impl Playbook {
         self.steps[range].iter().filter(move |step| step.wave.as_deref() == wave)
     }
 
+    /// The steps that a run of the `chosen` wave does: its own, and those before the first wave.
+    /// With `None`, they are all steps.
+    pub fn steps_for(&self, chosen: Option<&String>) -> impl Iterator<Item = &Step> + Clone {
+        let leading = self.leading_steps().len();
+        let steps = self.steps.iter();
+        steps.filter(move |step| step.number <= leading || covers(chosen, step.wave.as_ref()))
+    }
+
     /// The steps before the first wave, or all if there is none.
     pub fn leading_steps(&self) -> &[Step] {
         &self.steps[..self.waves.first().map_or(self.steps.len(), |wave| wave.steps.start)]
@@ -177,7 +199,7 @@ impl Playbook {
         &self.steps[self.waves.last().map_or(self.steps.len(), |wave| wave.steps.end)..]
     }
 
-    /// Each `stop_mirror`, with its wave.
+    /// Returns each `stop_mirror`, with its wave.
     pub fn stops(&self) -> impl Iterator<Item = (Option<&String>, &StopOptions)> {
         self.steps.iter().filter_map(|step| match &step.action {
             Action::StopMirror(options) => Some((step.wave.as_ref(), options)),
@@ -192,10 +214,10 @@ impl Playbook {
 
     /// What is cut over at one time: each wave, or else the whole.
     pub fn parts(&self) -> Vec<Self> {
-        match self.waves.is_empty() {
-            true => vec![self.clone()],
-            false => self.waves.iter().map(|wave| self.in_wave(Some(&wave.name))).collect(),
+        if self.waves.is_empty() {
+            return vec![self.clone()];
         }
+        self.waves.iter().map(|wave| self.in_wave(Some(&wave.name))).collect()
     }
 
     pub fn pauses(&self) -> impl Iterator<Item = Pause> {
@@ -226,7 +248,7 @@ impl Playbook {
         rates.last().flatten()
     }
 
-    fn read(path: &Path, root: Field<'_>) -> std::result::Result<Self, Mistake> {
+    fn read(path: &Path, digest: u128, root: Field<'_>) -> Result<Self, Mistake> {
         let keys = root.keys(&[
             "name",
             "source",
@@ -243,7 +265,8 @@ impl Playbook {
             let field = keys.required(side.name(), "{ bootstrap: \"host:9092\" }")?;
             Endpoint::read(field, folder_of(path))
         };
-        let (source, destination) = (endpoint(Side::Source)?, endpoint(Side::Destination)?);
+        let source = endpoint(Side::Source)?;
+        let destination = endpoint(Side::Destination)?;
         destination.refuse_overlap_with(&source)?;
         let topics = Filter::topics(keys.get("topics"))?;
         let groups = Filter::groups(keys.get("groups"))?;
@@ -276,6 +299,7 @@ impl Playbook {
         let owners = Arc::new(wave::owners(&waves, list.line())?);
         Ok(Self {
             path: path.to_owned(),
+            digest,
             name,
             source,
             destination,
@@ -292,7 +316,8 @@ impl Playbook {
     }
 }
 
-fn read_file(path: &Path) -> std::io::Result<Vec<u8>> {
+/// It stops just past the largest size that a playbook may have.
+pub fn read_file(path: &Path) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)?.take(yaml::MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
@@ -303,7 +328,7 @@ fn folder_of(path: &Path) -> &Path {
 }
 
 /// The name also becomes a folder's.
-fn read_name(field: Field<'_>) -> std::result::Result<String, Mistake> {
+fn read_name(field: Field<'_>) -> Result<String, Mistake> {
     let name = field.text()?;
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
     if name.len() > MAX_NAME_LENGTH || name.starts_with('.') || !name.chars().all(is_allowed) {

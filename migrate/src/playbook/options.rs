@@ -7,13 +7,11 @@ use ferry_mirror::MirrorConfig;
 use ferry_wire::ProducerId;
 use ferry_wire::mirror::MirrorSetting;
 
-use super::field::{Field, Keys};
+use super::action::{Action, FenceMethod, FenceOptions, RetireOptions, StopOptions};
+use super::field::{self, CheckedMap, Field};
 use super::filter::names;
 use super::mistake::{Mistake, shortened};
-use super::step::{Action, FenceMethod, FenceOptions, RetireOptions, StopOptions};
 use super::yaml::Value;
-use crate::preflight::CODES;
-use crate::report::words;
 
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
@@ -23,7 +21,7 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// How long a check lets the mirror catch up, unless told otherwise.
 pub const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
 pub const VERIFY_DATA_TIMEOUT: Duration = DAY;
-/// In bytes a second for each broker: under half of a gigabit link.
+/// It is in bytes a second for each broker, and takes under half of a gigabit link.
 pub const DEFAULT_RATE: u64 = 50_000_000;
 
 type ReadAction = fn(Field<'_>) -> Result<Action, Mistake>;
@@ -79,7 +77,7 @@ pub const STEPS: &[(&str, ReadAction)] = &[
     ("verify_handover", |options| without_options(options, Action::VerifyHandover)),
 ];
 
-fn timeout(keys: &Keys<'_>, default: Duration) -> Result<Duration, Mistake> {
+fn timeout(keys: &CheckedMap<'_>, default: Duration) -> Result<Duration, Mistake> {
     keys.or("timeout", default, |field| match field.duration()? {
         Duration::ZERO => Err(field.mistake("`timeout` is zero", "Allow some time, like 30s.")),
         timeout => Ok(timeout),
@@ -148,7 +146,7 @@ fn create_mirror(options: Field<'_>) -> Result<Action, Mistake> {
     Ok(Action::CreateMirror { config })
 }
 
-/// By the mirror's own rules, so that a slip shows in `migrate check`.
+/// It goes by the mirror's own rules, so that a slip shows in `migrate check`.
 fn check_mirror_setting(line: usize, key: &str, value: &str) -> Result<(), Mistake> {
     let settings = [("bootstrap.servers", "source:9092"), (key, value)]
         .map(|(key, value)| MirrorSetting { key: key.into(), value: value.into() });
@@ -175,14 +173,14 @@ fn wait_for_zero_lag(options: Field<'_>) -> Result<Action, Mistake> {
 /// Reads `quiet_for` and `timeout`, given their defaults.
 fn quiet_within(
     options: Field<'_>,
-    keys: &Keys<'_>,
+    keys: &CheckedMap<'_>,
     usual_quiet: Duration,
     usual_timeout: Duration,
 ) -> Result<(Duration, Duration), Mistake> {
     let quiet_for = keys.or("quiet_for", usual_quiet, Field::duration)?;
     let timeout = timeout(keys, usual_timeout)?;
     if quiet_for >= timeout {
-        let usual = words::duration(usual_quiet);
+        let usual = humantime::format_duration(usual_quiet);
         let problem = format!("`quiet_for` ({usual} unless set) is not shorter than `timeout`");
         return Err(options.mistake(problem, "Raise `timeout`, or lower `quiet_for`."));
     }
@@ -191,10 +189,7 @@ fn quiet_within(
 
 fn preflight(options: Field<'_>) -> Result<Action, Mistake> {
     let codes = options.keys(&["ignore"])?.or("ignore", Vec::new(), Field::items)?;
-    let known = |item: Field<'_>| match item.text()? {
-        code if CODES.contains(&code.as_str()) => Ok(code),
-        code => Err(Mistake::unknown(item.line(), "finding", &code, "", CODES)),
-    };
+    let known = |item: Field<'_>| item.code(&options.codes.in_ignore).map(str::to_owned);
     Ok(Action::Preflight { ignore: codes.into_iter().map(known).collect::<Result<_, _>>()? })
 }
 
@@ -210,7 +205,7 @@ fn throttle(options: Field<'_>) -> Result<Action, Mistake> {
         return Ok(Action::Throttle { rate: None });
     }
     // `Mbps` and `Mbit` are refused, since a guess would be wrong by a factor of 8.
-    let rate = words::parse_bytes(text.trim_end_matches("/s")).ok_or_else(|| {
+    let rate = field::parse_bytes(text.trim_end_matches("/s")).ok_or_else(|| {
         let problem = format!("`{}` is not a rate", shortened(&text));
         field.mistake(problem, "Write bytes a second, like 50MB or 1GiB, or `off`.")
     })?;

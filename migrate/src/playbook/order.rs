@@ -3,12 +3,13 @@
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
+use super::action::Action;
 use super::mistake::Mistake;
-use super::step::{Action, Step};
+use super::step::Step;
 
 /// How far the mirror has come. Each stage leads only to the next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Stage {
+enum MirrorStage {
     Absent,
     Created,
     Mirroring,
@@ -16,9 +17,9 @@ enum Stage {
     Deleted,
 }
 
-const ANY_STAGE: RangeInclusive<Stage> = Stage::Absent..=Stage::Deleted;
+const ANY_STAGE: RangeInclusive<MirrorStage> = MirrorStage::Absent..=MirrorStage::Deleted;
 
-impl Stage {
+impl MirrorStage {
     /// The step that ends this stage.
     fn left_by(self) -> &'static str {
         match self {
@@ -31,8 +32,8 @@ impl Stage {
 }
 
 /// The stages in which an action can run, and the one that it leads to.
-fn rule(action: &Action) -> (RangeInclusive<Stage>, Option<Stage>) {
-    use Stage::{Absent, Created, Deleted, Mirroring, Stopped};
+fn rule(action: &Action) -> (RangeInclusive<MirrorStage>, Option<MirrorStage>) {
+    use MirrorStage::{Absent, Created, Deleted, Mirroring, Stopped};
     match action {
         Action::CreateMirror { .. } => (Absent..=Absent, Some(Created)),
         Action::DiscoverTopics { .. } => (Created..=Mirroring, Some(Mirroring)),
@@ -121,11 +122,12 @@ fn refuse_waiting_on_a_pause(steps: &[Step]) -> Result<(), Mistake> {
 }
 
 fn check_stages(steps: &[&Step]) -> Result<(), Mistake> {
-    let find = |stage: Stage| steps.iter().find(|step| step.name == stage.left_by());
+    let find = |stage: MirrorStage| steps.iter().find(|step| step.name == stage.left_by());
     // A playbook may take up a mirror that another one began, as a failover does.
-    let first_stage =
-        [Stage::Absent, Stage::Created, Stage::Mirroring].into_iter().find(|s| find(*s).is_some());
-    let mut stage = first_stage.unwrap_or(Stage::Mirroring);
+    let first_stage = [MirrorStage::Absent, MirrorStage::Created, MirrorStage::Mirroring]
+        .into_iter()
+        .find(|s| find(*s).is_some());
+    let mut stage = first_stage.unwrap_or(MirrorStage::Mirroring);
 
     for step in steps {
         let (allowed, next) = rule(&step.action);
@@ -133,7 +135,8 @@ fn check_stages(steps: &[&Step]) -> Result<(), Mistake> {
             stage = stage.max(*allowed.start());
         }
         if stage < *allowed.start() {
-            let (name, needed) = (step.name, stage.left_by());
+            let name = step.name;
+            let needed = stage.left_by();
             let remedy = match find(stage) {
                 Some(later) => format!("Move it below `{needed}` (line {}).", later.line),
                 None => format!("Add `- {needed}` above it."),
@@ -145,7 +148,8 @@ fn check_stages(steps: &[&Step]) -> Result<(), Mistake> {
             ));
         }
         if stage > *allowed.end() {
-            let (name, earlier) = (step.name, allowed.end().left_by());
+            let name = step.name;
+            let earlier = allowed.end().left_by();
             let line = find(*allowed.end()).map_or(step.line, |earlier| earlier.line);
             let (problem, remedy) = if name == earlier {
                 (format!("`{name}` comes twice, first on line {line}"), "Remove one.")

@@ -1,11 +1,8 @@
-//! What a step can say.
+//! One step of a playbook, with its position and its fingerprint.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use twox_hash::XxHash3_64;
 
-use ferry_mirror::Patterns;
-use ferry_wire::ProducerId;
-
+use super::action::Action;
 use super::field::Field;
 use super::filter::Filter;
 use super::mistake::{Mistake, shortened};
@@ -16,127 +13,16 @@ use super::yaml::{Node, Value};
 pub struct Step {
     pub name: &'static str,
     pub line: usize,
-    /// Among all the playbook's steps. It counts from 1.
+    /// Its number among all the playbook's steps. It counts from 1.
     pub number: usize,
-    /// Among the steps of its wave, or among those outside all waves. It counts from 0.
-    pub place: usize,
+    /// Its index among the steps of its wave, or among those outside all waves. It counts from 0.
+    pub index: usize,
     /// Changes when what the step says changes, but not with its layout or its variables' values.
     pub fingerprint: String,
     /// The fingerprint of its name and its options alone.
     pub(super) own_fingerprint: String,
     pub action: Action,
     pub wave: Option<String>,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub enum Action {
-    Preflight {
-        ignore: BTreeSet<String>,
-    },
-    CreateMirror {
-        config: BTreeMap<String, String>,
-    },
-    DiscoverTopics {
-        restart: bool,
-        timeout: Duration,
-    },
-    /// In bytes a second. `None` lifts the limit.
-    Throttle {
-        rate: Option<u64>,
-    },
-    PauseMirror,
-    ResumeMirror,
-    CopyQuotas,
-    CopyUsers {
-        replace: bool,
-    },
-    MoveGroups {
-        groups: Option<Names>,
-        timeout: Duration,
-    },
-    FenceSource(FenceOptions),
-    UnfenceSource,
-    WaitForLag {
-        below: i64,
-        timeout: Duration,
-    },
-    WaitForZeroLag {
-        quiet_for: Duration,
-        timeout: Duration,
-    },
-    SyncGroups,
-    StopMirror(StopOptions),
-    VerifyOffsets {
-        timeout: Duration,
-    },
-    VerifyGroups,
-    VerifyConfigs,
-    VerifyAcls,
-    VerifyRetired(RetireOptions),
-    VerifyHandover,
-    VerifyData {
-        timeout: Duration,
-    },
-    Confirm {
-        question: String,
-        timeout: Duration,
-    },
-    Run {
-        command: String,
-        timeout: Duration,
-    },
-    DeleteMirror,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct StopOptions {
-    pub force: bool,
-    pub abort_transactions: BTreeSet<ProducerId>,
-    pub allow_active_groups: bool,
-    pub timeout: Duration,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum FenceMethod {
-    /// ACLs where there is an authorizer, or else only watching.
-    Auto,
-    Acls,
-    SizeLimit,
-    Watch,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct FenceOptions {
-    pub method: FenceMethod,
-    /// The brokers' `allow.everyone.if.no.acl.found`, which many of them hide.
-    pub allow_everyone: Option<bool>,
-    pub quiet_for: Duration,
-    pub timeout: Duration,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct RetireOptions {
-    pub idle_groups: Option<Names>,
-    /// A file pattern for each broker's request log.
-    pub source_logs: Vec<String>,
-    pub quiet_for: Duration,
-    pub timeout: Duration,
-}
-
-/// Patterns, with the text that they were made from.
-#[derive(Debug, Clone)]
-pub struct Names(pub String, pub Patterns);
-
-impl PartialEq for Names {
-    fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-}
-
-impl Names {
-    pub fn matches(&self, name: &str) -> bool {
-        self.1.find(name).is_some()
-    }
 }
 
 impl Step {
@@ -148,7 +34,8 @@ impl Step {
             Value::Text(name) => (name.trim(), &no_options),
             Value::Map(entries) if entries.len() == 1 => (&*entries[0].key, &entries[0].node),
             Value::Map(entries) if entries.len() > 1 => {
-                let (first, second) = (shortened(&entries[0].key), shortened(&entries[1].key));
+                let first = shortened(&entries[0].key);
+                let second = shortened(&entries[1].key);
                 return Err(Mistake::new(
                     entries[1].line,
                     format!("`{second}` stands beside the step `{first}`"),
@@ -169,7 +56,7 @@ impl Step {
             name,
             line,
             number: 0,
-            place: 0,
+            index: 0,
             fingerprint,
             own_fingerprint,
             action,
@@ -192,49 +79,7 @@ impl Step {
 }
 
 fn hash(earlier: &str, text: &str) -> String {
-    let mut hasher = xxhash_rust::xxh3::Xxh3Default::new();
-    [earlier, " ", text].iter().for_each(|part| hasher.update(part.as_bytes()));
-    format!("{:016x}", hasher.digest())
-}
-
-impl Action {
-    /// A person or a script does the work.
-    pub fn hands_over(&self) -> bool {
-        matches!(self, Self::Confirm { .. } | Self::Run { .. })
-    }
-
-    pub fn needs_destination(&self) -> bool {
-        !self.hands_over()
-    }
-
-    /// It starts, awaits, checks or stops the copy of the topics.
-    pub fn needs_a_copy(&self) -> bool {
-        !self.hands_over()
-            && !matches!(
-                self,
-                Self::Preflight { .. }
-                    | Self::CreateMirror { .. }
-                    | Self::Throttle { .. }
-                    | Self::CopyQuotas
-                    | Self::CopyUsers { .. }
-                    | Self::VerifyAcls
-                    | Self::VerifyHandover
-                    | Self::UnfenceSource
-                    | Self::DeleteMirror
-            )
-    }
-
-    pub fn needs_source(&self) -> bool {
-        match self {
-            Self::StopMirror(options) => !options.force,
-            Self::Confirm { .. }
-            | Self::Run { .. }
-            | Self::DeleteMirror
-            | Self::Throttle { .. }
-            | Self::PauseMirror => false,
-            _ => true,
-        }
-    }
+    format!("{:016x}", XxHash3_64::oneshot(format!("{earlier} {text}").as_bytes()))
 }
 
 fn unknown(line: usize, name: &str) -> Mistake {

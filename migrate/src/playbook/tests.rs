@@ -24,7 +24,7 @@ steps:
 
 fn parse(bytes: &[u8]) -> Playbook {
     let environment = |name: &str| (name == "NEW").then(|| "c:3".to_owned());
-    Playbook::parse(Path::new("p.yaml"), bytes, &environment).unwrap()
+    Playbook::parse(Path::new("p.yaml"), bytes, &environment, &KnownCodes::default()).unwrap()
 }
 
 fn meaning(playbook: &Playbook) -> Vec<(&Action, &str)> {
@@ -89,7 +89,12 @@ fn a_variable_is_never_read_as_yaml_or_expanded_again() {
     let text =
         "name: m\nsource: {bootstrap: a:1}\ndestination: {bootstrap: b:1}\nsteps:\n- confirm: ${Q}";
     let question = "x\n- run: ${Q} # y";
-    let playbook = Playbook::parse(Path::new("p"), text.as_bytes(), &|_| Some(question.into()));
+    let playbook = Playbook::parse(
+        Path::new("p"),
+        text.as_bytes(),
+        &|_| Some(question.into()),
+        &KnownCodes::default(),
+    );
     let [Step { action: Action::Confirm { question: read, .. }, .. }] =
         &playbook.unwrap().steps[..]
     else {

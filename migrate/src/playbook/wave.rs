@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ferry_mirror::MAX_PATTERNS;
+use ferry_mirror::{FilterError, MAX_PATTERNS, PatternLists};
 
 use super::field::Field;
 use super::filter::{Filter, bad_pattern};
 use super::mistake::Mistake;
 use super::owners::{Lists, Owners};
+use super::read_name;
 use super::step::Step;
 use super::yaml::Value;
 
@@ -37,16 +38,18 @@ pub(super) fn read_steps(
     topics: &Filter,
     groups: &Filter,
 ) -> Result<(Vec<Step>, Vec<Wave>), Mistake> {
-    let (mut steps, mut waves, mut shared) = (Vec::new(), Vec::new(), 0..);
+    let mut steps = Vec::new();
+    let mut waves = Vec::new();
+    let mut shared = 0..;
     let mut room = MAX_PATTERNS;
     for item in list.items()? {
         let Some(options) = wave_options(item) else {
-            let place = shared.next().expect("the range has no end");
-            steps.push(Step { number: steps.len() + 1, place, ..Step::read(item)? });
+            let index = shared.next().expect("the range has no end");
+            steps.push(Step { number: steps.len() + 1, index, ..Step::read(item)? });
             continue;
         };
         let keys = options.keys(&["name", "owner", "topics", "groups", "steps"])?;
-        let name = super::read_name(keys.required("name", "first")?)?;
+        let name = read_name(keys.required("name", "first")?)?;
         refuse_after(&waves, &name, item)?;
         let own = keys.required("steps", "[wait_for_zero_lag, stop_mirror]")?;
         let items = own.items()?;
@@ -63,9 +66,10 @@ pub(super) fn read_steps(
             name,
         };
         let definition = wave.definition(&wave.topics.exclude);
-        for (place, item) in items.into_iter().enumerate() {
-            let (number, wave) = (steps.len() + 1, Some(wave.name.clone()));
-            let mut step = Step { number, place, wave, ..Step::read(item)? };
+        for (index, item) in items.into_iter().enumerate() {
+            let number = steps.len() + 1;
+            let wave = Some(wave.name.clone());
+            let mut step = Step { number, index, wave, ..Step::read(item)? };
             step.depend_on(&definition);
             steps.push(step);
         }
@@ -76,13 +80,13 @@ pub(super) fn read_steps(
 
 /// The owners by the playbook alone: a topic is in the first wave that matches it.
 pub(super) fn owners(waves: &[Wave], line: usize) -> Result<Owners, Mistake> {
-    Ok(Owners::new(Lists::new(waves).map_err(|error| bad_pattern(line, &error))?))
+    Ok(Owners::new(lists(waves).map_err(|error| bad_pattern(line, &error))?))
 }
 
 /// Gives each wave the topics that `owners` says.
 pub(super) fn share_out(waves: &[Wave], owners: &Arc<Owners>) -> Arc<[Wave]> {
-    let shared = waves.iter().enumerate().map(|(place, wave)| Wave {
-        topics: wave.topics.shared_out(owners, place),
+    let shared = waves.iter().enumerate().map(|(index, wave)| Wave {
+        topics: wave.topics.shared_out(owners, index),
         ..wave.clone()
     });
     shared.collect()
@@ -130,4 +134,27 @@ fn refuse_after(earlier: &[Wave], name: &str, item: Field<'_>) -> Result<(), Mis
         )),
         None => Ok(()),
     }
+}
+
+/// Whether work that is limited to the `chosen` wave includes `wave`. If none is chosen, the work
+/// includes every wave, and what is outside all waves.
+pub fn covers(chosen: Option<impl AsRef<str>>, wave: Option<impl AsRef<str>>) -> bool {
+    chosen.is_none_or(|chosen| wave.is_some_and(|wave| wave.as_ref() == chosen.as_ref()))
+}
+
+/// Like [`covers`], but what is outside all waves counts for each of them.
+pub fn concerns(chosen: Option<impl AsRef<str>>, wave: Option<impl AsRef<str>>) -> bool {
+    wave.is_none() || covers(chosen, wave)
+}
+
+fn lists(waves: &[Wave]) -> Result<Lists, FilterError> {
+    let all = || waves.iter().enumerate();
+    let topics = all().filter(|(_, wave)| !wave.is_rest);
+    let groups = all().filter(|(_, wave)| wave.lists_groups);
+    Ok(Lists {
+        topics: PatternLists::new(topics.map(|(at, it)| (at, it.topics.patterns.include())))?,
+        groups: PatternLists::new(groups.map(|(at, it)| (at, it.groups.patterns.include())))?,
+        rest: waves.iter().position(|wave| wave.is_rest),
+        filters: waves.iter().map(|wave| wave.topics.patterns.clone()).collect(),
+    })
 }

@@ -31,11 +31,11 @@ pub enum Value {
     Empty,
     Text(String),
     List(Vec<Node>),
-    Map(Vec<Entry>),
+    Map(Vec<MapEntry>),
 }
 
 #[derive(Debug, Clone)]
-pub struct Entry {
+pub struct MapEntry {
     pub line: usize,
     pub key: String,
     pub node: Node,
@@ -68,18 +68,23 @@ pub fn parse(bytes: &[u8]) -> Result<Node, Mistake> {
         let line = index.unwrap_or(0) + 1;
         return Err(Mistake::new(line, "this line is not UTF-8 text", "Save the file as UTF-8."));
     }
-    // Text pasted from a web page has no-break spaces, which look like spaces and are meant as such.
+    // Text pasted from a web page has no-break spaces, which look like spaces and are meant as
+    // such.
     let text = text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ");
     refuse_what_the_scanner_handles_badly(&text)?;
 
-    let budget = Budget { nodes: Cell::new(MAX_NODES), bytes: Cell::new(MAX_TEXT_BYTES) };
+    let budget = Budget {
+        nodes: Cell::new(MAX_NODES),
+        bytes: Cell::new(MAX_TEXT_BYTES),
+        exceeded: Cell::new(None),
+    };
     let document = || serde_yaml::Deserializer::from_str(&text);
     let shape = ShapeWalk { budget: &budget, depth: 0 }
         .deserialize(document())
-        .map_err(|error| syntax_mistake(&error, &text))?;
+        .map_err(|error| syntax_mistake(&error, budget.exceeded.get(), &text))?;
     let root = TextWalk { shape: &shape, lines: &Lines::of(&text) }
         .deserialize(document())
-        .map_err(|error| syntax_mistake(&error, &text))?;
+        .map_err(|error| syntax_mistake(&error, budget.exceeded.get(), &text))?;
     refuse_duplicate_keys(&root)?;
     Ok(root)
 }
@@ -124,19 +129,14 @@ fn refuse_duplicate_keys(node: &Node) -> Result<(), Mistake> {
     }
 }
 
-fn syntax_mistake(error: &serde_yaml::Error, text: &str) -> Mistake {
+fn syntax_mistake(error: &serde_yaml::Error, refusal: Option<Limit>, text: &str) -> Mistake {
     let message = error.to_string();
     let line = error.location().map_or(1, |location| location.line());
     let content = text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
 
-    if message.contains(TOO_BIG) || message.contains("repetition limit") {
-        return Mistake::new(line, TOO_BIG, "Use fewer aliases, or shorter lists.");
-    }
-    if message.contains(TOO_DEEP) || message.contains("recursion limit") {
-        return Mistake::new(line, TOO_DEEP, "Check the indentation, brackets and aliases here.");
-    }
-    if message.contains(TAGGED) {
-        return Mistake::new(line, TAGGED, "Put the value in quotes.");
+    // `serde_yaml` gives its errors no kinds, so their words choose the remedy, and nothing else.
+    if let Some(refusal) = refusal.or_else(|| parser_limit(&message)) {
+        return refusal.at(line);
     }
     if message.contains("more than one document") {
         let markers = (1..).zip(text.lines()).filter(|(_, line)| line.starts_with("---"));
@@ -161,9 +161,36 @@ fn syntax_mistake(error: &serde_yaml::Error, text: &str) -> Mistake {
     Mistake::new(line, format!("not valid YAML: {message}"), remedy)
 }
 
-const TOO_BIG: &str = "the playbook expands to more than 250,000 values or 16 MiB";
-const TOO_DEEP: &str = "the nesting is too deep";
-const TAGGED: &str = "a value starts with `!`, which YAML takes for a tag";
+fn parser_limit(message: &str) -> Option<Limit> {
+    let limits = [("repetition limit", Limit::Size), ("recursion limit", Limit::Depth)];
+    limits.into_iter().find(|(words, _)| message.contains(words)).map(|(_, limit)| limit)
+}
+
+/// A reason to refuse a document that is valid YAML.
+#[derive(Clone, Copy)]
+enum Limit {
+    Size,
+    Depth,
+    Tag,
+}
+
+impl Limit {
+    fn at(self, line: usize) -> Mistake {
+        let (problem, remedy) = match self {
+            Self::Size => (
+                "the playbook expands to more than 250,000 values or 16 MiB",
+                "Use fewer aliases, or shorter lists.",
+            ),
+            Self::Depth => {
+                ("the nesting is too deep", "Check the indentation, brackets and aliases here.")
+            }
+            Self::Tag => {
+                ("a value starts with `!`, which YAML takes for a tag", "Put the value in quotes.")
+            }
+        };
+        Mistake::new(line, problem, remedy)
+    }
+}
 
 enum Shape {
     Empty,
@@ -175,11 +202,20 @@ enum Shape {
 struct Budget {
     nodes: Cell<usize>,
     bytes: Cell<usize>,
+    /// The limit that has ended the walk. The parser's error carries only the position.
+    exceeded: Cell<Option<Limit>>,
 }
 
-fn spend<E: de::Error>(left: &Cell<usize>, amount: usize) -> Result<(), E> {
-    left.set(left.get().checked_sub(amount).ok_or_else(|| E::custom(TOO_BIG))?);
-    Ok(())
+impl Budget {
+    fn spend<E: de::Error>(&self, left: &Cell<usize>, amount: usize) -> Result<(), E> {
+        left.set(left.get().checked_sub(amount).ok_or_else(|| self.refuse(Limit::Size))?);
+        Ok(())
+    }
+
+    fn refuse<E: de::Error>(&self, limit: Limit) -> E {
+        self.exceeded.set(Some(limit));
+        E::custom("a limit is exceeded")
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -191,7 +227,7 @@ struct ShapeWalk<'a> {
 impl ShapeWalk<'_> {
     fn deeper<E: de::Error>(self) -> Result<Self, E> {
         if self.depth == MAX_DEPTH {
-            return Err(E::custom(TOO_DEEP));
+            return Err(self.budget.refuse(Limit::Depth));
         }
         Ok(Self { depth: self.depth + 1, ..self })
     }
@@ -201,7 +237,7 @@ impl<'de> DeserializeSeed<'de> for ShapeWalk<'_> {
     type Value = Shape;
 
     fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<Shape, D::Error> {
-        spend(&self.budget.nodes, 1)?;
+        self.budget.spend(&self.budget.nodes, 1)?;
         input.deserialize_any(self)
     }
 }
@@ -225,7 +261,7 @@ impl<'de> Visitor<'de> for ShapeWalk<'_> {
     scalars!(visit_i64: i64, visit_u64: u64, visit_i128: i128, visit_u128: u128);
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Shape, E> {
-        spend(&self.budget.bytes, text.len())?;
+        self.budget.spend(&self.budget.bytes, text.len())?;
         Ok(Shape::Scalar)
     }
 
@@ -238,7 +274,7 @@ impl<'de> Visitor<'de> for ShapeWalk<'_> {
     }
 
     fn visit_enum<A: de::EnumAccess<'de>>(self, _: A) -> Result<Shape, A::Error> {
-        Err(de::Error::custom(TAGGED))
+        Err(self.budget.refuse(Limit::Tag))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Shape, A::Error> {
@@ -341,7 +377,7 @@ impl<'de> Visitor<'de> for TextWalk<'_> {
             if let Some((Node { line, value: Value::Text(key) }, node)) =
                 map.next_entry_seed(key_walk, Self { shape, ..self })?
             {
-                entries.push(Entry { line, key: key.trim().to_owned(), node });
+                entries.push(MapEntry { line, key: key.trim().to_owned(), node });
             }
         }
         let line = entries.first().map_or(self.lines.latest.get(), |first| first.line);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::{Event, Report};
+use super::{Event, Reporter};
 
 /// Rates are averaged over this long, with one sample per `SAMPLE_INTERVAL` at most.
 const WINDOW: Duration = Duration::from_secs(20);
@@ -20,33 +20,34 @@ pub struct Progress {
     pub done: u64,
     pub total: u64,
     pub per_second: Option<u64>,
-    /// Absent while the work left is not shrinking.
+    /// It is `None` while the work left is not shrinking.
     pub seconds_left: Option<u64>,
     /// What holds the step up.
     pub waiting_for: Option<String>,
 }
 
 #[derive(Clone, Copy)]
-struct Sample {
+struct Measurement {
     at: Instant,
     done: u64,
     total: u64,
 }
 
 pub struct Meter<'a> {
-    report: &'a Report,
-    samples: VecDeque<Sample>,
+    reporter: &'a Reporter,
+    samples: VecDeque<Measurement>,
     next_event: Instant,
 }
 
 impl<'a> Meter<'a> {
-    pub(super) fn new(report: &'a Report) -> Self {
-        Self { report, samples: VecDeque::new(), next_event: Instant::now() + FIRST_EVENT_AFTER }
+    pub(super) fn new(reporter: &'a Reporter) -> Self {
+        Self { reporter, samples: VecDeque::new(), next_event: Instant::now() + FIRST_EVENT_AFTER }
     }
 
     pub fn update(&mut self, done: i64, total: i64, waiting_for: Option<String>) {
         let total = total.max(0).unsigned_abs();
-        let now = Sample { at: Instant::now(), done: done.max(0).unsigned_abs().min(total), total };
+        let now =
+            Measurement { at: Instant::now(), done: done.max(0).unsigned_abs().min(total), total };
         if self.samples.back().is_some_and(|last| now.at - last.at < SAMPLE_INTERVAL) {
             return;
         }
@@ -56,22 +57,22 @@ impl<'a> Meter<'a> {
         self.samples.push_back(now);
 
         let progress = Progress { waiting_for, ..between(self.samples[0], now) };
-        self.report.screen.draw_bar(&progress);
+        self.reporter.screen.draw_bar(&progress);
         if now.at >= self.next_event {
             self.next_event = now.at + EVENT_INTERVAL;
-            self.report.emit(Event::Progress(&progress));
+            self.reporter.emit(Event::Progress(&progress));
         }
     }
 }
 
 impl Drop for Meter<'_> {
     fn drop(&mut self) {
-        self.report.screen.remove_bar();
+        self.reporter.screen.remove_bar();
     }
 }
 
 /// The total grows while producers write, so the time left goes by how fast the gap closes.
-fn between(then: Sample, now: Sample) -> Progress {
+fn between(then: Measurement, now: Measurement) -> Progress {
     let seconds = (now.at - then.at).as_secs_f64();
     let left = now.total - now.done;
     let closed = (then.total - then.done).saturating_sub(left);
@@ -91,8 +92,9 @@ mod tests {
 
     #[test]
     fn time_left_allows_for_what_producers_add() {
-        let then = Sample { at: Instant::now(), done: 0, total: 1_000 };
-        let later = |done, total| Sample { at: then.at + Duration::from_secs(10), done, total };
+        let then = Measurement { at: Instant::now(), done: 0, total: 1_000 };
+        let later =
+            |done, total| Measurement { at: then.at + Duration::from_secs(10), done, total };
 
         let gaining = between(then, later(300, 1_100));
         assert_eq!((gaining.per_second, gaining.seconds_left), (Some(30), Some(40)));

@@ -1,25 +1,35 @@
 //! Everything that `migrate` says: events, shown to people on stderr and as JSON lines on stdout.
 
+mod document;
+mod document_page;
+mod file;
 mod meter;
 pub mod page;
 mod screen;
+pub mod state;
 mod status;
 mod waves;
-pub mod words;
 
 use std::io::Write;
 use std::time::{Instant, SystemTime};
 
 use serde::Serialize;
 
-use crate::account::{Item, Totals};
-use crate::clients::{Client, Gap, Mover};
-use crate::failure::{Exit, Failure, Finding};
+use crate::account::clients::{Client, Gap, MovingClient};
+use crate::account::preflight::Advice;
+use crate::account::{Item, Summary};
+use crate::failure::{Exit, Failure};
+use crate::finding::Finding;
 use crate::journal::{Approval, Approved};
 use crate::playbook::Side;
-use crate::preflight::Advice;
-pub use meter::{Meter, Progress};
+use crate::words;
+use meter::Progress;
+use page::Tone;
 use screen::Screen;
+
+pub use document::{Ending, Report, Statement};
+pub use file::write_whole;
+pub use meter::Meter;
 pub use status::{PartitionStatus, RunState, StepState, StepStatus, partition_heading};
 pub use waves::{Health, Problem, Wait, WaitKind, WaveStatus, wave_lines};
 
@@ -90,7 +100,7 @@ pub enum Event<'a> {
         /// Only `init` has these.
         #[serde(skip_serializing_if = "Option::is_none")]
         groups: Option<&'a [String]>,
-        /// Set for a wave that is in a playbook.
+        /// It is set for a wave that is in a playbook.
         #[serde(flatten)]
         size: Option<&'a WaveSize>,
     },
@@ -111,7 +121,7 @@ pub enum Event<'a> {
     Approved(&'a ApprovalGiven),
     Step(&'a StepStatus),
     Partition(&'a PartitionStatus),
-    /// For scripts only. People get all waves as one table.
+    /// Only scripts get it. People get all waves as one table.
     WaveStatus(&'a WaveStatus),
     Status {
         state: RunState,
@@ -135,7 +145,7 @@ pub enum Event<'a> {
         selected: bool,
         active_on_source: Option<usize>,
         active_on_destination: Option<usize>,
-        clients: Vec<&'a Mover>,
+        clients: Vec<&'a MovingClient>,
         #[serde(skip)]
         line: &'a str,
     },
@@ -175,7 +185,8 @@ pub struct ApprovalGiven {
 
 impl From<&Approved> for ApprovalGiven {
     fn from(given: &Approved) -> Self {
-        let (wave, approval) = (given.wave.clone(), given.approval.clone());
+        let wave = given.wave.clone();
+        let approval = given.approval.clone();
         Self { wave, approval, approved_at: words::time(given.time) }
     }
 }
@@ -184,33 +195,16 @@ impl From<&Approved> for ApprovalGiven {
 pub struct WaveSize {
     pub owner: Option<String>,
     pub partitions: usize,
-    /// If the source tells.
+    /// It is `None` unless the source tells.
     pub bytes: Option<u64>,
 }
 
-#[derive(Debug, Serialize)]
-pub struct PauseTaken {
-    pub wave: Option<String>,
-    pub seconds: f64,
-    pub message: String,
-}
-
-#[derive(Debug, Default, Serialize)]
-pub struct Summary {
-    pub message: String,
-    pub pauses: Vec<PauseTaken>,
-    pub proven: Vec<String>,
-    pub warnings: Vec<String>,
-    pub not_checked: Vec<String>,
-    pub account: Option<Totals>,
-}
-
-pub struct Report {
+pub struct Reporter {
     json: bool,
     screen: Screen,
 }
 
-impl Report {
+impl Reporter {
     pub fn new(json: bool) -> Self {
         Self { json, screen: Screen::new() }
     }
@@ -220,7 +214,7 @@ impl Report {
         self.screen.show(&event);
     }
 
-    /// For scripts only.
+    /// Only scripts get this event.
     pub fn write_json(&self, event: &Event<'_>) {
         #[derive(Serialize)]
         struct Line<'a> {
@@ -238,7 +232,7 @@ impl Report {
         }
     }
 
-    /// Rows and columns, unless people read a log.
+    /// Returns the rows and columns, or `None` if people read a log.
     pub fn terminal_size(&self) -> Option<(usize, usize)> {
         self.screen.size()
     }
@@ -248,17 +242,17 @@ impl Report {
         self.screen.redraw(lines);
     }
 
-    /// For people only. No line is wrapped, so that its commands can be copied.
-    pub fn table(&self, lines: &[(page::Tone, String)]) {
+    /// Only people get these lines. No line is wrapped, so that its commands can be copied.
+    pub fn table(&self, lines: &[(Tone, String)]) {
         self.screen.table(lines);
     }
 
-    /// For people only, with the time.
+    /// Only people get this line, with the time before it.
     pub fn log(&self, text: &str) {
         self.screen.log(text);
     }
 
-    /// For people only.
+    /// Only people get a heading.
     pub fn heading(&self, title: &str) {
         self.screen.heading(title);
     }
@@ -287,8 +281,8 @@ impl Report {
             exit_code: failure.exit as u8,
             message: &failure.message,
             remedy: failure.remedy.as_deref(),
-            state: failure.standing.as_ref().map(|standing| &*standing.state),
-            next: failure.standing.as_ref().map(|standing| &*standing.next),
+            state: failure.next_steps.as_ref().map(|next_steps| &*next_steps.state),
+            next: failure.next_steps.as_ref().map(|next_steps| &*next_steps.next),
         });
         failure.exit
     }

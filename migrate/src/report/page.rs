@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
 
-use super::words::{self, number};
+use crate::words::{self, number};
 
 const MAX_ROWS: usize = 10_000;
 /// A longer table starts folded, so that what follows it can be reached.
@@ -84,7 +84,7 @@ impl Page {
         self.rows(title, columns, rows, MAX_OPEN_ROWS);
     }
 
-    /// The same, of rows that [`row`] has filled. It starts folded if they are over `max_open`.
+    /// Adds a table of rows that [`row`] has filled. It starts folded if they are over `max_open`.
     pub fn rows<const N: usize>(
         &mut self,
         title: &str,

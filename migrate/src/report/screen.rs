@@ -9,10 +9,13 @@ use console::{Style, Term};
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
+use super::Event;
+use super::meter::Progress;
 use super::page::Tone;
-use super::words::{self, count, number, printable};
-use super::{Event, PartitionStatus, Progress, StepState, StepStatus, Summary, partition_heading};
-use crate::preflight::{Advice, Severity};
+use super::status::{PartitionStatus, StepState, StepStatus, partition_heading};
+use crate::account::Summary;
+use crate::account::preflight::{Advice, Severity};
+use crate::words::{self, count, number, printable};
 
 const MAX_STEPS_LISTED: usize = 40;
 /// Of a run of like lines (topics, findings, warnings), people get this many. JSON has them all.
@@ -22,13 +25,14 @@ const MAX_WIDTH: usize = 100;
 
 pub struct Screen {
     is_terminal: bool,
-    state: Mutex<State>,
+    state: Mutex<ScreenState>,
 }
 
 #[derive(Default)]
-struct State {
+struct ScreenState {
     bar: Option<ProgressBar>,
-    /// Set once a run has begun: only then does a log's reader care when things happened.
+    /// It is set once a run has begun, since only then does a log's reader care when things
+    /// happened.
     shows_time: bool,
     /// The kind of the latest lines, and how many of them came in a row.
     like_lines: Option<(&'static str, usize)>,
@@ -107,8 +111,8 @@ impl Screen {
             Event::Wave { name, topics, size: Some(size), .. } => {
                 let owner = size.owner.as_ref().map(|it| format!("{it}; ")).unwrap_or_default();
                 let bytes = size.bytes.map(|it| format!(", {}", words::bytes(it)));
-                let (topics, partitions) =
-                    (count(topics.len(), "topic"), count(size.partitions, "partition"));
+                let topics = count(topics.len(), "topic");
+                let partitions = count(size.partitions, "partition");
                 let text = format!("{owner}{topics}, {partitions}{}", bytes.unwrap_or_default());
                 self.line(&format!("    {name}: "), plain().dim(), &text);
             }
@@ -134,7 +138,8 @@ impl Screen {
                 self.line("", plain(), &format!("Serving {url} until Ctrl-C."))
             }
             Event::Approved(given) => {
-                let (who, question) = (given.approval.who(), &given.approval.question);
+                let who = given.approval.who();
+                let question = &given.approval.question;
                 self.line("✓ ", plain().green(), &format!("Approved by {who}: {question}"));
             }
             Event::WaveStatus(_) => {}
@@ -249,13 +254,13 @@ impl Screen {
         }
     }
 
-    /// The event's place in a run of its kind, counted from 1; `None` if it is one too many.
+    /// The event's place in a run of its kind, counted from 1. It is `None` if it is one too many.
     fn place_among_like_lines(&self, event: &Event<'_>) -> Option<usize> {
         let kind = match event {
             Event::Topic { included: true, .. } => Some("topics that are included"),
             Event::Topic { .. } => Some("topics that are left out"),
             Event::Wave { size: None, .. } => Some("waves"),
-            Event::Advice(Advice { tear: Some(_), .. }) => Some("that are torn apart"),
+            Event::Advice(Advice { torn: Some(_), .. }) => Some("that are torn apart"),
             Event::Finding(_) => Some("findings"),
             Event::Warning { .. } => Some("warnings"),
             Event::Partition(_) => Some("partitions"),
@@ -354,7 +359,7 @@ impl Screen {
         }
     }
 
-    /// Never wrapped, so that it can be copied.
+    /// A command is never wrapped, so that it can be copied.
     fn command(&self, command: &str) {
         self.line(&format!("next:  {}", printable(command)), plain().bold(), "");
     }
@@ -392,7 +397,7 @@ impl Screen {
     }
 }
 
-/// Rounded down, so that 100 means all.
+/// It is rounded down, so that 100 means all.
 fn percent(progress: &Progress) -> u64 {
     let percent = (u128::from(progress.done) * 100).checked_div(progress.total.into());
     percent.map_or(100, |percent| percent as u64)

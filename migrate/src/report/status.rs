@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::page::cell;
-use super::words;
+use crate::words;
 
 const NAME_WIDTH: usize = 25;
 
@@ -12,7 +12,7 @@ const NAME_WIDTH: usize = 25;
 pub enum StepState {
     Done,
     Running,
-    /// For an answer. Scripts have always known that as `running`.
+    /// The step waits for an answer. Scripts have always known that as `running`.
     #[serde(rename = "running")]
     Waiting,
     Failed,

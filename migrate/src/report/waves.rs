@@ -3,13 +3,13 @@
 use console::{Alignment, measure_text_width, pad_str};
 use serde::Serialize;
 
-use super::RunState;
 use super::page::{Tone, cell};
-use super::words::{number, printable};
+use super::status::RunState;
+use crate::words::{number, printable};
 
 const MAX_OWNER_WIDTH: usize = 24;
 const MIN_OWNER_WIDTH: usize = 8;
-/// About what the other columns need, with a few words of what a wave waits for.
+/// This is about what the other columns need, with a few words of what a wave waits for.
 const WIDTH_BESIDE_OWNER: usize = 80;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -102,7 +102,7 @@ pub struct WaveStatus {
     pub owner: Option<String>,
     pub state: RunState,
     pub health: Health,
-    /// The worst first.
+    /// The worst comes first.
     pub problems: Vec<Problem>,
     pub waits_for: Option<Wait>,
     pub steps: usize,
@@ -155,13 +155,14 @@ impl WaveStatus {
         }
     }
 
-    /// Those that have moved, and those that have not.
+    /// Counts the clients that have moved, and those that have not.
     pub fn client_words(&self) -> [String; 2] {
         [self.clients_moved, self.clients_not_moved].map(|it| it.map_or("?".to_owned(), number))
     }
 }
 
-/// A heading, and a line for each wave. Owners are cut short if the lines must fit a narrow `width`.
+/// A heading, and a line for each wave. Owners are cut short if the lines must fit a narrow
+/// `width`.
 pub fn wave_lines(waves: &[&WaveStatus], width: Option<usize>) -> Vec<(Tone, String)> {
     use Alignment::{Left, Right};
     const ALIGNMENTS: [Alignment; 7] = [Left, Left, Left, Left, Right, Right, Right];

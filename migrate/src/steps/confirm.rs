@@ -7,10 +7,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::termios::{QueueSelector, tcflush};
 use tokio::time::sleep;
 
+use crate::clusters::Migration;
 use crate::failure::{Failure, Result};
 use crate::journal::{Approval, Entry, History, How, Journal, Outcome};
-use crate::migration::Migration;
-use crate::report::{Report, words};
+use crate::report::Reporter;
+use crate::words;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -19,7 +20,7 @@ pub trait Operator {
     const HOW: How;
 
     /// Returns how the answer came about, or an error for "no".
-    async fn confirm(&mut self, question: &str, report: &Report) -> Result<String>;
+    async fn confirm(&mut self, question: &str, reporter: &Reporter) -> Result<String>;
 
     /// The question has been answered from elsewhere.
     fn withdraw(&mut self) {}
@@ -31,8 +32,8 @@ pub struct Yes;
 impl Operator for Yes {
     const HOW: How = How::YesFlag;
 
-    async fn confirm(&mut self, question: &str, report: &Report) -> Result<String> {
-        report.note(question);
+    async fn confirm(&mut self, question: &str, reporter: &Reporter) -> Result<String> {
+        reporter.note(question);
         Ok("confirmed by --yes".to_owned())
     }
 }
@@ -43,8 +44,8 @@ pub struct Approver;
 impl Operator for Approver {
     const HOW: How = How::Approve;
 
-    async fn confirm(&mut self, question: &str, report: &Report) -> Result<String> {
-        report.note(format!("{question} Waiting for `migrate approve`."));
+    async fn confirm(&mut self, question: &str, reporter: &Reporter) -> Result<String> {
+        reporter.note(format!("{question} Waiting for `migrate approve`."));
         std::future::pending().await
     }
 }
@@ -55,9 +56,9 @@ impl Operator for Terminal {
     const HOW: How = How::Terminal;
 
     /// Only a clear answer counts: an Enter pressed hours ago must not end the run.
-    async fn confirm(&mut self, question: &str, report: &Report) -> Result<String> {
+    async fn confirm(&mut self, question: &str, reporter: &Reporter) -> Result<String> {
         loop {
-            report.ask(question);
+            reporter.ask(question);
             // A read cannot be cancelled, and one left behind would take a later question's answer.
             while !has_line() {
                 sleep(POLL_INTERVAL).await;
@@ -104,7 +105,7 @@ pub async fn confirm<O: Operator>(
     let unanswered = || Failure::unfinished(format!("no answer within {}", words::duration(limit)));
     let answer = tokio::select! {
         biased;
-        answer = operator.confirm(question, migration.report) => Some(answer?),
+        answer = operator.confirm(question, migration.reporter) => Some(answer?),
         approved = until_approved(journal) => approved.map(|()| None)?,
         () = sleep(limit) => return Err(unanswered()),
     };

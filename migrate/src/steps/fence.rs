@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use crate::account;
+use crate::account::fence::SIZE_LIMIT_RISKS;
+use crate::clusters::{Migration, fence};
 use crate::failure::Result;
-use crate::fence;
 use crate::journal::{Entry, Journal, Outcome, Turn};
-use crate::migration::Migration;
 use crate::playbook::{FenceMethod, FenceOptions, Side, list_of_names};
-use crate::report::words::{self, count};
+use crate::words::{self, count};
 
 const LIFT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The source is what matters when a fence is lifted, and the destination may be the reason why.
@@ -19,9 +20,10 @@ pub async fn fence_source(
     journal: &mut Journal,
     options: &FenceOptions,
 ) -> Result<Outcome> {
-    let (source, topics) = (&migration.source, migration.selected_topics().await?);
+    let source = &migration.source;
+    let topics = migration.selected_topics().await?;
     if topics.is_empty() {
-        return Err(migration.nothing_selected());
+        return Err(account::nothing_selected(migration.playbook));
     }
     let mut fence = journal.history().cutover().source_fence.clone();
     let method = fence::plan(source, &topics, options, &mut fence).await?;
@@ -29,20 +31,23 @@ pub async fn fence_source(
         if journal.history().cutover().source_fence.is_empty() {
             // Configs and ACLs stand still from here on, so they must be up to date.
             freeze(migration, journal).await?;
-            super::carry::refresh(migration, Some("")).await?;
+            migration.refresh_mirror(Some("")).await?;
         }
         journal.record(Entry::FenceDecided { side: Side::Source, fence: fence.clone() })?;
         freeze(migration, journal).await?;
+        let recorded = &journal.history().cutover().source_fence;
+        assert!(*recorded == fence, "a fence is in the journal before it is raised");
         fence::raise(source, &fence, options.timeout).await?;
     }
     let stillness = fence::await_stillness(source, &topics, &fence, options);
-    let partitions = migration.glancing(stillness).await?;
+    let partitions = migration.while_observing_source(stillness).await?;
 
-    let (topics, quiet_for) = (count(topics.len(), "topic"), words::duration(options.quiet_for));
+    let topics = count(topics.len(), "topic");
+    let quiet_for = words::duration(options.quiet_for);
     let still = format!("{} took no write for {quiet_for}", count(partitions, "partition"));
     Ok(match method {
         FenceMethod::SizeLimit => Outcome::new(format!("put a size limit on {topics}; {still}"))
-            .warnings(vec![fence::SIZE_LIMIT_RISKS.to_owned()]),
+            .warnings(vec![SIZE_LIMIT_RISKS.to_owned()]),
         FenceMethod::Acls => {
             Outcome::new(format!("denied all but super users to write to {topics}; {still}"))
         }
@@ -89,6 +94,6 @@ pub(super) async fn freeze(migration: &Migration<'_>, journal: &mut Journal) -> 
     let fenced: BTreeSet<_> = history.cutovers().flat_map(|it| it.source_fence.topics()).collect();
     let setting = [("frozen.topics".to_owned(), list_of_names(fenced))].into();
     let altered =
-        migration.destination.cluster.alter_mirror(&migration.playbook.name, &setting).await;
+        migration.destination.client.alter_mirror(&migration.playbook.name, &setting).await;
     altered.map(drop).map_err(|error| migration.destination.failure(error))
 }

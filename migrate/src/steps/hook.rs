@@ -7,11 +7,11 @@ use std::time::Duration;
 use tokio::process::Command;
 use tokio::time::timeout;
 
+use crate::clusters::Migration;
 use crate::failure::{Failure, Result};
 use crate::journal::{Journal, Outcome};
-use crate::migration::Migration;
 use crate::playbook::Step;
-use crate::report::words;
+use crate::words;
 
 pub async fn run(
     migration: &Migration<'_>,
@@ -20,7 +20,8 @@ pub async fn run(
     line: &str,
     limit: Duration,
 ) -> Result<Outcome> {
-    let (playbook, history) = (migration.playbook, journal.history());
+    let playbook = migration.playbook;
+    let history = journal.history();
     let absolute = |path: &Path| path::absolute(path).unwrap_or_else(|_| path.to_owned());
     let attempt = history.attempt_at(step).map_or(1, |attempt| attempt.number);
     let mut command = Command::new("sh");
@@ -43,7 +44,7 @@ pub async fn run(
         command.env(format!("MIGRATE_{}_CLUSTER_ID", side.name().to_uppercase()), id);
     }
 
-    migration.report.note(format!("$ {}", line.trim()));
+    migration.reporter.note(format!("$ {}", line.trim()));
     match timeout(limit, command.status()).await {
         Ok(Ok(status)) if status.success() => Ok(Outcome::new("the command succeeded")),
         Ok(Ok(status)) => Err(Failure::unfinished(format!("the command failed ({status})"))

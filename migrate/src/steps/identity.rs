@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use crate::account::{Copies, Likeness};
-use crate::failure::{Failure, Finding, Result};
+use crate::account::{Comparison, Counterparts};
+use crate::clusters::Migration;
+use crate::clusters::observe::{QuotaPairs, UserPairs};
+use crate::failure::{Exit, Failure, Result};
+use crate::finding::Finding;
 use crate::journal::{Entry, History, Journal, Ledger, Outcome, Turn};
-use crate::migration::Migration;
-use crate::observe::{QuotaPairs, UserPairs};
-use crate::report::words::count;
+use crate::playbook::Action;
+use crate::words::count;
 
 /// Every broker learns of a change well within this.
 const SPREADING_TIME: Duration = Duration::from_secs(10);
@@ -28,7 +30,7 @@ struct Changes<'a> {
 impl<'a> Changes<'a> {
     /// `may_put` says whether a subject is one for this migration to set.
     fn new(
-        copies: &'a Copies,
+        copies: &'a Counterparts,
         ledger: &Ledger,
         history: &History,
         may_put: impl Fn(&String) -> bool,
@@ -39,10 +41,10 @@ impl<'a> Changes<'a> {
             let copied = ledger.get(subject);
             if copy.version.is_none() {
                 changes.remove.extend(copied.map(|_| subject));
-            } else if copy.destination != Likeness::Unsupported && may_put(subject) {
+            } else if copy.destination != Comparison::Unsupported && may_put(subject) {
                 // Once applications use the destination, a change made there stays.
                 let is_owners = is_in_use && copied == Some(&copy.version);
-                if copy.destination != Likeness::Equal && !is_owners {
+                if copy.destination != Comparison::Equal && !is_owners {
                     changes.put.push(subject);
                 }
                 changes.ledger.insert(subject.clone(), copy.version.clone());
@@ -64,7 +66,8 @@ impl<'a> Changes<'a> {
 
 pub async fn copy_quotas(migration: &Migration<'_>, journal: &mut Journal) -> Result<Outcome> {
     let _turn = journal.turn(Turn::Identity).await?;
-    let (destination, mut deadline) = (&migration.destination, None);
+    let destination = &migration.destination;
+    let mut deadline = None;
     loop {
         let QuotaPairs { copies, limits } = QuotaPairs::read(migration).await?;
         let changes = Changes::new(&copies, &journal.history().quotas, journal.history(), |_| true);
@@ -85,7 +88,7 @@ pub async fn copy_quotas(migration: &Migration<'_>, journal: &mut Journal) -> Re
         {
             altered.entry(entity.clone()).or_default().insert(key.clone(), *limit);
         }
-        destination.cluster.alter_quotas(&altered).await.map_err(|it| destination.failure(it))?;
+        destination.client.alter_quotas(&altered).await.map_err(|it| destination.failure(it))?;
         sleep(POLL_INTERVAL).await;
     }
 }
@@ -96,7 +99,8 @@ pub async fn copy_users(
     replace: bool,
 ) -> Result<Outcome> {
     let _turn = journal.turn(Turn::Identity).await?;
-    let (destination, mut deadline) = (&migration.destination, None);
+    let destination = &migration.destination;
+    let mut deadline = None;
     loop {
         let UserPairs { copies, credentials, on_destination } = UserPairs::read(migration).await?;
         if migration.playbook.source.zookeeper.is_none() {
@@ -104,7 +108,7 @@ pub async fn copy_users(
         }
         let history = journal.history();
         let is_theirs = |subject: &&String| {
-            let differs = copies[*subject].destination == Likeness::Different;
+            let differs = copies[*subject].destination == Comparison::Different;
             differs && !replace && !history.users.contains_key(*subject)
         };
         let kept: BTreeSet<_> = credentials.keys().filter(is_theirs).cloned().collect();
@@ -124,7 +128,7 @@ pub async fn copy_users(
         let new: Vec<_> = changes.put.iter().map(|it| credentials[*it].clone()).collect();
         UserPairs::import(destination, &new).await?;
         for (user, mechanism) in changes.remove.iter().map(|it| &on_destination[*it]) {
-            let deleted = destination.cluster.delete_scram_credential(user, *mechanism).await;
+            let deleted = destination.client.delete_scram_credential(user, *mechanism).await;
             deleted.map_err(|error| destination.failure(error))?;
         }
         sleep(POLL_INTERVAL).await;
@@ -143,8 +147,8 @@ fn refuse_endless(changes: &Changes<'_>, deadline: &mut Option<Instant>) -> Resu
 }
 
 /// Without ZooKeeper only the names can be compared.
-fn require_names(copies: &Copies) -> Result<Outcome> {
-    let missing = copies.iter().filter(|(_, copy)| copy.destination == Likeness::Absent);
+fn require_names(copies: &Counterparts) -> Result<Outcome> {
+    let missing = copies.iter().filter(|(_, copy)| copy.destination == Comparison::Absent);
     let missing: Vec<_> = missing
         .map(|(subject, _)| Finding::new(format!("the destination lacks {subject}")))
         .collect();
@@ -157,4 +161,31 @@ fn require_names(copies: &Copies) -> Result<Outcome> {
         0 => "the source has no SCRAM user".to_owned(),
         all => format!("found {} on both sides", count(all, "SCRAM credential")),
     }))
+}
+
+/// Repeats `copy_users` and `copy_quotas`, if they have run. The account names what they refuse.
+pub(super) async fn follow_identity(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+) -> Result<()> {
+    let history = journal.history();
+    let done = || migration.whole.steps.iter().filter(|step| history.done(step).is_some());
+    let has_quotas = done().any(|step| step.action == Action::CopyQuotas);
+    let mut users = done().filter_map(|step| match step.action {
+        Action::CopyUsers { replace } => Some(replace),
+        _ => None,
+    });
+    let users = users.next_back();
+    let mut results = Vec::new();
+    if let Some(replace) = users {
+        results.push(copy_users(migration, journal, replace).await);
+    }
+    if has_quotas {
+        results.push(copy_quotas(migration, journal).await);
+    }
+    results
+        .into_iter()
+        .filter_map(Result::err)
+        .find(|it| it.exit != Exit::Found)
+        .map_or(Ok(()), Err)
 }

@@ -6,16 +6,16 @@ use ferry_metadata::names::OFFSETS_TOPIC;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::wait::Watch;
-use super::{carry, groups};
+use super::{evidence, groups, identity, settle};
+use crate::account::progress::{self, MirrorProgress, still_committing};
 use crate::account::{self, Account, Facts, Occasion, is_accepted};
+use crate::clusters::{Migration, observe};
 use crate::code::Code;
-use crate::failure::{Failure, Finding, Result};
+use crate::failure::{Failure, Result};
+use crate::finding::Finding;
 use crate::journal::{ByPartition, Entry, Journal, Measured, Positions};
-use crate::migration::Migration;
-use crate::observe;
 use crate::playbook::StopOptions;
-use crate::report::words;
-use crate::survey::{self, Survey, still_committing};
+use crate::words;
 
 /// One look cannot tell an idle source from a slow writer that the mirror keeps up with.
 const SECOND_LOOK_AFTER: Duration = Duration::from_secs(1);
@@ -33,25 +33,25 @@ pub(super) async fn await_safety(
     let mut watch = Watch::new(migration, options.timeout).naming_clients();
     let mut stuck_since = None;
     loop {
-        let mut survey = watch.survey().await?;
-        let mut found = blockers(migration, &survey, options).await?;
+        let mut progress = watch.progress().await?;
+        let mut found = blockers(migration, &progress, options).await?;
         if found.is_empty() {
-            let look = second_look(migration, journal, options, &survey).await?;
+            let look = second_look(migration, journal, options, &progress).await?;
             // The logs go last, so that little can be written between this look and the stop.
-            let earlier = std::mem::replace(&mut survey, watch.survey().await?);
+            let earlier = std::mem::replace(&mut progress, watch.progress().await?);
             found = look.obstacles;
-            found.extend(survey.written_since(&earlier.source));
-            found.extend(blockers(migration, &survey, options).await?);
+            found.extend(progress.written_since(&earlier.source));
+            found.extend(blockers(migration, &progress, options).await?);
             let is_still = found.is_empty();
             found.extend(look.account.open());
             if found.is_empty() {
-                carry::remember(&look.account, journal)?;
+                evidence::remember(&look.account, journal)?;
                 journal.record(Entry::Agreed(look.account.agreed))?;
-                return Ok(Measured { partitions: survey.source, positions: look.positions });
+                return Ok(Measured { partitions: progress.source, positions: look.positions });
             }
             let is_stuck = is_still && !look.account.may_pass;
             stuck_since = is_stuck.then(|| stuck_since.unwrap_or_else(Instant::now));
-            let can_be_carried = |it: &Finding| it.code.is_some_and(carry::can_be_carried);
+            let can_be_carried = |it: &Finding| it.code.is_some_and(settle::can_be_carried);
             let is_hopeless = stuck_since.is_some_and(|since| {
                 since.elapsed() > CARRYING_TIME.min(options.timeout)
                     || !found.iter().any(can_be_carried)
@@ -60,8 +60,8 @@ pub(super) async fn await_safety(
                 look.account.require_closed("it is not safe to promote")?;
             }
         }
-        migration.last_glance.forget();
-        if !watch.pause(&survey, &found).await {
+        migration.last_observation.forget();
+        if !watch.pause(&progress, &found).await {
             let message =
                 format!("still not safe to promote after {}", words::duration(options.timeout));
             let failure = Failure::open(message, watch.named(found).await);
@@ -77,15 +77,12 @@ pub(super) async fn await_safety(
 
 async fn blockers(
     migration: &Migration<'_>,
-    survey: &Survey,
+    progress: &MirrorProgress,
     options: &StopOptions,
 ) -> Result<Vec<Finding>> {
-    let mut blockers = survey.not_copying();
-    blockers.extend(survey.unequal());
-    blockers.extend(survey.in_doubt());
-    blockers.extend(survey.open_transactions(migration.playbook));
+    let mut blockers = progress.obstacles(migration.playbook);
     if !options.allow_active_groups {
-        let readers = migration.source.readers_of(&survey.topics()).await?;
+        let readers = migration.source.readers_of(&progress.topics()).await?;
         blockers.extend(readers.iter().map(|it| it.finding(&migration.source)));
     }
     Ok(blockers)
@@ -104,14 +101,15 @@ async fn second_look(
     migration: &Migration<'_>,
     journal: &mut Journal,
     options: &StopOptions,
-    first: &Survey,
+    first: &MirrorProgress,
 ) -> Result<SecondLook> {
-    let (groups, topics) = (&migration.whole.groups, &migration.playbook.topics);
+    let groups = &migration.whole.groups;
+    let topics = &migration.playbook.topics;
     let before = migration.source.positions(groups, topics).await?;
-    let first_look = migration.last_glance.unchanged_since(&first.source, &before);
+    let first_look = migration.last_observation.unchanged_since(&first.source, &before);
     let (synced, followed, pending) = tokio::join!(
         groups::sync(migration),
-        carry::follow_identity(migration, journal),
+        identity::follow_identity(migration, journal),
         pending_commits(migration, first)
     );
     let mut obstacles = followed.and(pending)?;
@@ -119,9 +117,9 @@ async fn second_look(
     sleep_until(first_look + SECOND_LOOK_AFTER).await;
 
     journal.refresh()?;
-    let question = migration.question(journal.history(), Occasion::Promotion);
-    let facts = observe::facts(migration, &question).await?;
-    let mut account = account::draw(&question, &facts);
+    let query = migration.query(journal.history(), Occasion::Promotion);
+    let facts = observe::facts(migration, &query).await?;
+    let mut account = account::draw(&query, &facts);
     let positions = positions(migration, &facts);
     let moving: Vec<_> = still_committing(&before, &positions).collect();
     if options.allow_active_groups {
@@ -139,35 +137,39 @@ fn positions(migration: &Migration<'_>, facts: &Facts) -> Positions {
     let selected = groups.filter(|(name, _)| migration.whole.groups.matches(name));
     let chosen = selected.filter_map(|(name, group)| {
         let all = group.as_ref().ok()?.positions.iter();
-        let ours = all.filter(|(place, _)| migration.playbook.topics.matches(&place.topic));
-        let ours: ByPartition<_> = ours.map(|(place, it)| (place.clone(), *it)).collect();
+        let ours = all.filter(|(partition, _)| migration.playbook.topics.matches(&partition.topic));
+        let ours: ByPartition<_> = ours.map(|(partition, it)| (partition.clone(), *it)).collect();
         (!ours.is_empty()).then(|| (name.clone(), ours))
     });
     chosen.collect()
 }
 
 /// An open transaction may hold a group's next position, though it writes to none of these topics.
-async fn pending_commits(migration: &Migration<'_>, survey: &Survey) -> Result<Vec<Finding>> {
+async fn pending_commits(
+    migration: &Migration<'_>,
+    progress: &MirrorProgress,
+) -> Result<Vec<Finding>> {
     let source = &migration.source;
-    let places = source.survey().await?.0.partitions_of(OFFSETS_TOPIC);
-    if places.is_empty() {
-        return unstable_groups(migration, survey).await;
+    let partitions = source.metadata_with_errors().await?.0.partitions_of(OFFSETS_TOPIC);
+    if partitions.is_empty() {
+        return unstable_groups(migration, progress).await;
     }
     // Such a transaction is open in the offsets topic too, which shows it on every version.
-    let (began, first) = (Instant::now(), source.bounds(&places).await?);
+    let began = Instant::now();
+    let first = source.bounds(&partitions).await?;
     let mut open = first.clone();
     loop {
-        open.0.retain(|place, bounds| bounds.stable < first[place].end);
+        open.0.retain(|partition, bounds| bounds.stable < first[partition].end);
         if open.is_empty() || began.elapsed() > TRANSACTION_TIME {
             break;
         }
         sleep(TRANSACTION_TIME / 20).await;
         open = source.bounds(&Vec::from_iter(open.keys().cloned())).await?;
     }
-    let named = survey::transactions(source, &Vec::from_iter(open.keys().cloned())).await;
-    let findings = open.iter().flat_map(|(place, bounds)| {
-        let named = named.get(place).map(Vec::as_slice).unwrap_or_default();
-        survey::open_transactions(migration.playbook, place, bounds, named)
+    let named = observe::transactions(source, &Vec::from_iter(open.keys().cloned())).await;
+    let findings = open.iter().flat_map(|(partition, bounds)| {
+        let named = named.get(partition).map(Vec::as_slice).unwrap_or_default();
+        progress::open_transactions(migration.playbook, partition, bounds, named)
     });
     let explained = findings.map(|it| Finding {
         message: format!("{}, which holds a group's offsets", it.message),
@@ -176,17 +178,21 @@ async fn pending_commits(migration: &Migration<'_>, survey: &Survey) -> Result<V
     Ok(explained.collect())
 }
 
-/// For a client that may not see the offsets topic. Coordinators tell from Kafka 2.5 on.
-async fn unstable_groups(migration: &Migration<'_>, survey: &Survey) -> Result<Vec<Finding>> {
+/// Asks the coordinators, for a client that may not see the offsets topic. Coordinators tell from
+/// Kafka 2.5 on.
+async fn unstable_groups(
+    migration: &Migration<'_>,
+    progress: &MirrorProgress,
+) -> Result<Vec<Finding>> {
     let source = &migration.source;
     let mut groups = source.group_names().await?;
     groups.retain(|group| migration.whole.groups.matches(group));
-    let places = Vec::from_iter(survey.source.keys().cloned());
-    let pending = source.cluster.pending_offsets(&groups, &places).await.all();
+    let partitions = Vec::from_iter(progress.source.keys().cloned());
+    let pending = source.client.pending_offsets(&groups, &partitions).await.all();
     let mut found = Vec::new();
-    for (group, places) in pending.map_err(|error| source.failure(error))? {
-        for place in places {
-            let finding = Finding::of_partition(&place, "an open transaction holds its offset");
+    for (group, partitions) in pending.map_err(|error| source.failure(error))? {
+        for partition in partitions {
+            let finding = Finding::of_partition(&partition, "an open transaction holds its offset");
             found.push(finding.in_group(&group).coded(Code::OpenTransaction).acceptable());
         }
     }

@@ -12,18 +12,20 @@ use ferry_wire::{Offset, TopicId, TopicPartition};
 use futures::{StreamExt, TryStreamExt, stream};
 use kafka_protocol::ResponseError;
 
-use super::{carry, fence, mirror, verify_data, wait};
+use super::fence::freeze;
+use super::{mirror, verify, wait};
 use crate::account::is_accepted;
+use crate::clusters::log::{SAMPLE, sample};
+use crate::clusters::{Migration, fence};
 use crate::code::Code;
-use crate::failure::{Failure, Finding, Result};
+use crate::failure::{Failure, Result};
+use crate::finding::Finding;
 use crate::journal::{
-    Bounds, ByPartition, Entry, History, Journal, Origin, Position, Positions, Return, Run, Turn,
-    position,
+    Bounds, ByPartition, Entry, History, Journal, OffsetRun, Origin, Position, Positions, Return,
+    Turn, position,
 };
-use crate::log::{SAMPLE, sample};
-use crate::migration::Migration;
-use crate::playbook::{Action, Filter, VERIFY_DATA_TIMEOUT};
-use crate::report::words::count;
+use crate::playbook::{Action, Filter, Step, VERIFY_DATA_TIMEOUT};
+use crate::words::count;
 
 const LIFT_TIMEOUT: Duration = Duration::from_secs(60);
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
@@ -33,7 +35,7 @@ const SAMPLES_AT_ONCE: usize = 16;
 pub async fn restart(whole: &Migration<'_>, journal: &mut Journal) -> Result<()> {
     let wave = journal.history().wave.clone();
     let topics = journal.history().topics_of(&wave).into_iter().map(str::to_owned).collect();
-    let logs = Logs::look(whole, journal.history(), topics).await?;
+    let logs = RestartedLogs::look(whole, journal.history(), topics).await?;
     if !logs.topics.is_empty() {
         logs.refuse_losses(whole, journal.history()).await?;
         if journal.history().cutover().restart.is_none() {
@@ -47,21 +49,22 @@ pub async fn restart(whole: &Migration<'_>, journal: &mut Journal) -> Result<()>
         let _turn = journal.turn(Turn::Mirror).await?;
         logs.start(whole, journal.history()).await?;
         let topics = count(logs.topics.len(), "topic");
-        whole.report.note(format!("mirroring {topics} again, from where the clusters parted"));
+        whole.reporter.note(format!("mirroring {topics} again, from where the clusters parted"));
     }
 
     // The mirror keeps writers out from here on, and has given each topic the source's size limit.
-    let mut standing = journal.history().cutover().destination_fence.clone().unwrap_or_default();
-    let gaps = crate::fence::gaps(&whole.destination, &standing).await?;
-    standing.limited.retain(|topic, _| !gaps.contains(topic));
-    crate::fence::lift(&whole.destination, &standing, LIFT_TIMEOUT).await?;
+    let in_place = journal.history().cutover().destination_fence.clone().unwrap_or_default();
+
+    fence::lift(&whole.destination, &in_place, LIFT_TIMEOUT).await?;
     let to = journal.history().steps_kept(wave.as_ref(), whole.playbook);
     journal.record(Entry::Restarted { to })
 }
 
-/// Brings the copy of this part up to date, where the steps before the waves no longer vouch for it.
+/// Brings the copy of this part up to date, where the steps before the waves no longer vouch for
+/// it.
 pub async fn catch_up(migration: &Migration<'_>, journal: &mut Journal) -> Result<()> {
-    let (history, playbook) = (journal.history(), migration.playbook);
+    let history = journal.history();
+    let playbook = migration.playbook;
     let restarted = history.restarted.iter().filter(|topic| playbook.topics.matches(topic));
     let restarted: BTreeSet<_> = restarted.cloned().collect();
     // A wave that was added for late topics may find the mirror stopped, or deleted.
@@ -77,11 +80,13 @@ pub async fn catch_up(migration: &Migration<'_>, journal: &mut Journal) -> Resul
         provide_mirror(&migration.for_part(migration.whole), journal).await?;
     }
     wait::until_caught_up(migration, CATCH_UP_TIMEOUT).await?;
-    carry::refresh(migration, None).await?;
+    migration.refresh_mirror(None).await?;
     // A wave's own comparison may be in its pause, and counts on this one.
-    let is_check = |step: &crate::playbook::Step| matches!(step.action, Action::VerifyData { .. });
+    let is_check = |step: &Step| matches!(step.action, Action::VerifyData { .. });
     if playbook.wave.is_some() && playbook.leading_steps().iter().any(is_check) {
-        migration.report.note(verify_data(migration, journal, VERIFY_DATA_TIMEOUT).await?.message);
+        migration
+            .reporter
+            .note(verify::data(migration, journal, VERIFY_DATA_TIMEOUT).await?.message);
     }
     journal.record(Entry::CaughtUp(restarted))
 }
@@ -89,14 +94,14 @@ pub async fn catch_up(migration: &Migration<'_>, journal: &mut Journal) -> Resul
 /// Makes the mirror again if it has been deleted, and keeps it from copying other waves' fences.
 async fn provide_mirror(whole: &Migration<'_>, journal: &mut Journal) -> Result<()> {
     if whole.listing().await?.is_none() {
-        whole.report.note(mirror::create(whole, journal.history()).await?.message);
+        whole.reporter.note(mirror::create_mirror(whole, journal.history()).await?.message);
         whole.mirror().await?;
     }
-    fence::freeze(whole, journal).await
+    freeze(whole, journal).await
 }
 
 /// The logs that are to be cut back, on both sides.
-struct Logs {
+struct RestartedLogs {
     /// Those of the wave's topics that the destination has, and does not mirror yet.
     topics: BTreeSet<String>,
     source: Metadata,
@@ -107,7 +112,7 @@ struct Logs {
     rewritten: BTreeSet<TopicPartition>,
 }
 
-impl Logs {
+impl RestartedLogs {
     async fn look(
         migration: &Migration<'_>,
         history: &History,
@@ -118,15 +123,15 @@ impl Logs {
         let (source, destination) =
             tokio::try_join!(migration.source.metadata(), migration.destination.metadata())?;
         topics.retain(|it| destination.topics.contains_key(it) && !mirrored.contains(it));
-        let places = |side: &Metadata| -> Vec<_> {
+        let partitions = |side: &Metadata| -> Vec<_> {
             topics.iter().flat_map(|topic| side.partitions_of(topic)).collect()
         };
-        let old = migration.source.bounds(&places(&source)).await?;
-        let new = migration.destination.bounds(&places(&destination)).await?;
+        let old = migration.source.bounds(&partitions(&source)).await?;
+        let new = migration.destination.bounds(&partitions(&destination)).await?;
         let logs = Self { topics, source, destination, old, new, rewritten: BTreeSet::new() };
-        let each = stream::iter(logs.new.keys()).map(async |place| {
-            let is_rewritten = logs.is_rewritten(migration, place, history).await?;
-            Ok::<_, Failure>(Vec::from_iter(is_rewritten.then(|| place.clone())))
+        let each = stream::iter(logs.new.keys()).map(async |partition| {
+            let is_rewritten = logs.is_rewritten(migration, partition, history).await?;
+            Ok::<_, Failure>(Vec::from_iter(is_rewritten.then(|| partition.clone())))
         });
         let rewritten = each.buffered(SAMPLES_AT_ONCE).try_concat().await?;
         Ok(Self { rewritten: rewritten.into_iter().collect(), ..logs })
@@ -137,23 +142,25 @@ impl Logs {
     async fn is_rewritten(
         &self,
         migration: &Migration<'_>,
-        place: &TopicPartition,
+        partition: &TopicPartition,
         history: &History,
     ) -> Result<bool> {
-        let (Some(back), Some(old)) = (self.returned(place, history), self.old.get(place)) else {
+        let (Some(back), Some(old)) = (self.returned(partition, history), self.old.get(partition))
+        else {
             return Ok(false);
         };
-        let copied = Run { destination: Offset(0), source: Offset(0), count: back.cut.0 };
+        let copied = OffsetRun { destination: Offset(0), source: Offset(0), count: back.cut.0 };
         let copied = (back.origin == Origin::Promoted).then_some((copied, true));
         // A record that went back may have been given a new time.
         let returned = back.runs.last().map(|run| (*run, false));
         for (run, has_same_times) in copied.into_iter().chain(returned) {
-            let (new, shift) = (self.new[place], run.source - run.destination);
+            let new = self.new[partition];
+            let shift = run.source - run.destination;
             let to = (run.destination + run.count).min(new.end).min(old.end + -shift);
             let from = (to + -SAMPLE).max(run.destination).max(new.start).max(old.start + -shift);
             let (ours, theirs) = tokio::try_join!(
-                sample(&migration.destination, place, from, to),
-                sample(&migration.source, place, from + shift, to + shift)
+                sample(&migration.destination, partition, from, to),
+                sample(&migration.source, partition, from + shift, to + shift)
             )?;
             let mut pairs =
                 ours.values().filter_map(|it| Some((it, theirs.get(&(it.offset + shift))?)));
@@ -176,18 +183,20 @@ impl Logs {
         let readers = migration.destination.readers_of(&names).await?;
         let readers = readers.iter().map(|it| it.finding(&migration.destination));
         let mut waivable: Vec<_> = readers.map(|it| it.coded(Code::StillConsumed)).collect();
-        for (place, new) in self.new.iter().filter(|(place, _)| names.contains(&*place.topic)) {
-            let back = self.returned(place, history);
+        for (partition, new) in
+            self.new.iter().filter(|(partition, _)| names.contains(&*partition.topic))
+        {
+            let back = self.returned(partition, history);
             let next = back.map_or(new.start, |it| it.next.max(new.start));
             if next < new.written {
                 let size = count(new.written - next, "offset");
                 let what =
                     format!("the destination has {size} from here that no rollback has taken back");
-                found.push(Finding::at(place, next, what).coded(Code::NotReturned));
+                found.push(Finding::at(partition, next, what).coded(Code::NotReturned));
             } else if let Some((offset, what)) =
-                back.and_then(|it| self.lacking(place, it, history))
+                back.and_then(|it| self.lacking(partition, it, history))
             {
-                waivable.push(Finding::at(place, offset, what).coded(Code::OnlyOnDestination));
+                waivable.push(Finding::at(partition, offset, what).coded(Code::OnlyOnDestination));
             }
         }
         waivable.retain(|finding| !is_accepted(&migration.playbook.accept, finding));
@@ -199,19 +208,19 @@ impl Logs {
     }
 
     /// How the log that the destination has now was copied back.
-    fn returned<'a>(&self, place: &TopicPartition, history: &'a History) -> Option<&'a Return> {
-        let id = self.destination.topics[&*place.topic].id.map(|id| id.to_string());
-        history.returned.partitions.get(place).filter(|it| it.topic_id == id)
+    fn returned<'a>(&self, partition: &TopicPartition, history: &'a History) -> Option<&'a Return> {
+        let id = self.destination.topics[&*partition.topic].id.map(|id| id.to_string());
+        history.returned.partitions.get(partition).filter(|it| it.topic_id == id)
     }
 
     /// Where the destination has records that the source lacks, though the rollback has ended.
     fn lacking(
         &self,
-        place: &TopicPartition,
+        partition: &TopicPartition,
         back: &Return,
         history: &History,
     ) -> Option<(Offset, String)> {
-        let new = self.new[place];
+        let new = self.new[partition];
         if new.start >= new.written {
             return None;
         }
@@ -220,15 +229,15 @@ impl Logs {
             let records = count(given_up, "record");
             return Some((back.cut, format!("{records} after here did not go back as they were")));
         }
-        let then = history.cutover().agreed.topic_ids.get(&*place.topic);
-        let now = self.source.topics[&*place.topic].id.map(|id| id.to_string());
+        let then = history.cutover().agreed.topic_ids.get(&*partition.topic);
+        let now = self.source.topics[&*partition.topic].id.map(|id| id.to_string());
         let ids = then.and_then(|it| it.source.as_ref()).zip(now);
         let is_replaced =
             back.origin == Origin::Promoted && ids.is_some_and(|(then, now)| *then != now);
         let reached = back.runs.last().map_or(back.cut, |run| run.source + run.count);
-        let is_short = self.old.get(place).is_none_or(|old| old.written < reached);
+        let is_short = self.old.get(partition).is_none_or(|old| old.written < reached);
         let what = "the source was made again or cut short, and lacks records from here";
-        (is_replaced || is_short || self.rewritten.contains(place))
+        (is_replaced || is_short || self.rewritten.contains(partition))
             .then(|| (new.start, what.to_owned()))
     }
 
@@ -246,10 +255,10 @@ impl Logs {
         )?;
         let mut stray = Positions::new();
         for (group, positions) in all {
-            let shifted = positions.iter().filter_map(|(place, Position(offset))| {
-                let shifted = history.returned.partitions.get(place)?.position(*offset);
-                let is_stray = shifted != *offset && position(&synced, &group, place).is_none();
-                is_stray.then(|| (place.clone(), Position(shifted)))
+            let shifted = positions.iter().filter_map(|(partition, Position(offset))| {
+                let shifted = history.returned.partitions.get(partition)?.position(*offset);
+                let is_stray = shifted != *offset && position(&synced, &group, partition).is_none();
+                is_stray.then(|| (partition.clone(), Position(shifted)))
             });
             let shifted = ByPartition(BTreeMap::from_iter(shifted));
             if !shifted.is_empty() {
@@ -259,9 +268,10 @@ impl Logs {
         Ok(stray)
     }
 
-    fn vouch(&self, place: &TopicPartition, history: &History) -> VouchedLog {
-        let (back, end) = (self.returned(place, history), self.new[place].written);
-        let lacking = back.and_then(|it| self.lacking(place, it, history));
+    fn vouch(&self, partition: &TopicPartition, history: &History) -> VouchedLog {
+        let back = self.returned(partition, history);
+        let end = self.new[partition].written;
+        let lacking = back.and_then(|it| self.lacking(partition, it, history));
         let cut = back.filter(|it| it.origin == Origin::Promoted).map_or(Offset(0), |it| it.cut);
         let cut = lacking.as_ref().map_or(cut, |(from, _)| cut.min(*from));
         VouchedLog { cut: cut.min(end), end, is_on_source: lacking.is_none() }
@@ -271,21 +281,22 @@ impl Logs {
     /// [`Self::refuse_losses`] has judged is cut.
     async fn start(&self, migration: &Migration<'_>, history: &History) -> Result<()> {
         let topics = self.topics.iter().map(|name| {
-            let places = self.destination.partitions_of(name).into_iter();
+            let partitions = self.destination.partitions_of(name).into_iter();
             VouchedTopic {
                 name: name.clone(),
                 topic_id: self.destination.topics[name].id.unwrap_or(TopicId::NONE),
-                logs: places.map(|place| self.vouch(&place, history)).collect(),
+                logs: partitions.map(|partition| self.vouch(&partition, history)).collect(),
             }
         });
-        let (destination, mirror) = (&migration.destination, &migration.playbook.name);
+        let destination = &migration.destination;
+        let mirror = &migration.playbook.name;
         let started = destination.patient().restart_mirror(mirror, topics.collect()).await;
         let started = started.map_err(|error| match error.kind() {
             Some(ResponseError::TopicAlreadyExists) => Failure::found(error)
                 .remedy("Stop whatever uses these topics on the destination, and run this again."),
             _ => destination.failure(error),
         })?;
-        started.warnings.iter().for_each(|warning| migration.report.warn(warning));
+        started.warnings.iter().for_each(|warning| migration.reporter.warn(warning));
         Ok(())
     }
 }

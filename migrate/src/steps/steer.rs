@@ -7,23 +7,24 @@ use ferry_wire::mirror::{MirrorState, SteerAction};
 use tokio::time::{Instant, sleep};
 
 use super::wait;
-use crate::failure::{Failure, Finding, Result};
+use crate::clusters::Migration;
+use crate::failure::{Failure, Result};
+use crate::finding::Finding;
 use crate::journal::Outcome;
-use crate::migration::Migration;
-use crate::report::words::{self, count};
+use crate::words::{self, count};
 
 const STEER_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const RATE_CONFIG: &str = "mirror.replication.throttled.rate";
 
-pub async fn pause(migration: &Migration<'_>) -> Result<Outcome> {
+pub async fn pause_mirror(migration: &Migration<'_>) -> Result<Outcome> {
     steer(migration, SteerAction::Pause).await?;
     let deadline = Instant::now() + STEER_TIMEOUT;
     loop {
         let partitions = migration.mirror().await?.partitions;
         let running = partitions.iter().filter(|(_, copy)| copy.state != MirrorState::Paused);
         let running: Vec<_> = running
-            .map(|(place, copy)| Finding::of_partition(place, format!("is {}", copy.state)))
+            .map(|(partition, copy)| Finding::of_partition(partition, format!("is {}", copy.state)))
             .collect();
         if running.is_empty() {
             let partitions = count(partitions.len(), "partition");
@@ -36,24 +37,25 @@ pub async fn pause(migration: &Migration<'_>) -> Result<Outcome> {
     }
 }
 
-pub async fn resume(migration: &Migration<'_>) -> Result<Outcome> {
+pub async fn resume_mirror(migration: &Migration<'_>) -> Result<Outcome> {
     steer(migration, SteerAction::Resume).await?;
-    let survey = wait::until_copying(migration, STEER_TIMEOUT).await?;
-    Ok(Outcome::new(format!("mirroring {} again", count(survey.source.len(), "partition"))))
+    let progress = wait::until_copying(migration, STEER_TIMEOUT).await?;
+    Ok(Outcome::new(format!("mirroring {} again", count(progress.source.len(), "partition"))))
 }
 
 async fn steer(migration: &Migration<'_>, action: SteerAction) -> Result<()> {
     let mirror = migration.mirror().await?;
     mirror.refuse_stopped()?;
-    let (cluster, only) = (migration.destination.patient(), mirror.only_ours());
-    let steered = cluster.steer_mirror(&migration.playbook.name, action, only.as_deref()).await;
+    let client = migration.destination.patient();
+    let only = mirror.only_ours();
+    let steered = client.steer_mirror(&migration.playbook.name, action, only.as_deref()).await;
     steered.map(drop).map_err(|error| migration.destination.failure(error))
 }
 
 pub async fn throttle(migration: &Migration<'_>, rate: Option<u64>) -> Result<Outcome> {
     let change = [(RATE_CONFIG.to_owned(), rate.map(|rate| rate.to_string()))].into();
     let changes = [(ConfigResource::BrokerDefaults, change)].into();
-    let altered = migration.destination.cluster.alter_configs(&changes).await;
+    let altered = migration.destination.client.alter_configs(&changes).await;
     altered.all().map_err(|error| migration.destination.failure(error))?;
     Ok(Outcome::new(match rate {
         Some(rate) => format!("each broker copies at most {} a second", words::bytes(rate)),

@@ -6,17 +6,17 @@ use ferry_wire::mirror::MirrorState;
 use tokio::time::{Instant, sleep};
 
 use super::promotion;
-use crate::account::{Aspects, Kind, Occasion, short_of_cut};
-use crate::failure::{Failure, Finding, Result};
+use crate::account::progress::unmirrored;
+use crate::account::{Aspects, Kind, Mirror, Occasion, partitions_of, short_of_cut};
+use crate::clusters::Migration;
+use crate::clusters::observe::FORCED_SOURCE_TIMEOUT;
+use crate::clusters::observe::rollback::baseline;
+use crate::failure::{Failure, Result};
+use crate::finding::Finding;
 use crate::journal::{Cut, Entry, History, Journal, Measured, Outcome, Stop, Turn, commits_since};
-use crate::migration::{Migration, Mirror};
-use crate::observe::FORCED_SOURCE_TIMEOUT;
-use crate::observe::reversed::baseline;
 use crate::playbook::{Side, StopOptions};
 use crate::report::Event;
-use crate::report::words::{self, count, some_of};
-use crate::site::partitions_of;
-use crate::survey::unmirrored;
+use crate::words::{self, count, some_of};
 
 /// The stop syncs each partition to disk and waits for its replicas, however short `timeout` is.
 const MIN_STOP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -48,11 +48,12 @@ pub async fn stop(
             let _turn = journal.turn(Turn::Mirror).await?;
             let mirror = migration.mirror().await?;
             let warnings = aborted_transactions(&mirror).collect();
-            migration.budget.cancel();
+            migration.stop_decided.cancel();
             journal.record(Entry::StopDecided { source, warnings })?;
+            assert!(journal.history().cutover().is_stop_decided, "a stop is in the journal first");
             ask_for_stop(migration, &mirror).await?;
         }
-        migration.budget.cancel();
+        migration.stop_decided.cancel();
         record_stop(migration, journal).await?;
     }
     conclude(migration, journal.history(), options).await
@@ -65,11 +66,11 @@ async fn record_stop(migration: &Migration<'_>, journal: &mut Journal) -> Result
 }
 
 fn aborted_transactions(mirror: &Mirror) -> impl Iterator<Item = String> {
-    mirror.partitions.iter().flat_map(|(place, copy)| {
+    mirror.partitions.iter().flat_map(|(partition, copy)| {
         copy.open_transactions.iter().map(|open| {
             let what =
                 format!("the stop aborted the open transaction of producer {}", open.producer_id);
-            Finding::at(place, open.first_offset, what).message
+            Finding::at(partition, open.first_offset, what).message
         })
     })
 }
@@ -78,15 +79,19 @@ fn aborted_transactions(mirror: &Mirror) -> impl Iterator<Item = String> {
 async fn measure_if_possible(migration: &Migration<'_>, history: &History) -> Option<Measured> {
     let source = migration.source.impatient(FORCED_SOURCE_TIMEOUT);
     let hurried = Migration { source, ..migration.clone() };
-    let (groups, topics) = (&migration.whole.groups, &migration.playbook.topics);
+    let groups = &migration.whole.groups;
+    let topics = &migration.playbook.topics;
     let measured = async {
         let ids = hurried.identify(history, true).await?;
         hurried.refuse_foreign_mirror(ids.get(&Side::Source)).await?;
-        let places: Vec<_> = partitions_of(&hurried.selected_topics().await?).collect();
+        let topic_partitions: Vec<_> = partitions_of(&hurried.selected_topics().await?).collect();
         let positions = hurried.source.positions(groups, topics).await?;
-        Ok::<_, Failure>(Measured { partitions: hurried.source.bounds(&places).await?, positions })
+        Ok::<_, Failure>(Measured {
+            partitions: hurried.source.bounds(&topic_partitions).await?,
+            positions,
+        })
     };
-    measured.await.inspect_err(|error| migration.report.note(&error.message)).ok()
+    measured.await.inspect_err(|error| migration.reporter.note(&error.message)).ok()
 }
 
 async fn ask_for_stop(migration: &Migration<'_>, mirror: &Mirror) -> Result<()> {
@@ -95,11 +100,11 @@ async fn ask_for_stop(migration: &Migration<'_>, mirror: &Mirror) -> Result<()> 
     if only.is_some() && migration.playbook.wave.is_none() {
         let others = some_of(&mirror.other_topics);
         migration
-            .report
+            .reporter
             .warn(format!("the mirror keeps its topics outside the playbook: {others}"));
     }
-    let cluster = migration.destination.patient();
-    let stopping = cluster.stop_mirror(&migration.playbook.name, only.as_deref()).await;
+    let client = migration.destination.patient();
+    let stopping = client.stop_mirror(&migration.playbook.name, only.as_deref()).await;
     stopping.map(drop).map_err(|error| migration.destination.failure(error))
 }
 
@@ -108,17 +113,18 @@ async fn await_stop(migration: &Migration<'_>, measured: Option<Measured>) -> Re
     let own = playbook.stops().find(|(wave, _)| *wave == playbook.wave.as_ref());
     let timeout = own.map_or(playbook.patience, |(_, options)| options.timeout);
     // Syncing many partitions takes a while, so the time counts from the last that finished.
-    let (mut progressed, mut fewest) = (Instant::now(), usize::MAX);
-    let mut meter = migration.report.meter();
+    let mut progressed = Instant::now();
+    let mut fewest = usize::MAX;
+    let mut meter = migration.reporter.meter();
     let mirror = loop {
         let mirror = migration.mirror().await?;
         let waiting = mirror.partitions.iter().filter(|(_, copy)| {
             copy.state != MirrorState::Stopped || copy.cut_offset.known().is_none()
         });
         let waiting: Vec<_> = waiting
-            .map(|(place, copy)| match &copy.error_message {
-                Some(error) => Finding::of_partition(place, format!("{}: {error}", copy.state)),
-                None => Finding::of_partition(place, format!("is still {}", copy.state)),
+            .map(|(partition, copy)| match &copy.error_message {
+                Some(error) => Finding::of_partition(partition, format!("{}: {error}", copy.state)),
+                None => Finding::of_partition(partition, format!("is still {}", copy.state)),
             })
             .collect();
         let Some(first) = waiting.first() else { break mirror };
@@ -142,11 +148,12 @@ async fn await_stop(migration: &Migration<'_>, measured: Option<Measured>) -> Re
         meter.update(total - waiting.len() as i64, total, Some(first.message.clone()));
         sleep(STOP_POLL_INTERVAL).await;
     };
-    let cuts = mirror.partitions.iter().map(|(place, copy)| {
-        let source = measured.as_ref().and_then(|measured| measured.partitions.get(place));
-        (place.clone(), Cut { source: source.copied(), copied: copy.cut_offset })
+    let cuts = mirror.partitions.iter().map(|(partition, copy)| {
+        let source = measured.as_ref().and_then(|measured| measured.partitions.get(partition));
+        (partition.clone(), Cut { source: source.copied(), copied: copy.cut_offset })
     });
-    let (groups, topics) = (&migration.whole.groups, &migration.playbook.topics);
+    let groups = &migration.whole.groups;
+    let topics = &migration.playbook.topics;
     Ok(Stop {
         cuts: cuts.collect(),
         source_positions: measured.map(|measured| measured.positions),
@@ -161,10 +168,11 @@ async fn conclude(
     options: &StopOptions,
 ) -> Result<Outcome> {
     let stop = history.stop().expect("the stop has been recorded");
-    for (place, cut) in stop.cuts.iter() {
-        let (topic, partition) = (&*place.topic, place.partition);
+    for (topic_partition, cut) in stop.cuts.iter() {
+        let topic = &*topic_partition.topic;
+        let partition = topic_partition.partition;
         let offset = cut.source.map(|_| cut.offset().0);
-        migration.report.emit(Event::Cut { topic, partition, offset, copied: cut.copied.0 });
+        migration.reporter.emit(Event::Cut { topic, partition, offset, copied: cut.copied.0 });
     }
     let mut warnings = history.cutover().stop_warnings.clone();
     warnings.extend_from_slice(&stop.losses);
@@ -195,10 +203,11 @@ fn what_may_be_lost(stop: &Stop, measured: Option<&Measured>) -> Vec<String> {
         return vec![warning.to_owned()];
     };
     let mut lost = unmirrored(measured.partitions.keys(), &stop.cuts);
-    lost.extend(stop.cuts.iter().filter_map(|(place, cut)| short_of_cut(place, cut)));
+    lost.extend(stop.cuts.iter().filter_map(|(partition, cut)| short_of_cut(partition, cut)));
     let behind = commits_since(&stop.destination_positions, &measured.positions);
-    lost.extend(behind.map(|(group, place, offset)| {
-        Finding::at(place, offset, "the destination does not have this position").in_group(group)
+    lost.extend(behind.map(|(group, partition, offset)| {
+        Finding::at(partition, offset, "the destination does not have this position")
+            .in_group(group)
     }));
     let forced = "the stop was forced: whatever the source takes from now on is not copied";
     [forced.to_owned()].into_iter().chain(lost.into_iter().map(|finding| finding.message)).collect()

@@ -4,21 +4,21 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::mirror;
-use crate::clients::Holders;
-use crate::failure::{Failure, Finding, Result};
+use crate::account::progress::{MirrorProgress, unequal_ends};
+use crate::clusters::Migration;
+use crate::clusters::clients::BlockingClients;
+use crate::failure::{Failure, Result};
+use crate::finding::Finding;
 use crate::journal::Outcome;
-use crate::migration::Migration;
 use crate::report::Meter;
-use crate::report::words::{self, count, number};
-use crate::survey::{Survey, unequal_ends};
+use crate::words::{self, count, number};
 
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// How often the mirror is told of partitions that it has not found yet.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(5);
 
-/// Surveys the copy again and again until a deadline, and gives up on one that cannot get there.
+/// Measures the copy again and again until a deadline, and gives up on one that cannot get there.
 pub(super) struct Watch<'a> {
     migration: &'a Migration<'a>,
     meter: Meter<'a>,
@@ -26,12 +26,13 @@ pub(super) struct Watch<'a> {
     timeout: Duration,
     failing_since: Option<Instant>,
     reminded: Option<Instant>,
-    holders: Option<Holders>,
+    blocking: Option<BlockingClients>,
 }
 
 impl<'a> Watch<'a> {
     pub fn new(migration: &'a Migration<'a>, timeout: Duration) -> Self {
-        let (meter, began) = (migration.report.meter(), Instant::now());
+        let meter = migration.reporter.meter();
+        let began = Instant::now();
         Self {
             migration,
             meter,
@@ -39,65 +40,67 @@ impl<'a> Watch<'a> {
             timeout,
             failing_since: None,
             reminded: None,
-            holders: None,
+            blocking: None,
         }
     }
 
-    /// For a wait that the source's clients can hold up.
+    /// Makes the watch name the source's clients that hold it up.
     pub fn naming_clients(self) -> Self {
-        Self { holders: Some(Holders::new(&self.migration.source)), ..self }
+        Self { blocking: Some(BlockingClients::new(&self.migration.source)), ..self }
     }
 
     /// The obstacles at which the wait gives up, each with the clients behind it.
     pub async fn named(&mut self, obstacles: Vec<Finding>) -> Vec<Finding> {
-        match &mut self.holders {
-            Some(holders) => holders.named(obstacles).await,
+        match &mut self.blocking {
+            Some(blocking) => blocking.named(obstacles).await,
             None => obstacles,
         }
     }
 
-    pub async fn survey(&mut self) -> Result<Survey> {
-        let survey = Survey::take(self.migration).await?;
-        self.refuse_failed(&survey)?;
-        survey.mirror.refuse_stopped()?;
+    pub async fn progress(&mut self) -> Result<MirrorProgress> {
+        let progress = self.migration.progress().await?;
+        self.refuse_failed(&progress)?;
+        progress.mirror.refuse_stopped()?;
         // Left alone, the mirror looks for new topics only once a minute.
-        if survey.has_unmirrored()
+        if progress.has_unmirrored()
             && self.reminded.is_none_or(|at| at.elapsed() > REMINDER_INTERVAL)
         {
             self.reminded = Some(Instant::now());
-            mirror::start(self.migration, false)
+            self.migration
+                .start_mirror(false)
                 .await?
                 .iter()
-                .for_each(|w| self.migration.report.warn(w));
+                .for_each(|w| self.migration.reporter.warn(w));
         }
-        Ok(survey)
+        Ok(progress)
     }
 
     /// Shows what holds the wait up, and pauses. Returns false once time is up.
-    pub async fn pause(&mut self, survey: &Survey, obstacles: &[Finding]) -> bool {
-        if let Some(holders) = &mut self.holders {
-            holders.note(obstacles);
+    pub async fn pause(&mut self, progress: &MirrorProgress, obstacles: &[Finding]) -> bool {
+        if let Some(blocking) = &mut self.blocking {
+            blocking.note(obstacles);
         }
         let waiting_for = obstacles.first().map(|first| {
-            let named = self.holders.as_ref().map(|holders| holders.message(first));
+            let named = self.blocking.as_ref().map(|blocking| blocking.message(first));
             let message = named.unwrap_or_else(|| first.message.clone());
             match obstacles.len() - 1 {
                 0 => message,
                 more => format!("{message} (and {} more)", number(more)),
             }
         });
-        self.meter.update(survey.size() - survey.lag(), survey.size(), waiting_for);
+        self.meter.update(progress.size() - progress.lag(), progress.size(), waiting_for);
         let waited = self.began.elapsed();
         if waited >= self.timeout {
             return false;
         }
-        // Quick at a cutover, where moments count, and light on the source during a long copy.
+        // Polls are quick at a cutover, where moments count, and light on the source during a long
+        // copy.
         sleep((waited / 20).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)).await;
         true
     }
 
-    fn timed_out(&self, goal: &str, survey: &Survey, obstacles: Vec<Finding>) -> Failure {
-        survey.mirror.refresh_errors.iter().for_each(|error| self.migration.report.warn(error));
+    fn timed_out(&self, goal: &str, progress: &MirrorProgress, obstacles: Vec<Finding>) -> Failure {
+        progress.mirror.refresh_errors.iter().for_each(|error| self.migration.reporter.warn(error));
         Failure::unfinished(format!(
             "timed out after {} waiting for {goal}",
             words::duration(self.timeout)
@@ -105,9 +108,9 @@ impl<'a> Watch<'a> {
         .findings(obstacles)
     }
 
-    fn refuse_failed(&mut self, survey: &Survey) -> Result<()> {
-        let (for_good, failing) =
-            (survey.failing(|copy| copy.needs_operator), survey.failing(|_| true));
+    fn refuse_failed(&mut self, progress: &MirrorProgress) -> Result<()> {
+        let for_good = progress.failing(|copy| copy.needs_operator);
+        let failing = progress.failing(|_| true);
         if !for_good.is_empty() {
             let message =
                 format!("the mirror has FAILED on {}", count(for_good.len(), "partition"));
@@ -121,7 +124,7 @@ impl<'a> Watch<'a> {
             return Ok(());
         };
         let since = *self.failing_since.get_or_insert_with(|| {
-            self.migration.report.warn(format!("the mirror is retrying {}", first.message));
+            self.migration.reporter.warn(format!("the mirror is retrying {}", first.message));
             Instant::now()
         });
         if since.elapsed() > self.migration.playbook.patience {
@@ -136,16 +139,19 @@ impl<'a> Watch<'a> {
 }
 
 /// Waits until every selected partition is being copied.
-pub(super) async fn until_copying(migration: &Migration<'_>, timeout: Duration) -> Result<Survey> {
+pub(super) async fn until_copying(
+    migration: &Migration<'_>,
+    timeout: Duration,
+) -> Result<MirrorProgress> {
     let mut watch = Watch::new(migration, timeout);
     loop {
-        let survey = watch.survey().await?;
-        let obstacles = survey.not_copying();
+        let progress = watch.progress().await?;
+        let obstacles = progress.not_copying();
         if obstacles.is_empty() {
-            return Ok(survey);
+            return Ok(progress);
         }
-        if !watch.pause(&survey, &obstacles).await {
-            return Err(watch.timed_out("the copy to start", &survey, obstacles));
+        if !watch.pause(&progress, &obstacles).await {
+            return Err(watch.timed_out("the copy to start", &progress, obstacles));
         }
     }
 }
@@ -155,19 +161,20 @@ pub(super) async fn until_caught_up(migration: &Migration<'_>, timeout: Duration
     let mut watch = Watch::new(migration, timeout);
     let mut goals = None;
     loop {
-        let survey = watch.survey().await?;
-        let goals = goals.get_or_insert_with(|| survey.source.clone());
-        let mut obstacles = survey.not_copying();
-        obstacles.extend(survey.in_doubt());
-        obstacles.extend(survey.mirror.partitions.iter().filter_map(|(place, copy)| {
-            let (goal, copied) = (goals.get(place)?.end, copy.destination_offset);
-            unequal_ends(place, goal, copied).filter(|_| copied < goal)
+        let progress = watch.progress().await?;
+        let goals = goals.get_or_insert_with(|| progress.source.clone());
+        let mut obstacles = progress.not_copying();
+        obstacles.extend(progress.in_doubt());
+        obstacles.extend(progress.mirror.partitions.iter().filter_map(|(partition, copy)| {
+            let goal = goals.get(partition)?.end;
+            let copied = copy.destination_offset;
+            unequal_ends(partition, goal, copied).filter(|_| copied < goal)
         }));
         if obstacles.is_empty() {
             return Ok(());
         }
-        if !watch.pause(&survey, &obstacles).await {
-            return Err(watch.timed_out("the copy to catch up", &survey, obstacles));
+        if !watch.pause(&progress, &obstacles).await {
+            return Err(watch.timed_out("the copy to catch up", &progress, obstacles));
         }
     }
 }
@@ -175,19 +182,19 @@ pub(super) async fn until_caught_up(migration: &Migration<'_>, timeout: Duration
 pub async fn for_lag(migration: &Migration<'_>, below: i64, timeout: Duration) -> Result<Outcome> {
     let mut watch = Watch::new(migration, timeout);
     loop {
-        let survey = watch.survey().await?;
-        let mut obstacles = survey.not_copying();
-        obstacles.extend(survey.in_doubt());
-        if obstacles.is_empty() && survey.lag() < below {
-            let message = format!("the lag is {}, below {}", number(survey.lag()), number(below));
-            return Ok(Outcome::new(message).warnings(survey.mirror.losses()));
+        let progress = watch.progress().await?;
+        let mut obstacles = progress.not_copying();
+        obstacles.extend(progress.in_doubt());
+        if obstacles.is_empty() && progress.lag() < below {
+            let message = format!("the lag is {}, below {}", number(progress.lag()), number(below));
+            return Ok(Outcome::new(message).warnings(progress.mirror.losses()));
         }
-        obstacles.extend(survey.unequal());
-        if !watch.pause(&survey, &obstacles).await {
+        obstacles.extend(progress.unequal());
+        if !watch.pause(&progress, &obstacles).await {
             let goal = format!("a lag below {}", number(below));
-            return Err(watch.timed_out(&goal, &survey, obstacles).remedy(format!(
+            return Err(watch.timed_out(&goal, &progress, obstacles).remedy(format!(
                 "The lag is {}. Run again to wait longer, or raise `timeout`.",
-                number(survey.lag())
+                number(progress.lag())
             )));
         }
     }
@@ -199,22 +206,20 @@ pub async fn for_zero_lag(
     timeout: Duration,
 ) -> Result<Outcome> {
     let mut watch = Watch::new(migration, timeout).naming_clients();
-    let mut survey = watch.survey().await?;
-    let (mut surveyed_at, mut quiet_since) = (Instant::now(), Instant::now());
+    let mut progress = watch.progress().await?;
+    let mut surveyed_at = Instant::now();
+    let mut quiet_since = Instant::now();
     let mut last_writes = Vec::new();
     loop {
         let is_quiet = surveyed_at.saturating_duration_since(quiet_since) >= quiet_for;
-        let mut obstacles = survey.not_copying();
-        obstacles.extend(survey.unequal());
-        obstacles.extend(survey.in_doubt());
-        obstacles.extend(survey.open_transactions(migration.playbook));
+        let mut obstacles = progress.obstacles(migration.playbook);
         if obstacles.is_empty() && is_quiet {
             let message = format!(
                 "{} with no lag, no open transaction and no write for {}",
-                count(survey.source.len(), "partition"),
+                count(progress.source.len(), "partition"),
                 words::duration(quiet_for)
             );
-            return Ok(Outcome::new(message).warnings(survey.mirror.losses()));
+            return Ok(Outcome::new(message).warnings(progress.mirror.losses()));
         }
         if !is_quiet {
             obstacles.extend_from_slice(&last_writes);
@@ -223,18 +228,20 @@ pub async fn for_zero_lag(
             let message = format!("{} must pass with no write", words::duration(quiet_for));
             obstacles.push(Finding::new(message));
         }
-        if !watch.pause(&survey, &obstacles).await {
+        if !watch.pause(&progress, &obstacles).await {
             let obstacles = watch.named(obstacles).await;
-            return Err(watch.timed_out("zero lag on a quiet source", &survey, obstacles).remedy(
+            return Err(watch.timed_out("zero lag on a quiet source", &progress, obstacles).remedy(
                 "Stop the source's producers and let their transactions end, or raise `timeout`.",
             ));
         }
-        // Taken before the survey, so that a slow answer does not count as quiet time.
+        // It is taken before the copy is measured, so that a slow answer does not count as quiet
+        // time.
         surveyed_at = Instant::now();
-        let earlier = std::mem::replace(&mut survey, watch.survey().await?);
-        let writes = survey.written_since(&earlier.source);
+        let earlier = std::mem::replace(&mut progress, watch.progress().await?);
+        let writes = progress.written_since(&earlier.source);
         if !writes.is_empty() {
-            (last_writes, quiet_since) = (writes, Instant::now());
+            last_writes = writes;
+            quiet_since = Instant::now();
         }
     }
 }

@@ -152,6 +152,38 @@ fn a_bad_setting_is_named_with_its_line_and_a_remedy() {
 }
 
 #[test]
+fn a_bad_zookeeper_config_is_named_by_its_key_and_shows_no_secret() {
+    let (work, _listeners) = silent_sides();
+    let source = |keys: &str| {
+        let head = HEAD.replace("destination", &format!("{keys}destination"));
+        work.write("p.yaml", format!("{head}steps: [copy_users]"));
+    };
+    source("  zookeeper_config: zk.properties\n");
+    work.migrate(&["check", "p.yaml"]).exits(2).says("`source` has no `zookeeper`");
+
+    source("  zookeeper: 127.0.0.1:1\n  zookeeper_config: zk.properties\n");
+    let check = |config: &str| {
+        work.write("zk.properties", config.replace("TLS", "zookeeper.ssl.client.enable=true\n"));
+        work.migrate(&["check", "p.yaml"]).never_says("hunter2")
+    };
+    let login = "zookeeper.sasl.jaas.config=DigestLoginModule required password=\"hunter2\"";
+    check(&format!("{login} username=\"kafka\";")).exits(0);
+    for (config, expected) in [
+        ("ssl.keystore.password=hunter2", "neither TLS nor a login"),
+        ("zookeeper.ssl.keystore.password=hunter2", "client.enable: it is missing"),
+        ("zookeeper.ssl.client.enable=hunter2", "Write true or false"),
+        ("TLSzookeeper.ssl.keystore.pasword=hunter2", "Write zookeeper.ssl.keystore.password"),
+        ("TLSzookeeper.ssl.truststore.location=none.jks", "zookeeper.ssl.truststore.location: "),
+        ("TLSzookeeper.ssl.crl.enable=true", "does not check for revoked certificates"),
+        ("zookeeper.sasl.jaas.config=Krb5LoginModule required;", "cannot use Kerberos"),
+        (login, "zookeeper.sasl.jaas.config: it does not end in a semicolon"),
+        (&format!("{login};"), "it has no username"),
+    ] {
+        check(config).exits(2).says("p.yaml:5: ").says(expected);
+    }
+}
+
+#[test]
 fn size_nesting_and_aliases_are_bounded() {
     let laughs = (1..10).map(|n| format!("&a{n} [{}],", format!("*a{},", n - 1).repeat(9)));
     let long_text = format!("[&a {}, {}]", "x".repeat(500_000), "*a,".repeat(1_000));

@@ -54,6 +54,17 @@ fn a_size_limit_is_undone_exactly_and_is_no_difference() {
 }
 
 #[test]
+fn a_limit_that_was_set_since_the_fence_outlasts_it() {
+    let (work, old, _new) = shop();
+    let steps = format!("{START}, fence_source: {{method: size_limit, quiet_for: 0s}}");
+    work.playbook(&steps).run().exits(0);
+    old.set_config("orders", "max.message.bytes", "123456");
+    let set_by_hand = old.configs("orders");
+    work.migrate(&["rollback", "p.yaml"]).exits(0);
+    assert_eq!(old.configs("orders"), set_by_hand);
+}
+
+#[test]
 fn without_an_authorizer_it_only_watches_and_a_forgotten_writer_blocks_it() {
     let (work, old, _new) = shop();
     let before = old.configs("orders");

@@ -127,7 +127,7 @@ fn init_writes_a_wave_for_each_team_and_they_run() {
     init(&work, "teams.csv").exits(2).says("teams.csv:2: a is given to");
     assert!(!work.path("p.yaml").exists());
 
-    work.write("teams.csv", b"Team;Topic\r\n\xc9quipe: ${A} #1;a*\r\nNull;*b\r\nnull;gone\r\n");
+    work.write("teams.csv", "\u{feff}Team;Topic\r\nÉquipe: ${A} #1;a*\r\nNull;*b\r\nnull;gone\r\n");
     let output = init(&work, "teams.csv").exits(0).says("teams.csv:4: `gone` matches no topic");
     let expected = [
         json!(["equipe-a-1", "Équipe: ${A} #1", ["a", "a.1"], 2]),

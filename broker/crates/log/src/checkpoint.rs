@@ -80,10 +80,12 @@ pub(crate) fn read_lines<T>(
     parse: impl Fn(&[&str]) -> Option<T>,
 ) -> Result<Option<Vec<T>>> {
     let bytes = disk::read(path)?.unwrap_or_default();
-    let text = String::from_utf8_lossy(&bytes);
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
-    let mut lines = lines.filter(|line| !line.is_empty());
     let bad = |problem| LogError::BadFile { path: path.to_owned(), problem };
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        return Err(bad("it is not UTF-8 text".to_owned()));
+    }
+    let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
     match lines.next() {
         None => return Ok(None),
         Some("0") => {}

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ferry_wire::Offset;
 use ferry_wire::batch::{Batch, BatchError, DECOMPRESSION_CEILING};
 use ferry_wire::mirror::FailureKind;
-use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
+use twox_hash::{XxHash3_64, XxHash3_128};
 
 use crate::{Halt, cannot_follow};
 
@@ -98,8 +98,8 @@ impl Entry {
         let entries = records.iter().map(|record| {
             record.map(|record| Self {
                 offset: record.offset,
-                key: record.key.map(xxh3_128),
-                value: record.value.map(|value| xxh3_64_with_seed(value, 0)),
+                key: record.key.map(XxHash3_128::oneshot),
+                value: record.value.map(XxHash3_64::oneshot),
                 is_committed,
             })
         });

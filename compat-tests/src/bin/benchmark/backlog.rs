@@ -7,7 +7,7 @@ use ferry_wire::batch::{BatchBuilder, Compression, DECOMPRESSION_CEILING, batche
 use ferry_wire::{Now, Offset, ProducerEpoch, ProducerId, TopicPartition};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
-use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+use twox_hash::XxHash3_128;
 
 use crate::brokers::BROKER_JVM;
 use crate::produce::{event, produce};
@@ -41,7 +41,7 @@ pub struct Partition {
     pub end: Offset,
     size: usize,
     bytes_hash: u128,
-    records_hash: Xxh3,
+    records_hash: XxHash3_128,
 }
 
 /// The cluster that every benchmark copies from.
@@ -59,7 +59,7 @@ impl Backlog {
             end: Offset(0),
             size: 0,
             bytes_hash: 0,
-            records_hash: Xxh3::new(),
+            records_hash: XxHash3_128::new(),
         };
         let mut backlog =
             Self { kafka, partitions: names.into_iter().map(empty).collect(), batching };
@@ -82,7 +82,7 @@ impl Backlog {
         for partition in &mut self.partitions {
             let log = client.raw_log(&partition.name).await?;
             ensure!(log.bytes().len() == partition.size, "the source rewrote {}", partition.name);
-            partition.bytes_hash = xxh3_128(log.bytes());
+            partition.bytes_hash = XxHash3_128::oneshot(log.bytes());
         }
         Ok(())
     }
@@ -123,13 +123,17 @@ impl Partition {
     }
 
     pub fn check_same_bytes(&self, copy: &[u8]) -> Result<()> {
-        ensure!(xxh3_128(copy) == self.bytes_hash, "the copy of {} has other bytes", self.name);
+        ensure!(
+            XxHash3_128::oneshot(copy) == self.bytes_hash,
+            "the copy of {} has other bytes",
+            self.name
+        );
         Ok(())
     }
 
     /// For a copier that makes zstd batches of its own.
     pub fn check_same_records(&self, copy: &[u8]) -> Result<()> {
-        let mut hash = Xxh3::new();
+        let mut hash = XxHash3_128::new();
         for batch in batches(copy) {
             let batch = batch?;
             ensure!(batch.compression() == Compression::Zstd, "a batch is not in zstd");
@@ -138,13 +142,13 @@ impl Partition {
                 hash_record(&mut hash, record.offset, record.value.unwrap_or_default());
             }
         }
-        let same = hash.digest128() == self.records_hash.digest128();
+        let same = hash.finish_128() == self.records_hash.finish_128();
         ensure!(same, "the copy of {} has other records", self.name);
         Ok(())
     }
 }
 
-fn hash_record(hash: &mut Xxh3, offset: Offset, value: &[u8]) {
-    hash.update(&offset.0.to_be_bytes());
-    hash.update(value);
+fn hash_record(hash: &mut XxHash3_128, offset: Offset, value: &[u8]) {
+    hash.write(&offset.0.to_be_bytes());
+    hash.write(value);
 }

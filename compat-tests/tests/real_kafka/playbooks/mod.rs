@@ -11,6 +11,7 @@ mod project;
 mod rollback;
 mod shipped;
 mod status;
+mod zookeeper;
 
 use std::fs;
 

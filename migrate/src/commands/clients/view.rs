@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
-use crate::clients::{Cause, Census, Client, Detail, Gap, MoveState, describe};
-use crate::commands::Job;
+use crate::account::clients::{Cause, Census, Client, Detail, Gap, MoveState, describe};
+use crate::commands::job::Job;
 use crate::playbook::{Playbook, Side};
-use crate::report::words::{self, count, number, printable};
-use crate::report::{Event, Report};
+use crate::report::{Event, Reporter};
+use crate::words::{self, count, number, printable};
 
 /// People get about this many lines of clients, shared among the waves. One wave alone gets all.
 const LINES_IN_ALL: usize = 200;
@@ -18,9 +18,9 @@ struct Section<'a> {
     wave: Option<&'a str>,
     owner: Option<&'a str>,
     is_selected: bool,
-    /// By side, with those that matter most first.
+    /// It has each side's clients, with those that matter most first.
     clients: BTreeMap<Side, Vec<&'a Client>>,
-    movers: BTreeMap<MoveState, usize>,
+    moving: BTreeMap<MoveState, usize>,
 }
 
 pub struct View<'a> {
@@ -67,8 +67,8 @@ impl Section<'_> {
         self.clients.get(&side).map_or(0, |all| all.iter().filter(|it| it.active).count())
     }
 
-    fn movers(&self, state: MoveState) -> usize {
-        self.movers.get(&state).copied().unwrap_or(0)
+    fn moving(&self, state: MoveState) -> usize {
+        self.moving.get(&state).copied().unwrap_or(0)
     }
 }
 
@@ -79,22 +79,22 @@ impl<'a> View<'a> {
             owner,
             is_selected,
             clients: BTreeMap::new(),
-            movers: BTreeMap::new(),
+            moving: BTreeMap::new(),
         };
         let waves = playbook.waves.iter().filter(|it| job.covers(Some(&it.name)));
         let mut sections: Vec<_> =
             waves.map(|it| section(Some(&*it.name), it.owner.as_deref(), true)).collect();
         sections.extend([true, false].map(|is_selected| section(None, None, is_selected)));
-        let places: BTreeMap<_, _> =
+        let indexes: BTreeMap<_, _> =
             sections.iter().map(|it| (it.wave, it.is_selected)).zip(0..).collect();
         for client in &census.clients {
-            let place: usize = places[&(client.place.wave.as_deref(), client.place.selected)];
-            sections[place].clients.entry(client.cluster).or_default().push(client);
+            let index: usize = indexes[&(client.place.wave.as_deref(), client.place.selected)];
+            sections[index].clients.entry(client.cluster).or_default().push(client);
         }
-        for mover in &census.movers {
-            *sections[places[&(mover.wave.as_deref(), true)]]
-                .movers
-                .entry(mover.state)
+        for moving_client in &census.moving {
+            *sections[indexes[&(moving_client.wave.as_deref(), true)]]
+                .moving
+                .entry(moving_client.state)
                 .or_default() += 1;
         }
         for clients in sections.iter_mut().flat_map(|it| it.clients.values_mut()) {
@@ -105,42 +105,45 @@ impl<'a> View<'a> {
         Self { job, census, sections }
     }
 
-    pub fn print(&self, report: &Report) {
+    pub fn print(&self, reporter: &Reporter) {
         let sides = self.sections.iter().map(|it| it.clients.len()).sum::<usize>().max(1);
         let share = (LINES_IN_ALL / sides).max(MIN_LINES_OF_A_SIDE);
         for section in self.sections.iter().filter(|it| !it.clients.is_empty()) {
             let is_alone =
                 self.job.wave.is_some() || (section.wave.is_none() && self.sections.len() <= 2);
             for (side, clients) in &section.clients {
-                report.heading(&format!("{}, on the {side}", section.title()));
+                reporter.heading(&format!("{}, on the {side}", section.title()));
                 // Those that are too old come first, and are never left out.
                 let too_old = clients.iter().filter(|it| is_too_old(it)).count();
                 let shown =
                     if is_alone { clients.len() } else { (share + too_old).min(clients.len()) };
-                clients[..shown].iter().for_each(|it| self.client(it, |event| report.emit(event)));
+                clients[..shown]
+                    .iter()
+                    .for_each(|it| self.client(it, |event| reporter.emit(event)));
                 clients[shown..]
                     .iter()
-                    .for_each(|it| self.client(it, |event| report.write_json(&event)));
+                    .for_each(|it| self.client(it, |event| reporter.write_json(&event)));
                 if shown < clients.len() {
                     let how = section.wave.map_or("--json".into(), |wave| format!("--wave {wave}"));
-                    report.note(format!(
+                    reporter.note(format!(
                         "... and {} more; {how} lists all",
                         number(clients.len() - shown)
                     ));
                 }
             }
         }
-        report.heading(&self.table_heading());
-        self.sections.iter().for_each(|it| self.row(it, |event| report.emit(event)));
+        reporter.heading(&self.table_heading());
+        self.sections.iter().for_each(|it| self.row(it, |event| reporter.emit(event)));
         if !self.census.gaps.is_empty() {
-            report.heading("What this list lacks");
+            reporter.heading("What this list lacks");
         }
-        self.census.gaps.iter().for_each(|gap| report.emit(Event::ClientsUnseen(gap)));
-        self.conclusion(|event| report.emit(event));
+        self.census.gaps.iter().for_each(|gap| reporter.emit(Event::ClientsUnseen(gap)));
+        self.conclusion(|event| reporter.emit(event));
     }
 
-    /// Scripts get all of each look. A terminal is drawn anew, and a log gets only what has changed.
-    pub fn update(&self, earlier: &mut Option<BTreeSet<String>>, report: &Report) {
+    /// Scripts get all of each look. A terminal is drawn anew, and a log gets only what has
+    /// changed.
+    pub fn update(&self, earlier: &mut Option<BTreeSet<String>>, reporter: &Reporter) {
         let active = self.census.clients.iter().filter(|it| it.active);
         let lines = active.map(|it| {
             (identity(it), format!("{}{}", whereabouts(it), it.describe(self.census.time)))
@@ -156,17 +159,17 @@ impl<'a> View<'a> {
             .collect();
         now.extend(failures.iter().map(|it| (it.clone(), it.clone())));
         let Some(earlier) = earlier.replace(now.keys().cloned().collect()) else {
-            return self.print(report);
+            return self.print(reporter);
         };
-        let json = |event: Event<'_>| report.write_json(&event);
+        let json = |event: Event<'_>| reporter.write_json(&event);
         self.census.clients.iter().for_each(|it| self.client(it, json));
         self.sections.iter().for_each(|it| self.row(it, json));
         self.census.gaps.iter().for_each(|gap| json(Event::ClientsUnseen(gap)));
         self.conclusion(json);
-        let Some((rows, columns)) = report.terminal_size() else {
-            now.iter().filter(|it| !earlier.contains(it.0)).for_each(|it| report.log(it.1));
+        let Some((rows, columns)) = reporter.terminal_size() else {
+            now.iter().filter(|it| !earlier.contains(it.0)).for_each(|it| reporter.log(it.1));
             let gone = earlier.iter().filter(|it| !now.contains_key(*it));
-            return gone.for_each(|it| report.log(&format!("no longer: {it}")));
+            return gone.for_each(|it| reporter.log(&format!("no longer: {it}")));
         };
         let mut lines = vec![format!("{}  {}", words::time(SystemTime::now()), self.message())];
         lines.extend(failures);
@@ -187,7 +190,7 @@ impl<'a> View<'a> {
         let fit = |line: &String| {
             console::truncate_str(&printable(line), columns.saturating_sub(1), "…").into_owned()
         };
-        report.redraw(&lines.iter().map(fit).collect::<Vec<_>>());
+        reporter.redraw(&lines.iter().map(fit).collect::<Vec<_>>());
     }
 
     fn client(&self, client: &Client, say: impl Fn(Event<'_>)) {
@@ -204,10 +207,10 @@ impl<'a> View<'a> {
     /// The title goes last, since it has any length.
     fn table_line(&self, section: &Section<'_>) -> String {
         let is_known = section.is_selected
-            && section.movers(MoveState::Unknown) == 0
+            && section.moving(MoveState::Unknown) == 0
             && !self.census.unreached.contains(&Side::Source);
         let [not_moved, moved, idle] = [MoveState::NotMoved, MoveState::Moved, MoveState::Idle]
-            .map(|state| if is_known { number(section.movers(state)) } else { "-".into() });
+            .map(|state| if is_known { number(section.moving(state)) } else { "-".into() });
         let [source, destination] = [Side::Source, Side::Destination]
             .map(|side| self.active(section, side).map_or("-".into(), number));
         let on_source = section.clients.get(&Side::Source).into_iter().flatten();
@@ -228,14 +231,14 @@ impl<'a> View<'a> {
     }
 
     fn row(&self, section: &Section<'_>, say: impl Fn(Event<'_>)) {
-        let movers = self.census.movers_of(section.wave).filter(|_| section.is_selected);
+        let moving = self.census.moving_in(section.wave).filter(|_| section.is_selected);
         say(Event::WaveClients {
             wave: section.wave,
             owner: section.owner,
             selected: section.is_selected,
             active_on_source: self.active(section, Side::Source),
             active_on_destination: self.active(section, Side::Destination),
-            clients: movers.collect(),
+            clients: moving.collect(),
             line: &self.table_line(section),
         });
     }

@@ -7,14 +7,17 @@ use std::path::{Path, PathBuf};
 
 use ferry_broker::{Broker, BrokerConfig};
 
-use super::{Job, until_interrupted};
+use super::job::Job;
+use super::run;
+use super::signals::until_interrupted;
+use crate::code;
 use crate::failure::{Failure, Result};
 use crate::journal::How;
 use crate::playbook::Playbook;
-use crate::report::words::count;
-use crate::report::{Event, Report};
+use crate::report::{Event, Reporter};
 use crate::steps::Operator;
-use shop::{Running, Shop};
+use crate::words::count;
+use shop::{RunningShop, Shop};
 
 const PLAYBOOK_PATH: &str = "playbooks/live-cutover.yaml";
 const PLAYBOOK: &[u8] = include_bytes!("../../../../playbooks/live-cutover.yaml");
@@ -24,7 +27,7 @@ const BROKER_SETTINGS: [(&str, &str); 3] = [
     ("mirror.state.topic.num.partitions", "1"),
 ];
 
-pub async fn demo(state_dir: Option<PathBuf>, report: &Report) -> Result<()> {
+pub async fn demo(state_dir: Option<PathBuf>, reporter: &Reporter) -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("ferry-demo-").tempdir().map_err(failure)?;
     // The clusters are new each time, so an earlier demo's journal could only be in the way.
     let keeps_report = state_dir.is_some();
@@ -36,18 +39,20 @@ pub async fn demo(state_dir: Option<PathBuf>, report: &Report) -> Result<()> {
         None => scratch.path().join("state"),
     };
     let result = until_interrupted(async {
-        report.heading(
+        reporter.heading(
             "Starting two clusters, and a shop that takes and reads orders on the old one",
         );
-        let (old, new) = (scratch.path().join("old"), scratch.path().join("new"));
+        let old = scratch.path().join("old");
+        let new = scratch.path().join("new");
         let (old, new) = tokio::try_join!(start_cluster(&old), start_cluster(&new))?;
-        let (source, destination) = (old.bootstrap_servers(), new.bootstrap_servers());
-        let result = migrate_shop(source, destination, state_dir, keeps_report, report).await;
+        let source = old.bootstrap_servers();
+        let destination = new.bootstrap_servers();
+        let result = migrate_shop(source, destination, state_dir, keeps_report, reporter).await;
         let _ = tokio::join!(old.shutdown(), new.shutdown());
         result
     });
     // There is nothing left to resume.
-    result.await.map_err(|failure| Failure { standing: None, ..failure })
+    result.await.map_err(|failure| Failure { next_steps: None, ..failure })
 }
 
 async fn start_cluster(folder: &Path) -> Result<Broker> {
@@ -60,25 +65,30 @@ async fn migrate_shop(
     destination: &str,
     state_dir: PathBuf,
     keeps_report: bool,
-    report: &Report,
+    reporter: &Reporter,
 ) -> Result<()> {
     let variables =
         |name: &str| Some(if name == "SOURCE" { source } else { destination }.to_owned());
-    let playbook = Playbook::parse(Path::new(PLAYBOOK_PATH), PLAYBOOK, &variables)?;
+    let path = Path::new(PLAYBOOK_PATH);
+    let playbook = Playbook::parse(path, PLAYBOOK, &variables, &code::known_to_playbooks())
+        .map_err(|mistake| Failure::in_playbook(path, mistake))?;
     let shop = Shop::open(&playbook.source).await?;
     let running = shop.start(source);
     running.until_read(shop::BACKLOG / 2).await?;
-    report.note(format!("{} so far, and more arriving", count(shop.written(), "order")));
+    reporter.note(format!("{} so far, and more arriving", count(shop.written(), "order")));
 
-    report.heading(&format!("Running {PLAYBOOK_PATH}"));
-    let mut stagehand = Stagehand { shop, running: Some(running), destination, read_on_source: 0 };
+    reporter.heading(&format!("Running {PLAYBOOK_PATH}"));
+    let mut operator =
+        ShopOperator { shop, running: Some(running), destination, read_on_source: 0 };
     let job = Job { keeps_report, ..Job::new(playbook, Some(state_dir)) };
-    super::run(&job, &mut stagehand, report).await?;
+    run::run(&job, &mut operator, reporter).await?;
 
-    let Stagehand { shop, running, read_on_source: on_source, .. } = stagehand;
+    let ShopOperator { shop, running, read_on_source: on_source, .. } = operator;
     running.ok_or_else(|| failure("the playbook never restarted the shop"))?.finish().await?;
-    let (written, read, (lost, repeated)) = (shop.written(), shop.read(), shop.lost_and_repeated());
-    report.emit(Event::Demo {
+    let written = shop.written();
+    let read = shop.read();
+    let (lost, repeated) = shop.lost_and_repeated();
+    reporter.emit(Event::Demo {
         written,
         on_source,
         on_destination: read - on_source,
@@ -92,18 +102,18 @@ async fn migrate_shop(
 }
 
 /// Does what the playbook's two questions ask for: stops the shop, then starts it again.
-struct Stagehand<'a> {
+struct ShopOperator<'a> {
     shop: Shop,
-    running: Option<Running>,
+    running: Option<RunningShop>,
     destination: &'a str,
     read_on_source: usize,
 }
 
-impl Operator for Stagehand<'_> {
+impl Operator for ShopOperator<'_> {
     const HOW: How = How::YesFlag;
 
-    async fn confirm(&mut self, question: &str, report: &Report) -> Result<String> {
-        report.note(question);
+    async fn confirm(&mut self, question: &str, reporter: &Reporter) -> Result<String> {
+        reporter.note(question);
         if let Some(running) = self.running.take() {
             running.stop().await?;
             self.read_on_source = self.shop.read();

@@ -16,9 +16,9 @@ use super::failure;
 use crate::failure::Result;
 use crate::playbook::Endpoint;
 
-/// Orders that are there before the migration starts.
+/// This many orders are there before the migration starts.
 pub const BACKLOG: usize = 50_000;
-/// Some minutes of trade, should the machine be that slow.
+/// This allows some minutes of trade, should the machine be that slow.
 const MAX_ORDERS: usize = 2_000_000;
 const ORDERS_PER_TICK: usize = 20;
 const TICK: Duration = Duration::from_millis(10);
@@ -28,12 +28,12 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const TOPIC: &str = "orders";
 
 #[derive(Default)]
-struct Ledger {
-    /// By order number.
+struct OrderBook {
+    /// An order's number is its index here.
     orders: Vec<Order>,
     written: usize,
     read: usize,
-    /// Distinct orders, where `read` counts repeats too.
+    /// This counts each order once, where `read` counts repeats too.
     seen: usize,
 }
 
@@ -44,15 +44,15 @@ struct Order {
 }
 
 #[derive(Clone, Default)]
-pub struct Shop(Arc<Mutex<Ledger>>);
+pub struct Shop(Arc<Mutex<OrderBook>>);
 
-pub struct Running {
+pub struct RunningShop {
     shop: Shop,
-    producer: Application,
-    consumer: Application,
+    producer: Worker,
+    consumer: Worker,
 }
 
-struct Application {
+struct Worker {
     stop: DropGuard,
     thread: JoinHandle<Result<()>>,
 }
@@ -64,19 +64,20 @@ impl Shop {
         Ok(Self::default())
     }
 
-    pub fn start(&self, bootstrap: &str) -> Running {
+    pub fn start(&self, bootstrap: &str) -> RunningShop {
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", bootstrap).set("client.id", "shop");
         let lag = if self.written() == 0 { CONSUMER_LAG } else { 0 };
-        let (producing, consuming) = ((self.clone(), config.clone()), (self.clone(), config));
-        Running {
+        let producing = (self.clone(), config.clone());
+        let consuming = (self.clone(), config);
+        RunningShop {
             shop: self.clone(),
-            producer: Application::start(move |stop| producing.0.produce(producing.1, stop)),
-            consumer: Application::start(move |stop| consuming.0.consume(consuming.1, lag, stop)),
+            producer: Worker::start(move |stop| producing.0.produce(producing.1, stop)),
+            consumer: Worker::start(move |stop| consuming.0.consume(consuming.1, lag, stop)),
         }
     }
 
-    /// Orders that a broker has acknowledged.
+    /// Counts the orders that a broker has acknowledged.
     pub fn written(&self) -> usize {
         self.0.lock().written
     }
@@ -86,9 +87,9 @@ impl Shop {
     }
 
     pub fn lost_and_repeated(&self) -> (usize, usize) {
-        let ledger = self.0.lock();
-        let lost = ledger.orders.iter().filter(|order| order.is_acknowledged && order.reads == 0);
-        (lost.count(), ledger.read - ledger.seen)
+        let book = self.0.lock();
+        let lost = book.orders.iter().filter(|order| order.is_acknowledged && order.reads == 0);
+        (lost.count(), book.read - book.seen)
     }
 
     fn produce(&self, mut config: ClientConfig, stop: &CancellationToken) -> Result<()> {
@@ -100,8 +101,8 @@ impl Shop {
             let end = (first + ORDERS_PER_TICK).clamp(BACKLOG, MAX_ORDERS);
             self.0.lock().orders.resize(end, Order::default());
             for number in first..end {
-                let (key, value) =
-                    (number.to_string(), format!(r#"{{"order":{number},"item":"tea"}}"#));
+                let key = number.to_string();
+                let value = format!(r#"{{"order":{number},"item":"tea"}}"#);
                 let record = BaseRecord::with_opaque_to(TOPIC, number).key(&key).payload(&value);
                 producer.send(record).map_err(|(error, _)| failure(error))?;
             }
@@ -143,12 +144,12 @@ impl Shop {
 
     fn note_read(&self, key: Option<&[u8]>) -> Result<()> {
         let number = key.and_then(|key| str::from_utf8(key).ok()?.parse::<usize>().ok());
-        let ledger = &mut *self.0.lock();
-        let order = number.and_then(|number| ledger.orders.get_mut(number));
+        let book = &mut *self.0.lock();
+        let order = number.and_then(|number| book.orders.get_mut(number));
         let order = order.ok_or_else(|| failure("the shop read an order that it never wrote"))?;
         order.reads += 1;
-        ledger.seen += usize::from(order.reads == 1);
-        ledger.read += 1;
+        book.seen += usize::from(order.reads == 1);
+        book.read += 1;
         Ok(())
     }
 }
@@ -160,24 +161,21 @@ impl ProducerContext for Shop {
 
     fn delivery(&self, result: &DeliveryResult<'_>, number: usize) {
         if result.is_ok() {
-            let mut ledger = self.0.lock();
-            ledger.orders[number].is_acknowledged = true;
-            ledger.written += 1;
+            let mut book = self.0.lock();
+            book.orders[number].is_acknowledged = true;
+            book.written += 1;
         }
     }
 }
 
-impl Running {
+impl RunningShop {
     pub async fn until_read(&self, orders: usize) -> Result<()> {
         // An application that has ended says why when it is stopped.
         let has_ended = || self.producer.thread.is_finished() || self.consumer.thread.is_finished();
-        match wait_until(|| has_ended() || self.shop.0.lock().seen >= orders).await {
-            true => Ok(()),
-            false => Err(failure(format!(
-                "the shop has read only {} of {orders} orders",
-                self.shop.read()
-            ))),
+        if wait_until(|| has_ended() || self.shop.0.lock().seen >= orders).await {
+            return Ok(());
         }
+        Err(failure(format!("the shop has read only {} of {orders} orders", self.shop.read())))
     }
 
     pub async fn stop(self) -> Result<()> {
@@ -193,7 +191,7 @@ impl Running {
     }
 }
 
-impl Application {
+impl Worker {
     fn start(work: impl FnOnce(&CancellationToken) -> Result<()> + Send + 'static) -> Self {
         let stop = CancellationToken::new();
         Self { stop: stop.clone().drop_guard(), thread: spawn_blocking(move || work(&stop)) }

@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use ferry_wire::security::Acl;
 
-use super::proposal::{Estate, Proposal, pattern};
+use super::proposal::{Inventory, Proposal, pattern};
+use crate::account::preflight::{Applications, copy_time};
+use crate::account::{Disks, Topics};
 use crate::playbook::DEFAULT_RATE;
-use crate::preflight::copy_time;
-use crate::preflight::ties::Ties;
-use crate::report::words::{self, count, quoted};
-use crate::site::{Disks, Topics};
+use crate::words::{self, count, quoted};
 
 const HOUR: u64 = 3_600;
 /// A time-out allows this many times the estimate.
@@ -18,10 +17,10 @@ const MARGIN: u64 = 4;
 /// With more than this in comments, the playbook would be hard to read.
 const MAX_PROPOSAL_BYTES: usize = 200_000;
 
-pub struct Findings {
+pub struct Discovery {
     pub topics: Topics,
     pub disks: Option<Disks>,
-    /// The destination's.
+    /// The destination has this many brokers.
     pub brokers: usize,
     pub has_authorizer: bool,
     /// The source sets `allow.everyone.if.no.acl.found`, hides its value, and it matters.
@@ -29,17 +28,17 @@ pub struct Findings {
     pub gives_quotas: bool,
     pub gives_users: bool,
     pub acls: BTreeSet<Acl>,
-    pub ties: Ties,
+    pub applications: Applications,
 }
 
-impl Findings {
+impl Discovery {
     pub fn size(&self) -> Option<u64> {
         self.disks.as_ref().map(|disks| disks.size_of(|topic| self.topics.contains_key(topic)))
     }
 
-    pub fn estate(&self) -> Estate<'_> {
-        let Self { topics, ties, acls, disks, .. } = self;
-        Estate { topics, ties: &ties.all, acls, disks: disks.as_ref() }
+    pub fn inventory(&self) -> Inventory<'_> {
+        let Self { topics, applications, acls, disks, .. } = self;
+        Inventory { topics, applications: &applications.all, acls, disks: disks.as_ref() }
     }
 
     /// One machine reads both sides to verify, so that goes by one broker.
@@ -82,10 +81,12 @@ impl Findings {
     }
 }
 
-/// All up to the end of the copy.
-fn opening(head: &str, findings: &Findings, manner: &str) -> String {
-    let (Findings { topics, brokers, .. }, size) = (findings, findings.size());
-    let (copy_limit, verify_limit) = (findings.time_limit(*brokers), findings.time_limit(1));
+/// Writes the playbook up to the end of the copy.
+fn opening(head: &str, discovery: &Discovery, manner: &str) -> String {
+    let Discovery { topics, brokers, .. } = discovery;
+    let size = discovery.size();
+    let copy_limit = discovery.time_limit(*brokers);
+    let verify_limit = discovery.time_limit(1);
     let estimate = size.map(|size| {
         let time = copy_time(size, DEFAULT_RATE, *brokers).max(Duration::from_secs(1));
         format!(" {} take about {} at this rate.", words::bytes(size), words::duration(time))
@@ -98,12 +99,15 @@ fn opening(head: &str, findings: &Findings, manner: &str) -> String {
         count(topics.len(), "topic"),
         count(topics.values().sum::<usize>(), "partition")
     );
-    let optional = |is_given, step: &str| match is_given {
-        true => format!("  - {step}\n"),
-        false => format!("  # - {step} # Needs `zookeeper` under `source`.\n"),
+    let optional = |is_given, step: &str| {
+        if is_given {
+            format!("  - {step}\n")
+        } else {
+            format!("  # - {step} # Needs `zookeeper` under `source`.\n")
+        }
     };
-    let identity = optional(findings.gives_users, "copy_users")
-        + &optional(findings.gives_quotas, "copy_quotas");
+    let identity = optional(discovery.gives_users, "copy_users")
+        + &optional(discovery.gives_quotas, "copy_quotas");
     let rate = DEFAULT_RATE / 1_000_000;
     format!(
         "\
@@ -134,9 +138,11 @@ steps:
     )
 }
 
-pub fn in_one_cutover(head: &str, findings: &Findings, proposals: &[Proposal]) -> String {
-    let (opening, waves) = (opening(head, findings, "one cutover"), waves(proposals));
-    let (verify_limit, about_fence) = (findings.time_limit(1), findings.about_fence());
+pub fn in_one_cutover(head: &str, discovery: &Discovery, proposals: &[Proposal]) -> String {
+    let opening = opening(head, discovery, "one cutover");
+    let waves = waves(proposals);
+    let verify_limit = discovery.time_limit(1);
+    let about_fence = discovery.about_fence();
     format!(
         "\
 {opening}  - confirm: The copy is ready. Begin the cutover?
@@ -161,9 +167,10 @@ pub fn in_one_cutover(head: &str, findings: &Findings, proposals: &[Proposal]) -
     )
 }
 
-pub fn in_waves(head: &str, findings: &Findings, waves: &[Proposal]) -> String {
-    let mut text = opening(head, findings, &count(waves.len(), "wave"));
-    let (verify_limit, about_fence) = (findings.time_limit(1), findings.about_fence());
+pub fn in_waves(head: &str, discovery: &Discovery, waves: &[Proposal]) -> String {
+    let mut text = opening(head, discovery, &count(waves.len(), "wave"));
+    let verify_limit = discovery.time_limit(1);
+    let about_fence = discovery.about_fence();
     text += &format!(
         "
   # The waves. `migrate run --wave NAME` moves one, in any order. A topic that is made later needs
@@ -207,7 +214,7 @@ fn block(key: &str, items: impl Iterator<Item = String>) -> String {
     if items.is_empty() { items } else { format!("      {key}:\n{items}") }
 }
 
-/// In quotes, with the letters of any language as they are.
+/// Puts the text in quotes, and keeps the letters of any language as they are.
 fn readable(text: &str) -> String {
     let is_safe =
         |c: char| c.is_alphanumeric() || (c.is_ascii() && !c.is_control() && !"\"\\".contains(c));

@@ -12,21 +12,19 @@ use std::path::{self, Path, PathBuf};
 use clap::Args;
 use ferry_client::ClientError;
 
+use super::job::Job;
 use super::plan::show_waves;
-use super::{Job, until_interrupted};
-use crate::checks::is_application_topic;
+use super::signals::until_interrupted;
+use crate::account::{Topics, fence, is_application_topic, preflight};
+use crate::clusters::{Migration, ZooKeeper, applications};
+use crate::code;
 use crate::failure::{Failure, Result};
-use crate::fence;
 use crate::journal::History;
-use crate::migration::Migration;
-use crate::playbook::{MAX_WAVES, Playbook};
-use crate::preflight::{tears, ties};
-use crate::report::words::{self, count, quoted, shell_word};
-use crate::report::{Event, Report};
-use crate::site::Topics;
-use crate::zookeeper::ZooKeeper;
-use draft::Findings;
-use proposal::{Estate, Proposal};
+use crate::playbook::{MAX_WAVES, Mistake, Playbook};
+use crate::report::{Event, Reporter};
+use crate::words::{self, count, quoted, shell_word};
+use draft::Discovery;
+use proposal::{Inventory, Proposal};
 use teams::Spreadsheet;
 
 const USUAL_NAME: &str = "old-to-new";
@@ -48,6 +46,9 @@ pub struct InitOptions {
     /// The source's zookeeper.connect, for SCRAM users and quotas
     #[arg(long, value_name = "HOST:PORT")]
     zookeeper: Option<String>,
+    /// The zookeeper.ssl.* settings and the login for ZooKeeper
+    #[arg(long, value_name = "FILE", requires = "zookeeper")]
+    zookeeper_config: Option<PathBuf>,
     /// Move in N waves of similar size, or in one for each team of a CSV file of topics and teams
     #[arg(long, value_name = "N|FILE", allow_negative_numbers = true)]
     waves: Option<PathBuf>,
@@ -74,12 +75,12 @@ impl Division {
         }
     }
 
-    fn divide(&self, estate: &Estate<'_>, report: &Report) -> Result<Vec<Proposal>> {
+    fn divide(&self, inventory: &Inventory<'_>, reporter: &Reporter) -> Result<Vec<Proposal>> {
         match self {
             Self::Even(wanted) => {
-                let waves = estate.even_waves(*wanted);
+                let waves = inventory.even_waves(*wanted);
                 if waves.len() < *wanted {
-                    report.warn(format!(
+                    reporter.warn(format!(
                         "there cannot be {wanted} waves that tear nothing apart, so the playbook \
                          has {}, each of one topic or of topics that must move together",
                         waves.len()
@@ -88,9 +89,9 @@ impl Division {
                 Ok(waves)
             }
             Self::ByTeam(sheet) => {
-                let split = sheet.split(estate.topics)?;
-                split.notes.iter().for_each(|note| report.note(note));
-                split.warnings.iter().for_each(|warning| report.warn(warning));
+                let split = sheet.split(inventory.topics)?;
+                split.notes.iter().for_each(|note| reporter.note(note));
+                split.warnings.iter().for_each(|warning| reporter.warn(warning));
                 Ok(split.waves)
             }
         }
@@ -100,7 +101,7 @@ impl Division {
 pub async fn init(
     options: &InitOptions,
     state_dir: Option<PathBuf>,
-    report: &Report,
+    reporter: &Reporter,
 ) -> Result<()> {
     let path = &options.output;
     let cannot_write = |why: &dyn std::fmt::Display| {
@@ -111,61 +112,67 @@ pub async fn init(
         return Err(cannot_write(&"it exists already"));
     }
     let division = options.waves.as_deref().map(Division::read).transpose()?;
-    let parse = |text: &str| Playbook::parse(path, text.as_bytes(), &|_| None);
-    // The file that a mistake's line would refer to is not there yet.
+    let parse =
+        |text: &str| Playbook::parse(path, text.as_bytes(), &|_| None, &code::known_to_playbooks());
+    // The file is not there yet, so a mistake has no line to point at.
+    let refuse = |mistake: Mistake| Failure::bad_input(mistake.problem).remedy(mistake.remedy);
     let outline =
-        parse(&format!("{}steps: [preflight]", head(options, USUAL_NAME))).map_err(|failure| {
-            let problem = failure
-                .message
-                .strip_prefix(&*path.to_string_lossy())
-                .and_then(|it| it.split_once(": "));
-            Failure {
-                message: problem.map_or(failure.message.clone(), |it| it.1.to_owned()),
-                ..failure
-            }
-        })?;
-    let migration = Migration::new(&outline, report);
+        parse(&format!("{}steps: [preflight]", head(options, USUAL_NAME))).map_err(refuse)?;
+    let migration = Migration::new(&outline, reporter);
     let both = async { Ok((look(&migration).await?, free_name(&migration).await?)) };
-    let (findings, name) = until_interrupted(both).await?;
+    let (discovery, name) = until_interrupted(both).await?;
 
-    let estate = findings.estate();
+    let inventory = discovery.inventory();
     let mut waves = match &division {
-        Some(division) => division.divide(&estate, report)?,
-        None => estate.smallest_waves(),
+        Some(division) => division.divide(&inventory, reporter)?,
+        None => inventory.smallest_waves(),
     };
-    estate.add_groups(&mut waves);
+    inventory.add_groups(&mut waves);
     let write = if division.is_some() { draft::in_waves } else { draft::in_one_cutover };
-    let text = write(&head(options, &name), &findings, &waves);
-    let job = Job::new(parse(&text)?, state_dir);
+    let text = write(&head(options, &name), &discovery, &waves);
+    let job = Job::new(parse(&text).map_err(refuse)?, state_dir);
     let file = OpenOptions::new().write(true).create_new(true).open(path);
     file.and_then(|mut file| file.write_all(text.as_bytes()))
         .map_err(|error| cannot_write(&error))?;
 
     if division.is_some() {
         let groups = |wave: usize| Some(&waves[wave].groups[..]);
-        show_waves(&job.playbook, None, &findings.topics, findings.disks.as_ref(), groups, report);
-        let torn = tears::judge(&job.playbook, &findings.ties.all);
-        torn.iter().for_each(|advice| report.emit(Event::Advice(advice)));
+        show_waves(
+            &job.playbook,
+            None,
+            &discovery.topics,
+            discovery.disks.as_ref(),
+            groups,
+            reporter,
+        );
+        let torn = preflight::torn_applications(&job.playbook, &discovery.applications.all);
+        torn.iter().for_each(|advice| reporter.emit(Event::Advice(advice)));
     } else {
-        report.heading("Topics that must move together");
+        reporter.heading("Topics that must move together");
         for Proposal { name, topics, groups, .. } in &waves {
-            report.emit(Event::Wave { name, topics, groups: Some(groups), size: None });
+            reporter.emit(Event::Wave { name, topics, groups: Some(groups), size: None });
         }
     }
-    findings.ties.unseen.iter().for_each(|message| report.emit(Event::Unseen { message }));
-    findings.doubts().for_each(|doubt| report.warn(doubt));
-    let size = findings.size().map(|size| format!(" ({})", words::bytes(size))).unwrap_or_default();
-    let (file, topics) =
-        (shell_word(&path.to_string_lossy()), count(findings.topics.len(), "topic"));
+    discovery
+        .applications
+        .unseen
+        .iter()
+        .for_each(|message| reporter.emit(Event::Unseen { message }));
+    discovery.doubts().for_each(|doubt| reporter.warn(doubt));
+    let size =
+        discovery.size().map(|size| format!(" ({})", words::bytes(size))).unwrap_or_default();
+    let file = shell_word(&path.to_string_lossy());
+    let topics = count(discovery.topics.len(), "topic");
     let message = &format!("Wrote {file}, for {topics}{size}. Read it before you run it.");
-    report.emit(Event::Planned { message, next: &job.command("plan") });
+    reporter.emit(Event::Planned { message, next: &job.command("plan") });
     Ok(())
 }
 
 /// A name that no mirror, journal or playbook nearby has, so that no two migrations share one.
 async fn free_name(migration: &Migration<'_>) -> Result<String> {
-    let (destination, folder) = (&migration.destination, migration.playbook.folder());
-    let mirrors = destination.cluster.list_mirrors().await.map_err(|it| destination.failure(it))?;
+    let destination = &migration.destination;
+    let folder = migration.playbook.folder();
+    let mirrors = destination.client.list_mirrors().await.map_err(|it| destination.failure(it))?;
     let mut taken: BTreeSet<_> = mirrors.into_iter().map(|mirror| mirror.name).collect();
     let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_yaml = |file: &PathBuf| file.extension().is_some_and(|it| it == "yaml" || it == "yml");
@@ -180,24 +187,24 @@ async fn free_name(migration: &Migration<'_>) -> Result<String> {
 fn head(options: &InitOptions, name: &str) -> String {
     // In the playbook, a relative path starts at the playbook's folder.
     let is_here = options.output.parent().is_none_or(|folder| folder.as_os_str().is_empty());
-    let config = |file: &Option<PathBuf>| {
-        let place = |file: &Path| if is_here { Ok(file.to_owned()) } else { path::absolute(file) };
-        let file = file.as_deref().map(|file| place(file).unwrap_or_default());
-        file.map(|file| format!("  config: {}\n", quoted(&file.to_string_lossy())))
+    let config = |key: &str, file: &Option<PathBuf>| {
+        let locate = |file: &Path| if is_here { Ok(file.to_owned()) } else { path::absolute(file) };
+        let file = file.as_deref().map(|file| locate(file).unwrap_or_default());
+        file.map(|file| format!("  {key}: {}\n", quoted(&file.to_string_lossy())))
             .unwrap_or_default()
     };
     let zookeeper = options.zookeeper.as_ref().map(|it| format!("  zookeeper: {}\n", quoted(it)));
     format!(
         "name: {name}\nsource:\n  bootstrap: {}\n{}{}destination:\n  bootstrap: {}\n{}",
         quoted(&options.source),
-        config(&options.source_config),
-        zookeeper.unwrap_or_default(),
+        config("config", &options.source_config),
+        zookeeper.unwrap_or_default() + &config("zookeeper_config", &options.zookeeper_config),
         quoted(&options.destination),
-        config(&options.destination_config),
+        config("config", &options.destination_config),
     )
 }
 
-async fn look(migration: &Migration<'_>) -> Result<Findings> {
+async fn look(migration: &Migration<'_>) -> Result<Discovery> {
     let source = &migration.source;
     migration.identify(&History::default(), true).await?;
     migration.listing().await?;
@@ -219,15 +226,15 @@ async fn look(migration: &Migration<'_>) -> Result<Findings> {
     };
     let has_unprotected =
         acls.as_ref().is_some_and(|acls| !fence::unprotected(&topics, acls).is_empty());
-    Ok(Findings {
+    Ok(Discovery {
         disks,
         brokers: destination.brokers.len(),
         has_authorizer: acls.is_some(),
         hides_default: has_unprotected && fence::is_open_to_all(&broker).is_none(),
-        gives_quotas: is_offered(source.cluster.describe_quotas().await.err()),
-        gives_users: is_offered(source.cluster.describe_scram_users().await.err()),
+        gives_quotas: is_offered(source.client.describe_quotas().await.err()),
+        gives_users: is_offered(source.client.describe_scram_users().await.err()),
         acls: acls.unwrap_or_default(),
-        ties: ties::find(source, &topics).await,
+        applications: applications::find(source, &topics).await,
         topics,
     })
 }

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ferry_wire::security::{ANY_USER, Acl, Operation, Permission, ResourceType, WILDCARD};
 
-use crate::preflight::ties::Tie;
-use crate::site::{Disks, Topics};
+use crate::account::preflight::Application;
+use crate::account::{Disks, Topics};
 
-/// A whole estate weighs this much by its partitions, and as much again by its bytes.
+/// All topics together weigh this much by their partitions, and as much again by their bytes.
 const WHOLE: u128 = 1 << 40;
 
 #[derive(Debug, Default, PartialEq)]
@@ -22,9 +22,9 @@ pub struct Proposal {
 }
 
 /// What is on the source.
-pub struct Estate<'a> {
+pub struct Inventory<'a> {
     pub topics: &'a Topics,
-    pub ties: &'a [Tie],
+    pub applications: &'a [Application],
     pub acls: &'a BTreeSet<Acl>,
     pub disks: Option<&'a Disks>,
 }
@@ -32,13 +32,13 @@ pub struct Estate<'a> {
 /// Topics that stay together.
 type Set<'a> = Vec<&'a String>;
 
-impl<'a> Estate<'a> {
-    /// As many waves as there can be.
+impl<'a> Inventory<'a> {
+    /// Proposes as many waves as there can be.
     pub fn smallest_waves(&self) -> Vec<Proposal> {
         numbered(self.sets(self.by_principal()))
     }
 
-    /// That many waves of similar size, or fewer if the ties leave fewer sets.
+    /// That many waves of similar size, or fewer if the applications leave fewer sets.
     pub fn even_waves(&self, count: usize) -> Vec<Proposal> {
         let weights = self.weights();
         let weigh = |set: &Set<'_>| set.iter().map(|topic| weights[&***topic]).sum::<u128>();
@@ -55,8 +55,8 @@ impl<'a> Estate<'a> {
             waves.sort();
             waves
         };
-        let (strict, careful) =
-            (share_out(self.sets(Vec::new())), share_out(self.sets(self.by_principal())));
+        let strict = share_out(self.sets(Vec::new()));
+        let careful = share_out(self.sets(self.by_principal()));
         // Many applications may share a login, so ACLs count only where they cost little.
         let heaviest = |waves: &[(u128, Set<'_>)]| waves.last().map_or(0, |it| it.0);
         let is_cheap =
@@ -66,14 +66,18 @@ impl<'a> Estate<'a> {
 
     /// Gives each wave the groups that read its topics.
     pub fn add_groups(&self, waves: &mut [Proposal]) {
-        let mut places = BTreeMap::new();
-        for (place, wave) in waves.iter().enumerate() {
-            places.extend(wave.topics.iter().map(|topic| (topic.clone(), place)));
+        let mut indexes = BTreeMap::new();
+        for (index, wave) in waves.iter().enumerate() {
+            indexes.extend(wave.topics.iter().map(|topic| (topic.clone(), index)));
         }
-        for tie in self.ties {
-            let Some(group) = tie.group().filter(|group| !group.is_empty()) else { continue };
-            for place in BTreeSet::from_iter(tie.topics.iter().filter_map(|it| places.get(it))) {
-                waves[*place].groups.push(group.to_owned());
+        for application in self.applications {
+            let Some(group) = application.group().filter(|group| !group.is_empty()) else {
+                continue;
+            };
+            for index in
+                BTreeSet::from_iter(application.topics.iter().filter_map(|it| indexes.get(it)))
+            {
+                waves[*index].groups.push(group.to_owned());
             }
         }
         waves.iter_mut().for_each(|wave| wave.groups.sort());
@@ -86,26 +90,29 @@ impl<'a> Estate<'a> {
         let mut weights: BTreeMap<_, _> = shares.collect();
         let Some(disks) = self.disks else { return weights };
         let bytes = u128::from(disks.size_of(|topic| self.topics.contains_key(topic)).max(1));
-        for (place, size) in &disks.sizes {
-            if let Some(weight) = weights.get_mut(&*place.topic) {
+        for (partition, size) in &disks.sizes {
+            if let Some(weight) = weights.get_mut(&*partition.topic) {
                 *weight += u128::from(*size) * WHOLE / bytes;
             }
         }
         weights
     }
 
-    /// The connected components of the ties and of `more`, in the order of their first topics.
+    /// The connected components of the applications and of `more`, in the order of their first
+    /// topics.
     fn sets(&self, more: Vec<Set<'a>>) -> Vec<Set<'a>> {
         let mut links: Vec<Set<'a>> =
-            self.ties.iter().map(|it| it.topics.iter().collect()).collect();
+            self.applications.iter().map(|it| it.topics.iter().collect()).collect();
         links.extend(more);
         let mut links_of = BTreeMap::<_, Vec<_>>::new();
         for (link, topics) in links.iter().enumerate() {
             topics.iter().for_each(|topic| links_of.entry(*topic).or_default().push(link));
         }
-        let (mut seen, mut sets) = (BTreeSet::new(), Vec::new());
+        let mut seen = BTreeSet::new();
+        let mut sets = Vec::new();
         for first in self.topics.keys() {
-            let (mut open, mut set) = (vec![first], Set::new());
+            let mut open = vec![first];
+            let mut set = Set::new();
             while let Some(topic) = open.pop() {
                 set.extend(seen.insert(topic).then_some(topic));
                 for link in links_of.remove(topic).unwrap_or_default() {
@@ -125,12 +132,15 @@ impl<'a> Estate<'a> {
                 && acl.principal != ANY_USER
                 && acl.resource_name != WILDCARD
         };
-        let groups: BTreeMap<_, _> =
-            self.ties.iter().filter_map(|it| Some((it.group()?.to_owned(), &it.topics))).collect();
+        let groups: BTreeMap<_, _> = self
+            .applications
+            .iter()
+            .filter_map(|it| Some((it.group()?.to_owned(), &it.topics)))
+            .collect();
         let mut used = BTreeMap::<_, Set<'a>>::new();
         for acl in self.acls.iter().filter(is_telling) {
-            let (set, from) =
-                (used.entry(&acl.principal).or_default(), acl.resource_name.clone()..);
+            let set = used.entry(&acl.principal).or_default();
+            let from = acl.resource_name.clone()..;
             match (acl.resource_type, acl.operation) {
                 (ResourceType::Topic, Operation::Write | Operation::All) => {
                     set.extend(
@@ -175,33 +185,40 @@ pub fn pattern(name: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::preflight::ties::Kind;
+    use crate::account::preflight::ApplicationKind;
 
     #[test]
-    fn waves_are_even_and_keep_ties_and_where_they_can_writers_together() {
+    fn waves_are_even_and_keep_applications_and_where_they_can_writers_together() {
         let sizes = [("a", 1), ("b", 1), ("c", 1), ("d", 3), ("e", 2), ("f", 1)];
         let topics: Topics = sizes.map(|(name, size)| (name.to_owned(), size)).into();
-        let tie = |kind, name: &str, topics: [&str; 2]| Tie {
+        let application = |kind, name: &str, topics: [&str; 2]| Application {
             kind,
             name: name.into(),
             topics: topics.map(str::to_owned).into(),
         };
-        let ties =
-            [tie(Kind::Group, "app", ["a", "b"]), tie(Kind::TransactionalId, "t", ["b", "c"])];
+        let applications = [
+            application(ApplicationKind::Group, "app", ["a", "b"]),
+            application(ApplicationKind::TransactionalId, "t", ["b", "c"]),
+        ];
         let acls = [
             Acl::allow("User:x", Operation::Write, ResourceType::Topic, "f"),
             Acl::allow("User:x", Operation::Read, ResourceType::Group, "app"),
             Acl::allow("User:x", Operation::Read, ResourceType::Topic, "d"),
             Acl::allow("User:admin", Operation::All, ResourceType::Topic, WILDCARD),
         ];
-        let estate = Estate { topics: &topics, ties: &ties, acls: &acls.into(), disks: None };
+        let inventory = Inventory {
+            topics: &topics,
+            applications: &applications,
+            acls: &acls.into(),
+            disks: None,
+        };
         let shown = |mut waves: Vec<Proposal>| {
-            estate.add_groups(&mut waves);
+            inventory.add_groups(&mut waves);
             Vec::from_iter(waves.iter().map(|it| it.topics.concat() + "/" + &it.groups.concat()))
         };
-        assert_eq!(shown(estate.smallest_waves()), ["abcf/app", "d/", "e/"]);
-        assert_eq!(shown(estate.even_waves(2)), ["abcf/app", "de/"]);
-        assert_eq!(shown(estate.even_waves(3)), ["abc/app", "ef/", "d/"]);
-        assert_eq!(shown(estate.even_waves(9)), ["f/", "e/", "abc/app", "d/"]);
+        assert_eq!(shown(inventory.smallest_waves()), ["abcf/app", "d/", "e/"]);
+        assert_eq!(shown(inventory.even_waves(2)), ["abcf/app", "de/"]);
+        assert_eq!(shown(inventory.even_waves(3)), ["abc/app", "ef/", "d/"]);
+        assert_eq!(shown(inventory.even_waves(9)), ["f/", "e/", "abc/app", "d/"]);
     }
 }

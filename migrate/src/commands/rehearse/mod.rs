@@ -9,33 +9,36 @@ use std::time::{Duration, Instant};
 use ferry_wire::mirror::MirrorState;
 use tokio::time::sleep;
 
-use self::scratch::Scratch;
-pub use self::scratch::remove_dead_rehearsals;
-use super::Job;
+use super::job::Job;
 use super::verify::Checks;
-use crate::checks::Scope;
+use crate::account::Summary;
+use crate::account::preflight::copy_time;
+use crate::account::progress::MirrorProgress;
+use crate::clusters::Migration;
 use crate::failure::{Failure, Result};
 use crate::journal::History;
-use crate::migration::Migration;
-use crate::preflight::copy_time;
-use crate::report::words::{self, bytes, count};
-use crate::report::{Event, Report, Summary};
+use crate::report::{Event, Reporter};
 use crate::steps;
-use crate::survey::Survey;
+use crate::steps::checks::ComparedPartitions;
+use crate::words::{self, bytes, count};
+use scratch::Scratch;
+
+pub use scratch::remove_dead_rehearsals;
 
 const START_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// `sample` is in bytes; `None` takes everything.
-pub async fn rehearse(job: &Job, sample: Option<u64>, report: &Report) -> Result<()> {
-    let real = Migration::new(&job.playbook, report);
+pub async fn rehearse(job: &Job, sample: Option<u64>, reporter: &Reporter) -> Result<()> {
+    let real = Migration::new(&job.playbook, reporter);
     let interruption = scratch::interruption()?;
     let scratch = Scratch::start(&job.state_dir).await?;
     let work = async {
         let playbook = job.playbook.toward(scratch.endpoint()?);
-        let (name, source) = (&playbook.name, &playbook.source.bootstrap);
-        report.emit(Event::Started { name, source, destination: "a scratch broker" });
-        perform(&real, &Migration::new(&playbook, report), sample).await
+        let name = &playbook.name;
+        let source = &playbook.source.bootstrap;
+        reporter.emit(Event::Started { name, source, destination: "a scratch broker" });
+        perform(&real, &Migration::new(&playbook, reporter), sample).await
     };
     let result = tokio::select! {
         biased;
@@ -46,7 +49,9 @@ pub async fn rehearse(job: &Job, sample: Option<u64>, report: &Report) -> Result
 }
 
 async fn perform(real: &Migration<'_>, scratch: &Migration<'_>, sample: Option<u64>) -> Result<()> {
-    let (report, playbook, history) = (real.report, real.playbook, History::default());
+    let reporter = real.reporter;
+    let playbook = real.playbook;
+    let history = History::default();
     let brokers = real.destination.metadata().await?.brokers.len();
     let size =
         real.source.disks().await?.map(|it| it.size_of(|topic| playbook.topics.matches(topic)));
@@ -56,21 +61,23 @@ async fn perform(real: &Migration<'_>, scratch: &Migration<'_>, sample: Option<u
     summary.warnings.extend(steps::create_mirror(scratch, &history).await?.warnings);
     let began = Instant::now();
     summary.warnings.extend(steps::discover_topics(scratch, false, START_TIMEOUT).await?.warnings);
-    let (copied, survey) = copy(scratch, sample).await?;
+    let (copied, progress) = copy(scratch, sample).await?;
     let copying = began.elapsed();
-    report.note(format!("copied {} in {}", bytes(copied), words::duration(copying)));
-    report.note(steps::sync_groups(scratch).await?.message);
+    reporter.note(format!("copied {} in {}", bytes(copied), words::duration(copying)));
+    reporter.note(steps::sync_groups(scratch).await?.message);
     steps::pause_mirror(scratch).await?;
 
-    let (mut checks, began) = (Checks::new(report, 2), Instant::now());
-    let scope = Scope::take(scratch, &history).await?;
+    let mut checks = Checks::new(reporter, 2);
+    let began = Instant::now();
+    let scope = ComparedPartitions::take(scratch, &history).await?;
     checks.configs_and_data(scratch, &mut history.clone()).await?;
-    let (comparing, found) = (began.elapsed(), checks.conclude()?);
+    let comparing = began.elapsed();
+    let found = checks.conclude()?;
     let sampled =
         scope.pairs.values().map(|it| it.destination.end - it.destination.start).sum::<i64>();
 
     // Sizes on disk are the better measure, but the source may not show them.
-    let by_offsets = survey.size() as f64 / sampled.max(1) as f64;
+    let by_offsets = progress.size() as f64 / sampled.max(1) as f64;
     let scale = size.map_or(by_offsets, |size| size as f64 / copied.max(1) as f64).max(1.0);
     let scaled = |time: Duration, by: f64| {
         Duration::try_from_secs_f64(time.as_secs_f64() * by).unwrap_or(time)
@@ -85,7 +92,7 @@ async fn perform(real: &Migration<'_>, scratch: &Migration<'_>, sample: Option<u
     summary
         .not_checked
         .push("hooks, fences, the promotion, and the real destination's speed".into());
-    report
+    reporter
         .emit(Event::Summary(&summary.completed(playbook, &["groups", "ACLs", "quotas", "users"])));
     let message = &format!(
         "Estimate: {} to copy{}, if each of {} is as fast as this machine, and {} to verify from here.",
@@ -94,8 +101,9 @@ async fn perform(real: &Migration<'_>, scratch: &Migration<'_>, sample: Option<u
         count(brokers, "destination broker"),
         words::duration(verify),
     );
-    let (copy_seconds, verify_seconds) = (words::seconds(copy), words::seconds(verify));
-    report.emit(Event::Estimate {
+    let copy_seconds = words::seconds(copy);
+    let verify_seconds = words::seconds(verify);
+    reporter.emit(Event::Estimate {
         message,
         sample_bytes: copied,
         total_bytes: size,
@@ -106,11 +114,13 @@ async fn perform(real: &Migration<'_>, scratch: &Migration<'_>, sample: Option<u
 }
 
 /// Waits until the sample is there, or all that the source had at the start. Returns its size.
-async fn copy(scratch: &Migration<'_>, sample: Option<u64>) -> Result<(u64, Survey)> {
-    let goal = Survey::take(scratch).await?;
-    let (mut meter, mut most, mut grown_at) = (scratch.report.meter(), 0, Instant::now());
+async fn copy(scratch: &Migration<'_>, sample: Option<u64>) -> Result<(u64, MirrorProgress)> {
+    let goal = scratch.progress().await?;
+    let mut meter = scratch.reporter.meter();
+    let mut most = 0;
+    let mut grown_at = Instant::now();
     loop {
-        let now = Survey {
+        let now = MirrorProgress {
             source: goal.source.clone(),
             mirror: scratch.mirror().await?,
             hanging: Default::default(),
@@ -122,7 +132,8 @@ async fn copy(scratch: &Migration<'_>, sample: Option<u64>) -> Result<(u64, Surv
             return Ok((copied, goal));
         }
         if copied > most {
-            (most, grown_at) = (copied, Instant::now());
+            most = copied;
+            grown_at = Instant::now();
         }
         if copies().any(|it| it.needs_operator)
             || grown_at.elapsed() > scratch.playbook.patience.max(START_TIMEOUT)

@@ -28,7 +28,8 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
-    /// Not in the system's folder for such files, which is often small, or in memory.
+    /// Its folder is in the state folder, since the system's temporary one is often small, or in
+    /// memory.
     pub async fn start(state_dir: &Path) -> Result<Self> {
         DirBuilder::new().recursive(true).mode(PRIVATE).create(state_dir).map_err(cannot)?;
         let folder = (tempfile::Builder::new().prefix(PREFIX))

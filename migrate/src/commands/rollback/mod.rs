@@ -1,14 +1,6 @@
 //! `migrate rollback`: makes the source the cluster to use again. It is safe to repeat.
 
-mod carry;
-mod copy_back;
-mod look;
-mod obstacles;
-mod offset_map;
-mod promoted;
-mod rules;
 mod verdict;
-mod writer;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -17,21 +9,21 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::dossier::{Dossiers, Ending};
-use super::fences::Fences;
-use super::{Job, budget, until_interrupted};
+use super::job::Job;
+use super::reports::ReportWriter;
+use super::signals::until_interrupted;
 use crate::account::Unseen;
-use crate::account::reversed::{self, Facts, Mirroring};
-use crate::failure::{Failure, Result, Standing};
-use crate::journal::{Cutover, Entry, History, Journal, Lock, Scope};
-use crate::lease::Lease;
-use crate::migration::Migration;
-use crate::outage::Outages;
+use crate::account::rollback::{Mirroring, RollbackFacts, draw};
+use crate::clusters::fence::Fences;
+use crate::clusters::observe::rollback;
+use crate::clusters::{Lease, Migration};
+use crate::failure::{Failure, NextSteps, Result};
+use crate::journal::{Cutover, Entry, History, Journal, Lock, LockScope};
 use crate::playbook::{Playbook, Side};
-use crate::report::words::some_of;
-use crate::report::{Event, Report};
-use crate::steps::{Operator, approval};
-use look::{Look, Rollback};
+use crate::report::{Ending, Event, Reporter};
+use crate::steps::rollback::{Look, Rollback};
+use crate::steps::{Operator, Outages, approval, pause};
+use crate::words::some_of;
 
 /// A destination that is down may be the reason for the rollback.
 const DESTINATION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -40,7 +32,7 @@ const PAUSE: Duration = Duration::from_millis(300);
 const CHECKPOINTS: &str = "Records that are copied back get new offsets, so checkpoints kept \
                            outside Kafka since the cut will be wrong.";
 
-pub async fn rollback(job: &Job, operator: &mut impl Operator, report: &Report) -> Result<()> {
+pub async fn rollback(job: &Job, operator: &mut impl Operator, reporter: &Reporter) -> Result<()> {
     if job.history()?.cluster_ids.is_empty() {
         let message = format!("{} has no journal of a run", job.state_dir.display());
         return Err(Failure::bad_input(message).remedy("Give the --state-dir that the run had."));
@@ -48,14 +40,15 @@ pub async fn rollback(job: &Job, operator: &mut impl Operator, report: &Report) 
     let _locks = lock(job).await?;
     let mut journal = Journal::open(&job.state_dir, &job.playbook.name)?;
     journal.fit(&job.playbook)?;
-    let (wave, mut parts) = (job.wave.as_deref(), journal.history().settle(&job.playbook).parts());
+    let wave = job.wave.as_deref();
+    let mut parts = journal.history().settle(&job.playbook).parts();
     parts.retain(|part| job.covers(part.wave.as_ref()));
     parts.reverse();
     parts.iter().try_for_each(|part| journal.withdraw_question(&part.wave))?;
-    let migration = Migration::new(&job.playbook, report).focused_on(job.wave.as_ref());
+    let migration = Migration::new(&job.playbook, reporter).focused_on(job.wave.as_ref());
     migration.announce();
     let mut lease = Lease::new(&migration.destination, &job.playbook.name, &job.state_dir)?;
-    let mut command = Command {
+    let mut command = RollbackCommand {
         job,
         parts: &parts,
         rollback: Rollback { migration: &migration, wave, refusals: BTreeMap::new() },
@@ -77,9 +70,9 @@ pub async fn rollback(job: &Job, operator: &mut impl Operator, report: &Report) 
 /// A rollback of all waves keeps every run out.
 async fn lock(job: &Job) -> Result<Vec<Lock>> {
     let waves = job.playbook.waves.iter().filter(|wave| job.covers(Some(&wave.name)));
-    let whole = [Scope::Whole, Scope::Shared].into_iter().filter(|_| job.wave.is_none());
+    let whole = [LockScope::Whole, LockScope::Shared].into_iter().filter(|_| job.wave.is_none());
     let mut locks = Vec::new();
-    for scope in whole.chain(waves.map(|wave| Scope::Wave(&wave.name))) {
+    for scope in whole.chain(waves.map(|wave| LockScope::Wave(&wave.name))) {
         locks.push(Lock::take(&job.state_dir, scope).await?);
     }
     Ok(locks)
@@ -92,7 +85,7 @@ async fn reach(
     lease: &mut Lease,
 ) -> Result<Option<Failure>> {
     if let Err(failure) = migration.destination.impatient(DESTINATION_TIMEOUT).cluster_id().await {
-        migration.report.warn(&failure.message);
+        migration.reporter.warn(&failure.message);
         migration.source.pinned_id(journal.history()).await?;
         return Ok(Some(failure));
     }
@@ -101,11 +94,7 @@ async fn reach(
     if migration.destination.can_mirror().await? {
         migration.refuse_foreign_mirror(ids.get(&Side::Source)).await?;
     }
-    for (side, cluster_id) in ids {
-        if !journal.history().cluster_ids.contains_key(&side) {
-            journal.record(Entry::Pinned { side, cluster_id })?;
-        }
-    }
+    journal.pin(ids)?;
     lease.take().await.map(|()| None)
 }
 
@@ -113,33 +102,34 @@ fn may_be_promoted(cutover: &Cutover) -> bool {
     cutover.is_stop_decided || cutover.stop.is_some() || cutover.destination_fence.is_some()
 }
 
-/// Those of `parts` that have a report.
+/// Returns the waves among `parts` that have a report.
 fn begun_waves<'a>(parts: &'a [Playbook], history: &History) -> Vec<&'a String> {
     let waves = parts.iter().filter_map(|part| part.wave.as_ref());
     waves.filter(|wave| *history.part(Some(wave)) != Cutover::default()).collect()
 }
 
-struct Command<'a> {
+struct RollbackCommand<'a> {
     job: &'a Job,
     parts: &'a [Playbook],
     rollback: Rollback<'a>,
     /// Something may have been changed.
     has_begun: &'a Cell<bool>,
-    /// Topics that were seen to be stopped, though the journal has no stop of them.
+    /// These topics were seen to be stopped, though the journal has no stop of them.
     writable: Vec<String>,
 }
 
-impl<'a> Command<'a> {
+impl<'a> RollbackCommand<'a> {
     /// Replaces the reports before the first change, so that a kill leaves no stale success.
     fn beginning(&self) -> impl Fn(&mut Journal) + use<'a> {
-        let (parts, has_begun) = (self.parts, self.has_begun);
-        let dossiers = Dossiers::new(self.job, self.rollback.migration.report);
+        let parts = self.parts;
+        let has_begun = self.has_begun;
+        let reports = ReportWriter::new(self.job, self.rollback.migration.reporter);
         move |journal| {
             if !has_begun.replace(true) {
                 for wave in
                     begun_waves(parts, journal.history()).into_iter().map(Some).chain([None])
                 {
-                    dossiers.under_way(journal, wave, "A rollback");
+                    reports.under_way(journal, wave, "A rollback");
                 }
             }
         }
@@ -147,24 +137,28 @@ impl<'a> Command<'a> {
 
     /// Says how the rollback has ended, and writes the reports.
     async fn conclude(&self, journal: &mut Journal, result: Result<Option<Look>>) -> Result<()> {
-        let (job, migration) = (self.job, self.rollback.migration);
-        let (report, dossiers) = (migration.report, Dossiers::new(job, migration.report));
+        let job = self.job;
+        let migration = self.rollback.migration;
+        let reporter = migration.reporter;
+        let reports = ReportWriter::new(job, migration.reporter);
         let (look, failure) = match result {
             Ok(look) => {
-                let account = look.as_ref().map(|it| &it.reversed.account);
+                let account = look.as_ref().map(|it| &it.assessment.account);
                 let failure =
                     account.and_then(|it| it.require_closed("not everything is back").err());
                 (look, failure)
             }
             // The report in this folder is about other clusters, and stays true of them.
-            Err(failure) if failure.is_stranger && !self.has_begun.get() => return Err(failure),
+            Err(failure) if failure.is_other_cluster && !self.has_begun.get() => {
+                return Err(failure);
+            }
             Err(failure) => (None, Some(failure)),
         };
-        let account = look.as_ref().map(|it| &it.reversed.account);
+        let account = look.as_ref().map(|it| &it.assessment.account);
         account
             .iter()
             .flat_map(|it| &it.items)
-            .for_each(|it| report.write_json(&Event::Accounted(it)));
+            .for_each(|it| reporter.write_json(&Event::Accounted(it)));
         let fences = Fences::look(migration, journal.history()).await;
         let others = if job.wave.is_none() {
             begun_waves(self.parts, journal.history())
@@ -184,36 +178,44 @@ impl<'a> Command<'a> {
                     &fences,
                 );
                 if wave == job.wave.as_ref() {
-                    report.emit(Event::Summary(&summary));
+                    reporter.emit(Event::Summary(&summary));
                 }
-                dossiers.of_success(journal, wave, account, Ending::RolledBack, summary);
+                reports.of_success(journal, wave, account, Ending::RolledBack, summary);
             }
             return Ok(());
         };
-        // A refusal that changed nothing leaves the run's reports, unless they are known to be stale.
+        // A refusal that changed nothing leaves the run's reports, unless they are known to be
+        // stale.
         let is_back = |part: &Playbook| {
             journal.history().part(part.wave.as_ref()).destination_fence.is_some()
         };
         let is_stale = !self.writable.is_empty() || self.parts.iter().any(is_back);
         let state = |journal: &Journal, wave| {
-            verdict::standing(&job.playbook, wave, journal.history(), &fences, &self.writable)
+            verdict::state_after_failure(
+                &job.playbook,
+                wave,
+                journal.history(),
+                &fences,
+                &self.writable,
+            )
         };
         if self.has_begun.get() || account.is_some() || is_stale {
             for wave in reported {
                 let state = state(journal, wave);
-                dossiers.of_failure(journal, wave, account, &failure, &state);
+                reports.of_failure(journal, wave, account, &failure, &state);
             }
             if job.wave.is_some() {
-                // The migration's report of its end is gone, and only a whole account brings it back.
+                // The migration's report of its end is gone, and only a whole account brings it
+                // back.
                 if self.has_begun.get() {
                     drop(journal.record(Entry::Accounted { is_closed: false }));
                 }
-                dossiers.of_progress(journal);
+                reports.of_progress(journal);
             }
         }
-        let standing =
-            Standing { state: state(journal, job.wave.as_ref()), next: job.command("rollback") };
-        Err(Failure { standing: Some(Box::new(standing)), ..failure })
+        let next_steps =
+            NextSteps { state: state(journal, job.wave.as_ref()), next: job.command("rollback") };
+        Err(Failure { next_steps: Some(Box::new(next_steps)), ..failure })
     }
 
     /// Lifts the fence of a wave that was not promoted, and has the next run begin its pause anew.
@@ -222,9 +224,9 @@ impl<'a> Command<'a> {
         journal.enter(&part.wave);
         self.beginning()(journal);
         let has_begun = journal.history().cutover().progress.has_begun();
-        let lifted = budget::give_up(&migration, journal).await?;
+        let lifted = pause::give_up(&migration, journal).await?;
         if has_begun || self.parts.len() == 1 {
-            migration.report.note(lifted);
+            migration.reporter.note(lifted);
         }
         Ok(())
     }
@@ -232,7 +234,8 @@ impl<'a> Command<'a> {
     /// Does what is safe without the destination. There is no account if the journal shows nothing
     /// that could have happened there.
     async fn undo_blindly(&self, journal: &mut Journal, silence: Failure) -> Result<Option<Look>> {
-        let (mut is_in_doubt, mut was_back) = (false, false);
+        let mut is_in_doubt = false;
+        let mut was_back = false;
         for part in self.parts {
             match journal.history().cutover_of(part.wave.as_ref()).filter(|it| may_be_promoted(it))
             {
@@ -249,26 +252,23 @@ impl<'a> Command<'a> {
                 "Bring it back. To give those records up, remove the source's fence by hand.",
             ));
         }
-        let question = self.rollback.question(journal.history());
-        if !was_back && !question.has_moved_groups() {
+        let query = self.rollback.query(journal.history());
+        if !was_back && !query.has_moved_groups() {
             return Ok(None);
         }
-        let facts = Facts {
+        let facts = RollbackFacts {
             time: std::time::SystemTime::now(),
-            source: crate::observe::reversed::topics_only(
-                &self.rollback.migration.source,
-                &question,
-            )
-            .await,
+            source: rollback::topics_only(&self.rollback.migration.source, &query).await,
             destination: Err(Unseen::from(silence)),
             mirroring: Mirroring::default(),
             identity: None,
         };
-        Ok(Some(Look { reversed: reversed::draw(&question, &facts), facts }))
+        Ok(Some(Look { assessment: draw(&query, &facts), facts }))
     }
 
     async fn undo(&mut self, journal: &mut Journal, operator: &mut impl Operator) -> Result<Look> {
-        let (job, report) = (self.job, self.rollback.migration.report);
+        let job = self.job;
+        let reporter = self.rollback.migration.reporter;
         // The destination decides what was promoted: anyone may have stopped the mirror.
         let first = async || {
             let look = self.rollback.look(journal.history()).await?;
@@ -277,8 +277,9 @@ impl<'a> Command<'a> {
                 Err(unseen) => Err(Failure::unfinished(&unseen.why).passing(unseen.is_passing)),
             }
         };
-        let look = Outages::new(job.playbook.patience, report).repeat(first).await?;
-        let (work, history) = (&look.reversed.work, journal.history());
+        let look = Outages::new(job.playbook.patience, reporter).repeat(first).await?;
+        let work = &look.assessment.work;
+        let history = journal.history();
         let is_unknown = |wave: &Option<String>| {
             let cutover = history.cutover_of(wave.as_ref());
             cutover.is_none_or(|it| it.stop.is_none() && it.destination_fence.is_none())
@@ -291,9 +292,10 @@ impl<'a> Command<'a> {
 
         if !work.promoted.is_empty() {
             self.confirm(&look, journal, operator).await?;
-            let (begin, rollback) = (self.beginning(), &mut self.rollback);
+            let begin = self.beginning();
+            let rollback = &mut self.rollback;
             let undo = async || rollback.undo_promotions(journal, &job.state_dir, &begin).await;
-            Outages::new(job.playbook.patience, report).repeat(undo).await?;
+            Outages::new(job.playbook.patience, reporter).repeat(undo).await?;
         } else if !work.commits.is_empty() {
             self.rollback.commit(&look).await?;
         }
@@ -306,13 +308,14 @@ impl<'a> Command<'a> {
         journal: &mut Journal,
         operator: &mut O,
     ) -> Result<()> {
-        let (report, history) = (self.rollback.migration.report, journal.history());
-        let waves = look.reversed.work.promoted.iter().filter(|wave| {
+        let reporter = self.rollback.migration.reporter;
+        let history = journal.history();
+        let waves = look.assessment.work.promoted.iter().filter(|wave| {
             history.cutover_of(wave.as_ref()).is_none_or(|it| it.rolled_back.is_none())
         });
         let waves: Vec<_> = waves.collect();
         if waves.is_empty() {
-            report.note("this was done earlier, so only what is new goes back");
+            reporter.note("this was done earlier, so only what is new goes back");
             return Ok(());
         }
         if !self.job.yes && !std::io::stdin().is_terminal() {
@@ -327,12 +330,12 @@ impl<'a> Command<'a> {
         };
         let source = look.facts.source.as_ref().ok();
         let is_new = |topic: &&String| source.is_some_and(|it| !it.topics.contains_key(*topic));
-        let new = some_of(look.reversed.work.missing.iter().filter(is_new));
+        let new = some_of(look.assessment.work.missing.iter().filter(is_new));
         let new =
             if new.is_empty() { new } else { format!(" These new topics go back too: {new}.") };
         let question =
             format!("{what} promoted.{new} {CHECKPOINTS} Fence the destination, and copy back?");
-        operator.confirm(&question, report).await?;
+        operator.confirm(&question, reporter).await?;
         for wave in waves {
             journal.enter(wave);
             journal.record(Entry::Approved(approval(None, &question, O::HOW)))?;
@@ -345,7 +348,7 @@ impl<'a> Command<'a> {
         let began = Instant::now();
         let look = loop {
             let look = self.rollback.look_after_changes(journal, false).await?;
-            if !look.reversed.account.may_pass || began.elapsed() > self.job.playbook.patience {
+            if !look.assessment.account.may_pass || began.elapsed() > self.job.playbook.patience {
                 break look;
             }
             sleep(PAUSE).await;

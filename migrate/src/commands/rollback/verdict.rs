@@ -3,33 +3,34 @@
 use std::collections::BTreeSet;
 
 use super::CHECKPOINTS;
-use super::look::{Look, Rollback};
-use crate::account::Kind;
+use crate::account::{Kind, Summary};
+use crate::clusters::fence::Fences;
 use crate::code::Code;
-use crate::commands::fences::Fences;
 use crate::commands::summary::mirror_state;
 use crate::failure::Result;
 use crate::journal::{Cutover, Entry, History, Journal, Outcome, Positions};
-use crate::playbook::Playbook;
-use crate::report::Summary;
-use crate::report::words::some_of;
+use crate::playbook::{Playbook, covers};
+use crate::steps::rollback::{Look, Rollback};
+use crate::words::some_of;
 
 pub fn record(rollback: &Rollback<'_>, look: &Look, journal: &mut Journal) -> Result<()> {
-    let (account, work) = (&look.reversed.account, &look.reversed.work);
+    let account = &look.assessment.account;
+    let work = &look.assessment.work;
     if !work.settled_positions.is_empty() || !work.settled_configs.is_empty() {
-        let (positions, configs) = (work.settled_positions.clone(), work.settled_configs.clone());
+        let positions = work.settled_positions.clone();
+        let configs = work.settled_configs.clone();
         journal.record(Entry::Settled { positions, configs })?;
     }
     // The next run must know that these groups were handed over at a later position.
     let waves = rollback.migration.whole.waves.iter().map(|wave| Some(wave.name.clone()));
-    let waves = waves.filter(|wave| rollback.wave.is_none() || wave.as_deref() == rollback.wave);
+    let waves = waves.filter(|wave| covers(rollback.wave, wave.as_ref()));
     for wave in waves.chain([None]) {
         let Some(cutover) = journal.history().cutover_of(wave.as_ref()) else { continue };
         let mut moved: Positions = cutover.moved_groups.clone();
         for (group, positions) in &mut moved {
-            for (place, position) in &mut positions.0 {
+            for (partition, position) in &mut positions.0 {
                 *position =
-                    *work.moved_on.get(group).and_then(|it| it.get(place)).unwrap_or(position);
+                    *work.moved_on.get(group).and_then(|it| it.get(partition)).unwrap_or(position);
             }
         }
         if moved != cutover.moved_groups {
@@ -51,7 +52,7 @@ pub fn record(rollback: &Rollback<'_>, look: &Look, journal: &mut Journal) -> Re
     };
     for wave in work.promoted.iter().filter(|wave| !is_waiting(wave)) {
         let outcome =
-            Outcome::proof(look.reversed.claim(wave, &rollback.question(journal.history())));
+            Outcome::proof(look.assessment.claim(wave, &rollback.query(journal.history())));
         let cutover = journal.history().cutover_of(wave.as_ref());
         if cutover.is_some_and(|it| {
             it.destination_fence.is_some() && it.rolled_back.as_ref() != Some(&outcome)
@@ -88,10 +89,10 @@ fn call_off(rollback: &Rollback<'_>, look: &Look, journal: &mut Journal) -> Resu
     let groups = look.facts.destination.as_ref().ok().and_then(|it| it.groups.as_ref().ok());
     for part in rollback.migration.whole.parts() {
         let Cutover { progress, moved_groups, .. } = journal.history().part(part.wave.as_ref());
-        let is_covered = rollback.wave.is_none() || part.wave.as_deref() == rollback.wave;
+        let is_covered = covers(rollback.wave, part.wave.as_ref());
         let is_left_open =
             (progress.has_begun() || progress.failed.is_some()) && !progress.is_called_off;
-        if !is_covered || !is_left_open || look.reversed.work.promoted.contains(&part.wave) {
+        if !is_covered || !is_left_open || look.assessment.work.promoted.contains(&part.wave) {
             continue;
         }
         let positions = moved_groups.keys().filter_map(|name| {
@@ -101,17 +102,18 @@ fn call_off(rollback: &Rollback<'_>, look: &Look, journal: &mut Journal) -> Resu
         let steps = Vec::from_iter(part.steps_of(part.wave.as_deref()));
         let moved_at = progress.finished.iter().position(|it| it.step == "move_groups");
         journal.enter(&part.wave);
-        if let Some(place) = moved_at {
+        if let Some(index) = moved_at {
             // A question or a script just before it is what stops the consumers.
-            let is_prepared = steps[..place].last().is_some_and(|it| it.action.hands_over());
-            journal.record(Entry::WaveRewound { to: place - usize::from(is_prepared) })?;
+            let is_prepared = steps[..index].last().is_some_and(|it| it.action.hands_over());
+            journal.record(Entry::WaveRewound { to: index - usize::from(is_prepared) })?;
         }
         journal.record(Entry::CalledOff { positions })?;
     }
     Ok(())
 }
 
-/// Of a rollback that leaves nothing open, about one of `parts` or all. Without `look`, the destination did not answer.
+/// Sums up a rollback that leaves nothing open, for one of `parts` or for all. Without `look`, the
+/// destination did not answer.
 pub fn summary(
     rollback: &Rollback<'_>,
     parts: &[Playbook],
@@ -120,14 +122,13 @@ pub fn summary(
     history: &History,
     fences: &Fences,
 ) -> Summary {
-    let parts: Vec<_> =
-        parts.iter().filter(|it| wave.is_none() || it.wave.as_ref() == wave).collect();
-    let mut question = rollback.question(history);
-    question.wave = wave.map(String::as_str);
-    let mut summary = look.map(|it| it.reversed.summary(&question)).unwrap_or_default();
+    let parts: Vec<_> = parts.iter().filter(|it| covers(wave, it.wave.as_ref())).collect();
+    let mut query = rollback.query(history);
+    query.wave = wave.map(String::as_str);
+    let mut summary = look.map(|it| it.assessment.summary(&query)).unwrap_or_default();
     let is_seen = look.is_some_and(|it| it.facts.destination.is_ok());
     let is_promoted =
-        |part: &&Playbook| look.is_some_and(|it| it.reversed.work.promoted.contains(&part.wave));
+        |part: &&Playbook| look.is_some_and(|it| it.assessment.work.promoted.contains(&part.wave));
     let states = parts.iter().map(|part| {
         let wave = part.wave.as_ref().map(|wave| format!("Wave {wave}: ")).unwrap_or_default();
         let state = match look.filter(|_| is_promoted(part)) {
@@ -142,7 +143,8 @@ pub fn summary(
         };
         format!("{wave}{state}{}", fences.sentences(&part.wave))
     });
-    let (name, states) = (&question.playbook.name, Vec::from_iter(states).join(" "));
+    let name = &query.playbook.name;
+    let states = Vec::from_iter(states).join(" ");
     let (what, whose) = match wave {
         Some(wave) => (format!("Wave {wave} of {name}"), "Its applications"),
         None => (name.clone(), "Applications"),
@@ -154,8 +156,8 @@ pub fn summary(
     }
     if let Some(look) = look {
         let copied = look.partitions().filter(|(_, back, ..)| back.records() > 0);
-        let mut topics: BTreeSet<_> = copied.map(|(place, ..)| &*place.topic).collect();
-        topics.retain(|topic| !look.rules(topic).keeps_times);
+        let mut topics: BTreeSet<_> = copied.map(|(partition, ..)| &*partition.topic).collect();
+        topics.retain(|topic| !look.limits(topic).keeps_times);
         if !topics.is_empty() {
             let what = "records that went back lost their times, to LogAppendTime or an old format";
             summary.warnings.push(format!("{what} ({})", some_of(topics)));
@@ -170,22 +172,22 @@ pub fn summary(
 }
 
 fn has_given_up_records(look: &Look) -> bool {
-    let mut items = look.reversed.account.items.iter();
+    let mut items = look.assessment.account.items.iter();
     items.any(|item| {
         matches!(item.kind, Kind::Topic | Kind::Partition)
-            && item.finding.code.is_some_and(|code| Code::OPEN.contains(&code))
+            && item.finding.code.is_some_and(Code::is_open)
     })
 }
 
 /// Where a rollback that failed has left things. `writable` was stopped behind the journal's back.
-pub fn standing(
+pub fn state_after_failure(
     playbook: &Playbook,
     wave: Option<&String>,
     history: &History,
     fences: &Fences,
     writable: &[String],
 ) -> String {
-    let mut parts = history.parts().filter(|(name, _)| wave.is_none() || name.as_ref() == wave);
+    let mut parts = history.parts_in(wave);
     if writable.is_empty() || parts.any(|(_, cutover)| cutover.destination_fence.is_some()) {
         return mirror_state(playbook, wave, history, fences);
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::commands::Job;
+use crate::commands::job::Job;
 use crate::failure::{Failure, Result};
 use crate::journal::History;
 use crate::playbook::Playbook;
@@ -14,7 +14,8 @@ pub fn refuse_any(job: &Job) -> Result<()> {
     })
 }
 
-/// Fails if the file gives this wave other steps, topics or `max_pause`. Other waves may have changed.
+/// Fails if the file gives this wave other steps, topics or `max_pause`. Other waves may have
+/// changed.
 pub fn refuse_of_wave(job: &Job, wave: &str, history: &History) -> Result<()> {
     refuse_unless_same(job, |playbook| {
         let steps = playbook.steps_of(Some(wave)).map(|step| step.fingerprint.clone());
@@ -26,11 +27,10 @@ pub fn refuse_of_wave(job: &Job, wave: &str, history: &History) -> Result<()> {
 }
 
 fn refuse_unless_same<T: PartialEq>(job: &Job, says: impl Fn(&Playbook) -> T) -> Result<()> {
-    let path = &job.playbook.path;
-    // A playbook that came through a pipe cannot be read again.
-    if !path.is_file() || says(&Playbook::load(path)?) == says(&job.playbook) {
+    if job.edited_playbook()?.is_none_or(|edited| says(&edited) == says(&job.playbook)) {
         return Ok(());
     }
-    Err(Failure::unfinished(format!("{} has changed since this run read it", path.display()))
+    let path = job.playbook.path.display();
+    Err(Failure::unfinished(format!("{path} has changed since this run read it"))
         .remedy("Run again, to go on as it is now."))
 }

@@ -1,26 +1,27 @@
 //! `migrate run`: the steps that are left, of one wave or of all, and then the account.
 
 mod edits;
-mod legs;
+mod order;
 mod step;
 mod wave;
 
 use std::time::Duration;
 
-use super::dossier::{Dossiers, Ending};
-use super::fences::Fences;
-use super::{Job, summary, until_interrupted};
+use super::job::Job;
+use super::reports::ReportWriter;
+use super::signals::until_interrupted;
+use super::summary;
 use crate::account::{Account, Occasion};
-use crate::failure::{Failure, Result, Standing};
-use crate::journal::{Entry, Journal, Lock, Running, Scope};
-use crate::lease::Lease;
-use crate::migration::Migration;
+use crate::clusters::fence::Fences;
+use crate::clusters::{Lease, Migration};
+use crate::failure::{Failure, NextSteps, Result};
+use crate::journal::{Entry, Journal, Lock, LockScope, Running};
 use crate::playbook::{Action, Step};
-use crate::report::{Event, Report};
+use crate::report::{Ending, Event, Reporter};
 use crate::steps::{self, Operator};
 
-pub async fn run(job: &Job, operator: &mut impl Operator, report: &Report) -> Result<()> {
-    let scope = job.wave.as_deref().map_or(Scope::Whole, Scope::Wave);
+pub async fn run(job: &Job, operator: &mut impl Operator, reporter: &Reporter) -> Result<()> {
+    let scope = job.wave.as_deref().map_or(LockScope::Whole, LockScope::Wave);
     let _lock = Lock::take(&job.state_dir, scope).await?;
     let mut journal = Journal::open(&job.state_dir, &job.playbook.name)?;
     journal.fit(&job.playbook)?;
@@ -28,7 +29,7 @@ pub async fn run(job: &Job, operator: &mut impl Operator, report: &Report) -> Re
         journal.withdraw_question(&job.wave)?;
     }
     job.refuse_half_rollback(journal.history())?;
-    let migration = Migration::new(&job.playbook, report).focused_on(job.wave.as_ref());
+    let migration = Migration::new(&job.playbook, reporter).focused_on(job.wave.as_ref());
     let mut run = Run { job, migration, journal, wave: None, locks: Vec::new() };
     let left: Vec<_> =
         job.steps().filter(|it| run.journal.history().is_left(it, &job.playbook)).collect();
@@ -38,14 +39,14 @@ pub async fn run(job: &Job, operator: &mut impl Operator, report: &Report) -> Re
     let mut lease = Lease::new(&run.migration.destination, &job.playbook.name, &job.state_dir)?;
     let result = until_interrupted(async {
         if left.is_empty() {
-            report.note("every step has run already, so only the account is drawn again");
+            reporter.note("every step has run already, so only the account is drawn again");
             return run.close(Duration::ZERO).await;
         }
         run.reach_clusters(&left, &mut lease).await?;
         run.journal.record(Entry::Accounted { is_closed: false })?;
-        Dossiers::new(job, report).under_way(&mut run.journal, None, "A run");
+        ReportWriter::new(job, reporter).under_way(&mut run.journal, None, "A run");
         let work = async {
-            run.legs(&left, operator).await?;
+            run.run_in_order(&left, operator).await?;
             run.close(job.playbook.patience).await
         };
         lease.during(work).await
@@ -71,17 +72,18 @@ impl Run<'_> {
         let running = Running::look(&self.job.state_dir);
         let mut waves = left.iter().filter_map(|step| step.wave.as_ref());
         match waves.find(|wave| self.job.wave.is_none() && running.has(Some(wave))) {
-            Some(wave) => Err(Lock::refusal(&self.job.state_dir, Scope::Wave(wave))
+            Some(wave) => Err(Lock::refusal(&self.job.state_dir, LockScope::Wave(wave))
                 .remedy("Let it end, or run the other waves one by one, with --wave.")),
             None => Ok(()),
         }
     }
 
-    /// Before a question or a hook stops anyone's applications.
+    /// Reaches the clusters before a question or a hook stops anyone's applications.
     async fn reach_clusters(&mut self, left: &[&Step], lease: &mut Lease) -> Result<()> {
-        let (history, all) = (self.journal.history(), self.job.playbook.steps.len());
+        let history = self.journal.history();
+        let all = self.job.playbook.steps.len();
         if self.job.steps().any(|step| !history.is_left(step, &self.job.playbook)) {
-            self.migration.report.note(format!("resuming at step {} of {all}", left[0].number));
+            self.migration.reporter.note(format!("resuming at step {} of {all}", left[0].number));
         }
         let restarts = left.iter().any(|it| history.part(it.wave.as_ref()).rolled_back.is_some());
         let first = left.iter().find(|step| step.action.needs_destination());
@@ -133,22 +135,23 @@ impl Run<'_> {
 
     /// Says how the run has ended, and writes the reports.
     async fn conclude(mut self, result: Result<Option<Account>>, was_finished: bool) -> Result<()> {
-        let (job, report) = (self.job, self.migration.report);
+        let job = self.job;
+        let reporter = self.migration.reporter;
         let (account, failure) = match result {
             Ok(account) => {
                 let failure = account.as_ref().and_then(|it| it.require_closed(NOT_MOVED).err());
                 (account, failure)
             }
             // The report in this folder is about other clusters, and stays true of them.
-            Err(failure) if failure.is_stranger => return Err(failure),
+            Err(failure) if failure.is_other_cluster => return Err(failure),
             Err(failure) => (None, Some(failure)),
         };
         account
             .iter()
             .flat_map(|it| &it.items)
-            .for_each(|it| report.write_json(&Event::Accounted(it)));
+            .for_each(|it| reporter.write_json(&Event::Accounted(it)));
         let fences = Fences::look(&self.migration, self.journal.history()).await;
-        let dossiers = Dossiers::new(job, report);
+        let reports = ReportWriter::new(job, reporter);
         let Some(failure) = failure else {
             let summary = summary::of_run(
                 &job.playbook,
@@ -160,8 +163,8 @@ impl Run<'_> {
             if let Some(wave) = &job.wave {
                 self.record_wave(wave, Some(&summary))?;
             }
-            report.emit(Event::Summary(&summary));
-            dossiers.of_success(
+            reporter.emit(Event::Summary(&summary));
+            reports.of_success(
                 &mut self.journal,
                 job.wave.as_ref(),
                 account.as_ref(),
@@ -172,20 +175,21 @@ impl Run<'_> {
         };
 
         steps::remember_losses(&failure.findings, &mut self.journal)
-            .unwrap_or_else(|it| report.warn(it.message));
+            .unwrap_or_else(|it| reporter.warn(it.message));
         // The reports are the proof to keep, also once the source has been switched off.
         let is_news = !was_finished || account.as_ref().is_some_and(|it| !it.is_blind());
         if is_news {
             self.doubt_waves(account.as_ref(), &failure, &fences);
         }
-        let state = summary::standing(job, job.wave.as_ref(), self.journal.history(), &fences);
+        let state =
+            summary::unfinished_state(job, job.wave.as_ref(), self.journal.history(), &fences);
         if job.wave.is_none() && (is_news || self.journal.history().is_in_doubt) {
-            dossiers.of_failure(&mut self.journal, None, account.as_ref(), &failure, &state);
+            reports.of_failure(&mut self.journal, None, account.as_ref(), &failure, &state);
         } else if is_news {
-            dossiers.of_progress(&mut self.journal);
+            reports.of_progress(&mut self.journal);
         }
-        let standing = Standing { state, next: job.command("run") };
-        Err(Failure { standing: Some(Box::new(standing)), ..failure })
+        let next_steps = NextSteps { state, next: job.command("run") };
+        Err(Failure { next_steps: Some(Box::new(next_steps)), ..failure })
     }
 }
 

@@ -6,15 +6,14 @@ use tokio::time::sleep;
 
 use super::edits;
 use crate::account::Occasion;
-use crate::commands::{Job, budget};
+use crate::clusters::Migration;
+use crate::commands::job::Job;
 use crate::failure::{Failure, Result};
 use crate::journal::{Entry, FinishedStep, Journal, Outcome};
-use crate::migration::Migration;
-use crate::outage::Outages;
 use crate::playbook::{Action, Side, Step};
-use crate::report::words::some_of;
-use crate::report::{Event, Report};
-use crate::steps::{self, Operator};
+use crate::report::{Event, Reporter};
+use crate::steps::{self, Operator, Outages, pause};
+use crate::words::some_of;
 
 /// `migration` is about the step's wave, which the journal has entered.
 pub async fn run(
@@ -24,7 +23,9 @@ pub async fn run(
     journal: &mut Journal,
     operator: &mut impl Operator,
 ) -> Result<()> {
-    let (report, number) = (migration.report, step.number);
+    assert_eq!(journal.history().wave, step.wave, "a step is recorded under its own wave");
+    let reporter = migration.reporter;
+    let number = step.number;
     // Once the applications are stopped, an edit is no reason to keep them waiting.
     let mut pauses =
         job.playbook.pauses().filter(|it| job.playbook.steps[it.stop].wave == step.wave);
@@ -35,9 +36,10 @@ pub async fn run(
     if step.action.hands_over() && job.playbook.pauses().any(|it| it.first + 1 == number) {
         refuse_hopeless_pause(step, migration, journal).await?;
     }
-    let (of, wave) = (job.playbook.steps.len(), step.wave.as_deref());
-    report.emit(Event::StepStarted { number, of, step: step.name, wave });
-    warn_of_half_run_hook(step, journal, report);
+    let of = job.playbook.steps.len();
+    let wave = step.wave.as_deref();
+    reporter.emit(Event::StepStarted { number, of, step: step.name, wave });
+    warn_of_half_run_hook(step, journal, reporter);
     // Another run may have begun a wave by a newer playbook.
     journal.decide(|history| {
         let fits = history.check_part(step.wave.as_ref(), &job.playbook);
@@ -45,7 +47,7 @@ pub async fn run(
         Ok(Some(Entry::StepStarted { step: step.name.to_owned() }))
     })?;
     let began = Instant::now();
-    let outcome = within_budget(job, step, migration, journal, operator).await;
+    let outcome = within_max_pause(job, step, migration, journal, operator).await;
     let outcome =
         match outcome.and_then(|it| refuse_to_begin_edited(job, step, journal).map(|()| it)) {
             Ok(outcome) => outcome,
@@ -57,16 +59,17 @@ pub async fn run(
         at_cut: journal.history().stop().is_some(),
         outcome: outcome.clone(),
     }))?;
-    outcome.warnings.iter().for_each(|warning| report.warn(warning));
-    report.step_finished(number, step.name, &outcome.message, began);
+    outcome.warnings.iter().for_each(|warning| reporter.warn(warning));
+    reporter.step_finished(number, step.name, &outcome.message, began);
     Ok(())
 }
 
 /// A wave may be edited until its first step has finished, and so also while that step waits.
 fn refuse_to_begin_edited(job: &Job, step: &Step, journal: &mut Journal) -> Result<()> {
     journal.refresh()?;
-    let (history, cutover) = (journal.history(), journal.history().cutover());
-    let is_free = step.place == 0 && !cutover.is_under_way() && cutover.stop.is_none();
+    let history = journal.history();
+    let cutover = journal.history().cutover();
+    let is_free = step.index == 0 && !cutover.is_under_way() && cutover.stop.is_none();
     match step.wave.as_ref().filter(|_| is_free) {
         Some(wave) => edits::refuse_of_wave(job, wave, history),
         None => Ok(()),
@@ -88,7 +91,7 @@ async fn refuse_hopeless_pause(
     account.require_closed("the cutover cannot begin")
 }
 
-async fn within_budget(
+async fn within_max_pause(
     job: &Job,
     step: &Step,
     migration: &Migration<'_>,
@@ -97,17 +100,17 @@ async fn within_budget(
 ) -> Result<Outcome> {
     // A script that is cut off leaves the applications in a state that nobody knows.
     let is_hook = matches!(step.action, Action::Run { .. });
-    let Some(left) = budget::time_left(migration.playbook, journal.history()).filter(|_| !is_hook)
+    let Some(left) = pause::time_left(migration.playbook, journal.history()).filter(|_| !is_hook)
     else {
         return perform(job, step, migration, journal, operator).await;
     };
     if !left.is_zero() {
         tokio::select! {
             result = perform(job, step, migration, journal, operator) => return result,
-            Some(()) = migration.budget.run_until_cancelled(sleep(left)) => {}
+            Some(()) = migration.stop_decided.run_until_cancelled(sleep(left)) => {}
         }
     }
-    Err(budget::overrun(migration).await)
+    Err(pause::overrun(migration).await)
 }
 
 /// A run that ends cannot keep to `max_pause`, so it gives the pause up first.
@@ -118,14 +121,14 @@ async fn after_failure(
 ) -> Failure {
     // The step's own failure matters more than one to write it down.
     drop(journal.record(Entry::StepFailed { message: failure.message.clone() }));
-    if budget::time_left(migration.playbook, journal.history()).is_none()
-        || budget::is_stopped_elsewhere(migration).await
+    if pause::time_left(migration.playbook, journal.history()).is_none()
+        || pause::is_stopped_elsewhere(migration).await
     {
         return failure;
     }
-    match budget::give_up(migration, journal).await {
+    match pause::give_up(migration, journal).await {
         Ok(lifted) => {
-            migration.report.note(lifted);
+            migration.reporter.note(lifted);
             let remedy = failure.remedy.as_ref().map(|it| format!(" For that run: {it}"));
             let moved = some_of(journal.history().cutover().moved_groups.keys());
             let staying = (!moved.is_empty()).then(|| {
@@ -139,7 +142,7 @@ async fn after_failure(
             ))
         }
         Err(second) => {
-            migration.report.warn(format!("could not lift the fence: {second}"));
+            migration.reporter.warn(format!("could not lift the fence: {second}"));
             failure
         }
     }
@@ -158,7 +161,7 @@ async fn perform(
         }
         steps::perform(step, migration, journal, operator).await
     };
-    Outages::new(job.playbook.patience, migration.report).repeat(attempt).await
+    Outages::new(job.playbook.patience, migration.reporter).repeat(attempt).await
 }
 
 pub async fn pin_clusters(
@@ -167,20 +170,15 @@ pub async fn pin_clusters(
     with_source: bool,
 ) -> Result<()> {
     let ids = migration.identify(journal.history(), with_source).await?;
-    // Before pinning, so that correcting a wrong address needs no new journal.
+    // This comes before pinning, so that correcting a wrong address needs no new journal.
     let source_id = ids.get(&Side::Source).or(journal.history().cluster_ids.get(&Side::Source));
     migration.refuse_foreign_mirror(source_id).await?;
-    for (side, cluster_id) in ids {
-        if !journal.history().cluster_ids.contains_key(&side) {
-            journal.record(Entry::Pinned { side, cluster_id })?;
-        }
-    }
-    Ok(())
+    journal.pin(ids)
 }
 
-fn warn_of_half_run_hook(step: &Step, journal: &Journal, report: &Report) {
+fn warn_of_half_run_hook(step: &Step, journal: &Journal, reporter: &Reporter) {
     let was_cut_off = journal.history().attempt_at(step).is_some_and(|it| it.failure.is_none());
     if was_cut_off && matches!(step.action, Action::Run { .. }) {
-        report.warn("the last run was cut off during this command, which now runs again");
+        reporter.warn("the last run was cut off during this command, which now runs again");
     }
 }

@@ -2,17 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::records::Records;
-use crate::clients::{self, Cause, Census, Detail, Kind, MoveState, Placement, Watcher};
+use super::files::Files;
+use crate::account::clients::{Cause, Census, Client, ClientKind, Detail, MoveState, Placement};
+use crate::clusters::clients::Watcher;
 use crate::failure::{Failure, Result};
 use crate::playbook::{Action, Side};
 
 /// One client, as far as one wave is concerned.
-pub struct Client {
-    /// With its kind, as in "group billing".
+pub struct ClientStatus {
+    /// The name begins with the kind, as in "group billing".
     pub name: String,
     id: String,
-    kind: Kind,
+    kind: ClientKind,
     pub state: MoveState,
     pub topics: BTreeSet<String>,
     /// What each cluster has seen of it.
@@ -22,7 +23,7 @@ pub struct Client {
     pub is_late: bool,
 }
 
-impl Client {
+impl ClientStatus {
     pub fn state_word(&self) -> &'static str {
         match self.state {
             MoveState::NotMoved => "not moved",
@@ -34,13 +35,13 @@ impl Client {
 
     /// Only the timestamps of its records, which it chooses, say that it is idle.
     pub fn may_be_at_work(&self) -> bool {
-        self.kind == Kind::Writers && self.state == MoveState::Idle
+        self.kind == ClientKind::Writers && self.state == MoveState::Idle
     }
 
     /// Whether this step cannot end while the client goes on as it does.
     pub fn holds_up(&self, action: &Action) -> bool {
-        let writes = matches!(self.kind, Kind::Writers | Kind::TransactionalId);
-        let reads = self.kind == Kind::Group;
+        let writes = matches!(self.kind, ClientKind::Writers | ClientKind::TransactionalId);
+        let reads = self.kind == ClientKind::Group;
         let waits_for_it = match action {
             _ if writes => waits_for_writers(action),
             Action::StopMirror(it) => reads && !it.force && !it.allow_active_groups,
@@ -63,8 +64,8 @@ pub fn waits_for_writers(action: &Action) -> bool {
 
 pub struct Clients {
     /// Those that have not moved come first.
-    pub all: Vec<Client>,
-    /// Each group with its topics, whether or not the playbook selects them.
+    pub all: Vec<ClientStatus>,
+    /// It has each group with its topics, whether or not the playbook selects them.
     pub groups: BTreeMap<String, BTreeSet<String>>,
     /// What no census of these clusters can show.
     pub limits: Vec<String>,
@@ -74,9 +75,9 @@ pub struct Clients {
 
 impl Clients {
     /// With a cluster down, any count would be too low.
-    pub async fn look(watcher: &mut Watcher, records: &Records) -> Result<Self> {
-        let placement = Placement { playbook: &records.settled, history: &records.history };
-        let census = watcher.census(placement, records.job.wave.as_deref()).await;
+    pub async fn look(watcher: &mut Watcher, files: &Files) -> Result<Self> {
+        let placement = Placement { playbook: &files.settled, history: &files.history };
+        let census = watcher.census(placement, files.job.wave.as_deref()).await;
         match census.unreached.first() {
             Some(side) => Err(Failure::unfinished(format!("the {side} does not answer"))),
             None => Ok(Self::of(&census)),
@@ -85,41 +86,43 @@ impl Clients {
 
     fn of(census: &Census) -> Self {
         let mut groups = BTreeMap::<_, BTreeSet<_>>::new();
-        let mut sightings = HashMap::<_, Vec<&clients::Client>>::new();
+        let mut observations = HashMap::<_, Vec<&Client>>::new();
         for client in &census.clients {
             let kind = match client.detail {
-                Detail::Group { .. } => Kind::Group,
-                Detail::Writers { .. } => Kind::Writers,
-                Detail::TransactionalId { .. } => Kind::TransactionalId,
-                Detail::Connection(_) => Kind::Reader,
+                Detail::Group { .. } => ClientKind::Group,
+                Detail::Writers { .. } => ClientKind::Writers,
+                Detail::TransactionalId { .. } => ClientKind::TransactionalId,
+                Detail::Connection(_) => ClientKind::Reader,
                 Detail::Logged(_) => continue,
             };
-            if kind == Kind::Group {
+            if kind == ClientKind::Group {
                 groups.entry(client.name.clone()).or_default().extend(client.topics.clone());
             }
             if client.place.selected {
-                sightings
+                observations
                     .entry((&client.place.wave, kind as u8, &client.name))
                     .or_default()
                     .push(client);
             }
         }
-        let all = census.movers.iter().map(|mover| {
-            let seen =
-                sightings.remove(&(&mover.wave, mover.kind as u8, &mover.name)).unwrap_or_default();
+        let all = census.moving.iter().map(|moving_client| {
+            let seen = observations
+                .remove(&(&moving_client.wave, moving_client.kind as u8, &moving_client.name))
+                .unwrap_or_default();
             let on_source = || seen.iter().filter(|it| it.cluster == Side::Source);
             let details = seen
                 .iter()
                 .map(|it| format!("On the {}: {}.", it.cluster, it.describe(census.time)));
-            Client {
-                name: mover.to_string(),
-                id: mover.name.clone(),
-                kind: mover.kind,
-                state: mover.state,
-                topics: mover.topics.clone(),
+            ClientStatus {
+                name: moving_client.to_string(),
+                id: moving_client.name.clone(),
+                kind: moving_client.kind,
+                state: moving_client.state,
+                topics: moving_client.topics.clone(),
                 detail: Vec::from_iter(details).join(" "),
                 is_active_on_source: on_source().any(|it| it.active),
-                is_late: mover.state == MoveState::NotMoved && on_source().any(|it| it.after_cut),
+                is_late: moving_client.state == MoveState::NotMoved
+                    && on_source().any(|it| it.after_cut),
             }
         });
         let mut all = Vec::from_iter(all);

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 
 use super::snapshot::Snapshot;
-use crate::report::words::{self, count, number, printable};
 use crate::report::{RunState, StepState, WaveStatus, partition_heading, wave_lines};
+use crate::words::{self, count, number, printable};
 
 const MAX_STEPS: usize = 7;
 const MAX_MESSAGE_LINES: usize = 3;
@@ -12,7 +12,8 @@ const MAX_WARNINGS: usize = 3;
 const MAX_QUESTIONS: usize = 2;
 
 pub fn lines(snapshot: &Snapshot, rows: usize, columns: usize) -> Vec<String> {
-    let (width, height) = (columns.saturating_sub(1).max(20), rows.saturating_sub(1).max(1));
+    let width = columns.saturating_sub(1).max(20);
+    let height = rows.saturating_sub(1).max(1);
     let notes = notes(snapshot, width);
     let mut lines = waves(&snapshot.waves, width, height.saturating_sub(notes.len()));
     lines.extend(notes);
@@ -71,7 +72,7 @@ fn notes(snapshot: &Snapshot, width: usize) -> Vec<String> {
     lines
 }
 
-/// Those around the first that is not done.
+/// Shows the steps around the first that is not done.
 fn steps(snapshot: &Snapshot) -> Vec<String> {
     let steps = Vec::from_iter(snapshot.own_steps());
     let current = steps.iter().position(|it| it.state != StepState::Done).unwrap_or(steps.len());

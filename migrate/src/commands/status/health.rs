@@ -4,28 +4,28 @@ use std::cmp::Reverse;
 
 use ferry_wire::mirror::MirrorState;
 
-use super::sightings::Seen;
-use super::snapshot::{Facts, Partition, Share};
+use super::facts::{Partition, Share, StatusFacts};
+use super::observations::LatestAnswer;
 use super::trend::STALLED_AFTER;
 use crate::account::is_accepted;
+use crate::clusters::fence;
 use crate::code::Code;
-use crate::commands::fences;
-use crate::commands::state::is_before_waves;
-use crate::failure::Finding;
+use crate::finding::Finding;
 use crate::journal::{Cutover, History};
-use crate::playbook::{Side, Wave};
-use crate::report::words::{self, count, some_of};
+use crate::playbook::{Side, Wave, covers};
+use crate::report::state::is_before_waves;
 use crate::report::{Problem, RunState};
+use crate::words::{self, count, some_of};
 
 pub struct Judge<'a> {
-    pub facts: &'a Facts,
-    /// `None` for the whole migration.
+    pub facts: &'a StatusFacts,
+    /// It is `None` for the whole migration.
     pub wave: Option<&'a Wave>,
     pub share: &'a Share<'a>,
 }
 
 impl Judge<'_> {
-    /// The worst first.
+    /// The worst problem comes first.
     pub fn problems(&self) -> Vec<Problem> {
         let mut problems = Vec::from_iter(self.facts.unreadable.clone());
         problems.extend(self.clusters());
@@ -42,7 +42,7 @@ impl Judge<'_> {
     }
 
     fn history(&self) -> &History {
-        &self.facts.records.history
+        &self.facts.files.history
     }
 
     fn name(&self) -> Option<&String> {
@@ -77,31 +77,32 @@ impl Judge<'_> {
     }
 
     fn clusters(&self) -> Vec<Problem> {
-        let sightings = &self.facts.sightings;
-        let mut problems = Vec::from_iter(silence(Side::Destination, &sightings.mirror));
-        problems.extend(silence(Side::Source, &sightings.source).map(|problem| {
+        let observations = &self.facts.observations;
+        let mut problems = Vec::from_iter(silence(Side::Destination, &observations.mirror));
+        problems.extend(silence(Side::Source, &observations.source).map(|problem| {
             if !self.is_promoted() {
                 return problem;
             }
             let message = format!("{}. It is needed only to go back", problem.message);
             Problem::warning(message).because(problem.cause)
         }));
-        if let Some(failure) = sightings.clients.failure.as_ref().filter(|_| problems.is_empty()) {
+        if let Some(failure) = observations.clients.failure.as_ref().filter(|_| problems.is_empty())
+        {
             let cause = Some(failure.message.clone());
             problems.push(Problem::warning("The clients cannot be seen").because(cause));
         }
-        if let Some(failure) = sightings.clients.current().and_then(|it| it.failures.first()) {
+        if let Some(failure) = observations.clients.current().and_then(|it| it.failures.first()) {
             problems.push(
                 Problem::warning("Not all clients can be seen").because(Some(failure.clone())),
             );
         }
-        if let Some(failure) = sightings.moved.failure.as_ref().filter(|_| problems.is_empty()) {
+        if let Some(failure) = observations.moved.failure.as_ref().filter(|_| problems.is_empty()) {
             let problem = Problem::warning("What has moved cannot be checked");
             let has_moved = self.parts().iter().any(|(_, it)| it.promotion().is_some());
             problems.extend(has_moved.then(|| problem.because(Some(failure.message.clone()))));
         }
         let is_copying = self.share.copies.iter().any(|it| it.is_live());
-        let errors = sightings.mirror().filter(|_| is_copying).map(|it| &it.refresh_errors);
+        let errors = observations.mirror().filter(|_| is_copying).map(|it| &it.refresh_errors);
         if let Some(error) = errors.and_then(|errors| errors.first()) {
             let message = "The mirror cannot keep all topics, configs, groups and ACLs up to date";
             problems.push(Problem::warning(message).because(Some(error.clone())));
@@ -112,10 +113,10 @@ impl Judge<'_> {
     fn copies(&self) -> Vec<Problem> {
         let those = |is_one: fn(&Partition) -> bool| {
             let found = Vec::from_iter(self.share.copies.iter().filter(|it| is_one(it)));
-            let (worst, place) =
-                (found.first()?, self.among(found.iter().map(|it| &it.status.topic)));
+            let worst = found.first()?;
+            let in_waves = self.among(found.iter().map(|it| &it.status.topic));
             let text =
-                format!("{}{place}, such as {}", count(found.len(), "partition"), worst.name());
+                format!("{}{in_waves}, such as {}", count(found.len(), "partition"), worst.name());
             Some((text, worst.status.error.clone()))
         };
         let mut problems = Vec::new();
@@ -146,11 +147,12 @@ impl Judge<'_> {
 
     /// Topics that the journal takes to be mirrored, and that are not.
     fn missing_copies(&self) -> Option<Problem> {
-        let (history, mirror) = (self.history(), self.facts.sightings.mirror.current()?);
+        let history = self.history();
+        let mirror = self.facts.observations.mirror.current()?;
         let is_expected = |wave: Option<&String>| {
             let cutover = history.part(wave);
             let began = history.last(wave, "discover_topics").map(|done| done.ended);
-            began.is_some_and(|began| Some(began) < self.facts.sightings.mirror.at)
+            began.is_some_and(|began| Some(began) < self.facts.observations.mirror.at)
                 && history.last(wave, "delete_mirror").is_none()
                 && !cutover.is_stop_decided
                 && cutover.rolled_back.is_none()
@@ -173,26 +175,27 @@ impl Judge<'_> {
         });
         let topics = Vec::from_iter(topics);
         (!topics.is_empty()).then(|| {
-            let (place, topics) = (self.among(topics.iter().copied()), some_of(topics));
+            let in_waves = self.among(topics.iter().copied());
+            let topics = some_of(topics);
             Problem::critical(format!(
-                "The copy was stopped outside this playbook{place}: {topics}"
+                "The copy was stopped outside this playbook{in_waves}: {topics}"
             ))
         })
     }
 
     fn fences(&self) -> Vec<Problem> {
-        let sightings = &self.facts.sightings;
+        let observations = &self.facts.observations;
         let sides = [
-            (Side::Source, &sightings.source_fences, sightings.source.current().is_some()),
+            (Side::Source, &observations.source_fences, observations.source.current().is_some()),
             (
                 Side::Destination,
-                &sightings.destination_fences,
-                sightings.mirror.current().is_some(),
+                &observations.destination_fences,
+                observations.mirror.current().is_some(),
             ),
         ];
         let problems = sides.into_iter().filter_map(|(side, seen, is_up)| {
             let mut fenced = self.parts();
-            fenced.retain(|(_, cutover)| fences::of(cutover, side).is_some());
+            fenced.retain(|(_, cutover)| fence::of(cutover, side).is_some());
             if let Some(failure) = seen.failure.as_ref().filter(|_| is_up && !fenced.is_empty()) {
                 let message = format!("The {side}'s fence cannot be seen");
                 return Some(Problem::warning(message).because(Some(failure.message.clone())));
@@ -202,8 +205,11 @@ impl Judge<'_> {
                 fenced.iter().filter_map(|(wave, _)| gaps.get(&wave.cloned())).flatten(),
             );
             (!open.is_empty()).then(|| {
-                let (place, topics) = (self.among(open.iter().copied()), some_of(open));
-                Problem::critical(format!("The {side}'s fence is NOT in place on {topics}{place}"))
+                let in_waves = self.among(open.iter().copied());
+                let topics = some_of(open);
+                Problem::critical(format!(
+                    "The {side}'s fence is NOT in place on {topics}{in_waves}"
+                ))
             })
         });
         problems.collect()
@@ -211,7 +217,8 @@ impl Judge<'_> {
 
     /// Work that has begun, and that no process is at. To stand between two waves is no halt.
     fn halts(&self) -> Vec<Problem> {
-        let (playbook, history) = (&self.facts.job().playbook, self.history());
+        let playbook = &self.facts.job().playbook;
+        let history = self.history();
         let waves = self.wave.map_or(&*playbook.waves, std::slice::from_ref);
         let states = waves.iter().map(|wave| (&wave.name, self.facts.state(Some(wave))));
         let halted = states.filter(|(_, it)| it.state == RunState::Unfinished);
@@ -221,7 +228,8 @@ impl Judge<'_> {
         if self.wave.is_some() || !problems.is_empty() {
             return problems;
         }
-        let (whole, shared) = (self.facts.state(None), &history.part(None).progress);
+        let whole = self.facts.state(None);
+        let shared = &history.part(None).progress;
         let is_between_waves = !playbook.waves.is_empty()
             && !is_before_waves(playbook, history)
             && playbook.steps.iter().any(|step| history.is_left(step, playbook));
@@ -242,25 +250,25 @@ impl Judge<'_> {
             self.facts.has(self.name(), topic)
                 && self.history().part(self.facts.wave_of(topic)).promotion().is_some()
         };
-        let places = self.facts.sightings.leaderless.current()?.iter();
-        let places = Vec::from_iter(places.filter(|it| has_moved(&it.topic)));
-        let topics = Vec::from_iter(places.iter().map(|it| it.topic.to_string()));
+        let partitions = self.facts.observations.leaderless.current()?.iter();
+        let partitions = Vec::from_iter(partitions.filter(|it| has_moved(&it.topic)));
+        let topics = Vec::from_iter(partitions.iter().map(|it| it.topic.to_string()));
         let message = format!(
             "The destination has no leader for {}{}",
-            some_of(&places),
+            some_of(&partitions),
             self.among(&topics)
         );
-        (!places.is_empty()).then(|| Problem::critical(message))
+        (!partitions.is_empty()).then(|| Problem::critical(message))
     }
 
     fn open_findings(&self) -> Option<Problem> {
         let open = self.facts.open_findings(self.name())?;
         let more =
             (open.len() > 1).then(|| format!(", and {}", count(open.len() - 1, "more finding")));
-        let place = self.among(open.iter().flat_map(|it| &it.topic));
+        let in_waves = self.among(open.iter().flat_map(|it| &it.topic));
         let first = &open.first()?.message;
         Some(Problem::critical(format!(
-            "Open since the cutover{place}: {first}{}",
+            "Open since the cutover{in_waves}: {first}{}",
             more.unwrap_or_default()
         )))
     }
@@ -272,9 +280,7 @@ impl Judge<'_> {
             self.facts.topics.iter().filter(|(_, it)| it.is_selected && it.wave.is_none());
         let late = some_of(waveless.map(|it| it.0).filter(|topic| {
             let finding = Finding::of_topic(topic, "").coded(Code::NotMoved);
-            playbook
-                .wave_of(topic)
-                .is_some_and(|it| self.name().is_none_or(|name| *name == it.name))
+            playbook.wave_of(topic).is_some_and(|it| covers(self.name(), Some(&it.name)))
                 && !is_accepted(&playbook.accept, &finding)
         }));
         let message = format!("Made on the source after the cutover, and so not moved: {late}");
@@ -284,17 +290,19 @@ impl Judge<'_> {
     /// What such a client writes reaches nobody, and what it reads is old.
     fn late_clients(&self) -> Option<Problem> {
         let late = Vec::from_iter(self.share.clients.iter().filter(|it| it.is_late));
-        let place = self.among(late.iter().flat_map(|it| &it.topics));
+        let in_waves = self.among(late.iter().flat_map(|it| &it.topics));
         let names = some_of(late.iter().map(|it| &it.name));
-        let message = format!("Still on the source after the cutover{place}: {names}");
+        let message = format!("Still on the source after the cutover{in_waves}: {names}");
         (!late.is_empty()).then(|| Problem::warning(message))
     }
 }
 
-fn silence<T>(side: Side, seen: &Seen<T>) -> Option<Problem> {
+fn silence<T>(side: Side, seen: &LatestAnswer<T>) -> Option<Problem> {
     let failure = seen.failure.as_ref()?;
     let message = match seen.at {
-        _ if failure.is_stranger => format!("The {side} is not the cluster that the journal knows"),
+        _ if failure.is_other_cluster => {
+            format!("The {side} is not the cluster that the journal knows")
+        }
         Some(time) => format!("The {side} has not answered since {}", words::time(time)),
         None => format!("The {side} does not answer"),
     };

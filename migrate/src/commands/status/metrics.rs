@@ -1,4 +1,5 @@
-//! `/metrics`. Waves have families of their own, so that a sum over any family counts nothing twice.
+//! `/metrics`. Waves have families of their own, so that a sum over any family counts nothing
+//! twice.
 
 use std::fmt;
 use std::sync::Arc;
@@ -47,7 +48,8 @@ fn seconds(time: SystemTime) -> Option<i64> {
 }
 
 pub fn text(snapshot: Arc<Snapshot>) -> String {
-    let (mut registry, mut text) = (Registry::with_prefix("migrate"), String::new());
+    let mut registry = Registry::with_prefix("migrate");
+    let mut text = String::new();
     registry.register_collector(Box::new(Metrics(snapshot)));
     text::encode(&mut text, &registry).expect("a string takes any text");
     text
@@ -78,7 +80,8 @@ impl Collector for Metrics {
             Ok(())
         };
 
-        let (sightings, is_stale) = (&facts.sightings, self.0.is_stale());
+        let observations = &facts.observations;
+        let is_stale = self.0.is_stale();
         let is_unsure = is_stale || facts.unreadable.is_some();
         family(
             "stale",
@@ -87,9 +90,9 @@ impl Collector for Metrics {
         )?;
         let times = [
             ("status", Some(facts.at)),
-            ("source", sightings.source.at),
-            ("destination", sightings.mirror.at),
-            ("clients", sightings.clients.at),
+            ("source", observations.source.at),
+            ("destination", observations.mirror.at),
+            ("clients", observations.clients.at),
         ];
         let times = times.map(|(of, time)| (Some(("of", of)), time.and_then(seconds)));
         family("seen_timestamp_seconds", "When each was last seen", &times)?;
@@ -97,8 +100,8 @@ impl Collector for Metrics {
             return Ok(());
         }
         let sides = [
-            ("source", sightings.source.current().is_some()),
-            ("destination", sightings.mirror.current().is_some()),
+            ("source", observations.source.current().is_some()),
+            ("destination", observations.mirror.current().is_some()),
         ];
         let sides = sides.map(|(side, is_up)| (Some(("side", side)), Some(is_up.into())));
         family("cluster_up", "1 if the cluster answers", &sides)?;

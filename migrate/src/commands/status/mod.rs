@@ -1,14 +1,15 @@
 //! `migrate status`: where a migration and each of its waves stand, as text, pages and metrics.
 
 mod clients;
+mod facts;
+mod files;
 mod frame;
 mod health;
 mod metrics;
 mod moved;
+mod observations;
 mod pages;
-mod records;
 mod serve;
-mod sightings;
 mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -23,16 +24,19 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::{Job, interruption, until_interrupted};
-
+use super::job::Job;
+use super::signals::{interruption, until_interrupted};
+use crate::clusters::Migration;
 use crate::failure::{Failure, Result};
 use crate::journal::Running;
-use crate::migration::Migration;
-use crate::report::Report;
+use crate::report::Reporter;
+use facts::StatusFacts;
+use files::{FileFollower, Files};
+use observations::Poller;
 use pages::Pages;
-use records::{Follower, Records};
-use sightings::Observer;
-use snapshot::{Facts, Snapshot};
+use serve::Server;
+use snapshot::Snapshot;
+use text::WatchOutput;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// A cluster that is down is news, and must not keep the rest from being shown.
@@ -40,28 +44,29 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 const STRANGER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// With `html`, it also writes the page to that file.
-pub async fn status(job: Job, html: Option<&Path>, report: &Report) -> Result<()> {
+pub async fn status(job: Job, html: Option<&Path>, reporter: &Reporter) -> Result<()> {
     let running = Running::look(&job.state_dir);
-    let follower = Follower::new(job)?;
-    let (records, observer) = (&follower.records, Observer::new(follower.records.clone()));
-    let mut migration = Migration::new(&records.job.playbook, report);
+    let follower = FileFollower::new(job)?;
+    let files = &follower.files;
+    let poller = Poller::new(follower.files.clone());
+    let mut migration = Migration::new(&files.job.playbook, reporter);
     migration.source = migration.source.impatient(TIMEOUT);
-    refuse_other_source(records, &migration).await?;
+    refuse_other_source(files, &migration).await?;
     // A wave's line needs the clusters. Steps do not, so they can be read while one is waited for.
-    let has_waves = !records.job.playbook.waves.is_empty();
+    let has_waves = !files.job.playbook.waves.is_empty();
     if !has_waves {
-        text::waves_and_steps(&snapshot(&follower, running.clone(), &observer), report);
+        text::waves_and_steps(&snapshot(&follower, running.clone(), &poller), reporter);
     }
     let clients = async {
         if has_waves || html.is_some() {
-            observer.look_at_teams_once(&migration).await;
+            poller.look_at_teams_once(&migration).await;
         }
     };
     let looked =
-        until_interrupted(async { Ok(tokio::join!(observer.look(&migration), clients)) }).await;
-    let snapshot = snapshot(&follower, running, &observer);
+        until_interrupted(async { Ok(tokio::join!(poller.look(&migration), clients)) }).await;
+    let snapshot = snapshot(&follower, running, &poller);
     if has_waves {
-        text::waves_and_steps(&snapshot, report);
+        text::waves_and_steps(&snapshot, reporter);
     }
     looked?;
     if let Some(path) = html {
@@ -69,34 +74,34 @@ pub async fn status(job: Job, html: Option<&Path>, report: &Report) -> Result<()
             Failure::unfinished(format!("cannot write {}: {error}", path.display()))
                 .remedy("Give --html a file in a folder that exists, and that you may write to.")
         })?;
-        report.note(format!("Wrote {}.", path.display()));
+        reporter.note(format!("Wrote {}.", path.display()));
     }
-    if let Some(failure) = &snapshot.facts.sightings.mirror.failure {
+    if let Some(failure) = &snapshot.facts.observations.mirror.failure {
         return Err(failure.clone());
     }
-    text::rest(&snapshot, report);
+    text::rest(&snapshot, reporter);
     Ok(())
 }
 
-/// Until Ctrl-C; without a page to serve, only until there is nothing left to watch.
+/// Runs until Ctrl-C. Without a page to serve, it runs only until there is nothing left to watch.
 pub async fn follow(
     job: Job,
     watch: bool,
     address: Option<SocketAddr>,
-    report: &Report,
+    reporter: &Reporter,
 ) -> Result<()> {
     let server = match address {
-        Some(address) => Some(serve::Server::start(address, report).await?),
+        Some(address) => Some(Server::start(address, reporter).await?),
         None => None,
     };
-    let mut watch = watch.then(text::Watch::default);
+    let mut watch = watch.then(WatchOutput::default);
     let show = |snapshot: Arc<Snapshot>| {
         server.iter().for_each(|server| server.show(&snapshot));
-        watch.iter_mut().for_each(|watch| watch.show(&snapshot, report));
+        watch.iter_mut().for_each(|watch| watch.show(&snapshot, reporter));
         server.is_some() || !snapshot.is_over()
     };
     tokio::select! {
-        result = take_snapshots(job, show, report) => result,
+        result = take_snapshots(job, show, reporter) => result,
         result = interruption() => result,
     }
 }
@@ -105,29 +110,29 @@ pub async fn follow(
 async fn take_snapshots(
     job: Job,
     mut show: impl FnMut(Arc<Snapshot>) -> bool,
-    report: &Report,
+    reporter: &Reporter,
 ) -> Result<()> {
-    let mut follower = Follower::new(job)?;
-    let observer = Observer::new(follower.records.clone());
-    refuse_other_source(&follower.records, &Migration::new(&follower.records.job.playbook, report))
+    let mut follower = FileFollower::new(job)?;
+    let poller = Poller::new(follower.files.clone());
+    refuse_other_source(&follower.files, &Migration::new(&follower.files.job.playbook, reporter))
         .await?;
     // Each round is for one version of the playbook, which may name other clusters or logins.
     loop {
-        let job = follower.records.job.clone();
-        let mut migration = Migration::new(&job.playbook, report);
+        let job = follower.files.job.clone();
+        let mut migration = Migration::new(&job.playbook, reporter);
         migration.source = migration.source.impatient(TIMEOUT);
         migration.destination = migration.destination.impatient(TIMEOUT);
-        observer.look(&migration).await;
+        poller.look(&migration).await;
         let until_edited = async {
             loop {
                 let running = Running::look(&job.state_dir);
                 follower.refresh();
-                observer.go_by(&follower.records);
-                if !Arc::ptr_eq(&job, &follower.records.job) {
+                poller.go_by(&follower.files);
+                if !Arc::ptr_eq(&job, &follower.files.job) {
                     return true;
                 }
-                observer.expire();
-                if !show(Arc::new(snapshot(&follower, running, &observer))) {
+                poller.expire();
+                if !show(Arc::new(snapshot(&follower, running, &poller))) {
                     return false;
                 }
                 sleep(WATCH_INTERVAL).await;
@@ -135,7 +140,7 @@ async fn take_snapshots(
         };
         let goes_on = tokio::select! {
             goes_on = until_edited => goes_on,
-            never = observer.keep_looking(&migration) => match never {},
+            never = poller.keep_looking(&migration) => match never {},
         };
         if !goes_on {
             return Ok(());
@@ -144,16 +149,17 @@ async fn take_snapshots(
 }
 
 /// `running` must be from before the journal was read, or a run that has just ended looks cut off.
-fn snapshot(follower: &Follower, running: Running, observer: &Observer) -> Snapshot {
-    let (records, trend) = (follower.records.clone(), observer.trend.lock());
-    let facts = Facts::new(records, follower.problem(), running, observer.sightings(), &trend);
+fn snapshot(follower: &FileFollower, running: Running, poller: &Poller) -> Snapshot {
+    let files = follower.files.clone();
+    let trend = poller.trend.lock();
+    let facts = StatusFacts::new(files, follower.problem(), running, poller.observations(), &trend);
     Snapshot::new(facts, &trend)
 }
 
 /// The journal says nothing of another source. One that is down is no reason to show nothing.
-async fn refuse_other_source(records: &Records, migration: &Migration<'_>) -> Result<()> {
-    match migration.source.impatient(STRANGER_TIMEOUT).pinned_id(&records.history).await {
-        Err(failure) if failure.is_stranger => Err(failure),
+async fn refuse_other_source(files: &Files, migration: &Migration<'_>) -> Result<()> {
+    match migration.source.impatient(STRANGER_TIMEOUT).pinned_id(&files.history).await {
+        Err(failure) if failure.is_other_cluster => Err(failure),
         _ => Ok(()),
     }
 }

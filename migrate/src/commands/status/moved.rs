@@ -4,20 +4,21 @@
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use super::records::Records;
+use super::files::Files;
 use crate::account::{Aspects, Focus, Occasion};
+use crate::clusters::Migration;
 use crate::code::Code;
-use crate::failure::{Failure, Finding, Result};
+use crate::failure::{Failure, Result};
+use crate::finding::Finding;
 use crate::journal::Running;
-use crate::migration::Migration;
 
 /// Each wave that stands promoted with no command at work on it, and when it was cut.
 pub type AtRest = BTreeSet<(Option<String>, SystemTime)>;
 
-pub fn at_rest(records: &Records, running: &Running) -> AtRest {
-    let parts = records.history.parts().filter(|(wave, it)| {
+pub fn at_rest(files: &Files, running: &Running) -> AtRest {
+    let parts = files.history.parts().filter(|(wave, it)| {
         let is_moved = it.promotion().is_some() && !it.is_rolling_back();
-        is_moved && records.job.covers(wave.as_ref()) && !running.has(wave.as_ref())
+        is_moved && files.job.covers(wave.as_ref()) && !running.has(wave.as_ref())
     });
     parts.filter_map(|(wave, it)| Some((wave.clone(), it.stopped_at?))).collect()
 }
@@ -29,7 +30,7 @@ pub struct Moved {
 }
 
 impl Moved {
-    pub async fn look(migration: &Migration<'_>, records: &Records, waves: AtRest) -> Result<Self> {
+    pub async fn look(migration: &Migration<'_>, files: &Files, waves: AtRest) -> Result<Self> {
         if waves.is_empty() {
             return Ok(Self { waves, open: Vec::new() });
         }
@@ -39,7 +40,7 @@ impl Moved {
         let migration = Migration { focus: Focus::AllBut(others), ..migration.clone() };
         // Users and quotas belong to no wave, and only a run carries their changes over.
         let aspects = Aspects { identity: false, ..Aspects::ALL };
-        let account = migration.account_of(&records.history, Occasion::End, aspects).await?;
+        let account = migration.account_of(&files.history, Occasion::End, aspects).await?;
         let open = Vec::from_iter(account.open_items().map(|it| it.finding.clone()));
         let (unseen, mut open): (Vec<_>, Vec<_>) = open
             .into_iter()

@@ -3,14 +3,12 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use axum::Extension;
-use axum::Router;
-use axum::extract::State;
-use axum::extract::{Path, RawQuery, Request};
+use axum::extract::{Path, RawQuery, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::get;
+use axum::{Extension, Router};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
@@ -18,9 +16,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::metrics;
 use super::pages::{Pages, SCRIPT};
 use super::snapshot::Snapshot;
-use crate::commands::dossier::Dossiers;
+use crate::commands::reports::ReportWriter;
 use crate::failure::{Failure, Result};
-use crate::report::{Event, Report};
+use crate::report::{Event, Reporter};
 
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -34,7 +32,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn start(address: SocketAddr, report: &Report) -> Result<Self> {
+    pub async fn start(address: SocketAddr, reporter: &Reporter) -> Result<Self> {
         if !address.ip().is_loopback() {
             return Err(Failure::bad_input(format!("{address} is not a loopback address")).remedy(
                 "The page has no login. Use 127.0.0.1:8080, and an SSH tunnel from afar.",
@@ -45,7 +43,7 @@ impl Server {
                 .remedy("Give another port.")
         };
         let listener = TcpListener::bind(address).await.map_err(cannot)?;
-        report.emit(Event::Serving {
+        reporter.emit(Event::Serving {
             url: &format!("http://{}/", listener.local_addr().map_err(cannot)?),
         });
 
@@ -122,7 +120,8 @@ async fn topic(Extension(now): Now, Path(name): Path<String>) -> Response {
 }
 
 fn download(Extension(now): Now, wave: Option<String>) -> Response {
-    let (pages, name) = (Pages::file(&now), &now.facts.job().playbook.name);
+    let pages = Pages::file(&now);
+    let name = &now.facts.job().playbook.name;
     let (name, page) = match wave.map(|wave| (now.wave(&wave), wave)) {
         None => (name.clone(), pages.front("")),
         Some((Some(status), wave)) => (format!("{name}-{wave}"), pages.wave(status)),
@@ -137,7 +136,7 @@ async fn report(Extension(now): Now, wave: Option<String>) -> Response {
     if let Some(name) = wave.as_ref().filter(|name| now.wave(name).is_none()) {
         return missing(&now, &format!("There is no wave {name} here."));
     }
-    let path = Dossiers::folder(now.facts.job(), wave.as_ref()).join("report.html");
+    let path = ReportWriter::folder(now.facts.job(), wave.as_ref()).join("report.html");
     match tokio::fs::read(&path).await {
         Ok(page) => Html(page).into_response(),
         Err(error) => missing(&now, &format!("Cannot read {}: {error}", path.display())),

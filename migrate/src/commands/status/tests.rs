@@ -4,19 +4,22 @@ use std::time::SystemTime;
 use ferry_wire::mirror::{MirrorState, MirroredPartition};
 use ferry_wire::{Offset, TopicPartition};
 
-use super::sightings::Sightings;
+use super::observations::Observations;
 use super::trend::{STALLED_AFTER, Trend};
 use super::*;
-use crate::migration::Mirror;
+use crate::account::Mirror;
+use crate::code;
 use crate::playbook::Playbook;
-use crate::report::{Health, page::Tone};
+use crate::report::Health;
+use crate::report::page::Tone;
 
 const WAVES: usize = 200;
 
 /// Each wave has a topic of 50 partitions, which are level unless `change` says otherwise.
 fn mirror(change: impl Fn(usize, &mut MirroredPartition)) -> Mirror {
-    let places = (0..WAVES).flat_map(|wave| (0..50).map(move |partition| (wave, partition)));
-    let partitions = places.map(|(wave, partition)| {
+    let topic_partitions =
+        (0..WAVES).flat_map(|wave| (0..50).map(move |partition| (wave, partition)));
+    let partitions = topic_partitions.map(|(wave, partition)| {
         let mut copy = MirroredPartition {
             state: MirrorState::Mirroring,
             source_offset: Offset(100),
@@ -38,11 +41,17 @@ fn snapshot_of(mirror: Mirror, trend: &Trend) -> Snapshot {
         Vec::from_iter(waves).join(", ")
     );
     let folder = tempfile::tempdir().unwrap();
-    let playbook = Playbook::parse(Path::new("p.yaml"), yaml.as_bytes(), &|_| None).unwrap();
-    let records = Follower::new(Job::new(playbook, Some(folder.path().into()))).unwrap().records;
-    let mut sightings = Sightings::default();
-    sightings.mirror.record(SystemTime::now(), Ok(Some(mirror)));
-    Snapshot::new(Facts::new(records, None, Running::default(), sightings, trend), trend)
+    let playbook = Playbook::parse(
+        Path::new("p.yaml"),
+        yaml.as_bytes(),
+        &|_| None,
+        &code::known_to_playbooks(),
+    )
+    .unwrap();
+    let files = FileFollower::new(Job::new(playbook, Some(folder.path().into()))).unwrap().files;
+    let mut observations = Observations::default();
+    observations.mirror.record(SystemTime::now(), Ok(Some(mirror)));
+    Snapshot::new(StatusFacts::new(files, None, Running::default(), observations, trend), trend)
 }
 
 #[test]
@@ -73,7 +82,8 @@ fn only_a_partition_that_is_behind_and_stands_still_has_stalled() {
             _ => {}
         })
     };
-    let (mut trend, began) = (Trend::default(), SystemTime::now());
+    let mut trend = Trend::default();
+    let began = SystemTime::now();
     trend.add(began, Some(&at(10)), |_| true);
     trend.add(began + STALLED_AFTER / 2, Some(&at(10)), |_| true);
     assert_eq!(snapshot_of(at(10), &trend).subject.partitions_stalled, Some(0));

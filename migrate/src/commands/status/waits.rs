@@ -1,22 +1,23 @@
 //! What a wave, or a whole migration, waits for.
 
-use super::clients::Client;
-use super::records::Records;
-use super::snapshot::Facts;
-use crate::clients::MoveState;
-use crate::commands::state::{State, is_before_waves};
+use super::clients::ClientStatus;
+use super::facts::StatusFacts;
+use super::files::Files;
+use crate::account::clients::MoveState;
 use crate::playbook::Step;
-use crate::report::words::{self, count};
+use crate::report::state::{State, is_before_waves};
 use crate::report::{RunState, Wait, WaitKind};
+use crate::words::{self, count};
 
 pub fn of(
-    facts: &Facts,
+    facts: &StatusFacts,
     wave: Option<&String>,
     state: &State,
-    clients: &[&Client],
+    clients: &[&ClientStatus],
 ) -> Option<Wait> {
-    let Records { job, history, .. } = &*facts.records;
-    let (playbook, cutover) = (&job.playbook, history.part(wave));
+    let Files { job, history, .. } = &*facts.files;
+    let playbook = &job.playbook;
+    let cutover = history.part(wave);
     let next = state.next.map(|verb| job.command_in(verb, wave));
     let command =
         |message: &str| Some(Wait::new(WaitKind::Command, message).ended_by(next.clone()));
@@ -61,21 +62,26 @@ pub fn of(
 }
 
 /// Some wave has steps left, and its own line says what it waits for.
-fn is_left_to_waves(facts: &Facts) -> bool {
-    let Records { job, history, .. } = &*facts.records;
+fn is_left_to_waves(facts: &StatusFacts) -> bool {
+    let Files { job, history, .. } = &*facts.files;
     let mut own = job.playbook.steps.iter().filter(|step| step.wave.is_some());
     own.any(|step| history.is_left(step, &job.playbook))
 }
 
-/// `None` unless the step has failed, or is under way.
-fn at_step(facts: &Facts, step: &Step, clients: &[&Client], next: Option<String>) -> Option<Wait> {
-    let Records { job, history, .. } = &*facts.records;
+/// Returns `None` unless the step has failed, or is under way.
+fn at_step(
+    facts: &StatusFacts,
+    step: &Step,
+    clients: &[&ClientStatus],
+    next: Option<String>,
+) -> Option<Wait> {
+    let Files { job, history, .. } = &*facts.files;
     let name = format!("step {} ({})", step.number, step.name);
-    let holders = named(clients.iter().filter(|it| it.holds_up(&step.action)));
+    let blocking = named(clients.iter().filter(|it| it.holds_up(&step.action)));
     let is_running = facts.running.has(step.wave.as_ref());
     if let Some(failure) = history.failure_at(step) {
-        let holders = holders.map(|it| format!("; held up by {it}")).unwrap_or_default();
-        let message = format!("a remedy: {name} failed: {failure}{holders}");
+        let blocking = blocking.map(|it| format!("; held up by {it}")).unwrap_or_default();
+        let message = format!("a remedy: {name} failed: {failure}{blocking}");
         return Some(Wait::new(WaitKind::Failure, message).ended_by(next));
     }
     let attempt = history.attempt_at(step).filter(|_| is_running)?;
@@ -88,16 +94,16 @@ fn at_step(facts: &Facts, step: &Step, clients: &[&Client], next: Option<String>
             next: Some(format!("{approve} --step {}", step.number)),
         });
     }
-    Some(match holders {
-        Some(holders) => {
-            Wait::new(WaitKind::Client, format!("{holders} to leave the source, at {name}"))
+    Some(match blocking {
+        Some(blocking) => {
+            Wait::new(WaitKind::Client, format!("{blocking} to leave the source, at {name}"))
         }
         None => Wait::new(WaitKind::Step, format!("{name}, since {}", words::time(attempt.began))),
     })
 }
 
 /// The first by name, and how many more.
-fn named<'a>(mut clients: impl Iterator<Item = &'a &'a Client>) -> Option<String> {
+fn named<'a>(mut clients: impl Iterator<Item = &'a &'a ClientStatus>) -> Option<String> {
     let first = clients.next()?;
     Some(match clients.count() {
         0 => first.name.clone(),

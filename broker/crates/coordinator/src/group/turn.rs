@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_wire::{Now, TopicId};
+use twox_hash::XxHash3_128;
 use uuid::Uuid;
-use xxhash_rust::xxh3::xxh3_128;
 
 use super::{GroupConfig, GroupShard, Reply, Topics};
 use crate::{Deadlines, Decision, Record, Ticket};
@@ -101,7 +101,7 @@ impl Turn<'_> {
 
     pub fn new_id(&mut self) -> Uuid {
         *self.id_counter = self.id_counter.wrapping_add(1);
-        let bytes = xxh3_128(&self.id_counter.to_be_bytes()).to_be_bytes();
+        let bytes = XxHash3_128::oneshot(&self.id_counter.to_be_bytes()).to_be_bytes();
         uuid::Builder::from_random_bytes(bytes).into_uuid()
     }
 

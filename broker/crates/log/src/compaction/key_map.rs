@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use ferry_wire::Offset;
-use xxhash_rust::xxh3::xxh3_128_with_seed;
+use twox_hash::XxHash3_128;
 
 /// Two words of a key's hash, and its offset plus one. All zeros when free, so that the system
 /// provides only the pages that are used.
@@ -42,7 +42,7 @@ impl KeyMap {
 
     /// The key's slot or a free one, of which there always are some.
     fn find(&self, key: &[u8]) -> (usize, [u64; 2]) {
-        let hash = xxh3_128_with_seed(key, self.seed);
+        let hash = XxHash3_128::oneshot_with_seed(self.seed, key);
         let hash = [(hash >> 64) as u64, hash as u64];
         let mut index = hash[1] as usize % self.slots.len();
         while self.slots[index][2] != 0 && self.slots[index][..2] != hash {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ferry_wire::batch::{Batch, BatchError, batches};
 use ferry_wire::{LeaderEpoch, Offset, Timestamp};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use super::Log;
 use crate::disk;
@@ -226,7 +226,7 @@ impl Log {
         }
         // Partitions that were created together should not all roll together.
         let seed = self.active().base.0.unsigned_abs();
-        let hash = xxh3_64_with_seed(self.dir.as_os_str().as_bytes(), seed);
+        let hash = XxHash3_64::oneshot_with_seed(seed, self.dir.as_os_str().as_bytes());
         longest - config.segment_jitter.min(longest) / 1000 * (hash % 1000) as u32
     }
 

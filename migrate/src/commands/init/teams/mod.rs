@@ -15,11 +15,11 @@ use deunicode::{deunicode, deunicode_char};
 use ferry_mirror::{MAX_PATTERNS, PatternLists, Patterns};
 
 use super::proposal::{Proposal, pattern};
+use crate::account::Topics;
 use crate::failure::{Failure, Result};
 use crate::playbook::{MAX_OWNER_LENGTH, MAX_WAVES};
-use crate::report::words::{count, some_of};
-use crate::site::Topics;
-use cell::Entry;
+use crate::words::{count, some_of};
+use cell::Selector;
 use sheet::Row;
 
 /// What people write for a team that they do not know.
@@ -44,8 +44,8 @@ struct Claim<'a> {
     line: usize,
     team: usize,
     word: &'a str,
-    entry: Entry,
-    /// Those that it matches.
+    entry: Selector,
+    /// It matches these topics.
     topics: BTreeSet<&'a String>,
 }
 
@@ -111,9 +111,11 @@ impl Spreadsheet {
         mistake(&self.path, line, what).message
     }
 
-    /// Also begins a wave for each team.
+    /// Lists the rows' names and patterns, and begins a wave for each team.
     fn claims<'a>(&self, rows: &'a [Row], split: &mut Split) -> Result<Vec<Claim<'a>>> {
-        let (mut claims, mut teams, mut spellings) = (Vec::new(), HashMap::new(), BTreeSet::new());
+        let mut claims = Vec::new();
+        let mut teams = HashMap::new();
+        let mut spellings = BTreeSet::new();
         for Row { line, topic, team } in rows {
             let lacks_team = NO_TEAM.contains(&&*same_team(team));
             if lacks_team || topic.is_empty() {
@@ -131,11 +133,11 @@ impl Spreadsheet {
                     mistake(&self.path, *line, problem).remedy("Shorten it, or close its quote.")
                 );
             }
-            let place = *teams.entry(same_team(team)).or_insert(split.waves.len());
-            if place == split.waves.len() {
+            let index = *teams.entry(same_team(team)).or_insert(split.waves.len());
+            if index == split.waves.len() {
                 split.waves.push(Proposal { owner: Some(team.clone()), ..Proposal::default() });
             }
-            let owner = split.waves[place].owner.as_ref().filter(|owner| *owner != team);
+            let owner = split.waves[index].owner.as_ref().filter(|owner| *owner != team);
             if let Some(owner) = owner.filter(|_| spellings.insert(team)) {
                 split
                     .notes
@@ -148,7 +150,7 @@ impl Spreadsheet {
                 }
                 claims.push(Claim {
                     line: *line,
-                    team: place,
+                    team: index,
                     word,
                     entry,
                     topics: BTreeSet::new(),
@@ -167,20 +169,22 @@ impl Spreadsheet {
         const REMEDY: &str =
             "Write a topic's name, a wildcard like orders-*, or a regular expression.";
         let mut compiled = Vec::new();
-        for (place, claim) in claims.iter_mut().enumerate() {
+        for (index, claim) in claims.iter_mut().enumerate() {
             match &claim.entry {
-                Entry::Name(name) => claim.topics.extend(topics.get_key_value(name).map(|it| it.0)),
-                Entry::Pattern(text) => {
+                Selector::Name(name) => {
+                    claim.topics.extend(topics.get_key_value(name).map(|it| it.0))
+                }
+                Selector::Pattern(text) => {
                     let refused = |error| mistake(&self.path, claim.line, error).remedy(REMEDY);
-                    compiled.push((place, Patterns::parse(text).map_err(refused)?));
+                    compiled.push((index, Patterns::parse(text).map_err(refused)?));
                 }
             }
         }
-        let lists = PatternLists::new(compiled.iter().map(|(place, it)| (*place, it)));
+        let lists = PatternLists::new(compiled.iter().map(|(index, it)| (*index, it)));
         let lists = lists.map_err(|error| mistake(&self.path, 1, error).remedy(REMEDY))?;
         for topic in topics.keys() {
-            for place in lists.matching(topic) {
-                claims[place].topics.insert(topic);
+            for index in lists.matching(topic) {
+                claims[index].topics.insert(topic);
             }
         }
 
@@ -202,24 +206,27 @@ impl Spreadsheet {
         Ok(())
     }
 
-    /// Each topic's team. A name comes before a pattern, and a pattern before a wider one.
+    /// Finds each topic's team. A name comes before a pattern, and a pattern before a wider one.
     fn owners<'a>(
         &self,
         claims: &[Claim<'a>],
         split: &mut Split,
     ) -> Result<BTreeMap<&'a String, usize>> {
         let mut rivals = BTreeMap::<_, Vec<_>>::new();
-        for (place, claim) in claims.iter().enumerate() {
-            claim.topics.iter().for_each(|topic| rivals.entry(*topic).or_default().push(place));
+        for (index, claim) in claims.iter().enumerate() {
+            claim.topics.iter().for_each(|topic| rivals.entry(*topic).or_default().push(index));
         }
-        let width =
-            |at: &usize| (matches!(claims[*at].entry, Entry::Pattern(_)), claims[*at].topics.len());
-        let (mut owners, mut judged, mut clashes) = (BTreeMap::new(), BTreeSet::new(), Vec::new());
-        for (topic, places) in rivals {
-            let best = places.iter().copied().min_by_key(width).expect("a topic has a claim");
+        let width = |at: &usize| {
+            (matches!(claims[*at].entry, Selector::Pattern(_)), claims[*at].topics.len())
+        };
+        let mut owners = BTreeMap::new();
+        let mut judged = BTreeSet::new();
+        let mut clashes = Vec::new();
+        for (topic, indexes) in rivals {
+            let best = indexes.iter().copied().min_by_key(width).expect("a topic has a claim");
             let winner = &claims[best];
             owners.insert(topic, winner.team);
-            for other in places.into_iter().filter(|at| claims[*at].team != winner.team) {
+            for other in indexes.into_iter().filter(|at| claims[*at].team != winner.team) {
                 if !judged.insert((best, other)) {
                     continue;
                 }
@@ -249,10 +256,11 @@ impl Spreadsheet {
 
 /// A pattern stays one, for topics to come, unless it matches another team's topic.
 fn fill(waves: &mut [Proposal], claims: &[Claim<'_>], owners: &BTreeMap<&String, usize>) {
-    let (mut covered, mut written) = (BTreeSet::<&String>::new(), BTreeSet::new());
+    let mut covered = BTreeSet::<&String>::new();
+    let mut written = BTreeSet::new();
     for Claim { team, entry, topics, .. } in claims {
         let is_own = !topics.is_empty() && topics.iter().all(|topic| owners[topic] == *team);
-        if let Entry::Pattern(text) = entry
+        if let Selector::Pattern(text) = entry
             && is_own
             && written.insert(text)
         {
@@ -267,7 +275,7 @@ fn fill(waves: &mut [Proposal], claims: &[Claim<'_>], owners: &BTreeMap<&String,
     }
 }
 
-/// Equal for names that differ only in case, or in accents on Latin letters.
+/// Returns a key that is equal for names that differ only in case, or in accents on Latin letters.
 fn same_team(team: &str) -> String {
     let plain = |c: char| match deunicode_char(c) {
         Some(plain) if c < '\u{370}' || !c.is_alphabetic() && c < '\u{2100}' => plain.to_owned(),

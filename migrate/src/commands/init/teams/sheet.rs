@@ -3,13 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use chardetng::EncodingDetector;
 use deunicode::deunicode;
 use unicode_normalization::UnicodeNormalization;
 
 use super::mistake;
+use crate::account::Topics;
 use crate::failure::Result;
-use crate::site::Topics;
 
 pub const MAX_BYTES: usize = 16 << 20;
 const MAX_ROWS: usize = 100_000;
@@ -60,7 +59,7 @@ impl Record {
     }
 }
 
-/// The file's text.
+/// Returns the file's text.
 pub fn decode(path: &Path, bytes: &[u8]) -> Result<String> {
     if WORKBOOKS.iter().any(|start| bytes.starts_with(start)) {
         return Err(mistake(path, 1, "this is a workbook, and not a text file").remedy(SAVE_AS_CSV));
@@ -68,12 +67,13 @@ pub fn decode(path: &Path, bytes: &[u8]) -> Result<String> {
     if bytes.len() > MAX_BYTES {
         return Err(mistake(path, 1, "the file is larger than 16 MiB").remedy("Check the path."));
     }
-    let mut detector = EncodingDetector::new();
-    detector.feed(bytes, true);
-    let (text, ..) = detector.guess(None, true).decode(bytes);
+    // A byte-order mark chooses the encoding. Without one, the text is UTF-8.
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     match text.lines().position(|line| line.contains(['\0', char::REPLACEMENT_CHARACTER])) {
-        Some(index) => Err(mistake(path, index + 1, "this line is not text").remedy(SAVE_AS_CSV)),
+        Some(index) => {
+            Err(mistake(path, index + 1, "this line is not UTF-8 text").remedy(SAVE_AS_CSV))
+        }
         None => Ok(text),
     }
 }
@@ -113,7 +113,8 @@ pub fn read(path: &Path, text: &str, topics: &Topics) -> Result<Sheet> {
         topic: it.cell(topic).into(),
         team: it.cell(team).into(),
     });
-    let (topic, team) = (columns.name(topic), columns.name(team));
+    let topic = columns.name(topic);
+    let team = columns.name(team);
     Ok(Sheet {
         rows: rows.collect(),
         reading: format!("topics from {topic}, and teams from {team}"),
@@ -146,7 +147,7 @@ fn records_of(path: &Path, text: &str, is_topics: &impl Fn(&str) -> bool) -> Res
     Ok(all)
 }
 
-/// Those that are not blank.
+/// Returns the records that are not blank.
 fn records(text: &str, separator: u8) -> impl Iterator<Item = Record> {
     let mut reader = csv::ReaderBuilder::new();
     reader.has_headers(false).flexible(true).delimiter(separator);
@@ -165,7 +166,7 @@ fn records(text: &str, separator: u8) -> impl Iterator<Item = Record> {
     records.filter(|record| record.filled() > 0)
 }
 
-/// Without what cannot be seen, and the quotes that a space before them has kept in the cell.
+/// Removes what cannot be seen, and the quotes that a space before them has kept in the cell.
 fn tidy(cell: &str) -> String {
     let is_unseen =
         |c| matches!(c, '\u{ad}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2060}' | '\u{feff}');

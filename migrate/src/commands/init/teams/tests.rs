@@ -40,10 +40,7 @@ fn the_way_a_sheet_was_saved_does_not_change_its_meaning() {
         PLAIN.replace('É', "E\u{301}").replace("billing", "\x1b[32mbilling\x1b[0m\u{200b}"),
     ];
     let utf16 = format!("\u{feff}{}", PLAIN.replace(',', "\t"));
-    let encoded = [
-        utf16.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        encoding_rs::WINDOWS_1252.encode(PLAIN).0.into_owned(),
-    ];
+    let encoded = [utf16.encode_utf16().flat_map(u16::to_le_bytes).collect()];
     for bytes in texts.map(String::into_bytes).into_iter().chain(encoded) {
         let expected = [
             r#"equipe-vente "Équipe Vente" orders-.*"#,
@@ -51,6 +48,16 @@ fn the_way_a_sheet_was_saved_does_not_change_its_meaning() {
             r#"unassigned "" stock_eu"#,
         ];
         assert_eq!(shown(&split(&bytes).unwrap()), expected, "{}", String::from_utf8_lossy(&bytes));
+    }
+}
+
+#[test]
+fn a_sheet_in_an_unmarked_encoding_is_refused_and_never_guessed_at() {
+    let utf16 = PLAIN.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [encoding_rs::WINDOWS_1252.encode(PLAIN).0.into_owned(), utf16] {
+        let Err(failure) = split(&bytes) else { panic!("it was read") };
+        assert!(failure.message.ends_with("this line is not UTF-8 text"), "{failure}");
+        assert!(failure.remedy.unwrap().contains("CSV UTF-8"));
     }
 }
 

@@ -5,9 +5,9 @@ use std::collections::{BTreeSet, HashMap};
 use maud::{Markup, html};
 
 use super::{MAX_OPEN_ROWS, Pages};
-use crate::commands::status::snapshot::{Partition, Share, total_lag};
+use crate::commands::status::facts::{Partition, Share, total_lag};
 use crate::report::page::{Page, cell, row};
-use crate::report::words::{count, number, some_of};
+use crate::words::{count, number, some_of};
 
 const MAX_MATCHES: usize = 25;
 
@@ -27,12 +27,13 @@ impl<'a> Pages<'a> {
         }
         let topics = matching(self.facts.topics.keys(), wanted);
         let groups = matching(self.groups().map(|(name, _)| name), wanted);
-        let (all_topics, all_groups) = (count(topics.len(), "topic"), count(groups.len(), "group"));
+        let all_topics = count(topics.len(), "topic");
+        let all_groups = count(groups.len(), "group");
         page.add(html! { p #found role="status" {
             "Found " (all_topics) " and " (all_groups) "."
             @if topics.len().max(groups.len()) > MAX_MATCHES { " Type more of the name to see the rest." }
-            @if self.facts.sightings.clients.last().is_none() { " The groups have not been seen yet." }
-            @if self.facts.sightings.source.current().is_none() {
+            @if self.facts.observations.clients.last().is_none() { " The groups have not been seen yet." }
+            @if self.facts.observations.source.current().is_none() {
                 " The source does not answer, so it may have others."
             }
         } });
@@ -51,8 +52,8 @@ impl<'a> Pages<'a> {
         let mut page = Page::new(&format!("Topic {name}"));
         page.add(html! { nav { (self.home()) } });
         let status = topic.wave.as_ref().and_then(|wave| self.snapshot.wave(wave));
-        let (status, size) =
-            (status.unwrap_or(&self.snapshot.subject), count(topic.partitions, "partition"));
+        let status = status.unwrap_or(&self.snapshot.subject);
+        let size = count(topic.partitions, "partition");
         page.add(html! { p #place { "It has " (size) ". Wave: " (self.place(name)) "." } });
         if topic.is_selected {
             let whose =
@@ -74,12 +75,13 @@ impl<'a> Pages<'a> {
     }
 
     pub(super) fn groups(self) -> impl Iterator<Item = (&'a String, &'a BTreeSet<String>)> {
-        self.facts.sightings.clients.last().into_iter().flat_map(|it| &it.groups)
+        self.facts.observations.clients.last().into_iter().flat_map(|it| &it.groups)
     }
 
-    /// Its wave, or why it has none.
+    /// Names a topic's wave, or says why it has none.
     fn place(self, name: &str) -> Markup {
-        let (topic, playbook) = (self.facts.topics.get(name), &self.facts.job().playbook);
+        let topic = self.facts.topics.get(name);
+        let playbook = &self.facts.job().playbook;
         match topic.and_then(|it| it.wave.as_ref()) {
             Some(wave) => html! {
                 (self.link("waves", wave))
@@ -110,7 +112,7 @@ impl<'a> Pages<'a> {
             let copies = by_topic.remove(name).unwrap_or_default();
             let state = match copies.first() {
                 Some(worst) => self.copy_state(worst),
-                None if self.facts.sightings.mirror.current().is_none() => html! { "unknown" },
+                None if self.facts.observations.mirror.current().is_none() => html! { "unknown" },
                 None => html! { "not in the mirror" },
             };
             let cells = [
@@ -133,8 +135,8 @@ impl<'a> Pages<'a> {
     ) {
         let rows = groups.map(|(name, topics)| {
             let waves = self.facts.waves_of(topics);
-            let waves = html! { @for (place, wave) in waves.iter().enumerate() {
-                @if place > 0 { ", " } (self.link("waves", wave))
+            let waves = html! { @for (index, wave) in waves.iter().enumerate() {
+                @if index > 0 { ", " } (self.link("waves", wave))
             } };
             [html! { (name) }, waves, html! { (some_of(topics)) }]
         });

@@ -9,11 +9,12 @@ use std::time::{Duration, SystemTime};
 use maud::{Markup, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::snapshot::{Facts, Partition, Snapshot};
-use crate::commands::dossier::Dossiers;
+use super::facts::{Partition, StatusFacts};
+use super::snapshot::Snapshot;
+use crate::commands::reports::ReportWriter;
 use crate::report::page::{Page, Tone, cell, row};
-use crate::report::words::{self, number};
 use crate::report::{Health, StepState, StepStatus, Wait, WaveStatus};
+use crate::words::{self, number};
 
 pub const SCRIPT: &str = "/live.js";
 const MAX_PROBLEMS: usize = 12;
@@ -25,7 +26,7 @@ const NOT_IN_LINKS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remo
 #[derive(Clone, Copy)]
 pub struct Pages<'a> {
     snapshot: &'a Snapshot,
-    facts: &'a Facts,
+    facts: &'a StatusFacts,
     /// A file has no script, and no link to the server.
     is_live: bool,
 }
@@ -65,7 +66,7 @@ impl<'a> Pages<'a> {
         html! { @if self.is_live { a #home href="/" { "Migration " (self.facts.job().playbook.name) } } }
     }
 
-    /// To the page of a wave or of a topic.
+    /// Links to the page of a wave or of a topic.
     fn link(self, kind: &str, name: &str) -> Markup {
         let is_served = self.is_live && (kind != "waves" || self.snapshot.wave(name).is_some());
         let path = format!("/{kind}/{}", utf8_percent_encode(name, NOT_IN_LINKS));
@@ -74,14 +75,14 @@ impl<'a> Pages<'a> {
 
     fn links(self, wave: Option<&String>) -> Markup {
         let base = wave.map(|wave| format!("/waves/{wave}")).unwrap_or_default();
-        let report = Dossiers::folder(self.facts.job(), wave).join("report.html");
+        let report_file = ReportWriter::folder(self.facts.job(), wave).join("report.html");
         html! { nav {
             @if self.is_live {
                 @if wave != self.snapshot.subject.wave.as_ref() { (self.home()) }
-                @if report.exists() { a #report href={ (base) "/report" } { "Report" } }
+                @if report_file.exists() { a #report href={ (base) "/report" } { "Report" } }
                 a #download href={ (base) "/download" } { "Download this page, to send it" }
-            } @else if report.exists() {
-                span.faint { "The operator has the full report: " (report.display()) }
+            } @else if report_file.exists() {
+                span.faint { "The operator has the full report: " (report_file.display()) }
             }
         } }
     }
@@ -121,7 +122,7 @@ impl<'a> Pages<'a> {
     }
 
     fn times(self) -> Markup {
-        let sightings = &self.facts.sightings;
+        let observations = &self.facts.observations;
         let of = |what: &str, at: Option<SystemTime>, is_current: bool| match at {
             Some(at) if is_current => format!("{what} as of {}", words::time(at)),
             _ => format!("{what} unknown"),
@@ -129,8 +130,8 @@ impl<'a> Pages<'a> {
         html! { p #times.faint {
             @if !self.is_live { "This file does not update itself. " }
             (of("Steps", Some(self.facts.at), self.facts.unreadable.is_none())) "; "
-            (of("lag and partitions", sightings.mirror.at, sightings.mirror.current().is_some())) "; "
-            (of("clients", sightings.clients.at, sightings.clients.current().is_some())) "."
+            (of("lag and partitions", observations.mirror.at, observations.mirror.current().is_some())) "; "
+            (of("clients", observations.clients.at, observations.clients.current().is_some())) "."
         } }
     }
 
@@ -164,7 +165,8 @@ impl<'a> Pages<'a> {
         let columns = ["Partition", "Wave", "#Source", "#Copied", "#Lag", "#Behind by", "State"];
         let rows = copies.iter().map(|copy| {
             let it = &copy.status;
-            let behind = it.lag_ms.map(|ms| words::duration(Duration::from_millis(ms.unsigned_abs())));
+            let behind = it.lag_ms.map(i64::unsigned_abs).map(Duration::from_millis);
+            let behind = behind.map(words::duration);
             let error = it.error.as_ref().filter(|_| has_causes);
             let cells = [
                 html! { (self.link("topics", &it.topic)) "-" (it.partition) },

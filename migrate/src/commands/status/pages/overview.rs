@@ -4,12 +4,13 @@ use maud::{Markup, html};
 
 use super::{Pages, tone_of, waiting};
 use crate::report::page::{Page, row};
-use crate::report::words::count;
 use crate::report::{Health, RunState, WaitKind, WaveStatus};
+use crate::words::count;
 
 impl Pages<'_> {
     pub(super) fn overview(self, wanted: &str) -> String {
-        let (snapshot, playbook) = (self.snapshot, &self.facts.job().playbook);
+        let snapshot = self.snapshot;
+        let playbook = &self.facts.job().playbook;
         let mut page = Page::new(&format!("Migration: {}", playbook.name));
         page.aside(format!(
             "From {} to {}",
@@ -34,7 +35,8 @@ impl Pages<'_> {
     }
 
     fn verdict(self) -> String {
-        let (subject, waves) = (&self.snapshot.subject, &self.snapshot.waves);
+        let subject = &self.snapshot.subject;
+        let waves = &self.snapshot.waves;
         match subject.state {
             RunState::NotStarted => "Not started".to_owned(),
             RunState::RolledBack => "Rolled back".to_owned(),
@@ -70,8 +72,8 @@ impl Pages<'_> {
             "Waits for",
         ];
         let rows = self.snapshot.waves.iter().map(|it| {
-            let (name, [moved, not_moved]) =
-                (it.wave.as_deref().unwrap_or_default(), it.client_words());
+            let name = it.wave.as_deref().unwrap_or_default();
+            let [moved, not_moved] = it.client_words();
             let cells = [
                 self.link("waves", name),
                 html! { (it.owner.as_deref().unwrap_or_default()) },

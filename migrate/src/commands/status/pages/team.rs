@@ -3,18 +3,19 @@
 use maud::html;
 
 use super::Pages;
-use crate::clients::MoveState;
-use crate::commands::status::clients::Client;
-use crate::commands::status::snapshot::Share;
+use crate::account::clients::MoveState;
+use crate::commands::status::clients::ClientStatus;
+use crate::commands::status::facts::Share;
 use crate::playbook::{Action, Endpoint};
 use crate::report::page::{Page, Tone};
-use crate::report::words::{self, count, some_of};
 use crate::report::{Health, RunState, WaveStatus};
+use crate::words::{self, count, some_of};
 
 impl Pages<'_> {
     /// With `wanted`, it has a search.
     pub(super) fn team(self, status: &WaveStatus, wanted: Option<&str>) -> String {
-        let (wave, playbook) = (status.wave.as_ref(), &self.facts.job().playbook);
+        let wave = status.wave.as_ref();
+        let playbook = &self.facts.job().playbook;
         let name = status.wave.as_deref().unwrap_or_default();
         let mut page = Page::new(&format!("Migration: {}, wave {name}", playbook.name));
         if let Some(owner) = &status.owner {
@@ -32,11 +33,11 @@ impl Pages<'_> {
         let share = self.facts.share(wave);
         self.holdings(&mut page, wave, &share);
         let losses =
-            self.facts.sightings.mirror().map(|it| it.losses_in(|it| self.facts.has(wave, it)));
+            self.facts.observations.mirror().map(|it| it.losses_in(|it| self.facts.has(wave, it)));
         self.warnings(&mut page, losses.unwrap_or_default());
         self.worst_partitions(&mut page, &share.copies, false);
         self.steps(&mut page, "Steps", playbook.steps_of(Some(name)).map(|it| self.facts.step(it)));
-        let account = self.facts.records.history.part(wave).account.as_ref();
+        let account = self.facts.files.history.part(wave).account.as_ref();
         if let Some(account) = account.filter(|it| it.is_closed) {
             page.list(&format!("Proven at {}", words::time(account.time)), &account.proven);
         }
@@ -44,10 +45,10 @@ impl Pages<'_> {
     }
 
     fn whether_done(self, status: &WaveStatus) -> String {
-        let cutover = self.facts.records.history.part(status.wave.as_ref());
+        let cutover = self.facts.files.history.part(status.wave.as_ref());
         let is_checked = self.facts.open_findings(status.wave.as_ref()).is_some();
         let is_all_seen =
-            self.facts.sightings.clients.current().is_some_and(|it| it.failures.is_empty());
+            self.facts.observations.clients.current().is_some_and(|it| it.failures.is_empty());
         match (status.state, status.clients_not_moved.filter(|left| is_all_seen || *left > 0)) {
             (RunState::Finished, _) if cutover.promotion().is_none() => {
                 "Not moved: its steps have run, and none cuts over".to_owned()
@@ -66,7 +67,8 @@ impl Pages<'_> {
 
     pub(super) fn what_to_change(self, page: &mut Page, wave: Option<&String>) {
         let playbook = &self.facts.job().playbook;
-        let (old, new) = (&playbook.source, &playbook.destination);
+        let old = &playbook.source;
+        let new = &playbook.destination;
         let protocol = new.client.security.protocol;
         let has = |prefix: &str| new.properties.keys().any(|key| key.starts_with(prefix));
         let (tone, when, why) = self.when_to_change(wave);
@@ -93,7 +95,8 @@ impl Pages<'_> {
     }
 
     fn when_to_change(self, wave: Option<&String>) -> (Tone, &'static str, String) {
-        let (playbook, history) = (&self.facts.job().playbook, &self.facts.records.history);
+        let playbook = &self.facts.job().playbook;
+        let history = &self.facts.files.history;
         let cutover = history.part(wave);
         let steps = || playbook.steps_of(wave.map(String::as_str));
         let has_moved_groups = !cutover.moved_groups.is_empty();
@@ -134,7 +137,7 @@ impl Pages<'_> {
 
     /// The clients, topics and groups of a wave, or of a playbook that has none.
     pub(super) fn holdings(self, page: &mut Page, wave: Option<&String>, share: &Share<'_>) {
-        match self.facts.sightings.clients.current() {
+        match self.facts.observations.clients.current() {
             None => page.section("Clients", html! { p { "They have not been seen." } }),
             Some(_) if share.clients.is_empty() => {
                 page.section("Clients", html! { p { "None was seen to use these topics." } });
@@ -146,24 +149,25 @@ impl Pages<'_> {
         let groups =
             self.groups().filter(|(_, topics)| topics.iter().any(|it| self.facts.has(wave, it)));
         self.group_table(page, "Groups", groups);
-        let unseen = self.facts.sightings.clients.current().into_iter().flat_map(|it| &it.limits);
+        let unseen =
+            self.facts.observations.clients.current().into_iter().flat_map(|it| &it.limits);
         page.list("What the list of clients cannot show", unseen);
     }
 
-    pub(super) fn clients(self, page: &mut Page, clients: &[&Client]) {
+    pub(super) fn clients(self, page: &mut Page, clients: &[&ClientStatus]) {
         let rows = clients.iter().map(|it| {
-            let place = match it.state {
+            let state = match it.state {
                 MoveState::Moved => self.toned(Tone::Good, it.state_word()),
                 MoveState::NotMoved if it.is_late => self.toned(Tone::Bad, it.state_word()),
                 _ => html! { (it.state_word()) },
             };
-            [html! { (it.name) }, place, html! { (it.detail) }]
+            [html! { (it.name) }, state, html! { (it.detail) }]
         });
         page.table("Clients", ["Client", "State", "Seen"], rows);
     }
 }
 
-/// Only keys that are the same for every client of that listener.
+/// Shows only the keys that are the same for every client of that listener.
 fn settings(endpoint: &Endpoint) -> String {
     let protocol = endpoint.client.security.protocol;
     let mut lines =

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ferry_wire::fields::Writer;
 use regex::{Regex, RegexBuilder};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::assignors::{Subscriber, assign};
 use super::{ConsumerGroup, Member, Resolved};
@@ -74,7 +74,7 @@ impl ConsumerGroup {
         for topic in self.subscribed_topics().into_iter().filter_map(|name| turn.topics.get(name)) {
             digest.put(&topic.id).put(&topic.partitions);
         }
-        let hash = xxh3_64(&digest.take()).cast_signed();
+        let hash = XxHash3_64::oneshot(&digest.take()).cast_signed();
         std::mem::replace(&mut self.metadata_hash, hash) != hash || other_matches
     }
 

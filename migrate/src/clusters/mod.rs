@@ -1,0 +1,24 @@
+//! Reads and changes the two clusters.
+//!
+//! `cluster` is one of them, and `migration` is both with the playbook. `observe`, `clients`,
+//! `applications` and `records` gather what `account` judges. `mirror`, `fence`, `lease` and
+//! `writer` make changes.
+
+pub mod applications;
+pub mod clients;
+mod cluster;
+pub mod fence;
+mod last_observation;
+mod lease;
+pub mod log;
+mod migration;
+mod mirror;
+pub mod observe;
+pub mod records;
+pub mod writer;
+mod zookeeper;
+
+pub use cluster::Cluster;
+pub use lease::Lease;
+pub use migration::Migration;
+pub use zookeeper::ZooKeeper;

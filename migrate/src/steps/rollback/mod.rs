@@ -1,0 +1,10 @@
+//! The work of a rollback: it swaps the fences, and brings records, positions and configs back.
+
+mod carry;
+mod copy_back;
+mod look;
+mod obstacles;
+mod offset_map;
+mod promoted;
+
+pub use look::{Look, Rollback};

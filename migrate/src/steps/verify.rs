@@ -1,0 +1,42 @@
+//! The `verify_*` steps of a run, which bring the mirror up to date before they check it.
+
+use std::time::Duration;
+
+use super::checks::{self, Verdict};
+use super::{evidence, wait};
+use crate::account::Account;
+use crate::clusters::Migration;
+use crate::failure::Result;
+use crate::journal::{Journal, Outcome};
+use crate::playbook::CATCH_UP_TIMEOUT;
+
+pub(super) async fn data(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+    timeout: Duration,
+) -> Result<Outcome> {
+    take_up_new_topics(migration, journal).await?;
+    evidence::remember_copies(
+        &migration.mirror_if_any().await?.unwrap_or_default().marks,
+        journal,
+    )?;
+    let history = journal.history().clone();
+    let keep = |entry| journal.record(entry);
+    checks::verify_data(migration, &history, timeout, keep).await?.into_outcome()
+}
+
+/// While the mirror runs, a topic that has only just appeared is taken up, not reported.
+pub(super) async fn take_up_new_topics(migration: &Migration<'_>, journal: &Journal) -> Result<()> {
+    if journal.history().stop().is_none() && !migration.mirror().await?.is_stopping {
+        wait::until_copying(migration, CATCH_UP_TIMEOUT).await?;
+    }
+    Ok(())
+}
+
+pub(super) fn remembered(
+    (verdict, account): (Verdict, Account),
+    journal: &mut Journal,
+) -> Result<Outcome> {
+    evidence::remember(&account, journal)?;
+    verdict.into_outcome()
+}
