@@ -4,16 +4,11 @@ use std::sync::Arc;
 
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::BrokerConfig;
+use crate::config::BrokerConfig;
 use crate::handover::{HandoverReport, KafkaVersion};
-use crate::node::Lifetime;
-use crate::run::{Run, open};
-use crate::storage::{self, Storage};
-
-/// Why a node could not start, go on or stop cleanly. The message has the whole chain of causes.
-#[derive(Debug, thiserror::Error)]
-#[error("{0:#}")]
-pub struct BrokerError(pub(crate) anyhow::Error);
+use crate::server::{BrokerError, Server, open};
+use ferry_env::Lifetime;
+use ferry_storage::Storage;
 
 /// Gives the configured folders a cluster id. Returns how many were not formatted before.
 ///
@@ -29,7 +24,9 @@ pub fn format(
         user.map_err(|problem| anyhow::anyhow!("--add-scram: {problem}"))
     });
     let users = users.collect::<Result<_, _>>();
-    users.and_then(|users| storage::format(config, cluster_id, users)).map_err(BrokerError)
+    users
+        .and_then(|users| ferry_storage::format(&config.storage, cluster_id, users))
+        .map_err(BrokerError)
 }
 
 /// Makes sure that Apache Kafka can start on a stopped node's folders. It changes no data.
@@ -58,7 +55,7 @@ pub fn check_handover(
 /// It repairs damage, and takes a full folder out of service and back. What needs a new start is
 /// left to its owner; [`serve`](crate::serve) does that too.
 pub struct Broker {
-    run: Arc<Run>,
+    server: Arc<Server>,
     _running: StopOnDrop,
     _metrics: Option<AbortOnDropHandle<()>>,
     _storage: Arc<Storage>,
@@ -76,31 +73,31 @@ impl Broker {
     /// Recovers the node's data, and returns once it serves.
     pub async fn start(config: BrokerConfig) -> Result<Self, BrokerError> {
         let (storage, observed, metrics) = open(&config).await.map_err(BrokerError)?;
-        let run = Arc::new(Run::default());
-        let running = StopOnDrop(run.lifetime.clone());
-        run.clone().start(config, storage.clone(), observed).await.map_err(BrokerError)?;
-        Ok(Self { run, _running: running, _metrics: metrics, _storage: storage })
+        let server = Arc::new(Server::default());
+        let running = StopOnDrop(server.lifetime.clone());
+        server.clone().start(config, storage.clone(), observed).await.map_err(BrokerError)?;
+        Ok(Self { server, _running: running, _metrics: metrics, _storage: storage })
     }
 
     /// The advertised address of the first listener for clients, or on a node that is only a
     /// controller, of its first.
     pub fn bootstrap_servers(&self) -> &str {
-        self.run.bootstrap_servers.get().map_or("", String::as_str)
+        self.server.bootstrap_servers.get().map_or("", String::as_str)
     }
 
     /// Returns if the node stops by itself. [`Self::shutdown`] then tells why.
     pub async fn failed(&self) {
-        self.run.lifetime.ended().await;
+        self.server.lifetime.ended().await;
     }
 
     /// Stops as dropping it does, with no handover, and returns once its folders are free.
     #[doc(hidden)]
     pub async fn abort(self) {
-        let _nothing_to_fail = self.run.close(false).await;
+        let _nothing_to_fail = self.server.close(false).await;
     }
 
     /// Stops serving and syncs every log, so that the next start needs no recovery.
     pub async fn shutdown(self) -> Result<(), BrokerError> {
-        self.run.stop(true).await.map_err(BrokerError)
+        self.server.stop(true).await.map_err(BrokerError)
     }
 }

@@ -10,33 +10,30 @@
 //! broker.shutdown().await?;
 //! # Ok(()) }
 //! ```
+//!
+//! A request passes from `network` through `routing` to `api`. `server` builds every part, and no
+//! module imports one that imports it.
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod api;
 mod broker;
 mod config;
 mod controller;
-mod controller_link;
-mod coordinators;
-mod dead_brokers;
-mod duties;
-mod fetch_session;
+mod descriptors;
 mod handover;
-mod membership;
-mod metadata;
-mod mirror;
+mod lifecycle;
+mod metadata_publisher;
 mod network;
-mod node;
 mod ops;
-mod peers;
+mod process;
 mod quorum;
-mod replicas;
-mod replication;
-mod run;
+mod request;
+mod routing;
 mod server;
-mod storage;
-mod topics;
 
-pub use broker::{Broker, BrokerError, check_handover, format, handover, handover_to};
+pub use broker::{Broker, check_handover, format, handover, handover_to};
 pub use config::{BrokerConfig, ConfigError};
 pub use handover::{HandoverReport, KafkaVersion};
-pub use server::serve;
+pub use process::serve;
+
+pub use server::BrokerError;

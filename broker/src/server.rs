@@ -1,173 +1,355 @@
-//! Runs a node for as long as its process lives, and starts it afresh when a disk calls for that.
-//!
-//! A log that has failed, a metadata log that cannot be written and a disk that hangs all leave state
-//! in memory that nothing short of recovery can trust. So the node stops, keeps its folders' locks and
-//! its metrics port, and starts again with the folders that work. Each run has threads of its own,
-//! since a disk that hangs keeps those that it has caught.
+//! One run of a node. It builds the parts in order, gives each only what it uses, and starts and
+//! stops them.
 
-use std::pin::pin;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use tokio::runtime::{Builder, Runtime};
-use tokio::time::sleep;
+use anyhow::Context;
+use ferry_cluster::{
+    AutoTopicCreator, ControllerChannel, MetadataCache, NodeIdentity, Peers, PeersConfig, Settings,
+};
+use ferry_coordinator_runtime::{GroupCoordinator, ProducerIdAllocator, TransactionCoordinator};
+use ferry_env::{Lifetime, blocking};
+use ferry_metadata::config::keys;
+use ferry_mirror::{MirrorChannel, Mirroring, MirroringSetup};
+use ferry_replica::{HealthReporter, ReplicaManager};
+use ferry_storage::{Folder, Storage};
+use ferry_wire::Offset;
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::node::Node;
-use crate::ops::Observed;
-use crate::run::{self, Run};
-use crate::storage::{Condition, Storage};
-use crate::{BrokerConfig, BrokerError};
+use crate::api::{BrokerServices, Quotas, Services};
+use crate::config::{BrokerConfig, ListenerKind};
+use crate::controller::ControllerHandle;
+use crate::descriptors::Descriptors;
+use crate::lifecycle::BrokerLifecycleManager;
+use crate::metadata_publisher;
+use crate::network::{self, BoundListener, NetworkLimits, SocketServer};
+use crate::ops::{self, Monitored, Observed};
+use crate::quorum::QuorumHandle;
+use crate::routing::Router;
 
-/// Threads for disk work. More would only cost memory: they share the same disks.
-const MAX_BLOCKING_THREADS: usize = 64;
-const TICK: Duration = Duration::from_millis(250);
-/// A run that ends soon makes the wait before the next twice as long, from the first to the last.
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LAST_PAUSE: Duration = Duration::from_secs(30);
-const SOON: Duration = Duration::from_secs(120);
+const TASKS_PATIENCE: Duration = Duration::from_secs(10);
 
-/// Why a run ends.
-enum End {
-    Stop,
-    Fatal(anyhow::Error),
-    /// The node works, and can hand its partitions over first.
-    Recover(String),
-    Broken(String),
-}
+/// Why a node could not start, go on or stop cleanly. The message has the whole chain of causes.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
+pub struct BrokerError(pub(crate) anyhow::Error);
 
-/// Runs a node until `stop` completes. Unlike a [`Broker`](crate::Broker), it comes back by itself
-/// after any failure of a disk.
-pub async fn serve(
-    config: BrokerConfig,
-    stop: impl Future<Output = ()>,
-) -> Result<(), BrokerError> {
-    let mut stop = pin!(stop);
-    let opened = tokio::select! {
-        opened = run::open(&config) => opened,
-        () = &mut stop => return Ok(()),
-    };
-    let (storage, observed, _metrics) = opened.map_err(BrokerError)?;
-    Server { config, storage, observed }.run(stop).await.map_err(BrokerError)
-}
-
-struct Server {
-    config: BrokerConfig,
-    storage: Arc<Storage>,
-    observed: Observed,
-}
-
-/// Dropping a runtime would wait for the threads that a disk has caught.
-struct Threads(Option<Runtime>);
-
-impl Drop for Threads {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+/// What outlasts each run of a node: its locked folders, and the server of its metrics.
+pub(crate) async fn open(
+    config: &BrokerConfig,
+) -> anyhow::Result<(Arc<Storage>, Observed, Option<AbortOnDropHandle<()>>)> {
+    for key in &config.ignored_keys {
+        tracing::warn!("{key} has no effect in Ferry");
     }
+    let own = config.clone();
+    let open = move || {
+        let storage = Storage::open(&own.storage)?;
+        if let Err(error) = own.note_origin() {
+            tracing::warn!("a handover will not know which settings are not in the file: {error}");
+        }
+        storage.watch(own.node_id)?;
+        anyhow::Ok(Arc::new(storage))
+    };
+    let storage = blocking(open).await?;
+    let (observed, mut metrics) = (Observed::of(&storage), None);
+    if let Some(address) = &config.metrics_listener {
+        let socket = network::bind(address).await?;
+        tracing::info!(metrics = %socket.local_addr()?, "serving /metrics, /health and /ready");
+        metrics =
+            Some(AbortOnDropHandle::new(ferry_env::spawn(ops::serve(socket, observed.clone()))));
+    }
+    Ok((storage, observed, metrics))
+}
+
+/// One run of a node, from its recovery to its stop. It can be stopped however far it has come.
+#[derive(Default)]
+pub(crate) struct Server {
+    pub lifetime: Arc<Lifetime>,
+    parts: OnceLock<Parts>,
+    /// The ports that were bound, in the order of the config's listeners.
+    ports: OnceLock<Vec<u16>>,
+    /// It is set once the node serves.
+    pub bootstrap_servers: OnceLock<String>,
+}
+
+struct Parts {
+    services: Arc<Services>,
+    peers: Peers,
+    lifecycle: Arc<BrokerLifecycleManager>,
+    sockets: Arc<SocketServer>,
+    metadata_folder: Arc<Folder>,
 }
 
 impl Server {
-    async fn run(mut self, mut stop: impl Future<Output = ()> + Unpin) -> anyhow::Result<()> {
-        let (mut pause, mut has_served) = (FIRST_PAUSE, false);
-        loop {
-            let (run, began) = (Arc::new(Run::default()), Instant::now());
-            let mut builder = Builder::new_multi_thread();
-            let runtime =
-                builder.enable_all().max_blocking_threads(MAX_BLOCKING_THREADS).build()?;
-            let (config, storage, observed) =
-                (self.config.clone(), self.storage.clone(), self.observed.clone());
-            let starting = runtime.spawn(run.clone().start(config, storage, observed));
-            let threads = Threads(Some(runtime));
-            let end = tokio::select! {
-                // A broker may wait long for its quorum. What it has done by then is safe to interrupt.
-                () = &mut stop => End::Stop,
-                end = self.until_a_disk_is_lost(&run) => end,
-                end = async {
-                    match starting.await.map_err(anyhow::Error::from).flatten() {
-                        Ok(node) => {
-                            has_served = true;
-                            self.watch(&node, began + pause).await
-                        }
-                        Err(error) => self.judge_failure(&run, error, has_served),
-                    }
-                } => end,
-            };
-            if let End::Recover(cause) | End::Broken(cause) = &end {
-                tracing::warn!("the node stops, and starts again by itself: {cause}");
-            }
-            let closed = run.stop(!matches!(end, End::Broken(_))).await;
-            self.observed.forget_node();
-            drop(threads);
-            run.keep_ports(&mut self.config);
-            let wait = match end {
-                End::Stop => return closed,
-                End::Fatal(error) => return Err(error),
-                End::Recover(_) => Duration::ZERO,
-                End::Broken(_) => pause,
-            };
-            pause = if began.elapsed() < SOON { (pause * 2).min(LAST_PAUSE) } else { FIRST_PAUSE };
-            tokio::select! {
-                () = &mut stop => return Ok(()),
-                () = self.until_metadata_can_be_written(wait) => {}
-            }
+    pub fn replicas(&self) -> Option<&ReplicaManager> {
+        Some(&self.parts.get()?.services.broker.replicas)
+    }
+
+    /// Gives each listener that left its port to the system the one that it got.
+    pub fn keep_ports(&self, config: &mut BrokerConfig) {
+        for (listener, port) in
+            config.listeners.iter_mut().zip(self.ports.get().into_iter().flatten())
+        {
+            listener.bind.port = *port;
         }
     }
 
-    async fn until_a_disk_is_lost(&self, run: &Run) -> End {
-        loop {
-            sleep(TICK).await;
-            let Some(node) = run.node() else { continue };
-            if self.storage.metadata.is_broken() {
-                return End::Broken("the disk of its metadata log has failed".into());
-            }
-            let log_dirs = node.replicas.log_dirs().iter().filter(|it| it.is_in_use());
-            let mut in_use = log_dirs.map(|it| &it.folder).chain([&self.storage.metadata]);
-            if let Some(hung) = in_use.find(|folder| folder.condition() == Condition::Hung) {
-                return End::Broken(format!("the folder {} does not answer", hung.path.display()));
-            }
+    pub async fn start(
+        self: Arc<Self>,
+        mut config: BrokerConfig,
+        storage: Arc<Storage>,
+        observed: Observed,
+    ) -> anyhow::Result<()> {
+        let mut listeners = Vec::new();
+        for listener in &config.listeners {
+            listeners.push(BoundListener::bind(listener).await?);
         }
+        self.ports.get_or_init(|| listeners.iter().map(|listener| listener.port).collect());
+        if config.quorum.voters.is_empty() {
+            let own = listeners.iter().find(|listener| listener.kind == ListenerKind::Controller);
+            config.quorum.voters.extend(own.map(|own| own.advertised.as_voter(config.node_id)));
+        }
+        let (roles, id, cluster) = (config.roles, config.node_id, storage.cluster_id.clone());
+        let lifetime = self.lifetime.clone();
+        let parts = blocking(move || assemble(Arc::new(config), &storage, lifetime)).await?;
+        let parts = self.parts.get_or_init(|| parts);
+
+        let (for_controllers, for_clients): (Vec<_>, Vec<_>) =
+            listeners.into_iter().partition(|listener| listener.kind == ListenerKind::Controller);
+        let first = for_clients.first().or(for_controllers.first());
+        let bootstrap_servers = first.map(|first| first.advertised.to_string()).unwrap_or_default();
+        // The quorum needs these before it can tell the broker anything.
+        parts.sockets.serve(for_controllers);
+        if roles.controller {
+            parts.services.controller.start(&parts.services.settings);
+        }
+        if roles.broker {
+            self.start_broker(parts, for_clients).await?;
+        } else {
+            // A controller is ready without a quorum, which may need the others to start first.
+            let (services, lifetime) = (parts.services.clone(), self.lifetime.clone());
+            self.lifetime.spawn(async move { drop(follow_metadata(&services, &lifetime).await) });
+        }
+        let Services { quorum, broker, metrics, .. } = &*parts.services;
+        observed.show(Monitored {
+            lifetime: self.lifetime.clone(),
+            quorum_leader: quorum.leader(),
+            replicas: broker.replicas.clone(),
+            requests: metrics.clone(),
+            network: parts.sockets.limits.clone(),
+            mirrors: roles.broker.then(|| broker.mirroring.admin.clone()),
+        });
+        let address = self.bootstrap_servers.get_or_init(|| bootstrap_servers);
+        tracing::info!(node = id.0, cluster, address, "ready");
+        Ok(())
     }
 
-    /// Asks for no recovery before `not_before`, so that a disk that keeps failing does not keep the
-    /// other folders from their work.
-    async fn watch(&self, node: &Arc<Node>, not_before: Instant) -> End {
-        let recovery = async {
-            tokio::time::sleep_until(not_before.into()).await;
-            loop {
-                if let Some(cause) = node.replicas.awaits_restart() {
-                    return cause;
-                }
-                sleep(TICK * 4).await;
-            }
-        };
+    async fn start_broker(
+        &self,
+        parts: &Parts,
+        listeners: Vec<BoundListener>,
+    ) -> anyhow::Result<()> {
+        let (lifetime, Services { quorum, controller_channel, broker, .. }) =
+            (&self.lifetime, &*parts.services);
+        parts.lifecycle.register(listeners.iter().map(BoundListener::endpoint).collect()).await?;
+        let broker_epoch = broker.replicas.identity.broker_epoch();
+        // Older metadata could still show this broker as a leader, of a log that a crash has cut.
         tokio::select! {
-            cause = recovery => End::Recover(cause),
-            () = node.lifetime.stopping() => {
-                let cause = node.lifetime.failure().unwrap_or("it was stopped").to_owned();
-                if node.lifetime.is_disk_to_blame() { End::Broken(cause) } else { End::Fatal(anyhow::anyhow!(cause)) }
+            () = quorum.replayed(Offset(broker_epoch + 1)) => {}
+            () = lifetime.stopping() => {}
+        }
+        follow_metadata(&parts.services, lifetime).await?;
+
+        let health = HealthReporter {
+            replicas: broker.replicas.clone(),
+            controller: controller_channel.clone(),
+            committed: quorum.subscribe(),
+        };
+        // While it is fenced, none of its replicas can be elected.
+        tokio::select! {
+            () = health.report_losses() => {}
+            () = lifetime.stopping() => anyhow::bail!("{}", lifetime.failure().unwrap_or("it was stopped")),
+        }
+        let replicas = broker.replicas.clone();
+        blocking(move || replicas.vouch(broker_epoch)).await;
+
+        broker.groups.start(lifetime);
+        broker.transactions.start();
+        broker.mirroring.start(lifetime);
+        lifetime.spawn_vital("reporting replicas' health", health.keep_reporting());
+        let mirror_source = broker.mirroring.leader.clone();
+        ferry_replica::start(
+            lifetime,
+            &broker.replicas,
+            &parts.peers,
+            controller_channel,
+            mirror_source,
+        );
+        parts.lifecycle.unfence().await?;
+        parts.sockets.serve(listeners);
+        Ok(())
+    }
+
+    /// Stops serving and syncs every log. With `hand_over`, others take over its work first.
+    pub async fn stop(&self, hand_over: bool) -> anyhow::Result<()> {
+        let has_served = self.bootstrap_servers.get().is_some();
+        if let Some(parts) = self.parts.get().filter(|_| hand_over && has_served) {
+            let Services { config, quorum, .. } = &*parts.services;
+            if config.roles.broker {
+                parts.lifecycle.leave().await;
             }
+            quorum.retire(config).await;
+        }
+        let closed = self.close(true).await;
+        match self.lifetime.failure() {
+            Some(cause) => Err(anyhow::anyhow!("{cause}")),
+            None => closed.inspect(|()| tracing::info!("stopped")),
         }
     }
 
-    /// Once a node has served, its settings are right, and whatever stops a start may pass.
-    fn judge_failure(&self, run: &Run, error: anyhow::Error, has_served: bool) -> End {
-        if has_served || run.lifetime.is_disk_to_blame() || !self.storage.metadata.is_online() {
-            return End::Broken(format!("{error:#}"));
-        }
-        End::Fatal(error)
+    pub async fn close(&self, sync: bool) -> anyhow::Result<()> {
+        self.lifetime.stop();
+        // A task that is caught by a disk cannot end.
+        let _either = tokio::time::timeout(TASKS_PATIENCE, self.lifetime.ended()).await;
+        let Some(Parts { services, metadata_folder, .. }) = self.parts.get() else { return Ok(()) };
+        let (quorum, replicas) = (services.quorum.clone(), services.broker.replicas.clone());
+        let metadata_folder = metadata_folder.clone();
+        blocking(move || {
+            // The quorum's log is synced as it is written, so closing it hides nothing.
+            let quorum = metadata_folder.close_with(move || quorum.close());
+            let replicas = replicas.close(sync);
+            quorum.wait().and(replicas)
+        })
+        .await
     }
+}
 
-    async fn until_metadata_can_be_written(&self, at_least: Duration) {
-        sleep(at_least).await;
-        let folder = &self.storage.metadata;
-        let is_ready = || folder.is_usable() && folder.takes_writes();
-        if !is_ready() {
-            tracing::error!(
-                "the node waits for the disk of {}, which holds its metadata",
-                folder.path.display()
-            );
-        }
-        while !is_ready() {
-            sleep(TICK).await;
-        }
+/// Joins the quorum, and builds the other parts without starting them. Blocks.
+fn assemble(
+    config: Arc<BrokerConfig>,
+    storage: &Storage,
+    lifetime: Arc<Lifetime>,
+) -> anyhow::Result<Parts> {
+    let quorum = QuorumHandle::start(&config, storage, &lifetime)?;
+    let metadata = MetadataCache::default();
+    let settings = Settings::new(config.node_id, config.file.clone(), metadata.clone());
+    let controller =
+        ControllerHandle::new(&config, quorum.clone(), metadata.subscribe(), lifetime.clone())?;
+    let peers = Peers::new(peers_config(&config), metadata.clone());
+    let request_timeout = settings.get(keys::REQUEST_TIMEOUT_MS);
+    let controller_channel =
+        ControllerChannel::new(quorum.leader(), peers.clone(), metadata.clone(), request_timeout);
+    let identity = NodeIdentity::new(config.node_id, &storage.cluster_id);
+    let open_files = Descriptors::of_this_process().log_files;
+    let replicas = Arc::new(ReplicaManager::new(
+        identity,
+        settings.clone(),
+        metadata.clone(),
+        storage,
+        open_files,
+    ));
+    let lifecycle = Arc::new(BrokerLifecycleManager::new(
+        quorum.clone(),
+        controller_channel.clone(),
+        replicas.clone(),
+        lifetime.clone(),
+    ));
+    let services = Arc::new(Services {
+        broker: assemble_broker(&config, replicas, &controller_channel, &peers, &lifetime),
+        quotas: Quotas::new(&config.settings()),
+        config: config.clone(),
+        settings: settings.clone(),
+        metadata,
+        quorum,
+        controller: Arc::new(controller),
+        controller_channel,
+        clients: Arc::default(),
+        metrics: Arc::default(),
+    });
+    let router = Arc::new(Router { services: services.clone(), lifecycle: lifecycle.clone() });
+    peers.answer_locally_with(Arc::<Router>::downgrade(&router));
+    let sockets = Arc::new(SocketServer {
+        limits: NetworkLimits::new(&config),
+        config,
+        settings,
+        clients: services.clients.clone(),
+        metrics: services.metrics.clone(),
+        router,
+        lifetime,
+    });
+    Ok(Parts { services, peers, lifecycle, sockets, metadata_folder: storage.metadata.clone() })
+}
+
+fn peers_config(config: &BrokerConfig) -> PeersConfig {
+    let security = |kind| config.security.toward(kind).map_err(|error| error.to_string());
+    PeersConfig {
+        id: config.node_id,
+        inter_broker_listener: config.inter_broker_listener.clone(),
+        to_brokers: security(ListenerKind::Broker),
+        to_controllers: security(ListenerKind::Controller),
+        request_timeout: config.settings().get(keys::REQUEST_TIMEOUT_MS),
+        max_client_calls: Descriptors::of_this_process().calls,
     }
+}
+
+fn assemble_broker(
+    config: &BrokerConfig,
+    replicas: Arc<ReplicaManager>,
+    controller: &ControllerChannel,
+    peers: &Peers,
+    lifetime: &Arc<Lifetime>,
+) -> BrokerServices {
+    let ReplicaManager { identity, settings, metadata, .. } = &*replicas;
+    let auto_topics = AutoTopicCreator {
+        controller: controller.clone(),
+        metadata: metadata.clone(),
+        settings: settings.clone(),
+        is_sole_voter: config.quorum.is_sole_voter(config.node_id),
+    };
+    let groups = GroupCoordinator::new(replicas.clone(), lifetime.clone());
+    let producer_ids =
+        ProducerIdAllocator::new(identity.clone(), controller.clone(), metadata.clone());
+    let transactions = TransactionCoordinator::new(
+        replicas.clone(),
+        groups.clone(),
+        peers.clone(),
+        producer_ids,
+        lifetime.clone(),
+    );
+    let security = config.security.clone();
+    let mirroring = Mirroring::new(MirroringSetup {
+        channel: MirrorChannel {
+            identity: identity.clone(),
+            metadata: metadata.clone(),
+            settings: settings.clone(),
+            controller: controller.clone(),
+            peers: peers.clone(),
+        },
+        replicas: replicas.clone(),
+        groups: groups.clone(),
+        auto_topics: auto_topics.clone(),
+        lifetime: lifetime.clone(),
+        resolve_settings: Box::new(move |settings| security.resolve_for_mirror(settings)),
+        has_authorizer: config.authorizer.is_some(),
+    });
+    let fetch_sessions = Default::default();
+    BrokerServices { replicas, auto_topics, groups, transactions, mirroring, fetch_sessions }
+}
+
+/// Waits until the node has caught up with the quorum, opens its partitions' logs, and keeps them
+/// in step from then on.
+async fn follow_metadata(services: &Services, lifetime: &Arc<Lifetime>) -> anyhow::Result<()> {
+    let stopped = || lifetime.failure().unwrap_or("the node was stopped").to_owned();
+    let (loaded, committed) = services.quorum.follow().await.with_context(stopped)?;
+    let replicas = services.config.roles.broker.then(|| services.broker.replicas.clone());
+    let loading = replicas.clone();
+    let image = blocking(move || {
+        loading.inspect(|replicas| replicas.load(&loaded));
+        loaded.image
+    });
+    services.metadata.publish(Arc::new(image.await));
+    let publishing = metadata_publisher::run(committed, services.metadata.clone(), replicas);
+    lifetime.spawn_vital("applying metadata", publishing);
+    Ok(())
 }

@@ -5,13 +5,13 @@ use ferry_wire::security::Operation;
 
 use super::access::On;
 use super::{Context, Handler};
-use crate::node::blocking;
+use ferry_env::blocking;
 
 impl Handler for DescribeClientsRequest {
     async fn handle(self, context: &Context) -> DescribeClientsResponse {
         let context = context.clone();
         blocking(move || {
-            let mut response = context.node.network.clients.describe();
+            let mut response = context.services.clients.describe();
             // In Kafka, Describe on the cluster shows the names of all topics and groups, but no
             // transactional id.
             for client in &mut response.clients {
@@ -28,6 +28,6 @@ impl Handler for DescribeClientsRequest {
 
 impl Context {
     pub(super) fn note_use(&self, kind: UseKind, name: &str) {
-        self.node.network.clients.note_uses(&self.peer, kind, [name]);
+        self.services.clients.note_uses(&self.peer, kind, [name]);
     }
 }

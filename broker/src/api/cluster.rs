@@ -37,10 +37,10 @@ impl Handler for DescribeClusterRequest {
             context.operations_if(self.include_cluster_authorized_operations, On::Cluster);
         let response = DescribeClusterResponse::default()
             .with_endpoint_type(own_type)
-            .with_cluster_id(text(&context.node.cluster_id))
+            .with_cluster_id(text(context.services.cluster_id()))
             .with_cluster_authorized_operations(operations);
         if context.peer.kind == ListenerKind::Controller {
-            let quorum = &context.node.quorum;
+            let quorum = &context.services.quorum;
             let voters = quorum.identity.voters.iter().map(|voter| {
                 DescribeClusterBroker::default()
                     .with_broker_id(voter.id.0.into())
@@ -50,7 +50,7 @@ impl Handler for DescribeClusterRequest {
             let leader = quorum.leader().borrow().id.unwrap_or(NodeId::NONE);
             return response.with_controller_id(leader.0.into()).with_brokers(voters.collect());
         }
-        let image = context.node.metadata.image();
+        let image = context.services.metadata.image();
         let brokers =
             image.brokers().filter(|broker| self.include_fenced_brokers || !broker.fenced);
         let brokers = brokers.filter_map(|broker| {
@@ -63,6 +63,6 @@ impl Handler for DescribeClusterRequest {
                 .with_is_fenced(broker.fenced);
             Some(described)
         });
-        response.with_controller_id(context.node.id().0.into()).with_brokers(brokers.collect())
+        response.with_controller_id(context.services.id().0.into()).with_brokers(brokers.collect())
     }
 }

@@ -27,11 +27,11 @@ pub(super) fn local_resource(
     context.check(operation, if is_topic { On::Topic(name) } else { On::Cluster })?;
     match resource {
         Resource::Broker(id)
-            if id != context.node.id() && context.peer.kind == ListenerKind::Broker =>
+            if id != context.services.id() && context.peer.kind == ListenerKind::Broker =>
         {
             Err(invalid(format!(
                 "This is broker {}: send the request to broker {id}.",
-                context.node.id()
+                context.services.id()
             )))
         }
         resource => Ok(resource),
@@ -92,8 +92,11 @@ macro_rules! alter_handler {
                     ))
                 })
                 .collect();
-                let results =
-                    context.node.controller.decide_each(wanted, self.validate_only, $apply).await;
+                let results = context
+                    .services
+                    .controller
+                    .decide_each(wanted, self.validate_only, $apply)
+                    .await;
                 let responses = self.resources.into_iter().zip(results).map(|(asked, result)| {
                     let (code, message) = outcome(&result);
                     $module::AlterConfigsResourceResponse::default()

@@ -1,5 +1,6 @@
 //! DeleteRecords.
 
+use ferry_replica::ReplicaManager;
 use std::sync::Arc;
 
 use ferry_metadata::names::is_internal;
@@ -14,8 +15,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::access::On;
 use super::{Context, Handler, millis};
-use crate::node::{Node, blocking};
-use crate::replicas::Partition;
+use ferry_env::blocking;
+use ferry_replica::Partition;
 
 const UP_TO_HIGH_WATERMARK: i64 = -1;
 
@@ -35,14 +36,15 @@ impl Handler for DeleteRecordsRequest {
                 }));
             }
         }
-        let node = context.node.clone();
-        let mut trimmed = blocking(move || trim_all(&node, wanted)).await.into_iter();
+        let services = context.services.clone();
+        let mut trimmed =
+            blocking(move || trim_all(&services.broker.replicas, wanted)).await.into_iter();
 
         let mut response = DeleteRecordsResponse::default();
         for topic in self.topics {
             let mut answers = Vec::new();
             for (asked, trimmed) in topic.partitions.iter().zip(&mut trimmed) {
-                let followed = followed(&context.node, trimmed, deadline).await;
+                let followed = followed(&context.services.broker.replicas, trimmed, deadline).await;
                 answers.push(
                     DeleteRecordsPartitionResult::default()
                         .with_partition_index(asked.partition_index)
@@ -57,26 +59,29 @@ impl Handler for DeleteRecordsRequest {
     }
 }
 
-fn trim_all(node: &Node, wanted: Vec<Result<(TopicPartition, i64), ApiError>>) -> Vec<Trimmed> {
+fn trim_all(
+    replicas: &ReplicaManager,
+    wanted: Vec<Result<(TopicPartition, i64), ApiError>>,
+) -> Vec<Trimmed> {
     let trimmed: Vec<_> = wanted
         .into_iter()
-        .map(|one| one.and_then(|(name, before)| trim(node, &name, before)))
+        .map(|one| one.and_then(|(name, before)| trim(replicas, &name, before)))
         .collect();
     let partitions = trimmed.iter().flatten().map(|(partition, _)| &**partition);
-    let Err(error) = node.replicas.checkpoint_log_starts(partitions) else { return trimmed };
+    let Err(error) = replicas.checkpoint_log_starts(partitions) else { return trimmed };
     tracing::error!("deleted records may return after a restart: {error}");
     let failure = ApiError::new(ResponseError::KafkaStorageError, error.to_string());
     trimmed.into_iter().map(|one| one.and(Err(failure.clone()))).collect()
 }
 
-fn trim(node: &Node, name: &TopicPartition, before: i64) -> Trimmed {
+fn trim(replicas: &ReplicaManager, name: &TopicPartition, before: i64) -> Trimmed {
     if is_internal(&name.topic) {
         return Err(ApiError::new(
             ResponseError::InvalidTopicException,
             "An internal topic cannot be trimmed.",
         ));
     }
-    let partition = node.leader(name)?;
+    let partition = replicas.leader(name)?;
     let start = partition.lead(|log, leadership| {
         leadership.topic.check_not_mirrored()?;
         if !log.config().delete {
@@ -101,9 +106,13 @@ fn trim(node: &Node, name: &TopicPartition, before: i64) -> Trimmed {
 }
 
 /// Waits for the live followers, or the records would return with the next leader.
-async fn followed(node: &Node, trimmed: Trimmed, deadline: Instant) -> Result<Offset, ApiError> {
+async fn followed(
+    replicas: &ReplicaManager,
+    trimmed: Trimmed,
+    deadline: Instant,
+) -> Result<Offset, ApiError> {
     let (partition, start) = trimmed?;
-    let mut images = node.metadata.subscribe();
+    let mut images = replicas.metadata.subscribe();
     loop {
         let changed = partition.changed();
         let image = images.borrow_and_update().clone();

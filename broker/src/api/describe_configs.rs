@@ -25,7 +25,7 @@ const MAX_RESOURCES: usize = 20_000;
 
 impl Handler for DescribeConfigsRequest {
     async fn handle(self, context: &Context) -> DescribeConfigsResponse {
-        let image = context.node.metadata.image();
+        let image = context.services.metadata.image();
         let limit = MAX_RESOURCES.max(image.topics().count() + 2);
         let results = self.resources.into_iter().enumerate().map(|(index, asked)| {
             let configs = if index < limit {
@@ -58,7 +58,7 @@ fn describe(
         asked.resource_type,
         &asked.resource_name,
     )?;
-    let broker = context.node.settings(image);
+    let broker = context.services.settings.layers(image);
     let (layers, definitions) = match &resource {
         Resource::Topic(name) => {
             check_topic_name(name)?;
@@ -104,7 +104,7 @@ fn entry(
 
 impl Handler for ListConfigResourcesRequest {
     async fn handle(self, context: &Context) -> ListConfigResourcesResponse {
-        let image = context.node.metadata.image();
+        let image = context.services.metadata.image();
         let topics = image.topics().map(|topic| Resource::Topic(topic.name.to_string()));
         let resources = (topics
             .chain(image.live_brokers().map(|broker| Resource::Broker(broker.id))))

@@ -1,5 +1,6 @@
 //! OffsetForLeaderEpoch.
 
+use ferry_replica::ReplicaManager;
 use std::collections::HashSet;
 use std::time::Duration;
 
@@ -16,24 +17,24 @@ use tokio::time::Instant;
 use super::access::On;
 use super::log_offsets::{is_mirrored, leader_in_epoch};
 use super::{Context, Handler};
-use crate::mirror::barrier::{self, Upstream};
-use crate::node::Node;
+use ferry_mirror::Upstream;
 
 /// How long an answer waits for a copy, before its source is asked instead.
 const BARRIER_PATIENCE: Duration = Duration::from_secs(2);
 
 impl Handler for OffsetForLeaderEpochRequest {
     async fn handle(self, context: &Context) -> OffsetForLeaderEpochResponse {
-        let (node, response) = (&context.node, ends_of_epochs(context, &self));
+        let (services, response) = (&context.services, ends_of_epochs(context, &self));
         if self.replica_id.0 >= 0 || Whose::from_tags(&self.unknown_tagged_fields).is_some() {
             return response;
         }
-        let open = open_epochs(node, &self, &response);
+        let open = open_epochs(&services.broker.replicas, &self, &response);
         if open.is_empty() {
             return response;
         }
         let names: Vec<_> = open.iter().map(|(name, _)| name.clone()).collect();
-        let upstreams = barrier::pass(node, &names, Instant::now() + BARRIER_PATIENCE).await;
+        let upstreams =
+            services.broker.mirroring.barrier.pass(&names, Instant::now() + BARRIER_PATIENCE).await;
         let (mut trailing, mut to_ask) = (HashSet::new(), Vec::new());
         for ((name, epoch), upstream) in open.into_iter().zip(upstreams) {
             if upstream != Upstream::Nothing {
@@ -44,7 +45,7 @@ impl Handler for OffsetForLeaderEpochRequest {
                 to_ask.push((name, epoch));
             }
         }
-        let theirs = barrier::source_epoch_ends(node, to_ask).await;
+        let theirs = services.broker.mirroring.barrier.source_epoch_ends(to_ask).await;
         let mut response = ends_of_epochs(context, &self);
         for topic in &mut response.topics {
             for answer in topic.partitions.iter_mut().filter(|answer| answer.error_code == 0) {
@@ -64,7 +65,7 @@ impl Handler for OffsetForLeaderEpochRequest {
 
 /// The epochs asked about that do not end within their mirrored partitions' copies.
 fn open_epochs(
-    node: &Node,
+    replicas: &ReplicaManager,
     request: &OffsetForLeaderEpochRequest,
     response: &OffsetForLeaderEpochResponse,
 ) -> Vec<(TopicPartition, LeaderEpoch)> {
@@ -73,8 +74,8 @@ fn open_epochs(
         for (asked, answer) in topic.partitions.iter().zip(&answers.partitions) {
             let name = TopicPartition::new(topic.topic.as_str(), asked.partition);
             let epoch = LeaderEpoch(asked.leader_epoch).known().filter(|_| answer.error_code == 0);
-            let latest = node.leader(&name).ok().and_then(|it| it.reader().latest_epoch());
-            if let Some(epoch) = epoch.filter(|_| epoch >= latest && is_mirrored(node, &name)) {
+            let latest = replicas.leader(&name).ok().and_then(|it| it.reader().latest_epoch());
+            if let Some(epoch) = epoch.filter(|_| epoch >= latest && is_mirrored(replicas, &name)) {
                 open.push((name, epoch));
             }
         }
@@ -96,7 +97,7 @@ fn ends_of_epochs(
         let partitions = topic.partitions.iter().map(|asked| {
             let answer = EpochEndOffset::default().with_partition(asked.partition);
             let leader = leader_in_epoch(
-                &context.node,
+                &context.services.broker.replicas,
                 &topic.topic,
                 asked.partition,
                 asked.current_leader_epoch,

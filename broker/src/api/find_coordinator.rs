@@ -33,8 +33,10 @@ impl Handler for FindCoordinatorRequest {
             GROUP | TRANSACTION if allowed.iter().all(Result::is_err) => {
                 Err(invalid("No key was allowed."))
             }
-            GROUP => context.node.ensure_internal_topic(OFFSETS_TOPIC).await,
-            TRANSACTION => context.node.ensure_internal_topic(TRANSACTIONS_TOPIC).await,
+            GROUP => context.services.broker.auto_topics.ensure_internal_topic(OFFSETS_TOPIC).await,
+            TRANSACTION => {
+                context.services.broker.auto_topics.ensure_internal_topic(TRANSACTIONS_TOPIC).await
+            }
             _ => Err(invalid("Ferry coordinates groups and transactions only.")),
         };
         let mut allowed = allowed.into_iter();
@@ -66,7 +68,7 @@ impl Handler for FindCoordinatorRequest {
 
 fn locate(context: &Context, topic: &Topic, key: &str) -> Result<Coordinator, ApiError> {
     let index = partition_for(key, i32::try_from(topic.partitions.len()).unwrap_or(i32::MAX));
-    let image = context.node.metadata.image();
+    let image = context.services.metadata.image();
     let leader = topic.partition(index).and_then(|partition| image.broker(partition.leader));
     let found = leader.filter(|broker| !broker.fenced).and_then(|broker| {
         let endpoint = broker.endpoint(&context.peer.listener)?;

@@ -1,8 +1,9 @@
 //! DescribeLogDirs, and the read of a replica by which another is repaired.
 
+use ferry_replica::ReplicaManager;
 use std::collections::HashSet;
 
-use ferry_replication::{ReadReplicaRequest, ReadReplicaResponse};
+use ferry_replica::replication::{ReadReplicaRequest, ReadReplicaResponse};
 use ferry_wire::{TopicPartition, text, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_log_dirs_response::{
@@ -11,11 +12,11 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
 
 use super::{Context, Handler};
-use crate::node::{Node, blocking};
+use ferry_env::blocking;
 
 impl Handler for ReadReplicaRequest {
     async fn handle(self, context: &Context) -> ReadReplicaResponse {
-        let answer = crate::replicas::repair::read_replica(&context.node, self).await;
+        let answer = ferry_replica::read_replica(&context.services.broker.replicas, self).await;
         answer.unwrap_or_else(|error| ReadReplicaResponse {
             status: error.into(),
             ..Default::default()
@@ -29,20 +30,23 @@ impl Handler for DescribeLogDirsRequest {
             let names = topics.iter().flat_map(|topic| {
                 topic.partitions.iter().map(|i| TopicPartition::new(topic.topic.as_str(), *i))
             });
-            names.filter(|name| context.node.replicas.get(name).is_some()).collect()
+            names.filter(|name| context.services.broker.replicas.get(name).is_some()).collect()
         });
-        let node = context.node.clone();
+        let services = context.services.clone();
         DescribeLogDirsResponse::default()
-            .with_results(blocking(move || describe(&node, wanted)).await)
+            .with_results(blocking(move || describe(&services.broker.replicas, wanted)).await)
     }
 }
 
-fn describe(node: &Node, wanted: Option<HashSet<TopicPartition>>) -> Vec<DescribeLogDirsResult> {
-    let mut partitions = node.replicas.all();
+fn describe(
+    replicas: &ReplicaManager,
+    wanted: Option<HashSet<TopicPartition>>,
+) -> Vec<DescribeLogDirsResult> {
+    let mut partitions = replicas.all();
     partitions
         .retain(|partition| wanted.as_ref().is_none_or(|wanted| wanted.contains(partition.name())));
     partitions.sort_by(|a, b| a.name().cmp(b.name()));
-    let folders = node.replicas.log_dirs().iter().enumerate().map(|(index, log_dir)| {
+    let folders = replicas.log_dirs().iter().enumerate().map(|(index, log_dir)| {
         let folder = &log_dir.folder;
         let result =
             DescribeLogDirsResult::default().with_log_dir(text(folder.path.to_string_lossy()));

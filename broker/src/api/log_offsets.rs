@@ -1,5 +1,7 @@
 //! ListOffsets.
 
+use super::Services;
+use ferry_replica::ReplicaManager;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,9 +23,9 @@ use tokio::time::Instant;
 use super::access::On;
 use super::fetch::isolation;
 use super::{Context, Handler, duplicates};
-use crate::mirror::barrier::{self, Upstream};
-use crate::node::{Node, blocking};
-use crate::replicas::{Leadership, Partition};
+use ferry_env::blocking;
+use ferry_mirror::Upstream;
+use ferry_replica::{Leadership, Partition};
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
@@ -36,12 +38,12 @@ const LATEST_TIERED: i64 = -5;
 const BARRIER_PATIENCE: Duration = Duration::from_secs(4);
 
 pub(super) fn leader_in_epoch(
-    node: &Node,
+    replicas: &ReplicaManager,
     topic: &str,
     index: i32,
     epoch: i32,
 ) -> Result<(Arc<Partition>, Arc<Leadership>), ApiError> {
-    let partition = node.leader(&TopicPartition::new(topic, index))?;
+    let partition = replicas.leader(&TopicPartition::new(topic, index))?;
     let leadership = partition.leadership()?;
     leadership.check_epoch(LeaderEpoch(epoch).known())?;
     Ok((partition, leadership))
@@ -49,7 +51,7 @@ pub(super) fn leader_in_epoch(
 
 impl Handler for ListOffsetsRequest {
     async fn handle(self, context: &Context) -> ListOffsetsResponse {
-        let (node, request) = (&context.node, Arc::new(self));
+        let (services, request) = (&context.services, Arc::new(self));
         let look = |ends: Ends| {
             let (context, request) = (context.clone(), request.clone());
             blocking(move || list_offsets(&context, &request, &ends))
@@ -61,12 +63,12 @@ impl Handler for ListOffsetsRequest {
         }
         let mut names = depending_on_the_end(&request, &response);
         if whose != Some(Whose::Source) {
-            names.retain(|name| is_mirrored(node, name));
+            names.retain(|name| is_mirrored(&services.broker.replicas, name));
         }
         if names.is_empty() {
             return response;
         }
-        look(ask_sources(node, names, whose).await).await
+        look(ask_sources(services, names, whose).await).await
     }
 }
 
@@ -79,8 +81,8 @@ enum End {
     Elsewhere(Option<Offset>),
 }
 
-pub(super) fn is_mirrored(node: &Node, name: &TopicPartition) -> bool {
-    let leadership = node.leader(name).and_then(|partition| partition.leadership());
+pub(super) fn is_mirrored(replicas: &ReplicaManager, name: &TopicPartition) -> bool {
+    let leadership = replicas.leader(name).and_then(|partition| partition.leadership());
     leadership.is_ok_and(|leadership| leadership.topic.is_mirrored(name.partition))
 }
 
@@ -102,17 +104,21 @@ fn depending_on_the_end(
     names
 }
 
-async fn ask_sources(node: &Arc<Node>, names: Vec<TopicPartition>, whose: Option<Whose>) -> Ends {
+async fn ask_sources(
+    services: &Arc<Services>,
+    names: Vec<TopicPartition>,
+    whose: Option<Whose>,
+) -> Ends {
     if whose == Some(Whose::Source) {
-        let ends = barrier::source_ends(node, &names).await;
+        let ends = services.broker.mirroring.barrier.source_ends(&names).await;
         let end = |name: TopicPartition| (name.clone(), End::Elsewhere(ends.get(&name).copied()));
         return names.into_iter().map(end).collect();
     }
     let deadline = Instant::now() + BARRIER_PATIENCE;
     let upstreams = if whose.is_some() {
-        barrier::upstreams(node, &names, deadline).await
+        services.broker.mirroring.barrier.upstreams(&names, deadline).await
     } else {
-        barrier::pass(node, &names, deadline).await
+        services.broker.mirroring.barrier.pass(&names, deadline).await
     };
     let end = |(name, upstream)| match upstream {
         Upstream::Nothing | Upstream::Lost => None,
@@ -133,7 +139,7 @@ fn list_offsets(
     request: &ListOffsetsRequest,
     ends: &Ends,
 ) -> ListOffsetsResponse {
-    let (node, version) = (&context.node, context.version);
+    let (services, version) = (&context.services, context.version);
     let isolation = if request.replica_id.0 == -1 {
         isolation(request.isolation_level)
     } else {
@@ -159,10 +165,9 @@ fn list_offsets(
                 }
                 None => {}
             }
-            match allowed
-                .clone()
-                .and_then(|()| find_offset(node, &topic.name, asked, isolation, version))
-            {
+            match allowed.clone().and_then(|()| {
+                find_offset(&services.broker.replicas, &topic.name, asked, isolation, version)
+            }) {
                 Err(error) => answer.with_error_code(error.code()),
                 Ok(None) => answer,
                 Ok(Some(found)) => answer
@@ -183,14 +188,14 @@ fn list_offsets(
 }
 
 fn find_offset(
-    node: &Node,
+    replicas: &ReplicaManager,
     topic: &str,
     asked: &ListOffsetsPartition,
     isolation: Isolation,
     version: i16,
 ) -> Result<Option<TimestampedOffset>, ApiError> {
     let (partition, leadership) =
-        leader_in_epoch(node, topic, asked.partition_index, asked.current_leader_epoch)?;
+        leader_in_epoch(replicas, topic, asked.partition_index, asked.current_leader_epoch)?;
     let (reader, offsets) = (partition.reader(), partition.reader().offsets());
     let place = |offset, leader_epoch| {
         Some(TimestampedOffset { offset, timestamp: Timestamp::NONE, leader_epoch })

@@ -4,15 +4,12 @@ use ferry_mirror::calls::*;
 use ferry_wire::mirror::*;
 
 use super::{Context, Handler};
-use crate::mirror::{
-    admin, calls, describe, group_removal, groups, refresh, reuse, standing, states,
-};
 
 macro_rules! handlers {
-    ($($request:ty => $response:ident by $call:path,)*) => {$(
+    ($($request:ty => $response:ident by $part:ident.$call:ident,)*) => {$(
         impl Handler for $request {
             async fn handle(self, context: &Context) -> $response {
-                let answer = $call(&context.node, self).await;
+                let answer = context.services.broker.mirroring.$part.$call(self).await;
                 #[allow(clippy::needless_update, reason = "one response has only a status")]
                 answer.unwrap_or_else(|error| $response { status: error.into(), ..Default::default() })
             }
@@ -21,22 +18,34 @@ macro_rules! handlers {
 }
 
 handlers! {
-    CreateMirrorRequest => CreateMirrorResponse by admin::create,
-    StartMirrorRequest => StartMirrorResponse by admin::start,
-    RestartMirrorRequest => RestartMirrorResponse by admin::restart,
-    StopMirrorRequest => StopMirrorResponse by admin::stop,
-    DeleteMirrorRequest => DeleteMirrorResponse by admin::delete,
-    ListMirrorsRequest => ListMirrorsResponse by describe::list,
-    DescribeMirrorsRequest => DescribeMirrorsResponse by describe::describe,
-    SyncMirrorGroupsRequest => SyncMirrorGroupsResponse by admin::sync_groups,
-    AlterMirrorRequest => AlterMirrorResponse by admin::alter,
-    SteerMirrorRequest => SteerMirrorResponse by admin::steer,
-    MirrorHistoryRequest => MirrorHistoryResponse by reuse::history,
-    ChangeMirrorRequest => ChangeMirrorResponse by calls::decide,
-    ReadMirrorStatesRequest => ReadMirrorStatesResponse by states::read,
-    WriteMirrorStatesRequest => WriteMirrorStatesResponse by states::write,
-    DescribeMirrorLogsRequest => DescribeMirrorLogsResponse by standing::describe_logs,
-    StoreMirrorOffsetsRequest => StoreMirrorOffsetsResponse by groups::store,
-    RefreshMirrorRequest => RefreshMirrorResponse by refresh::on_demand,
-    ListMirrorOffsetsRequest => ListMirrorOffsetsResponse by group_removal::list,
+    CreateMirrorRequest => CreateMirrorResponse by admin.create,
+    StartMirrorRequest => StartMirrorResponse by admin.start,
+    RestartMirrorRequest => RestartMirrorResponse by admin.restart,
+    StopMirrorRequest => StopMirrorResponse by admin.stop,
+    DeleteMirrorRequest => DeleteMirrorResponse by admin.delete,
+    ListMirrorsRequest => ListMirrorsResponse by admin.list,
+    DescribeMirrorsRequest => DescribeMirrorsResponse by admin.describe,
+    SyncMirrorGroupsRequest => SyncMirrorGroupsResponse by admin.sync_groups,
+    AlterMirrorRequest => AlterMirrorResponse by admin.alter,
+    SteerMirrorRequest => SteerMirrorResponse by admin.steer,
+    MirrorHistoryRequest => MirrorHistoryResponse by admin.history,
+    ReadMirrorStatesRequest => ReadMirrorStatesResponse by coordinator.read_states,
+    WriteMirrorStatesRequest => WriteMirrorStatesResponse by coordinator.write_states,
+    DescribeMirrorLogsRequest => DescribeMirrorLogsResponse by leader.describe_logs,
+    StoreMirrorOffsetsRequest => StoreMirrorOffsetsResponse by coordinator.store_offsets,
+    RefreshMirrorRequest => RefreshMirrorResponse by coordinator.refresh,
+    ListMirrorOffsetsRequest => ListMirrorOffsetsResponse by coordinator.list_offsets,
+}
+
+impl Handler for ChangeMirrorRequest {
+    async fn handle(self, context: &Context) -> ChangeMirrorResponse {
+        let decided = context
+            .services
+            .controller
+            .commit(move |controller| self.change.decide(controller, &self.mirror));
+        decided.await.unwrap_or_else(|error| ChangeMirrorResponse {
+            status: error.into(),
+            ..Default::default()
+        })
+    }
 }

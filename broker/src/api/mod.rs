@@ -19,67 +19,77 @@ mod produce;
 mod producer_ids;
 mod quorum;
 mod security;
-mod table;
+
+pub(crate) mod table;
 mod topic_metadata;
 mod topics;
 mod transactions;
 mod versions;
 
-use std::net::{IpAddr, Ipv4Addr};
+use ferry_cluster::{AutoTopicCreator, ControllerChannel, MetadataCache, Settings};
+use ferry_coordinator_runtime::{GroupCoordinator, TransactionCoordinator};
+use ferry_mirror::Mirroring;
+use ferry_replica::ReplicaManager;
+use ferry_wire::NodeId;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use access::{Guarded, timed};
-pub(crate) use access::{Pause, Quotas};
 use bytes::Bytes;
-use ferry_wire::frame::{self, RequestPrefix};
-use ferry_wire::{ApiError, TopicPartition, WireError, text};
-pub(crate) use fetch::FetchSessions;
+use ferry_wire::{ApiError, TopicPartition, frame, text};
 use futures::future::BoxFuture;
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::{ApiVersionsRequest, MetadataRequest};
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
-pub(crate) use producer_ids::ProducerIdAllocator;
 
-use crate::config::ListenerKind;
-use crate::network::{Introduction, Outgoing};
-use crate::node::Node;
+pub(crate) use self::access::Quotas;
+use self::access::{Guarded, timed};
+pub(crate) use self::controller::envelope;
+use self::fetch::FetchSessions;
+pub(crate) use self::table::Api;
+pub(crate) use self::versions::refuse_version;
+use crate::config::BrokerConfig;
+use crate::controller::ControllerHandle;
+use crate::quorum::QuorumHandle;
+use crate::request::{Clients, Outgoing, Peer, Reply, RequestError, RequestMetrics};
 
-/// Who is at the other end of a connection.
-#[derive(Debug, Clone)]
-pub(crate) struct Peer {
-    pub address: IpAddr,
-    pub listener: Arc<str>,
-    pub kind: ListenerKind,
-    /// With its type, as in `User:alice`.
-    pub principal: Arc<str>,
-    /// The request came by no connection, and needs no rights.
-    pub is_this_node: bool,
-    pub pause: Arc<Pause>,
-    pub introduction: Arc<Introduction>,
+/// The parts of a node that handlers call. Nothing below the handlers is given this.
+pub(crate) struct Services {
+    pub config: Arc<BrokerConfig>,
+    pub settings: Settings,
+    pub metadata: MetadataCache,
+    pub quorum: QuorumHandle,
+    pub controller: Arc<ControllerHandle>,
+    pub controller_channel: ControllerChannel,
+    pub broker: BrokerServices,
+    pub quotas: Quotas,
+    pub clients: Arc<Clients>,
+    pub metrics: Arc<RequestMetrics>,
 }
 
-impl Peer {
-    /// One who has not logged in.
-    pub fn anonymous(address: IpAddr, listener: Arc<str>, kind: ListenerKind) -> Self {
-        let principal = ferry_security::ANONYMOUS.into();
-        Self {
-            address,
-            listener,
-            kind,
-            principal,
-            is_this_node: false,
-            pause: Arc::default(),
-            introduction: Arc::default(),
-        }
+/// The parts that only the handlers of a broker's listeners call.
+pub(crate) struct BrokerServices {
+    pub replicas: Arc<ReplicaManager>,
+    pub auto_topics: AutoTopicCreator,
+    pub groups: GroupCoordinator,
+    pub transactions: Arc<TransactionCoordinator>,
+    pub mirroring: Mirroring,
+    pub fetch_sessions: FetchSessions,
+}
+
+impl Services {
+    fn id(&self) -> NodeId {
+        self.config.node_id
+    }
+
+    fn cluster_id(&self) -> &str {
+        &self.quorum.identity.cluster_id
     }
 }
 
 /// What a handler knows besides the request.
 #[derive(Clone)]
 pub(crate) struct Context {
-    pub node: Arc<Node>,
+    pub services: Arc<Services>,
     pub peer: Peer,
     pub version: i16,
     pub client_id: String,
@@ -117,88 +127,29 @@ impl<R: Handler + Guarded> RawHandler for R {
     }
 }
 
-pub(crate) enum Reply {
-    Now(Outgoing),
-    /// The work is done, and the answer waits for replication.
-    Later(BoxFuture<'static, Result<Outgoing, RequestError>>),
-    Silence,
-}
-
-/// Why a connection must close: the protocol has no other way to say these.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum RequestError {
-    #[error("{0}")]
-    Wire(#[from] WireError),
-    #[error("API key {0} is not served on this listener")]
-    UnknownApi(i16),
-    #[error("{api} is not served at version {version}; is the client older than Kafka 2.1?")]
-    UnsupportedVersion { api: &'static str, version: i16 },
-    #[error("a write with acks=0 failed: {0}")]
-    UnacknowledgedWrite(ApiError),
-    #[error("this broker cannot reach a controller, so another may have newer metadata")]
-    CutOff,
-}
-
-pub(crate) async fn dispatch(
-    node: &Arc<Node>,
-    peer: &Peer,
-    frame: Bytes,
-) -> Result<Reply, RequestError> {
-    let RequestPrefix { api_key, version, correlation_id } = RequestPrefix::peek(&frame)?;
-    let api = table::find(api_key, peer.kind).ok_or(RequestError::UnknownApi(api_key))?;
-    if !api.versions.contains(&version) {
-        return match api_key {
-            ApiVersionsRequest::KEY => versions::refuse_version(api, correlation_id),
-            _ => Err(RequestError::UnsupportedVersion { api: api.name(), version }),
-        };
-    }
-    if api_key == MetadataRequest::KEY && node.sends_client_elsewhere() {
-        return Err(RequestError::CutOff);
-    }
-    let started = Instant::now();
-    let forwards = peer.kind == ListenerKind::Broker && table::forwarded(api_key).is_some();
-    let reply = if forwards && let Some(response) = controller::forward(node, peer, &frame).await {
-        Ok(Reply::Now(response.into()))
-    } else {
-        (api.run)(node.clone(), peer.clone(), version, frame).await
+/// The frame of a reply that is ready and in memory, without its length.
+pub(crate) fn plain_answer(reply: Result<Reply, RequestError>) -> Result<Bytes, ApiError> {
+    let frame = match reply.map_err(|error| invalid(error.to_string()))? {
+        Reply::Now(frame) => frame.into_bytes(),
+        Reply::Later(_) | Reply::Silence => None,
     };
-    node.metrics.observe_request(api.name(), started.elapsed());
-    reply
+    let length_prefix = 4;
+    Ok(frame.ok_or_else(|| invalid("That API has no plain answer."))?.slice(length_prefix..))
 }
 
-/// Whether the request may be run again with no harm.
-pub(crate) fn only_reads(frame: &[u8], peer: &Peer) -> bool {
-    let api = RequestPrefix::peek(frame).ok().and_then(|it| table::find(it.api_key, peer.kind));
-    api.is_some_and(table::Api::only_reads)
-}
-
-/// Answers a request of this node's own, as its controller listener would.
-pub(crate) async fn call_locally<R: Handler>(node: &Arc<Node>, request: R) -> R::Response {
-    let peer = Peer::anonymous(Ipv4Addr::LOCALHOST.into(), "".into(), ListenerKind::Controller);
-    let peer = Peer { is_this_node: true, ..peer };
-    let context = Context {
-        node: node.clone(),
-        peer,
-        version: R::VERSIONS.max,
-        client_id: String::new(),
-        correlation_id: 0,
-    };
-    request.handle(&context).await
-}
-
-type Running = BoxFuture<'static, Result<Reply, RequestError>>;
+pub(crate) type Running = BoxFuture<'static, Result<Reply, RequestError>>;
 
 fn run<R: RawHandler + 'static>(
-    node: Arc<Node>,
+    services: Arc<Services>,
     peer: Peer,
     version: i16,
     frame: Bytes,
 ) -> Running {
-    run_with(node, peer, version, frame, R::reply)
+    run_with(services, peer, version, frame, R::reply)
 }
 
 fn run_with<R: Guarded + Send, F: Future<Output = Result<Reply, RequestError>> + Send>(
-    node: Arc<Node>,
+    services: Arc<Services>,
     peer: Peer,
     version: i16,
     frame: Bytes,
@@ -208,7 +159,7 @@ fn run_with<R: Guarded + Send, F: Future<Output = Result<Reply, RequestError>> +
         let (header, request) = frame::decode_request::<R>(frame, version)?;
         let client_id = header.client_id.as_deref().unwrap_or_default().to_owned();
         let correlation_id = header.correlation_id;
-        let context = Context { node, peer, version, client_id, correlation_id };
+        let context = Context { services, peer, version, client_id, correlation_id };
         if let Some(refusal) = request.refusal(&context) {
             return context.encode(&refusal).map(Reply::Now);
         }

@@ -1,5 +1,6 @@
 //! Produce.
 
+use ferry_env::clock;
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use ferry_metadata::names::is_internal;
 use ferry_wire::batch::{BatchHeader, ProduceRules, Rejected, Validated, validate_produced};
 use ferry_wire::clients::UseKind;
 use ferry_wire::security::{Operation, QuotaKind};
-use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, Timestamp, TopicId, TopicPartition, text};
+use ferry_wire::{ApiError, LeaderEpoch, Offset, Timestamp, TopicId, TopicPartition, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_request::TopicProduceData;
 use kafka_protocol::messages::produce_response::{
@@ -22,9 +23,9 @@ use tokio::time::{Instant, timeout_at};
 
 use super::access::On;
 use super::{Context, RawHandler, Reply, RequestError, millis, outcome, timed};
-use crate::coordinators::transactions::{Entrance, opens_transaction};
-use crate::node::blocking;
-use crate::replicas::Partition;
+use ferry_coordinator_runtime::{SupportedOperation, opens_transaction};
+use ferry_env::blocking;
+use ferry_replica::Partition;
 
 const FIRST_WITH_ZSTD: i16 = 7;
 const FIRST_WITH_LEADER_HINTS: i16 = 10;
@@ -85,13 +86,13 @@ impl RawHandler for ProduceRequest {
         let (mut results, busy) = timed(pin!(write_all(&context, writes, transactional_id))).await;
         response.throttle_time_ms =
             context.charge(QuotaKind::Produce, bytes as f64).max(context.charge_time(busy));
-        let metrics = &context.node.metrics;
+        let metrics = &context.services.metrics;
         for result in &results {
             match result {
                 Ok(written) => drop(
                     metrics.produced_records.inc_by((written.end - written.base_offset) as u64),
                 ),
-                Err(rejected) => metrics.count_refused_write(rejected.error.kind),
+                Err(rejected) => drop(metrics.refused_writes_with(rejected.error.kind).inc()),
             }
         }
 
@@ -132,7 +133,7 @@ fn note_uses(context: &Context, request: &ProduceRequest, results: &[Result<Writ
             continue;
         }
         // A producer that a fence keeps out has not moved yet, so it is worth knowing too.
-        let image = context.node.metadata.image();
+        let image = context.services.metadata.image();
         let known = image.topic(&topic.name).or_else(|| image.topic_by_id(TopicId(topic.topic_id)));
         if let Some(topic) = known {
             context.note_use(UseKind::RefusedProduce, &topic.name);
@@ -157,7 +158,7 @@ fn check_topic(context: &Context, topic: &TopicProduceData) -> Result<(), ApiErr
     if context.version < FIRST_WITH_TOPIC_IDS {
         return context.check(Operation::Write, On::Topic(&topic.name));
     }
-    match context.node.metadata.image().topic_by_id(TopicId(topic.topic_id)) {
+    match context.services.metadata.image().topic_by_id(TopicId(topic.topic_id)) {
         Some(topic) => context.check_unnamed(Operation::Write, &topic.name),
         None => Err(ApiError::new(ResponseError::UnknownTopicId, "No topic has this id.")),
     }
@@ -176,8 +177,14 @@ fn find_partition(
         ));
     }
     let partition = match context.version {
-        FIRST_WITH_TOPIC_IDS.. => context.node.leader_by_id(TopicId(topic.topic_id), index)?,
-        _ => context.node.leader(&TopicPartition::new(topic.name.as_str(), index))?,
+        FIRST_WITH_TOPIC_IDS.. => {
+            context.services.broker.replicas.leader_by_id(TopicId(topic.topic_id), index)?
+        }
+        _ => context
+            .services
+            .broker
+            .replicas
+            .leader(&TopicPartition::new(topic.name.as_str(), index))?,
     };
     let name = &partition.name().topic;
     if is_internal(name) {
@@ -195,12 +202,12 @@ fn find_partition(
 /// A write that opens a transaction on its partition takes a second step, after the transaction
 /// coordinator has admitted it. All others are appended at once.
 async fn write_all(
-    Context { node, version, .. }: &Context,
+    Context { services, version, .. }: &Context,
     writes: Vec<Result<Write, ApiError>>,
     transactional_id: Option<&str>,
 ) -> Vec<Result<Written, Rejected>> {
-    let entrance = Entrance::of_version(*version, FIRST_TRANSACTION_VERSIONS);
-    let owner = node.clone();
+    let operation = SupportedOperation::of_version(*version, FIRST_TRANSACTION_VERSIONS);
+    let owner = services.clone();
     let zstd_allowed = *version >= FIRST_WITH_ZSTD;
     let (mut results, openers) = blocking(move || {
         let mut openers = BTreeMap::<Producer, Vec<(usize, Valid)>>::new();
@@ -208,7 +215,8 @@ async fn write_all(
             let write = validate(write?, zstd_allowed)?;
             let mut opener = None;
             let written = append(&write, |log, batch| {
-                opener = opens_transaction(log, batch).filter(|_| entrance.is_guarded(&owner));
+                opener =
+                    opens_transaction(log, batch).filter(|_| operation.is_guarded(&owner.settings));
                 // This stands only if the request has no id to ask the coordinator with.
                 opener.map_or(Ok(()), |_| Err(no_transactional_id()))
             });
@@ -224,15 +232,12 @@ async fn write_all(
     let Some(id) = transactional_id else { return results };
     for (producer, writes) in openers {
         let partitions: Vec<_> = writes.iter().map(|(_, write)| write.partition.clone()).collect();
-        let admissions = node.transactions().admit(node, id, producer, &partitions, entrance).await;
+        let guards = services.broker.transactions.admit(id, producer, &partitions, operation).await;
         results = blocking(move || {
-            for ((place, write), admission) in writes.into_iter().zip(admissions) {
+            for ((place, write), guard) in writes.into_iter().zip(guards) {
                 results[place] = append(&write, |log, batch| {
-                    admission
-                        .as_ref()
-                        .map_err(|error| entrance.refusal_of_produce(error))?
-                        .check()?;
-                    entrance.check_first_sequence(log, batch)
+                    guard.as_ref().map_err(|error| operation.refusal_of_produce(error))?.check()?;
+                    operation.check_first_sequence(log, batch)
                 });
             }
             results
@@ -249,7 +254,7 @@ fn no_transactional_id() -> ApiError {
 
 fn validate(Write { partition, records }: Write, zstd_allowed: bool) -> Result<Valid, Rejected> {
     let rules = ProduceRules { zstd_allowed, ..(*partition.leadership()?.rules).clone() };
-    Ok(Valid { batch: validate_produced(records, &rules, Now::read().wall)?, partition })
+    Ok(Valid { batch: validate_produced(records, &rules, clock::wall())?, partition })
 }
 
 /// `allow` has the last word, while the partition is held.
@@ -261,7 +266,7 @@ fn append(
         leadership.check_writable(partition.name().partition)?;
         allow(log, &BatchHeader::parse(&batch.bytes).map_err(LogError::from)?)?;
         Ok((
-            log.append_as_leader(&batch.bytes, leadership.epoch, Origin::Client, Now::read().wall)?,
+            log.append_as_leader(&batch.bytes, leadership.epoch, Origin::Client, clock::wall())?,
             leadership.epoch,
         ))
     });
@@ -311,7 +316,7 @@ fn point_to_new_leaders(context: &Context, response: &mut ProduceResponse) {
     if context.version < FIRST_WITH_LEADER_HINTS {
         return;
     }
-    let image = context.node.metadata.image();
+    let image = context.services.metadata.image();
     for topic in &mut response.responses {
         let known = image.topic_by_id(TopicId(topic.topic_id)).or(image.topic(&topic.name));
         for answer in topic
@@ -327,12 +332,12 @@ fn point_to_new_leaders(context: &Context, response: &mut ProduceResponse) {
             (answer.current_leader.leader_id, answer.current_leader.leader_epoch) =
                 (broker.id.0.into(), state.leader_epoch.0);
             if response.node_endpoints.iter().all(|listed| listed.node_id != broker.id.0) {
-                let node = NodeEndpoint::default()
+                let services = NodeEndpoint::default()
                     .with_node_id(broker.id.0.into())
                     .with_rack(broker.rack.as_ref().map(text));
                 response
                     .node_endpoints
-                    .push(node.with_host(text(&endpoint.host)).with_port(endpoint.port.into()));
+                    .push(services.with_host(text(&endpoint.host)).with_port(endpoint.port.into()));
             }
         }
     }

@@ -1,5 +1,6 @@
 //! What the quorum's nodes ask of each other, and DescribeQuorum.
 
+use super::Services;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,10 +11,9 @@ use kafka_protocol::messages::*;
 
 use super::access::On;
 use super::{Context, Handler, Peer, Reply, Running, run_with};
-use crate::node::Node;
 
 async fn answer<A: QuorumApi>(request: A, context: &Context) -> A::Response {
-    let quorum = &context.node.quorum;
+    let quorum = &context.services.quorum;
     let response = match request.read(&quorum.identity) {
         Ok(request) => quorum.answer(request).await.ok_or(ResponseError::BrokerNotAvailable),
         Err(error) => Err(error),
@@ -39,8 +39,8 @@ answered_by_the_quorum!(
 );
 
 /// On a controller's listener, a Fetch is for the metadata log.
-pub(super) fn fetch(node: Arc<Node>, peer: Peer, version: i16, frame: Bytes) -> Running {
-    run_with(node, peer, version, frame, |request: FetchRequest, context| async move {
+pub(super) fn fetch(services: Arc<Services>, peer: Peer, version: i16, frame: Bytes) -> Running {
+    run_with(services, peer, version, frame, |request: FetchRequest, context| async move {
         let response = match context.check(Operation::ClusterAction, On::Cluster) {
             Ok(()) => answer(request, &context).await,
             Err(error) => FetchResponse::default().with_error_code(error.code()),
@@ -51,7 +51,7 @@ pub(super) fn fetch(node: Arc<Node>, peer: Peer, version: i16, frame: Bytes) -> 
 
 impl Handler for DescribeQuorumRequest {
     async fn handle(self, context: &Context) -> DescribeQuorumResponse {
-        let quorum = &context.node.quorum;
+        let quorum = &context.services.quorum;
         wire::describe_quorum(&self, context.version, quorum.describe().await, &quorum.identity)
     }
 }

@@ -1,11 +1,12 @@
 //! The APIs that a listener serves. ApiVersions advertises exactly these.
 
+use super::Services;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use ferry_mirror::calls::*;
-use ferry_replication::ReadReplicaRequest;
+use ferry_replica::replication::ReadReplicaRequest;
 use ferry_wire::clients::DescribeClientsRequest;
 use ferry_wire::handover::CheckHandoverRequest;
 use ferry_wire::mirror::*;
@@ -15,14 +16,13 @@ use kafka_protocol::protocol::Request;
 
 use super::{Peer, Running, quorum, run};
 use crate::config::ListenerKind::{self, Broker, Controller};
-use crate::node::Node;
 
-pub(super) struct Api {
+pub(crate) struct Api {
     pub key: i16,
     request_type: &'static str,
     pub versions: RangeInclusive<i16>,
     listeners: &'static [ListenerKind],
-    pub run: fn(Arc<Node>, Peer, i16, Bytes) -> Running,
+    pub run: fn(Arc<Services>, Peer, i16, Bytes) -> Running,
 }
 
 impl Api {
@@ -165,14 +165,14 @@ const FORWARDED: &[Api] = apis! {
     ImportScramCredentialsRequest: 0..=0,
 };
 
-pub(super) fn served_on(kind: ListenerKind) -> impl Iterator<Item = &'static Api> {
+pub(crate) fn served_on(kind: ListenerKind) -> impl Iterator<Item = &'static Api> {
     APIS.iter().filter(move |api| api.listeners.contains(&kind)).chain(FORWARDED)
 }
 
-pub(super) fn forwarded(key: i16) -> Option<&'static Api> {
+pub(crate) fn forwarded(key: i16) -> Option<&'static Api> {
     FORWARDED.iter().find(|api| api.key == key)
 }
 
-pub(super) fn find(key: i16, kind: ListenerKind) -> Option<&'static Api> {
+pub(crate) fn find(key: i16, kind: ListenerKind) -> Option<&'static Api> {
     served_on(kind).find(|api| api.key == key)
 }

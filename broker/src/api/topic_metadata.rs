@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use ferry_metadata::config::keys;
 use ferry_metadata::names::{check_topic_name, is_internal};
 use ferry_metadata::records::Partition;
 use ferry_metadata::{ClusterImage, Topic};
@@ -45,7 +46,7 @@ fn missing_topic_error(name: &str) -> ResponseError {
 
 impl Handler for MetadataRequest {
     async fn handle(self, context: &Context) -> MetadataResponse {
-        let node = &context.node;
+        let services = &context.services;
         // Version 0 has no null, and asks for every topic by naming none.
         let mut wanted = self.topics.filter(|topics| context.version > 0 || !topics.is_empty());
         let mut not_created = BTreeMap::new();
@@ -53,7 +54,7 @@ impl Handler for MetadataRequest {
             let mut seen = HashSet::new();
             wanted.retain(|topic| seen.insert((topic.topic_id, topic.name.clone())));
             if self.allow_auto_topic_creation
-                && node.config.settings().flag("auto.create.topics.enable")
+                && services.settings.get(keys::AUTO_CREATE_TOPICS_ENABLE)
             {
                 let by_name = wanted.iter().filter(|topic| topic.topic_id.is_nil());
                 let names: Vec<_> =
@@ -62,7 +63,7 @@ impl Handler for MetadataRequest {
             }
         }
 
-        let image = node.metadata.image();
+        let image = services.metadata.image();
         let mut topics: Vec<_> = match wanted {
             None => (image.topics())
                 .filter(|topic| context.allows(Operation::Describe, On::Topic(&topic.name)))
@@ -93,8 +94,8 @@ impl Handler for MetadataRequest {
             context.operations_if(self.include_cluster_authorized_operations, On::Cluster);
         MetadataResponse::default()
             .with_brokers(brokers.collect())
-            .with_cluster_id(Some(text(&node.cluster_id)))
-            .with_controller_id(node.id().0.into())
+            .with_cluster_id(Some(text(services.cluster_id())))
+            .with_controller_id(services.id().0.into())
             .with_topics(topics)
             .with_cluster_authorized_operations(operations)
     }
@@ -102,7 +103,7 @@ impl Handler for MetadataRequest {
 
 /// Returns why each topic that was refused is still missing.
 async fn create_missing(context: &Context, mut names: Vec<&str>) -> BTreeMap<String, ApiError> {
-    let (image, mut refusals) = (context.node.metadata.image(), BTreeMap::new());
+    let (image, mut refusals) = (context.services.metadata.image(), BTreeMap::new());
     names.retain(|name| {
         image.topic(name).is_none() && context.allows(Operation::Describe, On::Topic(name))
     });
@@ -110,7 +111,7 @@ async fn create_missing(context: &Context, mut names: Vec<&str>) -> BTreeMap<Str
         let denial = context.check_topic_creation(name).err();
         denial.map(|denial| refusals.insert(name.to_string(), denial)).is_none()
     });
-    refusals.extend(context.node.create_missing_topics(&names).await);
+    refusals.extend(context.services.broker.auto_topics.create_missing_topics(&names).await);
     refusals
 }
 
@@ -164,7 +165,7 @@ fn describe(image: &ClusterImage, topic: &Topic) -> MetadataResponseTopic {
 
 impl Handler for DescribeTopicPartitionsRequest {
     async fn handle(self, context: &Context) -> DescribeTopicPartitionsResponse {
-        let image = context.node.metadata.image();
+        let image = context.services.metadata.image();
         let names: BTreeSet<&str> = match self.topics.is_empty() {
             true => image
                 .topics()
@@ -190,7 +191,7 @@ impl Handler for DescribeTopicPartitionsRequest {
             );
         }
 
-        let limit = context.node.config.settings().get("max.request.partition.size.limit");
+        let limit = context.services.settings.get(keys::MAX_REQUEST_PARTITION_SIZE_LIMIT);
         let mut room = self.response_partition_limit.clamp(1, limit) as usize;
         for name in names.range(first_name..).copied() {
             if let Err(denial) = context.check(Operation::Describe, On::Topic(name)) {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferry_metadata::config::{Layers, Overrides, TOPIC_CONFIGS};
+use ferry_metadata::config::{Layers, Overrides, TOPIC_CONFIGS, keys};
 use ferry_metadata::names::is_internal;
 use ferry_metadata::{Controller, NewTopic, Placement, ReplicaAssignment, Topic};
 use ferry_wire::security::Operation;
@@ -22,7 +22,7 @@ use kafka_protocol::messages::{
 
 use super::access::On;
 use super::{Context, Handler, duplicates, invalid, outcome};
-use crate::topics::MAX_NEW_PARTITIONS;
+use ferry_cluster::MAX_NEW_PARTITIONS;
 
 fn named_twice() -> ApiError {
     invalid("The request names this topic more than once.")
@@ -40,14 +40,14 @@ pub(super) fn replicas(brokers: &[BrokerId]) -> ReplicaAssignment {
 
 impl Handler for CreateTopicsRequest {
     async fn handle(self, context: &Context) -> CreateTopicsResponse {
-        let node = &context.node;
+        let services = &context.services;
         let repeated = duplicates(self.topics.iter().map(|topic| &topic.name));
         let mut wanted: Vec<_> = (self.topics.iter())
             .map(|topic| match repeated.contains(&topic.name) {
                 true => Err(named_twice()),
                 false => context
                     .check_topic_creation(&topic.name)
-                    .and_then(|()| new_topic(topic, &node.config.settings())),
+                    .and_then(|()| new_topic(topic, &services.config.settings())),
             })
             .collect();
         let partitions = wanted.iter().flatten().map(|topic| match &topic.placement {
@@ -63,8 +63,8 @@ impl Handler for CreateTopicsRequest {
             controller.create_topic(&topic)?;
             controller.topic(&topic.name)
         };
-        let results = node.controller.decide_each(wanted, self.validate_only, create).await;
-        let image = node.metadata.image();
+        let results = services.controller.decide_each(wanted, self.validate_only, create).await;
+        let image = services.metadata.image();
         let topics = self.topics.into_iter().zip(results).map(|(asked, result)| {
             let (code, message) = outcome(&result);
             let answer = CreatableTopicResult::default()
@@ -73,7 +73,7 @@ impl Handler for CreateTopicsRequest {
                 .with_error_message(message);
             match result {
                 Ok(topic) if context.allows(Operation::DescribeConfigs, On::Topic(&topic.name)) => {
-                    describe_created(answer, &topic, node.settings(&image))
+                    describe_created(answer, &topic, services.settings.layers(&image))
                 }
                 Ok(topic) if context.version >= 5 => answer
                     .with_topic_id(topic.id.0)
@@ -89,11 +89,11 @@ fn new_topic(asked: &CreatableTopic, settings: &Layers<'_>) -> Result<NewTopic, 
     let placement = if asked.assignments.is_empty() {
         Placement::Spread {
             partitions: match asked.num_partitions {
-                -1 => settings.get("num.partitions"),
+                -1 => settings.get(keys::NUM_PARTITIONS),
                 given => given,
             },
             replication_factor: match asked.replication_factor {
-                -1 => settings.get("default.replication.factor"),
+                -1 => settings.get(keys::DEFAULT_REPLICATION_FACTOR),
                 given => given,
             },
         }
@@ -154,7 +154,7 @@ impl Handler for DeleteTopicsRequest {
             .map(|name| DeleteTopicState::default().with_name(Some(name)));
         let asked: Vec<_> = self.topics.into_iter().chain(by_name).collect();
         let repeated = duplicates(asked.iter().map(|topic| (topic.name.clone(), topic.topic_id)));
-        let disabled = (!context.node.config.settings().flag("delete.topic.enable")).then(|| {
+        let disabled = (!context.services.settings.get(keys::DELETE_TOPIC_ENABLE)).then(|| {
             let kind = match context.version {
                 ..3 => ResponseError::InvalidRequest,
                 _ => ResponseError::TopicDeletionDisabled,
@@ -167,7 +167,7 @@ impl Handler for DeleteTopicsRequest {
             None if repeated.contains(&(topic.name.clone(), topic.topic_id)) => Err(named_twice()),
             None => delete_topic(&asker, controller, &topic),
         };
-        let results = context.node.controller.decide_each(asked.clone(), false, delete).await;
+        let results = context.services.controller.decide_each(asked.clone(), false, delete).await;
         let responses = asked.into_iter().zip(results).map(|(asked, result)| {
             let (code, message) = outcome(&result);
             let answer =
@@ -211,7 +211,7 @@ impl Handler for CreatePartitionsRequest {
         let repeated = duplicates(self.topics.iter().map(|topic| topic.name.clone()));
         let names: Vec<_> = self.topics.iter().map(|topic| topic.name.clone()).collect();
         let (mut room, asker) = (MAX_NEW_PARTITIONS, context.clone());
-        let results = context.node.controller.decide_each(self.topics, self.validate_only, move |controller, asked| {
+        let results = context.services.controller.decide_each(self.topics, self.validate_only, move |controller, asked| {
             if repeated.contains(&asked.name) {
                 return Err(named_twice());
             }

@@ -22,7 +22,7 @@ fn advertised(api: &Api) -> ApiVersion {
 }
 
 /// Tells a newer client, in the oldest format, which versions to try instead.
-pub(super) fn refuse_version(api: &Api, correlation_id: i32) -> Result<Reply, RequestError> {
+pub(crate) fn refuse_version(api: &Api, correlation_id: i32) -> Result<Reply, RequestError> {
     let response = ApiVersionsResponse::default()
         .with_error_code(ResponseError::UnsupportedVersion.code())
         .with_api_keys(vec![advertised(api)]);
@@ -39,7 +39,7 @@ impl Handler for ApiVersionsRequest {
         }
         let introduction = &context.peer.introduction;
         introduction.note_software(&self.client_software_name, &self.client_software_version);
-        let image = context.peer.image(&context.node);
+        let image = context.peer.image(&context.services);
         // Clients that ask with version 3 fail on a feature whose lowest level is 0.
         let supported = (features::SUPPORTED.iter())
             .filter(|feature| feature.min > 0 || context.version >= 4)

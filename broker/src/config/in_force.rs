@@ -1,7 +1,7 @@
 //! Security keys that are spelt right, but have no listener or authorizer to act on. Kafka passes
 //! over most of them, and serves everyone. Ferry refuses them.
 
-use ferry_metadata::config::{Layers, Overrides, list_items};
+use ferry_metadata::config::{Layers, Overrides, keys, list_items};
 use ferry_security::{Mechanism, SecurityProtocol, Settings, shown_key};
 
 use super::security::{LISTENER_PREFIX, STANDARD_AUTHORIZER, is_listener_key};
@@ -46,7 +46,7 @@ struct Reachable {
 /// A controller's file often has the brokers' keys too, so there the brokers' listeners count.
 fn reachable_listeners(layers: &Layers<'_>, roles: Roles, own: &[Listener]) -> Vec<Reachable> {
     let mut names = Vec::from_iter(own.iter().map(|it| (it.name.clone(), it.kind)));
-    let controllers = layers.text("controller.listener.names").unwrap_or_default();
+    let controllers = layers.text(keys::CONTROLLER_LISTENER_NAMES).unwrap_or_default();
     if !roles.controller {
         names.extend(
             list_items(&controllers).map(|it| (it.to_uppercase(), ListenerKind::Controller)),
@@ -55,7 +55,7 @@ fn reachable_listeners(layers: &Layers<'_>, roles: Roles, own: &[Listener]) -> V
     if !roles.broker {
         let mut mapped = listeners::protocol_map(layers).unwrap_or_default();
         // The stock map has SSL:SSL and the like, whether or not any broker has such a listener.
-        let keys = ["inter.broker.listener.name", "security.inter.broker.protocol"];
+        let keys = [keys::INTER_BROKER_LISTENER_NAME, keys::SECURITY_INTER_BROKER_PROTOCOL];
         let inter_broker = keys.into_iter().find_map(|key| layers.text(key)).unwrap_or_default();
         mapped.retain(|name, protocol| {
             *name != protocol.to_string() || name.eq_ignore_ascii_case(&inter_broker)

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, ToSocketAddrs};
 
-use ferry_metadata::config::{Layers, list_items};
+use ferry_metadata::config::{ConfigKey, Layers, keys, list_items};
 use ferry_security::SecurityProtocol;
 
 use super::{ConfigError, Roles};
 
-const PROTOCOL_MAP: &str = "listener.security.protocol.map";
+const PROTOCOL_MAP: ConfigKey<Option<String>> = keys::LISTENER_SECURITY_PROTOCOL_MAP;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Address {
@@ -34,8 +34,7 @@ impl Address {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        f.write_str(&ferry_env::net::host_and_port(&self.host, self.port))
     }
 }
 
@@ -62,14 +61,13 @@ pub(super) fn parse(
     roles: Roles,
     alone: bool,
 ) -> Result<Vec<Listener>, ConfigError> {
-    let upper = |key| layers.text(key).unwrap_or_default().to_uppercase();
-    let controllers = upper("controller.listener.names");
+    let controllers = layers.get(keys::CONTROLLER_LISTENER_NAMES).to_uppercase();
     let kind_of = |name: &str| match list_items(&controllers).any(|other| other == name) {
         true => ListenerKind::Controller,
         false => ListenerKind::Broker,
     };
-    let bound = parse_list(layers, "listeners")?;
-    let mut advertised = parse_list(layers, "advertised.listeners")?;
+    let bound = parse_list(layers, keys::LISTENERS)?;
+    let mut advertised = parse_list(layers, keys::ADVERTISED_LISTENERS)?;
     advertised.retain(|(name, _)| kind_of(name) == ListenerKind::Broker);
 
     let first = |kind| bound.iter().map(|(name, _)| name).find(|name| kind_of(name) == kind);
@@ -114,9 +112,9 @@ fn find<'a>(list: &'a [(String, Address)], name: &str) -> Option<&'a Address> {
     list.iter().find(|(other, _)| other == name).map(|(_, address)| address)
 }
 
-pub(super) fn parse_list(
+pub(super) fn parse_list<T>(
     layers: &Layers<'_>,
-    key: &str,
+    key: ConfigKey<T>,
 ) -> Result<Vec<(String, Address)>, ConfigError> {
     let mut list = Vec::new();
     for item in list_items(&layers.text(key).unwrap_or_default()) {
@@ -128,7 +126,7 @@ pub(super) fn parse_list(
                 "{key} names {name} twice: give each listener its own name"
             )));
         }
-        list.push((name, Address::parse(key, address)?));
+        list.push((name, Address::parse(key.name(), address)?));
     }
     Ok(list)
 }
@@ -178,8 +176,8 @@ pub(crate) fn protocol_of(
 }
 
 fn names_a_secure_protocol(layers: &Layers<'_>) -> Result<bool, ConfigError> {
-    let bound = parse_list(layers, "listeners")?;
-    let controllers = layers.text("controller.listener.names").unwrap_or_default();
+    let bound = parse_list(layers, keys::LISTENERS)?;
+    let controllers = layers.text(keys::CONTROLLER_LISTENER_NAMES).unwrap_or_default();
     let names = bound.iter().map(|(name, _)| name.as_str()).chain(list_items(&controllers));
     Ok(names.filter_map(SecurityProtocol::from_name).any(|it| it != SecurityProtocol::Plaintext))
 }
@@ -192,7 +190,7 @@ pub(super) fn inter_broker(
     let names = || {
         listeners.iter().filter(|one| one.kind == ListenerKind::Broker).map(|one| one.name.clone())
     };
-    let keys = ["inter.broker.listener.name", "security.inter.broker.protocol"];
+    let keys = [keys::INTER_BROKER_LISTENER_NAME, keys::SECURITY_INTER_BROKER_PROTOCOL];
     if let Some(protocol) = layers.text(keys[1]) {
         check_inter_broker_protocol(layers, &protocol.to_uppercase(), listeners)
             .map_err(|problem| ConfigError(format!("{}: {problem}", keys[1])))?;
@@ -214,7 +212,7 @@ fn check_inter_broker_protocol(
     name: &str,
     listeners: &[Listener],
 ) -> Result<(), String> {
-    if layers.text("inter.broker.listener.name").is_some() {
+    if layers.text(keys::INTER_BROKER_LISTENER_NAME).is_some() {
         return Err("inter.broker.listener.name is set too; keep one".into());
     }
     let protocol = SecurityProtocol::from_name(name)
@@ -232,7 +230,7 @@ fn check_inter_broker_protocol(
 pub(super) fn connections_by_address(
     layers: &Layers<'_>,
 ) -> Result<BTreeMap<IpAddr, usize>, ConfigError> {
-    const KEY: &str = "max.connections.per.ip.overrides";
+    const KEY: ConfigKey<Option<String>> = keys::MAX_CONNECTIONS_PER_IP_OVERRIDES;
     let mut limits = BTreeMap::new();
     for item in list_items(&layers.text(KEY).unwrap_or_default()) {
         let parsed = item

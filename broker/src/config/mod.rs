@@ -4,6 +4,7 @@ mod in_force;
 mod listeners;
 mod origin;
 mod quorum;
+mod roles;
 mod security;
 mod sources;
 #[cfg(test)]
@@ -15,13 +16,14 @@ use std::fmt;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use ferry_metadata::config::{Layers, Overrides, broker_definition, list_items};
-use ferry_metadata::names::METADATA_TOPIC;
+use ferry_metadata::config::{ConfigKey, Layers, Overrides, broker_definition, keys, list_items};
+use ferry_storage::StorageConfig;
 use ferry_wire::NodeId;
 pub(crate) use listeners::{Address, Listener, ListenerKind, protocol_of};
 use origin::Origin;
 pub(crate) use origin::may_show;
-pub(crate) use quorum::{QuorumSettings, Roles};
+pub(crate) use quorum::QuorumSettings;
+pub(crate) use roles::Roles;
 pub(crate) use security::{Gate, Offer, Security, is_listener_key, view};
 
 /// Settings that cannot be used. The message names the key and the remedy.
@@ -42,7 +44,7 @@ const REFUSED: [(&str, &str); 1] = [(
 #[derive(Clone)]
 pub struct BrokerConfig {
     pub(crate) node_id: NodeId,
-    pub(crate) cluster_id: Option<String>,
+
     pub(crate) roles: Roles,
     pub(crate) quorum: QuorumSettings,
     pub(crate) listeners: Vec<Listener>,
@@ -52,8 +54,7 @@ pub struct BrokerConfig {
     pub(crate) authorizer: Option<ferry_security::Authorizer>,
     pub(crate) security: Security,
     pub(crate) metrics_listener: Option<Address>,
-    pub(crate) log_dirs: Vec<PathBuf>,
-    pub(crate) metadata_dir: PathBuf,
+    pub(crate) storage: StorageConfig,
     /// The keys that were set and have an effect, less those that may hold secrets.
     pub(crate) file: Overrides,
     pub(crate) ignored_keys: Vec<String>,
@@ -86,14 +87,14 @@ impl BrokerConfig {
         let secure_keys = security::take_keys(&mut settings);
         let (file, ignored_keys) = sort_keys(settings)?;
         let layers = Layers::of_file(&file);
-        let optional = |key| layers.text(key).filter(|value| !value.is_empty());
-        let node_id = NodeId(layers.get("node.id"));
+        let optional =
+            |key: ConfigKey<Option<String>>| layers.get(key).filter(|value| !value.is_empty());
+        let node_id = NodeId(layers.get(keys::NODE_ID));
         let roles = Roles::parse(&layers)?;
         let quorum = QuorumSettings::parse(&layers, node_id, roles)?;
         check_groups(&layers)?;
 
-        let log_dirs: Vec<_> =
-            list_items(&layers.get::<String>("log.dirs")).map(PathBuf::from).collect();
+        let log_dirs: Vec<_> = list_items(&layers.get(keys::LOG_DIRS)).map(PathBuf::from).collect();
         let first_dir = (log_dirs.first().cloned())
             .ok_or_else(|| ConfigError("log.dirs is empty: name a folder for the data".into()))?;
         let alone = quorum.is_sole_voter(node_id);
@@ -108,16 +109,21 @@ impl BrokerConfig {
             inter_broker_listener,
             connections_by_address: listeners::connections_by_address(&layers)?,
             authorizer: security::authorizer(&layers)?,
-            cluster_id: optional("cluster.id").map(String::from),
+
             listeners,
             roles,
             quorum,
-            metrics_listener: (optional("metrics.listener"))
+            metrics_listener: (optional(keys::METRICS_LISTENER))
                 .map(|address| Address::parse("metrics.listener", &address))
                 .transpose()?,
-            metadata_dir: optional("metadata.log.dir")
-                .map_or(first_dir, |dir| PathBuf::from(&*dir)),
-            log_dirs,
+            storage: StorageConfig {
+                node_id,
+                cluster_id: optional(keys::CLUSTER_ID),
+                is_sole_voter: alone,
+                log_dirs,
+                metadata_dir: optional(keys::METADATA_LOG_DIR).map_or(first_dir, PathBuf::from),
+                failure_timeout: layers.get(keys::LOG_DIR_FAILURE_TIMEOUT_MS),
+            },
             ignored_keys,
             origin,
             file,
@@ -126,11 +132,7 @@ impl BrokerConfig {
 
     /// Whether `logging.format` asks for JSON lines.
     pub fn logs_as_json(&self) -> bool {
-        self.settings().get::<String>("logging.format") == "json"
-    }
-
-    pub(crate) fn metadata_log_dir(&self) -> PathBuf {
-        self.metadata_dir.join(format!("{METADATA_TOPIC}-0"))
+        self.settings().get(keys::LOGGING_FORMAT) == "json"
     }
 
     /// For keys that cannot change while the node runs.
@@ -182,15 +184,15 @@ fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), Config
 
 /// Refuses settings that are legal one by one, but would let no consumer stay in a group.
 fn check_groups(layers: &Layers<'_>) -> Result<(), ConfigError> {
-    let remedy = if layers.millis("group.min.session.timeout.ms")
-        > layers.millis("group.max.session.timeout.ms")
+    let remedy = if layers.get(keys::GROUP_MIN_SESSION_TIMEOUT_MS)
+        > layers.get(keys::GROUP_MAX_SESSION_TIMEOUT_MS)
     {
         "set group.min.session.timeout.ms to at most group.max.session.timeout.ms"
-    } else if layers.millis("group.consumer.heartbeat.interval.ms")
-        >= layers.millis("group.consumer.session.timeout.ms")
+    } else if layers.get(keys::GROUP_CONSUMER_HEARTBEAT_INTERVAL_MS)
+        >= layers.get(keys::GROUP_CONSUMER_SESSION_TIMEOUT_MS)
     {
         "set group.consumer.heartbeat.interval.ms below group.consumer.session.timeout.ms"
-    } else if list_items(&layers.get::<String>("group.consumer.assignors")).next().is_none() {
+    } else if list_items(&layers.get(keys::GROUP_CONSUMER_ASSIGNORS)).next().is_none() {
         "let group.consumer.assignors name uniform, range or both"
     } else {
         return Ok(());

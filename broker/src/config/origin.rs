@@ -122,8 +122,8 @@ impl BrokerConfig {
 
     /// Notes, for a later `handover`, what this start takes from outside the file. Blocks.
     pub(crate) fn note_origin(&self) -> io::Result<()> {
-        let (path, outside) = (self.metadata_dir.join(NOTED_FILE), &self.origin.outside);
-        if read_noted(&self.metadata_dir).is_ok_and(|noted| noted == *outside) {
+        let (path, outside) = (self.storage.metadata_dir.join(NOTED_FILE), &self.origin.outside);
+        if read_noted(&self.storage.metadata_dir).is_ok_and(|noted| noted == *outside) {
             return Ok(());
         }
         ferry_log::write_atomically(&path, &serde_json::to_vec(outside)?)

@@ -3,37 +3,15 @@
 use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 use std::time::Duration;
 
-use ferry_metadata::config::{Layers, list_items};
+use ferry_metadata::config::{ConfigKey, Layers, keys, list_items};
 use ferry_raft::Timeouts;
 use ferry_raft::wire::Voter;
 use ferry_wire::NodeId;
 
-use super::{Address, ConfigError, Listener, ListenerKind, listeners};
+use super::{Address, ConfigError, Listener, ListenerKind, Roles, listeners};
 
-const VOTERS: &str = "controller.quorum.voters";
-const BOOTSTRAP_SERVERS: &str = "controller.quorum.bootstrap.servers";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Roles {
-    pub broker: bool,
-    pub controller: bool,
-}
-
-impl Roles {
-    pub(super) fn parse(layers: &Layers<'_>) -> Result<Self, ConfigError> {
-        let text = layers.text("process.roles").unwrap_or_default();
-        let mut roles: Vec<_> = list_items(&text).collect();
-        roles.sort_unstable();
-        match roles[..] {
-            ["broker"] => Ok(Self { broker: true, controller: false }),
-            ["controller"] => Ok(Self { broker: false, controller: true }),
-            ["broker", "controller"] => Ok(Self { broker: true, controller: true }),
-            _ => Err(ConfigError(format!(
-                "process.roles is {text:?}: set it to broker, controller or broker,controller"
-            ))),
-        }
-    }
-}
+const VOTERS: ConfigKey<Option<String>> = keys::CONTROLLER_QUORUM_VOTERS;
+const BOOTSTRAP_SERVERS: ConfigKey<Option<String>> = keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS;
 
 #[derive(Debug, Clone)]
 pub(crate) struct QuorumSettings {
@@ -53,29 +31,27 @@ impl QuorumSettings {
         id: NodeId,
         roles: Roles,
     ) -> Result<Self, ConfigError> {
-        let list = |key| layers.text(key).unwrap_or_default();
-        let mut voters =
-            list_items(&list(VOTERS)).map(parse_voter).collect::<Result<Vec<_>, _>>()?;
+        let mut voters = list_items(&layers.get(VOTERS).unwrap_or_default())
+            .map(parse_voter)
+            .collect::<Result<Vec<_>, _>>()?;
         voters.sort_by_key(|voter| voter.id);
         check_voters(&voters, id, roles)
             .map_err(|problem| ConfigError(format!("{VOTERS} {problem}")))?;
 
-        let number = |key| layers.get::<i64>(key).unsigned_abs();
-        let millis = |key| Duration::from_millis(number(key));
-        let names = list("controller.listener.names").to_uppercase();
+        let names = layers.get(keys::CONTROLLER_LISTENER_NAMES).to_uppercase();
         Ok(Self {
             voters,
             listener: list_items(&names).next().unwrap_or_default().into(),
             timeouts: Timeouts {
-                election: millis("controller.quorum.election.timeout.ms"),
-                election_backoff_max: millis("controller.quorum.election.backoff.max.ms"),
-                fetch: millis("controller.quorum.fetch.timeout.ms"),
-                request: millis("controller.quorum.request.timeout.ms"),
-                retry_backoff: millis("controller.quorum.retry.backoff.ms"),
+                election: layers.get(keys::CONTROLLER_QUORUM_ELECTION_TIMEOUT_MS),
+                election_backoff_max: layers.get(keys::CONTROLLER_QUORUM_ELECTION_BACKOFF_MAX_MS),
+                fetch: layers.get(keys::CONTROLLER_QUORUM_FETCH_TIMEOUT_MS),
+                request: layers.get(keys::CONTROLLER_QUORUM_REQUEST_TIMEOUT_MS),
+                retry_backoff: layers.get(keys::CONTROLLER_QUORUM_RETRY_BACKOFF_MS),
             },
-            segment_bytes: number("metadata.log.segment.bytes"),
-            snapshot_bytes: number("metadata.log.max.record.bytes.between.snapshots"),
-            snapshot_interval: Some(millis("metadata.log.max.snapshot.interval.ms"))
+            segment_bytes: layers.get(keys::METADATA_LOG_SEGMENT_BYTES),
+            snapshot_bytes: layers.get(keys::METADATA_LOG_MAX_RECORD_BYTES_BETWEEN_SNAPSHOTS),
+            snapshot_interval: Some(layers.get(keys::METADATA_LOG_MAX_SNAPSHOT_INTERVAL_MS))
                 .filter(|interval| !interval.is_zero()),
         })
     }
@@ -93,11 +69,11 @@ impl QuorumSettings {
         }
         let bound = own.iter().filter(|it| it.kind == ListenerKind::Controller);
         let bound = Vec::from_iter(bound.map(|it| &it.bind));
-        let advertised = listeners::parse_list(layers, "advertised.listeners")?.into_iter();
+        let advertised = listeners::parse_list(layers, keys::ADVERTISED_LISTENERS)?.into_iter();
         let advertised = advertised.filter(|(name, _)| *name == self.listener).map(|(_, it)| it);
         let stated = Vec::from_iter(advertised.chain(self.voters.iter().map(Address::from)));
         for server in list_items(&layers.text(BOOTSTRAP_SERVERS).unwrap_or_default()) {
-            let server = Address::parse(BOOTSTRAP_SERVERS, server)?;
+            let server = Address::parse(BOOTSTRAP_SERVERS.name(), server)?;
             // A name may not resolve yet, or may lead here through a proxy. But on this machine,
             // only the socket tells: a second node's file often begins as a copy of the first's.
             let found = server.resolve();
@@ -158,7 +134,7 @@ impl From<&Voter> for Address {
 
 fn parse_voter(text: &str) -> Result<Voter, ConfigError> {
     let parsed = text.split_once('@').and_then(|(id, address)| {
-        let address = Address::parse(VOTERS, address.trim()).ok()?;
+        let address = Address::parse(VOTERS.name(), address.trim()).ok()?;
         let id = NodeId(id.trim().parse().ok()?).known()?;
         (!address.host.is_empty()).then(|| address.as_voter(id))
     });

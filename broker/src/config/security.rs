@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_client::{AllowedPaths, Providers};
-use ferry_metadata::config::{Layers, broker_definition, list_items};
+use ferry_metadata::config::{Layers, broker_definition, keys, list_items};
 use ferry_security::{
     Authorizer, ClientSecurity, Mechanism, OBEYED_KEYS, SecurityProtocol, ServerTls, SettingError,
     Settings, Verifier,
@@ -107,16 +107,16 @@ impl Security {
             to_brokers: toward(
                 inter_broker,
                 ListenerKind::Broker,
-                "sasl.mechanism.inter.broker.protocol",
+                keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL,
             ),
             to_controllers: toward(
                 controller,
                 ListenerKind::Controller,
-                "sasl.mechanism.controller.protocol",
+                keys::SASL_MECHANISM_CONTROLLER_PROTOCOL,
             ),
             providers: Providers::declared_in(keys).map_err(ConfigError)?,
-            mirror_paths: AllowedPaths::new(&list("mirror.allowed.paths")),
-            mirror_urls: list_items(&list("mirror.allowed.urls")).map(String::from).collect(),
+            mirror_paths: AllowedPaths::new(&list(keys::MIRROR_ALLOWED_PATHS)),
+            mirror_urls: list_items(&list(keys::MIRROR_ALLOWED_URLS)).map(String::from).collect(),
         };
         if !alone {
             security.toward(ListenerKind::Broker).and(security.toward(ListenerKind::Controller))?;
@@ -219,11 +219,11 @@ fn gate(keys: &Settings, Listener { name, protocol, .. }: &Listener) -> Result<G
 }
 
 pub(super) fn authorizer(layers: &Layers<'_>) -> Result<Option<Authorizer>, ConfigError> {
-    match layers.text("authorizer.class.name").as_deref() {
+    match layers.text(keys::AUTHORIZER_CLASS_NAME).as_deref() {
         None | Some("") => Ok(None),
         Some(STANDARD_AUTHORIZER) => {
-            let super_users = layers.text("super.users").unwrap_or_default();
-            let is_open = layers.flag("allow.everyone.if.no.acl.found");
+            let super_users = layers.text(keys::SUPER_USERS).unwrap_or_default();
+            let is_open = layers.get(keys::ALLOW_EVERYONE_IF_NO_ACL_FOUND);
             Authorizer::new(&super_users, is_open).map(Some).map_err(ConfigError)
         }
         Some(_) => Err(ConfigError(format!(

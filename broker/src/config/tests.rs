@@ -9,7 +9,10 @@ fn config(lines: &str) -> Result<BrokerConfig, ConfigError> {
 fn with_no_settings_it_is_one_node_on_localhost() {
     let config = config("").unwrap();
     assert_eq!(config.listeners[0].advertised.to_string(), "localhost:9092");
-    assert_eq!((config.log_dirs, config.metadata_dir), (vec!["data".into()], "data".into()));
+    assert_eq!(
+        (config.storage.log_dirs, config.storage.metadata_dir),
+        (vec!["data".into()], "data".into())
+    );
 }
 
 #[test]
@@ -83,7 +86,7 @@ fn with_variables(variables: &[(&str, &str)]) -> Result<BrokerConfig, ConfigErro
     BrokerConfig::from_sources(Default::default(), environment, &[])
 }
 
-const MAP: &str = "listener.security.protocol.map";
+const MAP: ConfigKey<Option<String>> = keys::LISTENER_SECURITY_PROTOCOL_MAP;
 const PLAIN: &str = "sasl.enabled.mechanisms=PLAIN\nsasl.jaas.config=Plain required user_a=hunter;";
 
 #[test]

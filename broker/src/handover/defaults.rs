@@ -1,7 +1,9 @@
 //! Keys that the file leaves out, and for which Apache Kafka has no default or another one.
 
+use ferry_metadata::config::{broker_definition, keys, topic_keys};
 use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use ferry_wire::handover::Consequence::{Differs, Fails, Note};
+use std::time::Duration;
 
 use super::review::Review;
 
@@ -27,7 +29,10 @@ const FLUSH_SCHEDULE: &str = "log.flush.scheduler.interval.ms";
 
 pub(super) fn check(review: &mut Review<'_>) {
     let (config, image) = (review.config, review.image);
-    let ours = |key: &str| config.settings().get::<String>(key);
+    let ours = |key: &str| {
+        let value = broker_definition(key).and_then(|it| config.settings().text_of(it));
+        value.unwrap_or_default().into_owned()
+    };
     let is_missing = |key: &str| !config.file.contains_key(key);
     for key in ["node.id", "process.roles", "controller.listener.names"] {
         if is_missing(key) {
@@ -41,12 +46,18 @@ pub(super) fn check(review: &mut Review<'_>) {
     let absolute = |dir: &std::path::PathBuf| {
         std::path::absolute(dir).unwrap_or(dir.clone()).display().to_string()
     };
-    let dirs = Vec::from_iter(config.log_dirs.iter().map(absolute)).join(",");
+    let dirs = Vec::from_iter(config.storage.log_dirs.iter().map(absolute)).join(",");
     if is_missing("log.dirs") {
         review
             .find(Fails, "Kafka would look for its data in /tmp/kafka-logs.")
             .set("log.dirs", &dirs);
-    } else if config.log_dirs.iter().chain([&config.metadata_dir]).any(|dir| dir.is_relative()) {
+    } else if config
+        .storage
+        .log_dirs
+        .iter()
+        .chain([&config.storage.metadata_dir])
+        .any(|dir| dir.is_relative())
+    {
         review.find(Note, "A data folder's path is relative, so start Kafka in the folder that Ferry was started in.");
     }
     for (topic, key) in NEEDED_BY_ONE_BROKER {
@@ -57,9 +68,9 @@ pub(super) fn check(review: &mut Review<'_>) {
         }
     }
     for (key, kafkas_way) in MORE_CAREFUL {
-        let exceeds_it = key == "queued.max.request.bytes"
-            && config.settings().get::<i64>("socket.request.max.bytes")
-                > config.settings().get(key);
+        let exceeds_it = key == keys::QUEUED_MAX_REQUEST_BYTES.name()
+            && Some(config.settings().get(keys::SOCKET_REQUEST_MAX_BYTES) as u64)
+                > config.settings().get(keys::QUEUED_MAX_REQUEST_BYTES);
         if is_missing(key) && !exceeds_it {
             review.find(Note, format!("Kafka {kafkas_way}. This line keeps Ferry's default."));
             review.set(key, &ours(key));
@@ -75,17 +86,20 @@ fn check_flushes(review: &mut Review<'_>) {
         image,
         review.config.node_id,
     );
-    let is_timed = image
-        .topics()
-        .map(|it| &it.configs)
-        .chain([&Default::default()])
-        .any(|configs| in_force.for_topic(configs).get::<i64>("flush.ms") < i64::MAX);
+    let is_timed =
+        image.topics().map(|it| &it.configs).chain([&Default::default()]).any(|configs| {
+            in_force.for_topic(configs).get(topic_keys::FLUSH_MS)
+                < Duration::from_millis(i64::MAX as u64)
+        });
     if is_timed && review.get(FLUSH_SCHEDULE).is_none() {
         review.find(
             Differs,
             format!("Without {FLUSH_SCHEDULE}, Kafka does not sync an idle log after flush.ms."),
         );
-        review.set(FLUSH_SCHEDULE, &settings.get::<String>(FLUSH_SCHEDULE));
+        review.set(
+            FLUSH_SCHEDULE,
+            &settings.get(keys::LOG_FLUSH_SCHEDULER_INTERVAL_MS).as_millis().to_string(),
+        );
     }
     if review.get(FLUSH_SCHEDULE).is_some() && review.get(FLUSH_INTERVAL).is_none() {
         review.find(

@@ -8,12 +8,12 @@ use anyhow::{Context, ensure};
 use ferry_wire::handover::Consequence::{Differs, Fails};
 
 use super::review::Review;
-use crate::replicas::clean_shutdown_epoch;
-use crate::storage::{META_FILE, Storage, reserve};
 use crate::{BrokerConfig, quorum};
+use ferry_replica::clean_shutdown_epoch;
+use ferry_storage::{META_FILE, Storage, reserve};
 
 pub(super) fn check_owner(config: &BrokerConfig) -> anyhow::Result<()> {
-    for folder in config.log_dirs.iter().chain([&config.metadata_dir]) {
+    for folder in config.storage.log_dirs.iter().chain([&config.storage.metadata_dir]) {
         let (meta, shown) = (folder.join(META_FILE), folder.display());
         ensure!(meta.exists(), "{shown} holds no node; check log.dirs");
         let owner = ferry_client::read_properties(meta)?.remove("node.id").unwrap_or_default();
@@ -26,7 +26,7 @@ pub(super) fn check_owner(config: &BrokerConfig) -> anyhow::Result<()> {
 }
 
 pub(super) fn check(review: &mut Review<'_>) {
-    for folder in &review.config.log_dirs {
+    for folder in &review.config.storage.log_dirs {
         let logs = logs_in(folder).unwrap_or_else(|error| {
             review.find(Fails, format!("{error:#}."));
             Vec::new()

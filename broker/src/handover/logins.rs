@@ -3,6 +3,7 @@
 
 use std::net::{Ipv4Addr, ToSocketAddrs};
 
+use ferry_metadata::config::keys;
 use ferry_security::{ANONYMOUS, Jaas, Mechanism, Requester, SaltedPassword, SecurityProtocol};
 use ferry_wire::handover::Consequence::{Fails, Note};
 use ferry_wire::security::{CLUSTER_NAME, Operation, ResourceType};
@@ -196,7 +197,7 @@ fn check_idle_inter_broker_keys(review: &mut Review<'_>) {
     if config.roles.broker || !protocol.is_ok_and(SecurityProtocol::has_sasl) {
         return;
     }
-    let mechanism: String = config.settings().get("sasl.mechanism.inter.broker.protocol");
+    let mechanism: String = config.settings().get(keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL);
     if !sasl::enabled(review, name).iter().any(|it| it.name() == mechanism) {
         review.find(
             Fails,

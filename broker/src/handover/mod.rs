@@ -16,7 +16,8 @@ mod stored;
 mod tls;
 mod values;
 
-use std::sync::Arc;
+use ferry_cluster::{ControllerChannel, MetadataCache};
+use kafka_protocol::ResponseError;
 
 use anyhow::{Context, ensure};
 use ferry_metadata::ClusterImage;
@@ -28,10 +29,9 @@ pub use report::HandoverReport;
 pub use review::KafkaVersion;
 use review::Review;
 
-use crate::api::invalid;
-use crate::node::{Node, blocking};
-use crate::storage::Storage;
 use crate::{BrokerConfig, quorum};
+use ferry_env::blocking;
+use ferry_storage::Storage;
 
 /// Each rule sees the config as the rules before it have mended it.
 fn review(
@@ -66,7 +66,7 @@ pub(crate) fn check(
     version: Option<KafkaVersion>,
 ) -> anyhow::Result<HandoverReport> {
     folders::check_owner(config)?;
-    let read = quorum::read_beside(&config.metadata_log_dir());
+    let read = quorum::read_beside(&config.storage.metadata_log_dir());
     let (image, election) = read.context("cannot read the metadata log")?;
     ensure!(
         !election.is_some_and(|it| it.catching_up) && image.features().next().is_some(),
@@ -80,7 +80,7 @@ pub(crate) fn prepare(
     config: &BrokerConfig,
     version: Option<KafkaVersion>,
 ) -> anyhow::Result<HandoverReport> {
-    let storage = Storage::open_formatted(config)?;
+    let storage = Storage::open_formatted(&config.storage)?;
     let report = check(config, version)?;
     ensure!(report.is_ready(), "{}\n{report}", report.verdict());
     folders::prepare(config, &storage)?;
@@ -89,17 +89,23 @@ pub(crate) fn prepare(
 
 /// Answers CheckHandover. It reads the file again, so that lines added since the start count.
 pub(crate) async fn answer(
-    node: &Arc<Node>,
+    config: &BrokerConfig,
+    controller: &ControllerChannel,
+    metadata: &MetadataCache,
     request: CheckHandoverRequest,
 ) -> Result<CheckHandoverResponse, ApiError> {
-    let version = request.kafka_version.map(|it| it.parse()).transpose().map_err(invalid)?;
-    let voters = node.config.quorum.voter_ids(node.id());
+    let version = request
+        .kafka_version
+        .map(|it| it.parse())
+        .transpose()
+        .map_err(|problem: String| ApiError::new(ResponseError::InvalidRequest, problem))?;
+    let voters = config.quorum.voter_ids(config.node_id);
     let mut response = CheckHandoverResponse { voters, ..Default::default() };
-    if !node.config.origin.is_loaded {
+    if !config.origin.is_loaded {
         return Ok(response);
     }
-    node.catch_up_with_controller().await;
-    let (origin, image) = (node.config.origin.clone(), node.metadata.image());
+    controller.catch_up().await;
+    let (origin, image) = (config.origin.clone(), metadata.image());
     let judge =
         move || match BrokerConfig::load_for_handover(origin.path.as_deref(), &origin.overrides) {
             Ok(config) => review(&config, &image, version),

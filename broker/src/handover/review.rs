@@ -10,7 +10,7 @@ use ferry_security::Settings;
 use ferry_wire::handover::{Consequence, HandoverFinding};
 
 use super::report::line;
-use crate::BrokerConfig;
+use crate::config::BrokerConfig;
 use crate::config::may_show;
 
 pub(super) const PROVIDERS: &str = "config.providers";

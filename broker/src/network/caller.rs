@@ -5,9 +5,8 @@ use ferry_wire::frame::RequestPrefix;
 use kafka_protocol::messages::{ApiVersionsRequest, SaslAuthenticateRequest, SaslHandshakeRequest};
 use kafka_protocol::protocol::Request;
 
-use crate::api::Peer;
-use crate::config::ListenerKind;
-use crate::node::Node;
+use crate::config::{BrokerConfig, ListenerKind};
+use crate::request::Peer;
 
 /// The client id follows the API key, the version and the correlation id.
 const CLIENT_ID_AT: usize = 8;
@@ -20,11 +19,11 @@ pub(super) fn is_greeting(frame: &[u8]) -> bool {
 }
 
 /// Only a claim: the caller must still check the peer's rights.
-pub(super) fn claims_to_be_node(node: &Node, peer: &Peer, frame: &[u8]) -> bool {
+pub(super) fn claims_to_be_node(config: &BrokerConfig, peer: &Peer, frame: &[u8]) -> bool {
     if peer.kind == ListenerKind::Controller {
         return true;
     }
-    *peer.listener == node.config.inter_broker_listener && is_brokers_id(client_id(frame))
+    *peer.listener == config.inter_broker_listener && is_brokers_id(client_id(frame))
 }
 
 /// Empty if the request has none.

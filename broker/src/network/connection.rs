@@ -1,61 +1,36 @@
 //! One client's connection. Requests start in order and are answered in order, but a request that
 //! only waits for replication does not hold up the next.
 
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::io::BufReader;
-use tokio::net::TcpStream;
+
+use ferry_env::net::{ByteStream, Socket};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, timeout_at};
 
+use super::closed::Closed;
 use super::incoming::{Input, Sender, next_frame};
-use super::login::{Login, Turn};
+use super::login::{Login, LoginStep};
 use super::memory::{Reservation, UNRESERVED_BYTES};
-use super::outgoing::{LARGE_CHUNK_BYTES, Outgoing, Output, SMALL_CHUNK_BYTES};
+use super::output::{LARGE_CHUNK_BYTES, Output, SMALL_CHUNK_BYTES};
 use super::slots::Slot;
 use super::transfer::Transfer;
-use super::{caller, listener};
-use crate::api::{self, Peer, Reply, RequestError};
+use super::{SocketServer, caller};
 use crate::config::Gate;
-use crate::node::Node;
+use crate::request::{Outgoing, Peer, Reply};
 
 /// Requests that have run and wait to be answered. Java producers keep five in flight.
 const MAX_UNANSWERED: usize = 8;
 /// How long a peer may take nothing of a reply. Clients give up on a request sooner.
 const MAX_STALL: Duration = Duration::from_secs(60);
 
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Closed {
-    #[error("{0}")]
-    Io(#[from] io::Error),
-    #[error(
-        "a frame of {length} bytes is outside 0 to {key} ({limit}); \
-         is the client speaking TLS or HTTP to this port?"
-    )]
-    Length { length: i32, key: &'static str, limit: usize },
-    #[error("TLS failed: {0}")]
-    Tls(String),
-    #[error("{0}")]
-    Login(String),
-    #[error("it did not log in within connection.login.timeout.ms")]
-    SlowLogin,
-    #[error("it stalled in the middle of a request or a reply")]
-    Stalled,
-    #[error("it was slow to send or to read while others waited for queued.max.request.bytes")]
-    HoldsMemory,
-    #[error("{0} allows no more connections")]
-    NoPlace(&'static str),
-    #[error("{0}")]
-    Request(#[from] RequestError),
-}
-
 /// What the reading and the writing half share.
 struct Connection<'a> {
-    node: &'a Arc<Node>,
+    server: &'a Arc<SocketServer>,
     slot: &'a Slot,
     /// The memory that a client's unsent replies take. A node's are not counted.
     unsent: AtomicUsize,
@@ -63,14 +38,14 @@ struct Connection<'a> {
 }
 
 pub(super) async fn serve(
-    node: Arc<Node>,
+    server: Arc<SocketServer>,
     gate: Arc<Gate>,
-    stream: TcpStream,
+    stream: Socket,
     peer: Peer,
     slot: Slot,
 ) {
     let connection =
-        Connection { node: &node, slot: &slot, unsent: 0.into(), reply_sent: Notify::new() };
+        Connection { server: &server, slot: &slot, unsent: 0.into(), reply_sent: Notify::new() };
     let ended = tokio::select! {
         ended = connection.run(&gate, stream, peer.clone()) => ended,
         limit = slot.lost() => Err(Closed::NoPlace(limit)),
@@ -78,35 +53,10 @@ pub(super) async fn serve(
     connection.log_end(&peer, ended);
 }
 
-async fn open(gate: &Gate, stream: TcpStream, peer: &mut Peer) -> Result<(Input, Output), Closed> {
-    let Some(tls) = &gate.tls else {
-        let (input, output) = stream.into_split();
-        return Ok((BufReader::new(Box::new(input)), Output::Plain(Arc::new(output))));
-    };
-    let stream = Box::pin(tls.accept(stream)).await.map_err(|error| {
-        ferry_security::explain_tls_failure(&error).map_or(Closed::Io(error), Closed::Tls)
-    })?;
-    if gate.mechanisms.is_empty()
-        && let Some(user) = tls.user_of(&stream).map_err(Closed::Tls)?
-    {
-        peer.principal = format!("User:{user}").into();
-    }
-    let (input, output) = tokio::io::split(stream);
-    Ok((BufReader::new(Box::new(input)), Output::Tls(output)))
-}
-
 impl<'a> Connection<'a> {
-    async fn run(&self, gate: &Gate, stream: TcpStream, mut peer: Peer) -> Result<(), Closed> {
-        // Failing to set it costs only latency.
-        let _ = stream.set_nodelay(true);
-        let deadline = Instant::now() + self.node.network.login_timeout;
-        let opening = async {
-            if gate.tls.is_some() {
-                stream.peek(&mut [0]).await?;
-                self.slot.note_greeting();
-            }
-            open(gate, stream, &mut peer).await
-        };
+    async fn run(&self, gate: &Gate, stream: Socket, mut peer: Peer) -> Result<(), Closed> {
+        let deadline = Instant::now() + self.server.limits.login_timeout;
+        let opening = self.open(gate, stream, &mut peer);
         let (input, output) =
             timeout_at(deadline, opening).await.map_err(|_| Closed::SlowLogin)??;
         let login = Login::new(gate, peer.clone(), deadline);
@@ -122,9 +72,39 @@ impl<'a> Connection<'a> {
         }
     }
 
+    async fn open(
+        &self,
+        gate: &Gate,
+        socket: Socket,
+        peer: &mut Peer,
+    ) -> Result<(Input, Output), Closed> {
+        let stream = match (socket, &gate.tls) {
+            (Socket::Simulated(stream), _) => stream,
+            (Socket::Tcp(socket), None) => {
+                let (input, output) = socket.into_split();
+                return Ok((BufReader::new(Box::new(input)), Output::Plain(Arc::new(output))));
+            }
+            (Socket::Tcp(socket), Some(tls)) => {
+                socket.peek(&mut [0]).await?;
+                self.slot.note_greeting();
+                let stream = Box::pin(tls.accept(socket)).await.map_err(|error| {
+                    ferry_security::explain_tls_failure(&error)
+                        .map_or(Closed::Io(error), Closed::Tls)
+                })?;
+                if gate.mechanisms.is_empty()
+                    && let Some(user) = tls.user_of(&stream).map_err(Closed::Tls)?
+                {
+                    peer.principal = format!("User:{user}").into();
+                }
+                ByteStream::split(stream)
+            }
+        };
+        Ok((BufReader::new(stream.input), Output::Copied(stream.output)))
+    }
+
     fn log_end(&self, peer: &Peer, ended: Result<(), Closed>) {
         if matches!(ended, Err(Closed::Stalled | Closed::HoldsMemory)) {
-            self.node.network.stalled.inc();
+            self.server.limits.stalled.inc();
         }
         match ended {
             Ok(()) => {}
@@ -148,7 +128,7 @@ impl<'a> Connection<'a> {
                 None if self.slot.is_node() => Sender::Node,
                 None => Sender::Client,
             };
-            let next = next_frame(&mut input, &self.node.network, sender);
+            let next = next_frame(&mut input, &self.server.limits, sender);
             let next = match login.deadline() {
                 Some(deadline) => {
                     timeout_at(deadline, next).await.map_err(|_| Closed::SlowLogin)?
@@ -156,12 +136,14 @@ impl<'a> Connection<'a> {
                 None => next.await,
             };
             let Some((frame, mut reservation)) = next? else { return Ok(()) };
-            self.node.metrics.received_bytes.inc_by(4 + frame.len() as u64);
+            self.server.metrics.received_bytes.inc_by(4 + frame.len() as u64);
             self.identify(&login, &frame)?;
-            let (reply, is_reserved) = match login.take(self.node, frame).await? {
-                Turn::Request(frame) => self.answer(&login.peer, frame, &mut reservation).await?,
-                Turn::Answer(frame) => (Reply::Now(frame.into()), false),
-                Turn::Refusal(frame, cause) => {
+            let (reply, is_reserved) = match login.take(self.server, frame).await? {
+                LoginStep::Request(frame) => {
+                    self.answer(&login.peer, frame, &mut reservation).await?
+                }
+                LoginStep::Answer(frame) => (Reply::Now(frame.into()), false),
+                LoginStep::Refusal(frame, cause) => {
                     drop(replies.send((Reply::Now(frame.into()), 0)).await);
                     return Err(Closed::Login(cause));
                 }
@@ -195,20 +177,20 @@ impl<'a> Connection<'a> {
         if self.slot.is_node() {
             return Ok(());
         }
-        if caller::claims_to_be_node(self.node, &login.peer, frame) {
+        if caller::claims_to_be_node(&self.server.config, &login.peer, frame) {
             if is_greeting {
                 return Ok(());
             }
-            if login.peer.may_act_as_node(self.node) {
+            if self.server.router.may_act_as_node(&login.peer) {
                 self.slot.become_node();
             }
         }
         if self.slot.is_newcomer() {
-            let caps = listener::caps(self.node, &login.peer);
+            let caps = self.server.caps(&login.peer);
             self.slot.become_client(caps).map_err(Closed::NoPlace)?;
         }
         if !is_greeting && !self.slot.is_node() {
-            self.node.network.clients.note_request(&login.peer, caller::client_id(frame));
+            self.server.clients.note_request(&login.peer, caller::client_id(frame));
         }
         Ok(())
     }
@@ -220,10 +202,10 @@ impl<'a> Connection<'a> {
         frame: Bytes,
         reservation: &mut Reservation<'a>,
     ) -> Result<(Reply, bool), Closed> {
-        if self.slot.is_node() || !api::only_reads(&frame, peer) {
-            return Ok((api::dispatch(self.node, peer, frame).await?, false));
+        if self.slot.is_node() || !self.server.router.only_reads(&frame, peer) {
+            return Ok((self.server.router.route(peer, frame).await?, false));
         }
-        let reply = api::dispatch(self.node, peer, frame.clone()).await?;
+        let reply = self.server.router.route(peer, frame.clone()).await?;
         let memory = if let Reply::Now(frame) = &reply { frame.memory() } else { 0 };
         if memory <= UNRESERVED_BYTES {
             return Ok((reply, false));
@@ -234,14 +216,14 @@ impl<'a> Connection<'a> {
         // Waiting with the reply in hand would save nothing, so it is made anew afterwards.
         drop(reply);
         reservation.grow(memory).await;
-        Ok((api::dispatch(self.node, peer, frame).await?, true))
+        Ok((self.server.router.route(peer, frame).await?, true))
     }
 
     /// Runs `work` without waiting for memory that is in use already. Asking for it still makes
     /// the peers that stall give theirs up, this one included.
     async fn reserving<T>(&self, bytes: usize, work: impl Future<Output = T>) -> T {
         let holding = async {
-            let mut reservation = self.node.network.memory.nothing();
+            let mut reservation = self.server.limits.memory.nothing();
             reservation.grow(bytes).await;
             std::future::pending().await
         };
@@ -291,8 +273,8 @@ impl<'a> Connection<'a> {
         frame: Outgoing,
         counted: usize,
     ) -> Result<(), Closed> {
-        let limits = &self.node.network;
-        self.node.metrics.sent_bytes.inc_by(frame.len() as u64);
+        let limits = &self.server.limits;
+        self.server.metrics.sent_bytes.inc_by(frame.len() as u64);
         let mut reservation = limits.memory.nothing();
         let is_reserved = !self.slot.is_node()
             && output.bytes_to_copy(&frame) > SMALL_CHUNK_BYTES

@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::time::timeout;
 
 use super::NetworkLimits;
-use super::connection::Closed;
+use super::closed::Closed;
 use super::memory::{Reservation, UNRESERVED_BYTES};
 use super::transfer::Transfer;
 

@@ -2,10 +2,11 @@
 //! gets past here.
 
 use bytes::Bytes;
+use ferry_metadata::config::keys;
 use ferry_security::{Identity, LoginError, Mechanism, ServerLogin};
 use ferry_wire::fields::Writer;
 use ferry_wire::frame::{self, RequestPrefix};
-use ferry_wire::{WireError, text};
+use ferry_wire::text;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{
     ApiVersionsRequest, SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest,
@@ -14,10 +15,10 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::Request;
 use tokio::time::Instant;
 
-use super::connection::Closed;
-use crate::api::{Peer, RequestError};
+use super::SocketServer;
+use super::closed::Closed;
 use crate::config::{Gate, Offer};
-use crate::node::Node;
+use crate::request::Peer;
 
 pub(super) struct Login<'a> {
     gate: &'a Gate,
@@ -44,18 +45,12 @@ enum State<'a> {
     },
 }
 
-pub(super) enum Turn {
+pub(super) enum LoginStep {
     /// For the handlers.
     Request(Bytes),
     Answer(Bytes),
     /// The last frame of the connection, and the cause for the log.
     Refusal(Bytes, String),
-}
-
-impl From<WireError> for Closed {
-    fn from(error: WireError) -> Self {
-        RequestError::from(error).into()
-    }
 }
 
 impl<'a> Login<'a> {
@@ -75,42 +70,42 @@ impl<'a> Login<'a> {
         }
     }
 
-    pub async fn take(&mut self, node: &Node, frame: Bytes) -> Result<Turn, Closed> {
+    pub async fn take(&mut self, server: &SocketServer, frame: Bytes) -> Result<LoginStep, Closed> {
         if let State::Proving { bare: true, .. } = self.state {
-            let (token, _) = Box::pin(self.prove(node, &frame))
+            let (token, _) = Box::pin(self.prove(server, &frame))
                 .await
                 .map_err(|error| self.failure(&error))
                 .map_err(Closed::Login)?;
-            return Ok(Turn::Answer(Writer::new(false).put(&token).take()));
+            return Ok(LoginStep::Answer(Writer::new(false).put(&token).take()));
         }
         let prefix = RequestPrefix::peek(&frame)?;
         let closed = |cause: &str| Err(Closed::Login(cause.into()));
         match (&self.state, prefix.api_key) {
-            _ if self.gate.mechanisms.is_empty() => Ok(Turn::Request(frame)),
+            _ if self.gate.mechanisms.is_empty() => Ok(LoginStep::Request(frame)),
             (State::Proving { .. }, SaslAuthenticateRequest::KEY) => {
-                Box::pin(self.authenticate(node, prefix, frame)).await
+                Box::pin(self.authenticate(server, prefix, frame)).await
             }
             (State::Proving { .. }, _) => {
                 closed("it sent another request in the middle of its login")
             }
-            (_, SaslHandshakeRequest::KEY) => self.handshake(node, prefix, frame),
-            (State::Expected { .. }, ApiVersionsRequest::KEY) => Ok(Turn::Request(frame)),
+            (_, SaslHandshakeRequest::KEY) => self.handshake(server, prefix, frame),
+            (State::Expected { .. }, ApiVersionsRequest::KEY) => Ok(LoginStep::Request(frame)),
             (State::Expected { .. }, _) => closed(
                 "it sent a request without logging in; set its security.protocol to this listener's",
             ),
             (State::Complete { until: Some(until) }, _) if *until < Instant::now() => {
                 closed("its session ended, and it did not log in again")
             }
-            (State::Complete { .. }, _) => Ok(Turn::Request(frame)),
+            (State::Complete { .. }, _) => Ok(LoginStep::Request(frame)),
         }
     }
 
     fn handshake(
         &mut self,
-        node: &Node,
+        server: &SocketServer,
         prefix: RequestPrefix,
         frame: Bytes,
-    ) -> Result<Turn, Closed> {
+    ) -> Result<LoginStep, Closed> {
         let (_, request) = frame::decode_request::<SaslHandshakeRequest>(frame, prefix.version)?;
         let offers = self.gate.mechanisms.iter();
         let offers = offers.filter(|offer| self.mechanism.is_none_or(|it| it == offer.mechanism));
@@ -123,37 +118,37 @@ impl<'a> Login<'a> {
         else {
             let refusal =
                 encode(response.with_error_code(ResponseError::UnsupportedSaslMechanism.code()))?;
-            return Ok(Turn::Refusal(
+            return Ok(LoginStep::Refusal(
                 refusal,
                 "its mechanism is not in sasl.enabled.mechanisms".into(),
             ));
         };
         let deadline =
-            self.deadline().unwrap_or_else(|| Instant::now() + node.network.login_timeout);
+            self.deadline().unwrap_or_else(|| Instant::now() + server.limits.login_timeout);
         let login = Box::new(offer.verifier.begin());
         self.state = State::Proving { deadline, offer, login, bare: prefix.version == 0 };
-        Ok(Turn::Answer(encode(response)?))
+        Ok(LoginStep::Answer(encode(response)?))
     }
 
     async fn authenticate(
         &mut self,
-        node: &Node,
+        server: &SocketServer,
         prefix: RequestPrefix,
         frame: Bytes,
-    ) -> Result<Turn, Closed> {
+    ) -> Result<LoginStep, Closed> {
         let (_, request) = frame::decode_request::<SaslAuthenticateRequest>(frame, prefix.version)?;
         let encode =
             |response| frame::encode_response(&response, prefix.version, prefix.correlation_id);
         let response = SaslAuthenticateResponse::default().with_error_message(None);
-        Ok(match self.prove(node, &request.auth_bytes).await {
-            Ok((token, lifetime_ms)) => Turn::Answer(encode(
+        Ok(match self.prove(server, &request.auth_bytes).await {
+            Ok((token, lifetime_ms)) => LoginStep::Answer(encode(
                 response.with_auth_bytes(token).with_session_lifetime_ms(lifetime_ms),
             )?),
             Err(error) => {
                 let response = response
                     .with_error_code(ResponseError::SaslAuthenticationFailed.code())
                     .with_error_message(Some(text(format!("Authentication failed: {error}"))));
-                Turn::Refusal(encode(response)?, self.failure(&error))
+                LoginStep::Refusal(encode(response)?, self.failure(&error))
             }
         })
     }
@@ -164,24 +159,32 @@ impl<'a> Login<'a> {
     }
 
     /// Returns the server's token, and the session's lifetime in milliseconds or 0.
-    async fn prove(&mut self, node: &Node, token: &[u8]) -> Result<(Bytes, i64), LoginError> {
-        let proved = self.step(node, token).await;
+    async fn prove(
+        &mut self,
+        server: &SocketServer,
+        token: &[u8],
+    ) -> Result<(Bytes, i64), LoginError> {
+        let proved = self.step(server, token).await;
         if proved.is_err() {
             tokio::time::sleep(
-                node.config.settings().millis("connection.failed.authentication.delay.ms"),
+                server.settings.get(keys::CONNECTION_FAILED_AUTHENTICATION_DELAY_MS),
             )
             .await;
         }
         proved
     }
 
-    async fn step(&mut self, node: &Node, token: &[u8]) -> Result<(Bytes, i64), LoginError> {
+    async fn step(
+        &mut self,
+        server: &SocketServer,
+        token: &[u8],
+    ) -> Result<(Bytes, i64), LoginError> {
         let State::Proving { offer, login, .. } = &mut self.state else {
             return Err(LoginError::Refused("no login has begun; send SaslHandshake first".into()));
         };
-        let image = self.peer.image(node);
+
         let find =
-            |user: &str, mechanism| node.controller.scram_credential(&image, user, mechanism);
+            |user: &str, mechanism| server.router.scram_credential(&self.peer, user, mechanism);
         let (token, identity) = login.step(token, find).await?;
         let Some(Identity { user, lifetime }) = identity else { return Ok((token.into(), 0)) };
         let principal = format!("User:{user}");

@@ -1,20 +1,53 @@
-//! Listeners and connections: bytes in, frames to the handlers, bytes out.
+//! Listeners and connections: bytes in, frames to the router, bytes out.
 
 mod caller;
-mod clients;
+mod closed;
 mod connection;
-mod descriptors;
 mod incoming;
 mod limits;
 mod listener;
 mod login;
 mod memory;
-mod outgoing;
+mod output;
 mod slots;
 mod transfer;
 
-pub(crate) use clients::Introduction;
-pub(crate) use descriptors::Descriptors;
-pub(crate) use limits::NetworkLimits;
-pub(crate) use listener::{BoundListener, accept, bind};
-pub(crate) use outgoing::{Outgoing, Part};
+use std::sync::Arc;
+
+use ferry_cluster::Settings;
+use ferry_env::Lifetime;
+
+pub(crate) use self::limits::NetworkLimits;
+pub(crate) use self::listener::{BoundListener, accept, bind};
+use self::slots::Caps;
+use crate::config::{BrokerConfig, ListenerKind};
+use crate::request::{Clients, Peer, RequestMetrics};
+use crate::routing::Router;
+
+/// What all the connections of a node share.
+pub(crate) struct SocketServer {
+    pub config: Arc<BrokerConfig>,
+    pub settings: Settings,
+    pub limits: Arc<NetworkLimits>,
+    pub clients: Arc<Clients>,
+    pub metrics: Arc<RequestMetrics>,
+    pub router: Arc<Router>,
+    pub lifetime: Arc<Lifetime>,
+}
+
+impl SocketServer {
+    pub fn serve(self: &Arc<Self>, listeners: Vec<BoundListener>) {
+        for listener in listeners {
+            self.lifetime.spawn_vital("a listener", listener.serve(self.clone()));
+        }
+    }
+
+    /// `max.connections` and its like hold only on a broker's listeners.
+    fn caps(&self, peer: &Peer) -> Caps {
+        let own = self.config.connections_by_address.get(&peer.address).copied();
+        match peer.kind {
+            ListenerKind::Broker => Caps::of(&self.settings, own),
+            ListenerKind::Controller => Caps::NONE,
+        }
+    }
+}

@@ -10,7 +10,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferry_metadata::config::Layers;
+use ferry_cluster::Settings;
+use ferry_metadata::config::keys;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -18,7 +19,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::Descriptors;
+use crate::descriptors::Descriptors;
 
 /// How long a newcomer may take to say who it is.
 const NEWCOMER_LIFETIME: Duration = Duration::from_secs(10);
@@ -44,9 +45,9 @@ impl Caps {
     pub const NONE: Self = Self { in_all: usize::MAX, per_address: usize::MAX };
 
     /// `own` is the address's entry in `max.connections.per.ip.overrides`.
-    pub fn of(settings: &Layers<'_>, own: Option<usize>) -> Self {
-        let per_address = own.unwrap_or_else(|| settings.get(PER_ADDRESS));
-        Self { in_all: settings.get(IN_ALL), per_address }
+    pub fn of(settings: &Settings, own: Option<usize>) -> Self {
+        let per_address = own.unwrap_or_else(|| settings.get(keys::MAX_CONNECTIONS_PER_IP));
+        Self { in_all: settings.get(keys::MAX_CONNECTIONS), per_address }
     }
 }
 

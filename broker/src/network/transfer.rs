@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::connection::Closed;
+use super::closed::Closed;
 use super::memory::{Memory, UNRESERVED_BYTES};
 
 /// No frame may take longer, so a trickle cannot keep a deleted segment on the disk.

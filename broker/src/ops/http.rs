@@ -8,16 +8,17 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use ferry_env::net::{ByteStream, Listener};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use parking_lot::Mutex;
-use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::network::{Descriptors, accept};
-use crate::node::Node;
-use crate::storage::{Folder, Storage};
+use super::metrics::Monitored;
+use crate::descriptors::Descriptors;
+use crate::network::accept;
+use ferry_storage::{Folder, Storage};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -25,7 +26,7 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 /// a wait for a disk looks alive.
 #[derive(Clone)]
 pub(crate) struct Observed {
-    node: Arc<Mutex<Option<Arc<Node>>>>,
+    node: Arc<Mutex<Option<Arc<Monitored>>>>,
     folders: Arc<[Arc<Folder>]>,
 }
 
@@ -34,20 +35,20 @@ impl Observed {
         Self { node: Arc::default(), folders: storage.folders().cloned().collect() }
     }
 
-    pub fn show(&self, node: &Arc<Node>) {
-        *self.node.lock() = Some(node.clone());
+    pub fn show(&self, node: Monitored) {
+        *self.node.lock() = Some(Arc::new(node));
     }
 
     pub fn forget_node(&self) {
         self.node.lock().take();
     }
 
-    fn get(&self) -> Option<Arc<Node>> {
+    fn get(&self) -> Option<Arc<Monitored>> {
         self.node.lock().clone()
     }
 }
 
-pub(crate) async fn serve(listener: TcpListener, node: Observed) {
+pub(crate) async fn serve(mut listener: Listener, node: Observed) {
     let routes = Router::new()
         .route("/health", get(async || "alive\n"))
         .route("/ready", get(ready))
@@ -56,7 +57,7 @@ pub(crate) async fn serve(listener: TcpListener, node: Observed) {
     let most = Descriptors::of_this_process().metrics;
     let mut open = VecDeque::<AbortOnDropHandle<_>>::new();
     loop {
-        let (stream, _) = accept(&listener, "metrics").await;
+        let (stream, _) = accept(&mut listener, "metrics").await;
         open.retain(|connection| !connection.is_finished());
         // The oldest makes room, so that idle connections cannot lock monitoring out.
         if open.len() >= most
@@ -65,9 +66,11 @@ pub(crate) async fn serve(listener: TcpListener, node: Observed) {
             oldest.abort();
             drop(oldest.await);
         }
+        let ByteStream { input, output } = stream.into();
+        let stream = tokio::io::join(input, output);
         let service = TowerToHyperService::new(routes.clone());
         let connection = http1::Builder::new().serve_connection(TokioIo::new(stream), service);
-        open.push_back(AbortOnDropHandle::new(tokio::spawn(connection)));
+        open.push_back(AbortOnDropHandle::new(ferry_env::spawn(connection)));
     }
 }
 
@@ -79,14 +82,14 @@ async fn ready(State(node): State<Observed>) -> Response {
     match node.get() {
         None if node.folders.iter().any(|it| !it.is_online()) => unavailable("waiting for a disk"),
         None => unavailable("starting"),
-        Some(node) if node.is_stopping() => unavailable("stopping"),
+        Some(node) if node.lifetime.is_stopping() => unavailable("stopping"),
         Some(_) => "ready\n".into_response(),
     }
 }
 
 async fn metrics(State(observed): State<Observed>) -> Response {
     let render = move || super::metrics::render(observed.get().as_deref(), &observed.folders);
-    match crate::node::blocking(render).await {
+    match ferry_env::blocking(render).await {
         Err(error) => unavailable(error),
         Ok(text) => ([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response(),
     }

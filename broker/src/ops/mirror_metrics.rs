@@ -1,6 +1,6 @@
 //! The metrics of the mirrored partitions that this broker leads.
 
-use ferry_wire::Now;
+use ferry_env::clock;
 use ferry_wire::mirror::{MirrorDescription, MirrorState, MirroredPartition};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
@@ -73,7 +73,7 @@ impl Collector for MirrorMetrics {
         let help = "Time since topics, configs and groups were last synced";
         let mut family = out.encode_descriptor("mirror_sync_age_seconds", help, None, Gauge)?;
         for mirror in self.0.iter().filter(|mirror| mirror.last_refresh.0 >= 0) {
-            let age = Now::read().wall.since(mirror.last_refresh).as_secs_f64();
+            let age = clock::wall().since(mirror.last_refresh).as_secs_f64();
             ConstGauge::new(age)
                 .encode(family.encode_family(&[("mirror", mirror.name.as_str())])?)?;
         }

@@ -6,4 +6,4 @@ mod mirror_metrics;
 mod network_metrics;
 
 pub(crate) use http::{Observed, serve};
-pub(crate) use metrics::Metrics;
+pub(crate) use metrics::Monitored;

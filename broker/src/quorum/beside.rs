@@ -10,7 +10,7 @@ use ferry_raft::{ElectionState, snapshot};
 use ferry_wire::Offset;
 use ferry_wire::batch::batches;
 
-use super::disk::QUORUM_STATE;
+use super::log::QUORUM_STATE;
 use super::replay::replay;
 
 /// A running node may replace a snapshot and its segments while they are read.

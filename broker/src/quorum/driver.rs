@@ -1,47 +1,29 @@
 //! The one owner of the quorum's state and disk. It takes turns on a blocking thread.
 
+use ferry_cluster::{LoadedMetadata, QuorumLeader, not_controller};
+use ferry_env::clock;
 use std::collections::BTreeMap;
-use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
 use ferry_metadata::ClusterImage;
-use ferry_raft::{
-    Description, Input, LogView, Message, Position, Quorum, ReplyTo, Request, Response,
-};
-use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, Offset};
+use ferry_raft::{Input, LogView, Message, Quorum, ReplyTo, Response};
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::disk::{Disk, DiskError, io_error_in};
-use super::peers::Peers;
+use super::event::{AppendOutcome, QuorumEvent, Subscription};
+use super::images::Images;
+use super::links::VoterLinks;
+use super::log::{DiskError, MetadataLog, io_error_in};
 use super::replay::{Replayer, SnapshotJob};
-use super::{Images, Loaded, QuorumLeader, not_controller};
 use crate::config::{Address, QuorumSettings};
-use crate::node::{Lifetime, blocking};
-use crate::storage::{Folder, Occupancy};
+use ferry_env::{Lifetime, blocking};
+use ferry_storage::{Folder, Occupancy};
 
 const MAX_EVENTS_PER_TURN: usize = 256;
-
-pub(super) type Subscription = (Loaded, Arc<Images>);
-type Outcome = oneshot::Sender<Result<(), ApiError>>;
-
-pub(super) enum Event {
-    Input(Input),
-    Request(Request, oneshot::Sender<Response>),
-    Describe(oneshot::Sender<Option<Description>>),
-    /// Records that were decided in `epoch`, on the image that ends at `base`.
-    Append {
-        epoch: LeaderEpoch,
-        base: Offset,
-        values: Vec<Bytes>,
-        outcome: Outcome,
-    },
-    Subscribe(oneshot::Sender<Subscription>),
-    SnapshotWritten(io::Result<(Position, u64)>),
-}
 
 /// Absent → Waiting → Following.
 #[derive(Default)]
@@ -53,13 +35,13 @@ pub(super) enum Subscriber {
     Following(Arc<Images>),
 }
 
-pub(super) struct Driver {
+pub(super) struct QuorumDriver {
     pub id: NodeId,
     pub settings: QuorumSettings,
     pub quorum: Quorum,
-    pub disk: Disk,
+    pub disk: MetadataLog,
     pub replayer: Replayer,
-    pub peers: Peers,
+    pub links: VoterLinks,
     pub leader: watch::Sender<QuorumLeader>,
     pub committed: watch::Sender<Arc<ClusterImage>>,
     pub waiters: Waiters,
@@ -74,7 +56,7 @@ pub(super) struct Waiters {
     requests: BTreeMap<ReplyTo, oneshot::Sender<Response>>,
     requests_seen: u64,
     /// The epoch and the end of the one append that has yet to commit.
-    append: Option<(LeaderEpoch, Offset, Outcome)>,
+    append: Option<(LeaderEpoch, Offset, AppendOutcome)>,
     subscriber: Subscriber,
 }
 
@@ -86,8 +68,8 @@ struct Next {
 }
 
 pub(super) async fn run(
-    driver: Arc<Mutex<Option<Driver>>>,
-    (sender, mut inbox): (mpsc::Sender<Event>, mpsc::Receiver<Event>),
+    driver: Arc<Mutex<Option<QuorumDriver>>>,
+    (sender, mut inbox): (mpsc::Sender<QuorumEvent>, mpsc::Receiver<QuorumEvent>),
     lifetime: Arc<Lifetime>,
 ) {
     let mut events = Vec::new();
@@ -110,32 +92,37 @@ pub(super) async fn run(
         if let Some(job) = next.snapshot {
             let sender = sender.clone();
             lifetime.spawn(async move {
-                let _ = sender.send(Event::SnapshotWritten(blocking(|| job.run()).await)).await;
+                let _ =
+                    sender.send(QuorumEvent::SnapshotWritten(blocking(|| job.run()).await)).await;
             });
         }
 
         tokio::select! {
             biased;
             _ = inbox.recv_many(&mut events, MAX_EVENTS_PER_TURN) => {}
-            () = std::future::ready(()), if next.deadline <= Instant::now() => {}
+            () = std::future::ready(()), if next.deadline <= clock::instant() => {}
             () = tokio::time::sleep_until(next.deadline.into()) => {}
 
         }
     }
 }
 
-impl Driver {
-    fn turn(&mut self, events: Vec<Event>) -> anyhow::Result<Next> {
+impl QuorumDriver {
+    fn turn(&mut self, events: Vec<QuorumEvent>) -> anyhow::Result<Next> {
         for event in events {
             self.handle(event)?;
         }
         while self.step(Input::Tick)? {}
+        assert!(
+            self.quorum.high_watermark() <= self.disk.end().offset,
+            "the quorum's high watermark has passed its log"
+        );
         let mut next = Next { deadline: self.quorum.next_deadline(), snapshot: None };
         if self.has_more_to_replay() {
             self.replay()?;
         }
         if self.has_more_to_replay() {
-            next.deadline = Instant::now();
+            next.deadline = clock::instant();
         }
         self.publish_leader();
         self.answer_append();
@@ -146,26 +133,26 @@ impl Driver {
         Ok(next)
     }
 
-    fn handle(&mut self, event: Event) -> anyhow::Result<()> {
+    fn handle(&mut self, event: QuorumEvent) -> anyhow::Result<()> {
         match event {
-            Event::Input(input) => drop(self.step(input)?),
-            Event::Request(request, response) => {
+            QuorumEvent::Input(input) => drop(self.step(input)?),
+            QuorumEvent::Request(request, response) => {
                 self.waiters.requests_seen += 1;
                 let reply_to = ReplyTo(self.waiters.requests_seen);
                 self.waiters.requests.insert(reply_to, response);
                 self.step(Input::Request(reply_to, request))?;
             }
-            Event::Describe(reply) => {
-                drop(reply.send(self.quorum.describe(&self.disk, Now::read())))
+            QuorumEvent::Describe(reply) => {
+                drop(reply.send(self.quorum.describe(&self.disk, clock::now())))
             }
-            Event::Append { epoch, base, values, outcome } => {
+            QuorumEvent::Append { epoch, base, values, outcome } => {
                 match self.append(epoch, base, &values)? {
                     Ok(()) => self.waiters.append = Some((epoch, self.disk.end().offset, outcome)),
                     refusal => drop(outcome.send(refusal)),
                 }
             }
-            Event::Subscribe(reply) => self.waiters.subscriber = Subscriber::Waiting(reply),
-            Event::SnapshotWritten(written) => {
+            QuorumEvent::Subscribe(reply) => self.waiters.subscriber = Subscriber::Waiting(reply),
+            QuorumEvent::SnapshotWritten(written) => {
                 self.replayer.snapshot_ended(written.is_ok());
                 match written {
                     Ok((id, size)) => self.disk.adopt_snapshot(id, size)?,
@@ -179,11 +166,11 @@ impl Driver {
     /// Returns whether the step did anything.
     fn step(&mut self, input: Input) -> anyhow::Result<bool> {
         let was_catching_up = self.quorum.is_catching_up();
-        let ready = self.quorum.step(input, &self.disk, Now::read())?;
+        let ready = self.quorum.step(input, &self.disk, clock::now())?;
         let busy = !ready.is_empty();
         for message in ready.persist(&mut self.disk)? {
             match message {
-                Message::Request { to, id, request } => self.peers.send(to, id, request),
+                Message::Request { to, id, request } => self.links.send(to, id, request),
                 Message::Response(reply_to, response) => {
                     if let Some(asker) = self.waiters.requests.remove(&reply_to) {
                         let _ = asker.send(response);
@@ -203,7 +190,7 @@ impl Driver {
         base: Offset,
         values: &[Bytes],
     ) -> anyhow::Result<Result<(), ApiError>> {
-        let ready = self.quorum.append((epoch, base), values, &self.disk, Now::read());
+        let ready = self.quorum.append((epoch, base), values, &self.disk, clock::now());
         match ready.map(|ready| ready.persist(&mut self.disk)) {
             None => Ok(Err(not_controller())),
             // With other voters the node stops instead, so that one with room on its disk takes over.
@@ -229,14 +216,20 @@ impl Driver {
 
     fn publish_leader(&self) {
         let (id, epoch) = (self.quorum.leader(), self.quorum.epoch());
+        assert!(self.leader.borrow().epoch <= epoch, "the quorum's epoch has fallen");
         let voter = self.settings.voters.iter().find(|voter| Some(voter.id) == id);
         self.leader.send_if_modified(|known| {
             let has_whole_log = (known.active && known.epoch == epoch)
                 || (self.is_caught_up() && self.replayed() == self.disk.end().offset);
             let active = self.leads_in(epoch) && has_whole_log;
             let caught_up = known.caught_up || self.is_caught_up();
-            let new =
-                QuorumLeader { id, address: voter.map(Address::from), epoch, active, caught_up };
+            let new = QuorumLeader {
+                id,
+                address: voter.map(|it| Address::from(it).to_string()),
+                epoch,
+                active,
+                caught_up,
+            };
             match id {
                 _ if (id, epoch) == (known.id, known.epoch) => {}
                 Some(id) => tracing::info!(epoch = epoch.0, "node {id} leads the quorum"),
@@ -265,7 +258,7 @@ impl Driver {
             Subscriber::Waiting(reply) if self.is_caught_up() => {
                 let images = Arc::new(Images::default());
                 let deleted_topics = std::mem::take(&mut self.replayer.deleted_topics);
-                let loaded = Loaded { image: self.replayer.image.clone(), deleted_topics };
+                let loaded = LoadedMetadata { image: self.replayer.image.clone(), deleted_topics };
                 let _ = reply.send((loaded, images.clone()));
                 Subscriber::Following(images)
             }

@@ -1,73 +1,48 @@
 //! The quorum's driver. Every node runs it, as a voter or as an observer.
 
 mod beside;
-mod disk;
 mod driver;
+mod event;
 mod images;
-mod peers;
+mod links;
+mod log;
 mod replay;
 
-use std::collections::HashMap;
+use ferry_cluster::{LoadedMetadata, QuorumLeader, not_controller};
+use ferry_env::clock;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use disk::{Disk, io_error_in};
-use driver::{Driver, Event};
+use driver::QuorumDriver;
+use event::QuorumEvent;
 use ferry_metadata::{ClusterImage, Record};
 use ferry_raft::wire::Identity;
 use ferry_raft::{Description, Input, LogView, Quorum, QuorumConfig, Request, Response};
-use ferry_wire::{ApiError, LeaderEpoch, NodeId, Now, Offset, TopicId};
-use kafka_protocol::ResponseError;
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
+use links::VoterLinks;
+use log::{MetadataLog, io_error_in};
 use parking_lot::Mutex;
-use peers::Peers;
 use replay::Replayer;
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub(crate) use self::beside::read_beside;
 pub(crate) use self::images::Images;
-use crate::BrokerConfig;
-use crate::config::Address;
-use crate::node::Lifetime;
-use crate::storage::{Storage, move_aside};
+use crate::config::BrokerConfig;
+use ferry_env::Lifetime;
+use ferry_storage::{Storage, move_aside};
 
 /// Past this, whoever has another event for the driver waits.
 const MAX_EVENTS: usize = 1024;
 
-/// The quorum's leader, as far as this node knows.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct QuorumLeader {
-    pub id: Option<NodeId>,
-    /// Its controller listener. A node that is alone may have none.
-    pub address: Option<Address>,
-    pub epoch: LeaderEpoch,
-    /// This node leads and has replayed its whole log, so it is the active controller.
-    pub active: bool,
-    /// This node has at some time replayed all that a leader had committed.
-    pub caught_up: bool,
-}
-
-/// The metadata as it was when the node had caught up with the quorum.
-#[derive(Default)]
-pub(crate) struct Loaded {
-    pub image: ClusterImage,
-    /// A folder of one of these is a deletion that the node missed, or that a crash interrupted.
-    /// Each has the offset of its last removal.
-    pub deleted_topics: HashMap<TopicId, Offset>,
-}
-
 #[derive(Clone)]
 pub(crate) struct QuorumHandle {
     pub identity: Arc<Identity>,
-    events: mpsc::Sender<Event>,
+    events: mpsc::Sender<QuorumEvent>,
     leader: watch::Receiver<QuorumLeader>,
     committed: watch::Receiver<Arc<ClusterImage>>,
     /// `None` once closed.
-    driver: Arc<Mutex<Option<Driver>>>,
-}
-
-pub(crate) fn not_controller() -> ApiError {
-    ApiError::new(ResponseError::NotController, "This node is not the active controller.")
+    driver: Arc<Mutex<Option<QuorumDriver>>>,
 }
 
 impl QuorumHandle {
@@ -77,7 +52,7 @@ impl QuorumHandle {
         storage: &Storage,
         lifetime: &Arc<Lifetime>,
     ) -> anyhow::Result<Self> {
-        let dir = config.metadata_log_dir();
+        let dir = config.storage.metadata_log_dir();
         let (disk, quorum, replayer) = open_or_replace(&dir, config)
             .with_context(|| format!("cannot open {}", dir.display()))?;
         let settings = config.quorum.clone();
@@ -88,9 +63,15 @@ impl QuorumHandle {
             voters: settings.voters.clone(),
         });
         let (events, inbox) = mpsc::channel(MAX_EVENTS);
-        let driver = Driver {
+        let driver = QuorumDriver {
             id: config.node_id,
-            peers: Peers::start(&identity, settings.timeouts, &config.security, &events, lifetime)?,
+            links: VoterLinks::start(
+                &identity,
+                settings.timeouts,
+                &config.security,
+                &events,
+                lifetime,
+            )?,
             leader: watch::Sender::default(),
             committed: watch::Sender::new(Arc::new(replayer.image.clone())),
             waiters: Default::default(),
@@ -117,6 +98,10 @@ impl QuorumHandle {
         self.committed.borrow().clone()
     }
 
+    pub fn subscribe(&self) -> watch::Receiver<Arc<ClusterImage>> {
+        self.committed.clone()
+    }
+
     /// Waits until this node has replayed everything before `end`.
     pub async fn replayed(&self, end: Offset) {
         let mut images = self.committed.clone();
@@ -125,18 +110,18 @@ impl QuorumHandle {
 
     /// Waits until this node has replayed what the leader has committed. Returns that, and the
     /// later images. To be called once.
-    pub async fn follow(&self) -> Option<(Loaded, Arc<Images>)> {
-        self.ask(Event::Subscribe).await
+    pub async fn follow(&self) -> Option<(LoadedMetadata, Arc<Images>)> {
+        self.ask(QuorumEvent::Subscribe).await
     }
 
     /// Answers another node. `None`, here and elsewhere, means that this one is stopping.
     pub async fn answer(&self, request: Request) -> Option<Response> {
-        self.ask(|response| Event::Request(request, response)).await
+        self.ask(|response| QuorumEvent::Request(request, response)).await
     }
 
     /// `None` unless this node leads.
     pub async fn describe(&self) -> Option<Description> {
-        self.ask(Event::Describe).await.flatten()
+        self.ask(QuorumEvent::Describe).await.flatten()
     }
 
     /// Commits, as one batch, records that were decided in `epoch` on the image that ends at `base`.
@@ -147,7 +132,7 @@ impl QuorumHandle {
         records: &[Record],
     ) -> Result<(), ApiError> {
         let values = records.iter().map(Record::encode).collect();
-        let outcome = self.ask(|outcome| Event::Append { epoch, base, values, outcome });
+        let outcome = self.ask(|outcome| QuorumEvent::Append { epoch, base, values, outcome });
         outcome.await.unwrap_or_else(|| Err(not_controller()))
     }
 
@@ -155,7 +140,7 @@ impl QuorumHandle {
     pub async fn retire(&self, config: &BrokerConfig) {
         let (me, mut leader) = (Some(self.identity.id), self.leader());
         let hands_over = leader.borrow().id == me && !config.quorum.is_sole_voter(config.node_id);
-        if self.events.send(Event::Input(Input::Retire)).await.is_ok() && hands_over {
+        if self.events.send(QuorumEvent::Input(Input::Retire)).await.is_ok() && hands_over {
             let succeeded = leader.wait_for(|leader| leader.id.is_some() && leader.id != me);
             let _ = tokio::time::timeout(config.quorum.timeouts.fetch, succeeded).await;
         }
@@ -167,7 +152,7 @@ impl QuorumHandle {
         closed.context("cannot close the metadata log")
     }
 
-    async fn ask<T>(&self, event: impl FnOnce(oneshot::Sender<T>) -> Event) -> Option<T> {
+    async fn ask<T>(&self, event: impl FnOnce(oneshot::Sender<T>) -> QuorumEvent) -> Option<T> {
         let (sender, answer) = oneshot::channel();
         self.events.send(event(sender)).await.ok()?;
         tokio::select! {
@@ -180,9 +165,9 @@ impl QuorumHandle {
 
 /// Fails unless a stopped node's metadata log is sound from its start to its end. Blocks.
 pub(crate) fn check_stored(config: &BrokerConfig) -> anyhow::Result<()> {
-    let dir = config.metadata_log_dir();
+    let dir = config.storage.metadata_log_dir();
     let remedy = "start Ferry on it to see what to do";
-    let mut disk = Disk::open(&dir, config.quorum.segment_bytes, remedy)?;
+    let mut disk = MetadataLog::open(&dir, config.quorum.segment_bytes, remedy)?;
     let (mut replayer, end) = (Replayer::new(), disk.end().offset);
     while replayer.image.end_offset() < end {
         replayer.advance(&disk, end)?;
@@ -191,11 +176,14 @@ pub(crate) fn check_stored(config: &BrokerConfig) -> anyhow::Result<()> {
 }
 
 /// Only a sole voter has no other copy of the log to turn to.
-fn open_or_replace(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(Disk, Quorum, Replayer)> {
+fn open_or_replace(
+    dir: &Path,
+    config: &BrokerConfig,
+) -> anyhow::Result<(MetadataLog, Quorum, Replayer)> {
     let (disk, mut quorum, replayer) = match open(dir, config) {
         Err(error) if error.is::<Damage>() && !config.quorum.is_sole_voter(config.node_id) => {
             let aside = move_aside(dir)?;
-            ferry_log::sync_dir(&config.metadata_dir)?;
+            ferry_log::sync_dir(&config.storage.metadata_dir)?;
             tracing::error!(
                 "{}; it is kept in {}, and the node copies the log from the quorum's leader. If most \
                  controllers are in this state, none is elected: stop all, and copy a sound one's folder here",
@@ -210,7 +198,7 @@ fn open_or_replace(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(Disk, Q
         let name = entry.file_name().to_string_lossy().into_owned();
         name.starts_with(ferry_metadata::names::METADATA_TOPIC) && name.ends_with("-stray")
     };
-    if std::fs::read_dir(&config.metadata_dir)?.flatten().any(is_set_aside) {
+    if std::fs::read_dir(&config.storage.metadata_dir)?.flatten().any(is_set_aside) {
         quorum.remember_history();
     }
     Ok((disk, quorum, replayer))
@@ -225,11 +213,11 @@ fn as_damage(error: anyhow::Error) -> anyhow::Error {
     if io_error_in(&error).is_some() { error } else { error.context(Damage) }
 }
 
-fn open(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(Disk, Quorum, Replayer)> {
+fn open(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(MetadataLog, Quorum, Replayer)> {
     let (id, settings) = (config.node_id, &config.quorum);
     let (voters, alone) = (settings.voter_ids(id), settings.is_sole_voter(id));
     let remedy = if alone { "restore it from a backup" } else { "it cannot be used" };
-    let disk = Disk::open(dir, settings.segment_bytes, remedy).map_err(as_damage)?;
+    let disk = MetadataLog::open(dir, settings.segment_bytes, remedy).map_err(as_damage)?;
     let stored = disk.read_election().context("move quorum-state away; the log has what it needs");
     let stored = stored.map_err(as_damage)?;
     if let Some(stored) = stored.as_ref().filter(|_| config.roles.controller) {
@@ -250,7 +238,7 @@ fn open(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(Disk, Quorum, Repl
         replayer.advance(&disk, known.offset)?;
     }
     let config = QuorumConfig { id, voters, timeouts: settings.timeouts };
-    let quorum = Quorum::new(config, stored, &disk, rand::random(), Now::read());
+    let quorum = Quorum::new(config, stored, &disk, rand::random(), clock::now());
     if quorum.is_catching_up() {
         tracing::info!(
             "this controller started empty; it votes once the quorum proves to be new, or once it \

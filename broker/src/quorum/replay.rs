@@ -1,5 +1,6 @@
 //! Turning the committed log into an image, and the image into snapshots.
 
+use ferry_env::clock;
 use std::collections::HashMap;
 use std::fs;
 use std::io;
@@ -12,7 +13,7 @@ use ferry_raft::{LogView, Position, Storage, snapshot};
 use ferry_wire::batch::{Batch, DECOMPRESSION_CEILING, batches};
 use ferry_wire::{Offset, Timestamp, TopicId};
 
-use super::disk::Disk;
+use super::log::MetadataLog;
 use crate::config::QuorumSettings;
 
 /// How much to replay before the quorum's messages get their turn again.
@@ -63,14 +64,14 @@ impl Replayer {
             end: Position::default(),
             last_append: Timestamp::NONE,
             bytes_since_snapshot: 0,
-            last_snapshot: Instant::now(),
+            last_snapshot: clock::instant(),
             snapshotting: Snapshotting::Idle,
         }
     }
 
     /// Replays a snapshot or some batches, on the way to `limit`. Stops after a topic's removal,
     /// since the next batch may bring it back under the same id.
-    pub fn advance(&mut self, disk: &Disk, limit: Offset) -> anyhow::Result<()> {
+    pub fn advance(&mut self, disk: &MetadataLog, limit: Offset) -> anyhow::Result<()> {
         if let Some(id) = disk.latest_snapshot().filter(|id| id.offset > self.end.offset) {
             let path = disk.snapshot_path(id);
             let loaded = fs::read(&path).map_err(Into::into).and_then(|file| self.load(id, &file));
@@ -108,12 +109,16 @@ impl Replayer {
         }
         image.skip_to(id.offset);
         (self.image, self.end) = (image, id);
-        (self.bytes_since_snapshot, self.last_snapshot) = (0, Instant::now());
+        (self.bytes_since_snapshot, self.last_snapshot) = (0, clock::instant());
         Ok(())
     }
 
-    pub fn due_snapshot(&mut self, disk: &Disk, settings: &QuorumSettings) -> Option<SnapshotJob> {
-        let (bytes, age) = (self.bytes_since_snapshot, self.last_snapshot.elapsed());
+    pub fn due_snapshot(
+        &mut self,
+        disk: &MetadataLog,
+        settings: &QuorumSettings,
+    ) -> Option<SnapshotJob> {
+        let (bytes, age) = (self.bytes_since_snapshot, clock::since(self.last_snapshot));
         let is_old = settings.snapshot_interval.is_some_and(|interval| age >= interval);
         let due = match self.snapshotting {
             Snapshotting::Idle => bytes >= settings.snapshot_bytes || (bytes > 0 && is_old),
@@ -122,7 +127,7 @@ impl Replayer {
         };
         due.then(|| {
             self.snapshotting = Snapshotting::Writing;
-            (self.bytes_since_snapshot, self.last_snapshot) = (0, Instant::now());
+            (self.bytes_since_snapshot, self.last_snapshot) = (0, clock::instant());
             let (id, image, last_append) = (self.end, self.image.clone(), self.last_append);
             SnapshotJob { id, image, last_append, path: disk.snapshot_path(id) }
         })

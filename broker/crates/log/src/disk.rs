@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
+use crate::device::{self, FileChange};
 #[cfg(test)]
 use crate::tests::faults;
 
@@ -47,10 +48,17 @@ pub fn evict(file: &File, bytes: Range<u64>) {
     let _unused = (file, bytes);
 }
 
-fn change<T>(action: &str, path: &Path, run: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+fn change<T>(
+    change: FileChange<'_>,
+    path: &Path,
+    run: impl FnOnce() -> io::Result<T>,
+) -> io::Result<T> {
     #[cfg(test)]
-    faults::before(action)?;
-    run().map_err(|error| explain(action, path, error))
+    if !matches!(change, FileChange::Write { .. }) {
+        faults::before(change.verb())?;
+    }
+    let outcome = device::before(path, change).and_then(|()| run());
+    outcome.map_err(|error| explain(change.verb(), path, error))
 }
 
 /// Turns "no such file" into `None`.
@@ -76,7 +84,7 @@ pub(crate) fn metadata(path: &Path) -> io::Result<fs::Metadata> {
 }
 
 pub(crate) fn create_dir(path: &Path) -> io::Result<()> {
-    change("create", path, || fs::create_dir_all(path))
+    change(FileChange::CreateFolder, path, || fs::create_dir_all(path))
 }
 
 /// Empties the file if it exists. A new file in a folder that is its owner's alone is so too.
@@ -84,7 +92,7 @@ pub(crate) fn create(path: &Path) -> io::Result<File> {
     let folder = path.parent().and_then(|folder| fs::metadata(folder).ok());
     let is_private = folder.is_some_and(|folder| folder.mode() & 0o077 == 0);
     let mode = if is_private { 0o600 } else { 0o666 };
-    change("create", path, || {
+    change(FileChange::Create, path, || {
         File::options().write(true).create(true).truncate(true).mode(mode).open(path)
     })
 }
@@ -92,7 +100,7 @@ pub(crate) fn create(path: &Path) -> io::Result<File> {
 pub(crate) fn write_at(file: &File, path: &Path, position: u64, bytes: &[u8]) -> io::Result<()> {
     #[cfg(test)]
     faults::tear(file, position, bytes)?;
-    file.write_all_at(bytes, position).map_err(|error| explain("write", path, error))
+    change(FileChange::Write { position, bytes }, path, || file.write_all_at(bytes, position))
 }
 
 pub(crate) fn write(path: &Path, bytes: &[u8]) -> io::Result<File> {
@@ -102,24 +110,24 @@ pub(crate) fn write(path: &Path, bytes: &[u8]) -> io::Result<File> {
 }
 
 pub(crate) fn truncate(file: &File, path: &Path, size: u64) -> io::Result<()> {
-    change("truncate", path, || file.set_len(size))
+    change(FileChange::Truncate { size }, path, || file.set_len(size))
 }
 
 pub(crate) fn sync_data(file: &File, path: &Path) -> io::Result<()> {
-    change("sync", path, || file.sync_data())
+    change(FileChange::Sync, path, || file.sync_data())
 }
 
 pub(crate) fn sync_path(path: &Path) -> io::Result<()> {
-    change("sync", path, || File::open(path)?.sync_all())
+    change(FileChange::Sync, path, || File::open(path)?.sync_all())
 }
 
 pub(crate) fn rename(from: &Path, to: &Path) -> io::Result<()> {
-    change("rename", from, || fs::rename(from, to))
+    change(FileChange::Rename { to }, from, || fs::rename(from, to))
 }
 
 /// A file that is already gone is no error.
 pub(crate) fn remove(path: &Path) -> io::Result<()> {
-    if_present(change("remove", path, || fs::remove_file(path))).map(drop)
+    if_present(change(FileChange::Remove, path, || fs::remove_file(path))).map(drop)
 }
 
 /// Makes the creations, renames and removals in a folder durable.

@@ -1,41 +1,103 @@
-//! Cluster mirroring's decisions. No I/O happens here: the broker's drivers act on the results.
+//! Cluster mirroring (KIP-1279). Each part uses only those below it in this table.
 //!
-//! A partition's [`Lifecycle`] says when it is fetched and how it stops, and keeps its state in a
-//! [`StateShard`]. While it is fetched, its [`Cursor`] turns the source's replies into writes.
+//! | Part | Job |
+//! |---|---|
+//! | `admin` | Takes the operator's calls, on any broker |
+//! | `coordinator` | Keeps a mirror's states, and syncs its topics, groups and ACLs |
+//! | `leader` | Takes each partition through its states, from alignment to promotion |
+//! | `fetcher` | Fetches batches, checks them and appends them |
+//! | `copy` | Guards the local log against a leader that has been replaced |
+//! | `source` | Reaches the source cluster |
+//! | `channel` | Reaches this cluster's own nodes |
+//! | `controller` | Decides, on the active controller, what the metadata says of mirrors |
+//! | `protocol` | Has the messages, configs and filters, which are all that `migrate` needs |
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
-mod acl_rules;
-mod acls;
-mod audit;
-mod behaviour;
-pub mod calls;
-mod changes;
-mod config;
-mod cursor;
-mod failure;
-mod filter;
-mod group_offsets;
-mod lag;
-mod lifecycle;
-mod old_format;
-mod pace;
-mod rewind;
-mod state;
-mod topic_configs;
+mod admin;
+mod channel;
+mod controller;
+mod coordinator;
+mod copy;
+mod fetcher;
+mod leader;
+mod protocol;
+mod source;
 
-pub use acl_rules::AclRules;
-pub use acls::acl_changes;
-pub use audit::{Audit, Entry, GapWatch};
-pub use behaviour::behaviour;
-pub use changes::{Choice, refuse_all};
-pub use config::{FetchConfig, MirrorConfig, OnTrim};
-pub use cursor::{Advance, BatchMark, Cursor, Reply, Write, cannot_follow, corrupt, recreated};
-pub use failure::{Failure, Halt, RetryPolicy};
-pub use filter::{FilterError, MAX_PATTERNS, NameFilter, PatternLists, Patterns, Verdict};
-pub use group_offsets::Commit;
-pub use lag::LagClock;
-pub use lifecycle::{Event, Facts, Lifecycle, Step};
-pub use old_format::{convert_old_formats, has_old_format};
-pub use pace::{Allowance, Haul, Link, RequestSize};
-pub use rewind::{Basis, Comparison, LocalLog, Rewind, Search};
-pub use state::{StateKey, StateShard, StoredState};
-pub use topic_configs::{CopiedConfigs, SourceConfigs, carried_overrides, copy_configs};
+use std::sync::Arc;
+
+use ferry_cluster::AutoTopicCreator;
+use ferry_coordinator_runtime::GroupCoordinator;
+use ferry_env::Lifetime;
+use ferry_replica::ReplicaManager;
+
+pub use crate::admin::MirrorAdmin;
+pub use crate::channel::MirrorChannel;
+pub use crate::coordinator::ClusterMirrorCoordinator;
+pub use crate::leader::barrier::{ReadBarrier, Upstream};
+pub use crate::leader::manager::MirrorMetadataManager;
+pub use crate::protocol::acl_rules::AclRules;
+pub use crate::protocol::behaviour::behaviour;
+pub use crate::protocol::calls;
+pub use crate::protocol::choice::Choice;
+pub use crate::protocol::config::{FetchConfig, MirrorConfig, OnTrim};
+pub use crate::protocol::failure::{Failure, Halt};
+pub use crate::protocol::filter::{
+    FilterError, MAX_PATTERNS, NameFilter, PatternLists, Patterns, Verdict,
+};
+pub use crate::protocol::state::{StateKey, StoredState};
+pub use crate::protocol::topic_configs::carried_overrides;
+pub use crate::source::ResolveSettings;
+pub use crate::source::old_format::{convert_old_formats, has_old_format};
+use crate::source::registry::Sources;
+
+/// What mirroring uses of the rest of the broker.
+pub struct MirroringSetup {
+    pub channel: MirrorChannel,
+    pub replicas: Arc<ReplicaManager>,
+    pub groups: GroupCoordinator,
+    pub auto_topics: AutoTopicCreator,
+    pub lifetime: Arc<Lifetime>,
+    pub resolve_settings: Box<ResolveSettings>,
+    pub has_authorizer: bool,
+}
+
+/// The parts of mirroring that answer requests.
+pub struct Mirroring {
+    pub admin: MirrorAdmin,
+    pub coordinator: Arc<ClusterMirrorCoordinator>,
+    pub leader: Arc<MirrorMetadataManager>,
+    pub barrier: ReadBarrier,
+}
+
+impl Mirroring {
+    pub fn new(setup: MirroringSetup) -> Self {
+        let MirroringSetup { channel, replicas, groups, auto_topics, lifetime, .. } = setup;
+        let sources = Arc::new(Sources::new(channel.clone(), setup.resolve_settings));
+        let leader = Arc::new(MirrorMetadataManager::new(
+            replicas.clone(),
+            sources.clone(),
+            lifetime.clone(),
+        ));
+        let coordinator = Arc::new(ClusterMirrorCoordinator::new(
+            sources.clone(),
+            replicas.clone(),
+            groups,
+            auto_topics,
+            lifetime,
+            setup.has_authorizer,
+        ));
+        let admin = MirrorAdmin {
+            channel,
+            sources,
+            replicas,
+            leader: leader.clone(),
+            coordinator: coordinator.clone(),
+        };
+        Self { admin, coordinator, barrier: ReadBarrier::new(leader.clone()), leader }
+    }
+
+    pub fn start(&self, lifetime: &Arc<Lifetime>) {
+        lifetime.spawn_vital("coordinating mirrors", self.coordinator.clone().run());
+        lifetime.spawn_vital("leading mirrored partitions", self.leader.clone().run());
+    }
+}

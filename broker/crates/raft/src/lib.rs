@@ -14,7 +14,8 @@ pub mod wire;
 
 pub use election::{ElectionState, ElectionStateError};
 pub use message::{
-    Body, Fetch, FetchSnapshot, Input, Lane, Message, ReplyTo, Request, RequestId, Response, Vote,
+    Body, Fetch, FetchSnapshot, Input, Message, ReplyTo, Request, RequestClass, RequestId,
+    Response, Vote,
 };
 pub use quorum::{CommittedLogDiffers, Description, Quorum, QuorumConfig, ReplicaState, Timeouts};
 pub use ready::Ready;

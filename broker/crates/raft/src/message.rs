@@ -43,16 +43,18 @@ pub enum Request {
 
 /// A fetch may be held, so it needs a connection on which no election waits behind it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Lane {
+pub enum RequestClass {
     Election,
     Fetch,
 }
 
 impl Request {
-    pub fn lane(&self) -> Lane {
+    pub fn class(&self) -> RequestClass {
         match self {
-            Self::Fetch(_) | Self::FetchSnapshot(_) => Lane::Fetch,
-            Self::Vote(_) | Self::BeginEpoch { .. } | Self::EndEpoch { .. } => Lane::Election,
+            Self::Fetch(_) | Self::FetchSnapshot(_) => RequestClass::Fetch,
+            Self::Vote(_) | Self::BeginEpoch { .. } | Self::EndEpoch { .. } => {
+                RequestClass::Election
+            }
         }
     }
 }

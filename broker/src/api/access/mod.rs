@@ -3,6 +3,7 @@
 mod quotas;
 mod rules;
 
+use super::Services;
 use std::sync::Arc;
 
 use ferry_metadata::{ClusterImage, features};
@@ -11,13 +12,12 @@ use ferry_wire::ApiError;
 use ferry_wire::security::Operation::{self, *};
 use ferry_wire::security::{CLUSTER_NAME, ResourceType};
 use kafka_protocol::ResponseError;
+pub(crate) use quotas::Quotas;
 pub(super) use quotas::timed;
-pub(crate) use quotas::{Pause, Quotas};
 pub(super) use rules::Guarded;
 
 use super::{Context, Peer};
 use crate::config::ListenerKind;
-use crate::node::Node;
 
 /// The log's target for denials, so that they can be filtered like Kafka's.
 const DENIALS: &str = "ferry_broker::authorizer";
@@ -72,17 +72,17 @@ impl<'a> On<'a> {
 
 impl Peer {
     /// Whether it has the right that brokers and controllers need.
-    pub fn may_act_as_node(&self, node: &Arc<Node>) -> bool {
-        let (node, peer, client_id) = (node.clone(), self.clone(), String::new());
-        Context { node, peer, version: 0, client_id, correlation_id: 0 }
+    pub fn may_act_as_node(&self, services: &Arc<Services>) -> bool {
+        let (services, peer, client_id) = (services.clone(), self.clone(), String::new());
+        Context { services, peer, version: 0, client_id, correlation_id: 0 }
             .allows(ClusterAction, On::Cluster)
     }
 
     /// The metadata that its listener goes by. A controller serves before its broker has any.
-    pub fn image(&self, node: &Node) -> Arc<ClusterImage> {
+    pub fn image(&self, services: &Services) -> Arc<ClusterImage> {
         match self.kind {
-            ListenerKind::Broker => node.metadata.image(),
-            ListenerKind::Controller => node.quorum.committed(),
+            ListenerKind::Broker => services.metadata.image(),
+            ListenerKind::Controller => services.quorum.committed(),
         }
     }
 }
@@ -90,7 +90,7 @@ impl Peer {
 impl Context {
     /// `None` if everything is allowed.
     fn authorizer(&self) -> Option<&Authorizer> {
-        let authorizer = self.node.config.authorizer.as_ref();
+        let authorizer = self.services.config.authorizer.as_ref();
         authorizer.filter(|it| !self.peer.is_this_node && !it.is_super_user(&self.peer.principal))
     }
 
@@ -101,7 +101,7 @@ impl Context {
     /// Logs nothing: for leaving things out of a list, and for rights that others can replace.
     pub(super) fn allows(&self, operation: Operation, on: On<'_>) -> bool {
         let Some(authorizer) = self.authorizer() else { return true };
-        let (image, (kind, name)) = (self.peer.image(&self.node), on.resource());
+        let (image, (kind, name)) = (self.peer.image(&self.services), on.resource());
         // With no metadata yet, every resource would look as if it had no ACL.
         image.feature_level(features::METADATA_VERSION) > 0
             && authorizer.allows(self.requester(), operation, image.acls_on(kind, name))
@@ -142,7 +142,7 @@ impl Context {
 
     fn may_write_some_topic(&self) -> bool {
         self.authorizer().is_none_or(|authorizer| {
-            let image = self.peer.image(&self.node);
+            let image = self.peer.image(&self.services);
             authorizer.allows_on_any(
                 self.requester(),
                 Write,

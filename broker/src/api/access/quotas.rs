@@ -1,9 +1,10 @@
 //! Client quotas. One that is over its limit is told how long to pause, and is not read meanwhile.
 
+use ferry_env::clock;
 use std::pin::Pin;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use ferry_metadata::config::Layers;
+use ferry_metadata::config::{Layers, keys};
 use ferry_security::QuotaLedger;
 use ferry_wire::security::Operation::ClusterAction;
 use ferry_wire::security::QuotaKind;
@@ -21,21 +22,8 @@ pub(crate) struct Quotas(Mutex<QuotaLedger>);
 impl Quotas {
     pub fn new(settings: &Layers<'_>) -> Self {
         let (windows, seconds): (u64, u64) =
-            (settings.get("quota.window.num"), settings.get("quota.window.size.seconds"));
+            (settings.get(keys::QUOTA_WINDOW_NUM), settings.get(keys::QUOTA_WINDOW_SIZE_SECONDS));
         Self(Mutex::new(QuotaLedger::new(Duration::from_secs((windows - 1).max(1) * seconds))))
-    }
-}
-
-/// Until when a connection's next request must wait.
-#[derive(Debug, Default)]
-pub(crate) struct Pause(Mutex<Option<Instant>>);
-
-impl Pause {
-    pub async fn wait(&self) {
-        let until = self.0.lock().take();
-        if let Some(until) = until {
-            tokio::time::sleep_until(until.into()).await;
-        }
     }
 }
 
@@ -46,14 +34,18 @@ impl Context {
             return 0;
         }
         let user = self.peer.principal.split_once(':').map_or("", |(_, name)| name);
-        let quota = self.node.metadata.image().quota_of_client(kind, user, &self.client_id);
+        let quota = self.services.metadata.image().quota_of_client(kind, user, &self.client_id);
         let Some((sharers, limit)) = quota else { return 0 };
-        let now = Instant::now();
-        let pause =
-            self.node.quotas.0.lock().charge((kind, sharers), limit, amount, now).min(MAX_PAUSE);
+        let now = clock::instant();
+        let pause = self
+            .services
+            .quotas
+            .0
+            .lock()
+            .charge((kind, sharers), limit, amount, now)
+            .min(MAX_PAUSE);
         if !pause.is_zero() {
-            let mut until = self.peer.pause.0.lock();
-            *until = until.max(Some(now + pause));
+            self.peer.pause.extend_to(now + pause);
         }
         pause.as_millis() as i32
     }
@@ -62,7 +54,7 @@ impl Context {
     pub(in crate::api) fn charge_time(&self, busy: Duration) -> i32 {
         // A default quota must not slow what brokers ask of each other.
         if self.client_id.starts_with("broker-")
-            && *self.peer.listener == self.node.config.inter_broker_listener
+            && *self.peer.listener == self.services.config.inter_broker_listener
             && self.allows(ClusterAction, On::Cluster)
         {
             return 0;
@@ -75,9 +67,9 @@ impl Context {
 pub(in crate::api) async fn timed<F: Future>(mut future: Pin<&mut F>) -> (F::Output, Duration) {
     let mut busy = Duration::ZERO;
     let output = std::future::poll_fn(|task| {
-        let started = Instant::now();
+        let started = clock::instant();
         let polled = future.as_mut().poll(task);
-        busy += started.elapsed();
+        busy += clock::since(started);
         polled
     });
     (output.await, busy)

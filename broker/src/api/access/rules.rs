@@ -2,7 +2,7 @@
 //! here cannot be served.
 
 use ferry_mirror::calls::*;
-use ferry_replication::ReadReplicaRequest;
+use ferry_replica::replication::ReadReplicaRequest;
 use ferry_wire::clients::DescribeClientsRequest;
 use ferry_wire::handover::CheckHandoverRequest;
 use ferry_wire::mirror::*;

@@ -1,6 +1,7 @@
 //! What brokers ask of the controller for themselves, and the calls that change the set of them.
 
-use std::time::Instant;
+use crate::api::Services;
+use ferry_env::clock;
 
 use ferry_metadata::Heartbeat;
 use ferry_metadata::records::{Broker, BrokerFeature, Endpoint};
@@ -15,12 +16,11 @@ use kafka_protocol::messages::{
 };
 
 use crate::api::{Context, Handler, outcome};
-use crate::node::Node;
 
 impl Handler for BrokerRegistrationRequest {
     async fn handle(self, context: &Context) -> BrokerRegistrationResponse {
         let id = self.broker_id.0;
-        match register(&context.node, self).await {
+        match register(&context.services, self).await {
             Ok(epoch) => BrokerRegistrationResponse::default().with_broker_epoch(epoch),
             Err(error) => {
                 if error.kind != ResponseError::NotController {
@@ -32,11 +32,15 @@ impl Handler for BrokerRegistrationRequest {
     }
 }
 
-async fn register(node: &Node, request: BrokerRegistrationRequest) -> Result<i64, ApiError> {
-    if request.cluster_id.as_str() != node.cluster_id {
+async fn register(
+    services: &Services,
+    request: BrokerRegistrationRequest,
+) -> Result<i64, ApiError> {
+    if request.cluster_id.as_str() != services.cluster_id() {
         let message = format!(
             "It belongs to cluster {:?}, and this is {}.",
-            request.cluster_id, node.cluster_id
+            request.cluster_id,
+            services.cluster_id()
         );
         return Err(ApiError::new(ResponseError::InconsistentClusterId, message));
     }
@@ -68,9 +72,9 @@ async fn register(node: &Node, request: BrokerRegistrationRequest) -> Result<i64
         ..Broker::default()
     };
     let clean_epoch = Some(request.previous_broker_epoch).filter(|epoch| *epoch >= 0);
-    let sessions = node.sessions()?;
-    let registered = node.controller.commit(move |controller| {
-        let is_alive = sessions.lock().is_alive(id, Instant::now());
+    let sessions = services.controller.sessions()?;
+    let registered = services.controller.commit(move |controller| {
+        let is_alive = sessions.lock().is_alive(id, clock::instant());
         controller.register_broker(broker, clean_epoch, is_alive)
     });
     registered.await
@@ -85,21 +89,21 @@ impl Handler for BrokerHeartbeatRequest {
             want_fence: self.want_fence,
             want_shut_down: self.want_shut_down,
         };
-        let node = &context.node;
+        let services = &context.services;
         let answered = async {
-            let sessions = node.sessions()?;
+            let sessions = services.controller.sessions()?;
             // Noted on arrival too: a long queue of decisions is no fault of the broker's.
-            if node
+            if services
                 .quorum
                 .committed()
                 .broker(beat.broker)
                 .is_some_and(|broker| broker.epoch == beat.epoch)
             {
-                sessions.lock().heard_from(beat.broker, Instant::now());
+                sessions.lock().heard_from(beat.broker, clock::instant());
             }
-            let decided = node.controller.commit(move |controller| {
+            let decided = services.controller.commit(move |controller| {
                 let reply = controller.heartbeat(&beat)?;
-                sessions.lock().heard_from(beat.broker, Instant::now());
+                sessions.lock().heard_from(beat.broker, clock::instant());
                 controller.fail_directories(beat.broker, &self.offline_log_dirs);
                 Ok(reply)
             });
@@ -117,7 +121,7 @@ impl Handler for BrokerHeartbeatRequest {
 
 impl Handler for AllocateProducerIdsRequest {
     async fn handle(self, context: &Context) -> AllocateProducerIdsResponse {
-        let allocated = context.node.controller.commit(move |controller| {
+        let allocated = context.services.controller.commit(move |controller| {
             let broker = controller.broker_in_epoch(NodeId(self.broker_id.0), self.broker_epoch)?;
             controller.allocate_producer_ids(broker.id)
         });
@@ -133,7 +137,7 @@ impl Handler for AllocateProducerIdsRequest {
 impl Handler for UnregisterBrokerRequest {
     async fn handle(self, context: &Context) -> UnregisterBrokerResponse {
         let removed = context
-            .node
+            .services
             .controller
             .decide(move |controller| controller.unregister_broker(NodeId(self.broker_id.0)));
         let (code, message) = outcome(&removed.await);
@@ -148,7 +152,7 @@ impl Handler for UpdateFeaturesRequest {
             .iter()
             .map(|one| (one.feature.to_string(), one.max_version_level))
             .collect();
-        let updated = context.node.controller.decide(move |controller| {
+        let updated = context.services.controller.decide(move |controller| {
             updates.iter().try_for_each(|(name, level)| controller.raise_feature(name, *level))?;
             if self.validate_only {
                 controller.discard_records();

@@ -10,7 +10,7 @@ use crate::api::{Context, Handler, outcome};
 
 impl Handler for AssignReplicasToDirsRequest {
     async fn handle(self, context: &Context) -> AssignReplicasToDirsResponse {
-        let decided = context.node.controller.commit(move |controller| {
+        let decided = context.services.controller.commit(move |controller| {
             let broker =
                 controller.broker_in_epoch(NodeId(self.broker_id.0), self.broker_epoch)?.id;
             let mut directories = Vec::new();

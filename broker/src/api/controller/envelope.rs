@@ -1,18 +1,17 @@
 //! Brokers pass the requests that change metadata on to the active controller, in an Envelope.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::Bytes;
+use ferry_cluster::not_controller;
 use ferry_wire::fields::{Reader, Writer};
 use ferry_wire::frame::RequestPrefix;
 use ferry_wire::{ApiError, WireError};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{EnvelopeRequest, EnvelopeResponse};
 
-use crate::api::{Context, Handler, Peer, Reply, invalid, table};
-use crate::node::Node;
-use crate::quorum::not_controller;
+use crate::api::{Context, Handler, invalid, plain_answer, table};
+use crate::request::Peer;
 
 /// Kafka's `DefaultPrincipalData`.
 fn write_principal(principal: &str) -> Bytes {
@@ -27,29 +26,16 @@ fn read_principal(bytes: &[u8]) -> Result<String, WireError> {
     Ok(format!("{kind}:{name}"))
 }
 
-/// Returns the whole response frame, or `None` if this node has to answer by itself: because it is
-/// the active controller, or because none could be reached and the client must hear so.
-pub(in crate::api) async fn forward(node: &Arc<Node>, peer: &Peer, frame: &Bytes) -> Option<Bytes> {
-    if node.quorum.leader().borrow().active {
-        return None;
-    }
+/// Wraps a client's request, with who sent it.
+pub(crate) fn envelope(peer: &Peer, frame: Bytes) -> EnvelopeRequest {
     let host = match peer.address {
         IpAddr::V4(address) => address.octets().to_vec(),
         IpAddr::V6(address) => address.octets().to_vec(),
     };
-    let envelope = EnvelopeRequest::default()
-        .with_request_data(frame.clone())
+    EnvelopeRequest::default()
+        .with_request_data(frame)
         .with_request_principal(Some(write_principal(&peer.principal)))
-        .with_client_host_address(host.into());
-    let _turn = node.network.turn_to_call(None).await.ok()?;
-    let response =
-        node.ask_controller(envelope, |response| [response.error_code]).await.ok()?.response_data?;
-    // So that the client's next request to this broker finds the change.
-    node.catch_up_with_controller().await;
-    let mut frame = BytesMut::with_capacity(4 + response.len());
-    frame.put_u32(response.len() as u32);
-    frame.put(response);
-    Some(frame.freeze())
+        .with_client_host_address(host.into())
 }
 
 impl Handler for EnvelopeRequest {
@@ -62,7 +48,7 @@ impl Handler for EnvelopeRequest {
 }
 
 async fn open(context: &Context, envelope: EnvelopeRequest) -> Result<Bytes, ApiError> {
-    if !context.node.quorum.leader().borrow().active {
+    if !context.services.quorum.leader().borrow().active {
         return Err(not_controller());
     }
     let host = &envelope.client_host_address[..];
@@ -89,11 +75,7 @@ async fn open(context: &Context, envelope: EnvelopeRequest) -> Result<Bytes, Api
             "That version is not served.",
         ));
     }
-    let reply = (api.run)(context.node.clone(), peer, prefix.version, envelope.request_data).await;
-    let frame = match reply.map_err(|error| invalid(error.to_string()))? {
-        Reply::Now(frame) => frame.into_bytes(),
-        Reply::Later(_) | Reply::Silence => None,
-    };
-    let length_prefix = 4;
-    Ok(frame.ok_or_else(|| invalid("That API has no plain answer."))?.slice(length_prefix..))
+    let reply =
+        (api.run)(context.services.clone(), peer, prefix.version, envelope.request_data).await;
+    plain_answer(reply)
 }

@@ -15,7 +15,7 @@ use crate::api::{Context, Handler, invalid, outcome};
 
 impl Handler for AlterPartitionRequest {
     async fn handle(self, context: &Context) -> AlterPartitionResponse {
-        let decided = context.node.controller.commit(move |controller| {
+        let decided = context.services.controller.commit(move |controller| {
             let leader =
                 controller.broker_in_epoch(NodeId(self.broker_id.0), self.broker_epoch)?.id;
             let topics = self.topics.iter().map(|topic| {
@@ -72,7 +72,7 @@ fn answer(
 impl Handler for ElectLeadersRequest {
     async fn handle(self, context: &Context) -> ElectLeadersResponse {
         let decided =
-            context.node.controller.decide(move |controller| elect(controller, &self)).await;
+            context.services.controller.decide(move |controller| elect(controller, &self)).await;
         // Version 0 has nowhere to put an error of the whole request.
         let code = if context.version > 0 { outcome(&decided).0 } else { 0 };
         ElectLeadersResponse::default()

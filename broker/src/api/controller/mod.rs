@@ -6,4 +6,4 @@ mod envelope;
 mod leaders;
 mod reassignments;
 
-pub(super) use envelope::forward;
+pub(crate) use envelope::envelope;

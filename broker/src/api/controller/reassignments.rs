@@ -21,7 +21,7 @@ use crate::api::{Context, Handler, outcome};
 impl Handler for AlterPartitionReassignmentsRequest {
     async fn handle(self, context: &Context) -> AlterPartitionReassignmentsResponse {
         let may_resize = self.allow_replication_factor_change;
-        let decided = context.node.controller.decide(move |controller| {
+        let decided = context.services.controller.decide(move |controller| {
             let topics = self.topics.into_iter().map(|topic| {
                 let partitions = topic.partitions.iter().map(|asked| {
                     let (code, message) =
@@ -64,7 +64,7 @@ fn reassign(
 
 impl Handler for ListPartitionReassignmentsRequest {
     async fn handle(self, context: &Context) -> ListPartitionReassignmentsResponse {
-        let listed = context.node.controller.decide(move |controller| {
+        let listed = context.services.controller.decide(move |controller| {
             let image = controller.image();
             Ok(match &self.topics {
                 None => image.topics().filter_map(|topic| ongoing(topic, None)).collect(),

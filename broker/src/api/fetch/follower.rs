@@ -1,15 +1,16 @@
 //! What a follower's fetch tells its leader.
 
+use ferry_env::clock;
+use ferry_replica::ReplicaManager;
 use std::sync::Arc;
-use std::time::Instant;
 
 use ferry_log::LogReader;
-use ferry_replication::FollowerFetch;
+use ferry_replica::replication::FollowerFetch;
 use ferry_wire::{ApiError, NodeId, Offset};
 use kafka_protocol::messages::FetchRequest;
 
 use super::read::{Query, Target};
-use crate::node::{Node, blocking};
+use ferry_env::blocking;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Follower {
@@ -51,10 +52,10 @@ impl Follower {
     }
 
     /// Notes how far the follower has come, and commits what that allows.
-    pub async fn report(self, node: &Node, query: &mut Query) {
+    pub async fn report(self, replicas: &ReplicaManager, query: &mut Query) {
         self.find_held_ends(query).await;
         let (is_active, now) =
-            (node.metadata.image().is_active(self.id, self.epoch), Instant::now());
+            (replicas.metadata.image().is_active(self.id, self.epoch), clock::instant());
         let (mut advancing, mut any_joiner) = (Vec::new(), false);
         for place in 0..query.targets.len() {
             let Target { partition: Ok(partition), wanted, .. } = &query.targets[place] else {
@@ -101,7 +102,7 @@ impl Follower {
             }
         }
         if any_joiner {
-            node.replication.joiner_waits.notify_one();
+            replicas.joiner_waits.notify_one();
         }
         if !advancing.is_empty() {
             blocking(move || advancing.iter().for_each(|partition| partition.with_log(|_| ())))

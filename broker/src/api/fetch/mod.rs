@@ -6,11 +6,14 @@ mod read;
 mod response;
 mod session;
 
+use super::Services;
+use ferry_replica::ReplicaManager;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_log::Isolation;
+use ferry_metadata::config::keys;
 use ferry_wire::TopicPartition;
 use ferry_wire::clients::UseKind;
 use ferry_wire::security::{Operation, QuotaKind};
@@ -26,9 +29,9 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Context, RawHandler, Reply, RequestError, millis, timed};
 use crate::api::access::On;
-use crate::mirror::barrier;
-use crate::node::{Node, blocking};
-use crate::replication::Side;
+
+use ferry_env::blocking;
+use ferry_replica::ThrottleSide;
 
 const FIRST_WITH_TOPIC_IDS: i16 = 13;
 const FIRST_WITH_ZSTD: i16 = 10;
@@ -57,16 +60,19 @@ impl RawHandler for FetchRequest {
 }
 
 async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, ResponseError> {
-    let (node, settings) = (&context.node, context.node.config.settings());
-    let slots = settings.get("max.incremental.fetch.session.cache.slots");
-    let mut plan =
-        node.fetch_sessions.plan(&request, context.version >= FIRST_WITH_TOPIC_IDS, slots)?;
+    let (services, settings) = (&context.services, &context.services.settings);
+    let slots = settings.get(keys::MAX_INCREMENTAL_FETCH_SESSION_CACHE_SLOTS);
+    let mut plan = services.broker.fetch_sessions.plan(
+        &request,
+        context.version >= FIRST_WITH_TOPIC_IDS,
+        slots,
+    )?;
     let follower = Follower::of(&request);
     let may_follow = follower.map(|_| context.check(Operation::ClusterAction, On::Cluster).is_ok());
     // A client that is over its quota must gain nothing by connecting anew.
     let is_in_debt = follower.is_none() && context.charge(QuotaKind::Fetch, 0.0) > 0;
     let targets = plan.wanted.iter().map(|wanted| {
-        let mut target = target(node, wanted, follower);
+        let mut target = target(&services.broker.replicas, wanted, follower);
         target.held_back |= is_in_debt;
         let allowed = match may_follow {
             Some(true) => Ok(()),
@@ -79,15 +85,15 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
         targets: targets.collect(),
         follower: follower.map(|follower| follower.id),
         isolation: follower.map_or(isolation(request.isolation_level), |_| Isolation::LogEnd),
-        max_bytes: request.max_bytes.clamp(0, settings.get("fetch.max.bytes")) as usize,
+        max_bytes: request.max_bytes.clamp(0, settings.get(keys::FETCH_MAX_BYTES)) as usize,
         zstd_allowed: context.version >= FIRST_WITH_ZSTD,
         is_simple_client: follower.is_none() && may_be_simple_client(&request, context.version),
     };
     if let Some(follower) = follower {
-        follower.report(node, &mut query).await;
+        follower.report(&services.broker.replicas, &mut query).await;
     } else {
         note_uses(context, &query.targets);
-        await_copies(node, &mut query.targets).await;
+        await_copies(services, &mut query.targets).await;
     }
     let query = Arc::new(query);
     let min_bytes =
@@ -99,8 +105,8 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     )
     .await;
     for (target, found) in query.targets.iter().zip(&found) {
-        if let Some(rate) = target.throttled_rate {
-            node.replication.throttles.record(Side::Leader, found.size(), rate);
+        if target.is_throttled {
+            services.broker.replicas.throttles.record(ThrottleSide::Leader, found.size());
         }
     }
 
@@ -120,7 +126,7 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
         if has_records { &mut served } else { &mut plan.wanted }.push(wanted);
     }
     plan.wanted.append(&mut served);
-    node.fetch_sessions.keep(plan);
+    services.broker.fetch_sessions.keep(plan);
     Ok(response)
 }
 
@@ -129,7 +135,7 @@ fn note_uses(context: &Context, targets: &[Target]) {
     let mut previous = "";
     let topics = served.map(|partition| &*partition.name().topic);
     let topics = topics.filter(|topic| std::mem::replace(&mut previous, topic) != *topic);
-    context.node.network.clients.note_uses(&context.peer, UseKind::Fetch, topics);
+    context.services.clients.note_uses(&context.peer, UseKind::Fetch, topics);
 }
 
 /// kafka-python up to 2.0 and kafka-go's `Reader` are such. They stop at version 10 and use no session.
@@ -139,7 +145,7 @@ fn may_be_simple_client(request: &FetchRequest, version: i16) -> bool {
 }
 
 /// Makes an empty poll of each fetch that has come from a mirror's source ahead of the copy.
-async fn await_copies(node: &Arc<Node>, targets: &mut [Target]) {
+async fn await_copies(services: &Arc<Services>, targets: &mut [Target]) {
     let ahead = targets.iter_mut().filter_map(|target| {
         let fetch = (target.trailing_copy()?.name().clone(), target.wanted.offset);
         Some((target, fetch))
@@ -148,7 +154,9 @@ async fn await_copies(node: &Arc<Node>, targets: &mut [Target]) {
     if fetches.is_empty() {
         return;
     }
-    for (target, may_come) in targets.into_iter().zip(barrier::may_come(node, &fetches).await) {
+    for (target, may_come) in
+        targets.into_iter().zip(services.broker.mirroring.barrier.may_come(&fetches).await)
+    {
         target.awaits_copy = may_come;
     }
 }
@@ -156,7 +164,7 @@ async fn await_copies(node: &Arc<Node>, targets: &mut [Target]) {
 fn check_topic(context: &Context, topic: &TopicKey) -> Result<(), ResponseError> {
     let check =
         |name: &str| context.check(Operation::Read, On::Topic(name)).map_err(|error| error.kind);
-    let image = context.node.metadata.image();
+    let image = context.services.metadata.image();
     match topic {
         TopicKey::Name(name) => check(name),
         TopicKey::Id(id) => {
@@ -165,19 +173,21 @@ fn check_topic(context: &Context, topic: &TopicKey) -> Result<(), ResponseError>
     }
 }
 
-fn target(node: &Node, wanted: &Wanted, follower: Option<Follower>) -> Target {
+fn target(replicas: &ReplicaManager, wanted: &Wanted, follower: Option<Follower>) -> Target {
     let partition = match &wanted.topic {
-        TopicKey::Name(name) => node.leader(&TopicPartition::new(name.clone(), wanted.index)),
-        TopicKey::Id(id) => node.leader_by_id(*id, wanted.index),
+        TopicKey::Name(name) => replicas.leader(&TopicPartition::new(name.clone(), wanted.index)),
+        TopicKey::Id(id) => replicas.leader_by_id(*id, wanted.index),
     };
-    let throttled_rate = follower.zip(partition.as_ref().ok()).and_then(|(follower, partition)| {
-        node.throttled_rate(Side::Leader, partition.name(), follower.id)
-    });
+    let throttles = &replicas.throttles;
+    let is_throttled =
+        follower.zip(partition.as_ref().ok()).is_some_and(|(follower, partition)| {
+            throttles.applies(ThrottleSide::Leader, partition.name(), follower.id)
+        });
     Target {
         partition: partition.map_err(|error| error.kind),
         wanted: wanted.clone(),
-        throttled_rate,
-        held_back: throttled_rate.is_some() && !node.replication.throttles.allow(Side::Leader),
+        is_throttled,
+        held_back: is_throttled && throttles.is_exceeded(ThrottleSide::Leader),
         awaits_copy: false,
         held_end: None,
     }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use ferry_log::{AbortedTransaction, EpochEnd, FileSlice, Isolation, LogError, LogOffsets};
-use ferry_replication::FetchPosition;
+use ferry_replica::replication::FetchPosition;
 use ferry_wire::{ApiError, NodeId, Offset};
 use kafka_protocol::ResponseError;
 
 use super::old_clients::{Screened, screen};
 use super::session::Wanted;
-use crate::network::Part;
-use crate::replicas::Partition;
+use crate::request::Part;
+use ferry_replica::Partition;
 
 /// Small slices are read at once until a response has this much. The rest stays in its files.
 const MAX_COPIED_BYTES: usize = 32 * 1024;
@@ -28,7 +28,8 @@ pub(super) struct Query {
 pub(super) struct Target {
     pub partition: Result<Arc<Partition>, ResponseError>,
     pub wanted: Wanted,
-    pub throttled_rate: Option<u64>,
+    /// What is sent counts toward a reassignment's throttle.
+    pub is_throttled: bool,
     /// By that throttle or by the client's quota, for this request.
     pub held_back: bool,
     /// See [`FetchPosition::held_end`].

@@ -7,7 +7,7 @@ use ferry_wire::{NodeId, Offset, WireError};
 
 use super::read::Found;
 use super::session::TopicKey;
-use crate::network::{Outgoing, Part};
+use crate::request::{Outgoing, Part};
 
 const FIRST_FLEXIBLE: i16 = 12;
 

@@ -1,5 +1,6 @@
 //! Fetch sessions (KIP-227): a client names its partitions once, and hears only of those that changed.
 
+use ferry_env::clock;
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 use parking_lot::Mutex;
 
-use crate::fetch_session::{NO_SESSION, OPENING, WITHOUT, epoch_after};
+use ferry_cluster::fetch_session::{NO_SESSION, OPENING, WITHOUT, epoch_after};
 
 /// A full cache gives up a session only after it has been unused for this long.
 const EVICT_AFTER: Duration = Duration::from_secs(120);
@@ -87,7 +88,7 @@ impl FetchSessions {
             }
             Some(session) => {
                 // The session is unusable until `keep` puts its partitions back.
-                (session.next_epoch, session.used) = (OPENING, Instant::now());
+                (session.next_epoch, session.used) = (OPENING, clock::instant());
                 std::mem::take(&mut session.wanted)
             }
         };
@@ -117,7 +118,7 @@ impl FetchSessions {
     pub(super) fn keep(&self, plan: Plan) {
         if let Some(session) = self.0.lock().get_mut(&plan.session_id) {
             (session.next_epoch, session.wanted, session.used) =
-                (plan.next_epoch, plan.wanted, Instant::now());
+                (plan.next_epoch, plan.wanted, clock::instant());
         }
     }
 }
@@ -128,7 +129,7 @@ fn make_room(sessions: &mut HashMap<i32, Session>, slots: usize, partitions: usi
         sessions.len() < slots && cached + partitions <= MAX_CACHED_PARTITIONS
     };
     if !fits(sessions) {
-        sessions.retain(|_, session| session.used.elapsed() < EVICT_AFTER);
+        sessions.retain(|_, session| clock::since(session.used) < EVICT_AFTER);
     }
     fits(sessions)
 }
@@ -142,7 +143,7 @@ fn open(sessions: &mut HashMap<i32, Session>, by_id: bool, size: usize) -> i32 {
                 by_id,
                 wanted: Vec::new(),
                 size,
-                used: Instant::now(),
+                used: clock::instant(),
             });
             return id;
         }

@@ -19,7 +19,7 @@ use crate::api::{Context, Handler, outcome};
 
 impl Handler for ListGroupsRequest {
     async fn handle(self, context: &Context) -> ListGroupsResponse {
-        let shards = context.node.groups().read_all(move |shard| shard.list(&self)).await;
+        let shards = context.services.broker.groups.read_all(move |shard| shard.list(&self)).await;
         // A list with one shard missing would look complete.
         let error = match shards.into_iter().collect::<Result<Vec<_>, _>>() {
             Ok(groups) => {
@@ -106,7 +106,7 @@ async fn describe<T: PartialEq + Send + 'static>(
 ) -> Result<T, ApiError> {
     context.check(Operation::Describe, On::Group(group_id))?;
     let id = group_id.clone();
-    context.node.groups().read(group_id, move |shard, _| describe(shard, &id)).await?
+    context.services.broker.groups.read(group_id, move |shard, _| describe(shard, &id)).await?
 }
 
 /// Keeps a small request from asking for one large answer many times over.

@@ -21,7 +21,7 @@ impl Handler for JoinGroupRequest {
         context.note_use(UseKind::Group, &self.group_id);
         let (group_id, client) = (self.group_id.clone(), context.client());
         let refusal = JoinGroupResponse::default().with_member_id(self.member_id.clone());
-        let groups = context.node.groups();
+        let groups = &context.services.broker.groups;
         let reply = groups
             .park(&group_id, move |shard, ticket, now| shard.join(&self, client, ticket, now));
         let mut response = match reply.await {
@@ -38,7 +38,7 @@ impl Handler for JoinGroupRequest {
 
 impl Handler for SyncGroupRequest {
     async fn handle(self, context: &Context) -> SyncGroupResponse {
-        let (group_id, groups) = (self.group_id.clone(), context.node.groups());
+        let (group_id, groups) = (self.group_id.clone(), &context.services.broker.groups);
         let reply =
             groups.park(&group_id, move |shard, ticket, now| shard.sync(&self, ticket, now));
         let error = match reply.await.map_err(|error| error.kind) {
@@ -56,7 +56,7 @@ impl Handler for HeartbeatRequest {
     async fn handle(self, context: &Context) -> HeartbeatResponse {
         context.note_use(UseKind::Group, &self.group_id);
         let group_id = self.group_id.clone();
-        let result = (context.node.groups())
+        let result = (context.services.broker.groups)
             .consult(&group_id, move |shard, now| Decision::new(shard.heartbeat(&self, now)));
         match result.await.map_err(|error| error.kind).flatten() {
             // Sessions start anew once the group is loaded, so the member need do nothing.
@@ -89,7 +89,7 @@ impl Handler for ConsumerGroupHeartbeatRequest {
     async fn handle(self, context: &Context) -> ConsumerGroupHeartbeatResponse {
         context.note_use(UseKind::Group, &self.group_id);
         let (group_id, client) = (self.group_id.clone(), context.client());
-        let (groups, joins_or_leaves) = (context.node.groups(), self.member_epoch <= 0);
+        let (groups, joins_or_leaves) = (&context.services.broker.groups, self.member_epoch <= 0);
         let heartbeat =
             move |shard: &mut GroupShard, now| shard.consumer_heartbeat(&self, client, now).into();
         let result = if joins_or_leaves {
@@ -101,7 +101,7 @@ impl Handler for ConsumerGroupHeartbeatRequest {
         let mut response = result.unwrap_or_default();
         if let Some(assignment) = &mut response.assignment {
             // A pattern may match topics that this member must not know of.
-            let image = context.node.metadata.image();
+            let image = context.services.metadata.image();
             assignment.topic_partitions.retain(|assigned| {
                 let topic = image.topic_by_id(ferry_wire::TopicId(assigned.topic_id));
                 topic

@@ -33,8 +33,11 @@ impl Context {
         + 'static,
     ) -> Result<T, ResponseError> {
         let id = group_id.clone();
-        let answer =
-            self.node.groups().decide(&id, move |shard, now| decide(shard, &group_id, now).into());
+        let answer = self
+            .services
+            .broker
+            .groups
+            .decide(&id, move |shard, now| decide(shard, &group_id, now).into());
         answer.await.map_err(|error: ApiError| error.kind)?
     }
 }

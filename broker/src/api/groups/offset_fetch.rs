@@ -80,7 +80,7 @@ async fn fetch(
     // Version 1 has no place for an error but its partitions.
     let to_blame = wanted.as_ref().filter(|_| context.version < 2).cloned().unwrap_or_default();
     let (id, key) = (group_id.clone(), group_id.clone());
-    let result = context.node.groups().read(&key, move |committed, latest| {
+    let result = context.services.broker.groups.read(&key, move |committed, latest| {
         let is_member = member_id.as_ref().is_some_and(|it| !it.is_empty()) || member_epoch >= 0;
         let member = is_member.then(|| (member_id.as_deref().unwrap_or_default(), member_epoch));
         let mut offsets = committed.fetch_offsets(&id, member, wanted.clone(), require_stable)?;

@@ -20,7 +20,7 @@ use kafka_protocol::messages::{
 use super::code;
 use crate::api::access::On;
 use crate::api::{Context, Handler, partitions_of};
-use crate::coordinators::transactions::{Admission, Entrance};
+use ferry_coordinator_runtime::{SupportedOperation, VerificationGuard};
 
 /// The first TxnOffsetCommit that knows TRANSACTION_ABORTABLE, and the first that adds its partition.
 const FIRST_TXN_COMMIT_VERSIONS: (i16, i16) = (4, 5);
@@ -81,13 +81,13 @@ fn with_denials(
     })
 }
 
-/// An error code for each offset. `admission` is awaited only if something is to be committed.
+/// An error code for each offset. `guard` is awaited only if something is to be committed.
 async fn commit(
     context: &Context,
     group_id: &GroupId,
     allowed: Result<(), ApiError>,
     mut commit: Commit,
-    admission: impl Future<Output = Result<Option<Admission>, ApiError>>,
+    guard: impl Future<Output = Result<Option<VerificationGuard>, ApiError>>,
 ) -> Vec<i16> {
     if let Err(denial) = allowed.and_then(|()| context.check(Operation::Read, On::Group(group_id)))
     {
@@ -99,11 +99,11 @@ async fn commit(
     if count == 0 {
         return with_denials(denied, Vec::new()).collect();
     }
-    let admission = admission.await;
+    let guard = guard.await;
     let outcomes = context.decide(group_id.clone(), |shard, _, now| {
         // Markers go through the same shard, so none can come between this and the append.
-        admission
-            .and_then(|admission| admission.iter().try_for_each(Admission::check))
+        guard
+            .and_then(|guard| guard.iter().try_for_each(VerificationGuard::check))
             .map_err(|error| as_coordinator(error.kind))?;
         Ok(shard.commit_offsets(commit, now))
     });
@@ -166,18 +166,22 @@ impl Handler for TxnOffsetCommitRequest {
 
 /// Has the transaction coordinator vouch for the group's partition.
 async fn admit(
-    Context { node, version, .. }: &Context,
+    Context { services, version, .. }: &Context,
     request: &TxnOffsetCommitRequest,
-) -> Result<Option<Admission>, ApiError> {
-    let entrance = Entrance::of_version(*version, FIRST_TXN_COMMIT_VERSIONS);
-    if !entrance.is_guarded(node) {
+) -> Result<Option<VerificationGuard>, ApiError> {
+    let operation = SupportedOperation::of_version(*version, FIRST_TXN_COMMIT_VERSIONS);
+    if !operation.is_guarded(&services.settings) {
         return Ok(None);
     }
-    let partition = node.leader(&node.groups().partition_of(&request.group_id)?)?;
+    let partition = services
+        .broker
+        .replicas
+        .leader(&services.broker.groups.partition_of(&request.group_id)?)?;
     let producer = Producer::new(request.producer_id.0, request.producer_epoch);
-    let mut admitted = node
-        .transactions()
-        .admit(node, &request.transactional_id, producer, &[partition], entrance)
+    let mut admitted = services
+        .broker
+        .transactions
+        .admit(&request.transactional_id, producer, &[partition], operation)
         .await;
     admitted.pop().transpose()
 }

@@ -22,7 +22,7 @@ const MAX_CHANGES: usize = 10_000;
 fn check_enabled(context: &Context) -> Result<(), ApiError> {
     let message = "This cluster has no authorizer: set authorizer.class.name on every node.";
     let disabled = || ApiError::new(ResponseError::SecurityDisabled, message);
-    context.node.config.authorizer.as_ref().map(drop).ok_or_else(disabled)
+    context.services.config.authorizer.as_ref().map(drop).ok_or_else(disabled)
 }
 
 fn check_count(changes: usize) -> Result<(), ApiError> {
@@ -60,7 +60,7 @@ impl Handler for DescribeAclsRequest {
     async fn handle(self, context: &Context) -> DescribeAclsResponse {
         let filter = check_enabled(context).and(filter_of!(self));
         let (code, message) = outcome(&filter);
-        let image = context.peer.image(&context.node);
+        let image = context.peer.image(&context.services);
         let acls: Vec<_> =
             image.acls().filter(|acl| filter.as_ref().is_ok_and(|it| it.matches(acl))).collect();
         let by_resource = acls.chunk_by(|a, b| {
@@ -100,10 +100,13 @@ impl Handler for CreateAclsRequest {
             operation: Operation::from_code(asked.operation),
             permission: Permission::from_code(asked.permission_type),
         });
-        let created =
-            context.node.controller.decide_each(acls.collect(), false, move |controller, acl| {
+        let created = context.services.controller.decide_each(
+            acls.collect(),
+            false,
+            move |controller, acl| {
                 allowed.clone().and_then(|()| controller.create_acl(random_uuid(), &acl))
-            });
+            },
+        );
         let results = created.await.into_iter().map(|result| {
             let (code, message) = outcome(&result);
             AclCreationResult::default().with_error_code(code).with_error_message(message)
@@ -125,7 +128,8 @@ impl Handler for DeleteAclsRequest {
             changes += found.iter().filter(|acl| controller.remove_acl(acl)).count();
             Ok(found)
         };
-        let deleted = context.node.controller.decide_each(filters.collect(), false, delete).await;
+        let deleted =
+            context.services.controller.decide_each(filters.collect(), false, delete).await;
         let results = deleted.into_iter().map(|result| {
             let (code, message) = outcome(&result);
             DeleteAclsFilterResult::default()

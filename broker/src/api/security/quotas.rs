@@ -38,7 +38,7 @@ fn takes(request: &DescribeClientQuotasRequest, entity: &QuotaEntity) -> bool {
 
 impl Handler for DescribeClientQuotasRequest {
     async fn handle(self, context: &Context) -> DescribeClientQuotasResponse {
-        let (checked, image) = (check_filter(&self.components), context.node.metadata.image());
+        let (checked, image) = (check_filter(&self.components), context.services.metadata.image());
         let (code, message) = outcome(&checked);
         let entries =
             image.quotas().filter(|(entity, _)| takes(&self, entity)).map(|(entity, quotas)| {
@@ -61,8 +61,11 @@ impl Handler for DescribeClientQuotasRequest {
 
 impl Handler for AlterClientQuotasRequest {
     async fn handle(self, context: &Context) -> AlterClientQuotasResponse {
-        let results =
-            context.node.controller.decide_each(self.entries.clone(), self.validate_only, alter);
+        let results = context.services.controller.decide_each(
+            self.entries.clone(),
+            self.validate_only,
+            alter,
+        );
         let results = self.entries.iter().zip(results.await);
         AlterClientQuotasResponse::default()
             .with_entries(results.map(|(asked, result)| quota_result(asked, &result)).collect())

@@ -27,7 +27,7 @@ fn named_twice() -> ApiError {
 
 impl Handler for DescribeUserScramCredentialsRequest {
     async fn handle(self, context: &Context) -> DescribeUserScramCredentialsResponse {
-        let image = context.peer.image(&context.node);
+        let image = context.peer.image(&context.services);
         let asked: Vec<_> = self.users.iter().flatten().map(|user| user.name.as_str()).collect();
         let repeated = duplicates(asked.iter().copied());
         let users: BTreeSet<_> = match asked.is_empty() {
@@ -100,7 +100,7 @@ impl Handler for AlterUserScramCredentialsRequest {
             }
         };
         let applied =
-            context.node.controller.decide_each(Vec::from_iter(changes), false, apply).await;
+            context.services.controller.decide_each(Vec::from_iter(changes), false, apply).await;
         let results = users.into_iter().zip(applied).map(|(user, result)| {
             let (code, message) = outcome(&result);
             AlterUserScramCredentialsResult::default()
@@ -114,7 +114,7 @@ impl Handler for AlterUserScramCredentialsRequest {
 
 impl Handler for ImportScramCredentialsRequest {
     async fn handle(self, context: &Context) -> ImportScramCredentialsResponse {
-        let imported = context.node.controller.decide(move |controller| {
+        let imported = context.services.controller.decide(move |controller| {
             let mut differed = Vec::new();
             for credential in &self.credentials {
                 let held =

@@ -1,6 +1,9 @@
 //! ListTransactions, DescribeTransactions, DescribeProducers and WriteTxnMarkers: how an operator
 //! finds a hanging transaction and aborts it.
 
+use crate::api::Services;
+use ferry_env::clock;
+use ferry_replica::ReplicaManager;
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +11,7 @@ use std::time::Duration;
 use ferry_coordinator::group::compile_pattern;
 use ferry_coordinator::transaction::{Entry, Producer, State};
 use ferry_wire::security::Operation;
-use ferry_wire::{ApiError, Now, Offset, TopicPartition, text, topic_name};
+use ferry_wire::{ApiError, Offset, TopicPartition, text, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_producers_response::{
     PartitionResponse, ProducerState, TopicResponse,
@@ -30,15 +33,15 @@ use kafka_protocol::messages::{
 use super::outcome_of;
 use crate::api::access::On;
 use crate::api::{Context, Handler, outcome, partitions_of};
-use crate::coordinators::transactions::{Marker, write_markers};
-use crate::node::{Node, blocking};
+use ferry_coordinator_runtime::Marker;
+use ferry_env::blocking;
 
 impl Handler for ListTransactionsRequest {
     async fn handle(self, context: &Context) -> ListTransactionsResponse {
         let mut response = ListTransactionsResponse::default();
         response.unknown_state_filters =
             self.state_filters.iter().filter(|name| !State::is_name(name)).cloned().collect();
-        match list(&context.node, self).await {
+        match list(&context.services, self).await {
             Ok(mut listed) => {
                 listed.retain(|it| {
                     context.allows(Operation::Describe, On::TransactionalId(&it.transactional_id))
@@ -50,7 +53,10 @@ impl Handler for ListTransactionsRequest {
     }
 }
 
-async fn list(node: &Node, request: ListTransactionsRequest) -> Result<Vec<Listed>, ApiError> {
+async fn list(
+    services: &Services,
+    request: ListTransactionsRequest,
+) -> Result<Vec<Listed>, ApiError> {
     let pattern = request.transactional_id_pattern.filter(|pattern| !pattern.is_empty());
     let pattern =
         blocking(move || pattern.map(|pattern| compile_pattern(&pattern)).transpose()).await;
@@ -61,7 +67,7 @@ async fn list(node: &Node, request: ListTransactionsRequest) -> Result<Vec<Liste
         request.state_filters.iter().map(|name| name.to_string()).collect();
     let producers: HashSet<i64> = request.producer_id_filters.iter().map(|id| id.0).collect();
     let longer_than = u64::try_from(request.duration_filter).ok().map(Duration::from_millis);
-    let now = Now::read().wall;
+    let now = clock::wall();
     let select = move |id: &str, entry: &Entry| {
         let wanted = (states.is_empty() || states.contains(entry.state.name()))
             && (producers.is_empty() || producers.contains(&entry.producer.id.0))
@@ -74,7 +80,7 @@ async fn list(node: &Node, request: ListTransactionsRequest) -> Result<Vec<Liste
                 .with_transaction_state(text(entry.state.name()))
         })
     };
-    node.transactions().list(select).await
+    services.broker.transactions.list(select).await
 }
 
 impl Handler for DescribeTransactionsRequest {
@@ -84,7 +90,7 @@ impl Handler for DescribeTransactionsRequest {
         let mut seen = HashSet::new();
         for id in self.transactional_ids.into_iter().filter(|id| seen.insert(id.clone())) {
             let found = match context.check(Operation::Describe, On::TransactionalId(&id)) {
-                Ok(()) => context.node.transactions().describe(&id).await,
+                Ok(()) => context.services.broker.transactions.describe(&id).await,
                 Err(denial) => Err(denial),
             };
             let mut described = match found {
@@ -123,7 +129,13 @@ impl Handler for DescribeProducersRequest {
                 let partitions =
                     partitions_of(&topic.name, topic.partition_indexes.iter().copied())
                         .filter(|partition| seen.insert(partition.clone()))
-                        .map(|partition| producers_of(&context.node, allowed.clone(), &partition));
+                        .map(|partition| {
+                            producers_of(
+                                &context.services.broker.replicas,
+                                allowed.clone(),
+                                &partition,
+                            )
+                        });
                 TopicResponse::default().with_partitions(partitions.collect()).with_name(topic.name)
             });
             topics.collect()
@@ -133,12 +145,12 @@ impl Handler for DescribeProducersRequest {
 }
 
 fn producers_of(
-    node: &Node,
+    replicas: &ReplicaManager,
     allowed: Result<(), ApiError>,
     name: &TopicPartition,
 ) -> PartitionResponse {
     let producers = allowed
-        .and_then(|()| node.leader(name))
+        .and_then(|()| replicas.leader(name))
         .and_then(|partition| partition.lead(|log, _| Ok(log.producers())));
     let (code, message) = outcome(&producers);
     let states = producers.unwrap_or_default().into_iter().map(|producer| {
@@ -161,13 +173,13 @@ impl Handler for WriteTxnMarkersRequest {
     async fn handle(self, context: &Context) -> WriteTxnMarkersResponse {
         let mut response = WriteTxnMarkersResponse::default();
         for marker in self.markers {
-            response.markers.push(write(&context.node, marker).await);
+            response.markers.push(write(&context.services, marker).await);
         }
         response
     }
 }
 
-async fn write(node: &Arc<Node>, request: WritableTxnMarker) -> WritableTxnMarkerResult {
+async fn write(services: &Arc<Services>, request: WritableTxnMarker) -> WritableTxnMarkerResult {
     let marker = Marker {
         producer: Producer::new(request.producer_id.0, request.producer_epoch),
         outcome: outcome_of(request.transaction_result),
@@ -177,7 +189,8 @@ async fn write(node: &Arc<Node>, request: WritableTxnMarker) -> WritableTxnMarke
     for topic in &request.topics {
         partitions.extend(partitions_of(&topic.name, topic.partition_indexes.iter().copied()));
     }
-    let mut results = write_markers(node, marker, partitions).await.into_iter();
+    let mut results =
+        services.broker.transactions.write_markers(marker, partitions).await.into_iter();
     let topics = request.topics.into_iter().map(|topic| {
         let partitions = topic.partition_indexes.iter().zip(&mut results).map(|(index, result)| {
             WritableTxnMarkerPartitionResult::default()

@@ -30,16 +30,17 @@ fn outcome_of(committed: bool) -> Outcome {
 }
 
 impl Handler for EndTxnRequest {
-    async fn handle(self, Context { node, version, .. }: &Context) -> EndTxnResponse {
+    async fn handle(self, Context { services, version, .. }: &Context) -> EndTxnResponse {
         let protocol = match *version {
             FIRST_END_WITH_EPOCH_BUMP.. => Protocol::EpochPerTransaction,
             _ => Protocol::Classic,
         };
         let (id, producer) =
             (&self.transactional_id, Producer::new(self.producer_id.0, self.producer_epoch));
-        let ended = node
-            .transactions()
-            .end_transaction(node, id, producer, outcome_of(self.committed), protocol)
+        let ended = services
+            .broker
+            .transactions
+            .end_transaction(id, producer, outcome_of(self.committed), protocol)
             .await;
         let response = EndTxnResponse::default()
             .with_error_code(fencing_code(&ended, *version >= FIRST_WITH_PRODUCER_FENCED));

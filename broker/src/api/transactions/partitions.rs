@@ -62,14 +62,14 @@ async fn answer(
 
 /// An error code for each partition. Either all are added or none is.
 async fn add_or_verify(
-    context @ Context { node, version, .. }: &Context,
+    context @ Context { services, version, .. }: &Context,
     transaction: &AddPartitionsToTxnTransaction,
 ) -> Vec<i16> {
     let mut partitions = Vec::new();
     for topic in &transaction.topics {
         partitions.extend(partitions_of(&topic.name, topic.partitions.iter().copied()));
     }
-    let (image, id) = (node.metadata.image(), &transaction.transactional_id);
+    let (image, id) = (services.metadata.image(), &transaction.transactional_id);
     // A broker has checked its client's rights already.
     let check =
         |on| if *version < FIRST_BATCHED { context.check(Operation::Write, on) } else { Ok(()) };
@@ -92,17 +92,15 @@ async fn add_or_verify(
             .collect();
     }
     let producer = Producer::new(transaction.producer_id.0, transaction.producer_epoch);
-    let (count, coordinator) = (partitions.len(), node.transactions());
+    let (count, coordinator) = (partitions.len(), &services.broker.transactions);
     let results = if transaction.verify_only {
         coordinator.verify_partitions(id, producer, partitions.into()).await
     } else {
         let partitions = partitions.into();
         let added = if *version >= FIRST_BATCHED {
-            coordinator
-                .try_to_add(node, id, producer, partitions, Protocol::EpochPerTransaction)
-                .await
+            coordinator.try_to_add(id, producer, partitions, Protocol::EpochPerTransaction).await
         } else {
-            coordinator.add_partitions(node, id, producer, partitions, Protocol::Classic).await
+            coordinator.add_partitions(id, producer, partitions, Protocol::Classic).await
         };
         added.map(|()| vec![Ok(()); count])
     };
@@ -116,19 +114,15 @@ async fn add_or_verify(
 }
 
 impl Handler for AddOffsetsToTxnRequest {
-    async fn handle(self, Context { node, version, .. }: &Context) -> AddOffsetsToTxnResponse {
+    async fn handle(self, Context { services, version, .. }: &Context) -> AddOffsetsToTxnResponse {
         let add = async {
-            node.ensure_internal_topic(OFFSETS_TOPIC).await?;
-            let partitions = [node.groups().partition_of(&self.group_id)?].into();
+            services.broker.auto_topics.ensure_internal_topic(OFFSETS_TOPIC).await?;
+            let partitions = [services.broker.groups.partition_of(&self.group_id)?].into();
             let producer = Producer::new(self.producer_id.0, self.producer_epoch);
-            node.transactions()
-                .add_partitions(
-                    node,
-                    &self.transactional_id,
-                    producer,
-                    partitions,
-                    Protocol::Classic,
-                )
+            services
+                .broker
+                .transactions
+                .add_partitions(&self.transactional_id, producer, partitions, Protocol::Classic)
                 .await
         };
         let code = fencing_code(&add.await, *version >= FIRST_WITH_PRODUCER_FENCED);

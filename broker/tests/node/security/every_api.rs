@@ -49,7 +49,7 @@ fn ferry_rows() -> Vec<Row> {
         between_mirrors::<StoreMirrorOffsetsRequest>(ClusterAction),
         between_mirrors::<RefreshMirrorRequest>(ClusterAction),
         between_mirrors::<ListMirrorOffsetsRequest>(ClusterAction),
-        on_cluster::<ferry_replication::ReadReplicaRequest>(ClusterAction),
+        on_cluster::<ferry_replica::replication::ReadReplicaRequest>(ClusterAction),
     ]
 }
 

@@ -202,6 +202,4 @@ fn by_topic<'a, P, T>(
     topics.into_iter().map(|(name, entries)| topic(topic_name(name), entries)).collect()
 }
 
-pub(crate) fn host_and_port(host: &str, port: i32) -> String {
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
-}
+pub(crate) use ferry_env::net::host_and_port;

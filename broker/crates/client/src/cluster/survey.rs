@@ -56,7 +56,7 @@ impl Cluster {
                 }
                 // A task of its own lets a late answer still show that the broker is back.
                 let topics = topics.map(<[String]>::to_vec);
-                answers.push(tokio::spawn(self.clone().ask_for_view(address, topics)));
+                answers.push(ferry_env::spawn(self.clone().ask_for_view(address, topics)));
             }
             let answer = match deadline {
                 None => answers.next().await,

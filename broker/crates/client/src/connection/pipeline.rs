@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
+use ferry_env::net::ByteStream;
 use ferry_wire::fields::Reader;
 use ferry_wire::frame::encode_request;
 use kafka_protocol::messages::ApiKey;
@@ -19,7 +20,6 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::transport::Stream;
 use crate::ClientError;
 
 /// Further requests wait for a reply before they are written.
@@ -57,14 +57,14 @@ struct Expected {
 }
 
 impl Pipeline {
-    pub fn start(stream: Stream, address: &str, client_id: &str) -> Self {
+    pub fn start(stream: ByteStream, address: &str, client_id: &str) -> Self {
         let state = Arc::new(State {
             address: address.to_owned(),
             failure: OnceLock::new(),
             throttled_until: Mutex::new(Instant::now()),
         });
         let (requests, queued) = mpsc::channel(MAX_IN_FLIGHT);
-        let task = tokio::spawn(Arc::clone(&state).run(stream, queued)).abort_handle();
+        let task = ferry_env::spawn(Arc::clone(&state).run(stream, queued)).abort_handle();
         Self {
             state,
             client_id: client_id.to_owned(),
@@ -120,7 +120,11 @@ impl Drop for Pipeline {
 }
 
 impl State {
-    async fn run(self: Arc<Self>, stream: Stream, mut queued: mpsc::Receiver<(Bytes, Expected)>) {
+    async fn run(
+        self: Arc<Self>,
+        stream: ByteStream,
+        mut queued: mpsc::Receiver<(Bytes, Expected)>,
+    ) {
         let (owe, mut owed) = mpsc::channel(MAX_IN_FLIGHT);
         let mut input = BufReader::new(stream.input);
         let Err(failure) = tokio::select! {

@@ -1,12 +1,11 @@
 //! Finds the value in force among a topic's overrides, the brokers' and the defaults.
 
 use std::borrow::Cow;
-use std::str::FromStr;
-use std::time::Duration;
 
 use ferry_wire::NodeId;
 
-use super::{Definition, Overrides, Resource, broker_definition, topic_definition};
+use super::key::{ConfigKey, ConfigValue, Scope};
+use super::{Definition, Overrides, Resource};
 use crate::ClusterImage;
 
 /// Where a value comes from. The numbers are those of DescribeConfigs.
@@ -65,7 +64,7 @@ impl<'a> Layers<'a> {
         layers
     }
 
-    /// From here on, names are those of topic configs.
+    /// Adds a topic's overrides. From here on, [`Self::settings`] takes the definitions of topic configs.
     pub fn for_topic(self, overrides: &'a Overrides) -> Self {
         Self { topic: Some(overrides), ..self }
     }
@@ -93,46 +92,33 @@ impl<'a> Layers<'a> {
         found
     }
 
-    /// `None` for a config that is not set and has no default.
-    ///
-    /// # Panics
-    /// If no config has that name.
-    pub fn text(&self, name: &str) -> Option<Cow<'a, str>> {
-        let definition =
-            if self.topic.is_some() { topic_definition(name) } else { broker_definition(name) };
-        let definition =
-            definition.unwrap_or_else(|| panic!("{name} is not in the table of configs"));
+    /// The value as it was written. It is `None` for a config that is not set and has no default.
+    pub fn text<T>(&self, key: ConfigKey<T>) -> Option<Cow<'a, str>> {
+        static NO_OVERRIDES: Overrides = Overrides::new();
+        let topic = match key.scope {
+            Scope::Broker => None,
+            Scope::Topic => self.topic.or(Some(&NO_OVERRIDES)),
+        };
+        Self { topic, ..*self }.text_of(key.definition)
+    }
+
+    /// Like [`Self::text`], for a config that is known only at run time.
+    pub fn text_of(&self, definition: &Definition) -> Option<Cow<'a, str>> {
         self.settings(definition).first().map(Setting::value)
     }
 
-    /// # Panics
-    /// If the config has no default, or its kind does not fit `T`. Values were checked when set.
-    pub fn get<T: FromStr>(&self, name: &str) -> T {
-        // "-0" passes the check as a signed number, but no unsigned type reads it.
-        let respelled = |text: &str| text.parse::<i64>().ok()?.to_string().parse::<T>().ok();
-        (self.text(name).and_then(|text| text.parse::<T>().ok().or_else(|| respelled(&text))))
-            .unwrap_or_else(|| panic!("{name} is read as a type that it does not have"))
-    }
-
-    pub fn flag(&self, name: &str) -> bool {
-        self.text(name).is_some_and(|text| text.eq_ignore_ascii_case("true"))
-    }
-
-    /// A count or size, or `None` for a negative one, which means "no limit".
-    pub fn limit(&self, name: &str) -> Option<u64> {
-        self.get::<i64>(name).try_into().ok()
-    }
-
-    /// A config in milliseconds that cannot be negative.
-    pub fn millis(&self, name: &str) -> Duration {
-        Duration::from_millis(self.get(name))
+    /// A topic's key that is read without [`Self::for_topic`] gives the broker's default for it.
+    pub fn get<T: ConfigValue>(&self, key: ConfigKey<T>) -> T {
+        T::read(self.text(key).as_deref()).expect("a value is checked when it is set")
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::{BROKER_CONFIGS, TOPIC_CONFIGS};
+    use std::time::Duration;
+
+    use crate::config::{BROKER_CONFIGS, TOPIC_CONFIGS, topic_definition, topic_keys};
 
     fn overrides(pairs: &[(&str, &str)]) -> Overrides {
         pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect()
@@ -142,15 +128,18 @@ mod tests {
     fn a_topic_falls_back_on_the_broker_in_its_own_unit() {
         let none = Overrides::new();
         let retention = |file: &[(&str, &str)], topic: &Overrides| {
-            Layers::of_file(&overrides(file)).for_topic(topic).get::<i64>("retention.ms")
+            Layers::of_file(&overrides(file)).for_topic(topic).get(topic_keys::RETENTION_MS)
         };
-        assert_eq!(retention(&[], &none), 604_800_000);
-        assert_eq!(retention(&[("log.retention.hours", "2")], &none), 7_200_000);
-        assert_eq!(retention(&[("log.retention.hours", "-1")], &none), -1);
-        assert_eq!(retention(&[("log.retention.hours", "2"), ("log.retention.ms", "5")], &none), 5);
+        assert_eq!(retention(&[], &none), Some(604_800_000));
+        assert_eq!(retention(&[("log.retention.hours", "2")], &none), Some(7_200_000));
+        assert_eq!(retention(&[("log.retention.hours", "-1")], &none), None);
+        assert_eq!(
+            retention(&[("log.retention.hours", "2"), ("log.retention.ms", "5")], &none),
+            Some(5)
+        );
         assert_eq!(
             retention(&[("log.retention.ms", "5")], &overrides(&[("retention.ms", " 9 ")])),
-            9
+            Some(9)
         );
     }
 
@@ -158,7 +147,10 @@ mod tests {
     fn a_negative_zero_reads_as_zero() {
         let (file, topic) = (Overrides::new(), overrides(&[("flush.ms", "-0")]));
         assert_eq!(topic_definition("flush.ms").unwrap().check("-0"), Ok(()));
-        assert_eq!(Layers::of_file(&file).for_topic(&topic).millis("flush.ms"), Duration::ZERO);
+        assert_eq!(
+            Layers::of_file(&file).for_topic(&topic).get(topic_keys::FLUSH_MS),
+            Duration::ZERO
+        );
     }
 
     #[test]

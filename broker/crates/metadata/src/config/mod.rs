@@ -1,21 +1,23 @@
 //! What each config of a topic or a broker may be, and which value is in force.
 
-mod broker;
 mod definition;
+mod key;
+pub mod keys;
 mod layers;
-mod topic;
+pub mod topic_keys;
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-pub use broker::{BROKER_CONFIGS, broker_definition};
 pub use definition::{Definition, Kind, list_items};
 use ferry_wire::{ApiError, NodeId};
 use kafka_protocol::ResponseError;
+pub use key::{ConfigKey, ConfigValue};
+pub use keys::{BROKER_CONFIGS, broker_definition};
 pub use layers::{Layers, Setting, Source};
-pub use topic::{TOPIC_CONFIGS, topic_definition};
+pub use topic_keys::{TOPIC_CONFIGS, topic_definition};
 
-pub const MIN_INSYNC_REPLICAS: &str = "min.insync.replicas";
+pub const MIN_INSYNC_REPLICAS: &str = topic_keys::MIN_INSYNC_REPLICAS.name();
 
 /// Configs that someone set, by name.
 pub type Overrides = BTreeMap<String, String>;

@@ -108,12 +108,15 @@ impl Controller {
 
     pub fn takeover(&self, mirror: &str, source: &SourceTopic) -> Result<Takeover, ApiError> {
         let Some(topic) = self.image.topic(&source.name) else { return Ok(Takeover::Create) };
-        if let Some(tie) = topic.mirror.as_ref().filter(|tie| !tie.is_stopped()) {
-            let is_ours = tie.mirror == mirror && tie.desired != DesiredState::Stopped;
+        if let Some(topic_mirror) =
+            topic.mirror.as_ref().filter(|topic_mirror| !topic_mirror.is_stopped())
+        {
+            let is_ours =
+                topic_mirror.mirror == mirror && topic_mirror.desired != DesiredState::Stopped;
             return if is_ours { Ok(Takeover::Running) } else { Err(name_taken(mirror, topic)) };
         }
         let was_copied_from_it = (self.image.earlier_tie(mirror, topic))
-            .is_some_and(|tie| !ids_differ(tie.source_topic_id, source.id));
+            .is_some_and(|topic_mirror| !ids_differ(topic_mirror.source_topic_id, source.id));
         if topic.id != source.id && !was_copied_from_it {
             return Ok(Takeover::Replace);
         }
@@ -175,8 +178,8 @@ impl Controller {
             earlier.source_topic_id = source.id;
             earlier.cuts.clear();
         }
-        let tie = TopicMirror { force: false, vouched: vouched.logs, ..earlier };
-        self.begin_run(mirror, source, tie, now).map(|()| true)
+        let topic_mirror = TopicMirror { force: false, vouched: vouched.logs, ..earlier };
+        self.begin_run(mirror, source, topic_mirror, now).map(|()| true)
     }
 
     fn begin_run(
@@ -187,7 +190,7 @@ impl Controller {
         now: Timestamp,
     ) -> Result<(), ApiError> {
         let topic = self.topic(&source.name)?;
-        let tie = TopicMirror {
+        let topic_mirror = TopicMirror {
             topic_id: topic.id,
             mirror: mirror.into(),
             run: self.image.end_offset(),
@@ -197,17 +200,18 @@ impl Controller {
             reused: true,
             ..inherited
         };
-        self.emit(MirrorRecord::Topic(tie).into());
+        self.emit(MirrorRecord::Topic(topic_mirror).into());
         self.follow_source_topic(mirror, source)
     }
 
     /// Lets a running topic's partitions that wait for `--force` go on.
     pub fn force_mirror_topic(&mut self, mirror: &str, name: &str) -> Result<(), ApiError> {
-        let (_, tie) = self.mirror_topic(mirror, name)?;
-        if tie.reused && !tie.force {
-            let recoveries = tie.recoveries.wrapping_add(1);
-            let forced = TopicMirror { force: true, recoveries, ..TopicMirror::clone(&tie) };
-            self.replace_tie(&tie, forced);
+        let (_, topic_mirror) = self.mirror_topic(mirror, name)?;
+        if topic_mirror.reused && !topic_mirror.force {
+            let recoveries = topic_mirror.recoveries.wrapping_add(1);
+            let forced =
+                TopicMirror { force: true, recoveries, ..TopicMirror::clone(&topic_mirror) };
+            self.replace_tie(&topic_mirror, forced);
         }
         Ok(())
     }
@@ -234,9 +238,11 @@ impl Controller {
             configs: source.configs.clone(),
         })?;
         self.emit(MirrorRecord::Creation(MirrorCreation { topic_id: id, offset: run }).into());
-        let tie = TopicMirror { topic_id: id, mirror: mirror.into(), run, ..Default::default() };
-        let tie = TopicMirror { started: now, desired: DesiredState::Mirroring, ..tie };
-        self.emit(MirrorRecord::Topic(following(tie, source)).into());
+        let topic_mirror =
+            TopicMirror { topic_id: id, mirror: mirror.into(), run, ..Default::default() };
+        let topic_mirror =
+            TopicMirror { started: now, desired: DesiredState::Mirroring, ..topic_mirror };
+        self.emit(MirrorRecord::Topic(following(topic_mirror, source)).into());
         Ok(())
     }
 
@@ -247,21 +253,22 @@ impl Controller {
         mirror: &str,
         source: &SourceTopic,
     ) -> Result<(), ApiError> {
-        let (topic, tie) = self.mirror_topic(mirror, &source.name)?;
-        let replaced =
-            source.partitions < tie.partition_count || ids_differ(tie.source_topic_id, source.id);
-        if tie.desired != DesiredState::Mirroring || replaced {
+        let (topic, topic_mirror) = self.mirror_topic(mirror, &source.name)?;
+        let replaced = source.partitions < topic_mirror.partition_count
+            || ids_differ(topic_mirror.source_topic_id, source.id);
+        if topic_mirror.desired != DesiredState::Mirroring || replaced {
             return Ok(());
         }
         self.atomically(|controller| {
             let mut configs = topic.configs.clone();
-            configs.retain(|name, _| !tie.copied_configs.contains(name));
+            configs.retain(|name, _| !topic_mirror.copied_configs.contains(name));
             configs.extend(source.configs.clone());
             controller.replace_configs(&Resource::Topic(source.name.clone()), &configs)?;
-            if source.partitions > tie.partition_count {
+            if source.partitions > topic_mirror.partition_count {
                 controller.grow_topic(&topic, source.partitions, None)?;
             }
-            controller.replace_tie(&tie, following(TopicMirror::clone(&tie), source));
+            controller
+                .replace_tie(&topic_mirror, following(TopicMirror::clone(&topic_mirror), source));
             Ok(())
         })
     }
@@ -273,36 +280,42 @@ impl Controller {
         name: &str,
         desired: DesiredState,
     ) -> Result<bool, ApiError> {
-        let (topic, tie) = self.mirror_topic(mirror, name)?;
-        if tie.desired == desired {
+        let (topic, topic_mirror) = self.mirror_topic(mirror, name)?;
+        if topic_mirror.desired == desired {
             return Ok(false);
         }
-        if tie.desired == DesiredState::Stopped {
+        if topic_mirror.desired == DesiredState::Stopped {
             return Err(name_taken(mirror, &topic));
         }
         let mut stopping = Vec::new();
         if desired == DesiredState::Stopped {
-            stopping.extend(0..tie.partition_count);
-            if tie.min_insync_replicas > 0 {
+            stopping.extend(0..topic_mirror.partition_count);
+            if topic_mirror.min_insync_replicas > 0 {
                 let replicas = topic.partitions.first().map_or(1, |first| first.replicas.len());
-                let wanted = tie.min_insync_replicas.min(replicas as i32);
+                let wanted = topic_mirror.min_insync_replicas.min(replicas as i32);
                 let mut configs = topic.configs.clone();
                 configs.insert(MIN_INSYNC_REPLICAS.into(), wanted.to_string());
                 self.emit_configs(&Resource::Topic(name.into()), &configs);
             }
         }
-        self.replace_tie(&tie, TopicMirror { desired, stopping, ..TopicMirror::clone(&tie) });
+        self.replace_tie(
+            &topic_mirror,
+            TopicMirror { desired, stopping, ..TopicMirror::clone(&topic_mirror) },
+        );
         Ok(true)
     }
 
     /// Has the topic's failed partitions try again. Returns false if it has stopped.
     pub fn recover_mirror_topic(&mut self, mirror: &str, name: &str) -> Result<bool, ApiError> {
-        let (_, tie) = self.mirror_topic(mirror, name)?;
-        if tie.is_stopped() {
+        let (_, topic_mirror) = self.mirror_topic(mirror, name)?;
+        if topic_mirror.is_stopped() {
             return Ok(false);
         }
-        let recoveries = tie.recoveries.wrapping_add(1);
-        self.replace_tie(&tie, TopicMirror { recoveries, ..TopicMirror::clone(&tie) });
+        let recoveries = topic_mirror.recoveries.wrapping_add(1);
+        self.replace_tie(
+            &topic_mirror,
+            TopicMirror { recoveries, ..TopicMirror::clone(&topic_mirror) },
+        );
         Ok(true)
     }
 
@@ -314,16 +327,22 @@ impl Controller {
         partitions: &[i32],
         cuts: &[MirrorCut],
     ) {
-        let tie = self.image.topic_by_id(topic).and_then(|topic| topic.mirror.clone());
-        let Some(tie) = tie.filter(|tie| tie.run == run) else { return };
+        let topic_mirror = self.image.topic_by_id(topic).and_then(|topic| topic.mirror.clone());
+        let Some(topic_mirror) = topic_mirror.filter(|topic_mirror| topic_mirror.run == run) else {
+            return;
+        };
         let released: HashSet<_> = partitions.iter().collect();
-        let stopping = tie.stopping.iter().filter(|i| !released.contains(i)).copied().collect();
+        let stopping =
+            topic_mirror.stopping.iter().filter(|i| !released.contains(i)).copied().collect();
         // A late repeat must not replace the cut of a partition that is writable already.
-        let new = cuts.iter().filter(|cut| tie.holds(cut.partition));
+        let new = cuts.iter().filter(|cut| topic_mirror.holds(cut.partition));
         let cuts: BTreeMap<_, _> =
-            tie.cuts.iter().chain(new).map(|cut| (cut.partition, *cut)).collect();
+            topic_mirror.cuts.iter().chain(new).map(|cut| (cut.partition, *cut)).collect();
         let cuts = cuts.into_values().collect();
-        self.replace_tie(&tie, TopicMirror { stopping, cuts, ..TopicMirror::clone(&tie) });
+        self.replace_tie(
+            &topic_mirror,
+            TopicMirror { stopping, cuts, ..TopicMirror::clone(&topic_mirror) },
+        );
     }
 
     fn replace_tie(&mut self, before: &TopicMirror, after: TopicMirror) {
@@ -338,9 +357,11 @@ impl Controller {
         name: &str,
     ) -> Result<(Arc<Topic>, Arc<TopicMirror>), ApiError> {
         let topic = self.topic(name)?;
-        let tie = topic.mirror.clone().filter(|tie| tie.mirror == mirror);
-        let tie = tie.ok_or_else(|| invalid(format!("'{name}' is not in mirror '{mirror}'.")))?;
-        Ok((topic, tie))
+        let topic_mirror =
+            topic.mirror.clone().filter(|topic_mirror| topic_mirror.mirror == mirror);
+        let topic_mirror = topic_mirror
+            .ok_or_else(|| invalid(format!("'{name}' is not in mirror '{mirror}'.")))?;
+        Ok((topic, topic_mirror))
     }
 }
 
@@ -359,24 +380,27 @@ fn ids_differ(a: TopicId, b: TopicId) -> bool {
     a.known().zip(b.known()).is_some_and(|(a, b)| a != b)
 }
 
-fn following(tie: TopicMirror, source: &SourceTopic) -> TopicMirror {
+fn following(topic_mirror: TopicMirror, source: &SourceTopic) -> TopicMirror {
     TopicMirror {
         // An id that first appears when the source is upgraded is adopted.
-        source_topic_id: tie.source_topic_id.known().unwrap_or(source.id),
+        source_topic_id: topic_mirror.source_topic_id.known().unwrap_or(source.id),
         partition_count: source.partitions,
         copied_configs: source.configs.keys().cloned().collect(),
         min_insync_replicas: source.min_insync_replicas.unwrap_or(-1),
-        ..tie
+        ..topic_mirror
     }
 }
 
 fn name_taken(mirror: &str, topic: &Topic) -> ApiError {
     let name = &topic.name;
     let message = match topic.mirror.as_deref() {
-        Some(tie) if !tie.is_stopped() && tie.mirror != mirror => {
-            format!("Topic '{name}' is being copied by mirror '{}'; exclude it.", tie.mirror)
+        Some(topic_mirror) if !topic_mirror.is_stopped() && topic_mirror.mirror != mirror => {
+            format!(
+                "Topic '{name}' is being copied by mirror '{}'; exclude it.",
+                topic_mirror.mirror
+            )
         }
-        Some(tie) if !tie.is_stopped() => {
+        Some(topic_mirror) if !topic_mirror.is_stopped() => {
             format!("Topic '{name}' is still stopping; wait until it is STOPPED.")
         }
         _ => format!(
@@ -433,8 +457,8 @@ mod tests {
     }
 
     fn write_error(image: &ClusterImage, partition: i32) -> Option<ResponseError> {
-        let tie = image.topic("t").unwrap().mirror.as_ref()?;
-        tie.check_writable("t", partition).err().map(|error| error.kind)
+        let topic_mirror = image.topic("t").unwrap().mirror.as_ref()?;
+        topic_mirror.check_writable("t", partition).err().map(|error| error.kind)
     }
 
     #[test]

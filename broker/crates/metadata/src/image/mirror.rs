@@ -83,14 +83,18 @@ impl ClusterImage {
         name: &'a str,
     ) -> impl Iterator<Item = (&'a Arc<Topic>, &'a TopicMirror)> {
         let tied = self.topics().filter_map(|topic| Some((topic, topic.mirror.as_deref()?)));
-        tied.filter(move |(_, tie)| tie.mirror == name)
+        tied.filter(move |(_, topic_mirror)| topic_mirror.mirror == name)
     }
 
     /// What ties the topic to a mirror, of any name, whose source is that cluster.
-    pub fn tie_to_cluster<'a>(&self, topic: &'a Topic, cluster: &str) -> Option<&'a TopicMirror> {
-        let tie = topic.mirror.as_deref()?;
-        let source = self.mirrors.get(&tie.mirror)?.source_cluster_id.as_deref();
-        (source == Some(cluster)).then_some(tie)
+    pub fn topic_mirror_from<'a>(
+        &self,
+        topic: &'a Topic,
+        cluster: &str,
+    ) -> Option<&'a TopicMirror> {
+        let topic_mirror = topic.mirror.as_deref()?;
+        let source = self.mirrors.get(&topic_mirror.mirror)?.source_cluster_id.as_deref();
+        (source == Some(cluster)).then_some(topic_mirror)
     }
 
     /// The tie of an earlier copy from the same cluster as `mirror`'s.
@@ -99,12 +103,12 @@ impl ClusterImage {
         mirror: &str,
         topic: &'a Topic,
     ) -> Option<&'a TopicMirror> {
-        self.tie_to_cluster(topic, self.mirrors.get(mirror)?.source_cluster_id.as_deref()?)
+        self.topic_mirror_from(topic, self.mirrors.get(mirror)?.source_cluster_id.as_deref()?)
     }
 
     /// Where earlier copies of the topic from the same cluster as `mirror`'s ended.
     pub fn earlier_cuts<'a>(&self, mirror: &str, topic: &'a Topic) -> &'a [MirrorCut] {
-        self.earlier_tie(mirror, topic).map_or(&[], |tie| &tie.cuts)
+        self.earlier_tie(mirror, topic).map_or(&[], |topic_mirror| &topic_mirror.cuts)
     }
 
     pub(super) fn replay_mirror(&mut self, bytes: &[u8]) -> Result<(), ReplayError> {
@@ -125,9 +129,9 @@ impl ClusterImage {
             MirrorRecord::Creation(creation) => {
                 self.topic_mut(creation.topic_id)?.created_at = Some(creation.offset);
             }
-            MirrorRecord::Topic(tie) => {
-                let topic = self.topic_mut(tie.topic_id)?;
-                topic.mirror = Some(Arc::new(tie));
+            MirrorRecord::Topic(topic_mirror) => {
+                let topic = self.topic_mut(topic_mirror.topic_id)?;
+                topic.mirror = Some(Arc::new(topic_mirror));
             }
         }
         Ok(())

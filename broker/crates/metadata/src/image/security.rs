@@ -154,8 +154,10 @@ impl ClusterImage {
         let all = (is_grant && is_wide && !self.mirrors.is_empty()).then(|| self.topics());
         let covered =
             all.into_iter().flatten().filter(|topic| acl.covers(&topic.name)).chain(named);
-        let ties = covered.filter_map(|topic| topic.mirror.as_deref());
-        ties.filter(|tie| tie.desired == DesiredState::Stopped).map(|tie| tie.mirror.as_str())
+        let topic_mirrors = covered.filter_map(|topic| topic.mirror.as_deref());
+        topic_mirrors
+            .filter(|topic_mirror| topic_mirror.desired == DesiredState::Stopped)
+            .map(|topic_mirror| topic_mirror.mirror.as_str())
     }
 
     pub fn has_acl(&self, acl: &Acl) -> bool {

@@ -35,7 +35,11 @@ impl ClusterImage {
             let creation = |offset| MirrorCreation { topic_id: topic.id, offset };
             records.extend(topic.created_at.map(|at| MirrorRecord::Creation(creation(at)).into()));
             records.extend(
-                topic.mirror.as_deref().cloned().map(|tie| MirrorRecord::Topic(tie).into()),
+                topic
+                    .mirror
+                    .as_deref()
+                    .cloned()
+                    .map(|topic_mirror| MirrorRecord::Topic(topic_mirror).into()),
             );
         }
         records.extend(self.kafkas_configs.values().cloned().map(Record::Config));

@@ -10,7 +10,7 @@ use kafka_protocol::ResponseError;
 use super::serve::MAX_FETCH_BYTES;
 use super::{CommittedLogDiffers, Quorum, Role};
 use crate::ready::Write;
-use crate::{Body, Fetch, FetchSnapshot, Lane, LogView, Position, Request, snapshot};
+use crate::{Body, Fetch, FetchSnapshot, LogView, Position, Request, RequestClass, snapshot};
 
 /// Kafka cannot serve a larger one either.
 const MAX_SNAPSHOT_BYTES: u64 = i32::MAX as u64;
@@ -113,7 +113,7 @@ impl Quorum {
         if progressed && !follower.leader_resigned {
             (follower.in_touch, follower.searching) = (true, false);
             self.role_ends = deadline;
-            self.requests.pause(from, Lane::Fetch, self.now.instant);
+            self.requests.pause(from, RequestClass::Fetch, self.now.instant);
         } else {
             follower.lose_touch();
         }

@@ -10,7 +10,7 @@ use ferry_wire::{LeaderEpoch, NodeId, Now, Offset, Timestamp};
 
 use super::{Quorum, Role};
 use crate::ready::Write;
-use crate::{Lane, LogView, Ready, Request};
+use crate::{LogView, Ready, Request, RequestClass};
 
 const LEADER_CHANGE: Control = Control::Other(2);
 const OBSERVER_EXPIRY: Duration = Duration::from_secs(300);
@@ -159,7 +159,11 @@ impl Quorum {
 
     /// A voter is told again only if it stops fetching.
     pub(super) fn postpone_announcement(&mut self, voter: NodeId) {
-        self.requests.pause(voter, Lane::Election, self.now.instant + self.timeouts.fetch / 2);
+        self.requests.pause(
+            voter,
+            RequestClass::Election,
+            self.now.instant + self.timeouts.fetch / 2,
+        );
     }
 
     /// Notes a sign of life, and with `matched` that the replica has this log up to there on disk.

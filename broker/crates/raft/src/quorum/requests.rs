@@ -1,16 +1,16 @@
-//! The requests under way: at most one for each peer and lane.
+//! The requests under way: at most one for each peer and class.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
 
 use ferry_wire::NodeId;
 
-use crate::{Lane, Request, RequestId};
+use crate::{Request, RequestClass, RequestId};
 
 #[derive(Debug)]
 pub(super) struct Requests {
     next_id: u64,
-    busy: BTreeMap<(NodeId, Lane), Busy>,
+    busy: BTreeMap<(NodeId, RequestClass), Busy>,
 }
 
 #[derive(Debug)]
@@ -26,7 +26,7 @@ impl Requests {
     }
 
     pub fn begin(&mut self, to: NodeId, request: &Request, until: Instant) -> Option<RequestId> {
-        let key = (to, request.lane());
+        let key = (to, request.class());
         if self.busy.contains_key(&key) {
             return None;
         }
@@ -36,7 +36,7 @@ impl Requests {
         Some(id)
     }
 
-    /// Returns the request if it was still awaited, and rests its lane until `retry_at`.
+    /// Returns the request if it was still awaited, and rests its class until `retry_at`.
     pub fn finish(&mut self, id: RequestId, retry_at: Instant) -> Option<(NodeId, Request)> {
         self.busy.iter_mut().find_map(|(&(peer, _), busy)| {
             let (_, request) = busy.awaited.take_if(|(awaited, _)| *awaited == id)?;
@@ -46,15 +46,15 @@ impl Requests {
     }
 
     /// Moves the end of a pause.
-    pub fn pause(&mut self, peer: NodeId, lane: Lane, until: Instant) {
-        let busy = self.busy.entry((peer, lane)).or_insert(Busy { until, awaited: None });
+    pub fn pause(&mut self, peer: NodeId, class: RequestClass, until: Instant) {
+        let busy = self.busy.entry((peer, class)).or_insert(Busy { until, awaited: None });
         if busy.awaited.is_none() {
             busy.until = until;
         }
     }
 
     pub fn is_fetching(&self) -> bool {
-        self.busy.keys().any(|(_, lane)| *lane == Lane::Fetch)
+        self.busy.keys().any(|(_, class)| *class == RequestClass::Fetch)
     }
 
     pub fn expire(&mut self, now: Instant) {

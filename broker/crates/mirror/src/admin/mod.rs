@@ -1,0 +1,235 @@
+//! What an operator asks of a mirror. Each call ends in one decision of the controller; the
+//! partitions follow by themselves, across crashes too.
+
+mod describe;
+
+use crate::protocol::calls::Change;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_client::{ClientError, Cluster};
+use ferry_metadata::Controller;
+use ferry_metadata::names::{MIRROR_STATE_TOPIC, check_topic_name};
+use ferry_metadata::records::Mirror;
+use ferry_replica::ReplicaManager;
+use ferry_wire::mirror::{
+    AlterMirrorRequest, AlterMirrorResponse, CreateMirrorRequest, CreateMirrorResponse,
+    DeleteMirrorRequest, DeleteMirrorResponse, DesiredState, GroupSync, RestartMirrorRequest,
+    RestartMirrorResponse, StartMirrorRequest, StartMirrorResponse, SteerMirrorRequest,
+    SteerMirrorResponse, StopMirrorRequest, StopMirrorResponse, SyncMirrorGroupsRequest,
+    SyncMirrorGroupsResponse,
+};
+use ferry_wire::{ApiError, Offset};
+use kafka_protocol::ResponseError;
+
+use crate::channel::{MirrorChannel, RETRY_PAUSE, has_moved, mirror_coordinator};
+use crate::coordinator::{ClusterMirrorCoordinator, topics};
+use crate::leader::manager::MirrorMetadataManager;
+use crate::protocol::calls::{Alteration, RefreshMirrorRequest, Steer};
+use crate::protocol::choice::{Choice, invalid};
+use crate::protocol::config::MirrorConfig;
+use crate::protocol::filter::Patterns;
+use crate::source::registry::Sources;
+use crate::source::{check_cluster, refusal, survey};
+
+/// A source that answers but never finishes must not keep the topics read-only.
+const SYNC_TIMEOUT: Duration = Duration::from_secs(45);
+
+/// Any broker takes the operator's calls.
+#[derive(Clone)]
+pub struct MirrorAdmin {
+    pub(crate) channel: MirrorChannel,
+    pub(crate) sources: Arc<Sources>,
+    pub(crate) replicas: Arc<ReplicaManager>,
+    pub(crate) leader: Arc<MirrorMetadataManager>,
+    pub(crate) coordinator: Arc<ClusterMirrorCoordinator>,
+}
+
+impl MirrorAdmin {
+    pub async fn create(
+        &self,
+        request: CreateMirrorRequest,
+    ) -> Result<CreateMirrorResponse, ApiError> {
+        let CreateMirrorRequest { mirror: name, settings, validate_only } = request;
+        let config = MirrorConfig::parse_new(&settings)?;
+        let mut warnings = config.warnings();
+        let mut mirror = Mirror {
+            name: name.clone(),
+            settings: config.settings(),
+            source_cluster_id: config.source_cluster_id().map(Into::into),
+            selections: config.selection().into_iter().collect(),
+        };
+        // What the controller would refuse, or has already, needs no word with the source.
+        let image = self.channel.current_image().await;
+        let mut existed = !Controller::new(&image).create_mirror(mirror.clone())?;
+        mirror.source_cluster_id = match existed {
+            true => image.mirror(&name)?.source_cluster_id.clone(),
+            false => self.contact(&name, &config, mirror.source_cluster_id, &mut warnings).await?,
+        };
+        let mut source_cluster_id = mirror.source_cluster_id.clone();
+        if !validate_only {
+            self.coordinator.auto_topics.ensure_internal_topic(MIRROR_STATE_TOPIC).await?;
+            let reply = self.channel.change(&name, Change::Create(mirror)).await?;
+            (existed, source_cluster_id) = (reply.existed, reply.source_cluster_id);
+        }
+        Ok(CreateMirrorResponse { existed, source_cluster_id, warnings, ..Default::default() })
+    }
+
+    pub async fn alter(
+        &self,
+        request: AlterMirrorRequest,
+    ) -> Result<AlterMirrorResponse, ApiError> {
+        let before = self.channel.current_image().await.mirror(&request.mirror)?.clone();
+        let old = MirrorConfig::parse(&before.settings)?;
+        let new = old.altered(&request.settings)?;
+        let mut warnings = new.warnings();
+        let repinned = new.source_cluster_id().filter(|id| Some(*id) != old.source_cluster_id());
+        let pinned = repinned.map(Into::into).or(before.source_cluster_id.clone());
+        let source_cluster_id = self.contact(&before.name, &new, pinned, &mut warnings).await?;
+        let alteration = Alteration {
+            before: before.settings.clone(),
+            after: new.settings(),
+            source_cluster_id,
+        };
+        self.channel.change(&before.name, Change::Alter(alteration)).await?;
+        Ok(AlterMirrorResponse { warnings, ..Default::default() })
+    }
+
+    pub async fn start(
+        &self,
+        request: StartMirrorRequest,
+    ) -> Result<StartMirrorResponse, ApiError> {
+        self.channel.controller.catch_up().await;
+        let source = self.sources.get(&request.mirror)?;
+        if Patterns::parse(&request.include)?.is_empty() {
+            return Err(invalid("Name the topics to start; `.*` takes all of them."));
+        }
+        topics::start(&source, request).await
+    }
+
+    pub async fn restart(
+        &self,
+        RestartMirrorRequest { mirror, topics }: RestartMirrorRequest,
+    ) -> Result<RestartMirrorResponse, ApiError> {
+        self.channel.controller.catch_up().await;
+        let source = self.sources.get(&mirror)?;
+        let mut vouched = BTreeMap::new();
+        for topic in topics {
+            let name = topic.name.clone();
+            check_topic_name(&name)?;
+            if topic.logs.iter().any(|log| log.cut < Offset(0) || log.cut > log.end) {
+                return Err(invalid(format!(
+                    "A cut of '{name}' is negative, or past its log's end."
+                )));
+            }
+            if vouched.insert(name.clone(), topic).is_some() {
+                return Err(invalid(format!("Topic '{name}' is named twice.")));
+            }
+        }
+        if vouched.is_empty() {
+            return Err(invalid("Name the topics to restart."));
+        }
+        topics::restart(&source, vouched).await
+    }
+
+    pub async fn stop(
+        &self,
+        StopMirrorRequest { mirror, topics }: StopMirrorRequest,
+    ) -> Result<StopMirrorResponse, ApiError> {
+        let chosen =
+            Choice::parse(topics.clone())?.topics(&*self.channel.current_image().await, &mirror)?;
+        let any = |wanted| chosen.iter().any(|(_, desired)| *desired == wanted);
+        let mut response = StopMirrorResponse::default();
+        // The sync comes first, so that a stop that has begun is never owed one.
+        if any(DesiredState::Mirroring) {
+            let (mirror, topics) = (mirror.clone(), topics.clone());
+            let last = RefreshMirrorRequest { mirror, topics, last: true, ..Default::default() };
+            match self.sync_now(last).await {
+                Ok(groups) => response.groups = groups,
+                Err(error) => response.group_sync = error.into(),
+            }
+        }
+        if any(DesiredState::Paused) && response.group_sync.result().is_ok() {
+            response.group_sync = invalid("A paused topic is not synced.").into();
+        }
+        response.topics = self.channel.change(&mirror, Change::Stop(topics)).await?.topics;
+        Ok(response)
+    }
+
+    pub async fn steer(
+        &self,
+        SteerMirrorRequest { mirror, action, topics }: SteerMirrorRequest,
+    ) -> Result<SteerMirrorResponse, ApiError> {
+        let reply = self.channel.change(&mirror, Change::Steer(Steer { action, topics })).await?;
+        Ok(SteerMirrorResponse { topics: reply.topics, ..Default::default() })
+    }
+
+    pub async fn delete(
+        &self,
+        request: DeleteMirrorRequest,
+    ) -> Result<DeleteMirrorResponse, ApiError> {
+        self.channel.change(&request.mirror, Change::Delete).await?;
+        Ok(DeleteMirrorResponse::default())
+    }
+
+    pub async fn sync_groups(
+        &self,
+        SyncMirrorGroupsRequest { mirror, groups }: SyncMirrorGroupsRequest,
+    ) -> Result<SyncMirrorGroupsResponse, ApiError> {
+        self.channel.current_image().await.mirror(&mirror)?;
+        let groups = self.sync_now(RefreshMirrorRequest { mirror, groups, ..Default::default() });
+        Ok(SyncMirrorGroupsResponse { groups: groups.await?, ..Default::default() })
+    }
+
+    /// The cluster id to pin. A source that is down is no reason to refuse settings; a wrong one is.
+    async fn contact(
+        &self,
+        name: &str,
+        config: &MirrorConfig,
+        pinned: Option<String>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Option<String>, ApiError> {
+        match survey(&Cluster::new(self.sources.client_config(name, config)?), Some(&[])).await {
+            Ok((metadata, _)) => {
+                check_cluster(
+                    &self.channel.identity,
+                    config,
+                    pinned.as_deref(),
+                    &metadata.cluster_id,
+                )
+                .map_err(refusal)?;
+                Ok(Some(metadata.cluster_id))
+            }
+            Err(error @ ClientError::Rejected { .. }) => {
+                Err(ApiError::new(ResponseError::InvalidConfig, format!("The mirror has {error}.")))
+            }
+            Err(error) => {
+                warnings.push(format!("The source did not answer: {error}."));
+                Ok(pinned)
+            }
+        }
+    }
+
+    /// Asks the mirror coordinator, wherever that moves.
+    async fn sync_now(&self, request: RefreshMirrorRequest) -> Result<Vec<GroupSync>, ApiError> {
+        let mut cause = ApiError::new(ResponseError::RequestTimedOut, "The source was too slow.");
+        let attempts = async {
+            loop {
+                let image = self.channel.metadata.image();
+                let request =
+                    RefreshMirrorRequest { metadata_end: image.end_offset(), ..request.clone() };
+                let ask = async {
+                    self.channel.ask(mirror_coordinator(&image, &request.mirror)?, request).await
+                };
+                match ask.await {
+                    Err(error) if has_moved(&error) => cause = error,
+                    reply => return reply.map(|reply| reply.groups),
+                }
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        };
+        let synced = tokio::time::timeout(SYNC_TIMEOUT, attempts).await;
+        synced.unwrap_or(Err(cause))
+    }
+}

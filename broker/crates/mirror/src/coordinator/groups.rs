@@ -1,0 +1,382 @@
+//! Copies groups' committed offsets from the source: the mirror coordinator reads them, and each
+//! group's coordinator stores them.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::Duration;
+
+use ferry_client::{ClientError, GroupListing, GroupOffsets};
+use ferry_coordinator::group::{GroupShard, MirroredOffset, SyncOutcome};
+use ferry_env::blocking;
+use ferry_metadata::ClusterImage;
+use ferry_metadata::names::OFFSETS_TOPIC;
+use ferry_wire::mirror::{DesiredState, GroupSync, OffsetOutcome, OffsetSync};
+use ferry_wire::{ApiError, LeaderEpoch, Offset, Timestamp, TopicPartition};
+use futures::future::join_all;
+use kafka_protocol::ResponseError;
+use tokio::time::{Instant, sleep};
+
+use super::group_offsets::Commit;
+use super::group_removal::{COORDINATOR_PATIENCE, HeldOffsets};
+use super::log_status::{LogStatuses, Patience};
+use super::{ClusterMirrorCoordinator, group_removal, log_status};
+use crate::channel::{RETRY_PAUSE, coordinator_of, has_moved, mirror_coordinator, not_coordinator};
+use crate::protocol::calls::{
+    GroupToStore, OffsetToStore, StoreMirrorOffsetsRequest, StoreMirrorOffsetsResponse,
+};
+use crate::protocol::choice::Choice;
+use crate::source::{SourceCluster, refusal, unavailable};
+
+/// Bounds how many groups' offsets are in memory, and being stored, at once.
+const GROUPS_AT_ONCE: usize = 200;
+/// How long a coordinator of the source is waited for, before the others' groups are synced alone.
+const LISTING_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a stop waits for the source's open transactions that hold offsets.
+const TRANSACTION_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(crate) struct Scope {
+    pub groups: Choice,
+    pub topics: Choice,
+    /// The source may be switched off next, so the offsets must be final, and outlive a power cut here.
+    pub durable: bool,
+}
+
+impl ClusterMirrorCoordinator {
+    /// Syncs the mirror's groups on its running topics. The caller holds the mirror's turn to refresh.
+    pub(super) async fn sync_groups(
+        &self,
+        source: &SourceCluster,
+        scope: &Scope,
+    ) -> Result<Vec<GroupSync>, ApiError> {
+        let image = self.channel.metadata.image();
+        let mut started = HashMap::new();
+        for (topic, topic_mirror) in image.topics_of_mirror(&source.mirror) {
+            if topic_mirror.desired == DesiredState::Mirroring && scope.topics.takes(&topic.name) {
+                started.extend(
+                    topic.partitions.iter().map(|each| (topic.name_of(each), topic_mirror.started)),
+                );
+            }
+        }
+        if started.is_empty() {
+            return Ok(Vec::new());
+        }
+        source.survey(Some(&[])).await.map_err(refusal)?;
+        let GroupListing { groups: listed, gap } = list(source).await?;
+        let mut groups = listed.clone();
+        if gap.is_none() {
+            groups.extend(group_removal::held(source, None).await?.into_keys());
+        }
+        let wanted =
+            |group: &String| source.config.groups.matches(group) && scope.groups.takes(group);
+        let groups: Vec<_> = groups.into_iter().filter(wanted).collect();
+        let mut unsettled = BTreeMap::new();
+        if scope.durable {
+            let groups = groups.iter().filter(|group| listed.contains(*group)).cloned().collect();
+            unsettled = await_transactions(source, groups, started.keys().cloned().collect()).await;
+        }
+
+        let (mut synced, mut patience) = (Vec::new(), Patience::ForSource);
+        for groups in groups.chunks(GROUPS_AT_ONCE) {
+            let mut held = HeldOffsets::new();
+            if gap.is_none() {
+                held = group_removal::held(source, Some(groups)).await?;
+            }
+            let committed = source.cluster.committed_offsets(groups).await;
+            // Read after the offsets, so that a copy that keeps up is not clamped.
+            let logs =
+                log_status::gather(&source.channel, started.keys().cloned().collect(), patience)
+                    .await;
+            patience = Patience::None;
+            let (mut lines, mut missing) = (BTreeMap::new(), HeldOffsets::new());
+            for (group, offsets) in committed {
+                match offsets {
+                    Ok(offsets) => {
+                        let mut ours = held.remove(&group).unwrap_or_default();
+                        ours.retain(|it| started.contains_key(it) && !offsets.contains_key(it));
+                        missing.insert(group.clone(), ours);
+                        lines.insert(group, fit(offsets, &started, &logs));
+                    }
+                    // The source hides it, so nothing is known of it and its offsets stay.
+                    Err(error) if is_denied(&error) && !listed.contains(&group) => {}
+                    Err(error) => synced.push(not_synced(group, failed(&error))),
+                }
+            }
+            group_removal::keep_proven(source, &logs, &mut missing).await?;
+            let mut to_store = Vec::new();
+            for (group, mut offsets) in lines {
+                offsets.extend(missing[&group].iter().map(removal));
+                if !offsets.is_empty() {
+                    to_store.push(GroupToStore { group, offsets });
+                }
+            }
+            synced.extend(self.hand_over(&source.mirror, to_store, scope.durable).await?);
+        }
+        if let Some(gap) = gap {
+            return Err(failed(&gap));
+        }
+        for group in &mut synced {
+            if let Some(error) =
+                unsettled.remove(&group.group).filter(|_| group.status.result().is_ok())
+            {
+                group.status = error.into();
+            }
+        }
+        synced.extend(unsettled.into_iter().map(|(group, error)| not_synced(group, error)));
+        synced.retain(|group| !group.offsets.is_empty() || group.status.result().is_err());
+        synced.sort_by(|a, b| a.group.cmp(&b.group));
+        Ok(synced)
+    }
+
+    /// Takes each group to its coordinator, wherever that moves.
+    async fn hand_over(
+        &self,
+        mirror: &str,
+        mut groups: Vec<GroupToStore>,
+        durable: bool,
+    ) -> Result<Vec<GroupSync>, ApiError> {
+        let (mut synced, deadline) = (Vec::new(), Instant::now() + COORDINATOR_PATIENCE);
+        while !groups.is_empty() {
+            self.auto_topics.ensure_internal_topic(OFFSETS_TOPIC).await?;
+            let image = self.channel.metadata.image();
+            if !self.channel.is_coordinator(&image, mirror) {
+                return Err(not_coordinator(self.channel.identity.id, mirror));
+            }
+            let mut by_coordinator = BTreeMap::<_, Vec<_>>::new();
+            for group in groups.drain(..) {
+                let coordinator = coordinator_of(&image, OFFSETS_TOPIC, &group.group).ok();
+                by_coordinator.entry(coordinator).or_default().push(group);
+            }
+            let image = &image;
+            let asked = by_coordinator.into_values().map(|groups| async move {
+                let (mirror, metadata_end) = (mirror.into(), image.end_offset());
+                let request = StoreMirrorOffsetsRequest {
+                    mirror,
+                    mirror_coordinator: self.channel.identity.id,
+                    metadata_end,
+                    durable,
+                    groups: groups.clone(),
+                };
+                let ask = async {
+                    let coordinator = coordinator_of(image, OFFSETS_TOPIC, &groups[0].group)?;
+                    self.channel.ask(coordinator, request).await
+                };
+                let answers = ask.await.map(|reply| reply.groups).unwrap_or_else(|error| {
+                    groups.iter().map(|it| not_synced(it.group.clone(), error.clone())).collect()
+                });
+                groups.into_iter().zip(answers)
+            });
+            for (group, answer) in join_all(asked).await.into_iter().flatten() {
+                let has_moved = answer.status.result().is_err_and(|error| has_moved(&error));
+                match has_moved && Instant::now() < deadline {
+                    true => groups.push(group),
+                    false => synced.push(answer),
+                }
+            }
+            if !groups.is_empty() {
+                sleep(RETRY_PAUSE).await;
+            }
+        }
+        Ok(synced)
+    }
+
+    /// A group coordinator's side of a sync.
+    pub async fn store_offsets(
+        &self,
+        request: StoreMirrorOffsetsRequest,
+    ) -> Result<StoreMirrorOffsetsResponse, ApiError> {
+        let StoreMirrorOffsetsRequest {
+            mirror,
+            mirror_coordinator: sender,
+            metadata_end,
+            durable,
+            groups,
+        } = request;
+        let image = self.channel.image_at(metadata_end).await?;
+        if mirror_coordinator(&image, &mirror) != Ok(sender) {
+            return Err(not_coordinator(sender, &mirror));
+        }
+        let (image, mirror) = (&image, &mirror);
+        let stored = groups.into_iter().map(|GroupToStore { group, offsets }| async move {
+            match self.store_group(image, mirror, &group, offsets).await {
+                Ok(offsets) => GroupSync { group, offsets, ..GroupSync::default() },
+                Err(error) => not_synced(group, error),
+            }
+        });
+        let groups = join_all(stored).await;
+        if durable {
+            let replicas = self.replicas.clone();
+            blocking(move || replicas.sync_topic(OFFSETS_TOPIC)).await?;
+        }
+        Ok(StoreMirrorOffsetsResponse { groups, ..Default::default() })
+    }
+
+    async fn store_group(
+        &self,
+        image: &ClusterImage,
+        mirror: &str,
+        group: &str,
+        offsets: Vec<OffsetToStore>,
+    ) -> Result<Vec<OffsetSync>, ApiError> {
+        // A stop may have come since the mirror coordinator read the source.
+        let is_running = |topic: &str| {
+            let topic_mirror = image.topic(topic).and_then(|topic| topic.mirror.as_ref());
+            topic_mirror.is_some_and(|topic_mirror| {
+                topic_mirror.mirror == mirror && topic_mirror.desired == DesiredState::Mirroring
+            })
+        };
+        let (offsets, gone): (Vec<_>, Vec<_>) =
+            offsets.into_iter().partition(|line| line.account.source_offset.known().is_some());
+        if !gone.is_empty() {
+            let name =
+                |it: OffsetToStore| TopicPartition::new(it.account.topic, it.account.partition);
+            let (id, gone) = (group.to_owned(), gone.into_iter().map(name).collect());
+            let removable = group_removal::removable(image, mirror);
+            let remove = move |shard: &mut GroupShard, _| {
+                shard.remove_mirrored_offsets(&id, &gone, &removable)
+            };
+            self.groups.decide(group, remove).await?;
+        }
+        let (mut account, mut to_store) = (Vec::new(), Vec::new());
+        for OffsetToStore { account: mut line, leader_epoch, metadata, mirror_started } in offsets {
+            match line.destination_offset.known().filter(|_| is_running(&line.topic)) {
+                Some(offset) => {
+                    let partition = TopicPartition::new(line.topic.as_str(), line.partition);
+                    to_store.push(MirroredOffset {
+                        partition,
+                        offset,
+                        leader_epoch,
+                        metadata,
+                        mirror_started,
+                    });
+                }
+                None => (line.outcome, line.destination_offset) = NOT_READY,
+            }
+            account.push(line);
+        }
+        if to_store.is_empty() {
+            return Ok(account);
+        }
+        self.auto_topics.ensure_internal_topic(OFFSETS_TOPIC).await?;
+        let id = group.to_owned();
+        let sync = move |shard: &mut GroupShard, now| shard.sync_offsets(&id, to_store, now).into();
+        let outcomes = self.groups.decide(group, sync).await??;
+        let stored = account.iter_mut().filter(|line| line.destination_offset.known().is_some());
+        for (line, outcome) in stored.zip(outcomes) {
+            (line.outcome, line.destination_offset) = match outcome {
+                SyncOutcome::Stored | SyncOutcome::Unchanged => continue,
+                SyncOutcome::GroupHasMembers => (OffsetOutcome::GroupActive, Offset::NONE),
+                SyncOutcome::KeptLocalCommit(ours) => (OffsetOutcome::CommittedOnDestination, ours),
+                SyncOutcome::UnknownPartition => NOT_READY,
+            };
+        }
+        Ok(account)
+    }
+}
+
+/// If a coordinator of the source stays away, the groups of the others are still worth syncing.
+async fn list(source: &SourceCluster) -> Result<GroupListing, ApiError> {
+    let (cluster, deadline) = (&source.cluster, Instant::now() + LISTING_PATIENCE);
+    let mut pause = RETRY_PAUSE;
+    loop {
+        let listing = cluster.retrying(|| cluster.survey_groups()).await;
+        let mut listing = listing.map_err(|error| failed(&error))?;
+        // Rights on single groups are enough to mirror those, though they prove no list.
+        listing.gap.take_if(|gap| is_denied(gap));
+        if listing.gap.is_none() || Instant::now() + pause > deadline {
+            return Ok(listing);
+        }
+        sleep(pause).await;
+        pause = (pause * 2).min(LISTING_PATIENCE / 10);
+    }
+}
+
+/// Waits until each group has been seen with no offset in an open transaction on each partition.
+/// Returns the groups that were not, with the reason.
+async fn await_transactions(
+    source: &SourceCluster,
+    mut groups: Vec<String>,
+    mut partitions: Vec<TopicPartition>,
+) -> BTreeMap<String, ApiError> {
+    let cluster = source.cluster.with_timeout(TRANSACTION_PATIENCE);
+    let deadline = Instant::now() + TRANSACTION_PATIENCE;
+    let mut unsettled = BTreeMap::new();
+    loop {
+        let (mut waiting, mut held) = (Vec::new(), HashSet::new());
+        for (group, pending) in cluster.pending_offsets(&groups, &partitions).await {
+            match pending {
+                Ok(pending) if pending.is_empty() => {}
+                Ok(pending) => {
+                    waiting.push(group);
+                    held.extend(pending);
+                }
+                Err(error) => drop(unsettled.insert(group, failed(&error))),
+            }
+        }
+        if waiting.is_empty() || Instant::now() > deadline {
+            let open = ApiError::new(
+                ResponseError::UnstableOffsetCommit,
+                "An open transaction on the source holds newer offsets. If it commits, the group \
+                 reads those records again here.",
+            );
+            unsettled.extend(waiting.into_iter().map(|group| (group, open.clone())));
+            return unsettled;
+        }
+        groups = waiting;
+        partitions = held.into_iter().collect();
+        sleep(RETRY_PAUSE).await;
+    }
+}
+
+fn is_denied(error: &ClientError) -> bool {
+    error.kind() == Some(ResponseError::GroupAuthorizationFailed)
+}
+
+fn failed(error: &ClientError) -> ApiError {
+    refusal(unavailable(error))
+}
+
+fn removal(partition: &TopicPartition) -> OffsetToStore {
+    let account = OffsetSync {
+        topic: partition.topic.to_string(),
+        partition: partition.partition,
+        source_offset: Offset::NONE,
+        destination_offset: Offset::NONE,
+        ..Default::default()
+    };
+    OffsetToStore { account, ..Default::default() }
+}
+
+fn not_synced(group: String, error: ApiError) -> GroupSync {
+    GroupSync { group, status: error.into(), offsets: Vec::new() }
+}
+
+/// A group's offsets on mirrored partitions, clamped to the local logs.
+fn fit(
+    committed: GroupOffsets,
+    started: &HashMap<TopicPartition, Timestamp>,
+    logs: &LogStatuses,
+) -> Vec<OffsetToStore> {
+    let mut fitted = Vec::new();
+    for (partition, theirs) in committed {
+        let Some(&mirror_started) = started.get(&partition) else { continue };
+        let account = OffsetSync {
+            topic: partition.topic.to_string(),
+            partition: partition.partition,
+            outcome: OffsetOutcome::PartitionNotReady,
+            source_offset: theirs.offset,
+            destination_offset: Offset::NONE,
+        };
+        let mut line = OffsetToStore { account, mirror_started, ..Default::default() };
+        if let Some(log) = logs.get(&partition).filter(|log| log.carries_over) {
+            let leader_epoch = theirs.leader_epoch.unwrap_or(LeaderEpoch::NONE);
+            let commit = Commit { offset: theirs.offset, leader_epoch, metadata: theirs.metadata };
+            let (commit, outcome) = commit.clamp(log.start, log.high_watermark, log.leader_epoch);
+            (line.account.outcome, line.account.destination_offset) = (outcome, commit.offset);
+            (line.leader_epoch, line.metadata) = (commit.leader_epoch, commit.metadata);
+        }
+        fitted.push(line);
+    }
+    fitted
+}
+
+const NOT_READY: (OffsetOutcome, Offset) = (OffsetOutcome::PartitionNotReady, Offset::NONE);

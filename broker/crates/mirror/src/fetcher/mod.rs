@@ -1,0 +1,23 @@
+//! The records' way from the source's socket to the log. KIP-1279 calls this MirrorFetcherThread.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | [`manager`], [`leaders`] | Find each partition's leader on the source, and notice a new one |
+//! | [`thread`], [`state`] | Fetch from one such leader, in a loop |
+//! | [`messages`], [`session`], [`request_size`] | Make the requests, and take the replies apart |
+//! | [`reply`], [`validation`], [`recreation`] | Check that each fetched batch continues the copy |
+//! | [`append`] | Writes what has passed |
+//! | [`audit`] | Compares a compacted copy's keys with the source's |
+
+pub(crate) mod append;
+pub(crate) mod audit;
+mod leaders;
+pub(crate) mod manager;
+mod messages;
+mod recreation;
+mod reply;
+mod request_size;
+mod session;
+pub(crate) mod state;
+mod thread;
+pub(crate) mod validation;

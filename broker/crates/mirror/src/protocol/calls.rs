@@ -1,0 +1,337 @@
+//! What nodes ask of each other to run a mirror. Each call may be repeated.
+//!
+//! A mirror's coordinator is the broker that leads its partition of `__mirror_state`. It keeps the
+//! partitions' states, and it alone syncs configs, ACLs and groups, so that old values never
+//! overwrite newer ones. A `metadata_end` is what the sender had seen, for the receiver to wait for.
+
+use ferry_metadata::records::{Mirror, TopicSelection};
+use ferry_wire::fields::{Field, Reader, Writer};
+use ferry_wire::mirror::{
+    ChangedTopic, GroupSync, MirrorCut, MirrorSetting, OffsetSync, Status, SteerAction,
+    VouchedTopic,
+};
+use ferry_wire::{
+    LeaderEpoch, NodeId, Offset, ProducerId, Timestamp, TopicId, WireError, wire_api, wire_struct,
+};
+
+use super::state::{StateKey, StoredState};
+
+/// A response that may stand for an error.
+pub trait Answer {
+    fn status(&self) -> &Status;
+}
+
+macro_rules! calls {
+    ($($key:literal: $request:ty => $response:ty,)*) => {$(
+        wire_api!($key, $request => $response);
+
+        impl Answer for $response {
+            fn status(&self) -> &Status {
+                &self.status
+            }
+        }
+    )*};
+}
+
+calls! {
+    12799: MirrorHistoryRequest => MirrorHistoryResponse,
+    12800: ChangeMirrorRequest => ChangeMirrorResponse,
+    12801: ReadMirrorStatesRequest => ReadMirrorStatesResponse,
+    12802: WriteMirrorStatesRequest => WriteMirrorStatesResponse,
+    12803: DescribeMirrorLogsRequest => DescribeMirrorLogsResponse,
+    12804: StoreMirrorOffsetsRequest => StoreMirrorOffsetsResponse,
+    12805: RefreshMirrorRequest => RefreshMirrorResponse,
+    12806: ListMirrorOffsetsRequest => ListMirrorOffsetsResponse,
+}
+
+wire_struct! {
+    /// To any broker of a source: has it ever mirrored these topics from the cluster that asks?
+    pub struct MirrorHistoryRequest {
+        pub cluster_id: String,
+        pub topics: Vec<String>,
+    }
+
+    pub struct MirrorHistoryResponse {
+        pub status: Status,
+        pub topics: Vec<TopicHistory>,
+    }
+
+    pub struct TopicHistory {
+        pub name: String,
+        pub mirror: String,
+        /// The topic's id in the cluster that asks.
+        pub source_topic_id: TopicId,
+        pub stopped: bool,
+        pub cuts: Vec<MirrorCut>,
+    }
+
+    /// To the active controller.
+    pub struct ChangeMirrorRequest {
+        pub mirror: String,
+        pub change: Change,
+    }
+
+    pub struct ChangeMirrorResponse {
+        pub status: Status,
+        pub metadata_end: Offset,
+        pub existed: bool,
+        pub source_cluster_id: Option<String>,
+        pub topics: Vec<ChangedTopic>,
+        /// Of parts that failed alone.
+        pub errors: Vec<String>,
+    }
+
+    /// To the mirror coordinator.
+    pub struct ReadMirrorStatesRequest {
+        pub mirror: String,
+        pub keys: Vec<StateKey>,
+    }
+
+    pub struct ReadMirrorStatesResponse {
+        pub status: Status,
+        /// Those that exist.
+        pub states: Vec<KeyedState>,
+    }
+
+    pub struct KeyedState {
+        pub key: StateKey,
+        pub state: StoredState,
+    }
+
+    /// To the mirror coordinator.
+    pub struct WriteMirrorStatesRequest {
+        pub mirror: String,
+        pub states: Vec<KeyedState>,
+    }
+
+    pub struct WriteMirrorStatesResponse {
+        pub status: Status,
+        /// For each state: false if it was fenced.
+        pub taken: Vec<bool>,
+    }
+
+    /// To the partitions' leader.
+    pub struct DescribeMirrorLogsRequest {
+        pub metadata_end: Offset,
+        pub partitions: Vec<PartitionName>,
+        /// Wait, for a while, until each has heard from the source or has failed to.
+        pub settle: bool,
+    }
+
+    pub struct PartitionName {
+        pub topic: String,
+        pub partition: i32,
+    }
+
+    pub struct DescribeMirrorLogsResponse {
+        pub status: Status,
+        /// Those that it leads.
+        pub logs: Vec<MirrorLogStatus>,
+    }
+
+    /// A log, and how it stands to the source's of the same name.
+    pub struct MirrorLogStatus {
+        pub name: PartitionName,
+        pub leader_epoch: LeaderEpoch,
+        pub start: Offset,
+        pub high_watermark: Offset,
+        pub end: Offset,
+        /// It is being copied, and an offset of the source means the same record here.
+        pub carries_over: bool,
+        /// A recent fetch has shown that the source continues it.
+        pub confirmed: bool,
+        /// The source has turned out to be another log.
+        pub refuted: bool,
+    }
+
+    /// From the mirror coordinator to the groups' coordinator.
+    pub struct StoreMirrorOffsetsRequest {
+        pub mirror: String,
+        pub mirror_coordinator: NodeId,
+        pub metadata_end: Offset,
+        /// Sync them to disk too.
+        pub durable: bool,
+        pub groups: Vec<GroupToStore>,
+    }
+
+    pub struct GroupToStore {
+        pub group: String,
+        pub offsets: Vec<OffsetToStore>,
+    }
+
+    pub struct OffsetToStore {
+        /// What to report once it is stored. Without a destination offset, there is nothing to store.
+        /// Without a source offset, the source has none any more, and the one here is to go.
+        pub account: OffsetSync,
+        pub leader_epoch: LeaderEpoch,
+        pub metadata: String,
+        pub mirror_started: Timestamp,
+    }
+
+    pub struct StoreMirrorOffsetsResponse {
+        pub status: Status,
+        /// In the request's order.
+        pub groups: Vec<GroupSync>,
+    }
+
+    /// From the mirror coordinator to each coordinator of groups: which offsets would go if the source's did?
+    pub struct ListMirrorOffsetsRequest {
+        pub mirror: String,
+        pub metadata_end: Offset,
+        /// Absent: all groups, without their partitions.
+        pub groups: Option<Vec<String>>,
+    }
+
+    pub struct ListMirrorOffsetsResponse {
+        pub status: Status,
+        pub groups: Vec<HeldGroup>,
+    }
+
+    pub struct HeldGroup {
+        pub group: String,
+        pub partitions: Vec<PartitionName>,
+    }
+
+    /// To the mirror coordinator: sync now.
+    pub struct RefreshMirrorRequest {
+        pub mirror: String,
+        pub metadata_end: Offset,
+        /// Patterns. Absent: all.
+        pub groups: Option<String>,
+        pub topics: Option<String>,
+        /// A stop follows, so no partition is added, and offsets must reach the disk.
+        pub last: bool,
+    }
+
+    pub struct RefreshMirrorResponse {
+        pub status: Status,
+        pub groups: Vec<GroupSync>,
+    }
+}
+
+/// Declares an enum that travels as a byte and then its one field.
+macro_rules! changes {
+    ($($(#[$doc:meta])* $code:literal: $variant:ident($field:ty),)*) => {
+        /// One decision of the controller.
+        #[derive(Clone, Default, PartialEq)]
+        pub enum Change {
+            #[default]
+            Delete,
+            $($(#[$doc])* $variant($field),)*
+        }
+
+        impl Field for Change {
+            fn write(&self, out: &mut Writer) {
+                match self {
+                    Self::Delete => out.put(&0i8),
+                    $(Self::$variant(field) => out.put::<i8>(&$code).put(field),)*
+                };
+            }
+
+            fn read(input: &mut Reader<'_>) -> Result<Self, WireError> {
+                match input.get::<i8>()? {
+                    0 => Ok(Self::Delete),
+                    $($code => input.get().map(Self::$variant),)*
+                    code => Err(WireError::malformed(format!("mirror change {code} is unknown"))),
+                }
+            }
+        }
+    };
+}
+
+changes! {
+    1: Create(Mirror),
+    2: Alter(Alteration),
+    /// The source's cluster id, unless one is pinned already.
+    3: Pin(String),
+    4: Start(Start),
+    5: Follow(Follow),
+    /// Patterns of topics. Absent: all.
+    6: Stop(Option<String>),
+    7: Steer(Steer),
+    8: RaiseEpochs(Vec<EpochRaise>),
+    9: Release(Release),
+    10: Restart(Restart),
+    20: Acls(Vec<AclChange>),
+}
+
+wire_struct! {
+    pub struct AclChange {
+        /// Nil to remove the ACL.
+        pub new_id: uuid::Uuid,
+        pub acl: ferry_wire::security::Acl,
+    }
+
+    pub struct Alteration {
+        pub before: Vec<MirrorSetting>,
+        pub after: Vec<MirrorSetting>,
+        pub source_cluster_id: Option<String>,
+    }
+
+    pub struct Start {
+        pub selection: TopicSelection,
+        pub force: bool,
+        /// The existing topics that were found fit to be taken up. No other is.
+        pub reused: Vec<String>,
+        pub now: Timestamp,
+        pub topics: Vec<FoundTopic>,
+    }
+
+    pub struct Restart {
+        pub now: Timestamp,
+        pub topics: Vec<RestartedTopic>,
+    }
+
+    pub struct RestartedTopic {
+        pub found: FoundTopic,
+        pub vouched: VouchedTopic,
+    }
+
+    pub struct Follow {
+        /// Those by which the new topics among them were found.
+        pub selections: Vec<TopicSelection>,
+        pub now: Timestamp,
+        pub topics: Vec<FoundTopic>,
+    }
+
+    /// A topic of the source, as the destination should have it.
+    pub struct FoundTopic {
+        pub name: String,
+        pub id: TopicId,
+        /// For a new copy, if the source has no id.
+        pub spare_id: TopicId,
+        /// One for each partition.
+        pub leader_epochs: Vec<LeaderEpoch>,
+        pub replication_factor: i16,
+        pub configs: Vec<MirrorSetting>,
+        pub min_insync_replicas: i32,
+        /// A running topic of this name may be a copy of an earlier one, so it must not follow.
+        pub in_doubt: bool,
+    }
+
+    pub struct Steer {
+        pub action: SteerAction,
+        pub topics: Option<String>,
+    }
+
+    pub struct EpochRaise {
+        pub topic_id: TopicId,
+        pub partition: i32,
+        /// Nothing happens unless the partition has this epoch still.
+        pub from: LeaderEpoch,
+        pub to: LeaderEpoch,
+    }
+
+    pub struct Release {
+        pub broker: NodeId,
+        pub highest_producer_id: ProducerId,
+        pub topics: Vec<ReleasedTopic>,
+    }
+
+    pub struct ReleasedTopic {
+        pub topic_id: TopicId,
+        pub run: Offset,
+        pub partitions: Vec<i32>,
+        pub cuts: Vec<MirrorCut>,
+    }
+}

@@ -1,0 +1,100 @@
+//! Finding out which partition each folder in one of `log.dirs` belongs to.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use ferry_cluster::LoadedMetadata;
+use ferry_log::LogError;
+use ferry_metadata::names::METADATA_TOPIC;
+use ferry_storage::move_aside;
+use ferry_wire::{NodeId, TopicId, TopicPartition};
+
+use super::life_mark;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum FoundLog {
+    /// The partition's log, as far as anyone can tell.
+    Assigned,
+    /// That of a topic that was deleted, or of a replica that was moved. It has been removed.
+    Outdated,
+    /// One that the metadata does not know. It has been moved aside.
+    Stray,
+    /// One that could not be examined or cleared away.
+    Unusable,
+}
+
+/// Clears away the logs that are not assigned here.
+pub(crate) fn find_logs(
+    folder: &Path,
+    loaded: &LoadedMetadata,
+    node_id: NodeId,
+) -> io::Result<Vec<(TopicPartition, FoundLog)>> {
+    let entries = fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+    let mut found = Vec::new();
+    for entry in entries.map_err(|error| ferry_log::explain("list", folder, error))? {
+        let (path, file_name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
+        let Some((topic, last)) = file_name.rsplit_once('-') else { continue };
+        if last == "delete"
+            && let Err(error) = fs::remove_dir_all(&path)
+        {
+            tracing::warn!("cannot remove {}: {error}", path.display());
+        }
+        let name = last.parse().ok().map(|index| TopicPartition::new(topic, index));
+        let is_log =
+            |name: &TopicPartition| topic != METADATA_TOPIC && name.to_string() == file_name;
+        let Some(name) = name.filter(|name| is_log(name) && !path.is_file()) else { continue };
+        let verdict = examine(&path, &name, loaded, node_id).unwrap_or_else(|error| {
+            tracing::error!("cannot use {}: {error}", path.display());
+            FoundLog::Unusable
+        });
+        found.push((name, verdict));
+    }
+    Ok(found)
+}
+
+fn examine(
+    path: &Path,
+    name: &TopicPartition,
+    loaded: &LoadedMetadata,
+    node_id: NodeId,
+) -> Result<FoundLog, LogError> {
+    let present = loaded.image.partition(name);
+    let id = read_topic_id(path, present.map(|state| state.topic_id))?;
+    let state = present.filter(|state| state.replicas.contains(&node_id));
+    let removal = id.and_then(|id| loaded.deleted_topics.get(&id)).copied();
+    // A snapshot shows no removal, but it does show when the present topic was created.
+    let creation = id.and_then(|id| loaded.image.topic_by_id(id)?.created_at);
+    let is_of_earlier_life =
+        removal.max(creation).is_some_and(|offset| life_mark::predates(path, offset));
+    if state.is_some_and(|state| id.is_none_or(|id| id == state.topic_id)) && !is_of_earlier_life {
+        return Ok(FoundLog::Assigned);
+    }
+    if present.is_some_and(|state| Some(state.topic_id) == id) || removal.is_some() {
+        ferry_log::remove_partition_dir(path)?;
+        return Ok(FoundLog::Outdated);
+    }
+    // Nobody asked for this data to go, so it stays.
+    let aside = move_aside(path)?;
+    tracing::warn!(
+        "the metadata does not know the log in {}; moved it to {}",
+        path.display(),
+        aside.display()
+    );
+    Ok(FoundLog::Stray)
+}
+
+/// Forgets an id that is damaged. Two random ones never differ in only one character.
+fn read_topic_id(path: &Path, expected: Option<TopicId>) -> Result<Option<TopicId>, LogError> {
+    let differences = |one: TopicId, other: TopicId| {
+        one.to_string().chars().zip(other.to_string().chars()).filter(|(a, b)| a != b).count()
+    };
+    match ferry_log::read_topic_id(path) {
+        Ok(Some(id)) if expected.is_some_and(|expected| differences(id, expected) == 1) => {}
+        Err(LogError::BadFile { .. }) => {}
+        read => return read,
+    }
+    tracing::error!("the topic id in {} is damaged, and is written anew", path.display());
+    ferry_log::forget_topic_id(path)?;
+    Ok(None)
+}

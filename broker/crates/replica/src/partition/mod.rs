@@ -1,0 +1,279 @@
+//! One partition on this broker: the single owner of its log, and those who wait on it.
+
+mod log_end;
+mod role;
+
+use crate::replication::Leader;
+use ferry_env::clock;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ferry_log::{EpochEnd, Log, LogConfig, LogError, LogOffsets, LogReader, PartitionState};
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset, TopicId, TopicPartition};
+use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
+
+pub(crate) use self::log_end::settle_end;
+pub(crate) use self::role::ReplicaAssignment;
+use self::role::Role;
+pub use self::role::{Following, Leadership};
+
+#[derive(Debug)]
+pub struct Partition {
+    name: TopicPartition,
+    topic_id: TopicId,
+    /// Its place among `log.dirs`.
+    folder: usize,
+    /// Held across disk writes.
+    log: Mutex<Log>,
+    /// Passes to another role only while `log` is held, so that fencing cannot race a write.
+    role: Mutex<Role>,
+    /// The log starts that followers have reported to this broker as their leader.
+    follower_starts: Mutex<BTreeMap<NodeId, Offset>>,
+    reader: LogReader,
+    changed: Notify,
+    /// Set by all work on the log, so that frequent upkeep can pass an idle one by.
+    touched: AtomicBool,
+    /// The leadership under which a fetch last found this log to be a prefix of the leader's.
+    matched: Mutex<Option<Following>>,
+    /// Every other copy has answered, and lacks what this leader has lost.
+    is_beyond_repair: AtomicBool,
+    /// Held through a pass of compaction, since a log may have only one at a time.
+    pub(crate) compacting: Mutex<()>,
+}
+
+impl Partition {
+    pub(crate) fn new(name: TopicPartition, topic_id: TopicId, folder: usize, log: Log) -> Self {
+        let reader = log.reader();
+        Self {
+            name,
+            topic_id,
+            folder,
+            log: Mutex::new(log),
+            role: Mutex::new(Role::Idle),
+            follower_starts: Mutex::default(),
+            reader,
+            changed: Notify::new(),
+            touched: true.into(),
+            matched: Mutex::new(None),
+            is_beyond_repair: false.into(),
+            compacting: Mutex::default(),
+        }
+    }
+
+    pub fn name(&self) -> &TopicPartition {
+        &self.name
+    }
+
+    pub fn topic_id(&self) -> TopicId {
+        self.topic_id
+    }
+
+    pub fn folder(&self) -> usize {
+        self.folder
+    }
+
+    pub fn reader(&self) -> &LogReader {
+        &self.reader
+    }
+
+    pub fn leadership(&self) -> Result<Arc<Leadership>, ApiError> {
+        match &*self.role.lock() {
+            Role::Leading(leadership, _) => Ok(leadership.clone()),
+            _ => Err(not_leader(&self.name)),
+        }
+    }
+
+    pub fn following(&self) -> Option<Following> {
+        match *self.role.lock() {
+            Role::Following(following) => Some(following),
+            _ => None,
+        }
+    }
+
+    pub fn note_match(&self, following: Following) {
+        *self.matched.lock() = Some(following);
+    }
+
+    pub(crate) fn matched_leader(&self) -> Option<Following> {
+        self.following().filter(|following| *self.matched.lock() == Some(*following))
+    }
+
+    pub fn is_beyond_repair(&self) -> bool {
+        self.is_beyond_repair.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_beyond_repair(&self, is_so: bool) {
+        self.is_beyond_repair.store(is_so, Ordering::Relaxed);
+    }
+
+    /// Consults or informs the leader's view of its followers. Does not block.
+    pub fn with_followers<T>(
+        &self,
+        work: impl FnOnce(&mut Leader, LogOffsets) -> T,
+    ) -> Result<T, ApiError> {
+        match &mut *self.role.lock() {
+            Role::Leading(_, followers) => Ok(work(followers, self.reader.offsets())),
+            _ => Err(not_leader(&self.name)),
+        }
+    }
+
+    /// Runs a leader's work on the log. Blocks. The leadership cannot change meanwhile.
+    pub fn lead<T>(
+        &self,
+        work: impl FnOnce(&mut Log, &Leadership) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        self.with_log(|log| work(log, &*self.leadership()?))
+    }
+
+    /// Runs a follower's work on the log, unless the partition follows otherwise by now. Blocks.
+    pub fn follow<T>(&self, following: Following, work: impl FnOnce(&mut Log) -> T) -> Option<T> {
+        self.with_log(|log| (self.following() == Some(following)).then(|| work(log)))
+    }
+
+    /// Runs work that any replica does, as the log's owner. Blocks. Wakes readers afterwards.
+    pub fn with_log<T>(&self, work: impl FnOnce(&mut Log) -> T) -> T {
+        let mut log = self.log.lock();
+        self.touched.store(true, Ordering::Relaxed);
+        let before = log.offsets();
+        let result = work(&mut log);
+        if let Some(committed) = self.newly_committed() {
+            log.set_high_watermark(committed);
+        }
+        let after = log.offsets();
+        assert!(
+            after.high_watermark <= after.end,
+            "the high watermark of {} has passed its end",
+            self.name
+        );
+        if after != before {
+            self.changed.notify_waiters();
+        }
+        result
+    }
+
+    /// Like [`Self::with_log`], but does nothing from when `work` finds the log at rest until
+    /// other work has run.
+    pub(crate) fn unless_at_rest<T>(&self, work: impl FnOnce(&mut Log) -> (T, bool)) -> Option<T> {
+        self.touched.load(Ordering::Relaxed).then(|| {
+            self.with_log(|log| {
+                let (result, is_at_rest) = work(log);
+                self.touched.store(!is_at_rest, Ordering::Relaxed);
+                result
+            })
+        })
+    }
+
+    /// The high watermark that a leader's followers allow, if it is above the present one. Any
+    /// [`Self::with_log`] puts it into effect.
+    pub fn newly_committed(&self) -> Option<Offset> {
+        let ahead = |followers: &mut Leader, offsets: LogOffsets| {
+            let waiting = offsets.high_watermark < offsets.end;
+            waiting
+                .then(|| followers.committed(offsets.end, clock::instant()))?
+                .filter(|end| *end > offsets.high_watermark)
+        };
+        match &mut *self.role.lock() {
+            Role::Leading(_, followers) => ahead(followers, self.reader.offsets()),
+            _ => None,
+        }
+    }
+
+    /// Refuses, before it is appended, a write that could not commit.
+    pub fn check_enough_replicas(&self) -> Result<(), ApiError> {
+        self.with_followers(|followers, _| followers.has_enough_replicas())?
+            .then_some(())
+            .ok_or_else(|| {
+                let message = format!(
+                    "Fewer replicas of {} are in sync than min.insync.replicas asks.",
+                    self.name
+                );
+                ApiError::new(ResponseError::NotEnoughReplicas, message)
+            })
+    }
+
+    pub fn note_follower_start(&self, follower: NodeId, start: Offset) {
+        if self.follower_starts.lock().insert(follower, start) != Some(start) {
+            self.changed.notify_waiters();
+        }
+    }
+
+    /// Whether each follower that `counts` has dropped the records before `start`.
+    pub fn followers_start_at(
+        &self,
+        start: Offset,
+        counts: impl Fn(NodeId) -> bool,
+    ) -> Result<bool, ApiError> {
+        self.with_followers(|leader, _| {
+            let (state, starts) = (leader.partition(), self.follower_starts.lock());
+            let mut followers =
+                state.replicas.iter().filter(|id| **id != state.leader && counts(**id));
+            followers.all(|id| starts.get(id).is_some_and(|reported| *reported >= start))
+        })
+    }
+
+    /// Completes when the offsets or the leadership change. It counts from its creation, so make it
+    /// before testing the condition.
+    pub fn changed(&self) -> Notified<'_> {
+        self.changed.notified()
+    }
+
+    /// Returns once what was appended in `epoch`, up to `end`, is committed. Fails if this broker
+    /// stops leading first, or a mirror truncates: the records at those offsets may then be others.
+    pub async fn wait_for_commit(&self, epoch: LeaderEpoch, end: Offset) -> Result<(), ApiError> {
+        loop {
+            let changed = self.changed();
+            let high_watermark = self.reader.offsets().high_watermark;
+            if !self.with_followers(|leader, _| leader.keeps_writes_of(epoch))? {
+                return Err(not_leader(&self.name));
+            }
+            if high_watermark >= end {
+                return Ok(());
+            }
+            changed.await;
+        }
+    }
+
+    pub fn end_of_epoch(&self, asked: LeaderEpoch, leadership: &Leadership) -> Option<EpochEnd> {
+        crate::replication::end_of_epoch(&self.reader, asked, leadership.epoch)
+    }
+
+    pub(crate) fn update(&self, assignment: ReplicaAssignment<'_>, config: &LogConfig) {
+        self.with_log(|log| {
+            log.set_config(config.clone());
+            let leader_epoch = assignment.state.leader_epoch;
+            let is_mirrored = assignment.topic.is_mirrored(self.name.partition);
+            if let Err(error) =
+                log.set_partition_state(PartitionState { leader_epoch, is_mirrored })
+            {
+                tracing::error!("cannot store the producers of {}: {error}", self.name);
+            }
+            // Its followers would cut their logs to match this one.
+            if assignment.leads() && self.reader.is_end_in_doubt() {
+                *self.role.lock() = Role::Idle;
+                return;
+            }
+            // On a mirrored partition only the source's batches add epochs.
+            if assignment.leads() && !is_mirrored {
+                log.begin_epoch(leader_epoch);
+            }
+            self.role.lock().take_on(assignment, log.offsets().end);
+        });
+        self.changed.notify_waiters();
+    }
+
+    /// Gives up its role, and closes or deletes the log.
+    pub(crate) fn retire(&self, end: fn(&mut Log) -> Result<(), LogError>) -> Result<(), LogError> {
+        let mut log = self.log.lock();
+        *self.role.lock() = Role::Idle;
+        self.changed.notify_waiters();
+        end(&mut log)
+    }
+}
+
+pub(crate) fn not_leader(name: &TopicPartition) -> ApiError {
+    ApiError::new(ResponseError::NotLeaderOrFollower, format!("This broker does not lead {name}."))
+}

@@ -1,0 +1,31 @@
+//! What the quorum's driver is asked, and told.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ferry_cluster::LoadedMetadata;
+use ferry_raft::{Description, Input, Position, Request, Response};
+use ferry_wire::{ApiError, LeaderEpoch, Offset};
+use tokio::sync::oneshot;
+
+use super::images::Images;
+
+pub(super) type Subscription = (LoadedMetadata, Arc<Images>);
+
+pub(super) type AppendOutcome = oneshot::Sender<Result<(), ApiError>>;
+
+pub(super) enum QuorumEvent {
+    Input(Input),
+    Request(Request, oneshot::Sender<Response>),
+    Describe(oneshot::Sender<Option<Description>>),
+    /// Records that were decided in `epoch`, on the image that ends at `base`.
+    Append {
+        epoch: LeaderEpoch,
+        base: Offset,
+        values: Vec<Bytes>,
+        outcome: AppendOutcome,
+    },
+    Subscribe(oneshot::Sender<Subscription>),
+    SnapshotWritten(io::Result<(Position, u64)>),
+}

@@ -1,0 +1,98 @@
+//! Decides where each request is answered: here, or on the active controller.
+
+mod own_calls;
+
+use std::sync::Arc;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use ferry_env::clock;
+use ferry_wire::frame::RequestPrefix;
+use ferry_wire::security::{ScramCredential, ScramMechanism};
+use kafka_protocol::messages::{ApiVersionsRequest, MetadataRequest};
+use kafka_protocol::protocol::Request;
+
+use crate::api::{self, Api, Services, table};
+use crate::config::ListenerKind;
+use crate::lifecycle::BrokerLifecycleManager;
+use crate::request::{Peer, Reply, RequestError};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Route {
+    Local,
+    /// The request changes metadata, so it goes to the active controller in an Envelope.
+    Forward,
+}
+
+impl Route {
+    fn of(api: &Api, peer: &Peer) -> Self {
+        if peer.kind == ListenerKind::Broker && table::forwarded(api.key).is_some() {
+            Self::Forward
+        } else {
+            Self::Local
+        }
+    }
+}
+
+pub(crate) struct Router {
+    pub services: Arc<Services>,
+    pub lifecycle: Arc<BrokerLifecycleManager>,
+}
+
+impl Router {
+    pub async fn route(&self, peer: &Peer, frame: Bytes) -> Result<Reply, RequestError> {
+        let RequestPrefix { api_key, version, correlation_id } = RequestPrefix::peek(&frame)?;
+        let api = table::find(api_key, peer.kind).ok_or(RequestError::UnknownApi(api_key))?;
+        if !api.versions.contains(&version) {
+            return match api_key {
+                ApiVersionsRequest::KEY => api::refuse_version(api, correlation_id),
+                _ => Err(RequestError::UnsupportedVersion { api: api.name(), version }),
+            };
+        }
+        if api_key == MetadataRequest::KEY && self.lifecycle.sends_client_elsewhere() {
+            return Err(RequestError::CutOff);
+        }
+        let started = clock::instant();
+        let forwarded = match Route::of(api, peer) {
+            Route::Local => None,
+            Route::Forward => self.forward(peer, frame.clone()).await,
+        };
+        let reply = match forwarded {
+            Some(response) => Ok(Reply::Now(response.into())),
+            None => (api.run)(self.services.clone(), peer.clone(), version, frame).await,
+        };
+        self.services.metrics.observe_request(api.name(), clock::since(started));
+        reply
+    }
+
+    /// Returns the whole response frame, or `None` if this node has to answer by itself: because it
+    /// is the active controller, or because none could be reached and the client must hear so.
+    async fn forward(&self, peer: &Peer, frame: Bytes) -> Option<Bytes> {
+        let envelope = api::envelope(peer, frame);
+        let response = self.services.controller_channel.forward(&envelope, |it| it.error_code);
+        let response = response.await?.response_data?;
+        let mut frame = BytesMut::with_capacity(4 + response.len());
+        frame.put_u32(response.len() as u32);
+        frame.put(response);
+        Some(frame.freeze())
+    }
+
+    /// Whether the request may be run again with no harm.
+    pub fn only_reads(&self, frame: &[u8], peer: &Peer) -> bool {
+        let api = RequestPrefix::peek(frame).ok().and_then(|it| table::find(it.api_key, peer.kind));
+        api.is_some_and(Api::only_reads)
+    }
+
+    /// Whether the peer has the right that brokers and controllers need.
+    pub fn may_act_as_node(&self, peer: &Peer) -> bool {
+        peer.may_act_as_node(&self.services)
+    }
+
+    pub fn scram_credential(
+        &self,
+        peer: &Peer,
+        user: &str,
+        mechanism: ScramMechanism,
+    ) -> Option<ScramCredential> {
+        self.services.controller.scram_credential(&peer.image(&self.services), user, mechanism)
+    }
+}
