@@ -1,6 +1,7 @@
 //! A node's settings, as it was started.
 
 mod in_force;
+mod last_start;
 mod listeners;
 mod origin;
 mod quorum;

@@ -81,11 +81,7 @@ pub(super) fn check(review: &mut Review<'_>) {
 
 fn check_flushes(review: &mut Review<'_>) {
     let (settings, image) = (review.config.settings(), review.image);
-    let in_force = ferry_metadata::config::Layers::of_broker(
-        &review.config.file,
-        image,
-        review.config.node_id,
-    );
+    let in_force = image.broker_layers(review.config.node_id, &review.config.file);
     let is_timed =
         image.topics().map(|it| &it.configs).chain([&Default::default()]).any(|configs| {
             in_force.for_topic(configs).get(topic_keys::FLUSH_MS)

@@ -4,43 +4,16 @@
 use std::net::{Ipv4Addr, ToSocketAddrs};
 
 use ferry_metadata::config::keys;
-use ferry_security::{ANONYMOUS, Jaas, Mechanism, Requester, SaltedPassword, SecurityProtocol};
+use ferry_security::{ANONYMOUS, Mechanism, Requester, SaltedPassword, SecurityProtocol};
 use ferry_wire::handover::Consequence::{Fails, Note};
 use ferry_wire::security::{CLUSTER_NAME, Operation, ResourceType};
 
 use super::listeners::{self, Used};
+use super::mechanisms::{JAAS, enabled, login, mechanism_key, mechanism_setting, mechanism_toward};
 use super::review::{Review, own_key};
-use super::sasl::{self, JAAS};
 use crate::config::{ListenerKind, view};
 
 const SUPER_USERS: &str = "super.users";
-
-/// The key that names the mechanism of the node's own login on a listener, if it connects there.
-fn mechanism_setting(review: &Review<'_>, listener: &str) -> Option<&'static str> {
-    let config = review.config;
-    if listener == config.quorum.listener {
-        return Some("sasl.mechanism.controller.protocol");
-    }
-    let is_between_brokers = config.roles.broker && listener == config.inter_broker_listener;
-    is_between_brokers.then_some("sasl.mechanism.inter.broker.protocol")
-}
-
-/// The one that the file names, or else one that the listener takes, and best one with a user.
-pub(super) fn mechanism_toward(review: &Review<'_>, listener: &str) -> Option<Mechanism> {
-    let named = review.get(mechanism_setting(review, listener)?).and_then(Mechanism::from_name);
-    let enabled = sasl::enabled(review, listener);
-    let has_user = |mechanism: &Mechanism| {
-        let jaas = login(review, listener, *mechanism);
-        jaas.module == sasl::module(*mechanism) && jaas.options.contains_key("username")
-    };
-    let best = || enabled.iter().copied().find(has_user).or(enabled.first().copied());
-    let is_own = review.config.security.gates.contains_key(listener);
-    named.filter(|it| *it != Mechanism::Gssapi && (!is_own || enabled.contains(it))).or_else(best)
-}
-
-fn login(review: &Review<'_>, listener: &str, mechanism: Mechanism) -> Jaas {
-    Jaas::of(&view(&review.values, listener, mechanism.name())).unwrap_or_default()
-}
 
 pub(super) fn check(review: &mut Review<'_>) {
     for listener in listeners::used(review) {
@@ -105,7 +78,7 @@ fn sasl_user(review: &mut Review<'_>, listener: &Used, setting: &str) -> Option<
         );
         review.set(setting, mechanism.name());
     }
-    let key = sasl::mechanism_key(name, mechanism, JAAS);
+    let key = mechanism_key(name, mechanism, JAAS);
     if mechanism == Mechanism::OAuthBearer {
         let url = "sasl.oauthbearer.token.endpoint.url";
         if view(&review.values, name, mechanism.name()).contains_key(url) {
@@ -198,7 +171,7 @@ fn check_idle_inter_broker_keys(review: &mut Review<'_>) {
         return;
     }
     let mechanism: String = config.settings().get(keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL);
-    if !sasl::enabled(review, name).iter().any(|it| it.name() == mechanism) {
+    if !enabled(review, name).iter().any(|it| it.name() == mechanism) {
         review.find(
             Fails,
             format!("Kafka wants the brokers' mechanism enabled for {name}, even on a controller."),

@@ -9,6 +9,7 @@ mod folders;
 mod kafka_keys;
 mod listeners;
 mod logins;
+mod mechanisms;
 mod report;
 mod review;
 mod sasl;

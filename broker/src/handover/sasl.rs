@@ -4,31 +4,11 @@ use ferry_security::{Jaas, Mechanism};
 use ferry_wire::handover::Consequence::{Differs, Fails, Note};
 
 use super::listeners::{self, Used};
-use super::logins;
+use super::mechanisms::{JAAS, PACKAGE, enabled, mechanism_key, mechanism_toward, module};
 use super::review::{Review, own_key};
 use crate::config::view;
 
-pub(super) const JAAS: &str = "sasl.jaas.config";
-const PACKAGE: &str = "org.apache.kafka.common.security";
 const ALLOWED_URLS: &str = "-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls=";
-
-pub(super) fn module(mechanism: Mechanism) -> String {
-    let class = match mechanism {
-        Mechanism::Plain => "plain.PlainLoginModule",
-        Mechanism::OAuthBearer => "oauthbearer.OAuthBearerLoginModule",
-        _ => "scram.ScramLoginModule",
-    };
-    format!("{PACKAGE}.{class}")
-}
-
-pub(super) fn mechanism_key(listener: &str, mechanism: Mechanism, key: &str) -> String {
-    own_key(listener, &format!("{}.{key}", mechanism.name().to_lowercase()))
-}
-
-pub(super) fn enabled(review: &Review<'_>, listener: &str) -> Vec<Mechanism> {
-    let names = review.list(&review.key_for(listener, "sasl.enabled.mechanisms"));
-    names.iter().filter_map(|name| Mechanism::from_name(name)).collect()
-}
 
 pub(super) fn check(review: &mut Review<'_>) {
     check_class_names(review);
@@ -36,7 +16,7 @@ pub(super) fn check(review: &mut Review<'_>) {
     for Used { name, is_own, .. } in
         listeners::used(review).into_iter().filter(|it| it.protocol.has_sasl())
     {
-        let own_login = logins::mechanism_toward(review, &name);
+        let own_login = mechanism_toward(review, &name);
         let served = if is_own { enabled(review, &name) } else { Vec::new() };
         let only_used = own_login.filter(|it| !served.contains(it));
         for mechanism in served.iter().copied().chain(only_used) {

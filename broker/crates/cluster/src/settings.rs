@@ -30,7 +30,7 @@ impl Settings {
     }
 
     pub fn layers<'a>(&'a self, image: &'a ClusterImage) -> Layers<'a> {
-        Layers::of_broker(&self.file, image, self.id)
+        image.broker_layers(self.id, &self.file)
     }
 
     /// Only what the node was started with.

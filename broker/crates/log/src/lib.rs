@@ -10,6 +10,7 @@ mod config;
 mod device;
 mod disk;
 mod disk_state;
+mod epoch_order;
 mod epochs;
 mod error;
 mod holes;
@@ -42,9 +43,7 @@ pub use holes::has_holes;
 pub use index::AbortedTransaction;
 pub use inventory::remove_inventory;
 pub use layout::{forget_topic_id, read_topic_id, remove_partition_dir};
-pub use log::{
-    Appended, Expired, Log, Origin, PartitionState, Patch, Recovery, Salvage, SyncJob, Synced,
-};
-pub use producers::Producer;
+pub use log::{Appended, Expired, Log, PartitionState, Patch, Recovery, Salvage, SyncJob, Synced};
+pub use producers::{Origin, Producer};
 pub use reader::{FileSlice, Isolation, LogOffsets, LogReader, Read, TimestampedOffset};
 pub use scrub::Scrub;

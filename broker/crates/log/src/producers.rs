@@ -9,7 +9,6 @@ use ferry_wire::{LeaderEpoch, Offset, ProducerEpoch, ProducerId, Timestamp, Wire
 
 use crate::error::{LogError, Result};
 use crate::index::AbortedTransaction;
-use crate::log::Origin;
 
 /// An idempotent producer has at most this many batches in flight, so only these can be retried.
 const BATCHES_REMEMBERED: usize = 5;
@@ -17,6 +16,15 @@ const SNAPSHOT_VERSION: i16 = 1;
 /// The coordinator epoch of a mirrored producer that is remembered only until the stop's marker
 /// has aborted its transaction. A snapshot has no other place to say so.
 const ORPHANED: i32 = -2;
+
+/// Who wrote a batch that a leader appends. Kafka calls this AppendOrigin.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    /// One batch that has passed `validate_produced`. Its sequence numbers are checked.
+    Client,
+    /// The broker's own batches: coordinators' records, markers and the metadata log.
+    Coordinator,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Producer {

@@ -9,6 +9,7 @@ use ferry_wire::Offset;
 use ferry_wire::batch::BatchError;
 
 use crate::disk;
+use crate::epoch_order::EpochOrder;
 use crate::epochs::Epochs;
 use crate::error::Result;
 use crate::index::{OffsetEntry, TimeEntry};
@@ -16,7 +17,6 @@ use crate::inventory::Claim;
 use crate::reader::LogReader;
 use crate::scanner::{LONG_READS, damaged};
 use crate::segment::{self, Segment};
-use crate::survey::EpochOrder;
 
 /// One pass over one segment. What it finds makes the segment a suspect, as any failed read does.
 #[derive(Debug)]

@@ -11,11 +11,11 @@ use ferry_wire::{Offset, Timestamp};
 use parking_lot::Mutex;
 
 use crate::cache::{CachedFile, FileCache};
+use crate::epoch_order::EpochOrder;
 use crate::epochs::Epochs;
 use crate::error::Result;
 use crate::index::{AbortedTransaction, Index, OffsetEntry, TimeEntry};
 use crate::scanner::{LONG_READS, SHORT_READS, Scanner, damaged};
-use crate::survey::EpochOrder;
 use crate::{disk, layout};
 
 /// Indexes hold positions, and offsets relative to the base, in 31 bits.

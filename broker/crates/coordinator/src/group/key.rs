@@ -4,7 +4,6 @@ use bytes::Bytes;
 use ferry_wire::fields::{Reader, Writer};
 use ferry_wire::{TopicPartition, WireError};
 
-use super::consumer::Key as Consumer;
 use crate::Record;
 
 /// The longest string that a key, or a value without flexible encoding, can hold.
@@ -12,13 +11,26 @@ pub(super) const MAX_NAME_BYTES: usize = i16::MAX as usize;
 
 /// A key without its group id.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Key {
+pub(super) enum GroupKey {
     Offset(TopicPartition),
     Classic,
-    Consumer(Consumer),
+    Consumer(ConsumerGroupKey),
 }
 
-impl Key {
+/// Which of the records of a KIP-848 group a key names.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) enum ConsumerGroupKey {
+    Epoch,
+    /// Only Kafka 4.0 and earlier write it. We delete it along with its group.
+    PartitionMetadata,
+    Member(String),
+    TargetEpoch,
+    Target(String),
+    Current(String),
+    Regex(String),
+}
+
+impl GroupKey {
     pub fn record(&self, group_id: &str, value: Bytes) -> Record {
         Record::new(self.encode(group_id), value)
     }
@@ -31,13 +43,13 @@ impl Key {
         let (record_type, name): (i16, Option<&str>) = match self {
             Self::Offset(partition) => (1, Some(&partition.topic)),
             Self::Classic => (2, None),
-            Self::Consumer(Consumer::Epoch) => (3, None),
-            Self::Consumer(Consumer::PartitionMetadata) => (4, None),
-            Self::Consumer(Consumer::Member(member)) => (5, Some(member)),
-            Self::Consumer(Consumer::TargetEpoch) => (6, None),
-            Self::Consumer(Consumer::Target(member)) => (7, Some(member)),
-            Self::Consumer(Consumer::Current(member)) => (8, Some(member)),
-            Self::Consumer(Consumer::Regex(pattern)) => (16, Some(pattern)),
+            Self::Consumer(ConsumerGroupKey::Epoch) => (3, None),
+            Self::Consumer(ConsumerGroupKey::PartitionMetadata) => (4, None),
+            Self::Consumer(ConsumerGroupKey::Member(member)) => (5, Some(member)),
+            Self::Consumer(ConsumerGroupKey::TargetEpoch) => (6, None),
+            Self::Consumer(ConsumerGroupKey::Target(member)) => (7, Some(member)),
+            Self::Consumer(ConsumerGroupKey::Current(member)) => (8, Some(member)),
+            Self::Consumer(ConsumerGroupKey::Regex(pattern)) => (16, Some(pattern)),
         };
         let mut out = Writer::new(false);
         out.put(&record_type).string(group_id);
@@ -62,13 +74,13 @@ impl Key {
         let key = match record_type {
             0 | 1 => Self::Offset(TopicPartition::new(input.get::<String>()?, input.get()?)),
             2 => Self::Classic,
-            3 => Self::Consumer(Consumer::Epoch),
-            4 => Self::Consumer(Consumer::PartitionMetadata),
-            5 => Self::Consumer(Consumer::Member(input.get()?)),
-            6 => Self::Consumer(Consumer::TargetEpoch),
-            7 => Self::Consumer(Consumer::Target(input.get()?)),
-            8 => Self::Consumer(Consumer::Current(input.get()?)),
-            _ => Self::Consumer(Consumer::Regex(input.get()?)),
+            3 => Self::Consumer(ConsumerGroupKey::Epoch),
+            4 => Self::Consumer(ConsumerGroupKey::PartitionMetadata),
+            5 => Self::Consumer(ConsumerGroupKey::Member(input.get()?)),
+            6 => Self::Consumer(ConsumerGroupKey::TargetEpoch),
+            7 => Self::Consumer(ConsumerGroupKey::Target(input.get()?)),
+            8 => Self::Consumer(ConsumerGroupKey::Current(input.get()?)),
+            _ => Self::Consumer(ConsumerGroupKey::Regex(input.get()?)),
         };
         Ok(Some((group_id, key)))
     }

@@ -8,33 +8,13 @@ use kafka_protocol::messages::{
     ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse, HeartbeatRequest,
     JoinGroupRequest, SyncGroupRequest,
 };
-use kafka_protocol::protocol::StrBytes;
 
 use super::classic::{Join, join_refusal, sync_refusal};
 use super::consumer::{ConsumerGroup, Heartbeat};
-use super::{Client, GroupShard, Membership, check_joinable_id, error_code, group_not_found};
+use super::{
+    Caller, Client, GroupShard, Membership, check_joinable_id, error_code, group_not_found,
+};
 use crate::{Decision, Ticket};
-
-/// Who a request says that it is from. A client outside the group has no ids and a negative
-/// generation.
-#[derive(Debug, Clone)]
-pub struct Caller {
-    pub(super) member_id: String,
-    pub(super) instance_id: Option<String>,
-    /// Or the member's epoch, under the consumer protocol.
-    pub(super) generation: i32,
-}
-
-impl Caller {
-    pub fn new(member_id: &str, instance_id: Option<&StrBytes>, generation: i32) -> Self {
-        let instance_id = instance_id.map(ToString::to_string);
-        Self { member_id: member_id.to_owned(), instance_id, generation }
-    }
-
-    pub(super) fn is_outsider(&self) -> bool {
-        self.generation < 0 && self.member_id.is_empty() && self.instance_id.is_none()
-    }
-}
 
 impl GroupShard {
     /// JoinGroup. The ticket gets a [`Reply::Join`](super::Reply::Join), now or later.

@@ -4,6 +4,7 @@
 //! Offsets belong to the group's id, so they outlast a change from one to the other.
 
 mod admin;
+mod caller;
 mod classic;
 mod config;
 mod consumer;
@@ -26,9 +27,9 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{JoinGroupResponse, SyncGroupResponse};
 use uuid::Uuid;
 
+pub use self::caller::Caller;
 pub use self::config::{Assignor, GroupConfig, MigrationPolicy};
 pub use self::consumer::subscriptions::compile as compile_pattern;
-pub use self::membership::Caller;
 pub use self::offsets::{
     Commit, FetchedOffset, MirroredOffset, PartitionOffset, Removable, SyncOutcome,
 };
@@ -36,7 +37,7 @@ pub use self::topics::{TopicInfo, Topics};
 
 use self::classic::ClassicGroup;
 use self::consumer::ConsumerGroup;
-use self::key::{Key, MAX_NAME_BYTES};
+use self::key::{ConsumerGroupKey, GroupKey, MAX_NAME_BYTES};
 use self::offsets::Offsets;
 use self::turn::{Context, Timer};
 use crate::{Decision, Record, Shard};
@@ -89,7 +90,7 @@ impl Membership {
     /// The records that delete all but the group's offsets.
     fn tombstones(&self, group_id: &str) -> Vec<Record> {
         match self {
-            Self::Classic(_) => vec![Key::Classic.tombstone(group_id)],
+            Self::Classic(_) => vec![GroupKey::Classic.tombstone(group_id)],
             Self::Consumer(group) => group.tombstones(group_id),
         }
     }
@@ -157,7 +158,7 @@ impl GroupShard {
     fn replay_consumer(
         &mut self,
         group_id: String,
-        key: consumer::Key,
+        key: ConsumerGroupKey,
         value: Option<&[u8]>,
     ) -> Result<(), WireError> {
         if value.is_some() {
@@ -167,7 +168,7 @@ impl GroupShard {
             }
         }
         if let Some(Membership::Consumer(group)) = self.membership_mut(&group_id) {
-            if key == consumer::Key::Epoch && value.is_none() {
+            if key == ConsumerGroupKey::Epoch && value.is_none() {
                 self.forget_membership(&group_id);
             } else {
                 group.replay(key, value)?;
@@ -198,12 +199,12 @@ impl Shard for GroupShard {
         transaction: Option<ProducerId>,
     ) -> Result<(), WireError> {
         let value = record.value.as_deref();
-        match Key::decode(&record.key)? {
-            Some((group, Key::Offset(partition))) => {
+        match GroupKey::decode(&record.key)? {
+            Some((group, GroupKey::Offset(partition))) => {
                 self.replay_offset(group, partition, value, transaction)
             }
-            Some((group, Key::Classic)) => self.replay_classic(group, value),
-            Some((group, Key::Consumer(key))) => self.replay_consumer(group, key, value),
+            Some((group, GroupKey::Classic)) => self.replay_classic(group, value),
+            Some((group, GroupKey::Consumer(key))) => self.replay_consumer(group, key, value),
             None => Ok(()),
         }
     }
@@ -218,8 +219,8 @@ impl Shard for GroupShard {
 
     /// The group whose membership it changes. Heartbeats do not depend on offsets.
     fn subject(record: &Record) -> Option<String> {
-        match Key::decode(&record.key).ok()?? {
-            (_, Key::Offset(_)) => None,
+        match GroupKey::decode(&record.key).ok()?? {
+            (_, GroupKey::Offset(_)) => None,
             (group_id, _) => Some(group_id),
         }
     }

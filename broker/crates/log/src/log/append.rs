@@ -12,16 +12,9 @@ use super::Log;
 use crate::disk;
 use crate::disk_state::DiskState;
 use crate::error::{LogError, Result};
+use crate::producers::Origin;
 use crate::segment::{self, Segment};
 use crate::snapshots::Stage;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Origin {
-    /// One batch that has passed `validate_produced`. Its sequence numbers are checked.
-    Client,
-    /// The broker's own batches: coordinators' records, markers and the metadata log.
-    Coordinator,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Appended {

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use ferry_wire::{LeaderEpoch, Offset, ProducerId, Timestamp};
 
-pub use append::{Appended, Origin};
+pub use append::Appended;
 pub use mirrored::PartitionState;
 pub use patch::Patch;
 pub use recovery::Recovery;

@@ -2,11 +2,8 @@
 
 use std::borrow::Cow;
 
-use ferry_wire::NodeId;
-
 use super::key::{ConfigKey, ConfigValue, Scope};
-use super::{Definition, Overrides, Resource};
-use crate::ClusterImage;
+use super::{Definition, Overrides};
 
 /// Where a value comes from. The numbers are those of DescribeConfigs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,11 +54,11 @@ impl<'a> Layers<'a> {
         Self { topic: None, broker }
     }
 
-    pub fn of_broker(file: &'a Overrides, image: &'a ClusterImage, id: NodeId) -> Self {
-        let mut layers = Self::of_file(file);
-        layers.broker[0].1 = Some(image.configs(&Resource::Broker(id)));
-        layers.broker[1].1 = Some(image.configs(&Resource::AllBrokers));
-        layers
+    /// Adds what the metadata log sets for this broker and for all brokers.
+    pub(crate) fn with_dynamic(mut self, own: &'a Overrides, shared: &'a Overrides) -> Self {
+        self.broker[0].1 = Some(own);
+        self.broker[1].1 = Some(shared);
+        self
     }
 
     /// Adds a topic's overrides. From here on, [`Self::settings`] takes the definitions of topic configs.

@@ -43,26 +43,3 @@ fn assign(partition: &mut Partition, broker: NodeId, directory: Uuid) {
         *assigned = directory;
     }
 }
-
-/// Takes the replicas that are not online out of the ISR. The election may bring one back to lead.
-pub(super) fn withdraw_unfit(partition: &mut Partition) {
-    for id in partition.replicas.clone() {
-        let health = partition.health_of(id);
-        let Partition { isr, eligible, last_known_eligible, leader, .. } = partition;
-        if health == ReplicaHealth::Online || !(isr.contains(&id) || eligible.contains(&id)) {
-            continue;
-        }
-        isr.retain(|other| *other != id);
-        if health == ReplicaHealth::Offline {
-            eligible.extend((!eligible.contains(&id)).then_some(id));
-            continue;
-        }
-        eligible.retain(|other| *other != id);
-        if *leader == id {
-            last_known_eligible.retain(|other| *other != id);
-            last_known_eligible.insert(0, id);
-        } else if !last_known_eligible.contains(&id) {
-            last_known_eligible.push(id);
-        }
-    }
-}

@@ -3,6 +3,7 @@
 mod brokers;
 mod configs;
 mod directories;
+mod election;
 #[cfg(test)]
 mod leader_tests;
 mod mirror;
@@ -17,8 +18,9 @@ mod topics;
 
 pub use brokers::{Heartbeat, HeartbeatReply};
 pub use configs::ConfigChange;
+pub use election::Election;
 pub use mirror::{SourceTopic, Takeover};
-pub use partitions::{Election, IsrChange};
+pub use partitions::IsrChange;
 pub use placement::{Placement, ReplicaAssignment};
 pub use topics::NewTopic;
 

@@ -3,13 +3,9 @@
 use ferry_wire::{ApiError, NodeId, TopicId};
 use kafka_protocol::ResponseError;
 
+use super::election::without;
 use super::placement::check_manual;
 use super::{Controller, Election};
-use crate::records::Partition;
-
-fn without(list: &[NodeId], taken: &[NodeId]) -> Vec<NodeId> {
-    list.iter().copied().filter(|id| !taken.contains(id)).collect()
-}
 
 impl Controller {
     /// Starts a reassignment, or redirects one that is under way.
@@ -62,16 +58,5 @@ impl Controller {
             (new.adding_replicas, new.removing_replicas) = Default::default();
         });
         Ok(())
-    }
-}
-
-/// The old replicas go once the new ones are in sync, and enough stay to keep taking writes.
-pub(super) fn complete_if_ready(partition: &mut Partition, min_isr: usize) {
-    let replicas = without(&partition.replicas, &partition.removing_replicas);
-    let in_sync = without(&partition.isr, &partition.removing_replicas).len();
-    let arrived = without(&partition.adding_replicas, &partition.isr).is_empty();
-    if partition.is_reassigning() && arrived && in_sync >= min_isr.clamp(1, replicas.len().max(1)) {
-        partition.replicas = replicas;
-        (partition.adding_replicas, partition.removing_replicas) = Default::default();
     }
 }

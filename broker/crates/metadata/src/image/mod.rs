@@ -13,7 +13,7 @@ use imbl::ordmap::DiffItem;
 use kafka_protocol::ResponseError;
 pub use replay::ReplayError;
 
-use crate::config::{MIN_INSYNC_REPLICAS, Overrides, Resource};
+use crate::config::{Layers, MIN_INSYNC_REPLICAS, Overrides, Resource};
 use crate::records::{Broker, Mirror, Partition, TopicMirror};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -167,6 +167,12 @@ impl ClusterImage {
             _ => self.configs.get(resource).map(Arc::as_ref),
         }
         .unwrap_or(&NO_OVERRIDES)
+    }
+
+    /// The configs in force on the broker `id`, which was started with `file`.
+    pub fn broker_layers<'a>(&'a self, id: NodeId, file: &'a Overrides) -> Layers<'a> {
+        let own = self.configs(&Resource::Broker(id));
+        Layers::of_file(file).with_dynamic(own, self.configs(&Resource::AllBrokers))
     }
 
     /// Whether any config of a broker, or of all brokers, differs.

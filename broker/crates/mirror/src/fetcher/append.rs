@@ -13,7 +13,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::audit::keys::GapWatch;
+use super::gaps::GapWatch;
 use super::validation::{Advance, Cursor, Write};
 use crate::copy::MirrorLeader;
 use crate::protocol::failure::Halt;

@@ -7,10 +7,11 @@
 //! | [`messages`], [`session`], [`request_size`] | Make the requests, and take the replies apart |
 //! | [`reply`], [`validation`], [`recreation`] | Check that each fetched batch continues the copy |
 //! | [`append`] | Writes what has passed |
-//! | [`audit`] | Compares a compacted copy's keys with the source's |
+//! | [`gaps`], [`audit`] | Notice that a compacted copy may have missed a tombstone, and compare its keys |
 
 pub(crate) mod append;
 pub(crate) mod audit;
+mod gaps;
 mod leaders;
 pub(crate) mod manager;
 mod messages;

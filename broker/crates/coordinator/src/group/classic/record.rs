@@ -8,7 +8,7 @@ use ferry_wire::{Timestamp, WireError};
 use super::{ClassicGroup, Member, Protocol, State, Waiting};
 use crate::Record;
 use crate::group::embedded::CONSUMER;
-use crate::group::key::{Key, value_reader, value_writer};
+use crate::group::key::{GroupKey, value_reader, value_writer};
 use crate::group::turn::Turn;
 
 impl ClassicGroup {
@@ -51,7 +51,7 @@ impl ClassicGroup {
                     .put(&assignment(member_id, member));
             })
             .take();
-        Key::Classic.record(turn.group_id, value)
+        GroupKey::Classic.record(turn.group_id, value)
     }
 
     /// Makes the group `Stable` or `Empty`. Members keep what a record has no room for: the

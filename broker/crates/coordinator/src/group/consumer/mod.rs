@@ -21,7 +21,6 @@ use kafka_protocol::ResponseError;
 
 pub(super) use self::heartbeat::Heartbeat;
 use self::partitions::Partitions;
-pub(super) use self::records::Key;
 use self::records::{Current, Member, MemberState, Resolved};
 use super::turn::{Timer, Turn, millis};
 use super::{Caller, Commit, PartitionOffset, Topics};

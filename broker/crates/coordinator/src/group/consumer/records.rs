@@ -10,19 +10,7 @@ use super::partitions::Partition;
 use super::{ConsumerGroup, Partitions, Table};
 use crate::Record;
 use crate::group::classic::Protocol;
-use crate::group::key::{self, value_reader, value_writer};
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(in crate::group) enum Key {
-    Epoch,
-    /// Only Kafka 4.0 and earlier write it. We delete it along with its group.
-    PartitionMetadata,
-    Member(String),
-    TargetEpoch,
-    Target(String),
-    Current(String),
-    Regex(String),
-}
+use crate::group::key::{ConsumerGroupKey, GroupKey, value_reader, value_writer};
 
 /// What a member has said of itself.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -180,16 +168,21 @@ struct Changes<'a> {
 }
 
 impl Changes<'_> {
-    fn set(&mut self, key: Key, write: impl FnOnce(&mut Writer) -> &mut Writer) {
+    fn set(&mut self, key: ConsumerGroupKey, write: impl FnOnce(&mut Writer) -> &mut Writer) {
         let value = write(&mut value_writer(0, true)).take();
-        self.records.push(key::Key::Consumer(key).record(self.group_id, value));
+        self.records.push(GroupKey::Consumer(key).record(self.group_id, value));
     }
 
-    fn delete(&mut self, key: Key) {
-        self.records.push(key::Key::Consumer(key).tombstone(self.group_id));
+    fn delete(&mut self, key: ConsumerGroupKey) {
+        self.records.push(GroupKey::Consumer(key).tombstone(self.group_id));
     }
 
-    fn delete_missing<T>(&mut self, old: &Table<T>, new: &Table<T>, key: fn(String) -> Key) {
+    fn delete_missing<T>(
+        &mut self,
+        old: &Table<T>,
+        new: &Table<T>,
+        key: fn(String) -> ConsumerGroupKey,
+    ) {
         if !old.ptr_eq(new) {
             for name in old.keys().filter(|name| !new.contains_key(*name)) {
                 self.delete(key(name.clone()));
@@ -199,10 +192,10 @@ impl Changes<'_> {
 
     /// Kafka's replay insists on this order.
     fn delete_all_missing(&mut self, old: &ConsumerGroup, new: &ConsumerGroup) {
-        self.delete_missing(&old.current, &new.current, Key::Current);
-        self.delete_missing(&old.targets, &new.targets, Key::Target);
-        self.delete_missing(&old.members, &new.members, Key::Member);
-        self.delete_missing(&old.regexes, &new.regexes, Key::Regex);
+        self.delete_missing(&old.current, &new.current, ConsumerGroupKey::Current);
+        self.delete_missing(&old.targets, &new.targets, ConsumerGroupKey::Target);
+        self.delete_missing(&old.members, &new.members, ConsumerGroupKey::Member);
+        self.delete_missing(&old.regexes, &new.regexes, ConsumerGroupKey::Regex);
     }
 }
 
@@ -223,23 +216,23 @@ impl ConsumerGroup {
         let mut changes = Changes { group_id, records: Vec::new() };
         changes.delete_all_missing(old, self);
         for (member_id, member) in changed(&old.members, &self.members) {
-            changes.set(Key::Member(member_id), |out| out.put(member));
+            changes.set(ConsumerGroupKey::Member(member_id), |out| out.put(member));
         }
         for (pattern, resolved) in changed(&old.regexes, &self.regexes) {
-            changes.set(Key::Regex(pattern), |out| out.put(resolved));
+            changes.set(ConsumerGroupKey::Regex(pattern), |out| out.put(resolved));
         }
         if (old.epoch, old.metadata_hash) != (self.epoch, self.metadata_hash) {
             let hash = (self.metadata_hash != 0).then(|| encoded(&self.metadata_hash));
-            changes.set(Key::Epoch, |out| out.put(&self.epoch).tags(&[(0, hash)]));
+            changes.set(ConsumerGroupKey::Epoch, |out| out.put(&self.epoch).tags(&[(0, hash)]));
         }
         for (member_id, target) in changed(&old.targets, &self.targets) {
-            changes.set(Key::Target(member_id), |out| out.put(target).no_tags());
+            changes.set(ConsumerGroupKey::Target(member_id), |out| out.put(target).no_tags());
         }
         if old.target_epoch != self.target_epoch {
-            changes.set(Key::TargetEpoch, |out| out.put(&self.target_epoch).no_tags());
+            changes.set(ConsumerGroupKey::TargetEpoch, |out| out.put(&self.target_epoch).no_tags());
         }
         for (member_id, current) in changed(&old.current, &self.current) {
-            changes.set(Key::Current(member_id), |out| out.put(current));
+            changes.set(ConsumerGroupKey::Current(member_id), |out| out.put(current));
         }
         changes.records
     }
@@ -247,31 +240,33 @@ impl ConsumerGroup {
     pub fn tombstones(&self, group_id: &str) -> Vec<Record> {
         let mut changes = Changes { group_id, records: Vec::new() };
         changes.delete_all_missing(self, &Self::default());
-        changes.delete(Key::TargetEpoch);
-        changes.delete(Key::PartitionMetadata);
-        changes.delete(Key::Epoch);
+        changes.delete(ConsumerGroupKey::TargetEpoch);
+        changes.delete(ConsumerGroupKey::PartitionMetadata);
+        changes.delete(ConsumerGroupKey::Epoch);
         changes.records
     }
 
-    pub fn replay(&mut self, key: Key, value: Option<&[u8]>) -> Result<(), WireError> {
+    pub fn replay(&mut self, key: ConsumerGroupKey, value: Option<&[u8]>) -> Result<(), WireError> {
         let input = value.map(|value| value_reader(value, 0, 0)).transpose()?.map(|(_, it)| it);
         match (key, input) {
-            (Key::Member(id), input) => replay_entry(&mut self.members, id, input),
-            (Key::Target(id), input) => replay_entry(&mut self.targets, id, input),
-            (Key::Current(id), input) => replay_entry(&mut self.current, id, input),
-            (Key::Regex(pattern), input) => replay_entry(&mut self.regexes, pattern, input),
-            (Key::TargetEpoch, input) => {
+            (ConsumerGroupKey::Member(id), input) => replay_entry(&mut self.members, id, input),
+            (ConsumerGroupKey::Target(id), input) => replay_entry(&mut self.targets, id, input),
+            (ConsumerGroupKey::Current(id), input) => replay_entry(&mut self.current, id, input),
+            (ConsumerGroupKey::Regex(pattern), input) => {
+                replay_entry(&mut self.regexes, pattern, input)
+            }
+            (ConsumerGroupKey::TargetEpoch, input) => {
                 self.target_epoch = input.map_or(Ok(0), |mut input| input.get())?;
                 Ok(())
             }
-            (Key::Epoch, Some(mut input)) => {
+            (ConsumerGroupKey::Epoch, Some(mut input)) => {
                 (self.epoch, self.metadata_hash) = (input.get()?, 0);
                 input.tags(|tag, field| {
                     self.metadata_hash = field.get_if(tag == 0, self.metadata_hash)?;
                     Ok(())
                 })
             }
-            (Key::Epoch | Key::PartitionMetadata, _) => Ok(()),
+            (ConsumerGroupKey::Epoch | ConsumerGroupKey::PartitionMetadata, _) => Ok(()),
         }
     }
 }

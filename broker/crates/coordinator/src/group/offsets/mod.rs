@@ -11,7 +11,7 @@ use ferry_wire::{LeaderEpoch, Offset, ProducerId, Timestamp, TopicId, TopicParti
 
 pub use self::mirrored::{MirroredOffset, Removable, SyncOutcome};
 pub use self::requests::{Commit, FetchedOffset, PartitionOffset};
-use super::key::{Key, value_reader, value_writer};
+use super::key::{GroupKey, value_reader, value_writer};
 use super::{GroupShard, Topics};
 use crate::Record;
 
@@ -53,7 +53,7 @@ impl Value {
                 ])
                 .take(),
         };
-        Key::Offset(partition.clone()).record(group_id, value)
+        GroupKey::Offset(partition.clone()).record(group_id, value)
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, WireError> {
@@ -151,7 +151,7 @@ fn tombstones<'a>(
     partitions: impl IntoIterator<Item = &'a TopicPartition>,
 ) -> Vec<Record> {
     let distinct: BTreeSet<_> = partitions.into_iter().collect();
-    distinct.into_iter().map(|it| Key::Offset(it.clone()).tombstone(group_id)).collect()
+    distinct.into_iter().map(|it| GroupKey::Offset(it.clone()).tombstone(group_id)).collect()
 }
 
 impl GroupShard {

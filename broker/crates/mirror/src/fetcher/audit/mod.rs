@@ -1,7 +1,7 @@
 //! Reads a copy that may have missed a tombstone, and its source, side by side. The copy goes on
 //! meanwhile. The judging is [`Audit`]'s.
 
-pub(crate) mod keys;
+mod keys;
 mod reader;
 
 use std::sync::Arc;

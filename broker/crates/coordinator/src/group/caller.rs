@@ -1,0 +1,24 @@
+//! The member that a request claims to come from.
+
+use kafka_protocol::protocol::StrBytes;
+
+/// Who a request says that it is from. A client outside the group has no ids and a negative
+/// generation.
+#[derive(Debug, Clone)]
+pub struct Caller {
+    pub(super) member_id: String,
+    pub(super) instance_id: Option<String>,
+    /// Or the member's epoch, under the consumer protocol.
+    pub(super) generation: i32,
+}
+
+impl Caller {
+    pub fn new(member_id: &str, instance_id: Option<&StrBytes>, generation: i32) -> Self {
+        let instance_id = instance_id.map(ToString::to_string);
+        Self { member_id: member_id.to_owned(), instance_id, generation }
+    }
+
+    pub(super) fn is_outsider(&self) -> bool {
+        self.generation < 0 && self.member_id.is_empty() && self.instance_id.is_none()
+    }
+}

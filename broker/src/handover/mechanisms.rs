@@ -1,0 +1,54 @@
+//! The SASL mechanisms of a listener, and the keys under which Apache Kafka looks for their logins.
+
+use ferry_security::{Jaas, Mechanism};
+
+use super::review::{Review, own_key};
+use crate::config::view;
+
+pub(super) const JAAS: &str = "sasl.jaas.config";
+pub(super) const PACKAGE: &str = "org.apache.kafka.common.security";
+
+pub(super) fn module(mechanism: Mechanism) -> String {
+    let class = match mechanism {
+        Mechanism::Plain => "plain.PlainLoginModule",
+        Mechanism::OAuthBearer => "oauthbearer.OAuthBearerLoginModule",
+        _ => "scram.ScramLoginModule",
+    };
+    format!("{PACKAGE}.{class}")
+}
+
+pub(super) fn mechanism_key(listener: &str, mechanism: Mechanism, key: &str) -> String {
+    own_key(listener, &format!("{}.{key}", mechanism.name().to_lowercase()))
+}
+
+pub(super) fn enabled(review: &Review<'_>, listener: &str) -> Vec<Mechanism> {
+    let names = review.list(&review.key_for(listener, "sasl.enabled.mechanisms"));
+    names.iter().filter_map(|name| Mechanism::from_name(name)).collect()
+}
+
+/// The key that names the mechanism of the node's own login on a listener, if it connects there.
+pub(super) fn mechanism_setting(review: &Review<'_>, listener: &str) -> Option<&'static str> {
+    let config = review.config;
+    if listener == config.quorum.listener {
+        return Some("sasl.mechanism.controller.protocol");
+    }
+    let is_between_brokers = config.roles.broker && listener == config.inter_broker_listener;
+    is_between_brokers.then_some("sasl.mechanism.inter.broker.protocol")
+}
+
+/// The one that the file names, or else one that the listener takes, and best one with a user.
+pub(super) fn mechanism_toward(review: &Review<'_>, listener: &str) -> Option<Mechanism> {
+    let named = review.get(mechanism_setting(review, listener)?).and_then(Mechanism::from_name);
+    let enabled = enabled(review, listener);
+    let has_user = |mechanism: &Mechanism| {
+        let jaas = login(review, listener, *mechanism);
+        jaas.module == module(*mechanism) && jaas.options.contains_key("username")
+    };
+    let best = || enabled.iter().copied().find(has_user).or(enabled.first().copied());
+    let is_own = review.config.security.gates.contains_key(listener);
+    named.filter(|it| *it != Mechanism::Gssapi && (!is_own || enabled.contains(it))).or_else(best)
+}
+
+pub(super) fn login(review: &Review<'_>, listener: &str, mechanism: Mechanism) -> Jaas {
+    Jaas::of(&view(&review.values, listener, mechanism.name())).unwrap_or_default()
+}
