@@ -35,7 +35,7 @@ pub struct Facts {
     pub destination: Seen<ClusterFacts>,
     /// The destination's mirror of the playbook's name. It is empty if there is none.
     pub mirror: Mirror,
-    /// Partitions in which the source has, since the cut, only aborted what the stop aborted too.
+    /// Since the cut, the source has only aborted here what the stop aborted too.
     pub only_aborted: BTreeSet<TopicPartition>,
     /// It is `None` if the users were not asked for, or cannot be listed without a step that copies
     /// them.

@@ -18,7 +18,7 @@ pub struct Mirror {
     pub is_stopping: bool,
     /// A stop has been asked for on these topics.
     pub stopped_topics: Vec<String>,
-    /// Topics that the mirror still copies, and that the playbook or wave does not select.
+    /// The mirror still copies these topics, and the playbook or wave does not select them.
     pub other_topics: Vec<String>,
     pub refresh_errors: Vec<String>,
     /// For each partition that is being copied, a mark that changes when its copy is cut or made

@@ -95,7 +95,7 @@ impl MirrorProgress {
         unequal.into_iter().map(|(_, finding)| finding).chain(unreplicated).collect()
     }
 
-    /// Open transactions, but for those that the playbook gives up.
+    /// Finds the open transactions, but for those that the playbook gives up.
     pub fn open_transactions(&self, playbook: &Playbook) -> Vec<Finding> {
         let mut findings = Vec::new();
         for (partition, source, copy) in self.copies() {

@@ -76,7 +76,7 @@ pub struct Query<'a> {
     pub wave: Option<String>,
     pub focus: Focus,
     cuts: BTreeMap<&'a str, BTreeMap<i32, Cut>>,
-    /// Topics that have gone back to the source, and are not mirrored again yet.
+    /// These topics have gone back to the source, and are not mirrored again yet.
     rolled_back: BTreeSet<&'a str>,
     /// The waves whose copy the playbook has paused.
     paused: BTreeSet<Option<String>>,

@@ -287,7 +287,7 @@ impl Cluster {
         self.client.describe_groups(&names).await.all().map_err(|error| self.failure(error))
     }
 
-    /// Each group with members that may be reading one of `topics`, and one such topic.
+    /// Returns each group with members that may be reading one of `topics`, and one such topic.
     pub async fn readers_of(&self, topics: &BTreeSet<&str>) -> Result<Vec<Readers>> {
         let readers = self.groups().await?.into_iter().filter_map(|(group, description)| {
             if description.protocol_type == account::LEASE_PROTOCOL_TYPE {

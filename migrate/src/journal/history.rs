@@ -108,7 +108,7 @@ pub struct History {
     pub returned: Returned,
     /// The wave that each topic was in when a wave last began.
     pub assigned: BTreeMap<String, Option<String>>,
-    /// Topics that are mirrored again after a rollback, and have yet to catch up.
+    /// These topics are mirrored again after a rollback, and have yet to catch up.
     pub restarted: BTreeSet<String>,
     pub approvals: Vec<Approved>,
     /// The one that [`Self::cutover`] speaks of.

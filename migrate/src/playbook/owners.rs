@@ -35,7 +35,7 @@ pub(super) struct Owners {
     pub lists: Arc<Lists>,
     /// These topics stay with their wave, whatever the lists say.
     pub kept: HashMap<String, usize>,
-    /// For each wave, whether it has been cut, and so takes no further topic.
+    /// It says of each wave whether it has been cut, and so takes no further topic.
     pub is_cut: Vec<bool>,
 }
 

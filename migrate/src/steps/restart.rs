@@ -102,7 +102,7 @@ async fn provide_mirror(whole: &Migration<'_>, journal: &mut Journal) -> Result<
 
 /// The logs that are to be cut back, on both sides.
 struct RestartedLogs {
-    /// Those of the wave's topics that the destination has, and does not mirror yet.
+    /// The destination has these topics of the wave, and does not mirror them yet.
     topics: BTreeSet<String>,
     source: Metadata,
     destination: Metadata,

@@ -78,7 +78,7 @@ impl Secured {
     async fn asks_for_the_login(&self) -> Result<()> {
         let plain = &self.kafka.zookeeper_address();
         self.refuses(plain, "", 3, "does not let this client read /config/users").await?;
-        self.refuses(plain, &login(&format!("{PASSWORD}-not")), 3, "refuses the login").await?;
+        self.refuses(plain, &login(&format!("{PASSWORD}-not")), 1, "Check the username").await?;
         self.copies(plain, &login(PASSWORD)).await
     }
 }
@@ -120,7 +120,7 @@ async fn zookeeper_takes_a_login_and_a_certificate() -> Result<()> {
     cluster.copies(&format!("{},{secure}", Port::claim()?.address()), &whole).await?;
 
     let wrong = format!("{tls}{trust}{key}{}", login("other"));
-    cluster.refuses(secure, &wrong, 3, "refuses the login").await?;
+    cluster.refuses(secure, &wrong, 1, "Check the username").await?;
     cluster.refuses(secure, &format!("{tls}{trust}{key}"), 3, "does not let this client").await?;
     cluster.refuses(secure, &format!("{tls}{trust}{user}"), 1, "zookeeper.ssl.keystore").await?;
     cluster.refuses(secure, &format!("{tls}{key}{user}"), 1, "zookeeper.ssl.truststore").await?;

@@ -145,7 +145,7 @@ async fn import(
 
 pub struct QuotaPairs {
     pub copies: Counterparts,
-    /// Each subject's entity and key, and its value on the source.
+    /// It has each subject's entity and key, and its value on the source.
     pub limits: BTreeMap<String, (QuotaEntity, String, Option<f64>)>,
 }
 

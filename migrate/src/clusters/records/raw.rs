@@ -17,7 +17,7 @@ pub type RecordHeader = (Vec<u8>, Option<Vec<u8>>);
 /// What a range of a log still holds for a consumer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Rest {
-    /// Only markers, gaps, and aborted records that the consumer is not given.
+    /// It has only markers, gaps, and aborted records that the consumer is not given.
     Nothing,
     /// There is nothing before this offset. What follows is not read, or cannot be.
     From(Offset),

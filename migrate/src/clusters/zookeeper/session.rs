@@ -16,6 +16,7 @@ use crate::playbook::{DigestLogin, ZooKeeperEndpoint, in_zookeeper_terms};
 const TIMEOUT: Duration = Duration::from_secs(10);
 const CHECK_THE_ADDRESS: &str = "Check `source.zookeeper`. A secure client port needs \
                                  zookeeper.ssl.client.enable=true in `source.zookeeper_config`.";
+const CHECK_THE_LOGIN: &str = "Check the username and the password in zookeeper.sasl.jaas.config.";
 
 pub struct Session {
     client: Client,
@@ -63,7 +64,7 @@ impl Session {
         match timeout(TIMEOUT, call).await.unwrap_or(Err(Error::Timeout)) {
             Ok(answer) => Ok(answer),
             Err(Error::NoNode) => Ok(T::default()),
-            Err(Error::NoAuth) => Err(Failure::found(format!("ZooKeeper does not let this client read {path}"))
+            Err(Error::NoAuth | Error::AuthFailed) => Err(Failure::found(format!("ZooKeeper does not let this client read {path}"))
                 .remedy("Give `source.zookeeper_config` the login or the key store that the brokers use there.")),
             Err(error @ Error::BadArguments(_)) => Err(cannot_read(&self.server, format!("{path}: {error}"))),
             Err(error) => Err(cannot_read(&self.server, error).passing(true)),
@@ -80,28 +81,30 @@ async fn connect(endpoint: &ZooKeeperEndpoint, server: &str) -> Result<Client> {
     }
     let Some(tls) = &endpoint.tls else {
         drop(socket);
-        return connector.connect(server).await.map_err(|error| refused(server, &error));
+        return connector.connect(server).await.map_err(|error| refused(endpoint, server, &error));
     };
     let host = server.rsplit_once(':').map_or(server, |(host, _)| host.trim_matches(['[', ']']));
     let stream = tls.connect(host, socket).await.map_err(|error| tls_failure(server, &error))?;
     let tunnel = Tunnel::to(stream).await.map_err(|error| cannot_read(server, error))?;
     match connector.connect(&tunnel.address.to_string()).await {
         Ok(client) => Ok(client),
-        Err(error @ Error::AuthFailed) => Err(refused(server, &error)),
         // With TLS 1.3, a server refuses a client's certificate only after the handshake.
-        Err(error) => match tunnel.failure().await {
+        Err(error) => match tunnel.failure().await.filter(|it| explain_tls_failure(it).is_some()) {
             Some(cause) => Err(tls_failure(server, &cause)),
-            None => Err(refused(server, &error)),
+            None => Err(refused(endpoint, server, &error)),
         },
     }
 }
 
-fn refused(server: &str, error: &Error) -> Failure {
-    match error {
-        Error::AuthFailed => Failure::found(format!("ZooKeeper at {server} refuses the login"))
-            .remedy("Check the username and the password in zookeeper.sasl.jaas.config."),
+fn refused(endpoint: &ZooKeeperEndpoint, server: &str, error: &Error) -> Failure {
+    let failure = match error {
         Error::NoHosts => cannot_read(server, "it does not accept a session"),
         _ => cannot_read(server, error),
+    };
+    // ZooKeeper answers a wrong login by closing the connection, with no reason.
+    match endpoint.login {
+        Some(_) => failure.remedy(format!("{CHECK_THE_LOGIN} {CHECK_THE_ADDRESS}")),
+        None => failure,
     }
 }
 

@@ -145,7 +145,7 @@ impl Judge<'_> {
         problems
     }
 
-    /// Topics that the journal takes to be mirrored, and that are not.
+    /// Finds topics that the journal takes to be mirrored, and that are not.
     fn missing_copies(&self) -> Option<Problem> {
         let history = self.history();
         let mirror = self.facts.observations.mirror.current()?;

@@ -23,7 +23,7 @@ struct LagSample {
 #[derive(Default)]
 pub struct Trend {
     samples: VecDeque<LagSample>,
-    /// Each partition that is behind, with the end of its copy, and since when that is its end.
+    /// For each partition that is behind, it has the end of the copy and when that last moved.
     behind: HashMap<TopicPartition, (Offset, SystemTime)>,
 }
 
