@@ -130,7 +130,7 @@ async fn zookeeper_takes_a_login_and_a_certificate() -> Result<()> {
 
     // The certificate is for 127.0.0.1 alone.
     let by_name = &format!("localhost:{}", port.number());
-    cluster.refuses(by_name, &whole, 1, "zookeeper.ssl.endpoint.identification").await?;
+    cluster.refuses(by_name, &whole, 1, "not for the host name localhost").await?;
     cluster
         .copies(by_name, &format!("{whole}zookeeper.ssl.endpoint.identification.algorithm="))
         .await

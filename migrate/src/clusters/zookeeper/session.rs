@@ -73,26 +73,35 @@ impl Session {
 }
 
 async fn connect(endpoint: &ZooKeeperEndpoint, server: &str) -> Result<Client> {
-    // The client would say only that it has no host left, so the socket is asked for the reason.
+    // The client would say only that it has no host left, so this gives the reason.
     let socket = TcpStream::connect(server).await.map_err(|error| cannot_read(server, error))?;
+    socket.set_nodelay(true).map_err(|error| cannot_read(server, error))?;
     let mut connector = Client::connector().with_session_timeout(3 * TIMEOUT).with_fail_eagerly();
     if let Some(DigestLogin { username, password }) = endpoint.login.clone() {
         connector = connector.with_sasl(SaslOptions::digest_md5(username, password));
     }
-    let Some(tls) = &endpoint.tls else {
-        drop(socket);
-        return connector.connect(server).await.map_err(|error| refused(endpoint, server, &error));
+    let tunnel = match &endpoint.tls {
+        Some(tls) => {
+            let host = server.rsplit_once(':').map_or(server, |it| it.0.trim_matches(['[', ']']));
+            let stream = tls.connect(host, socket).await;
+            Tunnel::to(stream.map_err(|error| tls_failure(server, &error))?).await
+        }
+        None if endpoint.login.is_some() => Tunnel::to(socket).await,
+        None => {
+            drop(socket);
+            let connected = connector.connect(server).await;
+            return connected.map_err(|error| refused(endpoint, server, &error));
+        }
     };
-    let host = server.rsplit_once(':').map_or(server, |(host, _)| host.trim_matches(['[', ']']));
-    let stream = tls.connect(host, socket).await.map_err(|error| tls_failure(server, &error))?;
-    let tunnel = Tunnel::to(stream).await.map_err(|error| cannot_read(server, error))?;
+    let tunnel = tunnel.map_err(|error| cannot_read(server, error))?;
     match connector.connect(&tunnel.address.to_string()).await {
         Ok(client) => Ok(client),
-        // With TLS 1.3, a server refuses a client's certificate only after the handshake.
-        Err(error) => match tunnel.failure().await.filter(|it| explain_tls_failure(it).is_some()) {
-            Some(cause) => Err(tls_failure(server, &cause)),
-            None => Err(refused(endpoint, server, &error)),
-        },
+        Err(error) => Err(match tunnel.failure().await {
+            // With TLS 1.3, a server refuses a client's certificate only after the handshake.
+            Some(cause) if explain_tls_failure(&cause).is_some() => tls_failure(server, &cause),
+            Some(cause) => cannot_read(server, cause),
+            None => refused(endpoint, server, &error),
+        }),
     }
 }
 

@@ -1,22 +1,26 @@
-//! Lets `zookeeper-client` use a TLS connection that Ferry has made.
+//! Stands between `zookeeper-client` and a connection that Ferry has made, for two reasons.
 //!
-//! That crate opens its own sockets, and its own TLS would build aws-lc beside ring. So it connects
-//! to a loopback port, from which its bytes are passed on. The connection may carry a certificate
-//! that is allowed to write to ZooKeeper, so the port serves only one socket, and only one of this
-//! user.
+//! That crate opens its own sockets, and its own TLS would build aws-lc beside ring. It also sends
+//! its login before the session is confirmed. ZooKeeper's Netty server may then answer the login
+//! first, which the crate cannot read.
+//!
+//! So it connects to a loopback port, from which its bytes are passed on. The connection may carry
+//! a certificate that is allowed to write to ZooKeeper, so the port serves only one socket, and only
+//! one of this user.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::time::Duration;
 
 use rustix::process::geteuid;
-use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 /// The client connects at once, or it has failed.
 const ACCEPT_TIMEOUT: Duration = Duration::from_secs(10);
+const SOCKETS: &str = "/proc/net/tcp";
 
 pub struct Tunnel {
     pub address: SocketAddr,
@@ -32,15 +36,32 @@ impl Tunnel {
         let address = listener.local_addr()?;
         let task = tokio::spawn(async move {
             let mut client = timeout(ACCEPT_TIMEOUT, accept_own(listener)).await??;
+            // The connect request gets its answer before anything else is sent.
+            pass_message(&mut client, &mut server).await?;
+            pass_message(&mut server, &mut client).await?;
             copy_bidirectional(&mut client, &mut server).await.map(drop)
         });
         Ok(Self { address, task })
     }
 
-    /// Waits until the tunnel has closed, and says why if that was an error.
+    /// Waits until the tunnel has closed, and says why unless one side simply hung up.
     pub async fn failure(self) -> Option<io::Error> {
-        self.task.await.ok()?.err()
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, NotConnected, UnexpectedEof};
+        let error = self.task.await.ok()?.err()?;
+        (!matches!(error.kind(), BrokenPipe | ConnectionReset | NotConnected | UnexpectedEof))
+            .then_some(error)
     }
+}
+
+/// Each of ZooKeeper's messages starts with its length.
+async fn pass_message(
+    from: &mut (impl AsyncRead + Unpin),
+    to: &mut (impl AsyncWrite + Unpin),
+) -> io::Result<()> {
+    let length = from.read_u32().await?;
+    to.write_u32(length).await?;
+    copy(&mut from.take(length.into()), to).await?;
+    to.flush().await
 }
 
 async fn accept_own(listener: TcpListener) -> io::Result<TcpStream> {
@@ -48,7 +69,8 @@ async fn accept_own(listener: TcpListener) -> io::Result<TcpStream> {
     loop {
         let (socket, peer) = listener.accept().await?;
         let SocketAddr::V4(peer) = peer else { continue };
-        let table = tokio::fs::read_to_string("/proc/net/tcp").await?;
+        let table = tokio::fs::read_to_string(SOCKETS).await;
+        let table = table.map_err(|error| io::Error::other(format!("{SOCKETS}: {error}")))?;
         if owner(&table, peer, SocketAddrV4::new(Ipv4Addr::LOCALHOST, port))
             == Some(geteuid().as_raw())
         {
@@ -73,7 +95,7 @@ fn owner(table: &str, from: SocketAddrV4, to: SocketAddrV4) -> Option<u32> {
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use futures::FutureExt;
 
     use super::*;
 
@@ -91,12 +113,20 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn it_serves_one_connection() {
+    async fn it_serves_one_connection_and_holds_the_login_until_the_session_is_confirmed() {
         let (near, mut server) = tokio::io::duplex(64);
         let tunnel = Tunnel::to(near).await.unwrap();
         let mut client = TcpStream::connect(tunnel.address).await.unwrap();
-        client.write_u8(7).await.unwrap();
-        assert_eq!(server.read_u8().await.unwrap(), 7);
+        client.write_all(&[0, 0, 0, 1, 7, 8]).await.unwrap();
+        let mut message = [0; 5];
+        server.read_exact(&mut message).await.unwrap();
+        assert_eq!(message, [0, 0, 0, 1, 7]);
+        assert!(server.read_u8().now_or_never().is_none());
+
+        server.write_all(&[0, 0, 0, 1, 9]).await.unwrap();
+        client.read_exact(&mut message).await.unwrap();
+        assert_eq!(message, [0, 0, 0, 1, 9]);
+        assert_eq!(server.read_u8().await.unwrap(), 8);
         assert!(TcpStream::connect(tunnel.address).await.is_err());
     }
 }
