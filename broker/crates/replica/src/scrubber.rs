@@ -30,7 +30,10 @@ pub(crate) async fn run(replicas: Arc<ReplicaManager>) {
         let ended = Instant::now();
         loop {
             let interval = replicas.settings.get(keys::LOG_SCRUBBER_INTERVAL_MS);
-            let Some(left) = interval.checked_sub(ended.elapsed()) else { break };
+            let left = interval.saturating_sub(ended.elapsed());
+            if left.is_zero() {
+                break;
+            }
             sleep(left.min(RECHECK_SETTINGS)).await;
         }
     }

@@ -143,13 +143,14 @@ impl Partition {
         if let Some(committed) = self.newly_committed() {
             log.set_high_watermark(committed);
         }
-        let after = log.offsets();
+        // A log that has failed halfway through a change keeps the offsets that its readers see.
+        let shown = self.reader.offsets();
         assert!(
-            after.high_watermark <= after.end,
+            shown.high_watermark <= shown.end,
             "the high watermark of {} has passed its end",
             self.name
         );
-        if after != before {
+        if log.offsets() != before {
             self.changed.notify_waiters();
         }
         result
