@@ -73,7 +73,19 @@ def target_of(path: Module, user: Module, paths: dict[Module, list[Module]]) -> 
 
 
 def find_cycle(src: Path) -> list[str]:
-    """Returns the imports of one cycle, or none."""
+    """Returns the imports of one cycle, or none.
+
+    >>> from tempfile import TemporaryDirectory
+    >>> with TemporaryDirectory() as src:
+    ...     _ = Path(src, "lib.rs").write_text("pub use b::B;")
+    ...     _ = Path(src, "a.rs").write_text("use crate::{B, other::C};")
+    ...     _ = Path(src, "b.rs").write_text("// super::a::A")
+    ...     find_cycle(Path(src))
+    ...     _ = Path(src, "b.rs").write_text("fn f(_: super::a::A) {}")
+    ...     sorted(find_cycle(Path(src)))
+    []
+    ['a uses crate::B', 'b uses super::a::A']
+    """
     paths = {module: list(paths_in(tokens)) for module, tokens in read_modules(src).items()}
     uses: dict[Module, dict[Module, str]] = defaultdict(dict)
     for user in sorted(paths):
