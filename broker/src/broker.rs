@@ -34,7 +34,7 @@ pub fn handover(config: &BrokerConfig) -> Result<(), BrokerError> {
     handover_to(config, None).map(drop)
 }
 
-/// As [`handover`], for one release of Kafka or for all. The report has only notes.
+/// Like [`handover`], for one release of Kafka or for all. The report has only notes.
 pub fn handover_to(
     config: &BrokerConfig,
     version: Option<KafkaVersion>,

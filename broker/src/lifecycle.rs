@@ -23,7 +23,8 @@ use ferry_env::blocking;
 
 use crate::quorum::QuorumHandle;
 
-/// Between attempts while there is no controller, and between the beats of a start or a shutdown.
+/// The pause between attempts while there is no controller, and between the beats of a start or a
+/// shutdown.
 const SHORT_PAUSE: Duration = Duration::from_millis(50);
 
 /// A broker passes through these in order.
@@ -69,9 +70,9 @@ impl BrokerLifecycleManager {
         }
     }
 
-    /// Whether to hang up on a request for metadata. A broker that is cut off has probably been
-    /// replaced as a leader, and librdkafka would ask it for ever. It still answers half of them,
-    /// since it may be the controllers that are gone, and then nobody knows better.
+    /// Returns whether to hang up on a request for metadata. A broker that is cut off has probably
+    /// been replaced as a leader, and librdkafka would ask it for ever. It still answers half of
+    /// them, since it may be the controllers that are gone, and then nobody knows better.
     pub fn sends_client_elsewhere(&self) -> bool {
         self.cut_off.load(Ordering::Relaxed) && rand::random()
     }
@@ -169,7 +170,8 @@ impl BrokerLifecycleManager {
         }
     }
 
-    /// Hands this broker's partitions to others. Gives up when its session would have ended anyway.
+    /// Hands this broker's partitions to others. It gives up when its session would have ended
+    /// anyway.
     pub async fn leave(&self) {
         let settings = &self.settings;
         let has_heirs =

@@ -18,7 +18,7 @@ use crate::ops::Observed;
 use crate::server::{self, BrokerError, Server};
 use ferry_storage::{Condition, Storage};
 
-/// Threads for disk work. More would only cost memory: they share the same disks.
+/// This many threads do disk work. More would only cost memory: they share the same disks.
 const MAX_BLOCKING_THREADS: usize = 64;
 const TICK: Duration = Duration::from_millis(250);
 /// A run that ends soon makes the wait before the next twice as long, from the first to the last.

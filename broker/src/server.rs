@@ -35,7 +35,7 @@ const TASKS_PATIENCE: Duration = Duration::from_secs(10);
 #[error("{0:#}")]
 pub struct BrokerError(pub(crate) anyhow::Error);
 
-/// What outlasts each run of a node: its locked folders, and the server of its metrics.
+/// Opens what outlasts each run of a node: its locked folders, and the server of its metrics.
 pub(crate) async fn open(
     config: &BrokerConfig,
 ) -> anyhow::Result<(Arc<Storage>, Observed, Option<AbortOnDropHandle<()>>)> {
@@ -225,7 +225,7 @@ impl Server {
     }
 }
 
-/// Joins the quorum, and builds the other parts without starting them. Blocks.
+/// Joins the quorum, and builds the other parts without starting them. It blocks the thread.
 fn assemble(
     config: Arc<BrokerConfig>,
     storage: &Storage,

@@ -129,7 +129,7 @@ async fn ask_sources(
     names.into_iter().zip(upstreams).filter_map(end).collect()
 }
 
-/// Every client asks again after it. Java 2.1 knows only the older one.
+/// Returns an error after which every client asks again. Java 2.1 knows only the older one.
 fn not_available(version: i16) -> ResponseError {
     if version >= 5 { ResponseError::OffsetNotAvailable } else { ResponseError::LeaderNotAvailable }
 }

@@ -145,7 +145,7 @@ const APIS: &[Api] = apis! {
     ListMirrorOffsetsRequest: 0..=0,
 };
 
-/// Served on every listener. A broker passes these on to the active controller.
+/// These are served on every listener. A broker passes these on to the active controller.
 const FORWARDED: &[Api] = apis! {
     CreateTopicsRequest: 2..=7,
     DeleteTopicsRequest: 1..=6,

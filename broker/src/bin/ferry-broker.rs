@@ -142,7 +142,8 @@ fn start(config: BrokerConfig) -> anyhow::Result<()> {
     served
 }
 
-/// As the JVM does. Ferry also runs within the lower limit, so a refusal does not matter.
+/// Raises the limit as the JVM does. Ferry also runs within the lower limit, so a refusal does not
+/// matter.
 fn raise_open_file_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;

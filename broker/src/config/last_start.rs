@@ -17,7 +17,7 @@ use super::{BrokerConfig, ConfigError};
 const NOTED_FILE: &str = ".ferry_settings";
 
 impl BrokerConfig {
-    /// As [`Self::load`], with the variables and overrides that the node was last started with.
+    /// Like [`Self::load`], with the variables and overrides that the node was last started with.
     pub fn load_for_handover(
         file: Option<&Path>,
         overrides: &[String],
@@ -50,7 +50,8 @@ impl BrokerConfig {
         Ok(config)
     }
 
-    /// Notes, for a later `handover`, what this start takes from outside the file. Blocks.
+    /// Notes, for a later `handover`, what this start takes from outside the file. It blocks the
+    /// thread.
     pub(crate) fn note_origin(&self) -> io::Result<()> {
         let (path, outside) = (self.storage.metadata_dir.join(NOTED_FILE), &self.origin.outside);
         if read_noted(&self.storage.metadata_dir).is_ok_and(|noted| noted == *outside) {
@@ -60,7 +61,7 @@ impl BrokerConfig {
     }
 }
 
-/// Found without checking the other settings, which may lack what is noted there.
+/// Finds the folder without checking the other settings, which may lack what is noted there.
 fn metadata_dir(settings: Settings) -> Result<PathBuf, ConfigError> {
     let providers = ferry_client::Providers::declared_in(&settings).map_err(ConfigError)?;
     let keys = ["metadata.log.dir", "log.dirs", "log.dir"].into_iter();

@@ -13,9 +13,9 @@ const PROTOCOL_MAP: ConfigKey<Option<String>> = keys::LISTENER_SECURITY_PROTOCOL
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Address {
-    /// Empty for every interface.
+    /// The host. An empty one stands for every interface.
     pub host: String,
-    /// 0 for any free one.
+    /// The port. Zero stands for any free one.
     pub port: u16,
 }
 
@@ -131,7 +131,8 @@ pub(super) fn parse_list<T>(
     Ok(list)
 }
 
-/// By the listeners' names, in upper case. Empty if the key is not set.
+/// Returns the protocols by the listeners' names, in upper case. The map is empty if the key is not
+/// set.
 pub(super) fn protocol_map(
     layers: &Layers<'_>,
 ) -> Result<BTreeMap<String, SecurityProtocol>, ConfigError> {
@@ -182,7 +183,8 @@ fn names_a_secure_protocol(layers: &Layers<'_>) -> Result<bool, ConfigError> {
     Ok(names.filter_map(SecurityProtocol::from_name).any(|it| it != SecurityProtocol::Plaintext))
 }
 
-/// The one that a key names, or else PLAINTEXT as in Kafka, or else the first for clients.
+/// Returns the listener that a key names, or else PLAINTEXT as in Kafka, or else the first for
+/// clients.
 pub(super) fn inter_broker(
     layers: &Layers<'_>,
     listeners: &[Listener],
@@ -226,7 +228,7 @@ fn check_inter_broker_protocol(
     }
 }
 
-/// `max.connections.per.ip.overrides`. As in Kafka, a name is looked up once, at the start.
+/// Reads `max.connections.per.ip.overrides`. As in Kafka, a name is looked up once, at the start.
 pub(super) fn connections_by_address(
     layers: &Layers<'_>,
 ) -> Result<BTreeMap<IpAddr, usize>, ConfigError> {

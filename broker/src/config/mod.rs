@@ -131,12 +131,13 @@ impl BrokerConfig {
         })
     }
 
-    /// Whether `logging.format` asks for JSON lines.
+    /// Returns whether `logging.format` asks for JSON lines.
     pub fn logs_as_json(&self) -> bool {
         self.settings().get(keys::LOGGING_FORMAT) == "json"
     }
 
-    /// For keys that cannot change while the node runs.
+    /// Returns the configs as they were at the start, for keys that cannot change while the node
+    /// runs.
     pub(crate) fn settings(&self) -> Layers<'_> {
         Layers::of_file(&self.file)
     }

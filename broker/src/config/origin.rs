@@ -16,12 +16,12 @@ const SECRET_ENDINGS: [&str; 5] =
 /// Values are as they were written, with references to config providers. They may be secrets.
 #[derive(Clone, Default)]
 pub(crate) struct Origin {
-    /// False for a node that a program has set up without a command line.
+    /// It is false for a node that a program has set up without a command line.
     pub is_loaded: bool,
     pub path: Option<PathBuf>,
     pub overrides: Vec<String>,
     pub file: Settings,
-    /// Those that Ferry obeys, by their keys.
+    /// The settings from outside the file that Ferry obeys, by their keys.
     pub outside: BTreeMap<String, Outside>,
     /// The file's settings with all others over them.
     pub merged: Settings,
@@ -30,15 +30,15 @@ pub(crate) struct Origin {
 /// A setting from a variable or from `--override`. It holds no secret.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Outside {
-    /// Absent for `--override`.
+    /// The variable's name. It is absent for `--override`.
     pub variable: Option<String>,
-    /// Absent for a secret.
+    /// The value. It is absent for a secret.
     pub value: Option<String>,
     /// What the file had in its place, or an empty text if that is a secret.
     pub replaced: Option<String>,
 }
 
-/// Whether the value may be printed: it is no secret, or only says where one is kept.
+/// Returns whether the value may be printed: it is no secret, or only says where one is kept.
 pub(crate) fn may_show(key: &str, value: &str) -> bool {
     let inside = value.strip_prefix("${").and_then(|it| it.strip_suffix('}'));
     let is_reference = inside.is_some_and(|it| it.contains(':') && !it.contains('}'));
@@ -52,7 +52,7 @@ fn is_obeyed(key: &str) -> bool {
 }
 
 impl Outside {
-    /// `None` if it changes nothing.
+    /// Returns `None` if it changes nothing.
     pub(super) fn new(
         key: &str,
         value: &str,

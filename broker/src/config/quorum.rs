@@ -15,7 +15,8 @@ const BOOTSTRAP_SERVERS: ConfigKey<Option<String>> = keys::CONTROLLER_QUORUM_BOO
 
 #[derive(Debug, Clone)]
 pub(crate) struct QuorumSettings {
-    /// In the order of their ids. Empty if none is named, and this node is the only one.
+    /// The voters, in the order of their ids. The list is empty if none is named, and this node is
+    /// the only one.
     pub voters: Vec<Voter>,
     /// The name of the listener on which the voters are reached.
     pub listener: String,
@@ -114,7 +115,7 @@ impl Address {
         (&*self.host, self.port).to_socket_addrs().map(Vec::from_iter).unwrap_or_default()
     }
 
-    /// Whether a socket that is bound to this takes connections to `local`.
+    /// Returns whether a socket that is bound to this takes connections to `local`.
     fn listens_on(&self, local: &SocketAddr) -> bool {
         let is_everywhere = self.host.is_empty() || self.is_wildcard();
         self.port == local.port() && (is_everywhere || self.resolve().contains(local))

@@ -46,7 +46,7 @@ pub(super) fn take_keys(settings: &mut Settings) -> Settings {
 /// What one listener asks of its peers.
 pub(crate) struct Gate {
     pub tls: Option<ServerTls>,
-    /// Empty if it takes no login.
+    /// The SASL mechanisms. The list is empty if the listener takes no login.
     pub mechanisms: Vec<Offer>,
 }
 
@@ -59,7 +59,7 @@ pub(crate) struct Offer {
 
 #[derive(Clone)]
 pub(crate) struct Security {
-    /// By the listener's name.
+    /// The gates, by the listener's name.
     pub gates: BTreeMap<String, Arc<Gate>>,
     to_brokers: Result<ClientSecurity, ConfigError>,
     to_controllers: Result<ClientSecurity, ConfigError>,
@@ -124,7 +124,7 @@ impl Security {
         Ok(security)
     }
 
-    /// For this node's connections to the other nodes.
+    /// Returns the security for this node's connections to the other nodes.
     pub fn toward(&self, kind: ListenerKind) -> Result<ClientSecurity, ConfigError> {
         match kind {
             ListenerKind::Broker => self.to_brokers.clone(),

@@ -49,7 +49,7 @@ impl BrokerConfig {
         Ok(config)
     }
 
-    /// Also returns the variables that are in force, by their keys.
+    /// Merges the sources, and also returns the variables that are in force, by their keys.
     pub(super) fn merge(
         mut settings: Settings,
         environment: &BTreeMap<OsString, OsString>,
@@ -95,7 +95,7 @@ impl BrokerConfig {
                     None => ConfigError(error),
                 }
             })?;
-        // Bitnami's way to insist that every listener is secured.
+        // This is Bitnami's way to insist that every listener is secured.
         let allows_plaintext = environment.get(&OsString::from("ALLOW_PLAINTEXT_LISTENER"));
         if allows_plaintext
             .is_some_and(|it| ["no", "false", "0"].iter().any(|no| it.eq_ignore_ascii_case(no)))
@@ -117,7 +117,7 @@ pub(super) fn read_file(path: Option<&Path>) -> Result<Settings, ConfigError> {
     Ok(settings.map_err(|error| ConfigError(error.to_string()))?.unwrap_or_default())
 }
 
-/// By their keys.
+/// Returns the variables that stand for keys, by their keys.
 fn read_variables(
     environment: &BTreeMap<OsString, OsString>,
 ) -> Result<BTreeMap<String, Variable>, ConfigError> {

@@ -62,7 +62,8 @@ const TELLING_WORDS: [&str; 25] = [
     "user",
 ];
 const QUORUM_WORDS: [&str; 3] = ["controllers", "quorum", "voter"];
-/// So is one whose value holds a secured listener or a class that guards something.
+/// A key is also taken to ask for protection if its value holds a secured listener or a class that
+/// guards something.
 const TELLING_VALUES: [&str; 7] = [
     "ssl://",
     "sasl_plaintext://",
@@ -140,7 +141,7 @@ fn remedy(key: &str, value: &str) -> Option<String> {
         || IDLE_KEYS.iter().any(|idle| key == *idle || is_per_listener(idle))
         || LISTENER_TUNING.into_iter().any(is_per_listener)
         || IDLE_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
-        // A metrics reporter's own client settings.
+        // These are a metrics reporter's own client settings.
         || key.contains(".reporter.")
         || matches!(
             (key, &*lower_value),
@@ -175,7 +176,7 @@ fn remedy(key: &str, value: &str) -> Option<String> {
         let mut words = lower_key.split(|it: char| !it.is_ascii_alphabetic());
         words.any(|word| starts.iter().any(|start| word.starts_with(start)))
     };
-    // As in `export ssl.client.auth=required`, where the first word is taken for the key.
+    // This catches `export ssl.client.auth=required`, where the first word is taken for the key.
     let holds_a_setting = value.split_once('=').is_some_and(|(key, _)| is_guarded(key.trim()));
     if has_word(&QUORUM_WORDS) {
         Some(STATIC_VOTERS.into())

@@ -20,11 +20,11 @@ use ferry_env::{Lifetime, blocking};
 
 pub(crate) struct ControllerHandle {
     quorum: QuorumHandle,
-    /// Held from the start of a decision until its records have committed, or never will.
+    /// It is held from the start of a decision until its records have committed, or never will.
     turn: Arc<Mutex<()>>,
     applied: watch::Receiver<Arc<ClusterImage>>,
     lifetime: Arc<Lifetime>,
-    /// The value that a new cluster starts with.
+    /// The `min.insync.replicas` that a new cluster starts with.
     min_insync_replicas: usize,
     first_users: Arc<[ScramCredential]>,
     session_timeout: Duration,

@@ -31,7 +31,7 @@ pub(super) const CLASSES: [&str; 8] = [
     "replica.selector.class",
 ];
 
-/// Those that come with Kafka.
+/// These classes come with Kafka.
 pub(super) const OWN_CLASSES: [&str; 5] = [
     "kafka.metrics.KafkaCSVMetricsReporter",
     "org.apache.kafka.common.metrics.JmxReporter",
@@ -249,7 +249,7 @@ pub(super) const BOUNDED: [(&str, &str, &str); 19] = [
     ("", "log.cleaner.min.compaction.lag.ms", "log.cleaner.max.compaction.lag.ms"),
 ];
 
-/// Of the keys that Kafka holds against others. The first that fits counts.
+/// The defaults of the keys that Kafka holds against others. The first that fits counts.
 const DEFAULTS: &[(&str, &str)] = &[
     ("group.*.min.heartbeat.interval.ms", "5000"),
     ("group.*.max.heartbeat.interval.ms", "15000"),
@@ -305,7 +305,7 @@ pub(super) fn without_prefix(key: &str) -> &str {
     of_mechanism.map_or(rest, |(_, key)| key)
 }
 
-/// Whether Kafka acts on the key in a config file.
+/// Returns whether Kafka acts on the key in a config file.
 pub(super) fn is_read(key: &str) -> bool {
     let key = without_prefix(key);
     if FERRYS_OWN.iter().any(|pattern| fits(pattern, key)) {
@@ -326,7 +326,7 @@ pub(super) fn default(key: &str) -> Option<&'static str> {
     DEFAULTS.iter().find(|(pattern, _)| fits(pattern, key)).map(|(_, value)| *value)
 }
 
-/// What Kafka wants in place of this value, if it refuses it.
+/// Returns what Kafka wants in place of this value, if it refuses it.
 pub(super) fn refusal(key: &str, value: &str) -> Option<String> {
     match key {
         "log.cleaner.io.max.bytes.per.second" => {

@@ -39,7 +39,7 @@ pub(super) fn used(review: &Review<'_>) -> Vec<Used> {
     used
 }
 
-/// Where the node's controller is reached, or is to be.
+/// Returns where the node's controller is reached, or is to be.
 pub(super) fn controller_address(review: &Review<'_>) -> Address {
     let config = review.config;
     if let Some(voter) = config.quorum.voters.iter().find(|it| it.id == config.node_id) {
@@ -56,7 +56,7 @@ pub(super) fn controller_address(review: &Review<'_>) -> Address {
     address
 }
 
-/// Whether only this machine can reach the listener.
+/// Returns whether only this machine can reach the listener.
 pub(super) fn is_on_loopback(review: &Review<'_>, listener: &str) -> bool {
     let is_loopback =
         |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());

@@ -26,7 +26,7 @@ pub(super) fn check(review: &mut Review<'_>) {
     check_idle_inter_broker_keys(review);
 }
 
-/// `None` if the node could not log in, or if only the other side can tell as whom.
+/// Returns `None` if the node could not log in, or if only the other side can tell as whom.
 fn principal(review: &mut Review<'_>, listener: &Used, setting: &str) -> Option<String> {
     let (config, name) = (review.config, &listener.name);
     let mut certified = None;

@@ -36,7 +36,8 @@ pub(super) fn mechanism_setting(review: &Review<'_>, listener: &str) -> Option<&
     is_between_brokers.then_some("sasl.mechanism.inter.broker.protocol")
 }
 
-/// The one that the file names, or else one that the listener takes, and best one with a user.
+/// Returns the mechanism that the file names, or else one that the listener takes, preferably one
+/// with a user.
 pub(super) fn mechanism_toward(review: &Review<'_>, listener: &str) -> Option<Mechanism> {
     let named = review.get(mechanism_setting(review, listener)?).and_then(Mechanism::from_name);
     let enabled = enabled(review, listener);

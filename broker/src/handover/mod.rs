@@ -61,7 +61,7 @@ fn review(
     review.finish()
 }
 
-/// Only reads, so the node may be running.
+/// This only reads, so the node may be running.
 pub(crate) fn check(
     config: &BrokerConfig,
     version: Option<KafkaVersion>,

@@ -10,7 +10,7 @@ use ferry_wire::handover::HandoverFinding;
 pub struct HandoverReport(pub(super) Vec<HandoverFinding>);
 
 impl HandoverReport {
-    /// Whether it has nothing but notes.
+    /// Returns whether it has nothing but notes.
     pub fn is_ready(&self) -> bool {
         !self.0.iter().any(HandoverFinding::is_obstacle)
     }
@@ -55,7 +55,7 @@ pub(super) fn line(key: &str, value: &str) -> String {
     format!("{}={}", escaped(key, true), escaped(value, false))
 }
 
-/// In ASCII, which Ferry and Java read alike.
+/// Escapes the text into ASCII, which Ferry and Java read alike.
 fn escaped(text: &str, is_key: bool) -> String {
     let mut escaped = String::new();
     for unit in text.encode_utf16() {

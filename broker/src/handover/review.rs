@@ -46,9 +46,10 @@ pub(super) struct Review<'a> {
     pub config: &'a BrokerConfig,
     pub image: &'a ClusterImage,
     version: Option<KafkaVersion>,
-    /// As written in the file, once the findings so far are heeded. Values may be secrets.
+    /// The settings as they are written in the file, once the findings so far are heeded. Values
+    /// may be secrets.
     pub written: Settings,
-    /// The same, with what the config providers give in place of their references.
+    /// The same settings, with what the config providers give in place of their references.
     pub values: Settings,
     findings: Vec<HandoverFinding>,
 }
@@ -98,7 +99,7 @@ impl<'a> Review<'a> {
         if self.values.contains_key(&own) { own } else { key.into() }
     }
 
-    /// Whether the target may be a release before 4.4.
+    /// Returns whether the target may be a release before 4.4.
     pub fn may_be_older(&self) -> bool {
         self.version != Some(KafkaVersion::NEWEST_KNOWN)
     }

@@ -110,7 +110,7 @@ fn distinct(list: &str) -> Vec<&str> {
     items
 }
 
-/// What Kafka does with a setting that Ferry ignores, if that is more than tuning.
+/// Returns what Kafka does with a setting that Ferry ignores, if that is more than tuning.
 fn effect(key: &str, value: &str) -> Option<(Consequence, &'static str)> {
     let is_on = value.eq_ignore_ascii_case("true");
     let is_kafkas = |class| kafka_keys::OWN_CLASSES.contains(&class);
@@ -158,7 +158,7 @@ fn effect(key: &str, value: &str) -> Option<(Consequence, &'static str)> {
 #[derive(PartialEq)]
 pub(super) struct Conflict {
     pub message: String,
-    /// Empty if only the operator can choose.
+    /// The values that end the conflict. The list is empty if only the operator can choose.
     remedy: Vec<(&'static str, i64)>,
 }
 

@@ -11,14 +11,15 @@ use crate::request::Peer;
 /// The client id follows the API key, the version and the correlation id.
 const CLIENT_ID_AT: usize = 8;
 
-/// Whether it is a request that any connection starts with.
+/// Returns whether it is a request that any connection starts with.
 pub(super) fn is_greeting(frame: &[u8]) -> bool {
     const GREETINGS: [i16; 3] =
         [ApiVersionsRequest::KEY, SaslHandshakeRequest::KEY, SaslAuthenticateRequest::KEY];
     RequestPrefix::peek(frame).is_ok_and(|prefix| GREETINGS.contains(&prefix.api_key))
 }
 
-/// Only a claim: the caller must still check the peer's rights.
+/// Returns whether the peer says that it is a node. It is only a claim, so the caller must still
+/// check the peer's rights.
 pub(super) fn claims_to_be_node(config: &BrokerConfig, peer: &Peer, frame: &[u8]) -> bool {
     if peer.kind == ListenerKind::Controller {
         return true;
@@ -26,7 +27,7 @@ pub(super) fn claims_to_be_node(config: &BrokerConfig, peer: &Peer, frame: &[u8]
     *peer.listener == config.inter_broker_listener && is_brokers_id(client_id(frame))
 }
 
-/// Empty if the request has none.
+/// Returns the request's client id, which is empty if it has none.
 pub(super) fn client_id(frame: &[u8]) -> &str {
     let mut input = Reader::new(frame.get(CLIENT_ID_AT..).unwrap_or_default(), false);
     input.nullable_string().ok().flatten().unwrap_or_default()

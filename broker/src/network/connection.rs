@@ -23,7 +23,7 @@ use super::{SocketServer, caller};
 use crate::config::Gate;
 use crate::request::{Outgoing, Peer, Reply};
 
-/// Requests that have run and wait to be answered. Java producers keep five in flight.
+/// This many requests may have run and wait to be answered. Java producers keep five in flight.
 const MAX_UNANSWERED: usize = 8;
 /// How long a peer may take nothing of a reply. Clients give up on a request sooner.
 const MAX_STALL: Duration = Duration::from_secs(60);
@@ -195,7 +195,7 @@ impl<'a> Connection<'a> {
         Ok(())
     }
 
-    /// Also says whether `reservation` has grown to cover the reply.
+    /// Answers a request, and says whether `reservation` has grown to cover the reply.
     async fn answer(
         &self,
         peer: &Peer,

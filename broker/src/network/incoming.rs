@@ -30,7 +30,7 @@ pub(super) enum Sender {
     Node,
 }
 
-/// `None` if the peer has left, or stays idle.
+/// Returns `None` if the peer has left, or stays idle.
 pub(super) async fn next_frame<'a>(
     input: &mut Input,
     limits: &'a NetworkLimits,

@@ -40,7 +40,7 @@ pub(crate) struct BoundListener {
     name: Arc<str>,
     pub kind: ListenerKind,
     pub advertised: Address,
-    /// The one that is bound.
+    /// The port that is bound.
     pub port: u16,
     protocol: SecurityProtocol,
     socket: net::Listener,

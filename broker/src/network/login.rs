@@ -24,11 +24,12 @@ pub(super) struct Login<'a> {
     gate: &'a Gate,
     pub peer: Peer,
     state: State<'a>,
-    /// Of the first login. A renewal must keep it, and the principal.
+    /// The mechanism of the first login. A renewal must keep it, and the principal.
     mechanism: Option<Mechanism>,
 }
 
-/// `Expected` → `Proving` → `Complete`, and from there to `Proving` again.
+/// A login goes from `Expected` by way of `Proving` to `Complete`. A renewal goes to `Proving`
+/// again.
 enum State<'a> {
     Expected {
         deadline: Instant,
@@ -46,7 +47,7 @@ enum State<'a> {
 }
 
 pub(super) enum LoginStep {
-    /// For the handlers.
+    /// The frame is a request for the handlers.
     Request(Bytes),
     Answer(Bytes),
     /// The last frame of the connection, and the cause for the log.
@@ -62,7 +63,7 @@ impl<'a> Login<'a> {
         Self { gate, peer, state, mechanism: None }
     }
 
-    /// `None` while it is logged in.
+    /// Returns `None` while it is logged in.
     pub fn deadline(&self) -> Option<Instant> {
         match self.state {
             State::Expected { deadline } | State::Proving { deadline, .. } => Some(deadline),

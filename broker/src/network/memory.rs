@@ -23,11 +23,11 @@ pub(crate) struct Memory {
 
 #[derive(Debug, Default)]
 struct State {
-    /// Never above the limit.
+    /// The bytes that are reserved. They never exceed the limit.
     used: usize,
     overdrawn: usize,
     arrivals: u64,
-    /// By the bytes wanted, and then by arrival.
+    /// The waiters, by the bytes that they want and then by arrival.
     waiters: BTreeMap<(usize, u64), Arc<Notify>>,
 }
 
@@ -73,7 +73,7 @@ impl Memory {
 #[derive(Debug)]
 pub(super) struct Reservation<'a> {
     memory: &'a Memory,
-    /// Those that count against the limit.
+    /// The bytes that count against the limit.
     bytes: usize,
     overdraft: Option<Turn<'a, ()>>,
 }

@@ -1,4 +1,5 @@
-//! Listeners and connections: bytes in, frames to the router, bytes out.
+//! Listeners and connections: they turn bytes into frames for `routing`, and its replies into
+//! bytes.
 
 mod caller;
 mod closed;

@@ -16,10 +16,10 @@ use super::transfer::Transfer;
 use crate::request::{Outgoing, Part};
 use ferry_env::blocking;
 
-/// Records that cannot go by `sendfile` pass through memory, this much at a time if the budget
-/// has room,
+/// Records that cannot go by `sendfile` pass through memory, this much at a time if the budget has
+/// room.
 pub(super) const LARGE_CHUNK_BYTES: usize = 256 * 1024;
-/// and otherwise this much.
+/// They pass this much at a time if the budget has no room.
 pub(super) const SMALL_CHUNK_BYTES: usize = 32 * 1024;
 
 type Writer = Box<dyn AsyncWrite + Send + Unpin>;
@@ -31,7 +31,7 @@ pub(super) enum Output {
 }
 
 impl Output {
-    /// How many of the frame's bytes would have to be read from files into memory.
+    /// Returns how many of the frame's bytes would have to be read from files into memory.
     pub fn bytes_to_copy(&self, frame: &Outgoing) -> usize {
         let copies_all = matches!(self, Self::Copied(_));
         let files = frame.0.iter().filter(|part| matches!(part, Part::File(_)));
@@ -52,7 +52,7 @@ impl Output {
 
     pub async fn close(self) {
         if let Self::Copied(mut stream) = self {
-            // Only a courtesy, which tells the peer that nothing was cut off.
+            // This is only a courtesy, which tells the peer that nothing was cut off.
             drop(timeout(Duration::from_secs(1), stream.shutdown()).await);
         }
     }

@@ -23,9 +23,9 @@ use crate::descriptors::Descriptors;
 
 /// How long a newcomer may take to say who it is.
 const NEWCOMER_LIFETIME: Duration = Duration::from_secs(10);
-/// While others wait to be accepted, a newcomer may be silent for this long before its first byte,
+/// While others wait to be accepted, a newcomer may be silent for this long before its first byte.
 const FIRST_BYTE_PATIENCE: Duration = Duration::from_millis(100);
-/// and for this long between the steps of its handshake and login.
+/// A newcomer may be silent for this long between the steps of its handshake and login.
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(1);
 /// When descriptors are short, a client that has been idle for this long yields to a new one.
 const IDLE_ENOUGH: Duration = Duration::from_secs(30);
@@ -73,7 +73,7 @@ struct Table {
     newcomers: HashMap<Arc<str>, Pool>,
 }
 
-/// By id, and so oldest first.
+/// Connections by their ids, and so oldest first.
 type Pool = BTreeMap<u64, Arc<Occupant>>;
 
 #[derive(Debug)]
@@ -83,7 +83,7 @@ struct Occupant {
     eviction: CancellationToken,
 }
 
-/// Ordered by which connection is missed least.
+/// What a connection has done. The one that would be missed least comes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Activity {
     Silent {
@@ -167,13 +167,13 @@ impl Slots {
         Arc::new(slots)
     }
 
-    /// Of clients and of nodes.
+    /// Returns how many connections of clients and of nodes are open.
     pub fn open(&self) -> usize {
         let table = self.table.lock();
         table.clients.len() + table.nodes.len()
     }
 
-    /// How many clients the descriptors allow.
+    /// Returns how many clients the descriptors allow.
     pub fn max_clients(&self) -> usize {
         self.descriptors.clients
     }

@@ -11,9 +11,9 @@ use super::memory::{Memory, UNRESERVED_BYTES};
 
 /// No frame may take longer, so a trickle cannot keep a deleted segment on the disk.
 const MAX_DURATION: Duration = Duration::from_secs(600);
-/// While others wait for memory, a peer must move what it holds at a pace that takes this long,
+/// While others wait for memory, a peer must move what it holds at a pace that takes this long.
 const HURRIED_DURATION: Duration = Duration::from_secs(30);
-/// and may fall this far behind that pace.
+/// A peer may fall this far behind that pace.
 const MAX_SLACK: Duration = Duration::from_secs(2);
 
 /// One frame on its way. Only the time spent waiting for the peer counts.

@@ -28,7 +28,7 @@ pub(crate) struct Monitored {
     pub mirrors: Option<MirrorAdmin>,
 }
 
-/// Writes all metrics, as they are now, as OpenMetrics text. Blocks.
+/// Writes all metrics, as they are now, as OpenMetrics text. It blocks the thread.
 pub(super) fn render(
     node: Option<&Monitored>,
     folders: &[Arc<Folder>],

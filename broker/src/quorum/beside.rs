@@ -16,7 +16,8 @@ use super::replay::replay;
 /// A running node may replace a snapshot and its segments while they are read.
 const ATTEMPTS: usize = 3;
 
-/// All that the log holds, committed or not, up to a batch that is still being written. Blocks.
+/// All that the log holds, committed or not, up to a batch that is still being written. It blocks
+/// the thread.
 pub(crate) fn read_beside(dir: &Path) -> anyhow::Result<(ClusterImage, Option<ElectionState>)> {
     let mut image = read_image(dir);
     for _ in 1..ATTEMPTS {

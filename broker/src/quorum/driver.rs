@@ -25,12 +25,13 @@ use ferry_storage::{Folder, Occupancy};
 
 const MAX_EVENTS_PER_TURN: usize = 256;
 
-/// Absent → Waiting → Following.
+/// The broker's subscription to the images. It goes from `Absent` by way of `Waiting` to
+/// `Following`.
 #[derive(Default)]
 pub(super) enum Subscriber {
     #[default]
     Absent,
-    /// Until the image has caught up with the leader.
+    /// The subscriber waits until the image has caught up with the leader.
     Waiting(oneshot::Sender<Subscription>),
     Following(Arc<Images>),
 }
@@ -45,14 +46,14 @@ pub(super) struct QuorumDriver {
     pub leader: watch::Sender<QuorumLeader>,
     pub committed: watch::Sender<Arc<ClusterImage>>,
     pub waiters: Waiters,
-    /// The one that holds the log.
+    /// The folder that holds the log.
     pub folder: Arc<Folder>,
     pub _occupancy: Occupancy,
 }
 
 #[derive(Default)]
 pub(super) struct Waiters {
-    /// Bounded by the fetches that the quorum holds.
+    /// The requests that await a response. The fetches that the quorum holds bound their number.
     requests: BTreeMap<ReplyTo, oneshot::Sender<Response>>,
     requests_seen: u64,
     /// The epoch and the end of the one append that has yet to commit.

@@ -50,7 +50,7 @@ pub(super) struct MetadataLog {
     log: Log,
     /// Zero, or the snapshot at which the log starts.
     start: Position,
-    /// With their sizes. None is older than `start`.
+    /// The snapshots, with their sizes. None is older than `start`.
     snapshots: BTreeMap<Position, u64>,
 }
 
@@ -105,7 +105,7 @@ impl MetadataLog {
         self.snapshots.insert(id, size);
         match previous {
             Some(previous) if previous < id => self.trim_to(previous),
-            // The leader's overtook it.
+            // The leader's snapshot has overtaken this one.
             _ => self.remove_old_snapshots(),
         }
     }
@@ -230,7 +230,7 @@ fn list(dir: &Path) -> io::Result<Vec<PathBuf>> {
     }
 }
 
-/// Clears away those that a crash left unfinished.
+/// Lists the snapshots, and clears away those that a crash left unfinished.
 fn find_snapshots(dir: &Path) -> io::Result<BTreeMap<Position, u64>> {
     let id_in = |name: Option<&std::ffi::OsStr>| snapshot::parse_file_name(name?.to_str()?);
     let mut snapshots = BTreeMap::new();

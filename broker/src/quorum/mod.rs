@@ -41,12 +41,12 @@ pub(crate) struct QuorumHandle {
     events: mpsc::Sender<QuorumEvent>,
     leader: watch::Receiver<QuorumLeader>,
     committed: watch::Receiver<Arc<ClusterImage>>,
-    /// `None` once closed.
+    /// The driver. It is `None` once the quorum has been closed.
     driver: Arc<Mutex<Option<QuorumDriver>>>,
 }
 
 impl QuorumHandle {
-    /// Opens the metadata log and joins the quorum. Blocks.
+    /// Opens the metadata log and joins the quorum. It blocks the thread.
     pub fn start(
         config: &BrokerConfig,
         storage: &Storage,
@@ -109,7 +109,7 @@ impl QuorumHandle {
     }
 
     /// Waits until this node has replayed what the leader has committed. Returns that, and the
-    /// later images. To be called once.
+    /// later images. It must be called only once.
     pub async fn follow(&self) -> Option<(LoadedMetadata, Arc<Images>)> {
         self.ask(QuorumEvent::Subscribe).await
     }
@@ -119,7 +119,7 @@ impl QuorumHandle {
         self.ask(|response| QuorumEvent::Request(request, response)).await
     }
 
-    /// `None` unless this node leads.
+    /// Returns `None` unless this node leads.
     pub async fn describe(&self) -> Option<Description> {
         self.ask(QuorumEvent::Describe).await.flatten()
     }
@@ -163,7 +163,8 @@ impl QuorumHandle {
     }
 }
 
-/// Fails unless a stopped node's metadata log is sound from its start to its end. Blocks.
+/// Fails unless a stopped node's metadata log is sound from its start to its end. It blocks the
+/// thread.
 pub(crate) fn check_stored(config: &BrokerConfig) -> anyhow::Result<()> {
     let dir = config.storage.metadata_log_dir();
     let remedy = "start Ferry on it to see what to do";

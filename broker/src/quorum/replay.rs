@@ -22,7 +22,7 @@ const RETRY_SNAPSHOT_AFTER: Duration = Duration::from_secs(10);
 
 pub(super) struct Replayer {
     pub image: ClusterImage,
-    /// Removed since the driver last took them.
+    /// The topics that were removed since the driver last took them.
     pub deleted_topics: HashMap<TopicId, Offset>,
     end: Position,
     last_append: Timestamp,
@@ -31,7 +31,8 @@ pub(super) struct Replayer {
     snapshotting: Snapshotting,
 }
 
-/// Idle → Writing → Idle, or → Failed → Writing.
+/// A snapshot goes from `Idle` to `Writing`, and back or to `Failed`. After a failure it is written
+/// again.
 enum Snapshotting {
     Idle,
     Writing,
@@ -69,7 +70,7 @@ impl Replayer {
         }
     }
 
-    /// Replays a snapshot or some batches, on the way to `limit`. Stops after a topic's removal,
+    /// Replays a snapshot or some batches, on the way to `limit`. It stops after a topic's removal,
     /// since the next batch may bring it back under the same id.
     pub fn advance(&mut self, disk: &MetadataLog, limit: Offset) -> anyhow::Result<()> {
         if let Some(id) = disk.latest_snapshot().filter(|id| id.offset > self.end.offset) {

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::Peer;
 
 const MAX_CLIENTS: usize = 10_000;
-/// Over all clients.
+/// This bounds the uses of all clients together.
 const MAX_USES: usize = 100_000;
 /// Any topic's name fits. A longer name of another kind is cut.
 const MAX_NAME_BYTES: usize = 255;
@@ -48,7 +48,8 @@ pub(crate) struct Clients {
 struct Client {
     connections: AtomicI32,
     last_request: AtomicI64,
-    /// It has left the table, so its connections must enter it again. Set under the lock of `uses`.
+    /// It has left the table, so its connections must enter it again. It is set under the lock of
+    /// `uses`.
     is_forgotten: AtomicBool,
     /// For each name, the time of the last use of each of [`KINDS`].
     uses: Mutex<HashMap<Box<str>, [Option<Millis>; KINDS.len()]>>,
@@ -61,7 +62,7 @@ pub(crate) struct Introduction(Mutex<Introduced>);
 #[derive(Debug, Default)]
 struct Introduced {
     identity: ClientIdentity,
-    /// `None` before the first request that is no greeting, and for another node.
+    /// It is `None` before the first request that is no greeting, and for another node.
     client: Option<OpenClient>,
 }
 

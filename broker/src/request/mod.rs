@@ -25,7 +25,7 @@ pub(crate) struct Peer {
     pub address: IpAddr,
     pub listener: Arc<str>,
     pub kind: ListenerKind,
-    /// With its type, as in `User:alice`.
+    /// The principal with its type, as in `User:alice`.
     pub principal: Arc<str>,
     /// The request came by no connection, and needs no rights.
     pub is_this_node: bool,
@@ -34,7 +34,7 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
-    /// One who has not logged in.
+    /// Makes a peer for one who has not logged in.
     pub fn anonymous(address: IpAddr, listener: Arc<str>, kind: ListenerKind) -> Self {
         let principal = ferry_security::ANONYMOUS.into();
         Self {

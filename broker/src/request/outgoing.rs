@@ -27,7 +27,7 @@ impl Part {
         matches!(self, Self::File(slice) if slice.length >= Self::MIN_ZERO_COPY_BYTES)
     }
 
-    /// Takes up to `most` bytes off its front. Blocks on a file.
+    /// Takes up to `most` bytes off its front. It blocks on a file.
     fn take(&mut self, most: usize) -> io::Result<Bytes> {
         let length = self.len().min(most);
         match self {
@@ -69,7 +69,7 @@ impl Outgoing {
         in_memory.map(Part::len).sum::<usize>() + self.0.capacity() * size_of::<Part>()
     }
 
-    /// `None` if it is in several parts.
+    /// Returns `None` if it is in several parts.
     pub fn into_bytes(mut self) -> Option<Bytes> {
         match (self.0.pop_front(), self.0.is_empty()) {
             (Some(Part::Bytes(bytes)), true) => Some(bytes),
@@ -81,7 +81,8 @@ impl Outgoing {
         self.0.iter().any(|part| matches!(part, Part::File(_)))
     }
 
-    /// Takes up to `most` bytes off the front, as far as the first part that is to stay. Blocks.
+    /// Takes up to `most` bytes off the front, as far as the first part that is to stay. It blocks
+    /// the thread.
     pub fn gather(&mut self, most: usize, stays: fn(&Part) -> bool) -> io::Result<Bytes> {
         let (mut pieces, mut room) = (Vec::new(), most);
         while let Some(part) = self.0.front_mut().filter(|part| room > 0 && !stays(part)) {

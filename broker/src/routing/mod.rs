@@ -76,13 +76,13 @@ impl Router {
         Some(frame.freeze())
     }
 
-    /// Whether the request may be run again with no harm.
+    /// Returns whether the request may be run again with no harm.
     pub fn only_reads(&self, frame: &[u8], peer: &Peer) -> bool {
         let api = RequestPrefix::peek(frame).ok().and_then(|it| table::find(it.api_key, peer.kind));
         api.is_some_and(Api::only_reads)
     }
 
-    /// Whether the peer has the right that brokers and controllers need.
+    /// Returns whether the peer has the right that brokers and controllers need.
     pub fn may_act_as_node(&self, peer: &Peer) -> bool {
         peer.may_act_as_node(&self.services)
     }

@@ -3,7 +3,7 @@
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
 pub const NO_SESSION: i32 = 0;
-/// The epochs that ask for a new session, and for none. Both close the one that the request names.
+/// These two epochs ask for a new session, and for none. Both close the one that the request names.
 pub const OPENING: i32 = 0;
 pub const WITHOUT: i32 = -1;
 
@@ -11,7 +11,7 @@ pub fn epoch_after(epoch: i32) -> i32 {
     epoch.checked_add(1).unwrap_or(1)
 }
 
-/// Whether the request, and its reply, name only the partitions that have changed.
+/// Returns whether the request, and its reply, name only the partitions that have changed.
 pub fn is_incremental(request: &FetchRequest) -> bool {
     request.session_epoch > OPENING
 }

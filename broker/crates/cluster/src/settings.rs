@@ -33,7 +33,7 @@ impl Settings {
         image.broker_layers(self.id, &self.file)
     }
 
-    /// Only what the node was started with.
+    /// Returns only the configs that the node was started with.
     pub fn at_start(&self) -> Layers<'_> {
         Layers::of_file(&self.file)
     }

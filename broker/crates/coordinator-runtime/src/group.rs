@@ -58,7 +58,7 @@ impl GroupCoordinator {
         self.runtime.decide(self.runtime.partition_for(group_id)?, decide).await
     }
 
-    /// For a heartbeat. See [`CoordinatorRuntime::consult`].
+    /// Runs a heartbeat on the shard that holds a group. See [`CoordinatorRuntime::consult`].
     pub async fn consult<T: Send + 'static>(
         &self,
         group_id: &str,
@@ -76,7 +76,7 @@ impl GroupCoordinator {
         self.runtime.park(self.runtime.partition_for(group_id)?, decide).await
     }
 
-    /// See [`CoordinatorRuntime::read`].
+    /// Reads the shard that holds a group. See [`CoordinatorRuntime::read`].
     pub async fn read<T: PartialEq + Send + 'static>(
         &self,
         group_id: &str,
@@ -123,7 +123,7 @@ impl GroupCoordinator {
 /// The cluster's topics in the shards' form. It stays the same object until they differ.
 struct TopicsCache {
     images: watch::Receiver<Arc<ClusterImage>>,
-    /// With the end offset of the image that it was last compared with.
+    /// The topics, with the end offset of the image that they were last compared with.
     latest: Mutex<(Offset, Arc<Topics>)>,
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-/// At most one deadline per key, the earliest always at hand.
+/// Keeps at most one deadline for each key, with the earliest always at hand.
 #[derive(Debug)]
 pub struct Deadlines<K> {
     by_key: BTreeMap<K, Instant>,

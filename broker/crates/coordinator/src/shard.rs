@@ -18,7 +18,7 @@ use ferry_wire::{Now, ProducerEpoch, ProducerId, WireError};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Record {
     pub key: Bytes,
-    /// `None` is a tombstone.
+    /// The value, or `None` for a tombstone.
     pub value: Option<Bytes>,
 }
 
@@ -49,9 +49,9 @@ pub struct Ticket(pub u64);
 /// as timers and parked requests. All else changes only in [`replay`](Self::replay) and
 /// [`replay_marker`](Self::replay_marker), the same way live and while loading.
 pub trait Shard: Sized + Send + 'static {
-    /// What a parked request is answered with. `Infallible` if none is ever parked.
+    /// What a parked request is answered with. It is `Infallible` if none is ever parked.
     type Reply: Send + 'static;
-    /// Work for the driver's owner. `Infallible` if there is none.
+    /// Work for the driver's owner. It is `Infallible` if there is none.
     type Action: Send + 'static;
 
     /// Applies one record. `transaction` is set if it counts only once that producer commits.
@@ -78,21 +78,22 @@ pub trait Shard: Sized + Send + 'static {
     /// the driver replays its records and calls again for as long as the deadline lies in the past.
     fn tick(&mut self, now: Now) -> Decision<Self>;
 
-    /// Asked after every decision, so it must be cheap. With `None` the shard costs no CPU.
+    /// This is asked after every decision, so it must be cheap. With `None` the shard costs no CPU.
     fn next_deadline(&self) -> Option<Instant>;
 }
 
 /// What a shard decided.
 #[must_use]
 pub struct Decision<S: Shard, T = ()> {
-    /// For the caller.
+    /// The answer for the caller.
     pub answer: T,
-    /// Appended as one batch, so they all survive or none does.
+    /// The records are appended as one batch, so they all survive or none does.
     pub records: Vec<Record>,
-    /// Makes the batch part of a transaction. The log may refuse such a batch, as from a fenced
-    /// producer, and the shard lives on; so this decision must change nothing except by its records.
+    /// It makes the batch part of a transaction. The log may refuse such a batch, as from a fenced
+    /// producer, and the shard lives on; so this decision must change nothing except by its
+    /// records.
     pub transaction: Option<Transaction>,
-    /// For requests that were parked, by this decision or an earlier one.
+    /// The replies to requests that were parked, by this decision or an earlier one.
     pub replies: Vec<(Ticket, S::Reply)>,
     pub actions: Vec<S::Action>,
 }

@@ -19,7 +19,7 @@ pub trait Scheduler {
     /// Makes a task part of the calling process, so that it freezes and dies with that process.
     fn adopt(&self, task: BoxFuture<'static, ()>) -> BoxFuture<'static, ()>;
 
-    /// How long the next piece of blocking work waits for its thread.
+    /// Returns how long the next piece of blocking work waits for its thread.
     fn stall(&self) -> Duration;
 }
 

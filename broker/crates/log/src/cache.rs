@@ -107,13 +107,14 @@ impl OpenFiles {
 pub(crate) struct CachedFile {
     id: u64,
     cache: FileCache,
-    /// Read-locked while opening, so that a rename cannot slip in between.
+    /// It is read-locked while opening, so that a rename cannot slip in between.
     path: RwLock<Arc<Path>>,
     revoked: AtomicBool,
     discarded: AtomicBool,
     /// A read of it has failed, or found something wrong.
     pub is_suspect: AtomicBool,
-    /// Held across a sync: the system reports lost data to only one of the syncs that overlap.
+    /// Whether a sync has failed. The lock is held across a sync, since the system reports lost
+    /// data to only one of the syncs that overlap.
     sync_failed: Mutex<bool>,
 }
 

@@ -74,7 +74,7 @@ pub(crate) fn checksum(lines: impl Iterator<Item = impl AsRef<str>>) -> i64 {
     lines.fold(0, |sum, line| crc32c::crc32c_append(sum, line.as_ref().as_bytes())).into()
 }
 
-/// Reads a version, a count and that many lines. `None` if the file is missing or empty.
+/// Reads a version, a count and that many lines. Returns `None` if the file is missing or empty.
 pub(crate) fn read_lines<T>(
     path: &Path,
     parse: impl Fn(&[&str]) -> Option<T>,

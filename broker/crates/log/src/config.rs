@@ -23,9 +23,9 @@ pub struct LogConfig {
     pub flush_interval: Duration,
     /// Whether `cleanup.policy` includes `delete`.
     pub delete: bool,
-    /// `retention.ms`; `None` for no limit.
+    /// `retention.ms`, or `None` for no limit.
     pub retention_time: Option<Duration>,
-    /// `retention.bytes`; `None` for no limit.
+    /// `retention.bytes`, or `None` for no limit.
     pub retention_bytes: Option<u64>,
     /// Whether `cleanup.policy` includes `compact`.
     pub compact: bool,
@@ -37,7 +37,7 @@ pub struct LogConfig {
     pub max_compaction_lag: Duration,
     /// `min.cleanable.dirty.ratio`
     pub min_cleanable_dirty_ratio: f64,
-    /// Bounds one batch's records in compaction and in look-ups by timestamp.
+    /// It bounds one batch's records in compaction and in look-ups by timestamp.
     pub decompression_ceiling: usize,
 }
 

@@ -29,7 +29,8 @@ pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
     error.kind() == OUT_OF_DESCRIPTORS
 }
 
-/// Whether a failed read means that the bytes are gone, and not that this process cannot get at them.
+/// Returns whether a failed read means that the bytes are gone, and not that this process cannot
+/// get at them.
 pub(crate) fn is_damage(error: &io::Error) -> bool {
     use io::ErrorKind::{NotFound, UnexpectedEof};
     // The errors of a bad sector or a failed checksum have no kind of their own.

@@ -26,7 +26,7 @@ impl DiskState {
         Self(Arc::new(Shared { error: Mutex::new(None), mark }))
     }
 
-    /// Keeps the first error. Ignores those that come from a limit of this process.
+    /// Keeps the first error. It ignores those that come from a limit of this process.
     pub fn fail(&self, error: &io::Error) {
         if !disk::is_out_of_descriptors(error) && error.kind() != io::ErrorKind::FileTooLarge {
             self.0.error.lock().get_or_insert_with(|| (error.kind(), error.to_string()));

@@ -11,7 +11,7 @@ use crate::epochs::Epochs;
 pub(crate) struct EpochOrder {
     before_last: Option<LeaderEpoch>,
     last: Option<LeaderEpoch>,
-    /// What the log's own notes say of the last batch.
+    /// The epoch that `leader-epoch-checkpoint` gives the last batch.
     noted: Option<LeaderEpoch>,
 }
 

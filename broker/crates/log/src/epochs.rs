@@ -23,7 +23,7 @@ pub struct EpochEnd {
 pub struct Epochs(Vec<(LeaderEpoch, Offset)>);
 
 impl Epochs {
-    /// `None` if the file is missing or damaged, so that the batches must be consulted.
+    /// Returns `None` if the file is missing or damaged, so that the batches must be consulted.
     pub fn read(dir: &Path) -> Result<Option<Self>> {
         let entries = read_lines(&dir.join(FILE_NAME), |fields| {
             let [epoch, start] = fields else { return None };
@@ -68,7 +68,8 @@ impl Epochs {
         self.0[..started].last().map(|&(epoch, _)| epoch)
     }
 
-    /// Where the last stop of a mirror left the log, whose partition is now led in `current`.
+    /// Returns where the last stop of a mirror left the log, whose partition is now led in
+    /// `current`.
     pub fn last_stop(&self, current: LeaderEpoch, log_end: Offset) -> Option<Offset> {
         let mut later = (current, log_end);
         for &earlier in self.0.iter().rev().chain([&(LeaderEpoch(0), Offset(0))]) {
@@ -80,7 +81,7 @@ impl Epochs {
         None
     }
 
-    /// Whether [`assign`](Self::assign) is needed for `offset` to lie in `epoch`.
+    /// Returns whether [`assign`](Self::assign) is needed for `offset` to lie in `epoch`.
     pub fn lacks(&self, epoch: LeaderEpoch, offset: Offset) -> bool {
         epoch.known().is_some() && self.at(offset) != Some(epoch)
     }
@@ -91,7 +92,7 @@ impl Epochs {
         self.0.push((epoch, start));
     }
 
-    /// `None` for an epoch newer than the latest.
+    /// Returns where an epoch ends, or `None` for one that is newer than the latest.
     pub fn end_of(&self, epoch: LeaderEpoch, log_end: Offset) -> Option<EpochEnd> {
         if epoch.known()? == self.latest()? {
             return Some(EpochEnd { epoch, end_offset: log_end });

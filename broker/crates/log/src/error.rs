@@ -46,7 +46,7 @@ pub enum LogError {
 }
 
 impl LogError {
-    /// Whether a read failed because of the bytes that it met.
+    /// Returns whether a read failed because of the bytes that it met.
     pub(crate) fn is_damage(&self) -> bool {
         match self {
             Self::Io(error) => crate::disk::is_damage(error),

@@ -18,7 +18,8 @@ const PREFIX: &str = ".ferry_missing.";
 #[derive(Debug)]
 pub(crate) struct Holes {
     dir: Arc<Path>,
-    /// In order. Once a log is open, each lies between two segments, or begins at the log's end.
+    /// The ranges are in order. Once a log is open, each lies between two segments, or begins at
+    /// the log's end.
     ranges: Arc<Vec<Range<Offset>>>,
 }
 
@@ -94,7 +95,7 @@ impl Holes {
     }
 }
 
-/// Whether a partition's folder lacks records that it once had.
+/// Returns whether a partition's folder lacks records that it once had.
 pub fn has_holes(dir: &Path) -> io::Result<bool> {
     Ok(!Holes::among(dir.into(), &layout::names(dir)?).ranges.is_empty())
 }

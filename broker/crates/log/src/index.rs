@@ -67,7 +67,7 @@ impl Entry for TimeEntry {
     }
 }
 
-/// Indexed in the segment that holds its marker.
+/// A transaction that was aborted. It is indexed in the segment that holds its marker.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct AbortedTransaction {
     pub producer_id: ProducerId,
@@ -119,7 +119,7 @@ struct State<E> {
 }
 
 impl<E: Entry> Index<E> {
-    /// An index with no file yet.
+    /// Makes an index with no file yet.
     pub fn new(file: CachedFile, base: Offset) -> Self {
         let state = State { file_exists: false, stored: 0, last_stored: None, waiting: Vec::new() };
         Self { file, base, state: Mutex::new(state), was_cut: AtomicBool::new(false) }

@@ -54,7 +54,7 @@ impl Claim {
 #[derive(Debug)]
 pub(crate) struct Inventory {
     dir: Arc<Path>,
-    /// By the segment's base offset.
+    /// The claims, by the segment's base offset.
     claims: BTreeMap<Offset, Claim>,
     /// The name of the file that claims the epochs.
     epochs: Option<String>,

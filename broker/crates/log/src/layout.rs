@@ -59,8 +59,8 @@ pub(crate) fn list(dir: &Path) -> io::Result<Vec<(Offset, String)>> {
     Ok(files)
 }
 
-/// The topic that a partition's folder belongs to. `None` if the folder does not say, as after a
-/// power cut during its creation.
+/// The topic that a partition's folder belongs to. Returns `None` if the folder does not say, as
+/// after a power cut during its creation.
 pub fn read_topic_id(dir: &Path) -> Result<Option<TopicId>> {
     let path = dir.join(PARTITION_METADATA);
     let bytes = disk::read(&path)?.unwrap_or_default();
@@ -74,7 +74,8 @@ pub fn read_topic_id(dir: &Path) -> Result<Option<TopicId>> {
     Ok(Some(TopicId(id)))
 }
 
-/// Whether it is only a beginning of what [`claim`] writes, with or without zeros for the rest.
+/// Returns whether it is only a beginning of what [`claim`] writes, with or without zeros for the
+/// rest.
 fn is_torn(text: &str) -> bool {
     let text = text.trim_end_matches('\0');
     let id = text.strip_prefix(BEFORE_TOPIC_ID);
@@ -86,7 +87,7 @@ pub fn forget_topic_id(dir: &Path) -> io::Result<()> {
     disk::remove(&dir.join(PARTITION_METADATA))
 }
 
-/// Makes sure that the folder exists and belongs to this topic. Syncs nothing. Returns whether
+/// Makes sure that the folder exists and belongs to this topic. It syncs nothing. Returns whether
 /// the folder is new.
 pub(crate) fn claim(dir: &Path, expected: TopicId) -> Result<bool> {
     match read_topic_id(dir)? {

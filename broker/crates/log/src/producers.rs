@@ -31,7 +31,7 @@ pub struct Producer {
     pub id: ProducerId,
     pub epoch: ProducerEpoch,
     pub last_timestamp: Timestamp,
-    /// Of its last marker; −1 before the first.
+    /// The coordinator epoch of its last marker. It is −1 before the first.
     pub coordinator_epoch: i32,
     /// The first offset of its open transaction.
     pub transaction_start: Option<Offset>,
@@ -68,7 +68,7 @@ impl Producer {
         }
     }
 
-    /// −1 if it has written no data in this epoch.
+    /// Returns its last sequence number, or −1 if it has written no data in this epoch.
     pub fn last_sequence(&self) -> i32 {
         self.recent.last().map_or(-1, |batch| batch.last_sequence)
     }
@@ -94,8 +94,8 @@ pub(crate) struct Producers {
     by_id: BTreeMap<ProducerId, Producer>,
     /// The first offsets of the open transactions.
     open: BTreeSet<Offset>,
-    /// First and last offsets of transactions whose end is not yet replicated. Both rise: one that
-    /// lies within a later one is dropped, since it cannot hold the last stable offset back.
+    /// The first and last offsets of transactions whose end is not yet replicated. Both rise: one
+    /// that lies within a later one is dropped, since it cannot hold the last stable offset back.
     ending: VecDeque<(Offset, Offset)>,
     pub max_id: Option<ProducerId>,
     /// The leader epoch in which these producers last wrote. Snapshots do not hold it.
@@ -151,7 +151,7 @@ impl Producers {
         self.leader_epoch = epoch.known().or(self.leader_epoch);
     }
 
-    /// Where this very batch was stored before, if it is a retry.
+    /// Returns where this very batch was stored before, if it is a retry.
     pub fn duplicate_of(&self, batch: &BatchHeader<'_>) -> Option<StoredBatch> {
         let producer = self.get(batch.producer_id())?;
         let same = |stored: &&StoredBatch| {
@@ -166,8 +166,8 @@ impl Producers {
             .filter(|_| producer.epoch == batch.producer_epoch())
     }
 
-    /// Whether a leader may append this batch. An unknown producer may start at any sequence
-    /// number, since its earlier batches may have expired.
+    /// Returns whether a leader may append this batch. An unknown producer may start at any
+    /// sequence number, since its earlier batches may have expired.
     pub fn check(&self, batch: &Batch<'_>, origin: Origin) -> Result<()> {
         let Some(known) = self.get(batch.producer_id()) else { return Ok(()) };
         let (producer, epoch) = (known.id, batch.producer_epoch());

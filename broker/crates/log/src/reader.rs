@@ -17,7 +17,7 @@ use crate::index::AbortedTransaction;
 use crate::scanner::SHORT_READS;
 use crate::segment::{self, Segment};
 
-/// `start ≤ last_stable ≤ high_watermark ≤ end`
+/// A log's offsets at one moment. They always satisfy `start ≤ last_stable ≤ high_watermark ≤ end`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct LogOffsets {
     pub start: Offset,
@@ -40,11 +40,11 @@ impl LogOffsets {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Isolation {
-    /// For replicas.
+    /// Replicas read up to the log's end.
     LogEnd,
-    /// For `read_uncommitted` consumers.
+    /// `read_uncommitted` consumers read up to the high watermark.
     HighWatermark,
-    /// For `read_committed` consumers.
+    /// `read_committed` consumers read up to the last stable offset.
     Committed,
 }
 
@@ -53,7 +53,7 @@ pub struct Read {
     pub slice: Option<FileSlice>,
     /// Where the next read should start. It moves on over a gap even when there is no slice.
     pub next_offset: Offset,
-    /// Those that overlap the slice, under [`Isolation::Committed`].
+    /// The aborted transactions that overlap the slice, under [`Isolation::Committed`].
     pub aborted: Vec<AbortedTransaction>,
     pub offsets: LogOffsets,
 }
@@ -123,7 +123,8 @@ pub(crate) struct Shared {
     pub closed: RwLock<bool>,
 }
 
-/// Never waits for the owner's appends or syncs. The methods that return no `Result` do no I/O.
+/// A view of a log that never waits for the owner's appends or syncs. The methods that return no
+/// `Result` do no I/O.
 #[derive(Debug, Clone)]
 pub struct LogReader(pub(crate) Arc<Shared>);
 
@@ -142,17 +143,19 @@ impl LogReader {
         self.0.view.lock().holes().cloned().collect()
     }
 
-    /// See [`Log::doubt_end`](crate::Log::doubt_end).
+    /// Returns whether the log may have lost its end. See
+    /// [`Log::doubt_end`](crate::Log::doubt_end).
     pub fn is_end_in_doubt(&self) -> bool {
         self.0.view.lock().is_end_in_doubt
     }
 
-    /// Whether the files may differ from what was written, so that the log must be opened anew.
+    /// Returns whether the files may differ from what was written, so that the log must be opened
+    /// anew.
     pub fn has_failed(&self) -> bool {
         self.0.has_failed.load(Ordering::Relaxed)
     }
 
-    /// Whether this replica may lack a record that it has acknowledged.
+    /// Returns whether this replica may lack a record that it has acknowledged.
     pub fn has_lost_records(&self) -> bool {
         let view = self.0.view.lock();
         let has_holes = view.is_end_in_doubt || view.holes().next().is_some();
@@ -163,12 +166,12 @@ impl LogReader {
         self.0.is_damaged.load(Ordering::Relaxed)
     }
 
-    /// Whether [`Log::plan_salvage`](crate::Log::plan_salvage) has work.
+    /// Returns whether [`Log::plan_salvage`](crate::Log::plan_salvage) has work.
     pub fn has_suspect(&self) -> bool {
         self.view().segments.iter().any(|segment| segment.is_suspect())
     }
 
-    /// The log end if no batch lies between `offset` and it, and otherwise `offset`.
+    /// Returns the log end if no batch lies between `offset` and it, and otherwise `offset`.
     pub fn past_trailing_gap(&self, offset: Offset) -> Offset {
         let view = self.0.view.lock();
         let last = view.segments.iter().rev().find(|segment| segment.size() > 0);
@@ -180,7 +183,8 @@ impl LogReader {
         }
     }
 
-    /// Where the last batch that begins before `offset` ends, or the log start if that is later.
+    /// Returns where the last batch that begins before `offset` ends, or the log start if that is
+    /// later.
     pub fn end_of_batches_before(&self, offset: Offset) -> Result<Offset> {
         self.with_view(|view| {
             // A follower must not give up its copy of what this replica has lost.
@@ -200,7 +204,8 @@ impl LogReader {
         self.0.view.lock().epochs.latest()
     }
 
-    /// Only batches that were converted from an old format lie before it.
+    /// Returns the first offset that has a leader epoch. Only batches that were converted from an
+    /// old format lie before it.
     pub fn first_offset_with_epoch(&self) -> Option<Offset> {
         self.0.view.lock().epochs.first_offset()
     }
@@ -209,7 +214,8 @@ impl LogReader {
         self.0.view.lock().epochs.at(offset)
     }
 
-    /// `None` for an epoch newer than [`latest_epoch`](Self::latest_epoch).
+    /// Returns where an epoch ends, or `None` for one that is newer than
+    /// [`latest_epoch`](Self::latest_epoch).
     pub fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd> {
         let view = self.0.view.lock();
         view.epochs.end_of(epoch, view.offsets.end)

@@ -8,7 +8,7 @@ use ferry_wire::batch::{Batch, BatchError, BatchHeader, HEADER_SIZE};
 use crate::cache::CachedFile;
 use crate::error::{LogError, Result};
 
-/// Covers the stretch between two entries of an offset index.
+/// This covers the stretch between two entries of an offset index.
 pub(crate) const SHORT_READS: usize = 8 << 10;
 pub(crate) const LONG_READS: usize = 256 << 10;
 
@@ -54,12 +54,12 @@ impl<'a> Scanner<'a> {
         Ok(self.peek()?.map(|header| (header.size() as u64, header.next_offset())))
     }
 
-    /// Where the next batch starts.
+    /// Returns where the next batch starts.
     pub fn position(&self) -> u64 {
         self.rest.start
     }
 
-    /// The next batch's header, without moving on.
+    /// Returns the next batch's header, without moving on.
     pub fn peek(&mut self) -> Result<Option<BatchHeader<'_>>> {
         if self.rest.is_empty() {
             return Ok(None);
@@ -104,7 +104,7 @@ impl<'a> Scanner<'a> {
         Ok(())
     }
 
-    /// Where in the buffer the next `length` bytes are, after reading them if need be.
+    /// Returns where in the buffer the next `length` bytes are, after reading them if need be.
     fn fill(&mut self, length: u64) -> Result<Range<usize>> {
         let position = self.rest.start;
         if position + length > self.buffered.end {
@@ -121,7 +121,8 @@ impl<'a> Scanner<'a> {
     }
 }
 
-/// Also makes the file a suspect, so that whoever meets damage sets off its repair.
+/// Makes the error for damage, and makes the file a suspect, so that whoever meets damage sets off
+/// its repair.
 pub(crate) fn damaged(file: &CachedFile, position: u64, cause: BatchError) -> LogError {
     file.suspect();
     LogError::Damaged { path: file.path().to_path_buf(), position, cause }

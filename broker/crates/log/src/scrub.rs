@@ -45,7 +45,7 @@ impl Scrub {
         Self { reader, segment, cuts, limit, claim, rest, end: Offset(0), epochs }
     }
 
-    /// Where the next pass should begin, if a segment follows.
+    /// Returns where the next pass should begin, if a segment follows.
     pub fn next_segment(&self) -> Option<Offset> {
         self.limit
     }

@@ -31,7 +31,7 @@ pub(crate) struct Segment {
     pub times: Index<TimeEntry>,
     pub aborts: Index<AbortedTransaction>,
     extent: Mutex<Extent>,
-    /// Counts truncations, after which a position means something else.
+    /// It counts truncations, after which a position means something else.
     cuts: AtomicU64,
 }
 
@@ -39,7 +39,7 @@ pub(crate) struct Segment {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Extent {
     pub size: u64,
-    /// Follows the last batch; the base offset if there is none.
+    /// The offset after the last batch. It is the base offset if there is none.
     pub end: Offset,
     /// Where it would end if the last batch left no gap before it.
     pub end_without_gap: Offset,
@@ -75,7 +75,7 @@ impl Extent {
 }
 
 impl Segment {
-    /// Touches no file. `stage` ends every file's name.
+    /// This touches no file. `stage` ends every file's name.
     pub fn new(dir: &Path, base: Offset, stage: &str, cache: &FileCache) -> Self {
         let file = |kind: &str| cache.file(layout::path(dir, base, &[kind, stage].concat()));
         Self {
@@ -95,7 +95,7 @@ impl Segment {
         Ok(segment)
     }
 
-    /// In the order of [`layout::SEGMENT_FILES`].
+    /// Returns its files, in the order of [`layout::SEGMENT_FILES`].
     pub fn files(&self) -> [&CachedFile; 4] {
         [&self.offsets.file, &self.times.file, &self.aborts.file, &self.data]
     }
@@ -116,7 +116,7 @@ impl Segment {
         fits(self.base, offset)
     }
 
-    /// Whether the batch's offsets fit the segment, if the next one begins at `limit`.
+    /// Returns whether the batch's offsets fit the segment, if the next one begins at `limit`.
     pub fn may_hold(&self, batch: &BatchHeader<'_>, limit: Offset) -> bool {
         let (base, last) = (batch.base_offset(), batch.last_offset());
         Offset(0) <= base && base <= last && last < limit && self.can_index(last)
@@ -186,7 +186,7 @@ impl Segment {
         Scanner::new(&self.data, bytes, read_size)
     }
 
-    /// Stands before the first batch that ends at `offset` or later.
+    /// Returns a scanner that stands before the first batch that ends at `offset` or later.
     pub fn scan_from(&self, offset: Offset, read_size: usize) -> Result<Scanner<'_>> {
         let Extent { size, end, .. } = self.extent();
         if offset >= end {
@@ -284,7 +284,8 @@ impl Segment {
     /// No batch may begin before `floor`.
     pub fn verify(&self, bytes: Range<u64>, floor: Offset) -> Result<()> {
         let Extent { size, end, .. } = self.extent();
-        // Two entries back, so that each batch that a look-up passes over has one before it.
+        // The check starts two entries back, so that each batch that a look-up passes over has one
+        // before it.
         let mut start = bytes.start;
         for _ in 0..2 {
             start = self.offsets.last_where(|it| it.position < start)?.map_or(0, |it| it.position);
@@ -333,7 +334,7 @@ impl Segment {
     }
 }
 
-/// Whether a segment that starts at `base` can index `offset`.
+/// Returns whether a segment that starts at `base` can index `offset`.
 pub(crate) fn fits(base: Offset, offset: Offset) -> bool {
     (0..=MAX_RELATIVE_OFFSET).contains(&(offset - base))
 }

@@ -77,7 +77,7 @@ impl Snapshots {
         Ok(())
     }
 
-    /// Removes the others, newest first. Returns whether there were any.
+    /// Removes the snapshots that `keep` refuses, newest first. Returns whether there were any.
     pub fn retain(&mut self, keep: impl Fn(Offset, Stage) -> bool) -> io::Result<bool> {
         let all = self.stages.iter().rev().map(|(&offset, &stage)| (offset, stage));
         let doomed: Vec<_> = all.filter(|&(offset, stage)| !keep(offset, stage)).collect();

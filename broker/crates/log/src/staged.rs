@@ -13,7 +13,8 @@ use crate::layout;
 use crate::scanner::LONG_READS;
 use crate::segment::Segment;
 
-/// Ends like compaction's files, so that a start removes them, and yet cannot take their names.
+/// This ends like compaction's files, so that a start removes them, and yet cannot take their
+/// names.
 const STAGE: &str = ".repair.cleaned";
 
 /// Dropping it removes the files that were not put in place.

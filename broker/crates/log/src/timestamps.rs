@@ -69,7 +69,8 @@ impl View {
         Ok(greatest)
     }
 
-    /// Of the batch's records from the log start on, those that are newer than all before them.
+    /// Returns those of the batch's records, from the log start on, that are newer than all before
+    /// them.
     fn times_in(&self, batch: &Batch<'_>) -> Result<Vec<TimestampedOffset>> {
         let mut rising: Vec<TimestampedOffset> = Vec::new();
         for record in &batch.records(self.decompression_ceiling)? {

@@ -8,7 +8,7 @@ pub const METADATA_VERSION: &str = "metadata.version";
 pub struct Feature {
     pub name: &'static str,
     pub min: i16,
-    /// Also the level at which a new cluster starts.
+    /// The highest level. A new cluster starts at it.
     pub max: i16,
 }
 

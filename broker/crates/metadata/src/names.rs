@@ -10,7 +10,7 @@ pub const MIRROR_STATE_TOPIC: &str = "__mirror_state";
 
 const MAX_NAME_LENGTH: usize = 249;
 
-/// Whether only a coordinator may write to the topic.
+/// Returns whether only a coordinator may write to the topic.
 pub fn is_internal(name: &str) -> bool {
     [OFFSETS_TOPIC, TRANSACTIONS_TOPIC, MIRROR_STATE_TOPIC].contains(&name)
 }

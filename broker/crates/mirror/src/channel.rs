@@ -111,7 +111,7 @@ pub(crate) fn not_coordinator(broker: NodeId, mirror: &str) -> ApiError {
     ApiError::new(ResponseError::NotCoordinator, message)
 }
 
-/// Whether the receiver has moved or is moving, so that another try may find it.
+/// Returns whether the receiver has moved or is moving, so that another try may find it.
 pub(crate) fn has_moved(error: &ApiError) -> bool {
     use ResponseError::{
         CoordinatorLoadInProgress, CoordinatorNotAvailable, NetworkException, NotCoordinator,

@@ -32,7 +32,7 @@ struct File {
     current_voters: Vec<Voter>,
     #[serde(rename = "data_version")]
     data_version: i16,
-    /// Ferry's own, and there only while it is true.
+    /// This field is Ferry's own, and is written only while it is true.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     catching_up: bool,
 }

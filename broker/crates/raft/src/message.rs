@@ -20,7 +20,8 @@ pub struct ReplyTo(pub u64);
 pub enum Input {
     Tick,
     Request(ReplyTo, Request),
-    /// With no response if the request failed on its way. The quorum keeps its own time-outs.
+    /// The outcome of a request. It has no response if the request failed on its way. The quorum
+    /// keeps its own time-outs.
     Response(RequestId, Option<Response>),
     /// Hands leadership over, and stands in no further election.
     Retire,
@@ -64,17 +65,18 @@ pub struct Vote {
     pub candidate: NodeId,
     pub epoch: LeaderEpoch,
     pub log_end: Position,
-    /// Asks only whether a vote would be granted in the next epoch.
+    /// It asks only whether a vote would be granted in the next epoch.
     pub pre_vote: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Fetch {
-    /// With none, the fetch acknowledges nothing.
+    /// The replica that fetches. With none, the fetch acknowledges nothing.
     pub replica: Option<NodeId>,
     pub epoch: LeaderEpoch,
     pub log_end: Position,
-    /// The one that the replica knows: [`Offset::NONE`] for none, the greatest if it does not say.
+    /// The high watermark that the replica knows. It is [`Offset::NONE`] for none, and the greatest
+    /// offset if the replica does not say.
     pub high_watermark: Offset,
     pub max_wait: Duration,
     pub max_bytes: usize,

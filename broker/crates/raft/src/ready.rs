@@ -38,7 +38,8 @@ impl Ready {
     /// Makes the step durable, and returns what may then be sent.
     pub fn persist<S: Storage>(self, storage: &mut S) -> Result<Vec<Message>, S::Error> {
         let Self { election, write, mut messages, reads } = self;
-        // First, so that the log never holds an epoch that the node could forget.
+        // The election is stored first, so that the log never holds an epoch that the node could
+        // forget.
         if let Some(election) = election {
             storage.store_election(&election)?;
         }

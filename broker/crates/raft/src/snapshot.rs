@@ -9,7 +9,7 @@ use crate::Position;
 const HEADER: Control = Control::Other(3);
 const FOOTER: Control = Control::Other(4);
 const SUFFIX: &str = ".checkpoint";
-/// Well below the 8 MiB that Kafka reads at a time.
+/// This is well below the 8 MiB that Kafka reads at a time.
 const BATCH_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -9,19 +9,20 @@ use crate::ElectionState;
 /// the one with the greater end is the more up to date.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
-    /// Of the last record before `offset`; 0 if there is none.
+    /// The epoch of the last record before `offset`. It is 0 if there is none.
     pub epoch: LeaderEpoch,
     pub offset: Offset,
 }
 
 /// The outline of a log that is wholly on disk. None of these does I/O.
 pub trait LogView {
-    /// Zero, or the id of the oldest snapshot.
+    /// Returns zero, or the id of the oldest snapshot.
     fn start(&self) -> Position;
 
     fn end(&self) -> Position;
 
-    /// The end of the last batch whose epoch is at most `epoch`; the start if there is none.
+    /// Returns the end of the last batch whose epoch is at most `epoch`, or the start if there is
+    /// none.
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> Position;
 
     fn latest_snapshot(&self) -> Option<Position>;
@@ -35,7 +36,7 @@ pub trait Storage: LogView {
 
     fn store_election(&mut self, state: &ElectionState) -> Result<(), Self::Error>;
 
-    /// Whole batches that continue the log.
+    /// Appends whole batches that continue the log.
     fn append(&mut self, batches: &[u8]) -> Result<(), Self::Error>;
 
     fn sync(&mut self) -> Result<(), Self::Error>;
@@ -45,7 +46,7 @@ pub trait Storage: LogView {
     /// Replaces the whole log.
     fn install_snapshot(&mut self, id: Position, bytes: &[u8]) -> Result<(), Self::Error>;
 
-    /// Whole batches, and at least one unless `from` is the end.
+    /// Returns whole batches, and at least one unless `from` is the end.
     fn read(&self, from: Offset, max_bytes: usize) -> Result<Bytes, Self::Error>;
 
     fn read_snapshot(&self, id: Position, from: u64, length: usize) -> Result<Bytes, Self::Error>;

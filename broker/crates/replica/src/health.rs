@@ -23,9 +23,9 @@ use uuid::Uuid;
 use crate::manager::{LogDir, ReplicaManager};
 
 const TICK: Duration = Duration::from_millis(250);
-/// While no folder changes, the partitions are looked at only once in so many ticks.
+/// While no folder changes, the partitions are looked at only once in this many ticks.
 const TICKS_PER_ROUND: u32 = 4;
-/// Apache Kafka's controller takes no more than 2,250.
+/// Apache Kafka's controller takes no more than 2,250 partitions in one request.
 const MAX_PER_REQUEST: usize = 2000;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 

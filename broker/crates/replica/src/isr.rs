@@ -18,7 +18,7 @@ use crate::manager::ReplicaManager;
 use crate::partition::Partition;
 
 const LONGEST_CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// Lets the joiners of one fetch gather, and keeps a refused change from spinning.
+/// This pause lets the joiners of one fetch gather, and keeps a refused change from spinning.
 const PAUSE_AFTER_REQUEST: Duration = Duration::from_millis(20);
 
 pub(crate) async fn maintain(replicas: Arc<ReplicaManager>, controller: ControllerChannel) {

@@ -15,10 +15,10 @@ use crate::manager::ReplicaManager;
 use crate::mirror_source::MirrorSource;
 use crate::partition::Partition;
 
-/// How long a partition whose upkeep failed is left alone, so that it cannot starve the others
-/// or flood the log. Short, because a full disk may soon have room again.
+/// How long a partition whose upkeep failed is left alone, so that it cannot starve the others or
+/// flood the log. It is short, because a full disk may soon have room again.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
-/// For a longer `flush.ms` it is enough that the other chores touch every log within minutes.
+/// For a longer `flush.ms` it is enough that the other tasks touch every log within minutes.
 const RARE_FLUSH: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub(crate) fn start(

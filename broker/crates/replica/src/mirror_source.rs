@@ -18,6 +18,7 @@ pub trait MirrorSource: Send + Sync {
         offset: Offset,
     ) -> BoxFuture<'a, Result<(Bytes, Offset), ApiError>>;
 
-    /// Returns `None` if the partition is not being copied, or its source does not answer. Blocks.
+    /// Returns `None` if the partition is not being copied, or its source does not answer. It
+    /// blocks the thread.
     fn holdings<'a>(&'a self, partition: &'a Partition) -> Option<SourceHoldings<'a>>;
 }

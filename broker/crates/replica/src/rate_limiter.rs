@@ -13,7 +13,7 @@ pub struct RateLimiter {
 }
 
 impl RateLimiter {
-    /// How long until the next transfer may begin.
+    /// Returns how long until the next transfer may begin.
     pub fn delay(&mut self, bytes_per_second: u64, now: Instant) -> Duration {
         let rate = bytes_per_second.max(1) as f64;
         let passed = now.saturating_duration_since(self.settled_at.replace(now).unwrap_or(now));

@@ -26,7 +26,7 @@ impl Throttles {
         Self { id, settings, metadata, limiters: Default::default() }
     }
 
-    /// Whether this broker's side of `follower`'s copy counts toward the rate.
+    /// Returns whether this broker's side of `follower`'s copy counts toward the rate.
     pub fn applies(&self, side: ThrottleSide, name: &TopicPartition, follower: NodeId) -> bool {
         let key = match side {
             ThrottleSide::Leader => topic_keys::LEADER_REPLICATION_THROTTLED_REPLICAS,

@@ -10,7 +10,7 @@ use ferry_wire::NodeId;
 pub struct StorageConfig {
     pub node_id: NodeId,
     pub cluster_id: Option<String>,
-    /// Only such a node may make up a cluster id.
+    /// This node is the quorum's only voter. Only such a node may make up a cluster id.
     pub is_sole_voter: bool,
     pub log_dirs: Vec<PathBuf>,
     pub metadata_dir: PathBuf,

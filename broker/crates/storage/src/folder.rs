@@ -12,7 +12,7 @@ use ferry_log::DiskState;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-/// Names the kernel's boot in which the folder's logs were opened.
+/// This names the kernel's boot in which the folder's logs were opened.
 const BOOT_MARK: &str = ".ferry_boot";
 /// A process that was frozen finds its probe overdue, though the disk has had no time to answer.
 const GRACE: Duration = Duration::from_secs(1);
@@ -32,7 +32,7 @@ pub enum Condition {
 pub struct Folder {
     pub path: PathBuf,
     pub disk: DiskState,
-    /// Unknown if the disk has not worked since the process started.
+    /// The folder's id. It is unknown if the disk has not worked since the process started.
     pub(crate) id: OnceLock<Uuid>,
     pub(crate) lock: Mutex<Option<File>>,
     pub(crate) probing: Mutex<Probing>,
@@ -41,7 +41,8 @@ pub struct Folder {
     /// A probe has failed, and not for want of room. Nothing that is in memory of its files can be
     /// trusted again: the disk may be unmounted and mended.
     pub(crate) is_broken: AtomicBool,
-    /// Counts those who have logs open in it. A broken folder comes back only once they have let go.
+    /// It counts those who have logs open in it. A broken folder comes back only once they have let
+    /// go.
     pub(crate) users: Arc<()>,
     /// Threads that are still closing logs in it.
     closers: AtomicUsize,
@@ -93,7 +94,7 @@ impl Folder {
         self.condition() == Condition::Online
     }
 
-    /// Whether a node that starts now can open its logs there.
+    /// Returns whether a node that starts now can open its logs there.
     pub fn is_usable(&self) -> bool {
         let is_free = self.id().is_some() && self.closers.load(Ordering::Acquire) == 0;
         is_free && matches!(self.condition(), Condition::Online | Condition::Full)
@@ -103,7 +104,7 @@ impl Folder {
         self.is_broken.load(Ordering::Acquire)
     }
 
-    /// To be kept for as long as logs are open in the folder.
+    /// Returns a guard that must be kept for as long as logs are open in the folder.
     pub fn occupy(&self) -> Occupancy {
         Occupancy { _counted: self.users.clone() }
     }
@@ -165,7 +166,7 @@ pub struct Closing {
 }
 
 impl Closing {
-    /// Blocks, unless the disk hangs.
+    /// Waits for the closing to end. It blocks the thread, but gives up if the disk hangs.
     pub fn wait(self) -> anyhow::Result<()> {
         loop {
             match self.outcome.recv_timeout(POLL) {

@@ -33,7 +33,7 @@ pub use crate::secrets::make_folder_private;
 pub struct Storage {
     pub cluster_id: String,
     pub log_dirs: Vec<Arc<Folder>>,
-    /// It may be one of `log_dirs`.
+    /// The metadata log's folder. It may be one of `log_dirs`.
     pub metadata: Arc<Folder>,
 }
 
@@ -75,7 +75,7 @@ impl Storage {
         self.log_dirs.iter().chain(is_apart.then_some(&self.metadata))
     }
 
-    /// Starts to probe the disks. Blocks.
+    /// Starts to probe the disks. It blocks the thread.
     pub fn watch(&self, node_id: NodeId) -> io::Result<()> {
         for folder in self.folders() {
             // A start on a full disk needs the reserve at once.

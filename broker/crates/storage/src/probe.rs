@@ -149,7 +149,7 @@ pub(crate) fn write_and_read(folder: &Path) -> io::Result<()> {
     outcome.map_err(|error| explain("write and read", &path, error))
 }
 
-/// Whether a folder's disk has failed, which is not the same as a folder that is wrong.
+/// Returns whether a folder's disk has failed, which is not the same as a folder that is wrong.
 pub(crate) fn failure_at_start(folder: &Path, timeout: Duration) -> Option<io::Error> {
     use rustix::io::Errno;
     const OF_THE_DISK: [Errno; 6] =

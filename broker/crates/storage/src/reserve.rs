@@ -21,12 +21,12 @@ pub(crate) fn headroom(folder: &Path) -> u64 {
     size_for(folder) * HEADROOM
 }
 
-/// Returns whether there was one.
+/// Removes the reserve, and returns whether there was one.
 pub fn release(folder: &Path) -> bool {
     fs::remove_file(folder.join(FILE)).is_ok()
 }
 
-/// With `headroom`, fails unless there is room to spare.
+/// Makes the reserve. With `headroom`, it fails unless there is room to spare.
 pub(crate) fn hold(folder: &Path, headroom: bool) -> io::Result<()> {
     let (path, size) = (folder.join(FILE), size_for(folder));
     if !headroom && path.metadata().is_ok_and(|file| file.len() == size) {

@@ -71,7 +71,7 @@ impl<'a> On<'a> {
 }
 
 impl Peer {
-    /// Whether it has the right that brokers and controllers need.
+    /// Returns whether it has the right that brokers and controllers need.
     pub fn may_act_as_node(&self, services: &Arc<Services>) -> bool {
         let (services, peer, client_id) = (services.clone(), self.clone(), String::new());
         Context { services, peer, version: 0, client_id, correlation_id: 0 }
@@ -88,7 +88,7 @@ impl Peer {
 }
 
 impl Context {
-    /// `None` if everything is allowed.
+    /// Returns `None` if everything is allowed.
     fn authorizer(&self) -> Option<&Authorizer> {
         let authorizer = self.services.config.authorizer.as_ref();
         authorizer.filter(|it| !self.peer.is_this_node && !it.is_super_user(&self.peer.principal))
@@ -98,7 +98,8 @@ impl Context {
         Requester { principal: &self.peer.principal, address: self.peer.address }
     }
 
-    /// Logs nothing: for leaving things out of a list, and for rights that others can replace.
+    /// Returns whether the operation is allowed, and logs nothing. It serves to leave things out of
+    /// a list, and for rights that others can replace.
     pub(super) fn allows(&self, operation: Operation, on: On<'_>) -> bool {
         let Some(authorizer) = self.authorizer() else { return true };
         let (image, (kind, name)) = (self.peer.image(&self.services), on.resource());
@@ -122,7 +123,7 @@ impl Context {
         ApiError::new(on.denial(), message)
     }
 
-    /// For a topic that a request names by its id: the answer must not give its name away.
+    /// Checks a topic that a request names by its id. The answer must not give its name away.
     pub(super) fn check_unnamed(&self, operation: Operation, topic: &str) -> Result<(), ApiError> {
         self.check(operation, On::Topic(topic)).map_err(|error| {
             match self.allows(Describe, On::Topic(topic)) {

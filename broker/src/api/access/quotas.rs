@@ -14,7 +14,8 @@ use super::On;
 use crate::api::Context;
 use crate::config::ListenerKind;
 
-/// As long as a response can say. The rest of a longer debt falls on the next request.
+/// A pause lasts at most as long as a response can say. The rest of a longer debt falls on the next
+/// request.
 const MAX_PAUSE: Duration = Duration::from_millis(i32::MAX as u64);
 
 pub(crate) struct Quotas(Mutex<QuotaLedger>);
@@ -63,7 +64,7 @@ impl Context {
     }
 }
 
-/// Also returns how long the future ran, without the time that it waited.
+/// Runs a future, and also returns how long the future ran, without the time that it waited.
 pub(in crate::api) async fn timed<F: Future>(mut future: Pin<&mut F>) -> (F::Output, Duration) {
     let mut busy = Duration::ZERO;
     let output = std::future::poll_fn(|task| {

@@ -21,7 +21,7 @@ pub(in crate::api) trait Guarded: Request {
         None
     }
 
-    /// Puts a quota's pause into the response. APIs that have no place for it are not charged.
+    /// This puts a quota's pause into the response. APIs that have no place for it are not charged.
     const THROTTLE: Option<fn(&mut Self::Response, i32)>;
 }
 

@@ -92,7 +92,8 @@ impl Handler for BrokerHeartbeatRequest {
         let services = &context.services;
         let answered = async {
             let sessions = services.controller.sessions()?;
-            // Noted on arrival too: a long queue of decisions is no fault of the broker's.
+            // The heartbeat is noted on arrival too: a long queue of decisions is no fault of the
+            // broker's.
             if services
                 .quorum
                 .committed()

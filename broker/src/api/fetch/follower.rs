@@ -19,7 +19,7 @@ pub(super) struct Follower {
 }
 
 impl Follower {
-    /// `None` for a consumer.
+    /// Returns `None` for a consumer.
     pub fn of(request: &FetchRequest) -> Option<Self> {
         let id = NodeId(request.replica_id.0.max(request.replica_state.replica_id.0)).known()?;
         Some(Self {

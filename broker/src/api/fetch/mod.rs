@@ -110,7 +110,8 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
         }
     }
 
-    // Even if the debt is paid by now: a mirror must not take records held back for a gap.
+    // The reply shows a throttle even if the debt is paid by now, since a mirror must not take
+    // records held back for a gap.
     let throttle_time_ms = is_in_debt.into();
     let mut response =
         Response { session_id: plan.session_id, throttle_time_ms, ..Response::default() };
@@ -138,7 +139,8 @@ fn note_uses(context: &Context, targets: &[Target]) {
     context.services.clients.note_uses(&context.peer, UseKind::Fetch, topics);
 }
 
-/// kafka-python up to 2.0 and kafka-go's `Reader` are such. They stop at version 10 and use no session.
+/// Returns whether the client may be one that cannot step over empty or unknown batches, such as
+/// kafka-python up to 2.0 and kafka-go's `Reader`. They stop at version 10 and use no session.
 /// Other clients get every batch, because they reach a log's end only by stepping over its last.
 fn may_be_simple_client(request: &FetchRequest, version: i16) -> bool {
     version <= FIRST_WITH_ZSTD && request.session_epoch < 0

@@ -23,7 +23,7 @@ pub(super) struct Screened {
     pub is_cut: bool,
 }
 
-/// With `hides`, leaves out empty batches and MIRROR_PID_RESET. Blocks.
+/// With `hides`, leaves out empty batches and MIRROR_PID_RESET. It blocks the thread.
 pub(super) fn screen(slice: &FileSlice, hides: bool) -> io::Result<Screened> {
     let mut screened = Screened::default();
     let (mut window, mut window_at, mut at) = (Bytes::new(), 0, 0);

@@ -30,7 +30,7 @@ pub(super) struct Target {
     pub wanted: Wanted,
     /// What is sent counts toward a reassignment's throttle.
     pub is_throttled: bool,
-    /// By that throttle or by the client's quota, for this request.
+    /// The records are held back in this request, by that throttle or by the client's quota.
     pub held_back: bool,
     /// See [`FetchPosition::held_end`].
     pub held_end: Option<Offset>,
@@ -49,7 +49,7 @@ impl Target {
         }
     }
 
-    /// Its partition, if that is mirrored and has yet to reach its offset.
+    /// Returns its partition, if that is mirrored and has yet to reach its offset.
     pub fn trailing_copy(&self) -> Option<&Partition> {
         let partition = self.partition.as_deref().ok()?;
         let is_mirrored = partition.leadership().ok()?.topic.is_mirrored(self.wanted.index);
@@ -63,7 +63,7 @@ pub(super) struct Found {
     pub error: Option<ResponseError>,
     pub offsets: Option<LogOffsets>,
     pub diverging: Option<EpochEnd>,
-    /// For a mirrored partition's follower: the log ends here, with no batch left to fetch.
+    /// A mirrored partition's follower is told that the log ends here, with no batch left to fetch.
     pub gap_end: Option<Offset>,
     pub aborted: Option<Vec<AbortedTransaction>>,
     pub records: Vec<Part>,
@@ -76,7 +76,7 @@ impl Found {
         self.records.iter().map(Part::len).sum()
     }
 
-    /// Whether the client must hear of this at once.
+    /// Returns whether the client must hear of this at once.
     pub fn is_final(&self) -> bool {
         self.error.is_some() || self.diverging.is_some() || self.gap_end.is_some()
     }
@@ -96,7 +96,7 @@ impl Query {
             };
             let found = found.unwrap_or_else(|error| Found {
                 error: Some(error),
-                // As Kafka does: an empty list if there is no such partition, and otherwise none.
+                // As in Kafka, the list is empty if there is no such partition, and otherwise null.
                 aborted: target.partition.is_err().then(Vec::new),
                 ..Found::default()
             });
@@ -106,7 +106,7 @@ impl Query {
         self.targets.iter().map(read_one).collect()
     }
 
-    /// All that can be said without the disk.
+    /// Returns all that can be said without the disk.
     pub fn look<'a>(&self, target: &'a Target) -> Result<(&'a Partition, Found), ResponseError> {
         let (partition, wanted) =
             (target.partition.as_deref().map_err(|error| *error)?, &target.wanted);

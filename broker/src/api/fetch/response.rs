@@ -51,7 +51,7 @@ impl Response {
         let length = i32::try_from(parts.iter().map(Part::len).sum::<usize>())
             .map_err(|_| WireError::Unencodable("a fetch response is over 2 GiB".into()))?;
         parts[0] = Part::Bytes(out.put(&length).take());
-        // One write, and so one packet, for the length and what follows it.
+        // The length and what follows it go in one write, and so in one packet.
         if let [Part::Bytes(length), Part::Bytes(head), ..] = &mut parts[..]
             && head.len() < 1 << 16
         {

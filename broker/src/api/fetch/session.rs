@@ -14,7 +14,7 @@ use ferry_cluster::fetch_session::{NO_SESSION, OPENING, WITHOUT, epoch_after};
 
 /// A full cache gives up a session only after it has been unused for this long.
 const EVICT_AFTER: Duration = Duration::from_secs(120);
-/// Over all sessions. Clients past it fetch without one.
+/// This bounds all sessions together. Clients past it fetch without one.
 const MAX_CACHED_PARTITIONS: usize = 1_000_000;
 
 /// Requests name topics up to version 12, and give ids from then on.
@@ -30,7 +30,7 @@ pub(super) struct Wanted {
     pub topic: TopicKey,
     pub index: i32,
     pub offset: Offset,
-    /// A follower's own.
+    /// The log start of the follower that asks.
     pub log_start: Offset,
     pub max_bytes: usize,
     pub current_leader_epoch: Option<LeaderEpoch>,
@@ -50,7 +50,7 @@ struct Session {
     next_epoch: i32,
     by_id: bool,
     wanted: Vec<Wanted>,
-    /// Of `wanted`, also while a request has taken it.
+    /// The length of `wanted`, also while a request has taken it.
     size: usize,
     used: Instant,
 }

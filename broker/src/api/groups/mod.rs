@@ -20,7 +20,7 @@ impl Context {
         Client { id: self.client_id.clone(), host, version: self.version }
     }
 
-    /// For a decision that may refuse, in an API whose errors carry no message.
+    /// Runs a decision that may refuse, in an API whose errors carry no message.
     async fn decide<T: Send + 'static>(
         &self,
         group_id: GroupId,

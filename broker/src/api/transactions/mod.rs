@@ -10,7 +10,8 @@ use kafka_protocol::messages::{EndTxnRequest, EndTxnResponse};
 
 use super::{Context, Handler};
 
-/// Of AddPartitionsToTxn, AddOffsetsToTxn and EndTxn alike.
+/// This is the first version of AddPartitionsToTxn, AddOffsetsToTxn and EndTxn that knows
+/// PRODUCER_FENCED.
 const FIRST_WITH_PRODUCER_FENCED: i16 = 2;
 const FIRST_END_WITH_EPOCH_BUMP: i16 = 5;
 

@@ -18,7 +18,7 @@ const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const WRITE_PATIENCE: Duration = Duration::from_secs(10);
 /// How long the copy may stand still behind its source.
 const STALL_PATIENCE: Duration = Duration::from_secs(60);
-/// Longer than a broker spends on a source that is down.
+/// This is longer than a broker spends on a source that is down.
 const ASK_TIMEOUT: Duration = Duration::from_secs(10);
 const REMEDY: &str = "or pass --force to leave records behind. Nothing was stopped.";
 
@@ -49,7 +49,7 @@ pub async fn source_ends(
     ends.into_iter().filter_map(|(name, end)| Some((name, end.ok()??))).collect()
 }
 
-/// Whether waiting brings the partition what the source has.
+/// Returns whether waiting brings the partition what the source has.
 pub fn can_drain(partition: &MirroredPartition) -> bool {
     use MirrorState::{Failed, Paused, Pausing, Stopping};
     partition.source_offset.known().is_some()

@@ -15,7 +15,7 @@ use clap::{ArgGroup, Parser};
 use ferry_client::{ClientConfig, Cluster, Properties, Providers, read_properties};
 use ferry_wire::mirror::{ChangedTopic, StartMirrorRequest, SteerAction};
 
-/// Longer than a broker spends on the source before it answers.
+/// This is longer than a broker spends on the source before it answers.
 const API_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -87,7 +87,7 @@ struct Arguments {
     json: bool,
 }
 
-/// The other actions. An option is refused beside them, not ignored.
+/// Returns the other actions. An option is refused beside them, not ignored.
 fn all_but(wanted: &[&str]) -> Vec<&'static str> {
     let actions = "create start stop pause resume recover alter describe list delete";
     actions.split(' ').filter(|action| !wanted.contains(action)).collect()

@@ -9,7 +9,7 @@ use ferry_wire::{Offset, ProducerId, WireError};
 
 /// One batch of a shard's log.
 pub(super) enum ShardChange {
-    /// With the producer whose transaction they belong to.
+    /// Records, with the producer whose transaction they belong to.
     Records(Vec<Record>, Option<ProducerId>),
     Marker {
         producer: ProducerId,
@@ -33,13 +33,13 @@ impl ShardChange {
 
 struct BacklogEntry {
     change: ShardChange,
-    /// The offset after its last.
+    /// The offset after its last record.
     end: Offset,
     since: Instant,
 }
 
 pub(super) struct Backlog<S> {
-    /// Has replayed all that comes before `entries`, and never decides.
+    /// A shard that has replayed all that comes before `entries`, and never decides.
     committed: S,
     entries: VecDeque<BacklogEntry>,
     /// For each [subject](Shard::subject) in `entries`, the end of its last entry.
@@ -75,7 +75,7 @@ impl<S: Shard> Backlog<S> {
         Ok(())
     }
 
-    /// When the oldest change that the high watermark has not passed was written.
+    /// Returns when the oldest change that the high watermark has not passed was written.
     pub fn waiting_since(&self, high_watermark: Offset) -> Option<Instant> {
         self.entries.get(self.first_above(high_watermark)).map(|entry| entry.since)
     }

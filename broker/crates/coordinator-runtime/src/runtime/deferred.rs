@@ -12,7 +12,7 @@ pub(super) type Caller<T> = oneshot::Sender<Result<T, ApiError>>;
 pub(super) struct Lagging<'a, S> {
     pub committed: &'a S,
     pub latest: &'a S,
-    /// Set if an earlier leader may have committed more than `committed` has.
+    /// It is set if an earlier leader may have committed more than `committed` has.
     pub doubt: Option<ApiError>,
 }
 
@@ -24,7 +24,7 @@ type Read<S> = Box<dyn FnOnce(Option<&Lagging<'_, S>>) + Send>;
 pub(super) struct Deferred<S: Shard> {
     answers: Vec<(Offset, Answer)>,
     reads: Vec<(Offset, Read<S>)>,
-    /// In order of offset. They wait however long it takes.
+    /// The actions, in order of offset. They wait however long it takes.
     actions: VecDeque<(Offset, S::Action)>,
 }
 

@@ -1,5 +1,5 @@
 //! A loaded shard and its log: decide, replay, append, and hold back what must wait for the commit.
-//! What takes a job or runs a round blocks.
+//! The methods that take a job or run a round block the thread.
 
 use ferry_env::clock;
 use ferry_replica::Partition;
@@ -16,7 +16,7 @@ use kafka_protocol::ResponseError;
 use super::backlog::{Backlog, ShardChange};
 use super::deferred::{Caller, Deferred, Lagging};
 
-/// Timers handled in one round, so that a flood of them cannot starve requests.
+/// One round handles at most this many timers, so that a flood of them cannot starve requests.
 const MAX_TICKS_PER_ROUND: usize = 1024;
 /// Once a write has waited this long for its commit, reads leave it out and do not wait for it.
 const READ_PATIENCE: Duration = Duration::from_millis(500);
@@ -41,17 +41,18 @@ impl ShardLeadership {
 
 pub(super) struct ShardDriver<S: Shard> {
     leadership: ShardLeadership,
-    /// Has replayed the whole log, committed or not.
+    /// The shard that decides. It has replayed the whole log, committed or not.
     pub shard: S,
-    /// The end of what the shard has replayed.
+    /// The end of what the shard has replayed. It is the log's end after each write.
     end: Offset,
-    /// As last seen while the leadership lasted.
+    /// The high watermark as it was last seen while the leadership lasted.
     high_watermark: Offset,
     /// Up to here the log is an earlier leader's, which may have acknowledged all of it.
     inherited_end: Offset,
     backlog: Backlog<S>,
     tickets_issued: u64,
-    /// At most as many as the shard keeps tickets of; it replies to each within its own time-outs.
+    /// The parked requests. They are at most as many as the shard keeps tickets of; it replies to
+    /// each within its own time-outs.
     parked: HashMap<Ticket, Caller<S::Reply>>,
     deferred: Deferred<S>,
 }
@@ -102,7 +103,7 @@ impl<S: Shard> ShardDriver<S> {
         Ok(self.deferred.release(self.high_watermark))
     }
 
-    /// When a round must run even if no job comes. A change of the partition may move it.
+    /// Returns when a round must run even if no job comes. A change of the partition may move it.
     pub fn next_deadline(&self) -> Option<Instant> {
         if self.refusal().is_some() {
             let is_awaited =
@@ -127,7 +128,8 @@ impl<S: Shard> ShardDriver<S> {
         since.is_some_and(|since| clock::since(since) >= patience)
     }
 
-    /// Why nothing may be written now. Timers rest meanwhile, and so the backlog stays small.
+    /// Returns why nothing may be written now. Timers rest meanwhile, and so the backlog stays
+    /// small.
     fn refusal(&self) -> Option<ApiError> {
         let message = match self.leadership.partition.check_enough_replicas() {
             Err(error) => error.message,

@@ -13,7 +13,8 @@ use super::driver::{ShardDriver, ShardLeadership};
 
 const READ_BYTES: usize = 1 << 20;
 
-/// Reads to the log's end, not just its high watermark: all that a leader has will commit. Blocks.
+/// Reads to the log's end, not just its high watermark: all that a leader has will commit. It
+/// blocks the thread.
 pub(super) fn load<S: Shard>(
     leadership: ShardLeadership,
     mut shard: S,
@@ -63,7 +64,7 @@ fn change_in(batch: &Batch<'_>) -> anyhow::Result<Option<ShardChange>> {
     let mut records = Vec::new();
     for record in &batch.records(DECOMPRESSION_CEILING)? {
         let record = record?;
-        // Copies, so that what the shard keeps does not pin the whole read.
+        // The bytes are copied, so that what the shard keeps does not pin the whole read.
         let key = Bytes::copy_from_slice(record.key.context("a record has no key")?);
         records.push(Record { key, value: record.value.map(Bytes::copy_from_slice) });
     }

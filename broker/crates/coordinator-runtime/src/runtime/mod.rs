@@ -30,9 +30,9 @@ use self::deferred::Caller;
 use self::driver::{Job, ShardDriver, ShardLeadership};
 pub use self::task::ShardHooks;
 
-/// Requests that may wait for one shard. Further ones hold up their connections.
+/// This many requests may wait for one shard. Further ones hold up their connections.
 const QUEUE_LENGTH: usize = 4096;
-/// Reads of one shard that are under way at once, since each may hold a large answer.
+/// This many reads of one shard may be under way at once, since each may hold a large answer.
 const MAX_READS: usize = 16;
 /// How long a request waits for a shard to load before it is told to come back.
 const LOAD_PATIENCE: Duration = Duration::from_secs(5);
@@ -230,7 +230,7 @@ impl<S: Shard> CoordinatorRuntime<S> {
         topic.map_or(0, |topic| i32::try_from(topic.partitions.len()).unwrap_or(i32::MAX))
     }
 
-    /// Also starts and ends shards to match.
+    /// Returns the partitions that this broker leads, and starts and ends shards to match.
     fn led_partitions(&self) -> Vec<i32> {
         (0..self.partition_count()).filter(|partition| self.handle(*partition).is_some()).collect()
     }

@@ -16,7 +16,7 @@ use tokio::time::{sleep, sleep_until};
 use super::driver::{Job, ShardLeadership};
 use super::load::load;
 
-/// Jobs that share one turn on a blocking thread.
+/// This many jobs share one turn on a blocking thread.
 const MAX_JOBS_PER_ROUND: usize = 512;
 /// The pause before loading again doubles from the first to the last while failures go on.
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
@@ -26,11 +26,11 @@ type Refresh<S> = dyn Fn(&mut S, Now) + Send + Sync;
 
 /// What differs between the coordinators.
 pub struct ShardHooks<S: Shard> {
-    /// Makes an empty shard. It is called again after any failure.
+    /// It makes an empty shard. It is called again after any failure.
     pub new_shard: Box<dyn Fn() -> S + Send + Sync>,
-    /// Tells a shard of the world outside, before each round of requests.
+    /// It tells a shard of the world outside, before each round of requests.
     pub refresh: Box<Refresh<S>>,
-    /// Gets a shard's actions in order, with its partition and leader epoch. It must not block.
+    /// It gets a shard's actions in order, with its partition and leader epoch. It must not block.
     pub on_action: Box<dyn Fn(i32, LeaderEpoch, S::Action) + Send + Sync>,
 }
 

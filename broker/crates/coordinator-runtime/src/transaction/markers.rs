@@ -226,7 +226,8 @@ impl Delivery {
                     tracing::warn!(%partition, "skipped a marker: {error}")
                 }
                 _ => {
-                    // Under another code, since another broker's NOT_COORDINATOR is no reason to give up.
+                    // The error gets another code, since another broker's NOT_COORDINATOR is no
+                    // reason to give up.
                     let message = format!("{partition} refuses its marker: {error}");
                     failure = Err(ApiError::new(ResponseError::ConcurrentTransactions, message));
                     self.missing.push(partition);

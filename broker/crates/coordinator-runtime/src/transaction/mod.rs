@@ -122,8 +122,8 @@ impl TransactionCoordinator {
         self.patiently(id, || self.try_to_add(id, producer, partitions.clone(), protocol)).await
     }
 
-    /// One attempt. A partition's leader repeats its own, since the marker that the attempt would
-    /// wait for also voids the write's guard there.
+    /// Makes one attempt. A partition's leader repeats its own, since the marker that the attempt
+    /// would wait for also voids the write's guard there.
     pub async fn try_to_add(
         &self,
         id: &str,
@@ -172,7 +172,7 @@ impl TransactionCoordinator {
         self.runtime.read(shard, move |shard, _| shard.get(&id).cloned()).await
     }
 
-    /// What `select` makes of every id that this broker coordinates.
+    /// Returns what `select` makes of every id that this broker coordinates.
     pub async fn list<T: PartialEq + Send + 'static>(
         &self,
         select: impl Fn(&str, &Entry) -> Option<T> + Send + Sync + 'static,

@@ -24,7 +24,8 @@ use tokio::time::{Instant, timeout};
 
 use super::{ENDING_PATIENCE, TransactionCoordinator, remote};
 
-/// Between questions to another broker's coordinator, whose last transaction is still ending.
+/// The pause between questions to another broker's coordinator, whose last transaction is still
+/// ending.
 const REMOTE_PAUSE: Duration = Duration::from_millis(5);
 
 /// How a write gets into its transaction, which its request's version decides. Kafka calls this
@@ -49,7 +50,7 @@ impl SupportedOperation {
         }
     }
 
-    /// Whether the coordinator has to be asked.
+    /// Returns whether the coordinator has to be asked.
     pub fn is_guarded(self, settings: &Settings) -> bool {
         self == Self::AddPartition || settings.get(keys::TRANSACTION_PARTITION_VERIFICATION_ENABLE)
     }

@@ -8,7 +8,7 @@ use kafka_protocol::protocol::StrBytes;
 pub struct Caller {
     pub(super) member_id: String,
     pub(super) instance_id: Option<String>,
-    /// Or the member's epoch, under the consumer protocol.
+    /// The group's generation or, under the consumer protocol, the member's epoch.
     pub(super) generation: i32,
 }
 

@@ -41,7 +41,7 @@ impl Subscription {
 #[derive(Debug, Default)]
 pub(super) struct Assignment {
     pub partitions: NamedPartitions,
-    /// Set when a custom assignor sent data of its own along.
+    /// It is set when a custom assignor sent data of its own along.
     pub has_user_data: bool,
 }
 

@@ -62,8 +62,8 @@ impl GroupKey {
         out.take()
     }
 
-    /// The group id and the rest. `None` for the types of share groups, streams groups and
-    /// whatever Kafka adds later.
+    /// Returns the group id and the rest. Returns `None` for the types of share groups, streams
+    /// groups and whatever Kafka adds later.
     pub fn decode(bytes: &[u8]) -> Result<Option<(String, Self)>, WireError> {
         let mut input = Reader::new(bytes, false);
         let record_type: i16 = input.get()?;

@@ -17,7 +17,7 @@ use super::{
 use crate::{Decision, Ticket};
 
 impl GroupShard {
-    /// JoinGroup. The ticket gets a [`Reply::Join`](super::Reply::Join), now or later.
+    /// Answers JoinGroup. The ticket gets a [`Reply::Join`](super::Reply::Join), now or later.
     pub fn join(
         &mut self,
         request: &JoinGroupRequest,
@@ -54,7 +54,7 @@ impl GroupShard {
         turn.finish(())
     }
 
-    /// SyncGroup. The ticket gets a [`Reply::Sync`](super::Reply::Sync), now or later.
+    /// Answers SyncGroup. The ticket gets a [`Reply::Sync`](super::Reply::Sync), now or later.
     pub fn sync(&mut self, request: &SyncGroupRequest, ticket: Ticket, now: Now) -> Decision<Self> {
         let instance_id = request.group_instance_id.as_ref();
         let caller = Caller::new(&request.member_id, instance_id, request.generation_id);
@@ -74,7 +74,7 @@ impl GroupShard {
         turn.finish(())
     }
 
-    /// The classic protocol's Heartbeat, which never writes.
+    /// Answers the classic protocol's Heartbeat, which never writes.
     pub fn heartbeat(&mut self, request: &HeartbeatRequest, now: Now) -> Result<(), ResponseError> {
         check_joinable_id(&request.group_id)?;
         let instance_id = request.group_instance_id.as_ref();
@@ -87,7 +87,7 @@ impl GroupShard {
         }
     }
 
-    /// LeaveGroup.
+    /// Answers LeaveGroup.
     pub fn leave(
         &mut self,
         group_id: &str,
@@ -112,8 +112,8 @@ impl GroupShard {
         Ok(turn.finish(responses.collect()))
     }
 
-    /// ConsumerGroupHeartbeat: the consumer protocol's one request. Unless the member joins or
-    /// leaves, the shard stays sound if the decision's records are dropped.
+    /// Answers ConsumerGroupHeartbeat, the consumer protocol's one request. Unless the member joins
+    /// or leaves, the shard stays sound if the decision's records are dropped.
     pub fn consumer_heartbeat(
         &mut self,
         request: &ConsumerGroupHeartbeatRequest,

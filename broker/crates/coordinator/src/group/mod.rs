@@ -46,7 +46,7 @@ use crate::{Decision, Record, Shard};
 #[derive(Debug, Clone)]
 pub struct Client {
     pub id: String,
-    /// As Kafka shows it: a slash, then the address.
+    /// The client's address as Kafka shows it, after a slash.
     pub host: String,
     pub version: i16,
 }
@@ -68,7 +68,7 @@ struct Group {
 
 #[derive(Debug)]
 enum Membership {
-    /// Also the form of a group that only stores offsets.
+    /// This is also the form of a group that only stores offsets.
     Classic(ClassicGroup),
     Consumer(ConsumerGroup),
 }
@@ -102,7 +102,7 @@ pub struct GroupShard {
     groups: BTreeMap<String, Group>,
     /// The groups in which each producer has offsets that wait for its transaction's end.
     open_transactions: BTreeMap<ProducerId, BTreeSet<String>>,
-    /// Counts replayed offsets, to tell which of two came later in the log.
+    /// It counts replayed offsets, to tell which of two came later in the log.
     offsets_replayed: u64,
     loaded_at: Timestamp,
     next_expiry_check: Option<Instant>,

@@ -30,7 +30,7 @@ impl Topics {
         Self { by_name, names, metadata_offset }
     }
 
-    /// Whether `topics`, which has no name twice, lists exactly these.
+    /// Returns whether `topics`, which has no name twice, lists exactly these.
     pub fn same_as<'a>(&self, topics: impl IntoIterator<Item = (&'a str, TopicInfo)>) -> bool {
         let matching = topics
             .into_iter()

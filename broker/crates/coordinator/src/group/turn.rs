@@ -32,7 +32,7 @@ pub(super) enum Timer {
 pub(super) struct Context {
     pub config: Arc<GroupConfig>,
     pub topics: Arc<Topics>,
-    /// Rises whenever `topics` is replaced.
+    /// It rises whenever `topics` is replaced.
     pub topics_version: u64,
     pub timers: Deadlines<(String, Timer)>,
     /// Member ids are hashes of this counter, which starts at a random place.

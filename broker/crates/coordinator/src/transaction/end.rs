@@ -49,7 +49,7 @@ impl TransactionShard {
         Ok(self.write(id, next, now).map(|()| successor))
     }
 
-    /// Whether these are the markers of the transaction that is ending now.
+    /// Returns whether these are the markers of the transaction that is ending now.
     pub fn awaits(&self, markers: &Markers) -> bool {
         let id = &markers.transactional_id;
         self.get(id).and_then(|entry| entry.markers(id)).as_ref() == Some(markers)

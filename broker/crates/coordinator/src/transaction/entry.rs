@@ -30,7 +30,7 @@ impl Producer {
         Self { epoch: self.epoch + 1, ..self }
     }
 
-    /// Whether a client may be given this epoch.
+    /// Returns whether a client may be given this epoch.
     pub(super) fn is_usable(self) -> bool {
         self.epoch <= LAST_EPOCH
     }
@@ -74,7 +74,7 @@ impl State {
         Self::Complete(Outcome::Abort),
     ];
 
-    /// As Kafka's admin calls spell it.
+    /// Returns the name as Kafka's admin calls spell it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Empty => "Empty",
@@ -98,9 +98,9 @@ pub struct Entry {
     pub producer: Producer,
     pub state: State,
     pub timeout: Duration,
-    /// Those of the open or ending transaction.
+    /// The partitions of the open or ending transaction.
     pub partitions: BTreeSet<TopicPartition>,
-    /// When the latest transaction began; none in `Empty`.
+    /// When the latest transaction began. It is unknown in `Empty`.
     pub started: Timestamp,
     pub(super) updated: Timestamp,
     /// How the latest transaction ran.

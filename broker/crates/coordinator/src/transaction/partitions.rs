@@ -30,8 +30,8 @@ impl TransactionShard {
         Ok(self.write(id, next, now))
     }
 
-    /// Whether a write to the partition would be followed by a marker. Without one, it would hold
-    /// back `read_committed` consumers for ever.
+    /// Returns whether a write to the partition would be followed by a marker. Without one, it
+    /// would hold back `read_committed` consumers for ever.
     pub fn verify_partition(
         &self,
         id: &str,

@@ -22,7 +22,7 @@ pub(super) fn key(transactional_id: &str) -> Bytes {
     Writer::new(false).put(&KEY_TYPE).string(transactional_id).take()
 }
 
-/// `None` for a record of another type.
+/// Returns `None` for a record of another type.
 pub(super) fn read_key(key: &[u8]) -> Result<Option<String>, WireError> {
     let mut input = Reader::new(key, false);
     (input.get::<i16>()? == KEY_TYPE).then(|| input.get()).transpose()

@@ -127,7 +127,7 @@ impl World {
         Client { producer, work: self.next_work, wrote: false, ending: None }
     }
 
-    /// Whether the write was stored; `None` if it should be tried again.
+    /// Returns whether the write was stored; `None` if it should be tried again.
     fn write(&mut self, producer: Producer, work: Work) -> Option<bool> {
         let index = self.random.random_range(0..PARTITIONS);
         match self.driver.add(producer, index) {

@@ -24,7 +24,8 @@ pub(super) struct Filter {
     /// The offsets whose keys are in `keys`.
     pub mapped: Range<Offset>,
     pub transactions: Transactions,
-    /// Set for a mirrored log. Its source decides what expires, so no horizon is set or obeyed.
+    /// It is set for a mirrored log. Its source decides what expires, so no horizon is set or
+    /// obeyed.
     pub spared: Option<Spared>,
 }
 
@@ -60,7 +61,7 @@ impl Filter {
         Ok(remains)
     }
 
-    /// No key repeats before this offset, once every batch has been applied.
+    /// Returns the offset before which no key repeats, once every batch has been applied.
     pub fn compacted_to(&self) -> Offset {
         self.spared.iter().flatten().copied().fold(self.mapped.end, Offset::min)
     }

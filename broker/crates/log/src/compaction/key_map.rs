@@ -5,16 +5,16 @@ use std::hash::{BuildHasher, RandomState};
 use ferry_wire::Offset;
 use twox_hash::XxHash3_128;
 
-/// Two words of a key's hash, and its offset plus one. All zeros when free, so that the system
+/// Two words of a key's hash, and its offset plus one. A free slot is all zeros, so that the system
 /// provides only the pages that are used.
 type Slot = [u64; 3];
 
-/// An open-addressed table of 128-bit hashes. The keys themselves would be unbounded.
+/// A hash table with open addressing of 128-bit hashes. The keys themselves would be unbounded.
 #[derive(Debug)]
 pub(super) struct KeyMap {
     slots: Vec<Slot>,
     room: usize,
-    /// Secret, so that no producer can pick a key that collides with another's.
+    /// The hash's seed is secret, so that no producer can pick a key that collides with another's.
     seed: u64,
 }
 

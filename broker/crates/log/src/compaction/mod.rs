@@ -40,9 +40,10 @@ pub struct Compaction {
     cache: FileCache,
     config: LogConfig,
     generation: u64,
-    /// From the next to be copied up to the active one, whose index may name an earlier abort.
+    /// The segments from the next to be copied up to the active one, whose index may name an
+    /// earlier abort.
     segments: VecDeque<Arc<Segment>>,
-    /// Ends where a segment begins.
+    /// The offsets that were not compacted before. They end where a segment begins.
     dirty: Range<Offset>,
     filter: Filter,
     keys_mapped: bool,
@@ -56,7 +57,7 @@ pub struct Cleaned {
     pub(crate) generation: u64,
     pub(crate) replaces: Vec<Arc<Segment>>,
     pub(crate) segment: Arc<Segment>,
-    /// Set on the last segment of a pass.
+    /// It is set on the last segment of a pass.
     pub(crate) compacted_to: Option<Offset>,
     pub(crate) installed: bool,
 }
@@ -149,7 +150,8 @@ impl Compaction {
         }
         cleaned.compacted_to = finishes.then(|| self.filter.compacted_to());
         cleaned.segment.seal()?;
-        // Even an empty one, to replace the old index whenever a crash interrupts the swap.
+        // Even an empty index is written, to replace the old index whenever a crash interrupts the
+        // swap.
         cleaned.segment.aborts.write()?;
         cleaned.segment.sync()?;
         self.segments.drain(..count);
@@ -183,7 +185,7 @@ impl Compaction {
         Ok(self.dirty.end)
     }
 
-    /// How many of the next segments fit in one, even if nothing is removed from them.
+    /// Returns how many of the next segments fit in one, even if nothing is removed from them.
     fn next_group(&self) -> usize {
         let Some(first) = self.segments.front() else { return 0 };
         let (mut size, mut index_size) = (0, 0);
@@ -199,7 +201,7 @@ impl Compaction {
         group.count()
     }
 
-    /// Returns false if stopped.
+    /// Copies what compaction leaves of a segment. Returns false if it was stopped.
     fn copy(
         &mut self,
         cleaned: &Cleaned,

@@ -20,8 +20,8 @@ use crate::snapshots::Stage;
 pub struct Appended {
     pub base_offset: Offset,
     pub last_offset: Offset,
-    /// Set for a retry, to the first try's timestamp. Nothing was written, and the offsets are
-    /// the first try's too.
+    /// For a retry, this is the first try's timestamp. Nothing was written then, and the offsets
+    /// are the first try's too.
     pub first_stored: Option<Timestamp>,
 }
 
@@ -139,7 +139,7 @@ impl Log {
     }
 
     fn store(&mut self, mut bytes: &[u8], mut parsed: &[Batch<'_>], now: Timestamp) -> Result<()> {
-        // One round, unless the offsets leap further than one segment can index.
+        // This takes one round, unless the offsets leap further than one segment can index.
         while let Some(first) = parsed.first() {
             let together = |batch: &Batch| segment::fits(first.base_offset(), batch.last_offset());
             let (run, rest) = parsed.split_at(parsed.partition_point(together));

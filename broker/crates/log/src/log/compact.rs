@@ -11,7 +11,7 @@ use crate::segment::{self, Segment};
 use crate::{disk, layout};
 
 impl Log {
-    /// No key repeats before this offset.
+    /// Returns the offset before which no key repeats.
     pub fn compacted_to(&self) -> Offset {
         self.compacted_to
     }
@@ -95,7 +95,7 @@ impl Log {
         })
     }
 
-    /// Whether the segment holds a record older than `max.compaction.lag.ms`.
+    /// Returns whether the segment holds a record older than `max.compaction.lag.ms`.
     pub(super) fn is_overdue(&self, segment: &Segment, now: Timestamp) -> bool {
         let oldest = segment.extent().first_timestamp;
         self.config.compact && oldest.0 >= 0 && now.since(oldest) > self.config.max_compaction_lag
@@ -112,7 +112,7 @@ impl Log {
         let limit = self.offsets().last_stable.min(self.recovery_point);
         let ready = rest.windows(2).take_while(|pair| {
             pair[1].base <= limit
-                // Or else a truncation could yet reopen a transaction that looks committed.
+                // Otherwise a truncation could yet reopen a transaction that looks committed.
                 && self.high_watermark >= self.replayed_from
                 && !self.snapshots.is_pending(pair[1].base)
                 && now.since(pair[0].extent().newest.timestamp) >= self.config.min_compaction_lag

@@ -40,7 +40,7 @@ use crate::scrub::Scrub;
 use crate::segment::Segment;
 use crate::snapshots::{Snapshots, Stage};
 
-/// `Open` → `Failed` → `Closed`, or `Open` → `Closed`.
+/// A log goes from `Open` to `Closed`, directly or by way of `Failed`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Health {
     Open,
@@ -59,7 +59,8 @@ pub struct Log {
     disk: Option<DiskState>,
     shared: Arc<Shared>,
 
-    /// Never empty. The last one is the active segment, and ends where the log ends.
+    /// The segments, in the order of their offsets. There is always one. The last one is the active
+    /// segment, and ends where the log ends.
     segments: Arc<Vec<Arc<Segment>>>,
     start: Offset,
     high_watermark: Offset,
@@ -84,7 +85,7 @@ pub struct Log {
     /// The log's end at the last [`due_sync`](Self::due_sync). Reads before it are checked.
     fresh_from: Offset,
 
-    /// Everything before it is on disk.
+    /// Everything before it is on disk. It never passes the log's end.
     recovery_point: Offset,
     /// Whether the folder itself is known to be on disk.
     folder_synced: bool,
@@ -94,7 +95,7 @@ pub struct Log {
     compacted_to: Offset,
     last_sync: Timestamp,
     active_since: Timestamp,
-    /// Counts the changes that void work begun outside the owner.
+    /// It counts the changes that void work begun outside the owner.
     generation: u64,
     partition: PartitionState,
 }
@@ -122,7 +123,7 @@ impl Log {
         self.disk = Some(disk);
     }
 
-    /// A pass over the first segment that begins at `offset` or later.
+    /// Plans a pass over the first segment that begins at `offset` or later.
     pub fn plan_scrub(&self, offset: Offset) -> Option<Scrub> {
         let index = self.segments.partition_point(|segment| segment.base < offset);
         let (segment, next) = (self.segments.get(index)?.clone(), self.segments.get(index + 1));
@@ -155,7 +156,8 @@ impl Log {
         self.epochs.latest()
     }
 
-    /// `None` for an epoch newer than [`latest_epoch`](Self::latest_epoch).
+    /// Returns where an epoch ends, or `None` for one that is newer than
+    /// [`latest_epoch`](Self::latest_epoch).
     pub fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd> {
         self.epochs.end_of(epoch, self.end())
     }
@@ -164,7 +166,7 @@ impl Log {
         self.producers.get(id)
     }
 
-    /// In the order of their ids.
+    /// Returns the producers, in the order of their ids.
     pub fn producers(&self) -> Vec<Producer> {
         self.producers.iter().cloned().collect()
     }

@@ -40,7 +40,7 @@ impl Patch {
     }
 
     /// Takes batches that the other copy holds from [`wanted`](Self::wanted)'s start on. It has no
-    /// others before `known_to`. Ignores a fragment at the end, and batches past the range.
+    /// others before `known_to`. It ignores a fragment at the end, and batches past the range.
     pub fn add(&mut self, bytes: &[u8], known_to: Offset) -> Result<()> {
         for batch in batches(bytes).take_while(|it| !matches!(it, Err(BatchError::Truncated))) {
             let batch = batch?;
@@ -75,7 +75,7 @@ impl Patch {
         self.next = next;
     }
 
-    /// Whether the other copy has compacted the range, so that only a wide patch is safe.
+    /// Returns whether the other copy has compacted the range, so that only a wide patch is safe.
     pub fn is_too_narrow(&self) -> bool {
         self.must_be_dense && !self.is_dense
     }

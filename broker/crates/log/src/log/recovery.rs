@@ -56,7 +56,7 @@ impl Log {
         }
     }
 
-    /// A log that knows only its files' names.
+    /// Makes a log that knows only its files' names.
     fn list(dir: Arc<Path>, config: LogConfig, cache: &FileCache, now: Timestamp) -> Result<Self> {
         let (files, names) = (tidy(&dir, cache)?, layout::names(&dir)?);
         let bases = files.iter().filter(|(_, suffix)| suffix == LOG).map(|&(base, _)| base);

@@ -90,7 +90,7 @@ impl Salvage {
 }
 
 impl Log {
-    /// The work on a segment in which a read has failed, if there is one.
+    /// Plans the work on a segment in which a read has failed, if there is one.
     pub fn plan_salvage(&mut self, now: Timestamp) -> Result<Option<Salvage>> {
         let Some(index) = self.segments.iter().position(|it| it.is_suspect()) else {
             self.shared.is_damaged.store(false, Ordering::Relaxed);

@@ -58,7 +58,7 @@ impl SyncJob {
 }
 
 impl Log {
-    /// Everything before this offset is on disk.
+    /// Returns the offset before which everything is on disk.
     pub fn recovery_point(&self) -> Offset {
         self.recovery_point
     }
@@ -70,12 +70,12 @@ impl Log {
         self.finish_sync(synced)
     }
 
-    /// The sync of every batch so far.
+    /// Plans the sync of every batch so far.
     pub fn full_sync(&self) -> SyncJob {
         self.plan_sync(true)
     }
 
-    /// The sync that is due, if any: of the segments that have rolled, or of everything once
+    /// Plans the sync that is due, if any: of the segments that have rolled, or of everything once
     /// `flush.ms` has passed.
     pub fn due_sync(&mut self, now: Timestamp) -> Result<Option<SyncJob>> {
         self.check_writable()?;
@@ -92,7 +92,8 @@ impl Log {
         Ok((flush || !job.rolled.is_empty() || !job.snapshots.is_empty()).then_some(job))
     }
 
-    /// The part of a new log's first sync that can be done ahead: its folder. `None` once done.
+    /// Plans the part of a new log's first sync that can be done ahead: its folder. Returns `None`
+    /// once done.
     pub fn folder_sync(&self) -> Option<SyncJob> {
         (!self.folder_synced).then(|| self.plan_sync(false))
     }
@@ -174,7 +175,7 @@ impl Log {
         Ok(())
     }
 
-    /// Must precede a durable snapshot, since recovery reads no epochs from before one.
+    /// This must precede a durable snapshot, since recovery reads no epochs from before one.
     pub(super) fn store_epochs(&mut self) -> Result<()> {
         if self.stored_epochs.as_ref() != Some(&self.epochs) {
             self.inventory.claim_epochs(&self.epochs)?;

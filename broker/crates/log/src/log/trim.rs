@@ -163,7 +163,7 @@ impl Log {
         }
         self.rewrite(|log| {
             log.inventory.withdraw(|_, _| true)?;
-            // Newest first, so that a crash leaves a prefix.
+            // The newest go first, so that a crash leaves a prefix.
             log.segments.iter().rev().try_for_each(|segment| segment.discard())?;
             log.holes.remove(Offset(0)..Offset(i64::MAX))?;
             log.snapshots.retain(|_, _| false)?;

@@ -118,7 +118,7 @@ fn the_lags_and_the_dirty_ratio_decide_when_a_pass_is_due() {
     assert_eq!(f.log.compaction_due(NOW + HOUR), Some(1.0));
     f.compact(PLENTY, NOW + HOUR).unwrap();
 
-    // Too little to be worth a pass, and in a segment that nothing else would roll.
+    // This is too little to be worth a pass, and in a segment that nothing else would roll.
     f.set("a", Some("2"));
     f.commit_all();
     for (hours, left) in [(9, &[0, 1, 2, 4][..]), (10, &[1, 2, 4])] {

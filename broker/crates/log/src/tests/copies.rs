@@ -17,7 +17,7 @@ fn day(number: u32) -> Timestamp {
 }
 
 impl Fixture {
-    /// Where the log starts once retention has run.
+    /// Returns where the log starts once retention has run.
     fn start_on(&mut self, now: Timestamp) -> i64 {
         self.commit_all();
         self.log.enforce_retention(now).unwrap();

@@ -88,7 +88,8 @@ impl Model {
         visible.flat_map(|b| rows(b.bytes())).filter(|row| row.offset >= self.start).collect()
     }
 
-    /// `restarted`: a restart forgets which markers were still above the high watermark.
+    /// `restarted` matters because a restart forgets which markers were still above the high
+    /// watermark.
     pub fn check(&self, log: &Log, restarted: bool, rng: &mut StdRng) {
         let reader = log.reader();
         let offsets = reader.offsets();

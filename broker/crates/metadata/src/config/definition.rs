@@ -9,16 +9,16 @@ pub enum Kind {
     /// A switch for something that Ferry lacks, named here.
     Unsupported(&'static str),
     Int(i32, i32),
-    /// -1 for the default, or 1 to 9.
+    /// The value is -1 for the default, or 1 to 9.
     GzipLevel,
-    /// At least this.
+    /// The value is at least this.
     Long(i64),
-    /// From 0 to 1.
+    /// The value is from 0 to 1.
     Ratio,
     Text,
     OneOf(&'static [&'static str]),
     ListOf(&'static [&'static str]),
-    /// `*`, or a list of `partition:broker`.
+    /// The value is `*`, or a list of `partition:broker`.
     Replicas,
 }
 
@@ -72,7 +72,7 @@ impl Definition {
         Err(format!("Invalid value {value:?} for {}: it must be {wanted}.", self.name))
     }
 
-    /// What a value of this kind must be, if this one is not that.
+    /// Returns what a value of this kind must be, if this one is not that.
     pub fn wanted(kind: Kind, value: &str) -> Option<String> {
         let is = |word: &str| value.eq_ignore_ascii_case(word);
         Some(match kind {

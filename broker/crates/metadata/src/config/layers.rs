@@ -47,7 +47,7 @@ pub struct Layers<'a> {
 }
 
 impl<'a> Layers<'a> {
-    /// Only what the broker was started with.
+    /// Makes the layers of only what the broker was started with.
     pub fn of_file(file: &'a Overrides) -> Self {
         let broker =
             [(Source::ThisBroker, None), (Source::AllBrokers, None), (Source::File, Some(file))];

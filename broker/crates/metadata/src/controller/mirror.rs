@@ -1,4 +1,4 @@
-//! Creating mirrors, and tying topics to them and setting them free.
+//! Creating mirrors, and starting and stopping their topics.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -15,25 +15,25 @@ use crate::records::{Mirror, MirrorCreation, MirrorRecord, TopicMirror, TopicSel
 
 const MAX_MIRRORS: usize = 1_000;
 const MAX_SELECTIONS: usize = 1_000;
-/// Of all of one mirror's patterns together, since one record holds them.
+/// This bounds all of one mirror's patterns together, since one record holds them.
 const MAX_SELECTION_BYTES: usize = 2 << 20;
 
 /// What the destination takes over from a topic of the source.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SourceTopic {
     pub name: String,
-    /// [`TopicId::NONE`] if the source has no topic ids.
+    /// The topic's id on the source. It is [`TopicId::NONE`] if the source has no topic ids.
     pub id: TopicId,
     pub partitions: i32,
     pub configs: Overrides,
-    /// `None` to leave the destination's in force.
+    /// The value that the stop applies. `None` leaves the destination's in force.
     pub min_insync_replicas: Option<i32>,
 }
 
 /// What starting a source's topic would do to the destination's of that name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Takeover {
-    /// There is none.
+    /// The destination has no topic of that name.
     Create,
     /// This mirror is copying it already.
     Running,
@@ -123,8 +123,8 @@ impl Controller {
         check_partition_count(topic, source).map(|()| Takeover::Reuse)
     }
 
-    /// Whether a restart on the caller's word would take the topic up, or it runs already. Its id
-    /// need not be the source's: the caller knows that the two belong together.
+    /// Returns whether a restart that the caller vouches for would take the topic up, or it runs
+    /// already. Its id need not be the source's: the caller knows that the two belong together.
     pub fn vouched_takeover(
         &self,
         mirror: &str,
@@ -161,7 +161,8 @@ impl Controller {
         self.begin_run(mirror, source, TopicMirror { force, vouched: Vec::new(), ..earlier }, now)
     }
 
-    /// As [`Self::restart_mirror_topic`], on the caller's word. Returns false if it runs already.
+    /// Like [`Self::restart_mirror_topic`], for logs that the caller vouches for. Returns false if
+    /// it runs already.
     pub fn restart_vouched_topic(
         &mut self,
         mirror: &str,
@@ -246,8 +247,8 @@ impl Controller {
         Ok(())
     }
 
-    /// Follows the source's partition count and configs. Does nothing to a topic that is paused or
-    /// stopped, nor if the source's topic is another one by now.
+    /// Follows the source's partition count and configs. It does nothing to a topic that is paused
+    /// or stopped, nor if the source's topic is another one by now.
     pub fn follow_source_topic(
         &mut self,
         mirror: &str,

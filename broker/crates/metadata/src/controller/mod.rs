@@ -53,8 +53,8 @@ impl Controller {
         self.records
     }
 
-    /// Sets a new cluster's feature levels, and its default `min.insync.replicas`. Leaves alone what
-    /// a cluster has already.
+    /// Sets a new cluster's feature levels, and its default `min.insync.replicas`. It leaves alone
+    /// what a cluster has already.
     pub fn bootstrap(&mut self, min_insync_replicas: usize) {
         if self.image.feature_level(features::METADATA_VERSION) == 0 {
             features::bootstrap_records().into_iter().for_each(|record| self.emit(record));

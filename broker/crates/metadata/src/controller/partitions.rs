@@ -15,12 +15,14 @@ pub struct IsrChange {
     pub index: i32,
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: i32,
-    /// With the broker epoch at which the leader saw each one in sync, if it knows.
+    /// The new ISR, with the broker epoch at which the leader saw each replica in sync, if it
+    /// knows.
     pub isr: Vec<(NodeId, Option<i64>)>,
 }
 
 impl IsrChange {
-    /// From a leader that has lost records, in favour of the replica that has the most.
+    /// Makes the change that comes from a leader that has lost records, in favour of the replica
+    /// that has the most.
     pub fn handing_over(partition: &Partition, successor: NodeId) -> Self {
         let Partition { topic_id, index, leader_epoch, partition_epoch, .. } = *partition;
         Self { topic_id, index, leader_epoch, partition_epoch, isr: vec![(successor, None)] }
@@ -75,7 +77,7 @@ impl Controller {
         self.partition(change.topic_id, change.index)
     }
 
-    /// An election that an operator asked for.
+    /// Holds an election that an operator asked for.
     pub fn elect_leader(
         &mut self,
         topic_id: TopicId,

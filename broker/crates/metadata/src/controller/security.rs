@@ -17,9 +17,9 @@ use crate::records::{
     AclEntry, AclRemoval, CredentialRemoval, MirrorRecord, MirroredAcl, QuotaChange, RevokedAcl,
 };
 
-/// What Kafka accepts.
+/// Kafka accepts these numbers of iterations.
 const SCRAM_ITERATIONS: RangeInclusive<i32> = 4096..=16384;
-/// Of names, principals and salts. Every answer that quotes one must be able to hold it.
+/// This bounds names, principals and salts. Every answer that quotes one must be able to hold it.
 const MAX_TEXT_BYTES: usize = i16::MAX as usize;
 
 fn invalid(message: impl Into<String>) -> ApiError {
@@ -50,7 +50,7 @@ impl Controller {
         true
     }
 
-    /// One that exists already stays whose it is.
+    /// Creates an ACL for a mirror. One that exists already keeps its owner.
     pub fn create_mirrored_acl(
         &mut self,
         mirror: &str,
@@ -63,7 +63,7 @@ impl Controller {
         Ok(())
     }
 
-    /// Only if this mirror created it.
+    /// Removes an ACL, but only if this mirror created it.
     pub fn remove_mirrored_acl(&mut self, mirror: &str, acl: &Acl) {
         if self.image.mirror_of_acl(acl) == Some(mirror)
             && let Some(id) = self.image.acl_id(acl)
@@ -95,7 +95,7 @@ impl Controller {
         Ok(())
     }
 
-    /// With no value, removes the quota.
+    /// Sets a quota, or with no value removes it.
     pub fn set_quota(
         &mut self,
         entity: &QuotaEntity,

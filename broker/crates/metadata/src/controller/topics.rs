@@ -14,7 +14,7 @@ use crate::{Record, Topic};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct NewTopic {
     pub name: String,
-    /// A random one, or a mirrored topic's id at its source.
+    /// A random id, or a mirrored topic's id at its source.
     pub id: TopicId,
     pub placement: Placement,
     pub configs: Overrides,

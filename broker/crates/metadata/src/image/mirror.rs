@@ -10,7 +10,7 @@ use super::{ClusterImage, ReplayError, Topic};
 use crate::records::{Mirror, MirrorRecord, TopicMirror};
 
 impl TopicMirror {
-    /// Whether the partition belongs to the mirror still: it is copied, paused or stopping.
+    /// Returns whether the partition belongs to the mirror still: it is copied, paused or stopping.
     pub fn holds(&self, partition: i32) -> bool {
         self.desired != DesiredState::Stopped || self.stopping.binary_search(&partition).is_ok()
     }
@@ -20,7 +20,7 @@ impl TopicMirror {
         self.vouched.get(usize::try_from(partition).ok()?).copied()
     }
 
-    /// Whether every partition is writable again.
+    /// Returns whether every partition is writable again.
     pub fn is_stopped(&self) -> bool {
         self.desired == DesiredState::Stopped && self.stopping.is_empty()
     }
@@ -49,7 +49,7 @@ impl TopicMirror {
 }
 
 impl Topic {
-    /// Whether a mirror holds the partition, so that only the mirror may append to it.
+    /// Returns whether a mirror holds the partition, so that only the mirror may append to it.
     pub fn is_mirrored(&self, partition: i32) -> bool {
         self.mirror.as_ref().is_some_and(|mirror| mirror.holds(partition))
     }
@@ -72,7 +72,7 @@ impl ClusterImage {
         })
     }
 
-    /// In the order of their names.
+    /// Returns the mirrors, in the order of their names.
     pub fn mirrors(&self) -> impl Iterator<Item = &Arc<Mirror>> {
         self.mirrors.values()
     }
@@ -86,7 +86,7 @@ impl ClusterImage {
         tied.filter(move |(_, topic_mirror)| topic_mirror.mirror == name)
     }
 
-    /// What ties the topic to a mirror, of any name, whose source is that cluster.
+    /// Returns the topic's place in a mirror, of any name, whose source is that cluster.
     pub fn topic_mirror_from<'a>(
         &self,
         topic: &'a Topic,
@@ -97,7 +97,7 @@ impl ClusterImage {
         (source == Some(cluster)).then_some(topic_mirror)
     }
 
-    /// The tie of an earlier copy from the same cluster as `mirror`'s.
+    /// Returns the topic's place in an earlier mirror of the same cluster as `mirror`'s.
     pub(crate) fn earlier_tie<'a>(
         &self,
         mirror: &str,
@@ -106,7 +106,7 @@ impl ClusterImage {
         self.topic_mirror_from(topic, self.mirrors.get(mirror)?.source_cluster_id.as_deref()?)
     }
 
-    /// Where earlier copies of the topic from the same cluster as `mirror`'s ended.
+    /// Returns where earlier copies of the topic from the same cluster as `mirror`'s ended.
     pub fn earlier_cuts<'a>(&self, mirror: &str, topic: &'a Topic) -> &'a [MirrorCut] {
         self.earlier_tie(mirror, topic).map_or(&[], |topic_mirror| &topic_mirror.cuts)
     }

@@ -20,10 +20,10 @@ use crate::records::{Broker, Mirror, Partition, TopicMirror};
 pub struct Topic {
     pub name: Arc<str>,
     pub id: TopicId,
-    /// By index.
+    /// The partitions, each at its index.
     pub partitions: Vec<Partition>,
     pub configs: Overrides,
-    /// Stays after a stop, until the mirror is deleted.
+    /// The topic's place in a mirror. It stays after a stop, until the mirror is deleted.
     pub mirror: Option<Arc<TopicMirror>>,
     /// Where the metadata log ended when a mirror created the topic. A log that is no newer belongs
     /// to an earlier topic of the same id.
@@ -42,7 +42,7 @@ impl Topic {
 
 #[derive(Debug, Clone, Copy)]
 pub enum TopicChange<'a> {
-    /// New, or different in its partitions, configs or mirror.
+    /// The topic is new, or different in its partitions, configs or mirror.
     Updated(&'a Arc<Topic>),
     Removed(&'a Arc<Topic>),
 }
@@ -60,7 +60,8 @@ pub struct ClusterImage {
     colliding_names: OrdMap<String, Arc<str>>,
     /// The configs of everything but topics, which carry their own.
     configs: OrdMap<Resource, Arc<Overrides>>,
-    /// Of groups and the like, set while Apache Kafka led the quorum. They are kept for it.
+    /// The configs of groups and the like that were set while Apache Kafka led the quorum. They are
+    /// kept for it.
     kafkas_configs: OrdMap<(i8, String, String), crate::records::ConfigEntry>,
     mirrors: OrdMap<String, Arc<Mirror>>,
     next_producer_id: ProducerId,
@@ -96,7 +97,8 @@ impl ClusterImage {
         self.brokers().filter(|broker| !broker.fenced)
     }
 
-    /// Whether a broker may lead and join an ISR. With an epoch, only that incarnation counts.
+    /// Returns whether a broker may lead and join an ISR. With an epoch, only that incarnation
+    /// counts.
     pub fn is_active(&self, id: NodeId, epoch: Option<i64>) -> bool {
         self.broker(id).is_some_and(|broker| {
             !broker.fenced
@@ -135,7 +137,7 @@ impl ClusterImage {
         self.topics.get(&id)
     }
 
-    /// In the order of their names.
+    /// Returns the topics, in the order of their names.
     pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
         self.topic_ids.values().filter_map(|id| self.topics.get(id))
     }
@@ -148,7 +150,8 @@ impl ClusterImage {
         self.colliding_names.get(&crate::names::collision_form(name)).map(AsRef::as_ref)
     }
 
-    /// Costs time in proportion to the change, not to the cluster.
+    /// Returns the topics that differ. It costs time in proportion to the change, not to the
+    /// cluster.
     pub fn topic_changes_since<'a>(
         &'a self,
         old: &'a Self,
@@ -175,7 +178,7 @@ impl ClusterImage {
         Layers::of_file(file).with_dynamic(own, self.configs(&Resource::AllBrokers))
     }
 
-    /// Whether any config of a broker, or of all brokers, differs.
+    /// Returns whether any config of a broker, or of all brokers, differs.
     pub fn broker_configs_changed_since(&self, old: &Self) -> bool {
         self.configs != old.configs
     }

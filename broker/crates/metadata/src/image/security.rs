@@ -28,7 +28,8 @@ pub(super) struct Security {
     acls_by_resource: OrdMap<(ResourceType, PatternType), ByName>,
     /// The mirror that created each, if one did.
     mirrored_acls: OrdMap<Uuid, String>,
-    /// With the mirrors that must not copy each. Making one again here ends that.
+    /// The ACLs that were deleted here, with the mirrors that must not copy each. Making one again
+    /// here ends that.
     revoked_acls: OrdMap<Acl, OrdSet<String>>,
     credentials: OrdMap<(String, ScramMechanism), Arc<ScramCredential>>,
     quotas: OrdMap<QuotaEntity, Arc<Quotas>>,
@@ -68,7 +69,7 @@ impl Security {
         self.revoked_acls.entry(acl).or_default().insert(mirror);
     }
 
-    /// They stay, as ordinary ones.
+    /// Makes a mirror's ACLs ordinary ones, which stay.
     pub fn release_acls_of(&mut self, mirror: &str) {
         let revoked = self.revoked_acls.iter().map(|(acl, it)| (acl.clone(), it.without(mirror)));
         self.revoked_acls = revoked.filter(|(_, mirrors)| !mirrors.is_empty()).collect();
@@ -123,12 +124,12 @@ impl Security {
 }
 
 impl ClusterImage {
-    /// In the order of their resources.
+    /// Returns the ACLs, in the order of their resources.
     pub fn acls(&self) -> impl Iterator<Item = &Acl> {
         self.security.acls_by_resource.values().flat_map(OrdMap::values).flat_map(acls_of)
     }
 
-    /// Those that the mirror created.
+    /// Returns the ACLs that the mirror created.
     pub fn acls_of_mirror<'a>(&'a self, mirror: &'a str) -> impl Iterator<Item = &'a Acl> {
         let ids = self.security.mirrored_acls.iter().filter(move |(_, it)| *it == mirror);
         ids.filter_map(|(id, _)| self.security.acls.get(id).map(Arc::as_ref))
@@ -138,14 +139,14 @@ impl ClusterImage {
         self.security.mirrored_acls.get(&self.acl_id(acl)?).map(String::as_str)
     }
 
-    /// Whether somebody deleted this grant here after the mirror stopped a topic that it covers,
-    /// and such a topic is stopped still.
+    /// Returns whether somebody deleted this grant here after the mirror stopped a topic that it
+    /// covers, and such a topic is stopped still.
     pub fn is_revoked_here(&self, mirror: &str, acl: &Acl) -> bool {
         self.security.revoked_acls.get(acl).is_some_and(|mirrors| mirrors.contains(mirror))
             && self.mirrors_stopped_under(acl).any(|it| it == mirror)
     }
 
-    /// For each stopped topic that a grant covers, its mirror.
+    /// Returns the mirror of each stopped topic that a grant covers.
     pub(crate) fn mirrors_stopped_under(&self, acl: &Acl) -> impl Iterator<Item = &str> {
         let is_grant =
             acl.resource_type == ResourceType::Topic && acl.permission == Permission::Allow;
@@ -197,7 +198,7 @@ impl ClusterImage {
         self.security.credentials.get(&(user.to_owned(), mechanism)).map(Arc::as_ref)
     }
 
-    /// In the order of their users.
+    /// Returns the credentials, in the order of their users.
     pub fn scram_credentials(&self) -> impl Iterator<Item = &ScramCredential> {
         self.security.credentials.values().map(Arc::as_ref)
     }

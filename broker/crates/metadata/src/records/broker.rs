@@ -30,7 +30,7 @@ wire_struct! {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Broker {
     pub id: NodeId,
-    /// New at each start of the process.
+    /// An id that is new at each start of the process.
     pub incarnation: Uuid,
     pub epoch: i64,
     pub endpoints: Vec<Endpoint>,
@@ -90,7 +90,7 @@ pub struct BrokerChange {
     pub id: NodeId,
     pub epoch: i64,
     pub fenced: Option<bool>,
-    /// False leaves it as it is.
+    /// True begins a controlled shutdown. False leaves the broker as it is.
     pub in_controlled_shutdown: bool,
     /// The folders that are left after one has failed. Only Apache Kafka's brokers go on then.
     pub log_dirs: Option<Vec<Uuid>>,

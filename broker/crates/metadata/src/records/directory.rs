@@ -15,8 +15,8 @@ const LOST: Uuid = Uuid::from_u128(2);
 /// The last of the ids that Kafka reserves. It gives it no meaning.
 const OFFLINE: Uuid = Uuid::from_u128(99);
 
-/// From the best to the worst. Only an online replica may join an ISR. Another leads only while no
-/// online one could.
+/// How fit a replica is, from the best to the worst. Only an online replica may join an ISR.
+/// Another leads only while no online one could.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ReplicaHealth {
     #[default]
@@ -28,7 +28,7 @@ pub enum ReplicaHealth {
 }
 
 impl ReplicaHealth {
-    /// What to assign a replica to, which is in `folder`.
+    /// Returns the id to record for a replica of this health that lies in `folder`.
     pub fn directory(self, folder: Uuid) -> Uuid {
         match self {
             Self::Online => folder,
@@ -51,8 +51,9 @@ impl Partition {
         }
     }
 
-    /// Whether a replica that has just started must not lead before it has compared its log with
-    /// the others': it is known to have lost records, or it may lead although it is not known whole.
+    /// Returns whether a replica that has just started must not lead before it has compared its log
+    /// with the others': it is known to have lost records, or it may lead although it is not known
+    /// whole.
     pub fn doubts(&self, replica: NodeId) -> bool {
         let is_last_resort =
             self.last_known_eligible.contains(&replica) && !self.eligible.contains(&replica);

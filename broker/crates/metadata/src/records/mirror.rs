@@ -12,9 +12,9 @@ wire_struct! {
     /// A named link to a source cluster.
     pub struct Mirror {
         pub name: String,
-        /// In the order of their keys.
+        /// The settings, in the order of their keys.
         pub settings: Vec<MirrorSetting>,
-        /// Pinned at first contact.
+        /// The source's cluster id. It is pinned at first contact.
         pub source_cluster_id: Option<String>,
         /// A new topic of the source is started if one of these takes it.
         pub selections: Vec<TopicSelection>,
@@ -49,7 +49,7 @@ wire_struct! {
         pub exclude: String,
     }
 
-    /// What ties a topic to its mirror, from the start until the mirror is deleted.
+    /// A topic's place in its mirror, from the start until the mirror is deleted.
     #[derive(Debug, Eq)]
     pub struct TopicMirror {
         pub topic_id: TopicId,
@@ -58,10 +58,10 @@ wire_struct! {
         /// topic, which would have the same id.
         pub run: Offset,
         pub started: Timestamp,
-        /// [`TopicId::NONE`] while the source has no topic ids.
+        /// The topic's id on the source. It is [`TopicId::NONE`] while the source has no topic ids.
         pub source_topic_id: TopicId,
         pub desired: DesiredState,
-        /// Counts the requests to recover failed partitions.
+        /// It counts the requests to recover failed partitions.
         pub recoveries: i32,
         /// How many partitions are mirrored. After a stop, the topic may gain more.
         pub partition_count: i32,
@@ -69,7 +69,7 @@ wire_struct! {
         pub stopping: Vec<i32>,
         /// The configs that the mirror set, and so may remove.
         pub copied_configs: Vec<String>,
-        /// Applied by the stop; −1 to leave the destination's in force.
+        /// The value that the stop applies. It is −1 to leave the destination's in force.
         pub min_insync_replicas: i32,
         /// The topic was here before this start, so its logs may differ from the source's.
         pub reused: bool,
@@ -90,11 +90,11 @@ impl fmt::Debug for Mirror {
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum MirrorRecord {
-    /// Creates or replaces.
+    /// Creates or replaces a mirror.
     Mirror(Mirror),
-    /// Its topics stay, as ordinary ones.
+    /// Removes a mirror. Its topics stay, as ordinary ones.
     RemoveMirror(String),
-    /// Creates or replaces.
+    /// Creates or replaces a topic's place in a mirror.
     Topic(TopicMirror),
     Acl(MirroredAcl),
     RevokedAcl(RevokedAcl),

@@ -48,7 +48,7 @@ wire_struct! {
     /// Empties the lists of eligible leaders, after a change of `min.insync.replicas`.
     #[derive(Debug)]
     pub struct EligibleClearance {
-        /// Empty for every topic.
+        /// The topic's name. An empty one stands for every topic.
         pub topic: String,
     }
 
@@ -72,7 +72,8 @@ pub struct ProducerIds {
     pub broker: NodeId,
     pub broker_epoch: i64,
     pub next: ProducerId,
-    /// Ferry's addition: blocks that start below this are void, since mirrored data may use them.
+    /// This field is Ferry's own. Blocks that start below this are void, since mirrored data may
+    /// use them.
     pub floor: Option<ProducerId>,
 }
 
@@ -183,7 +184,7 @@ impl Field for Unread {
     }
 }
 
-/// Means nothing to Apache Kafka; carries mirror metadata for Ferry.
+/// A record that means nothing to Apache Kafka. It carries mirror metadata for Ferry.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct NoOp {
     pub mirror: Option<Bytes>,

@@ -11,16 +11,16 @@ pub struct Partition {
     pub isr: Vec<NodeId>,
     pub removing_replicas: Vec<NodeId>,
     pub adding_replicas: Vec<NodeId>,
-    /// [`NodeId::NONE`] while no replica can lead.
+    /// The leader. It is [`NodeId::NONE`] while no replica can lead.
     pub leader: NodeId,
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: i32,
     /// The log folder of each replica.
     pub directories: Vec<Uuid>,
-    /// Out of the ISR, yet holding every committed record: nothing has committed since they left,
-    /// because the ISR has been below its minimum (KIP-966).
+    /// The replicas that are out of the ISR, yet hold every committed record: nothing has committed
+    /// since they left, because the ISR has been below its minimum (KIP-966).
     pub eligible: Vec<NodeId>,
-    /// Those that held every committed record until they crashed, the last leader first.
+    /// The replicas that held every committed record until they crashed, the last leader first.
     pub last_known_eligible: Vec<NodeId>,
 }
 

@@ -63,7 +63,7 @@ impl MirrorAdmin {
         .await
     }
 
-    /// Blocks.
+    /// Describes every mirror, with the partitions that this broker leads. It blocks the thread.
     pub fn describe_all(&self) -> Vec<MirrorDescription> {
         let image = self.channel.metadata.image();
         image.mirrors().map(|mirror| self.describe_mirror(&image, &mirror.name)).collect()
@@ -109,7 +109,7 @@ impl MirrorAdmin {
         }
     }
 
-    /// Blocks, but only on a log that has an open transaction.
+    /// Describes one partition. It blocks, but only on a log that has an open transaction.
     fn describe_partition(&self, topic: &Topic, index: i32) -> Option<MirroredPartition> {
         let name = TopicPartition::new(topic.name.clone(), index);
         let mut described = self.leader.describe(&name)?;

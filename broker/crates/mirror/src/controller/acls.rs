@@ -21,7 +21,7 @@ struct Scope<'a> {
     config: &'a MirrorConfig,
     /// The topics that are neither stopped nor paused.
     running: BTreeSet<String>,
-    /// False once no topic runs any more: the source may then be taken apart.
+    /// It is false once no topic runs any more: the source may then be taken apart.
     is_following: bool,
 }
 
@@ -65,8 +65,8 @@ impl<'a> Scope<'a> {
     }
 }
 
-/// What would make the destination follow `source`. Done in this order, nobody has more rights in
-/// between than before or after.
+/// Returns the changes that make the destination follow `source`. If they are made in this order,
+/// nobody has more rights in between than before or after.
 pub fn acl_changes(
     image: &ClusterImage,
     mirror: &str,

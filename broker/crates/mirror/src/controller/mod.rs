@@ -23,7 +23,7 @@ use crate::protocol::config::MirrorConfig;
 
 /// One start is one batch of the metadata log.
 const MAX_PARTITIONS_PER_START: usize = 50_000;
-/// The size of a transaction marker. A fence lets nothing larger in.
+/// This is the size of a transaction marker. A fence lets nothing larger in.
 const FENCE_SIZE_LIMIT: i32 = 78;
 
 impl Change {
@@ -224,7 +224,7 @@ fn start(
     })
 }
 
-/// Restarts every topic on the caller's word, or none.
+/// Restarts every topic that the caller vouches for, or none.
 fn restart(
     controller: &mut Controller,
     mirror: &str,

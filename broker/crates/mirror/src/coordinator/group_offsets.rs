@@ -11,7 +11,7 @@ pub struct Commit {
 }
 
 impl Commit {
-    /// The commit to store for a local log that runs from `start` to `end`, led at `epoch`.
+    /// Returns the commit to store for a local log that runs from `start` to `end`, led at `epoch`.
     pub fn clamp(self, start: Offset, end: Offset, epoch: LeaderEpoch) -> (Self, OffsetOutcome) {
         let offset = self.offset.min(end).max(start);
         if offset == self.offset {

@@ -43,7 +43,8 @@ pub(crate) fn removable(image: &ClusterImage, mirror: &str) -> Removable {
     )
 }
 
-/// The groups' [`removable`] offsets here. Without `groups`, only the names of all that have one.
+/// Returns the groups' [`removable`] offsets here. Without `groups`, it returns only the names of
+/// all that have one.
 pub(crate) async fn held(
     source: &SourceCluster,
     groups: Option<&[String]>,
@@ -101,7 +102,7 @@ pub(crate) async fn keep_proven(
 }
 
 impl ClusterMirrorCoordinator {
-    /// A group coordinator's side of [`held`].
+    /// Answers [`held`] on a group's coordinator.
     pub async fn list_offsets(
         &self,
         request: ListMirrorOffsetsRequest,

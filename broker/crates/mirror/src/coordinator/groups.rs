@@ -26,9 +26,9 @@ use crate::protocol::calls::{
 use crate::protocol::choice::Choice;
 use crate::source::{SourceCluster, refusal, unavailable};
 
-/// Bounds how many groups' offsets are in memory, and being stored, at once.
+/// This bounds how many groups' offsets are in memory, and being stored, at once.
 const GROUPS_AT_ONCE: usize = 200;
-/// How long a coordinator of the source is waited for, before the others' groups are synced alone.
+/// A coordinator of the source is waited for this long, before the others' groups are synced alone.
 const LISTING_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a stop waits for the source's open transactions that hold offsets.
 const TRANSACTION_PATIENCE: Duration = Duration::from_secs(10);
@@ -82,7 +82,7 @@ impl ClusterMirrorCoordinator {
                 held = group_removal::held(source, Some(groups)).await?;
             }
             let committed = source.cluster.committed_offsets(groups).await;
-            // Read after the offsets, so that a copy that keeps up is not clamped.
+            // The logs are read after the offsets, so that a copy that keeps up is not clamped.
             let logs =
                 log_status::gather(&source.channel, started.keys().cloned().collect(), patience)
                     .await;
@@ -179,7 +179,7 @@ impl ClusterMirrorCoordinator {
         Ok(synced)
     }
 
-    /// A group coordinator's side of a sync.
+    /// Stores the offsets of a sync, on the groups' coordinator.
     pub async fn store_offsets(
         &self,
         request: StoreMirrorOffsetsRequest,

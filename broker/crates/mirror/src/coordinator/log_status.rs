@@ -20,9 +20,9 @@ const ELECTION_TIME: Duration = Duration::from_secs(12);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Patience {
     None,
-    /// For each partition to have a leader that answers.
+    /// Waits for each partition to have a leader that answers.
     ForLeaders,
-    /// Also for each to hear from the source, or to fail to.
+    /// Also waits for each partition to hear from the source, or to fail to.
     ForSource,
 }
 
@@ -60,7 +60,7 @@ pub(crate) async fn gather(
     }
 }
 
-/// Whether some partition of the topic matches the source, and all have told that they may.
+/// Returns whether some partition of the topic matches the source, and all have told that they may.
 pub(crate) fn is_same_topic(topic: &Topic, statuses: &LogStatuses) -> bool {
     let logs = || topic.partitions.iter().map(|each| statuses.get(&topic.name_of(each)));
     logs().flatten().any(|log| log.confirmed) && logs().all(|log| log.is_some_and(|it| !it.refuted))

@@ -25,7 +25,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(crate) struct Refresher {
     acls: AclSync,
-    /// HeldOffsets from reading the source to storing what was read, so that old offsets never
+    /// It is held from reading the source to storing what was read, so that old offsets never
     /// overwrite newer ones.
     turn: Mutex<()>,
     give_way: Notify,
@@ -104,7 +104,8 @@ impl ClusterMirrorCoordinator {
             false => refresher.wait_for_turn().await,
         };
         let scope = Scope { groups, topics, durable: last };
-        // Boxed, or the three together would swell the future of every call that may sync.
+        // The futures are boxed, or the three together would swell the future of every call that
+        // may sync.
         let follow = |reach| Box::pin(topics::refresh(&source, reach));
         let sync_groups = || Box::pin(self.sync_groups(&source, &scope));
         let sync_acls = || Box::pin(refresher.acls.sync(&source));

@@ -11,7 +11,7 @@ use ferry_wire::{Now, ProducerId, WireError};
 
 use crate::protocol::state::{StateKey, StoredState};
 
-/// Opens a key, as in Kafka's own internal topics.
+/// A key begins with this type, as in Kafka's own internal topics.
 const PARTITION_STATE_KEY: i16 = 0;
 
 const VALUE_VERSION: i16 = 0;

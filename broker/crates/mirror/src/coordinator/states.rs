@@ -14,7 +14,7 @@ use crate::protocol::calls::{
     WriteMirrorStatesResponse,
 };
 
-/// Keeps a batch under a megabyte, even with the longest names and messages.
+/// This keeps a batch under a megabyte, even with the longest names and messages.
 const STATES_PER_BATCH: usize = 500;
 
 impl ClusterMirrorCoordinator {

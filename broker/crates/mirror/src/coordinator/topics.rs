@@ -25,7 +25,7 @@ use crate::source::{SourceCluster, refusal, unavailable};
 #[derive(Default)]
 struct Findings {
     topics: Vec<FoundTopic>,
-    /// By topic: why it cannot be mirrored.
+    /// Why each topic cannot be mirrored, by the topic's name.
     errors: BTreeMap<String, ApiError>,
     warnings: BTreeMap<String, Vec<String>>,
     /// A sentence for each topic whose leaders have different configs.
@@ -66,7 +66,7 @@ pub(crate) async fn start(
     Ok(StartMirrorResponse { topics, reused, warnings: all_warnings, ..Default::default() })
 }
 
-/// Restarts every one of these topics on the caller's word, or none. They are keyed by name.
+/// Restarts all of the topics that the caller vouches for, or none. They are keyed by name.
 pub(crate) async fn restart(
     source: &SourceCluster,
     mut vouched: BTreeMap<String, VouchedTopic>,

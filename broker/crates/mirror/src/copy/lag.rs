@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ferry_wire::Offset;
 
-/// Past this many, the newest mark is stretched, which can only overstate the lag.
+/// Past this many marks, the newest mark is stretched, which can only overstate the lag.
 const MAX_MARKS: usize = 32;
 
 /// Tells how long the oldest record that is not copied may have been waiting. Records' own

@@ -53,7 +53,8 @@ impl MirrorLeader {
         }
     }
 
-    /// Runs work on the log only while this leadership lasts and the mirror holds the log. Blocks.
+    /// Runs work on the log only while this leadership lasts and the mirror holds the log. It
+    /// blocks the thread.
     pub fn with_log<T>(
         &self,
         work: impl FnOnce(&mut Log, &Leadership) -> Result<T, ApiError>,
@@ -75,18 +76,20 @@ impl MirrorLeader {
         asked == Ok(true)
     }
 
-    /// The replicas that have yet to fetch at the log's end: of the ISR, or of `all`.
+    /// Returns the replicas of the ISR that have yet to fetch at the log's end. With `all`, those
+    /// outside the ISR count too.
     pub fn awaited(&self, all: bool) -> Result<Vec<NodeId>, ApiError> {
         self.partition.with_followers(|leader, offsets| leader.lacking(offsets.end, all))
     }
 
-    /// The type of the control batch that ends at `end`, if there is one. Blocks.
+    /// The type of the control batch that ends at `end`, if there is one. It blocks the thread.
     pub fn marker_before(&self, end: Offset) -> Result<Option<Control>, ApiError> {
         let marker = |batch: Batch<'_>| batch.control().filter(|_| batch.next_offset() == end);
         Ok(self.batch_before(end, marker)?.flatten())
     }
 
-    /// Looks at the batch that holds the offset before `end`, if there is one. Blocks.
+    /// Looks at the batch that holds the offset before `end`, if there is one. It blocks the
+    /// thread.
     pub fn batch_before<T>(
         &self,
         end: Offset,

@@ -23,7 +23,7 @@ impl CopyStats {
         self.0.lock().bytes += bytes as i64;
     }
 
-    /// Returns whether these are the first.
+    /// Counts converted batches, and returns whether they are the first.
     pub fn add_converted(&self, batches: usize) -> bool {
         let mut counts = self.0.lock();
         counts.converted_batches += batches as i64;

@@ -58,7 +58,8 @@ pub(crate) struct Receipt {
 pub(crate) struct PartitionCopy {
     pub name: TopicPartition,
     pub leader: Arc<MirrorLeader>,
-    /// Read under the log's lock, so that no write can follow a close and one pass of that lock.
+    /// It is read under the log's lock, so that no write can follow a close and one pass of that
+    /// lock.
     open: AtomicBool,
     closed: CancellationToken,
     has_fetched: AtomicBool,
@@ -115,7 +116,7 @@ impl PartitionCopy {
         (self.is_open() && Instant::now() < fresh_until).then_some(end)
     }
 
-    /// Whether the source has lately shown that its log continues the copy.
+    /// Returns whether the source has lately shown that its log continues the copy.
     pub fn is_confirmed(&self) -> bool {
         self.source_end().is_some() && self.is_confirmed.load(Ordering::Relaxed)
     }
@@ -130,7 +131,7 @@ impl PartitionCopy {
         }
     }
 
-    /// Acts on a reply. Blocks only if there is something to write.
+    /// Acts on a reply. It blocks only if there is something to write.
     pub fn apply(self: &Arc<Self>, advance: Advance, receipt: Receipt) {
         let Advance { write, source_end, is_unconfirmed, passes_gap, halt, .. } = advance;
         if !write.is_empty()
@@ -188,7 +189,7 @@ impl PartitionCopy {
             self.leader.with_log(|log, _| Ok(if self.is_open() { attempt(log) } else { Ok(()) }));
         written.map_err(|error| local(&error))??;
         self.leader.stats.add_bytes(write.batches.len());
-        // A separate turn of the lock, since the start may not pass the high watermark.
+        // The lock is taken a second time, since the start may not pass the high watermark.
         let Some(start) = write.log_start else { return Ok(()) };
         let followed = self.leader.with_log(|log, _| match self.is_open() {
             true => Ok(log.advance_log_start(start.min(log.offsets().high_watermark))?),
@@ -210,7 +211,7 @@ impl PartitionCopy {
         self.with_gaps(GapWatch::doubt)
     }
 
-    /// Whether the copy has reached the source's end since it was opened.
+    /// Returns whether the copy has reached the source's end since it was opened.
     pub fn has_caught_up(&self) -> bool {
         self.gaps.borrow().reached().is_some()
     }

@@ -44,7 +44,7 @@ impl GapWatch {
         self.whole_at = Some(asked_at);
     }
 
-    /// To be asked before the log passes a gap. Half of a tombstone's `life` is the margin.
+    /// This must be asked before the log passes a gap. Half of a tombstone's `life` is the margin.
     pub fn pass_gap(&mut self, life: Duration, now: Instant) -> Result<(), Halt> {
         if self.whole_at.is_some_and(|at| now.saturating_duration_since(at) < life / 2) {
             return Ok(());

@@ -44,7 +44,7 @@ fn fetched_topics(channel: &MirrorChannel, mirror: &str) -> Vec<String> {
     fetched.map(|(topic, _)| topic.name.to_string()).collect()
 }
 
-/// Whether the partition, which is fetched from `address`, must go back to the manager.
+/// Returns whether the partition, which is fetched from `address`, must go back to the manager.
 pub(crate) fn is_outdated(assignment: &MirrorFetchState, address: &str, survey: &Survey) -> bool {
     let ((metadata, errors), name) = (survey, &assignment.copy.name);
     let Some(partition) = metadata.partition(name) else {

@@ -38,13 +38,13 @@ pub(crate) struct MirrorFetcherManager {
     /// The latest word of the source's brokers on the partitions that are fetched here.
     leaders: watch::Receiver<Arc<Survey>>,
     waiting: Vec<MirrorFetchState>,
-    /// By the leader's address and the fetcher's number.
+    /// The fetchers, by the leader's address and the fetcher's number.
     fetchers: HashMap<(String, i32), FetchQueue>,
     /// How many partitions each leader's fetchers have been given. They take turns.
     turns: HashMap<String, i32>,
-    /// To the source, once it has been measured.
+    /// The round trip to the source, once it has been measured.
     round_trip: Option<Duration>,
-    /// Dropping the manager ends them.
+    /// The fetchers' tasks. Dropping the manager ends them.
     tasks: FuturesUnordered<AbortOnDropHandle<()>>,
 }
 
@@ -199,7 +199,7 @@ fn halt_all(assignments: Vec<MirrorFetchState>, halt: &Halt) {
     assignments.iter().for_each(|assignment| assignment.copy.halt(halt.clone()));
 }
 
-/// The address of the partition's leader, or why there is none just now, or why to give up.
+/// Returns the address of the partition's leader, or why there is none just now, or why to give up.
 fn locate<'a>(
     assignment: &mut MirrorFetchState,
     metadata: &'a Metadata,

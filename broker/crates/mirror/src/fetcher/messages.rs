@@ -61,8 +61,9 @@ pub(crate) struct Answers {
     found: HashMap<FetchKey, PartitionData>,
     version: i16,
     is_incremental: bool,
-    /// Only then can a partition without records mean that the source has none to give. A
-    /// session has an order of its own, and a quota holds records back.
+    /// Whether the source filled the reply in the request's order. Only then can a partition
+    /// without records mean that the source has none to give. A session has an order of its own,
+    /// and a quota holds records back.
     pub is_filled_in_order: bool,
 }
 
@@ -85,7 +86,7 @@ impl Answers {
         Self { found, version, is_incremental, is_filled_in_order }
     }
 
-    /// False for a partition that a session left out because nothing has changed.
+    /// Returns false for a partition that a session left out because nothing has changed.
     pub fn covers(&self, assignment: &MirrorFetchState) -> bool {
         let is_named = || self.found.contains_key(&FetchKey::of(assignment, self.version));
         !self.is_incremental || (!self.found.is_empty() && is_named())

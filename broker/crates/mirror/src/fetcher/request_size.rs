@@ -1,4 +1,4 @@
-//! How fast a copy may go.
+//! How many fetchers a source broker gets, and how much each asks for at once.
 
 use std::time::Duration;
 
@@ -9,15 +9,15 @@ const SMALLEST_REQUEST_BYTES: i32 = 4 << 10;
 const NEARBY_REQUEST_BYTES: usize = 4 << 20;
 const BYTES_PER_MILLISECOND: usize = 256 << 10;
 const BYTES_PER_PARTITION: usize = 4 << 10;
-/// Enough that the source, the network and the disk all have work at any moment.
+/// With this many fetchers the source, the network and the disk all have work at any moment.
 const NEARBY_FETCHERS: i32 = 4;
 const ROUND_TRIP_PER_FETCHER: Duration = Duration::from_millis(2);
 
-/// The way to one broker of a source.
+/// How one broker of a source is fetched from.
 #[derive(Debug, Clone, Copy)]
 pub struct FetcherPlan {
     round_trip: Duration,
-    /// Each has a connection, with one request under way.
+    /// The number of fetchers. Each has a connection, with one request under way.
     pub fetchers: i32,
 }
 
@@ -37,7 +37,7 @@ impl FetcherPlan {
 pub struct FetchStats {
     pub bytes: usize,
     pub partitions: usize,
-    /// Among each partition's first.
+    /// The size of the largest batch that came first in its partition.
     pub largest_batch: usize,
 }
 

@@ -10,7 +10,7 @@ use kafka_protocol::messages::{FetchRequest, FetchResponse};
 
 use ferry_cluster::fetch_session::{OPENING, SessionPosition, WITHOUT, is_incremental};
 
-/// Fewer are not worth one of the source's slots.
+/// Fewer partitions are not worth one of the source's session slots.
 const MIN_PARTITIONS: usize = 16;
 
 #[derive(Default)]
@@ -20,8 +20,8 @@ pub(crate) struct MirrorFetchSession {
 }
 
 impl MirrorFetchSession {
-    /// The start of a request for so many partitions. One that has joined since the last request
-    /// must not count as caught up.
+    /// Starts a request for so many partitions. One that has joined since the last request must not
+    /// count as caught up.
     pub fn request(&mut self, partitions: usize, all_caught_up: bool) -> FetchRequest {
         let request = self.position.request();
         let before = std::mem::replace(&mut self.partitions, partitions);

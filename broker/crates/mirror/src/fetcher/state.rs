@@ -28,19 +28,19 @@ pub(crate) struct MirrorFetchState {
     pub source_id: Option<TopicId>,
     /// Whether the source's leader knows the topic by that id now.
     pub fetch_by_id: bool,
-    /// Where it was last sent.
+    /// The source leader that it was last sent to.
     pub route: Option<Route>,
     /// The source has denied having the topic, and has not shown since that it is the same one.
     pub was_missing: bool,
     /// The last reply had no records, though the source has some for it.
     pub is_withheld: bool,
-    /// For the source to fence our fetches with, or none.
+    /// The leader epoch by which the source fences our fetches, or [`LeaderEpoch::NONE`].
     pub source_epoch: LeaderEpoch,
     /// Whether that leader has been asked if its epochs fit the copy's.
     pub epochs_checked: bool,
     /// The source's high watermark, if its last word on the partition left nothing to do.
     pub caught_up_at: Option<Offset>,
-    /// Since the last request, so that a session must be told where it stands now.
+    /// It has had an answer since the last request, so a session must be told where it stands now.
     pub was_answered: bool,
     pub lead: FollowerLead,
     pub troubled_since: Option<Instant>,

@@ -40,7 +40,7 @@ const EAGER_TIME: Duration = Duration::from_secs(1);
 const EAGER_WAIT: Duration = Duration::from_millis(25);
 /// The broker has just answered a fetch, and its other partitions wait meanwhile.
 const BOUNDS_TIMEOUT: Duration = Duration::from_secs(5);
-/// Well within the time for which a source offset is believed.
+/// This is well within the time for which a source offset is believed.
 const CONFIRM_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct FetcherSetup {
@@ -64,8 +64,8 @@ pub(crate) struct MirrorFetcher {
     /// The newest version of Fetch to use with this broker.
     newest_version: i16,
     leaders: watch::Receiver<Arc<Survey>>,
-    /// In the order of the next request. The source fills a reply from the front, so a partition
-    /// that was served goes to the back.
+    /// The partitions, in the order of the next request. The source fills a reply from the front,
+    /// so a partition that was served goes to the back.
     assignments: Vec<MirrorFetchState>,
     request_size: RequestSize,
     /// The bytes of the last reply that counted toward the throttle.
@@ -73,7 +73,7 @@ pub(crate) struct MirrorFetcher {
     session: MirrorFetchSession,
     confirmed_at: Instant,
     eager_until: Instant,
-    /// Written once the next request is on its way, or before any other wait.
+    /// The last reply. It is written once the next request is on its way, or before any other wait.
     unwritten: Option<Unwritten>,
 }
 
@@ -208,10 +208,11 @@ impl MirrorFetcher {
         let request = (self.request(version, asked_at, throttle))
             .with_max_wait_ms(if eager { wait.min(EAGER_WAIT) } else { wait }.as_millis() as i32)
             .with_max_bytes(portion.min(room.num_permits() as i32));
-        // Paid ahead, or all fetchers would set off at once whenever the debt is cleared.
+        // The throttle is paid ahead, or all fetchers would set off at once whenever the debt is
+        // cleared.
         let _deposit = limits.deposit(throttle.map_or(0, |_| self.throttled_bytes));
         let write_meanwhile = async {
-            // Lets the connection's task send the request.
+            // This lets the connection's task send the request.
             tokio::task::yield_now().await;
             self.write();
         };
@@ -262,7 +263,7 @@ impl MirrorFetcher {
         });
     }
 
-    /// `None` if the address now belongs to another cluster, which ends every copy.
+    /// Returns `None` if the address now belongs to another cluster, which ends every copy.
     async fn connect(&mut self) -> Result<Option<Connection>, ClientError> {
         if self.connection.is_none() {
             let connecting = Connection::connect(&self.address, &self.source.fetch_client);
@@ -404,7 +405,8 @@ impl MirrorFetcher {
         }
     }
 
-    /// Which of the partitions that had their turn and got no records truly have none to get.
+    /// Returns which of the partitions that had their turn and got no records truly have none to
+    /// get.
     async fn prove_gaps(
         &self,
         connection: &Connection,
@@ -426,7 +428,7 @@ impl MirrorFetcher {
         Box::pin(cluster.prove_gaps(connection, empty)).await.unwrap_or_default()
     }
 
-    /// Blocks the thread.
+    /// Appends the last reply to the logs. It blocks the thread.
     fn write(&mut self) {
         if let Some(Unwritten { advances, receipt, _room }) = self.unwritten.take() {
             for (copy, advance) in advances {

@@ -70,7 +70,7 @@ pub(crate) async fn align(source: &SourceCluster, tasks: &[StepTask]) -> Vec<Eve
     tasks.iter().map(|task| aligned(task).unwrap_or_else(Event::Halted)).collect()
 }
 
-/// How much can stay of each log that was here before its start.
+/// Returns how much can stay of each log that was here before its start.
 async fn rewinds(
     own: &NodeIdentity,
     cluster: &Cluster,
@@ -114,7 +114,8 @@ async fn rewinds(
     tasks.iter().copied().zip(bases).map(rewind).collect()
 }
 
-/// Where each log parts from the source's, at its limit or before, and what the source has there.
+/// Returns where each log parts from the source's, at its limit or before, and what the source has
+/// there.
 async fn compare(
     cluster: &Cluster,
     logs: Vec<(&Arc<MirrorLeader>, Offset)>,
@@ -146,13 +147,13 @@ async fn basis_of(task: &StepTask, history: Option<&TopicHistory>) -> Result<Bas
     let Some(cut) = basis.cut() else { return Ok(basis) };
     let (leader, log_start) = (task.leader.clone(), task.leader.reader().offsets().start);
     let marker = blocking(move || leader.marker_before(cut.sealed_end)).await;
-    // Not the leader's epoch, which a refresh may have raised past the source's by now.
+    // The leader's epoch would not do, since a refresh may have raised it past the source's by now.
     let reader = task.leader.reader();
     let epoch = reader.epoch_at(reader.offsets().end + -1).unwrap_or(LeaderEpoch::NONE);
     Ok(basis.unless_spent(log_start, epoch, marker.map_err(|error| failed_here(&error))?))
 }
 
-/// For copies that no longer fit the source: up to where each still does.
+/// Returns up to where each copy still fits the source, for copies that have diverged.
 pub(crate) async fn locate(source: &SourceCluster, tasks: &[StepTask]) -> Vec<Event> {
     let Ok((metadata, _)) = source.survey(Some(&topics_of(tasks))).await else {
         return vec![Event::Located(None); tasks.len()];
@@ -179,7 +180,7 @@ fn leader_of(task: &StepTask) -> &MirrorLeader {
     &task.leader
 }
 
-/// `end`, unless the source has another batch before it than the copy.
+/// Returns `end`, unless the source has another batch before it than the copy.
 async fn confirmed(
     cluster: &Cluster,
     leader: Arc<MirrorLeader>,
@@ -189,7 +190,8 @@ async fn confirmed(
     end.filter(|_| !differs)
 }
 
-/// False too if either side has no batch there to compare.
+/// Returns whether the source has another batch before `end` than the copy. It returns false if
+/// either side has no batch there to compare.
 async fn differs_before(
     cluster: &Cluster,
     leader: Arc<MirrorLeader>,
@@ -215,11 +217,11 @@ async fn differs_before(
 
 struct CommonEnd {
     limit: Offset,
-    /// False if either side has no epochs to go by, or the source does not let us ask.
+    /// It is false if either side has no epochs to go by, or the source does not let us ask.
     by_epochs: bool,
 }
 
-/// Where each log parts from the source's, at its limit or before.
+/// Returns where each log parts from the source's, at its limit or before.
 async fn search(
     cluster: &Cluster,
     logs: Vec<(&MirrorLeader, Offset)>,

@@ -19,7 +19,7 @@ use super::manager::MirrorMetadataManager;
 use crate::source::SourceCluster;
 use crate::source::registry::PerSource;
 
-/// For each call to the source.
+/// Each call to the source may take this long.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 /// A source is taken for lost once none of its brokers has answered for this long. Some clients
 /// read nothing until they have the latest offset, and a standby must be readable in a disaster.
@@ -34,10 +34,10 @@ const OUTAGE_GAP: Duration = Duration::from_secs(60);
 pub enum Upstream {
     /// Nothing will come: the partition is stopping, or the source no longer has this log.
     Nothing,
-    /// The high watermark, as of some time after the question.
+    /// The source has this high watermark, as of some time after the question.
     EndsAt(Offset),
     Unknown,
-    /// See [`LOST_AFTER`].
+    /// The source has been silent for [`LOST_AFTER`].
     Lost,
 }
 
@@ -141,8 +141,8 @@ impl ReadBarrier {
         upstreams
     }
 
-    /// For fetches past the ends of copies: whether each may yet find its records. It may, unless the
-    /// source too says that its offset is out of range.
+    /// Returns whether each fetch past the end of a copy may yet find its records. It may, unless
+    /// the source too says that its offset is out of range.
     pub async fn may_come(&self, fetches: &[(TopicPartition, Offset)]) -> Vec<bool> {
         let was_reached = |(name, offset): &(TopicPartition, Offset)| {
             self.mirrored(name).is_some_and(|Mirrored { source, described }| {
@@ -169,7 +169,7 @@ impl ReadBarrier {
         fetches.iter().map(|fetch| !refused.contains(fetch)).collect()
     }
 
-    /// Where these epochs end on the sources, as far as those will say.
+    /// Returns where these epochs end on the sources, as far as those will say.
     pub async fn source_epoch_ends(
         &self,
         epochs: Vec<(TopicPartition, LeaderEpoch)>,
@@ -245,7 +245,8 @@ impl ReadBarrier {
         Round { is_in_outage: outage.is_some_and(|(_, last)| last.elapsed() < CALL_TIMEOUT), ended }
     }
 
-    /// False as soon as it is clear that waiting will not help.
+    /// Waits for the copy to reach `end`. Returns false as soon as it is clear that waiting will
+    /// not help.
     async fn reaches(&self, name: &TopicPartition, end: Offset) -> bool {
         let Ok(partition) = self.manager.replicas.leader(name) else { return false };
         loop {
@@ -269,7 +270,7 @@ impl ReadBarrier {
     }
 }
 
-/// The ends that the source tells. `None` if no broker of it answers.
+/// The ends that the source tells. Returns `None` if no broker of it answers.
 async fn ask(
     source: &SourceCluster,
     names: &[TopicPartition],

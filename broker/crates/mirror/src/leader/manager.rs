@@ -54,7 +54,7 @@ struct LedPartition {
     lifecycle: Lifecycle,
     /// A step is under way.
     busy: bool,
-    /// While it is fetched, and from where.
+    /// The open copy and its source, while the partition is fetched.
     copy: Option<(Arc<PartitionCopy>, Arc<SourceCluster>)>,
 }
 
@@ -65,7 +65,7 @@ impl Drop for LedPartition {
 }
 
 impl LedPartition {
-    /// `None` if the partition has just been lost, which the next image will show.
+    /// Returns `None` if the partition has just been lost, which the next image will show.
     fn facts(&self, retry: RetryPolicy) -> Option<(Facts, Arc<TopicMirror>)> {
         let leadership = self.leader.leadership().ok()?;
         let topic_mirror = leadership.topic.mirror.clone()?;
@@ -111,7 +111,8 @@ impl MirrorMetadataManager {
         Self { replicas, sources, lifetime, retry, partitions, fetchers, reports, round_ended }
     }
 
-    /// A partition as it is now, less its open transactions. `None` if it is not led here.
+    /// Describes a partition as it is now, less its open transactions. Returns `None` if it is not
+    /// led here.
     pub fn describe(&self, name: &TopicPartition) -> Option<MirroredPartition> {
         let partitions = self.partitions.lock();
         let entry = partitions.get(name)?;
@@ -143,14 +144,14 @@ impl MirrorMetadataManager {
         Some(described)
     }
 
-    /// Whether the source has lately shown that its log continues the copy.
+    /// Returns whether the source has lately shown that its log continues the copy.
     pub fn is_confirmed(&self, name: &TopicPartition) -> bool {
         let partitions = self.partitions.lock();
         let copy = partitions.get(name).and_then(|entry| entry.copy.as_ref());
         copy.is_some_and(|(copy, _)| copy.is_confirmed())
     }
 
-    /// Whether the log holds only what the source had.
+    /// Returns whether the log holds only what the source had.
     pub fn is_aligned(&self, name: &TopicPartition) -> bool {
         let is_aligned = |entry: &LedPartition| {
             entry.facts(self.retry).is_some_and(|(facts, _)| entry.lifecycle.is_aligned(&facts))
@@ -203,7 +204,8 @@ impl MirrorMetadataManager {
         self.fetchers.forget_retired();
         let mut partitions = self.partitions.lock();
         partitions.retain(|_, entry| entry.leader.leadership().is_ok());
-        // All of them, since a log that the disk refused at first comes with no change of its topic.
+        // All topics are looked at, since a log that the disk refused at first comes with no change
+        // of its topic.
         for topic in new.topics() {
             for index in
                 0..topic.mirror.as_ref().map_or(0, |topic_mirror| topic_mirror.partition_count)
@@ -240,7 +242,8 @@ impl MirrorMetadataManager {
     /// The steps that are due, in batches, and when the next one is.
     fn plan(&self) -> (Vec<StepBatch>, Option<Instant>) {
         let (sources, image) = (self.sources.all(), self.replicas.metadata.image());
-        // One draw for the round, so that partitions that failed together are retried in one batch.
+        // The round draws only once, so that partitions that failed together are retried in one
+        // batch.
         let (now, chance) = (clock::instant(), rand::random());
         let mut batches = HashMap::<_, StepBatch>::new();
         let mut wake_at = None;

@@ -18,8 +18,8 @@ use crate::channel::MirrorChannel;
 use crate::copy::MirrorLeader;
 use crate::protocol::calls::{Release, ReleasedTopic};
 
-/// Where the mirrored batches end, and the epoch of the last. An earlier leader of this stop
-/// may have left its markers after them.
+/// Returns where the mirrored batches end, and the epoch of the last. An earlier leader of this
+/// stop may have left its markers after them.
 pub(crate) fn measure_cut(
     leader: &MirrorLeader,
     stop_epoch: LeaderEpoch,
@@ -35,7 +35,7 @@ pub(crate) fn measure_cut(
     })
 }
 
-/// Ends the copied transactions, durably. Safe to repeat.
+/// Ends the copied transactions, durably. It is safe to repeat.
 pub(crate) fn seal(leader: &MirrorLeader) -> Result<(), ApiError> {
     leader.with_log(|log, leadership| {
         let now = clock::wall();

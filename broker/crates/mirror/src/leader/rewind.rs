@@ -12,7 +12,7 @@ use crate::protocol::failure::Failure;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Rewind {
     pub to: Offset,
-    /// What goes, unless that is nothing, or only a stop's markers.
+    /// The offsets that go, unless that is nothing, or only a stop's markers.
     pub discarded: Option<OffsetRange>,
     /// A replica that missed it could not tell later, by the epochs, that its records differ.
     pub all_replicas: bool,
@@ -21,7 +21,8 @@ pub struct Rewind {
 }
 
 impl Rewind {
-    /// For a log that the caller of a restart has vouched for. `seen` is absent if it has no cut.
+    /// Decides for a log that the caller of a restart has vouched for. `seen` is absent if it has
+    /// no cut.
     pub fn vouched(
         vouched: VouchedLog,
         seen: Option<&Comparison>,
@@ -62,9 +63,9 @@ pub struct LocalLog {
 #[derive(Debug, Clone)]
 pub struct Comparison {
     pub common_end: Offset,
-    /// From its log start to its high watermark.
+    /// The source's offsets, from its log start to its high watermark.
     pub source: Range<Offset>,
-    /// Its batch before `common_end` is not ours.
+    /// The source's batch before `common_end` is not ours.
     pub differs: bool,
 }
 
@@ -73,7 +74,7 @@ impl Comparison {
         self.differs || self.common_end > self.source.end
     }
 
-    /// Whether both logs still hold an offset that they share.
+    /// Returns whether both logs still hold an offset that they share.
     fn has_overlap(&self, log: LocalLog) -> bool {
         self.source.start.max(log.start) < self.common_end
     }
@@ -90,8 +91,8 @@ pub enum Basis {
 }
 
 impl Basis {
-    /// The newest of both sides' records. Each copy's epochs run ahead of its source's, so that is
-    /// the one with the later epoch.
+    /// Chooses the newest of both sides' records. Each copy's epochs run ahead of its source's, so
+    /// that is the one with the later epoch.
     pub fn choose(partition: i32, ours: &[MirrorCut], theirs: &[MirrorCut]) -> Self {
         let find = |cuts: &[MirrorCut]| {
             cuts.binary_search_by_key(&partition, |cut| cut.partition).ok().map(|at| cuts[at])
@@ -182,7 +183,7 @@ impl Basis {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Search {
     pub limit: Offset,
-    /// The one to ask the source about.
+    /// The epoch to ask the source about.
     pub epoch: LeaderEpoch,
 }
 
@@ -214,7 +215,7 @@ mod tests {
         }
     }
 
-    /// Where it cuts, how many offsets it reports, and whether it waits for all replicas.
+    /// Returns where it cuts, how many offsets it reports, and whether it waits for all replicas.
     fn rewind(basis: Basis, common: i64, end: i64, force: bool) -> Option<(i64, i64, bool)> {
         let log = LocalLog { start: Offset(0), end: Offset(end), leader_epoch: LeaderEpoch(12) };
         let rewind = basis.rewind(Offset(common), log, force).ok()?;
@@ -292,7 +293,8 @@ mod tests {
 
     #[test]
     fn a_search_goes_on_while_the_sources_epoch_is_unknown_here() {
-        // Each epoch with its end. Both sides won an election that the other never heard of.
+        // Each epoch is listed with its end. Both sides won an election that the other never heard
+        // of.
         let (ours, theirs) = ([(1, 10), (3, 20), (5, 30)], [(1, 7), (2, 15), (4, 25), (6, 40)]);
         let end_of = |log: &[(i32, i64)], asked: LeaderEpoch| {
             let (epoch, end) = log.iter().rfind(|(epoch, _)| *epoch <= asked.0).unwrap();

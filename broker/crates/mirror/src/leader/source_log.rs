@@ -63,19 +63,20 @@ impl MirrorSource for MirrorMetadataManager {
     }
 }
 
-/// Every call blocks.
+/// A partition's log on the source. Every call blocks.
 struct SourceLog<'a> {
     lifetime: &'a Lifetime,
     source: Arc<SourceCluster>,
     partition: &'a Partition,
-    /// The offsets of the records in the last reply, which ends at `known_to`. `None` once the
-    /// source has failed to answer.
+    /// The offsets of the records in the last reply, which ends at `known_to`. It is `None` once
+    /// the source has failed to answer.
     offsets: Option<Vec<Offset>>,
     known_to: Offset,
 }
 
 impl SourceLog<'_> {
-    /// False only if the source has answered with batches past the offset, and no record at it.
+    /// Returns false only if the source has answered with batches past the offset, and no record at
+    /// it.
     pub fn may_hold(&mut self, offset: Offset) -> bool {
         if offset < self.partition.reader().offsets().start {
             return false;
@@ -123,7 +124,7 @@ fn copying_mirror(metadata: &MetadataCache, name: &TopicPartition) -> Option<Str
     (topic_mirror.desired == DesiredState::Mirroring).then(|| topic_mirror.mirror.clone())
 }
 
-/// Gives `None` as soon as the node stops.
+/// Runs a future from a blocking thread. Returns `None` as soon as the node stops.
 fn block_on<T: Send + 'static>(
     lifetime: &Lifetime,
     work: impl Future<Output = Option<T>> + Send + 'static,

@@ -34,7 +34,8 @@ impl Field {
         }
     }
 
-    /// For a field that holds one of Kafka's words: what it is called, and the words.
+    /// Returns what the field is called and the words that it may hold, if it holds one of Kafka's
+    /// words.
     fn words(self) -> Option<(&'static str, Vec<&'static str>)> {
         let (what, name): (_, fn(i8) -> &'static str) = match self {
             Self::Type => ("type of resource", |code| ResourceType::from_code(code).name()),
@@ -71,7 +72,7 @@ impl AclRules {
         Ok(Self { rules, flaw })
     }
 
-    /// Why a rule, or one of its alternatives, can never match.
+    /// Returns why a rule, or one of its alternatives, can never match.
     pub fn flaw(&self) -> Option<&str> {
         self.flaw.as_deref()
     }
@@ -108,7 +109,7 @@ fn compile(field: Field, pattern: &str) -> Result<Regex, String> {
         let ignores_case = field.words().is_some();
         RegexBuilder::new(it).case_insensitive(ignores_case).size_limit(MAX_COMPILED_BYTES).build()
     };
-    // Alone first: `a)|(b` would pass once wrapped.
+    // The pattern is compiled alone first, since `a)|(b` would pass once wrapped.
     let whole = build(pattern).and_then(|_| build(&format!("^(?:{pattern})$")));
     whole.map_err(|_| {
         format!("`{pattern}` is not a regular expression; to match any text, write `.*`")

@@ -7,7 +7,7 @@ use ferry_metadata::config::{Kind, Overrides, list_items, topic_definition};
 pub(crate) const SIZE_LIMIT: &str = "max.message.bytes";
 pub(crate) const TIMESTAMP_LIMITS: [&str; 2] =
     ["message.timestamp.after.max.ms", "message.timestamp.before.max.ms"];
-/// Stands for both limits before Kafka 3.6, and until 4.0 for each that is unlimited.
+/// This stands for both limits before Kafka 3.6, and until 4.0 for each that is unlimited.
 pub(crate) const TIMESTAMP_DIFFERENCE: &str = "message.timestamp.difference.max.ms";
 pub(crate) const UNLIMITED: &str = "9223372036854775807";
 
@@ -118,7 +118,7 @@ fn only_decisive(mut settings: Overrides) -> Overrides {
     settings
 }
 
-/// What `value` comes to in [`behaviour`], as far as no other setting has a say.
+/// Returns what `value` comes to in [`behaviour`], as far as no other setting has a say.
 pub(crate) fn canonical(key: &str, value: &str) -> String {
     let value = at_least_minimum(key, value);
     let respelled = match topic_definition(key).map(|definition| definition.kind) {

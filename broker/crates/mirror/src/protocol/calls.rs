@@ -45,7 +45,8 @@ calls! {
 }
 
 wire_struct! {
-    /// To any broker of a source: has it ever mirrored these topics from the cluster that asks?
+    /// Asks any broker of a source whether it has ever mirrored these topics from the cluster that
+    /// asks.
     pub struct MirrorHistoryRequest {
         pub cluster_id: String,
         pub topics: Vec<String>,
@@ -65,7 +66,7 @@ wire_struct! {
         pub cuts: Vec<MirrorCut>,
     }
 
-    /// To the active controller.
+    /// Asks the active controller for one decision.
     pub struct ChangeMirrorRequest {
         pub mirror: String,
         pub change: Change,
@@ -77,11 +78,11 @@ wire_struct! {
         pub existed: bool,
         pub source_cluster_id: Option<String>,
         pub topics: Vec<ChangedTopic>,
-        /// Of parts that failed alone.
+        /// The errors of the parts that failed alone.
         pub errors: Vec<String>,
     }
 
-    /// To the mirror coordinator.
+    /// Asks the mirror coordinator for partitions' states.
     pub struct ReadMirrorStatesRequest {
         pub mirror: String,
         pub keys: Vec<StateKey>,
@@ -89,7 +90,7 @@ wire_struct! {
 
     pub struct ReadMirrorStatesResponse {
         pub status: Status,
-        /// Those that exist.
+        /// The states that exist.
         pub states: Vec<KeyedState>,
     }
 
@@ -98,7 +99,7 @@ wire_struct! {
         pub state: StoredState,
     }
 
-    /// To the mirror coordinator.
+    /// Asks the mirror coordinator to store partitions' states.
     pub struct WriteMirrorStatesRequest {
         pub mirror: String,
         pub states: Vec<KeyedState>,
@@ -106,15 +107,16 @@ wire_struct! {
 
     pub struct WriteMirrorStatesResponse {
         pub status: Status,
-        /// For each state: false if it was fenced.
+        /// Whether each state was stored. One that was fenced is not.
         pub taken: Vec<bool>,
     }
 
-    /// To the partitions' leader.
+    /// Asks the partitions' leader how their logs stand to the source's.
     pub struct DescribeMirrorLogsRequest {
         pub metadata_end: Offset,
         pub partitions: Vec<PartitionName>,
-        /// Wait, for a while, until each has heard from the source or has failed to.
+        /// The leader waits, for a while, until each partition has heard from the source or has
+        /// failed to.
         pub settle: bool,
     }
 
@@ -125,7 +127,7 @@ wire_struct! {
 
     pub struct DescribeMirrorLogsResponse {
         pub status: Status,
-        /// Those that it leads.
+        /// The logs that the broker leads.
         pub logs: Vec<MirrorLogStatus>,
     }
 
@@ -144,12 +146,12 @@ wire_struct! {
         pub refuted: bool,
     }
 
-    /// From the mirror coordinator to the groups' coordinator.
+    /// The mirror coordinator sends this to the groups' coordinator, which stores the offsets.
     pub struct StoreMirrorOffsetsRequest {
         pub mirror: String,
         pub mirror_coordinator: NodeId,
         pub metadata_end: Offset,
-        /// Sync them to disk too.
+        /// The offsets must also be synced to disk.
         pub durable: bool,
         pub groups: Vec<GroupToStore>,
     }
@@ -170,15 +172,16 @@ wire_struct! {
 
     pub struct StoreMirrorOffsetsResponse {
         pub status: Status,
-        /// In the request's order.
+        /// The result for each group, in the request's order.
         pub groups: Vec<GroupSync>,
     }
 
-    /// From the mirror coordinator to each coordinator of groups: which offsets would go if the source's did?
+    /// The mirror coordinator asks each group coordinator which offsets would go if the source's
+    /// did.
     pub struct ListMirrorOffsetsRequest {
         pub mirror: String,
         pub metadata_end: Offset,
-        /// Absent: all groups, without their partitions.
+        /// The groups to list. If it is absent, all groups are listed, without their partitions.
         pub groups: Option<Vec<String>>,
     }
 
@@ -192,11 +195,11 @@ wire_struct! {
         pub partitions: Vec<PartitionName>,
     }
 
-    /// To the mirror coordinator: sync now.
+    /// Asks the mirror coordinator to sync now.
     pub struct RefreshMirrorRequest {
         pub mirror: String,
         pub metadata_end: Offset,
-        /// Patterns. Absent: all.
+        /// The patterns of the groups to sync. If it is absent, all are synced.
         pub groups: Option<String>,
         pub topics: Option<String>,
         /// A stop follows, so no partition is added, and offsets must reach the disk.
@@ -242,11 +245,11 @@ macro_rules! changes {
 changes! {
     1: Create(Mirror),
     2: Alter(Alteration),
-    /// The source's cluster id, unless one is pinned already.
+    /// Pins the source's cluster id, unless one is pinned already.
     3: Pin(String),
     4: Start(Start),
     5: Follow(Follow),
-    /// Patterns of topics. Absent: all.
+    /// Stops the topics that match these patterns, or all topics if there are none.
     6: Stop(Option<String>),
     7: Steer(Steer),
     8: RaiseEpochs(Vec<EpochRaise>),
@@ -257,7 +260,7 @@ changes! {
 
 wire_struct! {
     pub struct AclChange {
-        /// Nil to remove the ACL.
+        /// The id of the ACL to create. A nil id removes the ACL.
         pub new_id: uuid::Uuid,
         pub acl: ferry_wire::security::Acl,
     }
@@ -288,7 +291,7 @@ wire_struct! {
     }
 
     pub struct Follow {
-        /// Those by which the new topics among them were found.
+        /// The selections by which the new topics among them were found.
         pub selections: Vec<TopicSelection>,
         pub now: Timestamp,
         pub topics: Vec<FoundTopic>,
@@ -298,9 +301,9 @@ wire_struct! {
     pub struct FoundTopic {
         pub name: String,
         pub id: TopicId,
-        /// For a new copy, if the source has no id.
+        /// The id of a new copy, if the source has no id.
         pub spare_id: TopicId,
-        /// One for each partition.
+        /// The source's leader epoch of each partition.
         pub leader_epochs: Vec<LeaderEpoch>,
         pub replication_factor: i16,
         pub configs: Vec<MirrorSetting>,

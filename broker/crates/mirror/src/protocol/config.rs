@@ -14,7 +14,7 @@ use ferry_wire::security::Acl;
 use kafka_protocol::ResponseError;
 
 const MAX_SETTINGS: usize = 200;
-/// Of all keys and values together, since one metadata record holds them.
+/// This bounds all keys and values together, since one metadata record holds them.
 const MAX_SETTINGS_BYTES: usize = 2 << 20;
 const MAX_FETCH_BYTES: i32 = 64 << 20;
 
@@ -81,7 +81,7 @@ pub struct FetchConfig {
     pub min_bytes: i32,
     pub partition_max_bytes: i32,
     pub response_max_bytes: i32,
-    /// Between two searches for a partition's leader.
+    /// The pause between two searches for a partition's leader.
     pub backoff: Duration,
     /// How long a fetch may take beyond `max_wait`.
     pub timeout: Duration,
@@ -95,7 +95,7 @@ pub struct MirrorConfig {
     pub acls_include: AclRules,
     pub acls_exclude: AclRules,
     pub excluded_topic_configs: Patterns,
-    /// `None` follows the source.
+    /// The number of replicas of a new topic. With `None` it follows the source.
     pub replication_factor: Option<i16>,
     pub on_trim: OnTrim,
     /// Whether to cut from the copy what the source has lost, unless the topic says otherwise.
@@ -106,17 +106,17 @@ pub struct MirrorConfig {
 }
 
 impl MirrorConfig {
-    /// For stored settings. It lets pass what [`Self::flaws`] tells, so that their mirror opens.
+    /// Parses stored settings. It lets pass what [`Self::flaws`] tells, so that their mirror opens.
     pub fn parse(settings: &[MirrorSetting]) -> Result<Self, ApiError> {
         Self::from_map(normalise(settings)?)
     }
 
-    /// For settings that a user gives.
+    /// Parses settings that a user gives.
     pub fn parse_new(settings: &[MirrorSetting]) -> Result<Self, ApiError> {
         Self::parse(settings)?.refuse_flaws(|_| true)
     }
 
-    /// These settings with `changes` on top.
+    /// Returns these settings with `changes` on top.
     pub fn altered(&self, changes: &[MirrorSetting]) -> Result<Self, ApiError> {
         let changes = normalise(changes)?;
         let altered =
@@ -137,7 +137,7 @@ impl MirrorConfig {
             .filter_map(|(key, rules)| Some((key, format!("{key}: {}.", rules.flaw()?))))
     }
 
-    /// Whether `acls.include` takes it and `acls.exclude` does not.
+    /// Returns whether `acls.include` takes it and `acls.exclude` does not.
     pub fn copies_acl(&self, acl: &Acl) -> bool {
         self.acls_include.matches(acl) && !self.acls_exclude.matches(acl)
     }

@@ -58,7 +58,8 @@ pub struct RetryPolicy {
 }
 
 impl RetryPolicy {
-    /// Whether a partition that has failed `failures` times in a row, last with `kind`, tries again.
+    /// Returns whether a partition that has failed `failures` times in a row, last with `kind`,
+    /// tries again.
     pub(crate) fn retries(&self, kind: FailureKind, failures: i32) -> bool {
         use FailureKind::{CorruptData, Destination, SourceUnavailable};
         matches!(kind, SourceUnavailable | CorruptData | Destination)
@@ -73,7 +74,8 @@ impl RetryPolicy {
     }
 }
 
-/// The epoch that the destination must move to, if the source's has come within three of it.
+/// Returns the epoch that the destination must move to, if the source's has come within three of
+/// it.
 ///
 /// A consumer refuses a leader whose epoch is older than one it has seen, so ours must stay ahead.
 /// The lead of ten saves a bump for each of the source's elections.

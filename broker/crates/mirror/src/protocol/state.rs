@@ -13,27 +13,31 @@ wire_struct! {
 
     #[derive(Debug, Eq)]
     pub struct StoredState {
-        /// Which start of the topic this belongs to.
+        /// The start of the topic that this state belongs to. A state of an earlier run counts for
+        /// nothing.
         pub run: Offset,
-        /// Of the leader that wrote it.
+        /// The leader epoch of the leader that wrote it. The coordinator refuses a write with a
+        /// lower one.
         pub leader_epoch: LeaderEpoch,
-        /// Counts the writes of this run.
+        /// The number of writes in this run. It lets the coordinator refuse a leader that has
+        /// missed one.
         pub state_epoch: i32,
         pub state: MirrorState,
-        /// Where a FAILED partition goes back to.
+        /// The state that a FAILED partition goes back to.
         pub previous: MirrorState,
         pub failure: FailureKind,
         pub error: Option<String>,
-        /// Failures since the last good fetch.
+        /// The number of failures since the last good fetch.
         pub failures: i32,
         /// The topic's count of recovery requests when the partition last failed.
         pub recoveries: i32,
-        /// The copy has nothing to fetch below this. Unknown before the first alignment.
+        /// The copy has nothing to fetch below this. It is unknown before the first alignment.
         pub origin: Offset,
         pub lost: Vec<OffsetRange>,
         /// The log holds nothing but what the source had.
         pub aligned: bool,
-        /// Known from the decision to truncate until the followers have done so too.
+        /// Where the log is to be cut. It is known from the decision to truncate until the
+        /// followers have done so too.
         pub truncate_to: Offset,
         /// That truncation waits for the replicas outside the ISR as well.
         pub await_all: bool,

@@ -16,15 +16,15 @@ use super::filter::Patterns;
 #[derive(Debug, Clone, Default)]
 pub struct SourceConfigs {
     pub effective: Overrides,
-    /// Those that are set on the topic itself, not inherited from the broker.
+    /// The configs that are set on the topic itself, not inherited from the broker.
     pub overrides: Overrides,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct CopiedConfigs {
     pub overrides: Overrides,
-    /// It would hold up the copy, so only the stop applies it. `None` if the destination says the
-    /// same already.
+    /// The source's `min.insync.replicas`. It would hold up the copy, so only the stop applies it.
+    /// It is `None` if the destination says the same already.
     pub min_insync_replicas: Option<i32>,
     /// A sentence for each override that the destination cannot take as it is.
     pub warnings: Vec<String>,
@@ -117,7 +117,7 @@ pub fn copy_configs(
     copied
 }
 
-/// Whether an override alone leads to what every leader does, as one past a cap does.
+/// Returns whether an override alone leads to what every leader does, as one past a cap does.
 fn is_in_force(key: &str, value: &str, leaders: &BTreeMap<NodeId, SourceConfigs>) -> bool {
     let alone = behaviour(&[(key.into(), value.into())].into());
     leaders.values().all(|leader| behaviour(&leader.effective).get(key) == alone.get(key))

@@ -10,7 +10,7 @@ use ferry_wire::{ApiError, TopicId};
 use crate::protocol::calls::{MirrorHistoryRequest, TopicHistory};
 use crate::protocol::failure::Failure;
 
-/// By topic. Apache Kafka has never mirrored anything.
+/// Asks the source for each topic's history. Apache Kafka has never mirrored anything.
 pub(crate) async fn ask_history(
     own: &NodeIdentity,
     source: &Cluster,
@@ -30,7 +30,7 @@ pub(crate) async fn ask_history(
     Ok(reply.topics.into_iter().map(|topic| (topic.name.clone(), topic)).collect())
 }
 
-/// Where the source's copy of our topic ended. Refuses a loop.
+/// Returns where the source's copy of our topic ended. It refuses a loop.
 pub(crate) fn their_cuts(
     history: Option<&TopicHistory>,
     topic: TopicId,

@@ -14,13 +14,13 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 use crate::channel::MirrorChannel;
 
-/// Bounds the memory of a broker's audits.
+/// This bounds the memory of a broker's audits.
 const AUDITS_AT_ONCE: usize = 4;
 
-/// Shared by all fetchers of a broker.
+/// The limits that all fetchers of a broker share.
 pub(crate) struct FetchLimits {
-    /// What they may have asked for and not yet written. A reply exceeds its share only by a first
-    /// batch that is larger than the whole request.
+    /// What the fetchers may have asked for and not yet written. A reply exceeds its share only by
+    /// a first batch that is larger than the whole request.
     memory: Arc<Semaphore>,
     memory_bytes: i32,
     rate_limiter: Mutex<RateLimiter>,
@@ -43,7 +43,7 @@ impl FetchLimits {
         self.audits.acquire().await.expect("the turns are never closed")
     }
 
-    /// Room for a reply of up to `bytes`, or of as many as there can be.
+    /// Waits for room for a reply of up to `bytes`, or of as many as there can be.
     pub async fn reserve(&self, bytes: i32) -> OwnedSemaphorePermit {
         let room = self.memory.clone().acquire_many_owned(bytes.min(self.memory_bytes) as u32);
         room.await.expect("the budget is never closed")
@@ -79,7 +79,7 @@ impl Drop for Deposit<'_> {
 pub(crate) struct MirrorThrottle {
     image: Arc<ClusterImage>,
     broker: NodeId,
-    /// Until the partitions that it applies to may be fetched again.
+    /// How long until the partitions that it applies to may be fetched again.
     pub delay: Duration,
     /// What to ask for at once, so that the rate is even.
     pub portion: i32,
@@ -102,7 +102,8 @@ impl MirrorThrottle {
         })
     }
 
-    /// Equal parts of a request, or the partition that gets the remainder would always be the same.
+    /// Returns an equal part of a request. Otherwise the partition that gets the remainder would
+    /// always be the same.
     pub fn portion_of_one(&self) -> i32 {
         (self.portion / 4).max(1)
     }

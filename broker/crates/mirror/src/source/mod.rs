@@ -35,11 +35,11 @@ use crate::protocol::failure::{Failure, Halt};
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a silent source is waited for after that.
 const SILENCE_PATIENCE: Duration = Duration::from_secs(10);
-/// For each call to a source that has answered.
+/// Each call to a source that has answered may take this long.
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 const FROZEN_TOPICS: &str = "frozen.topics";
 const ROUND_TRIP_PROBES: usize = 3;
-/// No further probe could change anything.
+/// A source is this near if no further probe could change anything.
 const NEARBY: Duration = Duration::from_millis(1);
 /// The largest batch that a Kafka broker takes by default: `socket.request.max.bytes`.
 const MAX_BATCH_BYTES: usize = 100 << 20;
@@ -54,12 +54,13 @@ pub(crate) struct SourceCluster {
     pub mirror: String,
     settings: Vec<MirrorSetting>,
     frozen: Mutex<BTreeSet<String>>,
-    /// Has no frozen topics: see [`Self::follow`].
+    /// The mirror's settings, without its frozen topics: see [`Self::follow`].
     pub config: MirrorConfig,
-    /// For all but fetches, whose long polls need connections of their own.
+    /// The client for all calls but fetches, whose long polls need connections of their own.
     pub cluster: Cluster,
     pub fetch_client: ClientConfig,
-    /// For reading records a second time. A quota that this runs into must not hold up `cluster`.
+    /// The client that reads records a second time. A quota that this runs into must not hold up
+    /// `cluster`.
     reader: Cluster,
     /// The way to this cluster's own nodes.
     pub channel: MirrorChannel,
@@ -123,14 +124,14 @@ impl SourceCluster {
         MirrorThrottle::read(&self.channel, &self.limits, fetchers)
     }
 
-    /// Fresh metadata of some topics or all, from the right cluster.
+    /// Returns fresh metadata of some topics or all, from the right cluster.
     pub async fn survey(&self, topics: Option<&[String]>) -> Result<Survey, Failure> {
         let survey = survey(&self.cluster, topics).await.map_err(|error| unavailable(&error))?;
         self.check_identity(&survey.0.cluster_id).await.map(|()| survey)
     }
 
-    /// Reads outside the copy, with old messages converted as they are there. `None` if the offset
-    /// is outside the source's log.
+    /// Reads outside the copy, with old messages converted as they are there. Returns `None` if the
+    /// offset is outside the source's log.
     pub async fn read(
         &self,
         name: &TopicPartition,

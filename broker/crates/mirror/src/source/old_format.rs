@@ -14,7 +14,7 @@ use ferry_wire::{Offset, Timestamp};
 
 use crate::protocol::failure::{Halt, corrupt};
 
-/// Of one wrapper's messages.
+/// The messages of one wrapper may take this much memory.
 const MAX_DECOMPRESSED_BYTES: usize = 64 << 20;
 const CODEC_BITS: u8 = 0x07;
 const LOG_APPEND_TIME_BIT: u8 = 0x08;
@@ -23,8 +23,8 @@ pub fn has_old_format(records: &[u8]) -> bool {
     batches(records).any(|batch| matches!(batch, Err(BatchError::OldFormat { .. })))
 }
 
-/// The reply with its old messages converted, and how many batches those became. What follows a
-/// fault is left for the next fetch, so that the fault is reported at its own offset.
+/// Returns the reply with its old messages converted, and how many batches those became. What
+/// follows a fault is left for the next fetch, so that the fault is reported at its own offset.
 pub fn convert_old_formats(mut records: &[u8]) -> Result<(Bytes, usize), Halt> {
     let (mut out, mut converted) = (Vec::with_capacity(records.len()), 0);
     while !records.is_empty() {

@@ -38,8 +38,8 @@ impl Census {
 }
 
 impl Quorum {
-    /// To be called on a voter that has set a damaged log aside. However many others are empty too,
-    /// it must not found the quorum anew.
+    /// This must be called on a voter that has set a damaged log aside. However many others are
+    /// empty too, it must not found the quorum anew.
     pub fn remember_history(&mut self) {
         if let Some(census) = &mut self.census {
             census.has_history = true;
@@ -67,7 +67,8 @@ impl Quorum {
         }
     }
 
-    /// Until then it might follow a deposed leader, and help it commit.
+    /// Returns whether this node's fetches may count. Before that it might follow a deposed leader,
+    /// and help it commit.
     pub(super) fn may_acknowledge(&self) -> bool {
         let others = self.election.voters.len().saturating_sub(1);
         self.census.as_ref().is_none_or(|census| census.answered.len() == others)

@@ -26,12 +26,12 @@ pub struct Timeouts {
 }
 
 impl Timeouts {
-    /// How long a leader may hold a fetch for which it has nothing.
+    /// Returns how long a leader may hold a fetch for which it has nothing.
     pub fn fetch_wait(&self) -> Duration {
         (self.fetch / 4).min(Duration::from_millis(500))
     }
 
-    /// How long a leader goes on without hearing from a majority.
+    /// Returns how long a leader goes on without hearing from a majority.
     pub(super) fn check_quorum(&self) -> Duration {
         self.fetch * 3 / 2
     }

@@ -14,7 +14,7 @@ pub(super) type Ballot = BTreeMap<NodeId, bool>;
 
 #[derive(Debug)]
 pub(super) struct Resigned {
-    /// The most up to date first.
+    /// The voters that may take over, the most up to date first.
     successors: Vec<NodeId>,
     untold: Vec<NodeId>,
 }

@@ -12,7 +12,7 @@ use super::{CommittedLogDiffers, Quorum, Role};
 use crate::ready::Write;
 use crate::{Body, Fetch, FetchSnapshot, LogView, Position, Request, RequestClass, snapshot};
 
-/// Kafka cannot serve a larger one either.
+/// Kafka cannot serve a larger snapshot either.
 const MAX_SNAPSHOT_BYTES: u64 = i32::MAX as u64;
 
 #[derive(Debug, Default)]
@@ -172,8 +172,8 @@ impl Quorum {
     }
 }
 
-/// How many of the bytes are sound batches that continue the log, and where it then ends. Kafka
-/// may cut the last batch short.
+/// Returns how many of the bytes are sound batches that continue the log, and where it then ends.
+/// Kafka may cut the last batch short.
 fn continuation(bytes: &[u8], mut end: Position, epoch: LeaderEpoch) -> (usize, Position) {
     let mut length = 0;
     for batch in batches(bytes).map_while(Result::ok) {

@@ -86,8 +86,8 @@ impl Leader {
 
 impl Quorum {
     /// Adds, as one batch, values that were decided in `epoch` on the log that ends at `base`.
-    /// `None` unless there are some, this node leads in that epoch, and its log still ends there.
-    /// If the write fails and leaves the log as it was, the quorum can go on.
+    /// Returns `None` unless there are some, this node leads in that epoch, and its log still ends
+    /// there. If the write fails and leaves the log as it was, the quorum can go on.
     pub fn append(
         &self,
         (epoch, base): (LeaderEpoch, Offset),
@@ -107,7 +107,7 @@ impl Quorum {
         (!batch.is_empty()).then(|| Ready { write, ..Ready::default() })
     }
 
-    /// `None` unless this node leads.
+    /// Returns `None` unless this node leads.
     pub fn describe(&self, log: &impl LogView, now: Now) -> Option<Description> {
         let Role::Leader(leader) = &self.role else { return None };
         let own = ReplicaState {

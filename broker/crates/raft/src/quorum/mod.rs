@@ -69,14 +69,14 @@ pub struct Quorum {
     /// When the role runs out. A leader's is renewed by the fetches of a majority.
     role_ends: Instant,
     high_watermark: Offset,
-    /// The last one that a leader made known. It may lie beyond this node's log.
+    /// The last high watermark that a leader made known. It may lie beyond this node's log.
     leaders_high_watermark: Option<Offset>,
-    /// Present while `election.catching_up`.
+    /// It is present exactly while `election.catching_up` is true.
     census: Option<Census>,
     retiring: bool,
     requests: Requests,
     held: Vec<HeldFetch>,
-    /// Counts the voters asked in search of the leader.
+    /// It counts the voters asked in search of the leader.
     searches: usize,
     ready: Ready,
     /// The time of the step in progress, or of the last.
@@ -111,7 +111,7 @@ impl Quorum {
             leaders_high_watermark: None,
             census: catching_up.then(|| Census::new(now.instant + timeouts.election)),
             retiring: false,
-            // So that a response to an earlier process matches nothing.
+            // The ids start at random, so that a response to an earlier process matches nothing.
             requests: Requests::starting_at(random.random()),
             held: Vec::new(),
             searches: 0,
@@ -150,7 +150,7 @@ impl Quorum {
         Ok(std::mem::take(&mut self.ready))
     }
 
-    /// When the next [`Input::Tick`] is due, if no other input comes first.
+    /// Returns when the next [`Input::Tick`] is due, if no other input comes first.
     pub fn next_deadline(&self) -> Instant {
         let timers = (self.requests.deadlines())
             .chain(self.held.iter().map(|held| held.until))
@@ -181,7 +181,7 @@ impl Quorum {
         self.leaders_high_watermark
     }
 
-    /// Whether this voter started empty and takes no part in elections yet.
+    /// Returns whether this voter started empty and takes no part in elections yet.
     pub fn is_catching_up(&self) -> bool {
         self.election.catching_up
     }
@@ -258,7 +258,8 @@ impl Quorum {
             self.enter_epoch(epoch);
             self.election.leader = leader;
             self.follow_or_wait();
-            // Or a candidate that cannot win would keep the others from ever standing.
+            // The deadline stays, or a candidate that cannot win would keep the others from ever
+            // standing.
             if let (Some(deadline), None) = (waiting_until, leader) {
                 self.role_ends = deadline;
             }

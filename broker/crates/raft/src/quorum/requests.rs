@@ -16,7 +16,7 @@ pub(super) struct Requests {
 #[derive(Debug)]
 struct Busy {
     until: Instant,
-    /// None during a pause between requests.
+    /// The request that awaits its response. It is `None` during a pause between requests.
     awaited: Option<(RequestId, Request)>,
 }
 

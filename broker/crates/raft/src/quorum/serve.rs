@@ -12,7 +12,7 @@ use crate::ready::Read;
 use crate::{Body, Fetch, FetchSnapshot, LogView, Position, ReplyTo};
 
 pub(super) const MAX_FETCH_BYTES: usize = 8 << 20;
-/// One for each node of the cluster. Further fetches are answered at once.
+/// This allows one held fetch for each node of the cluster. Further fetches are answered at once.
 const MAX_HELD: usize = 10_000;
 const MAX_WAIT: Duration = Duration::from_secs(30);
 
@@ -101,7 +101,7 @@ impl Quorum {
     }
 }
 
-/// What a replica must do first, unless its log is a prefix of this one.
+/// Returns what a replica must do first, unless its log is a prefix of this one.
 fn correction(theirs: Position, log: &impl LogView) -> Option<Body> {
     let start = log.start();
     let out_of_reach = theirs.offset < start.offset

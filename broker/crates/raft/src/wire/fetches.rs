@@ -20,7 +20,7 @@ fn clamped(number: impl TryInto<i32>) -> i32 {
     number.try_into().unwrap_or(i32::MAX)
 }
 
-/// For version 15 and later.
+/// Makes a request for version 15 and later.
 pub fn fetch_request(fetch: Fetch, me: &Identity) -> FetchRequest {
     let partition = fetch_request::FetchPartition::default()
         .with_current_leader_epoch(fetch.epoch.0)
@@ -136,7 +136,7 @@ impl QuorumApi for FetchSnapshotRequest {
             replica: NodeId(self.replica_id.0).known(),
             epoch: LeaderEpoch(partition.current_leader_epoch),
             snapshot: Position { epoch: LeaderEpoch(id.epoch), offset: Offset(id.end_offset) },
-            // A negative one becomes one that is out of range.
+            // A negative position becomes one that is out of range.
             position: partition.position.cast_unsigned(),
             max_bytes: self.max_bytes.try_into().or(Err(InvalidRequest))?,
         }))

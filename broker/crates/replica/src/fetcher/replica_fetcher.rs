@@ -29,7 +29,7 @@ use crate::partition::{Following, Partition};
 use crate::replication::{Realignment, after_divergence, after_out_of_range, after_overlap};
 use crate::throttles::ThrottleSide;
 
-/// The newest that needs nothing but the fields of a data partition.
+/// This is the newest version that needs nothing but the fields of a data partition.
 const FETCH_VERSION: i16 = 17;
 /// Most errors mean only that the leader has not seen the same metadata yet, so retries start soon.
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
@@ -45,7 +45,7 @@ type TopicIdPartition = (Uuid, i32);
 
 struct PartitionFetchState {
     followed: Followed,
-    /// Left out of fetches until then.
+    /// The partition is left out of fetches until then.
     resting_until: Option<Instant>,
     backoff: Duration,
     /// When it last got records, so that without a session the others come first.
@@ -154,7 +154,7 @@ impl ReplicaFetcher {
         }
     }
 
-    /// What to fetch now, and when the first of the others is due.
+    /// Returns what to fetch now, and when the first of the others is due.
     fn due(&mut self) -> (Vec<(Uuid, FetchPartition)>, Option<Instant>) {
         let (replicas, now) = (&self.replicas, Instant::now());
         let (max_bytes, over_rate) = (

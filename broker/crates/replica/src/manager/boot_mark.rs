@@ -8,7 +8,7 @@
 use ferry_storage::Folder;
 use std::{fs, io};
 
-/// `None` on systems other than Linux, where every crash counts as a loss.
+/// Returns `None` on systems other than Linux, where every crash counts as a loss.
 fn this_boot() -> Option<String> {
     Some(fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().into())
 }

@@ -27,12 +27,13 @@ pub(crate) const ALL: [OffsetCheckpoint; 4] = [LogStart, RecoveryPoint, HighWate
 pub(crate) struct StoredOffsets {
     clean_shutdown: bool,
     kept_unsynced: bool,
-    /// In the order of [`ALL`].
+    /// The offsets of each checkpoint file, in the order of [`ALL`].
     offsets: [HashMap<TopicPartition, Offset>; 4],
 }
 
 impl StoredOffsets {
-    /// Also removes the mark of a clean shutdown, which the first write would make untrue.
+    /// Reads the checkpoints. It also removes the mark of a clean shutdown, which the first write
+    /// would make untrue.
     pub fn take(folder: &Folder) -> io::Result<Self> {
         let mark = folder.path.join(CLEAN_SHUTDOWN);
         let mut stored = Self {
@@ -64,7 +65,7 @@ impl StoredOffsets {
     }
 }
 
-/// The broker epoch in which the folder was last closed cleanly, if it was. Blocks.
+/// The broker epoch in which the folder was last closed cleanly, if it was. It blocks the thread.
 pub fn clean_shutdown_epoch(folder: &Path) -> Option<i64> {
     let mark = std::fs::read(folder.join(CLEAN_SHUTDOWN)).ok()?;
     serde_json::from_slice::<serde_json::Value>(&mark).ok()?["brokerEpoch"].as_i64()
@@ -78,7 +79,7 @@ pub(crate) fn mark_clean_shutdown(folder: &Folder, broker_epoch: i64) -> io::Res
 
 impl ReplicaManager {
     /// Makes the start offsets of these logs survive a crash, and their high watermarks: one from
-    /// before a truncation would pass for a loss. Blocks.
+    /// before a truncation would pass for a loss. It blocks the thread.
     pub fn checkpoint_log_starts<'a>(
         &self,
         partitions: impl IntoIterator<Item = &'a Partition>,
@@ -89,7 +90,7 @@ impl ReplicaManager {
             .try_for_each(|folder| self.checkpoint(folder, &[LogStart, HighWatermark]))
     }
 
-    /// For all four files, the caller holds `state_change`.
+    /// Writes the given checkpoint files. To write all four, the caller must hold `state_change`.
     pub(crate) fn checkpoint(
         &self,
         folder: usize,

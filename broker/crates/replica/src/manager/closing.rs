@@ -15,8 +15,8 @@ use super::{ReplicaManager, in_parallel};
 const POLL: Duration = Duration::from_millis(100);
 
 impl ReplicaManager {
-    /// Lets the writes that are under way end, and allows no more. With `sync`, it leaves the folders so
-    /// that the next start needs no recovery. Blocks.
+    /// Lets the writes that are under way end, and allows no more. With `sync`, it leaves the
+    /// folders so that the next start needs no recovery. It blocks the thread.
     pub fn close(self: &Arc<Self>, sync: bool) -> anyhow::Result<()> {
         let unless_hung = |succeeds: &dyn Fn() -> bool| {
             let hangs = || self.log_dirs.iter().any(|it| it.folder.condition() == Condition::Hung);
@@ -40,7 +40,8 @@ impl ReplicaManager {
         outcomes.into_iter().collect()
     }
 
-    /// Lets go of each folder whose disk has broken down, so that it can be unmounted. Does not block.
+    /// Lets go of each folder whose disk has broken down, so that it can be unmounted. It does not
+    /// block.
     pub(crate) fn vacate_broken_folders(self: &Arc<Self>) {
         for (folder, log_dir) in self.log_dirs.iter().enumerate() {
             if log_dir.folder.is_broken() && log_dir.leave_out() {

@@ -14,13 +14,14 @@ use super::life_mark;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum FoundLog {
-    /// The partition's log, as far as anyone can tell.
+    /// The folder holds the partition's log, as far as anyone can tell.
     Assigned,
-    /// That of a topic that was deleted, or of a replica that was moved. It has been removed.
+    /// The folder holds the log of a topic that was deleted, or of a replica that was moved. It has
+    /// been removed.
     Outdated,
-    /// One that the metadata does not know. It has been moved aside.
+    /// The folder holds a log that the metadata does not know. It has been moved aside.
     Stray,
-    /// One that could not be examined or cleared away.
+    /// The folder could not be examined or cleared away.
     Unusable,
 }
 

@@ -10,7 +10,8 @@ use ferry_wire::Offset;
 
 const MARK: &str = ".ferry_since";
 
-/// Keeps an earlier mark. A folder that loses its mark is only kept, so it needs no sync.
+/// Writes the mark, unless there is one already. A folder that loses its mark is only kept, so it
+/// needs no sync.
 pub(crate) fn write(folder: &Path, metadata_end: Offset) {
     let line = format!("{metadata_end}\n");
     match File::create_new(folder.join(MARK)).and_then(|mut it| it.write_all(line.as_bytes())) {
@@ -21,7 +22,7 @@ pub(crate) fn write(folder: &Path, metadata_end: Offset) {
     }
 }
 
-/// Whether the folder is known to be older than the metadata record at `offset`.
+/// Returns whether the folder is known to be older than the metadata record at `offset`.
 pub(crate) fn predates(folder: &Path, offset: Offset) -> bool {
     let line = fs::read_to_string(folder.join(MARK)).unwrap_or_default();
     let metadata_end = line.strip_suffix('\n').and_then(|number| number.parse().ok());

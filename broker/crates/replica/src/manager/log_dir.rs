@@ -9,11 +9,11 @@ use parking_lot::{Mutex, RwLock};
 
 pub struct LogDir {
     pub folder: Arc<Folder>,
-    /// False if its disk did not work at the start, or has broken down since. Nothing in it is
-    /// touched until the next start.
+    /// It is false if its disk did not work at the start, or has broken down since. Nothing in it
+    /// is touched until the next start.
     is_in_use: AtomicBool,
     pub(crate) occupancy: Mutex<Option<Occupancy>>,
-    /// Read-locked while logs are opened or deleted, and checkpoints written.
+    /// It is read-locked while logs are opened or deleted, and checkpoints written.
     pub(crate) closed: RwLock<bool>,
     pub(crate) checkpointing: Mutex<()>,
     /// The checkpoints may speak of a deleted log, and would mislead a new one of the same name.
@@ -41,18 +41,18 @@ impl LogDir {
         self.is_in_use() && self.folder.is_online()
     }
 
-    /// Whether its checkpoints are worth a try.
+    /// Returns whether its checkpoints are worth a try.
     pub(crate) fn takes_small_writes(&self) -> bool {
         self.is_in_use() && matches!(self.folder.condition(), Condition::Online | Condition::Full)
     }
 
-    /// Returns whether it was in use.
+    /// Takes the folder out of use, and returns whether it was in use.
     pub(crate) fn leave_out(&self) -> bool {
         self.is_in_use.swap(false, Ordering::Relaxed)
     }
 
     /// Runs work on the folder unless it is closed, and tells it if the disk is full. Any other
-    /// error may be one partition's alone, and is left to the probe. Blocks.
+    /// error may be one partition's alone, and is left to the probe. It blocks the thread.
     pub(crate) fn change<T>(
         &self,
         work: impl FnOnce() -> Result<T, LogError>,

@@ -44,16 +44,16 @@ pub struct ReplicaManager {
     pub(crate) log_dirs: Vec<LogDir>,
     pub(crate) files: FileCache,
     partitions: RwLock<HashMap<TopicPartition, Arc<Partition>>>,
-    /// Assigned here, but the disk refused their logs.
+    /// The partitions that are assigned here, but whose logs the disk refused.
     missing: Mutex<HashMap<TopicPartition, Missing>>,
     /// Topics with a partition whose role must be decided again, though the metadata is the same.
     outdated: Mutex<HashSet<Arc<str>>>,
     pub became_outdated: Notify,
-    /// Held while partitions come and go.
+    /// It is held while partitions come and go.
     state_change: Mutex<()>,
-    /// Read-locked by the periodic work, so that closing can wait for it.
+    /// It is read-locked by the periodic work, so that closing can wait for it.
     pub(crate) maintaining: RwLock<()>,
-    /// See [`Self::vouch`].
+    /// [`Self::vouch`] has run, so a stop may mark the folders as clean.
     is_vouched_for: AtomicBool,
     is_closed: AtomicBool,
     pub write_behind: WriteBehind,
@@ -102,7 +102,7 @@ impl ReplicaManager {
         self.partitions.read().values().cloned().collect()
     }
 
-    /// Gets all that a topic's logs here hold onto the disk. Blocks.
+    /// Gets all that a topic's logs here hold onto the disk. It blocks the thread.
     pub fn sync_topic(&self, topic: &str) -> Result<(), LogError> {
         let mut partitions = self.all();
         partitions.retain(|partition| &*partition.name().topic == topic);
@@ -122,7 +122,7 @@ impl ReplicaManager {
         self.partitions.read().values().filter(|it| it.folder() == folder).cloned().collect()
     }
 
-    /// Why a new start of the node would bring replicas back, if it would.
+    /// Returns why a new start of the node would bring replicas back, if it would.
     pub fn awaits_restart(&self) -> Option<String> {
         let is_back =
             |it: &&LogDir| !it.is_in_use() && it.folder.is_usable() && it.folder.is_online();
@@ -148,7 +148,7 @@ impl ReplicaManager {
         self.missing.lock().len()
     }
 
-    /// Creates, reconfigures and deletes logs to match `new`. Blocks.
+    /// Creates, reconfigures and deletes logs to match `new`. It blocks the thread.
     pub fn apply(&self, old: &ClusterImage, new: &ClusterImage) {
         let _state_change = self.state_change.lock();
         if self.is_closed.load(Ordering::Relaxed) {

@@ -19,7 +19,7 @@ use super::{LogDir, ReplicaManager, boot_mark, in_parallel, topic_configs};
 use crate::throttles::Throttles;
 
 impl ReplicaManager {
-    /// Holds no partition until [`Self::load`].
+    /// The manager holds no partition until [`Self::load`].
     pub fn new(
         identity: NodeIdentity,
         settings: Settings,
@@ -73,7 +73,8 @@ impl ReplicaManager {
     }
 
     /// The broker epoch since whose end this broker has lost nothing, if there is one. `image` is
-    /// from before it registers again. What the logs themselves show is reported later. Blocks.
+    /// from before it registers again. What the logs themselves show is reported later. It blocks
+    /// the thread.
     ///
     /// A partition without a log is normal just after its creation. If a whole folder has gone too,
     /// starting it afresh would pass lost records off as an empty partition.
@@ -110,7 +111,8 @@ impl ReplicaManager {
         Ok(whole.filter(|_| !lost_records))
     }
 
-    /// Opens every log that the metadata assigns to this broker, or notes it as missing. Blocks.
+    /// Opens every log that the metadata assigns to this broker, or notes it as missing. It blocks
+    /// the thread.
     pub fn load(&self, loaded: &LoadedMetadata) {
         let (image, state_change) = (&loaded.image, self.state_change.lock());
         let mut found = HashMap::<_, Vec<_>>::new();
@@ -171,7 +173,7 @@ impl ReplicaManager {
     }
 
     /// From now on a stop, or a kill in this boot, loses nothing that the controller does not know
-    /// of. Until now the marks were of an earlier epoch, and so void. Blocks.
+    /// of. Until now the marks were of an earlier epoch, and so void. It blocks the thread.
     pub fn vouch(&self, broker_epoch: i64) {
         self.is_vouched_for.store(true, Ordering::Relaxed);
         for (index, log_dir) in self.log_dirs.iter().enumerate().filter(|it| it.1.is_in_use()) {

@@ -14,7 +14,7 @@ const MIB: usize = 1 << 20;
 const MIN_BULK_WRITE: usize = MIB / 4;
 /// The most that one sync puts ahead of others in the disk's queue.
 const MAX_PER_LOG: usize = 128 * MIB;
-/// A default segment, which any broker syncs at once when it rolls.
+/// This is the size of a default segment, which any broker syncs at once when it rolls.
 const MAX_PER_NODE: usize = 1024 * MIB;
 /// Larger syncs take turns. Smaller ones are mostly latency, so they gain by overlapping.
 const MAX_SHARED_SYNC: usize = 8 * MIB;
@@ -23,7 +23,7 @@ const MAX_SHARED_SYNC: usize = 8 * MIB;
 pub struct WriteBehind {
     unsynced: Mutex<Unsynced>,
     turn: Mutex<()>,
-    /// Read-locked by each sync, so that closing can wait for it.
+    /// It is read-locked by each sync, so that closing can wait for it.
     closed: RwLock<bool>,
 }
 
@@ -41,7 +41,7 @@ struct Share {
 }
 
 impl WriteBehind {
-    /// Counts a write, and syncs logs until the limits hold again. Blocks, but holds up no log.
+    /// Counts a write, and syncs logs until the limits hold again. It blocks, but holds up no log.
     pub fn wrote(&self, partition: &Arc<Partition>, bytes: usize) {
         if bytes < MIN_BULK_WRITE {
             return;
@@ -75,7 +75,8 @@ impl Unsynced {
         if log.bytes >= MAX_PER_LOG {
             due.extend(self.take(partition.name()));
         }
-        // By age, or the shares of a finished copy would stay and leave the next one no room.
+        // The oldest go first, or the shares of a finished copy would stay and leave the next one
+        // no room.
         while self.total > MAX_PER_NODE
             && let Some((oldest, _)) = self.logs.iter().min_by_key(|(_, log)| log.first_write)
         {

@@ -25,23 +25,23 @@ pub use self::role::{Following, Leadership};
 pub struct Partition {
     name: TopicPartition,
     topic_id: TopicId,
-    /// Its place among `log.dirs`.
+    /// The index of its folder in `log.dirs`.
     folder: usize,
-    /// Held across disk writes.
+    /// The log. Its lock is held across disk writes.
     log: Mutex<Log>,
-    /// Passes to another role only while `log` is held, so that fencing cannot race a write.
+    /// It passes to another role only while `log` is held, so that fencing cannot race a write.
     role: Mutex<Role>,
     /// The log starts that followers have reported to this broker as their leader.
     follower_starts: Mutex<BTreeMap<NodeId, Offset>>,
     reader: LogReader,
     changed: Notify,
-    /// Set by all work on the log, so that frequent upkeep can pass an idle one by.
+    /// It is set by all work on the log, so that frequent upkeep can pass an idle one by.
     touched: AtomicBool,
     /// The leadership under which a fetch last found this log to be a prefix of the leader's.
     matched: Mutex<Option<Following>>,
     /// Every other copy has answered, and lacks what this leader has lost.
     is_beyond_repair: AtomicBool,
-    /// Held through a pass of compaction, since a log may have only one at a time.
+    /// It is held through a pass of compaction, since a log may have only one at a time.
     pub(crate) compacting: Mutex<()>,
 }
 
@@ -110,7 +110,7 @@ impl Partition {
         self.is_beyond_repair.store(is_so, Ordering::Relaxed);
     }
 
-    /// Consults or informs the leader's view of its followers. Does not block.
+    /// Consults or informs the leader's view of its followers. It does not block.
     pub fn with_followers<T>(
         &self,
         work: impl FnOnce(&mut Leader, LogOffsets) -> T,
@@ -121,7 +121,8 @@ impl Partition {
         }
     }
 
-    /// Runs a leader's work on the log. Blocks. The leadership cannot change meanwhile.
+    /// Runs a leader's work on the log. It blocks the thread. The leadership cannot change
+    /// meanwhile.
     pub fn lead<T>(
         &self,
         work: impl FnOnce(&mut Log, &Leadership) -> Result<T, ApiError>,
@@ -129,12 +130,14 @@ impl Partition {
         self.with_log(|log| work(log, &*self.leadership()?))
     }
 
-    /// Runs a follower's work on the log, unless the partition follows otherwise by now. Blocks.
+    /// Runs a follower's work on the log, unless the partition follows otherwise by now. It blocks
+    /// the thread.
     pub fn follow<T>(&self, following: Following, work: impl FnOnce(&mut Log) -> T) -> Option<T> {
         self.with_log(|log| (self.following() == Some(following)).then(|| work(log)))
     }
 
-    /// Runs work that any replica does, as the log's owner. Blocks. Wakes readers afterwards.
+    /// Runs work that any replica does, as the log's owner. It blocks the thread. It wakes readers
+    /// afterwards.
     pub fn with_log<T>(&self, work: impl FnOnce(&mut Log) -> T) -> T {
         let mut log = self.log.lock();
         self.touched.store(true, Ordering::Relaxed);
@@ -202,7 +205,7 @@ impl Partition {
         }
     }
 
-    /// Whether each follower that `counts` has dropped the records before `start`.
+    /// Returns whether each follower that `counts` has dropped the records before `start`.
     pub fn followers_start_at(
         &self,
         start: Offset,
@@ -222,8 +225,9 @@ impl Partition {
         self.changed.notified()
     }
 
-    /// Returns once what was appended in `epoch`, up to `end`, is committed. Fails if this broker
-    /// stops leading first, or a mirror truncates: the records at those offsets may then be others.
+    /// Returns once what was appended in `epoch`, up to `end`, is committed. It fails if this
+    /// broker stops leading first, or a mirror truncates: the records at those offsets may then be
+    /// others.
     pub async fn wait_for_commit(&self, epoch: LeaderEpoch, end: Offset) -> Result<(), ApiError> {
         loop {
             let changed = self.changed();

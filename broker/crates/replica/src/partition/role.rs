@@ -22,7 +22,7 @@ pub(crate) enum Role {
 pub struct Following {
     pub leader: NodeId,
     pub epoch: LeaderEpoch,
-    /// Decides the fetcher, so a change must void what the previous one has in flight.
+    /// It decides the fetcher, so a change must void what the previous one has in flight.
     pub mirrored: bool,
 }
 
@@ -34,7 +34,7 @@ pub struct Leadership {
 }
 
 impl Leadership {
-    /// Refuses a request that was meant for another epoch. `None` is for any.
+    /// Refuses a request that was meant for another epoch. `None` stands for any epoch.
     pub fn check_epoch(&self, expected: Option<LeaderEpoch>) -> Result<(), ApiError> {
         crate::replication::check_epoch(expected, self.epoch).map_err(|kind| {
             ApiError::new(kind, format!("The partition's leader epoch is {}.", self.epoch))

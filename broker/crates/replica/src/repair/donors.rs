@@ -22,8 +22,8 @@ pub(crate) enum Donor {
 }
 
 impl Donor {
-    /// Batches from `offset` on, and the offset before which the donor has no others. `end` is
-    /// where the asker's own batches go on.
+    /// Returns batches from `offset` on, and the offset before which the donor has no others. `end`
+    /// is where the asker's own batches go on.
     pub async fn read(
         self,
         repairer: &Repairer,
@@ -86,7 +86,7 @@ pub async fn read_replica(
             read => read?,
         };
         let records = read.slice.map(|slice| slice.read()).transpose().map_err(LogError::from)?;
-        // Checked afterwards, so that a truncation in between cannot pass.
+        // This is checked afterwards, so that a truncation in between cannot pass.
         let is_same_log = match request.witness.offset.known() {
             Some(_) => request.witness.is_in(reader),
             None => partition.leadership().is_ok_and(|it| it.epoch == request.witness.epoch),

@@ -17,7 +17,7 @@ use crate::partition::Partition;
 
 /// An operator creates this file in the leader's folder of the partition to give its holes up.
 const ACCEPT_LOSS: &str = "accept-loss";
-/// The same, though aborted records may then be read as committed.
+/// This file does the same, though aborted records may then be read as committed.
 const ACCEPT_ANY_LOSS: &str = "accept-loss-of-transactions";
 
 /// Returns whether anything was filled, and an error if there are holes and no donor for any.
@@ -91,7 +91,7 @@ enum Consent {
     Given,
 }
 
-/// Blocks.
+/// Gives the holes up if the operator's file asks for that. It blocks the thread.
 fn give_up_if_asked(partition: &Partition, dir: &Path) -> Result<Consent, LogError> {
     let files = [ACCEPT_LOSS, ACCEPT_ANY_LOSS].map(|name| dir.join(name));
     let [accepts, accepts_any] = files.each_ref().map(|file| file.exists());
@@ -107,7 +107,8 @@ fn give_up_if_asked(partition: &Partition, dir: &Path) -> Result<Consent, LogErr
     })
 }
 
-/// A file that stayed would give up the next hole too. Blocks.
+/// Removes the operator's file, since a file that stayed would give up the next hole too. It blocks
+/// the thread.
 pub(crate) fn withdraw_consent(dir: &Path) {
     [ACCEPT_LOSS, ACCEPT_ANY_LOSS].iter().for_each(|name| _ = fs::remove_file(dir.join(name)));
 }

@@ -28,9 +28,9 @@ const TICK: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// A salvage that fails has read a whole segment.
 const PAUSE_AFTER_SALVAGE: Duration = Duration::from_secs(30);
-/// Copies of segments that run at once.
+/// This many segments are copied at once.
 const COPIES: usize = 2;
-/// Partitions that ask the other replicas at once.
+/// This many partitions ask the other replicas at once.
 const COMPARISONS: usize = 8;
 
 pub(crate) struct Repairer {

@@ -21,7 +21,7 @@ pub fn after_divergence(
     Realignment::TruncateTo(leader_epoch_end.min(own_epoch_end.unwrap_or(own_end)))
 }
 
-/// `None` if the leader's log has since come to hold the follower's end.
+/// Returns `None` if the leader's log has since come to hold the follower's end.
 pub fn after_out_of_range(leader: Range<Offset>, own_end: Offset) -> Option<Realignment> {
     if own_end < leader.start {
         Some(Realignment::RestartAt(leader.start))
@@ -30,8 +30,9 @@ pub fn after_out_of_range(leader: Range<Offset>, own_end: Offset) -> Option<Real
     }
 }
 
-/// What must precede an append that begins at `first_base`. A leader that has deleted up to the
-/// middle of a batch no longer knows the epochs before it, and so lets a diverged log end there.
+/// Returns what must precede an append that begins at `first_base`. A leader that has deleted up to
+/// the middle of a batch no longer knows the epochs before it, and so lets a diverged log end
+/// there.
 pub fn after_overlap(
     first_base: Offset,
     leader_start: Offset,

@@ -35,12 +35,13 @@ struct Progress {
     caught_up_at: Option<Instant>,
 }
 
-/// Unsent → Sent → gone, once the metadata shows a newer partition epoch. Until then a copy of
-/// any attempt may still take effect, so one that fails goes back to Unsent.
+/// An ISR change that the metadata does not show yet. It goes from Unsent to Sent, and is dropped
+/// once the metadata shows a newer partition epoch. Until then a copy of any attempt may still take
+/// effect, so one that fails goes back to Unsent.
 #[derive(Debug, Clone)]
 struct Pending {
     isr: Vec<(NodeId, Option<i64>)>,
-    /// Those whom any attempt would add.
+    /// The replicas that any attempt would add.
     joining: Vec<NodeId>,
     sent: bool,
 }
@@ -119,13 +120,13 @@ impl Leader {
         self.first_epoch <= epoch
     }
 
-    /// To be told before a mirror truncates the log, which otherwise only grows.
+    /// This must be called before a mirror truncates the log, which otherwise only grows.
     pub fn about_to_truncate(&mut self) {
         self.cut_in = Some(self.partition.leader_epoch);
     }
 
-    /// Whether this broker's log still has what it appended as the leader of `epoch`. If not, the
-    /// high watermark says nothing about those records.
+    /// Returns whether this broker's log still has what it appended as the leader of `epoch`. If
+    /// not, the high watermark says nothing about those records.
     pub fn keeps_writes_of(&self, epoch: LeaderEpoch) -> bool {
         self.has_led_since(epoch) && self.cut_in < Some(epoch)
     }
@@ -155,8 +156,8 @@ impl Leader {
         Ok(())
     }
 
-    /// The end of what is committed, if that is known. Nothing commits while the ISR is below its
-    /// minimum: that is what keeps the replicas which left it eligible to lead.
+    /// Returns the end of what is committed, if that is known. Nothing commits while the ISR is
+    /// below its minimum: that is what keeps the replicas which left it eligible to lead.
     pub fn committed(&self, log_end: Offset, now: Instant) -> Option<Offset> {
         let joining = self.pending.iter().flat_map(|pending| &pending.joining);
         let mut required =
@@ -185,20 +186,22 @@ impl Leader {
         replicas.iter().filter(|id| *id != leader && lacks(*id)).copied().collect()
     }
 
-    /// Whether every later leader will have the log as it is. That the ISR has it is not enough: a
-    /// replica may still join with no more than the high watermark.
+    /// Returns whether every later leader will have the log as it is. That the ISR has it is not
+    /// enough: a replica may still join with no more than the high watermark.
     pub fn has_replicated(&self, high_watermark: Offset, log_end: Offset, all: bool) -> bool {
         high_watermark >= log_end && self.lacking(log_end, all).is_empty()
     }
 
-    /// Whether a follower that holds `log`, and names no epoch, must fetch it anew. One that may be
-    /// elected must not go back for nothing: as the leader it would hand out offsets a second time.
+    /// Returns whether a follower that holds `log`, and names no epoch, must fetch it anew. One
+    /// that may be elected must not go back for nothing: as the leader it would hand out offsets a
+    /// second time.
     pub fn doubts(&self, follower: NodeId, log: Range<Offset>) -> bool {
         !((self.may_lead(follower) || self.is_counted(follower)) && log.is_empty())
     }
 
-    /// Whether a follower must show that its log does not end in a gap of this one. Epochs cannot
-    /// tell: one that the source cut short seems to last up to the next batch that was copied.
+    /// Returns whether a follower must show that its log does not end in a gap of this one. Epochs
+    /// cannot tell: one that the source cut short seems to last up to the next batch that was
+    /// copied.
     ///
     /// Unless a mirror holds the log, one that may be elected has shown that already, and must not
     /// go back: as the leader it would hand out offsets a second time.
@@ -217,7 +220,8 @@ impl Leader {
             || self.pending.as_ref().is_some_and(|pending| pending.joining.contains(&follower))
     }
 
-    /// Whether [`Self::propose`] has something to send that should not wait for the next timer.
+    /// Returns whether [`Self::propose`] has something to send that should not wait for the next
+    /// timer.
     pub fn has_joiner(&self, high_watermark: Offset, now: Instant) -> bool {
         self.pending.is_none() && self.joiners(high_watermark, now).next().is_some()
     }

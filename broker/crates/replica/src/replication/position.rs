@@ -16,7 +16,7 @@ pub trait LogOutline {
 
     fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch>;
 
-    /// `None` for an epoch newer than the latest.
+    /// Returns where an epoch ends, or `None` for one that is newer than the latest.
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd>;
 }
 
@@ -48,7 +48,7 @@ pub struct FetchPosition {
     /// The epoch in which the reader takes this broker to lead.
     pub leader_epoch: Option<LeaderEpoch>,
     pub offset: Offset,
-    /// Of what the reader has before `offset`.
+    /// The epoch of the reader's last batch before `offset`.
     pub last_epoch: Option<LeaderEpoch>,
     /// A follower that names no last epoch has none; a consumer just does not say. See
     /// [`Leader::doubts`](super::Leader::doubts).
@@ -59,13 +59,15 @@ pub struct FetchPosition {
 }
 
 impl FetchPosition {
-    /// Whether it lies past the log's end, where the log may yet grow to without a truncation.
+    /// Returns whether it lies past the log's end, where the log may yet grow to without a
+    /// truncation.
     pub fn is_ahead_of(&self, log: &impl LogOutline) -> bool {
         self.offset > log.offsets().end
             && self.last_epoch.is_none_or(|epoch| Some(epoch) >= log.latest_epoch())
     }
 
-    /// `None` if the leader of `current` may serve it, and otherwise how far the logs agree at most.
+    /// Returns `None` if the leader of `current` may serve it, and otherwise how far the logs agree
+    /// at most.
     pub fn divergence(
         &self,
         log: &impl LogOutline,
@@ -98,7 +100,7 @@ impl FetchPosition {
     }
 }
 
-/// Refuses a request that was meant for another epoch. `None` is for any.
+/// Refuses a request that was meant for another epoch. `None` stands for any epoch.
 pub fn check_epoch(
     expected: Option<LeaderEpoch>,
     current: LeaderEpoch,

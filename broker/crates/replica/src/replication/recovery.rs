@@ -10,14 +10,15 @@ use super::LogOutline;
 wire_api!(12891, ReadReplicaRequest => ReadReplicaResponse);
 
 wire_struct! {
-    /// To any replica of the partition.
+    /// Asks any replica of a partition for its log's end, and for batches.
     #[derive(Debug)]
     pub struct ReadReplicaRequest {
         pub topic_id: TopicId,
         pub partition: i32,
-        /// Unknown if only the log's end is wanted.
+        /// The offset to read from. It is unknown if only the log's end is wanted.
         pub offset: Offset,
-        /// With an unknown offset, the replica must lead in that epoch instead.
+        /// The replica answers only if its log has this too. With an unknown offset, it must lead
+        /// in that epoch instead.
         pub witness: Witness,
     }
 
@@ -40,7 +41,7 @@ wire_struct! {
 }
 
 impl Witness {
-    /// For a hole that ends at `end`.
+    /// Chooses the offset for a hole that ends at `end`.
     pub fn of(log: &impl LogOutline, end: Offset) -> Self {
         let offset = end.min(log.offsets().end + -1);
         Self { offset, epoch: log.epoch_at(offset).unwrap_or(LeaderEpoch::NONE) }
@@ -76,9 +77,9 @@ pub enum LogEndVerdict {
     Lead,
 }
 
-/// What a replica does that was elected for want of a whole one, and may have lost the end of its
-/// log. `others` has `None` for each that has not answered. This is KIP-966's unclean recovery, run
-/// by the elected replica.
+/// Decides what a replica does that was elected for want of a whole one, and may have lost the end
+/// of its log. `others` has `None` for each that has not answered. This is KIP-966's unclean
+/// recovery, run by the elected replica.
 pub fn judge_ends(
     own: LogEnd,
     others: &[(NodeId, Option<LogEnd>)],

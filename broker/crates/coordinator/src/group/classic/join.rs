@@ -16,9 +16,9 @@ use crate::group::{Client, GroupConfig, Reply, check_joinable_id};
 
 /// How long a member may wait for its first generation. Its client may be long gone by then.
 const NEW_MEMBER_TIMEOUT: Duration = Duration::from_mins(5);
-/// Ids that one group may have handed out without seeing them used.
+/// One group may have handed out this many ids without seeing them used.
 const MAX_EXPECTED_MEMBERS: usize = 100_000;
-/// Keeps a generated member id short enough for a record.
+/// This keeps a generated member id short enough for a record.
 const MAX_ID_PREFIX_BYTES: usize = 1024;
 
 /// A JoinGroup request, checked and copied out of its frame.
@@ -26,13 +26,13 @@ const MAX_ID_PREFIX_BYTES: usize = 1024;
 pub(in crate::group) struct Join {
     pub ticket: Ticket,
     pub client: Client,
-    /// Empty at a member's first attempt.
+    /// It is empty at a member's first attempt.
     pub member_id: String,
     pub instance_id: Option<String>,
     pub session_timeout_ms: i32,
     pub rebalance_timeout_ms: i32,
     pub protocol_type: String,
-    /// Not empty.
+    /// The protocols that the member can run. There is at least one.
     pub protocols: Vec<Protocol>,
 }
 

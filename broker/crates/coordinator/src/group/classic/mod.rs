@@ -67,7 +67,7 @@ pub(super) struct Member {
     pub client_host: String,
     pub rebalance_timeout_ms: i32,
     pub session_timeout_ms: i32,
-    /// In order of preference.
+    /// The protocols that the member can run, in order of preference.
     pub protocols: Vec<Protocol>,
     pub assignment: Bytes,
     pub waiting: Waiting,
@@ -109,7 +109,7 @@ pub(super) struct ClassicGroup {
     /// When the last record was written.
     recorded_at: Timestamp,
     pub generation: i32,
-    /// Empty for a group that never had members.
+    /// It is empty for a group that never had members.
     pub protocol_type: String,
     protocol: Option<String>,
     leader: Option<String>,
@@ -127,7 +127,7 @@ impl ClassicGroup {
         self.protocol_type == CONSUMER
     }
 
-    /// Whether members are on their way in or out.
+    /// Returns whether members are on their way in or out.
     pub fn is_changing(&self) -> bool {
         !matches!(self.state, State::Empty | State::Stable) || !self.expected.is_empty()
     }
@@ -136,7 +136,7 @@ impl ClassicGroup {
         if self.is_empty() { self.recorded_at } else { Timestamp::NONE }
     }
 
-    /// `None` if the members' subscriptions cannot be read.
+    /// Returns `None` if the members' subscriptions cannot be read.
     pub fn subscribed_topics(&self) -> Option<BTreeSet<String>> {
         let mut topics = BTreeSet::new();
         for member in self.members.values() {
@@ -150,7 +150,7 @@ impl ClassicGroup {
         Some(Subscription::decode_topics(metadata).ok()?.into_iter().collect())
     }
 
-    /// What the member sent for the group's protocol, or else for the one that it prefers.
+    /// Returns what the member sent for the group's protocol, or else for the one that it prefers.
     pub fn metadata_of<'a>(&self, member: &'a Member) -> Option<&'a Bytes> {
         let chosen = self.protocol.as_ref().and_then(|protocol| member.metadata_for(protocol));
         chosen.or(member.protocols.first().map(|protocol| &protocol.metadata))
@@ -240,7 +240,7 @@ impl ClassicGroup {
             .with_members(members.collect())
     }
 
-    /// True until the first generation after the consumer protocol is formed.
+    /// Returns true until the first generation after the consumer protocol is formed.
     fn was_just_downgraded(&self) -> bool {
         self.leader.is_none() && !self.is_empty()
     }

@@ -8,12 +8,12 @@ use ferry_wire::TopicId;
 use super::partitions::{Partition, Partitions};
 use crate::group::Assignor;
 
-/// How many topics, and how many partitions of each, one move looks at. Keeps huge groups quick.
+/// How many topics, and how many partitions of each, one move looks at. It keeps huge groups quick.
 const MAX_COUNTED: usize = 32;
 
 #[derive(Debug, Clone)]
 pub(super) struct Subscriber {
-    /// With their partition counts.
+    /// The topics that the member subscribes to, with their partition counts.
     pub topics: BTreeMap<TopicId, i32>,
     pub previous: Arc<Partitions>,
 }
@@ -109,8 +109,8 @@ impl<'a> Uniform<'a> {
         moved
     }
 
-    /// A partition of `giver` that `taker` subscribes to, from the topic of which the giver has
-    /// the most to spare, so that no member ends up with all of one busy topic.
+    /// Returns a partition of `giver` that `taker` subscribes to, from the topic of which the giver
+    /// has the most to spare, so that no member ends up with all of one busy topic.
     fn gift(&self, giver: usize, taker: usize) -> Option<Partition> {
         let share = &self.shares[giver];
         let last_of_each_topic = std::iter::successors(share.last(), |(topic, _)| {

@@ -100,7 +100,8 @@ impl ConsumerGroup {
     ) -> Result<(), ResponseError> {
         let member_id = &caller.member_id;
         let (member, classic) = self.check_classic_caller(caller)?;
-        // Before the protocol is checked: the member may have been told the classic group's.
+        // This comes before the protocol is checked, since the member may have been told the
+        // classic group's.
         let current = self.current_of(member_id);
         if current.epoch < self.epoch && current.state != MemberState::UnrevokedPartitions {
             member.expect_progress(member_id, turn);
@@ -141,7 +142,7 @@ impl ConsumerGroup {
         Ok(())
     }
 
-    /// LeaveGroup, which is also how an administrator removes members of either kind.
+    /// Answers LeaveGroup, which is also how an administrator removes members of either kind.
     pub fn leave_classic(
         &self,
         leavers: &[(&str, Option<&str>)],
@@ -182,7 +183,7 @@ impl Member {
 }
 
 impl Classic {
-    /// An assignment at the version of the member's own subscription.
+    /// Encodes an assignment at the version of the member's own subscription.
     pub(super) fn encode(&self, assigned: &Partitions, topics: &Topics) -> Bytes {
         let subscription = self.protocols.first().map(|it| Subscription::decode(&it.metadata));
         let version = subscription.and_then(Result::ok).map_or(0, |it| it.version);

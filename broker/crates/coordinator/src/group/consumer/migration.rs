@@ -14,7 +14,8 @@ use crate::group::embedded::{Assignment, Subscription};
 use crate::group::turn::{Timer, Turn};
 
 impl ConsumerGroup {
-    /// The same members with the same partitions, the generation serving as everyone's epoch.
+    /// Makes a group of the same members with the same partitions, the generation serving as
+    /// everyone's epoch.
     pub fn upgraded_from(classic: &ClassicGroup, turn: &Turn<'_>) -> Result<Self, ApiError> {
         if classic.is_empty() {
             return Ok(Self::default());
@@ -93,7 +94,8 @@ impl ConsumerGroup {
     pub(super) fn downgrade(&self, turn: &mut Turn<'_>) {
         let members = self.members.iter().filter_map(|(member_id, member)| {
             let classic = member.classic.as_ref()?;
-            // What it may still be reading, in case the group is upgraded again before it rejoins.
+            // The member keeps what it may still be reading, in case the group is upgraded again
+            // before it rejoins.
             let current = self.current_of(member_id);
             let held = Partitions(&current.assigned.0 | &current.revoking.0);
             let member = classic::Member {

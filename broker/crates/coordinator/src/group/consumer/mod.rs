@@ -28,14 +28,14 @@ use super::{Caller, Commit, PartitionOffset, Topics};
 /// The epoch of a static member that has left and keeps its partitions for its return.
 const AWAY_EPOCH: i32 = -2;
 
-/// One entry per record, so that a change to one is a change to the other.
+/// A table has one entry per record, so that a change to one is a change to the other.
 type Table<T> = OrdMap<String, Arc<T>>;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(super) struct ConsumerGroup {
-    /// Rises whenever the assignment has to be computed again.
+    /// The group epoch. It rises whenever the assignment has to be computed again.
     epoch: i32,
-    /// Of the subscribed topics' ids and sizes.
+    /// A hash of the subscribed topics' ids and sizes.
     metadata_hash: i64,
     /// The epoch that `targets` were computed for.
     target_epoch: i32,
@@ -149,7 +149,7 @@ impl ConsumerGroup {
         }
     }
 
-    /// Whether a newcomer fits. A static member that replaces itself needs no room.
+    /// Returns whether a newcomer fits. A static member that replaces itself needs no room.
     fn has_room_for(&self, member_id: &str, instance_id: Option<&str>, max_size: usize) -> bool {
         self.members.len() < max_size
             || self.members.contains_key(member_id)
@@ -176,7 +176,7 @@ impl ConsumerGroup {
     /// Hands all that a static member had to its successor.
     fn replace_static_member(&mut self, old_id: &str, new_id: &str, turn: &mut Turn<'_>) {
         if old_id != new_id && self.members.contains_key(new_id) {
-            // Two members become one, and the other's share needs a new home.
+            // Two members become one, and the other's share must be assigned again.
             self.bump_epoch();
         }
         let member = self.members.get(old_id).cloned().unwrap_or_default();

@@ -56,7 +56,7 @@ impl ConsumerGroup {
         }
     }
 
-    /// Those of `wanted` that another member holds or has yet to give up.
+    /// Returns those of `wanted` that another member holds or has yet to give up.
     pub(super) fn held_by_others(
         &self,
         member_id: &str,

@@ -19,13 +19,13 @@ pub(super) struct Member {
     pub rack_id: Option<String>,
     pub client_id: String,
     pub client_host: String,
-    /// Sorted, each once.
+    /// The subscribed topics. They are sorted, and none comes twice.
     pub topics: Vec<String>,
-    /// Empty for none.
+    /// The subscribed pattern. It is empty if there is none.
     pub regex: String,
     pub rebalance_timeout_ms: i32,
     pub assignor: Option<String>,
-    /// Set while the member speaks the classic protocol.
+    /// It is set while the member speaks the classic protocol.
     pub classic: Option<Classic>,
 }
 
@@ -119,7 +119,8 @@ impl Field for MemberState {
         Ok(match input.get::<i8>()? {
             0 => Self::Stable,
             2 => Self::UnreleasedPartitions,
-            // The safe reading of a state that we do not know, too: nothing is taken as let go.
+            // This is also the safe reading of a state that we do not know: nothing is taken as let
+            // go.
             _ => Self::UnrevokedPartitions,
         })
     }

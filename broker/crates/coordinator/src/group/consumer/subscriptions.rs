@@ -12,14 +12,14 @@ use super::{ConsumerGroup, Member, Resolved};
 use crate::group::turn::Turn;
 use crate::group::{Assignor, GroupConfig};
 
-/// Bounds the memory, and with it the time, that one pattern may take.
+/// This bounds the memory, and with it the time, that one pattern may take.
 const MAX_COMPILED_REGEX_BYTES: usize = 4 << 20;
 
 /// Compiles an RE2 pattern so that it matches whole names only.
 pub fn compile(pattern: &str) -> Result<Regex, regex::Error> {
     let build = |it: &str| RegexBuilder::new(it).size_limit(MAX_COMPILED_REGEX_BYTES).build();
     let pattern = expand_quotes(pattern);
-    // On its own first, or "a)(b" would pass inside the brackets below.
+    // The pattern is compiled on its own first, or "a)(b" would pass inside the brackets below.
     build(&pattern)?;
     build(&format!("^(?:{pattern})$"))
 }
@@ -78,7 +78,7 @@ impl ConsumerGroup {
         std::mem::replace(&mut self.metadata_hash, hash) != hash || other_matches
     }
 
-    /// The one that most members ask for; the earliest configured wins a tie.
+    /// Returns the assignor that most members ask for. Among equals, the earliest configured wins.
     pub(super) fn assignor(&self, config: &GroupConfig) -> Assignor {
         let votes = |assignor: &Assignor| {
             let members = self.members.values();

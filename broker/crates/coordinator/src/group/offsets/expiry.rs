@@ -9,7 +9,7 @@ use crate::group::turn::{Timer, Turn};
 use crate::group::{Group, GroupShard, Membership, Topics};
 
 impl Group {
-    /// `None` if the members may be reading anything.
+    /// Returns `None` if the members may be reading anything.
     pub(super) fn subscribed_topics(&self) -> Option<BTreeSet<String>> {
         match &self.membership {
             Membership::Classic(group) => group.subscribed_topics(),

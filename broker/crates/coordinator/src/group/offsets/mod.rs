@@ -16,7 +16,8 @@ use super::{GroupShard, Topics};
 use crate::Record;
 
 const TOPIC_ID_TAG: u32 = 0;
-/// Ours; Kafka skips it. Marks an offset that a mirror copied from its source.
+/// This tag marks an offset that a mirror copied from its source. It is Ferry's own, and Kafka
+/// skips it.
 const MIRRORED_TAG: u32 = 12790;
 
 /// Kafka's `OffsetCommitValue`.
@@ -79,7 +80,7 @@ impl Value {
         Ok(value)
     }
 
-    /// False if it was committed for another topic of the same name.
+    /// Returns false if it was committed for another topic of the same name.
     fn is_for(&self, topic_id: TopicId) -> bool {
         self.topic_id.is_none_or(|id| id == topic_id)
     }
@@ -90,7 +91,7 @@ struct Stored {
     value: Value,
     /// Its place in the log among the shard's offsets.
     sequence: u64,
-    /// When a mirror last found the same offset on its source. Not recorded.
+    /// When a mirror last found the same offset on its source. No record holds it.
     confirmed_at: Timestamp,
 }
 
@@ -99,7 +100,7 @@ type ByPartition = BTreeMap<TopicPartition, Stored>;
 #[derive(Debug, Default)]
 pub(super) struct Offsets {
     committed: ByPartition,
-    /// Never holds an empty map.
+    /// The offsets of each producer's open transaction. None of these maps is empty.
     pending: BTreeMap<ProducerId, ByPartition>,
 }
 

@@ -27,7 +27,7 @@ pub struct Commit {
     pub group_id: String,
     pub committer: Caller,
     pub offsets: Vec<PartitionOffset>,
-    /// In place of the broker's retention.
+    /// A retention that takes the place of the broker's.
     pub retention: Option<Duration>,
     pub transaction: Option<Transaction>,
     pub version: i16,
@@ -41,7 +41,7 @@ impl Commit {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct FetchedOffset {
-    /// With [`Offset::NONE`] if there is none.
+    /// The committed offset. It is [`Offset::NONE`] if there is none.
     pub committed: PartitionOffset,
     /// An open transaction may yet change it, and the client asked to be told.
     pub unstable: bool,

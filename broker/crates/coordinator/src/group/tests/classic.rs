@@ -129,7 +129,7 @@ fn only_a_follower_with_news_causes_a_rebalance() {
     assert_eq!(bench.joined(repeat), follower);
     assert_eq!(bench.heartbeat(&leader), Ok(()));
 
-    // As a cooperative member does after giving up a partition.
+    // The member joins again, as a cooperative one does after giving up a partition.
     let owning = vec![protocol("range", &["a"], &vec![("a".to_owned(), vec![2])])];
     let request = join_request(&follower.member_id).with_protocols(owning);
     let first_try = bench.join_at(&request, 9);

@@ -46,7 +46,7 @@ struct Bench {
 }
 
 impl Bench {
-    /// Has the topics "a" with four partitions and "b" with two, and no initial delay.
+    /// The bench has the topics "a" with four partitions and "b" with two, and no initial delay.
     fn new() -> Self {
         Self::with(|_| {})
     }
@@ -176,7 +176,7 @@ impl Bench {
         ticket
     }
 
-    /// At the last version that needs no member id first.
+    /// Joins at the last version that needs no member id first.
     fn join(&mut self, member_id: &str) -> Ticket {
         self.join_at(&join_request(member_id), 3)
     }
@@ -250,7 +250,7 @@ impl Bench {
         self.decide(|shard, now| shard.commit_offsets(commit, now))[0]
     }
 
-    /// Of partition 0 of `topic`.
+    /// Returns the committed offset of partition 0 of `topic`.
     fn committed(&self, topic: &str) -> Option<i64> {
         let wanted = vec![TopicPartition::new(topic, 0)];
         let fetched = self.shard.fetch_offsets(GROUP, None, Some(wanted), false).unwrap();
@@ -276,7 +276,7 @@ fn protocol(name: &str, topics: &[&str], owned: &NamedPartitions) -> JoinGroupRe
     JoinGroupRequestProtocol::default().with_name(text(name)).with_metadata(metadata)
 }
 
-/// Of topic "a".
+/// Encodes an assignment of topic "a".
 fn assignment(partitions: &[i32]) -> Bytes {
     embedded::Assignment::encode(1, &vec![("a".to_owned(), partitions.to_vec())])
 }
@@ -306,7 +306,7 @@ fn first_beat(member_id: &str) -> ConsumerGroupHeartbeatRequest {
         .with_topic_partitions(Some(Vec::new()))
 }
 
-/// For partition 0 of `topic`, from outside the group.
+/// Makes a commit for partition 0 of `topic`, from outside the group.
 fn commit(topic: &str, offset: i64) -> Commit {
     let offset = PartitionOffset {
         partition: TopicPartition::new(topic, 0),

@@ -168,7 +168,7 @@ fn a_deleted_topic_takes_its_offsets_along() {
 fn an_offset_never_applies_to_a_later_topic_of_the_same_name() {
     let mut bench = Bench::new();
     bench.commit(commit("a", 1)).unwrap();
-    // Replaced while the shard was not loaded.
+    // The topic is replaced while the shard is not loaded.
     bench.topics.insert("a", TopicInfo { id: TopicId(Uuid::max()), partitions: 1 });
     bench.restart();
     assert_eq!(bench.committed("a"), None);

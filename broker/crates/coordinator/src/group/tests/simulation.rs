@@ -11,9 +11,9 @@ use crate::group::embedded::{Assignment, Subscription};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Kind {
-    /// Classic; gives up everything before it joins.
+    /// A classic consumer that gives up everything before it joins.
     Eager,
-    /// Classic; keeps reading, and joins again after it has given something up.
+    /// A classic consumer that keeps reading, and joins again after it has given something up.
     Cooperative,
     /// The consumer protocol.
     Modern,

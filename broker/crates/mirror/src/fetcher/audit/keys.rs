@@ -9,14 +9,15 @@ use twox_hash::{XxHash3_64, XxHash3_128};
 
 use crate::protocol::failure::{Halt, cannot_follow};
 
-/// About 40 MB for each audit, at the worst.
+/// This many suspects take about 40 MB for each audit, at the worst.
 const MAX_SUSPECTS: usize = 400_000;
 
 /// What an audit needs of one record.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct AuditedRecord {
     pub offset: Offset,
-    /// A hash, since the key itself may be large. Compaction drops a record that has none.
+    /// A hash of the key, since the key itself may be large. Compaction drops a record that has
+    /// none.
     key: Option<u128>,
     /// A hash of the value, or `None` for a tombstone.
     value: Option<u64>,
@@ -24,7 +25,7 @@ pub struct AuditedRecord {
 }
 
 impl AuditedRecord {
-    /// None for a control batch.
+    /// Returns the batch's records. A control batch has none.
     pub fn all_of(batch: &Batch<'_>, is_committed: bool) -> Result<Vec<Self>, BatchError> {
         batch.verify_crc()?;
         if batch.is_control() {
@@ -134,7 +135,7 @@ impl Audit {
         self.later_shares.pop().map(|share| self.share = share).is_some()
     }
 
-    /// From where on the copy must be made anew for its keys to be the source's.
+    /// Returns the offset from which the copy must be made anew for its keys to be the source's.
     pub fn first_stale(&self) -> Option<Offset> {
         self.first_stale
     }

@@ -14,7 +14,7 @@ use super::append::PartitionCopy;
 use crate::protocol::failure::Halt;
 use crate::source::SourceCluster;
 
-/// Returns when the doubt has ended, or the copy.
+/// Returns when the doubt has ended, or the copy is closed.
 pub(crate) async fn run(source: Arc<SourceCluster>, copy: Arc<PartitionCopy>) {
     let auditor = Auditor { source: &source, copy: &copy };
     tokio::select! {

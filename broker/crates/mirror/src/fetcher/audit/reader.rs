@@ -20,13 +20,13 @@ const READ_BYTES: i32 = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum AuditedLog {
-    /// The copy, where every transaction has ended.
+    /// Reads the copy as far as every transaction has ended.
     Committed,
-    /// The copy, open transactions too.
+    /// Reads the copy with its open transactions.
     All,
-    /// The source, where every transaction has ended.
+    /// Reads the source as far as every transaction has ended.
     SourceCommitted,
-    /// The source, open transactions too.
+    /// Reads the source with its open transactions.
     Source,
 }
 
@@ -45,7 +45,8 @@ pub(crate) struct AuditReader<'a> {
 #[derive(Default)]
 struct Chunk {
     records: Bytes,
-    /// Those whose markers do not lie before the first batch. `None` where they are not known.
+    /// The aborted transactions whose markers do not lie before the first batch. It is `None` where
+    /// they are not known.
     aborted: Option<Vec<AbortedTransaction>>,
 }
 
@@ -147,7 +148,7 @@ impl<'a> AuditReader<'a> {
 }
 
 impl Chunk {
-    /// Its records within `wanted`, and where to read on. Blocks.
+    /// Returns its records within `wanted`, and where to read on. It blocks the thread.
     fn entries(mut self, wanted: Range<Offset>) -> Result<(VecDeque<AuditedRecord>, Offset), Halt> {
         let (mut entries, mut next) = (VecDeque::new(), wanted.start);
         for batch in batches(&self.records) {
@@ -178,7 +179,7 @@ impl Chunk {
     }
 }
 
-/// Whether the transaction is of the batch's producer, and began no later than the batch.
+/// Returns whether the transaction is of the batch's producer, and began no later than the batch.
 fn has_begun(transaction: &AbortedTransaction, batch: &Batch<'_>) -> bool {
     transaction.producer_id == batch.producer_id()
         && transaction.first_offset <= batch.last_offset()

@@ -35,8 +35,8 @@ impl From<&BatchHeader<'_>> for BatchMark {
 }
 
 impl BatchMark {
-    /// Whether the source has this batch, given its reply to a fetch at the batch's last offset.
-    /// `None` if that is no evidence either way.
+    /// Returns whether the source has this batch, given its reply to a fetch at the batch's last
+    /// offset. Returns `None` if that is no evidence either way.
     pub fn is_in(&self, records: &[u8]) -> Option<bool> {
         let first = BatchHeader::parse(records).ok()?;
         (first.base_offset() <= self.last).then(|| self.compare(&(&first).into()).is_ok())

@@ -29,7 +29,8 @@ use crate::protocol::failure::Halt;
 
 /// A longer silence between two fetches, beyond their long poll, calls for a comparison.
 const MAX_BLIND_TIME: Duration = Duration::from_secs(2);
-/// Replies in a row that have bytes but no usable batch. One can be a race; this many cannot.
+/// The copy fails after this many replies in a row that have bytes but no usable batch. One can be
+/// a race; this many cannot.
 const MAX_STALLS: u8 = 5;
 
 /// One partition's part of a fetch response without an error.
@@ -48,7 +49,7 @@ pub struct FetchedPart {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Write {
     pub batches: Bytes,
-    /// Move the log's end here: the source has no batch up to it.
+    /// The log's end moves here, because the source has no batch up to it.
     pub skip_to: Option<Offset>,
     pub log_start: Option<Offset>,
 }
@@ -90,7 +91,8 @@ enum Trust {
     Checked,
 }
 
-/// It runs ahead of the log: each [`Write`] must be applied, in order, or the cursor dropped.
+/// Where the copy of one partition stands. It runs ahead of the log: each [`Write`] must be
+/// applied, in order, or the cursor dropped.
 #[derive(Debug, Clone)]
 pub struct Cursor {
     start: Offset,
@@ -114,7 +116,7 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// For a local log from `start` to `end`, led at `leader_epoch`.
+    /// Makes the cursor for a local log from `start` to `end`, led at `leader_epoch`.
     pub fn new(
         start: Offset,
         end: Offset,
@@ -161,7 +163,8 @@ impl Cursor {
         self.to_compare().or(self.leap).map_or(self.next, |batch| batch.last)
     }
 
-    /// What the fetch in flight could have been given, if its reply has this high watermark.
+    /// Returns what the fetch in flight could have been given, if its reply has this high
+    /// watermark.
     pub fn unread(&self, high_watermark: Offset) -> Range<Offset> {
         self.position()..high_watermark
     }
@@ -171,17 +174,17 @@ impl Cursor {
         self.last_batch.map(|batch| batch.newest)
     }
 
-    /// Whether the next reply is the first since the source was last in doubt.
+    /// Returns whether the next reply is the first since the source was last in doubt.
     pub fn is_unchecked(&self) -> bool {
         self.trust == Trust::Unchecked
     }
 
-    /// Whether a further reply with this high watermark and no batch would change nothing.
+    /// Returns whether a further reply with this high watermark and no batch would change nothing.
     pub fn has_reached(&self, high_watermark: Offset) -> bool {
         self.trust == Trust::Checked && self.next == high_watermark && self.stalls == 0
     }
 
-    /// Where the log should start.
+    /// Returns where the log should start.
     pub fn log_start(&self) -> Offset {
         self.start
     }
@@ -263,7 +266,8 @@ impl Cursor {
         Ok(())
     }
 
-    /// How many bytes of the reply repeat our last batch, or `None` if none of it may be used.
+    /// Returns how many bytes of the reply repeat our last batch, or `None` if none of it may be
+    /// used.
     fn establish_trust(
         &mut self,
         reply: &FetchedPart,

@@ -24,7 +24,7 @@ fn resumed() -> Cursor {
     Cursor::new(Offset(0), Offset(10), Some(mark), OURS)
 }
 
-/// The same once it has compared and found itself at the source's end.
+/// The cursor of [`resumed`], once it has compared and found itself at the source's end.
 fn caught_up() -> Cursor {
     let mut cursor = resumed();
     cursor.advance(&reply(&[&copied()], 10));

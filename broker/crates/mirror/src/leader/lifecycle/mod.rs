@@ -35,17 +35,19 @@ use crate::protocol::config::OnTrim;
 use crate::protocol::failure::{Failure, Halt, fence_epoch};
 use crate::protocol::state::StoredState;
 
-/// After a step that the controller or the coordinator could not serve.
+/// A partition pauses this long after a step that the controller or the coordinator could not
+/// serve.
 const PAUSE_AFTER_INTERRUPTION: Duration = Duration::from_millis(250);
-/// Past this many, the two oldest lost or truncated ranges are joined.
+/// Past this many ranges, the two oldest lost or truncated ranges are joined.
 const MAX_RANGES: usize = 16;
 
 #[derive(Debug, Default)]
 pub struct Lifecycle {
-    /// `None` until loaded, and whenever it is in doubt.
+    /// The state as the coordinator has it. It is `None` until it is loaded, and whenever it is in
+    /// doubt.
     stored: Option<Loaded>,
     fetching: bool,
-    /// The highest that the source's metadata or batches have shown.
+    /// The highest leader epoch that the source's metadata or batches have shown.
     source_epoch: LeaderEpoch,
     /// The epoch that this leader last asked for. Reaching it is no change of leader.
     raised_to: Option<LeaderEpoch>,
@@ -80,7 +82,7 @@ struct Findings {
 }
 
 impl Lifecycle {
-    /// When to ask for a step again, if no event and no new fact comes first.
+    /// Returns when to ask for a step again, if no event and no new fact comes first.
     pub fn wake_at(&self) -> Option<Instant> {
         self.wake_at
     }
@@ -134,7 +136,7 @@ impl Lifecycle {
         }
     }
 
-    /// The next step, or `None` to wait. `chance`, from 0 to 1, is the jitter of a retry.
+    /// Returns the next step, or `None` to wait. `chance`, from 0 to 1, is the jitter of a retry.
     pub fn next(&mut self, facts: &Facts, now: Instant, chance: f64) -> Option<Step> {
         let paused_until = self.wake_at.take().filter(|until| *until > now);
         let current = match &self.stored {
@@ -388,18 +390,20 @@ impl Lifecycle {
         Some(store(StoredState { state: failed.previous, ..failed }, facts))
     }
 
-    /// Whether the log holds only what the source had, and so the same records at the same offsets.
+    /// Returns whether the log holds only what the source had, and so the same records at the same
+    /// offsets.
     pub fn is_aligned(&self, facts: &Facts) -> bool {
         let current = self.current(facts);
         current.aligned && current.truncate_to.known().is_none()
     }
 
-    /// Whether the copy needs an audit.
+    /// Returns whether the copy needs an audit.
     pub fn has_keys_in_doubt(&self) -> bool {
         matches!(&self.stored, Some(Loaded::State(state)) if state.keys_in_doubt)
     }
 
-    /// While it waits for followers: whether for those outside the ISR too.
+    /// While the partition waits for followers, returns whether it waits for those outside the ISR
+    /// too.
     pub fn awaited_replicas(&self, facts: &Facts) -> Option<bool> {
         let all = !self.found.sealed && self.current(facts).await_all;
         let waits = self.found.sealed || self.found.truncated_at.is_some();

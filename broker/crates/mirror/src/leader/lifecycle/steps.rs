@@ -13,7 +13,7 @@ use crate::protocol::state::StoredState;
 pub struct Facts {
     pub run: Offset,
     pub desired: DesiredState,
-    /// False once the partition is writable.
+    /// It is false once the partition is writable.
     pub held: bool,
     pub recoveries: i32,
     pub leader_epoch: LeaderEpoch,
@@ -80,9 +80,9 @@ pub enum Event {
         source_epoch: LeaderEpoch,
         rewind: Option<Rewind>,
     },
-    /// `None` if the source cannot tell.
+    /// The source has the copy's records up to this offset. It is `None` if the source cannot tell.
     Located(Option<Offset>),
-    /// Under this leader epoch.
+    /// The log was truncated under this leader epoch.
     Truncated(LeaderEpoch),
     Replicated,
     /// The replicas are not there yet.

@@ -10,7 +10,7 @@ use regex_syntax::hir::{Class, ClassUnicode, Hir, HirKind, Look, Repetition};
 
 use super::FilterError;
 
-/// UTF-8 has none of these three bytes.
+/// These three bytes can be markers, since UTF-8 has none of them.
 const START: u8 = 0xfd;
 const END: u8 = 0xfe;
 const GAP: u8 = 0xff;
@@ -44,7 +44,8 @@ impl Expression {
         Ok(Self { text: text.to_owned(), outlines: framed.collect(), weight })
     }
 
-    /// For whole names that have only these characters. All of Unicode's `\w` would take 50 kB.
+    /// Returns the syntax tree for whole names that have only these characters. All of Unicode's
+    /// `\w` would take 50 kB.
     pub fn tree(&self, alphabet: &ClassUnicode) -> Hir {
         let tree = parse(&self.text).expect("it has been parsed before");
         Hir::concat(vec![Hir::look(Look::Start), narrowed(&tree, alphabet), Hir::look(Look::End)])

@@ -118,7 +118,7 @@ impl Index {
         })
     }
 
-    /// For names of ASCII and the characters of `more`.
+    /// Compiles the node's expressions for names of ASCII and the characters of `more`.
     fn compile(&self, node: &Node, more: &str) -> Regex {
         let more = more.chars().map(|it| ClassUnicodeRange::new(it, it));
         let alphabet = ClassUnicode::new(more.chain([ClassUnicodeRange::new('\0', '\x7f')]));

@@ -59,7 +59,7 @@ pub struct NameFilter {
     for_topics: bool,
 }
 
-/// Why a name is in or out. Displays as a phrase to follow the name.
+/// Why a name is in or out. It displays as a phrase to follow the name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict<'a> {
     Included {

@@ -16,7 +16,8 @@ pub const MAX_PATTERNS: usize = 100_000;
 pub struct Patterns {
     /// The patterns that spell a name out.
     names: Arc<HashSet<String>>,
-    /// The others, and then the names with an unescaped dot, which stands for any character.
+    /// The other patterns, and then the names with an unescaped dot, which stands for any
+    /// character.
     index: Arc<Index>,
 }
 
