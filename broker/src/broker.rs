@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use ferry_env::Lifetime;
+use ferry_storage::Storage;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::BrokerConfig;
 use crate::handover::{HandoverReport, KafkaVersion};
 use crate::server::{BrokerError, Server, open};
-use ferry_env::Lifetime;
-use ferry_storage::Storage;
 
 /// Gives the configured folders a cluster id. Returns how many were not formatted before.
 ///

@@ -1,16 +1,16 @@
 //! This broker registers with the controller, sends heartbeats, and takes its leave.
 
-use ferry_cluster::{ControllerChannel, MetadataCache, NodeIdentity, Settings};
-use ferry_env::Lifetime;
-use ferry_replica::ReplicaManager;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
+use ferry_cluster::{ControllerChannel, MetadataCache, NodeIdentity, Settings};
+use ferry_env::{Lifetime, blocking};
 use ferry_metadata::config::keys;
 use ferry_metadata::features;
 use ferry_metadata::records::Endpoint;
+use ferry_replica::ReplicaManager;
 use ferry_wire::{random_uuid, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
@@ -18,8 +18,6 @@ use kafka_protocol::messages::broker_registration_request::{Feature, Listener};
 use kafka_protocol::messages::{BrokerHeartbeatRequest, BrokerRegistrationRequest};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
-
-use ferry_env::blocking;
 
 use crate::quorum::QuorumHandle;
 

@@ -5,18 +5,18 @@
 //! its metrics port, and starts again with the folders that work. Each run has threads of its own,
 //! since a disk that hangs keeps those that it has caught.
 
-use ferry_replica::ReplicaManager;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferry_replica::ReplicaManager;
+use ferry_storage::{Condition, Storage};
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::{Instant, sleep};
 
 use crate::config::BrokerConfig;
 use crate::ops::Observed;
 use crate::server::{self, BrokerError, Server};
-use ferry_storage::{Condition, Storage};
 
 /// This many threads do disk work. More would only cost memory: they share the same disks.
 const MAX_BLOCKING_THREADS: usize = 64;
@@ -27,7 +27,7 @@ const LAST_PAUSE: Duration = Duration::from_secs(30);
 const SOON: Duration = Duration::from_secs(120);
 
 /// Why a run ends.
-enum End {
+enum RunEnd {
     Stop,
     Fatal(anyhow::Error),
     /// The node works, and can hand its partitions over first.
@@ -79,7 +79,7 @@ impl Process {
             let threads = Threads(Some(runtime));
             let end = tokio::select! {
                 // A broker may wait long for its quorum. What it has done by then is safe to interrupt.
-                () = &mut stop => End::Stop,
+                () = &mut stop => RunEnd::Stop,
                 end = self.until_a_disk_is_lost(&server) => end,
                 end = async {
                     match starting.await.map_err(anyhow::Error::from).flatten() {
@@ -91,18 +91,18 @@ impl Process {
                     }
                 } => end,
             };
-            if let End::Recover(cause) | End::Broken(cause) = &end {
+            if let RunEnd::Recover(cause) | RunEnd::Broken(cause) = &end {
                 tracing::warn!("the node stops, and starts again by itself: {cause}");
             }
-            let closed = server.stop(!matches!(end, End::Broken(_))).await;
+            let closed = server.stop(!matches!(end, RunEnd::Broken(_))).await;
             self.observed.forget_node();
             drop(threads);
             server.keep_ports(&mut self.config);
             let wait = match end {
-                End::Stop => return closed,
-                End::Fatal(error) => return Err(error),
-                End::Recover(_) => Duration::ZERO,
-                End::Broken(_) => pause,
+                RunEnd::Stop => return closed,
+                RunEnd::Fatal(error) => return Err(error),
+                RunEnd::Recover(_) => Duration::ZERO,
+                RunEnd::Broken(_) => pause,
             };
             pause = if began.elapsed() < SOON { (pause * 2).min(LAST_PAUSE) } else { FIRST_PAUSE };
             tokio::select! {
@@ -112,24 +112,27 @@ impl Process {
         }
     }
 
-    async fn until_a_disk_is_lost(&self, server: &Server) -> End {
+    async fn until_a_disk_is_lost(&self, server: &Server) -> RunEnd {
         loop {
             sleep(TICK).await;
             let Some(replicas) = server.replicas() else { continue };
             if self.storage.metadata.is_broken() {
-                return End::Broken("the disk of its metadata log has failed".into());
+                return RunEnd::Broken("the disk of its metadata log has failed".into());
             }
             let log_dirs = replicas.log_dirs().iter().filter(|it| it.is_in_use());
             let mut in_use = log_dirs.map(|it| &it.folder).chain([&self.storage.metadata]);
             if let Some(hung) = in_use.find(|folder| folder.condition() == Condition::Hung) {
-                return End::Broken(format!("the folder {} does not answer", hung.path.display()));
+                return RunEnd::Broken(format!(
+                    "the folder {} does not answer",
+                    hung.path.display()
+                ));
             }
         }
     }
 
     /// Asks for no recovery before `not_before`, so that a disk that keeps failing does not keep the
     /// other folders from their work.
-    async fn watch(&self, server: &Server, not_before: Instant) -> End {
+    async fn watch(&self, server: &Server, not_before: Instant) -> RunEnd {
         let recovery = async {
             tokio::time::sleep_until(not_before).await;
             loop {
@@ -140,20 +143,20 @@ impl Process {
             }
         };
         tokio::select! {
-            cause = recovery => End::Recover(cause),
+            cause = recovery => RunEnd::Recover(cause),
             () = server.lifetime.stopping() => {
                 let cause = server.lifetime.failure().unwrap_or("it was stopped").to_owned();
-                if server.lifetime.is_disk_to_blame() { End::Broken(cause) } else { End::Fatal(anyhow::anyhow!(cause)) }
+                if server.lifetime.is_disk_to_blame() { RunEnd::Broken(cause) } else { RunEnd::Fatal(anyhow::anyhow!(cause)) }
             }
         }
     }
 
     /// Once a node has served, its settings are right, and whatever stops a start may pass.
-    fn judge_failure(&self, server: &Server, error: anyhow::Error, has_served: bool) -> End {
+    fn judge_failure(&self, server: &Server, error: anyhow::Error, has_served: bool) -> RunEnd {
         if has_served || server.lifetime.is_disk_to_blame() || !self.storage.metadata.is_online() {
-            return End::Broken(format!("{error:#}"));
+            return RunEnd::Broken(format!("{error:#}"));
         }
-        End::Fatal(error)
+        RunEnd::Fatal(error)
     }
 
     async fn until_metadata_can_be_written(&self, at_least: Duration) {

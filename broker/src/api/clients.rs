@@ -1,11 +1,11 @@
 //! DescribeClients, and how other requests leave their trace for it.
 
+use ferry_env::blocking;
 use ferry_wire::clients::{DescribeClientsRequest, DescribeClientsResponse, UseKind};
 use ferry_wire::security::Operation;
 
 use super::access::On;
 use super::{Context, Handler};
-use ferry_env::blocking;
 
 impl Handler for DescribeClientsRequest {
     async fn handle(self, context: &Context) -> DescribeClientsResponse {

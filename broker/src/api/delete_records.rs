@@ -1,9 +1,10 @@
 //! DeleteRecords.
 
-use ferry_replica::ReplicaManager;
 use std::sync::Arc;
 
+use ferry_env::blocking;
 use ferry_metadata::names::is_internal;
+use ferry_replica::{Partition, ReplicaManager};
 use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, Offset, TopicPartition};
 use kafka_protocol::ResponseError;
@@ -15,8 +16,6 @@ use tokio::time::{Instant, timeout_at};
 
 use super::access::On;
 use super::{Context, Handler, millis};
-use ferry_env::blocking;
-use ferry_replica::Partition;
 
 const UP_TO_HIGH_WATERMARK: i64 = -1;
 

@@ -1,9 +1,10 @@
 //! OffsetForLeaderEpoch.
 
-use ferry_replica::ReplicaManager;
 use std::collections::HashSet;
 use std::time::Duration;
 
+use ferry_mirror::Upstream;
+use ferry_replica::ReplicaManager;
 use ferry_wire::mirror::Whose;
 use ferry_wire::security::Operation;
 use ferry_wire::{LeaderEpoch, TopicPartition};
@@ -17,7 +18,6 @@ use tokio::time::Instant;
 use super::access::On;
 use super::log_offsets::{is_mirrored, leader_in_epoch};
 use super::{Context, Handler};
-use ferry_mirror::Upstream;
 
 /// How long an answer waits for a copy, before its source is asked instead.
 const BARRIER_PATIENCE: Duration = Duration::from_secs(2);

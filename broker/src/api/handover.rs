@@ -1,9 +1,8 @@
 //! CheckHandover.
 
-use super::Services;
 use ferry_wire::handover::{CheckHandoverRequest, CheckHandoverResponse};
 
-use super::{Context, Handler};
+use super::{Context, Handler, Services};
 
 impl Handler for CheckHandoverRequest {
     async fn handle(self, context: &Context) -> CheckHandoverResponse {

@@ -1,8 +1,9 @@
 //! DescribeLogDirs, and the read of a replica by which another is repaired.
 
-use ferry_replica::ReplicaManager;
 use std::collections::HashSet;
 
+use ferry_env::blocking;
+use ferry_replica::ReplicaManager;
 use ferry_replica::replication::{ReadReplicaRequest, ReadReplicaResponse};
 use ferry_wire::{TopicPartition, text, topic_name};
 use kafka_protocol::ResponseError;
@@ -12,7 +13,6 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
 
 use super::{Context, Handler};
-use ferry_env::blocking;
 
 impl Handler for ReadReplicaRequest {
     async fn handle(self, context: &Context) -> ReadReplicaResponse {

@@ -1,18 +1,17 @@
 //! ListOffsets.
 
-use super::Services;
-use ferry_replica::ReplicaManager;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferry_env::blocking;
 use ferry_log::{Isolation, TimestampedOffset};
-
+use ferry_mirror::Upstream;
+use ferry_replica::{Leadership, Partition, ReplicaManager};
 use ferry_wire::mirror::Whose;
 use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, LeaderEpoch, Offset, Timestamp, TopicPartition};
 use kafka_protocol::ResponseError;
-
 use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use kafka_protocol::messages::list_offsets_response::{
     ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
@@ -22,10 +21,7 @@ use tokio::time::Instant;
 
 use super::access::On;
 use super::fetch::isolation;
-use super::{Context, Handler, duplicates};
-use ferry_env::blocking;
-use ferry_mirror::Upstream;
-use ferry_replica::{Leadership, Partition};
+use super::{Context, Handler, Services, duplicates};
 
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
@@ -73,10 +69,10 @@ impl Handler for ListOffsetsRequest {
 }
 
 /// What to say instead of the copy's end, for the partitions where that is not the answer.
-type Ends = HashMap<TopicPartition, End>;
+type Ends = HashMap<TopicPartition, CopyEnd>;
 
 #[derive(Clone, Copy)]
-enum End {
+enum CopyEnd {
     NotYet,
     Elsewhere(Option<Offset>),
 }
@@ -111,7 +107,8 @@ async fn ask_sources(
 ) -> Ends {
     if whose == Some(Whose::Source) {
         let ends = services.broker.mirroring.barrier.source_ends(&names).await;
-        let end = |name: TopicPartition| (name.clone(), End::Elsewhere(ends.get(&name).copied()));
+        let end =
+            |name: TopicPartition| (name.clone(), CopyEnd::Elsewhere(ends.get(&name).copied()));
         return names.into_iter().map(end).collect();
     }
     let deadline = Instant::now() + BARRIER_PATIENCE;
@@ -122,9 +119,9 @@ async fn ask_sources(
     };
     let end = |(name, upstream)| match upstream {
         Upstream::Nothing | Upstream::Lost => None,
-        _ if whose.is_none() => Some((name, End::NotYet)),
-        Upstream::EndsAt(end) => Some((name, End::Elsewhere(Some(end)))),
-        Upstream::Unknown => Some((name, End::Elsewhere(None))),
+        _ if whose.is_none() => Some((name, CopyEnd::NotYet)),
+        Upstream::EndsAt(end) => Some((name, CopyEnd::Elsewhere(Some(end)))),
+        Upstream::Unknown => Some((name, CopyEnd::Elsewhere(None))),
     };
     names.into_iter().zip(upstreams).filter_map(end).collect()
 }
@@ -159,8 +156,10 @@ fn list_offsets(
                 return answer.with_error_code(ResponseError::InvalidRequest.code());
             }
             match ends.get(&TopicPartition::new(topic.name.as_str(), asked.partition_index)) {
-                Some(End::NotYet) => return answer.with_error_code(not_available(version).code()),
-                Some(End::Elsewhere(end)) => {
+                Some(CopyEnd::NotYet) => {
+                    return answer.with_error_code(not_available(version).code());
+                }
+                Some(CopyEnd::Elsewhere(end)) => {
                     return answer.with_offset(end.unwrap_or(Offset::NONE).0);
                 }
                 None => {}

@@ -26,27 +26,27 @@ mod topics;
 mod transactions;
 mod versions;
 
-use ferry_cluster::{AutoTopicCreator, ControllerChannel, MetadataCache, Settings};
-use ferry_coordinator_runtime::{GroupCoordinator, TransactionCoordinator};
-use ferry_mirror::Mirroring;
-use ferry_replica::ReplicaManager;
-use ferry_wire::NodeId;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ferry_wire::{ApiError, TopicPartition, frame, text};
+use ferry_cluster::{AutoTopicCreator, ControllerChannel, MetadataCache, Settings};
+use ferry_coordinator_runtime::{GroupCoordinator, TransactionCoordinator};
+use ferry_mirror::Mirroring;
+use ferry_replica::ReplicaManager;
+use ferry_wire::{ApiError, NodeId, TopicPartition, frame, text};
 use futures::future::BoxFuture;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::{Encodable, HeaderVersion, Request, StrBytes};
 
 pub(crate) use self::access::Quotas;
-use self::access::{Guarded, timed};
 pub(crate) use self::controller::envelope;
-use self::fetch::FetchSessions;
 pub(crate) use self::table::Api;
 pub(crate) use self::versions::refuse_version;
+
+use self::access::{Guarded, timed};
+use self::fetch::FetchSessions;
 use crate::config::BrokerConfig;
 use crate::controller::ControllerHandle;
 use crate::quorum::QuorumHandle;

@@ -1,14 +1,16 @@
 //! Produce.
 
-use ferry_env::clock;
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use ferry_coordinator::transaction::Producer;
+use ferry_coordinator_runtime::{SupportedOperation, opens_transaction};
+use ferry_env::{blocking, clock};
 use ferry_log::{Log, LogError, Origin};
 use ferry_metadata::names::is_internal;
+use ferry_replica::Partition;
 use ferry_wire::batch::{BatchHeader, ProduceRules, Rejected, Validated, validate_produced};
 use ferry_wire::clients::UseKind;
 use ferry_wire::security::{Operation, QuotaKind};
@@ -23,9 +25,6 @@ use tokio::time::{Instant, timeout_at};
 
 use super::access::On;
 use super::{Context, RawHandler, Reply, RequestError, millis, outcome, timed};
-use ferry_coordinator_runtime::{SupportedOperation, opens_transaction};
-use ferry_env::blocking;
-use ferry_replica::Partition;
 
 const FIRST_WITH_ZSTD: i16 = 7;
 const FIRST_WITH_LEADER_HINTS: i16 = 10;
@@ -36,7 +35,7 @@ const ACKS_NONE: i16 = 0;
 const ACKS_ALL: i16 = -1;
 
 /// One partition's part of a request.
-struct Write {
+struct PartitionWrite {
     partition: Arc<Partition>,
     records: Bytes,
 }
@@ -67,7 +66,7 @@ impl RawHandler for ProduceRequest {
                 let partition = allowed
                     .clone()
                     .and_then(|()| find_partition(&context, self.acks, topic, data.index));
-                writes.push(partition.map(|partition| Write {
+                writes.push(partition.map(|partition| PartitionWrite {
                     partition,
                     records: data.records.clone().unwrap_or_default(),
                 }));
@@ -203,7 +202,7 @@ fn find_partition(
 /// coordinator has admitted it. All others are appended at once.
 async fn write_all(
     Context { services, version, .. }: &Context,
-    writes: Vec<Result<Write, ApiError>>,
+    writes: Vec<Result<PartitionWrite, ApiError>>,
     transactional_id: Option<&str>,
 ) -> Vec<Result<Written, Rejected>> {
     let operation = SupportedOperation::of_version(*version, FIRST_TRANSACTION_VERSIONS);
@@ -211,7 +210,7 @@ async fn write_all(
     let zstd_allowed = *version >= FIRST_WITH_ZSTD;
     let (mut results, openers) = blocking(move || {
         let mut openers = BTreeMap::<Producer, Vec<(usize, Valid)>>::new();
-        let first_step = |(place, write): (usize, Result<Write, ApiError>)| {
+        let first_step = |(place, write): (usize, Result<PartitionWrite, ApiError>)| {
             let write = validate(write?, zstd_allowed)?;
             let mut opener = None;
             let written = append(&write, |log, batch| {
@@ -252,7 +251,10 @@ fn no_transactional_id() -> ApiError {
     ApiError::new(ResponseError::TransactionalIdAuthorizationFailed, message)
 }
 
-fn validate(Write { partition, records }: Write, zstd_allowed: bool) -> Result<Valid, Rejected> {
+fn validate(
+    PartitionWrite { partition, records }: PartitionWrite,
+    zstd_allowed: bool,
+) -> Result<Valid, Rejected> {
     let rules = ProduceRules { zstd_allowed, ..(*partition.leadership()?.rules).clone() };
     Ok(Valid { batch: validate_produced(records, &rules, clock::wall())?, partition })
 }
@@ -301,7 +303,9 @@ fn fill_in(answer: &mut PartitionProduceResponse, result: Result<Written, Reject
         }
         Err(Rejected { error, records }) => {
             answer.base_offset = Offset::NONE.0;
-            (answer.error_code, answer.error_message) = outcome::<()>(&Err(error));
+            let (code, message) = outcome::<()>(&Err(error));
+            answer.error_code = code;
+            answer.error_message = message;
             answer.record_errors.extend(records.into_iter().map(|record| {
                 BatchIndexAndErrorMessage::default()
                     .with_batch_index(record.index)
@@ -329,8 +333,8 @@ fn point_to_new_leaders(context: &Context, response: &mut ProduceResponse) {
             };
             let Some(broker) = image.broker(state.leader) else { continue };
             let Some(endpoint) = broker.endpoint(&context.peer.listener) else { continue };
-            (answer.current_leader.leader_id, answer.current_leader.leader_epoch) =
-                (broker.id.0.into(), state.leader_epoch.0);
+            answer.current_leader.leader_id = broker.id.0.into();
+            answer.current_leader.leader_epoch = state.leader_epoch.0;
             if response.node_endpoints.iter().all(|listed| listed.node_id != broker.id.0) {
                 let services = NodeEndpoint::default()
                     .with_node_id(broker.id.0.into())

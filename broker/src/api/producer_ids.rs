@@ -1,6 +1,5 @@
 //! InitProducerId, and the block of ids that this broker hands out.
 
-use super::Services;
 use std::sync::Arc;
 
 use ferry_coordinator::transaction::Producer;
@@ -8,7 +7,7 @@ use ferry_wire::ApiError;
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
 
 use super::transactions::fencing_code;
-use super::{Context, Handler, invalid};
+use super::{Context, Handler, Services, invalid};
 
 const FIRST_WITH_PRODUCER_FENCED: i16 = 4;
 

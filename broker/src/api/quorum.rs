@@ -1,6 +1,5 @@
 //! What the quorum's nodes ask of each other, and DescribeQuorum.
 
-use super::Services;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,7 +9,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::*;
 
 use super::access::On;
-use super::{Context, Handler, Peer, Reply, Running, run_with};
+use super::{Context, Handler, Peer, Reply, Running, Services, run_with};
 
 async fn answer<A: QuorumApi>(request: A, context: &Context) -> A::Response {
     let quorum = &context.services.quorum;

@@ -1,6 +1,5 @@
 //! The APIs that a listener serves. ApiVersions advertises exactly these.
 
-use super::Services;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -14,7 +13,7 @@ use ferry_wire::security::ImportScramCredentialsRequest;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 
-use super::{Peer, Running, quorum, run};
+use super::{Peer, Running, Services, quorum, run};
 use crate::config::ListenerKind::{self, Broker, Controller};
 
 pub(crate) struct Api {

@@ -166,13 +166,14 @@ fn describe(image: &ClusterImage, topic: &Topic) -> MetadataResponseTopic {
 impl Handler for DescribeTopicPartitionsRequest {
     async fn handle(self, context: &Context) -> DescribeTopicPartitionsResponse {
         let image = context.services.metadata.image();
-        let names: BTreeSet<&str> = match self.topics.is_empty() {
-            true => image
+        let names: BTreeSet<&str> = if self.topics.is_empty() {
+            image
                 .topics()
                 .map(|topic| &*topic.name)
                 .filter(|name| context.allows(Operation::Describe, On::Topic(name)))
-                .collect(),
-            false => self.topics.iter().map(|topic| topic.name.as_str()).collect(),
+                .collect()
+        } else {
+            self.topics.iter().map(|topic| topic.name.as_str()).collect()
         };
         let (first_name, first_index) = (self.cursor.as_ref())
             .map_or(("", 0), |cursor| (cursor.topic_name.as_str(), cursor.partition_index));

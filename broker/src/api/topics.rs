@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ferry_cluster::MAX_NEW_PARTITIONS;
 use ferry_metadata::config::{Layers, Overrides, TOPIC_CONFIGS, keys};
 use ferry_metadata::names::is_internal;
 use ferry_metadata::{Controller, NewTopic, Placement, ReplicaAssignment, Topic};
@@ -22,7 +23,6 @@ use kafka_protocol::messages::{
 
 use super::access::On;
 use super::{Context, Handler, duplicates, invalid, outcome};
-use ferry_cluster::MAX_NEW_PARTITIONS;
 
 fn named_twice() -> ApiError {
     invalid("The request names this topic more than once.")
@@ -43,11 +43,14 @@ impl Handler for CreateTopicsRequest {
         let services = &context.services;
         let repeated = duplicates(self.topics.iter().map(|topic| &topic.name));
         let mut wanted: Vec<_> = (self.topics.iter())
-            .map(|topic| match repeated.contains(&topic.name) {
-                true => Err(named_twice()),
-                false => context
-                    .check_topic_creation(&topic.name)
-                    .and_then(|()| new_topic(topic, &services.config.settings())),
+            .map(|topic| {
+                if repeated.contains(&topic.name) {
+                    Err(named_twice())
+                } else {
+                    context
+                        .check_topic_creation(&topic.name)
+                        .and_then(|()| new_topic(topic, &services.config.settings()))
+                }
             })
             .collect();
         let partitions = wanted.iter().flatten().map(|topic| match &topic.placement {

@@ -7,6 +7,11 @@ use ferry_security::{Mechanism, SecurityProtocol, Settings, shown_key};
 use super::security::{LISTENER_PREFIX, STANDARD_AUTHORIZER, is_listener_key};
 use super::{ConfigError, Listener, ListenerKind, Roles, listeners};
 
+const SUPER_USERS: &str = keys::SUPER_USERS.name();
+const ALLOW_EVERYONE: &str = keys::ALLOW_EVERYONE_IF_NO_ACL_FOUND.name();
+const CONTROLLER_MECHANISM: &str = keys::SASL_MECHANISM_CONTROLLER_PROTOCOL.name();
+const INTER_BROKER_MECHANISM: &str = keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL.name();
+
 /// `keys` are those that may hold secrets, and `file` has the others.
 pub(super) fn check(
     layers: &Layers<'_>,
@@ -25,14 +30,16 @@ pub(super) fn check(
         }
     }
     let needs_authorizer = |(key, value): &(&String, &String)| match key.as_str() {
-        "super.users" => !value.is_empty(),
-        "allow.everyone.if.no.acl.found" => value.eq_ignore_ascii_case("false"),
+        SUPER_USERS => !value.is_empty(),
+        ALLOW_EVERYONE => value.eq_ignore_ascii_case("false"),
         _ => false,
     };
     match file.iter().find(needs_authorizer) {
-        Some((key, _)) if !file.contains_key("authorizer.class.name") => Err(ConfigError(format!(
-            "{key}: without an authorizer everyone may do everything; set authorizer.class.name to {STANDARD_AUTHORIZER}, or remove this key"
-        ))),
+        Some((key, _)) if !file.contains_key(keys::AUTHORIZER_CLASS_NAME.name()) => {
+            Err(ConfigError(format!(
+                "{key}: without an authorizer everyone may do everything; set authorizer.class.name to {STANDARD_AUTHORIZER}, or remove this key"
+            )))
+        }
         _ => Ok(()),
     }
 }
@@ -84,15 +91,13 @@ fn needs(key: &str, value: &str) -> Option<Layer> {
         | "ssl.truststore.certificates"
         | "ssl.truststore.location" => Some(("SSL or SASL_SSL", SecurityProtocol::has_tls)),
         // Kafka's default, which files that list every key spell out.
-        "sasl.mechanism.controller.protocol"
-        | "sasl.mechanism.inter.broker.protocol"
-        | "sasl.enabled.mechanisms"
+        CONTROLLER_MECHANISM | INTER_BROKER_MECHANISM | "sasl.enabled.mechanisms"
             if value == "GSSAPI" =>
         {
             None
         }
-        "sasl.mechanism.controller.protocol"
-        | "sasl.mechanism.inter.broker.protocol"
+        CONTROLLER_MECHANISM
+        | INTER_BROKER_MECHANISM
         | "sasl.enabled.mechanisms"
         | "sasl.jaas.config"
         | "sasl.oauthbearer.jwks.endpoint.url" => {

@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use ferry_metadata::config::{broker_definition, list_items};
+use ferry_metadata::config::{broker_definition, keys, list_items};
 use ferry_security::Settings;
 
 use super::origin::Outside;
@@ -64,9 +64,10 @@ impl BrokerConfig {
 /// Finds the folder without checking the other settings, which may lack what is noted there.
 fn metadata_dir(settings: Settings) -> Result<PathBuf, ConfigError> {
     let providers = ferry_client::Providers::declared_in(&settings).map_err(ConfigError)?;
-    let keys = ["metadata.log.dir", "log.dirs", "log.dir"].into_iter();
+    let keys = [keys::METADATA_LOG_DIR.name(), keys::LOG_DIRS.name(), "log.dir"].into_iter();
     let value = keys.filter_map(|key| settings.get(key)).find(|it| !it.trim().is_empty());
-    let default = broker_definition("log.dirs").and_then(|it| it.default).unwrap_or_default();
+    let default =
+        broker_definition(keys::LOG_DIRS.name()).and_then(|it| it.default).unwrap_or_default();
     let value =
         providers.resolve_text(value.map_or(default, String::as_str)).map_err(ConfigError)?;
     Ok(list_items(&value).next().unwrap_or_default().into())

@@ -62,9 +62,12 @@ pub(super) fn parse(
     alone: bool,
 ) -> Result<Vec<Listener>, ConfigError> {
     let controllers = layers.get(keys::CONTROLLER_LISTENER_NAMES).to_uppercase();
-    let kind_of = |name: &str| match list_items(&controllers).any(|other| other == name) {
-        true => ListenerKind::Controller,
-        false => ListenerKind::Broker,
+    let kind_of = |name: &str| {
+        if list_items(&controllers).any(|other| other == name) {
+            ListenerKind::Controller
+        } else {
+            ListenerKind::Broker
+        }
     };
     let bound = parse_list(layers, keys::LISTENERS)?;
     let mut advertised = parse_list(layers, keys::ADVERTISED_LISTENERS)?;

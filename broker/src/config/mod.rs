@@ -20,12 +20,14 @@ use std::path::{Path, PathBuf};
 use ferry_metadata::config::{ConfigKey, Layers, Overrides, broker_definition, keys, list_items};
 use ferry_storage::StorageConfig;
 use ferry_wire::NodeId;
+
 pub(crate) use listeners::{Address, Listener, ListenerKind, protocol_of};
-use origin::Origin;
 pub(crate) use origin::may_show;
 pub(crate) use quorum::QuorumSettings;
 pub(crate) use roles::Roles;
 pub(crate) use security::{Gate, Offer, Security, is_listener_key, view};
+
+use origin::ConfigOrigin;
 
 /// Settings that cannot be used. The message names the key and the remedy.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -33,7 +35,8 @@ pub(crate) use security::{Gate, Offer, Security, is_listener_key, view};
 pub struct ConfigError(String);
 
 /// Older names of a key.
-const ALIASES: [(&str, &str); 2] = [("broker.id", "node.id"), ("log.dir", "log.dirs")];
+const ALIASES: [(&str, &str); 2] =
+    [("broker.id", keys::NODE_ID.name()), ("log.dir", keys::LOG_DIRS.name())];
 
 /// Keys that would leave an operator believing in something false if they were only warned of.
 const REFUSED: [(&str, &str); 1] = [(
@@ -59,7 +62,7 @@ pub struct BrokerConfig {
     /// The keys that were set and have an effect, less those that may hold secrets.
     pub(crate) file: Overrides,
     pub(crate) ignored_keys: Vec<String>,
-    pub(crate) origin: Origin,
+    pub(crate) origin: ConfigOrigin,
 }
 
 impl BrokerConfig {
@@ -69,8 +72,8 @@ impl BrokerConfig {
         settings: impl IntoIterator<Item = (K, V)>,
     ) -> Result<Self, ConfigError> {
         let defaults = [
-            ("listeners".into(), "PLAINTEXT://127.0.0.1:0".into()),
-            ("log.dirs".into(), data_dir.as_ref().display().to_string()),
+            (keys::LISTENERS.name().into(), "PLAINTEXT://127.0.0.1:0".into()),
+            (keys::LOG_DIRS.name().into(), data_dir.as_ref().display().to_string()),
         ];
         let settings = settings.into_iter().map(|(key, value)| (key.into(), value.into()));
         Self::from_settings(defaults.into_iter().chain(settings))
@@ -81,8 +84,11 @@ impl BrokerConfig {
         settings: impl IntoIterator<Item = (String, String)>,
     ) -> Result<Self, ConfigError> {
         let mut settings: Overrides = settings.into_iter().collect();
-        let origin =
-            Origin { file: settings.clone(), merged: settings.clone(), ..Origin::default() };
+        let origin = ConfigOrigin {
+            file: settings.clone(),
+            merged: settings.clone(),
+            ..ConfigOrigin::default()
+        };
         let providers = ferry_client::Providers::declared_in(&settings).map_err(ConfigError)?;
         providers.resolve(&mut settings).map_err(ConfigError)?;
         let secure_keys = security::take_keys(&mut settings);
@@ -115,7 +121,7 @@ impl BrokerConfig {
             roles,
             quorum,
             metrics_listener: (optional(keys::METRICS_LISTENER))
-                .map(|address| Address::parse("metrics.listener", &address))
+                .map(|address| Address::parse(keys::METRICS_LISTENER.name(), &address))
                 .transpose()?,
             storage: StorageConfig {
                 node_id,
@@ -153,7 +159,7 @@ impl fmt::Debug for BrokerConfig {
 /// Splits settings into checked ones and the names of those with no effect.
 fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), ConfigError> {
     // A node that took another's id could be taken for the sole voter, and found a second cluster.
-    if let (Some(old), Some(new)) = (settings.get("broker.id"), settings.get("node.id"))
+    if let (Some(old), Some(new)) = (settings.get("broker.id"), settings.get(keys::NODE_ID.name()))
         && old.trim() != new.trim()
     {
         return Err(ConfigError("broker.id differs from node.id: keep one".into()));

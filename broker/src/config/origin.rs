@@ -15,7 +15,7 @@ const SECRET_ENDINGS: [&str; 5] =
 
 /// Values are as they were written, with references to config providers. They may be secrets.
 #[derive(Clone, Default)]
-pub(crate) struct Origin {
+pub(crate) struct ConfigOrigin {
     /// It is false for a node that a program has set up without a command line.
     pub is_loaded: bool,
     pub path: Option<PathBuf>,

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use ferry_security::Settings;
 
-use super::origin::{Origin, Outside};
+use super::origin::{ConfigOrigin, Outside};
 use super::unread::is_guarded;
 use super::{BrokerConfig, ConfigError};
 
@@ -107,7 +107,7 @@ impl BrokerConfig {
             )));
         }
         let overrides = overrides.to_vec();
-        config.origin = Origin { is_loaded: true, overrides, file, outside, ..config.origin };
+        config.origin = ConfigOrigin { is_loaded: true, overrides, file, outside, ..config.origin };
         Ok(config)
     }
 }

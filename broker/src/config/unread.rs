@@ -1,7 +1,7 @@
 //! Keys that Ferry does not read. One that may ask for protection is refused, whether it is
 //! misspelt or belongs to another program. The rest get a warning.
 
-use ferry_metadata::config::BROKER_CONFIGS;
+use ferry_metadata::config::{BROKER_CONFIGS, keys};
 use ferry_security::{IDLE_KEYS, OBEYED_KEYS, misspelling_of, shown_key};
 
 use super::ConfigError;
@@ -9,28 +9,28 @@ use super::security::{LISTENER_PREFIX, is_listener_key};
 
 /// With one of these misspelt, a node would serve in the open or found a cluster of its own.
 const GUARDED_KEYS: [&str; 22] = [
-    "allow.everyone.if.no.acl.found",
+    keys::ALLOW_EVERYONE_IF_NO_ACL_FOUND.name(),
     "alter.config.policy.class.name",
-    "authorizer.class.name",
+    keys::AUTHORIZER_CLASS_NAME.name(),
     "connections.max.reauth.ms",
-    "controller.listener.names",
-    "controller.quorum.bootstrap.servers",
-    "controller.quorum.voters",
+    keys::CONTROLLER_LISTENER_NAMES.name(),
+    keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS.name(),
+    keys::CONTROLLER_QUORUM_VOTERS.name(),
     "create.topic.policy.class.name",
-    "delete.topic.enable",
-    "inter.broker.listener.name",
-    "listener.security.protocol.map",
-    "listeners",
-    "max.connections.per.ip",
-    "max.connections.per.ip.overrides",
-    "mirror.allowed.paths",
-    "mirror.allowed.urls",
+    keys::DELETE_TOPIC_ENABLE.name(),
+    keys::INTER_BROKER_LISTENER_NAME.name(),
+    keys::LISTENER_SECURITY_PROTOCOL_MAP.name(),
+    keys::LISTENERS.name(),
+    keys::MAX_CONNECTIONS_PER_IP.name(),
+    keys::MAX_CONNECTIONS_PER_IP_OVERRIDES.name(),
+    keys::MIRROR_ALLOWED_PATHS.name(),
+    keys::MIRROR_ALLOWED_URLS.name(),
     "principal.builder.class",
-    "process.roles",
-    "sasl.mechanism.controller.protocol",
-    "sasl.mechanism.inter.broker.protocol",
-    "security.inter.broker.protocol",
-    "super.users",
+    keys::PROCESS_ROLES.name(),
+    keys::SASL_MECHANISM_CONTROLLER_PROTOCOL.name(),
+    keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL.name(),
+    keys::SECURITY_INTER_BROKER_PROTOCOL.name(),
+    keys::SUPER_USERS.name(),
 ];
 
 /// An unknown key with a word that begins like one of these is taken to ask for protection.

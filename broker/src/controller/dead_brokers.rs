@@ -3,11 +3,11 @@
 //! A late heartbeat may be a stall or a slow network, and those get the whole session. But if the
 //! broker's machine answers that nothing listens on any of its ports, waiting can only cost writes.
 
-use ferry_env::clock;
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferry_env::clock;
 use ferry_env::net::{self, host_and_port};
 use ferry_metadata::records::{Broker, Endpoint};
 use futures::future::join_all;

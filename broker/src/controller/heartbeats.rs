@@ -1,10 +1,10 @@
 //! What the active controller does unasked: it fences silent brokers, and moves leaders.
 
-use ferry_env::clock;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_cluster::Settings;
+use ferry_env::clock;
 use ferry_metadata::config::{keys, topic_keys};
 
 use super::ControllerHandle;

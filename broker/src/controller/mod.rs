@@ -3,11 +3,11 @@
 mod dead_brokers;
 mod heartbeats;
 
-use ferry_cluster::{Settings, not_controller};
-use ferry_env::clock;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferry_cluster::{Settings, not_controller};
+use ferry_env::{Lifetime, blocking, clock};
 use ferry_metadata::config::{keys, topic_keys};
 use ferry_metadata::{ClusterImage, Controller, Sessions, features};
 use ferry_wire::security::{ScramCredential, ScramMechanism};
@@ -16,7 +16,6 @@ use tokio::sync::{Mutex, oneshot, watch};
 
 use crate::config::BrokerConfig;
 use crate::quorum::QuorumHandle;
-use ferry_env::{Lifetime, blocking};
 
 pub(crate) struct ControllerHandle {
     quorum: QuorumHandle,
@@ -99,13 +98,13 @@ impl ControllerHandle {
         user: &str,
         mechanism: ScramMechanism,
     ) -> Option<ScramCredential> {
-        match is_new(image) {
-            true => self
-                .first_users
+        if is_new(image) {
+            self.first_users
                 .iter()
                 .rfind(|it| it.user == user && it.mechanism == mechanism)
-                .cloned(),
-            false => image.scram_credential(user, mechanism).cloned(),
+                .cloned()
+        } else {
+            image.scram_credential(user, mechanism).cloned()
         }
     }
 

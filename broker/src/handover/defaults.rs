@@ -1,31 +1,32 @@
 //! Keys that the file leaves out, and for which Apache Kafka has no default or another one.
 
+use std::time::Duration;
+
 use ferry_metadata::config::{broker_definition, keys, topic_keys};
 use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use ferry_wire::handover::Consequence::{Differs, Fails, Note};
-use std::time::Duration;
 
 use super::review::Review;
 
 /// Kafka would create each topic with these settings, and its defaults need three brokers.
 const NEEDED_BY_ONE_BROKER: [(&str, &str); 3] = [
-    (OFFSETS_TOPIC, "offsets.topic.replication.factor"),
-    (TRANSACTIONS_TOPIC, "transaction.state.log.replication.factor"),
-    (TRANSACTIONS_TOPIC, "transaction.state.log.min.isr"),
+    (OFFSETS_TOPIC, keys::OFFSETS_TOPIC_REPLICATION_FACTOR.name()),
+    (TRANSACTIONS_TOPIC, keys::TRANSACTION_STATE_LOG_REPLICATION_FACTOR.name()),
+    (TRANSACTIONS_TOPIC, keys::TRANSACTION_STATE_LOG_MIN_ISR.name()),
 ];
 
 /// Ferry's defaults are more careful here. No client relies on them.
 const MORE_CAREFUL: [(&str, &str); 3] = [
     (
-        "max.decompressed.message.bytes",
+        topic_keys::MAX_DECOMPRESSED_MESSAGE_BYTES.name(),
         "lets a batch grow to 2 GiB, and has this limit only from 4.4 on",
     ),
-    ("metadata.log.segment.bytes", "keeps the metadata log in segments of 1 GiB"),
-    ("queued.max.request.bytes", "sets no limit on the memory for waiting requests"),
+    (keys::METADATA_LOG_SEGMENT_BYTES.name(), "keeps the metadata log in segments of 1 GiB"),
+    (keys::QUEUED_MAX_REQUEST_BYTES.name(), "sets no limit on the memory for waiting requests"),
 ];
 
 const FLUSH_INTERVAL: &str = "log.flush.interval.ms";
-const FLUSH_SCHEDULE: &str = "log.flush.scheduler.interval.ms";
+const FLUSH_SCHEDULE: &str = keys::LOG_FLUSH_SCHEDULER_INTERVAL_MS.name();
 
 pub(super) fn check(review: &mut Review<'_>) {
     let (config, image) = (review.config, review.image);
@@ -34,23 +35,25 @@ pub(super) fn check(review: &mut Review<'_>) {
         value.unwrap_or_default().into_owned()
     };
     let is_missing = |key: &str| !config.file.contains_key(key);
-    for key in ["node.id", "process.roles", "controller.listener.names"] {
+    for key in
+        [keys::NODE_ID.name(), keys::PROCESS_ROLES.name(), keys::CONTROLLER_LISTENER_NAMES.name()]
+    {
         if is_missing(key) {
             review.find(Fails, format!("Kafka has no default for {key}.")).set(key, &ours(key));
         }
     }
-    if is_missing("listeners") {
+    if is_missing(keys::LISTENERS.name()) {
         review.find(Differs, "Kafka would listen on every interface, and Ferry only on localhost.");
-        review.set("listeners", &ours("listeners"));
+        review.set(keys::LISTENERS.name(), &ours(keys::LISTENERS.name()));
     }
     let absolute = |dir: &std::path::PathBuf| {
         std::path::absolute(dir).unwrap_or(dir.clone()).display().to_string()
     };
     let dirs = Vec::from_iter(config.storage.log_dirs.iter().map(absolute)).join(",");
-    if is_missing("log.dirs") {
+    if is_missing(keys::LOG_DIRS.name()) {
         review
             .find(Fails, "Kafka would look for its data in /tmp/kafka-logs.")
-            .set("log.dirs", &dirs);
+            .set(keys::LOG_DIRS.name(), &dirs);
     } else if config
         .storage
         .log_dirs

@@ -5,12 +5,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use ferry_replica::clean_shutdown_epoch;
+use ferry_storage::{META_FILE, Storage, reserve};
 use ferry_wire::handover::Consequence::{Differs, Fails};
 
 use super::review::Review;
 use crate::{BrokerConfig, quorum};
-use ferry_replica::clean_shutdown_epoch;
-use ferry_storage::{META_FILE, Storage, reserve};
 
 pub(super) fn check_owner(config: &BrokerConfig) -> anyhow::Result<()> {
     for folder in config.storage.log_dirs.iter().chain([&config.storage.metadata_dir]) {

@@ -2,17 +2,18 @@
 
 use std::net::IpAddr;
 
+use ferry_metadata::config::keys;
 use ferry_security::SecurityProtocol;
 use ferry_wire::handover::Consequence::{Differs, Fails};
 
 use super::review::Review;
 use crate::config::{Address, Listener, ListenerKind, protocol_of};
 
-const ADVERTISED: &str = "advertised.listeners";
-const CONTROLLER_NAMES: &str = "controller.listener.names";
-const INTER_BROKER: &str = "inter.broker.listener.name";
-const PROTOCOL_MAP: &str = "listener.security.protocol.map";
-const VOTERS: &str = "controller.quorum.voters";
+const ADVERTISED: &str = keys::ADVERTISED_LISTENERS.name();
+const CONTROLLER_NAMES: &str = keys::CONTROLLER_LISTENER_NAMES.name();
+const INTER_BROKER: &str = keys::INTER_BROKER_LISTENER_NAME.name();
+const PROTOCOL_MAP: &str = keys::LISTENER_SECURITY_PROTOCOL_MAP.name();
+const VOTERS: &str = keys::CONTROLLER_QUORUM_VOTERS.name();
 /// Where Kafka's stock config has its controller.
 const CONTROLLER_PORT: u16 = 9093;
 
@@ -46,7 +47,8 @@ pub(super) fn controller_address(review: &Review<'_>) -> Address {
         return voter.into();
     }
     let stated = |(name, _): &(String, Address)| *name == config.quorum.listener;
-    let mut listed = [ADVERTISED, "listeners"].into_iter().flat_map(|key| parsed(review, key));
+    let mut listed =
+        [ADVERTISED, keys::LISTENERS.name()].into_iter().flat_map(|key| parsed(review, key));
     let is_free = |port: &u16| config.listeners.iter().all(|it| it.bind.port != *port);
     let port = (CONTROLLER_PORT..).find(is_free).unwrap_or(CONTROLLER_PORT);
     let mut address = listed.find(stated).map_or(Address { host: String::new(), port }, |it| it.1);
@@ -60,7 +62,9 @@ pub(super) fn controller_address(review: &Review<'_>) -> Address {
 pub(super) fn is_on_loopback(review: &Review<'_>, listener: &str) -> bool {
     let is_loopback =
         |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    parsed(review, "listeners").iter().any(|(name, at)| name == listener && is_loopback(&at.host))
+    parsed(review, keys::LISTENERS.name())
+        .iter()
+        .any(|(name, at)| name == listener && is_loopback(&at.host))
 }
 
 fn parsed(review: &Review<'_>, key: &str) -> Vec<(String, Address)> {
@@ -75,7 +79,7 @@ pub(super) fn check(review: &mut Review<'_>) {
     check_controller(review);
     check_advertised(review);
     check_inter_broker(review);
-    let bound = parsed(review, "listeners");
+    let bound = parsed(review, keys::LISTENERS.name());
     for (place, (name, address)) in bound.iter().enumerate() {
         let family = |it: &Address| it.host.parse::<IpAddr>().ok().map(|ip| ip.is_ipv4());
         let clashes = |(_, other): &&(String, Address)| {
@@ -105,14 +109,15 @@ fn check_controller(review: &mut Review<'_>) {
         review.find(Fails, format!("Kafka needs {VOTERS}, even on a node that is alone."));
         review.set(VOTERS, &format!("{}@{address}", config.node_id));
     }
-    let is_bound =
-        |review: &Review<'_>, name: &str| parsed(review, "listeners").iter().any(|it| it.0 == name);
+    let is_bound = |review: &Review<'_>, name: &str| {
+        parsed(review, keys::LISTENERS.name()).iter().any(|it| it.0 == name)
+    };
     if config.roles.controller && !is_bound(review, name) {
         review.find(
             Fails,
             "Kafka needs a listener for the controller, even on a node that is alone.",
         );
-        review.append("listeners", ',', &format!("{name}://{address}"));
+        review.append(keys::LISTENERS.name(), ',', &format!("{name}://{address}"));
     }
     let stated = review.list(CONTROLLER_NAMES);
     let mut names = Vec::from_iter(stated.iter().map(|it| it.to_uppercase()));
@@ -188,7 +193,7 @@ fn check_advertised(review: &mut Review<'_>) {
 }
 
 fn check_inter_broker(review: &mut Review<'_>) {
-    const PROTOCOL: &str = "security.inter.broker.protocol";
+    const PROTOCOL: &str = keys::SECURITY_INTER_BROKER_PROTOCOL.name();
     let config = review.config;
     let name = &config.inter_broker_listener;
     match (review.get(INTER_BROKER), review.get(PROTOCOL)) {

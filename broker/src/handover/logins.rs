@@ -13,7 +13,7 @@ use super::mechanisms::{JAAS, enabled, login, mechanism_key, mechanism_setting, 
 use super::review::{Review, own_key};
 use crate::config::{ListenerKind, view};
 
-const SUPER_USERS: &str = "super.users";
+const SUPER_USERS: &str = keys::SUPER_USERS.name();
 
 pub(super) fn check(review: &mut Review<'_>) {
     for listener in listeners::used(review) {

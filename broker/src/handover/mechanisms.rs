@@ -1,5 +1,6 @@
 //! The SASL mechanisms of a listener, and the keys under which Apache Kafka looks for their logins.
 
+use ferry_metadata::config::keys;
 use ferry_security::{Jaas, Mechanism};
 
 use super::review::{Review, own_key};
@@ -30,10 +31,10 @@ pub(super) fn enabled(review: &Review<'_>, listener: &str) -> Vec<Mechanism> {
 pub(super) fn mechanism_setting(review: &Review<'_>, listener: &str) -> Option<&'static str> {
     let config = review.config;
     if listener == config.quorum.listener {
-        return Some("sasl.mechanism.controller.protocol");
+        return Some(keys::SASL_MECHANISM_CONTROLLER_PROTOCOL.name());
     }
     let is_between_brokers = config.roles.broker && listener == config.inter_broker_listener;
-    is_between_brokers.then_some("sasl.mechanism.inter.broker.protocol")
+    is_between_brokers.then_some(keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL.name())
 }
 
 /// Returns the mechanism that the file names, or else one that the listener takes, preferably one

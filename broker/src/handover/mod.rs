@@ -17,22 +17,22 @@ mod stored;
 mod tls;
 mod values;
 
-use ferry_cluster::{ControllerChannel, MetadataCache};
-use kafka_protocol::ResponseError;
-
 use anyhow::{Context, ensure};
+use ferry_cluster::{ControllerChannel, MetadataCache};
+use ferry_env::blocking;
 use ferry_metadata::ClusterImage;
+use ferry_storage::Storage;
 use ferry_wire::ApiError;
 use ferry_wire::handover::{
     CheckHandoverRequest, CheckHandoverResponse, Consequence, HandoverFinding,
 };
+use kafka_protocol::ResponseError;
+
 pub use report::HandoverReport;
 pub use review::KafkaVersion;
-use review::Review;
 
 use crate::{BrokerConfig, quorum};
-use ferry_env::blocking;
-use ferry_storage::Storage;
+use review::Review;
 
 /// Each rule sees the config as the rules before it have mended it.
 fn review(

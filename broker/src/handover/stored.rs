@@ -1,6 +1,6 @@
 //! What the metadata log holds that Apache Kafka would not know, or would refuse.
 
-use ferry_metadata::config::Resource;
+use ferry_metadata::config::{Resource, topic_keys};
 use ferry_wire::handover::Consequence::{Differs, Fails, Note};
 
 use super::review::Review;
@@ -8,10 +8,10 @@ use super::{kafka_keys, values};
 
 /// Kafka has these topic configs from 4.4 on.
 const NEWER_TOPIC_CONFIGS: [&str; 4] = [
-    "errors.deadletterqueue.group.enable",
-    "max.decompressed.message.bytes",
-    "remote.copy.lag.bytes",
-    "remote.copy.lag.ms",
+    topic_keys::ERRORS_DEADLETTERQUEUE_GROUP_ENABLE.name(),
+    topic_keys::MAX_DECOMPRESSED_MESSAGE_BYTES.name(),
+    topic_keys::REMOTE_COPY_LAG_BYTES.name(),
+    topic_keys::REMOTE_COPY_LAG_MS.name(),
 ];
 /// How many topics one finding names.
 const MAX_NAMED: usize = 10;

@@ -1,6 +1,6 @@
 //! Values that Ferry takes or ignores, and that Apache Kafka refuses or acts on.
 
-use ferry_metadata::config::{broker_definition, list_items};
+use ferry_metadata::config::{broker_definition, keys, list_items};
 use ferry_security::{Settings, shown_key};
 use ferry_wire::handover::Consequence::{self, Differs, Fails, Note};
 
@@ -8,16 +8,18 @@ use super::kafka_keys::{self, BOUNDED};
 use super::review::Review;
 use crate::config::is_listener_key;
 
+const MAX_CONNECTIONS: &str = keys::MAX_CONNECTIONS.name();
+
 /// To Kafka an empty value is a value. For these keys it means what it does to Ferry.
 const MAY_BE_EMPTY: [&str; 16] = [
-    "authorizer.class.name",
-    "broker.rack",
+    keys::AUTHORIZER_CLASS_NAME.name(),
+    keys::BROKER_RACK.name(),
     "config.providers",
-    "controller.quorum.bootstrap.servers",
+    keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS.name(),
     "cordoned.log.dirs",
     "kafka.metrics.reporters",
     "log.cleanup.policy",
-    "max.connections.per.ip.overrides",
+    keys::MAX_CONNECTIONS_PER_IP_OVERRIDES.name(),
     "metric.reporters",
     "metrics.jmx.exclude",
     "sasl.oauthbearer.expected.audience",
@@ -25,20 +27,20 @@ const MAY_BE_EMPTY: [&str; 16] = [
     "ssl.endpoint.identification.algorithm",
     "ssl.principal.mapping.rules",
     "ssl.truststore.password",
-    "super.users",
+    keys::SUPER_USERS.name(),
 ];
 
 /// Kafka 4.4 refuses an empty item in these.
 const LISTS: [&str; 13] = [
-    "advertised.listeners",
-    "controller.listener.names",
-    "controller.quorum.bootstrap.servers",
-    "controller.quorum.voters",
-    "group.consumer.assignors",
-    "listeners",
+    keys::ADVERTISED_LISTENERS.name(),
+    keys::CONTROLLER_LISTENER_NAMES.name(),
+    keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS.name(),
+    keys::CONTROLLER_QUORUM_VOTERS.name(),
+    keys::GROUP_CONSUMER_ASSIGNORS.name(),
+    keys::LISTENERS.name(),
     "log.cleanup.policy",
-    "log.dirs",
-    "process.roles",
+    keys::LOG_DIRS.name(),
+    keys::PROCESS_ROLES.name(),
     "sasl.enabled.mechanisms",
     "sasl.oauthbearer.expected.audience",
     "ssl.cipher.suites",
@@ -134,7 +136,7 @@ fn effect(key: &str, value: &str) -> Option<(Consequence, &'static str)> {
             "refuses groups of a protocol that Ferry serves"
         }
         "log.preallocate" if is_on => "writes segments that Ferry does not",
-        "max.connection.creation.rate" | "max.connections" if value != "2147483647" => {
+        "max.connection.creation.rate" | MAX_CONNECTIONS if value != "2147483647" => {
             "holds connections back"
         }
         "server.max.startup.time.ms" if value != "9223372036854775807" => {
@@ -217,24 +219,26 @@ pub(super) fn conflicts(values: &Settings) -> Vec<Conflict> {
     }
     let threads = get("log.cleaner.threads").max(1);
     require(
-        get("log.cleaner.dedupe.buffer.size") / threads > 1 << 20,
+        get(keys::LOG_CLEANER_DEDUPE_BUFFER_SIZE.name()) / threads > 1 << 20,
         "Kafka wants over 1 MiB of log.cleaner.dedupe.buffer.size for each cleaner thread.",
-        &[("log.cleaner.dedupe.buffer.size", threads << 21)],
+        &[(keys::LOG_CLEANER_DEDUPE_BUFFER_SIZE.name(), threads << 21)],
     );
-    let (queued, largest) = (get("queued.max.request.bytes"), get("socket.request.max.bytes"));
+    let (queued, largest) =
+        (get(keys::QUEUED_MAX_REQUEST_BYTES.name()), get(keys::SOCKET_REQUEST_MAX_BYTES.name()));
     require(
-        !is_set("queued.max.request.bytes") || queued <= 0 || queued >= largest,
+        !is_set(keys::QUEUED_MAX_REQUEST_BYTES.name()) || queued <= 0 || queued >= largest,
         "Kafka refuses queued.max.request.bytes below socket.request.max.bytes.",
-        &[("queued.max.request.bytes", largest)],
+        &[(keys::QUEUED_MAX_REQUEST_BYTES.name(), largest)],
     );
     require(
-        get("max.connections.per.ip") > 0 || is_set("max.connections.per.ip.overrides"),
+        get(keys::MAX_CONNECTIONS_PER_IP.name()) > 0
+            || is_set(keys::MAX_CONNECTIONS_PER_IP_OVERRIDES.name()),
         "Kafka refuses max.connections.per.ip=0 without max.connections.per.ip.overrides. Set one of them.",
         &[],
     );
-    let idle = get("connections.max.idle.ms");
+    let idle = get(keys::CONNECTIONS_MAX_IDLE_MS.name());
     require(
-        idle < 0 || get("connection.failed.authentication.delay.ms") < idle,
+        idle < 0 || get(keys::CONNECTION_FAILED_AUTHENTICATION_DELAY_MS.name()) < idle,
         "Kafka wants connection.failed.authentication.delay.ms below connections.max.idle.ms. Change one of them.",
         &[],
     );

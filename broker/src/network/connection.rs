@@ -6,14 +6,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::io::BufReader;
-
 use ferry_env::net::{ByteStream, Socket};
+use tokio::io::BufReader;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, timeout_at};
 
 use super::closed::Closed;
-use super::incoming::{Input, Sender, next_frame};
+use super::incoming::{Sender, SocketReader, next_frame};
 use super::login::{Login, LoginStep};
 use super::memory::{Reservation, UNRESERVED_BYTES};
 use super::output::{LARGE_CHUNK_BYTES, Output, SMALL_CHUNK_BYTES};
@@ -77,7 +76,7 @@ impl<'a> Connection<'a> {
         gate: &Gate,
         socket: Socket,
         peer: &mut Peer,
-    ) -> Result<(Input, Output), Closed> {
+    ) -> Result<(SocketReader, Output), Closed> {
         let stream = match (socket, &gate.tls) {
             (Socket::Simulated(stream), _) => stream,
             (Socket::Tcp(socket), None) => {
@@ -118,7 +117,7 @@ impl<'a> Connection<'a> {
     async fn read_requests(
         &self,
         mut login: Login<'_>,
-        mut input: Input,
+        mut input: SocketReader,
         replies: mpsc::Sender<(Reply, usize)>,
     ) -> Result<(), Closed> {
         loop {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use ferry_metadata::config::keys;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::time::timeout;
 
@@ -19,7 +20,7 @@ const MAX_STALL: Duration = Duration::from_secs(30);
 /// peer has to send bytes to hold memory.
 const FIRST_RESERVATION: usize = 2 << 20;
 
-pub(super) type Input = BufReader<Box<dyn AsyncRead + Send + Unpin>>;
+pub(super) type SocketReader = BufReader<Box<dyn AsyncRead + Send + Unpin>>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Sender {
@@ -32,7 +33,7 @@ pub(super) enum Sender {
 
 /// Returns `None` if the peer has left, or stays idle.
 pub(super) async fn next_frame<'a>(
-    input: &mut Input,
+    input: &mut SocketReader,
     limits: &'a NetworkLimits,
     sender: Sender,
 ) -> Result<Option<(Bytes, Reservation<'a>)>, Closed> {
@@ -44,8 +45,10 @@ pub(super) async fn next_frame<'a>(
     let mut transfer = Transfer::new(&limits.memory, &held, MAX_STALL);
     let length = transfer.wait(input.read_i32()).await?;
     let (key, limit) = match sender {
-        Sender::Stranger => ("sasl.server.max.receive.size", limits.max_login_bytes),
-        Sender::Client | Sender::Node => ("socket.request.max.bytes", limits.max_request_bytes),
+        Sender::Stranger => (keys::SASL_SERVER_MAX_RECEIVE_SIZE.name(), limits.max_login_bytes),
+        Sender::Client | Sender::Node => {
+            (keys::SOCKET_REQUEST_MAX_BYTES.name(), limits.max_request_bytes)
+        }
     };
     let size = (usize::try_from(length).ok().filter(|size| *size <= limit))
         .ok_or(Closed::Length { length, key, limit })?;
@@ -64,7 +67,7 @@ pub(super) async fn next_frame<'a>(
 }
 
 async fn fill(
-    input: &mut Input,
+    input: &mut SocketReader,
     frame: &mut Vec<u8>,
     size: usize,
     transfer: &mut Transfer<'_>,

@@ -6,11 +6,10 @@ use std::time::Duration;
 use ferry_metadata::config::keys;
 use prometheus_client::metrics::counter::Counter;
 
-use crate::descriptors::Descriptors;
-
 use super::memory::Memory;
 use super::slots::Slots;
 use crate::config::BrokerConfig;
+use crate::descriptors::Descriptors;
 
 #[derive(Debug)]
 pub(crate) struct NetworkLimits {

@@ -23,14 +23,14 @@ use crate::request::Peer;
 pub(super) struct Login<'a> {
     gate: &'a Gate,
     pub peer: Peer,
-    state: State<'a>,
+    state: LoginState<'a>,
     /// The mechanism of the first login. A renewal must keep it, and the principal.
     mechanism: Option<Mechanism>,
 }
 
 /// A login goes from `Expected` by way of `Proving` to `Complete`. A renewal goes to `Proving`
 /// again.
-enum State<'a> {
+enum LoginState<'a> {
     Expected {
         deadline: Instant,
     },
@@ -56,9 +56,10 @@ pub(super) enum LoginStep {
 
 impl<'a> Login<'a> {
     pub fn new(gate: &'a Gate, peer: Peer, deadline: Instant) -> Self {
-        let state = match gate.mechanisms.is_empty() {
-            true => State::Complete { until: None },
-            false => State::Expected { deadline },
+        let state = if gate.mechanisms.is_empty() {
+            LoginState::Complete { until: None }
+        } else {
+            LoginState::Expected { deadline }
         };
         Self { gate, peer, state, mechanism: None }
     }
@@ -66,13 +67,15 @@ impl<'a> Login<'a> {
     /// Returns `None` while it is logged in.
     pub fn deadline(&self) -> Option<Instant> {
         match self.state {
-            State::Expected { deadline } | State::Proving { deadline, .. } => Some(deadline),
-            State::Complete { .. } => None,
+            LoginState::Expected { deadline } | LoginState::Proving { deadline, .. } => {
+                Some(deadline)
+            }
+            LoginState::Complete { .. } => None,
         }
     }
 
     pub async fn take(&mut self, server: &SocketServer, frame: Bytes) -> Result<LoginStep, Closed> {
-        if let State::Proving { bare: true, .. } = self.state {
+        if let LoginState::Proving { bare: true, .. } = self.state {
             let (token, _) = Box::pin(self.prove(server, &frame))
                 .await
                 .map_err(|error| self.failure(&error))
@@ -83,21 +86,21 @@ impl<'a> Login<'a> {
         let closed = |cause: &str| Err(Closed::Login(cause.into()));
         match (&self.state, prefix.api_key) {
             _ if self.gate.mechanisms.is_empty() => Ok(LoginStep::Request(frame)),
-            (State::Proving { .. }, SaslAuthenticateRequest::KEY) => {
+            (LoginState::Proving { .. }, SaslAuthenticateRequest::KEY) => {
                 Box::pin(self.authenticate(server, prefix, frame)).await
             }
-            (State::Proving { .. }, _) => {
+            (LoginState::Proving { .. }, _) => {
                 closed("it sent another request in the middle of its login")
             }
             (_, SaslHandshakeRequest::KEY) => self.handshake(server, prefix, frame),
-            (State::Expected { .. }, ApiVersionsRequest::KEY) => Ok(LoginStep::Request(frame)),
-            (State::Expected { .. }, _) => closed(
+            (LoginState::Expected { .. }, ApiVersionsRequest::KEY) => Ok(LoginStep::Request(frame)),
+            (LoginState::Expected { .. }, _) => closed(
                 "it sent a request without logging in; set its security.protocol to this listener's",
             ),
-            (State::Complete { until: Some(until) }, _) if *until < Instant::now() => {
+            (LoginState::Complete { until: Some(until) }, _) if *until < Instant::now() => {
                 closed("its session ended, and it did not log in again")
             }
-            (State::Complete { .. }, _) => Ok(LoginStep::Request(frame)),
+            (LoginState::Complete { .. }, _) => Ok(LoginStep::Request(frame)),
         }
     }
 
@@ -127,7 +130,7 @@ impl<'a> Login<'a> {
         let deadline =
             self.deadline().unwrap_or_else(|| Instant::now() + server.limits.login_timeout);
         let login = Box::new(offer.verifier.begin());
-        self.state = State::Proving { deadline, offer, login, bare: prefix.version == 0 };
+        self.state = LoginState::Proving { deadline, offer, login, bare: prefix.version == 0 };
         Ok(LoginStep::Answer(encode(response)?))
     }
 
@@ -180,7 +183,7 @@ impl<'a> Login<'a> {
         server: &SocketServer,
         token: &[u8],
     ) -> Result<(Bytes, i64), LoginError> {
-        let State::Proving { offer, login, .. } = &mut self.state else {
+        let LoginState::Proving { offer, login, .. } = &mut self.state else {
             return Err(LoginError::Refused("no login has begun; send SaslHandshake first".into()));
         };
 
@@ -196,7 +199,8 @@ impl<'a> Login<'a> {
         }
         self.peer.principal = principal.into();
         let lifetime = lifetime.into_iter().chain(offer.max_session).min();
-        self.state = State::Complete { until: lifetime.map(|lifetime| Instant::now() + lifetime) };
+        self.state =
+            LoginState::Complete { until: lifetime.map(|lifetime| Instant::now() + lifetime) };
         Ok((token.into(), lifetime.map_or(0, |lifetime| lifetime.as_millis() as i64)))
     }
 }

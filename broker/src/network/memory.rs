@@ -16,13 +16,13 @@ pub(super) const UNRESERVED_BYTES: usize = 64 * 1024;
 #[derive(Debug)]
 pub(crate) struct Memory {
     limit: usize,
-    state: Mutex<State>,
+    state: Mutex<MemoryState>,
     overdraft: Turns<()>,
     has_waiters: watch::Sender<bool>,
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct MemoryState {
     /// The bytes that are reserved. They never exceed the limit.
     used: usize,
     overdrawn: usize,
@@ -31,7 +31,7 @@ struct State {
     waiters: BTreeMap<(usize, u64), Arc<Notify>>,
 }
 
-impl State {
+impl MemoryState {
     fn wake_smallest(&self) {
         if let Some(waiter) = self.waiters.values().next() {
             waiter.notify_one();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Buf;
+use ferry_env::blocking;
 use ferry_log::FileSlice;
 use tokio::io::{AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
@@ -14,7 +15,6 @@ use tokio::time::timeout;
 use super::closed::Closed;
 use super::transfer::Transfer;
 use crate::request::{Outgoing, Part};
-use ferry_env::blocking;
 
 /// Records that cannot go by `sendfile` pass through memory, this much at a time if the budget has
 /// room.

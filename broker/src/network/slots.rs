@@ -31,8 +31,8 @@ const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(1);
 const IDLE_ENOUGH: Duration = Duration::from_secs(30);
 
 const OF_DESCRIPTORS: &str = "ulimit -n";
-const IN_ALL: &str = "max.connections";
-const PER_ADDRESS: &str = "max.connections.per.ip";
+const IN_ALL: &str = keys::MAX_CONNECTIONS.name();
+const PER_ADDRESS: &str = keys::MAX_CONNECTIONS_PER_IP.name();
 
 /// The limits that an operator has set on clients. They may change while the broker runs.
 #[derive(Debug, Clone, Copy)]
@@ -56,7 +56,7 @@ pub(crate) struct Slots {
     descriptors: Descriptors,
     /// Each listener has its own, so that a flood on one does not hold up another.
     max_newcomers: usize,
-    table: Mutex<Table>,
+    table: Mutex<SlotTable>,
     newcomer_left: Notify,
     /// Connections that were closed for want of a place, by the limit that was reached.
     pub refused: Family<[(&'static str, &'static str); 1], Counter>,
@@ -65,7 +65,7 @@ pub(crate) struct Slots {
 }
 
 #[derive(Debug, Default)]
-struct Table {
+struct SlotTable {
     next_id: u64,
     clients: Pool,
     clients_by_address: HashMap<IpAddr, usize>,
@@ -126,7 +126,7 @@ fn idlest(pool: &Pool) -> Option<(Activity, u64)> {
     pool.iter().map(|(id, occupant)| (*occupant.activity.lock(), *id)).min()
 }
 
-impl Table {
+impl SlotTable {
     fn add_client(&mut self, id: u64, occupant: Arc<Occupant>) {
         *self.clients_by_address.entry(occupant.address).or_default() += 1;
         self.clients.insert(id, occupant);
@@ -211,7 +211,7 @@ impl Slots {
         let occupant = Arc::new(Occupant { address, activity, eviction: CancellationToken::new() });
         let Some(limit) = self.limit_reached(&table, address, caps) else {
             table.add_client(id, occupant.clone());
-            return Ok(Slot { slots: self.clone(), id, occupant, role: Role::Client.into() });
+            return Ok(Slot { slots: self.clone(), id, occupant, role: SlotKind::Client.into() });
         };
         let newcomers = table.newcomers.entry(listener.clone()).or_default();
         if newcomers.len() >= self.max_newcomers {
@@ -224,11 +224,16 @@ impl Slots {
             newcomers.remove(&first).inspect(|occupant| occupant.eviction.cancel());
         }
         newcomers.insert(id, occupant.clone());
-        let role = Role::Newcomer { limit, until: now + NEWCOMER_LIFETIME };
+        let role = SlotKind::Newcomer { limit, until: now + NEWCOMER_LIFETIME };
         Ok(Slot { slots: self.clone(), id, occupant, role: role.into() })
     }
 
-    fn limit_reached(&self, table: &Table, address: IpAddr, caps: Caps) -> Option<&'static str> {
+    fn limit_reached(
+        &self,
+        table: &SlotTable,
+        address: IpAddr,
+        caps: Caps,
+    ) -> Option<&'static str> {
         let from_address = table.clients_by_address.get(&address).copied().unwrap_or(0);
         let taken_by_nodes = table.nodes.len().saturating_sub(self.descriptors.nodes);
         let limits = [
@@ -239,14 +244,14 @@ impl Slots {
         limits.into_iter().find(|(_, count, most)| count >= most).map(|(limit, ..)| limit)
     }
 
-    fn evict(&self, table: &mut Table, id: u64) {
+    fn evict(&self, table: &mut SlotTable, id: u64) {
         table.evict(id);
         self.evicted.inc();
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Role {
+enum SlotKind {
     /// `limit` is what kept it from a client's place.
     Newcomer {
         limit: &'static str,
@@ -262,16 +267,16 @@ pub(super) struct Slot {
     slots: Arc<Slots>,
     id: u64,
     occupant: Arc<Occupant>,
-    role: Mutex<Role>,
+    role: Mutex<SlotKind>,
 }
 
 impl Slot {
     pub fn is_node(&self) -> bool {
-        *self.role.lock() == Role::Node
+        *self.role.lock() == SlotKind::Node
     }
 
     pub fn is_newcomer(&self) -> bool {
-        matches!(*self.role.lock(), Role::Newcomer { .. })
+        matches!(*self.role.lock(), SlotKind::Newcomer { .. })
     }
 
     /// Notes a step of the handshake or of the login.
@@ -300,14 +305,14 @@ impl Slot {
             // The limits that an operator has set cost no client its connection, as in Kafka.
             let idlest = (limit == OF_DESCRIPTORS).then(|| idlest(&table.clients)).flatten();
             let Some((_, id)) = idlest.filter(|(activity, _)| activity.client_yields()) else {
-                *self.role.lock() = Role::Newcomer { limit, until: Instant::now() };
+                *self.role.lock() = SlotKind::Newcomer { limit, until: Instant::now() };
                 return Err(limit);
             };
             slots.evict(&mut table, id);
         }
         if let Some(occupant) = table.remove(self.id) {
             table.add_client(self.id, occupant);
-            *self.role.lock() = Role::Client;
+            *self.role.lock() = SlotKind::Client;
         }
         slots.newcomer_left.notify_waiters();
         Ok(())
@@ -323,7 +328,7 @@ impl Slot {
             slots.evict(&mut table, id);
         }
         table.nodes.insert(self.id, occupant);
-        *self.role.lock() = Role::Node;
+        *self.role.lock() = SlotKind::Node;
         slots.newcomer_left.notify_waiters();
     }
 
@@ -331,7 +336,7 @@ impl Slot {
     pub async fn lost(&self) -> &'static str {
         let outstayed = async {
             let role = *self.role.lock();
-            if let Role::Newcomer { until, .. } = role {
+            if let SlotKind::Newcomer { until, .. } = role {
                 sleep_until(until).await;
             }
             if !self.is_newcomer() {
@@ -340,8 +345,8 @@ impl Slot {
         };
         self.occupant.eviction.run_until_cancelled(outstayed).await;
         match *self.role.lock() {
-            Role::Newcomer { limit, .. } => limit,
-            Role::Client | Role::Node => OF_DESCRIPTORS,
+            SlotKind::Newcomer { limit, .. } => limit,
+            SlotKind::Client | SlotKind::Node => OF_DESCRIPTORS,
         }
     }
 }
@@ -349,7 +354,7 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         self.slots.table.lock().remove(self.id);
-        if let Role::Newcomer { limit, .. } = *self.role.get_mut() {
+        if let SlotKind::Newcomer { limit, .. } = *self.role.get_mut() {
             self.slots.refused.get_or_create(&[("limit", limit)]).inc();
             self.slots.newcomer_left.notify_waiters();
         }

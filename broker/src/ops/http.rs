@@ -9,6 +9,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use ferry_env::net::{ByteStream, Listener};
+use ferry_storage::{Folder, Storage};
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
@@ -18,7 +19,6 @@ use tokio_util::task::AbortOnDropHandle;
 use super::metrics::Monitored;
 use crate::descriptors::Descriptors;
 use crate::network::accept;
-use ferry_storage::{Folder, Storage};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 

@@ -1,8 +1,7 @@
 //! Reads the metadata log of a node that may be running. It takes no lock and writes nothing.
 
-use std::fs;
-use std::io;
 use std::path::Path;
+use std::{fs, io};
 
 use anyhow::ensure;
 use ferry_metadata::ClusterImage;

@@ -1,38 +1,37 @@
 //! The one owner of the quorum's state and disk. It takes turns on a blocking thread.
 
-use ferry_cluster::{LoadedMetadata, QuorumLeader, not_controller};
-use ferry_env::clock;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use ferry_cluster::{LoadedMetadata, QuorumLeader, not_controller};
+use ferry_env::{Lifetime, blocking, clock};
 use ferry_metadata::ClusterImage;
 use ferry_raft::{Input, LogView, Message, Quorum, ReplyTo, Response};
+use ferry_storage::{Folder, Occupancy};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::event::{AppendOutcome, QuorumEvent, Subscription};
+use super::event::{AppendOutcome, ImageSubscription, QuorumEvent};
 use super::images::Images;
 use super::links::VoterLinks;
 use super::log::{DiskError, MetadataLog, io_error_in};
 use super::replay::{Replayer, SnapshotJob};
 use crate::config::{Address, QuorumSettings};
-use ferry_env::{Lifetime, blocking};
-use ferry_storage::{Folder, Occupancy};
 
 const MAX_EVENTS_PER_TURN: usize = 256;
 
 /// The broker's subscription to the images. It goes from `Absent` by way of `Waiting` to
 /// `Following`.
 #[derive(Default)]
-pub(super) enum Subscriber {
+pub(super) enum ImageSubscriber {
     #[default]
     Absent,
     /// The subscriber waits until the image has caught up with the leader.
-    Waiting(oneshot::Sender<Subscription>),
+    Waiting(oneshot::Sender<ImageSubscription>),
     Following(Arc<Images>),
 }
 
@@ -58,11 +57,11 @@ pub(super) struct Waiters {
     requests_seen: u64,
     /// The epoch and the end of the one append that has yet to commit.
     append: Option<(LeaderEpoch, Offset, AppendOutcome)>,
-    subscriber: Subscriber,
+    subscriber: ImageSubscriber,
 }
 
 /// What, besides an event, calls for the next turn.
-struct Next {
+struct NextWork {
     deadline: Instant,
 
     snapshot: Option<SnapshotJob>,
@@ -109,7 +108,7 @@ pub(super) async fn run(
 }
 
 impl QuorumDriver {
-    fn turn(&mut self, events: Vec<QuorumEvent>) -> anyhow::Result<Next> {
+    fn turn(&mut self, events: Vec<QuorumEvent>) -> anyhow::Result<NextWork> {
         for event in events {
             self.handle(event)?;
         }
@@ -118,7 +117,7 @@ impl QuorumDriver {
             self.quorum.high_watermark() <= self.disk.end().offset,
             "the quorum's high watermark has passed its log"
         );
-        let mut next = Next { deadline: self.quorum.next_deadline(), snapshot: None };
+        let mut next = NextWork { deadline: self.quorum.next_deadline(), snapshot: None };
         if self.has_more_to_replay() {
             self.replay()?;
         }
@@ -152,7 +151,9 @@ impl QuorumDriver {
                     refusal => drop(outcome.send(refusal)),
                 }
             }
-            QuorumEvent::Subscribe(reply) => self.waiters.subscriber = Subscriber::Waiting(reply),
+            QuorumEvent::Subscribe(reply) => {
+                self.waiters.subscriber = ImageSubscriber::Waiting(reply)
+            }
             QuorumEvent::SnapshotWritten(written) => {
                 self.replayer.snapshot_ended(written.is_ok());
                 match written {
@@ -208,7 +209,7 @@ impl QuorumDriver {
         self.replayer.advance(&self.disk, self.quorum.high_watermark())?;
         let image = &self.replayer.image;
         self.committed.send_replace(Arc::new(image.clone()));
-        if let Subscriber::Following(images) = &self.waiters.subscriber {
+        if let ImageSubscriber::Following(images) = &self.waiters.subscriber {
             images.push(image.clone(), !self.replayer.deleted_topics.is_empty());
             self.replayer.deleted_topics.clear();
         }
@@ -256,12 +257,12 @@ impl QuorumDriver {
 
     fn answer_subscriber(&mut self) {
         self.waiters.subscriber = match std::mem::take(&mut self.waiters.subscriber) {
-            Subscriber::Waiting(reply) if self.is_caught_up() => {
+            ImageSubscriber::Waiting(reply) if self.is_caught_up() => {
                 let images = Arc::new(Images::default());
                 let deleted_topics = std::mem::take(&mut self.replayer.deleted_topics);
                 let loaded = LoadedMetadata { image: self.replayer.image.clone(), deleted_topics };
                 let _ = reply.send((loaded, images.clone()));
-                Subscriber::Following(images)
+                ImageSubscriber::Following(images)
             }
             unchanged => unchanged,
         };

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 
 use super::images::Images;
 
-pub(super) type Subscription = (LoadedMetadata, Arc<Images>);
+pub(super) type ImageSubscription = (LoadedMetadata, Arc<Images>);
 
 pub(super) type AppendOutcome = oneshot::Sender<Result<(), ApiError>>;
 
@@ -26,6 +26,6 @@ pub(super) enum QuorumEvent {
         values: Vec<Bytes>,
         outcome: AppendOutcome,
     },
-    Subscribe(oneshot::Sender<Subscription>),
+    Subscribe(oneshot::Sender<ImageSubscription>),
     SnapshotWritten(io::Result<(Position, u64)>),
 }

@@ -10,12 +10,12 @@ use tokio::sync::Notify;
 /// A newer image replaces the last that waits, so this grows only with removals of topics.
 #[derive(Debug, Default)]
 pub(crate) struct Images {
-    waiting: Mutex<VecDeque<Waiting>>,
+    waiting: Mutex<VecDeque<QueuedImage>>,
     arrived: Notify,
 }
 
 #[derive(Debug)]
-struct Waiting {
+struct QueuedImage {
     image: ClusterImage,
     /// The broker must see this one, since the topic may come back under the same id.
     removes_topic: bool,
@@ -27,7 +27,7 @@ impl Images {
         if waiting.back().is_some_and(|last| !last.removes_topic) {
             waiting.pop_back();
         }
-        waiting.push_back(Waiting { image, removes_topic });
+        waiting.push_back(QueuedImage { image, removes_topic });
         self.arrived.notify_one();
     }
 

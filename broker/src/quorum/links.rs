@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::anyhow;
 use ferry_client::{ClientConfig, Connection};
+use ferry_env::Lifetime;
 use ferry_raft::wire::{self, Identity, QuorumApi};
 use ferry_raft::{Body, Input, Request, RequestClass, RequestId, Response, Timeouts};
 use ferry_wire::NodeId;
@@ -13,15 +14,14 @@ use tokio::sync::{mpsc, watch};
 
 use super::event::QuorumEvent;
 use crate::config::{Address, ListenerKind, Security};
-use ferry_env::Lifetime;
 
 /// How many different errors of one outage are logged.
 const MAX_CAUSES: usize = 8;
 
 /// The quorum awaits one request for each voter and class, so a new one replaces any that waits.
-type Latest = Option<(RequestId, Request)>;
+type LatestRequest = Option<(RequestId, Request)>;
 
-pub(super) struct VoterLinks(BTreeMap<(NodeId, RequestClass), watch::Sender<Latest>>);
+pub(super) struct VoterLinks(BTreeMap<(NodeId, RequestClass), watch::Sender<LatestRequest>>);
 
 impl VoterLinks {
     pub fn start(
@@ -68,7 +68,7 @@ struct VoterLink {
 impl VoterLink {
     async fn run(
         mut self,
-        mut requests: watch::Receiver<Latest>,
+        mut requests: watch::Receiver<LatestRequest>,
         events: mpsc::Sender<QuorumEvent>,
     ) {
         // One outage can show as several errors in turn, many times a second.

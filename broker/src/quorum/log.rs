@@ -1,6 +1,5 @@
 //! `__cluster_metadata-0`: the log, its snapshots and `quorum-state`.
 
-use ferry_env::clock;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
@@ -10,13 +9,13 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
+use ferry_env::clock;
 use ferry_log::{FileCache, Isolation, Log, LogConfig, LogError, Recovery};
 use ferry_raft::wire::METADATA_TOPIC_ID;
 use ferry_raft::{ElectionState, LogView, Position, Storage, snapshot};
+use ferry_storage::{is_full, make_folder_private, reserve};
 use ferry_wire::batch::Batch;
 use ferry_wire::{LeaderEpoch, Offset};
-
-use ferry_storage::{is_full, make_folder_private, reserve};
 
 pub(super) const QUORUM_STATE: &str = "quorum-state";
 
@@ -268,7 +267,8 @@ fn refuse_inner_damage(dir: &Path, remedy: &str) -> anyhow::Result<()> {
                 path.display(),
                 bytes.len() - rest.len()
             );
-            (next, epoch) = (Some(batch.next_offset()), batch.leader_epoch());
+            next = Some(batch.next_offset());
+            epoch = batch.leader_epoch();
             rest = &rest[batch.size()..];
         }
         let goes_on = Some(path) != segments.last()

@@ -8,29 +8,29 @@ mod links;
 mod log;
 mod replay;
 
-use ferry_cluster::{LoadedMetadata, QuorumLeader, not_controller};
-use ferry_env::clock;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use driver::QuorumDriver;
-use event::QuorumEvent;
+use ferry_cluster::{LoadedMetadata, QuorumLeader, not_controller};
+use ferry_env::{Lifetime, clock};
 use ferry_metadata::{ClusterImage, Record};
 use ferry_raft::wire::Identity;
 use ferry_raft::{Description, Input, LogView, Quorum, QuorumConfig, Request, Response};
+use ferry_storage::{Storage, move_aside};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
-use links::VoterLinks;
-use log::{MetadataLog, io_error_in};
 use parking_lot::Mutex;
-use replay::Replayer;
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub(crate) use self::beside::read_beside;
 pub(crate) use self::images::Images;
+
 use crate::config::BrokerConfig;
-use ferry_env::Lifetime;
-use ferry_storage::{Storage, move_aside};
+use driver::QuorumDriver;
+use event::QuorumEvent;
+use links::VoterLinks;
+use log::{MetadataLog, io_error_in};
+use replay::Replayer;
 
 /// Past this, whoever has another event for the driver waits.
 const MAX_EVENTS: usize = 1024;

@@ -1,13 +1,12 @@
 //! Turning the committed log into an image, and the image into snapshots.
 
-use ferry_env::clock;
 use std::collections::HashMap;
-use std::fs;
-use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use anyhow::{Context, ensure};
+use ferry_env::clock;
 use ferry_metadata::{ClusterImage, Record};
 use ferry_raft::{LogView, Position, Storage, snapshot};
 use ferry_wire::batch::{Batch, DECOMPRESSION_CEILING, batches};
@@ -109,8 +108,10 @@ impl Replayer {
             replay(&batch, &mut image, |_| {})?;
         }
         image.skip_to(id.offset);
-        (self.image, self.end) = (image, id);
-        (self.bytes_since_snapshot, self.last_snapshot) = (0, clock::instant());
+        self.image = image;
+        self.end = id;
+        self.bytes_since_snapshot = 0;
+        self.last_snapshot = clock::instant();
         Ok(())
     }
 
@@ -128,7 +129,8 @@ impl Replayer {
         };
         due.then(|| {
             self.snapshotting = Snapshotting::Writing;
-            (self.bytes_since_snapshot, self.last_snapshot) = (0, clock::instant());
+            self.bytes_since_snapshot = 0;
+            self.last_snapshot = clock::instant();
             let (id, image, last_append) = (self.end, self.image.clone(), self.last_append);
             SnapshotJob { id, image, last_append, path: disk.snapshot_path(id) }
         })

@@ -1,12 +1,12 @@
 //! Which clients have used this broker, and for what. A client is remembered after its connections
 //! have closed, until the room is needed.
 
-use ferry_env::clock;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
+use ferry_env::clock;
 use ferry_wire::clients::{
     ClientIdentity, ClientUse, DescribeClientsResponse, DescribedClient, UseKind,
 };
@@ -36,7 +36,7 @@ type Millis = i64;
 #[derive(Debug)]
 pub(crate) struct Clients {
     started: Instant,
-    known: Mutex<HashMap<ClientIdentity, Arc<Client>>>,
+    known: Mutex<HashMap<ClientIdentity, Arc<KnownClient>>>,
     uses: AtomicUsize,
     /// The time of the newest thing that has been forgotten.
     forgotten_until: AtomicI64,
@@ -45,7 +45,7 @@ pub(crate) struct Clients {
 }
 
 #[derive(Debug, Default)]
-struct Client {
+struct KnownClient {
     connections: AtomicI32,
     last_request: AtomicI64,
     /// It has left the table, so its connections must enter it again. It is set under the lock of
@@ -68,7 +68,7 @@ struct Introduced {
 
 /// Counts as one of the client's connections while it lives.
 #[derive(Debug)]
-struct OpenClient(Arc<Client>);
+struct OpenClient(Arc<KnownClient>);
 
 impl Drop for OpenClient {
     fn drop(&mut self) {
@@ -162,8 +162,9 @@ impl Clients {
     }
 
     /// A quarter goes at once, so that the search is rare. Those with no connection go first.
-    fn forget_clients(&self, known: &mut HashMap<ClientIdentity, Arc<Client>>) {
-        let rank = |it: &Client| (it.connections.load(Relaxed) > 0, it.last_request.load(Relaxed));
+    fn forget_clients(&self, known: &mut HashMap<ClientIdentity, Arc<KnownClient>>) {
+        let rank =
+            |it: &KnownClient| (it.connections.load(Relaxed) > 0, it.last_request.load(Relaxed));
         let mut ranks: Vec<_> = known.values().map(|it| rank(it)).collect();
         let mut left = ranks.len().div_ceil(4);
         let limit = *ranks.select_nth_unstable(left - 1).1;

@@ -41,7 +41,7 @@ impl MetadataCache {
     }
 
     /// Waits, briefly, for an image that satisfies `shows`.
-    pub async fn wait_briefly_for(&self, shows: impl Fn(&ClusterImage) -> bool) {
+    pub(crate) async fn wait_briefly_for(&self, shows: impl Fn(&ClusterImage) -> bool) {
         let mut images = self.subscribe();
         let _either = timeout(MAX_CATCH_UP, images.wait_for(|image| shows(image))).await;
     }

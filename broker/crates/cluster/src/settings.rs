@@ -38,7 +38,7 @@ impl Settings {
         Layers::of_file(&self.file)
     }
 
-    pub fn is_in_file<T>(&self, key: ConfigKey<T>) -> bool {
+    pub(crate) fn is_in_file<T>(&self, key: ConfigKey<T>) -> bool {
         self.file.contains_key(key.name())
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_coordinator::group::{
-    Assignor, GroupConfig, GroupShard, MigrationPolicy, Reply, TopicInfo, Topics,
+    Assignor, GroupConfig, GroupReply, GroupShard, MigrationPolicy, TopicInfo, Topics,
 };
 use ferry_coordinator::{Decision, Ticket, Transaction};
 use ferry_env::Lifetime;
@@ -72,7 +72,7 @@ impl GroupCoordinator {
         &self,
         group_id: &str,
         decide: impl FnOnce(&mut GroupShard, Ticket, Now) -> Decision<GroupShard> + Send + 'static,
-    ) -> Result<Reply, ApiError> {
+    ) -> Result<GroupReply, ApiError> {
         self.runtime.park(self.runtime.partition_for(group_id)?, decide).await
     }
 
@@ -93,7 +93,7 @@ impl GroupCoordinator {
     }
 
     /// Commits or aborts the offsets that a producer sent to a partition of `__consumer_offsets`.
-    pub async fn write_marker(
+    pub(crate) async fn write_marker(
         &self,
         partition: i32,
         producer: ProducerId,

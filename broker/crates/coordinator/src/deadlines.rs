@@ -5,7 +5,7 @@ use std::time::Instant;
 
 /// Keeps at most one deadline for each key, with the earliest always at hand.
 #[derive(Debug)]
-pub struct Deadlines<K> {
+pub(crate) struct Deadlines<K> {
     by_key: BTreeMap<K, Instant>,
     by_time: BTreeSet<(Instant, K)>,
 }

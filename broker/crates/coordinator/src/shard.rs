@@ -121,7 +121,7 @@ impl<S: Shard, T> Decision<S, T> {
         self
     }
 
-    pub fn with_actions(mut self, actions: impl IntoIterator<Item = S::Action>) -> Self {
+    pub(crate) fn with_actions(mut self, actions: impl IntoIterator<Item = S::Action>) -> Self {
         self.actions.extend(actions);
         self
     }

@@ -3,10 +3,9 @@
 //! A simulation has one thread, and runs all of these on it.
 #![allow(clippy::disallowed_methods, reason = "this is the one place that calls them")]
 
-use std::io;
 use std::ops::ControlFlow;
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;

@@ -19,7 +19,8 @@ impl EpochOrder {
     /// Returns whether the batch before this one had a wrong epoch.
     pub fn refutes_last(&mut self, batch: &BatchHeader<'_>, notes: &Epochs) -> bool {
         let is_wrong = self.is_last_wrong(Some(batch.leader_epoch()));
-        (self.before_last, self.last) = (self.last, Some(batch.leader_epoch()));
+        self.before_last = self.last;
+        self.last = Some(batch.leader_epoch());
         self.noted = notes.at(batch.base_offset());
         is_wrong
     }

@@ -70,7 +70,7 @@ impl Epochs {
 
     /// Returns where the last stop of a mirror left the log, whose partition is now led in
     /// `current`.
-    pub fn last_stop(&self, current: LeaderEpoch, log_end: Offset) -> Option<Offset> {
+    pub(crate) fn last_stop(&self, current: LeaderEpoch, log_end: Offset) -> Option<Offset> {
         let mut later = (current, log_end);
         for &earlier in self.0.iter().rev().chain([&(LeaderEpoch(0), Offset(0))]) {
             if later.0 >= earlier.0.after_stop() {

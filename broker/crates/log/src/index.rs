@@ -19,7 +19,7 @@ const WRITE_AFTER: usize = 128;
 /// How many entries one read takes from the file.
 const BLOCK: u64 = 256;
 
-pub(crate) trait Entry: Copy {
+pub(crate) trait IndexEntry: Copy {
     const SIZE: u64;
 
     /// `base` is the segment's base offset.
@@ -34,7 +34,7 @@ pub(crate) struct OffsetEntry {
     pub position: u64,
 }
 
-impl Entry for OffsetEntry {
+impl IndexEntry for OffsetEntry {
     const SIZE: u64 = 8;
 
     fn write(&self, base: Offset, out: &mut Vec<u8>) {
@@ -54,7 +54,7 @@ pub(crate) struct TimeEntry {
     pub offset: Offset,
 }
 
-impl Entry for TimeEntry {
+impl IndexEntry for TimeEntry {
     const SIZE: u64 = 12;
 
     fn write(&self, base: Offset, out: &mut Vec<u8>) {
@@ -78,7 +78,7 @@ pub struct AbortedTransaction {
     pub(crate) last_stable_offset: Offset,
 }
 
-impl Entry for AbortedTransaction {
+impl IndexEntry for AbortedTransaction {
     const SIZE: u64 = 34;
 
     fn write(&self, _: Offset, out: &mut Vec<u8>) {
@@ -105,12 +105,12 @@ impl Entry for AbortedTransaction {
 pub(crate) struct Index<E> {
     pub file: CachedFile,
     base: Offset,
-    state: Mutex<State<E>>,
+    state: Mutex<IndexState<E>>,
     was_cut: AtomicBool,
 }
 
 #[derive(Debug, Clone)]
-struct State<E> {
+struct IndexState<E> {
     file_exists: bool,
     /// How many entries the file holds.
     stored: u64,
@@ -118,10 +118,11 @@ struct State<E> {
     waiting: Vec<E>,
 }
 
-impl<E: Entry> Index<E> {
+impl<E: IndexEntry> Index<E> {
     /// Makes an index with no file yet.
     pub fn new(file: CachedFile, base: Offset) -> Self {
-        let state = State { file_exists: false, stored: 0, last_stored: None, waiting: Vec::new() };
+        let state =
+            IndexState { file_exists: false, stored: 0, last_stored: None, waiting: Vec::new() };
         Self { file, base, state: Mutex::new(state), was_cut: AtomicBool::new(false) }
     }
 
@@ -132,7 +133,8 @@ impl<E: Entry> Index<E> {
         };
         let stored = file.len() / E::SIZE;
         let last_stored = self.read(stored.saturating_sub(1)..stored)?.pop();
-        *self.state.lock() = State { file_exists: true, stored, last_stored, waiting: Vec::new() };
+        *self.state.lock() =
+            IndexState { file_exists: true, stored, last_stored, waiting: Vec::new() };
         Ok(file.len() % E::SIZE == 0)
     }
 
@@ -161,7 +163,7 @@ impl<E: Entry> Index<E> {
 
     /// Brings the file up to date, creating it if need be.
     pub fn write(&self) -> io::Result<()> {
-        let State { file_exists, stored, waiting, .. } = self.state.lock().clone();
+        let IndexState { file_exists, stored, waiting, .. } = self.state.lock().clone();
         if !file_exists {
             disk::create(&self.file.path())?;
             self.state.lock().file_exists = true;
@@ -173,7 +175,7 @@ impl<E: Entry> Index<E> {
         self.file.write_at(stored * E::SIZE, &bytes)?;
         let stored = stored + waiting.len() as u64;
         *self.state.lock() =
-            State { file_exists: true, stored, last_stored: Some(last), waiting: Vec::new() };
+            IndexState { file_exists: true, stored, last_stored: Some(last), waiting: Vec::new() };
         Ok(())
     }
 
@@ -202,7 +204,7 @@ impl<E: Entry> Index<E> {
         before: impl Fn(&E) -> bool,
         mut visit: impl FnMut(E) -> ControlFlow<()>,
     ) -> io::Result<ControlFlow<()>> {
-        let State { stored, last_stored, waiting, .. } = self.state.lock().clone();
+        let IndexState { stored, last_stored, waiting, .. } = self.state.lock().clone();
         let mut visit_all =
             |entries: Vec<E>| entries.into_iter().filter(|e| !before(e)).try_for_each(&mut visit);
         if last_stored.is_some_and(|last| !before(&last)) {
@@ -237,7 +239,7 @@ impl<E: Entry> Index<E> {
     pub fn clear(&self) -> io::Result<()> {
         self.file.forget()?;
         *self.state.lock() =
-            State { file_exists: false, stored: 0, last_stored: None, waiting: Vec::new() };
+            IndexState { file_exists: false, stored: 0, last_stored: None, waiting: Vec::new() };
         Ok(())
     }
 
@@ -251,7 +253,8 @@ impl<E: Entry> Index<E> {
                     state.waiting.clear();
                     break 'file;
                 }
-                (kept, last_kept) = (kept + 1, Some(entry));
+                kept += 1;
+                last_kept = Some(entry);
             }
         }
         state.waiting.retain(keep);
@@ -259,7 +262,7 @@ impl<E: Entry> Index<E> {
             self.was_cut.store(true, Ordering::Relaxed);
             self.file.truncate(kept * E::SIZE)?;
         }
-        *self.state.lock() = State { stored: kept, last_stored: last_kept, ..state };
+        *self.state.lock() = IndexState { stored: kept, last_stored: last_kept, ..state };
         Ok(())
     }
 

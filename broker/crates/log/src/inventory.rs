@@ -16,7 +16,7 @@ use std::sync::Arc;
 use ferry_wire::Offset;
 
 use crate::epochs::Epochs;
-use crate::index::Entry;
+use crate::index::IndexEntry;
 use crate::segment::Segment;
 use crate::{disk, layout};
 

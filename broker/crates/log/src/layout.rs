@@ -1,8 +1,7 @@
 //! The names in a partition's folder.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use ferry_wire::{Offset, TopicId, parse_uuid, random_uuid};
 

@@ -81,7 +81,8 @@ impl Producer {
         if epoch != self.epoch {
             self.recent.clear();
         }
-        (self.epoch, self.last_timestamp) = (epoch, timestamp);
+        self.epoch = epoch;
+        self.last_timestamp = timestamp;
         self.recent.extend(batch);
         if self.recent.len() > BATCHES_REMEMBERED {
             self.recent.remove(0);

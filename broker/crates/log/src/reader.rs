@@ -363,7 +363,8 @@ impl View {
             scanner.skip_while(|batch| {
                 let taken = batch.last_offset() < limit && stop + batch.size() as u64 <= byte_limit;
                 if taken {
-                    (stop, read.next_offset) = (stop + batch.size() as u64, batch.next_offset());
+                    stop += batch.size() as u64;
+                    read.next_offset = batch.next_offset();
                 }
                 taken
             })?;

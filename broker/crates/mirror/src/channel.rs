@@ -14,7 +14,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::Request;
 use tokio::time::timeout;
 
-use crate::protocol::calls::{Answer, Change, ChangeMirrorRequest, ChangeMirrorResponse};
+use crate::protocol::calls::{Answer, ChangeMirrorRequest, ChangeMirrorResponse, MirrorChange};
 
 /// The pause between two tries of a call whose receiver is moving.
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -33,7 +33,7 @@ impl MirrorChannel {
     pub(crate) async fn change(
         &self,
         mirror: &str,
-        change: Change,
+        change: MirrorChange,
     ) -> Result<ChangeMirrorResponse, ApiError> {
         let request = ChangeMirrorRequest { mirror: mirror.into(), change };
         let response =

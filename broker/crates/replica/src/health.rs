@@ -95,10 +95,12 @@ impl HealthReporter {
         let mut changes = Vec::new();
         for partition in replicas.all() {
             let (folder, is_online) = folders[partition.folder()];
-            let health = match partition.reader().has_lost_records() {
-                true => ReplicaHealth::Lost,
-                false if is_online => ReplicaHealth::Online,
-                false => ReplicaHealth::Offline,
+            let health = if partition.reader().has_lost_records() {
+                ReplicaHealth::Lost
+            } else if is_online {
+                ReplicaHealth::Online
+            } else {
+                ReplicaHealth::Offline
             };
             changes.extend(change(partition.name(), Some(partition.topic_id()), health, folder));
         }

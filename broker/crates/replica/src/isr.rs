@@ -1,12 +1,11 @@
 //! Asks the controller for the ISR changes that this broker's leaders want, all in one request.
 
-use ferry_env::clock;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_cluster::{ControllerChannel, NodeIdentity};
-use ferry_env::blocking;
+use ferry_env::{blocking, clock};
 use ferry_metadata::IsrChange;
 use ferry_metadata::config::keys;
 use kafka_protocol::ResponseError;

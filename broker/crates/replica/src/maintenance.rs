@@ -1,12 +1,11 @@
 //! The periodic work on every log: syncing, retention, producer expiry and compaction.
 
-use ferry_env::clock;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use ferry_env::{Lifetime, blocking};
+use ferry_env::{Lifetime, blocking, clock};
 use ferry_log::{Log, LogError, SourceHolds, SyncJob};
 use ferry_metadata::config::keys;
 use ferry_wire::TopicId;
@@ -27,15 +26,15 @@ pub(crate) fn start(
     mirror_source: &Arc<dyn MirrorSource>,
 ) {
     let millis = |key| replicas.settings.get(key);
-    let start = |name, first: Duration, interval: Duration, work: fn(&mut Chore)| {
-        let chore = Chore {
+    let start = |name, first: Duration, interval: Duration, work: fn(&mut MaintenanceTask)| {
+        let task = MaintenanceTask {
             replicas: replicas.clone(),
             mirror_source: mirror_source.clone(),
             name,
             stop: Arc::default(),
             failed: HashMap::new(),
         };
-        lifetime.spawn_vital(name, chore.repeat(first, interval, work));
+        lifetime.spawn_vital(name, task.repeat(first, interval, work));
     };
     let interval = millis(keys::LOG_FLUSH_SCHEDULER_INTERVAL_MS);
     start("syncing", interval, interval, sync);
@@ -52,7 +51,7 @@ pub(crate) fn start(
 }
 
 /// One kind of upkeep, which has a thread to itself while it runs.
-struct Chore {
+struct MaintenanceTask {
     replicas: Arc<ReplicaManager>,
     mirror_source: Arc<dyn MirrorSource>,
     name: &'static str,
@@ -69,7 +68,7 @@ impl Drop for SetOnDrop {
     }
 }
 
-impl Chore {
+impl MaintenanceTask {
     async fn repeat(mut self, first: Duration, interval: Duration, work: fn(&mut Self)) {
         // Stopping the node drops this future, but would not by itself stop the thread.
         let _stop = SetOnDrop(self.stop.clone());
@@ -133,8 +132,8 @@ impl Chore {
 }
 
 /// Writers wait for none of this: the sync itself runs without the log's owner.
-fn sync(chore: &mut Chore) {
-    chore.for_each(|partition| {
+fn sync(task: &mut MaintenanceTask) {
+    task.for_each(|partition| {
         let job = partition.unless_at_rest(|log| {
             let job = due_sync(partition, log);
             let offsets = log.offsets();
@@ -157,8 +156,8 @@ fn due_sync(partition: &Partition, log: &mut Log) -> Result<Option<SyncJob>, Log
     Ok(log.due_sync(clock::wall())?.or_else(|| will_stop.then(|| log.folder_sync())?))
 }
 
-fn enforce_retention(chore: &mut Chore) {
-    chore.for_each(|partition| {
+fn enforce_retention(task: &mut MaintenanceTask) {
+    task.for_each(|partition| {
         let segments = partition.with_log(|log| log.enforce_retention(clock::wall()))?.count();
         if segments > 0 {
             let start = partition.reader().offsets().start.0;
@@ -168,17 +167,17 @@ fn enforce_retention(chore: &mut Chore) {
     });
 }
 
-fn expire_producers(chore: &mut Chore) {
-    let after = chore.replicas.settings.get(keys::PRODUCER_ID_EXPIRATION_MS);
-    chore.for_each(|partition| {
+fn expire_producers(task: &mut MaintenanceTask) {
+    let after = task.replicas.settings.get(keys::PRODUCER_ID_EXPIRATION_MS);
+    task.for_each(|partition| {
         partition.with_log(|log| log.expire_producers(clock::wall(), after));
         Ok(())
     });
 }
 
 /// Gives each due partition one pass, the dirtiest first, until none is due.
-fn compact(chore: &mut Chore) {
-    let (replicas, stop) = (chore.replicas.clone(), chore.stop.clone());
+fn compact(task: &mut MaintenanceTask) {
+    let (replicas, stop) = (task.replicas.clone(), task.stop.clone());
     let mut progress = true;
     while std::mem::take(&mut progress) {
         let memory = replicas.settings.get(keys::LOG_CLEANER_DEDUPE_BUFFER_SIZE);
@@ -189,20 +188,20 @@ fn compact(chore: &mut Chore) {
         let is_due = |&(topic, index): &(TopicId, i32)| {
             due.iter().any(|(_, due)| (due.topic_id(), due.name().partition) == (topic, index))
         };
-        chore.failed.retain(|key, _| is_due(key));
+        task.failed.retain(|key, _| is_due(key));
         for (_, partition) in &due {
             let Some(_turn) = partition.compacting.try_lock() else { continue };
             let work = || compact_once(partition, memory, &stop, &mut |_| true);
-            progress |= chore.attempt(partition, work);
+            progress |= task.attempt(partition, work);
         }
     }
 }
 
 /// Gives each due copy one pass. It stays due until its source has been compacted too.
-fn compact_copies(chore: &mut Chore) {
-    let (source, stop) = (chore.mirror_source.clone(), chore.stop.clone());
-    let memory = chore.replicas.settings.get(keys::LOG_CLEANER_DEDUPE_BUFFER_SIZE);
-    chore.for_each(|partition| {
+fn compact_copies(task: &mut MaintenanceTask) {
+    let (source, stop) = (task.mirror_source.clone(), task.stop.clone());
+    let memory = task.replicas.settings.get(keys::LOG_CLEANER_DEDUPE_BUFFER_SIZE);
+    task.for_each(|partition| {
         let turn = compaction_due(partition, true).and_then(|_| partition.compacting.try_lock());
         let Some(_turn) = turn else { return Ok(()) };
         let Some(mut may_hold) = source.holdings(partition) else { return Ok(()) };

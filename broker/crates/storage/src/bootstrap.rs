@@ -1,19 +1,19 @@
 //! `bootstrap.checkpoint`: the users that a new cluster starts with, in Kafka's file.
 
-use ferry_env::clock;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::Context;
+use ferry_env::clock;
 use ferry_metadata::{Record, features};
 use ferry_wire::batch::{BatchBuilder, DECOMPRESSION_CEILING, batches};
 use ferry_wire::security::ScramCredential;
 
 const FILE: &str = "bootstrap.checkpoint";
 
-pub fn write_first_users(folder: &Path, users: Vec<ScramCredential>) -> anyhow::Result<()> {
+pub(crate) fn write_first_users(folder: &Path, users: Vec<ScramCredential>) -> anyhow::Result<()> {
     let mut batch = BatchBuilder::new(clock::wall());
     for record in features::bootstrap_records()
         .into_iter()

@@ -1,6 +1,5 @@
 //! One of the node's folders, and the condition of its disk.
 
-use ferry_env::clock;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
@@ -8,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
+use ferry_env::clock;
 use ferry_log::DiskState;
 use parking_lot::Mutex;
 use uuid::Uuid;

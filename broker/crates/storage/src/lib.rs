@@ -10,23 +10,23 @@ mod probe;
 pub mod reserve;
 mod secrets;
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::{Context, bail, ensure};
 use ferry_wire::security::ScramCredential;
 use ferry_wire::{NodeId, format_uuid, random_uuid};
 
 pub use crate::bootstrap::read_first_users;
-use crate::claim::{Claimed, check_owner, claim_all, format_empty};
 pub use crate::config::StorageConfig;
-use crate::folder::Probing;
 pub use crate::folder::{Closing, Condition, Folder, Occupancy, is_full};
 pub use crate::meta::META_FILE;
 pub use crate::secrets::make_folder_private;
+
+use crate::claim::{Claimed, check_owner, claim_all, format_empty};
+use crate::folder::Probing;
 
 /// Holds the folders' locks until it is dropped.
 #[derive(Debug)]

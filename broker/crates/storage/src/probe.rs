@@ -2,7 +2,6 @@
 //!
 //! Each folder has a thread of its own for this, since a disk that hangs takes the thread with it.
 
-use ferry_env::clock;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::ops::ControlFlow;
@@ -12,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use ferry_env::clock;
 use ferry_log::explain;
 use ferry_wire::NodeId;
 

@@ -23,7 +23,7 @@ pub fn make_folder_private(folder: &Path) -> io::Result<()> {
 
 /// Only a file's owner can do this, and some file systems have no modes. Neither is a reason for a
 /// broker to stay down.
-pub fn make_private(path: &Path) {
+pub(crate) fn make_private(path: &Path) {
     let Ok(mode) = fs::metadata(path).map(|it| it.permissions().mode()) else { return };
     if mode & GROUP_AND_OTHERS != 0
         && let Err(error) =

@@ -3,7 +3,6 @@
 mod quotas;
 mod rules;
 
-use super::Services;
 use std::sync::Arc;
 
 use ferry_metadata::{ClusterImage, features};
@@ -12,11 +11,12 @@ use ferry_wire::ApiError;
 use ferry_wire::security::Operation::{self, *};
 use ferry_wire::security::{CLUSTER_NAME, ResourceType};
 use kafka_protocol::ResponseError;
+
 pub(crate) use quotas::Quotas;
 pub(super) use quotas::timed;
 pub(super) use rules::Guarded;
 
-use super::{Context, Peer};
+use super::{Context, Peer, Services};
 use crate::config::ListenerKind;
 
 /// The log's target for denials, so that they can be filtered like Kafka's.
@@ -126,14 +126,14 @@ impl Context {
     /// Checks a topic that a request names by its id. The answer must not give its name away.
     pub(super) fn check_unnamed(&self, operation: Operation, topic: &str) -> Result<(), ApiError> {
         self.check(operation, On::Topic(topic)).map_err(|error| {
-            match self.allows(Describe, On::Topic(topic)) {
-                true => error,
-                false => {
-                    let principal = &self.peer.principal;
-                    let message = format!("{principal} lacks {operation} on this topic. Grant it with kafka-acls.sh --add.");
-                    ApiError::new(error.kind, message)
-                }
+            if self.allows(Describe, On::Topic(topic)) {
+                return error;
             }
+            let principal = &self.peer.principal;
+            let message = format!(
+                "{principal} lacks {operation} on this topic. Grant it with kafka-acls.sh --add."
+            );
+            ApiError::new(error.kind, message)
         })
     }
 

@@ -1,9 +1,9 @@
 //! Client quotas. One that is over its limit is told how long to pause, and is not read meanwhile.
 
-use ferry_env::clock;
 use std::pin::Pin;
 use std::time::Duration;
 
+use ferry_env::clock;
 use ferry_metadata::config::{Layers, keys};
 use ferry_security::QuotaLedger;
 use ferry_wire::security::Operation::ClusterAction;

@@ -54,9 +54,10 @@ macro_rules! rules {
 
 /// Sets `error_code` and `error_message`.
 macro_rules! explain {
-    ($target:expr, $error:expr) => {
-        ($target.error_code, $target.error_message) = ($error.code(), Some(text(&$error.message)))
-    };
+    ($target:expr, $error:expr) => {{
+        $target.error_code = $error.code();
+        $target.error_message = Some(text(&$error.message));
+    }};
 }
 
 /// A list of default results, each with the error and with fields from its item of the request.
@@ -98,10 +99,14 @@ rules! { charged
 
     // One producer
     InitProducerIdRequest: |it, context| may_get_producer_id(it, context)
-        => |response, error| (response.error_code, response.producer_epoch) = (error.code(), -1);
-    AddPartitionsToTxnRequest: |_, context| match context.version < 4 {
-        true => Ok(()),
-        false => context.check(ClusterAction, Cluster),
+        => |response, error| {
+            response.error_code = error.code();
+            response.producer_epoch = -1;
+        };
+    AddPartitionsToTxnRequest: |_, context| if context.version < 4 {
+        Ok(())
+    } else {
+        context.check(ClusterAction, Cluster)
     } => |response, error| response.error_code = error.code();
     AddOffsetsToTxnRequest: |it, context| context.check(Write, TransactionalId(&it.transactional_id))
         .and_then(|()| context.check(Read, Group(&it.group_id)))
@@ -162,15 +167,17 @@ rules! { exempt
         => |response, error| response.error_code = error.code();
     DescribeQuorumRequest: |_, context| context.check(Describe, Cluster)
         => |response, error| response.error_code = error.code();
-    WriteTxnMarkersRequest: |it, context| match context.allows(Alter, Cluster) {
-        true => Ok(()),
-        false => context.check(ClusterAction, Cluster),
+    WriteTxnMarkersRequest: |it, context| if context.allows(Alter, Cluster) {
+        Ok(())
+    } else {
+        context.check(ClusterAction, Cluster)
     } => |response, error| each!(response.markers, &it.markers, |marker, asked| {
         marker.producer_id = asked.producer_id;
         each!(marker.topics, &asked.topics, |topic, asked| {
             topic.name = asked.name.clone();
             each!(topic.partitions, &asked.partition_indexes, |result, index| {
-                (result.partition_index, result.error_code) = (*index, error.code())
+                result.partition_index = *index;
+                result.error_code = error.code();
             });
         });
     });

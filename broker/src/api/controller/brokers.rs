@@ -1,8 +1,6 @@
 //! What brokers ask of the controller for themselves, and the calls that change the set of them.
 
-use crate::api::Services;
 use ferry_env::clock;
-
 use ferry_metadata::Heartbeat;
 use ferry_metadata::records::{Broker, BrokerFeature, Endpoint};
 use ferry_wire::{ApiError, NodeId};
@@ -15,7 +13,7 @@ use kafka_protocol::messages::{
     UpdateFeaturesResponse,
 };
 
-use crate::api::{Context, Handler, outcome};
+use crate::api::{Context, Handler, Services, outcome};
 
 impl Handler for BrokerRegistrationRequest {
     async fn handle(self, context: &Context) -> BrokerRegistrationResponse {

@@ -1,16 +1,15 @@
 //! What a follower's fetch tells its leader.
 
-use ferry_env::clock;
-use ferry_replica::ReplicaManager;
 use std::sync::Arc;
 
+use ferry_env::{blocking, clock};
 use ferry_log::LogReader;
+use ferry_replica::ReplicaManager;
 use ferry_replica::replication::FollowerFetch;
 use ferry_wire::{ApiError, NodeId, Offset};
 use kafka_protocol::messages::FetchRequest;
 
-use super::read::{Query, Target};
-use ferry_env::blocking;
+use super::read::{FetchTarget, Query};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Follower {
@@ -30,7 +29,7 @@ impl Follower {
 
     /// Looks up, for each partition that the follower is new to, what this log holds before its end.
     async fn find_held_ends(self, query: &mut Query) {
-        let is_new = |(place, target): (usize, &Target)| {
+        let is_new = |(place, target): (usize, &FetchTarget)| {
             let partition = target.partition.as_ref().ok()?;
             let is_mirrored = partition.leadership().ok()?.topic.is_mirrored(target.wanted.index);
             let checks = partition.with_followers(|it, _| it.checks_gaps_of(self.id, is_mirrored));
@@ -58,7 +57,7 @@ impl Follower {
             (replicas.metadata.image().is_active(self.id, self.epoch), clock::instant());
         let (mut advancing, mut any_joiner) = (Vec::new(), false);
         for place in 0..query.targets.len() {
-            let Target { partition: Ok(partition), wanted, .. } = &query.targets[place] else {
+            let FetchTarget { partition: Ok(partition), wanted, .. } = &query.targets[place] else {
                 continue;
             };
             let noted = partition.leadership().and_then(|leadership| {

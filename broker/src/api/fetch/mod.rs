@@ -6,32 +6,30 @@ mod read;
 mod response;
 mod session;
 
-use super::Services;
-use ferry_replica::ReplicaManager;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferry_env::blocking;
 use ferry_log::Isolation;
 use ferry_metadata::config::keys;
+use ferry_replica::{ReplicaManager, ThrottleSide};
 use ferry_wire::TopicPartition;
 use ferry_wire::clients::UseKind;
 use ferry_wire::security::{Operation, QuotaKind};
-use follower::Follower;
 use futures::future::select_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
-use read::{Found, Query, Target};
-use response::Response;
-pub(crate) use session::FetchSessions;
-use session::{TopicKey, Wanted};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Context, RawHandler, Reply, RequestError, millis, timed};
-use crate::api::access::On;
+pub(crate) use session::FetchSessions;
 
-use ferry_env::blocking;
-use ferry_replica::ThrottleSide;
+use super::{Context, RawHandler, Reply, RequestError, Services, millis, timed};
+use crate::api::access::On;
+use follower::Follower;
+use read::{FetchTarget, FetchedPartition, Query};
+use response::Response;
+use session::{TopicKey, Wanted};
 
 const FIRST_WITH_TOPIC_IDS: i16 = 13;
 const FIRST_WITH_ZSTD: i16 = 10;
@@ -79,7 +77,7 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
             Some(false) => Err(ResponseError::TopicAuthorizationFailed),
             None => check_topic(context, &wanted.topic),
         };
-        Target { partition: allowed.and(target.partition), ..target }
+        FetchTarget { partition: allowed.and(target.partition), ..target }
     });
     let mut query = Query {
         targets: targets.collect(),
@@ -131,7 +129,7 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     Ok(response)
 }
 
-fn note_uses(context: &Context, targets: &[Target]) {
+fn note_uses(context: &Context, targets: &[FetchTarget]) {
     let served = targets.iter().filter_map(|target| target.partition.as_ref().ok());
     let mut previous = "";
     let topics = served.map(|partition| &*partition.name().topic);
@@ -147,7 +145,7 @@ fn may_be_simple_client(request: &FetchRequest, version: i16) -> bool {
 }
 
 /// Makes an empty poll of each fetch that has come from a mirror's source ahead of the copy.
-async fn await_copies(services: &Arc<Services>, targets: &mut [Target]) {
+async fn await_copies(services: &Arc<Services>, targets: &mut [FetchTarget]) {
     let ahead = targets.iter_mut().filter_map(|target| {
         let fetch = (target.trailing_copy()?.name().clone(), target.wanted.offset);
         Some((target, fetch))
@@ -175,7 +173,7 @@ fn check_topic(context: &Context, topic: &TopicKey) -> Result<(), ResponseError>
     }
 }
 
-fn target(replicas: &ReplicaManager, wanted: &Wanted, follower: Option<Follower>) -> Target {
+fn target(replicas: &ReplicaManager, wanted: &Wanted, follower: Option<Follower>) -> FetchTarget {
     let partition = match &wanted.topic {
         TopicKey::Name(name) => replicas.leader(&TopicPartition::new(name.clone(), wanted.index)),
         TopicKey::Id(id) => replicas.leader_by_id(*id, wanted.index),
@@ -185,7 +183,7 @@ fn target(replicas: &ReplicaManager, wanted: &Wanted, follower: Option<Follower>
         follower.zip(partition.as_ref().ok()).is_some_and(|(follower, partition)| {
             throttles.applies(ThrottleSide::Leader, partition.name(), follower.id)
         });
-    Target {
+    FetchTarget {
         partition: partition.map_err(|error| error.kind),
         wanted: wanted.clone(),
         is_throttled,
@@ -195,7 +193,11 @@ fn target(replicas: &ReplicaManager, wanted: &Wanted, follower: Option<Follower>
     }
 }
 
-async fn wait_for_data(query: Arc<Query>, min_bytes: usize, deadline: Instant) -> Vec<Found> {
+async fn wait_for_data(
+    query: Arc<Query>,
+    min_bytes: usize,
+    deadline: Instant,
+) -> Vec<FetchedPartition> {
     loop {
         let partitions = query.targets.iter().filter_map(|target| target.partition.as_ref().ok());
         let changes: Vec<_> = partitions.map(|partition| Box::pin(partition.changed())).collect();
@@ -206,7 +208,7 @@ async fn wait_for_data(query: Arc<Query>, min_bytes: usize, deadline: Instant) -
                 blocking(move || query.read(true).unwrap_or_default()).await
             }
         };
-        let enough = found.iter().map(Found::size).sum::<usize>() >= min_bytes
+        let enough = found.iter().map(FetchedPartition::size).sum::<usize>() >= min_bytes
             || found.iter().any(|found| found.is_final() || found.has_more);
         if enough || changes.is_empty() || timeout_at(deadline, select_all(changes)).await.is_err()
         {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ferry_log::{AbortedTransaction, EpochEnd, FileSlice, Isolation, LogError, LogOffsets};
+use ferry_replica::Partition;
 use ferry_replica::replication::FetchPosition;
 use ferry_wire::{ApiError, NodeId, Offset};
 use kafka_protocol::ResponseError;
@@ -10,13 +11,12 @@ use kafka_protocol::ResponseError;
 use super::old_clients::{Screened, screen};
 use super::session::Wanted;
 use crate::request::Part;
-use ferry_replica::Partition;
 
 /// Small slices are read at once until a response has this much. The rest stays in its files.
 const MAX_COPIED_BYTES: usize = 32 * 1024;
 
 pub(super) struct Query {
-    pub targets: Vec<Target>,
+    pub targets: Vec<FetchTarget>,
     pub follower: Option<NodeId>,
     pub isolation: Isolation,
     pub max_bytes: usize,
@@ -25,7 +25,7 @@ pub(super) struct Query {
     pub is_simple_client: bool,
 }
 
-pub(super) struct Target {
+pub(super) struct FetchTarget {
     pub partition: Result<Arc<Partition>, ResponseError>,
     pub wanted: Wanted,
     /// What is sent counts toward a reassignment's throttle.
@@ -38,7 +38,7 @@ pub(super) struct Target {
     pub awaits_copy: bool,
 }
 
-impl Target {
+impl FetchTarget {
     fn position(&self) -> FetchPosition {
         FetchPosition {
             leader_epoch: self.wanted.current_leader_epoch,
@@ -59,7 +59,7 @@ impl Target {
 
 /// The answer for one partition.
 #[derive(Default)]
-pub(super) struct Found {
+pub(super) struct FetchedPartition {
     pub error: Option<ResponseError>,
     pub offsets: Option<LogOffsets>,
     pub diverging: Option<EpochEnd>,
@@ -71,7 +71,7 @@ pub(super) struct Found {
     pub has_more: bool,
 }
 
-impl Found {
+impl FetchedPartition {
     pub fn size(&self) -> usize {
         self.records.iter().map(Part::len).sum()
     }
@@ -84,21 +84,21 @@ impl Found {
 
 impl Query {
     /// With `may_block` false, gives up if any partition has something to read.
-    pub fn read(&self, may_block: bool) -> Option<Vec<Found>> {
+    pub fn read(&self, may_block: bool) -> Option<Vec<FetchedPartition>> {
         let mut taken = 0;
-        let read_one = |target: &Target| {
+        let read_one = |target: &FetchTarget| {
             let found = match self.look(target) {
-                Ok((partition, found)) if found.has_more => match may_block {
-                    true => self.take(partition, &target.wanted, taken),
-                    false => return None,
-                },
+                Ok((_, found)) if found.has_more && !may_block => return None,
+                Ok((partition, found)) if found.has_more => {
+                    self.take(partition, &target.wanted, taken)
+                }
                 looked => looked.map(|(_, found)| found),
             };
-            let found = found.unwrap_or_else(|error| Found {
+            let found = found.unwrap_or_else(|error| FetchedPartition {
                 error: Some(error),
                 // As in Kafka, the list is empty if there is no such partition, and otherwise null.
                 aborted: target.partition.is_err().then(Vec::new),
-                ..Found::default()
+                ..FetchedPartition::default()
             });
             taken += found.size();
             Some(found)
@@ -107,7 +107,10 @@ impl Query {
     }
 
     /// Returns all that can be said without the disk.
-    pub fn look<'a>(&self, target: &'a Target) -> Result<(&'a Partition, Found), ResponseError> {
+    pub fn look<'a>(
+        &self,
+        target: &'a FetchTarget,
+    ) -> Result<(&'a Partition, FetchedPartition), ResponseError> {
         let (partition, wanted) =
             (target.partition.as_deref().map_err(|error| *error)?, &target.wanted);
         let leadership = partition.leadership().map_err(|error| error.kind)?;
@@ -124,7 +127,8 @@ impl Query {
             position.divergence(partition.reader(), leadership.epoch)?
         };
         let offsets = partition.reader().offsets();
-        let mut found = Found { offsets: Some(offsets), diverging, ..Found::default() };
+        let mut found =
+            FetchedPartition { offsets: Some(offsets), diverging, ..FetchedPartition::default() };
         if diverging.is_some() {
             return Ok((partition, found));
         }
@@ -144,7 +148,7 @@ impl Query {
         partition: &Partition,
         wanted: &Wanted,
         taken: usize,
-    ) -> Result<Found, ResponseError> {
+    ) -> Result<FetchedPartition, ResponseError> {
         let failed = |error: LogError| {
             // The repair has logged it. Clients retry one of these codes, and report the other.
             if matches!(error, LogError::Missing { .. }) && partition.is_beyond_repair() {
@@ -177,13 +181,13 @@ impl Query {
         if screened.has_zstd && !self.zstd_allowed {
             return Err(ResponseError::UnsupportedCompressionType);
         }
-        Ok(Found {
+        Ok(FetchedPartition {
             offsets: Some(read.offsets),
             aborted: (self.isolation == Isolation::Committed).then_some(read.aborted),
             has_more: !records.is_empty()
                 && (screened.is_cut || read.next_offset < read.offsets.limit(self.isolation)),
             records,
-            ..Found::default()
+            ..FetchedPartition::default()
         })
     }
 

@@ -5,7 +5,7 @@ use ferry_wire::fields::Writer;
 use ferry_wire::mirror::GAP_END_TAG;
 use ferry_wire::{NodeId, Offset, WireError};
 
-use super::read::Found;
+use super::read::FetchedPartition;
 use super::session::TopicKey;
 use crate::request::{Outgoing, Part};
 
@@ -16,7 +16,7 @@ pub(super) struct Response {
     pub throttle_time_ms: i32,
     pub error_code: i16,
     pub session_id: i32,
-    pub partitions: Vec<(TopicKey, i32, Found)>,
+    pub partitions: Vec<(TopicKey, i32, FetchedPartition)>,
 }
 
 impl Response {
@@ -66,7 +66,7 @@ fn write_partition(
     parts: &mut Vec<Part>,
     version: i16,
     index: i32,
-    found: Found,
+    found: FetchedPartition,
 ) {
     let [high_watermark, last_stable, start] = found.offsets.map_or([Offset::NONE; 3], |offsets| {
         [offsets.high_watermark, offsets.last_stable, offsets.start]

@@ -1,16 +1,15 @@
 //! Fetch sessions (KIP-227): a client names its partitions once, and hears only of those that changed.
 
-use ferry_env::clock;
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
+use ferry_cluster::fetch_session::{NO_SESSION, OPENING, WITHOUT, epoch_after};
+use ferry_env::clock;
 use ferry_log::LogOffsets;
 use ferry_wire::{LeaderEpoch, Offset, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 use parking_lot::Mutex;
-
-use ferry_cluster::fetch_session::{NO_SESSION, OPENING, WITHOUT, epoch_after};
 
 /// A full cache gives up a session only after it has been unused for this long.
 const EVICT_AFTER: Duration = Duration::from_secs(120);
@@ -40,13 +39,13 @@ pub(super) struct Wanted {
 }
 
 /// A request's partitions, in the order in which to serve them.
-pub(super) struct Plan {
+pub(super) struct FetchPlan {
     pub session_id: i32,
     next_epoch: i32,
     pub wanted: Vec<Wanted>,
 }
 
-struct Session {
+struct FetchSession {
     next_epoch: i32,
     by_id: bool,
     wanted: Vec<Wanted>,
@@ -56,7 +55,7 @@ struct Session {
 }
 
 #[derive(Default)]
-pub(crate) struct FetchSessions(Mutex<HashMap<i32, Session>>);
+pub(crate) struct FetchSessions(Mutex<HashMap<i32, FetchSession>>);
 
 impl FetchSessions {
     pub(super) fn plan(
@@ -64,7 +63,7 @@ impl FetchSessions {
         request: &FetchRequest,
         by_id: bool,
         slots: usize,
-    ) -> Result<Plan, ResponseError> {
+    ) -> Result<FetchPlan, ResponseError> {
         let (id, epoch) = (request.session_id, request.session_epoch);
         if [OPENING, WITHOUT].contains(&epoch) {
             let wanted = merge(Vec::new(), request, by_id);
@@ -75,7 +74,7 @@ impl FetchSessions {
                 && make_room(&mut sessions, slots, wanted.len());
             let session_id =
                 if opens { open(&mut sessions, by_id, wanted.len()) } else { NO_SESSION };
-            return Ok(Plan { session_id, next_epoch: 1, wanted });
+            return Ok(FetchPlan { session_id, next_epoch: 1, wanted });
         }
         let next_epoch = epoch_after(epoch);
         let cached = match self.0.lock().get_mut(&id) {
@@ -88,7 +87,8 @@ impl FetchSessions {
             }
             Some(session) => {
                 // The session is unusable until `keep` puts its partitions back.
-                (session.next_epoch, session.used) = (OPENING, clock::instant());
+                session.next_epoch = OPENING;
+                session.used = clock::instant();
                 std::mem::take(&mut session.wanted)
             }
         };
@@ -100,7 +100,7 @@ impl FetchSessions {
         if closes {
             self.0.lock().remove(&id);
         }
-        Ok(Plan { session_id: if closes { NO_SESSION } else { id }, next_epoch, wanted })
+        Ok(FetchPlan { session_id: if closes { NO_SESSION } else { id }, next_epoch, wanted })
     }
 
     /// Returns false, with the session gone, if there is no room for its new size.
@@ -109,22 +109,23 @@ impl FetchSessions {
         let Some(session) = sessions.remove(&id) else { return false };
         let fits = make_room(&mut sessions, usize::MAX, size);
         if fits {
-            sessions.insert(id, Session { size, ..session });
+            sessions.insert(id, FetchSession { size, ..session });
         }
         fits
     }
 
     /// Stores a served plan for the session's next request.
-    pub(super) fn keep(&self, plan: Plan) {
+    pub(super) fn keep(&self, plan: FetchPlan) {
         if let Some(session) = self.0.lock().get_mut(&plan.session_id) {
-            (session.next_epoch, session.wanted, session.used) =
-                (plan.next_epoch, plan.wanted, clock::instant());
+            session.next_epoch = plan.next_epoch;
+            session.wanted = plan.wanted;
+            session.used = clock::instant();
         }
     }
 }
 
-fn make_room(sessions: &mut HashMap<i32, Session>, slots: usize, partitions: usize) -> bool {
-    let fits = |sessions: &HashMap<i32, Session>| {
+fn make_room(sessions: &mut HashMap<i32, FetchSession>, slots: usize, partitions: usize) -> bool {
+    let fits = |sessions: &HashMap<i32, FetchSession>| {
         let cached: usize = sessions.values().map(|session| session.size).sum();
         sessions.len() < slots && cached + partitions <= MAX_CACHED_PARTITIONS
     };
@@ -134,11 +135,11 @@ fn make_room(sessions: &mut HashMap<i32, Session>, slots: usize, partitions: usi
     fits(sessions)
 }
 
-fn open(sessions: &mut HashMap<i32, Session>, by_id: bool, size: usize) -> i32 {
+fn open(sessions: &mut HashMap<i32, FetchSession>, by_id: bool, size: usize) -> i32 {
     loop {
         let id = rand::random_range(1..=i32::MAX);
         if let std::collections::hash_map::Entry::Vacant(slot) = sessions.entry(id) {
-            slot.insert(Session {
+            slot.insert(FetchSession {
                 next_epoch: OPENING,
                 by_id,
                 wanted: Vec::new(),

@@ -50,7 +50,8 @@ impl Handler for DescribeGroupsRequest {
             }
             // Before version 6 a missing group is just a dead one.
             if context.version >= 6 {
-                (group.error_code, group.error_message) = (code, message);
+                group.error_code = code;
+                group.error_message = message;
             } else if !is_missing {
                 group.error_code = code;
             }

@@ -1,7 +1,7 @@
 //! JoinGroup, SyncGroup, Heartbeat, LeaveGroup and ConsumerGroupHeartbeat.
 
 use ferry_coordinator::Decision;
-use ferry_coordinator::group::{GroupShard, Reply};
+use ferry_coordinator::group::{GroupReply, GroupShard};
 use ferry_wire::clients::UseKind;
 use ferry_wire::security::Operation;
 use kafka_protocol::ResponseError;
@@ -25,8 +25,8 @@ impl Handler for JoinGroupRequest {
         let reply = groups
             .park(&group_id, move |shard, ticket, now| shard.join(&self, client, ticket, now));
         let mut response = match reply.await {
-            Ok(Reply::Join(response)) => response,
-            Ok(Reply::Sync(_)) => unreachable!("a join's ticket gets a join's reply"),
+            Ok(GroupReply::Join(response)) => response,
+            Ok(GroupReply::Sync(_)) => unreachable!("a join's ticket gets a join's reply"),
             Err(error) => refusal.with_error_code(error.code()),
         };
         // "No protocol" is null from version 7 on, and the empty string before.
@@ -42,8 +42,8 @@ impl Handler for SyncGroupRequest {
         let reply =
             groups.park(&group_id, move |shard, ticket, now| shard.sync(&self, ticket, now));
         let error = match reply.await.map_err(|error| error.kind) {
-            Ok(Reply::Sync(response)) => return response,
-            Ok(Reply::Join(_)) => unreachable!("a sync's ticket gets a sync's reply"),
+            Ok(GroupReply::Sync(response)) => return response,
+            Ok(GroupReply::Join(_)) => unreachable!("a sync's ticket gets a sync's reply"),
             // Clients do not expect that error here, and a load loses the rebalance anyway.
             Err(ResponseError::CoordinatorLoadInProgress) => ResponseError::RebalanceInProgress,
             Err(error) => error,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use ferry_coordinator::Transaction;
 use ferry_coordinator::group::{Caller, Commit, PartitionOffset};
 use ferry_coordinator::transaction::Producer;
+use ferry_coordinator_runtime::{SupportedOperation, VerificationGuard};
 use ferry_wire::clients::UseKind;
 use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicPartition};
@@ -20,7 +21,6 @@ use kafka_protocol::messages::{
 use super::code;
 use crate::api::access::On;
 use crate::api::{Context, Handler, partitions_of};
-use ferry_coordinator_runtime::{SupportedOperation, VerificationGuard};
 
 /// The first TxnOffsetCommit that knows TRANSACTION_ABORTABLE, and the first that adds its partition.
 const FIRST_TXN_COMMIT_VERSIONS: (i16, i16) = (4, 5);

@@ -50,10 +50,7 @@ macro_rules! filter_of {
 
 fn known(filter: AclFilter) -> Result<AclFilter, ApiError> {
     let message = "The filter has an unknown resource type, pattern, operation or permission.";
-    match filter.has_unknown_code() {
-        true => Err(invalid(message)),
-        false => Ok(filter),
-    }
+    if filter.has_unknown_code() { Err(invalid(message)) } else { Ok(filter) }
 }
 
 impl Handler for DescribeAclsRequest {

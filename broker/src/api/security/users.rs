@@ -30,9 +30,10 @@ impl Handler for DescribeUserScramCredentialsRequest {
         let image = context.peer.image(&context.services);
         let asked: Vec<_> = self.users.iter().flatten().map(|user| user.name.as_str()).collect();
         let repeated = duplicates(asked.iter().copied());
-        let users: BTreeSet<_> = match asked.is_empty() {
-            true => image.scram_credentials().map(|it| it.user.as_str()).collect(),
-            false => asked.into_iter().collect(),
+        let users: BTreeSet<_> = if asked.is_empty() {
+            image.scram_credentials().map(|it| it.user.as_str()).collect()
+        } else {
+            asked.into_iter().collect()
         };
         let results = users.into_iter().map(|user| {
             let held = ScramMechanism::ALL.map(|mechanism| image.scram_credential(user, mechanism));
@@ -67,16 +68,16 @@ pub(in crate::api) fn users_of(request: &AlterUserScramCredentialsRequest) -> BT
     deleted.chain(request.upsertions.iter().map(|it| it.name.clone())).collect()
 }
 
-enum Change {
+enum CredentialChange {
     Put(ScramCredential),
     Remove(ScramMechanism),
 }
 
 impl Handler for AlterUserScramCredentialsRequest {
     async fn handle(self, context: &Context) -> AlterUserScramCredentialsResponse {
-        let mut changes = BTreeMap::<String, Vec<Change>>::new();
+        let mut changes = BTreeMap::<String, Vec<CredentialChange>>::new();
         for asked in &self.deletions {
-            let change = Change::Remove(ScramMechanism::from_code(asked.mechanism));
+            let change = CredentialChange::Remove(ScramMechanism::from_code(asked.mechanism));
             changes.entry(asked.name.to_string()).or_default().push(change);
         }
         for asked in &self.upsertions {
@@ -86,14 +87,15 @@ impl Handler for AlterUserScramCredentialsRequest {
                 iterations: asked.iterations,
                 hash: asked.salted_password.clone(),
             };
-            let change = Change::Put(salted.credential(&asked.name));
+            let change = CredentialChange::Put(salted.credential(&asked.name));
             changes.entry(asked.name.to_string()).or_default().push(change);
         }
         let users: Vec<_> = changes.keys().map(text).collect();
-        let apply = |controller: &mut Controller, (user, changes): (String, Vec<Change>)| {
+        let apply = |controller: &mut Controller,
+                     (user, changes): (String, Vec<CredentialChange>)| {
             match &changes[..] {
-                [Change::Put(credential)] => controller.put_scram_credential(credential),
-                [Change::Remove(mechanism)] => {
+                [CredentialChange::Put(credential)] => controller.put_scram_credential(credential),
+                [CredentialChange::Remove(mechanism)] => {
                     controller.remove_scram_credential(&user, *mechanism)
                 }
                 _ => Err(named_twice()),

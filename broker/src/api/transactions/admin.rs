@@ -1,15 +1,15 @@
 //! ListTransactions, DescribeTransactions, DescribeProducers and WriteTxnMarkers: how an operator
 //! finds a hanging transaction and aborts it.
 
-use crate::api::Services;
-use ferry_env::clock;
-use ferry_replica::ReplicaManager;
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_coordinator::group::compile_pattern;
-use ferry_coordinator::transaction::{Entry, Producer, State};
+use ferry_coordinator::transaction::{Producer, State, TransactionMetadata};
+use ferry_coordinator_runtime::Marker;
+use ferry_env::{blocking, clock};
+use ferry_replica::ReplicaManager;
 use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, Offset, TopicPartition, text, topic_name};
 use kafka_protocol::ResponseError;
@@ -32,9 +32,7 @@ use kafka_protocol::messages::{
 
 use super::outcome_of;
 use crate::api::access::On;
-use crate::api::{Context, Handler, outcome, partitions_of};
-use ferry_coordinator_runtime::Marker;
-use ferry_env::blocking;
+use crate::api::{Context, Handler, Services, outcome, partitions_of};
 
 impl Handler for ListTransactionsRequest {
     async fn handle(self, context: &Context) -> ListTransactionsResponse {
@@ -68,7 +66,7 @@ async fn list(
     let producers: HashSet<i64> = request.producer_id_filters.iter().map(|id| id.0).collect();
     let longer_than = u64::try_from(request.duration_filter).ok().map(Duration::from_millis);
     let now = clock::wall();
-    let select = move |id: &str, entry: &Entry| {
+    let select = move |id: &str, entry: &TransactionMetadata| {
         let wanted = (states.is_empty() || states.contains(entry.state.name()))
             && (producers.is_empty() || producers.contains(&entry.producer.id.0))
             && longer_than.is_none_or(|duration| now.since(entry.started) > duration)
@@ -106,7 +104,7 @@ impl Handler for DescribeTransactionsRequest {
     }
 }
 
-fn describe(entry: &Entry) -> Described {
+fn describe(entry: &TransactionMetadata) -> Described {
     let topics = entry.partitions_by_topic().into_iter().map(|(name, partitions)| {
         TopicData::default().with_topic(topic_name(name)).with_partitions(partitions)
     });

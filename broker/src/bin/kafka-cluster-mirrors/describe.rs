@@ -21,7 +21,7 @@ struct Row<'a> {
 }
 
 /// Every partition, with the names of its mirror and topic.
-pub fn partitions(
+pub(crate) fn partitions(
     mirrors: &[MirrorDescription],
 ) -> impl Iterator<Item = (&str, &str, &MirroredPartition)> {
     mirrors.iter().flat_map(|mirror| {
@@ -32,7 +32,11 @@ pub fn partitions(
 }
 
 /// The rows are the result. Errors and losses go to stderr, so that they break no script.
-pub fn describe(mirrors: &[MirrorDescription], only_failed: bool, json: bool) -> Result<String> {
+pub(crate) fn describe(
+    mirrors: &[MirrorDescription],
+    only_failed: bool,
+    json: bool,
+) -> Result<String> {
     let shown = || {
         partitions(mirrors).filter(|(_, _, each)| !only_failed || each.state == MirrorState::Failed)
     };
@@ -73,7 +77,7 @@ pub fn describe(mirrors: &[MirrorDescription], only_failed: bool, json: bool) ->
 }
 
 /// All the ways in which a partition is not simply what the source has had.
-pub fn notes(topic: &str, partition: &MirroredPartition) -> Vec<String> {
+pub(crate) fn notes(topic: &str, partition: &MirroredPartition) -> Vec<String> {
     let lost = (partition.lost_ranges.iter())
         .map(|range| format!("the source deleted offsets {range} before they were copied"));
     let cut = partition.truncated_ranges.iter().map(|range| {
@@ -88,7 +92,7 @@ pub fn notes(topic: &str, partition: &MirroredPartition) -> Vec<String> {
     all.map(|note| format!("{topic}-{}: {note}", partition.partition)).collect()
 }
 
-pub fn list(mirrors: &[MirrorListing]) -> String {
+pub(crate) fn list(mirrors: &[MirrorListing]) -> String {
     let cells = mirrors.iter().map(|mirror| {
         vec![
             mirror.name.clone(),

@@ -23,9 +23,9 @@ const ASK_TIMEOUT: Duration = Duration::from_secs(10);
 const REMEDY: &str = "or pass --force to leave records behind. Nothing was stopped.";
 
 /// Each chosen partition that has not stopped. Its `source_offset` is of this moment, if known.
-pub type Look = BTreeMap<TopicPartition, MirroredPartition>;
+pub(crate) type Look = BTreeMap<TopicPartition, MirroredPartition>;
 
-pub async fn look(cluster: &Cluster, mirror: &str, choice: &Choice) -> Result<Look> {
+pub(crate) async fn look(cluster: &Cluster, mirror: &str, choice: &Choice) -> Result<Look> {
     let described = cluster.describe_mirrors(Some(mirror)).await?;
     let chosen = partitions(&described)
         .filter(|(_, topic, each)| choice.takes(topic) && each.state != MirrorState::Stopped);
@@ -40,7 +40,7 @@ pub async fn look(cluster: &Cluster, mirror: &str, choice: &Choice) -> Result<Lo
 }
 
 /// Has the partitions' leaders ask the source. Those that get no answer are left out.
-pub async fn source_ends(
+pub(crate) async fn source_ends(
     cluster: &Cluster,
     names: impl Iterator<Item = &TopicPartition>,
 ) -> BTreeMap<TopicPartition, Offset> {
@@ -50,7 +50,7 @@ pub async fn source_ends(
 }
 
 /// Returns whether waiting brings the partition what the source has.
-pub fn can_drain(partition: &MirroredPartition) -> bool {
+pub(crate) fn can_drain(partition: &MirroredPartition) -> bool {
     use MirrorState::{Failed, Paused, Pausing, Stopping};
     partition.source_offset.known().is_some()
         && !matches!(partition.state, Failed | Paused | Pausing | Stopping)
@@ -62,7 +62,7 @@ fn is_drained(partition: &MirroredPartition) -> bool {
 }
 
 /// Returns the last look, in which every partition that can drain has.
-pub async fn drain(cluster: &Cluster, mirror: &str, choice: &Choice) -> Result<Look> {
+pub(crate) async fn drain(cluster: &Cluster, mirror: &str, choice: &Choice) -> Result<Look> {
     let mut before = look(cluster, mirror, choice).await?;
     if !before.values().any(can_drain) {
         return Ok(before);

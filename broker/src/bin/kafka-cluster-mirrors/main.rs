@@ -120,9 +120,10 @@ async fn run(arguments: Arguments) -> Result<String> {
         Arguments { create: true, .. } => {
             let reply = cluster.create_mirror(mirror, &settings).await?;
             warn(&reply.warnings);
-            Ok(match reply.existed {
-                true => format!("Mirror {mirror} exists already, with these settings.\n"),
-                false => format!("Created mirror {mirror}.\n"),
+            Ok(if reply.existed {
+                format!("Mirror {mirror} exists already, with these settings.\n")
+            } else {
+                format!("Created mirror {mirror}.\n")
             })
         }
         Arguments { alter: true, .. } => {

@@ -14,7 +14,7 @@ const ALIGNMENT_TIMEOUT: Duration = Duration::from_secs(60);
 const SAVED: &str = "each partition's leader has saved those records in TOPIC-PARTITION/truncated, \
                      under its log.dirs";
 
-pub async fn start(cluster: &Cluster, request: &StartMirrorRequest) -> Result<String> {
+pub(crate) async fn start(cluster: &Cluster, request: &StartMirrorRequest) -> Result<String> {
     let reply = cluster.start_mirror_with(request).await?;
     warn(&reply.warnings);
     let deadline = Instant::now() + ALIGNMENT_TIMEOUT;

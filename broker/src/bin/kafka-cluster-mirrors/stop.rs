@@ -16,7 +16,7 @@ use crate::{POLL_INTERVAL, summary, warn};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(300);
 
-pub async fn stop(
+pub(crate) async fn stop(
     cluster: &Cluster,
     mirror: &str,
     topics: Option<&str>,

@@ -1,10 +1,10 @@
 //! What a shard has written that is not yet committed, and the shard as it is without that.
 
-use ferry_env::clock;
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use ferry_coordinator::{Record, Shard};
+use ferry_env::clock;
 use ferry_wire::{Offset, ProducerId, WireError};
 
 /// One batch of a shard's log.

@@ -6,7 +6,7 @@ use ferry_coordinator::Shard;
 use ferry_wire::{ApiError, Offset};
 use tokio::sync::oneshot;
 
-pub(super) type Caller<T> = oneshot::Sender<Result<T, ApiError>>;
+pub(super) type AnswerSender<T> = oneshot::Sender<Result<T, ApiError>>;
 
 /// A shard whose newest records do not commit.
 pub(super) struct Lagging<'a, S> {
@@ -16,14 +16,14 @@ pub(super) struct Lagging<'a, S> {
     pub doubt: Option<ApiError>,
 }
 
-type Answer = Box<dyn FnOnce(Result<(), ApiError>) + Send>;
+type DeferredAnswer = Box<dyn FnOnce(Result<(), ApiError>) + Send>;
 /// Gets `None` if what the read saw has committed.
-type Read<S> = Box<dyn FnOnce(Option<&Lagging<'_, S>>) + Send>;
+type DeferredRead<S> = Box<dyn FnOnce(Option<&Lagging<'_, S>>) + Send>;
 
 /// Each item has the high watermark that releases it. A caller may have gone meanwhile.
 pub(super) struct Deferred<S: Shard> {
-    answers: Vec<(Offset, Answer)>,
-    reads: Vec<(Offset, Read<S>)>,
+    answers: Vec<(Offset, DeferredAnswer)>,
+    reads: Vec<(Offset, DeferredRead<S>)>,
     /// The actions, in order of offset. They wait however long it takes.
     actions: VecDeque<(Offset, S::Action)>,
 }
@@ -36,7 +36,7 @@ impl<S: Shard> Deferred<S> {
     pub fn answer<T: Send + 'static>(
         &mut self,
         until: Offset,
-        caller: Caller<T>,
+        caller: AnswerSender<T>,
         answer: Result<T, ApiError>,
     ) {
         let send = move |outcome: Result<(), ApiError>| _ = caller.send(outcome.and(answer));
@@ -48,7 +48,7 @@ impl<S: Shard> Deferred<S> {
         &mut self,
         (latest, end): (&S, Offset),
         read: impl Fn(&S, &S) -> T + Send + 'static,
-        caller: Caller<T>,
+        caller: AnswerSender<T>,
     ) {
         let answer = read(latest, latest);
         let send = move |lagging: Option<&Lagging<'_, S>>| {
@@ -64,6 +64,8 @@ impl<S: Shard> Deferred<S> {
     }
 
     pub fn actions(&mut self, until: Offset, actions: Vec<S::Action>) {
+        let last = self.actions.back().map(|(until, _)| *until);
+        assert!(last <= Some(until), "actions wait in the order of their offsets");
         self.actions.extend(actions.into_iter().map(|action| (until, action)));
     }
 

@@ -1,20 +1,20 @@
 //! A loaded shard and its log: decide, replay, append, and hold back what must wait for the commit.
 //! The methods that take a job or run a round block the thread.
 
-use ferry_env::clock;
-use ferry_replica::Partition;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferry_coordinator::{Decision, Record, Shard, Ticket, Transaction};
+use ferry_env::clock;
 use ferry_log::Origin;
+use ferry_replica::Partition;
 use ferry_wire::batch::{BatchBuilder, end_txn_marker};
 use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, WireError};
 use kafka_protocol::ResponseError;
 
 use super::backlog::{Backlog, ShardChange};
-use super::deferred::{Caller, Deferred, Lagging};
+use super::deferred::{AnswerSender, Deferred, Lagging};
 
 /// One round handles at most this many timers, so that a flood of them cannot starve requests.
 const MAX_TICKS_PER_ROUND: usize = 1024;
@@ -53,7 +53,7 @@ pub(super) struct ShardDriver<S: Shard> {
     tickets_issued: u64,
     /// The parked requests. They are at most as many as the shard keeps tickets of; it replies to
     /// each within its own time-outs.
-    parked: HashMap<Ticket, Caller<S::Reply>>,
+    parked: HashMap<Ticket, AnswerSender<S::Reply>>,
     deferred: Deferred<S>,
 }
 
@@ -163,7 +163,7 @@ impl<S: Shard> ShardDriver<S> {
     pub fn read<T: PartialEq + Send + 'static>(
         &mut self,
         read: impl Fn(&S, &S) -> T + Send + 'static,
-        caller: Caller<T>,
+        caller: AnswerSender<T>,
     ) {
         self.deferred.read((&self.shard, self.end), read, caller);
     }
@@ -172,7 +172,7 @@ impl<S: Shard> ShardDriver<S> {
         &mut self,
         subject: &str,
         decide: impl FnOnce(&mut S, Now) -> Decision<S, T>,
-        caller: Caller<T>,
+        caller: AnswerSender<T>,
     ) -> Result<(), ApiError> {
         let decision = decide(&mut self.shard, clock::now());
         if !decision.records.is_empty() {
@@ -186,7 +186,7 @@ impl<S: Shard> ShardDriver<S> {
     pub fn decide<T: Send + 'static>(
         &mut self,
         decide: impl FnOnce(&mut S, Now) -> Decision<S, T>,
-        caller: Caller<T>,
+        caller: AnswerSender<T>,
     ) -> Result<(), ApiError> {
         let Some(caller) = self.admit(caller) else { return Ok(()) };
         let decision = decide(&mut self.shard, clock::now());
@@ -206,7 +206,7 @@ impl<S: Shard> ShardDriver<S> {
     pub fn park(
         &mut self,
         decide: impl FnOnce(&mut S, Ticket, Now) -> Decision<S>,
-        caller: Caller<S::Reply>,
+        caller: AnswerSender<S::Reply>,
     ) -> Result<(), ApiError> {
         let Some(caller) = self.admit(caller) else { return Ok(()) };
         self.tickets_issued += 1;
@@ -221,7 +221,7 @@ impl<S: Shard> ShardDriver<S> {
         Transaction { producer, epoch }: Transaction,
         commit: bool,
         coordinator_epoch: i32,
-        caller: Caller<()>,
+        caller: AnswerSender<()>,
     ) -> Result<(), ApiError> {
         let Some(caller) = self.admit(caller) else { return Ok(()) };
         let marker = end_txn_marker(producer, epoch, commit, coordinator_epoch, clock::wall());
@@ -263,7 +263,7 @@ impl<S: Shard> ShardDriver<S> {
     }
 
     /// Refuses a write before it is decided, so that it can never take effect later.
-    fn admit<T>(&self, caller: Caller<T>) -> Option<Caller<T>> {
+    fn admit<T>(&self, caller: AnswerSender<T>) -> Option<AnswerSender<T>> {
         let Some(error) = self.refusal() else { return Some(caller) };
         _ = caller.send(Err(error));
         None

@@ -12,23 +12,24 @@ mod driver;
 mod load;
 mod task;
 
-use ferry_env::Lifetime;
-use ferry_replica::ReplicaManager;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_coordinator::{Decision, Shard, Ticket, Transaction, partition_for};
+use ferry_env::Lifetime;
 use ferry_metadata::config::keys;
+use ferry_replica::ReplicaManager;
 use ferry_wire::{ApiError, LeaderEpoch, Now, TopicPartition};
 use futures::future::join_all;
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
-use self::deferred::Caller;
-use self::driver::{Job, ShardDriver, ShardLeadership};
 pub use self::task::ShardHooks;
+
+use self::deferred::AnswerSender;
+use self::driver::{Job, ShardDriver, ShardLeadership};
 
 /// This many requests may wait for one shard. Further ones hold up their connections.
 const QUEUE_LENGTH: usize = 4096;
@@ -181,7 +182,7 @@ impl<S: Shard> CoordinatorRuntime<S> {
     }
 
     /// Ends a transaction in one partition, in order with the shard's own records.
-    pub async fn write_marker(
+    pub(crate) async fn write_marker(
         &self,
         partition: i32,
         transaction: Transaction,
@@ -197,7 +198,7 @@ impl<S: Shard> CoordinatorRuntime<S> {
     async fn submit<T: Send + 'static>(
         &self,
         partition: i32,
-        job: impl FnOnce(&mut ShardDriver<S>, Caller<T>) -> Result<(), ApiError> + Send + 'static,
+        job: impl FnOnce(&mut ShardDriver<S>, AnswerSender<T>) -> Result<(), ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let (caller, answer) = oneshot::channel();
         let job = Box::new(|driver: &mut ShardDriver<S>| job(driver, caller));

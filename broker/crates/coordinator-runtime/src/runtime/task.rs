@@ -1,13 +1,12 @@
 //! The life of one shard: load it, serve in rounds, and load it again if anything fails.
 
-use ferry_env::blocking;
-use ferry_env::clock;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use ferry_coordinator::Shard;
+use ferry_env::{blocking, clock};
 use ferry_wire::{LeaderEpoch, Now};
 use futures::FutureExt;
 use tokio::sync::{mpsc, watch};

@@ -1,13 +1,12 @@
 //! Writes the markers that end transactions.
 
-use ferry_env::clock;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_coordinator::Decision;
 use ferry_coordinator::transaction::{Markers, Outcome};
-use ferry_env::blocking;
+use ferry_env::{blocking, clock};
 use ferry_log::Origin;
 use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC, is_internal};
 use ferry_replica::Partition;
@@ -209,11 +208,10 @@ impl Delivery {
             }
         }
         let writes = by_leader.into_iter().map(async |(leader, partitions)| {
-            let results = match leader == transactions.peers.own_id() {
-                true => transactions.write_markers(marker, partitions.clone()).await,
-                false => {
-                    remote::write_markers(&transactions.peers, leader, marker, &partitions).await
-                }
+            let results = if leader == transactions.peers.own_id() {
+                transactions.write_markers(marker, partitions.clone()).await
+            } else {
+                remote::write_markers(&transactions.peers, leader, marker, &partitions).await
             };
             partitions.into_iter().zip(results)
         });

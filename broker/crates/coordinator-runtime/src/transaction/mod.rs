@@ -5,28 +5,29 @@ mod producer_ids;
 mod remote;
 mod verification;
 
-use ferry_cluster::Peers;
-use ferry_env::Lifetime;
-use ferry_replica::ReplicaManager;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use ferry_cluster::Peers;
 use ferry_coordinator::Decision;
 use ferry_coordinator::transaction::{
-    Decided, Entry, Outcome, Producer, Protocol, Refusal, TransactionConfig, TransactionShard,
-    check_id,
+    Decided, Outcome, Producer, Protocol, Refusal, TransactionConfig, TransactionMetadata,
+    TransactionShard, check_id,
 };
+use ferry_env::Lifetime;
 use ferry_metadata::config::keys;
 use ferry_metadata::names::TRANSACTIONS_TOPIC;
+use ferry_replica::ReplicaManager;
 use ferry_wire::{ApiError, Now, ProducerId, TopicPartition};
 use kafka_protocol::ResponseError;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use self::markers::DeliveryLocks;
 pub use self::producer_ids::ProducerIdAllocator;
-use self::verification::VerificationGuards;
 pub use self::verification::{SupportedOperation, VerificationGuard, opens_transaction};
+
+use self::markers::DeliveryLocks;
+use self::verification::VerificationGuards;
 use crate::group::GroupCoordinator;
 use crate::runtime::{CoordinatorRuntime, ShardHooks};
 
@@ -167,7 +168,7 @@ impl TransactionCoordinator {
         self.patiently(id, || self.decide(id, end)).await
     }
 
-    pub async fn describe(&self, id: &str) -> Result<Option<Entry>, ApiError> {
+    pub async fn describe(&self, id: &str) -> Result<Option<TransactionMetadata>, ApiError> {
         let (shard, id) = (self.shard_of(id)?, id.to_owned());
         self.runtime.read(shard, move |shard, _| shard.get(&id).cloned()).await
     }
@@ -175,7 +176,7 @@ impl TransactionCoordinator {
     /// Returns what `select` makes of every id that this broker coordinates.
     pub async fn list<T: PartialEq + Send + 'static>(
         &self,
-        select: impl Fn(&str, &Entry) -> Option<T> + Send + Sync + 'static,
+        select: impl Fn(&str, &TransactionMetadata) -> Option<T> + Send + Sync + 'static,
     ) -> Result<Vec<T>, ApiError> {
         let shards = self.runtime.read_all(move |shard| {
             shard.entries().filter_map(|(id, entry)| select(id, entry)).collect()

@@ -12,10 +12,10 @@ mod embedded;
 mod key;
 mod membership;
 mod offsets;
+mod operation;
 #[cfg(test)]
 mod tests;
 mod topics;
-mod turn;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -39,7 +39,7 @@ use self::classic::ClassicGroup;
 use self::consumer::ConsumerGroup;
 use self::key::{ConsumerGroupKey, GroupKey, MAX_NAME_BYTES};
 use self::offsets::Offsets;
-use self::turn::{Context, Timer};
+use self::operation::{ShardContext, Timer};
 use crate::{Decision, Record, Shard};
 
 /// Who sent a request, and at which version of its API.
@@ -53,7 +53,7 @@ pub struct Client {
 
 /// The answer to a parked request.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Reply {
+pub enum GroupReply {
     Join(JoinGroupResponse),
     Sync(SyncGroupResponse),
 }
@@ -62,7 +62,7 @@ pub enum Reply {
 struct Group {
     membership: Membership,
     offsets: Offsets,
-    /// The [`Context::topics_version`] that the group's subscriptions were last checked against.
+    /// The [`ShardContext::topics_version`] that the group's subscriptions were last checked against.
     topics_checked: u64,
 }
 
@@ -106,7 +106,7 @@ pub struct GroupShard {
     offsets_replayed: u64,
     loaded_at: Timestamp,
     next_expiry_check: Option<Instant>,
-    context: Context,
+    context: ShardContext,
 }
 
 impl GroupShard {
@@ -118,7 +118,7 @@ impl GroupShard {
             offsets_replayed: 0,
             loaded_at: Timestamp::NONE,
             next_expiry_check: None,
-            context: Context::new(config, topics, seed),
+            context: ShardContext::new(config, topics, seed),
         }
     }
 
@@ -190,7 +190,7 @@ impl GroupShard {
 }
 
 impl Shard for GroupShard {
-    type Reply = Reply;
+    type Reply = GroupReply;
     type Action = Infallible;
 
     fn replay(
@@ -233,10 +233,10 @@ impl Shard for GroupShard {
         self.loaded_at = now.wall;
         self.next_expiry_check = Some(now.instant + self.context.config.retention_check_interval);
         for (group_id, group) in &mut self.groups {
-            let mut turn = self.context.turn(group_id, now);
+            let mut operation = self.context.operation(group_id, now);
             match &mut group.membership {
-                Membership::Classic(group) => group.resume(&mut turn),
-                Membership::Consumer(group) => group.resume(&mut turn),
+                Membership::Classic(group) => group.resume(&mut operation),
+                Membership::Consumer(group) => group.resume(&mut operation),
             }
         }
         Decision::default()
@@ -255,14 +255,14 @@ impl Shard for GroupShard {
             return Decision::default();
         };
         let Some(group) = self.groups.get_mut(&group_id) else { return Decision::default() };
-        let mut turn = self.context.turn(&group_id, now);
+        let mut operation = self.context.operation(&group_id, now);
         match (timer, &mut group.membership) {
-            (Timer::Expiry, _) => group.expire_offsets(self.loaded_at, &mut turn),
-            (Timer::TopicDeleted(topic, id), _) => group.remove_topic(&topic, id, &mut turn),
-            (timer, Membership::Classic(group)) => group.time_out(timer, &mut turn),
-            (timer, Membership::Consumer(group)) => group.time_out(timer, &mut turn),
+            (Timer::Expiry, _) => group.expire_offsets(self.loaded_at, &mut operation),
+            (Timer::TopicDeleted(topic, id), _) => group.remove_topic(&topic, id, &mut operation),
+            (timer, Membership::Classic(group)) => group.time_out(timer, &mut operation),
+            (timer, Membership::Consumer(group)) => group.time_out(timer, &mut operation),
         }
-        turn.finish(())
+        operation.finish(())
     }
 
     fn next_deadline(&self) -> Option<Instant> {

@@ -4,13 +4,13 @@ use ferry_wire::{ApiError, Now, ProducerId};
 use kafka_protocol::ResponseError;
 
 use super::{
-    Decided, Entry, Markers, Outcome, Producer, Protocol, Refusal, State, TransactionShard, fenced,
-    still_ending, wrong_producer,
+    Decided, Markers, Outcome, Producer, Protocol, Refusal, State, TransactionMetadata,
+    TransactionShard, fenced, still_ending, wrong_producer,
 };
 use crate::Decision;
 
 /// What an EndTxn amounts to.
-enum Step {
+enum EndTxnEffect {
     Prepare,
     /// It has happened already, and the producer did not hear.
     Repeat,
@@ -30,11 +30,17 @@ impl TransactionShard {
         let entry = self.claimed(id)?;
         let unused_id = unused_id.ok_or(Refusal::NeedsProducerId);
         let next = match step(id, entry, producer, outcome, protocol)? {
-            Step::Repeat if entry.producer.is_usable() => return Ok(Decision::new(entry.producer)),
+            EndTxnEffect::Repeat if entry.producer.is_usable() => {
+                return Ok(Decision::new(entry.producer));
+            }
             // A time-out used up the last epoch.
-            Step::Repeat => entry.rotated(unused_id?),
-            Step::Prepare => {
-                let mut next = Entry { state: State::Prepare(outcome), protocol, ..entry.clone() };
+            EndTxnEffect::Repeat => entry.rotated(unused_id?),
+            EndTxnEffect::Prepare => {
+                let mut next = TransactionMetadata {
+                    state: State::Prepare(outcome),
+                    protocol,
+                    ..entry.clone()
+                };
                 if entry.state != State::Ongoing {
                     next.started = now.wall;
                 }
@@ -70,24 +76,24 @@ impl TransactionShard {
 
 fn step(
     id: &str,
-    entry: &Entry,
+    entry: &TransactionMetadata,
     producer: Producer,
     outcome: Outcome,
     protocol: Protocol,
-) -> Result<Step, ApiError> {
+) -> Result<EndTxnEffect, ApiError> {
     let current = producer == entry.producer && producer.is_usable();
     let bumps = protocol == Protocol::EpochPerTransaction;
     // Whether the request speaks of the transaction that ended last, rather than of a new one.
     let about_last = if bumps { entry.before_bump() == Some(producer) } else { current };
     let successor = entry.next_id.map(Producer::first) == Some(producer);
     match entry.state {
-        State::Ongoing if current => Ok(Step::Prepare),
+        State::Ongoing if current => Ok(EndTxnEffect::Prepare),
         State::Prepare(decided) if about_last && decided == outcome => Err(still_ending(id)),
-        State::Complete(decided) if about_last && decided == outcome => Ok(Step::Repeat),
+        State::Complete(decided) if about_last && decided == outcome => Ok(EndTxnEffect::Repeat),
         State::Prepare(_) if bumps && (current || successor) => Err(still_ending(id)),
         // The producer cannot know whether a failed write opened a transaction.
         State::Empty | State::Complete(_) if bumps && current && outcome == Outcome::Abort => {
-            Ok(Step::Prepare)
+            Ok(EndTxnEffect::Prepare)
         }
         state if current || about_last => {
             let message =

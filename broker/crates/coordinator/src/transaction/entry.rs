@@ -94,7 +94,7 @@ impl State {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Entry {
+pub struct TransactionMetadata {
     pub producer: Producer,
     pub state: State,
     pub timeout: Duration,
@@ -111,7 +111,7 @@ pub struct Entry {
     pub(super) next_id: Option<ProducerId>,
 }
 
-impl Entry {
+impl TransactionMetadata {
     pub(super) fn empty(producer: Producer, timeout: Duration) -> Self {
         Self {
             producer,

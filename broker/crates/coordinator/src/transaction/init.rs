@@ -6,7 +6,8 @@ use ferry_wire::{ApiError, Now, ProducerId};
 use kafka_protocol::ResponseError;
 
 use super::{
-    Decided, Entry, Producer, Refusal, State, TransactionShard, check_id, fenced, still_ending,
+    Decided, Producer, Refusal, State, TransactionMetadata, TransactionShard, check_id, fenced,
+    still_ending,
 };
 
 impl TransactionShard {
@@ -24,7 +25,7 @@ impl TransactionShard {
         let timeout = self.check_timeout(timeout_ms)?;
         let unused_id = unused_id.ok_or(Refusal::NeedsProducerId);
         let next = match self.get(id) {
-            None => Entry::empty(Producer::first(unused_id?), timeout),
+            None => TransactionMetadata::empty(Producer::first(unused_id?), timeout),
             Some(entry) => {
                 let behind = current.is_some_and(|current| current != entry.producer);
                 let known = [entry.before_bump(), self.self_bumped.get(id).copied()];
@@ -42,8 +43,10 @@ impl TransactionShard {
                 }
                 // A producer that missed a bump is told its result, and is not bumped again.
                 let producer = if behind { entry.producer } else { entry.producer.bumped() };
-                let next =
-                    Entry { previous_id: entry.previous_id, ..Entry::empty(producer, timeout) };
+                let next = TransactionMetadata {
+                    previous_id: entry.previous_id,
+                    ..TransactionMetadata::empty(producer, timeout)
+                };
                 if producer.is_usable() { next } else { next.rotated(unused_id?) }
             }
         };

@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 use ferry_wire::{ApiError, Now, ProducerId, TopicPartition, WireError};
 use kafka_protocol::ResponseError;
 
-pub use self::entry::{Entry, Outcome, Producer, Protocol, State};
+pub use self::entry::{Outcome, Producer, Protocol, State, TransactionMetadata};
 use crate::{Deadlines, Decision, Record, Shard};
 
 /// One tick stops adding records at this size, since they must fit in one batch.
@@ -65,7 +65,7 @@ pub type Decided<T> = Result<Decision<TransactionShard, T>, Refusal>;
 #[derive(Debug)]
 pub struct TransactionShard {
     config: TransactionConfig,
-    entries: BTreeMap<Arc<str>, Entry>,
+    entries: BTreeMap<Arc<str>, TransactionMetadata>,
     /// Producers whose InitProducerId bumped their own epoch, and may be repeated. Kafka's record
     /// has no field for this, so after a restart such a repeat is fenced, as it is in Kafka.
     self_bumped: BTreeMap<Arc<str>, Producer>,
@@ -83,23 +83,23 @@ impl TransactionShard {
         }
     }
 
-    pub fn get(&self, transactional_id: &str) -> Option<&Entry> {
+    pub fn get(&self, transactional_id: &str) -> Option<&TransactionMetadata> {
         self.entries.get(transactional_id)
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = (&str, &Entry)> {
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &TransactionMetadata)> {
         self.entries.iter().map(|(id, entry)| (&**id, entry))
     }
 
     /// The entry of an id that a producer claims to own.
-    fn claimed(&self, id: &str) -> Result<&Entry, ApiError> {
+    fn claimed(&self, id: &str) -> Result<&TransactionMetadata, ApiError> {
         check_id(id)?;
         self.get(id).ok_or_else(|| wrong_producer(id))
     }
 
     /// Decides that `entry` is the id's next state.
-    fn write(&mut self, id: &str, entry: Entry, now: Now) -> Decision<Self> {
-        let entry = Entry { updated: now.wall, ..entry };
+    fn write(&mut self, id: &str, entry: TransactionMetadata, now: Now) -> Decision<Self> {
+        let entry = TransactionMetadata { updated: now.wall, ..entry };
         let id = Arc::<str>::from(id);
         self.self_bumped.remove(&id);
         let still_open = entry.state == State::Ongoing
@@ -111,7 +111,7 @@ impl TransactionShard {
         Decision::default().with_records([record]).with_actions(entry.markers(&id))
     }
 
-    fn arm(&mut self, id: &Arc<str>, entry: &Entry, now: Now) {
+    fn arm(&mut self, id: &Arc<str>, entry: &TransactionMetadata, now: Now) {
         let (since, allowed) = match entry.state {
             State::Ongoing => (entry.started, entry.timeout),
             State::Empty | State::Complete(_) => (entry.updated, self.config.id_expiration),

@@ -4,8 +4,8 @@ use ferry_wire::{ApiError, Now, TopicPartition};
 use kafka_protocol::ResponseError;
 
 use super::{
-    Decided, Entry, Producer, Protocol, State, TransactionShard, fenced, still_ending,
-    wrong_producer,
+    Decided, Producer, Protocol, State, TransactionMetadata, TransactionShard, fenced,
+    still_ending, wrong_producer,
 };
 use crate::Decision;
 
@@ -25,7 +25,8 @@ impl TransactionShard {
             return Ok(Decision::default());
         }
         let started = if open { entry.started } else { now.wall };
-        let mut next = Entry { state: State::Ongoing, started, protocol, ..entry.clone() };
+        let mut next =
+            TransactionMetadata { state: State::Ongoing, started, protocol, ..entry.clone() };
         next.partitions.extend(partitions.iter().cloned());
         Ok(self.write(id, next, now))
     }
@@ -45,7 +46,7 @@ impl TransactionShard {
         Err(ApiError::new(ResponseError::TransactionAbortable, message))
     }
 
-    fn writable(&self, id: &str, producer: Producer) -> Result<&Entry, ApiError> {
+    fn writable(&self, id: &str, producer: Producer) -> Result<&TransactionMetadata, ApiError> {
         let entry = self.claimed(id)?;
         // A producer that got its new id early must wait for the old id's markers.
         if entry.next_id.map(Producer::first) == Some(producer) {

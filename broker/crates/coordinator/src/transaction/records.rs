@@ -8,7 +8,7 @@ use bytes::Bytes;
 use ferry_wire::fields::{Reader, Writer, encoded};
 use ferry_wire::{ProducerId, TopicPartition, WireError};
 
-use super::{Entry, Producer, Protocol, State};
+use super::{Producer, Protocol, State, TransactionMetadata};
 
 const KEY_TYPE: i16 = 0;
 const VALUE_VERSION: i16 = 1;
@@ -28,7 +28,7 @@ pub(super) fn read_key(key: &[u8]) -> Result<Option<String>, WireError> {
     (input.get::<i16>()? == KEY_TYPE).then(|| input.get()).transpose()
 }
 
-pub(super) fn value(entry: &Entry) -> Bytes {
+pub(super) fn value(entry: &TransactionMetadata) -> Bytes {
     let state = State::BY_CODE.iter().take_while(|state| **state != entry.state).count() as i8;
     let mut out = Writer::new(true);
     out.put(&VALUE_VERSION).put(&entry.producer.id).put(&entry.producer.epoch);
@@ -49,7 +49,7 @@ pub(super) fn value(entry: &Entry) -> Bytes {
     out.take()
 }
 
-pub(super) fn read_value(value: &[u8]) -> Result<Entry, WireError> {
+pub(super) fn read_value(value: &[u8]) -> Result<TransactionMetadata, WireError> {
     let mut input = Reader::new(value, false);
     let version: i16 = input.get()?;
     if !(0..=VALUE_VERSION).contains(&version) {
@@ -60,7 +60,7 @@ pub(super) fn read_value(value: &[u8]) -> Result<Entry, WireError> {
     input.set_flexible(version >= 1);
     let producer = Producer { id: input.get()?, epoch: input.get()? };
     let timeout = Duration::from_millis(input.get::<i32>()?.max(0).unsigned_abs().into());
-    let mut entry = Entry::empty(producer, timeout);
+    let mut entry = TransactionMetadata::empty(producer, timeout);
     let code: i8 = input.get()?;
     entry.state = *State::BY_CODE.get(code as usize).ok_or_else(|| {
         WireError::malformed(format!("a transaction record has the unknown state {code}"))
@@ -93,7 +93,7 @@ fn read_partitions(input: &mut Reader<'_>) -> Result<BTreeSet<TopicPartition>, W
     Ok(partitions)
 }
 
-impl Entry {
+impl TransactionMetadata {
     pub fn partitions_by_topic(&self) -> BTreeMap<&str, Vec<i32>> {
         let mut topics = BTreeMap::<&str, Vec<i32>>::new();
         for partition in &self.partitions {
@@ -113,20 +113,20 @@ mod tests {
     const HEAD: &[u8] = b"\0\0\0\0\0\0\0\x07\0\x03\0\0\x03\xe8\x02";
     const TIMES: &[u8] = b"\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x08";
 
-    fn preparing() -> Entry {
-        Entry {
+    fn preparing() -> TransactionMetadata {
+        TransactionMetadata {
             state: State::Prepare(Outcome::Commit),
             partitions: [TopicPartition::new("t", 5)].into(),
             updated: Timestamp(9),
             started: Timestamp(8),
-            ..Entry::empty(Producer::new(7, 3), Duration::from_secs(1))
+            ..TransactionMetadata::empty(Producer::new(7, 3), Duration::from_secs(1))
         }
     }
 
     #[test]
     fn records_have_kafkas_layout() {
         assert_eq!(&key("ab")[..], b"\0\0\0\x02ab");
-        let entry = Entry {
+        let entry = TransactionMetadata {
             protocol: Protocol::EpochPerTransaction,
             next_id: Some(ProducerId(1)),
             ..preparing()

@@ -1,10 +1,10 @@
-use ResponseError::*;
 use ferry_wire::{ProducerEpoch, Timestamp};
 
 use super::Outcome::{Abort, Commit};
 use super::Protocol::{Classic, EpochPerTransaction as Bumping};
 use super::entry::LAST_EPOCH;
 use super::*;
+use ResponseError::*;
 
 const ID: &str = "payments";
 pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
@@ -32,7 +32,8 @@ impl Driver {
     pub fn at_epoch(id: &str, epoch: ProducerEpoch) -> (Self, Producer) {
         let mut driver = Self::new();
         let producer = Producer { id: ProducerId(7), epoch };
-        let decision = driver.shard.write(id, Entry::empty(producer, TIMEOUT), driver.now);
+        let decision =
+            driver.shard.write(id, TransactionMetadata::empty(producer, TIMEOUT), driver.now);
         driver.apply(decision);
         (driver, producer)
     }
@@ -111,7 +112,7 @@ impl Driver {
         self.apply(decision);
     }
 
-    pub fn entry(&self) -> Option<&Entry> {
+    pub fn entry(&self) -> Option<&TransactionMetadata> {
         self.shard.get(ID)
     }
 

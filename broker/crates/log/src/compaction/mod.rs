@@ -79,7 +79,7 @@ impl Drop for Cleaned {
 }
 
 /// The state of a log that a pass begins from.
-pub(crate) struct Plan<'a> {
+pub(crate) struct CompactionPlan<'a> {
     pub dir: &'a Arc<Path>,
     pub cache: &'a FileCache,
     pub config: &'a LogConfig,
@@ -91,7 +91,7 @@ pub(crate) struct Plan<'a> {
 }
 
 impl Compaction {
-    pub(crate) fn new(plan: Plan<'_>, key_map_bytes: usize, now: Timestamp) -> Self {
+    pub(crate) fn new(plan: CompactionPlan<'_>, key_map_bytes: usize, now: Timestamp) -> Self {
         let producers = plan.producers.iter().map(|p| (p.id, (p.epoch, p.last_data_offset())));
         let most_keys = usize::try_from(plan.dirty.end - plan.dirty.start).unwrap_or(usize::MAX);
         Self {

@@ -147,7 +147,8 @@ impl Log {
                 bytes.split_at(run.iter().map(|batch| batch.size()).sum());
             self.make_room(run, run_bytes.len() as u64, now)?;
             self.write(run_bytes, run)?;
-            (bytes, parsed) = (rest_bytes, rest);
+            bytes = rest_bytes;
+            parsed = rest;
         }
         self.claim_growth();
         if (self.end() - self.recovery_point).unsigned_abs() >= self.config.flush_messages {
@@ -179,7 +180,8 @@ impl Log {
             if base < lowest || last < base.max(end) || last == Offset(i64::MAX) {
                 return Err(LogError::UnexpectedOffset { base, last, end });
             }
-            (end, may_straddle) = (batch.next_offset(), false);
+            end = batch.next_offset();
+            may_straddle = false;
         }
         Ok(())
     }
@@ -241,6 +243,8 @@ impl Log {
 
     /// Nothing can fail once the bytes are in the file, so a failure leaves the log as it was.
     fn write(&mut self, bytes: &[u8], run: &[Batch<'_>]) -> Result<()> {
+        let end = self.end();
+        assert!(run.iter().all(|it| it.last_offset() >= end), "a log's offsets only rise");
         let active = self.active().clone();
         self.at_rest = false;
         active.write_indexes_if_due()?;

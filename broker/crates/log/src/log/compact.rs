@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ferry_wire::{Offset, Timestamp};
 
 use super::Log;
-use crate::compaction::{Cleaned, Compaction, Plan};
+use crate::compaction::{Cleaned, Compaction, CompactionPlan};
 use crate::error::Result;
 use crate::segment::{self, Segment};
 use crate::{disk, layout};
@@ -42,7 +42,7 @@ impl Log {
     pub fn plan_compaction(&self, key_map_bytes: usize, now: Timestamp) -> Option<Compaction> {
         self.compaction_due(now)?;
         let (clean, dirty) = self.clean_and_dirty(now);
-        let plan = Plan {
+        let plan = CompactionPlan {
             dir: &self.dir,
             cache: &self.cache,
             config: &self.config,

@@ -77,7 +77,8 @@ impl Log {
     pub fn accept_loss(&mut self) -> Result<()> {
         self.check_writable()?;
         self.holes.remove(Offset(0)..self.end())?;
-        (self.replayed_over, self.uncertain_from) = (None, None);
+        self.replayed_over = None;
+        self.uncertain_from = None;
         self.publish();
         Ok(())
     }
@@ -96,7 +97,8 @@ impl Log {
         for segment in &later {
             segment.aborts.keep_while(|aborted| aborted.last_offset < offset)?;
         }
-        (self.replayed_over, self.uncertain_from) = (None, None);
+        self.replayed_over = None;
+        self.uncertain_from = None;
         let (max_id, epochs) = (self.producers.max_id, self.epochs.clone());
         self.replay(offset)?;
         self.producers.max_id = self.producers.max_id.max(max_id);

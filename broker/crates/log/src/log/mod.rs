@@ -62,7 +62,9 @@ pub struct Log {
     /// The segments, in the order of their offsets. There is always one. The last one is the active
     /// segment, and ends where the log ends.
     segments: Arc<Vec<Arc<Segment>>>,
+    /// The first offset that may be read. It lies between the first segment's base and the end.
     start: Offset,
+    /// The end of what is committed. It lies between `start` and the log's end.
     high_watermark: Offset,
     producers: Producers,
     /// The snapshot that `producers` began from. It does not say which of the markers before it
@@ -221,11 +223,14 @@ impl Log {
         let (segments, epochs) = (self.segments.clone(), self.epochs.clone());
         let decompression_ceiling = self.config.decompression_ceiling;
         self.fresh_from = self.fresh_from.min(self.end());
+        let offsets = self.offsets();
+        let in_order = [offsets.start, offsets.last_stable, offsets.high_watermark, offsets.end];
+        assert!(in_order.is_sorted(), "readers of {:?} must not see {offsets:?}", self.dir);
         let view = View {
             segments,
             epochs,
             decompression_ceiling,
-            offsets: self.offsets(),
+            offsets,
             holes: self.holes.ranges().clone(),
             is_end_in_doubt: self.is_end_in_doubt,
             uncertain_from: self.uncertain_from,

@@ -108,7 +108,9 @@ impl Log {
         self.restore_absent_segments(intact, recovery.log_start)?;
 
         let first = self.segments[0].base;
-        (self.start, self.high_watermark, self.compacted_to) = (first, first, first);
+        self.start = first;
+        self.high_watermark = first;
+        self.compacted_to = first;
         let mut rebuilt_from = NO_LIMIT;
         let (durable, sound) = (durable.max(first), self.load_segments(&mut rebuilt_from)?);
         let clean = recovery.clean_shutdown && sound.last() == Some(&true) && durable == self.end();

@@ -14,7 +14,8 @@ impl Log {
     pub(super) fn replay(&mut self, from: Offset) -> Result<()> {
         let snapshot = self.snapshots.load(from)?;
         let (from, producers) = snapshot.unwrap_or((self.segments[0].base, Producers::default()));
-        (self.replayed_from, self.producers) = (from, producers);
+        self.replayed_from = from;
+        self.producers = producers;
         self.producers.leader_epoch = self.epochs.at(from + -1);
         for segment in segment::from_offset(&self.segments.clone(), from) {
             let mut scanner = segment.scan_from(from, SHORT_READS)?;

@@ -56,7 +56,8 @@ impl Salvage {
         let (mut position, mut offset) = (0, self.segment.base);
         for run in &runs {
             self.lost.extend((run.bytes.start > position).then_some(offset..run.offsets.start));
-            (position, offset) = (run.bytes.end, run.offsets.end);
+            position = run.bytes.end;
+            offset = run.offsets.end;
         }
         self.lost.extend(self.limit.filter(|_| position < self.size).map(|limit| offset..limit));
         self.is_complete = self.lost.is_empty() && position == self.size;

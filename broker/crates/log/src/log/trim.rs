@@ -5,11 +5,10 @@ use std::sync::Arc;
 use ferry_wire::{Offset, Timestamp};
 
 use super::Log;
-use crate::disk;
-use crate::epochs;
 use crate::error::{LogError, Result};
 use crate::producers::Producers;
 use crate::segment::Segment;
+use crate::{disk, epochs};
 
 /// Segments that have left the log. Dropping them frees their space, which can be slow, so it is
 /// best done without the log's owner.
@@ -173,9 +172,13 @@ impl Log {
             log.segments = Arc::new(vec![Arc::new(segment)]);
             let max_id = std::mem::take::<Producers>(&mut log.producers).max_id;
             log.producers.max_id = max_id;
-            (log.epochs, log.stored_epochs) = (Arc::default(), None);
-            (log.start, log.high_watermark, log.recovery_point) = (offset, offset, offset);
-            (log.replayed_from, log.folder_synced) = (offset, false);
+            log.epochs = Arc::default();
+            log.stored_epochs = None;
+            log.start = offset;
+            log.high_watermark = offset;
+            log.recovery_point = offset;
+            log.replayed_from = offset;
+            log.folder_synced = false;
             log.sync()
         })
     }
@@ -192,7 +195,8 @@ impl Log {
             log.recovery_point = log.recovery_point.min(log.end());
             log.compacted_to = log.compacted_to.min(log.end());
             if log.holes.ranges().is_empty() {
-                (log.replayed_over, log.uncertain_from) = (None, None);
+                log.replayed_over = None;
+                log.uncertain_from = None;
             }
             log.inventory.update(&log.segments);
             log.publish();

@@ -23,7 +23,8 @@ fn lived_in(seed: u64) -> Fixture {
             (marker(id as i64, 0, random.random()), Origin::Coordinator)
         } else {
             let batch = filled(from_producer(id as i64, 0, sequences[id]).transactional(), records);
-            (sequences[id], open[id]) = (sequences[id] + records as i32, true);
+            sequences[id] += records as i32;
+            open[id] = true;
             (batch, Origin::Client)
         };
         f.log.append_as_leader(&batch, LeaderEpoch(round / 17), origin, NOW).unwrap();

@@ -32,9 +32,10 @@ impl Model {
     }
 
     /// Keeps the batches before `end`.
-    pub fn end_at(&mut self, end: Offset) {
+    pub(crate) fn end_at(&mut self, end: Offset) {
         self.history.retain(|bytes| Batch::parse(bytes).unwrap().last_offset() < end);
-        (self.start, self.high_watermark) = (self.start.min(end), self.high_watermark.min(end));
+        self.start = self.start.min(end);
+        self.high_watermark = self.high_watermark.min(end);
         self.end = end;
     }
 

@@ -210,7 +210,8 @@ impl World {
         self.fixture.open_with(Recovery { recovery_point, log_start, high_watermark, ..marks })?;
         assert!(!crate::has_holes(self.fixture.log.dir())?, "a crash is taken for damage");
         self.fixture.log.set_high_watermark(self.model.high_watermark);
-        (self.down, self.restarted) = (false, true);
+        self.down = false;
+        self.restarted = true;
         Ok(())
     }
 

@@ -112,9 +112,9 @@ impl<'a> Layers<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use std::time::Duration;
 
+    use super::*;
     use crate::config::{BROKER_CONFIGS, TOPIC_CONFIGS, topic_definition, topic_keys};
 
     fn overrides(pairs: &[(&str, &str)]) -> Overrides {

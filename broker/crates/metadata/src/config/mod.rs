@@ -9,9 +9,10 @@ pub mod topic_keys;
 use std::collections::BTreeMap;
 use std::fmt;
 
-pub use definition::{Definition, Kind, list_items};
 use ferry_wire::{ApiError, NodeId};
 use kafka_protocol::ResponseError;
+
+pub use definition::{Definition, Kind, list_items};
 pub use key::{ConfigKey, ConfigValue};
 pub use keys::{BROKER_CONFIGS, broker_definition};
 pub use layers::{Layers, Setting, Source};
@@ -70,9 +71,11 @@ impl fmt::Display for Resource {
 pub fn check(resource: &Resource, configs: &Overrides) -> Result<(), ApiError> {
     // Kafka answers differently for the two kinds of resource.
     let (kind, min_lag, max_lag) = match resource {
-        Resource::Topic(_) => {
-            (ResponseError::InvalidConfig, "min.compaction.lag.ms", "max.compaction.lag.ms")
-        }
+        Resource::Topic(_) => (
+            ResponseError::InvalidConfig,
+            topic_keys::MIN_COMPACTION_LAG_MS.name(),
+            topic_keys::MAX_COMPACTION_LAG_MS.name(),
+        ),
         _ => (
             ResponseError::InvalidRequest,
             "log.cleaner.min.compaction.lag.ms",

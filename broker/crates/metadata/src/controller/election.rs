@@ -43,6 +43,8 @@ impl Controller {
             new.eligible.clear();
             new.last_known_eligible.clear();
         }
+        assert!(new.isr.iter().all(|id| new.replicas.contains(id)), "an ISR holds only replicas");
+        assert!(new.leader.known().is_none_or(|id| new.isr.contains(&id)), "a leader is in sync");
         new
     }
 
@@ -73,7 +75,8 @@ impl Controller {
         let best = whole.copied().filter(can_lead).min_by_key(|id| partition.health_of(*id));
         if let Some(id) = best {
             partition.eligible.retain(|other| *other != id);
-            (partition.leader, partition.isr) = (id, vec![id]);
+            partition.leader = id;
+            partition.isr = vec![id];
             return;
         }
         // When every whole replica has crashed, the one that led last has the most. It is awaited.
@@ -82,7 +85,8 @@ impl Controller {
             last_known_eligible.first().or(sole).filter(|id| eligible.is_empty() && can_lead(id));
         if let Some(id) = best_left.copied() {
             partition.last_known_eligible.retain(|other| *other != id);
-            (partition.leader, partition.isr) = (id, vec![id]);
+            partition.leader = id;
+            partition.isr = vec![id];
             return;
         }
         // A replica that lost its disk has registered since, so the longest running is the best guess.
@@ -92,7 +96,8 @@ impl Controller {
         let candidates = replicas.iter().filter(|id| election == Election::Unclean && can_lead(id));
         match candidates.min_by_key(rank).copied() {
             Some(id) => {
-                (partition.leader, partition.isr) = (id, vec![id]);
+                partition.leader = id;
+                partition.isr = vec![id];
                 partition.eligible.clear();
                 partition.last_known_eligible.clear();
             }
@@ -131,7 +136,8 @@ fn complete_if_ready(partition: &mut Partition, min_isr: usize) {
     let arrived = without(&partition.adding_replicas, &partition.isr).is_empty();
     if partition.is_reassigning() && arrived && in_sync >= min_isr.clamp(1, replicas.len().max(1)) {
         partition.replicas = replicas;
-        (partition.adding_replicas, partition.removing_replicas) = Default::default();
+        partition.adding_replicas.clear();
+        partition.removing_replicas.clear();
     }
 }
 

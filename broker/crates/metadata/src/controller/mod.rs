@@ -16,6 +16,9 @@ mod security;
 mod tests;
 mod topics;
 
+use ferry_wire::ApiError;
+use kafka_protocol::ResponseError;
+
 pub use brokers::{Heartbeat, HeartbeatReply};
 pub use configs::ConfigChange;
 pub use election::Election;
@@ -27,8 +30,6 @@ pub use topics::NewTopic;
 use crate::config::{MIN_INSYNC_REPLICAS, Resource};
 use crate::records::FeatureLevel;
 use crate::{ClusterImage, Record, features};
-use ferry_wire::ApiError;
-use kafka_protocol::ResponseError;
 
 /// One decision in the making. Its records go into the log as one batch, so all or none of them
 /// take effect.

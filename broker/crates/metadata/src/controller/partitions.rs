@@ -6,6 +6,7 @@ use kafka_protocol::ResponseError;
 use super::Controller;
 use super::election::Election;
 use crate::Record;
+use crate::config::topic_keys;
 use crate::records::{Partition, PartitionChange, ReplicaHealth};
 
 /// A leader's request for a new ISR.
@@ -101,9 +102,10 @@ impl Controller {
                 "The partition has such a leader already.",
             ));
         }
-        match self.update_partition(&old, election, |_| {}) {
-            true => Ok(()),
-            false => Err(ApiError::new(unavailable, "No such replica is alive and in sync.")),
+        if self.update_partition(&old, election, |_| {}) {
+            Ok(())
+        } else {
+            Err(ApiError::new(unavailable, "No such replica is alive and in sync."))
         }
     }
 
@@ -120,7 +122,7 @@ impl Controller {
     pub fn elect_unclean_leaders(&mut self, enabled_by_default: bool) {
         let image = self.image.clone();
         let enabled = |id| {
-            let set = image.cluster_setting(id, "unclean.leader.election.enable");
+            let set = image.cluster_setting(id, topic_keys::UNCLEAN_LEADER_ELECTION_ENABLE.name());
             set.map_or(enabled_by_default, |value| value.eq_ignore_ascii_case("true"))
         };
         self.update_partitions(

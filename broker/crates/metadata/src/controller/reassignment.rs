@@ -55,7 +55,8 @@ impl Controller {
         }
         self.update_partition(&old, Election::IfNeeded, |new| {
             new.replicas = original;
-            (new.adding_replicas, new.removing_replicas) = Default::default();
+            new.adding_replicas.clear();
+            new.removing_replicas.clear();
         });
         Ok(())
     }

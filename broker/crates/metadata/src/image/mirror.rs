@@ -82,8 +82,8 @@ impl ClusterImage {
         &'a self,
         name: &'a str,
     ) -> impl Iterator<Item = (&'a Arc<Topic>, &'a TopicMirror)> {
-        let tied = self.topics().filter_map(|topic| Some((topic, topic.mirror.as_deref()?)));
-        tied.filter(move |(_, topic_mirror)| topic_mirror.mirror == name)
+        let mirrored = self.topics().filter_map(|topic| Some((topic, topic.mirror.as_deref()?)));
+        mirrored.filter(move |(_, topic_mirror)| topic_mirror.mirror == name)
     }
 
     /// Returns the topic's place in a mirror, of any name, whose source is that cluster.
@@ -98,7 +98,7 @@ impl ClusterImage {
     }
 
     /// Returns the topic's place in an earlier mirror of the same cluster as `mirror`'s.
-    pub(crate) fn earlier_tie<'a>(
+    pub(crate) fn earlier_topic_mirror<'a>(
         &self,
         mirror: &str,
         topic: &'a Topic,
@@ -108,7 +108,7 @@ impl ClusterImage {
 
     /// Returns where earlier copies of the topic from the same cluster as `mirror`'s ended.
     pub fn earlier_cuts<'a>(&self, mirror: &str, topic: &'a Topic) -> &'a [MirrorCut] {
-        self.earlier_tie(mirror, topic).map_or(&[], |topic_mirror| &topic_mirror.cuts)
+        self.earlier_topic_mirror(mirror, topic).map_or(&[], |topic_mirror| &topic_mirror.cuts)
     }
 
     pub(super) fn replay_mirror(&mut self, bytes: &[u8]) -> Result<(), ReplayError> {

@@ -11,6 +11,7 @@ use ferry_wire::{ApiError, NodeId, Offset, ProducerId, TopicId, TopicPartition};
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
 use kafka_protocol::ResponseError;
+
 pub use replay::ReplayError;
 
 use crate::config::{Layers, MIN_INSYNC_REPLICAS, Overrides, Resource};
@@ -183,7 +184,7 @@ impl ClusterImage {
         self.configs != old.configs
     }
 
-    pub fn next_producer_id(&self) -> ProducerId {
+    pub(crate) fn next_producer_id(&self) -> ProducerId {
         self.next_producer_id
     }
 

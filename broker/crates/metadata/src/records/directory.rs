@@ -39,7 +39,7 @@ impl ReplicaHealth {
 }
 
 impl Partition {
-    pub fn directory_of(&self, replica: NodeId) -> Option<Uuid> {
+    pub(crate) fn directory_of(&self, replica: NodeId) -> Option<Uuid> {
         self.directories.get(self.replicas.iter().position(|id| *id == replica)?).copied()
     }
 

@@ -6,17 +6,19 @@ mod mirror;
 mod partition;
 mod security;
 
-use crate::config::Resource;
-pub use broker::{Broker, BrokerChange, BrokerFeature, BrokerRemoval, Endpoint};
 use bytes::Bytes;
-pub use directory::ReplicaHealth;
 use ferry_wire::fields::{Field, Reader, Writer, encoded};
 use ferry_wire::security::ScramCredential;
 use ferry_wire::{NodeId, ProducerId, TopicId, WireError, wire_struct};
+
+pub use broker::{Broker, BrokerChange, BrokerFeature, BrokerRemoval, Endpoint};
+pub use directory::ReplicaHealth;
 pub use mirror::{Mirror, TopicMirror, TopicSelection};
 pub(crate) use mirror::{MirrorCreation, MirrorRecord, MirroredAcl, RevokedAcl};
 pub use partition::{Partition, PartitionChange};
 pub use security::{AclEntry, AclRemoval, CredentialRemoval, QuotaChange};
+
+use crate::config::Resource;
 
 /// The tag under which mirror metadata rides in Kafka's own records. Apache Kafka skips unknown
 /// tags, but exits on an unknown record type.

@@ -3,7 +3,6 @@
 
 mod describe;
 
-use crate::protocol::calls::Change;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,7 +25,7 @@ use kafka_protocol::ResponseError;
 use crate::channel::{MirrorChannel, RETRY_PAUSE, has_moved, mirror_coordinator};
 use crate::coordinator::{ClusterMirrorCoordinator, topics};
 use crate::leader::manager::MirrorMetadataManager;
-use crate::protocol::calls::{Alteration, RefreshMirrorRequest, Steer};
+use crate::protocol::calls::{Alteration, MirrorChange, RefreshMirrorRequest, Steer};
 use crate::protocol::choice::{Choice, invalid};
 use crate::protocol::config::MirrorConfig;
 use crate::protocol::filter::Patterns;
@@ -63,15 +62,17 @@ impl MirrorAdmin {
         // What the controller would refuse, or has already, needs no word with the source.
         let image = self.channel.current_image().await;
         let mut existed = !Controller::new(&image).create_mirror(mirror.clone())?;
-        mirror.source_cluster_id = match existed {
-            true => image.mirror(&name)?.source_cluster_id.clone(),
-            false => self.contact(&name, &config, mirror.source_cluster_id, &mut warnings).await?,
+        mirror.source_cluster_id = if existed {
+            image.mirror(&name)?.source_cluster_id.clone()
+        } else {
+            self.contact(&name, &config, mirror.source_cluster_id, &mut warnings).await?
         };
         let mut source_cluster_id = mirror.source_cluster_id.clone();
         if !validate_only {
             self.coordinator.auto_topics.ensure_internal_topic(MIRROR_STATE_TOPIC).await?;
-            let reply = self.channel.change(&name, Change::Create(mirror)).await?;
-            (existed, source_cluster_id) = (reply.existed, reply.source_cluster_id);
+            let reply = self.channel.change(&name, MirrorChange::Create(mirror)).await?;
+            existed = reply.existed;
+            source_cluster_id = reply.source_cluster_id;
         }
         Ok(CreateMirrorResponse { existed, source_cluster_id, warnings, ..Default::default() })
     }
@@ -92,7 +93,7 @@ impl MirrorAdmin {
             after: new.settings(),
             source_cluster_id,
         };
-        self.channel.change(&before.name, Change::Alter(alteration)).await?;
+        self.channel.change(&before.name, MirrorChange::Alter(alteration)).await?;
         Ok(AlterMirrorResponse { warnings, ..Default::default() })
     }
 
@@ -153,7 +154,7 @@ impl MirrorAdmin {
         if any(DesiredState::Paused) && response.group_sync.result().is_ok() {
             response.group_sync = invalid("A paused topic is not synced.").into();
         }
-        response.topics = self.channel.change(&mirror, Change::Stop(topics)).await?.topics;
+        response.topics = self.channel.change(&mirror, MirrorChange::Stop(topics)).await?.topics;
         Ok(response)
     }
 
@@ -161,7 +162,8 @@ impl MirrorAdmin {
         &self,
         SteerMirrorRequest { mirror, action, topics }: SteerMirrorRequest,
     ) -> Result<SteerMirrorResponse, ApiError> {
-        let reply = self.channel.change(&mirror, Change::Steer(Steer { action, topics })).await?;
+        let reply =
+            self.channel.change(&mirror, MirrorChange::Steer(Steer { action, topics })).await?;
         Ok(SteerMirrorResponse { topics: reply.topics, ..Default::default() })
     }
 
@@ -169,7 +171,7 @@ impl MirrorAdmin {
         &self,
         request: DeleteMirrorRequest,
     ) -> Result<DeleteMirrorResponse, ApiError> {
-        self.channel.change(&request.mirror, Change::Delete).await?;
+        self.channel.change(&request.mirror, MirrorChange::Delete).await?;
         Ok(DeleteMirrorResponse::default())
     }
 

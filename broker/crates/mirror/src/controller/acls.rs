@@ -16,7 +16,7 @@ use crate::protocol::config::MirrorConfig;
 const PROBE_PREFIX: &str = "__ferry-probe";
 
 /// The ACLs that the source has a say in just now.
-struct Scope<'a> {
+struct AclScope<'a> {
     mirror: &'a str,
     config: &'a MirrorConfig,
     /// The topics that are neither stopped nor paused.
@@ -25,7 +25,7 @@ struct Scope<'a> {
     is_following: bool,
 }
 
-impl<'a> Scope<'a> {
+impl<'a> AclScope<'a> {
     fn new(image: &ClusterImage, mirror: &'a str, config: &'a MirrorConfig) -> Self {
         let (running, at_rest): (Vec<_>, Vec<_>) = image
             .topics_of_mirror(mirror)
@@ -67,13 +67,13 @@ impl<'a> Scope<'a> {
 
 /// Returns the changes that make the destination follow `source`. If they are made in this order,
 /// nobody has more rights in between than before or after.
-pub fn acl_changes(
+pub(crate) fn acl_changes(
     image: &ClusterImage,
     mirror: &str,
     config: &MirrorConfig,
     source: &BTreeSet<Acl>,
 ) -> Vec<(bool, Acl)> {
-    let scope = Scope::new(image, mirror, config);
+    let scope = AclScope::new(image, mirror, config);
     let added = source.iter().filter(|acl| !image.has_acl(acl) && scope.may_add(image, acl));
     let removed =
         image.acls_of_mirror(mirror).filter(|acl| !source.contains(acl) && scope.may_remove(acl));
@@ -92,7 +92,7 @@ pub(crate) fn apply(
     changes: Vec<AclChange>,
 ) -> Result<Vec<String>, ApiError> {
     let config = MirrorConfig::parse(&controller.image().mirror(mirror)?.settings)?;
-    let scope = Scope::new(controller.image(), mirror, &config);
+    let scope = AclScope::new(controller.image(), mirror, &config);
     let mut errors = Vec::new();
     for AclChange { new_id, acl } in changes {
         if new_id.is_nil() {

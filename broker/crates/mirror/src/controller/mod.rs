@@ -1,13 +1,7 @@
-//! The controller's side of mirroring: each [`Change`] is one decision.
+//! The controller's side of mirroring: each [`MirrorChange`] is one decision.
 
 pub(crate) mod acls;
 
-use crate::protocol::calls::{
-    Change, EpochRaise, Follow, Release, Restart, RestartedTopic, Start, Steer,
-};
-use crate::protocol::choice::{Choice, refuse_all};
-use crate::protocol::failure::{MAX_SOURCE_EPOCH, fence_epoch};
-use crate::protocol::filter::withdraw;
 use std::collections::HashSet;
 
 use ferry_metadata::records::{Mirror, TopicSelection};
@@ -17,16 +11,21 @@ use ferry_wire::{ApiError, Timestamp};
 use kafka_protocol::ResponseError;
 
 use crate::protocol::behaviour::SIZE_LIMIT;
-use crate::protocol::calls::{Alteration, ChangeMirrorResponse, FoundTopic};
-use crate::protocol::choice::invalid;
+use crate::protocol::calls::{
+    Alteration, ChangeMirrorResponse, EpochRaise, Follow, FoundTopic, MirrorChange, Release,
+    Restart, RestartedTopic, Start, Steer,
+};
+use crate::protocol::choice::{Choice, invalid, refuse_all};
 use crate::protocol::config::MirrorConfig;
+use crate::protocol::failure::{MAX_SOURCE_EPOCH, fence_epoch};
+use crate::protocol::filter::withdraw;
 
 /// One start is one batch of the metadata log.
 const MAX_PARTITIONS_PER_START: usize = 50_000;
 /// This is the size of a transaction marker. A fence lets nothing larger in.
 const FENCE_SIZE_LIMIT: i32 = 78;
 
-impl Change {
+impl MirrorChange {
     pub fn decide(
         self,
         controller: &mut Controller,

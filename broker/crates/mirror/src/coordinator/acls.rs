@@ -1,15 +1,13 @@
 //! Makes the destination's ACLs follow the source's. Only the mirror coordinator does so.
 
-use crate::protocol::calls::Change;
-use tokio::sync::Mutex;
-
 use ferry_wire::random_uuid;
 use ferry_wire::security::AclFilter;
 use kafka_protocol::ResponseError;
+use tokio::sync::Mutex;
 use uuid::Uuid;
 
 use crate::controller::acls::acl_changes;
-use crate::protocol::calls::AclChange;
+use crate::protocol::calls::{AclChange, MirrorChange};
 use crate::protocol::config::MirrorConfig;
 use crate::source::SourceCluster;
 
@@ -90,7 +88,8 @@ async fn try_sync(source: &SourceCluster) -> Result<Vec<String>, String> {
             new_id: if *exists { random_uuid() } else { Uuid::nil() },
             acl: acl.clone(),
         });
-        let decided = source.channel.change(&source.mirror, Change::Acls(changes.collect())).await;
+        let decided =
+            source.channel.change(&source.mirror, MirrorChange::Acls(changes.collect())).await;
         errors.extend(decided.map_err(|error| error.message)?.errors);
     }
     Ok(errors)

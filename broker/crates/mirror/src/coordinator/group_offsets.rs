@@ -4,13 +4,13 @@ use ferry_wire::mirror::OffsetOutcome;
 use ferry_wire::{LeaderEpoch, Offset};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Commit {
+pub(super) struct SourceCommit {
     pub offset: Offset,
     pub leader_epoch: LeaderEpoch,
     pub metadata: String,
 }
 
-impl Commit {
+impl SourceCommit {
     /// Returns the commit to store for a local log that runs from `start` to `end`, led at `epoch`.
     pub fn clamp(self, start: Offset, end: Offset, epoch: LeaderEpoch) -> (Self, OffsetOutcome) {
         let offset = self.offset.min(end).max(start);
@@ -20,9 +20,10 @@ impl Commit {
             let leader_epoch = if known { self.leader_epoch } else { LeaderEpoch::NONE };
             return (Self { leader_epoch, ..self }, OffsetOutcome::Synced);
         }
-        let outcome = match offset < self.offset {
-            true => OffsetOutcome::ClampedToEnd,
-            false => OffsetOutcome::ClampedToStart,
+        let outcome = if offset < self.offset {
+            OffsetOutcome::ClampedToEnd
+        } else {
+            OffsetOutcome::ClampedToStart
         };
         (Self { offset, leader_epoch: LeaderEpoch::NONE, metadata: String::new() }, outcome)
     }
@@ -32,8 +33,8 @@ impl Commit {
 mod tests {
     use super::*;
 
-    fn commit(offset: i64, epoch: i32, metadata: &str) -> Commit {
-        Commit {
+    fn commit(offset: i64, epoch: i32, metadata: &str) -> SourceCommit {
+        SourceCommit {
             offset: Offset(offset),
             leader_epoch: LeaderEpoch(epoch),
             metadata: metadata.into(),

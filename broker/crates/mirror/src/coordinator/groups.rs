@@ -5,9 +5,6 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use ferry_client::{ClientError, GroupListing, GroupOffsets};
-use ferry_coordinator::group::{GroupShard, MirroredOffset, SyncOutcome};
-use ferry_env::blocking;
-use ferry_metadata::ClusterImage;
 use ferry_metadata::names::OFFSETS_TOPIC;
 use ferry_wire::mirror::{DesiredState, GroupSync, OffsetOutcome, OffsetSync};
 use ferry_wire::{ApiError, LeaderEpoch, Offset, Timestamp, TopicPartition};
@@ -15,14 +12,13 @@ use futures::future::join_all;
 use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep};
 
-use super::group_offsets::Commit;
+use super::group_offsets::SourceCommit;
 use super::group_removal::{COORDINATOR_PATIENCE, HeldOffsets};
+use super::group_store::not_synced;
 use super::log_status::{LogStatuses, Patience};
 use super::{ClusterMirrorCoordinator, group_removal, log_status};
-use crate::channel::{RETRY_PAUSE, coordinator_of, has_moved, mirror_coordinator, not_coordinator};
-use crate::protocol::calls::{
-    GroupToStore, OffsetToStore, StoreMirrorOffsetsRequest, StoreMirrorOffsetsResponse,
-};
+use crate::channel::{RETRY_PAUSE, coordinator_of, has_moved, not_coordinator};
+use crate::protocol::calls::{GroupToStore, OffsetToStore, StoreMirrorOffsetsRequest};
 use crate::protocol::choice::Choice;
 use crate::source::{SourceCluster, refusal, unavailable};
 
@@ -34,7 +30,7 @@ const LISTING_PATIENCE: Duration = Duration::from_secs(10);
 const TRANSACTION_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub(crate) struct Scope {
+pub(crate) struct GroupScope {
     pub groups: Choice,
     pub topics: Choice,
     /// The source may be switched off next, so the offsets must be final, and outlive a power cut here.
@@ -46,7 +42,7 @@ impl ClusterMirrorCoordinator {
     pub(super) async fn sync_groups(
         &self,
         source: &SourceCluster,
-        scope: &Scope,
+        scope: &GroupScope,
     ) -> Result<Vec<GroupSync>, ApiError> {
         let image = self.channel.metadata.image();
         let mut started = HashMap::new();
@@ -167,9 +163,10 @@ impl ClusterMirrorCoordinator {
             });
             for (group, answer) in join_all(asked).await.into_iter().flatten() {
                 let has_moved = answer.status.result().is_err_and(|error| has_moved(&error));
-                match has_moved && Instant::now() < deadline {
-                    true => groups.push(group),
-                    false => synced.push(answer),
+                if has_moved && Instant::now() < deadline {
+                    groups.push(group);
+                } else {
+                    synced.push(answer);
                 }
             }
             if !groups.is_empty() {
@@ -177,99 +174,6 @@ impl ClusterMirrorCoordinator {
             }
         }
         Ok(synced)
-    }
-
-    /// Stores the offsets of a sync, on the groups' coordinator.
-    pub async fn store_offsets(
-        &self,
-        request: StoreMirrorOffsetsRequest,
-    ) -> Result<StoreMirrorOffsetsResponse, ApiError> {
-        let StoreMirrorOffsetsRequest {
-            mirror,
-            mirror_coordinator: sender,
-            metadata_end,
-            durable,
-            groups,
-        } = request;
-        let image = self.channel.image_at(metadata_end).await?;
-        if mirror_coordinator(&image, &mirror) != Ok(sender) {
-            return Err(not_coordinator(sender, &mirror));
-        }
-        let (image, mirror) = (&image, &mirror);
-        let stored = groups.into_iter().map(|GroupToStore { group, offsets }| async move {
-            match self.store_group(image, mirror, &group, offsets).await {
-                Ok(offsets) => GroupSync { group, offsets, ..GroupSync::default() },
-                Err(error) => not_synced(group, error),
-            }
-        });
-        let groups = join_all(stored).await;
-        if durable {
-            let replicas = self.replicas.clone();
-            blocking(move || replicas.sync_topic(OFFSETS_TOPIC)).await?;
-        }
-        Ok(StoreMirrorOffsetsResponse { groups, ..Default::default() })
-    }
-
-    async fn store_group(
-        &self,
-        image: &ClusterImage,
-        mirror: &str,
-        group: &str,
-        offsets: Vec<OffsetToStore>,
-    ) -> Result<Vec<OffsetSync>, ApiError> {
-        // A stop may have come since the mirror coordinator read the source.
-        let is_running = |topic: &str| {
-            let topic_mirror = image.topic(topic).and_then(|topic| topic.mirror.as_ref());
-            topic_mirror.is_some_and(|topic_mirror| {
-                topic_mirror.mirror == mirror && topic_mirror.desired == DesiredState::Mirroring
-            })
-        };
-        let (offsets, gone): (Vec<_>, Vec<_>) =
-            offsets.into_iter().partition(|line| line.account.source_offset.known().is_some());
-        if !gone.is_empty() {
-            let name =
-                |it: OffsetToStore| TopicPartition::new(it.account.topic, it.account.partition);
-            let (id, gone) = (group.to_owned(), gone.into_iter().map(name).collect());
-            let removable = group_removal::removable(image, mirror);
-            let remove = move |shard: &mut GroupShard, _| {
-                shard.remove_mirrored_offsets(&id, &gone, &removable)
-            };
-            self.groups.decide(group, remove).await?;
-        }
-        let (mut account, mut to_store) = (Vec::new(), Vec::new());
-        for OffsetToStore { account: mut line, leader_epoch, metadata, mirror_started } in offsets {
-            match line.destination_offset.known().filter(|_| is_running(&line.topic)) {
-                Some(offset) => {
-                    let partition = TopicPartition::new(line.topic.as_str(), line.partition);
-                    to_store.push(MirroredOffset {
-                        partition,
-                        offset,
-                        leader_epoch,
-                        metadata,
-                        mirror_started,
-                    });
-                }
-                None => (line.outcome, line.destination_offset) = NOT_READY,
-            }
-            account.push(line);
-        }
-        if to_store.is_empty() {
-            return Ok(account);
-        }
-        self.auto_topics.ensure_internal_topic(OFFSETS_TOPIC).await?;
-        let id = group.to_owned();
-        let sync = move |shard: &mut GroupShard, now| shard.sync_offsets(&id, to_store, now).into();
-        let outcomes = self.groups.decide(group, sync).await??;
-        let stored = account.iter_mut().filter(|line| line.destination_offset.known().is_some());
-        for (line, outcome) in stored.zip(outcomes) {
-            (line.outcome, line.destination_offset) = match outcome {
-                SyncOutcome::Stored | SyncOutcome::Unchanged => continue,
-                SyncOutcome::GroupHasMembers => (OffsetOutcome::GroupActive, Offset::NONE),
-                SyncOutcome::KeptLocalCommit(ours) => (OffsetOutcome::CommittedOnDestination, ours),
-                SyncOutcome::UnknownPartition => NOT_READY,
-            };
-        }
-        Ok(account)
     }
 }
 
@@ -346,10 +250,6 @@ fn removal(partition: &TopicPartition) -> OffsetToStore {
     OffsetToStore { account, ..Default::default() }
 }
 
-fn not_synced(group: String, error: ApiError) -> GroupSync {
-    GroupSync { group, status: error.into(), offsets: Vec::new() }
-}
-
 /// A group's offsets on mirrored partitions, clamped to the local logs.
 fn fit(
     committed: GroupOffsets,
@@ -369,14 +269,15 @@ fn fit(
         let mut line = OffsetToStore { account, mirror_started, ..Default::default() };
         if let Some(log) = logs.get(&partition).filter(|log| log.carries_over) {
             let leader_epoch = theirs.leader_epoch.unwrap_or(LeaderEpoch::NONE);
-            let commit = Commit { offset: theirs.offset, leader_epoch, metadata: theirs.metadata };
+            let commit =
+                SourceCommit { offset: theirs.offset, leader_epoch, metadata: theirs.metadata };
             let (commit, outcome) = commit.clamp(log.start, log.high_watermark, log.leader_epoch);
-            (line.account.outcome, line.account.destination_offset) = (outcome, commit.offset);
-            (line.leader_epoch, line.metadata) = (commit.leader_epoch, commit.metadata);
+            line.account.outcome = outcome;
+            line.account.destination_offset = commit.offset;
+            line.leader_epoch = commit.leader_epoch;
+            line.metadata = commit.metadata;
         }
         fitted.push(line);
     }
     fitted
 }
-
-const NOT_READY: (OffsetOutcome, Offset) = (OffsetOutcome::PartitionNotReady, Offset::NONE);

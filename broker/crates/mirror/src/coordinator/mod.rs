@@ -6,13 +6,14 @@
 //! | [`shard`], [`states`] | Keep each partition's state |
 //! | [`refresh`] | Runs the syncs below, at intervals and on demand |
 //! | [`topics`], [`reuse`] | Follow the source's topics, partitions and configs |
-//! | [`groups`], [`group_offsets`], [`group_removal`] | Follow its groups' offsets |
+//! | [`groups`], [`group_offsets`], [`group_removal`], [`group_store`] | Follow its groups' offsets |
 //! | [`acls`] | Follows its ACLs |
 //! | [`log_status`] | Asks the leaders whether their logs are still the source's |
 
 mod acls;
 mod group_offsets;
 mod group_removal;
+mod group_store;
 mod groups;
 mod log_status;
 pub(crate) mod refresh;

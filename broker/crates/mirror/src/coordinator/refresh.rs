@@ -1,16 +1,16 @@
 //! What a mirror coordinator does: brings its topics, ACLs and groups up to date, at intervals and on demand.
 
-use ferry_env::clock;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferry_env::clock;
 use ferry_metadata::config::keys;
 use ferry_wire::mirror::DesiredState;
 use ferry_wire::{ApiError, Timestamp};
 use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::acls::AclSync;
-use super::groups::Scope;
+use super::groups::GroupScope;
 use super::topics::Reach;
 use super::{ClusterMirrorCoordinator, topics};
 use crate::channel::not_coordinator;
@@ -29,11 +29,11 @@ pub(crate) struct Refresher {
     /// overwrite newer ones.
     turn: Mutex<()>,
     give_way: Notify,
-    latest: parking_lot::Mutex<Latest>,
+    latest: parking_lot::Mutex<LastRefresh>,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Latest {
+pub(crate) struct LastRefresh {
     pub succeeded: Option<Timestamp>,
     pub errors: Vec<String>,
 }
@@ -66,7 +66,7 @@ impl Refresher {
 }
 
 impl ClusterMirrorCoordinator {
-    pub(crate) fn last_refresh(&self, source: &Arc<SourceCluster>) -> Option<Latest> {
+    pub(crate) fn last_refresh(&self, source: &Arc<SourceCluster>) -> Option<LastRefresh> {
         self.refreshers.get(source).map(|refresher| refresher.latest.lock().clone())
     }
 
@@ -99,11 +99,9 @@ impl ClusterMirrorCoordinator {
         let source = self.sources.get(&mirror)?;
         let refresher = self.refresher(&source);
         let (groups, topics) = (Choice::parse(groups)?, Choice::parse(topics)?);
-        let _turn = match last {
-            true => refresher.take_turn().await,
-            false => refresher.wait_for_turn().await,
-        };
-        let scope = Scope { groups, topics, durable: last };
+        let _turn =
+            if last { refresher.take_turn().await } else { refresher.wait_for_turn().await };
+        let scope = GroupScope { groups, topics, durable: last };
         // The futures are boxed, or the three together would swell the future of every call that
         // may sync.
         let follow = |reach| Box::pin(topics::refresh(&source, reach));
@@ -160,7 +158,7 @@ impl ClusterMirrorCoordinator {
         }
         let mut errors = topics::refresh(source, Reach::NewTopics).await?;
         errors.extend(refresher.acls.sync(source).await);
-        for group in self.sync_groups(source, &Scope::default()).await? {
+        for group in self.sync_groups(source, &GroupScope::default()).await? {
             let failure = group.status.result().err();
             errors.extend(failure.map(|error| format!("Group {}: {}", group.group, error.message)));
         }

@@ -1,7 +1,5 @@
 //! Starting a topic that exists here already: a failback, or a restart.
 
-use crate::leader::rewind::LocalLog;
-use crate::source::SourceCluster;
 use std::collections::HashMap;
 
 use ferry_metadata::{Controller, Takeover, Topic};
@@ -10,11 +8,11 @@ use ferry_wire::{ApiError, Offset, TopicPartition};
 use kafka_protocol::ResponseError;
 
 use super::log_status;
-use crate::leader::rewind::Basis;
+use crate::leader::rewind::{Basis, LocalLog};
 use crate::protocol::calls::{FoundTopic, MirrorLogStatus, RestartedTopic, TopicHistory};
 use crate::protocol::choice::refuse_all;
 use crate::source::history::{ask_history, their_cuts};
-use crate::source::{refusal, unavailable};
+use crate::source::{SourceCluster, refusal, unavailable};
 
 /// Returns the topics whose logs the start would take up. It refuses what their alignment would,
 /// since by then they are read-only, and they may be in use.

@@ -18,7 +18,7 @@ const VALUE_VERSION: i16 = 0;
 
 /// One partition of `__mirror_state`.
 #[derive(Debug, Default)]
-pub struct StateShard {
+pub(crate) struct StateShard {
     states: HashMap<StateKey, StoredState>,
 }
 

@@ -1,10 +1,9 @@
 //! Follows the source's topics: new ones, their partition counts and their configs.
 
-use crate::protocol::calls::Change;
-use ferry_env::clock;
 use std::collections::BTreeMap;
 
 use ferry_client::{ConfigSource, Configs, TopicMetadata};
+use ferry_env::clock;
 use ferry_metadata::ClusterImage;
 use ferry_metadata::config::Overrides;
 use ferry_metadata::records::TopicSelection;
@@ -16,14 +15,14 @@ use ferry_wire::{ApiError, LeaderEpoch, NodeId, TopicId, random_uuid};
 
 use super::log_status::Patience;
 use super::{log_status, reuse};
-use crate::protocol::calls::{Follow, FoundTopic, Restart, RestartedTopic, Start};
+use crate::protocol::calls::{Follow, FoundTopic, MirrorChange, Restart, RestartedTopic, Start};
 use crate::protocol::choice::{invalid, refuse_all};
 use crate::protocol::topic_configs::{CopiedConfigs, SourceConfigs, copy_configs};
 use crate::source::{SourceCluster, refusal, unavailable};
 
 /// What the source has of the topics that were asked for.
 #[derive(Default)]
-struct Findings {
+struct FoundTopics {
     topics: Vec<FoundTopic>,
     /// Why each topic cannot be mirrored, by the topic's name.
     errors: BTreeMap<String, ApiError>,
@@ -46,7 +45,7 @@ pub(crate) async fn start(
     request: StartMirrorRequest,
 ) -> Result<StartMirrorResponse, ApiError> {
     let filter = source.config.topic_filter(&request.include, &request.exclude)?;
-    let Findings { topics, errors, warnings, disagreements } =
+    let FoundTopics { topics, errors, warnings, disagreements } =
         read(source, |it| filter.matches(it)).await?;
     refuse_all(errors.into_values().collect())?;
     let absent = filter.include().names().filter(|name| !warnings.contains_key(*name));
@@ -62,7 +61,7 @@ pub(crate) async fn start(
     let StartMirrorRequest { include, exclude, force, .. } = request;
     let (selection, now) = (TopicSelection { include, exclude }, clock::wall());
     let start = Start { selection, force, now, topics, reused: reused.clone() };
-    let topics = source.channel.change(&source.mirror, Change::Start(start)).await?.topics;
+    let topics = source.channel.change(&source.mirror, MirrorChange::Start(start)).await?.topics;
     Ok(StartMirrorResponse { topics, reused, warnings: all_warnings, ..Default::default() })
 }
 
@@ -73,7 +72,7 @@ pub(crate) async fn restart(
 ) -> Result<RestartMirrorResponse, ApiError> {
     let names = Vec::from_iter(vouched.keys().map(|name| name.replace('.', r"\.")));
     let filter = source.config.topic_filter(&names.join(","), "")?;
-    let Findings { topics, errors, warnings, disagreements } =
+    let FoundTopics { topics, errors, warnings, disagreements } =
         read(source, |it| vouched.contains_key(it) && filter.matches(it)).await?;
     refuse_all(errors.into_values().collect())?;
     let pair =
@@ -87,7 +86,8 @@ pub(crate) async fn restart(
 
     reuse::admit_vouched(source, &topics).await?;
     let restart = Restart { now: clock::wall(), topics };
-    let topics = source.channel.change(&source.mirror, Change::Restart(restart)).await?.topics;
+    let topics =
+        source.channel.change(&source.mirror, MirrorChange::Restart(restart)).await?.topics;
     let warnings = warnings.into_values().flatten().chain(disagreements).collect();
     Ok(RestartMirrorResponse { topics, warnings, ..Default::default() })
 }
@@ -108,14 +108,14 @@ pub(crate) async fn refresh(source: &SourceCluster, reach: Reach) -> Result<Vec<
             None => filters.iter().any(|filter| filter.matches(name)),
         }
     };
-    let Findings { mut topics, errors, warnings, disagreements } = read(source, wanted).await?;
+    let FoundTopics { mut topics, errors, warnings, disagreements } = read(source, wanted).await?;
     for found in topics.iter_mut().filter(|_| reach == Reach::Configs) {
         // A partition added at the stop would be sealed empty, and pass for copied.
         let count = image.topic(&found.name).map_or(0, |local| local.partitions.len());
         found.leader_epochs.truncate(count);
     }
     let follow = Follow { selections, now: clock::wall(), topics };
-    let reply = source.channel.change(mirror, Change::Follow(follow)).await?;
+    let reply = source.channel.change(mirror, MirrorChange::Follow(follow)).await?;
     for topic in &reply.topics {
         tracing::info!(mirror, topic = topic.name, "found a new topic");
         warnings.get(&topic.name).into_iter().flatten().for_each(|it| tracing::warn!("{it}"));
@@ -128,7 +128,10 @@ pub(crate) async fn refresh(source: &SourceCluster, reach: Reach) -> Result<Vec<
         .collect())
 }
 
-async fn read(source: &SourceCluster, wanted: impl Fn(&str) -> bool) -> Result<Findings, ApiError> {
+async fn read(
+    source: &SourceCluster,
+    wanted: impl Fn(&str) -> bool,
+) -> Result<FoundTopics, ApiError> {
     let (metadata, errors) = source.survey(None).await.map_err(refusal)?;
     let names: Vec<_> = metadata.topics.keys().filter(|name| wanted(name)).cloned().collect();
     let described = source.cluster.describe_topic_configs_by_leader(&metadata, &names).await;
@@ -136,7 +139,7 @@ async fn read(source: &SourceCluster, wanted: impl Fn(&str) -> bool) -> Result<F
     let failed = |error| refusal(unavailable(&error));
     let errors = errors.into_iter().filter(|(name, _)| wanted(name));
     let errors = errors.map(|(name, error)| (name, failed(error))).collect();
-    let mut findings = Findings { errors, ..Findings::default() };
+    let mut findings = FoundTopics { errors, ..FoundTopics::default() };
     let image = source.channel.metadata.image();
     let mut unproven = BTreeMap::new();
     for (topic, topic_mirror) in image.topics_of_mirror(&source.mirror) {

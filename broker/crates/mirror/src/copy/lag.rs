@@ -11,7 +11,7 @@ const MAX_MARKS: usize = 32;
 /// Tells how long the oldest record that is not copied may have been waiting. Records' own
 /// timestamps cannot: producers choose them.
 #[derive(Debug)]
-pub struct LagClock {
+pub(super) struct LagClock {
     /// The source's ends, rising, each with the last moment at which it was seen to end sooner.
     marks: VecDeque<(Offset, Instant)>,
     looked_at: Instant,

@@ -47,9 +47,12 @@ impl MirrorLeader {
             .mirror
             .as_ref()
             .is_some_and(|topic_mirror| topic_mirror.run == self.run);
-        match self.partition.with_followers(|leader, _| leader.has_led_since(self.since))? {
-            true if same_run => Ok(leadership),
-            _ => Err(ApiError::new(ResponseError::NotLeaderOrFollower, "The leader has changed.")),
+        let has_led =
+            self.partition.with_followers(|leader, _| leader.has_led_since(self.since))?;
+        if has_led && same_run {
+            Ok(leadership)
+        } else {
+            Err(ApiError::new(ResponseError::NotLeaderOrFollower, "The leader has changed."))
         }
     }
 

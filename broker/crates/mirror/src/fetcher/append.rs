@@ -1,10 +1,10 @@
 //! Writes what a fetcher brings, and keeps count of it.
 
-use ferry_env::clock;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use ferry_env::clock;
 use ferry_log::{Log, LogError, LogOffsets};
 use ferry_wire::mirror::FailureKind;
 use ferry_wire::{Offset, TopicPartition};
@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::gaps::GapWatch;
-use super::validation::{Advance, Cursor, Write};
+use super::validation::{Advance, Cursor, LogWrite};
 use crate::copy::MirrorLeader;
 use crate::protocol::failure::Halt;
 
@@ -162,7 +162,7 @@ impl PartitionCopy {
         }
     }
 
-    fn write(&self, write: &Write, passes_gap: bool, receipt: Receipt) -> Result<(), Halt> {
+    fn write(&self, write: &LogWrite, passes_gap: bool, receipt: Receipt) -> Result<(), Halt> {
         let local = |error: &dyn std::fmt::Display| {
             Halt::failed(FailureKind::Destination, format!("Cannot write the copy: {error}."))
         };
@@ -191,9 +191,12 @@ impl PartitionCopy {
         self.leader.stats.add_bytes(write.batches.len());
         // The lock is taken a second time, since the start may not pass the high watermark.
         let Some(start) = write.log_start else { return Ok(()) };
-        let followed = self.leader.with_log(|log, _| match self.is_open() {
-            true => Ok(log.advance_log_start(start.min(log.offsets().high_watermark))?),
-            false => Ok(()),
+        let followed = self.leader.with_log(|log, _| {
+            if self.is_open() {
+                Ok(log.advance_log_start(start.min(log.offsets().high_watermark))?)
+            } else {
+                Ok(())
+            }
         });
         followed.map_err(|error| local(&error))
     }
@@ -245,7 +248,7 @@ impl PartitionCopy {
     }
 }
 
-fn append(log: &mut Log, write: &Write) -> Result<(), LogError> {
+fn append(log: &mut Log, write: &LogWrite) -> Result<(), LogError> {
     log.append_as_mirror(&write.batches, clock::wall())?;
     write.skip_to.map_or(Ok(()), |offset| log.skip_to(offset))
 }

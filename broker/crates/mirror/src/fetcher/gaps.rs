@@ -12,7 +12,7 @@ use crate::protocol::failure::Halt;
 
 /// Tells when a gap may hide a tombstone, and when an audit's result still holds.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct GapWatch {
+pub(super) struct GapWatch {
     /// The doubt is in the partition's stored state, so it outlasts this leader.
     in_doubt: bool,
     /// No tombstone that the copy needs began to expire before this.

@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::watch;
 
 use ferry_metadata::config::keys;
 use ferry_wire::mirror::DesiredState;
 use kafka_protocol::ResponseError;
+use tokio::sync::watch;
 
 use super::state::MirrorFetchState;
 use crate::channel::MirrorChannel;
@@ -45,13 +45,13 @@ fn fetched_topics(channel: &MirrorChannel, mirror: &str) -> Vec<String> {
 }
 
 /// Returns whether the partition, which is fetched from `address`, must go back to the manager.
-pub(crate) fn is_outdated(assignment: &MirrorFetchState, address: &str, survey: &Survey) -> bool {
-    let ((metadata, errors), name) = (survey, &assignment.copy.name);
+pub(crate) fn is_outdated(state: &MirrorFetchState, address: &str, survey: &Survey) -> bool {
+    let ((metadata, errors), name) = (survey, &state.copy.name);
     let Some(partition) = metadata.partition(name) else {
         let error = errors.get(&*name.topic).and_then(|error| error.kind());
         return error == Some(ResponseError::UnknownTopicOrPartition);
     };
-    partition.leader_epoch > assignment.route.as_ref().map(|route| route.epoch)
+    partition.leader_epoch > state.source_leader.as_ref().map(|source_leader| source_leader.epoch)
         || metadata.brokers.values().all(|broker| broker.address != address)
-        || check_topic_id(assignment.source_id, metadata, name).is_err()
+        || check_topic_id(state.source_id, metadata, name).is_err()
 }

@@ -1,6 +1,5 @@
 //! Finds each partition's leader on the source, and hands the partition to a fetcher of that leader.
 
-use crate::source::check_topic_id;
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -22,10 +21,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::leaders;
 use super::request_size::FetcherPlan;
-use super::state::{FetchQueue, MirrorFetchState, Route};
+use super::state::{FetchQueue, MirrorFetchState, SourceLeader};
 use super::thread::{FetcherSetup, MirrorFetcher};
 use crate::protocol::failure::{Halt, cannot_follow};
-use crate::source::{SourceCluster, Survey, unavailable};
+use crate::source::{SourceCluster, Survey, check_topic_id, unavailable};
 
 /// A broker can miss a topic while it starts. One that stays missing for this long was deleted.
 const MISSING_MEANS_DELETED: Duration = Duration::from_secs(3);
@@ -82,7 +81,7 @@ impl MirrorFetcherManager {
             let due = self.waiting.iter().map(|waiting| waiting.not_before).min();
             tokio::select! {
                 biased;
-                Some(assignments) = inbox.recv() => self.waiting.extend(assignments),
+                Some(states) = inbox.recv() => self.waiting.extend(states),
                 Some(ended) = self.tasks.next() => {
                     // Its partitions would pass for mirroring, and stand still.
                     if let Err(Ok(panic)) = ended.map_err(|error| error.try_into_panic()) {
@@ -90,13 +89,13 @@ impl MirrorFetcherManager {
                     }
                 }
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {
-                    self.route().await;
+                    self.source_leader().await;
                 }
             }
         }
     }
 
-    async fn route(&mut self) {
+    async fn source_leader(&mut self) {
         self.waiting.retain(|waiting| waiting.copy.is_open());
         let now = Instant::now();
         let due: Vec<_> = self.waiting.extract_if(.., |each| each.not_before <= now).collect();
@@ -123,20 +122,20 @@ impl MirrorFetcherManager {
         }
         let plan = self.plan(metadata.brokers.len()).await;
         let mut routed = HashMap::<_, Vec<_>>::new();
-        for mut assignment in due {
-            let topic_error = errors.get(&*assignment.copy.name.topic);
-            match locate(&mut assignment, &metadata, topic_error) {
+        for mut state in due {
+            let topic_error = errors.get(&*state.copy.name.topic);
+            match locate(&mut state, &metadata, topic_error) {
                 Ok(Ok(address)) => {
                     let turn = self.turns.entry(address.to_owned()).or_default();
                     *turn = (*turn + 1) % plan.fetchers;
-                    routed.entry((address.to_owned(), *turn)).or_default().push(assignment);
+                    routed.entry((address.to_owned(), *turn)).or_default().push(state);
                 }
-                Ok(Err(cause)) => self.waiting.extend(assignment.troubled(&cause, backoff)),
-                Err(halt) => assignment.copy.halt(halt),
+                Ok(Err(cause)) => self.waiting.extend(state.troubled(&cause, backoff)),
+                Err(halt) => state.copy.halt(halt),
             }
         }
-        for (key, assignments) in routed {
-            self.hand_over(key, plan, assignments);
+        for (key, states) in routed {
+            self.hand_over(key, plan, states);
         }
         // Let go of the fetchers of brokers that have left; each ends once it holds nothing.
         let addresses: BTreeSet<_> = metadata.brokers.values().map(|b| &b.address).collect();
@@ -156,12 +155,7 @@ impl MirrorFetcherManager {
         FetcherPlan::new(self.round_trip.unwrap_or_default(), brokers, allowed)
     }
 
-    fn hand_over(
-        &mut self,
-        key: (String, i32),
-        plan: FetcherPlan,
-        assignments: Vec<MirrorFetchState>,
-    ) {
+    fn hand_over(&mut self, key: (String, i32), plan: FetcherPlan, states: Vec<MirrorFetchState>) {
         let queue = match self.fetchers.entry(key.clone()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
@@ -169,10 +163,7 @@ impl MirrorFetcherManager {
                     Ok(thread) => thread,
                     Err(error) => {
                         let message = format!("Cannot start a fetcher: {error}.");
-                        return halt_all(
-                            assignments,
-                            &Halt::failed(FailureKind::Destination, message),
-                        );
+                        return halt_all(states, &Halt::failed(FailureKind::Destination, message));
                     }
                 };
                 let (queue, inbox) = mpsc::unbounded_channel();
@@ -188,24 +179,24 @@ impl MirrorFetcherManager {
                 new.insert(queue)
             }
         };
-        if let Err(returned) = queue.send(assignments) {
+        if let Err(returned) = queue.send(states) {
             self.fetchers.remove(&key);
             self.waiting.extend(returned.0);
         }
     }
 }
 
-fn halt_all(assignments: Vec<MirrorFetchState>, halt: &Halt) {
-    assignments.iter().for_each(|assignment| assignment.copy.halt(halt.clone()));
+fn halt_all(states: Vec<MirrorFetchState>, halt: &Halt) {
+    states.iter().for_each(|state| state.copy.halt(halt.clone()));
 }
 
 /// Returns the address of the partition's leader, or why there is none just now, or why to give up.
 fn locate<'a>(
-    assignment: &mut MirrorFetchState,
+    state: &mut MirrorFetchState,
     metadata: &'a Metadata,
     topic_error: Option<&ClientError>,
 ) -> Result<Result<&'a str, ClientError>, Halt> {
-    let name = &assignment.copy.name;
+    let name = &state.copy.name;
     let refused = |kind: ResponseError| ClientError::refused(name, kind);
     let missing = ResponseError::UnknownTopicOrPartition;
     if let Some(error) = topic_error.filter(|error| error.kind() != Some(missing)) {
@@ -213,11 +204,11 @@ fn locate<'a>(
     }
     let topic = metadata.topics.get(&*name.topic);
     let found_id = topic.and_then(|topic| topic.id);
-    check_topic_id(assignment.source_id, metadata, name)?;
+    check_topic_id(state.source_id, metadata, name)?;
     let Some(partition) = metadata.partition(name) else {
-        assignment.was_missing = true;
-        assignment.route = None;
-        let since = *assignment.missing_since.get_or_insert_with(Instant::now);
+        state.was_missing = true;
+        state.source_leader = None;
+        let since = *state.missing_since.get_or_insert_with(Instant::now);
         return match topic {
             _ if since.elapsed() < MISSING_MEANS_DELETED => Ok(Err(refused(missing))),
             None => Err(cannot_follow(
@@ -230,21 +221,25 @@ fn locate<'a>(
             )),
         };
     };
-    assignment.missing_since = None;
+    state.missing_since = None;
     let Some(leader) = partition.leader.and_then(|id| metadata.brokers.get(&id)) else {
         return Ok(Err(refused(ResponseError::LeaderNotAvailable)));
     };
     let epoch = partition.leader_epoch.unwrap_or(LeaderEpoch::NONE);
     // Only a broker that has missed an election answered. A fetch there would seem to have caught up.
-    if assignment.route.as_ref().is_some_and(|it| epoch < it.epoch && it.address != leader.address)
+    if state
+        .source_leader
+        .as_ref()
+        .is_some_and(|it| epoch < it.epoch && it.address != leader.address)
     {
         return Ok(Err(refused(ResponseError::LeaderNotAvailable)));
     }
-    assignment.route = Some(Route { address: leader.address.clone(), epoch });
-    assignment.cursor.reconnect(epoch)?;
-    (assignment.epochs_checked, assignment.caught_up_at) = (false, None);
-    assignment.source_epoch = if metadata.reliable_epochs { epoch } else { LeaderEpoch::NONE };
-    assignment.source_id = assignment.source_id.or(found_id);
-    assignment.fetch_by_id = found_id.is_some();
+    state.source_leader = Some(SourceLeader { address: leader.address.clone(), epoch });
+    state.cursor.reconnect(epoch)?;
+    state.epochs_checked = false;
+    state.caught_up_at = None;
+    state.source_epoch = if metadata.reliable_epochs { epoch } else { LeaderEpoch::NONE };
+    state.source_id = state.source_id.or(found_id);
+    state.fetch_by_id = found_id.is_some();
     Ok(Ok(&leader.address))
 }

@@ -20,15 +20,15 @@ pub(crate) fn topics(
     version: i16,
     max_bytes: impl Fn(&TopicPartition) -> i32,
 ) -> Vec<FetchTopic> {
-    let partition = |&(assignment, offset): &(&MirrorFetchState, Offset)| {
-        let last_epoch = assignment.cursor.last_epoch();
+    let partition = |&(state, offset): &(&MirrorFetchState, Offset)| {
+        let last_epoch = state.cursor.last_epoch();
         let last_epoch = last_epoch.filter(|_| version >= FIRST_VERSION_WITH_DIVERGENCE);
         FetchPartition::default()
             .with_last_fetched_epoch(last_epoch.unwrap_or(LeaderEpoch::NONE).0)
-            .with_partition(assignment.copy.name.partition)
-            .with_current_leader_epoch(assignment.source_epoch.0)
+            .with_partition(state.copy.name.partition)
+            .with_current_leader_epoch(state.source_epoch.0)
             .with_fetch_offset(offset.0)
-            .with_partition_max_bytes(max_bytes(&assignment.copy.name))
+            .with_partition_max_bytes(max_bytes(&state.copy.name))
     };
     let runs = wanted.chunk_by(|(a, _), (b, _)| a.copy.name.topic == b.copy.name.topic);
     let topics = runs.map(|run| {
@@ -87,12 +87,12 @@ impl Answers {
     }
 
     /// Returns false for a partition that a session left out because nothing has changed.
-    pub fn covers(&self, assignment: &MirrorFetchState) -> bool {
-        let is_named = || self.found.contains_key(&FetchKey::of(assignment, self.version));
+    pub fn covers(&self, state: &MirrorFetchState) -> bool {
+        let is_named = || self.found.contains_key(&FetchKey::of(state, self.version));
         !self.is_incremental || (!self.found.is_empty() && is_named())
     }
 
-    pub fn take(&mut self, assignment: &MirrorFetchState) -> Option<PartitionData> {
-        self.found.remove(&FetchKey::of(assignment, self.version))
+    pub fn take(&mut self, state: &MirrorFetchState) -> Option<PartitionData> {
+        self.found.remove(&FetchKey::of(state, self.version))
     }
 }

@@ -1,19 +1,19 @@
 //! Tells a re-created topic from the one that was copied, when the source has no topic ids and no
 //! longer has the copy's last batch to show.
 
-use super::validation::mark::{BatchMark, recreated};
-use crate::protocol::failure::{cannot_follow, corrupt};
-use crate::source::{SourceCluster, unavailable};
 use std::sync::Arc;
 
 use ferry_client::{ConfigResource, Isolation};
 use ferry_env::blocking;
+use ferry_metadata::config::topic_keys;
 use ferry_wire::Offset;
 use ferry_wire::batch::batches;
 use ferry_wire::mirror::FailureKind;
 
 use super::append::PartitionCopy;
-use crate::protocol::failure::{Halt, failed_here};
+use super::validation::mark::{BatchMark, recreated};
+use crate::protocol::failure::{Halt, cannot_follow, corrupt, failed_here};
+use crate::source::{SourceCluster, unavailable};
 
 /// The source's oldest batches are enough: a topic that is another one differs from its start.
 const READ_BYTES: i32 = 256 << 10;
@@ -80,6 +80,8 @@ async fn is_compacted(source: &SourceCluster, copy: &PartitionCopy) -> Result<bo
     let topic = ConfigResource::Topic(copy.name.topic.to_string());
     let configs = source.cluster.describe_configs(std::slice::from_ref(&topic)).await.all();
     let configs = configs.map_err(|error| Halt::Failed(unavailable(&error)))?;
-    let policy = configs[&topic].get("cleanup.policy").and_then(|entry| entry.value.as_deref());
+    let policy = configs[&topic]
+        .get(topic_keys::CLEANUP_POLICY.name())
+        .and_then(|entry| entry.value.as_deref());
     Ok(policy.is_some_and(|policy| policy.contains("compact")))
 }

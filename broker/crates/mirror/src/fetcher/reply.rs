@@ -1,6 +1,5 @@
 //! What one partition's part of a fetch reply means for its log.
 
-use crate::source::SourceCluster;
 use ferry_client::ClientError;
 use ferry_env::blocking;
 use ferry_wire::{LeaderEpoch, Offset};
@@ -12,6 +11,7 @@ use super::recreation;
 use super::state::MirrorFetchState;
 use super::validation::{Advance, FetchedPart};
 use crate::protocol::failure::Halt;
+use crate::source::SourceCluster;
 use crate::source::old_format::{convert_old_formats, has_old_format};
 
 /// What the rest of the reply, and the source, say of this part. See [`FetchedPart`].
@@ -22,11 +22,11 @@ pub(crate) struct ReplyContext {
 
 pub(crate) async fn advance(
     source: &SourceCluster,
-    assignment: &mut MirrorFetchState,
+    state: &mut MirrorFetchState,
     data: PartitionData,
     ReplyContext { first_in_line, is_gap }: ReplyContext,
 ) -> Result<Advance, Halt> {
-    let MirrorFetchState { copy, cursor, .. } = assignment;
+    let MirrorFetchState { copy, cursor, .. } = state;
     if let Some(end) = Offset(data.diverging_epoch.end_offset).known() {
         return Err(cursor.diverged(LeaderEpoch(data.diverging_epoch.epoch), end));
     }
@@ -38,19 +38,19 @@ pub(crate) async fn advance(
     }
     let (log_start, high_watermark) = (Offset(data.log_start_offset), Offset(data.high_watermark));
     let has_more = !cursor.unread(high_watermark).is_empty();
-    assignment.is_withheld = records.is_empty() && first_in_line && has_more && !is_gap;
+    state.is_withheld = records.is_empty() && first_in_line && has_more && !is_gap;
     let reply = FetchedPart { records, log_start, high_watermark, first_in_line, is_gap };
     let mut advance = cursor.advance(&reply);
-    if advance.is_unproven && !assignment.fetch_by_id {
-        Box::pin(recreation::check(source, copy, log_start, assignment.was_missing)).await?;
+    if advance.is_unproven && !state.fetch_by_id {
+        Box::pin(recreation::check(source, copy, log_start, state.was_missing)).await?;
     }
-    assignment.was_missing &= advance.source_end.is_none() || cursor.is_unchecked();
+    state.was_missing &= advance.source_end.is_none() || cursor.is_unchecked();
     // The start cannot pass the high watermark, so an earlier move may have fallen short.
     if cursor.log_start() > copy.leader.reader().offsets().start {
         advance.write.log_start = Some(cursor.log_start());
     }
     if cursor.has_reached(high_watermark) && advance.write.log_start.is_none() {
-        assignment.caught_up_at = advance.source_end;
+        state.caught_up_at = advance.source_end;
     }
     Ok(advance)
 }

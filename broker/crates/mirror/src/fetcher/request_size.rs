@@ -15,7 +15,7 @@ const ROUND_TRIP_PER_FETCHER: Duration = Duration::from_millis(2);
 
 /// How one broker of a source is fetched from.
 #[derive(Debug, Clone, Copy)]
-pub struct FetcherPlan {
+pub(super) struct FetcherPlan {
     round_trip: Duration,
     /// The number of fetchers. Each has a connection, with one request under way.
     pub fetchers: i32,
@@ -34,7 +34,7 @@ impl FetcherPlan {
 
 /// What a reply held.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct FetchStats {
+pub(super) struct FetchStats {
     pub bytes: usize,
     pub partitions: usize,
     /// The size of the largest batch that came first in its partition.
@@ -43,7 +43,7 @@ pub struct FetchStats {
 
 /// How much to ask a source for at once.
 #[derive(Debug)]
-pub struct RequestSize {
+pub(super) struct RequestSize {
     plan: FetcherPlan,
     wanted: i32,
     /// What the source's quota seems to let through, up to `limit`.

@@ -4,11 +4,10 @@
 //! In a session the source chooses the order of partitions, and a cursor that is behind or in
 //! doubt depends on that order. So one is kept only while every partition has caught up.
 
+use ferry_cluster::fetch_session::{OPENING, SessionPosition, WITHOUT, is_incremental};
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
-
-use ferry_cluster::fetch_session::{OPENING, SessionPosition, WITHOUT, is_incremental};
 
 /// Fewer partitions are not worth one of the source's session slots.
 const MIN_PARTITIONS: usize = 16;
@@ -25,10 +24,12 @@ impl MirrorFetchSession {
     pub fn request(&mut self, partitions: usize, all_caught_up: bool) -> FetchRequest {
         let request = self.position.request();
         let before = std::mem::replace(&mut self.partitions, partitions);
-        match all_caught_up && partitions >= MIN_PARTITIONS {
-            true if partitions == before => request,
-            true => request.with_session_epoch(OPENING),
-            false => request.with_session_epoch(WITHOUT),
+        if !all_caught_up || partitions < MIN_PARTITIONS {
+            request.with_session_epoch(WITHOUT)
+        } else if partitions == before {
+            request
+        } else {
+            request.with_session_epoch(OPENING)
         }
     }
 

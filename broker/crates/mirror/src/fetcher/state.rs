@@ -29,7 +29,7 @@ pub(crate) struct MirrorFetchState {
     /// Whether the source's leader knows the topic by that id now.
     pub fetch_by_id: bool,
     /// The source leader that it was last sent to.
-    pub route: Option<Route>,
+    pub source_leader: Option<SourceLeader>,
     /// The source has denied having the topic, and has not shown since that it is the same one.
     pub was_missing: bool,
     /// The last reply had no records, though the source has some for it.
@@ -48,7 +48,7 @@ pub(crate) struct MirrorFetchState {
     pub not_before: Instant,
 }
 
-pub(crate) struct Route {
+pub(crate) struct SourceLeader {
     pub address: String,
     /// The leader epoch in the source's metadata.
     pub epoch: LeaderEpoch,
@@ -61,7 +61,7 @@ impl MirrorFetchState {
             cursor,
             source_id,
             fetch_by_id: false,
-            route: None,
+            source_leader: None,
             was_missing: false,
             is_withheld: false,
             source_epoch: LeaderEpoch::NONE,

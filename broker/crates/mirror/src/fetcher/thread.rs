@@ -3,7 +3,6 @@
 //! One reply is written while the next is fetched, so a fetcher holds at most two. Each takes its
 //! room from the broker's budget before it is asked for.
 
-use super::messages;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +21,7 @@ use tokio::time::Instant;
 
 use super::append::{PartitionCopy, Receipt};
 use super::leaders::is_outdated;
+use super::messages;
 use super::messages::{
     Answers, FIRST_VERSION_BY_ID, FIRST_VERSION_WITH_DIVERGENCE, FIRST_VERSION_WITH_READ_REPLICA,
 };
@@ -66,7 +66,7 @@ pub(crate) struct MirrorFetcher {
     leaders: watch::Receiver<Arc<Survey>>,
     /// The partitions, in the order of the next request. The source fills a reply from the front,
     /// so a partition that was served goes to the back.
-    assignments: Vec<MirrorFetchState>,
+    states: Vec<MirrorFetchState>,
     request_size: RequestSize,
     /// The bytes of the last reply that counted toward the throttle.
     throttled_bytes: usize,
@@ -102,7 +102,7 @@ impl MirrorFetcher {
             plan,
             thread,
             connection: None,
-            assignments: Vec::new(),
+            states: Vec::new(),
             throttled_bytes: 0,
             session: MirrorFetchSession::default(),
             confirmed_at: Instant::now(),
@@ -110,17 +110,17 @@ impl MirrorFetcher {
             unwritten: None,
         };
         loop {
-            while let Ok(assignments) = inbox.try_recv() {
-                fetcher.assignments.extend(assignments);
+            while let Ok(states) = inbox.try_recv() {
+                fetcher.states.extend(states);
             }
-            fetcher.assignments.retain(|assignment| assignment.copy.is_open());
+            fetcher.states.retain(|state| state.copy.is_open());
             fetcher.follow_leaders();
-            if fetcher.assignments.is_empty() {
+            if fetcher.states.is_empty() {
                 fetcher.write();
                 fetcher.connection = None;
                 match inbox.recv().await {
-                    Some(assignments) => {
-                        fetcher.assignments = assignments;
+                    Some(states) => {
+                        fetcher.states = states;
                         // The manager has just seen newer metadata.
                         fetcher.leaders.mark_unchanged();
                     }
@@ -128,7 +128,7 @@ impl MirrorFetcher {
                 }
             } else if let Err(error) = fetcher.fetch().await {
                 fetcher.connection = None;
-                let all = fetcher.assignments.drain(..).map(|each| (each, error.clone())).collect();
+                let all = fetcher.states.drain(..).map(|each| (each, error.clone())).collect();
                 fetcher.give_back(all);
             }
         }
@@ -140,7 +140,7 @@ impl MirrorFetcher {
             return;
         }
         let survey = self.leaders.borrow_and_update().clone();
-        let moved = self.assignments.extract_if(.., |it| is_outdated(it, &self.address, &survey));
+        let moved = self.states.extract_if(.., |it| is_outdated(it, &self.address, &survey));
         let with_cause = |each: MirrorFetchState| {
             let cause = ClientError::refused(&each.copy.name, ResponseError::NotLeaderOrFollower);
             (each, cause)
@@ -151,9 +151,10 @@ impl MirrorFetcher {
 
     async fn fetch(&mut self) -> Result<(), ClientError> {
         let Some(connection) = self.connect().await? else { return Ok(()) };
-        let newest = match self.assignments.iter().all(|assignment| assignment.fetch_by_id) {
-            true => i16::MAX,
-            false => FIRST_VERSION_BY_ID - 1,
+        let newest = if self.states.iter().all(|state| state.fetch_by_id) {
+            i16::MAX
+        } else {
+            FIRST_VERSION_BY_ID - 1
         };
         let version = connection.version_up_to::<FetchRequest>(newest.min(self.newest_version))?;
         if version < FIRST_VERSION_WITH_DIVERGENCE {
@@ -164,20 +165,20 @@ impl MirrorFetcher {
             throttle.as_ref().is_some_and(|it| it.applies_to(&each.copy.name))
         };
         let in_debt = throttle.as_ref().is_some_and(|throttle| !throttle.delay.is_zero());
-        let mut held: Vec<_> = (self.assignments)
+        let mut held: Vec<_> = (self.states)
             .extract_if(.., |it| {
                 it.lead.is_too_long(&it.copy.leader) || (in_debt && is_throttled(it))
             })
             .collect();
         held.iter_mut().for_each(|each| each.caught_up_at = None);
-        let fetched = if self.assignments.is_empty() {
+        let fetched = if self.states.is_empty() {
             self.write();
             tokio::time::sleep(EAGER_WAIT).await;
             Ok(())
         } else {
             self.exchange(&connection, version, throttle.as_ref(), !held.is_empty()).await
         };
-        self.assignments.splice(..0, held);
+        self.states.splice(..0, held);
         fetched
     }
 
@@ -200,10 +201,9 @@ impl MirrorFetcher {
         // A partition's lag is unknown until it has had a reply, so that must not be held back.
         // But before Kafka 3.8, a read from a remote store gets only as long as the fetch waits.
         let is_new = |each: &MirrorFetchState| each.cursor.is_unchecked() && !each.is_withheld;
-        let eager = eager || asked_at < self.eager_until || self.assignments.iter().any(is_new);
-        let all_throttled = |it: &&MirrorThrottle| {
-            self.assignments.iter().all(|each| it.applies_to(&each.copy.name))
-        };
+        let eager = eager || asked_at < self.eager_until || self.states.iter().any(is_new);
+        let all_throttled =
+            |it: &&MirrorThrottle| self.states.iter().all(|each| it.applies_to(&each.copy.name));
         let portion = throttle.filter(all_throttled).map_or(i32::MAX, |throttle| throttle.portion);
         let request = (self.request(version, asked_at, throttle))
             .with_max_wait_ms(if eager { wait.min(EAGER_WAIT) } else { wait }.as_millis() as i32)
@@ -239,7 +239,7 @@ impl MirrorFetcher {
     /// those who may act as brokers, so a refusal is no failure: the last batch is still compared.
     async fn check_epochs(&mut self) {
         let mut asked = BTreeMap::new();
-        for each in &mut self.assignments {
+        for each in &mut self.states {
             if !std::mem::replace(&mut each.epochs_checked, true) {
                 asked.extend(each.cursor.last_epoch().map(|epoch| (each.copy.name.clone(), epoch)));
             }
@@ -253,11 +253,11 @@ impl MirrorFetcher {
         let passing = |each: &MirrorFetchState| {
             ends.get(&each.copy.name)?.as_ref().err().filter(|it| it.is_retriable()).cloned()
         };
-        let unanswered = self.assignments.extract_if(.., |each| passing(each).is_some());
+        let unanswered = self.states.extract_if(.., |each| passing(each).is_some());
         let unanswered =
             unanswered.filter_map(|each| passing(&each).map(|it| (each, it))).collect();
         self.give_back(unanswered);
-        self.assignments.retain(|MirrorFetchState { copy, cursor, .. }| {
+        self.states.retain(|MirrorFetchState { copy, cursor, .. }| {
             let Some(Ok(Some(end))) = ends.get(&copy.name) else { return true };
             cursor.check_epoch_end(end.epoch, end.end_offset).map_err(|it| copy.halt(it)).is_ok()
         });
@@ -271,8 +271,8 @@ impl MirrorFetcher {
             let no_topics = MetadataRequest::default().with_topics(Some(Vec::new()));
             let cluster_id = connection.send(&no_topics).await?.cluster_id.unwrap_or_default();
             if let Err(failure) = self.source.check_identity(&cluster_id).await {
-                for assignment in self.assignments.drain(..) {
-                    assignment.copy.halt(Halt::Failed(failure.clone()));
+                for state in self.states.drain(..) {
+                    state.copy.halt(Halt::Failed(failure.clone()));
                 }
                 return Ok(None);
             }
@@ -290,18 +290,18 @@ impl MirrorFetcher {
         let config = &self.source.config.fetch;
         let offset =
             |each: &mut MirrorFetchState| each.cursor.fetch_offset(now.into_std(), config.max_wait);
-        let offsets: Vec<_> = self.assignments.iter_mut().map(offset).collect();
+        let offsets: Vec<_> = self.states.iter_mut().map(offset).collect();
         let is_caught_up =
             |each: &MirrorFetchState| each.caught_up_at.is_some() && !each.cursor.is_unchecked();
         // A throttle changes what each partition asks for.
-        let steady = throttle.is_none() && self.assignments.iter().all(is_caught_up);
-        let request = self.session.request(self.assignments.len(), steady);
+        let steady = throttle.is_none() && self.states.iter().all(is_caught_up);
+        let request = self.session.request(self.states.len(), steady);
         let is_listed = |each: &mut MirrorFetchState| {
             std::mem::take(&mut each.was_answered) || !is_incremental(&request)
         };
         let mut wanted = Vec::new();
-        for (assignment, offset) in self.assignments.iter_mut().zip(offsets) {
-            wanted.extend(is_listed(assignment).then_some((&*assignment, offset)));
+        for (state, offset) in self.states.iter_mut().zip(offsets) {
+            wanted.extend(is_listed(state).then_some((&*state, offset)));
         }
         let max_bytes = |name: &_| {
             let throttle = throttle.filter(|it| it.applies_to(name));
@@ -316,14 +316,14 @@ impl MirrorFetcher {
 
     /// Renews, now and then, what is known of the partitions that a session's reply left out.
     fn confirm_unchanged(&mut self) -> Vec<(Arc<PartitionCopy>, Advance)> {
-        if self.assignments.is_empty() || self.confirmed_at.elapsed() < CONFIRM_INTERVAL {
+        if self.states.is_empty() || self.confirmed_at.elapsed() < CONFIRM_INTERVAL {
             return Vec::new();
         }
         self.confirmed_at = Instant::now();
         let confirm = |each: &MirrorFetchState| {
             (each.copy.clone(), Advance { source_end: each.caught_up_at, ..Advance::default() })
         };
-        self.assignments.iter().map(confirm).collect()
+        self.states.iter().map(confirm).collect()
     }
 
     async fn absorb(
@@ -335,61 +335,63 @@ impl MirrorFetcher {
         throttle: Option<&MirrorThrottle>,
     ) {
         let is_answered = |each: &mut MirrorFetchState| answers.covers(each);
-        let answered: Vec<_> = self.assignments.extract_if(.., is_answered).collect();
+        let answered: Vec<_> = self.states.extract_if(.., is_answered).collect();
         let (mut advances, mut served) = (self.confirm_unchanged(), Vec::new());
         let (mut out_of_range, mut refused, mut replies) = (Vec::new(), Vec::new(), Vec::new());
         let mut stats = FetchStats { partitions: answered.len(), ..FetchStats::default() };
         self.throttled_bytes = 0;
-        for mut assignment in answered {
-            (assignment.caught_up_at, assignment.was_answered) = (None, true);
-            match checked(&assignment.copy, answers.take(&assignment)) {
+        for mut state in answered {
+            state.caught_up_at = None;
+            state.was_answered = true;
+            match checked(&state.copy, answers.take(&state)) {
                 // A replica may lag, so the leader is asked in a version that leaves it no choice.
                 Ok(data) if data.preferred_read_replica.0 >= 0 => {
                     self.newest_version = FIRST_VERSION_WITH_READ_REPLICA - 1;
-                    self.assignments.push(assignment);
+                    self.states.push(state);
                 }
                 Ok(data) => {
                     let first_in_line = stats.bytes == 0 && answers.is_filled_in_order;
                     stats.bytes += record_bytes(&data);
-                    replies.push((assignment, data, first_in_line));
+                    replies.push((state, data, first_in_line));
                 }
                 Err(error) if error.kind() == Some(ResponseError::OffsetOutOfRange) => {
-                    out_of_range.push(assignment);
+                    out_of_range.push(state);
                 }
-                Err(error) => refused.push((assignment, error)),
+                Err(error) => refused.push((state, error)),
             }
         }
         let gaps = self.prove_gaps(connection, &replies).await;
-        for (mut assignment, data, first_in_line) in replies {
+        for (mut state, data, first_in_line) in replies {
             let size = record_bytes(&data);
-            if size > 0 && throttle.is_some_and(|it| it.applies_to(&assignment.copy.name)) {
+            if size > 0 && throttle.is_some_and(|it| it.applies_to(&state.copy.name)) {
                 self.source.limits.spend(size);
                 self.throttled_bytes += size;
             }
-            assignment.lead.add(size);
+            state.lead.add(size);
             if let Some(Ok(first)) = data.records.as_deref().map(BatchHeader::parse) {
                 stats.largest_batch = stats.largest_batch.max(first.size());
             }
-            let context =
-                ReplyContext { first_in_line, is_gap: gaps.contains(&assignment.copy.name) };
-            let advance = advance(&self.source, &mut assignment, data, context).await;
+            let context = ReplyContext { first_in_line, is_gap: gaps.contains(&state.copy.name) };
+            let advance = advance(&self.source, &mut state, data, context).await;
             let advance =
                 advance.unwrap_or_else(|halt| Advance { halt: Some(halt), ..Advance::default() });
-            assignment.troubled_since = None;
+            state.troubled_since = None;
             let halts = advance.halt.is_some();
-            advances.push((assignment.copy.clone(), advance));
-            match (halts, size == 0) {
-                (true, _) => self.eager_until = Instant::now() + EAGER_TIME,
-                (false, true) => self.assignments.push(assignment),
-                (false, false) => served.push(assignment),
+            advances.push((state.copy.clone(), advance));
+            if halts {
+                self.eager_until = Instant::now() + EAGER_TIME;
+            } else if size == 0 {
+                self.states.push(state);
+            } else {
+                served.push(state);
             }
         }
-        self.assignments.append(&mut served);
-        let withheld = self.assignments.iter().position(|each| each.is_withheld);
+        self.states.append(&mut served);
+        let withheld = self.states.iter().position(|each| each.is_withheld);
         let withheld = withheld.filter(|_| stats.bytes == 0);
         if let Some(first) = withheld {
             // Kafka reads from its remote store only for the first partition that needs it.
-            self.assignments[first..].rotate_left(1);
+            self.states[first..].rotate_left(1);
         }
         self.request_size.received(stats);
         let has_records = advances.iter().any(|(_, advance)| !advance.write.is_empty());
@@ -441,26 +443,26 @@ impl MirrorFetcher {
 
     async fn look_up_bounds(
         &mut self,
-        assignments: Vec<MirrorFetchState>,
+        states: Vec<MirrorFetchState>,
         refused: &mut Vec<(MirrorFetchState, ClientError)>,
     ) {
-        if assignments.is_empty() {
+        if states.is_empty() {
             return;
         }
-        let names: Vec<_> = assignments.iter().map(|each| each.copy.name.clone()).collect();
+        let names: Vec<_> = states.iter().map(|each| each.copy.name.clone()).collect();
         let cluster = self.source.cluster.with_timeout(BOUNDS_TIMEOUT);
         let starts =
             HashMap::<_, _>::from_iter(cluster.list_offsets(&names, OffsetSpec::Earliest).await);
         let ends =
             HashMap::<_, _>::from_iter(cluster.list_offsets(&names, OffsetSpec::Latest).await);
-        for (mut assignment, name) in assignments.into_iter().zip(&names) {
-            assignment.copy.lose_sight_of_source();
+        for (mut state, name) in states.into_iter().zip(&names) {
+            state.copy.lose_sight_of_source();
             match (&starts[name], &ends[name]) {
-                (Ok(start), Ok(end)) => match assignment.cursor.out_of_range(*start, *end) {
-                    Ok(()) => self.assignments.push(assignment),
-                    Err(halt) => assignment.copy.halt(halt),
+                (Ok(start), Ok(end)) => match state.cursor.out_of_range(*start, *end) {
+                    Ok(()) => self.states.push(state),
+                    Err(halt) => state.copy.halt(halt),
                 },
-                (Err(error), _) | (_, Err(error)) => refused.push((assignment, error.clone())),
+                (Err(error), _) | (_, Err(error)) => refused.push((state, error.clone())),
             }
         }
         self.eager_until = Instant::now() + EAGER_TIME;

@@ -1,6 +1,5 @@
 //! The steps that hold local logs against the source's.
 
-use ferry_wire::ApiError;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +7,7 @@ use std::time::Duration;
 use ferry_client::{ClientError, Cluster, Isolation, Metadata, OffsetSpec};
 use ferry_cluster::NodeIdentity;
 use ferry_env::blocking;
-use ferry_wire::{LeaderEpoch, Offset, TopicPartition};
+use ferry_wire::{ApiError, LeaderEpoch, Offset, TopicPartition};
 use futures::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 

@@ -51,11 +51,11 @@ pub struct ReadBarrier {
 struct Rounds {
     /// It is held through a round of calls.
     turn: tokio::sync::Mutex<()>,
-    state: Mutex<State>,
+    state: Mutex<RoundsState>,
 }
 
 #[derive(Default)]
-struct State {
+struct RoundsState {
     /// What the next round must ask about.
     wanted: BTreeSet<TopicPartition>,
     /// Each partition's last answer, and when its round began.
@@ -64,7 +64,7 @@ struct State {
     outage: Option<(Instant, Instant)>,
 }
 
-impl State {
+impl RoundsState {
     fn outage(&self) -> Option<(Instant, Instant)> {
         self.outage.filter(|(_, last)| last.elapsed() < OUTAGE_GAP)
     }

@@ -4,13 +4,12 @@
 //! step in each mirror. So a thousand partitions cost about as many writes as one, and a job that
 //! waits holds up only its own partitions.
 
-use ferry_env::clock;
 use std::collections::HashMap;
 use std::mem::discriminant;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferry_env::Lifetime;
+use ferry_env::{Lifetime, clock};
 use ferry_metadata::ClusterImage;
 use ferry_metadata::config::{keys, topic_keys};
 use ferry_metadata::records::TopicMirror;
@@ -138,8 +137,8 @@ impl MirrorMetadataManager {
         };
         entry.leader.stats.describe(&mut described);
         if let Some(absence) = entry.absence(&facts) {
-            (described.failure, described.error_message) =
-                (FailureKind::Destination, Some(absence));
+            described.failure = FailureKind::Destination;
+            described.error_message = Some(absence);
         }
         Some(described)
     }
@@ -324,11 +323,11 @@ impl MirrorMetadataManager {
             entry.busy = false;
             entry.lifecycle.on(event, now);
         }
-        for (source, mut assignments) in to_fetch {
-            assignments.sort_by(|a, b| a.copy.name.cmp(&b.copy.name));
+        for (source, mut states) in to_fetch {
+            states.sort_by(|a, b| a.copy.name.cmp(&b.copy.name));
             let start = || MirrorFetcherManager::start(&source, &self.replicas, &self.lifetime);
             // The queue of a retired source is closed, and the next round gives its partitions to another.
-            let _ = self.fetchers.get_or_start(&source, start).send(assignments);
+            let _ = self.fetchers.get_or_start(&source, start).send(states);
         }
         for ((mirror, state, error), (first, count)) in news {
             match error {

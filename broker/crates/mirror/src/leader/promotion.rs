@@ -3,10 +3,9 @@
 //! The leader finds the cut, seals the log after it, and has the controller release the partition.
 //! Clients can write once the broker has applied that release.
 
-use crate::protocol::calls::Change;
-use ferry_env::clock;
 use std::collections::BTreeMap;
 
+use ferry_env::clock;
 use ferry_log::Origin;
 use ferry_wire::batch::end_txn_marker;
 use ferry_wire::mirror::MirrorCut;
@@ -16,7 +15,7 @@ use super::lifecycle::steps::{Event, Step};
 use super::task::{StepTask, on_each_log};
 use crate::channel::MirrorChannel;
 use crate::copy::MirrorLeader;
-use crate::protocol::calls::{Release, ReleasedTopic};
+use crate::protocol::calls::{MirrorChange, Release, ReleasedTopic};
 
 /// Returns where the mirrored batches end, and the epoch of the last. An earlier leader of this
 /// stop may have left its markers after them.
@@ -69,7 +68,7 @@ pub(crate) async fn release(
     }
     let topics = topics.into_values().collect();
     let release = Release { broker: channel.identity.id, highest_producer_id, topics };
-    for warning in channel.change(mirror, Change::Release(release)).await?.errors {
+    for warning in channel.change(mirror, MirrorChange::Release(release)).await?.errors {
         tracing::warn!(mirror, "{warning}");
     }
     Ok(vec![Event::Decided; tasks.len()])

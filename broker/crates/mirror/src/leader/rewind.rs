@@ -10,7 +10,7 @@ use crate::protocol::failure::Failure;
 
 /// A truncation that was decided on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Rewind {
+pub(crate) struct Rewind {
     pub to: Offset,
     /// The offsets that go, unless that is nothing, or only a stop's markers.
     pub discarded: Option<OffsetRange>,
@@ -53,7 +53,7 @@ impl Rewind {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct LocalLog {
+pub(crate) struct LocalLog {
     pub start: Offset,
     pub end: Offset,
     pub leader_epoch: LeaderEpoch,
@@ -61,7 +61,7 @@ pub struct LocalLog {
 
 /// What the source shows of the place where, by their epochs, two logs part.
 #[derive(Debug, Clone)]
-pub struct Comparison {
+pub(crate) struct Comparison {
     pub common_end: Offset,
     /// The source's offsets, from its log start to its high watermark.
     pub source: Range<Offset>,
@@ -82,7 +82,7 @@ impl Comparison {
 
 /// What is known of how a log that was here before relates to the source's.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Basis {
+pub(crate) enum Basis {
     /// The source copied it from here, up to the cut, and took over.
     Failback(MirrorCut),
     /// It was copied from the source, up to the cut.
@@ -181,7 +181,7 @@ impl Basis {
 
 /// Finds by leader epochs where two logs part: at `limit` or before.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Search {
+pub(crate) struct Search {
     pub limit: Offset,
     /// The epoch to ask the source about.
     pub epoch: LeaderEpoch,
@@ -197,7 +197,8 @@ impl Search {
     ) -> bool {
         let epoch = epoch.min(self.epoch);
         let (own_epoch, own_end) = ours(epoch);
-        (self.limit, self.epoch) = (self.limit.min(end).min(own_end), own_epoch);
+        self.limit = self.limit.min(end).min(own_end);
+        self.epoch = own_epoch;
         own_epoch < epoch
     }
 }

@@ -1,7 +1,6 @@
 //! Reading a partition's source beside its copy: for compaction, which must know what the source
 //! still has, and for a repair.
 
-use futures::future::BoxFuture;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use ferry_replica::{MirrorSource, Partition, SourceHoldings};
 use ferry_wire::batch::{BatchError, DECOMPRESSION_CEILING, batches};
 use ferry_wire::mirror::DesiredState;
 use ferry_wire::{ApiError, Offset, TopicPartition};
+use futures::future::BoxFuture;
 use kafka_protocol::ResponseError;
 
 use super::manager::MirrorMetadataManager;

@@ -1,15 +1,12 @@
 //! Does one kind of lifecycle step for many partitions of one mirror at once.
 
-use crate::protocol::calls::Change;
-use crate::protocol::failure::failed_here;
-use ferry_wire::Offset;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_env::blocking;
 use ferry_replica::ReplicaManager;
-use ferry_wire::ApiError;
+use ferry_wire::{ApiError, Offset};
 use futures::future::join_all;
 use kafka_protocol::ResponseError;
 
@@ -21,8 +18,9 @@ use crate::copy::MirrorLeader;
 use crate::fetcher::validation::Cursor;
 use crate::fetcher::validation::mark::BatchMark;
 use crate::protocol::calls::{
-    EpochRaise, KeyedState, ReadMirrorStatesRequest, WriteMirrorStatesRequest,
+    EpochRaise, KeyedState, MirrorChange, ReadMirrorStatesRequest, WriteMirrorStatesRequest,
 };
+use crate::protocol::failure::failed_here;
 use crate::source::SourceCluster;
 
 /// How long partitions whose replicas have come wait for the others of their batch.
@@ -112,7 +110,7 @@ async fn raise_epochs(
         let (topic_id, partition) = (task.topic_mirror.topic_id, task.leader.name().partition);
         Some(EpochRaise { topic_id, partition, from: task.epoch, to })
     };
-    let raises = Change::RaiseEpochs(tasks.iter().filter_map(raise).collect());
+    let raises = MirrorChange::RaiseEpochs(tasks.iter().filter_map(raise).collect());
     channel.change(mirror, raises).await.map(|_| vec![Event::Decided; tasks.len()])
 }
 

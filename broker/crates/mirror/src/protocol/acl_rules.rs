@@ -10,7 +10,7 @@ const FORM: &str = "type;name;operation;permission;principal;host";
 const ANY: &str = "ANY";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Field {
+enum AclField {
     Type,
     Name,
     Operation,
@@ -19,10 +19,16 @@ enum Field {
     Host,
 }
 
-const FIELDS: [Field; 6] =
-    [Field::Type, Field::Name, Field::Operation, Field::Permission, Field::Principal, Field::Host];
+const FIELDS: [AclField; 6] = [
+    AclField::Type,
+    AclField::Name,
+    AclField::Operation,
+    AclField::Permission,
+    AclField::Principal,
+    AclField::Host,
+];
 
-impl Field {
+impl AclField {
     fn of(self, acl: &Acl) -> &str {
         match self {
             Self::Type => acl.resource_type.name(),
@@ -53,7 +59,7 @@ impl Field {
 /// as does `ANY` for a type, an operation or a permission.
 #[derive(Debug, Clone)]
 pub struct AclRules {
-    rules: Vec<Vec<(Field, Regex)>>,
+    rules: Vec<Vec<(AclField, Regex)>>,
     flaw: Option<String>,
 }
 
@@ -89,7 +95,7 @@ impl AclRules {
 }
 
 /// Leaves out the fields that take every value.
-fn patterns(rule: &str) -> impl Iterator<Item = (Field, &str)> {
+fn patterns(rule: &str) -> impl Iterator<Item = (AclField, &str)> {
     let patterns = FIELDS.into_iter().zip(rule.split(';').map(str::trim));
     patterns.filter(|(field, pattern)| {
         let says_any = || alternatives(pattern).iter().any(|it| it.eq_ignore_ascii_case(ANY));
@@ -97,14 +103,14 @@ fn patterns(rule: &str) -> impl Iterator<Item = (Field, &str)> {
     })
 }
 
-fn parse_rule(rule: &str) -> Result<Vec<(Field, Regex)>, String> {
+fn parse_rule(rule: &str) -> Result<Vec<(AclField, Regex)>, String> {
     if rule.split(';').count() > FIELDS.len() {
         return Err(format!("`{rule}` has too many fields; write {FORM}"));
     }
     patterns(rule).map(|(field, pattern)| Ok((field, compile(field, pattern)?))).collect()
 }
 
-fn compile(field: Field, pattern: &str) -> Result<Regex, String> {
+fn compile(field: AclField, pattern: &str) -> Result<Regex, String> {
     let build = |it: &str| {
         let ignores_case = field.words().is_some();
         RegexBuilder::new(it).case_insensitive(ignores_case).size_limit(MAX_COMPILED_BYTES).build()
@@ -125,7 +131,7 @@ fn alternatives(pattern: &str) -> Vec<&str> {
     inner.split('|').filter(|part| !part.is_empty()).collect()
 }
 
-fn flaw(text: &str, rule: &[(Field, Regex)]) -> Option<String> {
+fn flaw(text: &str, rule: &[(AclField, Regex)]) -> Option<String> {
     for (field, pattern) in patterns(text) {
         for part in alternatives(pattern) {
             if let Some((what, words)) = field.words()
@@ -136,7 +142,7 @@ fn flaw(text: &str, rule: &[(Field, Regex)]) -> Option<String> {
                     words.join(", ")
                 ));
             }
-            if field == Field::Principal && !may_be_a_principal(part) {
+            if field == AclField::Principal && !may_be_a_principal(part) {
                 return Some(format!(
                     "`{part}` matches no principal; write it with its type, as in `User:alice`, \
                      `User:app-.*` or, for the wildcard, `User:\\*`"
@@ -146,9 +152,9 @@ fn flaw(text: &str, rule: &[(Field, Regex)]) -> Option<String> {
     }
     let takes =
         |wanted, value| rule.iter().all(|(field, it)| *field != wanted || it.is_match(value));
-    let mut types = Field::Type.words()?.1;
-    types.retain(|kind| takes(Field::Type, kind));
-    (types == [ResourceType::Cluster.name()] && !takes(Field::Name, CLUSTER_NAME))
+    let mut types = AclField::Type.words()?.1;
+    types.retain(|kind| takes(AclField::Type, kind));
+    (types == [ResourceType::Cluster.name()] && !takes(AclField::Name, CLUSTER_NAME))
         .then(|| format!("the name can never match, since the cluster's is {CLUSTER_NAME}"))
 }
 

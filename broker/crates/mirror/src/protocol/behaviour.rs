@@ -2,35 +2,43 @@
 
 use std::collections::BTreeSet;
 
-use ferry_metadata::config::{Kind, Overrides, list_items, topic_definition};
+use ferry_metadata::config::{Kind, Overrides, list_items, topic_definition, topic_keys};
 
-pub(crate) const SIZE_LIMIT: &str = "max.message.bytes";
-pub(crate) const TIMESTAMP_LIMITS: [&str; 2] =
-    ["message.timestamp.after.max.ms", "message.timestamp.before.max.ms"];
+const COMPRESSION_TYPE: &str = topic_keys::COMPRESSION_TYPE.name();
+const SEGMENT_JITTER: &str = topic_keys::SEGMENT_JITTER_MS.name();
+pub(crate) const SIZE_LIMIT: &str = topic_keys::MAX_MESSAGE_BYTES.name();
+pub(crate) const TIMESTAMP_LIMITS: [&str; 2] = [
+    topic_keys::MESSAGE_TIMESTAMP_AFTER_MAX_MS.name(),
+    topic_keys::MESSAGE_TIMESTAMP_BEFORE_MAX_MS.name(),
+];
 /// This stands for both limits before Kafka 3.6, and until 4.0 for each that is unlimited.
 pub(crate) const TIMESTAMP_DIFFERENCE: &str = "message.timestamp.difference.max.ms";
 pub(crate) const UNLIMITED: &str = "9223372036854775807";
 
-const CLEANUP_POLICY: &str = "cleanup.policy";
-const DECOMPRESSED_LIMIT: &str = "max.decompressed.message.bytes";
-const DIRTY_RATIO: &str = "min.cleanable.dirty.ratio";
-const MAX_LAG: &str = "max.compaction.lag.ms";
-const MIN_LAG: &str = "min.compaction.lag.ms";
-const TIMESTAMP_TYPE: &str = "message.timestamp.type";
+const CLEANUP_POLICY: &str = topic_keys::CLEANUP_POLICY.name();
+const DECOMPRESSED_LIMIT: &str = topic_keys::MAX_DECOMPRESSED_MESSAGE_BYTES.name();
+const DIRTY_RATIO: &str = topic_keys::MIN_CLEANABLE_DIRTY_RATIO.name();
+const MAX_LAG: &str = topic_keys::MAX_COMPACTION_LAG_MS.name();
+const MIN_LAG: &str = topic_keys::MIN_COMPACTION_LAG_MS.name();
+const TIMESTAMP_TYPE: &str = topic_keys::MESSAGE_TIMESTAMP_TYPE.name();
 /// A negative value means "for ever".
-const RETENTION: [&str; 2] = ["retention.bytes", "retention.ms"];
+const RETENTION: [&str; 2] = [topic_keys::RETENTION_BYTES.name(), topic_keys::RETENTION_MS.name()];
 /// Retention deletes whole segments, and compaction spares the active one.
-const SEGMENTS: [&str; 4] =
-    ["segment.bytes", "segment.index.bytes", "segment.jitter.ms", "segment.ms"];
+const SEGMENTS: [&str; 4] = [
+    topic_keys::SEGMENT_BYTES.name(),
+    topic_keys::SEGMENT_INDEX_BYTES.name(),
+    SEGMENT_JITTER,
+    topic_keys::SEGMENT_MS.name(),
+];
 const OTHERS: [&str; 10] = [
     CLEANUP_POLICY,
-    "compression.type",
-    "delete.retention.ms",
+    COMPRESSION_TYPE,
+    topic_keys::DELETE_RETENTION_MS.name(),
     DECOMPRESSED_LIMIT,
     DIRTY_RATIO,
     MAX_LAG,
     MIN_LAG,
-    "min.insync.replicas",
+    topic_keys::MIN_INSYNC_REPLICAS.name(),
     SIZE_LIMIT,
     TIMESTAMP_TYPE,
 ];
@@ -70,11 +78,11 @@ fn more_lenient(key: &str, one: &str, other: &str) -> String {
             let shared = list_items(one).filter(|item| list_items(other).any(|it| it == *item));
             shared.collect::<Vec<_>>().join(",")
         }
-        "compression.type" => "producer".into(),
+        COMPRESSION_TYPE => "producer".into(),
         TIMESTAMP_TYPE => "CreateTime".into(),
         DIRTY_RATIO if ratio(one) > ratio(other) => one.into(),
         DIRTY_RATIO => other.into(),
-        "segment.jitter.ms" => std::cmp::min_by_key(one, other, number).into(),
+        SEGMENT_JITTER => std::cmp::min_by_key(one, other, number).into(),
         _ if RETENTION.contains(&key) && [one, other].contains(&"-1") => "-1".into(),
         _ => std::cmp::max_by_key(one, other, number).into(),
     }

@@ -69,7 +69,7 @@ wire_struct! {
     /// Asks the active controller for one decision.
     pub struct ChangeMirrorRequest {
         pub mirror: String,
-        pub change: Change,
+        pub change: MirrorChange,
     }
 
     pub struct ChangeMirrorResponse {
@@ -217,13 +217,13 @@ macro_rules! changes {
     ($($(#[$doc:meta])* $code:literal: $variant:ident($field:ty),)*) => {
         /// One decision of the controller.
         #[derive(Clone, Default, PartialEq)]
-        pub enum Change {
+        pub enum MirrorChange {
             #[default]
             Delete,
             $($(#[$doc])* $variant($field),)*
         }
 
-        impl Field for Change {
+        impl Field for MirrorChange {
             fn write(&self, out: &mut Writer) {
                 match self {
                     Self::Delete => out.put(&0i8),

@@ -1,11 +1,11 @@
 //! Which of a mirror's topics or groups a call is about, and how it refuses several at once.
 
+use std::collections::HashSet;
+
 use ferry_metadata::ClusterImage;
 use ferry_wire::ApiError;
-use ferry_wire::mirror::ChangedTopic;
-use ferry_wire::mirror::DesiredState;
+use ferry_wire::mirror::{ChangedTopic, DesiredState};
 use kafka_protocol::ResponseError;
-use std::collections::HashSet;
 
 use super::filter::Patterns;
 
@@ -57,7 +57,7 @@ impl Choice {
 }
 
 /// Joins a start's refusals into one.
-pub fn refuse_all(mut refusals: Vec<ApiError>) -> Result<(), ApiError> {
+pub(crate) fn refuse_all(mut refusals: Vec<ApiError>) -> Result<(), ApiError> {
     let Some(kind) = refusals.first().map(|first| first.kind) else { return Ok(()) };
     refusals.dedup();
     let shown = refusals.iter().take(MAX_REFUSALS_SHOWN).map(|each| each.message.as_str());

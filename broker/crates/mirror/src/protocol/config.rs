@@ -1,7 +1,5 @@
 //! A mirror's settings.
 
-use super::acl_rules::AclRules;
-use super::filter::{NameFilter, Patterns};
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -12,6 +10,9 @@ use ferry_wire::ApiError;
 use ferry_wire::mirror::MirrorSetting;
 use ferry_wire::security::Acl;
 use kafka_protocol::ResponseError;
+
+use super::acl_rules::AclRules;
+use super::filter::{NameFilter, Patterns};
 
 const MAX_SETTINGS: usize = 200;
 /// This bounds all keys and values together, since one metadata record holds them.
@@ -130,7 +131,7 @@ impl MirrorConfig {
     }
 
     /// Each key that has a rule which can never match, and a sentence that says so.
-    pub fn flaws(&self) -> impl Iterator<Item = (&'static str, String)> {
+    pub(crate) fn flaws(&self) -> impl Iterator<Item = (&'static str, String)> {
         let rules = [("acls.include", &self.acls_include), ("acls.exclude", &self.acls_exclude)];
         rules
             .into_iter()
@@ -138,7 +139,7 @@ impl MirrorConfig {
     }
 
     /// Returns whether `acls.include` takes it and `acls.exclude` does not.
-    pub fn copies_acl(&self, acl: &Acl) -> bool {
+    pub(crate) fn copies_acl(&self, acl: &Acl) -> bool {
         self.acls_include.matches(acl) && !self.acls_exclude.matches(acl)
     }
 
@@ -205,7 +206,7 @@ impl MirrorConfig {
     }
 
     /// The settings for connections to the source, under a Java client's names.
-    pub fn client_settings(&self) -> impl Iterator<Item = (&str, &str)> {
+    pub(crate) fn client_settings(&self) -> impl Iterator<Item = (&str, &str)> {
         let pairs = self.settings.iter().map(|(key, value)| (key.as_str(), value.as_str()));
         pairs.filter(|(key, _)| is_client_key(key)).map(|(key, value)| match key {
             "socket.receive.buffer.bytes" => ("receive.buffer.bytes", value),
@@ -221,12 +222,16 @@ impl MirrorConfig {
         Some(value(&self.settings, "source.cluster.id")).filter(|id| !id.is_empty())
     }
 
-    pub fn topics_include(&self) -> &str {
+    pub(crate) fn topics_include(&self) -> &str {
         value(&self.settings, "topics.include")
     }
 
     /// The topics that `include` takes, less those that `exclude` or the mirror leaves out.
-    pub fn topic_filter(&self, include: &str, exclude: &str) -> Result<NameFilter, ApiError> {
+    pub(crate) fn topic_filter(
+        &self,
+        include: &str,
+        exclude: &str,
+    ) -> Result<NameFilter, ApiError> {
         let exclude = format!("{},{exclude}", value(&self.settings, "topics.exclude"));
         Ok(NameFilter::topics(include, &exclude)?)
     }

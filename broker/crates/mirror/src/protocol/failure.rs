@@ -51,7 +51,7 @@ impl Halt {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct RetryPolicy {
+pub(crate) struct RetryPolicy {
     pub initial_backoff: Duration,
     pub max_backoff: Duration,
     pub max_attempts: i32,
@@ -85,14 +85,14 @@ pub(crate) fn fence_epoch(source: LeaderEpoch, destination: LeaderEpoch) -> Opti
 }
 
 /// A failure that leaves the copy as it is, with what the operator can do about it.
-pub fn cannot_follow(kind: FailureKind, found: String) -> Halt {
+pub(crate) fn cannot_follow(kind: FailureKind, found: String) -> Halt {
     let remedy = "The copy is untouched. Stop the topic to keep it; then start it with --force to \
                   copy the source anew.";
     Halt::failed(kind, format!("{found}. {remedy}"))
 }
 
 /// A failure that is retried.
-pub fn corrupt(offset: Offset, fault: impl std::fmt::Display) -> Halt {
+pub(crate) fn corrupt(offset: Offset, fault: impl std::fmt::Display) -> Halt {
     let message = format!("The source sent bad data at offset {offset}: {fault}.");
     Halt::failed(FailureKind::CorruptData, message)
 }

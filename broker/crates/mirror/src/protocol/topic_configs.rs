@@ -14,14 +14,14 @@ use super::filter::Patterns;
 
 /// A topic's configs, as one broker of the source describes them.
 #[derive(Debug, Clone, Default)]
-pub struct SourceConfigs {
+pub(crate) struct SourceConfigs {
     pub effective: Overrides,
     /// The configs that are set on the topic itself, not inherited from the broker.
     pub overrides: Overrides,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct CopiedConfigs {
+pub(crate) struct CopiedConfigs {
     pub overrides: Overrides,
     /// The source's `min.insync.replicas`. It would hold up the copy, so only the stop applies it.
     /// It is `None` if the destination says the same already.
@@ -80,7 +80,7 @@ fn translate(
 
 /// The overrides that make a topic here behave as on the source's `leaders`. `local` is what would
 /// be in force here without them.
-pub fn copy_configs(
+pub(crate) fn copy_configs(
     leaders: &BTreeMap<NodeId, SourceConfigs>,
     excluded: &Patterns,
     local: Layers<'_>,

@@ -1,10 +1,10 @@
 //! What holds a copy back: memory, and the operator's throttle.
 
-use ferry_env::clock;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_cluster::Settings;
+use ferry_env::clock;
 use ferry_metadata::ClusterImage;
 use ferry_metadata::config::{keys, topic_keys};
 use ferry_replica::{RateLimiter, lists_replica};

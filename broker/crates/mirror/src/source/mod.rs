@@ -5,14 +5,13 @@ pub(crate) mod limits;
 pub(crate) mod old_format;
 pub(crate) mod registry;
 
-use crate::protocol::calls::Change;
-use crate::protocol::failure::cannot_follow;
-use ferry_env::clock;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_client::{ClientConfig, ClientError, Cluster, Fetched, Isolation, Metadata, Properties};
+use ferry_cluster::NodeIdentity;
+use ferry_env::{Lifetime, blocking, clock};
 use ferry_metadata::config::list_items;
 use ferry_metadata::records::Mirror;
 use ferry_wire::mirror::{FailureKind, MirrorSetting};
@@ -20,16 +19,14 @@ use ferry_wire::{ApiError, Offset, TopicId, TopicPartition};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::MetadataRequest;
 use parking_lot::Mutex;
-
-use ferry_cluster::NodeIdentity;
-use ferry_env::{Lifetime, blocking};
 use tokio_util::sync::CancellationToken;
 
 use self::limits::{FetchLimits, MirrorThrottle};
 use self::old_format::{convert_old_formats, has_old_format};
 use crate::channel::MirrorChannel;
+use crate::protocol::calls::MirrorChange;
 use crate::protocol::config::MirrorConfig;
-use crate::protocol::failure::{Failure, Halt};
+use crate::protocol::failure::{Failure, Halt, cannot_follow};
 
 /// How long a source that refuses connections is tried, so that a failover is not kept waiting.
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
@@ -181,7 +178,7 @@ impl SourceCluster {
             .clone();
         check_cluster(&self.channel.identity, &self.config, pinned.as_deref(), found)?;
         if pinned.is_none() {
-            let pin = self.channel.change(&self.mirror, Change::Pin(found.into()));
+            let pin = self.channel.change(&self.mirror, MirrorChange::Pin(found.into()));
             pinned = pin.await.map_err(local)?.source_cluster_id;
         }
         check_cluster(&self.channel.identity, &self.config, pinned.as_deref(), found)

@@ -52,7 +52,7 @@ pub fn convert_old_formats(mut records: &[u8]) -> Result<(Bytes, usize), Halt> {
 }
 
 #[derive(Clone, Copy)]
-struct Message<'a> {
+struct LegacyMessage<'a> {
     offset: i64,
     magic: u8,
     attributes: u8,
@@ -65,7 +65,7 @@ fn bad(what: &str) -> BatchError {
     BatchError::Corrupt(format!("an old-format message {what}"))
 }
 
-fn take_message<'a>(input: &mut &'a [u8]) -> Result<Message<'a>, BatchError> {
+fn take_message<'a>(input: &mut &'a [u8]) -> Result<LegacyMessage<'a>, BatchError> {
     let offset = input.try_get_i64().map_err(|_| BatchError::Truncated)?;
     let size = input.try_get_i32().map_err(|_| BatchError::Truncated)?;
     let size = usize::try_from(size).map_err(|_| bad("has a negative size"))?;
@@ -88,10 +88,10 @@ fn take_message<'a>(input: &mut &'a [u8]) -> Result<Message<'a>, BatchError> {
         Ok(length) => body.split_off(..length).map(Some).ok_or_else(|| bad("is too short")),
         Err(_) => Ok(None),
     };
-    Ok(Message { offset, magic, attributes, timestamp, key: field()?, value: field()? })
+    Ok(LegacyMessage { offset, magic, attributes, timestamp, key: field()?, value: field()? })
 }
 
-fn to_batch(outer: &Message<'_>) -> Result<Vec<u8>, BatchError> {
+fn to_batch(outer: &LegacyMessage<'_>) -> Result<Vec<u8>, BatchError> {
     let codec = Compression::from_id(outer.attributes & CODEC_BITS)
         .ok_or_else(|| bad("has an unknown codec"))?;
     if codec == Compression::None {
@@ -117,7 +117,7 @@ fn to_batch(outer: &Message<'_>) -> Result<Vec<u8>, BatchError> {
     build(outer, codec, inner(), shift)
 }
 
-fn take_inner<'a>(input: &mut &'a [u8]) -> Result<Message<'a>, BatchError> {
+fn take_inner<'a>(input: &mut &'a [u8]) -> Result<LegacyMessage<'a>, BatchError> {
     match take_message(input) {
         Err(BatchError::Truncated) => Err(bad("ends in the middle of one that it wraps")),
         Ok(message) if message.attributes & CODEC_BITS != 0 => Err(bad("is compressed twice")),
@@ -126,9 +126,9 @@ fn take_inner<'a>(input: &mut &'a [u8]) -> Result<Message<'a>, BatchError> {
 }
 
 fn build<'a>(
-    outer: &Message<'_>,
+    outer: &LegacyMessage<'_>,
     codec: Compression,
-    messages: impl Iterator<Item = Result<Message<'a>, BatchError>>,
+    messages: impl Iterator<Item = Result<LegacyMessage<'a>, BatchError>>,
     shift: i64,
 ) -> Result<Vec<u8>, BatchError> {
     let append_time = outer.magic > 0 && outer.attributes & LOG_APPEND_TIME_BIT != 0;
@@ -136,7 +136,7 @@ fn build<'a>(
     let mut builder = BatchBuilder::new(outer.timestamp).compression(codec).timestamp_type(kind);
     let mut previous = -1;
     for message in messages {
-        let Message { offset, timestamp, key, value, .. } = message?;
+        let LegacyMessage { offset, timestamp, key, value, .. } = message?;
         let fits = |offset: &i64| {
             (previous + 1..i64::MAX).contains(offset)
                 && (0..=i64::from(i32::MAX)).contains(&outer.offset.saturating_sub(*offset))

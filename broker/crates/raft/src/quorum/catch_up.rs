@@ -81,6 +81,7 @@ impl Quorum {
     }
 
     fn finish_catching_up(&mut self) {
-        (self.census, self.election.catching_up) = (None, false);
+        self.census = None;
+        self.election.catching_up = false;
     }
 }

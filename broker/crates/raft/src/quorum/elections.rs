@@ -67,11 +67,13 @@ impl Quorum {
         ballot.insert(voter, granted);
         let granting: Vec<_> = ballot.iter().filter(|(_, yes)| **yes).map(|(id, _)| *id).collect();
         let lost = voters - (ballot.len() - granting.len()) < majority;
-        match (granting.len() >= majority && !self.retiring, pre_vote) {
-            (true, true) => self.become_candidate(log),
-            (true, false) => self.become_leader(&granting, log),
-            (false, true) if lost => self.follow_or_wait(),
-            (false, _) => {}
+        let won = granting.len() >= majority && !self.retiring;
+        if won && pre_vote {
+            self.become_candidate(log);
+        } else if won {
+            self.become_leader(&granting, log);
+        } else if lost && pre_vote {
+            self.follow_or_wait();
         }
     }
 

@@ -27,7 +27,8 @@ pub(super) struct Follower {
 
 impl Follower {
     pub fn lose_touch(&mut self) {
-        (self.in_touch, self.searching) = (false, true);
+        self.in_touch = false;
+        self.searching = true;
     }
 }
 
@@ -111,7 +112,8 @@ impl Quorum {
         let deadline = self.fetch_deadline();
         let Role::Follower(follower) = &mut self.role else { return Ok(()) };
         if progressed && !follower.leader_resigned {
-            (follower.in_touch, follower.searching) = (true, false);
+            follower.in_touch = true;
+            follower.searching = false;
             self.role_ends = deadline;
             self.requests.pause(from, RequestClass::Fetch, self.now.instant);
         } else {

@@ -132,6 +132,8 @@ impl Quorum {
     }
 
     pub(super) fn become_leader(&mut self, granting: &[NodeId], log: &impl LogView) {
+        assert!(granting.len() >= self.majority(), "a leader needs the votes of a majority");
+        assert_eq!(self.election.voted_for, Some(self.id), "a leader has voted for itself");
         let now = self.now.instant;
         let voters = self.other_voters().into_iter().map(|id| (id, Progress::new(id, now)));
         let (epoch_start, observers) = (log.end().offset, BTreeMap::new());
@@ -179,7 +181,8 @@ impl Quorum {
             } else if matched >= progress.leaders_end_at_last_fetch {
                 state.last_caught_up = state.last_fetch;
             }
-            (state.log_end, state.last_fetch) = (matched, now.wall);
+            state.log_end = matched;
+            state.last_fetch = now.wall;
             progress.leaders_end_at_last_fetch = end;
         }
         if self.is_voter(id) {

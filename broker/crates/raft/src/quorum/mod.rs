@@ -10,22 +10,23 @@ mod serve;
 
 use std::time::Instant;
 
-use catch_up::Census;
-pub use config::{QuorumConfig, Timeouts};
-use elections::{Ballot, Resigned};
 use ferry_wire::{LeaderEpoch, NodeId, Now, Offset};
-use follower::Follower;
 use kafka_protocol::ResponseError;
-use leader::Leader;
-pub use leader::{Description, ReplicaState};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use requests::Requests;
-use serve::HeldFetch;
+
+pub use config::{QuorumConfig, Timeouts};
+pub use leader::{Description, ReplicaState};
 
 use crate::{
     Body, ElectionState, Input, LogView, Message, Ready, ReplyTo, Request, RequestId, Response,
 };
+use catch_up::Census;
+use elections::{Ballot, Resigned};
+use follower::Follower;
+use leader::Leader;
+use requests::Requests;
+use serve::HeldFetch;
 
 /// ```text
 /// Unattached  → Prospective
@@ -68,6 +69,7 @@ pub struct Quorum {
     role: Role,
     /// When the role runs out. A leader's is renewed by the fetches of a majority.
     role_ends: Instant,
+    /// The end of what this node holds and knows to be committed. It only rises.
     high_watermark: Offset,
     /// The last high watermark that a leader made known. It may lie beyond this node's log.
     leaders_high_watermark: Option<Offset>,
@@ -134,6 +136,7 @@ impl Quorum {
         now: Now,
     ) -> Result<Ready, CommittedLogDiffers> {
         self.now = now;
+        let committed_before = self.high_watermark;
         match input {
             Input::Tick => self.tick(log),
             Input::Request(reply_to, request) => self.on_request(reply_to, request, log),
@@ -143,7 +146,12 @@ impl Quorum {
                 self.resign();
             }
         }
+        assert!(self.high_watermark >= committed_before, "what has committed stays committed");
         if self.stored.as_ref() != Some(&self.election) {
+            let this_epoch = self.stored.as_ref().filter(|stored| stored.epoch == self.epoch());
+            if let Some(vote) = this_epoch.and_then(|stored| stored.voted_for) {
+                assert_eq!(self.election.voted_for, Some(vote), "a voter has one vote in an epoch");
+            }
             self.stored = Some(self.election.clone());
             self.ready.election = self.stored.clone();
         }
@@ -270,8 +278,10 @@ impl Quorum {
     }
 
     fn enter_epoch(&mut self, epoch: LeaderEpoch) {
+        assert!(epoch > self.epoch(), "the quorum's epoch only rises");
         self.election.epoch = epoch;
-        (self.election.leader, self.election.voted_for) = (None, None);
+        self.election.leader = None;
+        self.election.voted_for = None;
         self.leaders_high_watermark = None;
     }
 
@@ -287,7 +297,8 @@ impl Quorum {
 
     /// Answers to what an earlier role asked mean nothing to the new one.
     fn assume(&mut self, role: Role, ends: Instant) {
-        (self.role, self.role_ends) = (role, ends);
+        self.role = role;
+        self.role_ends = ends;
         self.requests.forget_all();
     }
 

@@ -18,7 +18,8 @@ macro_rules! responses {
             };
             let mut partition = $module::PartitionData::default();
             partition.error_code = response.error_code();
-            (partition.leader_id, partition.leader_epoch) = (response.leader_id(), response.epoch.0);
+            partition.leader_id = response.leader_id();
+            partition.leader_epoch = response.epoch.0;
             $(partition.$granted = response.body == Body::Vote { granted: true };)?
             let topic = $module::TopicData::default().with_topic_name(topic());
             let leader = response.leader.and_then(|id| me.voter(id)).map(|leader| {

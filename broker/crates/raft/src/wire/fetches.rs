@@ -154,7 +154,8 @@ impl QuorumApi for FetchSnapshotRequest {
         if let Body::Chunk { snapshot, size, position, bytes } = response.body {
             partition.snapshot_id.epoch = snapshot.epoch.0;
             partition.snapshot_id.end_offset = snapshot.offset.0;
-            (partition.size, partition.position) = (size.cast_signed(), position.cast_signed());
+            partition.size = size.cast_signed();
+            partition.position = position.cast_signed();
             partition.unaligned_records = bytes;
         }
         let leader = response.leader.and_then(|id| me.voter(id)).map(|leader| {

@@ -6,14 +6,15 @@ mod fetches;
 #[cfg(test)]
 mod tests;
 
-pub use describe::describe_quorum;
-pub use elections::{begin_epoch_request, end_epoch_request, vote_request};
 use ferry_wire::{LeaderEpoch, NodeId, TopicId};
-pub use fetches::{fetch_request, fetch_snapshot_request};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{BrokerId, TopicName};
 use kafka_protocol::protocol::{self, StrBytes};
 use uuid::Uuid;
+
+pub use describe::describe_quorum;
+pub use elections::{begin_epoch_request, end_epoch_request, vote_request};
+pub use fetches::{fetch_request, fetch_snapshot_request};
 
 use crate::{Body, Request, Response};
 

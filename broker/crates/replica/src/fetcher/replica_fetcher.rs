@@ -1,13 +1,12 @@
 //! Copies from one leader the partitions that this broker follows there.
 
-use ferry_env::clock;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_client::Connection;
 use ferry_cluster::{Peers, unreachable};
-use ferry_env::blocking;
+use ferry_env::{blocking, clock};
 use ferry_log::{Log, LogError};
 use ferry_metadata::config::keys;
 use ferry_wire::batch::BatchHeader;
@@ -111,7 +110,8 @@ pub(crate) async fn run(
         match fetched {
             Ok(response) => {
                 fetcher.note_matches(asked, &response).await;
-                (busy, backoff) = (fetcher.store(response).await, FIRST_BACKOFF);
+                busy = fetcher.store(response).await;
+                backoff = FIRST_BACKOFF;
             }
             Err(error) => {
                 if backoff == FIRST_BACKOFF {
@@ -120,7 +120,8 @@ pub(crate) async fn run(
                         error.message
                     );
                 }
-                (fetcher.connection, busy) = (None, false);
+                fetcher.connection = None;
+                busy = false;
                 sleep(backoff).await;
                 backoff = (backoff * 2).min(max_backoff.max(FIRST_BACKOFF * 2));
             }
@@ -265,7 +266,8 @@ impl ReplicaFetcher {
                 };
                 let size = data.records.as_ref().map_or(0, |records| records.len());
                 if size > 0 {
-                    (entry.served_at, any_records) = (Instant::now(), true);
+                    entry.served_at = Instant::now();
+                    any_records = true;
                     let (throttles, me) = (&self.replicas.throttles, self.replicas.identity.id);
                     if throttles.applies(
                         ThrottleSide::Follower,

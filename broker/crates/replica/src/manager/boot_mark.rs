@@ -5,8 +5,9 @@
 //! clean stop. Without this, a replica that lost power could be elected over one that was killed.
 //! A log that fails removes the mark, since a failed sync may have dropped writes too.
 
-use ferry_storage::Folder;
 use std::{fs, io};
+
+use ferry_storage::Folder;
 
 /// Returns `None` on systems other than Linux, where every crash counts as a loss.
 fn this_boot() -> Option<String> {

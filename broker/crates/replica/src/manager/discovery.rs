@@ -1,8 +1,7 @@
 //! Finding out which partition each folder in one of `log.dirs` belongs to.
 
-use std::fs;
-use std::io;
 use std::path::Path;
+use std::{fs, io};
 
 use ferry_cluster::LoadedMetadata;
 use ferry_log::LogError;

@@ -31,7 +31,7 @@ pub use self::log_dir::LogDir;
 use self::missing::Missing;
 use self::write_behind::WriteBehind;
 use crate::metrics::ReplicaMetrics;
-use crate::partition::{self, Partition, ReplicaAssignment};
+use crate::partition::{self, Partition, PartitionMetadata};
 use crate::throttles::Throttles;
 
 /// Opening and closing logs mostly waits for the disk, so more threads than cores pay off.
@@ -107,9 +107,8 @@ impl ReplicaManager {
         let mut partitions = self.all();
         partitions.retain(|partition| &*partition.name().topic == topic);
         in_parallel(&partitions, |partition| {
-            partition.with_log(|log| match log.recovery_point() < log.offsets().end {
-                true => log.sync(),
-                false => Ok(()),
+            partition.with_log(|log| {
+                if log.recovery_point() < log.offsets().end { log.sync() } else { Ok(()) }
             })
         })
     }
@@ -203,7 +202,7 @@ impl ReplicaManager {
             if let Some(partition) = self.get(&name).or_else(open) {
                 let me = self.identity.id;
                 partition.update(
-                    ReplicaAssignment { me, topic, state, rules: &rules, min_isr, max_lag },
+                    PartitionMetadata { me, topic, state, rules: &rules, min_isr, max_lag },
                     &config,
                 );
             }

@@ -1,9 +1,9 @@
 //! Opening and creating logs, and trying again for those that the disk refuses.
 
-use ferry_env::clock;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use ferry_env::clock;
 use ferry_log::{Log, LogConfig, LogError};
 use ferry_metadata::{ClusterImage, Topic};
 use ferry_wire::{Offset, TopicPartition};

@@ -69,7 +69,8 @@ impl Unsynced {
         self.writes += 1;
         let empty = Share { partition: Weak::new(), bytes: 0, first_write: self.writes };
         let log = self.logs.entry(partition.name().clone()).or_insert(empty);
-        (log.partition, log.bytes) = (Arc::downgrade(partition), log.bytes + bytes);
+        log.partition = Arc::downgrade(partition);
+        log.bytes += bytes;
         self.total += bytes;
         let mut due = Vec::new();
         if log.bytes >= MAX_PER_LOG {

@@ -3,12 +3,11 @@
 mod log_end;
 mod role;
 
-use crate::replication::Leader;
-use ferry_env::clock;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use ferry_env::clock;
 use ferry_log::{EpochEnd, Log, LogConfig, LogError, LogOffsets, LogReader, PartitionState};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset, TopicId, TopicPartition};
 use kafka_protocol::ResponseError;
@@ -17,9 +16,11 @@ use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
 pub(crate) use self::log_end::settle_end;
-pub(crate) use self::role::ReplicaAssignment;
-use self::role::Role;
+pub(crate) use self::role::PartitionMetadata;
 pub use self::role::{Following, Leadership};
+
+use self::role::Role;
+use crate::replication::Leader;
 
 #[derive(Debug)]
 pub struct Partition {
@@ -94,7 +95,7 @@ impl Partition {
         }
     }
 
-    pub fn note_match(&self, following: Following) {
+    pub(crate) fn note_match(&self, following: Following) {
         *self.matched.lock() = Some(following);
     }
 
@@ -246,26 +247,26 @@ impl Partition {
         crate::replication::end_of_epoch(&self.reader, asked, leadership.epoch)
     }
 
-    pub(crate) fn update(&self, assignment: ReplicaAssignment<'_>, config: &LogConfig) {
+    pub(crate) fn update(&self, metadata: PartitionMetadata<'_>, config: &LogConfig) {
         self.with_log(|log| {
             log.set_config(config.clone());
-            let leader_epoch = assignment.state.leader_epoch;
-            let is_mirrored = assignment.topic.is_mirrored(self.name.partition);
+            let leader_epoch = metadata.state.leader_epoch;
+            let is_mirrored = metadata.topic.is_mirrored(self.name.partition);
             if let Err(error) =
                 log.set_partition_state(PartitionState { leader_epoch, is_mirrored })
             {
                 tracing::error!("cannot store the producers of {}: {error}", self.name);
             }
             // Its followers would cut their logs to match this one.
-            if assignment.leads() && self.reader.is_end_in_doubt() {
+            if metadata.leads() && self.reader.is_end_in_doubt() {
                 *self.role.lock() = Role::Idle;
                 return;
             }
             // On a mirrored partition only the source's batches add epochs.
-            if assignment.leads() && !is_mirrored {
+            if metadata.leads() && !is_mirrored {
                 log.begin_epoch(leader_epoch);
             }
-            self.role.lock().take_on(assignment, log.offsets().end);
+            self.role.lock().take_on(metadata, log.offsets().end);
         });
         self.changed.notify_waiters();
     }

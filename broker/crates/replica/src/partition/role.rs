@@ -1,13 +1,14 @@
 //! What the metadata makes of this broker for one partition.
 
-use ferry_env::clock;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::replication::Leader;
+use ferry_env::clock;
 use ferry_metadata::{Topic, records};
 use ferry_wire::batch::ProduceRules;
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
+
+use crate::replication::Leader;
 
 /// Any role may follow any other.
 #[derive(Debug)]
@@ -52,7 +53,7 @@ impl Leadership {
 
 /// The metadata of one partition that has a replica here.
 #[derive(Clone, Copy)]
-pub(crate) struct ReplicaAssignment<'a> {
+pub(crate) struct PartitionMetadata<'a> {
     pub me: NodeId,
     pub topic: &'a Arc<Topic>,
     pub state: &'a records::Partition,
@@ -61,15 +62,15 @@ pub(crate) struct ReplicaAssignment<'a> {
     pub max_lag: Duration,
 }
 
-impl ReplicaAssignment<'_> {
+impl PartitionMetadata<'_> {
     pub fn leads(&self) -> bool {
         self.state.leader == self.me
     }
 }
 
 impl Role {
-    pub fn take_on(&mut self, assignment: ReplicaAssignment<'_>, log_end: Offset) {
-        let ReplicaAssignment { topic, state, rules, min_isr, max_lag, .. } = assignment;
+    pub fn take_on(&mut self, metadata: PartitionMetadata<'_>, log_end: Offset) {
+        let PartitionMetadata { topic, state, rules, min_isr, max_lag, .. } = metadata;
         let epoch = state.leader_epoch;
         let before = match self {
             Self::Idle => None,
@@ -77,7 +78,7 @@ impl Role {
             Self::Following(following) => Some(following.epoch),
         };
         assert!(before <= Some(epoch), "the leader epoch of {} has fallen", topic.name_of(state));
-        if !assignment.leads() {
+        if !metadata.leads() {
             let mirrored = topic.is_mirrored(state.index);
             *self = state.leader.known().map_or(Self::Idle, |leader| {
                 Self::Following(Following { leader, epoch, mirrored })

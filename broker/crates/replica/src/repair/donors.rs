@@ -10,7 +10,7 @@ use kafka_protocol::ResponseError;
 use super::Repairer;
 use crate::manager::ReplicaManager;
 use crate::partition::Partition;
-use crate::replication::{LogEnd, ReadReplicaRequest, ReadReplicaResponse, Witness};
+use crate::replication::{LogEnd, OffsetAndEpoch, ReadReplicaRequest, ReadReplicaResponse};
 
 const READ_BYTES: usize = 1 << 20;
 
@@ -34,11 +34,11 @@ impl Donor {
         let Self::Replica(id) = self else {
             return repairer.mirror_source.read(partition.name(), offset).await;
         };
-        let witness = match partition.matched_leader().filter(|it| it.leader == id) {
-            Some(following) => Witness { offset: Offset::NONE, epoch: following.epoch },
-            None => Witness::of(partition.reader(), end),
+        let must_have = match partition.matched_leader().filter(|it| it.leader == id) {
+            Some(following) => OffsetAndEpoch { offset: Offset::NONE, epoch: following.epoch },
+            None => OffsetAndEpoch::of(partition.reader(), end),
         };
-        let request = ReadReplicaRequest { offset, witness, ..about(partition) };
+        let request = ReadReplicaRequest { offset, must_have, ..about(partition) };
         let response = repairer.peers.send_to_broker(id, &request).await?;
         response.status.result()?;
         Ok((response.records, response.next_offset))
@@ -87,9 +87,9 @@ pub async fn read_replica(
         };
         let records = read.slice.map(|slice| slice.read()).transpose().map_err(LogError::from)?;
         // This is checked afterwards, so that a truncation in between cannot pass.
-        let is_same_log = match request.witness.offset.known() {
-            Some(_) => request.witness.is_in(reader),
-            None => partition.leadership().is_ok_and(|it| it.epoch == request.witness.epoch),
+        let is_same_log = match request.must_have.offset.known() {
+            Some(_) => request.must_have.is_in(reader),
+            None => partition.leadership().is_ok_and(|it| it.epoch == request.must_have.epoch),
         };
         if !is_same_log {
             let message = "Its log does not reach as far, or has other records there.";

@@ -1,16 +1,13 @@
 //! A replica that may have lost the end of its log, and was elected because no other is known to be
 //! whole. Before it leads, it makes sure that no other replica has more.
 
-use ferry_env::clock;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::bail;
-use ferry_metadata::config::keys;
-
+use ferry_env::{blocking, clock};
 use ferry_metadata::IsrChange;
-
-use ferry_env::blocking;
+use ferry_metadata::config::keys;
 use futures::future::join_all;
 
 use super::Repairer;

@@ -5,20 +5,19 @@ mod donors;
 mod ends;
 mod fill;
 
-use ferry_env::clock;
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-pub use donors::read_replica;
-
 use ferry_cluster::{ControllerChannel, Peers};
-use ferry_env::blocking;
+use ferry_env::{blocking, clock};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
+
+pub use donors::read_replica;
 
 use crate::manager::ReplicaManager;
 use crate::mirror_source::MirrorSource;

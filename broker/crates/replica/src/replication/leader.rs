@@ -27,7 +27,7 @@ pub struct FollowerFetch {
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Progress {
+struct FollowerProgress {
     fetch: FollowerFetch,
     fetched_at: Instant,
     leader_end_at_fetch: Offset,
@@ -57,7 +57,7 @@ pub struct Leader {
     first_epoch: LeaderEpoch,
     /// The epoch in which a mirror last truncated the log.
     cut_in: Option<LeaderEpoch>,
-    followers: BTreeMap<NodeId, Progress>,
+    followers: BTreeMap<NodeId, FollowerProgress>,
     pending: Option<Pending>,
 }
 
@@ -88,6 +88,7 @@ impl Leader {
 
     /// Takes in newer metadata, in which this broker still leads.
     pub fn update(&mut self, partition: Partition, min_isr: usize, log_end: Offset, now: Instant) {
+        assert_eq!(partition.leader, self.partition.leader, "only a leader keeps its followers");
         if partition.leader_epoch != self.partition.leader_epoch {
             // Another may have led in between, and the followers may have matched its log.
             let Self { first_epoch, cut_in, .. } = *self;
@@ -104,10 +105,11 @@ impl Leader {
         // One that was dropped may have restarted, and must show its log again.
         self.followers
             .retain(|id, _| partition.isr.contains(id) || !self.partition.isr.contains(id));
-        (self.partition, self.min_isr) = (partition, min_isr);
+        self.partition = partition;
+        self.min_isr = min_isr;
     }
 
-    pub fn has_enough_replicas(&self) -> bool {
+    pub(crate) fn has_enough_replicas(&self) -> bool {
         self.partition.isr.len() >= self.partition.min_isr(self.min_isr)
     }
 
@@ -127,7 +129,7 @@ impl Leader {
 
     /// Returns whether this broker's log still has what it appended as the leader of `epoch`. If
     /// not, the high watermark says nothing about those records.
-    pub fn keeps_writes_of(&self, epoch: LeaderEpoch) -> bool {
+    pub(crate) fn keeps_writes_of(&self, epoch: LeaderEpoch) -> bool {
         self.has_led_since(epoch) && self.cut_in < Some(epoch)
     }
 
@@ -151,7 +153,7 @@ impl Leader {
         };
         self.followers.insert(
             fetch.follower,
-            Progress { fetch, fetched_at: now, leader_end_at_fetch: log_end, caught_up_at },
+            FollowerProgress { fetch, fetched_at: now, leader_end_at_fetch: log_end, caught_up_at },
         );
         Ok(())
     }
@@ -179,9 +181,10 @@ impl Leader {
             (&self.partition, self.has_enough_replicas());
         let is_joining = |id| self.pending.as_ref().is_some_and(|it| it.joining.contains(id));
         let has_all = |id| self.followers.get(id).is_some_and(|one| one.fetch.offset >= log_end);
-        let lacks = |id| match isr.contains(id) {
-            false if !enough => true,
-            is_in_sync => (all || is_in_sync || is_joining(id)) && !has_all(id),
+        let lacks = |id| {
+            let is_in_sync = isr.contains(id);
+            let is_awaited = all || is_in_sync || is_joining(id);
+            (!is_in_sync && !enough) || (is_awaited && !has_all(id))
         };
         replicas.iter().filter(|id| *id != leader && lacks(*id)).copied().collect()
     }
@@ -227,7 +230,7 @@ impl Leader {
     }
 
     fn joiners(&self, high_watermark: Offset, now: Instant) -> impl Iterator<Item = NodeId> {
-        let ready = move |one: &&Progress| {
+        let ready = move |one: &&FollowerProgress| {
             one.fetch.is_active
                 && one.fetch.offset >= high_watermark.max(self.epoch_start)
                 && now < one.fetched_at + self.max_lag

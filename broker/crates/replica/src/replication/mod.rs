@@ -11,5 +11,5 @@ pub use follower::{Realignment, after_divergence, after_out_of_range, after_over
 pub use leader::{FollowerFetch, Leader};
 pub use position::{FetchPosition, LogOutline, check_epoch, end_of_epoch};
 pub use recovery::{
-    LogEnd, LogEndVerdict, ReadReplicaRequest, ReadReplicaResponse, Witness, judge_ends,
+    LogEnd, LogEndVerdict, OffsetAndEpoch, ReadReplicaRequest, ReadReplicaResponse, judge_ends,
 };

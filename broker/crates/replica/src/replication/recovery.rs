@@ -19,12 +19,12 @@ wire_struct! {
         pub offset: Offset,
         /// The replica answers only if its log has this too. With an unknown offset, it must lead
         /// in that epoch instead.
-        pub witness: Witness,
+        pub must_have: OffsetAndEpoch,
     }
 
     /// An offset of a log, and its leader epoch there. Two logs that share one are the same up to it.
     #[derive(Debug, Copy)]
-    pub struct Witness {
+    pub struct OffsetAndEpoch {
         pub offset: Offset,
         pub epoch: LeaderEpoch,
     }
@@ -40,7 +40,7 @@ wire_struct! {
     }
 }
 
-impl Witness {
+impl OffsetAndEpoch {
     /// Chooses the offset for a hole that ends at `end`.
     pub fn of(log: &impl LogOutline, end: Offset) -> Self {
         let offset = end.min(log.offsets().end + -1);

@@ -87,7 +87,8 @@ fn nothing_commits_below_the_minimum() {
 fn a_follower_that_keeps_pace_is_in_sync_though_never_level() {
     let mut term = Term::with_isr(&[1, 2]);
     for offset in 10..100 {
-        (term.end, term.now) = (Offset(offset + 1), term.now + Duration::from_secs(5));
+        term.end = Offset(offset + 1);
+        term.now += Duration::from_secs(5);
         term.fetch(2, offset);
         assert_eq!(term.propose(), None);
     }
@@ -109,7 +110,8 @@ fn a_join_of_unknown_outcome_counts_until_it_is_voided() {
     term.fetch(2, 10);
     term.fetch(3, 10);
     let join = term.propose().unwrap();
-    (term.end, term.now) = (Offset(20), term.now + Duration::from_secs(5));
+    term.end = Offset(20);
+    term.now += Duration::from_secs(5);
     term.fetch(2, 20);
     term.leader.failed(&join, None);
     assert_eq!((term.committed(), term.propose()), (Some(10), Some(join.clone())));

@@ -11,8 +11,8 @@ use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 use super::{ClassicGroup, Member, Protocol, State, Waiting, join_refusal};
 use crate::Ticket;
 use crate::group::key::MAX_NAME_BYTES;
-use crate::group::turn::{Timer, Turn, millis};
-use crate::group::{Client, GroupConfig, Reply, check_joinable_id};
+use crate::group::operation::{GroupOperation, Timer, millis};
+use crate::group::{Client, GroupConfig, GroupReply, check_joinable_id};
 
 /// How long a member may wait for its first generation. Its client may be long gone by then.
 const NEW_MEMBER_TIMEOUT: Duration = Duration::from_mins(5);
@@ -82,17 +82,21 @@ impl Join {
     }
 }
 
-pub(in crate::group) fn new_member_id(join: &Join, turn: &mut Turn<'_>) -> String {
+pub(in crate::group) fn new_member_id(join: &Join, operation: &mut GroupOperation<'_>) -> String {
     let prefix = join.instance_id.as_ref().unwrap_or(&join.client.id);
-    format!("{}-{}", &prefix[..prefix.floor_char_boundary(MAX_ID_PREFIX_BYTES)], turn.new_id())
+    format!("{}-{}", &prefix[..prefix.floor_char_boundary(MAX_ID_PREFIX_BYTES)], operation.new_id())
 }
 
 impl ClassicGroup {
     /// Replies to the join's ticket, now or later, unless it returns an error.
-    pub fn join(&mut self, join: Join, turn: &mut Turn<'_>) -> Result<(), ResponseError> {
-        if !self.has_room_for(&join.member_id, turn.config.classic_max_size) {
-            if self.remove(&join.member_id, turn) {
-                self.rebalance("it is larger than group.max.size", turn);
+    pub fn join(
+        &mut self,
+        join: Join,
+        operation: &mut GroupOperation<'_>,
+    ) -> Result<(), ResponseError> {
+        if !self.has_room_for(&join.member_id, operation.config.classic_max_size) {
+            if self.remove(&join.member_id, operation) {
+                self.rebalance("it is larger than group.max.size", operation);
             }
             return Err(ResponseError::GroupMaxSizeReached);
         }
@@ -100,18 +104,18 @@ impl ClassicGroup {
             return Err(ResponseError::InconsistentGroupProtocol);
         }
         if join.must_fetch_id_first() {
-            return self.hand_out_id(&join, turn);
+            return self.hand_out_id(&join, operation);
         }
         if join.member_id.is_empty() {
-            let member_id = new_member_id(&join, turn);
+            let member_id = new_member_id(&join, operation);
             match join.instance_id.as_deref().and_then(|id| self.static_member(id)).cloned() {
-                Some(old_id) => self.replace_static_member(&old_id, member_id, join, turn),
-                None => self.add(member_id, join, turn),
+                Some(old_id) => self.replace_static_member(&old_id, member_id, join, operation),
+                None => self.add(member_id, join, operation),
             }
         } else if join.instance_id.is_none() && self.expected.remove(&join.member_id) {
-            self.add(join.member_id.clone(), join, turn);
+            self.add(join.member_id.clone(), join, operation);
         } else {
-            self.rejoin(join, turn)?;
+            self.rejoin(join, operation)?;
         }
         Ok(())
     }
@@ -136,18 +140,22 @@ impl ClassicGroup {
                 && join.protocols.iter().any(|protocol| self.all_support(&protocol.name)))
     }
 
-    fn hand_out_id(&mut self, join: &Join, turn: &mut Turn<'_>) -> Result<(), ResponseError> {
+    fn hand_out_id(
+        &mut self,
+        join: &Join,
+        operation: &mut GroupOperation<'_>,
+    ) -> Result<(), ResponseError> {
         if self.expected.len() >= MAX_EXPECTED_MEMBERS {
             return Err(ResponseError::CoordinatorLoadInProgress);
         }
-        let member_id = new_member_id(join, turn);
-        turn.reply(join.ticket, join_refusal(&member_id, ResponseError::MemberIdRequired));
-        turn.start(Timer::Session(member_id.clone()), millis(join.session_timeout_ms));
+        let member_id = new_member_id(join, operation);
+        operation.reply(join.ticket, join_refusal(&member_id, ResponseError::MemberIdRequired));
+        operation.start(Timer::Session(member_id.clone()), millis(join.session_timeout_ms));
         self.expected.insert(member_id);
         Ok(())
     }
 
-    fn add(&mut self, member_id: String, join: Join, turn: &mut Turn<'_>) {
+    fn add(&mut self, member_id: String, join: Join, operation: &mut GroupOperation<'_>) {
         if let State::PreparingRebalance(Some(delay)) = &mut self.state {
             delay.member_added = true;
         }
@@ -160,14 +168,18 @@ impl ClassicGroup {
             waiting: Waiting { is_new: true, ..Waiting::default() },
             ..Member::default()
         };
-        member.park(&member_id, join, turn);
-        turn.start(Timer::Session(member_id.clone()), NEW_MEMBER_TIMEOUT);
+        member.park(&member_id, join, operation);
+        operation.start(Timer::Session(member_id.clone()), NEW_MEMBER_TIMEOUT);
         let reason = format!("{member_id} joined");
         self.members.insert(member_id, member);
-        self.rebalance(&reason, turn);
+        self.rebalance(&reason, operation);
     }
 
-    fn rejoin(&mut self, join: Join, turn: &mut Turn<'_>) -> Result<(), ResponseError> {
+    fn rejoin(
+        &mut self,
+        join: Join,
+        operation: &mut GroupOperation<'_>,
+    ) -> Result<(), ResponseError> {
         let member_id = join.member_id.clone();
         let member = self.check_member(&member_id, join.instance_id.as_deref())?;
         // A follower with nothing new to say has only missed its answer. A leader that comes
@@ -179,10 +191,10 @@ impl ClassicGroup {
                 State::Empty | State::PreparingRebalance(_) => false,
             };
         if repeats {
-            turn.reply(join.ticket, Reply::Join(self.join_response(&member_id)));
+            operation.reply(join.ticket, GroupReply::Join(self.join_response(&member_id)));
         } else if let Some(member) = self.members.get_mut(&member_id) {
-            member.park(&member_id, join, turn);
-            self.rebalance(&format!("{member_id} joined again"), turn);
+            member.park(&member_id, join, operation);
+            self.rebalance(&format!("{member_id} joined again"), operation);
         }
         Ok(())
     }
@@ -193,15 +205,15 @@ impl ClassicGroup {
         old_id: &str,
         new_id: String,
         join: Join,
-        turn: &mut Turn<'_>,
+        operation: &mut GroupOperation<'_>,
     ) {
         let Some(mut member) = self.members.remove(old_id) else { return };
         let (ticket, can_skip_assignment) = (join.ticket, join.client.version >= 9);
         let old_topics = self.topics_of(&member);
-        member.refuse_parked(old_id, ResponseError::FencedInstanceId, turn);
-        turn.cancel(Timer::Session(old_id.to_owned()));
-        member.park(&new_id, join, turn);
-        member.keep_alive(&new_id, turn);
+        member.refuse_parked(old_id, ResponseError::FencedInstanceId, operation);
+        operation.cancel(Timer::Session(old_id.to_owned()));
+        member.park(&new_id, join, operation);
+        member.keep_alive(&new_id, operation);
         let same_topics = old_topics == self.topics_of(&member);
         let leads = self.is_leader(old_id);
         if leads {
@@ -209,7 +221,7 @@ impl ClassicGroup {
         }
         self.members.insert(new_id.clone(), member);
         if self.state != State::Stable || !same_topics || self.elect_protocol() != self.protocol {
-            return self.rebalance(&format!("{new_id} replaced {old_id}"), turn);
+            return self.rebalance(&format!("{new_id} replaced {old_id}"), operation);
         }
         let mut response = self.join_response(&new_id);
         if leads && can_skip_assignment {
@@ -220,8 +232,8 @@ impl ClassicGroup {
             response.members.clear();
         }
         self.members.entry(new_id).and_modify(|member| member.waiting.join = None);
-        turn.write([self.record(turn)]);
-        turn.reply(ticket, Reply::Join(response));
+        operation.write([self.record(operation)]);
+        operation.reply(ticket, GroupReply::Join(response));
     }
 
     pub(super) fn join_response(&self, member_id: &str) -> JoinGroupResponse {
@@ -244,8 +256,8 @@ impl ClassicGroup {
 }
 
 impl Member {
-    fn park(&mut self, member_id: &str, join: Join, turn: &mut Turn<'_>) {
-        self.refuse_parked(member_id, ResponseError::RebalanceInProgress, turn);
+    fn park(&mut self, member_id: &str, join: Join, operation: &mut GroupOperation<'_>) {
+        self.refuse_parked(member_id, ResponseError::RebalanceInProgress, operation);
         self.waiting.join = Some(join.ticket);
         self.client_id = join.client.id;
         self.client_host = join.client.host;

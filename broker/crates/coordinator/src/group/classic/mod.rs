@@ -19,9 +19,10 @@ use kafka_protocol::messages::{JoinGroupResponse, SyncGroupResponse};
 
 pub(super) use self::join::{Join, new_member_id};
 pub(super) use self::sync::check_sync_protocol;
+use super::caller::check_identity;
 use super::embedded::{CONSUMER, Subscription};
-use super::turn::{Timer, Turn, millis};
-use super::{Caller, Reply};
+use super::operation::{GroupOperation, Timer, millis};
+use super::{Caller, GroupReply};
 use crate::Ticket;
 
 /// Legal transitions:
@@ -89,16 +90,21 @@ impl Member {
         self.protocols.iter().find(|it| it.name == protocol).map(|it| &it.metadata)
     }
 
-    fn keep_alive(&self, member_id: &str, turn: &mut Turn<'_>) {
-        turn.start(Timer::Session(member_id.to_owned()), millis(self.session_timeout_ms));
+    fn keep_alive(&self, member_id: &str, operation: &mut GroupOperation<'_>) {
+        operation.start(Timer::Session(member_id.to_owned()), millis(self.session_timeout_ms));
     }
 
-    fn refuse_parked(&mut self, member_id: &str, error: ResponseError, turn: &mut Turn<'_>) {
+    fn refuse_parked(
+        &mut self,
+        member_id: &str,
+        error: ResponseError,
+        operation: &mut GroupOperation<'_>,
+    ) {
         if let Some(ticket) = self.waiting.join.take() {
-            turn.reply(ticket, join_refusal(member_id, error));
+            operation.reply(ticket, join_refusal(member_id, error));
         }
         if let Some(ticket) = self.waiting.sync.take() {
-            turn.reply(ticket, sync_refusal(error));
+            operation.reply(ticket, sync_refusal(error));
         }
     }
 }
@@ -157,14 +163,14 @@ impl ClassicGroup {
     }
 
     /// Starts the timers of a group that was made from its record.
-    pub fn resume(&mut self, turn: &mut Turn<'_>) {
+    pub fn resume(&mut self, operation: &mut GroupOperation<'_>) {
         for (member_id, member) in &self.members {
-            member.keep_alive(member_id, turn);
+            member.keep_alive(member_id, operation);
         }
-        if self.members.len() > turn.config.classic_max_size {
-            self.rebalance("it is larger than group.max.size", turn);
+        if self.members.len() > operation.config.classic_max_size {
+            self.rebalance("it is larger than group.max.size", operation);
         } else if self.was_just_downgraded() {
-            self.rebalance("it went back to the classic protocol", turn);
+            self.rebalance("it went back to the classic protocol", operation);
         }
     }
 
@@ -182,17 +188,25 @@ impl ClassicGroup {
     }
 
     /// A commit counts as a sign of life.
-    pub fn accept_commit(&self, caller: &Caller, turn: &mut Turn<'_>) -> Result<(), ResponseError> {
+    pub fn accept_commit(
+        &self,
+        caller: &Caller,
+        operation: &mut GroupOperation<'_>,
+    ) -> Result<(), ResponseError> {
         let member = self.check_generation(caller)?;
         if self.state == State::CompletingRebalance {
             return Err(ResponseError::RebalanceInProgress);
         }
-        member.keep_alive(&caller.member_id, turn);
+        member.keep_alive(&caller.member_id, operation);
         Ok(())
     }
 
-    pub fn heartbeat(&self, caller: &Caller, turn: &mut Turn<'_>) -> Result<(), ResponseError> {
-        self.check_generation(caller)?.keep_alive(&caller.member_id, turn);
+    pub fn heartbeat(
+        &self,
+        caller: &Caller,
+        operation: &mut GroupOperation<'_>,
+    ) -> Result<(), ResponseError> {
+        self.check_generation(caller)?.keep_alive(&caller.member_id, operation);
         match self.state {
             State::PreparingRebalance(_) => Err(ResponseError::RebalanceInProgress),
             _ => Ok(()),
@@ -200,12 +214,12 @@ impl ClassicGroup {
     }
 
     /// Sends every parked request away to try again, before the group changes protocol.
-    pub fn interrupt(&mut self, turn: &mut Turn<'_>) {
+    pub fn interrupt(&mut self, operation: &mut GroupOperation<'_>) {
         for (member_id, member) in &mut self.members {
-            member.refuse_parked(member_id, ResponseError::RebalanceInProgress, turn);
+            member.refuse_parked(member_id, ResponseError::RebalanceInProgress, operation);
         }
-        turn.cancel(Timer::Join);
-        turn.cancel(Timer::Sync);
+        operation.cancel(Timer::Join);
+        operation.cancel(Timer::Sync);
     }
 
     pub fn state_name(&self) -> &'static str {
@@ -259,22 +273,16 @@ impl ClassicGroup {
         member_id: &str,
         instance_id: Option<&str>,
     ) -> Result<&Member, ResponseError> {
-        match (self.members.get(member_id), instance_id) {
-            (Some(member), None) => Ok(member),
-            (Some(member), _) if member.instance_id.as_deref() == instance_id => Ok(member),
-            (_, Some(instance)) if self.static_member(instance).is_some() => {
-                Err(ResponseError::FencedInstanceId)
-            }
-            _ => Err(ResponseError::UnknownMemberId),
-        }
+        let member = self.members.get(member_id).map(|it| (it, it.instance_id.as_deref()));
+        check_identity(member, instance_id, |id| self.static_member(id).is_some())
     }
 }
 
-pub(super) fn join_refusal(member_id: &str, error: ResponseError) -> Reply {
+pub(super) fn join_refusal(member_id: &str, error: ResponseError) -> GroupReply {
     let response = JoinGroupResponse::default().with_member_id(text(member_id));
-    Reply::Join(response.with_error_code(error.code()))
+    GroupReply::Join(response.with_error_code(error.code()))
 }
 
-pub(super) fn sync_refusal(error: ResponseError) -> Reply {
-    Reply::Sync(SyncGroupResponse::default().with_error_code(error.code()))
+pub(super) fn sync_refusal(error: ResponseError) -> GroupReply {
+    GroupReply::Sync(SyncGroupResponse::default().with_error_code(error.code()))
 }

@@ -5,38 +5,38 @@ use std::time::Duration;
 use kafka_protocol::ResponseError;
 
 use super::{ClassicGroup, InitialDelay, Member, State, sync_refusal};
-use crate::group::Reply;
-use crate::group::turn::{Timer, Turn, millis};
+use crate::group::GroupReply;
+use crate::group::operation::{GroupOperation, Timer, millis};
 
 impl ClassicGroup {
     /// Starts a rebalance, or moves the running one on, after a change among the members.
-    pub(super) fn rebalance(&mut self, reason: &str, turn: &mut Turn<'_>) {
+    pub(super) fn rebalance(&mut self, reason: &str, operation: &mut GroupOperation<'_>) {
         if !matches!(self.state, State::PreparingRebalance(_)) {
             let generation = self.generation;
-            tracing::info!(group = turn.group_id, generation, "rebalancing because {reason}");
-            self.prepare(turn);
+            tracing::info!(group = operation.group_id, generation, "rebalancing because {reason}");
+            self.prepare(operation);
         }
-        self.complete_join_if_all_are_back(turn);
+        self.complete_join_if_all_are_back(operation);
     }
 
-    fn prepare(&mut self, turn: &mut Turn<'_>) {
-        turn.cancel(Timer::Sync);
+    fn prepare(&mut self, operation: &mut GroupOperation<'_>) {
+        operation.cancel(Timer::Sync);
         for (member_id, member) in &mut self.members {
             member.waiting.owes_sync = false;
             if let Some(ticket) = member.waiting.sync.take() {
-                turn.reply(ticket, sync_refusal(ResponseError::RebalanceInProgress));
-                member.keep_alive(member_id, turn);
+                operation.reply(ticket, sync_refusal(ResponseError::RebalanceInProgress));
+                member.keep_alive(member_id, operation);
             }
         }
-        let (delay, timeout) = (turn.config.initial_rebalance_delay, self.rebalance_timeout());
+        let (delay, timeout) = (operation.config.initial_rebalance_delay, self.rebalance_timeout());
         if self.is_empty() && !delay.is_zero() {
             let remaining = timeout.saturating_sub(delay);
             self.state =
                 State::PreparingRebalance(Some(InitialDelay { remaining, member_added: false }));
-            turn.start(Timer::Join, delay);
+            operation.start(Timer::Join, delay);
         } else {
             self.state = State::PreparingRebalance(None);
-            turn.start(Timer::Join, timeout);
+            operation.start(Timer::Join, timeout);
         }
     }
 
@@ -44,19 +44,20 @@ impl ClassicGroup {
         millis(self.members.values().map(|member| member.rebalance_timeout_ms).max().unwrap_or(0))
     }
 
-    fn complete_join_if_all_are_back(&mut self, turn: &mut Turn<'_>) {
+    fn complete_join_if_all_are_back(&mut self, operation: &mut GroupOperation<'_>) {
         if self.state == State::PreparingRebalance(None)
             && self.expected.is_empty()
             && self.members.values().all(|member| member.waiting.join.is_some())
         {
-            self.complete_join(turn);
+            self.complete_join(operation);
         }
     }
 
     /// Starts the next generation with those who have joined. Static members stay regardless.
-    fn complete_join(&mut self, turn: &mut Turn<'_>) {
-        turn.cancel(Timer::Join);
-        self.remove_where("did not rejoin in time", turn, |member| {
+    fn complete_join(&mut self, operation: &mut GroupOperation<'_>) {
+        assert!(matches!(self.state, State::PreparingRebalance(_)), "no rebalance is running");
+        operation.cancel(Timer::Join);
+        self.remove_where("did not rejoin in time", operation, |member| {
             member.waiting.join.is_none() && member.instance_id.is_none()
         });
         let has_joined =
@@ -65,26 +66,27 @@ impl ClassicGroup {
         if leader.is_none() && !self.members.is_empty() {
             // Only absent static members are left: one comes back, or their sessions run out.
             self.state = State::PreparingRebalance(None);
-            return turn.start(Timer::Join, self.rebalance_timeout().max(Duration::from_secs(1)));
+            return operation
+                .start(Timer::Join, self.rebalance_timeout().max(Duration::from_secs(1)));
         }
         self.leader = leader;
         self.generation = self.generation.checked_add(1).unwrap_or(1);
         self.protocol = self.elect_protocol();
         if self.members.is_empty() {
-            return turn.write([self.record(turn)]);
+            return operation.write([self.record(operation)]);
         }
         self.state = State::CompletingRebalance;
         let mut parked = Vec::new();
         for (member_id, member) in &mut self.members {
             member.waiting.is_new = false;
             member.waiting.owes_sync = true;
-            member.keep_alive(member_id, turn);
+            member.keep_alive(member_id, operation);
             parked.extend(member.waiting.join.take().map(|ticket| (ticket, member_id.clone())));
         }
         for (ticket, member_id) in parked {
-            turn.reply(ticket, Reply::Join(self.join_response(&member_id)));
+            operation.reply(ticket, GroupReply::Join(self.join_response(&member_id)));
         }
-        turn.start(Timer::Sync, self.rebalance_timeout());
+        operation.start(Timer::Sync, self.rebalance_timeout());
     }
 
     pub(super) fn all_support(&self, protocol: &str) -> bool {
@@ -110,25 +112,25 @@ impl ClassicGroup {
     }
 
     /// The caller has to [`rebalance`](Self::rebalance) if this returns true.
-    pub(super) fn remove(&mut self, member_id: &str, turn: &mut Turn<'_>) -> bool {
-        turn.cancel(Timer::Session(member_id.to_owned()));
+    pub(super) fn remove(&mut self, member_id: &str, operation: &mut GroupOperation<'_>) -> bool {
+        operation.cancel(Timer::Session(member_id.to_owned()));
         self.expected.remove(member_id);
         let Some(mut member) = self.members.remove(member_id) else { return false };
-        member.refuse_parked("", ResponseError::UnknownMemberId, turn);
+        member.refuse_parked("", ResponseError::UnknownMemberId, operation);
         true
     }
 
     fn remove_where(
         &mut self,
         why: &str,
-        turn: &mut Turn<'_>,
+        operation: &mut GroupOperation<'_>,
         doomed: impl Fn(&Member) -> bool,
     ) -> bool {
         let doomed = self.members.iter().filter(|(_, member)| doomed(member));
         let member_ids: Vec<_> = doomed.map(|(member_id, _)| member_id.clone()).collect();
         for member_id in &member_ids {
-            tracing::info!(group = turn.group_id, "removing {member_id}, which {why}");
-            self.remove(member_id, turn);
+            tracing::info!(group = operation.group_id, "removing {member_id}, which {why}");
+            self.remove(member_id, operation);
         }
         !member_ids.is_empty()
     }
@@ -138,7 +140,7 @@ impl ClassicGroup {
     pub fn leave(
         &mut self,
         leavers: &[(&str, Option<&str>)],
-        turn: &mut Turn<'_>,
+        operation: &mut GroupOperation<'_>,
     ) -> Vec<Result<(), ResponseError>> {
         let mut changed = false;
         let outcomes = leavers.iter().map(|&(member_id, instance_id)| {
@@ -149,43 +151,43 @@ impl ClassicGroup {
                 None if self.expected.contains(member_id) => member_id.to_owned(),
                 None => self.check_member(member_id, instance_id).map(|_| member_id.to_owned())?,
             };
-            changed |= self.remove(&member_id, turn);
+            changed |= self.remove(&member_id, operation);
             Ok(())
         });
         let outcomes = outcomes.collect();
         if changed {
-            self.rebalance("a member left", turn);
+            self.rebalance("a member left", operation);
         } else {
-            self.complete_join_if_all_are_back(turn);
+            self.complete_join_if_all_are_back(operation);
         }
         outcomes
     }
 
-    pub fn time_out(&mut self, timer: Timer, turn: &mut Turn<'_>) {
+    pub fn time_out(&mut self, timer: Timer, operation: &mut GroupOperation<'_>) {
         match (timer, self.state) {
-            (Timer::Session(member_id), _) => self.end_session(&member_id, turn),
+            (Timer::Session(member_id), _) => self.end_session(&member_id, operation),
             (Timer::Join, State::PreparingRebalance(Some(delay)))
                 if delay.member_added && !delay.remaining.is_zero() =>
             {
-                let extension = turn.config.initial_rebalance_delay.min(delay.remaining);
+                let extension = operation.config.initial_rebalance_delay.min(delay.remaining);
                 let remaining = delay.remaining - extension;
                 let delay = InitialDelay { remaining, member_added: false };
                 self.state = State::PreparingRebalance(Some(delay));
-                turn.start(Timer::Join, extension);
+                operation.start(Timer::Join, extension);
             }
-            (Timer::Join, State::PreparingRebalance(_)) => self.complete_join(turn),
+            (Timer::Join, State::PreparingRebalance(_)) => self.complete_join(operation),
             (Timer::Sync, State::CompletingRebalance | State::Stable) => {
                 let why = "did not ask for its assignment in time";
-                if self.remove_where(why, turn, |member| member.waiting.owes_sync) {
-                    self.rebalance("a member timed out", turn);
+                if self.remove_where(why, operation, |member| member.waiting.owes_sync) {
+                    self.rebalance("a member timed out", operation);
                 }
             }
-            (Timer::Downgraded, State::Stable) => self.resume(turn),
+            (Timer::Downgraded, State::Stable) => self.resume(operation),
             _ => {}
         }
     }
 
-    fn end_session(&mut self, member_id: &str, turn: &mut Turn<'_>) {
+    fn end_session(&mut self, member_id: &str, operation: &mut GroupOperation<'_>) {
         // A parked member cannot send heartbeats. Its session starts again with the reply.
         let excused = self.members.get(member_id).is_some_and(|Member { waiting, .. }| {
             !waiting.is_new && (waiting.join.is_some() || waiting.sync.is_some())
@@ -193,10 +195,10 @@ impl ClassicGroup {
         if excused {
             return;
         }
-        if self.remove(member_id, turn) {
-            self.rebalance(&format!("the session of {member_id} timed out"), turn);
+        if self.remove(member_id, operation) {
+            self.rebalance(&format!("the session of {member_id} timed out"), operation);
         } else {
-            self.complete_join_if_all_are_back(turn);
+            self.complete_join_if_all_are_back(operation);
         }
     }
 }

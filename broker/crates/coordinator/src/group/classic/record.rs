@@ -9,7 +9,7 @@ use super::{ClassicGroup, Member, Protocol, State, Waiting};
 use crate::Record;
 use crate::group::embedded::CONSUMER;
 use crate::group::key::{GroupKey, value_reader, value_writer};
-use crate::group::turn::Turn;
+use crate::group::operation::GroupOperation;
 
 impl ClassicGroup {
     /// The record of a group that comes from the consumer protocol with these members.
@@ -17,29 +17,29 @@ impl ClassicGroup {
     pub fn record_of_downgrade(
         generation: i32,
         members: BTreeMap<String, Member>,
-        turn: &Turn<'_>,
+        operation: &GroupOperation<'_>,
     ) -> Record {
         let protocol_type = CONSUMER.to_owned();
         let mut group = Self { generation, protocol_type, members, ..Self::default() };
         group.protocol = group.elect_protocol();
-        group.record(turn)
+        group.record(operation)
     }
 
-    pub(super) fn record(&self, turn: &Turn<'_>) -> Record {
-        self.record_with(|_, member| member.assignment.clone(), turn)
+    pub(super) fn record(&self, operation: &GroupOperation<'_>) -> Record {
+        self.record_with(|_, member| member.assignment.clone(), operation)
     }
 
     pub(super) fn record_with(
         &self,
         assignment: impl Fn(&str, &Member) -> Bytes,
-        turn: &Turn<'_>,
+        operation: &GroupOperation<'_>,
     ) -> Record {
         let value = value_writer(3, false)
             .put(&self.protocol_type)
             .put(&self.generation)
             .put(&self.protocol)
             .put(&self.leader)
-            .put(&turn.now.wall)
+            .put(&operation.now.wall)
             .array(&self.members, |out, (member_id, member)| {
                 out.put(member_id)
                     .put(&member.instance_id)
@@ -51,7 +51,7 @@ impl ClassicGroup {
                     .put(&assignment(member_id, member));
             })
             .take();
-        GroupKey::Classic.record(turn.group_id, value)
+        GroupKey::Classic.record(operation.group_id, value)
     }
 
     /// Makes the group `Stable` or `Empty`. Members keep what a record has no room for: the

@@ -9,8 +9,8 @@ use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 
 use super::{ClassicGroup, State, sync_refusal};
 use crate::Ticket;
-use crate::group::turn::{Timer, Turn};
-use crate::group::{Caller, Reply};
+use crate::group::operation::{GroupOperation, Timer};
+use crate::group::{Caller, GroupReply};
 
 impl ClassicGroup {
     /// Replies to the ticket, now or once the leader has assigned, unless it returns an error.
@@ -19,7 +19,7 @@ impl ClassicGroup {
         caller: &Caller,
         request: &SyncGroupRequest,
         ticket: Ticket,
-        turn: &mut Turn<'_>,
+        operation: &mut GroupOperation<'_>,
     ) -> Result<(), ResponseError> {
         self.check_generation(caller)?;
         if self.was_just_downgraded() {
@@ -36,18 +36,21 @@ impl ClassicGroup {
         let member = member.ok_or(ResponseError::UnknownMemberId)?;
         member.waiting.owes_sync = false;
         if self.state == State::Stable {
-            member.keep_alive(&caller.member_id, turn);
-            turn.reply(ticket, Reply::Sync(success.with_assignment(member.assignment.clone())));
+            member.keep_alive(&caller.member_id, operation);
+            operation.reply(
+                ticket,
+                GroupReply::Sync(success.with_assignment(member.assignment.clone())),
+            );
         } else {
             if let Some(earlier) = member.waiting.sync.replace(ticket) {
-                turn.reply(earlier, sync_refusal(ResponseError::RebalanceInProgress));
+                operation.reply(earlier, sync_refusal(ResponseError::RebalanceInProgress));
             }
             if self.is_leader(&caller.member_id) {
-                self.assign(request, &success, turn);
+                self.assign(request, &success, operation);
             }
         }
         if !self.members.values().any(|member| member.waiting.owes_sync) {
-            turn.cancel(Timer::Sync);
+            operation.cancel(Timer::Sync);
         }
         Ok(())
     }
@@ -57,22 +60,22 @@ impl ClassicGroup {
         &mut self,
         request: &SyncGroupRequest,
         success: &SyncGroupResponse,
-        turn: &mut Turn<'_>,
+        operation: &mut GroupOperation<'_>,
     ) {
         let assignments: HashMap<&str, &Bytes> =
             request.assignments.iter().map(|it| (&*it.member_id, &it.assignment)).collect();
         let assignment_of =
             |member_id: &str| assignments.get(member_id).copied().cloned().unwrap_or_default();
-        turn.write([self.record_with(|member_id, _| assignment_of(member_id), turn)]);
+        operation.write([self.record_with(|member_id, _| assignment_of(member_id), operation)]);
         for (member_id, member) in &mut self.members {
             if let Some(ticket) = member.waiting.sync.take() {
                 let response = success.clone().with_assignment(assignment_of(member_id));
-                turn.reply(ticket, Reply::Sync(response));
-                member.keep_alive(member_id, turn);
+                operation.reply(ticket, GroupReply::Sync(response));
+                member.keep_alive(member_id, operation);
             }
         }
         let (generation, members) = (self.generation, self.members.len());
-        tracing::info!(group = turn.group_id, generation, members, "the group is stable");
+        tracing::info!(group = operation.group_id, generation, members, "the group is stable");
     }
 }
 

@@ -15,31 +15,35 @@ use super::{ConsumerGroup, Member, MemberState, Partitions};
 use crate::Ticket;
 use crate::group::classic::{Join, check_sync_protocol, join_refusal, new_member_id};
 use crate::group::embedded::{Assignment, CONSUMER, Subscription};
-use crate::group::turn::{Timer, Turn, millis};
-use crate::group::{Caller, Reply, Topics};
+use crate::group::operation::{GroupOperation, Timer, millis};
+use crate::group::{Caller, GroupReply, Topics};
 
 impl ConsumerGroup {
     /// Replies to the join's ticket at once, unless it returns an error.
-    pub fn join_classic(&self, join: Join, turn: &mut Turn<'_>) -> Result<(), ResponseError> {
+    pub fn join_classic(
+        &self,
+        join: Join,
+        operation: &mut GroupOperation<'_>,
+    ) -> Result<(), ResponseError> {
         let instance_id = join.instance_id.as_deref();
-        if !self.has_room_for(&join.member_id, instance_id, turn.config.consumer_max_size) {
+        if !self.has_room_for(&join.member_id, instance_id, operation.config.consumer_max_size) {
             return Err(ResponseError::GroupMaxSizeReached);
         }
         let (protocol, subscription) =
             self.read_subscription(&join).ok_or(ResponseError::InconsistentGroupProtocol)?;
         let is_first_attempt = join.member_id.is_empty();
         let member_id =
-            if is_first_attempt { new_member_id(&join, turn) } else { join.member_id.clone() };
+            if is_first_attempt { new_member_id(&join, operation) } else { join.member_id.clone() };
         if join.must_fetch_id_first() {
-            turn.reply(join.ticket, join_refusal(&member_id, ResponseError::MemberIdRequired));
-            turn.start(Timer::Session(member_id), millis(join.session_timeout_ms));
+            operation.reply(join.ticket, join_refusal(&member_id, ResponseError::MemberIdRequired));
+            operation.start(Timer::Session(member_id), millis(join.session_timeout_ms));
             return Ok(());
         }
         // Members, and ids just handed out, have a session. One that was thrown out has to hear
         // of it, or it would go on reading partitions that are now another's.
         if !is_first_attempt
             && instance_id.is_none()
-            && !turn.is_running(Timer::Session(member_id.clone()))
+            && !operation.is_running(Timer::Session(member_id.clone()))
         {
             return Err(ResponseError::UnknownMemberId);
         }
@@ -48,7 +52,7 @@ impl ConsumerGroup {
             if !is_first_attempt {
                 self.check_member(&member_id, instance_id)?;
             } else if let Some((old_id, _)) = self.static_member(instance) {
-                draft.replace_static_member(old_id, &member_id, turn);
+                draft.replace_static_member(old_id, &member_id, operation);
             }
         }
         let member = Member {
@@ -62,19 +66,21 @@ impl ConsumerGroup {
             }),
             ..Member::subscribing(&subscription)
         };
-        member.keep_alive(&member_id, turn);
-        turn.cancel(Timer::Rebalance(member_id.clone()));
-        member.expect_progress(&member_id, turn);
-        draft.update_member(&member_id, member, true, turn);
-        draft
-            .reconcile(&member_id, Some(&Partitions::from_names(&subscription.owned, turn.topics)));
+        member.keep_alive(&member_id, operation);
+        operation.cancel(Timer::Rebalance(member_id.clone()));
+        member.expect_progress(&member_id, operation);
+        draft.update_member(&member_id, member, true, operation);
+        draft.reconcile(
+            &member_id,
+            Some(&Partitions::from_names(&subscription.owned, operation.topics)),
+        );
         let response = JoinGroupResponse::default()
             .with_generation_id(draft.current_of(&member_id).epoch)
             .with_member_id(text(member_id))
             .with_protocol_type(Some(text(CONSUMER)))
             .with_protocol_name(Some(text(protocol)));
-        turn.reply(join.ticket, Reply::Join(response));
-        self.change_to(&draft, turn);
+        operation.reply(join.ticket, GroupReply::Join(response));
+        self.change_to(&draft, operation);
         Ok(())
     }
 
@@ -96,7 +102,7 @@ impl ConsumerGroup {
         caller: &Caller,
         request: &SyncGroupRequest,
         ticket: Ticket,
-        turn: &mut Turn<'_>,
+        operation: &mut GroupOperation<'_>,
     ) -> Result<(), ResponseError> {
         let member_id = &caller.member_id;
         let (member, classic) = self.check_classic_caller(caller)?;
@@ -104,28 +110,28 @@ impl ConsumerGroup {
         // classic group's.
         let current = self.current_of(member_id);
         if current.epoch < self.epoch && current.state != MemberState::UnrevokedPartitions {
-            member.expect_progress(member_id, turn);
+            member.expect_progress(member_id, operation);
             return Err(ResponseError::RebalanceInProgress);
         }
         check_sync_protocol(request, CONSUMER, classic.protocols.first().map(|it| &*it.name))?;
-        turn.cancel(Timer::Rebalance(member_id.clone()));
-        member.keep_alive(member_id, turn);
+        operation.cancel(Timer::Rebalance(member_id.clone()));
+        member.keep_alive(member_id, operation);
         let response = SyncGroupResponse::default()
             .with_protocol_type(request.protocol_type.clone())
             .with_protocol_name(request.protocol_name.clone())
-            .with_assignment(classic.encode(&current.assigned, turn.topics));
-        turn.reply(ticket, Reply::Sync(response));
+            .with_assignment(classic.encode(&current.assigned, operation.topics));
+        operation.reply(ticket, GroupReply::Sync(response));
         Ok(())
     }
 
     pub fn heartbeat_classic(
         &self,
         caller: &Caller,
-        turn: &mut Turn<'_>,
+        operation: &mut GroupOperation<'_>,
     ) -> Result<(), ResponseError> {
         let member_id = &caller.member_id;
         let (member, _) = self.check_classic_caller(caller)?;
-        member.keep_alive(member_id, turn);
+        member.keep_alive(member_id, operation);
         let current = self.current_of(member_id);
         let has_step_to_take = match current.state {
             _ if current.epoch < self.epoch => true,
@@ -136,7 +142,7 @@ impl ConsumerGroup {
             }
         };
         if has_step_to_take {
-            member.expect_progress(member_id, turn);
+            member.expect_progress(member_id, operation);
             return Err(ResponseError::RebalanceInProgress);
         }
         Ok(())
@@ -146,7 +152,7 @@ impl ConsumerGroup {
     pub fn leave_classic(
         &self,
         leavers: &[(&str, Option<&str>)],
-        turn: &mut Turn<'_>,
+        operation: &mut GroupOperation<'_>,
     ) -> Vec<Result<(), ResponseError>> {
         let mut leaving = Vec::new();
         let outcomes = leavers.iter().map(|&(member_id, instance_id)| {
@@ -160,8 +166,8 @@ impl ConsumerGroup {
         let outcomes = outcomes.collect();
         if !leaving.is_empty() {
             let mut draft = self.clone();
-            draft.expel(&leaving, turn);
-            self.change_to(&draft, turn);
+            draft.expel(&leaving, operation);
+            self.change_to(&draft, operation);
         }
         outcomes
     }

@@ -12,7 +12,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::subscriptions::compile;
 use super::{AWAY_EPOCH, ConsumerGroup, Current, Member, MemberState, Partitions};
 use crate::group::key::MAX_NAME_BYTES;
-use crate::group::turn::{Timer, Turn};
+use crate::group::operation::{GroupOperation, Timer};
 use crate::group::{Client, GroupConfig};
 
 const JOIN_EPOCH: i32 = 0;
@@ -30,19 +30,19 @@ impl<'a> Heartbeat<'a> {
     pub fn new(
         request: &'a ConsumerGroupHeartbeatRequest,
         client: Client,
-        turn: &mut Turn<'_>,
+        operation: &mut GroupOperation<'_>,
     ) -> Result<Self, ApiError> {
         let member_id = match &*request.member_id {
             // Since version 1 a client makes up its own id.
             "" if client.version == 0 && request.member_epoch == JOIN_EPOCH => {
-                format_uuid(turn.new_id())
+                format_uuid(operation.new_id())
             }
             given => given.to_owned(),
         };
         if let Some(fault) = find_fault(request, &member_id) {
             return Err(ApiError::new(ResponseError::InvalidRequest, fault));
         }
-        let known = || turn.config.assignors.iter().map(|assignor| assignor.name());
+        let known = || operation.config.assignors.iter().map(|assignor| assignor.name());
         if let Some(name) = request.server_assignor.as_deref()
             && !known().any(|known| known == name)
         {
@@ -167,39 +167,40 @@ impl ConsumerGroup {
         &self,
         heartbeat: Heartbeat<'_>,
         topics_changed: bool,
-        turn: &mut Turn<'_>,
+        operation: &mut GroupOperation<'_>,
     ) -> Result<(Self, ConsumerGroupHeartbeatResponse), ApiError> {
         let member_id = &heartbeat.member_id;
         let known_as =
-            self.identify(&heartbeat, turn.config).map_err(|kind| heartbeat.refusal(kind))?;
+            self.identify(&heartbeat, operation.config).map_err(|kind| heartbeat.refusal(kind))?;
         let mut draft = self.clone();
         let mut response =
             ConsumerGroupHeartbeatResponse::default().with_member_id(Some(text(member_id)));
         if heartbeat.is_leave() {
             response.member_epoch = heartbeat.request.member_epoch;
-            draft.leave(member_id, response.member_epoch, turn);
+            draft.leave(member_id, response.member_epoch, operation);
             return Ok((draft, response));
         }
         let member = self.members.get(known_as).map(|it| (**it).clone()).unwrap_or_default();
         let member = heartbeat.apply_to(member)?;
         if known_as != member_id || self.current_of(member_id).epoch == AWAY_EPOCH {
-            draft.replace_static_member(known_as, member_id, turn);
+            draft.replace_static_member(known_as, member_id, operation);
         }
         let before = draft.current_of(member_id);
-        draft.update_member(member_id, member.clone(), topics_changed, turn);
+        draft.update_member(member_id, member.clone(), topics_changed, operation);
         draft.reconcile(member_id, heartbeat.owned.as_ref());
         let after = draft.current_of(member_id);
 
-        member.keep_alive(member_id, turn);
+        member.keep_alive(member_id, operation);
         if after != before || heartbeat.is_join() {
-            turn.cancel(Timer::Rebalance(member_id.clone()));
+            operation.cancel(Timer::Rebalance(member_id.clone()));
         }
         if after.state == MemberState::UnrevokedPartitions {
-            member.expect_progress(member_id, turn);
+            member.expect_progress(member_id, operation);
         }
         response.member_epoch = after.epoch;
         response.heartbeat_interval_ms =
-            i32::try_from(turn.config.consumer_heartbeat_interval.as_millis()).unwrap_or(i32::MAX);
+            i32::try_from(operation.config.consumer_heartbeat_interval.as_millis())
+                .unwrap_or(i32::MAX);
         let is_behind = heartbeat.request.member_epoch != before.epoch;
         if heartbeat.is_full() || is_behind || after.assigned != before.assigned {
             let topics = after.assigned.by_topic().into_iter().map(|(topic, partitions)| {
@@ -247,15 +248,15 @@ impl ConsumerGroup {
         }
     }
 
-    fn leave(&mut self, member_id: &str, epoch: i32, turn: &mut Turn<'_>) {
+    fn leave(&mut self, member_id: &str, epoch: i32, operation: &mut GroupOperation<'_>) {
         if epoch == LEAVE_EPOCH {
-            tracing::info!(group = turn.group_id, "{member_id} left");
-            return self.expel(&[member_id.to_owned()], turn);
+            tracing::info!(group = operation.group_id, "{member_id} left");
+            return self.expel(&[member_id.to_owned()], operation);
         }
         // Its session runs on. Until that ends, its partitions wait for it.
         let before = (*self.current_of(member_id)).clone();
         let away = Current { epoch: AWAY_EPOCH, revoking: Partitions::default(), ..before };
         self.current.insert(member_id.to_owned(), Arc::new(away));
-        turn.cancel(Timer::Rebalance(member_id.to_owned()));
+        operation.cancel(Timer::Rebalance(member_id.to_owned()));
     }
 }

@@ -11,12 +11,15 @@ use super::{ConsumerGroup, Current, Member, MemberState, Partitions};
 use crate::group::GroupConfig;
 use crate::group::classic::{self, ClassicGroup};
 use crate::group::embedded::{Assignment, Subscription};
-use crate::group::turn::{Timer, Turn};
+use crate::group::operation::{GroupOperation, Timer};
 
 impl ConsumerGroup {
     /// Makes a group of the same members with the same partitions, the generation serving as
     /// everyone's epoch.
-    pub fn upgraded_from(classic: &ClassicGroup, turn: &Turn<'_>) -> Result<Self, ApiError> {
+    pub fn upgraded_from(
+        classic: &ClassicGroup,
+        operation: &GroupOperation<'_>,
+    ) -> Result<Self, ApiError> {
         if classic.is_empty() {
             return Ok(Self::default());
         }
@@ -24,15 +27,15 @@ impl ConsumerGroup {
             let message = format!(
                 "Group {} has members that use the classic protocol, and cannot change to the \
                  consumer protocol because {why}. Stop them first, or set group.protocol=classic.",
-                turn.group_id
+                operation.group_id
             );
             ApiError::new(ResponseError::GroupIdNotFound, message)
         };
-        if !turn.config.migration_policy.upgrade {
+        if !operation.config.migration_policy.upgrade {
             return Err(refusal("group.consumer.migration.policy forbids it"));
         } else if !classic.is_of_consumers() {
             return Err(refusal("they are not consumers"));
-        } else if classic.members.len() > turn.config.consumer_max_size {
+        } else if classic.members.len() > operation.config.consumer_max_size {
             return Err(refusal("it is larger than group.consumer.max.size"));
         }
         let epoch = classic.generation;
@@ -59,12 +62,12 @@ impl ConsumerGroup {
                 }),
                 ..Member::subscribing(&subscription)
             };
-            let assigned = Partitions::from_names(&assignment.partitions, turn.topics);
+            let assigned = Partitions::from_names(&assignment.partitions, operation.topics);
             group.members.insert(member_id.clone(), Arc::new(member));
             group.targets.insert(member_id.clone(), Arc::new(assigned.clone()));
             let current = Current { epoch, previous_epoch: epoch, assigned, ..Current::default() };
             group.current.insert(member_id.clone(), Arc::new(current));
-            claims.push((member_id, Partitions::from_names(&subscription.owned, turn.topics)));
+            claims.push((member_id, Partitions::from_names(&subscription.owned, operation.topics)));
         }
         for (member_id, owned) in claims {
             group.await_revocation(member_id, &owned);
@@ -91,7 +94,7 @@ impl ConsumerGroup {
     }
 
     /// Writes the classic group that takes this one's place.
-    pub(super) fn downgrade(&self, turn: &mut Turn<'_>) {
+    pub(super) fn downgrade(&self, operation: &mut GroupOperation<'_>) {
         let members = self.members.iter().filter_map(|(member_id, member)| {
             let classic = member.classic.as_ref()?;
             // The member keeps what it may still be reading, in case the group is upgraded again
@@ -105,16 +108,16 @@ impl ConsumerGroup {
                 rebalance_timeout_ms: member.rebalance_timeout_ms,
                 session_timeout_ms: classic.session_timeout_ms,
                 protocols: classic.protocols.clone(),
-                assignment: classic.encode(&held, turn.topics),
+                assignment: classic.encode(&held, operation.topics),
                 ..classic::Member::default()
             };
             Some((member_id.clone(), member))
         });
-        let record = ClassicGroup::record_of_downgrade(self.epoch, members.collect(), turn);
-        turn.write([record]);
+        let record = ClassicGroup::record_of_downgrade(self.epoch, members.collect(), operation);
+        operation.write([record]);
         for member_id in self.members.keys() {
-            turn.cancel(Timer::Rebalance(member_id.clone()));
+            operation.cancel(Timer::Rebalance(member_id.clone()));
         }
-        turn.start(Timer::Downgraded, Duration::ZERO);
+        operation.start(Timer::Downgraded, Duration::ZERO);
     }
 }

@@ -22,7 +22,8 @@ use kafka_protocol::ResponseError;
 pub(super) use self::heartbeat::Heartbeat;
 use self::partitions::Partitions;
 use self::records::{Current, Member, MemberState, Resolved};
-use super::turn::{Timer, Turn, millis};
+use super::caller::check_identity;
+use super::operation::{GroupOperation, Timer, millis};
 use super::{Caller, Commit, PartitionOffset, Topics};
 
 /// The epoch of a static member that has left and keeps its partitions for its return.
@@ -54,36 +55,39 @@ impl ConsumerGroup {
     }
 
     /// Starts the timers of a group that was made from records.
-    pub fn resume(&self, turn: &mut Turn<'_>) {
+    pub fn resume(&self, operation: &mut GroupOperation<'_>) {
         for (member_id, member) in &self.members {
-            member.keep_alive(member_id, turn);
+            member.keep_alive(member_id, operation);
             if !self.current_of(member_id).revoking.0.is_empty() {
-                member.expect_progress(member_id, turn);
+                member.expect_progress(member_id, operation);
             }
         }
     }
 
-    pub fn time_out(&self, timer: Timer, turn: &mut Turn<'_>) {
+    pub fn time_out(&self, timer: Timer, operation: &mut GroupOperation<'_>) {
         let (member_id, what) = match timer {
             Timer::Session(member_id) => (member_id, "session"),
             Timer::Rebalance(member_id) => (member_id, "rebalance"),
             _ => return,
         };
         if self.members.contains_key(&member_id) {
-            tracing::info!(group = turn.group_id, "removing {member_id}, whose {what} timed out");
+            tracing::info!(
+                group = operation.group_id,
+                "removing {member_id}, whose {what} timed out"
+            );
             let mut draft = self.clone();
-            draft.expel(&[member_id], turn);
-            self.change_to(&draft, turn);
+            draft.expel(&[member_id], operation);
+            self.change_to(&draft, operation);
         }
     }
 
     /// Writes what turns this group into `draft`.
-    pub fn change_to(&self, draft: &Self, turn: &mut Turn<'_>) {
-        if draft.should_downgrade(turn.config) {
-            turn.write(self.tombstones(turn.group_id));
-            draft.downgrade(turn);
+    pub fn change_to(&self, draft: &Self, operation: &mut GroupOperation<'_>) {
+        if draft.should_downgrade(operation.config) {
+            operation.write(self.tombstones(operation.group_id));
+            draft.downgrade(operation);
         } else {
-            turn.write(draft.records_since(Some(self), turn.group_id));
+            operation.write(draft.records_since(Some(self), operation.group_id));
         }
     }
 
@@ -139,14 +143,8 @@ impl ConsumerGroup {
         member_id: &str,
         instance_id: Option<&str>,
     ) -> Result<&Member, ResponseError> {
-        match (self.members.get(member_id), instance_id) {
-            (Some(member), None) => Ok(member),
-            (Some(member), _) if member.instance_id.as_deref() == instance_id => Ok(member),
-            (_, Some(instance)) if self.static_member(instance).is_some() => {
-                Err(ResponseError::FencedInstanceId)
-            }
-            _ => Err(ResponseError::UnknownMemberId),
-        }
+        let member = self.members.get(member_id).map(|it| (&**it, it.instance_id.as_deref()));
+        check_identity(member, instance_id, |id| self.static_member(id).is_some())
     }
 
     /// Returns whether a newcomer fits. A static member that replaces itself needs no room.
@@ -156,25 +154,30 @@ impl ConsumerGroup {
             || instance_id.is_some_and(|id| self.static_member(id).is_some())
     }
 
-    fn remove(&mut self, member_id: &str, turn: &mut Turn<'_>) {
+    fn remove(&mut self, member_id: &str, operation: &mut GroupOperation<'_>) {
         self.members.remove(member_id);
         self.targets.remove(member_id);
         self.current.remove(member_id);
-        turn.cancel(Timer::Session(member_id.to_owned()));
-        turn.cancel(Timer::Rebalance(member_id.to_owned()));
+        operation.cancel(Timer::Session(member_id.to_owned()));
+        operation.cancel(Timer::Rebalance(member_id.to_owned()));
     }
 
     /// Removes members for good. The next heartbeat shares out what they held.
-    fn expel(&mut self, member_ids: &[String], turn: &mut Turn<'_>) {
+    fn expel(&mut self, member_ids: &[String], operation: &mut GroupOperation<'_>) {
         for member_id in member_ids {
-            self.remove(member_id, turn);
+            self.remove(member_id, operation);
         }
-        self.refresh_subscriptions(false, turn);
+        self.refresh_subscriptions(false, operation);
         self.bump_epoch();
     }
 
     /// Hands all that a static member had to its successor.
-    fn replace_static_member(&mut self, old_id: &str, new_id: &str, turn: &mut Turn<'_>) {
+    fn replace_static_member(
+        &mut self,
+        old_id: &str,
+        new_id: &str,
+        operation: &mut GroupOperation<'_>,
+    ) {
         if old_id != new_id && self.members.contains_key(new_id) {
             // Two members become one, and the other's share must be assigned again.
             self.bump_epoch();
@@ -182,7 +185,7 @@ impl ConsumerGroup {
         let member = self.members.get(old_id).cloned().unwrap_or_default();
         let target = self.target_of(old_id);
         let current = Current { epoch: 0, previous_epoch: 0, ..(*self.current_of(old_id)).clone() };
-        self.remove(old_id, turn);
+        self.remove(old_id, operation);
         self.members.insert(new_id.to_owned(), member);
         self.targets.insert(new_id.to_owned(), target);
         self.current.insert(new_id.to_owned(), Arc::new(current));
@@ -198,7 +201,7 @@ impl ConsumerGroup {
         member_id: &str,
         member: Member,
         topics_changed: bool,
-        turn: &mut Turn<'_>,
+        operation: &mut GroupOperation<'_>,
     ) {
         let before = self.members.get(member_id).cloned();
         let resubscribed = before.as_ref().is_none_or(|before| {
@@ -209,29 +212,29 @@ impl ConsumerGroup {
             self.members.insert(member_id.to_owned(), Arc::new(member));
         }
         if resubscribed || topics_changed {
-            let other_topics = self.refresh_subscriptions(topics_changed, turn);
+            let other_topics = self.refresh_subscriptions(topics_changed, operation);
             if resubscribed || other_topics {
                 self.bump_epoch();
             }
         }
         if self.epoch > self.target_epoch {
-            self.assign_targets(turn);
+            self.assign_targets(operation);
         }
     }
 }
 
 impl Member {
-    fn keep_alive(&self, member_id: &str, turn: &mut Turn<'_>) {
+    fn keep_alive(&self, member_id: &str, operation: &mut GroupOperation<'_>) {
         let own = self.classic.as_ref().map(|classic| millis(classic.session_timeout_ms));
-        let timeout = own.unwrap_or(turn.config.consumer_session_timeout);
-        turn.start(Timer::Session(member_id.to_owned()), timeout);
+        let timeout = own.unwrap_or(operation.config.consumer_session_timeout);
+        operation.start(Timer::Session(member_id.to_owned()), timeout);
     }
 
     /// Gives the member its rebalance time-out to take the next step, unless that already runs.
-    fn expect_progress(&self, member_id: &str, turn: &mut Turn<'_>) {
+    fn expect_progress(&self, member_id: &str, operation: &mut GroupOperation<'_>) {
         let timer = Timer::Rebalance(member_id.to_owned());
-        if !turn.is_running(timer.clone()) {
-            turn.start(timer, millis(self.rebalance_timeout_ms));
+        if !operation.is_running(timer.clone()) {
+            operation.start(timer, millis(self.rebalance_timeout_ms));
         }
     }
 }

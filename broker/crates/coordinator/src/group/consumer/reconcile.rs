@@ -36,6 +36,7 @@ impl ConsumerGroup {
             };
             (state, self.target_epoch, BTreeSet::new())
         };
+        assert!(assigned.is_disjoint(&revoking), "a member cannot keep what it must give up");
         let since =
             |partition: &Partition| (*partition, before.held_since(partition).unwrap_or(epoch));
         let after = Current {

@@ -261,7 +261,8 @@ impl ConsumerGroup {
                 Ok(())
             }
             (ConsumerGroupKey::Epoch, Some(mut input)) => {
-                (self.epoch, self.metadata_hash) = (input.get()?, 0);
+                self.epoch = input.get()?;
+                self.metadata_hash = 0;
                 input.tags(|tag, field| {
                     self.metadata_hash = field.get_if(tag == 0, self.metadata_hash)?;
                     Ok(())

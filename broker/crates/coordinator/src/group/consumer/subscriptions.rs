@@ -9,7 +9,7 @@ use twox_hash::XxHash3_64;
 
 use super::assignors::{Subscriber, assign};
 use super::{ConsumerGroup, Member, Resolved};
-use crate::group::turn::Turn;
+use crate::group::operation::GroupOperation;
 use crate::group::{Assignor, GroupConfig};
 
 /// This bounds the memory, and with it the time, that one pattern may take.
@@ -57,13 +57,17 @@ impl ConsumerGroup {
 
     /// Matches new patterns, or all if the topics changed, and drops unused ones. Returns whether
     /// there is now something else to assign.
-    pub(super) fn refresh_subscriptions(&mut self, topics_changed: bool, turn: &Turn<'_>) -> bool {
+    pub(super) fn refresh_subscriptions(
+        &mut self,
+        topics_changed: bool,
+        operation: &GroupOperation<'_>,
+    ) -> bool {
         let patterns = self.members.values().map(|member| &member.regex);
         let patterns: BTreeSet<_> = patterns.filter(|pattern| !pattern.is_empty()).collect();
         let resolved = patterns.into_iter().map(|pattern| {
             let resolved = match self.regexes.get(pattern) {
                 Some(known) if !topics_changed => known.clone(),
-                known => resolve(pattern, known, turn),
+                known => resolve(pattern, known, operation),
             };
             (pattern.clone(), resolved)
         });
@@ -71,7 +75,9 @@ impl ConsumerGroup {
         let other_matches = std::mem::replace(&mut self.regexes, regexes) != self.regexes;
 
         let mut digest = Writer::new(true);
-        for topic in self.subscribed_topics().into_iter().filter_map(|name| turn.topics.get(name)) {
+        for topic in
+            self.subscribed_topics().into_iter().filter_map(|name| operation.topics.get(name))
+        {
             digest.put(&topic.id).put(&topic.partitions);
         }
         let hash = XxHash3_64::oneshot(&digest.take()).cast_signed();
@@ -87,38 +93,48 @@ impl ConsumerGroup {
         config.assignors.iter().copied().rev().max_by_key(votes).unwrap_or(Assignor::Uniform)
     }
 
-    pub(super) fn assign_targets(&mut self, turn: &Turn<'_>) {
+    pub(super) fn assign_targets(&mut self, operation: &GroupOperation<'_>) {
         // Static members come in the order of their lasting ids, so that a restart moves no range.
         let mut members: Vec<_> = self.members.iter().collect();
         members.sort_by_key(|(_, member)| (member.instance_id.is_none(), &member.instance_id));
         let subscribers = members.iter().map(|(member_id, member)| Subscriber {
-            topics: (self.topics_of(member).filter_map(|name| turn.topics.get(name)))
+            topics: (self.topics_of(member).filter_map(|name| operation.topics.get(name)))
                 .map(|topic| (topic.id, topic.partitions))
                 .collect(),
             previous: self.target_of(member_id),
         });
-        let assignor = self.assignor(turn.config);
+        let assignor = self.assignor(operation.config);
         let targets = assign(assignor, &subscribers.collect::<Vec<_>>());
         let member_ids = members.into_iter().map(|(member_id, _)| member_id.clone());
         self.targets = member_ids.zip(targets.into_iter().map(Arc::new)).collect();
         self.target_epoch = self.epoch;
         let (epoch, members) = (self.epoch, self.members.len());
-        tracing::info!(group = turn.group_id, epoch, members, "assigned by {}", assignor.name());
+        tracing::info!(
+            group = operation.group_id,
+            epoch,
+            members,
+            "assigned by {}",
+            assignor.name()
+        );
     }
 }
 
-fn resolve(pattern: &str, known: Option<&Arc<Resolved>>, turn: &Turn<'_>) -> Arc<Resolved> {
+fn resolve(
+    pattern: &str,
+    known: Option<&Arc<Resolved>>,
+    operation: &GroupOperation<'_>,
+) -> Arc<Resolved> {
     // Only a pattern that Kafka stored can fail here. It matches nothing.
     let regex = compile(pattern).ok();
     let matches =
-        turn.topics.names().filter(|name| regex.as_ref().is_some_and(|it| it.is_match(name)));
+        operation.topics.names().filter(|name| regex.as_ref().is_some_and(|it| it.is_match(name)));
     let mut topics: Vec<_> = matches.map(str::to_owned).collect();
     topics.sort_unstable();
     match known {
         Some(known) if known.topics == topics => known.clone(),
         _ => {
-            let metadata_offset = turn.topics.metadata_offset;
-            Arc::new(Resolved { topics, metadata_offset, resolved_at: turn.now.wall })
+            let metadata_offset = operation.topics.metadata_offset;
+            Arc::new(Resolved { topics, metadata_offset, resolved_at: operation.now.wall })
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ferry_wire::{Now, Timestamp, TopicId};
 
 use super::{Stored, tombstones};
-use crate::group::turn::{Timer, Turn};
+use crate::group::operation::{GroupOperation, Timer};
 use crate::group::{Group, GroupShard, Membership, Topics};
 
 impl Group {
@@ -21,7 +21,11 @@ impl Group {
 
     /// Removes the offsets that have been out of use for the whole retention time, and then the
     /// group itself if nothing is left of it.
-    pub(in crate::group) fn expire_offsets(&self, loaded_at: Timestamp, turn: &mut Turn<'_>) {
+    pub(in crate::group) fn expire_offsets(
+        &self,
+        loaded_at: Timestamp,
+        operation: &mut GroupOperation<'_>,
+    ) {
         let empty_since = match &self.membership {
             Membership::Classic(group) if group.is_changing() => return,
             Membership::Classic(group) => group.empty_since(),
@@ -34,29 +38,35 @@ impl Group {
             let confirmed_at =
                 if value.mirrored { stored.confirmed_at.max(loaded_at) } else { Timestamp::NONE };
             let last_use = value.committed_at.max(empty_since).max(confirmed_at);
-            turn.now.wall >= value.expires_at.unwrap_or(last_use + turn.config.offsets_retention)
+            operation.now.wall
+                >= value.expires_at.unwrap_or(last_use + operation.config.offsets_retention)
         };
         let expired = self.offsets.committed.iter().filter(|(partition, stored)| {
             !subscribed.contains(&*partition.topic)
                 && has_expired(stored)
                 && self.offsets.pending_for(partition).is_none()
         });
-        let records = tombstones(turn.group_id, expired.map(|(partition, _)| partition));
+        let records = tombstones(operation.group_id, expired.map(|(partition, _)| partition));
         let all_gone =
             records.len() == self.offsets.committed.len() && self.offsets.pending.is_empty();
         if !records.is_empty() {
-            tracing::info!(group = turn.group_id, count = records.len(), "offsets expired");
+            tracing::info!(group = operation.group_id, count = records.len(), "offsets expired");
         }
-        turn.write(records);
+        operation.write(records);
         if all_gone && self.membership.is_empty() {
-            turn.write(self.membership.tombstones(turn.group_id));
+            operation.write(self.membership.tombstones(operation.group_id));
         }
     }
 
-    pub(in crate::group) fn remove_topic(&self, topic: &str, id: TopicId, turn: &mut Turn<'_>) {
+    pub(in crate::group) fn remove_topic(
+        &self,
+        topic: &str,
+        id: TopicId,
+        operation: &mut GroupOperation<'_>,
+    ) {
         let doomed = (self.offsets.all())
             .filter(|(partition, stored)| &*partition.topic == topic && stored.value.is_for(id));
-        turn.write(tombstones(turn.group_id, doomed.map(|(partition, _)| partition)));
+        operation.write(tombstones(operation.group_id, doomed.map(|(partition, _)| partition)));
     }
 }
 

@@ -113,7 +113,7 @@ impl GroupShard {
                 group.check_generation(committer).map(drop)
             }
             Some(Membership::Classic(group)) => {
-                group.accept_commit(committer, &mut self.context.turn(group_id, now))
+                group.accept_commit(committer, &mut self.context.operation(group_id, now))
             }
             Some(Membership::Consumer(group)) => group.check_commit(commit, &self.context.topics),
         }

@@ -42,7 +42,7 @@ struct Bench {
     log: Vec<Entry>,
     now: Now,
     tickets: u64,
-    replies: HashMap<Ticket, Reply>,
+    replies: HashMap<Ticket, GroupReply>,
 }
 
 impl Bench {
@@ -184,7 +184,7 @@ impl Bench {
     #[track_caller]
     fn joined(&mut self, ticket: Ticket) -> JoinGroupResponse {
         match self.replies.remove(&ticket) {
-            Some(Reply::Join(response)) => response,
+            Some(GroupReply::Join(response)) => response,
             other => panic!("expected a join's reply, found {other:?}"),
         }
     }
@@ -208,7 +208,7 @@ impl Bench {
     #[track_caller]
     fn synced(&mut self, ticket: Ticket) -> Result<Bytes, ResponseError> {
         match self.replies.remove(&ticket) {
-            Some(Reply::Sync(it)) => error_of(it.error_code).map_or(Ok(it.assignment), Err),
+            Some(GroupReply::Sync(it)) => error_of(it.error_code).map_or(Ok(it.assignment), Err),
             other => panic!("expected a sync's reply, found {other:?}"),
         }
     }

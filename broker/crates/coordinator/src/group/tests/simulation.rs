@@ -56,8 +56,8 @@ impl Consumer {
                 match bench.replies.remove(&ticket) {
                     None => return,
                     Some(_) if answer_is_lost => Ok(Phase::Outside),
-                    Some(Reply::Join(response)) => self.take_generation(response, bench),
-                    Some(Reply::Sync(response)) => self.take_assignment(&response),
+                    Some(GroupReply::Join(response)) => self.take_generation(response, bench),
+                    Some(GroupReply::Sync(response)) => self.take_assignment(&response),
                 }
             }
         };

@@ -14,7 +14,7 @@ const MAX_SUSPECTS: usize = 400_000;
 
 /// What an audit needs of one record.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct AuditedRecord {
+pub(super) struct AuditedRecord {
     pub offset: Offset,
     /// A hash of the key, since the key itself may be large. Compaction drops a record that has
     /// none.
@@ -55,7 +55,7 @@ struct Suspect {
 /// Takes the records of both logs in the order of their offsets. If there are too many suspects to
 /// remember, it asks for more passes, each about a share of the keys.
 #[derive(Debug)]
-pub struct Audit {
+pub(super) struct Audit {
     /// A pass is about the keys whose hash leaves this remainder, for this divisor.
     share: (u128, u128),
     later_shares: Vec<(u128, u128)>,

@@ -8,7 +8,7 @@ use crate::protocol::failure::{Halt, cannot_follow};
 
 /// Equal marks prove that two batches are the same.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct BatchMark {
+pub(crate) struct BatchMark {
     pub(super) base: Offset,
     pub(super) last: Offset,
     pub(super) epoch: LeaderEpoch,
@@ -73,7 +73,7 @@ impl BatchMark {
 }
 
 /// What was `found` shows that the source's topic is not the one that was copied.
-pub fn recreated(found: &str) -> Halt {
+pub(crate) fn recreated(found: &str) -> Halt {
     let found = format!("{found}: the topic was deleted and re-created");
     cannot_follow(FailureKind::SourceTopicRecreated, found)
 }

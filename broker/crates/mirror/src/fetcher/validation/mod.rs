@@ -14,8 +14,6 @@ pub(crate) mod mark;
 #[cfg(test)]
 mod tests;
 
-use self::mark::recreated;
-use crate::protocol::failure::{cannot_follow, corrupt, fence_epoch};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -24,8 +22,8 @@ use ferry_wire::batch::{BatchError, BatchHeader, batches};
 use ferry_wire::mirror::FailureKind;
 use ferry_wire::{LeaderEpoch, Offset, Timestamp};
 
-use self::mark::BatchMark;
-use crate::protocol::failure::Halt;
+use self::mark::{BatchMark, recreated};
+use crate::protocol::failure::{Halt, cannot_follow, corrupt, fence_epoch};
 
 /// A longer silence between two fetches, beyond their long poll, calls for a comparison.
 const MAX_BLIND_TIME: Duration = Duration::from_secs(2);
@@ -35,7 +33,7 @@ const MAX_STALLS: u8 = 5;
 
 /// One partition's part of a fetch response without an error.
 #[derive(Debug, Clone)]
-pub struct FetchedPart {
+pub(crate) struct FetchedPart {
     pub records: Bytes,
     pub log_start: Offset,
     pub high_watermark: Offset,
@@ -47,22 +45,22 @@ pub struct FetchedPart {
 
 /// What to do to the local log, in the order of the fields.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Write {
+pub(crate) struct LogWrite {
     pub batches: Bytes,
     /// The log's end moves here, because the source has no batch up to it.
     pub skip_to: Option<Offset>,
     pub log_start: Option<Offset>,
 }
 
-impl Write {
+impl LogWrite {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Advance {
-    pub write: Write,
+pub(crate) struct Advance {
+    pub write: LogWrite,
     /// The source's high watermark, unless it would claim a match with our log that is not proven.
     pub source_end: Option<Offset>,
     /// `source_end` is only that of a topic of the same name: it is not yet known to be our log.
@@ -91,11 +89,13 @@ enum Trust {
     Checked,
 }
 
-/// Where the copy of one partition stands. It runs ahead of the log: each [`Write`] must be
+/// Where the copy of one partition stands. It runs ahead of the log: each [`LogWrite`] must be
 /// applied, in order, or the cursor dropped.
 #[derive(Debug, Clone)]
-pub struct Cursor {
+pub(crate) struct Cursor {
+    /// Where the local log starts. It follows the source's start, and only rises.
     start: Offset,
+    /// The first offset that is not copied yet. It only rises.
     next: Offset,
     last_batch: Option<BatchMark>,
     leader_epoch: LeaderEpoch,
@@ -170,17 +170,17 @@ impl Cursor {
     }
 
     /// The greatest timestamp in the copy's last batch.
-    pub fn newest_timestamp(&self) -> Option<Timestamp> {
+    pub(crate) fn newest_timestamp(&self) -> Option<Timestamp> {
         self.last_batch.map(|batch| batch.newest)
     }
 
     /// Returns whether the next reply is the first since the source was last in doubt.
-    pub fn is_unchecked(&self) -> bool {
+    pub(crate) fn is_unchecked(&self) -> bool {
         self.trust == Trust::Unchecked
     }
 
     /// Returns whether a further reply with this high watermark and no batch would change nothing.
-    pub fn has_reached(&self, high_watermark: Offset) -> bool {
+    pub(crate) fn has_reached(&self, high_watermark: Offset) -> bool {
         self.trust == Trust::Checked && self.next == high_watermark && self.stalls == 0
     }
 
@@ -198,7 +198,7 @@ impl Cursor {
     }
 
     /// Asked about [`Self::last_epoch`], the source says that its `epoch` lasts until `end`.
-    pub fn check_epoch_end(&self, epoch: LeaderEpoch, end: Offset) -> Result<(), Halt> {
+    pub(crate) fn check_epoch_end(&self, epoch: LeaderEpoch, end: Offset) -> Result<(), Halt> {
         if self.last_epoch().is_none_or(|ours| epoch >= ours && end >= self.next) {
             return Ok(());
         }
@@ -222,7 +222,9 @@ impl Cursor {
     pub fn advance(&mut self, reply: &FetchedPart) -> Advance {
         self.refused = false;
         let mut advance = Advance::default();
+        let (start, next) = (self.start, self.next);
         advance.halt = self.try_advance(reply, &mut advance).err();
+        assert!(self.start >= start && self.next >= next, "a cursor never moves back");
         advance
     }
 
@@ -364,9 +366,10 @@ impl Cursor {
                 // The source's log may start in the middle of the first batch that we copy.
                 let is_empty = self.last_batch.is_none() && self.start >= self.next;
                 if base < self.next && (!is_empty || batch.last_offset() < self.next) {
-                    return Err(match end > from {
-                        true => corrupt(self.next, OUT_OF_ORDER),
-                        false => Self::misfit(self.next),
+                    return Err(if end > from {
+                        corrupt(self.next, OUT_OF_ORDER)
+                    } else {
+                        Self::misfit(self.next)
                     });
                 }
                 if base > self.next {
@@ -402,7 +405,7 @@ impl Cursor {
     }
 
     /// The source has a batch across the `end` of the copy.
-    pub fn misfit(end: Offset) -> Halt {
+    pub(crate) fn misfit(end: Offset) -> Halt {
         let found = format!("The source's batches do not meet the copy at offset {end}");
         cannot_follow(FailureKind::Diverged, format!("{found}: {TRUNCATED_OR_RECREATED}"))
     }
@@ -412,7 +415,11 @@ impl Cursor {
     }
 
     /// A fetch was out of range, and the source's log now runs from `start` to `high_watermark`.
-    pub fn out_of_range(&mut self, start: Offset, high_watermark: Offset) -> Result<(), Halt> {
+    pub(crate) fn out_of_range(
+        &mut self,
+        start: Offset,
+        high_watermark: Offset,
+    ) -> Result<(), Halt> {
         if start > self.next {
             return Err(Halt::Trimmed(start));
         }

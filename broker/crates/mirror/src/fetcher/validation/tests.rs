@@ -64,7 +64,7 @@ fn a_resume_compares_the_last_batch_and_drops_it_and_a_fragment() {
     let (mut cursor, new, cut_off) = (resumed(), batch(12, 3, 6, "new"), batch(15, 1, 6, "cut"));
     assert_eq!(asks(&mut cursor), 9);
     let advance = cursor.advance(&reply(&[&copied(), &new, &cut_off[..65]], 16));
-    assert_eq!(advance.write, Write { batches: new.into(), ..Write::default() });
+    assert_eq!(advance.write, LogWrite { batches: new.into(), ..LogWrite::default() });
     assert_eq!((advance.source_end, advance.halt), (Some(Offset(16)), None));
     assert_eq!((cursor.next, advance.passes_gap, advance.is_unproven), (Offset(15), true, false));
 }
@@ -78,7 +78,7 @@ fn another_batch_in_our_place_ends_the_copy() {
     ];
     for (theirs, expected) in cases {
         let advance = resumed().advance(&reply(&[&theirs, &batch(10, 1, 6, "new")], 11));
-        assert_eq!((advance.write, advance.source_end), (Write::default(), None));
+        assert_eq!((advance.write, advance.source_end), (LogWrite::default(), None));
         assert_eq!(kind(advance.halt), expected);
     }
 }
@@ -142,7 +142,7 @@ fn a_start_in_the_middle_of_a_batch_keeps_the_whole_batch() {
     let mut cursor = Cursor::new(Offset(4), Offset(4), None, OURS);
     let write =
         cursor.advance(&FetchedPart { log_start: Offset(4), ..reply(&[&copied()], 10) }).write;
-    assert_eq!(write, Write { batches: copied().into(), ..Write::default() });
+    assert_eq!(write, LogWrite { batches: copied().into(), ..LogWrite::default() });
 }
 
 #[test]
@@ -157,9 +157,9 @@ fn a_gap_at_the_tail_is_skipped_only_on_repeated_proof() {
     let mut cursor = caught_up();
     for _ in 0..100 {
         let advance = cursor.advance(&reply(&[], 30));
-        assert_eq!((advance.write, advance.source_end), (Write::default(), Some(Offset(30))));
+        assert_eq!((advance.write, advance.source_end), (LogWrite::default(), Some(Offset(30))));
     }
-    assert_eq!(cursor.advance(&proven_gap(30)).write, Write::default());
+    assert_eq!(cursor.advance(&proven_gap(30)).write, LogWrite::default());
     assert_eq!(cursor.advance(&proven_gap(35)).write.skip_to, Some(Offset(30)));
 }
 
@@ -218,7 +218,7 @@ fn a_lower_epoch_after_an_expired_last_batch_shows_another_topic() {
     cursor.out_of_range(Offset(10), Offset(11)).unwrap();
     let other = FetchedPart { log_start: Offset(10), ..reply(&[&batch(10, 1, 0, "other")], 11) };
     let advance = cursor.advance(&other);
-    assert_eq!(advance.write, Write::default());
+    assert_eq!(advance.write, LogWrite::default());
     assert_eq!(kind(advance.halt), FailureKind::SourceTopicRecreated);
 }
 

@@ -17,11 +17,11 @@
 //!
 //! Any state may also be stored again. A new leader does that first, to fence the one before it.
 
+mod failures;
 pub(crate) mod steps;
 #[cfg(test)]
 mod tests;
 
-use crate::protocol::failure::MAX_SOURCE_EPOCH;
 use std::time::{Duration, Instant};
 
 use ferry_wire::mirror::{
@@ -29,10 +29,11 @@ use ferry_wire::mirror::{
 };
 use ferry_wire::{LeaderEpoch, Offset};
 
+use self::failures::{diverged, missed_tombstone, trimmed};
 use self::steps::{Event, Facts, Step};
 use super::rewind::Rewind;
 use crate::protocol::config::OnTrim;
-use crate::protocol::failure::{Failure, Halt, fence_epoch};
+use crate::protocol::failure::{Failure, Halt, MAX_SOURCE_EPOCH, fence_epoch};
 use crate::protocol::state::StoredState;
 
 /// A partition pauses this long after a step that the controller or the coordinator could not
@@ -42,7 +43,7 @@ const PAUSE_AFTER_INTERRUPTION: Duration = Duration::from_millis(250);
 const MAX_RANGES: usize = 16;
 
 #[derive(Debug, Default)]
-pub struct Lifecycle {
+pub(crate) struct Lifecycle {
     /// The state as the coordinator has it. It is `None` until it is loaded, and whenever it is in
     /// doubt.
     stored: Option<Loaded>,
@@ -52,7 +53,7 @@ pub struct Lifecycle {
     /// The epoch that this leader last asked for. Reaching it is no change of leader.
     raised_to: Option<LeaderEpoch>,
     /// What the steps of the present state have found out. A store clears it.
-    found: Findings,
+    found: StepResults,
     wake_at: Option<Instant>,
 }
 
@@ -63,7 +64,7 @@ enum Loaded {
 }
 
 #[derive(Debug, Default)]
-struct Findings {
+struct StepResults {
     halt: Option<Halt>,
     source_start: Option<Offset>,
     rewind: Option<Rewind>,
@@ -91,7 +92,7 @@ impl Lifecycle {
         match event {
             Event::Loaded(state) => {
                 self.stored = Some(state.map_or(Loaded::Nothing, Loaded::State));
-                self.found = Findings::default();
+                self.found = StepResults::default();
             }
             Event::Stored(state) => {
                 let before = std::mem::take(&mut self.found);
@@ -105,7 +106,8 @@ impl Lifecycle {
                 self.stored = Some(Loaded::State(state));
             }
             Event::Aligned { source_start, source_epoch, rewind } => {
-                (self.found.source_start, self.found.rewind) = (Some(source_start), rewind);
+                self.found.source_start = Some(source_start);
+                self.found.rewind = rewind;
                 self.on(Event::Halted(Halt::SourceEpoch(source_epoch)), now);
             }
             Event::Located(common_end) => self.found.common_end = common_end,
@@ -117,7 +119,8 @@ impl Lifecycle {
             Event::Sealed => self.found.sealed = true,
             Event::Decided | Event::Waiting => {}
             Event::Interrupted => {
-                (self.stored, self.raised_to) = (None, None);
+                self.stored = None;
+                self.raised_to = None;
                 self.wake_at = Some(now + PAUSE_AFTER_INTERRUPTION);
             }
             Event::Fetched => self.found.fetched = true,
@@ -298,6 +301,7 @@ impl Lifecycle {
         fence: Option<LeaderEpoch>,
         facts: &Facts,
     ) -> Step {
+        assert!(!self.fetching, "a log is never truncated while it is fetched into");
         match self.found.truncated_at {
             None => Step::Truncate { to, first: !current.aligned },
             // Only a new term makes the leader forget how far its followers had come.
@@ -315,6 +319,7 @@ impl Lifecycle {
     }
 
     fn toward_stop(&mut self, current: StoredState, facts: &Facts) -> Step {
+        assert!(!self.fetching, "a log is never sealed while it is fetched into");
         let stopping = current.state == MirrorState::Stopping;
         match self.found.halt.take() {
             Some(Halt::Failed(failure)) if stopping => return self.fail(current, failure, facts),
@@ -460,7 +465,8 @@ fn store(mut state: StoredState, facts: &Facts) -> Step {
     state.leader_epoch = facts.leader_epoch;
     state.state_epoch = state.state_epoch.wrapping_add(1);
     if state.failures == 0 {
-        (state.failure, state.error) = (FailureKind::Unknown, None);
+        state.failure = FailureKind::Unknown;
+        state.error = None;
     }
     Step::Store(state)
 }
@@ -508,31 +514,4 @@ fn resume_at(mut state: StoredState, source_start: Offset, facts: &Facts) -> Sto
         }
     }
     StoredState { origin: state.origin.max(source_start), ..state }
-}
-
-fn trimmed(start: Offset, end: Offset) -> Failure {
-    let message = format!(
-        "The source deleted offsets {} before they were copied. To go on without them, run \
-         kafka-cluster-mirrors --recover; on.source.trim=follow does so unasked.",
-        OffsetRange { start, end }
-    );
-    Failure::new(FailureKind::SourceTrimmed, message)
-}
-
-fn missed_tombstone(from: Offset) -> Failure {
-    let message = format!(
-        "The copy's keys differ from the source's from offset {from} on: it was behind for so long \
-         that the source dropped a tombstone, or a transaction's marker, before it was copied. Run \
-         kafka-cluster-mirrors --recover to cut the copy there and fetch the rest anew."
-    );
-    Failure::new(FailureKind::MissedTombstone, message)
-}
-
-fn diverged(lost: OffsetRange) -> Failure {
-    let message = format!(
-        "The source has lost offsets {lost}, as after an unclean election. The copy is untouched. \
-         Stop the topic to keep it, or set mirror.unclean.leader.election.enable=true and run \
-         kafka-cluster-mirrors --recover to cut them here too."
-    );
-    Failure::new(FailureKind::Diverged, message)
 }

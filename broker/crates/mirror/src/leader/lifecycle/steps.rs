@@ -10,7 +10,7 @@ use crate::protocol::state::StoredState;
 
 /// What the metadata and the local log say of a partition now.
 #[derive(Debug, Clone, Copy)]
-pub struct Facts {
+pub(crate) struct Facts {
     pub run: Offset,
     pub desired: DesiredState,
     /// It is false once the partition is writable.
@@ -29,7 +29,7 @@ pub struct Facts {
 ///
 /// The driver drops the lifecycle when the broker stops leading, and when a new run begins.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Step {
+pub(crate) enum Step {
     Load,
     Store(StoredState),
     /// Ask the source where its log starts, and for its leader epoch. The `first` time, also refuse
@@ -72,7 +72,7 @@ pub enum Step {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Event {
+pub(crate) enum Event {
     Loaded(Option<StoredState>),
     Stored(StoredState),
     Aligned {

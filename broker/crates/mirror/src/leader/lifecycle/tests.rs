@@ -160,7 +160,8 @@ impl World {
     }
 
     fn crash(&mut self) {
-        (self.lifecycle, self.fetching) = (Lifecycle::default(), false);
+        self.lifecycle = Lifecycle::default();
+        self.fetching = false;
     }
 
     fn wait(&mut self, millis: u64) {
@@ -268,7 +269,8 @@ fn a_trim_fails_with_the_log_untouched_until_a_recovery() {
     world.report(Event::Halted(Halt::Trimmed(Offset(80))));
     assert!(world.describe().error_message.unwrap().contains("offsets 50 to 79"));
     assert_eq!(world.facts.log_end, Offset(50));
-    (world.source_start, world.facts.recoveries) = (Offset(90), 1);
+    world.source_start = Offset(90);
+    world.facts.recoveries = 1;
     world.settle();
     assert_eq!((world.fetching, world.describe().lost_ranges), (true, vec![range(50, 90)]));
 }
@@ -303,7 +305,8 @@ fn each_leader_of_a_stop_measures_its_own_cut() {
             world.step();
         }
         world.crash();
-        (world.facts.log_end, world.facts.leader_epoch) = (log_end, LeaderEpoch(36));
+        world.facts.log_end = log_end;
+        world.facts.leader_epoch = LeaderEpoch(36);
         world.settle();
         assert_eq!((world.describe().cut_offset, world.aborts[0].0), (log_end, log_end));
         assert_eq!(world.released.unwrap().sealed_end, log_end + 1);
@@ -325,12 +328,14 @@ fn a_new_leader_fences_the_old_one_before_it_fetches() {
 #[test]
 fn a_divergence_fails_untouched_until_it_may_be_followed_by_every_replica() {
     let mut world = World::copying(OnTrim::Fail);
-    (world.common_end, world.straggler) = (Some(Offset(30)), true);
+    world.common_end = Some(Offset(30));
+    world.straggler = true;
     world.fail(FailureKind::Diverged);
     assert!(world.describe().error_message.unwrap().contains("lost offsets 30 to 49"));
     assert_eq!(world.facts.log_end, Offset(50));
 
-    (world.facts.follow_unclean, world.facts.recoveries) = (true, 1);
+    world.facts.follow_unclean = true;
+    world.facts.recoveries = 1;
     world.settle();
     world.fail(FailureKind::Diverged);
     // The next leader has not truncated yet.
@@ -347,8 +352,9 @@ fn a_divergence_fails_untouched_until_it_may_be_followed_by_every_replica() {
 #[test]
 fn a_stop_in_the_middle_of_a_recovery_records_its_cut() {
     let mut world = World::copying(OnTrim::Fail);
-    (world.common_end, world.straggler, world.facts.follow_unclean) =
-        (Some(Offset(30)), true, true);
+    world.common_end = Some(Offset(30));
+    world.straggler = true;
+    world.facts.follow_unclean = true;
     world.fail(FailureKind::Diverged);
     world.want(DesiredState::Stopped);
     assert_eq!(world.released.map(|cut| cut.offset), Some(Offset(30)));
@@ -357,7 +363,8 @@ fn a_stop_in_the_middle_of_a_recovery_records_its_cut() {
 #[test]
 fn a_stop_that_cannot_measure_its_cut_fails_and_waits() {
     let mut world = World::copying(OnTrim::Fail);
-    (world.is_log_broken, world.facts.desired) = (true, DesiredState::Stopped);
+    world.is_log_broken = true;
+    world.facts.desired = DesiredState::Stopped;
     world.settle();
     assert_eq!((world.describe().state, world.facts.held), (MirrorState::Failed, true));
     world.is_log_broken = false;
@@ -375,7 +382,9 @@ fn a_failback_cuts_once_and_a_stop_before_it_leaves_no_record() {
     };
     let start = || {
         let mut world = World::new(OnTrim::Fail);
-        (world.rewind, world.facts.log_end, world.straggler) = (Some(rewind), Offset(50), true);
+        world.rewind = Some(rewind);
+        world.facts.log_end = Offset(50);
+        world.straggler = true;
         world
     };
     let mut world = start();
@@ -417,7 +426,8 @@ proptest! {
                     halt(&mut world, Halt::SourceEpoch(LeaderEpoch(25)));
                 }
                 3 if world.fetching => {
-                    (world.facts.log_end, world.copied_epoch) = (end + 10, world.source_epoch);
+                    world.facts.log_end = end + 10;
+                    world.copied_epoch = world.source_epoch;
                 }
                 4 if world.fetching => halt(&mut world, Halt::Trimmed(end + 5)),
                 5 if world.fetching => {

@@ -23,7 +23,7 @@ const MIN_FOR_DFA: usize = 4;
 const ROOT: usize = 0;
 
 #[derive(Debug)]
-pub(super) struct Index {
+pub(super) struct ExpressionIndex {
     pub expressions: Vec<Arc<Expression>>,
     /// Each piece, with its number.
     pieces: HashMap<Vec<u8>, usize>,
@@ -40,7 +40,7 @@ struct Node {
     for_ascii: OnceLock<Regex>,
 }
 
-impl Index {
+impl ExpressionIndex {
     pub fn new(expressions: Vec<Arc<Expression>>) -> Result<Self, FilterError> {
         if expressions.iter().map(|it| it.weight).sum::<usize>() > MAX_TOTAL_WEIGHT {
             return Err(FilterError::TooHeavy);
@@ -157,7 +157,7 @@ mod tests {
                 pattern.replace('<', &(n / 40).to_string()).replace('>', &(n % 40).to_string())
             };
             let all = (0..1_200).map(|n| Arc::new(Expression::parse(&fill(n)).unwrap()));
-            let index = Index::new(all.collect()).unwrap();
+            let index = ExpressionIndex::new(all.collect()).unwrap();
             assert_eq!(index.matching(name), [7 * 40 + 3], "{pattern}");
             let tried: usize = index.candidates(name).map(|node| node.members.len()).sum();
             assert!(tried <= 2, "{pattern}: {tried}");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::FilterError;
 use super::expression::Expression;
-use super::index::{Index, MAX_TOTAL_WEIGHT};
+use super::index::{ExpressionIndex, MAX_TOTAL_WEIGHT};
 
 /// Room to name 20,000 topics of 100 characters one by one.
 pub(super) const MAX_LIST_BYTES: usize = 2 << 20;
@@ -18,7 +18,7 @@ pub struct Patterns {
     names: Arc<HashSet<String>>,
     /// The other patterns, and then the names with an unescaped dot, which stands for any
     /// character.
-    index: Arc<Index>,
+    index: Arc<ExpressionIndex>,
 }
 
 impl Patterns {
@@ -42,7 +42,7 @@ impl Patterns {
             names.extend(name);
         }
         expressions.append(&mut dotted);
-        Ok(Self { names: Arc::new(names), index: Arc::new(Index::new(expressions)?) })
+        Ok(Self { names: Arc::new(names), index: Arc::new(ExpressionIndex::new(expressions)?) })
     }
 
     /// The patterns of a list. Commas inside brackets, as in `a{1,3}`, separate nothing.
@@ -74,7 +74,7 @@ impl Patterns {
         self.names.iter().map(String::as_str)
     }
 
-    pub fn has_name(&self, name: &str) -> bool {
+    pub(crate) fn has_name(&self, name: &str) -> bool {
         self.names.contains(name)
     }
 
@@ -94,7 +94,7 @@ impl Patterns {
 #[derive(Debug)]
 pub struct PatternLists {
     names: HashMap<String, Vec<usize>>,
-    index: Index,
+    index: ExpressionIndex,
     /// The list of each expression.
     lists: Vec<usize>,
 }
@@ -110,7 +110,7 @@ impl PatternLists {
             expressions.extend_from_slice(&patterns.index.expressions);
             lists.resize(expressions.len(), list);
         }
-        Ok(Self { names, index: Index::new(expressions)?, lists })
+        Ok(Self { names, index: ExpressionIndex::new(expressions)?, lists })
     }
 
     /// The lists that match `name`, in order.
@@ -130,7 +130,7 @@ impl PatternLists {
 }
 
 fn unmatched<'a>(
-    index: &Index,
+    index: &ExpressionIndex,
     names: impl IntoIterator<Item = &'a str>,
 ) -> impl Iterator<Item = usize> {
     let used: HashSet<_> = names.into_iter().flat_map(|name| index.matching(name)).collect();

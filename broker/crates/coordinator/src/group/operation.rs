@@ -7,7 +7,7 @@ use ferry_wire::{Now, TopicId};
 use twox_hash::XxHash3_128;
 use uuid::Uuid;
 
-use super::{GroupConfig, GroupShard, Reply, Topics};
+use super::{GroupConfig, GroupReply, GroupShard, Topics};
 use crate::{Deadlines, Decision, Record, Ticket};
 
 /// One of a group's timers. It may outlive its cause, so whoever handles it checks again.
@@ -29,7 +29,7 @@ pub(super) enum Timer {
 
 /// The part of a shard that its groups share.
 #[derive(Debug)]
-pub(super) struct Context {
+pub(super) struct ShardContext {
     pub config: Arc<GroupConfig>,
     pub topics: Arc<Topics>,
     /// It rises whenever `topics` is replaced.
@@ -39,7 +39,7 @@ pub(super) struct Context {
     id_counter: u128,
 }
 
-impl Context {
+impl ShardContext {
     pub fn new(config: Arc<GroupConfig>, topics: Arc<Topics>, seed: Uuid) -> Self {
         Self {
             config,
@@ -50,8 +50,8 @@ impl Context {
         }
     }
 
-    pub fn turn<'a>(&'a mut self, group_id: &'a str, now: Now) -> Turn<'a> {
-        Turn {
+    pub fn operation<'a>(&'a mut self, group_id: &'a str, now: Now) -> GroupOperation<'a> {
+        GroupOperation {
             group_id,
             now,
             config: &self.config,
@@ -63,8 +63,8 @@ impl Context {
     }
 }
 
-/// A decision in the making.
-pub(super) struct Turn<'a> {
+/// A decision in the making, about one group.
+pub(super) struct GroupOperation<'a> {
     pub group_id: &'a str,
     pub now: Now,
     pub config: &'a GroupConfig,
@@ -74,7 +74,7 @@ pub(super) struct Turn<'a> {
     decision: Decision<GroupShard>,
 }
 
-impl Turn<'_> {
+impl GroupOperation<'_> {
     pub fn write(&mut self, records: impl IntoIterator<Item = Record>) {
         self.decision.records.extend(records);
     }
@@ -83,7 +83,7 @@ impl Turn<'_> {
         !self.decision.records.is_empty()
     }
 
-    pub fn reply(&mut self, ticket: Ticket, reply: Reply) {
+    pub fn reply(&mut self, ticket: Ticket, reply: GroupReply) {
         self.decision.replies.push((ticket, reply));
     }
 
