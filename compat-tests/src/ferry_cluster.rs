@@ -68,9 +68,12 @@ impl FerryClusterBuilder {
     /// Does not wait, and so needs no way in.
     pub async fn spawn(self) -> Result<FerryCluster> {
         let mut links = Links::default();
-        let mut route = async |id, port: &Port| match self.cuttable {
-            true => links.stand_before(id, port.address()).await,
-            false => Ok(port.address()),
+        let mut route = async |id, port: &Port| {
+            if self.cuttable {
+                links.stand_before(id, port.address()).await
+            } else {
+                Ok(port.address())
+            }
         };
         let (mut ports, mut voters) = (Vec::new(), Vec::new());
         for id in 0..FerryCluster::SIZE {

@@ -152,9 +152,10 @@ impl TestCluster {
     /// Returns once the marker is in the log.
     pub fn end_transaction(&self, topic: &str, producer: BaseProducer, commit: bool) {
         let end = self.end(topic, 0);
-        match commit {
-            true => producer.commit_transaction(PATIENCE).unwrap(),
-            false => producer.abort_transaction(PATIENCE).unwrap(),
+        if commit {
+            producer.commit_transaction(PATIENCE).unwrap()
+        } else {
+            producer.abort_transaction(PATIENCE).unwrap()
         }
         wait_until("the marker is written", || self.end(topic, 0) > end);
     }

@@ -144,9 +144,10 @@ fn an_open_transaction_is_named_and_blocks_until_its_producer_is_listed() {
 
         // Its end on the source is harmless only if it is an abort too.
         old.end_transaction("orders", producer, commit_later);
-        match commit_later {
-            false => work.verify().exits(0).sums_up("proven", "143 records"),
-            true => work.verify().exits(3).says("offset 100: committed on the source, but aborted"),
+        if !commit_later {
+            work.verify().exits(0).sums_up("proven", "143 records")
+        } else {
+            work.verify().exits(3).says("offset 100: committed on the source, but aborted")
         };
     }
 }

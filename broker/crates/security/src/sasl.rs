@@ -256,9 +256,10 @@ fn check_plain(users: &Settings, token: &[u8]) -> Result<String, LoginError> {
 }
 
 pub(crate) fn check_acting_as(acting_as: &str, user: &str) -> Result<(), LoginError> {
-    match acting_as.is_empty() || acting_as == user {
-        true => Ok(()),
-        false => Err(refused("a user cannot act as another; leave the authorization id out")),
+    if acting_as.is_empty() || acting_as == user {
+        Ok(())
+    } else {
+        Err(refused("a user cannot act as another; leave the authorization id out"))
     }
 }
 

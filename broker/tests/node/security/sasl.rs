@@ -147,12 +147,11 @@ async fn identity_provider(issuer: Arc<Mutex<Issuer>>) -> String {
     let token = move |headers: HeaderMap, body: String| async move {
         let is_app =
             headers["authorization"] == format!("Basic {}", BASE64_STANDARD.encode("app:hunter2"));
-        match is_app && body == "grant_type=client_credentials&scope=a%20b" {
-            true => {
-                Ok(json!({ "access_token": signer.lock().token("app", &[]), "expires_in": 3600 })
-                    .to_string())
-            }
-            false => Err((StatusCode::UNAUTHORIZED, "hunter3 is wrong")),
+        if is_app && body == "grant_type=client_credentials&scope=a%20b" {
+            Ok(json!({ "access_token": signer.lock().token("app", &[]), "expires_in": 3600 })
+                .to_string())
+        } else {
+            Err((StatusCode::UNAUTHORIZED, "hunter3 is wrong"))
         }
     };
     let keys = move || async move { issuer.lock().key_set() };

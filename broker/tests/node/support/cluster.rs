@@ -103,9 +103,10 @@ impl TestCluster {
 
     /// Where clients reach a broker, or else a controller.
     pub fn address(&self, id: usize) -> String {
-        match self.members[id].roles.contains("broker") {
-            true => self.members[id].client_port.local_addr().unwrap().to_string(),
-            false => self.controller_address(id),
+        if self.members[id].roles.contains("broker") {
+            self.members[id].client_port.local_addr().unwrap().to_string()
+        } else {
+            self.controller_address(id)
         }
     }
 

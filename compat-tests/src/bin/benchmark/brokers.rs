@@ -72,9 +72,10 @@ impl Brokers {
         measure: impl AsyncFn(Self) -> Result<T>,
     ) -> Result<Option<(T, T)>> {
         let ours = measure(Self::ferry(nodes).await?).await?;
-        match options.alone {
-            true => Ok(None),
-            false => Ok(Some((ours, measure(Self::kafka(nodes).await?).await?))),
+        if options.alone {
+            Ok(None)
+        } else {
+            Ok(Some((ours, measure(Self::kafka(nodes).await?).await?)))
         }
     }
 

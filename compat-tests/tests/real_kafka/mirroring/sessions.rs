@@ -36,9 +36,10 @@ async fn writes_and_trims_arrive(source: &Client) -> Result<()> {
     for (number, trims) in [(7, false), (7, false), (19, false), (0, false), (7, true)] {
         wait_for_session(source).await?;
         let partition = &partitions[number];
-        match trims {
-            true => source.delete_records(partition, Offset(2)).await?,
-            false => drop(writer.write(partition, ["one", "two"]).await?),
+        if trims {
+            source.delete_records(partition, Offset(2)).await?
+        } else {
+            drop(writer.write(partition, ["one", "two"]).await?)
         }
         eventually("an equal copy", async || {
             let (theirs, ours) =

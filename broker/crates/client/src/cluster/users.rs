@@ -68,9 +68,10 @@ impl Cluster {
                     let subject = format_args!("the quotas of {entity}");
                     ClientError::check(subject, result.error_code, result.error_message.as_ref())
                 })?;
-                match results.len() < entries.len() {
-                    true => Err(left_out(connection.address(), "some of the quotas")),
-                    false => Ok(()),
+                if results.len() < entries.len() {
+                    Err(left_out(connection.address(), "some of the quotas"))
+                } else {
+                    Ok(())
                 }
             })
             .await?;

@@ -116,11 +116,12 @@ impl Connection {
     ) -> Result<R::Response, ClientError> {
         let session = self.logged_in().await?;
         let reply = self.exchange(request, version, wait).await;
-        match self.0.has_answered.fetch_or(reply.is_ok(), Ordering::Relaxed) || session.is_some() {
-            true => reply,
-            false => reply.map_err(|error| {
+        if self.0.has_answered.fetch_or(reply.is_ok(), Ordering::Relaxed) || session.is_some() {
+            reply
+        } else {
+            reply.map_err(|error| {
                 error.hinting("if this listener needs a login, set security.protocol and sasl.*")
-            }),
+            })
         }
     }
 

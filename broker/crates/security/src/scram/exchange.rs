@@ -56,11 +56,10 @@ impl Client {
     pub async fn step(&mut self, challenge: &[u8]) -> Result<Option<Vec<u8>>, LoginError> {
         let challenge = str::from_utf8(challenge).map_err(|_| malformed())?;
         if let Some(expected) = &self.server_signature {
-            return match bool::from(decoded(challenge, "v")?.ct_eq(expected)) {
-                true => Ok(None),
-                false => {
-                    Err(refused("the broker does not know this user's password; check its address"))
-                }
+            return if bool::from(decoded(challenge, "v")?.ct_eq(expected)) {
+                Ok(None)
+            } else {
+                Err(refused("the broker does not know this user's password; check its address"))
             };
         }
         let (nonce, salt, iterations) = self.read_challenge(challenge)?;

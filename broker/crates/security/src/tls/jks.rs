@@ -84,8 +84,9 @@ fn unprotect(protected: &[u8], password: &str) -> Result<PrivateKeyDer<'static>,
         mask = sha1(&[&password, &mask]);
         key.extend(chunk.iter().zip(&mask).map(|(byte, mask)| byte ^ mask));
     }
-    match sha1(&[&password, &key]) == check {
-        true => Ok(PrivateKeyDer::Pkcs8(key.into())),
-        false => Err(StoreError::KeyPassword),
+    if sha1(&[&password, &key]) == check {
+        Ok(PrivateKeyDer::Pkcs8(key.into()))
+    } else {
+        Err(StoreError::KeyPassword)
     }
 }

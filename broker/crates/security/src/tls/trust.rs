@@ -255,14 +255,11 @@ impl Trust {
     ) -> Result<HandshakeSignatureValid, Error> {
         let algorithms =
             self.algorithms.mapping.iter().find(|(scheme, _)| *scheme == signed.scheme);
-        match has_signed(
-            &parse(der)?,
-            algorithms.map_or(&[], |it| it.1),
-            message,
-            signed.signature(),
-        ) {
-            true => Ok(HandshakeSignatureValid::assertion()),
-            false => Err(CertificateError::BadSignature.into()),
+        if has_signed(&parse(der)?, algorithms.map_or(&[], |it| it.1), message, signed.signature())
+        {
+            Ok(HandshakeSignatureValid::assertion())
+        } else {
+            Err(CertificateError::BadSignature.into())
         }
     }
 }
