@@ -97,7 +97,7 @@ fn a_sheet_that_could_mean_two_things_is_refused() {
         ("topic,team\nabsent,a", "no row gives a team a topic"),
         ("", "no column holds the source's topics"),
         ("PK\x03\x04", "a workbook"),
-        ("t\0o\0", "not text"),
+        ("t\0o\0", "not UTF-8 text"),
     ] {
         let failure = split(text).unwrap_err();
         assert!(failure.message.contains(problem) && failure.remedy.is_some(), "{failure:?}");
