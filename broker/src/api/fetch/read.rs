@@ -32,7 +32,7 @@ pub(super) struct FetchTarget {
     pub is_throttled: bool,
     /// The records are held back in this request, by that throttle or by the client's quota.
     pub held_back: bool,
-    /// See [`FetchPosition::held_end`].
+    /// Where the leader's last batch before the fetch ends. See [`FetchPosition::held_end`].
     pub held_end: Option<Offset>,
     /// Its offset is past the end of a copy, but the source may have it.
     pub awaits_copy: bool,

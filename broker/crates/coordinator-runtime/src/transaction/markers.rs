@@ -63,7 +63,8 @@ impl TransactionCoordinator {
     }
 }
 
-/// As in Kafka, whose transaction coordinator retries only the errors of a partition's leader.
+/// Returns the error as a partition's leader would give it. Kafka's transaction coordinator
+/// retries no others.
 fn as_leader(error: ApiError) -> ApiError {
     use ResponseError::{CoordinatorLoadInProgress, CoordinatorNotAvailable, NotCoordinator};
     match error.kind {

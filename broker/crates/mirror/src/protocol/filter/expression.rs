@@ -152,7 +152,7 @@ fn size(outlines: &[Outline]) -> usize {
     outlines.iter().map(|outline| outline.len() + 1).sum()
 }
 
-/// Each head, followed by each tail.
+/// Returns the cross product: each head, followed by each tail.
 fn joined(mut heads: Vec<Outline>, tails: &[Outline]) -> Vec<Outline> {
     let [tail] = tails else {
         let each = |head: &Outline| Vec::from_iter(tails.iter().map(|it| [&head[..], it].concat()));

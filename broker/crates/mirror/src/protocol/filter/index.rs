@@ -28,7 +28,7 @@ pub(super) struct ExpressionIndex {
     /// Each piece, with its number.
     pieces: HashMap<Vec<u8>, usize>,
     finder: OnceLock<AhoCorasick>,
-    /// From a node and a piece to the next node.
+    /// The trie's edges. Each leads from a node, by a piece, to the next node.
     edges: HashMap<(usize, usize), usize>,
     nodes: Vec<Node>,
 }
