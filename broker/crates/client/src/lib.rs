@@ -3,14 +3,15 @@
 //! [`Connection`] speaks to one broker in raw messages. [`Cluster`] adds routing, retries and typed
 //! calls that hide the differences between versions.
 
+mod address;
 mod cluster;
 mod config;
 mod connection;
 mod error;
-mod librdkafka;
 mod mirror;
 mod properties;
 mod providers;
+mod relay;
 
 pub use cluster::{
     AbortedTransaction, ActiveProducer, Answers, BrokerMetadata, Cluster, CommittedOffset,

@@ -97,14 +97,6 @@ impl Credentials {
         Ok(Self { mechanism, secret })
     }
 
-    /// For a client of another library.
-    pub fn user_and_password(&self) -> Option<(&str, &str)> {
-        match &self.secret {
-            Secret::Password { user, password } => Some((user, password)),
-            _ => None,
-        }
-    }
-
     /// Begins a login to the broker on `host`, and returns its first token.
     pub async fn begin(&self, host: &str) -> Result<(ClientLogin, Vec<u8>), LoginError> {
         let (next, token) = match (&self.secret, self.mechanism) {

@@ -7,6 +7,7 @@ mod issuer;
 mod mirror;
 #[path = "../../../fuzz/src/security.rs"]
 mod parsers;
+mod relay;
 mod sasl;
 mod tls;
 mod walk;

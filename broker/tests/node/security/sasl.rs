@@ -220,16 +220,4 @@ async fn only_a_token_that_the_provider_signed_for_this_cluster_logs_in() {
         connect(&secured.address, client(&endpoint, "hunter2")).await.ok()
     })
     .await;
-
-    // librdkafka's way in has a password of its own.
-    let cluster =
-        ferry_client::Cluster::new(client_config(&secured.address, client(&endpoint, "hunter2")));
-    let relay: std::collections::BTreeMap<_, _> =
-        cluster.librdkafka_settings().unwrap().into_iter().collect();
-    let (door, user) = (&relay["bootstrap.servers"], &relay["sasl.username"]);
-    let through = connect(door, login("PLAIN", user, &relay["sasl.password"])).await.unwrap();
-    assert_eq!(secured.principal_of(&through).await, "User:app");
-    assert!(connect(door, login("PLAIN", user, "guess")).await.is_err());
-    let stranger = connect(door, Properties::new()).await.unwrap();
-    assert!(stranger.connection.send(&MetadataRequest::default()).await.is_err());
 }

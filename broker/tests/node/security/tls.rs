@@ -1,12 +1,12 @@
 //! TLS listeners, and what a client says when TLS fails.
 
-use ferry_client::{Cluster, Properties};
+use ferry_client::Properties;
 use ferry_wire::security::{Acl, Operation, ResourceType};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair,
 };
 
-use super::{Secured, assert_rejected, client_config, connect, properties};
+use super::{Secured, assert_rejected, connect, properties};
 use crate::support::TestCluster;
 
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
@@ -75,15 +75,6 @@ async fn a_certificate_names_the_user_and_records_pass_whole() {
         let ann = connect(&secured.address, settings).await.unwrap();
         ann.write("t", 0, &[&large]).await;
         assert!(ann.read("t", 0, offset).await == [&*large]);
-    }
-    // librdkafka cannot be held to one protocol, so it goes through the relay.
-    for (protocols, way) in [("TLSv1.2,TLSv1.3", "SSL"), ("TLSv1.3", "SASL_PLAINTEXT")] {
-        let mut settings = authority.client(&authority.valid("Ann"));
-        settings.insert("ssl.enabled.protocols".into(), protocols.into());
-        let cluster = Cluster::new(client_config(&secured.address, settings));
-        assert!(
-            cluster.librdkafka_settings().unwrap().contains(&("security.protocol", way.into()))
-        );
     }
     let bob = connect(&secured.address, authority.client(&authority.valid("Bob"))).await.unwrap();
     assert_eq!(secured.principal_of(&bob).await, "User:CN=Bob,O=Shop");

@@ -84,8 +84,17 @@ async fn add_group(client: &Client, producer: &Producer) {
 
 /// Fails if a transaction that holds an offset of the group never ends.
 async fn stable_offset(client: &Client) -> Option<i64> {
-    let mut groups = client.cluster.stable_offsets(&["group".to_owned()]).await.all().unwrap();
-    groups.pop_first()?.1.pop_first().map(|(_, committed)| committed.offset.0)
+    let request = OffsetFetchRequest::default()
+        .with_group_id(GroupId(text("group")))
+        .with_topics(None)
+        .with_require_stable(true);
+    crate::support::eventually("the group's offsets are stable", async || {
+        let reply = client.send(&request, 7).await;
+        let entry = reply.topics.iter().flat_map(|topic| &topic.partitions).next();
+        let is_stable = reply.error_code == 0 && entry.is_none_or(|it| it.error_code == 0);
+        is_stable.then(|| entry.map(|it| it.committed_offset))
+    })
+    .await
 }
 
 #[tokio::test]

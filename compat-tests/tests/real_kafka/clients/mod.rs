@@ -10,9 +10,9 @@ use anyhow::{Context, Result, ensure};
 use ferry_compat_tests::{Client, Ferry, KAFKA_2_1, KAFKA_3_9, KAFKA_4_4};
 use ferry_wire::TopicPartition;
 
-pub use driver::Library;
 use driver::Protocol::{Consumer, Cooperative, Eager};
 use driver::{Driver, Protocol};
+pub use driver::{Library, python};
 use rebalances::Membership::{self, Dynamic, Static};
 
 #[tokio::test]

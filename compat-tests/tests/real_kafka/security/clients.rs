@@ -2,50 +2,24 @@
 
 use anyhow::{Result, ensure};
 use ferry_client::{NewTopic, Properties};
-use ferry_compat_tests::{Java, KAFKA_4_4, PATIENCE, Scratch};
+use ferry_compat_tests::{Java, KAFKA_4_4, Process, Scratch};
 use ferry_wire::security::{ResourceType, ScramMechanism};
-use rdkafka::client::OAuthToken;
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::{ClientContext, Message, TopicPartitionList};
 
 use super::issuer::Issuer;
 use super::{PASSWORD, Stores, properties, secured_ferry};
+use crate::clients::python;
 
 const OAUTH_MODULE: &str = "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule";
 const OAUTH_HANDLER: &str =
     "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginCallbackHandler";
 const MECHANISMS: [&str; 4] = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"];
 
-struct WithToken(String);
-
-impl ClientContext for WithToken {
-    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
-
-    fn generate_oauth_token(
-        &self,
-        _: Option<&str>,
-    ) -> Result<OAuthToken, Box<dyn std::error::Error>> {
-        let lifetime_ms = ferry_wire::Now::read().wall.0 + 3_000_000;
-        Ok(OAuthToken { token: self.0.clone(), principal_name: "plain".into(), lifetime_ms })
-    }
-}
-
-impl ConsumerContext for WithToken {}
-
-/// The first value of the topic `t`.
-fn read_with_librdkafka(settings: &[(&str, &str)], token: &str) -> Result<Vec<u8>> {
-    let config = rdkafka::ClientConfig::from_iter(properties(settings));
-    let consumer: BaseConsumer<_> = config.create_with_context(WithToken(token.into()))?;
-    let mut partitions = TopicPartitionList::new();
-    partitions.add_partition_offset("t", 0, rdkafka::Offset::Beginning)?;
-    consumer.assign(&partitions)?;
-    let began = std::time::Instant::now();
-    loop {
-        match consumer.poll(PATIENCE) {
-            Some(Ok(record)) => return Ok(record.payload().unwrap_or_default().into()),
-            other => ensure!(began.elapsed() < PATIENCE, "librdkafka read nothing: {other:?}"),
-        }
-    }
+/// The first value of the topic `t`. Python's librdkafka has TLS, SCRAM and OAUTHBEARER, which the
+/// one that Ferry links is built without.
+async fn read_with_librdkafka(settings: &[(&str, &str)], token: &str) -> Result<String> {
+    let mut command = python("librdkafka_login.py")?;
+    command.arg(token).args(settings.iter().map(|(key, value)| format!("{key}={value}")));
+    Ok(Process::run(command).await?.success()?.stdout)
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -136,10 +110,7 @@ async fn real_clients_log_in_and_kafkas_tools_manage_them() -> Result<()> {
             ("sasl.username", "plain"),
             ("sasl.password", PASSWORD),
         ];
-        ensure!(
-            tokio::task::block_in_place(|| read_with_librdkafka(&settings, &token))?
-                == b"from Java"
-        );
+        ensure!(read_with_librdkafka(&settings, &token).await? == "from Java\n");
     }
 
     let remove = format!("--alter {user} --delete-config SCRAM-SHA-256");

@@ -84,26 +84,14 @@ impl Cluster {
     /// Each group's offsets on the topics that this client may describe. A group that does not
     /// exist has none. An open transaction may yet move them: see [`Self::pending_offsets`].
     pub async fn committed_offsets(&self, groups: &[String]) -> Answers<String, GroupOffsets> {
-        self.fan_out(groups.to_vec(), groups_per_request, |to, groups| {
-            fetch_offsets(to, groups, false)
-        })
-        .await
-    }
-
-    /// As [`Self::committed_offsets`], but waits for transactions that hold offsets to end, where
-    /// the coordinator can tell (Kafka 2.5 and later).
-    pub async fn stable_offsets(&self, groups: &[String]) -> Answers<String, GroupOffsets> {
-        self.fan_out(groups.to_vec(), groups_per_request, |to, groups| {
-            fetch_offsets(to, groups, true)
-        })
-        .await
+        self.fan_out(groups.to_vec(), groups_per_request, fetch_offsets).await
     }
 
     /// For each group, those of `partitions` on which an open transaction holds an offset. It does
     /// not wait. Ask this first and read the offsets after it, so that no commit falls between.
     ///
-    /// Unlike [`Self::stable_offsets`] it sees a group's first commit on a partition, which Kafka
-    /// tells only when the partition is named. Before Kafka 2.5 a coordinator tells of none.
+    /// The partitions are named because Kafka does not otherwise tell of a group's first commit on
+    /// one. Before Kafka 2.5 a coordinator tells of none.
     pub async fn pending_offsets(
         &self,
         groups: &[String],
@@ -165,11 +153,9 @@ fn groups_per_request(connection: &Connection) -> usize {
 async fn fetch_offsets(
     connection: Connection,
     groups: Vec<String>,
-    stable: bool,
 ) -> Replies<String, GroupOffsets> {
     let version = connection.version_up_to::<OffsetFetchRequest>(TOPIC_NAMES_UNTIL)?;
-    let request = OffsetFetchRequest::default()
-        .with_require_stable(stable && version >= REQUIRE_STABLE_SINCE);
+    let request = OffsetFetchRequest::default();
     let mut replies = Vec::new();
     if version >= MANY_GROUPS_SINCE {
         let entry = |group: &String| {

@@ -18,7 +18,8 @@ use kafka_protocol::messages::{
 use super::fan_out::{Replies, Routed, left_out};
 use super::metadata::MAX_CACHED_ROUTES;
 use super::streams_groups::{self, StreamsGroupDescribeRequest};
-use super::{Answers, Cluster, host_and_port};
+use super::{Answers, Cluster};
+use crate::address::host_and_port;
 use crate::{ClientError, Connection};
 
 const CONSUMER: &str = "consumer";

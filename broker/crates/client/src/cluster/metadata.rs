@@ -11,8 +11,9 @@ use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{BrokerId, MetadataRequest};
 
+use super::Cluster;
 use super::fan_out::{Replies, Routed, left_out};
-use super::{Cluster, host_and_port};
+use crate::address::host_and_port;
 use crate::{ClientError, Connection};
 
 /// Cached routes are all forgotten when there are more than this.

@@ -8,6 +8,7 @@ mod gaps;
 mod group_list;
 mod group_offsets;
 mod groups;
+mod librdkafka;
 mod metadata;
 mod partitions;
 mod sample;
@@ -40,7 +41,7 @@ pub use self::metadata::{BrokerMetadata, Metadata, PartitionMetadata, TopicMetad
 pub use self::partitions::{ActiveProducer, EpochEnd, OffsetSpec};
 pub use self::topics::NewTopic;
 pub use self::users::ScramUsers;
-use crate::librdkafka::Relay;
+use crate::relay::Relay;
 use crate::{ClientConfig, ClientError, Connection};
 
 /// A mistyped address should be reported soon, whatever the time-out of later calls.
@@ -93,10 +94,6 @@ impl Cluster {
 
     pub fn config(&self) -> &ClientConfig {
         &self.config
-    }
-
-    pub(crate) fn relay(&self) -> &Relay {
-        self.relay.get_or_init(|| Relay::new(self.config().clone()))
     }
 
     /// The shared connection to an address. A long poll would hold up every other call on it, so
@@ -201,5 +198,3 @@ fn by_topic<'a, P, T>(
     }
     topics.into_iter().map(|(name, entries)| topic(topic_name(name), entries)).collect()
 }
-
-pub(crate) use ferry_env::net::host_and_port;

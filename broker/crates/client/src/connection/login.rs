@@ -7,12 +7,13 @@ use ferry_security::{Credentials, LoginError};
 use ferry_wire::text;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
+use kafka_protocol::protocol::Request;
 use tokio::sync::{RwLock, RwLockReadGuard};
 use tokio::time::Instant;
 
 use super::Connection;
-use super::transport::host_of;
 use crate::ClientError;
+use crate::address::host_of;
 
 /// The rest is for a request that is sent just before, and waits its turn at the broker.
 const USED_SHARE: f64 = 0.7;
@@ -70,10 +71,10 @@ impl Connection {
         };
         let (mut login, mut token) = credentials.begin(host_of(address)).await.map_err(failed)?;
         self.choose(mechanism).await?;
-        let (version, began) = (self.version_of::<SaslAuthenticateRequest>()?, Instant::now());
+        let began = Instant::now();
         for _ in 0..MAX_ROUNDS {
             let request = SaslAuthenticateRequest::default().with_auth_bytes(token.into());
-            let reply = self.exchange(&request, version, Duration::ZERO).await?;
+            let reply = self.send_in_login(&request).await?;
             if reply.error_code != 0 {
                 let words = reply.error_message.as_deref().unwrap_or("no reason given");
                 let words = words.lines().next().unwrap_or_default().trim_end_matches('.');
@@ -94,11 +95,14 @@ impl Connection {
         Err(ClientError::protocol(address, "its login does not end"))
     }
 
+    async fn send_in_login<R: Request>(&self, request: &R) -> Result<R::Response, ClientError> {
+        let version = self.version_of::<R>()?;
+        self.decode::<R>(self.exchange(request, version, Duration::ZERO).await?, version)
+    }
+
     async fn choose(&self, mechanism: &str) -> Result<(), ClientError> {
         let request = SaslHandshakeRequest::default().with_mechanism(text(mechanism));
-        let reply = self
-            .exchange(&request, self.version_of::<SaslHandshakeRequest>()?, Duration::ZERO)
-            .await?;
+        let reply = self.send_in_login(&request).await?;
         let cause = match ResponseError::try_from_code(reply.error_code) {
             None => return Ok(()),
             Some(ResponseError::UnsupportedSaslMechanism) => {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
 use ferry_wire::frame::decode_response;
 use ferry_wire::text;
 use kafka_protocol::ResponseError;
@@ -76,6 +77,11 @@ impl Connection {
         self.0.pipeline.is_closed()
     }
 
+    /// The versions that the broker speaks, by API key.
+    pub(crate) fn api_versions(&self) -> &BTreeMap<i16, VersionRange> {
+        &self.0.versions
+    }
+
     /// The newest version of a request that both sides speak.
     pub fn version_of<R: Request>(&self) -> Result<i16, ClientError> {
         self.version_up_to::<R>(i16::MAX)
@@ -114,27 +120,39 @@ impl Connection {
         version: i16,
         wait: Duration,
     ) -> Result<R::Response, ClientError> {
+        self.decode::<R>(self.send_undecoded(request, version, wait).await?, version)
+    }
+
+    /// Returns the reply's frame, which begins with its correlation id.
+    pub(crate) async fn send_undecoded<R: Request>(
+        &self,
+        request: &R,
+        version: i16,
+        wait: Duration,
+    ) -> Result<Bytes, ClientError> {
         let session = self.logged_in().await?;
         let reply = self.exchange(request, version, wait).await;
         if self.0.has_answered.fetch_or(reply.is_ok(), Ordering::Relaxed) || session.is_some() {
-            reply
-        } else {
-            reply.map_err(|error| {
-                error.hinting("if this listener needs a login, set security.protocol and sasl.*")
-            })
+            return reply;
         }
+        let hint = "if this listener needs a login, set security.protocol and sasl.*";
+        reply.map_err(|error| error.hinting(hint))
     }
 
+    /// Sends without looking at the session, as the requests of a login must.
     async fn exchange<R: Request>(
         &self,
         request: &R,
         version: i16,
         wait: Duration,
-    ) -> Result<R::Response, ClientError> {
+    ) -> Result<Bytes, ClientError> {
         let Shared { pipeline, request_timeout, max_reply_bytes, .. } = &*self.0;
         let patience = request_timeout.saturating_add(wait);
         tracing::trace!(api = R::KEY, version, to = self.address(), "sending a request");
-        let frame = pipeline.exchange(request, version, patience, *max_reply_bytes).await?;
+        pipeline.exchange(request, version, patience, *max_reply_bytes).await
+    }
+
+    fn decode<R: Request>(&self, frame: Bytes, version: i16) -> Result<R::Response, ClientError> {
         let decoded = decode_response::<R>(frame, version);
         Ok(decoded.map_err(|error| ClientError::protocol(self.address(), error))?.1)
     }

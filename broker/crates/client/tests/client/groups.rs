@@ -162,7 +162,7 @@ async fn members_of_either_protocol_show_their_topics() {
 async fn offsets_come_with_epoch_and_metadata_from_an_old_coordinator() {
     let broker = Broker::start(KAFKA_2_1).await;
     let cluster = broker.cluster();
-    let call = tokio::spawn(async move { cluster.stable_offsets(&names(&["g"])).await.all() });
+    let call = tokio::spawn(async move { cluster.committed_offsets(&names(&["g"])).await.all() });
     let committed = OffsetFetchResponsePartition::default()
         .with_committed_offset(7)
         .with_committed_leader_epoch(2)

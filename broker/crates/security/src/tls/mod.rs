@@ -97,28 +97,6 @@ impl ClientTls {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         TlsConnector::from(self.0.get().await).connect(name, socket).await
     }
-
-    /// Whether the settings rule out a protocol or a cipher. librdkafka cannot be told the same.
-    pub fn is_narrowed(&self) -> bool {
-        let settings = &*self.0.settings;
-        versions(settings).len() < rustls::ALL_VERSIONS.len()
-            || !list(settings, "ssl.cipher.suites").is_empty()
-    }
-
-    /// The same settings for librdkafka, which reads no JKS. They hold the private key.
-    pub fn librdkafka_settings(&self) -> Result<Vec<(&'static str, String)>, SettingError> {
-        let settings = &*self.0.settings;
-        let check = if checks_host_name(settings)? { "https" } else { "none" };
-        let mut translated = vec![
-            ("ssl.ca.pem", stores::certificates_pem(&stores::authorities(settings)?)),
-            ("ssl.endpoint.identification.algorithm", check.into()),
-        ];
-        if let Some(own) = stores::own_identity(settings)? {
-            translated.push(("ssl.certificate.pem", stores::certificates_pem(&own.chain)));
-            translated.push(("ssl.key.pem", own.key_pem()));
-        }
-        Ok(translated)
-    }
 }
 
 pub struct ServerTls {
