@@ -1,5 +1,4 @@
-//! The parsers of JAAS lines, stores, SASL tokens, keytabs and Kerberos replies. Each gets the
-//! whole input.
+//! The parsers of JAAS lines, stores, SASL tokens, keytabs and `krb5.conf`. Each gets the whole input.
 
 pub fn run(data: &[u8]) {
     ferry_security::parse_as_everything(data);
@@ -17,12 +16,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         b"c=biws,r=abc,s=YQ==,i=4096,p=YQ==".into(),
         b"n,,\x01auth=Bearer a.b.c\x01\x01".into(),
         br"RULE:^CN=(.*?),O=a\/b$/$1/L,DEFAULT".into(),
-        b"-----BEGIN CERTIFICATE----- MAA= -----END CERTIFICATE-----".into(),
         b"[realms]\nR = {\nkdc = a:88\n}".into(),
         [&[0xfe, 0xed, 0xfe, 0xed, 0, 0, 0, 2, 0, 0, 0, 1][..], &jks_entry, &[0; 20]].concat(),
         [&[5, 2, 0, 0, 0, 37][..], &keytab_entry].concat(),
-        vec![0x7e, 7, 0x30, 5, 0xa6, 3, 2, 1, 24],
-        [&[0x6b, 48, 0x30, 46, 0xa6, 44, 0x30, 42, 0xa2, 40, 4, 38][..], &[7; 38]].concat(),
         [&[5, 4, 1, 0xff, 0, 12][..], &[0; 26]].concat(),
     ]
 }

@@ -50,7 +50,9 @@ impl Jaas {
         }
         match rest {
             [Token::End] => Ok(Self { module: module.clone(), options }),
-            [] => Err(malformed("it does not end in a semicolon")),
+            [] => Err(malformed(
+                "it does not end in a semicolon, as when a space follows a line's backslash",
+            )),
             [Token::End, ..] => Err(malformed("it has more than one login module")),
             _ => Err(malformed("an option is not a name and a quoted value")),
         }

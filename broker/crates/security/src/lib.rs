@@ -4,10 +4,10 @@
 
 mod authorizer;
 mod client;
-mod der;
 mod jaas;
 mod kerberos;
 mod keys;
+mod login;
 mod oauth;
 mod quota;
 mod sasl;
@@ -19,8 +19,9 @@ pub use authorizer::{ANONYMOUS, Authorizer, Requester};
 pub use client::{ClientSecurity, embed_files, outside_resources};
 pub use jaas::Jaas;
 pub use keys::{IDLE_KEYS, OBEYED_KEYS, check_client_keys, misspelling_of, shown_key};
+pub use login::{Identity, LoginError};
 pub use quota::QuotaLedger;
-pub use sasl::{ClientLogin, Credentials, Identity, LoginError, Mechanism, ServerLogin, Verifier};
+pub use sasl::{ClientLogin, Credentials, Mechanism, ServerLogin, Verifier};
 pub use scram::SaltedPassword;
 pub use settings::{SecurityProtocol, SettingError, Settings};
 pub use tls::{

@@ -1,7 +1,6 @@
 //! Both sides of a SASL login, as steps from one token to the next.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use ferry_wire::security::{ScramCredential, ScramMechanism};
 use ring::digest::{SHA256, digest};
@@ -9,6 +8,7 @@ use subtle::ConstantTimeEq;
 
 use crate::jaas::{self, Jaas};
 use crate::keys::{KAFKA_PACKAGE, refuse_plug_ins};
+use crate::login::{Identity, LoginError, check_authzid, refused, wrong_password};
 use crate::settings::{fault, get};
 use crate::{SettingError, Settings, kerberos, oauth, scram};
 
@@ -36,25 +36,6 @@ impl Mechanism {
             Self::Gssapi => "GSSAPI",
         }
     }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum LoginError {
-    /// Worded as "cause; remedy".
-    #[error("{0}")]
-    Refused(String),
-    /// A token endpoint or a KDC did not answer. Another try may succeed.
-    #[error("{0}")]
-    Unavailable(String),
-}
-
-pub(crate) fn refused(problem: impl Into<String>) -> LoginError {
-    LoginError::Refused(problem.into())
-}
-
-/// The same for an unknown user, so that names cannot be probed.
-pub(crate) fn wrong_password() -> LoginError {
-    refused("the user name or the password is wrong")
 }
 
 pub(crate) fn mechanism_name(settings: &Settings) -> &str {
@@ -123,7 +104,7 @@ enum Next {
     Done,
     Scram(scram::Client),
     OAuth,
-    Kerberos(kerberos::Context),
+    Kerberos(kerberos::SecurityContext),
 }
 
 impl ClientLogin {
@@ -139,14 +120,6 @@ impl ClientLogin {
             Next::Kerberos(context) => context.step(challenge),
         }
     }
-}
-
-/// Who has logged in.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Identity {
-    pub user: String,
-    /// How long the credential stays valid.
-    pub lifetime: Option<Duration>,
 }
 
 /// What a listener checks one mechanism's logins against.
@@ -233,7 +206,7 @@ impl ServerLogin {
 
 fn check_plain(users: &Settings, token: &[u8]) -> Result<String, LoginError> {
     let parts: Vec<_> = str::from_utf8(token).unwrap_or_default().splitn(4, '\0').collect();
-    let [acting_as, user, password] = parts[..] else {
+    let [authzid, user, password] = parts[..] else {
         return Err(refused("the token is not one of PLAIN; check sasl.mechanism"));
     };
     // Digests have one length, so the comparison's time tells nothing.
@@ -244,15 +217,7 @@ fn check_plain(users: &Settings, token: &[u8]) -> Result<String, LoginError> {
     if !bool::from(matches) || expected.is_none() {
         return Err(wrong_password());
     }
-    check_acting_as(acting_as, user).map(|()| user.into())
-}
-
-pub(crate) fn check_acting_as(acting_as: &str, user: &str) -> Result<(), LoginError> {
-    if acting_as.is_empty() || acting_as == user {
-        Ok(())
-    } else {
-        Err(refused("a user cannot act as another; leave the authorization id out"))
-    }
+    check_authzid(authzid, user).map(|()| user.into())
 }
 
 #[cfg(test)]

@@ -24,9 +24,9 @@ pub(crate) fn fault(key: &str, problem: impl Into<String>) -> SettingError {
     SettingError { key: key.into(), problem: problem.into() }
 }
 
-/// An empty value counts as none.
+/// An empty value counts as none. As in Java, a no-break space is not trimmed from a password.
 pub(crate) fn get<'a>(settings: &'a Settings, key: &str) -> Option<&'a str> {
-    settings.get(key).map(|value| value.trim()).filter(|value| !value.is_empty())
+    settings.get(key).map(|value| value.trim_ascii()).filter(|value| !value.is_empty())
 }
 
 pub(crate) fn list<'a>(settings: &'a Settings, key: &str) -> Vec<&'a str> {

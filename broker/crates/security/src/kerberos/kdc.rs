@@ -3,77 +3,82 @@
 use std::io;
 use std::time::Duration;
 
+use picky_krb::constants::error_codes::*;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use super::cipher::{Key, Usage};
-use super::messages::{self, Principal, Ticket};
-use crate::LoginError;
-use crate::sasl::refused;
+use super::key::EncryptionKey;
+use super::messages::{self, IssuedTicket, NoTicket, Principal};
+use crate::login::{LoginError, refused};
 
-/// For each KDC. A login has ten seconds by default.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// Each KDC gets this long, so that a login can try three within its usual ten seconds.
+const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_REPLY_BYTES: u32 = 1 << 18;
 
-pub(super) struct Realm {
+pub(super) struct KdcClient {
     pub addresses: Vec<String>,
     pub client: Principal,
-    pub keys: Vec<Key>,
+    /// The client's long-term keys, from its keytab. There is at least one.
+    pub keys: Vec<EncryptionKey>,
 }
 
-impl Realm {
-    pub async fn ticket_for(&self, service: &str, host: &str) -> Result<Ticket, LoginError> {
-        let (client, nonce) = (&self.client, rand::random::<u32>() >> 1);
-        let service =
-            Principal { parts: vec![service.into(), host.into()], realm: client.realm.clone() };
-        let mut granting = Err(refused("the keytab has no key"));
+impl KdcClient {
+    pub async fn ticket_for(&self, service: &str, host: &str) -> Result<IssuedTicket, LoginError> {
+        let realm = self.client.realm.clone();
+        let service = Principal { components: vec![service.into(), host.into()], realm };
+        let nonce = rand::random::<u32>() >> 1;
+        let explain = |failure| self.explain(failure, &service);
+        // The KDC may lack one of the keytab's encryption types, so each key is tried.
+        let mut tgt = Err(NoTicket::WrongKey);
         for key in &self.keys {
-            let reply = self.ask(&messages::first_request(client, key, nonce)).await?;
-            granting = self.read(&reply, &self.keys, Usage::AsReply, nonce, &service);
-            if granting.is_ok() {
+            let reply = self.ask(&messages::as_req(&self.client, key, nonce)?).await?;
+            tgt = messages::read_as_rep(&reply, &self.keys, nonce);
+            if tgt.is_ok() {
                 break;
             }
         }
-        let granting = granting?;
-        let reply =
-            self.ask(&messages::service_request(client, &granting, &service, nonce)).await?;
-        self.read(&reply, &[granting.key], Usage::TgsReply, nonce, &service)
+        let tgt = tgt.map_err(explain)?;
+        let reply = self.ask(&messages::tgs_req(&self.client, &tgt, &service, nonce)?).await?;
+        messages::read_tgs_rep(&reply, &tgt, nonce).map_err(explain)
     }
 
-    fn read(
-        &self,
-        reply: &[u8],
-        keys: &[Key],
-        usage: Usage,
-        nonce: u32,
-        service: &Principal,
-    ) -> Result<Ticket, LoginError> {
+    fn explain(&self, failure: NoTicket, service: &Principal) -> LoginError {
+        use NoTicket::{Malformed, Refused, WrongKey};
         let client = &self.client;
-        let stale =
-            || format!("the keytab's key of {client} is not the KDC's; export a new keytab");
-        let Some(code) = messages::error_code(reply) else {
-            return messages::read_reply(reply, keys, usage, nonce).ok_or_else(|| refused(stale()));
-        };
-        Err(refused(match code {
-            6 => format!("the KDC does not know {client}; check the principal in sasl.jaas.config"),
-            7 => format!(
+        refused(match failure {
+            WrongKey
+            | Refused(
+                KDC_ERR_PREAUTH_FAILED | KDC_ERR_PREAUTH_REQUIRED | KRB_AP_ERR_BAD_INTEGRITY,
+            ) => format!("the keytab's key of {client} is not the KDC's; export a new keytab"),
+            Refused(KDC_ERR_C_PRINCIPAL_UNKNOWN) => {
+                format!("the KDC does not know {client}; check the principal in sasl.jaas.config")
+            }
+            Refused(KDC_ERR_S_PRINCIPAL_UNKNOWN) => format!(
                 "the KDC does not know {service}; check sasl.kerberos.service.name, and connect by \
                  the host name in the broker's principal"
             ),
-            14 => format!(
+            Refused(KDC_ERR_ETYPE_NOSUPP) => format!(
                 "the KDC has no AES key for {client} or {service}; give both aes256-cts-hmac-sha1-96"
             ),
-            18 | 23 => format!("{client} is locked or has expired; renew it on the KDC"),
-            24 | 25 | 31 => stale(),
-            37 => "the KDC's clock is too far from ours; set both right".into(),
-            _ => format!("the KDC refused {client} with error {code}; its log may say why"),
-        }))
+            Refused(KDC_ERR_CLIENT_REVOKED | KDC_ERR_KEY_EXPIRED) => {
+                format!("{client} is locked or has expired; renew it on the KDC")
+            }
+            Refused(KRB_AP_ERR_SKEW) => {
+                "the KDC's clock is too far from ours; set both right".into()
+            }
+            Refused(code) => {
+                format!("the KDC refused {client} with error {code}; its log may say why")
+            }
+            Malformed => {
+                format!("the KDC's answer has no ticket for {client}; its log may say why")
+            }
+        })
     }
 
     async fn ask(&self, request: &[u8]) -> Result<Vec<u8>, LoginError> {
         let mut failure = String::new();
         for address in &self.addresses {
-            match tokio::time::timeout(PATIENCE, exchange(address, request))
+            match tokio::time::timeout(TIMEOUT, exchange(address, request))
                 .await
                 .map_err(io::Error::from)
                 .flatten()

@@ -1,195 +1,269 @@
-//! The messages of Kerberos 5. Fields go by their numbers in RFC 4120.
+//! Fills in the messages of RFC 4120 that a client sends, and reads the KDC's replies.
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::cipher::{AES_128, AES_256, Key, Usage};
-use crate::der::{
-    self, BITS, OCTETS, SEQUENCE, TEXT, TIME, application, field, fields, integer, value,
+use picky_asn1::bit_string::BitString;
+use picky_asn1::date::GeneralizedTime;
+use picky_asn1::restricted_string::Ia5String;
+use picky_asn1::wrapper::{Asn1SequenceOf, IntegerAsn1, OctetStringAsn1, Optional};
+use picky_asn1_der::application_tag::ApplicationTag;
+use picky_asn1_der::from_bytes;
+use picky_krb::constants::key_usages::{
+    AS_REP_ENC, AS_REQ_TIMESTAMP, TGS_REP_ENC_SESSION_KEY, TGS_REQ_PA_DATA_AP_REQ_AUTHENTICATOR,
+    TGS_REQ_PA_DATA_AP_REQ_AUTHENTICATOR_CKSUM,
 };
+use picky_krb::constants::types::{
+    AP_REQ_MSG_TYPE, AS_REQ_MSG_TYPE, NT_PRINCIPAL, PA_ENC_TIMESTAMP, PA_TGS_REQ_TYPE,
+    TGS_REQ_MSG_TYPE,
+};
+use picky_krb::data_types::{
+    Authenticator, AuthenticatorInner, Checksum, EncryptedData, KerberosFlags, KerberosStringAsn1,
+    KerberosTime, PaData, PaEncTsEnc, PrincipalName, Ticket,
+};
+use picky_krb::messages::{
+    ApReq, ApReqInner, AsRep, EncAsRepPart, EncTgsRepPart, KdcRep, KdcReq, KdcReqBody, KrbError,
+    TgsRep,
+};
+use time::OffsetDateTime;
 
-const VERSION: u32 = 5;
-const AUTHENTICATOR: u8 = 2;
-const AS_REQUEST: u8 = 10;
-const TGS_REQUEST: u8 = 12;
-const AP_REQUEST: u8 = 14;
-const ERROR: u8 = 30;
-const PROOF_BY_TICKET: u32 = 1;
-const PROOF_BY_TIMESTAMP: u32 = 2;
-const NO_OPTIONS: [u8; 5] = [0; 5];
-const GSS_CHECKSUM: u32 = 0x8003;
-const GSS_INTEGRITY: u32 = 32;
+use super::key::{ETYPES, EncryptionKey};
+use crate::login::{LoginError, refused};
 
-const ASKED_LIFE: Duration = Duration::from_secs(3600);
-/// Short, so that a broker's new key is soon picked up, and within any usual ticket's life.
-const KEPT_FOR: Duration = Duration::from_secs(60);
+const PROTOCOL_VERSION: u8 = 5;
+const REQUESTED_LIFETIME: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Principal {
-    pub parts: Vec<String>,
+    pub components: Vec<String>,
     pub realm: String,
 }
 
 impl Principal {
-    fn name(&self) -> Vec<u8> {
-        let parts = self.parts.iter().flat_map(|part| value(TEXT, part.as_bytes()));
-        fields(&[(0, integer(1)), (1, value(SEQUENCE, &Vec::from_iter(parts)))])
-    }
-
-    fn realm(&self) -> Vec<u8> {
-        value(TEXT, self.realm.as_bytes())
+    fn name(&self) -> Result<PrincipalName, LoginError> {
+        let components = self.components.iter().map(|component| string(component));
+        Ok(PrincipalName {
+            name_type: integer(NT_PRINCIPAL).into(),
+            name_string: Asn1SequenceOf(components.collect::<Result<_, _>>()?).into(),
+        })
     }
 }
 
 impl fmt::Display for Principal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}@{}", self.parts.join("/"), self.realm)
+        write!(f, "{}@{}", self.components.join("/"), self.realm)
     }
 }
 
+/// A ticket, which only its service can read, and the key that goes with it.
 #[derive(Clone)]
-pub(super) struct Ticket {
-    /// Only its service can read it.
-    sealed: Vec<u8>,
-    pub key: Key,
-    issued: Instant,
+pub(super) struct IssuedTicket {
+    ticket: Ticket,
+    pub session_key: EncryptionKey,
 }
 
-impl Ticket {
-    pub fn is_fresh(&self) -> bool {
-        self.issued.elapsed() < KEPT_FOR
-    }
-}
-
-/// Never the same twice, since a server takes that for a replay.
-fn now() -> Duration {
-    static LATEST: AtomicU64 = AtomicU64::new(0);
-    let micros =
-        SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64;
-    LATEST.fetch_max(micros, Ordering::Relaxed);
-    Duration::from_micros(LATEST.fetch_add(1, Ordering::Relaxed))
-}
-
-fn time(since_epoch: Duration) -> Vec<u8> {
-    let text = humantime::format_rfc3339_seconds(UNIX_EPOCH + since_epoch).to_string();
-    value(TIME, text.replace(['-', ':', 'T'], "").as_bytes())
-}
-
-/// The shape of encrypted data, of a checksum and of a proof: a type and some bytes.
-fn typed((kind_field, bytes_field): (u8, u8), kind: u32, bytes: &[u8]) -> Vec<u8> {
-    fields(&[(kind_field, integer(kind)), (bytes_field, value(OCTETS, bytes))])
-}
-
-fn encrypted(key: &Key, usage: Usage, message: &[u8]) -> Vec<u8> {
-    typed((0, 2), key.kind(), &key.encrypt(usage, message))
-}
-
-fn request_body(client: &Principal, service: &Principal, kinds: &[u32], nonce: u32) -> Vec<u8> {
-    fields(&[
-        (0, value(BITS, &NO_OPTIONS)),
-        (1, client.name()),
-        (2, service.realm()),
-        (3, service.name()),
-        (5, time(now() + ASKED_LIFE)),
-        (7, integer(nonce)),
-        (8, value(SEQUENCE, &Vec::from_iter(kinds.iter().copied().flat_map(integer)))),
-    ])
-}
-
-fn kdc_request(kind: u8, proof_kind: u32, proof: &[u8], body: Vec<u8>) -> Vec<u8> {
-    let proofs = value(SEQUENCE, &typed((1, 2), proof_kind, proof));
-    value(
-        application(kind),
-        &fields(&[(1, integer(VERSION)), (2, integer(kind.into())), (3, proofs), (4, body)]),
-    )
-}
-
-/// Asks for the ticket that gets other tickets, with the client's own key.
-pub(super) fn first_request(client: &Principal, key: &Key, nonce: u32) -> Vec<u8> {
-    let service = Principal {
-        parts: vec!["krbtgt".into(), client.realm.clone()],
-        realm: client.realm.clone(),
-    };
-    let now = now();
-    let proof = encrypted(
-        key,
-        Usage::Timestamp,
-        &fields(&[(0, time(now)), (1, integer(now.subsec_micros()))]),
-    );
-    kdc_request(
-        AS_REQUEST,
-        PROOF_BY_TIMESTAMP,
-        &proof,
-        request_body(client, &service, &[key.kind()], nonce),
-    )
-}
-
-pub(super) fn service_request(
+/// Asks for a ticket-granting ticket. An encrypted timestamp proves that the client has `key`.
+pub(super) fn as_req(
     client: &Principal,
-    granting: &Ticket,
+    key: &EncryptionKey,
+    nonce: u32,
+) -> Result<Vec<u8>, LoginError> {
+    let realm = &client.realm;
+    let krbtgt =
+        Principal { components: vec!["krbtgt".into(), realm.clone()], realm: realm.clone() };
+    let now = now();
+    let timestamp = PaEncTsEnc {
+        patimestamp: kerberos_time(now).into(),
+        pausec: present(integer(now.microsecond())),
+    };
+    let padata = encode(&encrypt(key, AS_REQ_TIMESTAMP, &encode(&timestamp)?)?)?;
+    let body = kdc_req_body(client, &krbtgt, &[key.etype()], nonce)?;
+    kdc_req::<AS_REQ_MSG_TYPE>(&PA_ENC_TIMESTAMP, padata, body)
+}
+
+/// Asks for a ticket to `service`, with the ticket-granting ticket `tgt`.
+pub(super) fn tgs_req(
+    client: &Principal,
+    tgt: &IssuedTicket,
     service: &Principal,
     nonce: u32,
-) -> Vec<u8> {
-    let (key, body) = (&granting.key, request_body(client, service, &[AES_256, AES_128], nonce));
-    let checksum = typed((0, 1), key.checksum_kind(), &key.checksum(Usage::TgsChecksum, &body));
-    let proof = show_ticket(client, granting, Usage::TgsAuthenticator, checksum, nonce);
-    kdc_request(TGS_REQUEST, PROOF_BY_TICKET, &proof, body)
+) -> Result<Vec<u8>, LoginError> {
+    let key = &tgt.session_key;
+    let body = kdc_req_body(client, service, &ETYPES.each_ref().map(u32::from), nonce)?;
+    let signed = key.checksum(TGS_REQ_PA_DATA_AP_REQ_AUTHENTICATOR_CKSUM, &encode(&body)?)?;
+    let checksum = checksum(key.checksum_type(), signed);
+    let padata = ap_req(client, tgt, TGS_REQ_PA_DATA_AP_REQ_AUTHENTICATOR, checksum, nonce)?;
+    kdc_req::<TGS_REQ_MSG_TYPE>(&PA_TGS_REQ_TYPE, encode(&padata)?, body)
 }
 
-pub(super) fn login_request(client: &Principal, ticket: &Ticket, sequence: u32) -> Vec<u8> {
-    let no_channel_binding = [0; 16];
-    let flags =
-        [&16u32.to_le_bytes()[..], &no_channel_binding, &GSS_INTEGRITY.to_le_bytes()].concat();
-    show_ticket(
-        client,
-        ticket,
-        Usage::LoginAuthenticator,
-        typed((0, 1), GSS_CHECKSUM, &flags),
-        sequence,
-    )
-}
-
-fn show_ticket(
+/// Shows a ticket to its service. The authenticator proves that the client has its session key.
+pub(super) fn ap_req(
     client: &Principal,
-    ticket: &Ticket,
-    usage: Usage,
-    checksum: Vec<u8>,
-    sequence: u32,
-) -> Vec<u8> {
+    issued: &IssuedTicket,
+    usage: i32,
+    checksum: Checksum,
+    sequence_number: u32,
+) -> Result<ApReq, LoginError> {
     let now = now();
-    let authenticator = fields(&[
-        (0, integer(VERSION)),
-        (1, client.realm()),
-        (2, client.name()),
-        (3, checksum),
-        (4, integer(now.subsec_micros())),
-        (5, time(now)),
-        (7, integer(sequence)),
-    ]);
-    let request = fields(&[
-        (0, integer(VERSION)),
-        (1, integer(AP_REQUEST.into())),
-        (2, value(BITS, &NO_OPTIONS)),
-        (3, ticket.sealed.clone()),
-        (4, encrypted(&ticket.key, usage, &value(application(AUTHENTICATOR), &authenticator))),
-    ]);
-    value(application(AP_REQUEST), &request)
+    let authenticator = Authenticator::from(AuthenticatorInner {
+        authenticator_vno: integer(PROTOCOL_VERSION).into(),
+        crealm: string(&client.realm)?.into(),
+        cname: client.name()?.into(),
+        cksum: present(checksum),
+        cusec: integer(now.microsecond()).into(),
+        ctime: kerberos_time(now).into(),
+        subkey: Optional(None),
+        seq_number: present(integer(sequence_number)),
+        authorization_data: Optional(None),
+    });
+    Ok(ApReq::from(ApReqInner {
+        pvno: integer(PROTOCOL_VERSION).into(),
+        msg_type: integer(AP_REQ_MSG_TYPE).into(),
+        ap_options: no_flags().into(),
+        ticket: issued.ticket.clone().into(),
+        authenticator: encrypt(&issued.session_key, usage, &encode(&authenticator)?)?.into(),
+    }))
 }
 
-/// `None` if the reply is no error.
-pub(super) fn error_code(reply: &[u8]) -> Option<u32> {
-    der::integer_field(der::content(reply).filter(|_| reply[0] == application(ERROR))?, 6)
+pub(super) fn checksum(checksum_type: u32, value: Vec<u8>) -> Checksum {
+    Checksum { cksumtype: integer(checksum_type).into(), checksum: OctetStringAsn1(value).into() }
 }
 
-/// `None` unless it is sealed with one of `keys` and answers the request with this `nonce`.
-pub(super) fn read_reply(reply: &[u8], keys: &[Key], usage: Usage, nonce: u32) -> Option<Ticket> {
-    let reply = der::content(reply)?;
-    let sealed = der::content(field(field(reply, 6)?, 2)?)?;
-    let secret = keys.iter().find_map(|key| key.decrypt(usage, sealed))?;
-    let secret =
-        der::content(&secret).filter(|secret| der::integer_field(secret, 2) == Some(nonce))?;
-    let key = field(secret, 0)?;
-    let key = Key::new(der::integer_field(key, 0)?, der::content(field(key, 1)?)?)?;
-    Some(Ticket { sealed: field(reply, 5)?.to_vec(), key, issued: Instant::now() })
+/// Why a reply of the KDC gave no ticket.
+pub(super) enum NoTicket {
+    /// The reply is a KRB-ERROR with this code.
+    Refused(u32),
+    /// None of the keys opens the reply.
+    WrongKey,
+    /// The reply cannot be parsed, or it answers another request.
+    Malformed,
+}
+
+pub(super) fn read_as_rep(
+    reply: &[u8],
+    keys: &[EncryptionKey],
+    nonce: u32,
+) -> Result<IssuedTicket, NoTicket> {
+    let parsed = from_bytes::<AsRep>(reply).map_err(|_| read_krb_error(reply))?;
+    open(parsed.0, keys, AS_REP_ENC, nonce)
+}
+
+pub(super) fn read_tgs_rep(
+    reply: &[u8],
+    tgt: &IssuedTicket,
+    nonce: u32,
+) -> Result<IssuedTicket, NoTicket> {
+    let parsed = from_bytes::<TgsRep>(reply).map_err(|_| read_krb_error(reply))?;
+    open(parsed.0, std::slice::from_ref(&tgt.session_key), TGS_REP_ENC_SESSION_KEY, nonce)
+}
+
+fn read_krb_error(reply: &[u8]) -> NoTicket {
+    from_bytes::<KrbError>(reply)
+        .map_or(NoTicket::Malformed, |error| NoTicket::Refused(error.0.error_code.0))
+}
+
+fn open(
+    reply: KdcRep,
+    keys: &[EncryptionKey],
+    usage: i32,
+    nonce: u32,
+) -> Result<IssuedTicket, NoTicket> {
+    let ciphertext = &reply.enc_part.0.cipher.0.0;
+    let plain = keys.iter().find_map(|key| key.decrypt(usage, ciphertext));
+    let plain = plain.ok_or(NoTicket::WrongKey)?;
+    // RFC 4120, 5.4.2, lets a KDC use either tag in either reply, and MIT's does.
+    let part = from_bytes::<EncTgsRepPart>(&plain)
+        .map(|part| part.0)
+        .or_else(|_| from_bytes::<EncAsRepPart>(&plain).map(|part| part.0));
+    let part = part.ok().filter(|part| part.nonce.0 == integer(nonce));
+    let key = part.ok_or(NoTicket::Malformed)?.key.0;
+    let etype = ETYPES.iter().map(u32::from).find(|etype| key.key_type.0 == integer(*etype));
+    let session_key = etype.and_then(|etype| EncryptionKey::new(etype, &key.key_value.0.0));
+    Ok(IssuedTicket {
+        ticket: reply.ticket.0,
+        session_key: session_key.ok_or(NoTicket::Malformed)?,
+    })
+}
+
+fn kdc_req<const MESSAGE_TYPE: u8>(
+    padata_type: &[u8],
+    padata: Vec<u8>,
+    body: KdcReqBody,
+) -> Result<Vec<u8>, LoginError> {
+    let padata = PaData {
+        padata_type: IntegerAsn1(padata_type.into()).into(),
+        padata_data: OctetStringAsn1(padata).into(),
+    };
+    encode(&ApplicationTag::<_, MESSAGE_TYPE>(KdcReq {
+        pvno: integer(PROTOCOL_VERSION).into(),
+        msg_type: integer(MESSAGE_TYPE).into(),
+        padata: present(Asn1SequenceOf(vec![padata])),
+        req_body: body.into(),
+    }))
+}
+
+fn kdc_req_body(
+    client: &Principal,
+    service: &Principal,
+    etypes: &[u32],
+    nonce: u32,
+) -> Result<KdcReqBody, LoginError> {
+    Ok(KdcReqBody {
+        kdc_options: no_flags().into(),
+        cname: present(client.name()?),
+        realm: string(&service.realm)?.into(),
+        sname: present(service.name()?),
+        from: Optional(None),
+        till: kerberos_time(now() + REQUESTED_LIFETIME).into(),
+        rtime: Optional(None),
+        nonce: integer(nonce).into(),
+        etype: Asn1SequenceOf(etypes.iter().copied().map(integer).collect()).into(),
+        addresses: Optional(None),
+        enc_authorization_data: Optional(None),
+        additional_tickets: Optional(None),
+    })
+}
+
+fn encrypt(key: &EncryptionKey, usage: i32, message: &[u8]) -> Result<EncryptedData, LoginError> {
+    Ok(EncryptedData {
+        etype: integer(key.etype()).into(),
+        kvno: Optional(None),
+        cipher: OctetStringAsn1(key.encrypt(usage, message)?).into(),
+    })
+}
+
+pub(super) fn encode(message: &impl serde::Serialize) -> Result<Vec<u8>, LoginError> {
+    picky_asn1_der::to_vec(message)
+        .map_err(|error| refused(format!("a Kerberos message cannot be encoded ({error})")))
+}
+
+/// Never returns the same time twice, since a server takes that for a replay.
+fn now() -> OffsetDateTime {
+    static LATEST_MICROS: AtomicU64 = AtomicU64::new(0);
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    LATEST_MICROS.fetch_max(since_epoch.as_micros() as u64, Ordering::Relaxed);
+    let micros = LATEST_MICROS.fetch_add(1, Ordering::Relaxed);
+    OffsetDateTime::UNIX_EPOCH + Duration::from_micros(micros)
+}
+
+fn kerberos_time(time: OffsetDateTime) -> KerberosTime {
+    GeneralizedTime::from(time).into()
+}
+
+fn integer(number: impl Into<u32>) -> IntegerAsn1 {
+    IntegerAsn1::from_bytes_be_unsigned(number.into().to_be_bytes().into())
+}
+
+fn string(text: &str) -> Result<KerberosStringAsn1, LoginError> {
+    let not_ascii = |_| refused(format!("the Kerberos name {text} is not ASCII; use one that is"));
+    Ok(Ia5String::from_string(text.into()).map_err(not_ascii)?.into())
+}
+
+fn no_flags() -> KerberosFlags {
+    BitString::with_bytes(vec![0; 4]).into()
+}
+
+fn present<T, Tagged: From<T>>(value: T) -> Optional<Option<Tagged>> {
+    Optional(Some(value.into()))
 }

@@ -1,42 +1,41 @@
 //! GSSAPI as a client (RFC 4752), with Kerberos 5 from a keytab. It needs no system library.
 
-mod cipher;
-mod files;
+mod gss;
 mod kdc;
+mod key;
+mod keytab;
+mod krb5_conf;
 mod messages;
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cipher::{Key, Usage};
-use kdc::Realm;
-use messages::{Principal, Ticket};
+pub(crate) use gss::SecurityContext;
+use kdc::KdcClient;
+use key::EncryptionKey;
+use messages::{IssuedTicket, Principal};
 use tokio::sync::Mutex;
 
 use crate::jaas::{self, Jaas};
-use crate::sasl::refused;
 use crate::settings::{fault, get, read_file};
-use crate::{LoginError, SettingError, Settings, der};
+use crate::{LoginError, SettingError, Settings};
 
-/// Ferry's own keys. Java takes the first as a system property.
+// These four settings are Ferry's own. Java takes the first three as system properties.
 pub(crate) const KRB5_CONF: &str = "sasl.kerberos.krb5.conf";
 const KDC: &str = "sasl.kerberos.kdc";
 const REALM: &str = "sasl.kerberos.realm";
 pub(crate) const EMBEDDED_KEYTAB: &str = "sasl.kerberos.keytab.base64";
 
-const KERBEROS_OID: [u8; 9] = [0x2a, 0x86, 0x48, 0x86, 0xf7, 0x12, 0x01, 0x02, 0x02];
-const AP_REQUEST_TOKEN: [u8; 2] = [1, 0];
-const WRAP_TOKEN: [u8; 2] = [5, 4];
-const WRAP_HEADER_BYTES: usize = 16;
-const SENT_BY_ACCEPTOR: u8 = 1;
-/// The choice of no protection after the login, which is all that Kafka offers.
-const NO_SECURITY_LAYER: u8 = 1;
+/// This is within any usual ticket's life, and so short that a broker's new key is soon picked up.
+const TICKET_KEPT_FOR: Duration = Duration::from_secs(60);
 
 pub(crate) struct Initiator {
-    realm: Realm,
+    kdc: KdcClient,
     service: String,
-    /// By host. Held while the KDC is asked, so that many connections ask once.
-    tickets: Mutex<HashMap<String, Ticket>>,
+    /// Each host's ticket, and when it was issued. The lock is held while the KDC is asked, so
+    /// that many connections ask once.
+    tickets: Mutex<HashMap<String, (IssuedTicket, Instant)>>,
 }
 
 impl Initiator {
@@ -59,34 +58,35 @@ impl Initiator {
             service.ok_or_else(|| fault(SERVICE, "GSSAPI needs it; it is usually kafka"))?;
         let (client, addresses) = locate(settings, jaas)?;
         let keys =
-            files::keys_of(&keytab, &client).filter(|keys| !keys.is_empty()).ok_or_else(|| {
+            keytab::keys_of(&keytab, &client).filter(|keys| !keys.is_empty()).ok_or_else(|| {
                 let remedy =
                     "check the principal, and that klist -ke shows aes256-cts-hmac-sha1-96 for it";
                 fault(jaas::KEY, format!("the keytab has no AES key of {client}; {remedy}"))
             })?;
         Ok(Self {
-            realm: Realm { addresses, client, keys },
+            kdc: KdcClient { addresses, client, keys },
             service: service.into(),
             tickets: Mutex::default(),
         })
     }
 
-    pub async fn begin(&self, host: &str) -> Result<(Context, Vec<u8>), LoginError> {
+    /// Begins a login to the broker on `host`, and returns its first token.
+    pub async fn begin(&self, host: &str) -> Result<(SecurityContext, Vec<u8>), LoginError> {
+        let ticket = self.ticket_for(&host.to_ascii_lowercase()).await?;
+        let context = SecurityContext::new(ticket.session_key.clone());
+        let token = context.initial_token(&self.kdc.client, &ticket)?;
+        Ok((context, token))
+    }
+
+    async fn ticket_for(&self, host: &str) -> Result<IssuedTicket, LoginError> {
         let mut tickets = self.tickets.lock().await;
-        tickets.retain(|_, ticket| ticket.is_fresh());
-        let ticket = match tickets.get(host) {
-            Some(ticket) => ticket.clone(),
-            None => self.realm.ticket_for(&self.service, &host.to_ascii_lowercase()).await?,
-        };
-        tickets.insert(host.into(), ticket.clone());
-        let sequence = rand::random::<u32>() >> 2;
-        let request = messages::login_request(&self.realm.client, &ticket, sequence);
-        let token =
-            [&der::value(der::OID, &KERBEROS_OID)[..], &AP_REQUEST_TOKEN, &request].concat();
-        Ok((
-            Context { key: ticket.key, sequence, is_complete: false },
-            der::value(der::application(0), &token),
-        ))
+        tickets.retain(|_, (_, issued)| issued.elapsed() < TICKET_KEPT_FOR);
+        if let Some((ticket, _)) = tickets.get(host) {
+            return Ok(ticket.clone());
+        }
+        let ticket = self.kdc.ticket_for(&self.service, host).await?;
+        tickets.insert(host.into(), (ticket.clone(), Instant::now()));
+        Ok(ticket)
     }
 }
 
@@ -103,11 +103,11 @@ fn locate(settings: &Settings, jaas: &Jaas) -> Result<(Principal, Vec<String>), 
     let conf = String::from_utf8_lossy(&conf);
     let principal = jaas.required("principal")?;
     let usual_realm =
-        || get(settings, REALM).or(files::values(&conf, "libdefaults", "default_realm").pop());
+        || get(settings, REALM).or(krb5_conf::values(&conf, "libdefaults", "default_realm").pop());
     let (name, realm) = (principal.rsplit_once('@').or_else(|| Some((principal, usual_realm()?))))
         .ok_or_else(|| fault(jaas::KEY, "the principal has no realm; write it as name@REALM"))?;
     let listed = match crate::settings::list(settings, KDC) {
-        none if none.is_empty() => files::values(&conf, realm, "kdc"),
+        none if none.is_empty() => krb5_conf::values(&conf, realm, "kdc"),
         given => given,
     };
     if listed.is_empty() {
@@ -120,7 +120,7 @@ fn locate(settings: &Settings, jaas: &Jaas) -> Result<(Principal, Vec<String>), 
         if has_port { kdc.to_owned() } else { format!("{kdc}:88") }
     });
     Ok((
-        Principal { parts: name.split('/').map(String::from).collect(), realm: realm.into() },
+        Principal { components: name.split('/').map(String::from).collect(), realm: realm.into() },
         addresses.collect(),
     ))
 }
@@ -131,9 +131,9 @@ pub(crate) fn embed_keytab(settings: &mut Settings) -> Result<(), SettingError> 
     if !get(&jaas.options, "keyTab").is_some_and(|path| std::path::Path::new(path).is_file()) {
         return Ok(());
     }
-    let Realm { addresses, client, keys } = Initiator::new(settings, &jaas)?.realm;
+    let KdcClient { addresses, client, keys } = Initiator::new(settings, &jaas)?.kdc;
     let embedded = [
-        (EMBEDDED_KEYTAB, BASE64_STANDARD.encode(files::keytab(&client, &keys))),
+        (EMBEDDED_KEYTAB, BASE64_STANDARD.encode(keytab::write(&client, &keys))),
         (KDC, addresses.join(",")),
         (REALM, client.realm),
         (KRB5_CONF, String::new()),
@@ -142,61 +142,11 @@ pub(crate) fn embed_keytab(settings: &mut Settings) -> Result<(), SettingError> 
     Ok(())
 }
 
-/// A login whose ticket is sent. What remains is to agree on a security layer, in messages that
-/// are signed with the session's key (RFC 4121). That also proves who the broker is.
-pub(crate) struct Context {
-    key: Key,
-    sequence: u32,
-    is_complete: bool,
-}
-
-impl Context {
-    pub fn step(&mut self, challenge: &[u8]) -> Result<Option<Vec<u8>>, LoginError> {
-        if std::mem::replace(&mut self.is_complete, true) {
-            return Ok(None);
-        }
-        match self.unwrap(challenge).as_deref() {
-            Some([offered, _, _, _]) if offered & NO_SECURITY_LAYER != 0 => {
-                Ok(Some(self.wrap(&[NO_SECURITY_LAYER, 0, 0, 0])))
-            }
-            _ => {
-                Err(refused("the broker did not prove who it is; check its address and its keytab"))
-            }
-        }
-    }
-
-    fn unwrap(&self, token: &[u8]) -> Option<Vec<u8>> {
-        let (header, body) = token.split_first_chunk::<WRAP_HEADER_BYTES>()?;
-        let (mut header, mut body) = (*header, body.to_vec());
-        let rotation =
-            usize::from(u16::from_be_bytes([header[6], header[7]])).checked_rem(body.len())?;
-        body.rotate_left(rotation);
-        let (payload, checksum) = body.split_last_chunk::<{ cipher::CHECKSUM_BYTES }>()?;
-        header[4..8].fill(0);
-        let is_signed =
-            self.key.verifies(Usage::AcceptorSeal, &[payload, &header].concat(), checksum);
-        (is_signed && header[..2] == WRAP_TOKEN && header[2] == SENT_BY_ACCEPTOR)
-            .then(|| payload.to_vec())
-    }
-
-    fn wrap(&self, payload: &[u8]) -> Vec<u8> {
-        let mut header =
-            [&WRAP_TOKEN[..], &[0, 0xff, 0, 0, 0, 0], &u64::from(self.sequence).to_be_bytes()]
-                .concat();
-        let checksum = self.key.checksum(Usage::InitiatorSeal, &[payload, &header].concat());
-        header[5] = cipher::CHECKSUM_BYTES as u8;
-        [&header, payload, &checksum].concat()
-    }
-}
-
 pub(crate) fn parse_as_everything(bytes: &[u8]) {
-    let client = Principal { parts: vec!["a".into()], realm: "R".into() };
-    drop(files::keys_of(bytes, &client));
-    drop(files::values(&String::from_utf8_lossy(bytes), "R", "kdc"));
-    if let Some(key) = Key::new(cipher::AES_128, &[7; 16]) {
-        let _ = messages::error_code(bytes);
-        drop(messages::read_reply(bytes, std::slice::from_ref(&key), Usage::AsReply, 0));
-        drop(key.decrypt(Usage::AsReply, bytes));
-        drop(Context { key, sequence: 0, is_complete: false }.step(bytes));
+    let client = Principal { components: vec!["a".into()], realm: "R".into() };
+    drop(keytab::keys_of(bytes, &client));
+    drop(krb5_conf::values(&String::from_utf8_lossy(bytes), "R", "kdc"));
+    if let Some(key) = EncryptionKey::new(17, &[7; 16]) {
+        drop(SecurityContext::new(key).step(bytes));
     }
 }

@@ -1,35 +1,37 @@
 //! An `http:`, `https:` or `file:` URL of an identity provider.
 
+use std::error::Error;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HOST};
-use hyper::{Request, StatusCode, Uri};
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
+use hyper::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE};
+use hyper::{Method, Request, StatusCode, Uri};
+use hyper_rustls::HttpsConnector;
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
 
 use crate::jaas::Jaas;
 use crate::settings::{fault, get, read_file};
 use crate::{ClientTls, LoginError, SettingError, Settings, explain_tls_failure};
 
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 const MAX_REPLY_BYTES: usize = 1 << 20;
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+type Failure = Box<dyn Error + Send + Sync>;
 
 pub(super) struct Endpoint {
     key: &'static str,
-    place: Place,
+    location: Location,
 }
 
-enum Place {
+enum Location {
     File(String),
-    Web { uri: Uri, host: String, tls: Option<ClientTls> },
+    Web { uri: Uri, tls: ClientTls },
 }
 
-/// The parts of a POST.
+/// What a POST carries. The body is URL-encoded.
 pub(super) struct Form<'a> {
     pub authorization: &'a str,
     pub body: &'a str,
@@ -41,81 +43,66 @@ impl Endpoint {
         let malformed = || fault(key, "OAUTHBEARER needs it; give an https:, http: or file: URL");
         let url = get(settings, key).ok_or_else(malformed)?;
         if let Some(path) = url.strip_prefix("file:") {
-            return Ok(Self {
-                key,
-                place: Place::File(path.strip_prefix("//").unwrap_or(path).into()),
-            });
+            let path = path.strip_prefix("//").unwrap_or(path);
+            return Ok(Self { key, location: Location::File(path.into()) });
         }
         let uri: Uri = url.parse().map_err(|_| malformed())?;
-        let tls = match uri.scheme_str() {
-            Some("https") => {
-                crate::keys::refuse_misspelt(&jaas.options)?;
-                Some(ClientTls::new(&jaas.options)?)
-            }
-            Some("http") => None,
+        let tls_settings = match uri.scheme_str() {
+            Some("https") => &jaas.options,
+            Some("http") => &Settings::new(),
             _ => return Err(malformed()),
         };
-        let host = uri.host().ok_or_else(malformed)?.to_owned();
-        Ok(Self { key, place: Place::Web { uri, host, tls } })
+        crate::keys::refuse_misspelt(tls_settings)?;
+        Ok(Self { key, location: Location::Web { uri, tls: ClientTls::new(tls_settings)? } })
     }
 
     pub fn is_file(&self) -> bool {
-        matches!(self.place, Place::File(_))
+        matches!(self.location, Location::File(_))
     }
 
+    /// Posts `form`, or gets the URL if there is none.
     pub async fn call(&self, form: Option<Form<'_>>) -> Result<(StatusCode, Bytes), LoginError> {
         let key = self.key;
-        let (uri, host, tls) = match &self.place {
-            Place::Web { uri, host, tls } => (uri, host, tls),
-            Place::File(path) => {
+        let (uri, tls) = match &self.location {
+            Location::Web { uri, tls } => (uri, tls),
+            Location::File(path) => {
                 let read = read_file(key, path).map(|bytes| (StatusCode::OK, bytes.into()));
                 return read.map_err(|error| LoginError::Unavailable(error.to_string()));
             }
         };
-        let call = async {
-            let authority = uri.port().map_or(host.clone(), |port| format!("{host}:{port}"));
-            let target = uri.path_and_query().map_or("/", |it| it.as_str());
-            let request =
-                Request::get(target).header(HOST, authority).header(ACCEPT, "application/json");
-            let request = match form {
-                None => request.body(Full::default()),
-                Some(Form { authorization, body }) => (request.method("POST"))
-                    .header(AUTHORIZATION, authorization)
-                    .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
-                    .body(Full::from(body.to_owned())),
-            }?;
-            let (host, usual) =
-                (host.trim_matches(['[', ']']), if tls.is_some() { 443 } else { 80 });
-            let socket = TcpStream::connect((host, uri.port_u16().unwrap_or(usual))).await?;
-            match tls {
-                Some(tls) => exchange(tls.connect(host, socket).await?, request).await,
-                None => exchange(socket, request).await,
+        let outcome = tokio::time::timeout(TIMEOUT, send(uri, tls, form)).await;
+        outcome.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
+            let mut root: &(dyn Error + 'static) = &*error;
+            while let Some(source) = root.source() {
+                root = source;
             }
-        };
-        let outcome =
-            tokio::time::timeout(PATIENCE, call).await.unwrap_or_else(|late| Err(late.into()));
-        outcome.map_err(|error: Failure| {
-            let cause = error.downcast_ref().and_then(explain_tls_failure);
-            let cause = cause.unwrap_or_else(|| format!("{error}; check {key}"));
+            let cause = root.downcast_ref().and_then(explain_tls_failure);
+            let cause = cause.unwrap_or_else(|| format!("{root}; check {key}"));
+            let host = uri.host().unwrap_or_default();
             LoginError::Unavailable(format!("cannot reach the identity provider {host}: {cause}"))
         })
     }
 }
 
-async fn exchange(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
-    request: Request<Full<Bytes>>,
+/// Each call has a client of its own, since calls are rare and the trust store may have changed.
+async fn send(
+    uri: &Uri,
+    tls: &ClientTls,
+    form: Option<Form<'_>>,
 ) -> Result<(StatusCode, Bytes), Failure> {
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    let reply = async move {
-        let response = sender.send_request(request).await?;
-        let status = response.status();
-        Ok((
-            status,
-            Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await?.to_bytes(),
-        ))
-    };
-    // The connection ends once the sender is dropped, and its failure shows in the reply.
-    tokio::join!(reply, connection).0
+    let request = Request::get(uri).header(ACCEPT, "application/json");
+    let request = match form {
+        None => request.body(Full::<Bytes>::default()),
+        Some(Form { authorization, body }) => request
+            .method(Method::POST)
+            .header(AUTHORIZATION, authorization)
+            .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
+            .body(Full::from(body.to_owned())),
+    }?;
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    let connector = HttpsConnector::from((tcp, tls.config().await));
+    let response = Client::builder(TokioExecutor::new()).build(connector).request(request).await?;
+    let status = response.status();
+    Ok((status, Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await?.to_bytes()))
 }

@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use super::SEPARATOR;
 use super::endpoint::{Endpoint, Form};
 use crate::jaas::Jaas;
-use crate::sasl::refused;
+use crate::login::refused;
 use crate::settings::get;
 use crate::{LoginError, SettingError, Settings};
 

@@ -11,7 +11,7 @@ use tokio::sync::Mutex;
 use super::SEPARATOR;
 use super::endpoint::Endpoint;
 use crate::jaas::Jaas;
-use crate::sasl::{check_acting_as, refused};
+use crate::login::{check_authzid, refused};
 use crate::settings::{fault, get, list, number};
 use crate::{Identity, LoginError, SettingError, Settings};
 
@@ -39,11 +39,11 @@ struct Keys {
 pub(crate) fn bearer_token(message: &[u8]) -> Result<(&str, &str), LoginError> {
     let parsed = str::from_utf8(message).ok().and_then(|message| {
         let mut fields = message.split(SEPARATOR);
-        let acting_as = fields.next()?.strip_prefix("n,")?.strip_suffix(',')?;
+        let authzid = fields.next()?.strip_prefix("n,")?.strip_suffix(',')?;
         let (scheme, token) =
             fields.find_map(|field| field.strip_prefix("auth="))?.split_once(' ')?;
-        let acting_as = acting_as.strip_prefix("a=").unwrap_or(acting_as);
-        scheme.eq_ignore_ascii_case("bearer").then_some((acting_as, token.trim()))
+        let authzid = authzid.strip_prefix("a=").unwrap_or(authzid);
+        scheme.eq_ignore_ascii_case("bearer").then_some((authzid, token.trim()))
     });
     parsed.ok_or_else(|| refused("the message is not one of OAUTHBEARER; check sasl.mechanism"))
 }
@@ -90,7 +90,7 @@ impl Validator {
     }
 
     pub async fn check(&self, message: &[u8]) -> Result<Identity, LoginError> {
-        let (acting_as, token) = bearer_token(message)?;
+        let (authzid, token) = bearer_token(message)?;
         let header = jsonwebtoken::decode_header(token).map_err(|error| explain(error.kind()))?;
         let mut rules = self.rules.clone();
         // A key refuses an algorithm of another family, and none of ours is a shared secret.
@@ -115,7 +115,7 @@ impl Validator {
                 self.user_claim
             ))
         })?;
-        check_acting_as(acting_as, user)?;
+        check_authzid(authzid, user)?;
         let expiry = (claims["exp"].as_f64().unwrap_or(0.0) as u64).saturating_add(rules.leeway);
         let left =
             expiry.saturating_sub(jsonwebtoken::get_current_timestamp()).clamp(1, u32::MAX.into());

@@ -7,7 +7,7 @@ use ferry_wire::security::{ScramCredential, ScramMechanism};
 use subtle::ConstantTimeEq;
 
 use super::{DEFAULT_ITERATIONS, ITERATIONS, SaltedPassword, hash, sign};
-use crate::sasl::{LoginError, check_acting_as, refused, wrong_password};
+use crate::login::{LoginError, check_authzid, refused, wrong_password};
 
 const NO_CHANNEL_BINDING: &str = "n,,";
 
@@ -109,9 +109,9 @@ impl Server {
     ) -> Result<(Self, Vec<u8>), LoginError> {
         let parts: Vec<_> =
             str::from_utf8(token).map_err(|_| malformed())?.splitn(3, ',').collect();
-        let [binding @ ("n" | "y"), acting_as, first] = parts[..] else { return Err(malformed()) };
+        let [binding @ ("n" | "y"), authzid, first] = parts[..] else { return Err(malformed()) };
         let user = unescaped(attribute(first, "n")?);
-        check_acting_as(&unescaped(acting_as.strip_prefix("a=").unwrap_or(acting_as)), &user)?;
+        check_authzid(&unescaped(authzid.strip_prefix("a=").unwrap_or(authzid)), &user)?;
         if attribute(first, "tokenauth") == Ok("true") {
             return Err(refused("Ferry has no delegation tokens; log in as a user"));
         }
@@ -120,7 +120,7 @@ impl Server {
         let challenge =
             format!("r={nonce},s={},i={}", BASE64.encode(&credential.salt), credential.iterations);
         let (header, transcript) =
-            (format!("{binding},{acting_as},"), format!("{first},{challenge}"));
+            (format!("{binding},{authzid},"), format!("{first},{challenge}"));
         Ok((Self { credential, header, nonce, transcript }, challenge.into()))
     }
 

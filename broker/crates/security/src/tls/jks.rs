@@ -6,7 +6,7 @@ use pkcs8::der::asn1::{AnyRef, OctetStringRef};
 use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY as SHA1};
 use rustls::pki_types::PrivateKeyDer;
 
-use super::stores::{Contents, OwnIdentity, StoreError};
+use super::contents::{Contents, OwnIdentity, StoreError};
 
 pub(super) const MAGIC: [u8; 4] = [0xfe, 0xed, 0xfe, 0xed];
 const DIGEST_BYTES: usize = 20;

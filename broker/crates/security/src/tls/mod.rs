@@ -1,10 +1,12 @@
 //! TLS for both ends, from Kafka's `ssl.*` keys. Stores are read again when their files change.
 
+mod contents;
 mod java;
 mod java_regex;
 mod jks;
 mod names;
 mod path;
+mod pem;
 mod rules;
 mod stores;
 mod trust;
@@ -95,7 +97,11 @@ impl ClientTls {
         socket: TcpStream,
     ) -> io::Result<client::TlsStream<TcpStream>> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        TlsConnector::from(self.0.get().await).connect(name, socket).await
+        TlsConnector::from(self.config().await).connect(name, socket).await
+    }
+
+    pub(crate) async fn config(&self) -> Arc<ClientConfig> {
+        self.0.get().await
     }
 }
 
@@ -220,7 +226,11 @@ fn server_config(settings: &Settings) -> Result<ServerConfig, SettingError> {
 pub fn explain_tls_failure(error: &io::Error) -> Option<String> {
     use AlertDescription::*;
     use rustls::Error::*;
-    Some(match error.get_ref()?.downcast_ref::<rustls::Error>()? {
+    let cause = error.get_ref()?;
+    if let Some(wrapped) = cause.downcast_ref::<io::Error>() {
+        return explain_tls_failure(wrapped);
+    }
+    Some(match cause.downcast_ref::<rustls::Error>()? {
         InvalidCertificate(CertificateError::Other(explained)) => explained.0.to_string(),
         InvalidMessage(_) => {
             "it does not speak TLS; make security.protocol match the listener's".into()
@@ -250,5 +260,4 @@ pub(crate) fn parse_as_everything(bytes: &[u8]) {
     drop(names::subject(bytes));
     let text = String::from_utf8_lossy(bytes);
     drop(PrincipalRules::parse(&text).map(|rules| rules.apply("CN=a,O=b")));
-    drop(stores::read_pem(&text, None));
 }

@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use p12_keystore::{CertificateBag, KeyStore, Pkcs12Archive, Pkcs12ImportPolicy};
-use pkcs8::EncryptedPrivateKeyInfoRef;
+use pkcs8::PrivateKeyInfoRef;
+use pkcs8::der::Encode;
+use pkcs8::der::asn1::OctetStringRef;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::CertifiedKey;
+use sec1::EcPrivateKey;
 
-use super::jks;
+use super::contents::{Certificates, Contents, OwnIdentity, StoreError};
+use super::{jks, pem};
 use crate::settings::{fault, get, read_file};
-use crate::{SettingError, Settings, der};
+use crate::{SettingError, Settings};
 
 pub(crate) const KEY_STORE: &str = "ssl.keystore.location";
 pub(crate) const TRUST_STORE: &str = "ssl.truststore.location";
@@ -21,42 +24,6 @@ const KEY_PASSWORD: &str = "ssl.key.password";
 const INLINE_KEY: &str = "ssl.keystore.key";
 const INLINE_CHAIN: &str = "ssl.keystore.certificate.chain";
 const INLINE_AUTHORITIES: &str = "ssl.truststore.certificates";
-
-type Certificates = Vec<CertificateDer<'static>>;
-
-#[derive(Default)]
-pub(super) struct Contents {
-    pub own: Option<OwnIdentity>,
-    pub certificates: Certificates,
-}
-
-/// A private key, and its chain from its own certificate on.
-pub(super) struct OwnIdentity {
-    pub key: PrivateKeyDer<'static>,
-    pub chain: Certificates,
-}
-
-#[derive(Debug, PartialEq)]
-pub(super) enum StoreError {
-    Damaged,
-    StorePassword,
-    KeyPassword,
-}
-
-impl From<ferry_wire::WireError> for StoreError {
-    fn from(_: ferry_wire::WireError) -> Self {
-        Self::Damaged
-    }
-}
-
-impl From<p12_keystore::error::Error> for StoreError {
-    fn from(error: p12_keystore::error::Error) -> Self {
-        match error {
-            p12_keystore::error::Error::MacError(_) => Self::StorePassword,
-            _ => Self::Damaged,
-        }
-    }
-}
 
 impl StoreError {
     fn explain(self, key: &'static str, what: &str) -> SettingError {
@@ -103,30 +70,19 @@ impl OwnIdentity {
         }
         Ok(CertifiedKey::new(self.chain, key))
     }
-
-    pub fn key_pem(&self) -> String {
-        let label = match self.key {
-            PrivateKeyDer::Pkcs1(_) => "RSA PRIVATE KEY",
-            PrivateKeyDer::Sec1(_) => "EC PRIVATE KEY",
-            _ => "PRIVATE KEY",
-        };
-        pem(label, self.key.secret_der())
-    }
 }
 
 /// Java stores an EC key without its public half, which `ring` insists on, and then checks.
 fn with_public_key(pkcs8: &[u8], public_key: &[u8]) -> Option<PrivateKeyDer<'static>> {
-    let ((_, algorithm), (_, inner)) = (der::item(pkcs8, 1)?, der::item(pkcs8, 2)?);
-    let (_, secret) = der::item(inner, 1)?;
+    let info = PrivateKeyInfoRef::try_from(pkcs8).ok()?;
+    let secret = EcPrivateKey::try_from(info.private_key.as_bytes()).ok()?.private_key;
+    // Java also drops the secret's leading zeros.
     let leading_zeros = vec![0; (public_key.len() / 2).checked_sub(secret.len())?];
-    let inner = [
-        der::integer(1),
-        der::value(der::OCTETS, &[&leading_zeros, secret].concat()),
-        der::value(der::FIELD | 1, &der::value(der::BITS, &[&[0], public_key].concat())),
-    ];
-    let inner = der::value(der::OCTETS, &der::value(der::SEQUENCE, &inner.concat()));
-    let whole = [der::integer(0), der::value(der::SEQUENCE, algorithm), inner];
-    Some(PrivateKeyDer::Pkcs8(der::value(der::SEQUENCE, &whole.concat()).into()))
+    let private_key = &[&leading_zeros, secret].concat();
+    let completed = EcPrivateKey { private_key, parameters: None, public_key: Some(public_key) };
+    let completed = completed.to_der().ok()?;
+    let info = PrivateKeyInfoRef::new(info.algorithm, OctetStringRef::new(&completed).ok()?);
+    Some(PrivateKeyDer::Pkcs8(info.to_der().ok()?.into()))
 }
 
 pub(super) fn own_identity(settings: &Settings) -> Result<Option<OwnIdentity>, SettingError> {
@@ -138,7 +94,7 @@ pub(super) fn own_identity(settings: &Settings) -> Result<Option<OwnIdentity>, S
         }
         (Some(key), None) => {
             let text = format!("{key}\n{}", get(settings, INLINE_CHAIN).unwrap_or_default());
-            (INLINE_KEY, "its value", read_pem(&text, Some(key_password)))
+            (INLINE_KEY, "its value", pem::read(&text, Some(key_password)))
         }
         (None, Some(path)) => {
             (KEY_STORE, path, read(&read_file(KEY_STORE, path)?, password, Some(key_password)))
@@ -154,7 +110,7 @@ pub(super) fn own_identity(settings: &Settings) -> Result<Option<OwnIdentity>, S
 
 /// `None` if the settings name none.
 pub(super) fn named_authorities(settings: &Settings) -> Result<Option<Certificates>, SettingError> {
-    let password = settings.get(TRUST_STORE_PASSWORD).map(|it| it.trim());
+    let password = settings.get(TRUST_STORE_PASSWORD).map(|it| it.trim_ascii());
     let (key, what, contents) =
         match (get(settings, INLINE_AUTHORITIES), get(settings, TRUST_STORE)) {
             (Some(_), Some(_)) => {
@@ -163,7 +119,7 @@ pub(super) fn named_authorities(settings: &Settings) -> Result<Option<Certificat
                     format!("{TRUST_STORE} is set too; keep one"),
                 ));
             }
-            (Some(text), None) => (INLINE_AUTHORITIES, "its value", read_pem(text, None)),
+            (Some(text), None) => (INLINE_AUTHORITIES, "its value", pem::read(text, None)),
             (None, Some(path)) => {
                 (TRUST_STORE, path, read(&read_file(TRUST_STORE, path)?, password, None))
             }
@@ -214,7 +170,7 @@ pub(crate) fn embed_stores(settings: &mut Settings) -> Result<(), SettingError> 
             && keys.iter().all(|key| get(settings, key).is_none_or(|value| !value.contains("${")))
     };
     if is_here(settings, &[TRUST_STORE, TRUST_STORE_PASSWORD]) {
-        let text = certificates_pem(&authorities(settings)?);
+        let text = pem::write_certificates(&authorities(settings)?);
         // Empty rather than absent, so that altering a mirror replaces what it had.
         settings.extend([TRUST_STORE, TRUST_STORE_PASSWORD].map(|key| (key.into(), String::new())));
         settings.insert(INLINE_AUTHORITIES.into(), text);
@@ -224,8 +180,8 @@ pub(crate) fn embed_stores(settings: &mut Settings) -> Result<(), SettingError> 
         && let Some(own) = own_identity(settings)?
     {
         settings.extend(keys.map(|key| (key.into(), String::new())));
-        settings.insert(INLINE_KEY.into(), own.key_pem());
-        settings.insert(INLINE_CHAIN.into(), certificates_pem(&own.chain));
+        settings.insert(INLINE_KEY.into(), pem::write_key(&own.key));
+        settings.insert(INLINE_CHAIN.into(), pem::write_certificates(&own.chain));
     }
     Ok(())
 }
@@ -239,7 +195,7 @@ fn read(
     if bytes.starts_with(&jks::MAGIC) {
         jks::read(bytes, password.filter(|it| !it.is_empty()), key_password)
     } else if !is_pkcs12(bytes) {
-        read_pem(&String::from_utf8_lossy(bytes), key_password)
+        pem::read(&String::from_utf8_lossy(bytes), key_password)
     } else if key_password.is_some() {
         read_pkcs12_key(bytes, password.unwrap_or_default())
     } else {
@@ -247,8 +203,9 @@ fn read(
     }
 }
 
+/// A PKCS12 file begins with the tag of a SEQUENCE and a long length, which no text does.
 pub(super) fn is_pkcs12(bytes: &[u8]) -> bool {
-    matches!(bytes, [der::SEQUENCE, 0x80..=0xff, ..])
+    matches!(bytes, [0x30, 0x80..=0xff, ..])
 }
 
 /// Java trusts the certificates that carry its own mark, and the first of each key's chain. It does
@@ -277,44 +234,4 @@ fn read_pkcs12_key(bytes: &[u8], password: &str) -> Result<Contents, StoreError>
         chain: entry.certs().iter().map(|it| it.as_der().to_vec().into()).collect(),
     });
     Ok(Contents { own, certificates: Vec::new() })
-}
-
-/// Line ends do not matter, since a properties file takes them out of a continued value.
-pub(super) fn read_pem(text: &str, key_password: Option<&str>) -> Result<Contents, StoreError> {
-    let (mut key, mut certificates) = (None, Certificates::new());
-    for block in text.split("-----BEGIN ").skip(1) {
-        let (label, rest) = block.split_once("-----").ok_or(StoreError::Damaged)?;
-        let (body, _) = rest.split_once("-----END ").ok_or(StoreError::Damaged)?;
-        let der = BASE64_STANDARD.decode(body.split_whitespace().collect::<String>());
-        let der = der.map_err(|_| StoreError::Damaged)?;
-        match (label, key_password) {
-            ("CERTIFICATE", _) => certificates.push(der.into()),
-            ("PRIVATE KEY", Some(_)) => key = Some(PrivateKeyDer::Pkcs8(der.into())),
-            ("RSA PRIVATE KEY", Some(_)) => key = Some(PrivateKeyDer::Pkcs1(der.into())),
-            ("EC PRIVATE KEY", Some(_)) => key = Some(PrivateKeyDer::Sec1(der.into())),
-            ("ENCRYPTED PRIVATE KEY", Some(password)) => {
-                let info = EncryptedPrivateKeyInfoRef::try_from(&der[..])
-                    .map_err(|_| StoreError::Damaged)?;
-                let plain = info.decrypt(password).map_err(|_| StoreError::KeyPassword)?;
-                key = Some(PrivateKeyDer::Pkcs8(plain.as_bytes().to_vec().into()));
-            }
-            _ => {}
-        }
-    }
-    if key.is_none() && certificates.is_empty() {
-        return Err(StoreError::Damaged);
-    }
-    Ok(Contents {
-        own: key.map(|key| OwnIdentity { key, chain: certificates.clone() }),
-        certificates,
-    })
-}
-
-pub(super) fn certificates_pem(certificates: &[CertificateDer<'_>]) -> String {
-    certificates.iter().map(|certificate| pem("CERTIFICATE", certificate)).collect()
-}
-
-fn pem(label: &str, der: &[u8]) -> String {
-    let lines: String = der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
-    format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
 }

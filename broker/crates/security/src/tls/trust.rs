@@ -7,6 +7,8 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use pkcs8::der::Decode;
+use pkcs8::der::asn1::AnyRef;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{
@@ -134,7 +136,8 @@ impl Trust {
     fn check_version_1(&self, certificate: &X509Certificate<'_>, role: Role) -> Result<(), Flaw> {
         let (signed, signature) =
             (certificate.tbs_certificate.as_ref(), &certificate.signature_value.data);
-        let stated = crate::der::item(certificate.as_raw(), 1).map(|(_, algorithm)| algorithm);
+        let fields = <[AnyRef<'_>; 3]>::from_der(certificate.as_raw());
+        let stated = fields.ok().map(|[_, algorithm, _]| algorithm.value());
         let algorithms = self.algorithms.all.iter().copied();
         let algorithms =
             Vec::from_iter(algorithms.filter(|it| Some(it.signature_alg_id().as_ref()) == stated));
@@ -347,6 +350,7 @@ impl ClientCertVerifier for Trust {
 
 #[cfg(test)]
 mod tests {
+    use pkcs8::der::{Encode, Tag};
     use rcgen::{
         BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, KeyUsagePurpose,
         SigningKey,
@@ -354,8 +358,8 @@ mod tests {
 
     use super::*;
 
-    fn der(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
-        crate::der::value(tag, &parts.concat())
+    fn der(tag: Tag, parts: &[&[u8]]) -> Vec<u8> {
+        AnyRef::new(tag, &parts.concat()).unwrap().to_der().unwrap()
     }
 
     const CA: IsCa = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -376,13 +380,28 @@ mod tests {
     fn version_1(issuer: &CertificateDer<'_>, signer: &KeyPair) -> CertificateDer<'static> {
         let model = self_signed("broker", &KeyPair::generate().unwrap());
         let (model, issuer) = (parse(&model).unwrap(), parse(issuer).unwrap());
-        let algorithm = der(0x30, &[&der(6, &[model.signature_algorithm.algorithm.as_bytes()])]);
-        let validity =
-            der(0x30, &[&der(0x17, &[b"200101000000Z"]), &der(0x18, &[b"29990101000000Z"])]);
+        let algorithm = der(
+            Tag::Sequence,
+            &[&der(Tag::ObjectIdentifier, &[model.signature_algorithm.algorithm.as_bytes()])],
+        );
+        let validity = der(
+            Tag::Sequence,
+            &[
+                &der(Tag::UtcTime, &[b"200101000000Z"]),
+                &der(Tag::GeneralizedTime, &[b"29990101000000Z"]),
+            ],
+        );
         let (from, to, key) =
             (issuer.subject().as_raw(), model.subject().as_raw(), model.public_key().raw);
-        let signed = der(0x30, &[&der(2, &[&[1]]), &algorithm, from, &validity, to, key]);
-        der(0x30, &[&signed, &algorithm, &der(3, &[&[0], &signer.sign(&signed).unwrap()])]).into()
+        let signed = der(
+            Tag::Sequence,
+            &[&der(Tag::Integer, &[&[1]]), &algorithm, from, &validity, to, key],
+        );
+        der(
+            Tag::Sequence,
+            &[&signed, &algorithm, &der(Tag::BitString, &[&[0], &signer.sign(&signed).unwrap()])],
+        )
+        .into()
     }
 
     #[test]
