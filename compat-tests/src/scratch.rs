@@ -40,8 +40,9 @@ impl Scratch {
         name: &str,
         properties: &[(impl AsRef<str>, impl AsRef<str>)],
     ) -> Result<String> {
-        let lines =
-            properties.iter().map(|(key, value)| format!("{}={}\n", key.as_ref(), value.as_ref()));
+        let lines = properties
+            .iter()
+            .map(|(key, value)| ferry_client::property_line(key.as_ref(), value.as_ref()) + "\n");
         self.write(name, lines.collect::<String>())
     }
 }

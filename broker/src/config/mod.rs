@@ -179,7 +179,7 @@ fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), Config
         match broker_definition(&key) {
             Some(definition) => {
                 definition.check(&value).map_err(ConfigError)?;
-                known.insert(key, value.trim().into());
+                known.insert(key, value.trim_ascii().into());
             }
             None => ignored.push((key, value)),
         }

@@ -59,7 +59,7 @@ impl Outside {
         variable: Option<String>,
         file: &Settings,
     ) -> Option<Self> {
-        let value = value.trim();
+        let value = value.trim_ascii();
         let is_idle = file.get(key).map_or("", String::as_str) == value || !is_obeyed(key);
         (!is_idle).then(|| Self {
             variable,

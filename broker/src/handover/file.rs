@@ -31,7 +31,7 @@ fn check_text(review: &mut Review<'_>) {
     let Ok(theirs) = ferry_client::read_properties_as_java(path) else {
         review.find(
             Fails,
-            "Java cannot read the config file. Save it as ASCII or UTF-8, with no byte order mark.",
+            "Java cannot read the config file. Save it as ASCII or Latin-1, with no byte order mark.",
         );
         return;
     };
@@ -41,8 +41,7 @@ fn check_text(review: &mut Review<'_>) {
             continue;
         }
         let message = format!(
-            "Java reads {} otherwise. It takes the file for Latin-1, knows no byte order mark, and \
-             continues no line that has a space after its backslash.",
+            "Java reads {} otherwise. It knows no byte order mark, and takes the file for Latin-1.",
             shown_key(key)
         );
         if may_show(key, value) {
@@ -123,10 +122,10 @@ fn check_directory_provider(review: &mut Review<'_>, name: &str) {
             let Some((folder, file)) = reference.split_once(':') else { continue };
             let path = Path::new(folder).join(file);
             let text = std::fs::read_to_string(&path).unwrap_or_default();
-            if text.trim() != text && !(before.is_empty() && after.is_empty()) {
+            if text.ends_with(['\r', '\n']) && !(before.is_empty() && after.is_empty()) {
                 let (path, key) = (path.display(), shown_key(&key));
                 let message = format!(
-                    "Kafka puts {path} into {key} with the line end or spaces around its text. Remove those from that file."
+                    "Kafka puts {path} into {key} with the line end after its text. Remove that from the file."
                 );
                 review.find(Differs, message);
             }

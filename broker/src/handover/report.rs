@@ -1,6 +1,6 @@
 //! The findings as text that can be put at the end of a properties file.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 use ferry_wire::handover::HandoverFinding;
 
@@ -41,7 +41,7 @@ impl fmt::Display for HandoverReport {
             let message = finding.message.replace(char::is_control, " ");
             writeln!(f, "\n# {}: {message}", finding.consequence)?;
             for key in &finding.remove {
-                writeln!(f, "# Remove the key {}", escaped(key, true))?;
+                writeln!(f, "# Remove the key {}", ferry_client::escape_property_key(key))?;
             }
             for line in &finding.add {
                 writeln!(f, "{line}")?;
@@ -49,22 +49,4 @@ impl fmt::Display for HandoverReport {
         }
         Ok(())
     }
-}
-
-pub(super) fn line(key: &str, value: &str) -> String {
-    format!("{}={}", escaped(key, true), escaped(value, false))
-}
-
-/// Escapes the text into ASCII, which Ferry and Java read alike.
-fn escaped(text: &str, is_key: bool) -> String {
-    let mut escaped = String::new();
-    for unit in text.encode_utf16() {
-        match u8::try_from(unit).map(char::from) {
-            Ok('\\') => escaped.push_str(r"\\"),
-            Ok(mark @ (' ' | '=' | ':')) if is_key => escaped.extend(['\\', mark]),
-            Ok(plain @ ' '..='~') => escaped.push(plain),
-            _ => _ = write!(escaped, r"\u{unit:04x}"),
-        }
-    }
-    escaped
 }

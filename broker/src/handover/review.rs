@@ -9,8 +9,9 @@ use ferry_metadata::config::list_items;
 use ferry_security::Settings;
 use ferry_wire::handover::{Consequence, HandoverFinding};
 
-use super::report::line;
-use crate::config::{BrokerConfig, may_show};
+use crate::config::BrokerConfig;
+use crate::BrokerConfig;
+use crate::config::may_show;
 
 pub(super) const PROVIDERS: &str = "config.providers";
 pub(super) const PROVIDER_PACKAGE: &str = "org.apache.kafka.common.config.provider";
@@ -142,7 +143,7 @@ impl<'a> Review<'a> {
     /// Adds a line that leaves the value in force as it is.
     pub fn write(&mut self, key: &str, written: &str) -> &mut Self {
         self.written.insert(key.into(), written.into());
-        self.last().add.push(line(key, written));
+        self.last().add.push(ferry_client::property_line(key, written));
         self
     }
 

@@ -15,6 +15,7 @@ mod migration;
 mod mirroring;
 mod packaging;
 mod playbooks;
+mod properties;
 mod security;
 mod tools;
 mod transactions;

@@ -23,5 +23,8 @@ pub use config::ClientConfig;
 pub use connection::Connection;
 pub use error::ClientError;
 pub use ferry_security::{SecurityProtocol, SettingError as ConfigError, embed_files};
-pub use properties::{Properties, PropertiesError, read_properties, read_properties_as_java};
+pub use properties::{
+    Properties, PropertiesError, escape_property_key, property_line, read_properties,
+    read_properties_as_java,
+};
 pub use providers::{AllowedPaths, Providers};

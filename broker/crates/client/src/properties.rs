@@ -1,21 +1,27 @@
-//! Java properties files, as people really write them.
+//! Properties files, which mean here what they mean to Kafka.
+//!
+//! The one addition is that a byte-order mark decides a file's encoding. Java knows no such mark.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::fmt::Write;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
-use java_properties::PropertiesIter;
+use encoding_rs::mem::decode_latin1;
+use encoding_rs::{Encoding, UTF_8};
+use java_properties::{Line, LineContent, PropertiesIter};
+use regex::{Captures, Regex};
 
 /// A stock `server.properties` has 6 KiB, and a PEM trust store written inline about 300 KiB.
 const MAX_FILE_BYTES: usize = 1 << 20;
 
-const BOM: char = '\u{feff}';
-
-/// Keys and values, both trimmed. Values may be secrets: do not print them.
+/// Values may be secrets: do not print them.
 pub type Properties = BTreeMap<String, String>;
 
-/// Never holds any text of the file, which may be a secret.
+/// It never holds any text of the file, which may be a secret.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", path.display())]
 pub struct PropertiesError {
@@ -31,19 +37,50 @@ enum Problem {
     TooLarge,
     #[error("not a text file; it should hold lines of key=value")]
     NotText,
+    #[error("not valid {0}; save it as {0}")]
+    Undecodable(&'static str),
     #[error(
         "line {0}: \\u must be followed by a character's four hex digits; write \\\\ for a backslash"
     )]
     BadEscape(usize),
 }
 
+/// Reads a broker's or a client's config file. It is ISO-8859-1, unless it has a byte-order mark.
+/// Values are trimmed, as Kafka's `ConfigDef` trims them.
 pub fn read_properties(path: impl AsRef<Path>) -> Result<Properties, PropertiesError> {
-    read(path.as_ref(), parse)
+    read(path.as_ref(), parse_config)
 }
 
-/// As Apache Kafka reads the file: in Latin-1, and with no allowance for slips.
+/// Reads a config file as Java does, to which a byte-order mark is text like any other.
 pub fn read_properties_as_java(path: impl AsRef<Path>) -> Result<Properties, PropertiesError> {
-    read(path.as_ref(), parse_as_java)
+    read(path.as_ref(), |bytes| parse(&decode_latin1(bytes)).map(trim_values))
+}
+
+/// Reads a file as Kafka's `FileConfigProvider` does: in UTF-8, and without trimming.
+pub(crate) fn read_provider_file(path: &Path) -> Result<Properties, PropertiesError> {
+    read(path, |bytes| parse(&decode(UTF_8, bytes)?))
+}
+
+/// One line of a properties file, without its line end. It is ASCII, so every reader agrees on it.
+pub fn property_line(key: &str, value: &str) -> String {
+    format!("{}={}", escape_property_key(key), escape(value, ""))
+}
+
+pub fn escape_property_key(key: &str) -> String {
+    escape(key, " =:#!")
+}
+
+/// The library's writer is of no use here: it pads no `\u` escape, and writes no surrogates.
+fn escape(text: &str, special: &str) -> String {
+    let mut escaped = String::new();
+    for unit in text.encode_utf16() {
+        match u8::try_from(unit).map(char::from) {
+            Ok(mark) if mark == '\\' || special.contains(mark) => escaped.extend(['\\', mark]),
+            Ok(plain @ ' '..='~') => escaped.push(plain),
+            _ => _ = write!(escaped, r"\u{unit:04x}"),
+        }
+    }
+    escaped
 }
 
 fn read(
@@ -51,106 +88,80 @@ fn read(
     parse: fn(&[u8]) -> Result<Properties, Problem>,
 ) -> Result<Properties, PropertiesError> {
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .map_err(Problem::Unreadable)
-        .and_then(|_| parse(&bytes))
-        .map_err(|problem| PropertiesError { path: path.to_owned(), problem })
+    let length = File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
+    let parsed = match length {
+        Ok(..=MAX_FILE_BYTES) => parse(&bytes),
+        Ok(_) => Err(Problem::TooLarge),
+        Err(error) => Err(Problem::Unreadable(error)),
+    };
+    parsed.map_err(|problem| PropertiesError { path: path.to_owned(), problem })
 }
 
 #[cfg(test)]
 pub(crate) fn parse_properties(bytes: &[u8]) -> Properties {
-    parse(bytes).unwrap()
+    parse_config(bytes).unwrap()
+}
+
+fn parse_config(bytes: &[u8]) -> Result<Properties, Problem> {
+    // `encoding_rs` has no `Encoding` for ISO-8859-1. Its windows-1252 differs from 0x80 to 0x9F.
+    let text = match Encoding::for_bom(bytes) {
+        Some((encoding, _)) => decode(encoding, bytes)?,
+        None => decode_latin1(bytes),
+    };
+    parse(&text).map(trim_values)
+}
+
+/// A byte-order mark overrides `encoding`.
+fn decode<'a>(encoding: &'static Encoding, bytes: &'a [u8]) -> Result<Cow<'a, str>, Problem> {
+    let (text, used, is_malformed) = encoding.decode(bytes);
+    if is_malformed { Err(Problem::Undecodable(used.name())) } else { Ok(text) }
+}
+
+/// Java's `trim` leaves a no-break space, which is how a UTF-8 `à` ends when read as ISO-8859-1.
+fn trim_values(mut properties: Properties) -> Properties {
+    for value in properties.values_mut() {
+        *value = value.trim_matches(|it| it <= ' ').to_owned();
+    }
+    properties
 }
 
 /// As in Java, the last of several lines with one key wins.
-fn parse(bytes: &[u8]) -> Result<Properties, Problem> {
-    if bytes.len() > MAX_FILE_BYTES {
-        return Err(Problem::TooLarge);
-    }
-    let text = decode_text(bytes).filter(|text| !text.contains('\0')).ok_or(Problem::NotText)?;
-    parse_text(&tidy(&text))
-}
-
-fn parse_as_java(bytes: &[u8]) -> Result<Properties, Problem> {
-    if bytes.contains(&0) {
+fn parse(text: &str) -> Result<Properties, Problem> {
+    if text.contains('\0') {
         return Err(Problem::NotText);
     }
-    let text = String::from_iter(bytes.iter().copied().map(char::from)).replace("\r\n", "\n");
-    let (mut kept, mut continued) = (String::new(), false);
-    for line in text.split(['\n', '\r']) {
-        if continued || !line.trim_start().starts_with(['#', '!']) {
-            kept.push_str(line);
-            continued = is_continued(line);
-        }
-        kept.push('\n');
-    }
-    parse_text(&kept)
-}
-
-fn is_continued(line: &str) -> bool {
-    line.bytes().rev().take_while(|&byte| byte == b'\\').count() % 2 == 1
-}
-
-fn parse_text(text: &str) -> Result<Properties, Problem> {
-    // The mark makes the parser read UTF-8 rather than Latin-1.
-    let text = format!("{BOM}{text}");
+    // The library loses a last line that ends in a backslash, unless a line end follows.
+    let text = join_surrogates(text).replace("\r\n", "\n") + "\n";
+    let lines: Vec<_> = text.split(['\n', '\r']).collect();
     let mut properties = Properties::new();
-    PropertiesIter::new(text.as_bytes())
-        .read_into(|key, value| {
-            properties.insert(key.trim().to_owned(), value.trim().to_owned());
-        })
-        .map_err(|error| Problem::BadEscape(error.line_number().unwrap_or(1)))?;
+    for line in PropertiesIter::new_with_encoding(text.as_bytes(), UTF_8) {
+        match line.map(Line::consume_content) {
+            Ok(LineContent::KVPair(key, value)) => _ = properties.insert(key, value),
+            Ok(LineContent::Comment(_)) => {}
+            Err(error) => {
+                // The library reads escapes in comments too, where `C:\users` is no mistake.
+                let number = error.line_number().unwrap_or(1);
+                let line = lines.get(number - 1).copied().unwrap_or_default();
+                if !line.trim_ascii_start().starts_with(['#', '!']) {
+                    return Err(Problem::BadEscape(number));
+                }
+            }
+        }
+    }
     Ok(properties)
 }
 
-/// UTF-16 if it is marked so, else UTF-8 if it is valid, else Java's own Latin-1.
-fn decode_text(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).map(Result::ok).collect()
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => Some(match std::str::from_utf8(rest) {
-            Ok(text) => text.to_owned(),
-            Err(_) => rest.iter().copied().map(char::from).collect(),
-        }),
-    }
-}
-
-/// Keeps line numbers, and removes what would trip the parser: spaces after a continuing
-/// backslash, escapes inside comments, and a last line that continues into nothing.
-fn tidy(text: &str) -> String {
-    let mut tidied = String::with_capacity(text.len() + 2);
-    let mut continued = false;
-    let text = text.replace("\r\n", "\n");
-    let mut lines = text.split(['\n', '\r']).peekable();
-    while let Some(whole) = lines.next() {
-        let mut line = whole.trim_start_matches(BOM).trim();
-        // To Java this backslash escapes a space. It must not swallow the setting on the next line.
-        if line.ends_with('\\')
-            && !whole.ends_with('\\')
-            && lines.peek().is_some_and(|it| is_setting(it))
-        {
-            line = whole.trim_start_matches(BOM).trim_start();
-        }
-        if continued || !line.starts_with(['#', '!']) {
-            tidied.push_str(line);
-            continued = is_continued(line);
-        }
-        tidied.push('\n');
-    }
-    tidied
-}
-
-/// A JAAS option looks much the same, but has no dot in its name or has quotes around its value.
-fn is_setting(line: &str) -> bool {
-    line.split_once('=').is_some_and(|(key, value)| {
-        let key = key.trim();
-        (key.contains('.') || key == "listeners")
-            && key.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-".contains(&it))
-            && !value.trim_start().starts_with(['"', '\''])
+/// Java escapes a character beyond U+FFFF as two surrogates, which the library refuses.
+fn join_surrogates(text: &str) -> Cow<'_, str> {
+    #[allow(clippy::unwrap_used, reason = "the pattern is fixed")]
+    static ESCAPES: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"\\\\|\\u([dD][89abAB][[:xdigit:]]{2})\\u([[:xdigit:]]{4})").unwrap()
+    });
+    ESCAPES.replace_all(text, |found: &Captures<'_>| {
+        let unit = |group| u16::from_str_radix(found.get(group)?.as_str(), 16).ok();
+        let joined = || String::from_utf16(&[unit(1)?, unit(2)?]).ok();
+        joined().unwrap_or_else(|| found[0].to_owned())
     })
 }
 
@@ -163,31 +174,46 @@ mod tests {
     }
 
     #[test]
-    fn marks_line_ends_and_stray_spaces_do_not_matter() {
-        assert_eq!(
-            pairs(b"\xef\xbb\xbfa=1\r\n  b : 2 \t\r\n\r\nc 3\rd="),
-            ["a|1", "b|2", "c|3", "d|"]
-        );
+    fn line_ends_and_stray_spaces_do_not_matter() {
+        assert_eq!(pairs(b"a=1\r\n  b : 2 \t\r\n\r\nc 3\rd="), ["a|1", "b|2", "c|3", "d|"]);
     }
 
     #[test]
-    fn every_usual_encoding_reads_the_same() {
-        let utf16: Vec<u8> = "\u{feff}k=é".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in ["k=é".as_bytes(), b"k=\xe9", b"k=\\u00e9", &utf16] {
-            assert_eq!(pairs(bytes), ["k|é"]);
+    fn a_file_without_a_mark_is_latin_1() {
+        assert_eq!(pairs(b"a=\xe9\nb=\\u00e9\nc=\x80\x9f"), ["a|é", "b|é", "c|\u{80}\u{9f}"]);
+        assert_eq!(pairs("a=é\nb=à\nc=Å".as_bytes()), ["a|Ã©", "b|Ã\u{a0}", "c|Ã\u{85}"]);
+    }
+
+    #[test]
+    fn a_byte_order_mark_decides_the_encoding() {
+        let text = "\u{feff}k=é€";
+        let utf16 = |unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
+        for bytes in [Vec::from(text), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+            assert_eq!(pairs(&bytes), ["k|é€"]);
         }
+        assert!(matches!(parse_config(b"\xef\xbb\xbfk=\xe9"), Err(Problem::Undecodable("UTF-8"))));
     }
 
     #[test]
-    fn lines_continue_even_with_a_space_after_the_backslash() {
-        assert_eq!(pairs(b"a=x \\  \n   #y \\\n z\nb=1\\"), ["a|x #y z", "b|1"]);
+    fn only_a_backslash_at_the_very_end_continues_a_line() {
+        assert_eq!(pairs(b"a=x \\\n   #y \\\r\n z\nb=1\\"), ["a|x #y z", "b|1"]);
         assert_eq!(pairs(b"a=x\\\\\nb=1"), ["a|x\\", "b|1"]);
-        assert_eq!(pairs(b"a=x\\ \nssl.client.auth=required"), ["a|x", "ssl.client.auth|required"]);
+        assert_eq!(pairs(b"a=x\\ \n  y=1"), ["a|x", "y|1"]);
+        assert_eq!(parse("a=x\\ \n").unwrap()["a"], "x ");
     }
 
     #[test]
     fn comments_may_hold_anything() {
-        assert_eq!(pairs(b"# see C:\\users \\\na=1\n! b=2"), ["a|1"]);
+        assert_eq!(pairs(b"a=1\r\r # see C:\\users \\\nb=2\n! c=3"), ["a|1", "b|2"]);
+    }
+
+    #[test]
+    fn a_written_line_reads_back_the_same() {
+        for text in ["é€😀", r"C:\users\ud83d\ude00", "#a = b:c", "two\nlines\u{a0}"] {
+            let line = property_line(text, text);
+            assert!(line.is_ascii());
+            assert_eq!(pairs(line.as_bytes()), [format!("{text}|{text}")]);
+        }
     }
 
     #[test]
@@ -202,7 +228,9 @@ mod tests {
 
     #[test]
     fn other_kinds_of_file_are_refused() {
-        assert!(matches!(parse(&vec![b'a'; MAX_FILE_BYTES + 1]), Err(Problem::TooLarge)));
-        assert!(matches!(parse(b"\xfe\xed\xfe\xed\0\0\0\x02"), Err(Problem::NotText)));
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, vec![b'a'; MAX_FILE_BYTES + 1]).unwrap();
+        assert!(matches!(read_properties(&file).unwrap_err().problem, Problem::TooLarge));
+        assert!(matches!(parse_config(b"\xfe\xed\xfe\xed\0\0\0\x02"), Err(Problem::NotText)));
     }
 }

@@ -1,11 +1,13 @@
 //! Kafka's config providers: `${env:NAME}`, `${file:path:key}` and `${dir:path:name}` in values.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
 
 use regex::Regex;
 
-use crate::{Properties, read_properties};
+use crate::properties::{Properties, read_provider_file};
 
 const KEY: &str = "config.providers";
 const KAFKA_PACKAGE: &str = "org.apache.kafka.common.config.provider.";
@@ -99,9 +101,12 @@ impl Providers {
         Self { for_others: true, ..self }
     }
 
+    /// As in Kafka, a value is trimmed as a whole, after its references are replaced.
     pub fn resolve(&self, properties: &mut Properties) -> Result<(), String> {
         for (key, value) in properties {
-            *value = self.resolve_text(value).map_err(|problem| format!("{key}: {problem}"))?;
+            let resolved =
+                self.resolve_text(value).map_err(|problem| format!("{key}: {problem}"))?;
+            *value = resolved.trim_ascii().to_owned();
         }
         Ok(())
     }
@@ -149,27 +154,53 @@ impl Providers {
             }
             Provider::File(allowed) => {
                 check_path(allowed, path.as_ref())?;
-                let mut file = read_properties(path).map_err(|error| error.to_string())?;
+                let mut file =
+                    read_provider_file(path.as_ref()).map_err(|error| error.to_string())?;
                 file.remove(entry).ok_or_else(|| format!("{path} has no key {entry}; add it"))
             }
             Provider::Dir(allowed) => {
                 let path = Path::new(path).join(entry);
                 check_path(allowed, &path)?;
-                let read = std::fs::File::open(&path).and_then(|file| {
-                    std::io::read_to_string(std::io::Read::take(file, MAX_VALUE_BYTES))
-                });
-                let failed =
-                    |error| format!("cannot read {}: {error}; check the path", path.display());
-                read.map(|text| text.trim().to_owned()).map_err(failed)
+                read_value(&path).map_err(|error| {
+                    format!("cannot read {}: {error}; check the path", path.display())
+                })
             }
         }
     }
+}
+
+/// Kafka's `DirectoryConfigProvider` gives the whole file, in UTF-8. Only a final line end is taken
+/// off here, since Kafka either trims it later or cannot use the value.
+fn read_value(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_VALUE_BYTES).read_to_end(&mut bytes)?;
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        return Err(io::Error::other(format!("it is not valid {}", encoding.name())));
+    }
+    Ok(text.trim_end_matches(['\r', '\n']).to_owned())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::properties::parse_properties;
+
+    #[test]
+    fn a_providers_file_is_utf_8_and_keeps_its_spaces() {
+        let folder = tempfile::tempdir().unwrap();
+        let providers = Providers::declared_in(&parse_properties(b"config.providers=file,dir"));
+        let (root, providers) = (folder.path().display(), providers.unwrap());
+        let references = [format!("${{file:{root}/a:k}}"), format!("${{dir:{root}:a}}")];
+        let resolve = |bytes: &[u8]| {
+            std::fs::write(folder.path().join("a"), bytes).unwrap();
+            references.each_ref().map(|reference| providers.resolve_text(reference))
+        };
+        for text in ["k=é \n", "\u{feff}k=é \r\n"] {
+            assert_eq!(resolve(text.as_bytes()), [Ok("é ".into()), Ok("k=é ".into())]);
+        }
+        assert!(resolve(b"k=\xe9").into_iter().all(|it| it.unwrap_err().contains("UTF-8")));
+    }
 
     #[test]
     fn others_read_only_what_is_expressly_allowed() {

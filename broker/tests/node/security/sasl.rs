@@ -7,6 +7,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{get, post};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ferry_client::{Connection, Properties};
+use ferry_security::{ClientSecurity, ServerTls};
 use ferry_wire::security::ScramMechanism;
 use ferry_wire::text;
 use kafka_protocol::messages::{MetadataRequest, SaslAuthenticateRequest, SaslHandshakeRequest};
@@ -16,6 +17,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::issuer::Issuer;
+use super::tls::Authority;
 use super::{Secured, assert_rejected, client_config, connect, login, properties};
 use crate::support::{BOTH, PATIENCE, TestCluster, eventually};
 
@@ -160,6 +162,46 @@ async fn identity_provider(issuer: Arc<Mutex<Issuer>>) -> String {
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, routes).into_future());
     url
+}
+
+/// Puts TLS in front of an `http:` URL, and returns the `https:` one.
+async fn behind_tls(url: &str, key_store: &str) -> String {
+    let tls = ServerTls::new(&properties(&[("ssl.keystore.key", key_store)])).unwrap();
+    let plain = url.trim_start_matches("http://").to_owned();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("https://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            let Ok(mut near) = tls.accept(socket).await else { continue };
+            let mut far = TcpStream::connect(&plain).await.unwrap();
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
+        }
+    });
+    url
+}
+
+#[tokio::test]
+async fn a_token_is_fetched_only_from_a_provider_that_the_jaas_line_trusts() {
+    let authority = Authority::new("authority");
+    let url = identity_provider(Arc::new(Mutex::new(Issuer::new("first")))).await;
+    let url = behind_tls(&url, &authority.valid("provider")).await;
+    let first_message = async |trusted: &Authority| {
+        let line = format!(
+            r#"OAuth required clientId="app" clientSecret="hunter2" scope="a b"
+               ssl.truststore.certificates="{}";"#,
+            trusted.pem()
+        );
+        let security = ClientSecurity::new(&properties(&[
+            ("security.protocol", "SASL_PLAINTEXT"),
+            ("sasl.mechanism", "OAUTHBEARER"),
+            ("sasl.oauthbearer.token.endpoint.url", &format!("{url}/token")),
+            ("sasl.jaas.config", &line),
+        ]));
+        security.unwrap().credentials.unwrap().begin("broker").await.map(|(_, message)| message)
+    };
+    assert!(first_message(&authority).await.unwrap().starts_with(b"n,,\x01auth=Bearer ey"));
+    let error = first_message(&Authority::new("other")).await.unwrap_err().to_string();
+    assert!(error.contains("unknown authority") && !error.contains("hunter"), "{error}");
 }
 
 #[tokio::test]

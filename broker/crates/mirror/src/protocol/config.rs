@@ -249,7 +249,7 @@ impl MirrorConfig {
 fn normalise(settings: &[MirrorSetting]) -> Result<BTreeMap<String, String>, ApiError> {
     let mut normal = BTreeMap::new();
     for MirrorSetting { key, value } in settings {
-        let (key, value) = (key.trim(), value.trim());
+        let (key, value) = (key.trim(), value.trim_ascii());
         let key = key.strip_prefix("mirror.").unwrap_or(key);
         if !is_client_key(key) && !is_idle_key(key) && !known_keys().any(|known| known == key) {
             return Err(unknown_key(key));

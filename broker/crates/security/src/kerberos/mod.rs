@@ -100,7 +100,7 @@ fn locate(settings: &Settings, jaas: &Jaas) -> Result<(Principal, Vec<String>), 
             read_file(KRB5_CONF, &path)?
         }
     };
-    let conf = String::from_utf8_lossy(&conf);
+    let (conf, ..) = encoding_rs::UTF_8.decode(&conf);
     let principal = jaas.required("principal")?;
     let usual_realm =
         || get(settings, REALM).or(krb5_conf::values(&conf, "libdefaults", "default_realm").pop());

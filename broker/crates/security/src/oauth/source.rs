@@ -73,7 +73,7 @@ impl TokenSource {
             (Instant::now(), Form { authorization: &self.authorization, body: &self.body });
         let (status, body) = self.endpoint.call(Some(form)).await?;
         if self.endpoint.is_file() {
-            return Ok((String::from_utf8_lossy(&body).trim().into(), asked));
+            return Ok((encoding_rs::UTF_8.decode(&body).0.trim().into(), asked));
         }
         // The body is never quoted, since some providers repeat the request in it.
         let reply: Value = serde_json::from_slice(&body).unwrap_or_default();

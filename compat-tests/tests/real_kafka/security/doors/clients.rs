@@ -17,7 +17,7 @@ use super::super::{AUTHORIZER, client_config, wait_for_rights};
 use super::Accepted::{self, Both, Neither};
 use super::certificate::*;
 use super::chains::{Chains, EMAIL_ADDRESS};
-use super::{borrowed, escaped, judge, question};
+use super::{borrowed, judge, question};
 
 const ANONYMOUS: &str = "ANONYMOUS";
 const LOOPBACK: [u8; 4] = [127, 0, 0, 1];
@@ -43,8 +43,9 @@ struct Plan {
 impl Plan {
     fn listen(&mut self, name: &'static str, protocol: &'static str, settings: &[(&str, &str)]) {
         self.listeners.push((name, protocol));
-        let prefixed =
-            |(key, value): &(&str, &str)| (format!("listener.name.{name}.{key}"), escaped(value));
+        let prefixed = |(key, value): &(&str, &str)| {
+            (format!("listener.name.{name}.{key}"), value.to_string())
+        };
         self.settings.extend(settings.iter().map(prefixed));
     }
 

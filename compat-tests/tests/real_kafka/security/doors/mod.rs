@@ -49,11 +49,6 @@ fn question(words: &[&str]) -> Vec<String> {
     words.iter().map(|word| word.to_string()).collect()
 }
 
-/// As a value in a properties file.
-fn escaped(value: &str) -> String {
-    value.replace('\\', r"\\").replace('\n', r"\n")
-}
-
 fn borrowed(settings: &[(String, String)]) -> Vec<(&str, &str)> {
     settings.iter().map(|(key, value)| (&**key, &**value)).collect()
 }

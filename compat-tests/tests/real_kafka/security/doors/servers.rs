@@ -10,7 +10,7 @@ use super::super::client_config;
 use super::Accepted::{Both, Neither};
 use super::certificate::*;
 use super::chains::Chains;
-use super::{borrowed, escaped, judge, question};
+use super::{borrowed, judge, question};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn ferry_believes_the_servers_that_kafkas_client_does() -> Result<()> {
@@ -43,10 +43,7 @@ async fn ferry_believes_the_servers_that_kafkas_client_does() -> Result<()> {
     for (place, ((_, shown, ..), port)) in cases.iter().zip(&ports).enumerate() {
         listeners.push(format!("case{place}://{}", port.address()));
         map += &format!(",case{place}:SSL");
-        settings.push((
-            format!("listener.name.case{place}.ssl.keystore.key"),
-            escaped(&shown.key_store()),
-        ));
+        settings.push((format!("listener.name.case{place}.ssl.keystore.key"), shown.key_store()));
     }
     settings.push(("listener.security.protocol.map".into(), map));
     let _servers = Ferry::start_with_listeners(&listeners, &borrowed(&settings)).await?;
