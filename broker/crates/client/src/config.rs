@@ -9,23 +9,23 @@ use crate::Properties;
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct ClientConfig {
-    /// `bootstrap.servers`, each as `host:port`.
+    /// These are the entries of `bootstrap.servers`, each as `host:port`.
     pub bootstrap_servers: Vec<String>,
     /// `client.id`
     pub client_id: String,
     /// `security.protocol`, `ssl.*` and `sasl.*`
     pub security: ClientSecurity,
-    /// `socket.connection.setup.timeout.ms`: for connecting, agreeing on versions and logging in.
+    /// `socket.connection.setup.timeout.ms` bounds connecting, agreeing on versions and logging in.
     pub connect_timeout: Duration,
-    /// `request.timeout.ms`: how long a broker may stay silent while it owes a reply.
+    /// `request.timeout.ms` is how long a broker may stay silent while it owes a reply.
     pub request_timeout: Duration,
-    /// `default.api.timeout.ms`: how long one call of a `Cluster` may take, with its retries.
+    /// `default.api.timeout.ms` is how long one call of a `Cluster` may take, with its retries.
     pub api_timeout: Duration,
-    /// `retry.backoff.ms`: the first pause between retries.
+    /// `retry.backoff.ms` is the first pause between retries.
     pub retry_backoff: Duration,
-    /// `retry.backoff.max.ms`: the pause doubles up to this.
+    /// The pause doubles up to `retry.backoff.max.ms`.
     pub max_retry_backoff: Duration,
-    /// `receive.buffer.bytes`. `None` lets the system tune it, which suits long links best.
+    /// This is `receive.buffer.bytes`. `None` lets the system tune it, which suits long links best.
     pub receive_buffer_bytes: Option<u32>,
     /// A larger reply ends its connection.
     pub max_reply_bytes: usize,

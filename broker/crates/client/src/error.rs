@@ -62,7 +62,7 @@ impl ClientError {
         Err(Self::refused_with(subject, kind, message.unwrap_or(explain(kind))))
     }
 
-    /// As [`Self::check`], for Ferry's own calls.
+    /// Does what [`Self::check`] does, for Ferry's own calls.
     pub(crate) fn check_status(subject: impl Display, status: &Status) -> Result<(), Self> {
         Self::check(subject, status.error_code, status.error_message.as_ref().map(text).as_ref())
     }

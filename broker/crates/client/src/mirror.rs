@@ -16,7 +16,7 @@ use kafka_protocol::protocol::Request;
 
 use crate::{ClientError, Cluster, Properties};
 
-/// More than any cluster has, so that a bad reply cannot ask for unbounded memory.
+/// No cluster has this many. The limit keeps a bad reply from asking for unbounded memory.
 const MAX_PARTITIONS: usize = 1_000_000;
 
 impl Cluster {
@@ -56,7 +56,7 @@ impl Cluster {
         self.start_mirror_with(&request).await
     }
 
-    /// As [`Self::start_mirror`], with the choice of `force` and `restart`.
+    /// Does what [`Self::start_mirror`] does, with the choice of `force` and `restart`.
     pub async fn start_mirror_with(
         &self,
         request: &StartMirrorRequest,
@@ -110,8 +110,8 @@ impl Cluster {
         ClientError::check_status("mirrors", &reply.status).map(|()| reply.mirrors)
     }
 
-    /// One mirror, or all. Every partition is there, in order; one whose leader did not answer is
-    /// UNKNOWN.
+    /// Describes one mirror, or all. Every partition is listed, in order. One whose leader did not
+    /// answer is UNKNOWN.
     pub async fn describe_mirrors(
         &self,
         mirror: Option<&str>,
@@ -154,7 +154,7 @@ impl Cluster {
         Ok(brokers.into_values().map(|broker| broker.address).collect())
     }
 
-    /// With the whole call's patience, as the broker may have to wait for the source.
+    /// Waits as long as the whole call may take, since the broker may have to wait for the source.
     async fn ask_any<R: Request>(&self, request: &R) -> Result<R::Response, ClientError> {
         self.retrying(|| async {
             let connection = self.any_connection().await?;

@@ -52,7 +52,7 @@ enum Provider {
     Dir(Option<AllowedPaths>),
 }
 
-/// Those that a file declares. Errors name a key and a remedy, and never a value that was read.
+/// The providers that a file declares. Errors name a key and a remedy, and never a secret.
 #[derive(Debug, Clone, Default)]
 pub struct Providers {
     by_name: BTreeMap<String, Provider>,
@@ -96,7 +96,7 @@ impl Providers {
         Ok(Self { by_name, for_others: false })
     }
 
-    /// For settings that someone else wrote: a provider then reads only what it expressly allows.
+    /// Makes each provider read only what it expressly allows, as for settings that others wrote.
     pub fn for_others(self) -> Self {
         Self { for_others: true, ..self }
     }

@@ -10,7 +10,7 @@ pub const ANONYMOUS: &str = "User:ANONYMOUS";
 
 #[derive(Debug, Clone, Copy)]
 pub struct Requester<'a> {
-    /// With its type, as in `User:alice`.
+    /// The principal has its type in front, as in `User:alice`.
     pub principal: &'a str,
     pub address: IpAddr,
 }

@@ -27,7 +27,7 @@ fn protocol(settings: &Settings) -> Result<SecurityProtocol, SettingError> {
 }
 
 impl ClientSecurity {
-    /// From `security.protocol`, `ssl.*` and `sasl.*`. Reads the files that they name.
+    /// Reads `security.protocol`, `ssl.*` and `sasl.*`, and the files that they name.
     pub fn new(settings: &Settings) -> Result<Self, SettingError> {
         let protocol = protocol(settings)?;
         let tls = protocol.has_tls().then(|| ClientTls::new(settings)).transpose()?;

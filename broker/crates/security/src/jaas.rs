@@ -19,7 +19,7 @@ pub struct Jaas {
 
 #[derive(PartialEq)]
 enum Token {
-    /// With whether Java reads it as one word too.
+    /// The flag tells whether Java reads it as one word too.
     Text(String, bool),
     Equals,
     End,

@@ -83,24 +83,24 @@ impl Credentials {
         let (next, token) = match (&self.secret, self.mechanism) {
             (Secret::Password { user, password }, Mechanism::Scram(mechanism)) => {
                 let (client, token) = scram::Client::begin(mechanism, user, password);
-                (Next::Scram(client), token)
+                (ClientState::Scram(client), token)
             }
             (Secret::Password { user, password }, _) => {
-                (Next::Done, format!("\0{user}\0{password}").into())
+                (ClientState::Done, format!("\0{user}\0{password}").into())
             }
-            (Secret::Token(source), _) => (Next::OAuth, source.first_message().await?),
+            (Secret::Token(source), _) => (ClientState::OAuth, source.first_message().await?),
             (Secret::Keytab(initiator), _) => {
                 let (context, token) = initiator.begin(host).await?;
-                (Next::Kerberos(context), token)
+                (ClientState::Kerberos(context), token)
             }
         };
         Ok((ClientLogin(next), token))
     }
 }
 
-pub struct ClientLogin(Next);
+pub struct ClientLogin(ClientState);
 
-enum Next {
+enum ClientState {
     Done,
     Scram(scram::Client),
     OAuth,
@@ -111,23 +111,23 @@ impl ClientLogin {
     /// The answer to the server's token, or `None` once the login is complete.
     pub async fn step(&mut self, challenge: &[u8]) -> Result<Option<Vec<u8>>, LoginError> {
         match &mut self.0 {
-            Next::Done => Ok(None),
-            Next::Scram(client) => client.step(challenge).await,
-            Next::OAuth if challenge.is_empty() => Ok(None),
-            Next::OAuth => Err(refused(
+            ClientState::Done => Ok(None),
+            ClientState::Scram(client) => client.step(challenge).await,
+            ClientState::OAuth if challenge.is_empty() => Ok(None),
+            ClientState::OAuth => Err(refused(
                 "the broker refused the token; check its issuer, audience and scope against the broker's settings",
             )),
-            Next::Kerberos(context) => context.step(challenge),
+            ClientState::Kerberos(context) => context.step(challenge),
         }
     }
 }
 
 /// What a listener checks one mechanism's logins against.
 #[derive(Clone)]
-pub struct Verifier(Check);
+pub struct Verifier(Authenticator);
 
 #[derive(Clone)]
-enum Check {
+enum Authenticator {
     /// Users and their passwords.
     Plain(Arc<Settings>),
     Scram(ScramMechanism),
@@ -156,11 +156,11 @@ impl Verifier {
                     let remedy = "list them as user_NAME=\"password\" in listener.name.LISTENER.plain.sasl.jaas.config";
                     return Err(fault(jaas::KEY, format!("PLAIN has no users; {remedy}")));
                 }
-                Check::Plain(Arc::new(users))
+                Authenticator::Plain(Arc::new(users))
             }
-            Mechanism::Scram(mechanism) => Check::Scram(mechanism),
+            Mechanism::Scram(mechanism) => Authenticator::Scram(mechanism),
             Mechanism::OAuthBearer => {
-                Check::OAuth(Arc::new(oauth::Validator::new(settings, &jaas)?))
+                Authenticator::OAuth(Arc::new(oauth::Validator::new(settings, &jaas)?))
             }
             Mechanism::Gssapi => {
                 let remedy = "list some of PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 and OAUTHBEARER";
@@ -172,12 +172,12 @@ impl Verifier {
     }
 
     pub fn begin(&self) -> ServerLogin {
-        ServerLogin { check: self.0.clone(), scram: None }
+        ServerLogin { authenticator: self.0.clone(), scram: None }
     }
 }
 
 pub struct ServerLogin {
-    check: Check,
+    authenticator: Authenticator,
     scram: Option<scram::Server>,
 }
 
@@ -189,15 +189,19 @@ impl ServerLogin {
         find: impl FnOnce(&str, ScramMechanism) -> Option<ScramCredential>,
     ) -> Result<(Vec<u8>, Option<Identity>), LoginError> {
         let lasting = |user| Some(Identity { user, lifetime: None });
-        match (&self.check, self.scram.take()) {
-            (Check::Plain(users), _) => Ok((Vec::new(), lasting(check_plain(users, token)?))),
-            (Check::OAuth(validator), _) => Ok((Vec::new(), Some(validator.check(token).await?))),
-            (Check::Scram(mechanism), None) => {
+        match (&self.authenticator, self.scram.take()) {
+            (Authenticator::Plain(users), _) => {
+                Ok((Vec::new(), lasting(check_plain(users, token)?)))
+            }
+            (Authenticator::OAuth(validator), _) => {
+                Ok((Vec::new(), Some(validator.check(token).await?)))
+            }
+            (Authenticator::Scram(mechanism), None) => {
                 let (server, challenge) = scram::Server::begin(*mechanism, token, find)?;
                 self.scram = Some(server);
                 Ok((challenge, None))
             }
-            (Check::Scram(_), Some(server)) => {
+            (Authenticator::Scram(_), Some(server)) => {
                 server.finish(token).map(|(proof, user)| (proof, lasting(user)))
             }
         }

@@ -11,12 +11,12 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 /// Values may be secrets: do not print them.
 pub type Settings = BTreeMap<String, String>;
 
-/// Never holds the value of a setting that could be a secret.
+/// It never holds the value of a setting that could be a secret.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{key}: {problem}")]
 pub struct SettingError {
     pub key: String,
-    /// Worded as "cause; remedy".
+    /// It is worded as "cause; remedy".
     pub problem: String,
 }
 
@@ -52,7 +52,7 @@ pub(crate) fn read_file(key: &'static str, path: &str) -> Result<Vec<u8>, Settin
     }
 }
 
-/// With the codes that a broker's registration carries.
+/// The numbers are those that a broker's registration carries.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum SecurityProtocol {
     #[default]

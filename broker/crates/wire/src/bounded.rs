@@ -14,7 +14,8 @@ use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
 
 use crate::WireError;
 
-/// Bounds the memory of one decoded message. Metadata for 100,000 partitions has 1.4 million.
+/// This bounds the memory of one decoded message. Metadata for 100,000 partitions has 1.4 million
+/// fields.
 pub const MAX_FIELDS_PER_MESSAGE: usize = 2_000_000;
 
 /// Tags are varints too, and may well exceed the bytes left.

@@ -20,7 +20,7 @@ coded! { unknown = 0;
 }
 
 wire_struct! {
-    /// To every broker: each answers for its own connections.
+    /// It goes to every broker, and each answers for its own connections.
     #[derive(Debug)]
     pub struct DescribeClientsRequest {}
 

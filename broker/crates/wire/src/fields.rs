@@ -128,7 +128,7 @@ impl<'a> Reader<'a> {
         Self { rest: bytes, flexible, elements_left: MAX_FIELDS_PER_MESSAGE }
     }
 
-    /// For a record whose leading version number decides how the rest is encoded.
+    /// A record's leading version number may decide how the rest of it is encoded.
     pub fn set_flexible(&mut self, flexible: bool) {
         self.flexible = flexible;
     }

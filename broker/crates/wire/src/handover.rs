@@ -15,23 +15,23 @@ coded! {
         Fails = 0 "would fail",
         /// Clients would notice, or data would be kept otherwise.
         Differs = 1 "would differ",
-        /// Worth knowing, and no obstacle.
+        /// It is worth knowing, and no obstacle.
         Note = 2 "note",
     }
 }
 
 wire_struct! {
-    /// To every broker: each reads its own config file again, and changes nothing.
+    /// It goes to every broker. Each reads its own config file again, and changes nothing.
     #[derive(Debug)]
     pub struct CheckHandoverRequest {
-        /// Such as "4.1". Absent: every release that Ferry knows.
+        /// It names a release such as "4.1". Without one, every release that Ferry knows is judged.
         pub kafka_version: Option<String>,
     }
 
     #[derive(Debug)]
     pub struct CheckHandoverResponse {
         pub status: Status,
-        /// False for a node that is embedded in a program, which has no file to judge.
+        /// It is false for a node that is embedded in a program, which has no file to judge.
         pub is_checked: bool,
         pub voters: Vec<NodeId>,
         pub findings: Vec<HandoverFinding>,
@@ -46,9 +46,9 @@ wire_struct! {
         /// It is about what the cluster stores, and so the same on every node.
         pub is_of_cluster: bool,
         pub message: String,
-        /// Lines to put at the end of the config file.
+        /// These lines belong at the end of the config file.
         pub add: Vec<String>,
-        /// Keys to take out of it.
+        /// These keys must be taken out of the config file.
         pub remove: Vec<String>,
     }
 }

@@ -23,7 +23,7 @@ macro_rules! number {
             /// The wire's way to say "none".
             pub const NONE: Self = Self(-1);
 
-            /// `None` for any negative value.
+            /// Returns `None` for any negative value.
             pub fn known(self) -> Option<Self> {
                 (self.0 >= 0).then_some(self)
             }

@@ -76,10 +76,10 @@ coded! {
     }
 
     SteerAction {
-        /// Stop fetching and syncing; the topics stay read-only.
+        /// Fetching and syncing stop, and the topics stay read-only.
         Pause = 0 "PAUSE",
         Resume = 1 "RESUME",
-        /// Have FAILED partitions try again. One that the source trimmed goes on past the loss.
+        /// FAILED partitions try again. One that the source trimmed goes on past the loss.
         Recover = 2 "RECOVER",
     }
 
@@ -113,11 +113,12 @@ coded! {
         ClampedToStart = 1 "CLAMPED_TO_START",
         /// The offset lay past what is copied, and was lowered to the end of the copy.
         ClampedToEnd = 2 "CLAMPED_TO_END",
-        /// Skipped: the group has members on the destination.
+        /// It was skipped, because the group has members on the destination.
         GroupActive = 3 "GROUP_ACTIVE",
-        /// Skipped: the group has committed this partition on the destination.
+        /// It was skipped, because the group has committed this partition on the destination.
         CommittedOnDestination = 4 "COMMITTED_ON_DESTINATION",
-        /// Skipped: the partition has not begun to copy, or no longer matches its source.
+        /// It was skipped, because the partition has not begun to copy or no longer matches its
+        /// source.
         PartitionNotReady = 5 "PARTITION_NOT_READY",
     }
 }
@@ -135,8 +136,8 @@ wire_struct! {
         pub value: String,
     }
 
-    /// To any broker, which contacts the source itself. Repeating a call is harmless; the same name
-    /// with other settings is refused with DUPLICATE_RESOURCE.
+    /// Any broker takes it, and contacts the source itself. Repeating a call is harmless. The same
+    /// name with other settings is refused with DUPLICATE_RESOURCE.
     #[derive(Debug)]
     pub struct CreateMirrorRequest {
         pub mirror: String,
@@ -150,17 +151,17 @@ wire_struct! {
         pub status: Status,
         /// The mirror was there already, with these very settings.
         pub existed: bool,
-        /// Absent if the source has not been reached yet; a warning then says why.
+        /// It is absent if the source has not been reached yet, and a warning then says why.
         pub source_cluster_id: Option<String>,
         pub warnings: Vec<String>,
     }
 
-    /// To any broker. Starts the source's topics that match, and those that come to match later.
-    /// If one of them cannot be started, none is. Repeating a call is harmless.
+    /// Any broker takes it. It starts the source's topics that match, and those that come to match
+    /// later. If one of them cannot be started, none is. Repeating a call is harmless.
     #[derive(Debug)]
     pub struct StartMirrorRequest {
         pub mirror: String,
-        /// Whole-name regular expressions, separated by commas.
+        /// These are regular expressions, separated by commas. Each must match a whole name.
         pub include: String,
         pub exclude: String,
         /// Allows the start to destroy data on the destination.
@@ -173,14 +174,14 @@ wire_struct! {
     pub struct StartMirrorResponse {
         pub status: Status,
         pub topics: Vec<ChangedTopic>,
-        /// Those whose logs were here already. LOG_ALIGNMENT cuts them back to match the source.
+        /// These topics' logs were here already. LOG_ALIGNMENT cuts them back to match the source.
         pub reused: Vec<String>,
         pub warnings: Vec<String>,
     }
 
-    /// To any broker. Mirrors topics that exist here, on the caller's word of how each log relates
-    /// to the source's. If one is not as the caller saw it, none is started. It selects no later
-    /// topics. Repeating a call is harmless.
+    /// Any broker takes it. It mirrors topics that exist here, on the caller's word of how each log
+    /// relates to the source's. If one is not as the caller saw it, none is started. It selects no
+    /// later topics. Repeating a call is harmless.
     #[derive(Debug)]
     pub struct RestartMirrorRequest {
         pub mirror: String,
@@ -190,9 +191,9 @@ wire_struct! {
     #[derive(Debug)]
     pub struct VouchedTopic {
         pub name: String,
-        /// On the destination.
+        /// This is the topic's id on the destination.
         pub topic_id: TopicId,
-        /// One for each of its partitions there, in their order.
+        /// There is one for each of its partitions on the destination, in their order.
         pub logs: Vec<VouchedLog>,
     }
 
@@ -218,16 +219,17 @@ wire_struct! {
     pub struct ChangedTopic {
         pub name: String,
         pub partition_count: i32,
-        /// False if the topic was as asked for already.
+        /// It is false if the topic was already as the request asks.
         pub changed: bool,
     }
 
-    /// To any broker. Syncs groups one last time if the source answers, then begins the stop. The
-    /// topics are writable once all their partitions are described as STOPPED.
+    /// Any broker takes it. It syncs groups one last time if the source answers, then begins the
+    /// stop. The topics are writable once all their partitions are described as STOPPED.
     #[derive(Debug)]
     pub struct StopMirrorRequest {
         pub mirror: String,
-        /// Patterns as in a start. Absent: every topic, and discovery ends too.
+        /// These are patterns, as in a start. Without them every topic stops, and discovery ends
+        /// too.
         pub topics: Option<String>,
     }
 
@@ -240,12 +242,12 @@ wire_struct! {
         pub groups: Vec<GroupSync>,
     }
 
-    /// To any broker. Partitions follow a moment later; a stopped topic is left as it is.
+    /// Any broker takes it, and partitions follow a moment later. A stopped topic is left as it is.
     #[derive(Debug)]
     pub struct SteerMirrorRequest {
         pub mirror: String,
         pub action: SteerAction,
-        /// Patterns as in a start. Absent: every topic.
+        /// These are patterns, as in a start. Without them every topic is meant.
         pub topics: Option<String>,
     }
 
@@ -255,7 +257,7 @@ wire_struct! {
         pub topics: Vec<ChangedTopic>,
     }
 
-    /// To any broker. Sets these settings and keeps the others.
+    /// Any broker takes it. It sets these settings and keeps the others.
     #[derive(Debug)]
     pub struct AlterMirrorRequest {
         pub mirror: String,
@@ -268,7 +270,7 @@ wire_struct! {
         pub warnings: Vec<String>,
     }
 
-    /// To any broker. Refused until every partition is STOPPED. The topics stay.
+    /// Any broker takes it. It is refused until every partition is STOPPED. The topics stay.
     #[derive(Debug)]
     pub struct DeleteMirrorRequest {
         pub mirror: String,
@@ -279,10 +281,10 @@ wire_struct! {
         pub status: Status,
     }
 
-    /// To any broker.
+    /// Any broker takes it.
     #[derive(Debug)]
     pub struct ListMirrorsRequest {
-        /// Absent: every mirror. An unknown name gives an empty list.
+        /// Without a name, every mirror is listed. An unknown name gives an empty list.
         pub mirror: Option<String>,
     }
 
@@ -301,10 +303,10 @@ wire_struct! {
         pub stopped_topic_count: i32,
     }
 
-    /// To every broker: each answers for the partitions that it leads.
+    /// It goes to every broker, and each answers for the partitions that it leads.
     #[derive(Debug)]
     pub struct DescribeMirrorsRequest {
-        /// Absent: every mirror. An unknown name gives RESOURCE_NOT_FOUND.
+        /// Without a name, every mirror is described. An unknown name gives RESOURCE_NOT_FOUND.
         pub mirror: Option<String>,
     }
 
@@ -328,7 +330,7 @@ wire_struct! {
     pub struct MirroredTopic {
         pub name: String,
         pub topic_id: TopicId,
-        /// Rises with each start of the topic.
+        /// It rises with each start of the topic.
         pub run: Offset,
         pub desired_state: DesiredState,
         pub partition_count: i32,
@@ -339,25 +341,25 @@ wire_struct! {
     pub struct MirroredPartition {
         pub partition: i32,
         pub state: MirrorState,
-        /// Of the leader that answered.
+        /// This is the epoch of the leader that answered.
         pub leader_epoch: LeaderEpoch,
-        /// The source's high watermark. Unknown before the first fetch, and once stale.
+        /// The source's high watermark. It is unknown before the first fetch, and once it is stale.
         pub source_offset: Offset,
-        /// The destination's high watermark; once there is a cut, the cut.
+        /// The destination's high watermark. Once there is a cut, it is the cut.
         pub destination_offset: Offset,
         /// The oldest record that is not copied reached the source at most this long ago, unless it
         /// was there before this leader took the partition up.
         pub lag_ms: i64,
-        /// Failures since the last good fetch.
+        /// How many attempts have failed since the last good fetch.
         pub retry_attempt: i32,
-        /// Meaningful only beside an `error_message`.
+        /// It has a meaning only if there is an `error_message`.
         pub failure: FailureKind,
         pub error_message: Option<String>,
         /// The partition is FAILED and will not be retried.
         pub needs_operator: bool,
-        /// Since this leader took the partition up.
+        /// How many bytes this leader has copied since it took the partition up.
         pub bytes_copied: i64,
-        /// Likewise: batches that were converted from a format older than Kafka 0.11.
+        /// How many batches it has converted since then from a format older than Kafka 0.11.
         pub converted_batches: i64,
         /// The copy came late to offsets that the source had compacted away, and its keys have not
         /// been found equal to the source's since. Its lag is not shown as zero meanwhile.
@@ -368,9 +370,10 @@ wire_struct! {
         pub lost_ranges: Vec<OffsetRange>,
         /// What this run cut from the local log so as to match the source, oldest first.
         pub truncated_ranges: Vec<OffsetRange>,
-        /// Set by a stop: the offset after the last mirrored one. Any ABORT markers lie from here.
+        /// A stop sets this to the offset after the last mirrored one. Any ABORT markers lie from
+        /// here.
         pub cut_offset: Offset,
-        /// Set by a stop: the leader epoch of the last mirrored batch, if there was one.
+        /// A stop sets this to the leader epoch of the last mirrored batch, if there was one.
         pub cut_epoch: LeaderEpoch,
     }
 
@@ -379,7 +382,7 @@ wire_struct! {
     pub struct MirrorCut {
         pub partition: i32,
         pub offset: Offset,
-        /// Of the last mirrored batch, if it had one.
+        /// This is the leader epoch of the last mirrored batch, if it had one.
         pub epoch: LeaderEpoch,
         /// The end of the stop's own markers. It is `offset` if no transaction was open.
         pub sealed_end: Offset,
@@ -393,14 +396,14 @@ wire_struct! {
         pub first_offset: Offset,
     }
 
-    /// From `start` up to, but without, `end`.
+    /// The offsets from `start` up to, but without, `end`.
     #[derive(Debug, Copy, Eq)]
     pub struct OffsetRange {
         pub start: Offset,
         pub end: Offset,
     }
 
-    /// To any broker.
+    /// Any broker takes it.
     #[derive(Debug)]
     pub struct SyncMirrorGroupsRequest {
         pub mirror: String,

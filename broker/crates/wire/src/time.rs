@@ -37,7 +37,8 @@ pub struct Now {
 }
 
 impl Now {
-    /// Reads the machine's clocks. For drivers and tests; state machines are handed the result.
+    /// Reads the machine's clocks. Drivers and tests call it, and hand the result to state
+    /// machines.
     pub fn read() -> Self {
         Self { instant: Instant::now(), wall: SystemTime::now().into() }
     }

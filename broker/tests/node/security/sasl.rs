@@ -18,7 +18,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::issuer::Issuer;
 use super::tls::Authority;
-use super::{Secured, assert_rejected, client_config, connect, login, properties};
+use super::{Secured, assert_rejected, connect, login, properties};
 use crate::support::{BOTH, PATIENCE, TestCluster, eventually};
 
 pub const PASSWORDS: [(&str, &str); 2] = [

@@ -1,12 +1,12 @@
 //! TLS listeners, and what a client says when TLS fails.
 
-use ferry_client::Properties;
+use ferry_client::{Cluster, Properties};
 use ferry_wire::security::{Acl, Operation, ResourceType};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair,
 };
 
-use super::{Secured, assert_rejected, connect, properties};
+use super::{Secured, assert_rejected, client_config, connect, properties};
 use crate::support::TestCluster;
 
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);

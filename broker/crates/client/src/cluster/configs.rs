@@ -48,7 +48,7 @@ pub enum ConfigSource {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ConfigEntry {
-    /// Always `None` for a sensitive entry.
+    /// It is always `None` for a sensitive entry.
     pub value: Option<String>,
     pub source: ConfigSource,
 }
@@ -187,7 +187,7 @@ impl Cluster {
     }
 }
 
-/// Running brokers only, and none for a topic that is not in `metadata`.
+/// Returns running brokers only, and none for a topic that is not in `metadata`.
 fn leaders_of(metadata: &Metadata, topic: &str) -> BTreeSet<NodeId> {
     let Some(topic) = metadata.topics.get(topic) else { return BTreeSet::new() };
     let is_running = |id: &NodeId| metadata.brokers.contains_key(id);

@@ -158,7 +158,7 @@ pub(super) fn left_out(address: &str, subject: impl Display) -> ClientError {
     ClientError::protocol(address, cause)
 }
 
-/// For results that come in the request's order. A change that has none is not known to be made.
+/// Checks results that come in the request's order. A change that has none is not known to be made.
 pub(super) fn check_each<S: Display, R>(
     address: &str,
     subjects: &[S],
@@ -191,7 +191,7 @@ impl Retry {
         self.limit.saturating_sub(self.started.elapsed())
     }
 
-    /// `None` if the deadline comes first.
+    /// Returns `None` if the deadline comes first.
     pub async fn within<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         timeout(self.time_left(), work).await.ok()
     }

@@ -18,7 +18,7 @@ use crate::{ClientError, Connection};
 const LAST_VERSION_BY_NAME: i16 = 12;
 /// In later versions a leader may name another replica to read from, in place of any records.
 const LAST_VERSION_FROM_LEADER: i16 = 10;
-/// The default of Kafka's own consumer.
+/// This is the default of Kafka's own consumer.
 const WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,12 +29,13 @@ pub enum Isolation {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Fetched {
-    /// As stored. The first batch may start before the offset asked for, and the last be cut short.
+    /// The batches are as the log stores them. The first may start before the offset that was asked
+    /// for, and the last may be cut short.
     pub records: Bytes,
     pub log_start: Offset,
     pub last_stable: Offset,
     pub high_watermark: Offset,
-    /// Only given under [`Isolation::ReadCommitted`].
+    /// The leader lists them only under [`Isolation::ReadCommitted`].
     pub aborted: Vec<AbortedTransaction>,
 }
 

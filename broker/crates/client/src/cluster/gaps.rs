@@ -22,7 +22,7 @@ const EARLIEST_LOCAL_SINCE: i16 = 8;
 /// A reply without records, though the partition had room for a batch and no quota applied.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct EmptyReply {
-    /// From the offset that was asked for up to the reply's high watermark.
+    /// They run from the offset that was asked for up to the reply's high watermark.
     pub offsets: Range<Offset>,
     /// The greatest timestamp that the reader has seen before them.
     pub newest: Option<Timestamp>,

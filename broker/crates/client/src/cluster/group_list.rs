@@ -30,7 +30,8 @@ const MAX_PREFIX_BYTES: usize = 255;
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct GroupListing {
     pub groups: BTreeSet<String>,
-    /// Why some may be missing. It is `GroupAuthorizationFailed` if this client has no way to tell.
+    /// Why some groups may be missing. It is `GroupAuthorizationFailed` if this client has no way
+    /// to tell.
     pub gap: Option<ClientError>,
 }
 
@@ -53,7 +54,7 @@ impl Cluster {
         .await
     }
 
-    /// One attempt, in which one coordinator's failure does not hide the others' groups.
+    /// Makes one attempt, in which one coordinator's failure does not hide the others' groups.
     pub async fn survey_groups(&self) -> Result<GroupListing, ClientError> {
         let (before, error) = self.offsets_topic().await?;
         let is_hidden = error == Some(ResponseError::TopicAuthorizationFailed);

@@ -59,7 +59,7 @@ macro_rules! read_offsets {
     };
 }
 
-/// As `read_offsets`, for the partitions whose offsets an open transaction holds.
+/// Reads, from either layout, the partitions whose offsets an open transaction holds.
 macro_rules! read_pending {
     ($group:expr, $reply:expr) => {
         check_group($group, $reply.error_code).and_then(|()| {
@@ -141,8 +141,9 @@ impl Cluster {
     }
 }
 
-/// Few, since one group can have offsets on thousands of partitions. An old coordinator takes one
-/// group in each request, and gets as many requests at once as a connection carries.
+/// A request names few groups, since one can have offsets on thousands of partitions. An old
+/// coordinator takes one group in each request, and gets as many requests at once as a connection
+/// carries.
 fn groups_per_request(connection: &Connection) -> usize {
     match connection.version_of::<OffsetFetchRequest>() {
         Ok(MANY_GROUPS_SINCE..) => 20,

@@ -33,18 +33,19 @@ const LOOKUPS_AT_ONCE: usize = 1000;
 pub enum GroupType {
     #[default]
     Classic,
-    /// KIP-848.
+    /// A group of KIP-848's protocol.
     Consumer,
-    /// KIP-932. Its positions are not committed offsets, and no other type of group can take them.
+    /// A group of KIP-932. Its positions are not committed offsets, and no other type of group can
+    /// take them.
     Share,
-    /// KIP-1071. It commits offsets as a consumer group does.
+    /// A group of KIP-1071. It commits offsets as a consumer group does.
     Streams,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct GroupDescription {
     pub group_type: GroupType,
-    /// As Kafka names it. A group that does not exist is `Dead`.
+    /// The state has Kafka's name for it. A group that does not exist is `Dead`.
     pub state: String,
     pub protocol_type: String,
     /// Consumers that assign their own partitions never appear here, even while they run.
@@ -57,8 +58,8 @@ pub struct GroupDescription {
 pub struct GroupMember {
     pub client_id: String,
     pub client_host: String,
-    /// What it subscribes to or is assigned. `None` if the coordinator does not say, as during a
-    /// rebalance.
+    /// The topics that the member subscribes to or is assigned. It is `None` if the coordinator
+    /// does not say, as during a rebalance.
     pub topics: Option<BTreeSet<String>>,
     /// The partitions that it holds now, in a classic or a consumer group.
     pub assignment: Vec<TopicPartition>,
@@ -88,7 +89,7 @@ impl Cluster {
 }
 
 /// What one of the calls that describe groups says of each: `None` if it is not of that type.
-type Found = BTreeMap<String, Result<Option<GroupDescription>, ClientError>>;
+type Descriptions = BTreeMap<String, Result<Option<GroupDescription>, ClientError>>;
 
 async fn describe(
     connection: Connection,
@@ -152,7 +153,7 @@ fn found(
 async fn describe_consumer_groups(
     connection: &Connection,
     groups: &[GroupId],
-) -> Result<Option<Found>, ClientError> {
+) -> Result<Option<Descriptions>, ClientError> {
     if connection.version_of::<ConsumerGroupDescribeRequest>().is_err() {
         return Ok(None);
     }
@@ -166,13 +167,13 @@ async fn describe_consumer_groups(
 async fn describe_share_groups(
     connection: &Connection,
     groups: &[GroupId],
-) -> Result<Option<Found>, ClientError> {
+) -> Result<Option<Descriptions>, ClientError> {
     if connection.version_of::<ShareGroupDescribeRequest>().is_err() {
         return Ok(None);
     }
     let request = ShareGroupDescribeRequest::default().with_group_ids(groups.to_vec());
     let groups = connection.send(&request).await?.groups;
-    let mut all: Found =
+    let mut all: Descriptions =
         groups.iter().map(|it| found(&it.group_id, it.error_code, share_group(it))).collect();
     let mut request = DescribeShareGroupOffsetsRequest::default();
     for group in groups.into_iter().filter(|group| group.error_code == 0) {
@@ -183,7 +184,7 @@ async fn describe_share_groups(
         return Ok(Some(all));
     }
     // Until the second reply speaks of a share group, its topics are not known.
-    let mut waiting: Found =
+    let mut waiting: Descriptions =
         request.groups.iter().filter_map(|it| all.remove_entry(it.group_id.as_str())).collect();
     for group in connection.send(&request).await?.groups {
         if let Some((name, Ok(Some(mut description)))) = waiting.remove_entry(&**group.group_id) {
@@ -199,7 +200,7 @@ async fn describe_share_groups(
 async fn describe_streams_groups(
     connection: &Connection,
     groups: &[GroupId],
-) -> Result<Option<Found>, ClientError> {
+) -> Result<Option<Descriptions>, ClientError> {
     if connection.version_of::<StreamsGroupDescribeRequest>().is_err() {
         return Ok(None);
     }

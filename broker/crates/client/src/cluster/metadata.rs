@@ -26,16 +26,17 @@ const RELIABLE_EPOCHS_SINCE: i16 = 9;
 pub struct Metadata {
     pub cluster_id: String,
     pub controller: Option<NodeId>,
-    /// Those that are running.
+    /// Only the brokers that are running are listed.
     pub brokers: BTreeMap<NodeId, BrokerMetadata>,
     pub topics: BTreeMap<String, TopicMetadata>,
-    /// False before Kafka 2.4: leader epochs may then be stale, so fence no request with them.
+    /// It is false before Kafka 2.4. Leader epochs may then be stale, so fence no request with
+    /// them.
     pub reliable_epochs: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct BrokerMetadata {
-    /// `host:port`
+    /// It has the form `host:port`.
     pub address: String,
 }
 
@@ -44,7 +45,7 @@ pub struct TopicMetadata {
     /// Old clusters have no topic ids.
     pub id: Option<TopicId>,
     pub internal: bool,
-    /// Indexed by partition number.
+    /// A partition's number is its index.
     pub partitions: Vec<PartitionMetadata>,
 }
 
@@ -57,7 +58,7 @@ pub struct PartitionMetadata {
 }
 
 impl Metadata {
-    /// Every partition of one topic; none if the topic is not here.
+    /// Returns every partition of one topic, or none if the topic is not here.
     pub fn partitions_of(&self, topic: &str) -> Vec<TopicPartition> {
         let count = self.topics.get(topic).map_or(0, |topic| topic.partitions.len());
         let topic = Arc::<str>::from(topic);
@@ -94,7 +95,7 @@ impl Cluster {
         errors.into_values().find(|error| error.kind() != unknown).map_or(Ok(metadata), Err)
     }
 
-    /// One broker's view, which may be stale.
+    /// Returns one broker's view, which may be stale.
     pub(super) async fn metadata_from(
         &self,
         connection: &Connection,

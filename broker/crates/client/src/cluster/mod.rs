@@ -61,7 +61,8 @@ pub struct Cluster {
     relay: Arc<OnceLock<Relay>>,
 }
 
-/// Only ever a hint: a broker that is asked the wrong thing refuses, and the entry is dropped.
+/// An entry is only a hint. A broker that is asked the wrong thing refuses, and the entry is
+/// dropped.
 #[derive(Debug, Default)]
 struct Cache {
     connections: HashMap<String, Connection>,
@@ -78,7 +79,7 @@ impl Cluster {
         Self { config: Arc::new(config), cache: Arc::default(), relay: Arc::default() }
     }
 
-    /// Also makes sure, within 15 seconds, that a broker answers.
+    /// Makes a client, and makes sure within 15 seconds that a broker answers.
     pub async fn connect(config: ClientConfig) -> Result<Self, ClientError> {
         let cluster = Self::new(config);
         let impatient = cluster.with_timeout(cluster.config.api_timeout.min(FIRST_CONTACT_TIMEOUT));

@@ -39,7 +39,8 @@ pub enum OffsetSpec {
     Latest,
     /// The last stable offset: where a `read_committed` consumer stops.
     LastStable,
-    /// Past the high watermark while followers lack records, which `acks=1` has acknowledged.
+    /// The log end offset. It is past the high watermark while followers lack records that `acks=1`
+    /// has acknowledged.
     LogEnd,
 }
 
@@ -61,20 +62,20 @@ pub struct ActiveProducer {
     pub transaction_start: Option<Offset>,
 }
 
-/// More than a broker usually leads, and few enough that the reply stays small.
+/// This is more than a broker usually leads, and few enough that the reply stays small.
 fn partitions_per_request(_: &Connection) -> usize {
     20_000
 }
 
 /// An offset, with its record's time if that was what the leader searched by.
-type Found = Option<(Offset, Timestamp)>;
+type TimedOffset = Option<(Offset, Timestamp)>;
 
-fn offset_only(_: &TopicPartition, found: Found) -> Result<Option<Offset>, ClientError> {
+fn offset_only(_: &TopicPartition, found: TimedOffset) -> Result<Option<Offset>, ClientError> {
     Ok(found.map(|(offset, _)| offset))
 }
 
 impl Cluster {
-    /// Of a mirrored partition it gives the copy's own offsets, and does not wait for the source.
+    /// For a mirrored partition it gives the copy's own offsets, and does not wait for the source.
     pub async fn list_offsets(
         &self,
         partitions: &[TopicPartition],
@@ -106,7 +107,7 @@ impl Cluster {
         self.look_up(partitions, 0, OffsetSpec::Latest, Whose::Copy, |_, found| Ok(found)).await
     }
 
-    /// The high watermark of `whose` log. `None` where the leader cannot find that out.
+    /// Returns the high watermark of `whose` log, or `None` where the leader cannot find that out.
     pub async fn ends_of(
         &self,
         partitions: &[TopicPartition],
@@ -121,7 +122,7 @@ impl Cluster {
         timestamp: i64,
         spec: OffsetSpec,
         whose: Whose,
-        read: fn(&TopicPartition, Found) -> Result<V, ClientError>,
+        read: fn(&TopicPartition, TimedOffset) -> Result<V, ClientError>,
     ) -> Answers<TopicPartition, V> {
         let ask = |connection: Connection, keys: Vec<TopicPartition>| async move {
             let entry = |key: &TopicPartition| {

@@ -25,7 +25,7 @@ struct View {
 }
 
 impl Cluster {
-    /// One attempt, with one request for each broker, in which one topic's error does not hide the
+    /// Makes one attempt, with one request for each broker. One topic's error does not hide the
     /// other topics. Each partition has the leader of the newest epoch that any broker reports.
     ///
     /// A silent broker holds up one call for two seconds, and no other until it answers again.
@@ -35,7 +35,8 @@ impl Cluster {
         Ok(survey)
     }
 
-    /// At least one, in the order of asking. A broker that fails to answer is left out.
+    /// Returns at least one view, in the order of asking. A broker that fails to answer is left
+    /// out.
     async fn views(&self, topics: Option<&[String]>) -> Result<Vec<View>, ClientError> {
         let first = self.any_connection().await?.address().to_owned();
         let mut to_ask = vec![first.clone()];

@@ -24,7 +24,7 @@ const ENTITIES_PER_REQUEST: usize = 500;
 pub type ScramUsers = BTreeMap<String, BTreeMap<ScramMechanism, i32>>;
 
 impl Cluster {
-    /// Every quota. `Unsupported` before Kafka 2.6.
+    /// Returns every quota. Before Kafka 2.6 it fails with `Unsupported`.
     pub async fn describe_quotas(&self) -> Result<BTreeMap<QuotaEntity, Quotas>, ClientError> {
         const SUBJECT: &str = "the quotas";
         let reply = self.send(&DescribeClientQuotasRequest::default()).await?;
@@ -49,7 +49,7 @@ impl Cluster {
             .await
     }
 
-    /// As [`Self::set_quotas`], where `None` removes a quota.
+    /// Does what [`Self::set_quotas`] does, and removes a quota whose value is `None`.
     pub async fn alter_quotas(
         &self,
         changes: &BTreeMap<QuotaEntity, BTreeMap<String, Option<f64>>>,
@@ -69,17 +69,16 @@ impl Cluster {
                     ClientError::check(subject, result.error_code, result.error_message.as_ref())
                 })?;
                 if results.len() < entries.len() {
-                    Err(left_out(connection.address(), "some of the quotas"))
-                } else {
-                    Ok(())
+                    return Err(left_out(connection.address(), "some of the quotas"));
                 }
+                Ok(())
             })
             .await?;
         }
         Ok(())
     }
 
-    /// `Unsupported` before Kafka 2.7.
+    /// Before Kafka 2.7 it fails with `Unsupported`.
     pub async fn describe_scram_users(&self) -> Result<ScramUsers, ClientError> {
         let request = DescribeUserScramCredentialsRequest::default().with_users(None);
         let reply = self.send(&request).await?;
@@ -112,7 +111,7 @@ impl Cluster {
         self.alter_user(user, request).await
     }
 
-    /// One that does not exist is no error.
+    /// A credential that does not exist is no error.
     pub async fn delete_scram_credential(
         &self,
         user: &str,
@@ -148,7 +147,8 @@ impl Cluster {
         .await
     }
 
-    /// Ferry's own call. Returns, for each credential, whether the user had a different one.
+    /// Only Ferry has this call. It returns, for each credential, whether the user had a different
+    /// one.
     pub async fn import_scram_credentials(
         &self,
         request: &ImportScramCredentialsRequest,

@@ -22,7 +22,7 @@ const MAX_ROUNDS: usize = 8;
 
 pub(super) struct Session {
     credentials: Arc<Credentials>,
-    /// When to log in. Each request shares the lock, as a login must have the connection to itself.
+    /// The next login is due then. Requests share the lock, as a login needs the connection alone.
     due: RwLock<Option<Instant>>,
 }
 

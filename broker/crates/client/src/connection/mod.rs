@@ -21,10 +21,10 @@ use self::login::Session;
 use self::pipeline::Pipeline;
 use crate::{ClientConfig, ClientError, SecurityProtocol};
 
-/// Far above any ApiVersions reply, and far below what TLS or HTTP bytes look like as a length.
+/// This is far above any ApiVersions reply, and far below what TLS or HTTP look like as a length.
 const MAX_GREETING_BYTES: usize = 1 << 20;
 
-/// Kafka 2.1's newest, which every later release accepts too.
+/// This is Kafka 2.1's newest version, and every later release accepts it too.
 const FALLBACK_API_VERSIONS: i16 = 2;
 
 /// Clones share the connection, which closes with the last of them.
@@ -64,7 +64,7 @@ impl Connection {
             drop(connection.logged_in().await?);
             Ok(connection)
         };
-        // Boxed, or its TLS state would swell the future of every call that may connect.
+        // It is boxed, or its TLS state would swell the future of every call that may connect.
         let opened = tokio::time::timeout(config.connect_timeout, Box::pin(open())).await;
         opened.map_err(|_| unreachable(format!("no answer in {:.1?}", config.connect_timeout)))?
     }
@@ -113,7 +113,7 @@ impl Connection {
         self.send_waiting(request, version, Duration::ZERO).await
     }
 
-    /// For a request that the broker may hold for `wait`, on top of the usual time-out.
+    /// Sends a request that the broker may hold for `wait`, on top of the usual time-out.
     pub async fn send_waiting<R: Request>(
         &self,
         request: &R,
@@ -182,7 +182,7 @@ async fn negotiate(
             Err(ClientError::Protocol { .. }) => {
                 return Err(not_kafka(&"its answer is not Kafka's"));
             }
-            // Worth retrying: a proxy in front of a stopped broker hangs up too.
+            // This is worth retrying, since a proxy before a stopped broker hangs up too.
             Err(error) => return Err(error.hinting(&hint)),
         };
         // This refusal is laid out as v0 whatever was asked, so only its code can be relied on.

@@ -82,7 +82,7 @@ impl SecurityContext {
             ec: AES_MAC_SIZE as u16,
             ..WrapToken::with_seq_number(self.sequence_number.into())
         };
-        Ok([&token.header(), payload, &self.sign(INITIATOR_SEAL, &token, payload)?].concat())
+        Ok([&token.header()[..], payload, &self.sign(INITIATOR_SEAL, &token, payload)?].concat())
     }
 
     /// RFC 4121, 4.2.4, signs the payload and then the header, with its two counts set to zero.

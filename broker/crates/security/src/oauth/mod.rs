@@ -7,5 +7,5 @@ mod validator;
 pub(crate) use source::{TOKEN_URL, TokenSource};
 pub(crate) use validator::{Validator, bearer_token};
 
-/// Between the fields of the client's message.
+/// RFC 7628's `kvsep` stands between the fields of the client's message.
 const SEPARATOR: char = '\u{1}';

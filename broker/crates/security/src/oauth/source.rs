@@ -24,7 +24,7 @@ pub(crate) struct TokenSource {
     authorization: String,
     body: String,
     extensions: String,
-    /// Held while a token is fetched, so that many connections ask once.
+    /// The lock is held while a token is fetched, so that many connections ask once.
     kept: Mutex<Option<(String, Instant)>>,
 }
 

@@ -22,15 +22,15 @@ const MIN_BETWEEN_FETCHES: Duration = Duration::from_secs(1);
 pub(crate) struct Validator {
     endpoint: Endpoint,
     refresh_after: Duration,
-    /// All but the algorithm, which is the token's.
+    /// These lack the algorithm, which each token names.
     rules: Validation,
     user_claim: String,
-    keys: parking_lot::Mutex<Keys>,
+    keys: parking_lot::Mutex<KeySet>,
     fetching: Mutex<()>,
 }
 
 #[derive(Default)]
-struct Keys {
+struct KeySet {
     by_id: Vec<(Option<String>, DecodingKey)>,
     asked: Option<Instant>,
 }

@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use ferry_wire::security::{ScramCredential, ScramMechanism};
 use subtle::ConstantTimeEq;
 
-use super::{DEFAULT_ITERATIONS, ITERATIONS, SaltedPassword, hash, sign};
+use super::{DEFAULT_ITERATIONS, ITERATIONS, SaltedPassword, hash, hmac};
 use crate::login::{LoginError, check_authzid, refused, wrong_password};
 
 const NO_CHANNEL_BINDING: &str = "n,,";
@@ -41,8 +41,8 @@ fn xor(a: &[u8], b: &[u8]) -> Vec<u8> {
 pub(crate) struct Client {
     mechanism: ScramMechanism,
     password: String,
-    first: String,
-    /// Known once the proof is sent.
+    client_first_bare: String,
+    /// It is known once the proof is sent.
     server_signature: Option<Vec<u8>>,
 }
 
@@ -50,17 +50,26 @@ impl Client {
     pub fn begin(mechanism: ScramMechanism, user: &str, password: &str) -> (Self, Vec<u8>) {
         let first = format!("n={},r={}", user.replace('=', "=3D").replace(',', "=2C"), nonce());
         let token = format!("{NO_CHANNEL_BINDING}{first}").into();
-        (Self { mechanism, password: password.into(), first, server_signature: None }, token)
+        (
+            Self {
+                mechanism,
+                password: password.into(),
+                client_first_bare: first,
+                server_signature: None,
+            },
+            token,
+        )
     }
 
     pub async fn step(&mut self, challenge: &[u8]) -> Result<Option<Vec<u8>>, LoginError> {
         let challenge = str::from_utf8(challenge).map_err(|_| malformed())?;
         if let Some(expected) = &self.server_signature {
-            return if bool::from(decoded(challenge, "v")?.ct_eq(expected)) {
-                Ok(None)
-            } else {
-                Err(refused("the broker does not know this user's password; check its address"))
-            };
+            if bool::from(decoded(challenge, "v")?.ct_eq(expected)) {
+                return Ok(None);
+            }
+            return Err(refused(
+                "the broker does not know this user's password; check its address",
+            ));
         }
         let (nonce, salt, iterations) = self.read_challenge(challenge)?;
         let (mechanism, password) = (self.mechanism, std::mem::take(&mut self.password));
@@ -68,13 +77,13 @@ impl Client {
         let salted = tokio::task::spawn_blocking(derive).await;
         let salted = salted.map_err(|error| LoginError::Unavailable(error.to_string()))?;
 
-        let unproven = format!("c={},r={nonce}", BASE64.encode(NO_CHANNEL_BINDING));
-        let transcript = format!("{},{challenge},{unproven}", self.first);
+        let without_proof = format!("c={},r={nonce}", BASE64.encode(NO_CHANNEL_BINDING));
+        let auth_message = format!("{},{challenge},{without_proof}", self.client_first_bare);
         let keys = salted.credential("");
         let proof =
-            xor(&salted.client_key(), &sign(mechanism, &keys.stored_key, transcript.as_bytes()));
-        self.server_signature = Some(sign(mechanism, &keys.server_key, transcript.as_bytes()));
-        Ok(Some(format!("{unproven},p={}", BASE64.encode(proof)).into()))
+            xor(&salted.client_key(), &hmac(mechanism, &keys.stored_key, auth_message.as_bytes()));
+        self.server_signature = Some(hmac(mechanism, &keys.server_key, auth_message.as_bytes()));
+        Ok(Some(format!("{without_proof},p={}", BASE64.encode(proof)).into()))
     }
 
     fn read_challenge<'a>(
@@ -82,7 +91,7 @@ impl Client {
         challenge: &'a str,
     ) -> Result<(&'a str, Vec<u8>, i32), LoginError> {
         let nonce = attribute(challenge, "r")?;
-        if !nonce.starts_with(attribute(&self.first, "r")?) {
+        if !nonce.starts_with(attribute(&self.client_first_bare, "r")?) {
             return Err(malformed());
         }
         let iterations =
@@ -96,9 +105,9 @@ impl Client {
 
 pub(crate) struct Server {
     credential: ScramCredential,
-    header: String,
+    gs2_header: String,
     nonce: String,
-    transcript: String,
+    auth_message: String,
 }
 
 impl Server {
@@ -119,29 +128,29 @@ impl Server {
         let nonce = format!("{}{}", attribute(first, "r")?, nonce());
         let challenge =
             format!("r={nonce},s={},i={}", BASE64.encode(&credential.salt), credential.iterations);
-        let (header, transcript) =
+        let (gs2_header, auth_message) =
             (format!("{binding},{authzid},"), format!("{first},{challenge}"));
-        Ok((Self { credential, header, nonce, transcript }, challenge.into()))
+        Ok((Self { credential, gs2_header, nonce, auth_message }, challenge.into()))
     }
 
     /// Returns the server's own proof, and the user.
     pub fn finish(self, token: &[u8]) -> Result<(Vec<u8>, String), LoginError> {
         let last = str::from_utf8(token).map_err(|_| malformed())?;
-        let (unproven, _) = last.rsplit_once(",p=").ok_or_else(malformed)?;
+        let (without_proof, _) = last.rsplit_once(",p=").ok_or_else(malformed)?;
         // Before 2.6.1, librdkafka puts its own part of the nonce in front once more.
-        if !attribute(unproven, "r")?.ends_with(&self.nonce)
-            || decoded(unproven, "c")? != self.header.as_bytes()
+        if !attribute(without_proof, "r")?.ends_with(&self.nonce)
+            || decoded(without_proof, "c")? != self.gs2_header.as_bytes()
         {
             return Err(malformed());
         }
         let ScramCredential { user, mechanism, stored_key, server_key, .. } = self.credential;
-        let transcript = format!("{},{unproven}", self.transcript);
+        let auth_message = format!("{},{without_proof}", self.auth_message);
         let client_key =
-            xor(&decoded(last, "p")?, &sign(mechanism, &stored_key, transcript.as_bytes()));
+            xor(&decoded(last, "p")?, &hmac(mechanism, &stored_key, auth_message.as_bytes()));
         if !bool::from(hash(mechanism, &client_key).ct_eq(&stored_key)) {
             return Err(wrong_password());
         }
-        let signature = sign(mechanism, &server_key, transcript.as_bytes());
+        let signature = hmac(mechanism, &server_key, auth_message.as_bytes());
         Ok((format!("v={}", BASE64.encode(signature)).into(), user))
     }
 }
@@ -149,7 +158,7 @@ impl Server {
 /// Lets the login of an unknown user go as far as any other. No password matches it.
 fn decoy(mechanism: ScramMechanism, user: &str) -> ScramCredential {
     static SECRET: LazyLock<[u8; 32]> = LazyLock::new(rand::random);
-    let salt = sign(mechanism, &*SECRET, user.as_bytes())[..24].to_vec().into();
+    let salt = hmac(mechanism, &*SECRET, user.as_bytes())[..24].to_vec().into();
     let hash = rand::random::<[u8; 32]>().to_vec().into();
     SaltedPassword { mechanism, salt, iterations: DEFAULT_ITERATIONS, hash }.credential(user)
 }

@@ -10,9 +10,9 @@ pub(crate) use exchange::{Client, Server, parse_as_everything};
 use ferry_wire::security::{ScramCredential, ScramMechanism};
 use ring::{digest, hmac, pbkdf2};
 
-/// What Kafka accepts. More would let a peer keep us hashing.
+/// Kafka accepts these counts. More would let a peer keep us hashing.
 const ITERATIONS: std::ops::RangeInclusive<i32> = DEFAULT_ITERATIONS..=16384;
-/// Kafka's least, and its tools' default.
+/// This is the least that Kafka accepts, and its tools' default.
 const DEFAULT_ITERATIONS: i32 = 4096;
 
 fn fresh_salt() -> Bytes {
@@ -23,7 +23,7 @@ fn hmac_algorithm(mechanism: ScramMechanism) -> hmac::Algorithm {
     if mechanism == ScramMechanism::Sha512 { hmac::HMAC_SHA512 } else { hmac::HMAC_SHA256 }
 }
 
-fn sign(mechanism: ScramMechanism, key: &[u8], message: &[u8]) -> Vec<u8> {
+fn hmac(mechanism: ScramMechanism, key: &[u8], message: &[u8]) -> Vec<u8> {
     hmac::sign(&hmac::Key::new(hmac_algorithm(mechanism), key), message).as_ref().to_vec()
 }
 
@@ -41,7 +41,7 @@ pub struct SaltedPassword {
 }
 
 impl SaltedPassword {
-    /// With a fresh salt.
+    /// Derives it with a fresh salt.
     pub fn new(mechanism: ScramMechanism, password: &str) -> Self {
         Self::derive(mechanism, password, fresh_salt(), DEFAULT_ITERATIONS)
     }
@@ -92,7 +92,7 @@ impl SaltedPassword {
         salted.credential(&stored.user).stored_key == stored.stored_key
     }
 
-    /// The caller bounds `iterations`.
+    /// Computes RFC 5802's `Hi`, which is PBKDF2. The caller bounds `iterations`.
     fn derive(mechanism: ScramMechanism, password: &str, salt: Bytes, iterations: i32) -> Self {
         let (algorithm, length) = match mechanism {
             ScramMechanism::Sha512 => (pbkdf2::PBKDF2_HMAC_SHA512, 64),
@@ -105,17 +105,17 @@ impl SaltedPassword {
     }
 
     fn client_key(&self) -> Vec<u8> {
-        sign(self.mechanism, &self.hash, b"Client Key")
+        hmac(self.mechanism, &self.hash, b"Client Key")
     }
 
-    /// What a server stores.
+    /// Returns what a server stores: the `StoredKey` and the `ServerKey`.
     pub fn credential(&self, user: &str) -> ScramCredential {
         ScramCredential {
             user: user.into(),
             mechanism: self.mechanism,
             salt: Bytes::copy_from_slice(&self.salt),
             stored_key: hash(self.mechanism, &self.client_key()).into(),
-            server_key: sign(self.mechanism, &self.hash, b"Server Key").into(),
+            server_key: hmac(self.mechanism, &self.hash, b"Server Key").into(),
             iterations: self.iterations,
         }
     }

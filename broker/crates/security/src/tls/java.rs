@@ -24,7 +24,7 @@ pub enum StoreForm {
 }
 
 impl StoreForm {
-    /// `None` if the settings name no key.
+    /// Returns `None` if the settings name no key.
     pub fn of_key_store(settings: &Settings) -> Option<Self> {
         let chain = get(settings, "ssl.keystore.certificate.chain").unwrap_or_default();
         let inline = get(settings, "ssl.keystore.key").map(|key| format!("{key}\n{chain}"));
@@ -42,7 +42,7 @@ impl StoreForm {
         }
     }
 
-    /// `None` if the settings name no authorities.
+    /// Returns `None` if the settings name no authorities.
     pub fn of_trust_store(settings: &Settings) -> Option<Self> {
         let inline = get(settings, "ssl.truststore.certificates").map(String::from);
         Self::of(inline, TRUST_STORE, settings)

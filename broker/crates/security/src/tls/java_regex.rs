@@ -19,9 +19,9 @@ const CATEGORIES: [&str; 9] = ["L", "Ll", "Lu", "M", "N", "Nd", "P", "S", "Z"];
 type Translated<T = String> = Result<T, &'static str>;
 
 pub(super) struct Pattern {
-    /// For `Matcher.matches`.
+    /// It matches as `Matcher.matches` does.
     pub whole: Regex,
-    /// For `Matcher.find`.
+    /// It searches as `Matcher.find` does.
     pub anywhere: Regex,
 }
 
@@ -111,8 +111,8 @@ impl<'a> Parser<'a> {
         let mut may_be_empty = false;
         let atom = match self.next()? {
             '(' => {
-                let group;
-                (group, has_inner_captures) = self.group(depth)?;
+                let (group, has_captures) = self.group(depth)?;
+                has_inner_captures = has_captures;
                 may_be_empty = build(&group)?.is_match("");
                 group
             }

@@ -69,6 +69,8 @@ fn skip_text(input: &mut Reader<'_>) -> Result<(), StoreError> {
     (0..input.get::<u16>()?).try_for_each(|_| input.get::<i8>().map(drop)).map_err(Into::into)
 }
 
+/// Undoes Java's `KeyProtector`.
+///
 /// The key is a salt, then its bytes masked by a chain of digests, then a digest to check them by.
 fn unprotect(protected: &[u8], password: &str) -> Result<PrivateKeyDer<'static>, StoreError> {
     let fields = AnyRef::from_der(protected).and_then(|info| {
@@ -84,9 +86,8 @@ fn unprotect(protected: &[u8], password: &str) -> Result<PrivateKeyDer<'static>,
         mask = sha1(&[&password, &mask]);
         key.extend(chunk.iter().zip(&mask).map(|(byte, mask)| byte ^ mask));
     }
-    if sha1(&[&password, &key]) == check {
-        Ok(PrivateKeyDer::Pkcs8(key.into()))
-    } else {
-        Err(StoreError::KeyPassword)
+    if sha1(&[&password, &key]) != check {
+        return Err(StoreError::KeyPassword);
     }
+    Ok(PrivateKeyDer::Pkcs8(key.into()))
 }

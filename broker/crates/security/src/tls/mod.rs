@@ -222,7 +222,7 @@ fn server_config(settings: &Settings) -> Result<ServerConfig, SettingError> {
     Ok(builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(own.signer(&provider)?))))
 }
 
-/// "Cause; remedy" for a failure of TLS itself, which another try would meet again.
+/// Returns "cause; remedy" for a failure of TLS itself, which another try would meet again.
 pub fn explain_tls_failure(error: &io::Error) -> Option<String> {
     use AlertDescription::*;
     use rustls::Error::*;

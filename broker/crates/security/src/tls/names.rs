@@ -74,14 +74,14 @@ pub(super) fn hosts(certificate: &X509Certificate<'_>) -> Vec<Host> {
     hosts
 }
 
-/// The most specific one.
+/// Returns the most specific common name.
 pub(super) fn common_name(certificate: &X509Certificate<'_>) -> Option<String> {
     let is_it = |it: &&AttributeTypeAndValue<'_>| *it.attr_type() == OID_X509_COMMON_NAME;
     let common = certificate.subject().iter().filter_map(|part| part.iter().find(is_it)).last();
     text(common?.attr_value())
 }
 
-/// In the form of RFC 2253, exactly as Kafka has it in ACLs. `None` if it is malformed.
+/// Returns the subject in RFC 2253's form, as Kafka has it in ACLs, or `None` if it is malformed.
 pub(super) fn subject(der: &[u8]) -> Option<String> {
     let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
     let parts = certificate
@@ -115,7 +115,7 @@ fn attribute(attribute: &AttributeTypeAndValue<'_>) -> Option<String> {
     Some(format!("{keyword}={}", String::from_iter(escaped)))
 }
 
-/// `None` for the types that Java does not read as text, a UniversalString among them.
+/// Returns `None` for the types that Java does not read as text, a UniversalString among them.
 fn text(value: &Any<'_>) -> Option<String> {
     if value.class() != Class::Universal || value.header.is_constructed() {
         return None;

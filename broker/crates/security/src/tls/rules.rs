@@ -90,7 +90,7 @@ fn up_to_slash(text: &str) -> Option<(&str, &str)> {
     })
 }
 
-/// The syntax of Java's `Matcher.appendReplacement`. `None` where that would throw.
+/// Reads the syntax of Java's `Matcher.appendReplacement`. Returns `None` where that would throw.
 fn parse_replacement(text: &str, pattern: &Regex) -> Option<Vec<Piece>> {
     let groups = pattern.captures_len() - 1;
     let mut characters = escape_missing_groups(text, groups)?.into_iter().peekable();

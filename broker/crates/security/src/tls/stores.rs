@@ -108,7 +108,7 @@ pub(super) fn own_identity(settings: &Settings) -> Result<Option<OwnIdentity>, S
     })
 }
 
-/// `None` if the settings name none.
+/// Returns `None` if the settings name no authorities.
 pub(super) fn named_authorities(settings: &Settings) -> Result<Option<Certificates>, SettingError> {
     let password = settings.get(TRUST_STORE_PASSWORD).map(|it| it.trim_ascii());
     let (key, what, contents) =
@@ -157,7 +157,7 @@ pub(super) fn check_types(settings: &Settings) -> Result<(), SettingError> {
     Ok(())
 }
 
-/// Those that the settings name, or else the system's.
+/// Returns the authorities that the settings name, or else the system's.
 pub(super) fn authorities(settings: &Settings) -> Result<Certificates, SettingError> {
     Ok(named_authorities(settings)?
         .unwrap_or_else(|| rustls_native_certs::load_native_certs().certs))

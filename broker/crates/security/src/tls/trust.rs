@@ -136,8 +136,8 @@ impl Trust {
     fn check_version_1(&self, certificate: &X509Certificate<'_>, role: Role) -> Result<(), Flaw> {
         let (signed, signature) =
             (certificate.tbs_certificate.as_ref(), &certificate.signature_value.data);
-        let fields = <[AnyRef<'_>; 3]>::from_der(certificate.as_raw());
-        let stated = fields.ok().map(|[_, algorithm, _]| algorithm.value());
+        let fields = Vec::<AnyRef<'_>>::from_der(certificate.as_raw()).unwrap_or_default();
+        let stated = fields.get(1).map(|algorithm| algorithm.value());
         let algorithms = self.algorithms.all.iter().copied();
         let algorithms =
             Vec::from_iter(algorithms.filter(|it| Some(it.signature_alg_id().as_ref()) == stated));
@@ -258,12 +258,11 @@ impl Trust {
     ) -> Result<HandshakeSignatureValid, Error> {
         let algorithms =
             self.algorithms.mapping.iter().find(|(scheme, _)| *scheme == signed.scheme);
-        if has_signed(&parse(der)?, algorithms.map_or(&[], |it| it.1), message, signed.signature())
-        {
-            Ok(HandshakeSignatureValid::assertion())
-        } else {
-            Err(CertificateError::BadSignature.into())
+        let algorithms = algorithms.map_or(&[][..], |it| it.1);
+        if !has_signed(&parse(der)?, algorithms, message, signed.signature()) {
+            return Err(CertificateError::BadSignature.into());
         }
+        Ok(HandshakeSignatureValid::assertion())
     }
 }
 

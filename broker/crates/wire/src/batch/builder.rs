@@ -15,7 +15,8 @@ pub struct BatchBuilder {
     flags: u16,
     compression: Compression,
     compression_level: Option<i32>,
-    /// Of the records that bring none, and of the whole batch under `LogAppendTime`.
+    /// This is the time of the records that bring none, and of the whole batch under
+    /// `LogAppendTime`.
     timestamp: Timestamp,
     base_timestamp: Option<Timestamp>,
     max_timestamp: Option<Timestamp>,

@@ -36,7 +36,7 @@ impl Compression {
         Self::ALL.get(usize::from(id)).copied()
     }
 
-    /// As a producer's `compression.type` spells it.
+    /// Returns the name that a producer's `compression.type` has for it.
     pub fn name(self) -> &'static str {
         ["none", "gzip", "snappy", "lz4", "zstd"][self as usize]
     }

@@ -63,7 +63,7 @@ impl<'a> BatchHeader<'a> {
         Ok(Self { bytes, compression })
     }
 
-    /// Of the whole batch, header included.
+    /// Returns the size of the whole batch, with its header.
     pub fn size(&self) -> usize {
         LEADER_EPOCH + u32::from_be_bytes(field(self.bytes, LENGTH)) as usize
     }
@@ -129,12 +129,12 @@ impl<'a> BatchHeader<'a> {
         ProducerEpoch(i16::from_be_bytes(field(self.bytes, PRODUCER_EPOCH)))
     }
 
-    /// −1 for none.
+    /// It is −1 if there is none.
     pub fn base_sequence(&self) -> i32 {
         i32::from_be_bytes(field(self.bytes, BASE_SEQUENCE))
     }
 
-    /// −1 for none.
+    /// It is −1 if there is none.
     pub fn last_sequence(&self) -> i32 {
         add_to_sequence(self.base_sequence(), self.last_offset_delta())
     }

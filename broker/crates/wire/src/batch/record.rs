@@ -8,7 +8,7 @@ use crate::{Offset, Timestamp};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Record<'a> {
     pub offset: Offset,
-    /// As a consumer sees it: the batch's time under `LogAppendTime`.
+    /// This is the time that a consumer sees. Under `LogAppendTime` it is the batch's.
     pub timestamp: Timestamp,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
@@ -81,7 +81,8 @@ impl<'a> Iterator for RecordIter<'a> {
                 None => format!("record {} of {count} is malformed", count - self.left + 1),
             },
         };
-        (self.left, self.rest) = (0, &[]);
+        self.left = 0;
+        self.rest = &[];
         Some(Err(BatchError::Corrupt(problem)))
     }
 }
@@ -152,7 +153,7 @@ fn take_varint(input: &mut &[u8]) -> Option<i32> {
     take_zigzag(input, 5)?.try_into().ok()
 }
 
-/// `None` if malformed, and `Some(None)` if null.
+/// Returns `None` if the field is malformed, and `Some(None)` if it is null.
 fn take_bytes<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     match usize::try_from(take_varint(input)?) {
         Ok(length) => input.split_off(..length).map(Some),

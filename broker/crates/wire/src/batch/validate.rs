@@ -32,7 +32,7 @@ pub struct ProduceRules {
     pub timestamp_before_max: Duration,
     /// `message.timestamp.after.max.ms`
     pub timestamp_after_max: Duration,
-    /// False for Produce requests older than version 7.
+    /// It is false for Produce requests older than version 7.
     pub zstd_allowed: bool,
     pub decompression_ceiling: usize,
 }

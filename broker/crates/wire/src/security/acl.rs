@@ -62,7 +62,7 @@ wire_struct! {
         pub resource_type: ResourceType,
         pub resource_name: String,
         pub pattern: PatternType,
-        /// With its type, as in `User:alice`.
+        /// The principal has its type in front, as in `User:alice`.
         pub principal: String,
         /// An IP address, or [`WILDCARD`].
         pub host: String,
@@ -72,7 +72,7 @@ wire_struct! {
 }
 
 impl Acl {
-    /// For one literal name, from any host.
+    /// Allows an operation on one literal name, from any host.
     pub fn allow(principal: &str, operation: Operation, kind: ResourceType, name: &str) -> Self {
         Self {
             resource_type: kind,

@@ -34,7 +34,7 @@ impl QuotaKind {
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum EntityName {
-    /// Each one that has no quota under its own name.
+    /// It stands for every user or client that has no quota under its own name.
     Default,
     Named(String),
 }
@@ -42,7 +42,7 @@ pub enum EntityName {
 /// Whom a quota is for.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct QuotaEntity {
-    /// Without `User:` in front.
+    /// The name has no `User:` in front.
     pub user: Option<EntityName>,
     pub client_id: Option<EntityName>,
     /// Apache Kafka limits connections by address. Ferry only reads such entities.
@@ -56,7 +56,7 @@ impl QuotaEntity {
         Self { user: Some(EntityName::Named(name.into())), ..Self::default() }
     }
 
-    /// From pairs of a type and a name, where no name means the default.
+    /// Reads pairs of a type and a name, where no name means the default.
     pub fn from_parts<'a>(
         parts: impl IntoIterator<Item = (&'a str, Option<&'a str>)>,
     ) -> Result<Self, ApiError> {
