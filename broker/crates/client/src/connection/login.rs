@@ -97,7 +97,8 @@ impl Connection {
 
     async fn send_in_login<R: Request>(&self, request: &R) -> Result<R::Response, ClientError> {
         let version = self.version_of::<R>()?;
-        self.decode::<R>(self.exchange(request, version, Duration::ZERO).await?, version)
+        let request = self.0.pipeline.encode(request, version)?;
+        self.decode::<R>(self.exchange(request, Duration::ZERO).await?, version)
     }
 
     async fn choose(&self, mechanism: &str) -> Result<(), ClientError> {

@@ -1,4 +1,7 @@
 //! One connection to one broker.
+//!
+//! The body of an `async fn` is compiled anew in every crate that awaits it, and for every type of
+//! request. So connecting and sending return boxed futures, whose code is compiled once, here.
 
 mod login;
 mod pipeline;
@@ -13,12 +16,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use ferry_wire::frame::decode_response;
 use ferry_wire::text;
+use futures::future::BoxFuture;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
 use kafka_protocol::protocol::{Request, VersionRange};
 
 use self::login::Session;
-use self::pipeline::Pipeline;
+use self::pipeline::{EncodedRequest, Pipeline};
 use crate::{ClientConfig, ClientError, SecurityProtocol};
 
 /// This is far above any ApiVersions reply, and far below what TLS or HTTP look like as a length.
@@ -46,9 +50,13 @@ struct Shared {
 
 impl Connection {
     /// Connects to `host:port`, learns which versions the broker speaks, and logs in.
-    pub async fn connect(address: &str, config: &ClientConfig) -> Result<Self, ClientError> {
-        let unreachable = |cause| ClientError::Unreachable { address: address.to_owned(), cause };
-        let open = || async {
+    pub fn connect<'a>(
+        address: &'a str,
+        config: &'a ClientConfig,
+    ) -> BoxFuture<'a, Result<Self, ClientError>> {
+        let unreachable =
+            move |cause| ClientError::Unreachable { address: address.to_owned(), cause };
+        let open = async move {
             let stream = transport::open(address, config).await?;
             let pipeline = Pipeline::start(stream, address, &config.client_id);
             let versions =
@@ -64,9 +72,11 @@ impl Connection {
             drop(connection.logged_in().await?);
             Ok(connection)
         };
-        // It is boxed, or its TLS state would swell the future of every call that may connect.
-        let opened = tokio::time::timeout(config.connect_timeout, Box::pin(open())).await;
-        opened.map_err(|_| unreachable(format!("no answer in {:.1?}", config.connect_timeout)))?
+        Box::pin(async move {
+            let limit = config.connect_timeout;
+            let opened = tokio::time::timeout(limit, open).await;
+            opened.map_err(|_| unreachable(format!("no answer in {limit:.1?}")))?
+        })
     }
 
     pub fn address(&self) -> &str {
@@ -130,26 +140,33 @@ impl Connection {
         version: i16,
         wait: Duration,
     ) -> Result<Bytes, ClientError> {
-        let session = self.logged_in().await?;
-        let reply = self.exchange(request, version, wait).await;
-        if self.0.has_answered.fetch_or(reply.is_ok(), Ordering::Relaxed) || session.is_some() {
-            return reply;
-        }
-        let hint = "if this listener needs a login, set security.protocol and sasl.*";
-        reply.map_err(|error| error.hinting(hint))
+        self.send_encoded(self.0.pipeline.encode(request, version)?, wait).await
+    }
+
+    fn send_encoded(
+        &self,
+        request: EncodedRequest,
+        wait: Duration,
+    ) -> BoxFuture<'_, Result<Bytes, ClientError>> {
+        Box::pin(async move {
+            let session = self.logged_in().await?;
+            let reply = self.exchange(request, wait).await;
+            if self.0.has_answered.fetch_or(reply.is_ok(), Ordering::Relaxed) || session.is_some() {
+                return reply;
+            }
+            let hint = "if this listener needs a login, set security.protocol and sasl.*";
+            reply.map_err(|error| error.hinting(hint))
+        })
     }
 
     /// Sends without looking at the session, as the requests of a login must.
-    async fn exchange<R: Request>(
+    async fn exchange(
         &self,
-        request: &R,
-        version: i16,
+        request: EncodedRequest,
         wait: Duration,
     ) -> Result<Bytes, ClientError> {
         let Shared { pipeline, request_timeout, max_reply_bytes, .. } = &*self.0;
-        let patience = request_timeout.saturating_add(wait);
-        tracing::trace!(api = R::KEY, version, to = self.address(), "sending a request");
-        pipeline.exchange(request, version, patience, *max_reply_bytes).await
+        pipeline.exchange(request, request_timeout.saturating_add(wait), *max_reply_bytes).await
     }
 
     fn decode<R: Request>(&self, frame: Bytes, version: i16) -> Result<R::Response, ClientError> {
@@ -177,7 +194,8 @@ async fn negotiate(
         .with_client_software_name(text("ferry"))
         .with_client_software_version(text(env!("CARGO_PKG_VERSION")));
     for version in [3, FALLBACK_API_VERSIONS] {
-        let frame = match pipeline.exchange(&request, version, patience, MAX_GREETING_BYTES).await {
+        let request = pipeline.encode(&request, version)?;
+        let frame = match pipeline.exchange(request, patience, MAX_GREETING_BYTES).await {
             Ok(frame) => frame,
             Err(ClientError::Protocol { .. }) => {
                 return Err(not_kafka(&"its answer is not Kafka's"));

@@ -46,6 +46,15 @@ struct State {
     throttled_until: Mutex<Instant>,
 }
 
+pub(super) struct EncodedRequest {
+    frame: Bytes,
+    api_key: i16,
+    version: i16,
+    correlation_id: i32,
+    /// Whether the reply's header ends in tagged fields.
+    flexible_header: bool,
+}
+
 /// A reply that the broker owes.
 struct Expected {
     correlation_id: i32,
@@ -87,25 +96,35 @@ impl Pipeline {
         self.task.abort();
     }
 
-    /// Returns the reply's frame. `patience` bounds each silence rather than the whole transfer,
-    /// so a large reply on a slow link gets through.
-    pub async fn exchange<R: Request>(
+    pub fn encode<R: Request>(
         &self,
         request: &R,
         version: i16,
-        patience: Duration,
-        max_bytes: usize,
-    ) -> Result<Bytes, ClientError> {
+    ) -> Result<EncodedRequest, ClientError> {
         let correlation_id = self.next_correlation_id.fetch_add(1, Ordering::Relaxed) & i32::MAX;
         let frame = encode_request(request, version, correlation_id, &self.client_id)
             .map_err(|error| ClientError::protocol(self.address(), error))?;
+        let flexible_header = R::Response::header_version(version) >= 1;
+        Ok(EncodedRequest { frame, api_key: R::KEY, version, correlation_id, flexible_header })
+    }
+
+    /// Returns the reply's frame. `patience` bounds each silence rather than the whole transfer,
+    /// so a large reply on a slow link gets through.
+    pub async fn exchange(
+        &self,
+        request: EncodedRequest,
+        patience: Duration,
+        max_bytes: usize,
+    ) -> Result<Bytes, ClientError> {
+        let EncodedRequest { frame, api_key, version, correlation_id, flexible_header } = request;
+        tracing::trace!(api = api_key, version, to = self.address(), "sending a request");
         let (caller, reply) = oneshot::channel();
         let expected = Expected {
             correlation_id,
             patience,
             max_bytes,
-            opens_with_throttle: opens_with_throttle(R::KEY, version),
-            flexible_header: R::Response::header_version(version) >= 1,
+            opens_with_throttle: opens_with_throttle(api_key, version),
+            flexible_header,
             caller,
         };
         self.requests.send((frame, expected)).await.map_err(|_| self.state.why_closed())?;
