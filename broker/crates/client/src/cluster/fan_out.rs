@@ -1,6 +1,6 @@
 //! Asks about many things at once: finds each one's broker, asks, and retries only what failed.
 
-use std::collections::{BTreeMap, BTreeSet, btree_map};
+use std::collections::{BTreeMap, btree_map};
 use std::fmt::Display;
 use std::time::Duration;
 
@@ -42,6 +42,9 @@ impl<K, V> IntoIterator for Answers<K, V> {
 /// What one reply says of each key, unless the request failed as a whole.
 pub(super) type Replies<K, V> = Result<Vec<(K, Result<V, ClientError>)>, ClientError>;
 
+type Ask<'a, K, V> =
+    Box<dyn Fn(Connection, Vec<K>) -> BoxFuture<'a, Replies<K, V>> + Send + Sync + 'a>;
+
 /// Something that one particular broker answers for.
 pub(super) trait Routed: Ord + Clone + Display + Send + Sync + 'static {
     /// Finds each key's address. Cached ones will do unless `fresh` is set.
@@ -63,9 +66,21 @@ impl Cluster {
     where
         K: Routed,
         V: Send + 'a,
-        F: Future<Output = Replies<K, V>> + Send,
+        F: Future<Output = Replies<K, V>> + Send + 'a,
     {
-        let mut open: Vec<K> = BTreeSet::from_iter(keys).into_iter().collect();
+        let ask = move |connection, keys| ask(connection, keys).boxed();
+        self.fan_out_boxed(Vec::from_iter(keys), batch_size, Box::new(ask))
+    }
+
+    /// Takes `ask` in a box, so that it is compiled once for all calls with the same types.
+    fn fan_out_boxed<'a, K: Routed, V: Send + 'a>(
+        &'a self,
+        mut open: Vec<K>,
+        batch_size: fn(&Connection) -> usize,
+        ask: Ask<'a, K, V>,
+    ) -> BoxFuture<'a, Answers<K, V>> {
+        open.sort_unstable();
+        open.dedup();
         async move {
             let mut retry = Retry::new(&self.config);
             let mut answers = BTreeMap::new();
