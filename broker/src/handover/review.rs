@@ -10,7 +10,6 @@ use ferry_security::Settings;
 use ferry_wire::handover::{Consequence, HandoverFinding};
 
 use crate::config::BrokerConfig;
-use crate::BrokerConfig;
 use crate::config::may_show;
 
 pub(super) const PROVIDERS: &str = "config.providers";

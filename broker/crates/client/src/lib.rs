@@ -3,7 +3,6 @@
 //! [`Connection`] speaks to one broker in raw messages. [`Cluster`] adds routing, retries and typed
 //! calls that hide the differences between versions.
 
-mod address;
 mod cluster;
 mod config;
 mod connection;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use ferry_env::net::host_and_port;
 use ferry_wire::fields::Reader;
 use ferry_wire::{TopicPartition, WireError, text};
 use futures::FutureExt;
@@ -19,7 +20,6 @@ use super::fan_out::{Replies, Routed, left_out};
 use super::metadata::MAX_CACHED_ROUTES;
 use super::streams_groups::{self, StreamsGroupDescribeRequest};
 use super::{Answers, Cluster};
-use crate::address::host_and_port;
 use crate::{ClientError, Connection};
 
 const CONSUMER: &str = "consumer";

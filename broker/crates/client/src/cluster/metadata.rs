@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use ferry_env::net::host_and_port;
 use ferry_wire::{LeaderEpoch, NodeId, TopicId, TopicPartition, topic_name};
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -13,7 +14,6 @@ use kafka_protocol::messages::{BrokerId, MetadataRequest};
 
 use super::Cluster;
 use super::fan_out::{Replies, Routed, left_out};
-use crate::address::host_and_port;
 use crate::{ClientError, Connection};
 
 /// Cached routes are all forgotten when there are more than this.

@@ -12,8 +12,8 @@ use tokio::sync::{RwLock, RwLockReadGuard};
 use tokio::time::Instant;
 
 use super::Connection;
+use super::transport::host_of;
 use crate::ClientError;
-use crate::address::host_of;
 
 /// The rest is for a request that is sent just before, and waits its turn at the broker.
 const USED_SHARE: f64 = 0.7;

@@ -4,7 +4,6 @@ use std::io;
 
 use ferry_env::net::{self, ByteStream, Socket};
 
-use crate::address::host_of;
 use crate::{ClientConfig, ClientError};
 
 pub(super) async fn open(address: &str, config: &ClientConfig) -> Result<ByteStream, ClientError> {
@@ -22,6 +21,10 @@ pub(super) async fn open(address: &str, config: &ClientConfig) -> Result<ByteStr
             .hinting("check that this listener speaks TLS, or change security.protocol")
     })?;
     Ok(ByteStream::split(stream))
+}
+
+pub(super) fn host_of(address: &str) -> &str {
+    address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']'])
 }
 
 /// With TLS 1.3, a refusal of our certificate shows only at the first read.

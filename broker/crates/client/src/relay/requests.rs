@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use ferry_env::net::host_and_port;
 use ferry_security::Verifier;
 use ferry_wire::frame::{RequestPrefix, decode_request, encode_response};
 use ferry_wire::text;
@@ -19,7 +20,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::Failure;
-use crate::address::host_and_port;
 use crate::{ClientError, Connection};
 
 const MAX_LOGIN_BYTES: u32 = 4096;
