@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ferry_env::Lifetime;
 use ferry_storage::Storage;
+use futures::future::BoxFuture;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::BrokerConfig;
@@ -71,12 +72,16 @@ impl Drop for StopOnDrop {
 
 impl Broker {
     /// Recovers the node's data, and returns once it serves.
-    pub async fn start(config: BrokerConfig) -> Result<Self, BrokerError> {
-        let (storage, observed, metrics) = open(&config).await.map_err(BrokerError)?;
-        let server = Arc::new(Server::default());
-        let running = StopOnDrop(server.lifetime.clone());
-        server.clone().start(config, storage.clone(), observed).await.map_err(BrokerError)?;
-        Ok(Self { server, _running: running, _metrics: metrics, _storage: storage })
+    ///
+    /// The future is boxed, since an `async fn` would compile the whole node again in each caller.
+    pub fn start(config: BrokerConfig) -> BoxFuture<'static, Result<Self, BrokerError>> {
+        Box::pin(async move {
+            let (storage, observed, metrics) = open(&config).await.map_err(BrokerError)?;
+            let server = Arc::new(Server::default());
+            let running = StopOnDrop(server.lifetime.clone());
+            server.clone().start(config, storage.clone(), observed).await.map_err(BrokerError)?;
+            Ok(Self { server, _running: running, _metrics: metrics, _storage: storage })
+        })
     }
 
     /// The advertised address of the first listener for clients, or on a node that is only a
@@ -97,7 +102,11 @@ impl Broker {
     }
 
     /// Stops serving and syncs every log, so that the next start needs no recovery.
-    pub async fn shutdown(self) -> Result<(), BrokerError> {
-        self.server.stop(true).await.map_err(BrokerError)
+    pub fn shutdown(self) -> BoxFuture<'static, Result<(), BrokerError>> {
+        Box::pin(async move {
+            // The block would otherwise take only `server`, and the rest would be dropped early.
+            let whole = self;
+            whole.server.stop(true).await.map_err(BrokerError)
+        })
     }
 }

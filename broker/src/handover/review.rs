@@ -9,8 +9,7 @@ use ferry_metadata::config::list_items;
 use ferry_security::Settings;
 use ferry_wire::handover::{Consequence, HandoverFinding};
 
-use crate::config::BrokerConfig;
-use crate::config::may_show;
+use crate::config::{BrokerConfig, may_show};
 
 pub(super) const PROVIDERS: &str = "config.providers";
 pub(super) const PROVIDER_PACKAGE: &str = "org.apache.kafka.common.config.provider";
