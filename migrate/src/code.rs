@@ -23,6 +23,9 @@ macro_rules! codes {
             /// These codes leave a finding open, and so can be accepted.
             pub const OPEN: &[Self] = &[$(Self::$open),*];
 
+            #[cfg(test)]
+            pub const SETTLED: &[Self] = &[$(Self::$settled),*];
+
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$settled => $name,)*

@@ -18,6 +18,8 @@ mod commands;
 mod failure;
 mod finding;
 mod journal;
+#[cfg(test)]
+mod manual;
 mod playbook;
 mod report;
 mod steps;

@@ -11,6 +11,7 @@ mod handover;
 mod limits;
 mod log_offsets;
 mod maintenance;
+mod manual;
 mod mirror;
 mod process;
 mod produce;

@@ -19,3 +19,4 @@ mod properties;
 mod security;
 mod tools;
 mod transactions;
+mod tutorial;

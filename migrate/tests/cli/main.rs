@@ -10,6 +10,7 @@ mod checks;
 mod clients;
 mod cluster;
 mod fence;
+mod manual;
 mod moving_again;
 mod planning;
 mod preflight;

@@ -20,20 +20,20 @@ fn request(address: &str, line: &str, host: &str) -> String {
     answer
 }
 
-struct Served {
+pub struct Served {
     _process: Process,
     address: String,
 }
 
 impl Served {
-    fn start(work: &Workspace) -> Self {
+    pub fn start(work: &Workspace) -> Self {
         let process = work.spawn(&["status", "p.yaml", "--serve", "127.0.0.1:0"]);
         process.wait_for("until Ctrl-C");
         Self { address: process.text().split('/').nth(2).unwrap().to_owned(), _process: process }
     }
 
     /// The answer, once it has all these texts.
-    fn shows(&self, path: &str, texts: &[&str]) -> String {
+    pub fn shows(&self, path: &str, texts: &[&str]) -> String {
         let mut answer = String::new();
         wait_until(&format!("{path} shows {texts:?}"), || {
             answer = request(&self.address, &format!("GET {path}"), "localhost");

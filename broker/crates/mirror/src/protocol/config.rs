@@ -107,6 +107,13 @@ pub struct MirrorConfig {
 }
 
 impl MirrorConfig {
+    /// Every key that a mirror takes besides `sasl.*` and `ssl.*`, with its default if the mirror
+    /// itself has one. A test holds the manual to this list.
+    pub fn keys() -> impl Iterator<Item = (&'static str, Option<&'static str>)> {
+        let default = |key| DEFAULTS.iter().find(|(name, _)| *name == key).map(|(_, value)| *value);
+        known_keys().map(move |key| (key, default(key)))
+    }
+
     /// Parses stored settings. It lets pass what [`Self::flaws`] tells, so that their mirror opens.
     pub fn parse(settings: &[MirrorSetting]) -> Result<Self, ApiError> {
         Self::from_map(normalise(settings)?)
