@@ -45,10 +45,13 @@ const SETTINGS: &[(&str, &str)] = &[
     ("unclean.recovery.timeout.ms", "60000"),
 ];
 
+/// A node's last process, and the way to send it SIGTERM.
+type Running = (Arc<Process>, Arc<Notify>);
+
 pub struct Cluster {
     pub hosts: Vec<Host>,
     configs: Vec<BrokerConfig>,
-    running: Mutex<BTreeMap<Host, (Arc<Process>, Arc<Notify>)>>,
+    running: Mutex<BTreeMap<Host, Running>>,
     /// The voters that have lost a disk, and so may have acknowledged more than they hold.
     pub wiped: Mutex<BTreeSet<Host>>,
 }
