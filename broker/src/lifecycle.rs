@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use ferry_cluster::{ControllerChannel, MetadataCache, NodeIdentity, Settings};
-use ferry_env::{Lifetime, blocking};
+use ferry_env::{Lifetime, Restart, blocking};
 use ferry_metadata::config::keys;
 use ferry_metadata::features;
 use ferry_metadata::records::Endpoint;
@@ -168,6 +168,29 @@ impl BrokerLifecycleManager {
         }
     }
 
+    /// Stops, since the controller has ended this broker's epoch. A registration that the last
+    /// process sent as it died can arrive after this one's, and the controller cannot tell that.
+    async fn give_way(&self, registered_at: Instant) {
+        let (id, epoch) = (self.identity.id, self.identity.broker_epoch());
+        let mut images = self.metadata.subscribe();
+        let has_heir = images.wait_for(|image| image.broker(id).is_some_and(|it| it.epoch > epoch));
+        let _ = timeout(self.settings.get(keys::BROKER_HEARTBEAT_INTERVAL_MS), has_heir).await;
+        let image = self.metadata.image();
+        let folders = self.replicas.folder_ids(&image);
+        // An image that lags still has this broker's own registration, and gets the benefit too.
+        let has_our_folders = image.broker(id).is_some_and(|it| it.log_dirs == folders);
+        let patience = self.settings.get(keys::INITIAL_BROKER_REGISTRATION_TIMEOUT_MS);
+        if has_our_folders && registered_at.elapsed() < patience {
+            let cause = format!(
+                "broker {id} was registered again with the same folders, by its last process or by \
+                 a copy of its disk"
+            );
+            return self.lifetime.fail_and(Restart::Once, cause);
+        }
+        self.lifetime
+            .fail(format!("broker {id} was unregistered, or another has taken its node.id"));
+    }
+
     /// Hands this broker's partitions to others. It gives up when its session would have ended
     /// anyway.
     pub async fn leave(&self) {
@@ -193,7 +216,8 @@ async fn send_heartbeats(manager: Arc<BrokerLifecycleManager>) {
     let interval = manager.settings.get(keys::BROKER_HEARTBEAT_INTERVAL_MS);
     let (mut changes, mut images) = (manager.state.subscribe(), manager.metadata.subscribe());
     let session = manager.settings.get(keys::BROKER_SESSION_TIMEOUT_MS);
-    let mut answered_at = Instant::now();
+    let registered_at = Instant::now();
+    let mut answered_at = registered_at;
     loop {
         let state = *changes.borrow_and_update();
         let request = BrokerHeartbeatRequest::default()
@@ -211,10 +235,7 @@ async fn send_heartbeats(manager: Arc<BrokerLifecycleManager>) {
         manager.cut_off.store(answered_at.elapsed() > session, Ordering::Relaxed);
         let pause = match answer.map(|response| (response.error_code.err(), response)) {
             Some((Some(ResponseError::StaleBrokerEpoch), _)) => {
-                return manager.lifetime.fail(format!(
-                    "broker {} was unregistered, or another has taken its node.id",
-                    manager.identity.id
-                ));
+                return manager.give_way(registered_at).await;
             }
             Some((None, response)) if response.should_shut_down => {
                 manager.state.send_replace(BrokerState::ShuttingDown);

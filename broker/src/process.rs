@@ -5,8 +5,10 @@
 //! its metrics port, and starts again with the folders that work. Each run has threads of its own,
 //! since a disk that hangs keeps those that it has caught.
 
+use ferry_env::Restart;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ferry_replica::ReplicaManager;
@@ -47,13 +49,15 @@ pub async fn serve(
         () = &mut stop => return Ok(()),
     };
     let (storage, observed, _metrics) = opened.map_err(BrokerError)?;
-    Process { config, storage, observed }.run(stop).await.map_err(BrokerError)
+    let process = Process { config, storage, observed, has_restarted_once: false.into() };
+    process.run(stop).await.map_err(BrokerError)
 }
 
 struct Process {
     config: BrokerConfig,
     storage: Arc<Storage>,
     observed: Observed,
+    has_restarted_once: AtomicBool,
 }
 
 /// Dropping a runtime would wait for the threads that a disk has caught.
@@ -146,14 +150,22 @@ impl Process {
             cause = recovery => RunEnd::Recover(cause),
             () = server.lifetime.stopping() => {
                 let cause = server.lifetime.failure().unwrap_or("it was stopped").to_owned();
-                if server.lifetime.is_disk_to_blame() { RunEnd::Broken(cause) } else { RunEnd::Fatal(anyhow::anyhow!(cause)) }
+                if self.may_restart(server) { RunEnd::Broken(cause) } else { RunEnd::Fatal(anyhow::anyhow!(cause)) }
             }
+        }
+    }
+
+    fn may_restart(&self, server: &Server) -> bool {
+        match server.lifetime.restart() {
+            Restart::Never => false,
+            Restart::Once => !self.has_restarted_once.swap(true, Ordering::Relaxed),
+            Restart::Always => true,
         }
     }
 
     /// Once a node has served, its settings are right, and whatever stops a start may pass.
     fn judge_failure(&self, server: &Server, error: anyhow::Error, has_served: bool) -> RunEnd {
-        if has_served || server.lifetime.is_disk_to_blame() || !self.storage.metadata.is_online() {
+        if has_served || self.may_restart(server) || !self.storage.metadata.is_online() {
             return RunEnd::Broken(format!("{error:#}"));
         }
         RunEnd::Fatal(error)

@@ -1,5 +1,6 @@
 //! The one owner of the quorum's state and disk. It takes turns on a blocking thread.
 
+use ferry_env::Restart;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
@@ -85,7 +86,7 @@ pub(super) async fn run(
                 } else if !cause.is::<DiskError>() && !cause.is::<super::Damage>() {
                     return lifetime.fail(message);
                 }
-                return lifetime.fail_by_disk(message);
+                return lifetime.fail_and(Restart::Always, message);
             }
             None => return,
         };

@@ -11,5 +11,5 @@ pub mod simulation;
 mod task;
 pub mod thread;
 
-pub use lifetime::Lifetime;
+pub use lifetime::{Lifetime, Restart};
 pub use task::{blocking, spawn};

@@ -1,6 +1,5 @@
 //! The tasks of one run of a node.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use futures::FutureExt;
@@ -10,13 +9,21 @@ use tokio_util::task::TaskTracker;
 
 use crate::task::spawn;
 
+/// Whether a new run may get past a failure.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Restart {
+    Never,
+    /// If it comes again, it is no accident.
+    Once,
+    Always,
+}
+
 /// The node's tasks, and the signal that ends them.
 #[derive(Debug, Default)]
 pub struct Lifetime {
     stop: CancellationToken,
     tasks: TaskTracker,
-    failure: OnceLock<String>,
-    is_disk_to_blame: AtomicBool,
+    failure: OnceLock<(String, Restart)>,
 }
 
 impl Lifetime {
@@ -54,23 +61,22 @@ impl Lifetime {
 
     /// Stops the node because it cannot go on safely.
     pub fn fail(&self, cause: String) {
-        tracing::error!("stopping: {cause}");
-        self.failure.get_or_init(|| cause);
-        self.stop();
+        self.fail_and(Restart::Never, cause);
     }
 
     /// Like [`Self::fail`], for a cause that a new start may get past.
-    pub fn fail_by_disk(&self, cause: String) {
-        self.is_disk_to_blame.store(true, Ordering::Release);
-        self.fail(cause);
+    pub fn fail_and(&self, restart: Restart, cause: String) {
+        tracing::error!("stopping: {cause}");
+        self.failure.get_or_init(|| (cause, restart));
+        self.stop();
     }
 
-    pub fn is_disk_to_blame(&self) -> bool {
-        self.is_disk_to_blame.load(Ordering::Acquire)
+    pub fn restart(&self) -> Restart {
+        self.failure.get().map_or(Restart::Never, |(_, restart)| *restart)
     }
 
     pub fn failure(&self) -> Option<&str> {
-        self.failure.get().map(String::as_str)
+        self.failure.get().map(|(cause, _)| cause.as_str())
     }
 
     pub fn stop(&self) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use ferry_broker::{Broker, BrokerConfig};
+use ferry_broker::{Broker, BrokerConfig, BrokerError};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::sleep;
@@ -157,7 +157,7 @@ impl Cluster {
 async fn serve(process: Arc<Process>, config: BrokerConfig, sigterm: Arc<Notify>) {
     let broker = match Broker::start(config).await {
         Ok(broker) => broker,
-        Err(_) if process.is_dead() => return,
+        Err(error) if process.is_dead() || is_late_registration(&error) => return,
         Err(error) => panic!("{} cannot start: {error}", process.host),
     };
     process.is_serving.store(true, Ordering::Relaxed);
@@ -167,7 +167,13 @@ async fn serve(process: Arc<Process>, config: BrokerConfig, sigterm: Arc<Notify>
     };
     match broker.shutdown().await {
         _ if process.is_dead() => {}
+        Err(error) if is_late_registration(&error) => {}
         Ok(()) if was_asked => Sight::CleanShutdown.note(),
         outcome => panic!("{} has stopped with {outcome:?}", process.host),
     }
+}
+
+/// A real node starts again by itself after this. Here the next boot does it.
+fn is_late_registration(error: &BrokerError) -> bool {
+    error.to_string().contains("was registered again with the same folders")
 }

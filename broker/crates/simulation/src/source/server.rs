@@ -246,15 +246,19 @@ impl SourceServer {
     fn configs(&self, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
         let policy = if self.state().is_old { "delete" } else { "compact,delete" };
         let set_on_the_topic = 1;
-        let policy = DescribeConfigsResourceResult::default()
-            .with_name(text("cleanup.policy"))
-            .with_value(Some(text(policy)))
-            .with_config_source(set_on_the_topic);
+        // A promoted topic takes the source's minimum, on which the budget of faults rests.
+        let configs =
+            [("cleanup.policy", policy), ("min.insync.replicas", "2")].map(|(key, value)| {
+                DescribeConfigsResourceResult::default()
+                    .with_name(text(key))
+                    .with_value(Some(text(value)))
+                    .with_config_source(set_on_the_topic)
+            });
         let results = request.resources.into_iter().map(|resource| {
             DescribeConfigsResult::default()
                 .with_resource_type(resource.resource_type)
                 .with_resource_name(resource.resource_name)
-                .with_configs(vec![policy.clone()])
+                .with_configs(configs.to_vec())
         });
         DescribeConfigsResponse::default().with_results(results.collect())
     }
