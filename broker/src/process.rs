@@ -165,7 +165,8 @@ impl Process {
 
     /// Once a node has served, its settings are right, and whatever stops a start may pass.
     fn judge_failure(&self, server: &Server, error: anyhow::Error, has_served: bool) -> RunEnd {
-        if has_served || self.may_restart(server) || !self.storage.metadata.is_online() {
+        let may_pass = has_served || !self.storage.metadata.is_online();
+        if self.may_restart(server) || (may_pass && server.lifetime.restart() != Restart::Once) {
             return RunEnd::Broken(format!("{error:#}"));
         }
         RunEnd::Fatal(error)

@@ -1,5 +1,9 @@
 //! The `ferry-broker` program: its command line, signals, limits and HTTP endpoints.
 
+use ferry_client::{ClientConfig, Connection};
+use ferry_wire::{parse_uuid, random_uuid, text};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::BrokerHeartbeatRequest;
 use std::path::Path;
 use std::process::Stdio;
 
@@ -243,4 +247,38 @@ async fn ten_thousand_partitions_work_with_1024_open_files() {
         .iter()
         .flat_map(|one| values(one.records.as_ref().unwrap()));
     assert!(read.eq((0..PARTITIONS).map(|partition| partition.to_string())));
+}
+
+#[tokio::test]
+async fn a_late_registration_of_the_last_process_restarts_the_node_but_only_once() {
+    let (data, port) = (tempfile::tempdir().unwrap(), reserve_port());
+    let address = port.local_addr().unwrap().to_string();
+    let listeners = format!("listeners=PLAINTEXT://127.0.0.1:0,CONTROLLER://{address}");
+    let settings = [&listeners, "node.id=1", "cluster.id=c", "broker.heartbeat.interval.ms=100"];
+    let mut broker = Process::start(data.path(), "", &settings).await;
+    let meta = ferry_client::read_properties(data.path().join("meta.properties")).unwrap();
+    let late = registration(1)
+        .with_cluster_id(text("c"))
+        .with_log_dirs(vec![parse_uuid(&meta["directory.id"]).unwrap()]);
+    let register = async || {
+        let request = late.clone().with_incarnation_id(random_uuid());
+        let response = Client::connect(&address).await.send(&request, 4).await;
+        assert_eq!(response.error_code, 0);
+        response.broker_epoch
+    };
+
+    let config = ClientConfig::new(&address).unwrap();
+    let beat = BrokerHeartbeatRequest::default()
+        .with_broker_id(1.into())
+        .with_broker_epoch(register().await)
+        .with_want_fence(true);
+    eventually("the node has registered again", async || {
+        let controller = Connection::connect(&address, &config).await.ok()?;
+        let code = controller.send(&beat).await.ok()?.error_code;
+        (code == ResponseError::StaleBrokerEpoch.code()).then_some(())
+    })
+    .await;
+
+    register().await;
+    assert_eq!(broker.child.wait().await.unwrap().code(), Some(1));
 }

@@ -196,15 +196,7 @@ async fn the_controller_answers_a_broker_at_every_version() {
     let controller = cluster.client(3).await;
     let mut epoch = 0;
     for version in controller.versions::<BrokerRegistrationRequest>().await {
-        let features = ferry_metadata::features::SUPPORTED.iter().map(|feature| {
-            broker_registration_request::Feature::default()
-                .with_name(text(feature.name))
-                .with_min_supported_version(feature.min)
-                .with_max_supported_version(feature.max)
-        });
-        let request = BrokerRegistrationRequest::default()
-            .with_broker_id(BrokerId(9))
-            .with_features(features.collect());
+        let request = registration(9);
         let refused =
             controller.send(&request.clone().with_cluster_id(text("other")), version).await;
         assert_eq!(refused.error_code, ResponseError::InconsistentClusterId.code());

@@ -14,7 +14,10 @@ use ferry_wire::{Now, topic_name};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
-use kafka_protocol::messages::{ApiVersionsRequest, FetchRequest, ProduceRequest};
+use kafka_protocol::messages::{
+    ApiVersionsRequest, BrokerRegistrationRequest, FetchRequest, ProduceRequest,
+    broker_registration_request,
+};
 use kafka_protocol::protocol::Request;
 use tempfile::TempDir;
 
@@ -181,4 +184,16 @@ pub fn fetch_request(topic: &str, positions: &[(i32, i64)]) -> FetchRequest {
     let topic =
         FetchTopic::default().with_topic(topic_name(topic)).with_partitions(partitions.collect());
     FetchRequest::default().with_topics(vec![topic])
+}
+
+pub fn registration(broker: i32) -> BrokerRegistrationRequest {
+    let features = ferry_metadata::features::SUPPORTED.iter().map(|feature| {
+        broker_registration_request::Feature::default()
+            .with_name(text(feature.name))
+            .with_min_supported_version(feature.min)
+            .with_max_supported_version(feature.max)
+    });
+    BrokerRegistrationRequest::default()
+        .with_broker_id(broker.into())
+        .with_features(features.collect())
 }
