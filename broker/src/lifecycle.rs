@@ -175,15 +175,11 @@ impl BrokerLifecycleManager {
         let mut images = self.metadata.subscribe();
         let has_heir = images.wait_for(|image| image.broker(id).is_some_and(|it| it.epoch > epoch));
         let _ = timeout(self.settings.get(keys::BROKER_HEARTBEAT_INTERVAL_MS), has_heir).await;
-        let image = self.metadata.image();
-        let folders = self.replicas.folder_ids(&image);
-        // An image that lags still has this broker's own registration, and gets the benefit too.
-        let has_our_folders = image.broker(id).is_some_and(|it| it.log_dirs == folders);
+        let is_registered = self.metadata.image().broker(id).is_some();
         let patience = self.settings.get(keys::INITIAL_BROKER_REGISTRATION_TIMEOUT_MS);
-        if has_our_folders && registered_at.elapsed() < patience {
+        if is_registered && registered_at.elapsed() < patience {
             let cause = format!(
-                "broker {id} was registered again with the same folders, by its last process or by \
-                 a copy of its disk"
+                "broker {id} was registered again, by its last process or by another with its node.id"
             );
             return self.lifetime.fail_and(Restart::Once, cause);
         }

@@ -154,26 +154,30 @@ impl Cluster {
     }
 }
 
+/// Like a real node, it starts again after a late registration.
 async fn serve(process: Arc<Process>, config: BrokerConfig, sigterm: Arc<Notify>) {
-    let broker = match Broker::start(config).await {
-        Ok(broker) => broker,
-        Err(error) if process.is_dead() || is_late_registration(&error) => return,
-        Err(error) => panic!("{} cannot start: {error}", process.host),
-    };
+    loop {
+        let outcome = run(&process, config.clone(), &sigterm).await;
+        process.is_serving.store(false, Ordering::Relaxed);
+        match outcome {
+            _ if process.is_dead() => return,
+            Ok(()) => return Sight::CleanShutdown.note(),
+            Err(error) if error.to_string().contains("was registered again") => {
+                sleep(Duration::from_millis(250)).await
+            }
+            Err(error) => panic!("{} has failed: {error}", process.host),
+        }
+    }
+}
+
+async fn run(process: &Process, config: BrokerConfig, sigterm: &Notify) -> Result<(), BrokerError> {
+    let broker = Broker::start(config).await?;
     process.is_serving.store(true, Ordering::Relaxed);
     let was_asked = tokio::select! {
         () = sigterm.notified() => true,
         () = broker.failed() => false,
     };
-    match broker.shutdown().await {
-        _ if process.is_dead() => {}
-        Err(error) if is_late_registration(&error) => {}
-        Ok(()) if was_asked => Sight::CleanShutdown.note(),
-        outcome => panic!("{} has stopped with {outcome:?}", process.host),
-    }
-}
-
-/// A real node starts again by itself after this. Here the next boot does it.
-fn is_late_registration(error: &BrokerError) -> bool {
-    error.to_string().contains("was registered again with the same folders")
+    broker.shutdown().await?;
+    assert!(was_asked || process.is_dead(), "{} has stopped with no cause", process.host);
+    Ok(())
 }

@@ -45,10 +45,12 @@ pub async fn run(cluster: &'static Cluster, source: &'static SourceServer, calm:
         while calm.is_awaited_after(600).await {
             operator.act(checks).await;
         }
+        operator.unsettled_until
     };
-    tokio::join!(change_source, produce, operate);
+    let ((), (), unsettled_until) = tokio::join!(change_source, produce, operate);
     checks.end_crashes();
     cluster.boot_all().await;
+    tokio::time::sleep_until(unsettled_until).await;
     finish(cluster, source, checks).await;
 }
 

@@ -1,7 +1,11 @@
 //! The operator's calls. Any may fail, and may take effect all the same.
 
+use std::time::Duration;
+
 use ferry_wire::Offset;
 use ferry_wire::mirror::*;
+use kafka_protocol::ResponseError;
+use tokio::time::Instant;
 
 use super::PARTITION;
 use super::checks::Checks;
@@ -13,6 +17,7 @@ use crate::sights::Sight;
 use crate::source::{ADDRESS, SourceServer, TOPIC};
 
 const MIRROR: &str = "from-source";
+const LONGEST_DETOUR: Duration = Duration::from_secs(10);
 
 /// The partition, as a broker that believes that it leads it describes it.
 pub struct Described {
@@ -25,11 +30,13 @@ pub struct Operator {
     cluster: &'static Cluster,
     source: &'static SourceServer,
     client: Client,
+    /// A start that got no answer may take effect until then.
+    pub unsettled_until: Instant,
 }
 
 impl Operator {
     pub fn new(cluster: &'static Cluster, source: &'static SourceServer) -> Self {
-        Self { cluster, source, client: cluster.client() }
+        Self { cluster, source, client: cluster.client(), unsettled_until: Instant::now() }
     }
 
     pub async fn create(&mut self) -> Option<()> {
@@ -90,6 +97,9 @@ impl Operator {
             "operator: start, with force {force}: {:?}",
             answer.as_ref().map(|it| &it.reused)
         );
+        if answer.as_ref().is_err_and(|error| *error == ResponseError::NetworkException) {
+            self.unsettled_until = Instant::now() + LONGEST_DETOUR;
+        }
         if force && answer.is_ok_and(|it| !it.reused.is_empty()) {
             Sight::ForcedStart.note();
         }
