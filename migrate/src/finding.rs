@@ -1,4 +1,4 @@
-//! A difference or a blocker, as a value. `account` decides which there are.
+//! A difference or a blocker, as a value. `judge` decides which there are.
 
 use std::fmt::Display;
 

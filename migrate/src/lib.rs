@@ -6,18 +6,19 @@
 //! - `steps` act, and then ask the account whether that was enough.
 //! - `clusters` reads and changes the two clusters.
 //! - `report` shows what was found: on a terminal, as JSON and as pages.
-//! - `account` decides every finding, from facts alone. It touches no cluster and no file.
+//! - `judge` decides every finding and draws the account, from facts alone.
+//!   It touches no cluster and no file.
 //! - `journal` records what was done, so that a run can resume.
 //! - `failure`, `finding`, `code` and `words` are what the others say things with.
 //! - `playbook` parses the file.
 
-mod account;
 mod clusters;
 mod code;
 mod commands;
 mod failure;
 mod finding;
 mod journal;
+mod judge;
 #[cfg(test)]
 mod manual;
 mod playbook;

@@ -14,11 +14,11 @@ use futures::future::try_join_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::DescribeLogDirsRequest;
 
-use crate::account::clients::describe::member_at_host;
-use crate::account::{self, Disks, Topics, Unseen};
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Bounds, ByPartition, History, Position, Positions};
+use crate::judge::clients::describe::member_at_host;
+use crate::judge::{self, Disks, Topics, Unseen};
 use crate::playbook::{Filter, Playbook, Side};
 use crate::words::some_of;
 
@@ -290,7 +290,7 @@ impl Cluster {
     /// Returns each group with members that may be reading one of `topics`, and one such topic.
     pub async fn readers_of(&self, topics: &BTreeSet<&str>) -> Result<Vec<Readers>> {
         let readers = self.groups().await?.into_iter().filter_map(|(group, description)| {
-            if description.protocol_type == account::LEASE_PROTOCOL_TYPE {
+            if description.protocol_type == judge::LEASE_PROTOCOL_TYPE {
                 return None;
             }
             let topic = topics.iter().find(|topic| description.may_consume(topic))?;

@@ -23,8 +23,8 @@ use kafka_protocol::protocol::StrBytes;
 use tokio::time::{sleep, timeout};
 
 use super::cluster::{Cluster, is_denied};
-use crate::account::LEASE_PROTOCOL_TYPE;
 use crate::failure::{Failure, Result};
+use crate::judge::LEASE_PROTOCOL_TYPE;
 use crate::words::{self, some_of};
 
 /// How long a dead run keeps other folders out.

@@ -6,9 +6,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::cluster::Cluster;
 use super::last_observation::LastObservation;
-use crate::account::{Focus, Topics};
 use crate::failure::{Failure, Result};
 use crate::journal::History;
+use crate::judge::{Focus, Topics};
 use crate::playbook::{Playbook, Side};
 use crate::report::{Event, Reporter};
 

@@ -10,9 +10,9 @@ use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep};
 
 use super::migration::Migration;
-use crate::account::{Mirror, partitions_of};
 use crate::failure::{Failure, Result};
 use crate::journal::History;
+use crate::judge::{Mirror, partitions_of};
 use crate::playbook::{Playbook, Side, list_of_names};
 use crate::words::some_of;
 

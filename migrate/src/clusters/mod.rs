@@ -1,7 +1,7 @@
 //! Reads and changes the two clusters.
 //!
 //! `cluster` is one of them, and `migration` is both with the playbook. `observe`, `clients`,
-//! `applications` and `records` gather what `account` judges. `mirror`, `fence`, `lease` and
+//! `applications` and `records` gather the facts for `judge`. `mirror`, `fence`, `lease` and
 //! `writer` make changes.
 
 pub mod applications;

@@ -12,8 +12,8 @@ use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 use parking_lot::Mutex;
 
 use super::cluster::{Cluster, is_denied};
-use crate::account::rollback::TopicLimits;
 use crate::failure::{Failure, Result};
+use crate::judge::rollback::TopicLimits;
 
 /// Later versions name a topic by its id.
 pub(super) const LAST_PRODUCE_BY_NAME: i16 = 12;

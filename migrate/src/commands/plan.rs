@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::job::Job;
 use super::signals::until_interrupted;
-use crate::account::{Disks, Topics};
 use crate::clusters::Migration;
 use crate::failure::Result;
+use crate::judge::{Disks, Topics};
 use crate::playbook::{Action, FenceMethod, Playbook, covers};
 use crate::report::{Event, Reporter, StepState, StepStatus, WaveSize};
 use crate::steps;

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 
 use super::job::Job;
 use super::summary;
-use crate::account::{Account, Summary};
 use crate::clusters::fence::Fences;
 use crate::failure::{Failure, Result};
 use crate::journal::{History, Journal, Running};
+use crate::judge::{Account, Summary};
 use crate::report::state::State;
 use crate::report::{Ending, Event, Report, Reporter, RunState, Statement, write_whole};
 

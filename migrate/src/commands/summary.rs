@@ -1,9 +1,9 @@
 //! What the account and the journal allow `migrate` to claim.
 
 use super::job::Job;
-use crate::account::{self, Account, Summary};
 use crate::clusters::fence::Fences;
 use crate::journal::History;
+use crate::judge::{self, Account, Summary};
 use crate::playbook::{Action, Playbook, Step, Wave, concerns, covers};
 use crate::steps::pause;
 use crate::words::{count, some_of};
@@ -34,7 +34,7 @@ pub fn of_run(
     });
     // Only an account of all waves can say whether the old cluster can go.
     if let Some((account, quiet_for)) = account.zip(retirement.last()).filter(|_| wave.is_none()) {
-        let verdict = account::retirement_claim(account, quiet_for);
+        let verdict = judge::retirement_claim(account, quiet_for);
         // A wave's own check watched only its topics.
         let is_watched =
             |part: &Playbook| history.last(part.wave.as_ref(), "verify_retired").is_some();

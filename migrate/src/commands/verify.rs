@@ -6,11 +6,11 @@ use std::time::{Instant, SystemTime};
 
 use super::job::Job;
 use super::signals::until_interrupted;
-use crate::account::{self, Occasion, Summary};
 use crate::clusters::Migration;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{ByPartition, History, Journal};
+use crate::judge::{self, Occasion, Summary};
 use crate::playbook::{CATCH_UP_TIMEOUT, Playbook, VERIFY_DATA_TIMEOUT};
 use crate::report::{Event, Reporter};
 use crate::steps::Outages;
@@ -48,7 +48,7 @@ pub async fn verify(job: &Job, reporter: &Reporter) -> Result<()> {
             let migration = migration.for_part(&part);
             migration.mirror().await?;
             if migration.selected_topics().await?.is_empty() {
-                return Err(account::nothing_selected(migration.playbook));
+                return Err(judge::nothing_selected(migration.playbook));
             }
         }
         let mut all = Checks::new(reporter, parts.len() * CHECKS_OF_A_PART + 1);
@@ -166,7 +166,7 @@ impl<'a> Checks<'a> {
         if self.found.is_empty() {
             return Ok(self.summary);
         }
-        let failure = account::differences_found(self.found.into_iter().collect());
+        let failure = judge::differences_found(self.found.into_iter().collect());
         Err(Failure { findings: Vec::new(), ..failure })
     }
 }

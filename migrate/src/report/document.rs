@@ -8,10 +8,10 @@ use serde::Serialize;
 use super::ApprovalGiven;
 use super::state::{self, State};
 use super::status::{RunState, StepState};
-use crate::account::{Account, Item, Kind, Pair, Summary};
 use crate::code::Code;
 use crate::finding::Finding;
 use crate::journal::{History, Overrides, Running};
+use crate::judge::{Account, Item, Kind, Pair, Summary};
 use crate::playbook::{Playbook, Side, Step, concerns, covers};
 use crate::words;
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::document::{Ending, Report};
 use super::page::{Page, Tone, cell};
 use super::status::StepState;
-use crate::account::{Status, Summary};
 use crate::journal::How;
+use crate::judge::{Status, Summary};
 use crate::words::{self, count, number};
 
 impl Report<'_> {

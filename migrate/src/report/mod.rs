@@ -15,12 +15,12 @@ use std::time::{Instant, SystemTime};
 
 use serde::Serialize;
 
-use crate::account::clients::{Client, Gap, MovingClient};
-use crate::account::preflight::Advice;
-use crate::account::{Item, Summary};
 use crate::failure::{Exit, Failure};
 use crate::finding::Finding;
 use crate::journal::{Approval, Approved};
+use crate::judge::clients::{Client, Gap, MovingClient};
+use crate::judge::preflight::Advice;
+use crate::judge::{Item, Summary};
 use crate::playbook::Side;
 use crate::words;
 use meter::Progress;

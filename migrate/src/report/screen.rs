@@ -13,8 +13,8 @@ use super::Event;
 use super::meter::Progress;
 use super::page::Tone;
 use super::status::{PartitionStatus, StepState, StepStatus, partition_heading};
-use crate::account::Summary;
-use crate::account::preflight::{Advice, Severity};
+use crate::judge::Summary;
+use crate::judge::preflight::{Advice, Severity};
 use crate::words::{self, count, number, printable};
 
 const MAX_STEPS_LISTED: usize = 40;

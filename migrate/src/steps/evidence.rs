@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use ferry_wire::{Offset, TopicPartition};
 
-use crate::account::Account;
 use crate::code::Code;
 use crate::failure::Result;
 use crate::finding::Finding;
 use crate::journal::{ByPartition, Difference, Entry, Journal, Position, Positions};
+use crate::judge::Account;
 
 /// A later account must know which ACLs both sides had, to see that one was revoked.
 pub(super) fn remember(account: &Account, journal: &mut Journal) -> Result<()> {

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::account;
-use crate::account::fence::SIZE_LIMIT_RISKS;
 use crate::clusters::{Migration, fence};
 use crate::failure::Result;
 use crate::journal::{Entry, Journal, Outcome, Turn};
+use crate::judge;
+use crate::judge::fence::SIZE_LIMIT_RISKS;
 use crate::playbook::{FenceMethod, FenceOptions, Side, list_of_names};
 use crate::words::{self, count};
 
@@ -23,7 +23,7 @@ pub async fn fence_source(
     let source = &migration.source;
     let topics = migration.selected_topics().await?;
     if topics.is_empty() {
-        return Err(account::nothing_selected(migration.playbook));
+        return Err(judge::nothing_selected(migration.playbook));
     }
     let mut fence = journal.history().cutover().source_fence.clone();
     let method = fence::plan(source, &topics, options, &mut fence).await?;

@@ -7,11 +7,11 @@ use ferry_wire::mirror::{GroupSync, OffsetOutcome};
 use ferry_wire::{Offset, TopicPartition};
 
 use super::wait::Watch;
-use crate::account::progress::still_committing;
 use crate::clusters::Migration;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Entry, Journal, Outcome, Position, Positions, commits_since, position};
+use crate::judge::progress::still_committing;
 use crate::playbook::{Names, Playbook};
 use crate::words::{self, count, some_of};
 

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use crate::account::{Comparison, Counterparts};
 use crate::clusters::Migration;
 use crate::clusters::observe::{QuotaPairs, UserPairs};
 use crate::failure::{Exit, Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Entry, History, Journal, Ledger, Outcome, Turn};
+use crate::judge::{Comparison, Counterparts};
 use crate::playbook::Action;
 use crate::words::count;
 

@@ -6,12 +6,12 @@ use ferry_client::ClientError;
 use kafka_protocol::ResponseError;
 
 use super::wait;
-use crate::account::{self, Topics, fence, refuse_missing, unmatched_patterns};
 use crate::clusters::Migration;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{History, Outcome};
+use crate::judge::{self, Topics, fence, refuse_missing, unmatched_patterns};
 use crate::playbook::{Side, list_of_names, mirror_settings};
 use crate::report::Event;
 use crate::words::count;
@@ -80,7 +80,7 @@ pub async fn discover_topics(
     refuse_missing(filter, |name| topics.contains_key(name))?;
     let mut warnings = unmatched_patterns(filter, &topics);
     if !topics.keys().any(|topic| filter.matches(topic)) {
-        return Err(account::nothing_selected(migration.playbook));
+        return Err(judge::nothing_selected(migration.playbook));
     }
     warnings.extend(migration.start_mirror(restart).await?);
     let progress = wait::until_copying(migration, timeout).await?;

@@ -20,11 +20,11 @@ mod stop;
 mod verify;
 mod wait;
 
-use crate::account::Occasion;
 use crate::clusters::Migration;
 use crate::clusters::observe::rollback::baseline;
 use crate::failure::Result;
 use crate::journal::{Entry, Journal, Outcome};
+use crate::judge::Occasion;
 use crate::playbook::{Action, Step};
 use verify::{remembered, take_up_new_topics};
 

@@ -6,12 +6,12 @@ use tokio::time::{Instant, timeout};
 
 use super::fence;
 use super::outage::Outages;
-use crate::account::PauseTaken;
 use crate::clusters::Migration;
 use crate::clusters::clients::BlockingClients;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Entry, History, Journal};
+use crate::judge::PauseTaken;
 use crate::playbook::{Action, Pause, Playbook, Step};
 use crate::words;
 

@@ -7,13 +7,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::wait::Watch;
 use super::{evidence, groups, identity, settle};
-use crate::account::progress::{self, MirrorProgress, still_committing};
-use crate::account::{self, Account, Facts, Occasion, is_accepted};
 use crate::clusters::{Migration, observe};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{ByPartition, Entry, Journal, Measured, Positions};
+use crate::judge::progress::{self, MirrorProgress, still_committing};
+use crate::judge::{self, Account, Facts, Occasion, is_accepted};
 use crate::playbook::StopOptions;
 use crate::words;
 
@@ -119,7 +119,7 @@ async fn second_look(
     journal.refresh()?;
     let query = migration.query(journal.history(), Occasion::Promotion);
     let facts = observe::facts(migration, &query).await?;
-    let mut account = account::draw(&query, &facts);
+    let mut account = judge::draw(&query, &facts);
     let positions = positions(migration, &facts);
     let moving: Vec<_> = still_committing(&before, &positions).collect();
     if options.allow_active_groups {

@@ -14,7 +14,6 @@ use kafka_protocol::ResponseError;
 
 use super::fence::freeze;
 use super::{mirror, verify, wait};
-use crate::account::is_accepted;
 use crate::clusters::log::{SAMPLE, sample};
 use crate::clusters::{Migration, fence};
 use crate::code::Code;
@@ -24,6 +23,7 @@ use crate::journal::{
     Bounds, ByPartition, Entry, History, Journal, OffsetRun, Origin, Position, Positions, Return,
     Turn, position,
 };
+use crate::judge::is_accepted;
 use crate::playbook::{Action, Filter, Step, VERIFY_DATA_TIMEOUT};
 use crate::words::count;
 

@@ -6,11 +6,11 @@ use tokio::time::{Instant, sleep};
 
 use super::evidence::remember;
 use super::identity::follow_identity;
-use crate::account::{Account, Occasion};
 use crate::clusters::Migration;
 use crate::code::Code;
 use crate::failure::Result;
 use crate::journal::Journal;
+use crate::judge::{Account, Occasion};
 use crate::words;
 
 /// A change reaches every broker well within this.

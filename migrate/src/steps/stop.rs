@@ -6,14 +6,14 @@ use ferry_wire::mirror::MirrorState;
 use tokio::time::{Instant, sleep};
 
 use super::promotion;
-use crate::account::progress::unmirrored;
-use crate::account::{Aspects, Kind, Mirror, Occasion, partitions_of, short_of_cut};
 use crate::clusters::Migration;
 use crate::clusters::observe::FORCED_SOURCE_TIMEOUT;
 use crate::clusters::observe::rollback::baseline;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Cut, Entry, History, Journal, Measured, Outcome, Stop, Turn, commits_since};
+use crate::judge::progress::unmirrored;
+use crate::judge::{Aspects, Kind, Mirror, Occasion, partitions_of, short_of_cut};
 use crate::playbook::{Side, StopOptions};
 use crate::report::Event;
 use crate::words::{self, count, some_of};

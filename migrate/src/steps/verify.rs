@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use super::checks::{self, Verdict};
 use super::{evidence, wait};
-use crate::account::Account;
 use crate::clusters::Migration;
 use crate::failure::Result;
 use crate::journal::{Journal, Outcome};
+use crate::judge::Account;
 use crate::playbook::CATCH_UP_TIMEOUT;
 
 pub(super) async fn data(

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use crate::account::progress::{MirrorProgress, unequal_ends};
 use crate::clusters::Migration;
 use crate::clusters::clients::BlockingClients;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::Outcome;
+use crate::judge::progress::{MirrorProgress, unequal_ends};
 use crate::report::Meter;
 use crate::words::{self, count, number};
 

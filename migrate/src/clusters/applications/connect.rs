@@ -13,10 +13,10 @@ use futures::{StreamExt, stream};
 use serde_json::Value;
 
 use super::{Uses, streams};
-use crate::account::preflight::{Application, ApplicationKind};
-use crate::account::{Topics, partitions_of, value};
 use crate::clusters::cluster::Cluster;
 use crate::journal::Bounds;
+use crate::judge::preflight::{Application, ApplicationKind};
+use crate::judge::{Topics, partitions_of, value};
 use crate::words::some_of;
 
 const TOPICS_AT_ONCE: usize = 16;

@@ -9,8 +9,8 @@ use ferry_client::GroupDescription;
 
 use super::clients;
 use super::cluster::Cluster;
-use crate::account::Topics;
-use crate::account::preflight::{Application, ApplicationKind, Applications};
+use crate::judge::Topics;
+use crate::judge::preflight::{Application, ApplicationKind, Applications};
 use crate::words::some_of;
 
 const NO_TRACE: &str = "which topics belong together because of a producer without transactions, \

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use ferry_client::GroupDescription;
 
 use super::Uses;
-use crate::account::Topics;
-use crate::account::preflight::{Application, ApplicationKind};
+use crate::judge::Topics;
+use crate::judge::preflight::{Application, ApplicationKind};
 
 /// The last two are those of a foreign-key join.
 const ENDINGS: [&str; 4] = [

@@ -15,11 +15,11 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::observe::{Depth, Observer, Selection};
-use crate::account::clients::describe::{self, name};
-use crate::account::clients::{Extents, Observation, producers, transactional_ids_by_producer};
 use crate::clusters::cluster::Cluster;
 use crate::code::Code;
 use crate::finding::Finding;
+use crate::judge::clients::describe::{self, name};
+use crate::judge::clients::{Extents, Observation, producers, transactional_ids_by_producer};
 use crate::words::some_of;
 
 /// An unhindered step ends sooner.

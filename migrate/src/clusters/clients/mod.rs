@@ -11,8 +11,8 @@ use ferry_wire::Offset;
 
 use super::cluster::Cluster;
 use super::migration::Migration;
-use crate::account::clients::{Census, Extents, Gap, Placement};
 use crate::journal::History;
+use crate::judge::clients::{Census, Extents, Gap, Placement};
 use crate::playbook::{Side, covers};
 
 pub use blocking::BlockingClients;

@@ -6,12 +6,12 @@ use std::time::Duration;
 use ferry_wire::security::Acl;
 
 use super::until_none;
-use crate::account::Topics;
-use crate::account::fence::{acls_of, denial, is_open_to_all, probe, unprotected};
 use crate::clusters::cluster::Cluster;
 use crate::failure::Result;
 use crate::finding::Finding;
 use crate::journal::Fence;
+use crate::judge::Topics;
+use crate::judge::fence::{acls_of, denial, is_open_to_all, probe, unprotected};
 use crate::playbook::FenceOptions;
 
 pub(super) async fn plan(

@@ -13,11 +13,11 @@ use tokio::time::{Instant, sleep};
 
 use super::clients::BlockingClients;
 use super::cluster::Cluster;
-use crate::account::fence::no_authorizer;
-use crate::account::{Topics, partitions_of};
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Bounds, ByPartition, Fence};
+use crate::judge::fence::no_authorizer;
+use crate::judge::{Topics, partitions_of};
 use crate::playbook::{FenceMethod, FenceOptions};
 use crate::words;
 

@@ -11,13 +11,13 @@ use kafka_protocol::messages::ProduceRequest;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 
 use super::until_none;
-use crate::account::fence::{LIMIT, LIMIT_CONFIG};
-use crate::account::{Topics, overrides, value};
 use crate::clusters::cluster::Cluster;
 use crate::clusters::writer::{LAST_PRODUCE_BY_NAME, with_wrong_checksum};
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::Fence;
+use crate::judge::fence::{LIMIT, LIMIT_CONFIG};
+use crate::judge::{Topics, overrides, value};
 use crate::playbook::Side;
 
 pub(super) async fn plan(cluster: &Cluster, topics: &Topics, fence: &mut Fence) -> Result<()> {

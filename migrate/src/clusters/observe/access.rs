@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use ferry_client::{Configs, Metadata};
 use ferry_wire::security::{Acl, PatternType, ResourceType, WILDCARD};
 
-use crate::account::fence::{self, PROBE};
-use crate::account::{Query, Seen, Unseen};
 use crate::clusters::cluster::{Cluster, is_denied};
 use crate::failure::Result;
+use crate::judge::fence::{self, PROBE};
+use crate::judge::{Query, Seen, Unseen};
 use crate::playbook::Side;
 use crate::words::some_of;
 

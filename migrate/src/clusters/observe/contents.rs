@@ -6,10 +6,10 @@ use ferry_client::{Answers, ClientError, Configs, Metadata};
 use ferry_wire::{NodeId, Offset, Timestamp, TopicPartition};
 
 use super::access;
-use crate::account::{ClusterFacts, Group, Mirror, Query, Seen, Topic};
 use crate::clusters::cluster::Cluster;
 use crate::failure::Result;
 use crate::journal::{Bounds, Position};
+use crate::judge::{ClusterFacts, Group, Mirror, Query, Seen, Topic};
 use crate::playbook::Side;
 
 pub(super) async fn look(

@@ -9,12 +9,12 @@ use ferry_wire::security::{
 };
 use twox_hash::XxHash3_64;
 
-use crate::account::{Comparison, Counterpart, Counterparts, Seen, Unseen, needs_zookeeper, value};
 use crate::clusters::cluster::Cluster;
 use crate::clusters::migration::Migration;
 use crate::clusters::zookeeper::ZooKeeper;
 use crate::failure::{Failure, Result};
 use crate::journal::History;
+use crate::judge::{Comparison, Counterpart, Counterparts, Seen, Unseen, needs_zookeeper, value};
 
 const USERS_PER_REQUEST: usize = 500;
 /// Until Kafka 3.0, these applied to each client id that had no other quota.

@@ -15,11 +15,11 @@ use ferry_wire::TopicPartition;
 use super::cluster::Cluster;
 use super::migration::Migration;
 use super::records;
-use crate::account::{
-    self, Account, Aspects, ClusterFacts, Facts, Mirror, Occasion, Pair, Query, Seen, Unseen,
-};
 use crate::failure::Result;
 use crate::journal::History;
+use crate::judge::{
+    self, Account, Aspects, ClusterFacts, Facts, Mirror, Occasion, Pair, Query, Seen, Unseen,
+};
 
 pub use identity::{QuotaPairs, UserPairs};
 pub use progress::transactions;
@@ -50,7 +50,7 @@ impl Migration<'_> {
     ) -> Result<Account> {
         let mut query = self.query(history, occasion);
         query.aspects = aspects;
-        Ok(account::draw(&query, &facts(self, &query).await?))
+        Ok(judge::draw(&query, &facts(self, &query).await?))
     }
 }
 

@@ -16,17 +16,17 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{FetchRequest, MetadataRequest};
 
 use super::progress::transactions;
-use crate::account::preflight::{
-    self, Access, Acls, Applications, BatchTraits, Contents, Examination, PreflightFacts, Refusal,
-    Settings,
-};
-use crate::account::{Aspects, Focus, Occasion, Topics, is_application_topic, partitions_of};
 use crate::clusters::applications;
 use crate::clusters::cluster::{Cluster, is_denied};
 use crate::clusters::migration::Migration;
 use crate::clusters::zookeeper::ZooKeeper;
 use crate::failure::Result;
 use crate::journal::{Bounds, ByPartition, History};
+use crate::judge::preflight::{
+    self, Access, Acls, Applications, BatchTraits, Contents, Examination, PreflightFacts, Refusal,
+    Settings,
+};
+use crate::judge::{Aspects, Focus, Occasion, Topics, is_application_topic, partitions_of};
 use crate::playbook::{Action, Playbook, Step, mirror_settings};
 
 const SAMPLES_AT_ONCE: usize = 16;

@@ -3,17 +3,17 @@
 use ferry_wire::TopicPartition;
 use ferry_wire::mirror::OpenTransaction;
 
-use crate::account::progress::{MirrorProgress, Transactions};
-use crate::account::{self, partitions_of};
 use crate::clusters::cluster::Cluster;
 use crate::clusters::migration::Migration;
 use crate::failure::Result;
+use crate::judge::progress::{MirrorProgress, Transactions};
+use crate::judge::{self, partitions_of};
 
 impl Migration<'_> {
     pub async fn progress(&self) -> Result<MirrorProgress> {
         let partitions: Vec<_> = partitions_of(&self.selected_topics().await?).collect();
         if partitions.is_empty() {
-            return Err(account::nothing_selected(self.playbook));
+            return Err(judge::nothing_selected(self.playbook));
         }
         // The source goes last, so that the lag is never understated.
         let mirror = self.mirror().await?;

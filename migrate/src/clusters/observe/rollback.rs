@@ -11,13 +11,13 @@ use kafka_protocol::ResponseError;
 
 use super::identity::{QuotaPairs, UserPairs, each_quota, user_names};
 use super::{access, contents, or_unseen};
-use crate::account::fence::{LIMIT, LIMIT_CONFIG};
-use crate::account::rollback::{IdentityFacts, Mirroring, RollbackFacts, RollbackQuery};
-use crate::account::{ClusterFacts, Group, Seen, overrides, value};
 use crate::clusters::cluster::Cluster;
 use crate::clusters::migration::Migration;
 use crate::failure::Result;
 use crate::journal::{Baseline, History};
+use crate::judge::fence::{LIMIT, LIMIT_CONFIG};
+use crate::judge::rollback::{IdentityFacts, Mirroring, RollbackFacts, RollbackQuery};
+use crate::judge::{ClusterFacts, Group, Seen, overrides, value};
 use crate::playbook::Side;
 
 /// Only a failure to list the topics is an error. A rollback names whatever else is missing.

@@ -18,10 +18,10 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::migration::Migration;
-use crate::account::{Cleanup, Pair};
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Bounds, ByPartition, Compared};
+use crate::judge::{Cleanup, Pair};
 use crate::words;
 use compare::Comparer;
 use reader::Halt;

@@ -5,9 +5,9 @@ use std::time::SystemTime;
 use ferry_wire::{Offset, Timestamp, TopicPartition};
 
 use super::reader::Halt;
-use crate::account::{Cleanup, Pair};
 use crate::finding::Finding;
 use crate::journal::Compared;
+use crate::judge::{Cleanup, Pair};
 use crate::playbook::Side;
 
 /// A copy that is no further behind than this gets its tombstones within moments.

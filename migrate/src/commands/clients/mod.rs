@@ -10,10 +10,10 @@ use tokio::time::sleep;
 
 use super::job::Job;
 use super::signals::{interruption, until_interrupted};
-use crate::account::clients::Placement;
 use crate::clusters::Migration;
 use crate::clusters::clients::{BrokerLogs, Depth, Watcher};
 use crate::failure::{Failure, Result};
+use crate::judge::clients::Placement;
 use crate::playbook::Side;
 use crate::report::Reporter;
 use view::View;

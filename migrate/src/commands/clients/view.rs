@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
-use crate::account::clients::{Cause, Census, Client, Detail, Gap, MoveState, describe};
 use crate::commands::job::Job;
+use crate::judge::clients::{Cause, Census, Client, Detail, Gap, MoveState, describe};
 use crate::playbook::{Playbook, Side};
 use crate::report::{Event, Reporter};
 use crate::words::{self, count, number, printable};

@@ -6,8 +6,8 @@ use std::time::Duration;
 use ferry_wire::security::Acl;
 
 use super::proposal::{Inventory, Proposal, pattern};
-use crate::account::preflight::{Applications, copy_time};
-use crate::account::{Disks, Topics};
+use crate::judge::preflight::{Applications, copy_time};
+use crate::judge::{Disks, Topics};
 use crate::playbook::DEFAULT_RATE;
 use crate::words::{self, count, quoted};
 

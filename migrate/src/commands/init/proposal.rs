@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ferry_wire::security::{ANY_USER, Acl, Operation, Permission, ResourceType, WILDCARD};
 
-use crate::account::preflight::Application;
-use crate::account::{Disks, Topics};
+use crate::judge::preflight::Application;
+use crate::judge::{Disks, Topics};
 
 /// All topics together weigh this much by their partitions, and as much again by their bytes.
 const WHOLE: u128 = 1 << 40;
@@ -185,7 +185,7 @@ pub fn pattern(name: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::account::preflight::ApplicationKind;
+    use crate::judge::preflight::ApplicationKind;
 
     #[test]
     fn waves_are_even_and_keep_applications_and_where_they_can_writers_together() {

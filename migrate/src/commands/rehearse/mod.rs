@@ -11,12 +11,12 @@ use tokio::time::sleep;
 
 use super::job::Job;
 use super::verify::Checks;
-use crate::account::Summary;
-use crate::account::preflight::copy_time;
-use crate::account::progress::MirrorProgress;
 use crate::clusters::Migration;
 use crate::failure::{Failure, Result};
 use crate::journal::History;
+use crate::judge::Summary;
+use crate::judge::preflight::copy_time;
+use crate::judge::progress::MirrorProgress;
 use crate::report::{Event, Reporter};
 use crate::steps;
 use crate::steps::checks::ComparedPartitions;

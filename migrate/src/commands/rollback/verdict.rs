@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::CHECKPOINTS;
-use crate::account::{Kind, Summary};
 use crate::clusters::fence::Fences;
 use crate::code::Code;
 use crate::commands::summary::mirror_state;
 use crate::failure::Result;
 use crate::journal::{Cutover, Entry, History, Journal, Outcome, Positions};
+use crate::judge::{Kind, Summary};
 use crate::playbook::{Playbook, covers};
 use crate::steps::rollback::{Look, Rollback};
 use crate::words::some_of;

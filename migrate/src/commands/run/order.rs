@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::{Run, step};
-use crate::account::Focus;
 use crate::clusters::Migration;
 use crate::failure::{Failure, Result};
 use crate::journal::{Lock, LockScope, Running};
+use crate::judge::Focus;
 use crate::playbook::Step;
 use crate::steps::Operator;
 

@@ -5,11 +5,11 @@ use std::time::Instant;
 use tokio::time::sleep;
 
 use super::edits;
-use crate::account::Occasion;
 use crate::clusters::Migration;
 use crate::commands::job::Job;
 use crate::failure::{Failure, Result};
 use crate::journal::{Entry, FinishedStep, Journal, Outcome};
+use crate::judge::Occasion;
 use crate::playbook::{Action, Side, Step};
 use crate::report::{Event, Reporter};
 use crate::steps::{self, Operator, Outages, pause};

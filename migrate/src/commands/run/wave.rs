@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{NOT_MOVED, Run, edits};
-use crate::account::{Account, Summary};
 use crate::clusters::fence::Fences;
 use crate::commands::reports::ReportWriter;
 use crate::commands::summary;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Entry, Lock, LockScope};
+use crate::judge::{Account, Summary};
 use crate::playbook::{Step, Wave};
 use crate::report::Ending;
 use crate::steps::{self, Operator, Outages};

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::files::Files;
-use crate::account::clients::{Cause, Census, Client, ClientKind, Detail, MoveState, Placement};
 use crate::clusters::clients::Watcher;
 use crate::failure::{Failure, Result};
+use crate::judge::clients::{Cause, Census, Client, ClientKind, Detail, MoveState, Placement};
 use crate::playbook::{Action, Side};
 
 /// One client, as far as one wave is concerned.

@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use super::files::Files;
-use crate::account::{Aspects, Focus, Occasion};
 use crate::clusters::Migration;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::Running;
+use crate::judge::{Aspects, Focus, Occasion};
 
 /// Each wave that stands promoted with no command at work on it, and when it was cut.
 pub type AtRest = BTreeSet<(Option<String>, SystemTime)>;

@@ -13,12 +13,12 @@ use super::clients::{ClientStatus, Clients, waits_for_writers};
 use super::files::Files;
 use super::moved::{self, AtRest, Moved};
 use super::trend::Trend;
-use crate::account::{Mirror, Topics};
 use crate::clusters::clients::{Depth, Watcher};
 use crate::clusters::fence::{ExpectedFences, Gaps};
 use crate::clusters::{Cluster, Migration};
 use crate::failure::{Failure, Result};
 use crate::journal::Running;
+use crate::judge::{Mirror, Topics};
 use crate::words;
 
 const MIRROR_INTERVAL: Duration = Duration::from_secs(1);

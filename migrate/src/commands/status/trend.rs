@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use ferry_wire::mirror::MirrorState;
 use ferry_wire::{Offset, TopicPartition};
 
-use crate::account::Mirror;
+use crate::judge::Mirror;
 
 /// This is an hour of looks.
 const MAX_SAMPLES: usize = 3_600;

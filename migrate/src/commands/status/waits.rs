@@ -3,7 +3,7 @@
 use super::clients::ClientStatus;
 use super::facts::StatusFacts;
 use super::files::Files;
-use crate::account::clients::MoveState;
+use crate::judge::clients::MoveState;
 use crate::playbook::Step;
 use crate::report::state::{State, is_before_waves};
 use crate::report::{RunState, Wait, WaitKind};

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::Verdict;
 use super::scope::ComparedPartitions;
-use crate::account::{Pair, is_accepted, records_claim};
 use crate::clusters::{Migration, records};
 use crate::code::Code;
 use crate::failure::Result;
 use crate::journal::{ByPartition, Difference, Entry, History};
+use crate::judge::{Pair, is_accepted, records_claim};
 
 /// Compares records, going on from `history`. It hands `keep` its progress and what it found, so
 /// that no later account can forget a difference.

@@ -7,11 +7,11 @@ use ferry_wire::TopicPartition;
 use ferry_wire::handover::{CheckHandoverRequest, HandoverFinding};
 use kafka_protocol::ResponseError;
 
-use crate::account::overrides;
 use crate::clusters::Migration;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::Outcome;
+use crate::judge::overrides;
 use crate::words::{count, some_of};
 
 pub async fn verify_handover(migration: &Migration<'_>) -> Result<Outcome> {

@@ -6,12 +6,12 @@ mod offsets;
 mod retired;
 mod scope;
 
-use crate::account::{Account, Aspects, Kind, Occasion, differences_found};
 use crate::clusters::Migration;
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{History, Outcome};
+use crate::judge::{Account, Aspects, Kind, Occasion, differences_found};
 
 pub use data::verify_data;
 pub use handover::verify_handover;

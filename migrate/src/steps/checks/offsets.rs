@@ -6,12 +6,12 @@ use ferry_wire::TopicPartition;
 use tokio::time::{Instant, sleep};
 
 use super::{Verdict, look};
-use crate::account::progress::unequal_ends;
-use crate::account::{Account, Aspects, Kind};
 use crate::clusters::Migration;
 use crate::failure::Result;
 use crate::finding::Finding;
 use crate::journal::History;
+use crate::judge::progress::unequal_ends;
+use crate::judge::{Account, Aspects, Kind};
 use crate::words::count;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);

@@ -7,15 +7,15 @@ use ferry_wire::TopicPartition;
 use tokio::time::{Instant, sleep};
 
 use super::scope::ComparedPartitions;
-use crate::account::clients::{Cause, Client, Detail, Placement, list};
-use crate::account::{
-    Occasion, differences_found, has_unnamed_reads, positions_at_stops, quiet_claim, still_in_use,
-};
 use crate::clusters::Migration;
 use crate::clusters::clients::{self, Depth, Observer, RequestLog, Selection};
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{History, Outcome, Positions, commits_since};
+use crate::judge::clients::{Cause, Client, Detail, Placement, list};
+use crate::judge::{
+    Occasion, differences_found, has_unnamed_reads, positions_at_stops, quiet_claim, still_in_use,
+};
 use crate::playbook::{Playbook, RetireOptions, Side, covers};
 use crate::report::Event;
 use crate::words::{self, count, some_of};

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use ferry_wire::TopicPartition;
 
 use super::look;
-use crate::account::{Aspects, Kind, Pair};
 use crate::clusters::Migration;
 use crate::failure::Result;
 use crate::finding::Finding;
 use crate::journal::History;
+use crate::judge::{Aspects, Kind, Pair};
 
 pub struct ComparedPartitions {
     pub pairs: BTreeMap<TopicPartition, Pair>,

@@ -11,12 +11,12 @@ use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use tokio::time::{Instant, sleep};
 
 use super::look::{Look, Rollback};
-use crate::account::fence::LIMIT_CONFIG;
-use crate::account::rollback::is_lenient;
-use crate::account::{ClusterFacts, overrides, value};
 use crate::code::Code;
 use crate::failure::Result;
 use crate::journal::{Entry, Journal};
+use crate::judge::fence::LIMIT_CONFIG;
+use crate::judge::rollback::is_lenient;
+use crate::judge::{ClusterFacts, overrides, value};
 use crate::playbook::Side;
 
 /// A change reaches every broker well within this.

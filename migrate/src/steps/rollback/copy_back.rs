@@ -10,8 +10,6 @@ use ferry_client::Isolation;
 use ferry_wire::batch::Record;
 use ferry_wire::{Offset, TopicPartition};
 
-use crate::account::is_accepted;
-use crate::account::rollback::TopicLimits;
 use crate::clusters::Migration;
 use crate::clusters::log::{LogReader, RecordDigest};
 use crate::clusters::writer::Writer;
@@ -19,6 +17,8 @@ use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Bounds, Return, Span};
+use crate::judge::is_accepted;
+use crate::judge::rollback::TopicLimits;
 
 pub struct Pass<'a> {
     pub migration: &'a Migration<'a>,

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use ferry_wire::TopicPartition;
 
-use crate::account::rollback::{Assessment, RollbackFacts, RollbackQuery, TopicLimits, draw};
 use crate::clusters::Migration;
 use crate::clusters::observe::rollback;
 use crate::code::Code;
 use crate::failure::Result;
 use crate::journal::{Bounds, History, Return};
+use crate::judge::rollback::{Assessment, RollbackFacts, RollbackQuery, TopicLimits, draw};
 
 /// How many partitions are read or written at one time. Each holds a few megabytes.
 pub const AT_ONCE: usize = 16;

@@ -14,10 +14,6 @@ use kafka_protocol::messages::offset_commit_request::{
 use kafka_protocol::messages::{GroupId, OffsetCommitRequest};
 
 use super::look::{AT_ONCE, Look};
-use crate::account::clients::describe::member_at_host;
-use crate::account::fence::PROBE;
-use crate::account::rollback::TopicLimits;
-use crate::account::{self, is_accepted};
 use crate::clusters::log::{LogReader, SAMPLE, sample};
 use crate::clusters::observe::rollback;
 use crate::clusters::writer::Writer;
@@ -26,6 +22,10 @@ use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Bounds, History, Origin, Return};
+use crate::judge::clients::describe::member_at_host;
+use crate::judge::fence::PROBE;
+use crate::judge::rollback::TopicLimits;
+use crate::judge::{self, is_accepted};
 use crate::playbook::Side;
 use crate::words::{count, some_of};
 
@@ -56,7 +56,7 @@ pub fn readers(look: &Look, history: &History) -> Vec<Finding> {
         for (name, group) in groups.filter_map(|(name, it)| Some((name, it.as_ref().ok()?))) {
             let description = &group.description;
             if description.members.is_empty()
-                || description.protocol_type == account::LEASE_PROTOCOL_TYPE
+                || description.protocol_type == judge::LEASE_PROTOCOL_TYPE
             {
                 continue;
             }

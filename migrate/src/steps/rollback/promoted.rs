@@ -10,13 +10,13 @@ use tokio::time::{Instant, sleep, timeout};
 use super::copy_back::Pass;
 use super::look::{AT_ONCE, Look, Rollback};
 use super::{obstacles, offset_map};
-use crate::account::{Topics, partitions_of};
 use crate::clusters::fence;
 use crate::clusters::writer::{self, Writer};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{ByPartition, Entry, Fence, Journal, Position};
+use crate::judge::{Topics, partitions_of};
 use crate::playbook::{FenceMethod, FenceOptions, Side};
 use crate::steps::fence::unfence_source;
 

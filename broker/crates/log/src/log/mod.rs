@@ -8,9 +8,10 @@ mod mirrored;
 mod patch;
 mod recovery;
 mod replay;
+mod retention;
 mod salvage;
 mod sync;
-mod trim;
+mod truncation;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -22,9 +23,9 @@ pub use append::Appended;
 pub use mirrored::PartitionState;
 pub use patch::Patch;
 pub use recovery::Recovery;
+pub use retention::Expired;
 pub use salvage::Salvage;
 pub use sync::{SyncJob, Synced};
-pub use trim::Expired;
 
 use crate::cache::{CachedFile, FileCache};
 use crate::config::LogConfig;

@@ -11,13 +11,13 @@
 //! | [`log_status`] | Asks the leaders whether their logs are still the source's |
 
 mod acls;
+pub(crate) mod failback;
 mod group_offsets;
 mod group_removal;
 mod group_store;
 mod groups;
 mod log_status;
 pub(crate) mod refresh;
-pub(crate) mod reuse;
 pub(crate) mod shard;
 mod states;
 pub(crate) mod topics;

@@ -14,7 +14,7 @@ use ferry_wire::mirror::{
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, TopicId, random_uuid};
 
 use super::log_status::Patience;
-use super::{log_status, reuse};
+use super::{failback, log_status};
 use crate::protocol::calls::{Follow, FoundTopic, MirrorChange, Restart, RestartedTopic, Start};
 use crate::protocol::choice::{invalid, refuse_all};
 use crate::protocol::topic_configs::{CopiedConfigs, SourceConfigs, copy_configs};
@@ -57,7 +57,7 @@ pub(crate) async fn start(
     all_warnings.sort();
     all_warnings.extend(warnings.into_values().flatten().chain(disagreements));
 
-    let reused = reuse::admit(source, &request, &topics).await?;
+    let reused = failback::admit(source, &request, &topics).await?;
     let StartMirrorRequest { include, exclude, force, .. } = request;
     let (selection, now) = (TopicSelection { include, exclude }, clock::wall());
     let start = Start { selection, force, now, topics, reused: reused.clone() };
@@ -84,7 +84,7 @@ pub(crate) async fn restart(
     });
     refuse_all(absent.map(invalid).collect())?;
 
-    reuse::admit_vouched(source, &topics).await?;
+    failback::admit_vouched(source, &topics).await?;
     let restart = Restart { now: clock::wall(), topics };
     let topics =
         source.channel.change(&source.mirror, MirrorChange::Restart(restart)).await?.topics;

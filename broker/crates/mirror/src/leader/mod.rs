@@ -11,11 +11,11 @@
 //! | [`source_log`] | Reads the source for compaction and for repairs |
 
 mod alignment;
-pub(crate) mod barrier;
 pub(crate) mod lifecycle;
 mod log_status;
 pub(crate) mod manager;
 mod promotion;
+pub(crate) mod read_barrier;
 pub(crate) mod rewind;
 mod source_log;
 mod steps;

@@ -9,7 +9,7 @@ use ferry_metadata::names::METADATA_TOPIC;
 use ferry_storage::move_aside;
 use ferry_wire::{NodeId, TopicId, TopicPartition};
 
-use super::life_mark;
+use super::topic_incarnation;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum FoundLog {
@@ -66,7 +66,7 @@ fn examine(
     // A snapshot shows no removal, but it does show when the present topic was created.
     let creation = id.and_then(|id| loaded.image.topic_by_id(id)?.created_at);
     let is_of_earlier_life =
-        removal.max(creation).is_some_and(|offset| life_mark::predates(path, offset));
+        removal.max(creation).is_some_and(|offset| topic_incarnation::predates(path, offset));
     if state.is_some_and(|state| id.is_none_or(|id| id == state.topic_id)) && !is_of_earlier_life {
         return Ok(FoundLog::Assigned);
     }

@@ -4,12 +4,12 @@ mod boot_mark;
 mod checkpoints;
 mod closing;
 mod discovery;
-mod life_mark;
 mod log_dir;
 mod missing;
 mod opening;
 mod startup;
 mod topic_configs;
+mod topic_incarnation;
 mod write_behind;
 
 use std::collections::{HashMap, HashSet};

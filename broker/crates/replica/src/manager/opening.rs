@@ -9,7 +9,7 @@ use ferry_metadata::{ClusterImage, Topic};
 use ferry_wire::{Offset, TopicPartition};
 
 use super::missing::{Missing, StoredLog};
-use super::{ReplicaManager, checkpoints, life_mark};
+use super::{ReplicaManager, checkpoints, topic_incarnation};
 use crate::partition::{Partition, settle_end};
 
 impl ReplicaManager {
@@ -76,7 +76,7 @@ impl ReplicaManager {
         let dir = disk_folder.path.join(name.to_string());
         let mut log =
             Log::open(&dir, topic.id, config.clone(), &self.files, recovery, clock::wall())?;
-        life_mark::write(&dir, image.end_offset());
+        topic_incarnation::write(&dir, image.end_offset());
         log.share_disk(disk_folder.disk.clone());
         log.set_high_watermark(recovery.high_watermark);
         log.resume_compaction_at(compacted_to);

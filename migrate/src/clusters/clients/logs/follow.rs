@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use ferry_client::Metadata;
 
 use super::BrokerLogs;
-use crate::account::clients::{Client, Detail, Placement};
 use crate::failure::{Failure, Result};
+use crate::judge::clients::{Client, Detail, Placement};
 use crate::words::count;
 
 /// One broker's files. It goes by the times in them, so neither a rotation nor a time zone matters.

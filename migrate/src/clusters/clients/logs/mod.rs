@@ -17,9 +17,9 @@ use ferry_wire::clients::{ClientIdentity, UseKind};
 use ferry_wire::format_uuid;
 use flate2::read::MultiGzDecoder;
 
-use crate::account::clients::describe::name;
-use crate::account::clients::{Caller, Cause, Client, Detail, Gap, Logged, Placement};
 use crate::failure::{Failure, Result};
+use crate::judge::clients::describe::name;
+use crate::judge::clients::{Caller, Cause, Client, Detail, Gap, Logged, Placement};
 use crate::playbook::Side;
 use crate::words::{bytes, count, number, some_of};
 

@@ -8,7 +8,7 @@ use ferry_wire::clients::{ClientIdentity, DescribeClientsRequest, UseKind};
 use ferry_wire::{Timestamp, text};
 
 use super::Round;
-use crate::account::clients::{Cause, Connections, LastUse};
+use crate::judge::clients::{Cause, Connections, LastUse};
 use crate::playbook::Side;
 use crate::words;
 

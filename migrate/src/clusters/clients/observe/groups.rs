@@ -8,9 +8,9 @@ use kafka_protocol::messages::ListGroupsRequest;
 
 use super::follower::{Coverage, TopicFollower};
 use super::{Round, commits, is_mirrored};
-use crate::account;
-use crate::account::clients::{Cause, Extents, GroupActivity, LastUse};
 use crate::clusters::cluster::is_denied;
+use crate::judge;
+use crate::judge::clients::{Cause, Extents, GroupActivity, LastUse};
 
 #[derive(Default)]
 pub struct GroupTracker {
@@ -47,9 +47,7 @@ impl GroupTracker {
         let mut errors = BTreeMap::new();
         for ((name, description), (_, offsets)) in described.into_iter().zip(committed) {
             let (description, offsets) = match (description, offsets) {
-                (Ok(description), _)
-                    if description.protocol_type == account::LEASE_PROTOCOL_TYPE =>
-                {
+                (Ok(description), _) if description.protocol_type == judge::LEASE_PROTOCOL_TYPE => {
                     continue;
                 }
                 (Ok(description), Ok(offsets)) => (description, offsets),

@@ -22,9 +22,9 @@ use ferry_wire::{Now, Offset, Timestamp, TopicPartition};
 use futures::future::join_all;
 use kafka_protocol::protocol::Request;
 
-use crate::account::clients::{Cause, Extents, Gap, LastUse, Observation};
 use crate::clusters::cluster::{Cluster, is_denied};
 use crate::failure::Failure;
+use crate::judge::clients::{Cause, Extents, Gap, LastUse, Observation};
 use crate::playbook::Side;
 use crate::words::some_of;
 use groups::GroupTracker;

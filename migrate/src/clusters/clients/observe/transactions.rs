@@ -14,7 +14,7 @@ use kafka_protocol::messages::{DescribeTransactionsRequest, ListTransactionsRequ
 
 use super::Round;
 use super::follower::{Coverage, TopicFollower};
-use crate::account::clients::{Cause, LastUse, TransactionalId, Writes};
+use crate::judge::clients::{Cause, LastUse, TransactionalId, Writes};
 use crate::words::some_of;
 
 /// The codes of the states in which the producer has just started, and has a transaction open.

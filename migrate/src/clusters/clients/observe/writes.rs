@@ -11,8 +11,8 @@ use ferry_wire::{Offset, ProducerId, TopicPartition};
 
 use super::reader::{self, Unread};
 use super::{Round, is_mirrored};
-use crate::account::clients::{Cause, Extents, LastUse, Writes};
 use crate::clusters::cluster::is_denied;
+use crate::judge::clients::{Cause, Extents, LastUse, Writes};
 use crate::words::some_of;
 
 /// How many of a partition's last offsets are read at first sight. As small a growth is always

@@ -15,8 +15,8 @@ use deunicode::{deunicode, deunicode_char};
 use ferry_mirror::{MAX_PATTERNS, PatternLists, Patterns};
 
 use super::proposal::{Proposal, pattern};
-use crate::account::Topics;
 use crate::failure::{Failure, Result};
+use crate::judge::Topics;
 use crate::playbook::{MAX_OWNER_LENGTH, MAX_WAVES};
 use crate::words::{count, some_of};
 use cell::Selector;

@@ -7,8 +7,8 @@ use deunicode::deunicode;
 use unicode_normalization::UnicodeNormalization;
 
 use super::mistake;
-use crate::account::Topics;
 use crate::failure::Result;
+use crate::judge::Topics;
 
 pub const MAX_BYTES: usize = 16 << 20;
 const MAX_ROWS: usize = 100_000;

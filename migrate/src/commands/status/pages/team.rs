@@ -3,9 +3,9 @@
 use maud::html;
 
 use super::Pages;
-use crate::account::clients::MoveState;
 use crate::commands::status::clients::ClientStatus;
 use crate::commands::status::facts::Share;
+use crate::judge::clients::MoveState;
 use crate::playbook::{Action, Endpoint};
 use crate::report::page::{Page, Tone};
 use crate::report::{Health, RunState, WaveStatus};

@@ -6,11 +6,11 @@ use ferry_client::{ClientError, Configs, GroupDescription, Metadata};
 use ferry_wire::security::Acl;
 
 use super::applications::Applications;
-use crate::account::Account;
-use crate::account::facts::{Disks, Topics};
-use crate::account::progress::Transactions;
 use crate::failure::Result;
 use crate::journal::{Bounds, ByPartition, History};
+use crate::judge::Account;
+use crate::judge::facts::{Disks, Topics};
+use crate::judge::progress::Transactions;
 use crate::playbook::{Playbook, Wave};
 
 /// A cluster's ACLs, or `None` if it has no authorizer. It is empty also if this client may not see

@@ -6,12 +6,12 @@ use ferry_client::Configs;
 use ferry_wire::TopicPartition;
 
 use super::{BothClusters, RollbackDraft};
-use crate::account::Kind;
-use crate::account::configs::{MIN_INSYNC_REPLICAS, in_effect, is_about_the_topic, is_same};
-use crate::account::facts::overrides;
 use crate::code::Code;
 use crate::finding::Finding;
 use crate::journal::Origin;
+use crate::judge::Kind;
+use crate::judge::configs::{MIN_INSYNC_REPLICAS, in_effect, is_about_the_topic, is_same};
+use crate::judge::facts::overrides;
 
 pub(super) fn judge(draft: &mut RollbackDraft<'_>, sides: BothClusters<'_>) {
     let topics: Vec<_> = draft.work.topics.values().flat_map(|it| it.keys().cloned()).collect();

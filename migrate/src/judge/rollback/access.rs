@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use ferry_wire::security::Acl;
 
 use super::{BothClusters, IdentityFacts, RollbackDraft};
-use crate::account::access::single_topic;
-use crate::account::facts::{Comparison, Counterparts, Unseen};
-use crate::account::{Kind, fence};
 use crate::code::Code;
 use crate::finding::Finding;
+use crate::judge::access::single_topic;
+use crate::judge::facts::{Comparison, Counterparts, Unseen};
+use crate::judge::{Kind, fence};
 
 pub(super) fn judge(
     draft: &mut RollbackDraft<'_>,

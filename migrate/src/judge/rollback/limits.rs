@@ -7,9 +7,9 @@ use ferry_mirror::behaviour;
 use ferry_wire::batch::{BatchBuilder, Compression, Headers, Record};
 use ferry_wire::{Offset, Timestamp};
 
-use crate::account::facts::effective;
-use crate::account::fence::LIMIT_CONFIG;
 use crate::code::Code;
+use crate::judge::facts::effective;
+use crate::judge::fence::LIMIT_CONFIG;
 use crate::words::{self, number};
 
 /// Larger batches are no faster, and take more memory.

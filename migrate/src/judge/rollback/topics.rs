@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use ferry_wire::{Offset, TopicPartition};
 
 use super::{BothClusters, RollbackDraft};
-use crate::account::facts::{Topic, value};
-use crate::account::{Kind, Status};
 use crate::code::Code;
 use crate::finding::Finding;
 use crate::journal::{Bounds, Origin, Return, Span};
+use crate::judge::facts::{Topic, value};
+use crate::judge::{Kind, Status};
 use crate::words::count;
 
 pub(super) fn judge(draft: &mut RollbackDraft<'_>, sides: BothClusters<'_>) {

@@ -5,10 +5,10 @@ use ferry_client::Configs;
 use super::Examination;
 use super::advice::Severity::{Blocker, Note, Warning};
 use super::facts::{Acls, PreflightFacts, Refusal, Settings};
-use crate::account::facts::value;
-use crate::account::fence;
-use crate::account::identity::needs_zookeeper;
 use crate::code::Code;
+use crate::judge::facts::value;
+use crate::judge::fence;
+use crate::judge::identity::needs_zookeeper;
 use crate::playbook::{Action, FenceMethod, FenceOptions, Side, Step};
 use crate::words::some_of;
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::Examination;
 use super::advice::Severity::{Blocker, Note, Warning};
 use super::facts::PreflightFacts;
-use crate::account::facts::{Disks, value};
 use crate::code::Code;
+use crate::judge::facts::{Disks, value};
 use crate::playbook::DEFAULT_RATE;
 use crate::words::{self, bytes, count, some_of};
 

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use super::Examination;
 use super::advice::Severity::{Blocker, Warning};
 use super::facts::PreflightFacts;
-use crate::account::facts::Topics;
-use crate::account::selection::{self, matches_nothing, refuse_missing, unmatched_patterns};
 use crate::code::Code;
+use crate::judge::facts::Topics;
+use crate::judge::selection::{self, matches_nothing, refuse_missing, unmatched_patterns};
 use crate::playbook::{Playbook, Wave};
 use crate::words::some_of;
 

@@ -8,8 +8,8 @@ use ferry_mirror::carried_overrides;
 use super::advice::Severity::{Blocker, Note, Warning};
 use super::facts::{Contents, PreflightFacts};
 use super::{Examination, access};
-use crate::account::facts::{overrides, partitions_of};
 use crate::code::Code;
+use crate::judge::facts::{overrides, partitions_of};
 use crate::playbook::Action;
 use crate::words::some_of;
 

@@ -16,7 +16,7 @@ use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpoch
 use tokio::time::Instant;
 
 use super::access::On;
-use super::log_offsets::{is_mirrored, leader_in_epoch};
+use super::list_offsets::{is_mirrored, leader_in_epoch};
 use super::{Context, Handler};
 
 /// How long an answer waits for a copy, before its source is asked instead.

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use ferry_wire::{Offset, TopicPartition};
 
 use super::{BothClusters, RollbackDraft};
-use crate::account::Kind;
-use crate::account::facts::{self, Group};
 use crate::code::Code;
 use crate::finding::Finding;
 use crate::journal::{Origin, Position, Return, Settled, position};
+use crate::judge::Kind;
+use crate::judge::facts::{self, Group};
 
 /// What is known about one group in one partition.
 #[derive(Debug, Clone, Copy)]
