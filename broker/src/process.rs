@@ -5,12 +5,12 @@
 //! its metrics port, and starts again with the folders that work. Each run has threads of its own,
 //! since a disk that hangs keeps those that it has caught.
 
-use ferry_env::Restart;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use ferry_env::Restart;
 use ferry_replica::ReplicaManager;
 use ferry_storage::{Condition, Storage};
 use tokio::runtime::{Builder, Runtime};

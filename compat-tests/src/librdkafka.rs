@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use ferry_wire::{Offset, TopicPartition};
@@ -305,8 +305,11 @@ impl Deref for Transactor {
     }
 }
 
+/// A broker that misses the moment at which its work is done answers only at the operation's
+/// time-out. That must come before librdkafka gives the request up, after 60 seconds.
 fn admin_options() -> AdminOptions {
-    AdminOptions::new().request_timeout(Some(PATIENCE)).operation_timeout(Some(PATIENCE / 2))
+    let operation = Duration::from_secs(45);
+    AdminOptions::new().request_timeout(Some(PATIENCE)).operation_timeout(Some(operation))
 }
 
 fn offset_list<'a>(

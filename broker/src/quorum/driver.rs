@@ -1,12 +1,12 @@
 //! The one owner of the quorum's state and disk. It takes turns on a blocking thread.
 
-use ferry_env::Restart;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
 use ferry_cluster::{LoadedMetadata, QuorumLeader, not_controller};
+use ferry_env::Restart;
 use ferry_env::{Lifetime, blocking, clock};
 use ferry_metadata::ClusterImage;
 use ferry_raft::{Input, LogView, Message, Quorum, ReplyTo, Response};

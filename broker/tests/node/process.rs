@@ -1,12 +1,12 @@
 //! The `ferry-broker` program: its command line, signals, limits and HTTP endpoints.
 
+use std::path::Path;
+use std::process::Stdio;
+
 use ferry_client::{ClientConfig, Connection};
 use ferry_wire::{parse_uuid, random_uuid, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::BrokerHeartbeatRequest;
-use std::path::Path;
-use std::process::Stdio;
-
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};

@@ -106,7 +106,7 @@ const CASES: &[(&str, Verdict)] = &[
     ("log.flush.scheduler.interval.ms=100", Differs),
     ("group.coordinator.rebalance.protocols=classic max.connection.creation.rate=1", Differs),
     ("metric.reporters=org.apache.kafka.common.metrics.JmxReporter", Ready),
-    ("broker.rack=Zürich", Differs),
+    ("broker.rack=Zürich", Ready),
     ("config.providers=file num.partitions=${file:FOLDER/values:count}", Mended),
     // TLS
     ("SECOND:SSL JKS_KEY", Ready),

@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use ferry_compat_tests::stores::SCRAM_MODULE;
 use ferry_compat_tests::{
-    Client, Ferry, Isolation, KAFKA_2_1, KAFKA_4_4, Kafka, PATIENCE, Process, Scratch,
+    Client, Ferry, Isolation, Java, KAFKA_2_1, KAFKA_4_4, Kafka, PATIENCE, Process, Scratch,
 };
 use ferry_wire::TopicPartition;
 use ferry_wire::security::{Acl, AclFilter, Operation, QuotaEntity, ResourceType};
@@ -171,14 +172,17 @@ async fn consume(client: &Client) -> Result<Vec<String>> {
 /// Returns the value that it wrote.
 async fn write_with_the_old_password(ferry: &mut Ferry) -> Result<String> {
     let port = add_sasl_listener(ferry).await?;
-    let writer = Client::new(port.address()).writer(&[
+    let jaas = format!(r#"{SCRAM_MODULE} required username="{USER}" password="old-secret";"#);
+    let settings = [
         ("security.protocol", "SASL_PLAINTEXT"),
         ("sasl.mechanism", "SCRAM-SHA-512"),
-        ("sasl.username", USER),
-        ("sasl.password", "old-secret"),
-        ("message.timeout.ms", "60000"),
-    ])?;
-    let value = "with the old password";
-    writer.write(&TopicPartition::new("clicks", 0), [value]).await.context(value)?;
+        ("sasl.jaas.config", &jaas),
+    ];
+    let (folder, value) = (Scratch::new()?, "with the old password");
+    let producer = Java::new(KAFKA_2_1, "kafka.tools.ConsoleProducer")
+        .args(["--broker-list", &port.address(), "--topic", "clicks", "--sync"])
+        .args(["--request-required-acks", "all", "--request-timeout-ms", "60000"])
+        .args(["--producer.config", &folder.write_properties("client.properties", &settings)?]);
+    producer.stdin(format!("{value}\n")).run().await?.success()?;
     Ok(value.to_owned())
 }
