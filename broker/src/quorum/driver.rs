@@ -6,8 +6,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use ferry_cluster::{LoadedMetadata, QuorumLeader, not_controller};
-use ferry_env::Restart;
-use ferry_env::{Lifetime, blocking, clock};
+use ferry_env::{Lifetime, Restart, blocking, clock};
 use ferry_metadata::ClusterImage;
 use ferry_raft::{Input, LogView, Message, Quorum, ReplyTo, Response};
 use ferry_storage::{Folder, Occupancy};

@@ -156,3 +156,15 @@ async fn what_the_metadata_holds_is_judged_for_the_release_that_takes_over() {
     assert!(code == 1 && lines.contains("a dynamic config of all brokers"), "{lines}");
     assert!(lines.contains("log.flush.scheduler.interval.ms=1000"), "{lines}");
 }
+
+#[tokio::test]
+async fn a_byte_order_mark_hides_the_first_key_from_kafka_and_the_printed_line_mends_that() {
+    let home = Home::new();
+    let text = std::fs::read_to_string(home.file()).unwrap();
+    std::fs::write(home.file(), format!("\u{feff}{text}")).unwrap();
+    let _running = home.start(&[]).await;
+    let (code, lines, _) = home.handover(&["--check"], &[]);
+    assert!(code == 1 && lines.contains("Java reads log.dirs otherwise"), "{lines}");
+    home.add(&lines);
+    assert_eq!(home.handover(&["--check"], &[]).0, 0);
+}

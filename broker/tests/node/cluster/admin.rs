@@ -9,6 +9,7 @@ use kafka_protocol::messages::*;
 
 use super::*;
 use crate::support::Client;
+use crate::support::registration;
 
 const PREFERRED: i8 = 0;
 const UNCLEAN: i8 = 1;

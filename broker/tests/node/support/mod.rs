@@ -10,7 +10,7 @@ pub use cluster::{BOTH, TestCluster, reserve_port};
 use ferry_broker::{Broker, BrokerConfig};
 use ferry_client::{ClientConfig, Cluster, Connection, NewTopic};
 use ferry_wire::batch::{BatchBuilder, DECOMPRESSION_CEILING, batches};
-use ferry_wire::{Now, topic_name};
+use ferry_wire::{Now, text, topic_name};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
