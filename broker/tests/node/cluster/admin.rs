@@ -8,8 +8,7 @@ use kafka_protocol::messages::alter_partition_reassignments_request::{
 use kafka_protocol::messages::*;
 
 use super::*;
-use crate::support::Client;
-use crate::support::registration;
+use crate::support::{Client, registration};
 
 const PREFERRED: i8 = 0;
 const UNCLEAN: i8 = 1;
