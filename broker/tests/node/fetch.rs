@@ -131,3 +131,34 @@ async fn a_reader_that_ran_past_an_epochs_end_is_told_where_it_diverged() {
         (0, 1, vec![(0, vec![])])
     );
 }
+
+#[tokio::test]
+async fn a_session_that_is_checked_ahead_gets_each_sound_batch_and_not_the_damaged_one() {
+    let node = TestNode::with(&[("log.scrubber.enable", "false")]).await;
+    node.create_topic("t", 1, &[]).await;
+    let written = ["a", "b", "c", "d", "e"].map(|letter| letter.repeat(100_000));
+    for value in &written {
+        node.write("t", 0, &[value]).await;
+    }
+    // No record is new after a start.
+    let node = node.restart().await;
+    let segment = node.data.path().join("t-0/00000000000000000000.log");
+    let file = std::fs::File::options().write(true).open(segment).unwrap();
+    std::os::unix::fs::FileExt::write_all_at(&file, b"?", 350_000).unwrap();
+
+    let mut session = 0;
+    for (epoch, value) in (0..4).zip(written) {
+        let mut request = fetch_request("t", &[(0, epoch.into())]);
+        request.topics[0].partitions[0].partition_max_bytes = 150_000;
+        let response =
+            node.send(&request.with_session_id(session).with_session_epoch(epoch), 12).await;
+        session = response.session_id;
+        let answer = &response.responses[0].partitions[0];
+        let got = values(&answer.records.clone().unwrap_or_default());
+        if epoch < 3 {
+            assert!(got == [value], "batch {epoch} is not as it was written");
+        } else {
+            assert!(got.is_empty() && answer.error_code != 0, "the damaged batch was served");
+        }
+    }
+}

@@ -45,5 +45,5 @@ pub use inventory::remove_inventory;
 pub use layout::{forget_topic_id, read_topic_id, remove_partition_dir};
 pub use log::{Appended, Expired, Log, PartitionState, Patch, Recovery, Salvage, SyncJob, Synced};
 pub use producers::{Origin, Producer};
-pub use reader::{FileSlice, Isolation, LogOffsets, LogReader, Read, TimestampedOffset};
+pub use reader::{Checked, FileSlice, Isolation, LogOffsets, LogReader, Read, TimestampedOffset};
 pub use scrub::Scrub;

@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use ferry_wire::{LeaderEpoch, Offset, Timestamp};
@@ -67,7 +67,27 @@ pub struct FileSlice {
     cuts: u64,
 }
 
+/// The place of a slice, whose batches were sound when it was read. It keeps no file on the disk.
+#[derive(Debug, Clone)]
+pub struct Checked {
+    segment: Weak<Segment>,
+    cuts: u64,
+    bytes: Range<u64>,
+}
+
+impl Checked {
+    fn covers(&self, segment: &Arc<Segment>, bytes: &Range<u64>) -> bool {
+        let is_same = self.segment.as_ptr() == Arc::as_ptr(segment) && self.cuts == segment.cuts();
+        is_same && self.bytes.start <= bytes.start && bytes.end <= self.bytes.end
+    }
+}
+
 impl FileSlice {
+    pub fn checked(&self) -> Checked {
+        let bytes = self.position..self.position + self.length as u64;
+        Checked { segment: Arc::downgrade(&self.segment), cuts: self.cuts, bytes }
+    }
+
     /// Fails if the log has been truncated or closed since the slice was made.
     pub fn open(&self) -> io::Result<Arc<File>> {
         self.check()?;
@@ -230,7 +250,26 @@ impl LogReader {
         isolation: Isolation,
         min_one_batch: bool,
     ) -> Result<Read> {
-        self.with_view(|view| view.read(offset, max_bytes as u64, isolation, min_one_batch))
+        self.read_trusting(None, offset, max_bytes, isolation, min_one_batch)
+    }
+
+    /// Like [`Self::read`], but it does not check again what the caller had checked a moment ago.
+    pub fn read_trusting(
+        &self,
+        checked: Option<&Checked>,
+        offset: Offset,
+        max_bytes: usize,
+        isolation: Isolation,
+        min_one_batch: bool,
+    ) -> Result<Read> {
+        self.with_view(|view| {
+            view.read(checked, offset, max_bytes as u64, isolation, min_one_batch)
+        })
+    }
+
+    /// Returns whether a read from `offset` must check the batches, since they are not new.
+    pub fn needs_check(&self, offset: Offset) -> bool {
+        offset < self.0.view.lock().fresh_from
     }
 
     /// The first record whose timestamp is `timestamp` or later.
@@ -301,6 +340,7 @@ impl View {
 
     fn read(
         &self,
+        checked: Option<&Checked>,
         from: Offset,
         max_bytes: u64,
         isolation: Isolation,
@@ -335,8 +375,11 @@ impl View {
         let position = scanner.position();
         // Some clients check no checksum, and none could set off a repair.
         let verify = |stop| {
-            let floor = segment::floor(&self.segments, segment);
-            if from < self.fresh_from { segment.verify(position..stop, floor) } else { Ok(()) }
+            let bytes = position..stop;
+            if from >= self.fresh_from || checked.is_some_and(|it| it.covers(segment, &bytes)) {
+                return Ok(());
+            }
+            segment.verify(bytes, segment::floor(&self.segments, segment))
         };
         let Some(first) = scanner.peek()? else { return verify(position).map(|()| read) };
         if first.last_offset() >= limit {

@@ -3,6 +3,7 @@
 mod follower;
 mod old_clients;
 mod read;
+mod read_ahead;
 mod response;
 mod session;
 
@@ -93,6 +94,9 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
         note_uses(context, &query.targets);
         await_copies(services, &mut query.targets).await;
     }
+    if let Some(read_ahead) = &plan.read_ahead {
+        read_ahead.hand_out(&mut query.targets).await;
+    }
     let query = Arc::new(query);
     let min_bytes =
         if is_in_debt { 0 } else { query.max_bytes.min(request.min_bytes.max(0) as usize) };
@@ -102,6 +106,7 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
         Instant::now() + millis(request.max_wait_ms).min(MAX_WAIT),
     )
     .await;
+    plan.read_ahead.iter().for_each(|it| it.start(&query, &found));
     for (target, found) in query.targets.iter().zip(&found) {
         if target.is_throttled {
             services.broker.replicas.throttles.record(ThrottleSide::Leader, found.size());
@@ -190,6 +195,7 @@ fn target(replicas: &ReplicaManager, wanted: &Wanted, follower: Option<Follower>
         held_back: is_throttled && throttles.is_exceeded(ThrottleSide::Leader),
         awaits_copy: false,
         held_end: None,
+        checked: None,
     }
 }
 

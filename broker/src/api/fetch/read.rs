@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use ferry_log::{AbortedTransaction, EpochEnd, FileSlice, Isolation, LogError, LogOffsets};
+use ferry_log::{
+    AbortedTransaction, Checked, EpochEnd, FileSlice, Isolation, LogError, LogOffsets,
+};
 use ferry_replica::Partition;
 use ferry_replica::replication::FetchPosition;
 use ferry_wire::{ApiError, NodeId, Offset};
 use kafka_protocol::ResponseError;
+use tokio::time::Instant;
 
 use super::old_clients::{Screened, screen};
 use super::session::Wanted;
@@ -36,6 +39,8 @@ pub(super) struct FetchTarget {
     pub held_end: Option<Offset>,
     /// Its offset is past the end of a copy, but the source may have it.
     pub awaits_copy: bool,
+    /// What its session has checked ahead, and until when that holds.
+    pub checked: Option<(Checked, Instant)>,
 }
 
 impl FetchTarget {
@@ -69,6 +74,8 @@ pub(super) struct FetchedPartition {
     pub records: Vec<Part>,
     /// More is ready than was taken, as at a segment's end.
     pub has_more: bool,
+    /// Where the records end, if more are ready.
+    pub next_offset: Option<Offset>,
 }
 
 impl FetchedPartition {
@@ -89,9 +96,7 @@ impl Query {
         let read_one = |target: &FetchTarget| {
             let found = match self.look(target) {
                 Ok((_, found)) if found.has_more && !may_block => return None,
-                Ok((partition, found)) if found.has_more => {
-                    self.take(partition, &target.wanted, taken)
-                }
+                Ok((partition, found)) if found.has_more => self.take(partition, target, taken),
                 looked => looked.map(|(_, found)| found),
             };
             let found = found.unwrap_or_else(|error| FetchedPartition {
@@ -146,7 +151,7 @@ impl Query {
     fn take(
         &self,
         partition: &Partition,
-        wanted: &Wanted,
+        FetchTarget { wanted, checked, .. }: &FetchTarget,
         taken: usize,
     ) -> Result<FetchedPartition, ResponseError> {
         let failed = |error: LogError| {
@@ -163,10 +168,12 @@ impl Query {
             error.kind
         };
         let room = wanted.max_bytes.min(self.max_bytes.saturating_sub(taken));
+        let checked = checked.as_ref().filter(|(_, until)| Instant::now() < *until).map(|it| &it.0);
         let mut offset = wanted.offset;
         let (read, screened) = loop {
             // The first batch comes whole, or a consumer with a small limit would be stuck on it.
-            let read = partition.reader().read(offset, room, self.isolation, taken == 0);
+            let read =
+                partition.reader().read_trusting(checked, offset, room, self.isolation, taken == 0);
             let mut read = read.map_err(failed)?;
             let screened = read.slice.take().map(|slice| self.screen(slice)).transpose();
             match screened.map_err(|error| failed(error.into()))? {
@@ -181,11 +188,13 @@ impl Query {
         if screened.has_zstd && !self.zstd_allowed {
             return Err(ResponseError::UnsupportedCompressionType);
         }
+        let has_more = !records.is_empty()
+            && (screened.is_cut || read.next_offset < read.offsets.limit(self.isolation));
         Ok(FetchedPartition {
             offsets: Some(read.offsets),
             aborted: (self.isolation == Isolation::Committed).then_some(read.aborted),
-            has_more: !records.is_empty()
-                && (screened.is_cut || read.next_offset < read.offsets.limit(self.isolation)),
+            has_more,
+            next_offset: (has_more && !screened.is_cut).then_some(read.next_offset),
             records,
             ..FetchedPartition::default()
         })

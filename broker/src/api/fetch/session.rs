@@ -11,6 +11,8 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 use parking_lot::Mutex;
 
+use super::read_ahead::ReadAhead;
+
 /// A full cache gives up a session only after it has been unused for this long.
 const EVICT_AFTER: Duration = Duration::from_secs(120);
 /// This bounds all sessions together. Clients past it fetch without one.
@@ -43,6 +45,8 @@ pub(super) struct FetchPlan {
     pub session_id: i32,
     next_epoch: i32,
     pub wanted: Vec<Wanted>,
+    /// Only a session says which request comes next.
+    pub read_ahead: Option<ReadAhead>,
 }
 
 struct FetchSession {
@@ -52,6 +56,7 @@ struct FetchSession {
     /// The length of `wanted`, also while a request has taken it.
     size: usize,
     used: Instant,
+    read_ahead: Option<ReadAhead>,
 }
 
 #[derive(Default)]
@@ -74,10 +79,11 @@ impl FetchSessions {
                 && make_room(&mut sessions, slots, wanted.len());
             let session_id =
                 if opens { open(&mut sessions, by_id, wanted.len()) } else { NO_SESSION };
-            return Ok(FetchPlan { session_id, next_epoch: 1, wanted });
+            let read_ahead = opens.then(ReadAhead::default);
+            return Ok(FetchPlan { session_id, next_epoch: 1, wanted, read_ahead });
         }
         let next_epoch = epoch_after(epoch);
-        let cached = match self.0.lock().get_mut(&id) {
+        let (cached, read_ahead) = match self.0.lock().get_mut(&id) {
             None => return Err(ResponseError::FetchSessionIdNotFound),
             Some(session) if session.next_epoch != epoch => {
                 return Err(ResponseError::InvalidFetchSessionEpoch);
@@ -89,7 +95,7 @@ impl FetchSessions {
                 // The session is unusable until `keep` puts its partitions back.
                 session.next_epoch = OPENING;
                 session.used = clock::instant();
-                std::mem::take(&mut session.wanted)
+                (std::mem::take(&mut session.wanted), session.read_ahead.take())
             }
         };
         let size_before = cached.len();
@@ -100,7 +106,8 @@ impl FetchSessions {
         if closes {
             self.0.lock().remove(&id);
         }
-        Ok(FetchPlan { session_id: if closes { NO_SESSION } else { id }, next_epoch, wanted })
+        let session_id = if closes { NO_SESSION } else { id };
+        Ok(FetchPlan { session_id, next_epoch, wanted, read_ahead })
     }
 
     /// Returns false, with the session gone, if there is no room for its new size.
@@ -119,6 +126,7 @@ impl FetchSessions {
         if let Some(session) = self.0.lock().get_mut(&plan.session_id) {
             session.next_epoch = plan.next_epoch;
             session.wanted = plan.wanted;
+            session.read_ahead = plan.read_ahead;
             session.used = clock::instant();
         }
     }
@@ -145,6 +153,7 @@ fn open(sessions: &mut HashMap<i32, FetchSession>, by_id: bool, size: usize) -> 
                 wanted: Vec::new(),
                 size,
                 used: clock::instant(),
+                read_ahead: None,
             });
             return id;
         }

@@ -426,3 +426,29 @@ fn a_hole_that_may_hide_a_marker_is_known_and_no_committed_read_nears_it() {
     let read = f.log.reader().read(Offset(0), 1000, Isolation::Committed, true);
     assert!(matches!(read, Err(LogError::Missing { .. })));
 }
+
+#[test]
+fn a_check_ahead_vouches_only_for_its_own_bytes_until_a_truncation() {
+    let mut f = Fixture::new(LogConfig::default());
+    f.fill(4);
+    f.log.due_sync(NOW).unwrap();
+    let (reader, size) = (f.log.reader(), f.bytes().len() / 4);
+    let ahead = reader.read(Offset(1), 2 * size, Isolation::LogEnd, true).unwrap();
+    let checked = ahead.slice.unwrap().checked();
+    let passes = |offset, batches| {
+        reader
+            .read_trusting(Some(&checked), Offset(offset), batches * size, Isolation::LogEnd, true)
+            .is_ok()
+    };
+    let flip_all = |f: &Fixture| {
+        f.edit(0, ".log", |bytes| bytes.chunks_mut(size).for_each(|batch| batch[size - 2] ^= 1))
+    };
+    flip_all(&f);
+    assert!(passes(1, 2) && passes(2, 1));
+    assert!(!passes(0, 1) && !passes(1, 3) && !passes(3, 1));
+
+    flip_all(&f);
+    f.log.truncate_to(Offset(3)).unwrap();
+    flip_all(&f);
+    assert!(!passes(1, 1));
+}
