@@ -145,7 +145,20 @@ fn login(line: &str) -> Result<DigestLogin, SettingError> {
     }
     let mut option = |name: &str| {
         let value = jaas.options.remove(name).filter(|value| !value.is_empty());
-        value.ok_or_else(|| fault(LOGIN, format!("it has no {name}; write {LOGIN_EXAMPLE}")))
+        let value = value
+            .ok_or_else(|| fault(LOGIN, format!("it has no {name}; write {LOGIN_EXAMPLE}")))?;
+        // DIGEST-MD5 hashes such text as ISO-8859-1, and `zookeeper-client` only ever as UTF-8.
+        if !value.is_ascii() && value.chars().all(|it| u8::try_from(it).is_ok()) {
+            let remedy =
+                "give this user an ASCII one on the ZooKeeper servers, or use a client certificate";
+            return Err(fault(
+                LOGIN,
+                format!(
+                    "migrate cannot log in with a {name} that has a character such as é; {remedy}"
+                ),
+            ));
+        }
+        Ok(value)
     };
     Ok(DigestLogin { username: option("username")?, password: option("password")? })
 }
@@ -167,4 +180,17 @@ pub fn in_zookeeper_terms(message: &str) -> String {
         _ => word.to_owned(),
     });
     words.collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_login_that_would_be_hashed_wrongly_is_refused_by_its_cause() {
+        let with = |password| login(&format!(r#"M required username="a" password="{password}";"#));
+        assert!(with("cafe").is_ok() && with("café€").is_ok());
+        let problem = with("café").err().unwrap().problem;
+        assert!(problem.contains("password that has") && !problem.contains("caf"), "{problem}");
+    }
 }

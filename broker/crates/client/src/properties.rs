@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 
 use encoding_rs::mem::decode_latin1;
 use encoding_rs::{Encoding, UTF_8};
-use java_properties::{Line, LineContent, PropertiesIter};
+use java_properties::{LineContent, PropertiesIter};
 use regex::{Captures, Regex};
 
 /// A stock `server.properties` has 6 KiB, and a PEM trust store written inline about 300 KiB.
@@ -43,6 +43,10 @@ enum Problem {
         "line {0}: \\u must be followed by a character's four hex digits; write \\\\ for a backslash"
     )]
     BadEscape(usize),
+    #[error(
+        "line {0} ends in a backslash, which puts the secret below it into its value; remove it"
+    )]
+    SwallowsSecret(usize),
 }
 
 /// Reads a broker's or a client's config file. It is ISO-8859-1, unless it has a byte-order mark.
@@ -136,9 +140,14 @@ fn parse(text: &str) -> Result<Properties, Problem> {
     let lines: Vec<_> = text.split(['\n', '\r']).collect();
     let mut properties = Properties::new();
     for line in PropertiesIter::new_with_encoding(text.as_bytes(), UTF_8) {
-        match line.map(Line::consume_content) {
-            Ok(LineContent::KVPair(key, value)) => _ = properties.insert(key, value),
-            Ok(LineContent::Comment(_)) => {}
+        match line.map(|line| (line.line_number(), line.consume_content())) {
+            Ok((number, LineContent::KVPair(key, value))) => {
+                if let Some(further) = swallowed_secret(&key, &value, &lines[number - 1..]) {
+                    return Err(Problem::SwallowsSecret(number + further));
+                }
+                properties.insert(key, value);
+            }
+            Ok((_, LineContent::Comment(_))) => {}
             Err(error) => {
                 // The library reads escapes in comments too, where `C:\users` is no mistake.
                 let number = error.line_number().unwrap_or(1);
@@ -150,6 +159,21 @@ fn parse(text: &str) -> Result<Properties, Problem> {
         }
     }
     Ok(properties)
+}
+
+/// Returns which of a setting's `lines` joins a secret's line to it. The secret would then show
+/// wherever that setting does. Only a JAAS line has options that look like such keys.
+fn swallowed_secret(key: &str, value: &str, lines: &[&str]) -> Option<usize> {
+    #[allow(clippy::unwrap_used, reason = "the pattern is fixed")]
+    static SECRET_KEY: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"^[[:word:].-]+\.(password|secret|jaas\.config|keystore\.key)[ \t]*[=:]")
+            .unwrap()
+    });
+    let is_swallowed = |line: &str| {
+        SECRET_KEY.find(line.trim_ascii_start()).is_some_and(|it| value.contains(it.as_str()))
+    };
+    let mut continued = lines.windows(2).take_while(|pair| pair[0].ends_with('\\'));
+    continued.position(|pair| is_swallowed(pair[1])).filter(|_| !key.ends_with("jaas.config"))
 }
 
 /// Java escapes a character beyond U+FFFF as two surrogates, which the library refuses.
@@ -200,6 +224,16 @@ mod tests {
         assert_eq!(pairs(b"a=x\\\\\nb=1"), ["a|x\\", "b|1"]);
         assert_eq!(pairs(b"a=x\\ \n  y=1"), ["a|x", "y|1"]);
         assert_eq!(parse("a=x\\ \n").unwrap()["a"], "x ");
+    }
+
+    #[test]
+    fn a_stray_backslash_does_not_put_a_secret_into_another_setting() {
+        for secret in ["ssl.key.password=x", " listener.name.a.plain.sasl.jaas.config : x"] {
+            let text = format!("a=1\r\nb=2,\\\r\n 3\\\r\n{secret}");
+            assert!(matches!(parse(&text), Err(Problem::SwallowsSecret(3))), "{secret}");
+        }
+        assert_eq!(pairs(b"a=C:\\\\\nssl.key.password=x").len(), 2);
+        assert_eq!(pairs(b"sasl.jaas.config=M required \\\n oauth.client.secret=x;").len(), 1);
     }
 
     #[test]

@@ -77,7 +77,10 @@ impl Secured {
 
     async fn asks_for_the_login(&self) -> Result<()> {
         let plain = &self.kafka.zookeeper_address();
-        self.refuses(plain, "", 3, "does not let this client read /config/users").await?;
+        let denial = "does not let this client read /config/users";
+        self.refuses(plain, "", 3, denial).await?;
+        let plan = migrate(&self.folder, &["plan", "p.yaml"]).await?.exited(3)?.text();
+        assert!(plan.contains(denial), "{plan}");
         self.refuses(plain, &login(&format!("{PASSWORD}-not")), 1, "Check the username").await?;
         self.copies(plain, &login(PASSWORD)).await
     }

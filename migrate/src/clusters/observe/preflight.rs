@@ -226,13 +226,35 @@ async fn settings(migration: &Migration<'_>) -> Result<Settings> {
         users_refusal: None,
         missing_hooks: playbook.steps.iter().filter_map(|it| missing_hook(playbook, it)).collect(),
     };
+    let has_zookeeper = playbook.source.zookeeper.is_some();
     if playbook.actions().any(|it| *it == Action::CopyQuotas) {
-        settings.quotas_refusal = source.client.describe_quotas().await.err().and_then(refusal);
+        settings.quotas_refusal =
+            match source.client.describe_quotas().await.err().and_then(refusal) {
+                Some(Refusal::Unsupported) if has_zookeeper => {
+                    zookeeper_refusal(migration, ZooKeeper::quotas).await
+                }
+                other => other,
+            };
     }
     if playbook.actions().any(|it| matches!(it, Action::CopyUsers { .. })) {
-        settings.users_refusal = source.client.describe_scram_users().await.err().and_then(refusal);
+        settings.users_refusal =
+            match source.client.describe_scram_users().await.err().and_then(refusal) {
+                None | Some(Refusal::Unsupported) if has_zookeeper => {
+                    zookeeper_refusal(migration, ZooKeeper::credentials).await
+                }
+                other => other,
+            };
     }
     Ok(settings)
+}
+
+/// Reads what the step will read. A ZooKeeper that cannot be reached has a finding of its own.
+async fn zookeeper_refusal<T>(
+    migration: &Migration<'_>,
+    read: impl AsyncFnOnce(&ZooKeeper) -> Result<T>,
+) -> Option<Refusal> {
+    let zookeeper = ZooKeeper::of(migration).await.ok()??;
+    read(&zookeeper).await.err().map(Refusal::InZooKeeper)
 }
 
 fn refusal(error: ClientError) -> Option<Refusal> {

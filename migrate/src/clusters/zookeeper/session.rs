@@ -112,6 +112,7 @@ fn refused(endpoint: &ZooKeeperEndpoint, server: &str, error: &Error) -> Failure
     };
     // ZooKeeper answers a wrong login by closing the connection, with no reason.
     match endpoint.login {
+        Some(_) if endpoint.tls.is_some() => failure.remedy(CHECK_THE_LOGIN),
         Some(_) => failure.remedy(format!("{CHECK_THE_LOGIN} {CHECK_THE_ADDRESS}")),
         None => failure,
     }

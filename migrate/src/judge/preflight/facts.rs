@@ -6,7 +6,7 @@ use ferry_client::{ClientError, Configs, GroupDescription, Metadata};
 use ferry_wire::security::Acl;
 
 use super::applications::Applications;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::journal::{Bounds, ByPartition, History};
 use crate::judge::Account;
 use crate::judge::facts::{Disks, Topics};
@@ -95,6 +95,8 @@ pub enum Refusal {
     Unsupported,
     /// This client lacks a right. It holds the error's message.
     Denied(String),
+    /// They are kept in ZooKeeper, and cannot be read there.
+    InZooKeeper(Failure),
 }
 
 impl PreflightFacts<'_> {

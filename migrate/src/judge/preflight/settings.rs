@@ -34,9 +34,9 @@ pub(super) fn examine(facts: &PreflightFacts<'_>, found: &mut Examination) {
                 fencing(facts, options, old, old_acls, found);
             }
             Action::Run { .. } => hook(facts, step, found),
-            Action::CopyQuotas => identity(facts, "quotas", &facts.settings.quotas_refusal, found),
+            Action::CopyQuotas => identity("quotas", &facts.settings.quotas_refusal, found),
             Action::CopyUsers { .. } => {
-                identity(facts, "SCRAM users", &facts.settings.users_refusal, found);
+                identity("SCRAM users", &facts.settings.users_refusal, found);
             }
             _ => {}
         }
@@ -143,17 +143,10 @@ fn fencing(
     }
 }
 
-fn identity(
-    facts: &PreflightFacts<'_>,
-    what: &str,
-    refusal: &Option<Refusal>,
-    found: &mut Examination,
-) {
-    let has_zookeeper = facts.playbook.source.zookeeper.is_some();
+fn identity(what: &str, refusal: &Option<Refusal>, found: &mut Examination) {
     match refusal {
-        Some(Refusal::Unsupported) if !has_zookeeper => {
-            found.add_failure(Code::Identity, needs_zookeeper(what))
-        }
+        Some(Refusal::Unsupported) => found.add_failure(Code::Identity, needs_zookeeper(what)),
+        Some(Refusal::InZooKeeper(failure)) => found.add_failure(Code::Identity, failure.clone()),
         Some(Refusal::Denied(error)) => {
             found.add(
                 Blocker,
@@ -162,7 +155,7 @@ fn identity(
                 "Grant Describe and DescribeConfigs on the cluster.",
             );
         }
-        _ => {}
+        None => {}
     }
 }
 

@@ -79,7 +79,8 @@ impl Connection {
                 let words = reply.error_message.as_deref().unwrap_or("no reason given");
                 let words = words.lines().next().unwrap_or_default().trim_end_matches('.');
                 let cause = format!(
-                    "the {mechanism} login was refused ({words}); check the credentials in sasl.jaas.config"
+                    "the {mechanism} login was refused ({words}); check the credentials in sasl.jaas.config, \
+                     and in a properties file write what is not ASCII as \\uXXXX"
                 );
                 return Err(ClientError::rejected(address, cause));
             }

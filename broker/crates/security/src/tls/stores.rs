@@ -28,6 +28,11 @@ const INLINE_AUTHORITIES: &str = "ssl.truststore.certificates";
 impl StoreError {
     fn explain(self, key: &'static str, what: &str) -> SettingError {
         match self {
+            Self::Damaged if [INLINE_KEY, INLINE_AUTHORITIES].contains(&key) => fault(
+                key,
+                "its value is not whole PEM text; end each of its lines but the last with a backslash, \
+                 and put no space after that",
+            ),
             Self::Damaged => fault(
                 key,
                 format!(
