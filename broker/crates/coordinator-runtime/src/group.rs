@@ -8,6 +8,7 @@ use ferry_coordinator::group::{
 };
 use ferry_coordinator::{Decision, Ticket, Transaction};
 use ferry_env::Lifetime;
+use ferry_log::Origin;
 use ferry_metadata::config::{Layers, keys, list_items};
 use ferry_metadata::names::OFFSETS_TOPIC;
 use ferry_metadata::{ClusterImage, Topic};
@@ -100,9 +101,10 @@ impl GroupCoordinator {
         epoch: ProducerEpoch,
         commit: bool,
         coordinator_epoch: i32,
+        origin: Origin,
     ) -> Result<(), ApiError> {
         let transaction = Transaction { producer, epoch };
-        self.runtime.write_marker(partition, transaction, commit, coordinator_epoch).await
+        self.runtime.write_marker(partition, transaction, commit, coordinator_epoch, origin).await
     }
 
     /// Wakes the shards when topics change, so that an idle one removes offsets too.

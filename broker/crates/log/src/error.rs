@@ -43,6 +43,8 @@ pub enum LogError {
     StaleCoordinatorEpoch { producer: ProducerId, found: i32, current: i32 },
     #[error("producer {0} wrote outside its open transaction; commit or abort that first")]
     TransactionOpen(ProducerId),
+    #[error("the marker is for an earlier transaction of producer {0} than the one that is open")]
+    LateMarker(ProducerId),
 }
 
 impl LogError {
@@ -70,7 +72,9 @@ impl From<LogError> for ApiError {
             LogError::OffsetOutOfRange { .. } => ResponseError::OffsetOutOfRange,
             LogError::LargerThanSegment { .. } => ResponseError::RecordListTooLarge,
             LogError::OutOfOrderSequence { .. } => ResponseError::OutOfOrderSequenceNumber,
-            LogError::StaleProducerEpoch { .. } => ResponseError::InvalidProducerEpoch,
+            LogError::StaleProducerEpoch { .. } | LogError::LateMarker(_) => {
+                ResponseError::InvalidProducerEpoch
+            }
             LogError::StaleCoordinatorEpoch { .. } => ResponseError::TransactionCoordinatorFenced,
             LogError::TransactionOpen(_) => ResponseError::InvalidTxnState,
         };

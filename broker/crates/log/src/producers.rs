@@ -24,6 +24,9 @@ pub enum Origin {
     Client,
     /// The broker's own batches: coordinators' records, markers and the metadata log.
     Coordinator,
+    /// A marker with a higher epoch than the transaction that it ends (KIP-1228). A transaction
+    /// that is open in the marker's own epoch is the next one, so the marker is a late repeat.
+    BumpingMarker,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -180,6 +183,12 @@ impl Producers {
             });
         }
         if batch.is_control() {
+            if origin == Origin::BumpingMarker
+                && epoch == known.epoch
+                && known.transaction_start.is_some()
+            {
+                return Err(LogError::LateMarker(producer));
+            }
             let current = known.coordinator_epoch;
             return match batch.marker().map(|marker| marker.coordinator_epoch) {
                 Some(found) if found < current => {

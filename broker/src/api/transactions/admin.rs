@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_coordinator::group::compile_pattern;
-use ferry_coordinator::transaction::{Producer, State, TransactionMetadata};
+use ferry_coordinator::transaction::{Producer, Protocol, State, TransactionMetadata};
 use ferry_coordinator_runtime::Marker;
 use ferry_env::{blocking, clock};
 use ferry_replica::ReplicaManager;
@@ -178,7 +178,9 @@ impl Handler for WriteTxnMarkersRequest {
 }
 
 async fn write(services: &Arc<Services>, request: WritableTxnMarker) -> WritableTxnMarkerResult {
+    let bumps = request.unknown_tagged_fields.contains_key(&Marker::BUMPING_TAG);
     let marker = Marker {
+        protocol: if bumps { Protocol::EpochPerTransaction } else { Protocol::Classic },
         producer: Producer::new(request.producer_id.0, request.producer_epoch),
         outcome: outcome_of(request.transaction_result),
         coordinator_epoch: request.coordinator_epoch,

@@ -146,12 +146,21 @@ impl Producer {
 
     /// Aborts on one partition, behind the coordinator's back.
     async fn abort_by_hand(&self, client: &Client, topic: &str, coordinator_epoch: i32) -> Answer {
-        let topic = WritableTxnMarkerTopic::default().with_name(topic_name(topic));
-        let marker = WritableTxnMarker::default()
+        let marker = WritableTxnMarker::default().with_coordinator_epoch(coordinator_epoch);
+        self.send_marker(client, marker, &TopicPartition::new(topic, 0)).await
+    }
+
+    async fn send_marker(
+        &self,
+        client: &Client,
+        marker: WritableTxnMarker,
+        to: &TopicPartition,
+    ) -> Answer {
+        let topic = WritableTxnMarkerTopic::default().with_name(topic_name(&*to.topic));
+        let marker = marker
             .with_producer_id(self.id.into())
             .with_producer_epoch(self.epoch)
-            .with_coordinator_epoch(coordinator_epoch)
-            .with_topics(vec![topic.with_partition_indexes(vec![0])]);
+            .with_topics(vec![topic.with_partition_indexes(vec![to.partition])]);
         let reply =
             client.send(&WriteTxnMarkersRequest::default().with_markers(vec![marker]), 1).await;
         answer(reply.markers[0].topics[0].partitions[0].error_code)

@@ -1,5 +1,6 @@
 //! The check between a transaction and its writes (KIP-890).
 
+use ferry_coordinator_runtime::Marker;
 use kafka_protocol::ResponseError::*;
 use kafka_protocol::messages::txn_offset_commit_request::{
     TxnOffsetCommitRequestPartition, TxnOffsetCommitRequestTopic,
@@ -119,6 +120,30 @@ async fn offsets_count_only_once_committed_at_every_version() {
         Producer::start(&node, &producer.name).await;
         assert_eq!(commit_offset(&node, &producer, 8, version).await, Err(InvalidProducerEpoch));
     }
+}
+
+#[tokio::test]
+async fn a_marker_that_comes_again_late_does_not_end_the_next_transaction() {
+    let node = start_node(&[("offsets.topic.num.partitions", "1")]).await;
+    let first = Producer::start(&node, "id").await;
+    first.write(&node, 0, 0, ADDING_PRODUCE).await.unwrap();
+    commit_offset(&node, &first, 1, 5).await.unwrap();
+    let next = first.end(&node, false, BUMPING_END).await.unwrap();
+    let repeat_the_abort = async |topic| {
+        let marker = WritableTxnMarker::default()
+            .with_coordinator_epoch(i32::MAX)
+            .with_unknown_tagged_field(Marker::BUMPING_TAG, Default::default());
+        next.send_marker(&node, marker, &TopicPartition::new(topic, 0)).await
+    };
+
+    next.write(&node, 0, 0, ADDING_PRODUCE).await.unwrap();
+    commit_offset(&node, &next, 2, 5).await.unwrap();
+    for topic in [TOPIC, "__consumer_offsets"] {
+        assert_eq!(repeat_the_abort(topic).await, Err(InvalidProducerEpoch));
+    }
+    next.end(&node, true, BUMPING_END).await.unwrap();
+    assert_eq!(log(&node, 0).await, ["data@0", "abort@1", "data@1", "commit@2"]);
+    assert_eq!(stable_offset(&node).await, Some(2));
 }
 
 /// The classic protocol keeps its epoch, so nothing but the admission stops a late write.

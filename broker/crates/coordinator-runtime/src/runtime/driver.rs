@@ -221,11 +221,12 @@ impl<S: Shard> ShardDriver<S> {
         Transaction { producer, epoch }: Transaction,
         commit: bool,
         coordinator_epoch: i32,
+        origin: Origin,
         caller: AnswerSender<()>,
     ) -> Result<(), ApiError> {
         let Some(caller) = self.admit(caller) else { return Ok(()) };
         let marker = end_txn_marker(producer, epoch, commit, coordinator_epoch, clock::wall());
-        let outcome = self.append_unless_fenced(&marker)?;
+        let outcome = self.append_unless_fenced(&marker, origin)?;
         if outcome.is_ok() {
             self.shard.replay_marker(producer, commit);
             self.backlog.push(ShardChange::Marker { producer, commit }, self.end);
@@ -244,8 +245,8 @@ impl<S: Shard> ShardDriver<S> {
             if decision.transaction.is_none() {
                 // Replay comes first, so that a record which cannot be read never reaches the log.
                 self.replay(&decision)?;
-                self.append(&batch)?;
-            } else if let Err(refusal) = self.append_unless_fenced(&batch)? {
+                self.append(&batch, Origin::Coordinator)?;
+            } else if let Err(refusal) = self.append_unless_fenced(&batch, Origin::Coordinator)? {
                 return Ok(Err(refusal));
             } else {
                 self.replay(&decision)?;
@@ -273,20 +274,24 @@ impl<S: Shard> ShardDriver<S> {
         decision.replay_into(&mut self.shard).map_err(unreadable)
     }
 
-    fn append(&mut self, batch: &[u8]) -> Result<(), ApiError> {
+    fn append(&mut self, batch: &[u8], origin: Origin) -> Result<(), ApiError> {
         let epoch = self.leadership.epoch;
         let appended = self.leadership.partition.lead(|log, current| {
             current.check_epoch(Some(epoch))?;
-            Ok(log.append_as_leader(batch, epoch, Origin::Coordinator, clock::wall())?)
+            Ok(log.append_as_leader(batch, epoch, origin, clock::wall())?)
         })?;
         assert!(appended.base_offset >= self.end, "a shard's log has shrunk under its leader");
         self.end = appended.last_offset + 1;
         Ok(())
     }
 
-    fn append_unless_fenced(&mut self, batch: &[u8]) -> Result<Result<(), ApiError>, ApiError> {
+    fn append_unless_fenced(
+        &mut self,
+        batch: &[u8],
+        origin: Origin,
+    ) -> Result<Result<(), ApiError>, ApiError> {
         use ResponseError::{InvalidProducerEpoch, InvalidTxnState, TransactionCoordinatorFenced};
-        match self.append(batch) {
+        match self.append(batch, origin) {
             Err(
                 refusal @ ApiError {
                     kind: InvalidProducerEpoch | InvalidTxnState | TransactionCoordinatorFenced,

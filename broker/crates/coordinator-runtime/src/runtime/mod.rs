@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use ferry_coordinator::{Decision, Shard, Ticket, Transaction, partition_for};
 use ferry_env::Lifetime;
+use ferry_log::Origin;
 use ferry_metadata::config::keys;
 use ferry_replica::ReplicaManager;
 use ferry_wire::{ApiError, LeaderEpoch, Now, TopicPartition};
@@ -188,9 +189,10 @@ impl<S: Shard> CoordinatorRuntime<S> {
         transaction: Transaction,
         commit: bool,
         coordinator_epoch: i32,
+        origin: Origin,
     ) -> Result<(), ApiError> {
         self.submit(partition, move |driver, caller| {
-            driver.write_marker(transaction, commit, coordinator_epoch, caller)
+            driver.write_marker(transaction, commit, coordinator_epoch, origin, caller)
         })
         .await
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_coordinator::Decision;
-use ferry_coordinator::transaction::{Markers, Outcome};
+use ferry_coordinator::transaction::{Markers, Outcome, Protocol};
 use ferry_env::{blocking, clock};
 use ferry_log::Origin;
 use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC, is_internal};
@@ -41,7 +41,7 @@ impl TransactionCoordinator {
         let appended: Vec<_> =
             blocking(move || partitions.iter().map(|name| append(&owner, name, marker)).collect())
                 .await;
-        let Marker { producer, outcome, coordinator_epoch } = marker;
+        let Marker { producer, outcome, coordinator_epoch, .. } = marker;
         let mut results = Vec::with_capacity(appended.len());
         for rest in appended {
             results.push(match rest {
@@ -52,7 +52,14 @@ impl TransactionCoordinator {
                 Ok(Rest::TellGroups(index)) => {
                     let commit = outcome == Outcome::Commit;
                     self.groups
-                        .write_marker(index, producer.id, producer.epoch, commit, coordinator_epoch)
+                        .write_marker(
+                            index,
+                            producer.id,
+                            producer.epoch,
+                            commit,
+                            coordinator_epoch,
+                            origin(marker),
+                        )
                         .await
                         .map_err(as_leader)
                 }
@@ -60,6 +67,13 @@ impl TransactionCoordinator {
             });
         }
         results
+    }
+}
+
+fn origin(marker: Marker) -> Origin {
+    match marker.protocol {
+        Protocol::Classic => Origin::Coordinator,
+        Protocol::EpochPerTransaction => Origin::BumpingMarker,
     }
 }
 
@@ -80,7 +94,7 @@ fn append(
     name: &TopicPartition,
     marker: Marker,
 ) -> Result<Rest, ApiError> {
-    let Marker { producer, outcome, coordinator_epoch } = marker;
+    let Marker { producer, outcome, coordinator_epoch, .. } = marker;
     if producer.id.known().and(producer.epoch.known()).is_none() {
         return Err(ApiError::new(
             ResponseError::InvalidRequest,
@@ -110,7 +124,7 @@ fn append(
         if leadership.topic.is_mirrored(name.partition) {
             return Ok(Rest::Nothing);
         }
-        let appended = log.append_as_leader(&batch, leadership.epoch, Origin::Coordinator, now)?;
+        let appended = log.append_as_leader(&batch, leadership.epoch, origin(marker), now)?;
         Ok(Rest::Replicate(partition.clone(), leadership.epoch, appended.last_offset + 1))
     })
 }
@@ -198,8 +212,8 @@ impl Delivery {
         &mut self,
         transactions: &Arc<TransactionCoordinator>,
     ) -> Result<(), ApiError> {
-        let Markers { producer, outcome, .. } = *self.markers;
-        let marker = Marker { producer, outcome, coordinator_epoch: self.epoch.0 };
+        let Markers { producer, outcome, protocol, .. } = *self.markers;
+        let marker = Marker { producer, outcome, coordinator_epoch: self.epoch.0, protocol };
         let image = transactions.replicas.metadata.image();
         let mut by_leader = BTreeMap::<NodeId, Vec<TopicPartition>>::new();
         for name in std::mem::take(&mut self.missing) {

@@ -43,6 +43,12 @@ pub struct Marker {
     pub producer: Producer,
     pub outcome: Outcome,
     pub coordinator_epoch: i32,
+    pub protocol: Protocol,
+}
+
+impl Marker {
+    /// Version 1 of WriteTxnMarkers has no field for the protocol, so a tag marks that of KIP-890.
+    pub const BUMPING_TAG: i32 = 12790;
 }
 
 pub struct TransactionCoordinator {

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use ferry_cluster::Peers;
-use ferry_coordinator::transaction::{Outcome, Producer};
+use ferry_coordinator::transaction::{Outcome, Producer, Protocol};
 use ferry_wire::{ApiError, NodeId, TopicPartition, text, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::error::ParseResponseErrorCode;
@@ -31,7 +31,10 @@ pub(super) async fn write_markers(
     let topics = by_topic(partitions).map(|(name, indexes)| {
         WritableTxnMarkerTopic::default().with_name(name).with_partition_indexes(indexes)
     });
+    let bumps = marker.protocol == Protocol::EpochPerTransaction;
+    let tag = bumps.then(|| (Marker::BUMPING_TAG, Default::default()));
     let marker = WritableTxnMarker::default()
+        .with_unknown_tagged_fields(tag.into_iter().collect())
         .with_producer_id(marker.producer.id.0.into())
         .with_producer_epoch(marker.producer.epoch.0)
         .with_transaction_result(marker.outcome == Outcome::Commit)

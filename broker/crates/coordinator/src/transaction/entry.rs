@@ -161,6 +161,7 @@ impl TransactionMetadata {
             transactional_id: Arc::clone(transactional_id),
             producer: self.producer,
             outcome,
+            protocol: self.protocol,
             partitions: self.partitions.iter().cloned().collect(),
         })
     }

@@ -56,6 +56,7 @@ pub struct Markers {
     pub transactional_id: Arc<str>,
     pub producer: Producer,
     pub outcome: Outcome,
+    pub protocol: Protocol,
     pub partitions: Vec<TopicPartition>,
 }
 
