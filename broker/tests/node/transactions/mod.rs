@@ -156,7 +156,7 @@ impl Producer {
         marker: WritableTxnMarker,
         to: &TopicPartition,
     ) -> Answer {
-        let topic = WritableTxnMarkerTopic::default().with_name(topic_name(&*to.topic));
+        let topic = WritableTxnMarkerTopic::default().with_name(topic_name(&to.topic));
         let marker = marker
             .with_producer_id(self.id.into())
             .with_producer_epoch(self.epoch)
