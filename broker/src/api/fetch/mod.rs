@@ -95,7 +95,9 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
         await_copies(services, &mut query.targets).await;
     }
     if let Some(read_ahead) = &plan.read_ahead {
-        read_ahead.hand_out(&mut query.targets).await;
+        let targets = query.targets.iter_mut();
+        let slots = targets.filter_map(|it| Some((it.partition.as_ref().ok()?, &mut it.checked)));
+        read_ahead.hand_out(slots).await;
     }
     let query = Arc::new(query);
     let min_bytes =
@@ -106,7 +108,11 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
         Instant::now() + millis(request.max_wait_ms).min(MAX_WAIT),
     )
     .await;
-    plan.read_ahead.iter().for_each(|it| it.start(&query, &found));
+    if let Some(read_ahead) = &plan.read_ahead {
+        let served = query.targets.iter().zip(&found);
+        read_ahead
+            .start(served.filter_map(|(target, found)| target.read_after(found)), query.isolation);
+    }
     for (target, found) in query.targets.iter().zip(&found) {
         if target.is_throttled {
             services.broker.replicas.throttles.record(ThrottleSide::Leader, found.size());

@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use ferry_log::{
-    AbortedTransaction, Checked, EpochEnd, FileSlice, Isolation, LogError, LogOffsets,
-};
+use ferry_log::{AbortedTransaction, EpochEnd, FileSlice, Isolation, LogError, LogOffsets};
 use ferry_replica::Partition;
 use ferry_replica::replication::FetchPosition;
 use ferry_wire::{ApiError, NodeId, Offset};
 use kafka_protocol::ResponseError;
-use tokio::time::Instant;
 
 use super::old_clients::{Screened, screen};
+use super::read_ahead::{CheckedAhead, NextRead};
 use super::session::Wanted;
 use crate::request::Part;
 
@@ -39,8 +37,7 @@ pub(super) struct FetchTarget {
     pub held_end: Option<Offset>,
     /// Its offset is past the end of a copy, but the source may have it.
     pub awaits_copy: bool,
-    /// What its session has checked ahead, and until when that holds.
-    pub checked: Option<(Checked, Instant)>,
+    pub checked: Option<CheckedAhead>,
 }
 
 impl FetchTarget {
@@ -52,6 +49,12 @@ impl FetchTarget {
             is_doubted: false,
             held_end: self.held_end,
         }
+    }
+
+    /// The next read fills the same room with other batches, so it may be somewhat larger.
+    pub fn read_after(&self, found: &FetchedPartition) -> Option<NextRead> {
+        let (offset, max_bytes) = (found.next_offset?, self.wanted.max_bytes.min(2 * found.size()));
+        Some(NextRead { partition: self.partition.clone().ok()?, offset, max_bytes })
     }
 
     /// Returns its partition, if that is mirrored and has yet to reach its offset.
@@ -168,7 +171,7 @@ impl Query {
             error.kind
         };
         let room = wanted.max_bytes.min(self.max_bytes.saturating_sub(taken));
-        let checked = checked.as_ref().filter(|(_, until)| Instant::now() < *until).map(|it| &it.0);
+        let checked = checked.as_ref().and_then(CheckedAhead::if_recent);
         let mut offset = wanted.offset;
         let (read, screened) = loop {
             // The first batch comes whole, or a consumer with a small limit would be stuck on it.
