@@ -124,7 +124,7 @@ impl Query {
         let leadership = partition.leadership().map_err(|error| error.kind)?;
         let is_doubted =
             self.follower.filter(|_| wanted.last_fetched_epoch.is_none()).is_some_and(|id| {
-                let log = wanted.log_start..wanted.offset;
+                let log = partition.reader().past_trailing_gap(wanted.log_start)..wanted.offset;
                 partition.with_followers(|leader, _| leader.doubts(id, log)) != Ok(false)
             });
         let diverging = if target.awaits_copy && target.trailing_copy().is_some() {

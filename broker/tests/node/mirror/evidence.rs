@@ -181,3 +181,20 @@ async fn a_replica_keeps_nothing_where_its_leader_has_a_gap() {
     cluster.start_node(away).await;
     comes_to_hold(&[first, elected].concat()).await;
 }
+
+#[tokio::test]
+async fn the_replicas_of_a_copy_that_is_only_a_gap_get_in_sync() {
+    let all_compacted = Log { end: 5, ..Log::default() };
+    let (source, mut cluster) =
+        tokio::join!(compacted_source(all_compacted), TestCluster::start(&BRISK));
+    let mirror = cluster.client(0).await;
+    mirror.mirror(&source.address, "t", &[]).await;
+    mirror.copied_up_to("t", 5).await;
+    let leader = cluster.wait_for("t", 0, |now| now.isr.len() == 3).await.leader.unwrap();
+    let away = if leader == 1 { 2 } else { 1 };
+
+    cluster.crash_node(away).await;
+    cluster.wait_for("t", 0, |now| now.isr.len() == 2).await;
+    cluster.start_node(away).await;
+    cluster.wait_for("t", 0, |now| now.isr.len() == 3).await;
+}
