@@ -103,7 +103,10 @@ fn a_plan_in_mid_project_has_no_false_blocker() {
 fn init_proposes_even_waves_that_tear_nothing() {
     let (work, old, _new) = teams(&[]);
     create(&old, &["d"]);
-    old.write("d", 0, 10);
+    // The smaller wave comes first, so they must differ however the records are batched.
+    old.write("d", 0, 30);
+    old.write("a", 0, 25);
+    old.write("b", 0, 20);
     old.commit("reads-a", "c", 0, 1);
     for (argument, problem) in [("0", "from 1 to 500"), ("-2", "from 1"), ("x.csv", "cannot read")]
     {

@@ -35,7 +35,10 @@ fn cut_ranges(partition: &MirroredPartition) -> Vec<String> {
 
 /// The second has copied "a" and "b" from a source without topic ids, and then taken "c".
 async fn parted() -> (OldSource, TestNode) {
-    let log = Log::of([stored(0, 1, &["a"]), stored(1, 1, &["b"])]);
+    parted_after(Log::of([stored(0, 1, &["a"]), stored(1, 1, &["b"])])).await
+}
+
+async fn parted_after(log: Log) -> (OldSource, TestNode) {
     let (source, mirror) = tokio::join!(OldSource::start(log), destination());
     mirror.mirror(&source.address, "t", &[]).await;
     mirror.copied_up_to("t", 2).await;
@@ -123,13 +126,19 @@ async fn a_topic_that_is_not_as_the_caller_saw_it_is_refused_and_nothing_changes
 async fn what_the_source_refutes_or_has_deleted_is_reported_up_to_the_cut() {
     let [a, b, c] = [(0, "a"), (1, "b"), (2, "c")].map(|(at, value)| stored(at, 1, &[value]));
     let cases = [
-        (Log::of([a.clone(), b, c.clone()]), vec![], vec!["a", "b", "c"]),
-        (Log::of([a, stored(1, 1, &["x"]), c.clone()]), vec!["0 to 1"], vec!["a", "x", "c"]),
+        (Log::of([a.clone(), b.clone(), c.clone()]), vec![], vec!["a", "b", "c"]),
+        (
+            Log::of([a.clone(), stored(1, 1, &["x"]), c.clone()]),
+            vec!["0 to 1"],
+            vec!["a", "x", "c"],
+        ),
         (Log { start: 2, ..Log::of([c]) }, vec!["0 to 1"], vec!["c"]),
         (Log { start: 5, ..Log::of([stored(5, 1, &["f"])]) }, vec!["0 to 1"], vec!["f"]),
     ];
     futures::future::join_all(cases.map(async |(log, cut, values)| {
-        let ((source, mirror), start, end) = (parted().await, log.start, log.end);
+        // Batches that were made again would have other timestamps.
+        let (source, mirror) = parted_after(Log::of([a.clone(), b.clone()])).await;
+        let (start, end) = (log.start, log.end);
         let id = mirror.topic_id("t").await;
         source.come_back_with(log);
         mirror.restart_at(&source.address, 2, 3).await;
