@@ -4,6 +4,8 @@ use rustix::process::{Resource, getrlimit};
 
 /// More open log files than this gain nothing.
 const MAX_LOG_FILES: usize = 100_000;
+/// Up to this limit, forwarding takes nothing from clients and log files.
+const MODEST_LIMIT: usize = 4096;
 /// Linux's usual ceiling, for a process that has no limit.
 const UNLIMITED: u64 = 1 << 20;
 
@@ -20,6 +22,8 @@ pub(crate) struct Descriptors {
     pub metrics: usize,
     /// Connections to one other node that are opened on behalf of clients.
     pub calls: usize,
+    /// Connections to a mirror's source that are opened on behalf of clients.
+    pub forwarded: usize,
 }
 
 impl Descriptors {
@@ -30,14 +34,17 @@ impl Descriptors {
 
     fn within(limit: usize) -> Self {
         let reserved = (limit / 2).min(256 + limit / 16);
-        let log_files = ((limit - reserved) / 2).min(MAX_LOG_FILES);
+        // A moved client needs a connection to each broker of the source that it uses.
+        let forwarded = limit.saturating_sub(MODEST_LIMIT) / 4;
+        let log_files = ((limit - reserved - forwarded) / 2).min(MAX_LOG_FILES);
         Self {
             log_files,
-            clients: limit - reserved - log_files,
+            clients: limit - reserved - forwarded - log_files,
             nodes: reserved / 4,
             newcomers: reserved / 8,
             metrics: (reserved / 24).clamp(2, 64),
             calls: (reserved / 24).clamp(2, 4096),
+            forwarded: forwarded + reserved / 4,
         }
     }
 }
@@ -59,7 +66,8 @@ mod tests {
     #[test]
     fn the_shares_are_as_the_manual_says() {
         let shares = [400, 1024, 100_000].map(Descriptors::within);
-        assert_eq!(shares.map(|it| it.clients), [100, 352, 46_747]);
-        assert_eq!(shares.map(|it| it.log_files), [100, 352, 46_747]);
+        assert_eq!(shares.map(|it| it.clients), [100, 352, 34_759]);
+        assert_eq!(shares.map(|it| it.log_files), [100, 352, 34_759]);
+        assert_eq!(shares.map(|it| it.forwarded), [50, 80, 25_602]);
     }
 }

@@ -178,6 +178,7 @@ impl Server {
         broker.transactions.start();
         broker.mirroring.start(lifetime);
         lifetime.spawn_vital("reporting replicas' health", health.keep_reporting());
+        lifetime.spawn_vital("syncing copies", broker.replicas.write_behind.clone().trickle());
         let mirror_source = broker.mirroring.leader.clone();
         ferry_replica::start(
             lifetime,
@@ -328,10 +329,12 @@ fn assemble_broker(
         },
         replicas: replicas.clone(),
         groups: groups.clone(),
+        transactions: transactions.clone(),
         auto_topics: auto_topics.clone(),
         lifetime: lifetime.clone(),
         resolve_settings: Box::new(move |settings| security.resolve_for_mirror(settings)),
         has_authorizer: config.authorizer.is_some(),
+        max_forwarded_connections: Descriptors::of_this_process().forwarded,
     });
     let fetch_sessions = Default::default();
     BrokerServices { replicas, auto_topics, groups, transactions, mirroring, fetch_sessions }

@@ -3,6 +3,7 @@
 
 use bytes::Bytes;
 use ferry_wire::fields::{Field, Reader, Writer};
+use ferry_wire::forwarding::{ForwardMirrorRequest, PromoteMirrorRequest};
 use ferry_wire::frame::{
     RequestPrefix, decode_request, decode_response, encode_request, encode_response,
 };
@@ -49,6 +50,8 @@ const APIS: &[Api] = apis![
     RestartMirrorRequest,
     StartMirrorRequest,
     StopMirrorRequest,
+    ForwardMirrorRequest,
+    PromoteMirrorRequest,
 ];
 
 pub fn run(data: &[u8]) {

@@ -35,6 +35,11 @@ impl Handler for DeleteRecordsRequest {
                 }));
             }
         }
+        let image = context.services.metadata.image();
+        let forwarded = wanted.iter().flatten().filter(|(name, _)| image.is_forwarded(&name.topic));
+        let forwarded = forwarded.map(|(name, before)| (name.clone(), Offset(*before))).collect();
+        let mut on_source =
+            context.forwarder().delete_records(context.moved_client(), forwarded).await;
         let services = context.services.clone();
         let mut trimmed =
             blocking(move || trim_all(&services.broker.replicas, wanted)).await.into_iter();
@@ -43,7 +48,11 @@ impl Handler for DeleteRecordsRequest {
         for topic in self.topics {
             let mut answers = Vec::new();
             for (asked, trimmed) in topic.partitions.iter().zip(&mut trimmed) {
-                let followed = followed(&context.services.broker.replicas, trimmed, deadline).await;
+                let name = TopicPartition::new(topic.name.as_str(), asked.partition_index);
+                let followed = match on_source.remove(&name) {
+                    Some(start) => start,
+                    None => followed(&context.services.broker.replicas, trimmed, deadline).await,
+                };
                 answers.push(
                     DeleteRecordsPartitionResult::default()
                         .with_partition_index(asked.partition_index)

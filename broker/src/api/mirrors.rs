@@ -1,6 +1,7 @@
 //! The calls of cluster mirroring: the operator's, and those between nodes.
 
 use ferry_mirror::calls::*;
+use ferry_wire::forwarding::*;
 use ferry_wire::mirror::*;
 
 use super::{Context, Handler};
@@ -28,6 +29,12 @@ handlers! {
     SyncMirrorGroupsRequest => SyncMirrorGroupsResponse by admin.sync_groups,
     AlterMirrorRequest => AlterMirrorResponse by admin.alter,
     SteerMirrorRequest => SteerMirrorResponse by admin.steer,
+    ForwardMirrorRequest => ForwardMirrorResponse by admin.forward,
+    UnforwardMirrorRequest => UnforwardMirrorResponse by admin.unforward,
+    PromoteMirrorRequest => PromoteMirrorResponse by admin.promote,
+    DescribeForwardingRequest => DescribeForwardingResponse by admin.describe_forwarding,
+    ForwardingTaskRequest => ForwardingTaskResponse by forwarder.do_task,
+    RunSwitchRequest => RunSwitchResponse by switcher.switch,
     MirrorHistoryRequest => MirrorHistoryResponse by admin.history,
     ReadMirrorStatesRequest => ReadMirrorStatesResponse by coordinator.read_states,
     WriteMirrorStatesRequest => WriteMirrorStatesResponse by coordinator.write_states,

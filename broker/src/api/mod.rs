@@ -19,7 +19,7 @@ mod produce;
 mod producer_ids;
 mod quorum;
 mod security;
-
+pub(crate) mod source_topics;
 pub(crate) mod table;
 mod topic_metadata;
 mod topics;
@@ -34,6 +34,7 @@ use bytes::Bytes;
 use ferry_cluster::{AutoTopicCreator, ControllerChannel, MetadataCache, Settings};
 use ferry_coordinator_runtime::{GroupCoordinator, TransactionCoordinator};
 use ferry_mirror::Mirroring;
+use ferry_mirror::forwarding::Forwarder;
 use ferry_replica::ReplicaManager;
 use ferry_wire::{ApiError, NodeId, TopicPartition, frame, text};
 use futures::future::BoxFuture;
@@ -97,6 +98,10 @@ pub(crate) struct Context {
 }
 
 impl Context {
+    fn forwarder(&self) -> &Forwarder {
+        &self.services.broker.mirroring.forwarder
+    }
+
     fn encode(
         &self,
         response: &(impl Encodable + HeaderVersion),

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use ferry_mirror::calls::*;
 use ferry_replica::replication::ReadReplicaRequest;
 use ferry_wire::clients::DescribeClientsRequest;
+use ferry_wire::forwarding::*;
 use ferry_wire::handover::CheckHandoverRequest;
 use ferry_wire::mirror::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
@@ -132,6 +133,10 @@ const APIS: &[Api] = apis! {
     SyncMirrorGroupsRequest: 0..=0,
     AlterMirrorRequest: 0..=0,
     SteerMirrorRequest: 0..=0,
+    ForwardMirrorRequest: 0..=0,
+    UnforwardMirrorRequest: 0..=0,
+    PromoteMirrorRequest: 0..=0,
+    DescribeForwardingRequest: 0..=0,
 
     // What nodes ask of each other to run a mirror
     MirrorHistoryRequest: 0..=0,
@@ -142,6 +147,8 @@ const APIS: &[Api] = apis! {
     StoreMirrorOffsetsRequest: 0..=0,
     RefreshMirrorRequest: 0..=0,
     ListMirrorOffsetsRequest: 0..=0,
+    ForwardingTaskRequest: 0..=0,
+    RunSwitchRequest: 0..=0,
 };
 
 /// These are served on every listener. A broker passes these on to the active controller.

@@ -6,6 +6,7 @@ use ferry_metadata::config::keys;
 use ferry_metadata::names::{check_topic_name, is_internal};
 use ferry_metadata::records::Partition;
 use ferry_metadata::{ClusterImage, Topic};
+use ferry_mirror::forwarding::TopicChange;
 use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, NodeId, TopicId, text, topic_name};
 use kafka_protocol::ResponseError;
@@ -111,6 +112,14 @@ async fn create_missing(context: &Context, mut names: Vec<&str>) -> BTreeMap<Str
         let denial = context.check_topic_creation(name).err();
         denial.map(|denial| refusals.insert(name.to_string(), denial)).is_none()
     });
+    if image.forwarding_mirror().is_some() && !names.is_empty() {
+        let changes =
+            Vec::from_iter(names.iter().map(|name| TopicChange::Mention(name.to_string())));
+        let outcomes = context.forwarder().change_topics(context.moved_client(), &changes, false);
+        // Whatever the source has made of a topic, the client finds out by asking again.
+        let mut outcomes = outcomes.await.into_iter();
+        names.retain(|name| is_internal(name) | outcomes.next().flatten().is_none());
+    }
     refusals.extend(context.services.broker.auto_topics.create_missing_topics(&names).await);
     refusals
 }

@@ -49,7 +49,12 @@ impl Handler for ApiVersionsRequest {
                     .with_min_version(feature.min)
                     .with_max_version(feature.max)
             });
-        let finalized = image.features().map(|(name, level)| {
+        // A client that sees this feature no longer adds partitions to its transactions, which a
+        // mirror's source may depend on.
+        let is_shown = |name: &str| {
+            name != features::TRANSACTION_VERSION || image.forwarding_mirror().is_none()
+        };
+        let finalized = image.features().filter(|(name, _)| is_shown(name)).map(|(name, level)| {
             FinalizedFeatureKey::default()
                 .with_name(text(name))
                 .with_min_version_level(level)

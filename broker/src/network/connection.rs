@@ -256,6 +256,9 @@ impl<'a> Connection<'a> {
                 Reply::Now(frame) => self.send(&mut output, frame, counted).await?,
                 Reply::Later(frame) => {
                     let frame = frame.await?;
+                    if frame.0.is_empty() {
+                        continue;
+                    }
                     let counted = self.count(&frame);
                     self.reserving(counted, self.send(&mut output, frame, counted)).await?;
                 }

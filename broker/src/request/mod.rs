@@ -9,6 +9,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use ferry_mirror::forwarding::ClientSession;
 use ferry_wire::{ApiError, WireError};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
@@ -31,6 +32,8 @@ pub(crate) struct Peer {
     pub is_this_node: bool,
     pub pause: Arc<Pause>,
     pub introduction: Arc<Introduction>,
+    /// Its own connections to a mirror's source.
+    pub session: Arc<ClientSession>,
 }
 
 impl Peer {
@@ -45,6 +48,7 @@ impl Peer {
             is_this_node: false,
             pause: Arc::default(),
             introduction: Arc::default(),
+            session: Arc::default(),
         }
     }
 }
@@ -69,7 +73,7 @@ impl Pause {
 
 pub(crate) enum Reply {
     Now(Outgoing),
-    /// The work is done, and the answer waits for replication.
+    /// The work is done, and the answer waits for replication. An empty one is not sent.
     Later(BoxFuture<'static, Result<Outgoing, RequestError>>),
     Silence,
 }
@@ -87,4 +91,6 @@ pub(crate) enum RequestError {
     UnacknowledgedWrite(ApiError),
     #[error("this broker cannot reach a controller, so another may have newer metadata")]
     CutOff,
+    #[error("a switch has held a write for longer than its time-out")]
+    HeldTooLong,
 }

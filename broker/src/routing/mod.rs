@@ -1,4 +1,6 @@
-//! Decides where each request is answered: here, or on the active controller.
+//! Decides where each request is answered: here, on the active controller, or for some of its
+//! topics on a mirror's source. Handlers decide that for writes, groups and transactions, once they
+//! have checked the caller's rights.
 
 mod own_calls;
 
@@ -8,10 +10,11 @@ use bytes::{BufMut, Bytes, BytesMut};
 use ferry_env::clock;
 use ferry_wire::frame::RequestPrefix;
 use ferry_wire::security::{ScramCredential, ScramMechanism};
+use futures::FutureExt;
 use kafka_protocol::messages::{ApiVersionsRequest, MetadataRequest};
 use kafka_protocol::protocol::Request;
 
-use crate::api::{self, Api, Services, table};
+use crate::api::{self, Api, Services, source_topics, table};
 use crate::config::ListenerKind;
 use crate::lifecycle::BrokerLifecycleManager;
 use crate::request::{Peer, Reply, RequestError};
@@ -52,16 +55,34 @@ impl Router {
             return Err(RequestError::CutOff);
         }
         let started = clock::instant();
+        let usual = |frame| self.answer_in_cluster(api, peer, version, frame).boxed();
+        let is_forwarding = peer.kind == ListenerKind::Broker
+            && self.services.metadata.image().forwarding_mirror().is_some();
+        let split =
+            is_forwarding.then(|| source_topics::answer(&self.services, peer, &frame, &usual));
+        let reply = match split.flatten() {
+            Some(split) => split.await,
+            None => self.answer_in_cluster(api, peer, version, frame).await,
+        };
+        self.services.metrics.observe_request(api.name(), clock::since(started));
+        reply
+    }
+
+    async fn answer_in_cluster(
+        &self,
+        api: &Api,
+        peer: &Peer,
+        version: i16,
+        frame: Bytes,
+    ) -> Result<Reply, RequestError> {
         let forwarded = match Route::of(api, peer) {
             Route::Local => None,
             Route::Forward => self.forward(peer, frame.clone()).await,
         };
-        let reply = match forwarded {
+        match forwarded {
             Some(response) => Ok(Reply::Now(response.into())),
             None => (api.run)(self.services.clone(), peer.clone(), version, frame).await,
-        };
-        self.services.metrics.observe_request(api.name(), clock::since(started));
-        reply
+        }
     }
 
     /// Returns the whole response frame, or `None` if this node has to answer by itself: because it

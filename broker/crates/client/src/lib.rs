@@ -7,6 +7,7 @@ mod cluster;
 mod config;
 mod connection;
 mod error;
+mod forwarding;
 mod mirror;
 mod properties;
 mod providers;
@@ -14,9 +15,9 @@ mod relay;
 
 pub use cluster::{
     AbortedTransaction, ActiveProducer, Answers, BrokerMetadata, Cluster, CommittedOffset,
-    ConfigChanges, ConfigEntry, ConfigResource, ConfigSource, Configs, EmptyReply, EpochEnd,
-    Fetched, GroupDescription, GroupListing, GroupMember, GroupOffsets, GroupType, Isolation,
-    Metadata, NewTopic, OffsetSpec, PartitionMetadata, ScramUsers, TopicMetadata,
+    ConfigChanges, ConfigEntry, ConfigResource, ConfigSource, Configs, CoordinatorKind, EmptyReply,
+    EpochEnd, Fetched, GroupDescription, GroupListing, GroupMember, GroupOffsets, GroupType,
+    Isolation, Metadata, NewTopic, OffsetSpec, PartitionMetadata, ScramUsers, TopicMetadata,
 };
 pub use config::ClientConfig;
 pub use connection::Connection;

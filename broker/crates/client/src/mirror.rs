@@ -155,7 +155,10 @@ impl Cluster {
     }
 
     /// Waits as long as the whole call may take, since the broker may have to wait for the source.
-    async fn ask_any<R: Request>(&self, request: &R) -> Result<R::Response, ClientError> {
+    pub(crate) async fn ask_any<R: Request>(
+        &self,
+        request: &R,
+    ) -> Result<R::Response, ClientError> {
         self.retrying(|| async {
             let connection = self.any_connection().await?;
             let version = connection.version_of::<R>()?;
@@ -169,7 +172,7 @@ fn to_settings(properties: &Properties) -> Vec<MirrorSetting> {
     properties.clone().into_iter().map(|(key, value)| MirrorSetting { key, value }).collect()
 }
 
-fn check(mirror: &str, status: &Status) -> Result<(), ClientError> {
+pub(crate) fn check(mirror: &str, status: &Status) -> Result<(), ClientError> {
     ClientError::check_status(format_args!("mirror {mirror}"), status)
 }
 
@@ -186,6 +189,7 @@ fn merge(parts: impl Iterator<Item = MirrorDescription>) -> Vec<MirrorDescriptio
         mirror.refresh_errors.extend(errors);
         for mut topic in topics {
             let (led, count) = (topic.partitions.split_off(0), topic.partition_count);
+            let forwarding = topic.forwarding;
             // A broker whose metadata trails may still speak of an earlier start of the topic.
             let whole = merged.entry(topic.name.clone()).or_insert_with(|| topic.clone());
             match topic.run.cmp(&whole.run) {
@@ -193,6 +197,7 @@ fn merge(parts: impl Iterator<Item = MirrorDescription>) -> Vec<MirrorDescriptio
                 Ordering::Equal => {}
                 Ordering::Greater => *whole = topic,
             }
+            whole.forwarding = whole.forwarding.max(forwarding);
             whole.partition_count = whole.partition_count.max(count);
             let known = whole.partitions.len();
             whole

@@ -68,12 +68,12 @@ impl Epochs {
         self.0[..started].last().map(|&(epoch, _)| epoch)
     }
 
-    /// Returns where the last stop of a mirror left the log, whose partition is now led in
-    /// `current`.
+    /// Returns where the last stop or switch of a mirror left the log, whose partition is now led
+    /// in `current`.
     pub(crate) fn last_stop(&self, current: LeaderEpoch, log_end: Offset) -> Option<Offset> {
         let mut later = (current, log_end);
         for &earlier in self.0.iter().rev().chain([&(LeaderEpoch(0), Offset(0))]) {
-            if later.0 >= earlier.0.after_stop() {
+            if later.0 >= earlier.0.after_switch() {
                 return Some(later.1);
             }
             later = earlier;

@@ -135,18 +135,23 @@ impl Producers {
         });
     }
 
-    /// Forgets the producers if a mirror has stopped between their writes and `epoch`. Returns
-    /// whether there were any.
+    /// Forgets the producers if a mirror has stopped between their writes and `epoch`. After a
+    /// switch it forgets only their coordinators' epochs, which are another cluster's. Returns
+    /// whether there were any producers.
     pub fn reset_if_stopped(&mut self, epoch: LeaderEpoch) -> bool {
-        if self.leader_epoch.is_none_or(|last| epoch < last.after_stop()) {
+        let Some(last) = self.leader_epoch.filter(|last| epoch >= last.after_switch()) else {
             return false;
+        };
+        let had_producers = !self.by_id.is_empty();
+        if epoch < last.after_stop() {
+            self.by_id.values_mut().for_each(|producer| producer.coordinator_epoch = -1);
+        } else {
+            self.by_id.retain(|_, producer| {
+                producer.coordinator_epoch = ORPHANED;
+                producer.transaction_start.is_some()
+            });
         }
         self.leader_epoch = Some(epoch);
-        let had_producers = !self.by_id.is_empty();
-        self.by_id.retain(|_, producer| {
-            producer.coordinator_epoch = ORPHANED;
-            producer.transaction_start.is_some()
-        });
         had_producers
     }
 
@@ -247,6 +252,11 @@ impl Producers {
     pub fn apply_data(&mut self, batch: &BatchHeader<'_>) {
         self.enter_epoch(batch.leader_epoch());
         let Some(producer) = self.entry(batch.producer_id()) else { return };
+        // Before Kafka 2.5 a source forgets a producer with its records, and it then begins again in
+        // the same epoch. Its new batches must not pass for repeats of the old ones.
+        if batch.base_sequence() == 0 && producer.last_sequence() != i32::MAX {
+            producer.recent.clear();
+        }
         let stored = StoredBatch {
             last_sequence: batch.last_sequence(),
             last_offset: batch.last_offset(),

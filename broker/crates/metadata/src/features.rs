@@ -3,6 +3,7 @@
 use crate::records::{FeatureLevel, Record};
 
 pub const METADATA_VERSION: &str = "metadata.version";
+pub const TRANSACTION_VERSION: &str = "transaction.version";
 
 #[derive(Debug, Clone, Copy)]
 pub struct Feature {
@@ -20,7 +21,7 @@ pub const SUPPORTED: &[Feature] = &[
     // The consumer protocol of KIP-848.
     Feature { name: "group.version", min: 0, max: 1 },
     // KIP-890: every transaction bumps its producer's epoch.
-    Feature { name: "transaction.version", min: 0, max: 2 },
+    Feature { name: TRANSACTION_VERSION, min: 0, max: 2 },
 ];
 
 /// Level 0 means "off", which every version supports.

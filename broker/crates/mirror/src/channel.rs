@@ -9,15 +9,22 @@ use ferry_coordinator::partition_for;
 use ferry_metadata::ClusterImage;
 use ferry_metadata::config::keys;
 use ferry_metadata::names::MIRROR_STATE_TOPIC;
-use ferry_wire::{ApiError, NodeId, Offset};
+use ferry_wire::mirror::GroupSync;
+use ferry_wire::{ApiError, NodeId, Offset, ProducerId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::Request;
 use tokio::time::timeout;
 
-use crate::protocol::calls::{Answer, ChangeMirrorRequest, ChangeMirrorResponse, MirrorChange};
+use crate::protocol::calls::{
+    Answer, ChangeMirrorRequest, ChangeMirrorResponse, MirrorChange, ProducerIdRange,
+    RefreshMirrorRequest,
+};
 
 /// The pause between two tries of a call whose receiver is moving.
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// A source that answers but never finishes must not keep the topics read-only.
+const SYNC_TIMEOUT: Duration = Duration::from_secs(45);
 
 #[derive(Clone)]
 pub struct MirrorChannel {
@@ -84,6 +91,37 @@ impl MirrorChannel {
         request: R,
     ) -> Result<R::Response, ApiError> {
         self.ask(mirror_coordinator(&self.metadata.image(), mirror)?, request).await
+    }
+
+    /// Makes this cluster give out only producer ids that no other cluster does.
+    pub(crate) async fn move_producer_ids(&self, mirror: &str) -> Result<(), ApiError> {
+        let first = ProducerId::range_of_cluster(&self.identity.cluster_id);
+        let range = ProducerIdRange { broker: self.identity.id, first };
+        self.change(mirror, MirrorChange::MoveProducerIds(range)).await.map(drop)
+    }
+
+    /// Asks the mirror coordinator, wherever that moves.
+    pub(crate) async fn sync_now(
+        &self,
+        request: RefreshMirrorRequest,
+    ) -> Result<Vec<GroupSync>, ApiError> {
+        let mut cause = ApiError::new(ResponseError::RequestTimedOut, "The source was too slow.");
+        let attempts = async {
+            loop {
+                let image = self.metadata.image();
+                let request =
+                    RefreshMirrorRequest { metadata_end: image.end_offset(), ..request.clone() };
+                let ask =
+                    async { self.ask(mirror_coordinator(&image, &request.mirror)?, request).await };
+                match ask.await {
+                    Err(error) if has_moved(&error) => cause = error,
+                    reply => return reply.map(|reply| reply.groups),
+                }
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        };
+        let synced = timeout(SYNC_TIMEOUT, attempts).await;
+        synced.unwrap_or(Err(cause))
     }
 }
 

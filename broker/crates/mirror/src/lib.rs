@@ -3,6 +3,8 @@
 //! | Part | Job |
 //! |---|---|
 //! | `admin` | Takes the operator's calls, on any broker |
+//! | `switch` | Runs a switch, on the mirror's coordinator |
+//! | `forwarding` | Passes clients' calls on to the source, and holds them during a switch |
 //! | `coordinator` | Keeps a mirror's states, and syncs its topics, groups and ACLs |
 //! | `leader` | Takes each partition through its states, from alignment to promotion |
 //! | `fetcher` | Fetches batches, checks them and appends them |
@@ -10,7 +12,8 @@
 //! | `source` | Reaches the source cluster |
 //! | `channel` | Reaches this cluster's own nodes |
 //! | `controller` | Decides, on the active controller, what the metadata says of mirrors |
-//! | `protocol` | Has the messages, configs and filters, which are all that `migrate` needs |
+//! | `fence` | Stops writes to a cluster, for a switch and for `migrate` |
+//! | `protocol` | Has the messages, configs and filters, which `migrate` needs too |
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod admin;
@@ -18,21 +21,25 @@ mod channel;
 mod controller;
 mod coordinator;
 mod copy;
+pub mod fence;
 mod fetcher;
+pub mod forwarding;
 mod leader;
 mod protocol;
 mod source;
+mod switch;
 
 use std::sync::Arc;
 
 use ferry_cluster::AutoTopicCreator;
-use ferry_coordinator_runtime::GroupCoordinator;
+use ferry_coordinator_runtime::{GroupCoordinator, TransactionCoordinator};
 use ferry_env::Lifetime;
 use ferry_replica::ReplicaManager;
 
 pub use crate::admin::MirrorAdmin;
 pub use crate::channel::MirrorChannel;
 pub use crate::coordinator::ClusterMirrorCoordinator;
+use crate::forwarding::{Forwarder, ForwarderSetup};
 pub use crate::leader::manager::MirrorMetadataManager;
 pub use crate::leader::read_barrier::{ReadBarrier, Upstream};
 pub use crate::protocol::acl_rules::AclRules;
@@ -49,16 +56,20 @@ pub use crate::protocol::topic_configs::carried_overrides;
 pub use crate::source::ResolveSettings;
 pub use crate::source::old_format::{convert_old_formats, has_old_format};
 use crate::source::registry::Sources;
+pub use crate::switch::Switcher;
 
 /// What mirroring uses of the rest of the broker.
 pub struct MirroringSetup {
     pub channel: MirrorChannel,
     pub replicas: Arc<ReplicaManager>,
     pub groups: GroupCoordinator,
+    pub transactions: Arc<TransactionCoordinator>,
     pub auto_topics: AutoTopicCreator,
     pub lifetime: Arc<Lifetime>,
     pub resolve_settings: Box<ResolveSettings>,
     pub has_authorizer: bool,
+    /// How many connections to a source may be opened for clients.
+    pub max_forwarded_connections: usize,
 }
 
 /// The parts of mirroring that answer requests.
@@ -67,6 +78,8 @@ pub struct Mirroring {
     pub coordinator: Arc<ClusterMirrorCoordinator>,
     pub leader: Arc<MirrorMetadataManager>,
     pub barrier: ReadBarrier,
+    pub forwarder: Arc<Forwarder>,
+    pub switcher: Arc<Switcher>,
 }
 
 impl Mirroring {
@@ -81,11 +94,22 @@ impl Mirroring {
         let coordinator = Arc::new(ClusterMirrorCoordinator::new(
             sources.clone(),
             replicas.clone(),
-            groups,
+            groups.clone(),
             auto_topics,
-            lifetime,
+            lifetime.clone(),
             setup.has_authorizer,
         ));
+        let forwarder = Arc::new(Forwarder::new(ForwarderSetup {
+            sources: sources.clone(),
+            replicas: replicas.clone(),
+            leader: leader.clone(),
+            groups,
+            transactions: setup.transactions,
+            lifetime: lifetime.clone(),
+            has_authorizer: setup.has_authorizer,
+            max_connections: setup.max_forwarded_connections,
+        }));
+        let switcher = Arc::new(Switcher::new(sources.clone(), coordinator.clone(), lifetime));
         let admin = MirrorAdmin {
             channel,
             sources,
@@ -93,11 +117,20 @@ impl Mirroring {
             leader: leader.clone(),
             coordinator: coordinator.clone(),
         };
-        Self { admin, coordinator, barrier: ReadBarrier::new(leader.clone()), leader }
+        Self {
+            admin,
+            coordinator,
+            barrier: ReadBarrier::new(leader.clone()),
+            leader,
+            forwarder,
+            switcher,
+        }
     }
 
     pub fn start(&self, lifetime: &Arc<Lifetime>) {
         lifetime.spawn_vital("coordinating mirrors", self.coordinator.clone().run());
         lifetime.spawn_vital("leading mirrored partitions", self.leader.clone().run());
+        lifetime.spawn_vital("forwarding clients", self.forwarder.clone().run());
+        lifetime.spawn_vital("calling off switches", self.switcher.clone().run());
     }
 }

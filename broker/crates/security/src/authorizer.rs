@@ -56,6 +56,10 @@ impl Authorizer {
         }
     }
 
+    pub fn without_super_users(allows_if_no_acl: bool) -> Self {
+        Self { super_users: BTreeSet::new(), allows_if_no_acl }
+    }
+
     pub fn is_super_user(&self, principal: &str) -> bool {
         self.super_users.contains(principal)
     }

@@ -50,16 +50,18 @@ type Running = (Arc<Process>, Arc<Notify>);
 
 pub struct Cluster {
     pub hosts: Vec<Host>,
-    configs: Vec<BrokerConfig>,
+    configs: BTreeMap<Host, BrokerConfig>,
     running: Mutex<BTreeMap<Host, Running>>,
     /// The voters that have lost a disk, and so may have acknowledged more than they hold.
     pub wiped: Mutex<BTreeSet<Host>>,
 }
 
-fn config(host: Host, settings: &[(&str, &str)]) -> BrokerConfig {
-    let voters = VOTERS.map(|voter| format!("{}@{}:{CONTROLLER_PORT}", voter.0, voter.ip()));
+fn config(host: Host, voters: &[Host], settings: &[(&str, &str)]) -> BrokerConfig {
+    let is_voter = voters.contains(&host);
+    let voters = voters.iter().map(|voter| format!("{}@{}:{CONTROLLER_PORT}", voter.0, voter.ip()));
+    let voters = Vec::from_iter(voters);
     let (mut roles, mut listeners) = ("broker", format!("PLAINTEXT://{}:{CLIENT_PORT}", host.ip()));
-    if VOTERS.contains(&host) {
+    if is_voter {
         roles = "broker,controller";
         listeners += &format!(",CONTROLLER://{}:{CONTROLLER_PORT}", host.ip());
     }
@@ -75,8 +77,20 @@ fn config(host: Host, settings: &[(&str, &str)]) -> BrokerConfig {
 impl Cluster {
     /// Returns once every node serves.
     pub async fn found(nodes: u8, settings: &[(&str, &str)]) -> &'static Self {
-        let hosts = Vec::from_iter((0..nodes).map(Host));
-        let configs = hosts.iter().map(|host| config(*host, settings)).collect();
+        Self::found_on((0..nodes).map(Host).collect(), &VOTERS, settings).await
+    }
+
+    /// A cluster of one node, for the other to mirror.
+    pub async fn found_source() -> &'static Self {
+        Self::found_on(vec![Host::SOURCE], &[Host::SOURCE], &[("cluster.id", "source")]).await
+    }
+
+    async fn found_on(
+        hosts: Vec<Host>,
+        voters: &[Host],
+        settings: &[(&str, &str)],
+    ) -> &'static Self {
+        let configs = hosts.iter().map(|host| (*host, config(*host, voters, settings))).collect();
         let (running, wiped) = Default::default();
         let cluster = &*Box::leak(Box::new(Self { hosts, configs, running, wiped }));
         cluster.boot_all().await;
@@ -122,8 +136,7 @@ impl Cluster {
         // The node would otherwise spend most of a run's real time on filling this file.
         fs::create_dir_all(disk::folder(host)).unwrap();
         File::create(disk::folder(host).join(".ferry_reserve")).unwrap().set_len(4 << 20).unwrap();
-        let (config, sigterm) =
-            (self.configs[usize::from(host.0)].clone(), Arc::new(Notify::new()));
+        let (config, sigterm) = (self.configs[&host].clone(), Arc::new(Notify::new()));
         let process = Process::start(host, |process| serve(process, config, sigterm.clone()));
         self.running.lock().insert(host, (process, sigterm));
     }

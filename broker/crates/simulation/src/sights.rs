@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use ferry_wire::forwarding::SwitchPhase;
 use ferry_wire::mirror::MirrorState;
 use parking_lot::Mutex;
 
@@ -27,6 +28,9 @@ pub enum Sight {
     ForcedStart,
     WriteAfterPromotion,
     CrashAt(MirrorState),
+    FaultAt(SwitchPhase),
+    SwitchUnderFaults,
+    DirectWriteFenced,
 }
 
 static SEEN: Mutex<BTreeSet<Sight>> = Mutex::new(BTreeSet::new());
@@ -60,6 +64,8 @@ impl Sight {
         .chain([TransactionInDoubt, TransactionAborted])
         .chain([SourceCompacted, SourceRecreated, Failback, ForcedStart, WriteAfterPromotion])
         .chain(states.map(CrashAt))
+        .chain([SwitchUnderFaults, DirectWriteFenced])
+        .chain([SwitchPhase::Draining, SwitchPhase::Holding, SwitchPhase::Lifting].map(FaultAt))
     }
 
     pub fn note(self) {

@@ -13,12 +13,12 @@ fn simulate(arguments: &[&str]) -> String {
 
 #[test]
 fn ferry_is_safe_under_faults_and_goes_on_once_they_end() {
-    simulate(&["many", "0", "100", "--every-sight"]);
+    simulate(&["many", "0", "120", "--every-sight"]);
 }
 
 #[test]
 fn a_seed_decides_the_whole_run() {
-    let runs = ["0", "1", "2", "3", "8"].map(|seed| {
+    let runs = ["0", "1", "2", "3", "9", "5"].map(|seed| {
         let first = simulate(&["one", seed]);
         assert_eq!(first, simulate(&["one", seed]));
         first

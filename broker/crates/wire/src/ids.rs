@@ -77,6 +77,33 @@ impl LeaderEpoch {
     pub fn after_stop(self) -> Self {
         self + 100_000
     }
+
+    /// The epoch to which a switch leaps from this one. It too marks the end of a copy, but the
+    /// producers live on, since they have been writing through this cluster.
+    pub fn after_switch(self) -> Self {
+        self + 50_000
+    }
+}
+
+impl ProducerId {
+    /// Apache Kafka counts its ids from zero, and never comes this far.
+    const FIRST_IN_A_RANGE: i64 = 1 << 62;
+    const RANGE_BITS: u32 = 40;
+
+    /// The first of the ids that only this cluster gives out, so that its producers can write to
+    /// another cluster.
+    pub fn range_of_cluster(cluster_id: &str) -> Self {
+        // The last range is left out, so that every range has an end.
+        let ranges = (Self::FIRST_IN_A_RANGE >> Self::RANGE_BITS) - 1;
+        let number = i64::from(crc32c::crc32c(cluster_id.as_bytes())) % ranges;
+        Self(Self::FIRST_IN_A_RANGE + (number << Self::RANGE_BITS))
+    }
+
+    /// The first id of the cluster's range that this id lies in, if it lies in any.
+    pub fn range(self) -> Option<Self> {
+        let first = self.0 >> Self::RANGE_BITS << Self::RANGE_BITS;
+        (self.0 >= Self::FIRST_IN_A_RANGE).then_some(Self(first))
+    }
 }
 
 impl Sub for Offset {

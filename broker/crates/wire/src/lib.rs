@@ -5,6 +5,7 @@ mod bounded;
 pub mod clients;
 mod error;
 pub mod fields;
+pub mod forwarding;
 pub mod frame;
 pub mod handover;
 mod ids;

@@ -10,6 +10,10 @@ use kafka_protocol::ResponseError;
 use crate::message::coded;
 use crate::{ApiError, LeaderEpoch, Offset, ProducerId, Timestamp, TopicId, wire_api, wire_struct};
 
+/// The protocol type of the group that is a migration's lease, and the start of that group's name.
+/// No application owns such a group.
+pub const LEASE_PROTOCOL_TYPE: &str = "ferry-migrate";
+
 wire_api!(12790, CreateMirrorRequest => CreateMirrorResponse);
 wire_api!(12791, StartMirrorRequest => StartMirrorResponse);
 wire_api!(12792, StopMirrorRequest => StopMirrorResponse);
@@ -123,6 +127,18 @@ coded! {
     }
 }
 
+coded! {
+    unknown = 0;
+
+    /// Where a topic's writes go. It is `Unknown` for a topic that is only mirrored, or stopped.
+    ForwardingState {
+        /// They go to the source.
+        Forwarded = 1 "FORWARDED",
+        /// A switch has ended the forwarding, so they stay here.
+        Switched = 2 "SWITCHED",
+    }
+}
+
 wire_struct! {
     /// How a call, or a part of it, ended. The default is success.
     #[derive(Debug, Eq)]
@@ -131,6 +147,7 @@ wire_struct! {
         pub error_message: Option<String>,
     }
 
+    #[derive(Eq)]
     pub struct MirrorSetting {
         pub key: String,
         pub value: String,
@@ -334,7 +351,8 @@ wire_struct! {
         pub run: Offset,
         pub desired_state: DesiredState,
         pub partition_count: i32,
-        pub partitions: Vec<MirroredPartition>,
+        pub partitions: Vec<MirroredPartition>;
+        0 => pub forwarding: ForwardingState,
     }
 
     #[derive(Debug)]

@@ -6,6 +6,7 @@ mod rules;
 use std::sync::Arc;
 
 use ferry_metadata::{ClusterImage, features};
+use ferry_mirror::forwarding::MovedClient;
 use ferry_security::{Authorizer, Requester};
 use ferry_wire::ApiError;
 use ferry_wire::security::Operation::{self, *};
@@ -92,6 +93,17 @@ impl Context {
     fn authorizer(&self) -> Option<&Authorizer> {
         let authorizer = self.services.config.authorizer.as_ref();
         authorizer.filter(|it| !self.peer.is_this_node && !it.is_super_user(&self.peer.principal))
+    }
+
+    /// The caller, as a call that is passed on to a mirror's source knows it.
+    pub(super) fn moved_client(&self) -> MovedClient<'_> {
+        MovedClient {
+            session: &self.peer.session,
+            client_id: &self.client_id,
+            principal: &self.peer.principal,
+            address: self.peer.address,
+            is_super_user: self.authorizer().is_none(),
+        }
     }
 
     fn requester(&self) -> Requester<'_> {

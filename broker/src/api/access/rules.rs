@@ -4,6 +4,7 @@
 use ferry_mirror::calls::*;
 use ferry_replica::replication::ReadReplicaRequest;
 use ferry_wire::clients::DescribeClientsRequest;
+use ferry_wire::forwarding::*;
 use ferry_wire::handover::CheckHandoverRequest;
 use ferry_wire::mirror::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
@@ -185,15 +186,16 @@ rules! { exempt
     // Ferry's own
     CheckHandoverRequest:
         |_, context| context.check(DescribeConfigs, Cluster) => |response, error| response.status = error.into();
-    ListMirrorsRequest, DescribeMirrorsRequest, MirrorHistoryRequest, DescribeClientsRequest:
+    ListMirrorsRequest, DescribeMirrorsRequest, MirrorHistoryRequest, DescribeClientsRequest,
+    DescribeForwardingRequest:
         |_, context| context.check(Describe, Cluster) => |response, error| response.status = error.into();
     CreateMirrorRequest, StartMirrorRequest, StopMirrorRequest, DeleteMirrorRequest,
-    RestartMirrorRequest,
+    RestartMirrorRequest, ForwardMirrorRequest, UnforwardMirrorRequest, PromoteMirrorRequest,
     SyncMirrorGroupsRequest, AlterMirrorRequest, SteerMirrorRequest, ImportScramCredentialsRequest:
         |_, context| context.check(Alter, Cluster) => |response, error| response.status = error.into();
     ChangeMirrorRequest, ReadMirrorStatesRequest, WriteMirrorStatesRequest,
     DescribeMirrorLogsRequest, StoreMirrorOffsetsRequest, ListMirrorOffsetsRequest,
-    RefreshMirrorRequest, ReadReplicaRequest:
+    RefreshMirrorRequest, ForwardingTaskRequest, RunSwitchRequest, ReadReplicaRequest:
         |_, context| context.check(ClusterAction, Cluster) => |response, error| response.status = error.into();
 }
 

@@ -3,10 +3,12 @@
 use std::collections::HashSet;
 
 use ferry_coordinator::group::GroupShard;
+use ferry_mirror::forwarding::GroupCall;
 use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
+use kafka_protocol::messages::describe_groups_response::DescribedGroup;
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, DeleteGroupsRequest,
     DeleteGroupsResponse, DescribeGroupsRequest, DescribeGroupsResponse, GroupId,
@@ -41,7 +43,7 @@ impl Handler for DescribeGroupsRequest {
     async fn handle(self, context: &Context) -> DescribeGroupsResponse {
         let asked = self.include_authorized_operations;
         let groups = each_group(distinct(self.groups), |group_id| async move {
-            let result = describe(context, &group_id, GroupShard::describe_classic).await;
+            let result = describe_classic(context, &group_id).await;
             let (code, message) = outcome(&result);
             let is_missing = code == ResponseError::GroupIdNotFound.code();
             let mut group = result.unwrap_or_default().with_group_id(group_id);
@@ -90,13 +92,33 @@ impl Handler for ConsumerGroupDescribeRequest {
 impl Handler for DeleteGroupsRequest {
     async fn handle(self, context: &Context) -> DeleteGroupsResponse {
         let results = each_group(distinct(self.groups_names), |group_id| async move {
-            let result = match context.check(Operation::Delete, On::Group(&group_id)) {
-                Ok(()) => context.decide(group_id.clone(), |shard, id, _| shard.delete(id)).await,
-                Err(denial) => Err(denial.kind),
-            };
+            let result = delete(context, &group_id).await;
             DeletableGroupResult::default().with_group_id(group_id).with_error_code(code(&result))
         });
         DeleteGroupsResponse::default().with_results(results.await)
+    }
+}
+
+async fn delete(context: &Context, group_id: &GroupId) -> Result<(), ResponseError> {
+    context.check(Operation::Delete, On::Group(group_id)).map_err(|denial| denial.kind)?;
+    let relay = context.relay(group_id, GroupCall::Delete).await?;
+    if let Some(relay) = &relay {
+        relay.delete().await?;
+    }
+    // The copy of a relayed group's offsets goes too, if there is one yet.
+    let deleted = context.decide(group_id.clone(), |shard, id, _| shard.delete(id)).await;
+    if relay.is_some() { Ok(()) } else { deleted }
+}
+
+async fn describe_classic(
+    context: &Context,
+    group_id: &GroupId,
+) -> Result<DescribedGroup, ApiError> {
+    context.check(Operation::Describe, On::Group(group_id))?;
+    let from_source = |kind| ApiError::new(kind, "The group's coordinator has not described it.");
+    match context.relay(group_id, GroupCall::Read(&[])).await.map_err(from_source)? {
+        Some(relay) => relay.describe().await.map_err(from_source),
+        None => describe(context, group_id, GroupShard::describe_classic).await,
     }
 }
 

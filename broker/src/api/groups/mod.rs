@@ -7,7 +7,8 @@ mod offsets;
 
 use ferry_coordinator::Decision;
 use ferry_coordinator::group::{Client, GroupShard};
-use ferry_wire::{ApiError, Now};
+use ferry_mirror::forwarding::{GroupCall, GroupRelay};
+use ferry_wire::{ApiError, Now, TopicPartition};
 use futures::StreamExt;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::GroupId;
@@ -18,6 +19,15 @@ impl Context {
     fn client(&self) -> Client {
         let host = format!("/{}", self.peer.address.to_canonical());
         Client { id: self.client_id.clone(), host, version: self.version }
+    }
+
+    /// Returns the way to the group, if it lives on a mirror's source.
+    async fn relay(
+        &self,
+        group_id: &str,
+        call: GroupCall<'_>,
+    ) -> Result<Option<GroupRelay<'_>>, ResponseError> {
+        self.forwarder().route_group(self.moved_client(), group_id, call).await
     }
 
     /// Runs a decision that may refuse, in an API whose errors carry no message.
@@ -50,4 +60,10 @@ fn code<T>(result: &Result<T, ResponseError>) -> i16 {
 async fn each_group<G, F: Future>(groups: Vec<G>, answer: impl FnMut(G) -> F) -> Vec<F::Output> {
     const AT_ONCE: usize = 1024;
     futures::stream::iter(groups).map(answer).buffered(AT_ONCE).collect().await
+}
+
+fn topics_of<'a>(partitions: impl Iterator<Item = &'a TopicPartition>) -> Vec<String> {
+    let mut topics = Vec::from_iter(partitions.map(|partition| &*partition.topic));
+    topics.dedup();
+    topics.into_iter().map(String::from).collect()
 }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use ferry_coordinator::group::FetchedOffset;
+use ferry_mirror::forwarding::GroupCall;
 use ferry_wire::security::Operation;
 use ferry_wire::{Offset, text, topic_name};
 use kafka_protocol::ResponseError;
@@ -12,7 +13,7 @@ use kafka_protocol::messages::offset_fetch_request::{
 };
 use kafka_protocol::messages::offset_fetch_response::*;
 
-use super::{code, each_group};
+use super::{code, each_group, topics_of};
 use crate::api::access::On;
 use crate::api::{Context, Handler, partitions_of};
 
@@ -80,7 +81,8 @@ async fn fetch(
     // Version 1 has no place for an error but its partitions.
     let to_blame = wanted.as_ref().filter(|_| context.version < 2).cloned().unwrap_or_default();
     let (id, key) = (group_id.clone(), group_id.clone());
-    let result = context.services.broker.groups.read(&key, move |committed, latest| {
+    let asked = wanted.clone();
+    let local = context.services.broker.groups.read(&key, move |committed, latest| {
         let is_member = member_id.as_ref().is_some_and(|it| !it.is_empty()) || member_epoch >= 0;
         let member = is_member.then(|| (member_id.as_deref().unwrap_or_default(), member_epoch));
         let mut offsets = committed.fetch_offsets(&id, member, wanted.clone(), require_stable)?;
@@ -90,10 +92,15 @@ async fn fetch(
         }
         Ok(offsets)
     });
-    let mut result = match allowed {
-        Ok(()) => result.await.map_err(|error| error.kind).flatten(),
-        Err(denial) => Err(denial),
+    let result = async {
+        allowed?;
+        let topics = topics_of(asked.iter().flatten());
+        match context.relay(&key, GroupCall::Read(&topics)).await? {
+            Some(relay) => relay.fetch_offsets(asked.as_deref(), require_stable).await,
+            None => local.await.map_err(|error| error.kind)?,
+        }
     };
+    let mut result = result.await;
     if let Ok(fetched) = &mut result {
         fetched.retain(|it| {
             context.allows(Operation::Describe, On::Topic(&it.committed.partition.topic))

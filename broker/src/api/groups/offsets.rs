@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_coordinator::Transaction;
-use ferry_coordinator::group::{Caller, Commit, PartitionOffset};
+use ferry_coordinator::group::{Caller, Commit, GroupShard, PartitionOffset};
 use ferry_coordinator::transaction::Producer;
 use ferry_coordinator_runtime::{SupportedOperation, VerificationGuard};
+use ferry_mirror::forwarding::GroupCall;
 use ferry_wire::clients::UseKind;
 use ferry_wire::security::Operation;
 use ferry_wire::{ApiError, LeaderEpoch, Offset, ProducerEpoch, ProducerId, TopicPartition};
@@ -18,7 +19,7 @@ use kafka_protocol::messages::{
     GroupId, OffsetCommitRequest, OffsetDeleteRequest, TxnOffsetCommitRequest,
 };
 
-use super::code;
+use super::{code, topics_of};
 use crate::api::access::On;
 use crate::api::{Context, Handler, partitions_of};
 
@@ -85,10 +86,12 @@ fn with_denials(
 async fn commit(
     context: &Context,
     group_id: &GroupId,
-    allowed: Result<(), ApiError>,
+    transactional_id: Option<&str>,
     mut commit: Commit,
     guard: impl Future<Output = Result<Option<VerificationGuard>, ApiError>>,
 ) -> Vec<i16> {
+    let may_transact = |id| context.check(Operation::Write, On::TransactionalId(id));
+    let allowed = transactional_id.map_or(Ok(()), may_transact);
     if let Err(denial) = allowed.and_then(|()| context.check(Operation::Read, On::Group(group_id)))
     {
         return vec![denial.code(); commit.offsets.len()];
@@ -99,14 +102,22 @@ async fn commit(
     if count == 0 {
         return with_denials(denied, Vec::new()).collect();
     }
-    let guard = guard.await;
-    let outcomes = context.decide(group_id.clone(), |shard, _, now| {
-        // Markers go through the same shard, so none can come between this and the append.
-        guard
-            .and_then(|guard| guard.iter().try_for_each(VerificationGuard::check))
-            .map_err(|error| as_coordinator(error.kind))?;
-        Ok(shard.commit_offsets(commit, now))
-    });
+    let outcomes = async {
+        let topics = topics_of(commit.offsets.iter().map(|it| &it.partition));
+        let call = GroupCall::Commit(&topics, commit.committer.generation >= 0);
+        if let Some(relay) = context.relay(group_id, call).await? {
+            return relay.commit(&commit, transactional_id).await;
+        }
+        let guard = guard.await;
+        let decided = context.decide(group_id.clone(), |shard, _, now| {
+            // Markers go through the same shard, so none can come between this and the append.
+            guard
+                .and_then(|guard| guard.iter().try_for_each(VerificationGuard::check))
+                .map_err(|error| as_coordinator(error.kind))?;
+            Ok(shard.commit_offsets(commit, now))
+        });
+        decided.await
+    };
     with_denials(denied, outcomes.await.unwrap_or_else(|error| vec![Err(error); count])).collect()
 }
 
@@ -122,7 +133,7 @@ impl Handler for OffsetCommitRequest {
             transaction: None,
             version: context.version,
         };
-        let codes = commit(context, &self.group_id, Ok(()), request, async { Ok(None) }).await;
+        let codes = commit(context, &self.group_id, None, request, async { Ok(None) }).await;
         let topics =
             answer_each!(self, codes, OffsetCommitResponseTopic, OffsetCommitResponsePartition);
         OffsetCommitResponse::default().with_topics(topics)
@@ -144,8 +155,8 @@ impl Handler for TxnOffsetCommitRequest {
             transaction: Some(transaction),
             version: context.version,
         };
-        let allowed = context.check(Operation::Write, On::TransactionalId(&self.transactional_id));
-        let codes = commit(context, &self.group_id, allowed, request, admit(context, &self)).await;
+        let id = Some(self.transactional_id.as_str());
+        let codes = commit(context, &self.group_id, id, request, admit(context, &self)).await;
         let codes = codes.into_iter().map(|code| {
             // Clients this old take a load for a fatal error.
             if context.version < 2 && code == ResponseError::CoordinatorLoadInProgress.code() {
@@ -204,9 +215,14 @@ impl Handler for OffsetDeleteRequest {
         });
         let mut partitions: Vec<_> = partitions.collect();
         let denied = take_out_denied(context, &mut partitions, |it| &it.topic);
-        let result = context.decide(self.group_id.clone(), move |shard, id, _| {
-            shard.delete_offsets(id, &partitions)
-        });
+        let result = async {
+            if let Some(relay) = context.relay(&self.group_id, GroupCall::Delete).await? {
+                return relay.delete_offsets(&partitions).await;
+            }
+            let delete =
+                move |shard: &mut GroupShard, id: &str, _| shard.delete_offsets(id, &partitions);
+            context.decide(self.group_id.clone(), delete).await
+        };
         match result.await {
             Ok(outcomes) => OffsetDeleteResponse::default().with_topics(answer_each!(
                 self,

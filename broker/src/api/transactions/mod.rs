@@ -31,18 +31,21 @@ fn outcome_of(committed: bool) -> Outcome {
 }
 
 impl Handler for EndTxnRequest {
-    async fn handle(self, Context { services, version, .. }: &Context) -> EndTxnResponse {
+    async fn handle(self, context @ Context { services, version, .. }: &Context) -> EndTxnResponse {
         let protocol = match *version {
             FIRST_END_WITH_EPOCH_BUMP.. => Protocol::EpochPerTransaction,
             _ => Protocol::Classic,
         };
         let (id, producer) =
             (&self.transactional_id, Producer::new(self.producer_id.0, self.producer_epoch));
-        let ended = services
-            .broker
-            .transactions
-            .end_transaction(id, producer, outcome_of(self.committed), protocol)
-            .await;
+        let (client, outcome) = (context.moved_client(), outcome_of(self.committed));
+        let ended = async {
+            if context.forwarder().end_transaction(client, id, producer, outcome).await? {
+                return Ok(Producer::new(-1, -1));
+            }
+            services.broker.transactions.end_transaction(id, producer, outcome, protocol).await
+        };
+        let ended = ended.await;
         let response = EndTxnResponse::default()
             .with_error_code(fencing_code(&ended, *version >= FIRST_WITH_PRODUCER_FENCED));
         match ended {

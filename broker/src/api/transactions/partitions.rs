@@ -2,8 +2,9 @@
 
 use ferry_coordinator::transaction::{Producer, Protocol};
 use ferry_metadata::names::OFFSETS_TOPIC;
-use ferry_wire::ApiError;
+use ferry_mirror::forwarding::Addition;
 use ferry_wire::security::Operation;
+use ferry_wire::{ApiError, TopicPartition};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTransaction;
 use kafka_protocol::messages::add_partitions_to_txn_response::{
@@ -96,11 +97,11 @@ async fn add_or_verify(
     let results = if transaction.verify_only {
         coordinator.verify_partitions(id, producer, partitions.into()).await
     } else {
-        let partitions = partitions.into();
         let added = if *version >= FIRST_BATCHED {
-            coordinator.try_to_add(id, producer, partitions, Protocol::EpochPerTransaction).await
+            let protocol = Protocol::EpochPerTransaction;
+            coordinator.try_to_add(id, producer, partitions.into(), protocol).await
         } else {
-            coordinator.add_partitions(id, producer, partitions, Protocol::Classic).await
+            add(context, id, producer, Addition::Partitions(&partitions), &partitions).await
         };
         added.map(|()| vec![Ok(()); count])
     };
@@ -113,19 +114,34 @@ async fn add_or_verify(
     }
 }
 
+/// Adds to a client's transaction, on whichever cluster that runs. `partitions` are those that get
+/// its marker if it runs here.
+async fn add(
+    context: &Context,
+    id: &str,
+    producer: Producer,
+    addition: Addition<'_>,
+    partitions: &[TopicPartition],
+) -> Result<(), ApiError> {
+    let client = context.moved_client();
+    if context.forwarder().add_to_transaction(client, id, producer, addition).await? {
+        return Ok(());
+    }
+    let coordinator = &context.services.broker.transactions;
+    coordinator.add_partitions(id, producer, partitions.into(), Protocol::Classic).await
+}
+
 impl Handler for AddOffsetsToTxnRequest {
-    async fn handle(self, Context { services, version, .. }: &Context) -> AddOffsetsToTxnResponse {
-        let add = async {
-            services.broker.auto_topics.ensure_internal_topic(OFFSETS_TOPIC).await?;
-            let partitions = [services.broker.groups.partition_of(&self.group_id)?].into();
+    async fn handle(self, context: &Context) -> AddOffsetsToTxnResponse {
+        let broker = &context.services.broker;
+        let added = async {
+            broker.auto_topics.ensure_internal_topic(OFFSETS_TOPIC).await?;
+            let partitions = [broker.groups.partition_of(&self.group_id)?];
             let producer = Producer::new(self.producer_id.0, self.producer_epoch);
-            services
-                .broker
-                .transactions
-                .add_partitions(&self.transactional_id, producer, partitions, Protocol::Classic)
-                .await
+            let addition = Addition::Group(&self.group_id);
+            add(context, &self.transactional_id, producer, addition, &partitions).await
         };
-        let code = fencing_code(&add.await, *version >= FIRST_WITH_PRODUCER_FENCED);
+        let code = fencing_code(&added.await, context.version >= FIRST_WITH_PRODUCER_FENCED);
         AddOffsetsToTxnResponse::default().with_error_code(code)
     }
 }

@@ -1,7 +1,13 @@
 //! The output of `--describe` and `--list`.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
-use ferry_wire::mirror::{MirrorDescription, MirrorListing, MirrorState, MirroredPartition};
+use ferry_wire::clients::UseKind;
+use ferry_wire::forwarding::ForwardedClient;
+use ferry_wire::mirror::{
+    ForwardingState, MirrorDescription, MirrorListing, MirrorState, MirroredPartition,
+};
 use serde::Serialize;
 
 use crate::warn;
@@ -16,6 +22,7 @@ struct Row<'a> {
     destination_offset: i64,
     lag: i64,
     state: String,
+    forwarded: bool,
     retry_attempt: i32,
     error_message: Option<&'a str>,
 }
@@ -34,6 +41,7 @@ pub(crate) fn partitions(
 /// The rows are the result. Errors and losses go to stderr, so that they break no script.
 pub(crate) fn describe(
     mirrors: &[MirrorDescription],
+    clients: &[ForwardedClient],
     only_failed: bool,
     json: bool,
 ) -> Result<String> {
@@ -45,6 +53,10 @@ pub(crate) fn describe(
         warn(&errors.map(|error| format!("mirror {}: {error}", mirror.name)).collect::<Vec<_>>());
     }
     warn(&shown().flat_map(|(_, topic, each)| notes(topic, each)).collect::<Vec<_>>());
+    let topics = mirrors.iter().flat_map(|mirror| &mirror.topics);
+    let forwarded = topics.filter(|topic| topic.forwarding == ForwardingState::Forwarded);
+    let forwarded = Vec::from_iter(forwarded.map(|topic| topic.name.as_str()));
+    let names = HashSet::<_>::from_iter(&forwarded);
     let rows = shown().map(|(mirror, topic, each)| Row {
         mirror,
         topic,
@@ -53,6 +65,7 @@ pub(crate) fn describe(
         destination_offset: each.destination_offset.0,
         lag: each.lag().unwrap_or(-1),
         state: each.state.to_string(),
+        forwarded: names.contains(&topic),
         retry_attempt: each.retry_attempt,
         error_message: each.error_message.as_deref(),
     });
@@ -73,7 +86,24 @@ pub(crate) fn describe(
     if !only_failed && shown().any(|(_, _, each)| each.state == MirrorState::Failed) {
         warn(&["some partitions have FAILED; add --failed to see why".into()]);
     }
-    Ok(table(&header, cells))
+    let mut text = table(&header, cells);
+    if !only_failed && !forwarded.is_empty() {
+        text += &format!("\nForwarded: {}\n{}", forwarded.join(", "), client_table(clients));
+    }
+    Ok(text)
+}
+
+fn client_table(clients: &[ForwardedClient]) -> String {
+    let cells = clients.iter().map(|ForwardedClient { kind, name, client_id, host, principal }| {
+        let kind = match kind {
+            UseKind::Group => "group",
+            UseKind::Transaction => "transactional-id",
+            _ => "topic",
+        };
+        // Clients choose these names, so no control character of theirs reaches the terminal.
+        [client_id, host, principal, kind, name].map(|it| it.escape_debug().to_string()).into()
+    });
+    table(&["CLIENT-ID", "HOST", "PRINCIPAL", "USES", "NAME"], cells)
 }
 
 /// All the ways in which a partition is not simply what the source has had.

@@ -2,6 +2,7 @@
 
 mod describe;
 mod drain;
+mod forwarding;
 mod start;
 mod stop;
 
@@ -40,6 +41,15 @@ struct Arguments {
     /// Copy the rest if the source answers, then stop for good; returns once the topics are writable
     #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
     stop: bool,
+    /// Serve the topics' clients here, and pass their writes, groups and transactions to the source
+    #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
+    forward: bool,
+    /// End the forwarding, once no client depends on it; the topics are read-only again
+    #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
+    unforward: bool,
+    /// Fence the source and make this cluster the truth for forwarded topics, while clients run
+    #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
+    promote: bool,
     /// Stop fetching for now; the topics stay read-only
     #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
     pause: bool,
@@ -70,15 +80,19 @@ struct Arguments {
     mirror_config: Option<PathBuf>,
     /// Whole-name regular expressions, separated by commas [default: all the mirror's topics]
     #[arg(long, value_name = "PATTERNS")]
-    #[arg(conflicts_with_all = all_but(&["start", "stop", "pause", "resume", "recover"]))]
+    #[arg(conflicts_with_all = all_but(&["start", "stop", "pause", "resume", "recover", "forward", "unforward", "promote"]))]
     topics: Option<String>,
     /// Topics for --start to leave out
     #[arg(long, value_name = "PATTERNS", conflicts_with_all = all_but(&["start"]))]
     exclude: Option<String>,
     /// Let --start destroy what the destination has of these topics, and copy them anew.
-    /// Let --stop end the copy at once, and leave records behind
-    #[arg(long, conflicts_with_all = all_but(&["start", "stop"]))]
+    /// Let --stop end the copy at once, and leave records behind.
+    /// Let --unforward cut clients off
+    #[arg(long, conflicts_with_all = all_but(&["start", "stop", "unforward"]))]
     force: bool,
+    /// How --promote keeps writers off the source [default: acls, or size-limit with no authorizer]
+    #[arg(long, value_name = "METHOD", conflicts_with_all = all_but(&["promote"]))]
+    fence: Option<forwarding::Fence>,
     /// Describe only the failed partitions
     #[arg(long, conflicts_with_all = all_but(&["describe"]))]
     failed: bool,
@@ -89,7 +103,7 @@ struct Arguments {
 
 /// Returns the other actions. An option is refused beside them, not ignored.
 fn all_but(wanted: &[&str]) -> Vec<&'static str> {
-    let actions = "create start stop pause resume recover alter describe list delete";
+    let actions = "create start stop forward unforward promote pause resume recover alter describe list delete";
     actions.split(' ').filter(|action| !wanted.contains(action)).collect()
 }
 
@@ -141,6 +155,13 @@ async fn run(arguments: Arguments) -> Result<String> {
             start::start(&cluster, &request).await
         }
         Arguments { stop: true, force, .. } => stop::stop(&cluster, mirror, topics, force).await,
+        Arguments { forward: true, .. } => forwarding::forward(&cluster, mirror, topics).await,
+        Arguments { unforward: true, force, .. } => {
+            forwarding::unforward(&cluster, mirror, topics, force).await
+        }
+        Arguments { promote: true, fence, .. } => {
+            forwarding::promote(&cluster, mirror, topics, fence).await
+        }
         Arguments { pause: true, .. } => {
             let reply = cluster.steer_mirror(mirror, SteerAction::Pause, topics).await?;
             Ok(summary(&reply.topics, "Pausing", "Already paused or stopped"))
@@ -159,7 +180,9 @@ async fn run(arguments: Arguments) -> Result<String> {
         }
         Arguments { list: true, .. } => Ok(describe::list(&cluster.list_mirrors().await?)),
         Arguments { failed, json, .. } => {
-            describe::describe(&cluster.describe_mirrors(name).await?, failed, json)
+            let mirrors = cluster.describe_mirrors(name).await?;
+            let clients = forwarding::clients(&cluster, &mirrors).await;
+            describe::describe(&mirrors, &clients, failed, json)
         }
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use ferry_client::Cluster;
 use ferry_mirror::Choice;
 use ferry_wire::TopicPartition;
-use ferry_wire::mirror::{GroupSync, MirrorState, OffsetOutcome};
+use ferry_wire::mirror::{ChangedTopic, GroupSync, MirrorDescription, MirrorState, OffsetOutcome};
 use tokio::time::{Instant, sleep};
 
 use crate::describe::{notes, partitions};
@@ -35,27 +35,7 @@ pub(crate) async fn stop(
     warn(&reply.groups.iter().filter_map(group_warning).collect::<Vec<_>>());
 
     let stopped: HashSet<_> = reply.topics.iter().map(|topic| topic.name.as_str()).collect();
-    let deadline = Instant::now() + STOP_TIMEOUT;
-    let after = loop {
-        let now = cluster.describe_mirrors(Some(mirror)).await?;
-        let waiting: Vec<_> = partitions(&now)
-            .filter(|(_, topic, each)| {
-                stopped.contains(topic) && each.state != MirrorState::Stopped
-            })
-            .collect();
-        let stuck = waiting.iter().find(|(_, _, each)| each.needs_operator);
-        match stuck.or(waiting.first()) {
-            None => break now,
-            Some((_, topic, each)) if each.needs_operator || Instant::now() > deadline => bail!(
-                "{} partition(s) are not writable yet; {topic}-{} is {}. {}",
-                waiting.len(),
-                each.partition,
-                each.state,
-                each.error_message.as_deref().unwrap_or("The stop goes on; see --describe.")
-            ),
-            Some(_) => sleep(POLL_INTERVAL).await,
-        }
-    };
+    let after = await_stopped(cluster, mirror, &reply.topics).await?;
 
     // A source that did not answer a moment ago must not hold up a failover again.
     let answered = before.iter().filter(|(_, each)| each.source_offset.known().is_some());
@@ -92,6 +72,36 @@ pub(crate) async fn stop(
         );
     }
     Ok(summary(&reply.topics, "Stopped and writable", "Already stopped"))
+}
+
+/// Returns the mirror as it is once every partition of these topics is writable.
+pub(crate) async fn await_stopped(
+    cluster: &Cluster,
+    mirror: &str,
+    topics: &[ChangedTopic],
+) -> Result<Vec<MirrorDescription>> {
+    let stopped: HashSet<_> = topics.iter().map(|topic| topic.name.as_str()).collect();
+    let deadline = Instant::now() + STOP_TIMEOUT;
+    loop {
+        let now = cluster.describe_mirrors(Some(mirror)).await?;
+        let waiting: Vec<_> = partitions(&now)
+            .filter(|(_, topic, each)| {
+                stopped.contains(topic) && each.state != MirrorState::Stopped
+            })
+            .collect();
+        let stuck = waiting.iter().find(|(_, _, each)| each.needs_operator);
+        match stuck.or(waiting.first()) {
+            None => return Ok(now),
+            Some((_, topic, each)) if each.needs_operator || Instant::now() > deadline => bail!(
+                "{} partition(s) are not writable yet; {topic}-{} is {}. {}",
+                waiting.len(),
+                each.partition,
+                each.state,
+                each.error_message.as_deref().unwrap_or("The stop goes on; see --describe.")
+            ),
+            Some(_) => sleep(POLL_INTERVAL).await,
+        }
+    }
 }
 
 /// Names the first of a group's offsets that is not the source's.

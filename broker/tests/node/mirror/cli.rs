@@ -8,7 +8,7 @@ use super::old_source::{Log, OldSource};
 use super::*;
 use crate::process::run;
 
-async fn tool(node: &Client, arguments: &str) -> (i32, String) {
+pub(super) async fn tool(node: &Client, arguments: &str) -> (i32, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_kafka-cluster-mirrors"));
     run(command.args(["--bootstrap-server", &node.address]).args(arguments.split(' '))).await
 }
@@ -36,7 +36,7 @@ async fn a_mirror_goes_from_create_to_delete() {
 
     let expected = json!([{
         "mirror": "m", "topic": "t", "partition": 0, "sourceOffset": 2, "destinationOffset": 2,
-        "lag": 0, "state": "MIRRORING", "retryAttempt": 0, "errorMessage": null,
+        "lag": 0, "state": "MIRRORING", "forwarded": false, "retryAttempt": 0, "errorMessage": null,
     }]);
     assert_eq!(serde_json::from_str::<Value>(&says("--describe --json").await).unwrap(), expected);
     assert_eq!(

@@ -6,6 +6,7 @@ mod copy;
 mod damage;
 mod evidence;
 mod faults;
+mod forwarding;
 mod old_source;
 mod pace;
 mod restart;

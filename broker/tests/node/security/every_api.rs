@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use ferry_client::{ClientError, Connection, Properties};
 use ferry_mirror::calls::*;
+use ferry_wire::forwarding::*;
 use ferry_wire::mirror::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
 use ferry_wire::security::Operation::{self, Alter, ClusterAction, Describe};
@@ -42,6 +43,12 @@ fn ferry_rows() -> Vec<Row> {
         on_cluster::<SyncMirrorGroupsRequest>(Alter),
         on_cluster::<AlterMirrorRequest>(Alter),
         on_cluster::<SteerMirrorRequest>(Alter),
+        on_cluster::<ForwardMirrorRequest>(Alter),
+        on_cluster::<UnforwardMirrorRequest>(Alter),
+        on_cluster::<PromoteMirrorRequest>(Alter),
+        on_cluster::<DescribeForwardingRequest>(Describe),
+        between_mirrors::<ForwardingTaskRequest>(ClusterAction),
+        between_mirrors::<RunSwitchRequest>(ClusterAction),
         on_cluster::<ImportScramCredentialsRequest>(Alter),
         between_mirrors::<ReadMirrorStatesRequest>(ClusterAction),
         between_mirrors::<WriteMirrorStatesRequest>(ClusterAction),

@@ -4,9 +4,12 @@ use std::collections::BTreeSet;
 
 use ferry_wire::security::{Acl, AclFilter, Operation, PatternType, Permission, ResourceType};
 use ferry_wire::text;
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
-use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
+use kafka_protocol::messages::{
+    CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest, DescribeAclsResponse,
+};
 
 use super::Cluster;
 use super::fan_out::check_each;
@@ -18,28 +21,24 @@ const ACLS_PER_REQUEST: usize = 500;
 impl Cluster {
     /// A cluster with no authorizer refuses with `SecurityDisabled`, which is not an empty set.
     pub async fn describe_acls(&self, filter: &AclFilter) -> Result<BTreeSet<Acl>, ClientError> {
-        let request = DescribeAclsRequest::default()
-            .with_resource_type_filter(filter.resource_type.code())
-            .with_resource_name_filter(filter.resource_name.as_ref().map(text))
-            .with_pattern_type_filter(filter.pattern.code())
-            .with_principal_filter(filter.principal.as_ref().map(text))
-            .with_host_filter(filter.host.as_ref().map(text))
-            .with_operation(filter.operation.code())
-            .with_permission_type(filter.permission.code());
-        let reply = self.send(&request).await?;
-        ClientError::check("the ACLs", reply.error_code, reply.error_message.as_ref())?;
-        let acls = reply.resources.iter().flat_map(|resource| {
-            resource.acls.iter().map(|entry| Acl {
-                resource_type: ResourceType::from_code(resource.resource_type),
-                resource_name: resource.resource_name.to_string(),
-                pattern: PatternType::from_code(resource.pattern_type),
-                principal: entry.principal.to_string(),
-                host: entry.host.to_string(),
-                operation: Operation::from_code(entry.operation),
-                permission: Permission::from_code(entry.permission_type),
-            })
-        });
-        Ok(acls.collect())
+        read_acls(self.send(&describe_request(filter)).await?)
+    }
+
+    /// Returns every ACL, or `None` if the cluster has no authorizer.
+    pub async fn acls_if_any(&self) -> Result<Option<BTreeSet<Acl>>, ClientError> {
+        match self.describe_acls(&AclFilter::ALL).await {
+            Ok(acls) => Ok(Some(acls)),
+            Err(ClientError::Unsupported { .. }) => Ok(None),
+            Err(error) if error.kind() == Some(ResponseError::SecurityDisabled) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Returns the ACLs that one broker decides by.
+    pub async fn acls_known_to(&self, address: &str) -> Result<BTreeSet<Acl>, ClientError> {
+        let request = describe_request(&AclFilter::ALL);
+        let ask = || async { self.connection(address).await?.send(&request).await };
+        read_acls(self.retrying(ask).await?)
     }
 
     /// Other brokers learn of them a moment later. After an error, some may exist.
@@ -78,6 +77,33 @@ impl Cluster {
         }
         Ok(())
     }
+}
+
+fn describe_request(filter: &AclFilter) -> DescribeAclsRequest {
+    DescribeAclsRequest::default()
+        .with_resource_type_filter(filter.resource_type.code())
+        .with_resource_name_filter(filter.resource_name.as_ref().map(text))
+        .with_pattern_type_filter(filter.pattern.code())
+        .with_principal_filter(filter.principal.as_ref().map(text))
+        .with_host_filter(filter.host.as_ref().map(text))
+        .with_operation(filter.operation.code())
+        .with_permission_type(filter.permission.code())
+}
+
+fn read_acls(reply: DescribeAclsResponse) -> Result<BTreeSet<Acl>, ClientError> {
+    ClientError::check("the ACLs", reply.error_code, reply.error_message.as_ref())?;
+    let acls = reply.resources.iter().flat_map(|resource| {
+        resource.acls.iter().map(|entry| Acl {
+            resource_type: ResourceType::from_code(resource.resource_type),
+            resource_name: resource.resource_name.to_string(),
+            pattern: PatternType::from_code(resource.pattern_type),
+            principal: entry.principal.to_string(),
+            host: entry.host.to_string(),
+            operation: Operation::from_code(entry.operation),
+            permission: Permission::from_code(entry.permission_type),
+        })
+    });
+    Ok(acls.collect())
 }
 
 fn creation(acl: &Acl) -> AclCreation {

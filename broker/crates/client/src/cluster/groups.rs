@@ -56,6 +56,7 @@ pub struct GroupDescription {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct GroupMember {
+    pub id: String,
     pub client_id: String,
     pub client_host: String,
     /// The topics that the member subscribes to or is assigned. It is `None` if the coordinator
@@ -85,6 +86,29 @@ impl Cluster {
     /// Describes groups of every type alike.
     pub async fn describe_groups(&self, groups: &[String]) -> Answers<String, GroupDescription> {
         self.fan_out(groups.to_vec(), |_| 200, describe).await
+    }
+
+    /// Describes classic groups with the very bytes of their members. Any other group is `Dead`.
+    pub async fn describe_classic_groups(
+        &self,
+        groups: &[String],
+    ) -> Answers<String, describe_groups_response::DescribedGroup> {
+        /// Later versions answer with an error where this one says `Dead`.
+        const LAST_WITH_DEAD_GROUPS: i16 = 5;
+        let ask = |connection: Connection, groups: Vec<String>| async move {
+            let ids = groups.iter().map(|group| group_id(group)).collect();
+            let request = DescribeGroupsRequest::default().with_groups(ids);
+            let version =
+                connection.version_up_to::<DescribeGroupsRequest>(LAST_WITH_DEAD_GROUPS)?;
+            let groups = connection.send_at(&request, version).await?.groups.into_iter();
+            let checked = groups.map(|group| {
+                let name = group.group_id.to_string();
+                let answer = check_group(&name, group.error_code).map(|()| group);
+                (name, answer)
+            });
+            Ok(checked.collect())
+        };
+        self.fan_out(groups.to_vec(), |_| 200, ask).await
     }
 }
 
@@ -214,6 +238,7 @@ async fn describe_streams_groups(
 
 fn classic_group(group: &describe_groups_response::DescribedGroup) -> GroupDescription {
     let members = group.members.iter().map(|member| GroupMember {
+        id: member.member_id.to_string(),
         client_id: member.client_id.to_string(),
         client_host: member.client_host.to_string(),
         topics: match group.protocol_type.as_str() {
@@ -268,6 +293,7 @@ fn consumer_group(group: &consumer_group_describe_response::DescribedGroup) -> G
         let by_pattern = member.subscribed_topic_regex.as_ref().is_some_and(|p| !p.is_empty());
         let known = !by_pattern || &*group.group_state == "Stable";
         GroupMember {
+            id: member.member_id.to_string(),
             client_id: member.client_id.to_string(),
             client_host: member.client_host.to_string(),
             topics: known.then(|| named.map(|name| name.to_string()).collect()),
@@ -290,6 +316,7 @@ fn share_group(group: &share_group_describe_response::DescribedGroup) -> GroupDe
         let assigned = member.assignment.topic_partitions.iter().map(|topic| &topic.topic_name);
         let named = member.subscribed_topic_names.iter().chain(assigned);
         GroupMember {
+            id: member.member_id.to_string(),
             client_id: member.client_id.to_string(),
             client_host: member.client_host.to_string(),
             topics: Some(named.map(|name| name.to_string()).collect()),
@@ -307,6 +334,7 @@ fn share_group(group: &share_group_describe_response::DescribedGroup) -> GroupDe
 
 fn streams_group(group: &streams_groups::DescribedGroup) -> GroupDescription {
     let members = group.members.iter().map(|member| GroupMember {
+        id: member.member_id.clone(),
         client_id: member.client_id.clone(),
         client_host: member.client_host.clone(),
         topics: group.topics(),

@@ -160,7 +160,7 @@ impl Cluster {
 
     /// Makes the next call about these partitions look for their leaders. A leader that was
     /// replaced without hearing of it would not refuse the call, and would answer with old news.
-    pub(super) fn forget_leaders<'a>(&self, names: impl IntoIterator<Item = &'a TopicPartition>) {
+    pub fn forget_leaders<'a>(&self, names: impl IntoIterator<Item = &'a TopicPartition>) {
         let leaders = &mut self.cache.lock().leaders;
         for name in names {
             leaders.remove(name);

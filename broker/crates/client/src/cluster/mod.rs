@@ -11,6 +11,7 @@ mod groups;
 mod librdkafka;
 mod metadata;
 mod partitions;
+mod routes;
 mod sample;
 mod streams_groups;
 mod survey;
@@ -39,6 +40,7 @@ pub use self::group_offsets::{CommittedOffset, GroupOffsets};
 pub use self::groups::{GroupDescription, GroupMember, GroupType};
 pub use self::metadata::{BrokerMetadata, Metadata, PartitionMetadata, TopicMetadata};
 pub use self::partitions::{ActiveProducer, EpochEnd, OffsetSpec};
+pub use self::routes::CoordinatorKind;
 pub use self::topics::NewTopic;
 pub use self::users::ScramUsers;
 use crate::relay::Relay;
@@ -69,6 +71,7 @@ struct Cache {
     brokers: BTreeMap<NodeId, String>,
     leaders: HashMap<TopicPartition, NodeId>,
     coordinators: HashMap<String, String>,
+    transaction_coordinators: HashMap<String, String>,
     /// The addresses that left a survey waiting and have not answered since, with the last try.
     silent: HashMap<String, Instant>,
 }

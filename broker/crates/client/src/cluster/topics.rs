@@ -127,12 +127,8 @@ impl Routed for Topic {
         _fresh: bool,
     ) -> BoxFuture<'a, Replies<Self, String>> {
         async move {
-            let metadata = cluster.complete_metadata(Some(&[])).await?;
-            let controller = metadata.controller.and_then(|id| metadata.brokers.get(&id));
-            let controller = controller.ok_or_else(|| {
-                ClientError::refused("the controller", ResponseError::BrokerNotAvailable)
-            })?;
-            Ok(topics.iter().map(|topic| (topic.clone(), Ok(controller.address.clone()))).collect())
+            let controller = cluster.controller_address().await?;
+            Ok(topics.iter().map(|topic| (topic.clone(), Ok(controller.clone()))).collect())
         }
         .boxed()
     }

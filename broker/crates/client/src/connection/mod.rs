@@ -133,6 +133,25 @@ impl Connection {
         self.decode::<R>(self.send_undecoded(request, version, wait).await?, version)
     }
 
+    /// Returns once the request has been written, and so takes no more memory. After an error it
+    /// has not been sent. After an error of the returned future, it may have been.
+    pub async fn dispatch<R: Request>(
+        &self,
+        request: &R,
+        version: i16,
+        wait: Duration,
+    ) -> Result<BoxFuture<'static, Result<R::Response, ClientError>>, ClientError> {
+        let Shared { pipeline, request_timeout, max_reply_bytes, .. } = &*self.0;
+        let session = self.logged_in().await?;
+        let (request, patience) = (pipeline.encode(request, version)?, *request_timeout + wait);
+        let (unwritten, written) = tokio::sync::oneshot::channel();
+        let reply = pipeline.enqueue(request, patience, *max_reply_bytes, Some(unwritten)).await?;
+        let _either = written.await;
+        drop(session);
+        let this = self.clone();
+        Ok(Box::pin(async move { this.decode::<R>(reply.frame().await?, version) }))
+    }
+
     /// Returns the reply's frame, which begins with its correlation id.
     pub(crate) async fn send_undecoded<R: Request>(
         &self,

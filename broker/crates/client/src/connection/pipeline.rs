@@ -62,6 +62,8 @@ struct Expected {
     max_bytes: usize,
     opens_with_throttle: bool,
     flexible_header: bool,
+    /// It is dropped once the request has left this process, or never will.
+    unwritten: Option<oneshot::Sender<()>>,
     caller: oneshot::Sender<Result<Bytes, ClientError>>,
 }
 
@@ -116,6 +118,17 @@ impl Pipeline {
         patience: Duration,
         max_bytes: usize,
     ) -> Result<Bytes, ClientError> {
+        self.enqueue(request, patience, max_bytes, None).await?.frame().await
+    }
+
+    /// Puts a request in line. `unwritten` is dropped once it is out of memory.
+    pub async fn enqueue(
+        &self,
+        request: EncodedRequest,
+        patience: Duration,
+        max_bytes: usize,
+        unwritten: Option<oneshot::Sender<()>>,
+    ) -> Result<OwedReply, ClientError> {
         let EncodedRequest { frame, api_key, version, correlation_id, flexible_header } = request;
         tracing::trace!(api = api_key, version, to = self.address(), "sending a request");
         let (caller, reply) = oneshot::channel();
@@ -125,10 +138,23 @@ impl Pipeline {
             max_bytes,
             opens_with_throttle: opens_with_throttle(api_key, version),
             flexible_header,
+            unwritten,
             caller,
         };
         self.requests.send((frame, expected)).await.map_err(|_| self.state.why_closed())?;
-        reply.await.map_err(|_| self.state.why_closed())?
+        Ok(OwedReply { reply, state: self.state.clone() })
+    }
+}
+
+/// The reply to a request that is in line.
+pub(super) struct OwedReply {
+    reply: oneshot::Receiver<Result<Bytes, ClientError>>,
+    state: Arc<State>,
+}
+
+impl OwedReply {
+    pub async fn frame(self) -> Result<Bytes, ClientError> {
+        self.reply.await.map_err(|_| self.state.why_closed())?
     }
 }
 
@@ -162,11 +188,12 @@ impl State {
     ) -> Result<Infallible, ClientError> {
         loop {
             let slot = owe.reserve().await.map_err(|_| self.why_closed())?;
-            let (frame, expected) = queued.recv().await.ok_or_else(|| self.why_closed())?;
+            let (frame, mut expected) = queued.recv().await.ok_or_else(|| self.why_closed())?;
             self.wait_out_throttle().await;
             if expected.caller.is_closed() {
                 continue;
             }
+            let _unwritten = expected.unwritten.take();
             // From here the reader's time-out covers a write that blocks.
             slot.send(expected);
             let written = async { output.write_all(&frame).await.and(output.flush().await) };

@@ -197,7 +197,7 @@ impl TransactionCoordinator {
     }
 
     /// Runs a decision, a second time with an unused producer id if it asks for one.
-    async fn decide<T: Send + 'static>(
+    pub async fn decide<T: Send + 'static>(
         &self,
         id: &str,
         decide: impl Fn(&mut TransactionShard, &str, Option<ProducerId>, Now) -> Decided<T>

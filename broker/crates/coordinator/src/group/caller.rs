@@ -7,10 +7,10 @@ use kafka_protocol::protocol::StrBytes;
 /// generation.
 #[derive(Debug, Clone)]
 pub struct Caller {
-    pub(super) member_id: String,
-    pub(super) instance_id: Option<String>,
+    pub member_id: String,
+    pub instance_id: Option<String>,
     /// The group's generation or, under the consumer protocol, the member's epoch.
-    pub(super) generation: i32,
+    pub generation: i32,
 }
 
 impl Caller {
@@ -19,7 +19,7 @@ impl Caller {
         Self { member_id: member_id.to_owned(), instance_id, generation }
     }
 
-    pub(super) fn is_outsider(&self) -> bool {
+    pub fn is_outsider(&self) -> bool {
         self.generation < 0 && self.member_id.is_empty() && self.instance_id.is_none()
     }
 }

@@ -38,6 +38,12 @@ impl Subscription {
     }
 }
 
+/// The topics in what a member sent to join. It is empty if the member is no consumer.
+pub fn subscribed_topics(protocol_type: &str, metadata: &[u8]) -> Vec<String> {
+    let topics = Subscription::decode_topics(metadata).ok();
+    topics.filter(|_| protocol_type == CONSUMER).unwrap_or_default()
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Assignment {
     pub partitions: NamedPartitions,

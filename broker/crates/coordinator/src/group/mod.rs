@@ -9,6 +9,7 @@ mod classic;
 mod config;
 mod consumer;
 mod embedded;
+mod import;
 mod key;
 mod membership;
 mod offsets;
@@ -30,6 +31,8 @@ use uuid::Uuid;
 pub use self::caller::Caller;
 pub use self::config::{Assignor, GroupConfig, MigrationPolicy};
 pub use self::consumer::subscriptions::compile as compile_pattern;
+pub use self::embedded::subscribed_topics;
+pub use self::import::{ImportedGroup, ImportedMember};
 pub use self::offsets::{
     Commit, FetchedOffset, MirroredOffset, PartitionOffset, Removable, SyncOutcome,
 };

@@ -39,6 +39,7 @@ impl TransactionShard {
                 let mut next = TransactionMetadata {
                     state: State::Prepare(outcome),
                     protocol,
+                    relayed: None,
                     ..entry.clone()
                 };
                 if entry.state != State::Ongoing {

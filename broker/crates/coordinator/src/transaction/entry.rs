@@ -93,6 +93,20 @@ impl State {
     }
 }
 
+ferry_wire::wire_struct! {
+    /// What a producer has done on a mirror's source, through this cluster.
+    #[derive(Debug, Eq)]
+    pub struct Relayed {
+        /// A transaction may be open there. It is stored before the source is asked to open one, so
+        /// without it none is.
+        pub is_open: bool,
+        /// The topics that its transactions have written to.
+        pub topics: Vec<String>,
+        /// The groups that they have committed for.
+        pub groups: Vec<String>,
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TransactionMetadata {
     pub producer: Producer,
@@ -102,6 +116,12 @@ pub struct TransactionMetadata {
     pub partitions: BTreeSet<TopicPartition>,
     /// When the latest transaction began. It is unknown in `Empty`.
     pub started: Timestamp,
+    /// It is set while a mirror's source coordinates the id, and the state is then `Empty` or
+    /// `Complete`. The id's first transaction here removes it.
+    pub relayed: Option<Relayed>,
+    /// A topic that its producer has lately wanted to write. Once that topic is forwarded, the id
+    /// must go to the mirror's source too.
+    pub last_topic: Option<String>,
     pub(super) updated: Timestamp,
     /// How the latest transaction ran.
     pub(super) protocol: Protocol,
@@ -119,6 +139,8 @@ impl TransactionMetadata {
             timeout,
             partitions: BTreeSet::new(),
             started: Timestamp::NONE,
+            relayed: None,
+            last_topic: None,
             updated: Timestamp::NONE,
             protocol: Protocol::Classic,
             previous_id: None,

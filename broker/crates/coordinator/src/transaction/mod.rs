@@ -9,6 +9,7 @@ mod entry;
 mod init;
 mod partitions;
 mod records;
+mod relayed;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
@@ -22,7 +23,8 @@ use std::time::{Duration, Instant};
 use ferry_wire::{ApiError, Now, ProducerId, TopicPartition, WireError};
 use kafka_protocol::ResponseError;
 
-pub use self::entry::{Outcome, Producer, Protocol, State, TransactionMetadata};
+pub use self::entry::{Outcome, Producer, Protocol, Relayed, State, TransactionMetadata};
+pub use self::relayed::RelayedEnd;
 use crate::{Deadlines, Decision, Record, Shard};
 
 /// One tick stops adding records at this size, since they must fit in one batch.
@@ -100,7 +102,8 @@ impl TransactionShard {
 
     /// Decides that `entry` is the id's next state.
     fn write(&mut self, id: &str, entry: TransactionMetadata, now: Now) -> Decision<Self> {
-        let entry = TransactionMetadata { updated: now.wall, ..entry };
+        let last_topic = entry.last_topic.or_else(|| self.get(id)?.last_topic.clone());
+        let entry = TransactionMetadata { updated: now.wall, last_topic, ..entry };
         let id = Arc::<str>::from(id);
         self.self_bumped.remove(&id);
         let still_open = entry.state == State::Ongoing

@@ -25,8 +25,18 @@ impl TransactionShard {
             return Ok(Decision::default());
         }
         let started = if open { entry.started } else { now.wall };
-        let mut next =
-            TransactionMetadata { state: State::Ongoing, started, protocol, ..entry.clone() };
+        let mut next = TransactionMetadata {
+            state: State::Ongoing,
+            started,
+            protocol,
+            relayed: None,
+            // A group's partition says nothing of where the producer's topics live.
+            last_topic: partitions
+                .iter()
+                .find(|it| !it.topic.starts_with("__"))
+                .map(|it| it.topic.to_string()),
+            ..entry.clone()
+        };
         next.partitions.extend(partitions.iter().cloned());
         Ok(self.write(id, next, now))
     }
@@ -57,6 +67,9 @@ impl TransactionShard {
             Err(fenced(id))
         } else if matches!(entry.state, State::Prepare(_)) {
             Err(still_ending(id))
+        } else if entry.relayed.as_ref().is_some_and(|relayed| relayed.is_open) {
+            let message = format!("the transaction of {id} is open on a mirror's source");
+            Err(ApiError::new(ResponseError::InvalidTxnState, message))
         } else {
             Ok(entry)
         }

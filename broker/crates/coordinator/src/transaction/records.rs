@@ -16,6 +16,9 @@ const VALUE_VERSION: i16 = 1;
 const PREVIOUS_ID_TAG: u32 = 0;
 const NEXT_ID_TAG: u32 = 1;
 const PROTOCOL_TAG: u32 = 2;
+/// These tags are Ferry's own, and Kafka skips them.
+const RELAYED_TAG: u32 = 12790;
+const LAST_TOPIC_TAG: u32 = 12791;
 const EPOCH_PER_TRANSACTION: i16 = 2;
 
 pub(super) fn key(transactional_id: &str) -> Bytes {
@@ -45,6 +48,8 @@ pub(super) fn value(entry: &TransactionMetadata) -> Bytes {
         (PREVIOUS_ID_TAG, entry.previous_id.as_ref().map(encoded)),
         (NEXT_ID_TAG, entry.next_id.as_ref().map(encoded)),
         (PROTOCOL_TAG, bumps.then(|| encoded(&EPOCH_PER_TRANSACTION))),
+        (RELAYED_TAG, entry.relayed.as_ref().map(encoded)),
+        (LAST_TOPIC_TAG, entry.last_topic.as_ref().map(encoded)),
     ]);
     out.take()
 }
@@ -72,6 +77,8 @@ pub(super) fn read_value(value: &[u8]) -> Result<TransactionMetadata, WireError>
         match tag {
             PREVIOUS_ID_TAG => entry.previous_id = field.get::<ProducerId>()?.known(),
             NEXT_ID_TAG => entry.next_id = field.get::<ProducerId>()?.known(),
+            RELAYED_TAG => entry.relayed = Some(field.get()?),
+            LAST_TOPIC_TAG => entry.last_topic = Some(field.get()?),
             PROTOCOL_TAG if field.get::<i16>()? >= EPOCH_PER_TRANSACTION => {
                 entry.protocol = Protocol::EpochPerTransaction;
             }

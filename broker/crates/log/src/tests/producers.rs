@@ -29,6 +29,17 @@ fn a_retry_of_any_of_the_last_five_batches_is_stored_once_across_restarts() {
 }
 
 #[test]
+fn a_producer_that_began_again_on_an_old_source_has_no_batch_taken_for_a_repeat() {
+    let mut f = Fixture::new(LogConfig::default());
+    for (offset, sequence) in [(0, 0), (2, 2), (4, 0)] {
+        let batch = from_producer(1, 0, sequence).base_offset(Offset(offset)).leader_epoch(EPOCH);
+        f.log.append_as_follower(&filled(batch, 2), NOW).unwrap();
+    }
+    let next = f.produce(&filled(from_producer(1, 0, 2), 2)).unwrap();
+    assert_eq!((next.base_offset, next.first_stored), (Offset(6), None));
+}
+
+#[test]
 fn sequences_and_epochs_are_checked_as_kafka_checks_them() {
     let mut f = Fixture::new(LogConfig::default());
     let mut send = |epoch, sequence| f.produce(&filled(from_producer(1, epoch, sequence), 2));

@@ -27,12 +27,21 @@ impl Controller {
         broker: NodeId,
         mirrored: ProducerId,
     ) -> Result<(), ApiError> {
-        if mirrored >= self.image.producer_id_floor() {
+        let floor = self.image.producer_id_floor();
+        // This cluster's own range holds no other cluster's ids, and must not be left for one.
+        if mirrored >= floor && floor.range().is_none() {
             let floor =
                 after(mirrored.max(self.image.next_producer_id()), MARGIN_PAST_MIRRORED_IDS)?;
             self.emit_producer_ids(broker, floor, Some(floor));
         }
         Ok(())
+    }
+
+    /// Makes every broker hand out ids from the range that begins at `first`, from now on.
+    pub fn move_producer_ids_to_range(&mut self, broker: NodeId, first: ProducerId) {
+        if self.image.next_producer_id() < first {
+            self.emit_producer_ids(broker, first, Some(first));
+        }
     }
 
     fn emit_producer_ids(&mut self, broker: NodeId, next: ProducerId, floor: Option<ProducerId>) {

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use ferry_wire::ApiError;
-use ferry_wire::mirror::{DesiredState, MirrorCut, VouchedLog};
+use ferry_wire::forwarding::SwitchPhase;
+use ferry_wire::mirror::{DesiredState, ForwardingState, MirrorCut, VouchedLog};
 use kafka_protocol::ResponseError;
 
 use super::{ClusterImage, ReplayError, Topic};
-use crate::records::{Mirror, MirrorRecord, TopicMirror};
+use crate::records::{Mirror, MirrorRecord, Switch, TopicMirror};
 
 impl TopicMirror {
     /// Returns whether the partition belongs to the mirror still: it is copied, paused or stopping.
@@ -48,7 +49,25 @@ impl TopicMirror {
     }
 }
 
+impl Switch {
+    pub fn is_under_way(&self) -> bool {
+        self.phase != SwitchPhase::Unknown
+    }
+
+    pub fn has_topic(&self, name: &str) -> bool {
+        self.topics.binary_search_by(|topic| topic.as_str().cmp(name)).is_ok()
+    }
+
+    pub fn has_group(&self, name: &str) -> bool {
+        self.groups.binary_search_by(|group| group.as_str().cmp(name)).is_ok()
+    }
+}
+
 impl Topic {
+    pub fn forwarding(&self) -> ForwardingState {
+        self.mirror.as_ref().map_or(ForwardingState::Unknown, |mirror| mirror.forwarding)
+    }
+
     /// Returns whether a mirror holds the partition, so that only the mirror may append to it.
     pub fn is_mirrored(&self, partition: i32) -> bool {
         self.mirror.as_ref().is_some_and(|mirror| mirror.holds(partition))
@@ -75,6 +94,16 @@ impl ClusterImage {
     /// Returns the mirrors, in the order of their names.
     pub fn mirrors(&self) -> impl Iterator<Item = &Arc<Mirror>> {
         self.mirrors.values()
+    }
+
+    /// Returns the one mirror that forwards, if any does.
+    pub fn forwarding_mirror(&self) -> Option<&Arc<Mirror>> {
+        self.mirrors().find(|mirror| mirror.forwarding.is_on)
+    }
+
+    /// Returns whether the topic's writes go to a source.
+    pub fn is_forwarded(&self, topic: &str) -> bool {
+        self.topic(topic).is_some_and(|topic| topic.forwarding() == ForwardingState::Forwarded)
     }
 
     /// A mirror's topics, the stopped ones too, in the order of their names.

@@ -3,7 +3,8 @@
 use std::fmt;
 
 use ferry_wire::fields::{Reader, Writer};
-use ferry_wire::mirror::{DesiredState, MirrorCut, MirrorSetting, VouchedLog};
+use ferry_wire::forwarding::{SwitchPhase, TopicFence};
+use ferry_wire::mirror::{DesiredState, ForwardingState, MirrorCut, MirrorSetting, VouchedLog};
 use ferry_wire::{Offset, Timestamp, TopicId, WireError, wire_struct};
 
 use super::{NoOp, Record};
@@ -17,7 +18,37 @@ wire_struct! {
         /// The source's cluster id. It is pinned at first contact.
         pub source_cluster_id: Option<String>,
         /// A new topic of the source is started if one of these takes it.
+        pub selections: Vec<TopicSelection>;
+        0 => pub forwarding: Forwarding,
+    }
+
+    /// How a mirror passes its clients' calls on to its source. Only one mirror does so at a time,
+    /// since a call about a group or a transaction does not say which source it is for.
+    #[derive(Debug)]
+    pub struct Forwarding {
+        /// It is set while any topic is forwarded. Otherwise all fields have their defaults.
+        pub is_on: bool,
+        /// A topic that the mirror creates is forwarded if one of these takes it.
         pub selections: Vec<TopicSelection>,
+        /// The source lets everyone use what has no ACL.
+        pub is_source_open: bool,
+        pub switch: Switch,
+    }
+
+    /// A switch that is not decided. The decision removes it, and stops its topics.
+    #[derive(Debug)]
+    pub struct Switch {
+        pub id: uuid::Uuid,
+        pub phase: SwitchPhase,
+        /// The topics to promote, in the order of their names.
+        pub topics: Vec<String>,
+        /// No other topic is forwarded, so every transactional id moves too.
+        pub is_last: bool,
+        /// The groups that move, in the order of their names. Until the decision they live on the
+        /// source, whatever has been staged here.
+        pub groups: Vec<String>,
+        /// It is stored before it is raised, so that any broker can lift it.
+        pub fence: Vec<TopicFence>,
     }
 
     /// Says that a mirror created an ACL, and so may remove it.
@@ -79,6 +110,9 @@ wire_struct! {
         pub cuts: Vec<MirrorCut>;
         /// What the caller of this run's restart said of each log, in the order of the partitions.
         0 => pub vouched: Vec<VouchedLog>,
+        1 => pub forwarding: ForwardingState,
+        /// What the switch has left on the source.
+        2 => pub fence: TopicFence,
     }
 }
 

@@ -93,6 +93,7 @@ impl MirrorAdmin {
             run: topic_mirror.run,
             desired_state: topic_mirror.desired,
             partition_count: topic_mirror.partition_count,
+            forwarding: topic_mirror.forwarding,
             partitions: (0..topic_mirror.partition_count)
                 .filter_map(|index| self.describe_partition(topic, index))
                 .collect(),

@@ -2,10 +2,10 @@
 //! partitions follow by themselves, across crashes too.
 
 mod describe;
+mod forwarding;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ferry_client::{ClientError, Cluster};
 use ferry_metadata::Controller;
@@ -14,7 +14,7 @@ use ferry_metadata::records::Mirror;
 use ferry_replica::ReplicaManager;
 use ferry_wire::mirror::{
     AlterMirrorRequest, AlterMirrorResponse, CreateMirrorRequest, CreateMirrorResponse,
-    DeleteMirrorRequest, DeleteMirrorResponse, DesiredState, GroupSync, RestartMirrorRequest,
+    DeleteMirrorRequest, DeleteMirrorResponse, DesiredState, RestartMirrorRequest,
     RestartMirrorResponse, StartMirrorRequest, StartMirrorResponse, SteerMirrorRequest,
     SteerMirrorResponse, StopMirrorRequest, StopMirrorResponse, SyncMirrorGroupsRequest,
     SyncMirrorGroupsResponse,
@@ -22,7 +22,7 @@ use ferry_wire::mirror::{
 use ferry_wire::{ApiError, Offset};
 use kafka_protocol::ResponseError;
 
-use crate::channel::{MirrorChannel, RETRY_PAUSE, has_moved, mirror_coordinator};
+use crate::channel::MirrorChannel;
 use crate::coordinator::{ClusterMirrorCoordinator, topics};
 use crate::leader::manager::MirrorMetadataManager;
 use crate::protocol::calls::{Alteration, MirrorChange, RefreshMirrorRequest, Steer};
@@ -31,9 +31,6 @@ use crate::protocol::config::MirrorConfig;
 use crate::protocol::filter::Patterns;
 use crate::source::registry::Sources;
 use crate::source::{check_cluster, refusal, survey};
-
-/// A source that answers but never finishes must not keep the topics read-only.
-const SYNC_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// Any broker takes the operator's calls.
 #[derive(Clone)]
@@ -58,6 +55,7 @@ impl MirrorAdmin {
             settings: config.settings(),
             source_cluster_id: config.source_cluster_id().map(Into::into),
             selections: config.selection().into_iter().collect(),
+            forwarding: Default::default(),
         };
         // What the controller would refuse, or has already, needs no word with the source.
         let image = self.channel.current_image().await;
@@ -71,6 +69,8 @@ impl MirrorAdmin {
         if !validate_only {
             self.coordinator.auto_topics.ensure_internal_topic(MIRROR_STATE_TOPIC).await?;
             let reply = self.channel.change(&name, MirrorChange::Create(mirror)).await?;
+            // Producers keep their ids for long, and those that start from now on can be forwarded.
+            self.channel.move_producer_ids(&name).await?;
             existed = reply.existed;
             source_cluster_id = reply.source_cluster_id;
         }
@@ -146,7 +146,7 @@ impl MirrorAdmin {
         if any(DesiredState::Mirroring) {
             let (mirror, topics) = (mirror.clone(), topics.clone());
             let last = RefreshMirrorRequest { mirror, topics, last: true, ..Default::default() };
-            match self.sync_now(last).await {
+            match self.channel.sync_now(last).await {
                 Ok(groups) => response.groups = groups,
                 Err(error) => response.group_sync = error.into(),
             }
@@ -180,7 +180,8 @@ impl MirrorAdmin {
         SyncMirrorGroupsRequest { mirror, groups }: SyncMirrorGroupsRequest,
     ) -> Result<SyncMirrorGroupsResponse, ApiError> {
         self.channel.current_image().await.mirror(&mirror)?;
-        let groups = self.sync_now(RefreshMirrorRequest { mirror, groups, ..Default::default() });
+        let groups =
+            self.channel.sync_now(RefreshMirrorRequest { mirror, groups, ..Default::default() });
         Ok(SyncMirrorGroupsResponse { groups: groups.await?, ..Default::default() })
     }
 
@@ -211,27 +212,5 @@ impl MirrorAdmin {
                 Ok(pinned)
             }
         }
-    }
-
-    /// Asks the mirror coordinator, wherever that moves.
-    async fn sync_now(&self, request: RefreshMirrorRequest) -> Result<Vec<GroupSync>, ApiError> {
-        let mut cause = ApiError::new(ResponseError::RequestTimedOut, "The source was too slow.");
-        let attempts = async {
-            loop {
-                let image = self.channel.metadata.image();
-                let request =
-                    RefreshMirrorRequest { metadata_end: image.end_offset(), ..request.clone() };
-                let ask = async {
-                    self.channel.ask(mirror_coordinator(&image, &request.mirror)?, request).await
-                };
-                match ask.await {
-                    Err(error) if has_moved(&error) => cause = error,
-                    reply => return reply.map(|reply| reply.groups),
-                }
-                tokio::time::sleep(RETRY_PAUSE).await;
-            }
-        };
-        let synced = tokio::time::timeout(SYNC_TIMEOUT, attempts).await;
-        synced.unwrap_or(Err(cause))
     }
 }

@@ -9,11 +9,9 @@ use ferry_wire::security::{
     ANY_USER, Acl, Operation, PatternType, Permission, ResourceType, WILDCARD,
 };
 
+use crate::fence::PROBE;
 use crate::protocol::calls::AclChange;
 use crate::protocol::config::MirrorConfig;
-
-/// `migrate` tries the source's authorizer on topics whose names start with this.
-const PROBE_PREFIX: &str = "__ferry-probe";
 
 /// The ACLs that the source has a say in just now.
 struct AclScope<'a> {
@@ -59,9 +57,10 @@ impl<'a> AclScope<'a> {
         let may_be_fenced = || {
             (image.topic(name).is_some() && !self.running.contains(name))
                 || self.config.frozen_topics.find(name).is_some()
+                || image.mirror(self.mirror).is_ok_and(|it| it.forwarding.switch.has_topic(name))
         };
         is_on_one_topic
-            && (name.starts_with(PROBE_PREFIX) || is_for_everybody && is_fence && may_be_fenced())
+            && (name.starts_with(PROBE) || is_for_everybody && is_fence && may_be_fenced())
     }
 }
 

@@ -1,12 +1,14 @@
 //! The controller's side of mirroring: each [`MirrorChange`] is one decision.
 
 pub(crate) mod acls;
+mod forwarding;
+mod stop;
 
 use std::collections::HashSet;
 
 use ferry_metadata::records::{Mirror, TopicSelection};
 use ferry_metadata::{ClusterImage, Controller, SourceTopic, Takeover};
-use ferry_wire::mirror::{ChangedTopic, DesiredState, SteerAction};
+use ferry_wire::mirror::{ChangedTopic, DesiredState, ForwardingState, SteerAction};
 use ferry_wire::{ApiError, Timestamp};
 use kafka_protocol::ResponseError;
 
@@ -18,7 +20,6 @@ use crate::protocol::calls::{
 use crate::protocol::choice::{Choice, invalid, refuse_all};
 use crate::protocol::config::MirrorConfig;
 use crate::protocol::failure::{MAX_SOURCE_EPOCH, fence_epoch};
-use crate::protocol::filter::withdraw;
 
 /// One start is one batch of the metadata log.
 const MAX_PARTITIONS_PER_START: usize = 50_000;
@@ -44,12 +45,32 @@ impl MirrorChange {
             Self::Start(request) => response.topics = start(controller, mirror, request)?,
             Self::Restart(request) => response.topics = restart(controller, mirror, request)?,
             Self::Follow(request) => follow(controller, mirror, request, &mut response)?,
-            Self::Stop(topics) => response.topics = stop(controller, mirror, topics)?,
+            Self::Stop(topics) => {
+                response.topics = stop::stop(controller, mirror, topics)?;
+                forwarding::follow_stop(controller, mirror)?;
+            }
             Self::Steer(request) => response.topics = steer(controller, mirror, request)?,
             Self::Acls(changes) => response.errors = acls::apply(controller, mirror, changes)?,
             Self::Delete => controller.delete_mirror(mirror)?,
             Self::RaiseEpochs(raises) => raise_epochs(controller, raises)?,
             Self::Release(request) => response.errors.extend(release(controller, request)),
+            Self::MoveProducerIds(range) => {
+                controller.move_producer_ids_to_range(range.broker, range.first);
+            }
+            Self::Forward(request) => {
+                response.topics = forwarding::forward(controller, mirror, request)?;
+            }
+            Self::Unforward(topics) => {
+                response.topics = forwarding::unforward(controller, mirror, topics)?;
+            }
+            Self::DeleteForwardedTopic(name) => {
+                controller.delete_forwarded_topic(mirror, &name)?;
+            }
+            Self::BeginSwitch(switch) => forwarding::begin_switch(controller, mirror, switch)?,
+            Self::MoveSwitch(request) => forwarding::move_switch(controller, mirror, &request)?,
+            Self::DecideSwitch(request) => {
+                response.topics = forwarding::decide_switch(controller, mirror, request)?;
+            }
         }
         let image = controller.image();
         response.source_cluster_id =
@@ -164,6 +185,11 @@ impl<'a> Intake<'a> {
         let (source, factor) = (self.unfenced(found), found.replication_factor);
         controller.start_mirror_topic(self.mirror, &source, found.spare_id, factor, self.now)?;
         self.new_partitions = total;
+        let forwarded = &controller.image().mirror(self.mirror)?.forwarding.selections;
+        if self.config.selects(forwarded, &found.name) {
+            let (state, fence) = (ForwardingState::Forwarded, Default::default());
+            controller.set_forwarding(self.mirror, &found.name, state, fence)?;
+        }
         Ok(())
     }
 
@@ -176,7 +202,8 @@ impl<'a> Intake<'a> {
             return Ok(());
         };
         // Decided here, so that a refresh which began before the freeze cannot get past it.
-        if self.config.frozen_topics.find(&found.name).is_some() {
+        let switch = &controller.image().mirror(self.mirror)?.forwarding.switch;
+        if self.config.frozen_topics.find(&found.name).is_some() || switch.has_topic(&found.name) {
             source.configs.remove(SIZE_LIMIT);
             let is_copied = topic_mirror.copied_configs.iter().any(|name| name == SIZE_LIMIT);
             if let Some(limit) = topic.configs.get(SIZE_LIMIT).filter(|_| is_copied) {
@@ -264,26 +291,6 @@ fn follow(
         response.errors.extend(outcome.err().map(|error| error.message));
     }
     Ok(())
-}
-
-fn stop(
-    controller: &mut Controller,
-    mirror: &str,
-    topics: Option<String>,
-) -> Result<Vec<ChangedTopic>, ApiError> {
-    let choice = Choice::parse(topics)?;
-    let mut stopped = Vec::new();
-    for (mut topic, _) in choice.topics(controller.image(), mirror)? {
-        topic.changed = controller.set_desired_state(mirror, &topic.name, DesiredState::Stopped)?;
-        stopped.push(topic);
-    }
-    controller.change_mirror(mirror, |mirror| {
-        match &choice.0 {
-            None => mirror.selections.clear(),
-            Some((list, _)) => mirror.selections.retain_mut(|each| withdraw(each, list)),
-        }
-        Ok(stopped)
-    })
 }
 
 fn steer(

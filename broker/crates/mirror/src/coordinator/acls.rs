@@ -17,7 +17,7 @@ const CHANGES_PER_DECISION: usize = 5_000;
 pub(crate) struct AclSync {
     has_authorizer: bool,
     /// It is held from reading the source's ACLs to storing them, so that old ones never come back.
-    turn: Mutex<()>,
+    pub turn: Mutex<()>,
 }
 
 impl AclSync {

@@ -16,7 +16,7 @@ mod group_offsets;
 mod group_removal;
 mod group_store;
 mod groups;
-mod log_status;
+pub(crate) mod log_status;
 pub(crate) mod refresh;
 pub(crate) mod shard;
 mod states;

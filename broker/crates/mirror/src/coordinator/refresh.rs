@@ -49,6 +49,11 @@ impl Refresher {
         self.wait_for_turn().await
     }
 
+    /// Keeps every sync out while the guards live, so that none can read a fence and store it later.
+    pub async fn suspend(&self) -> (MutexGuard<'_, ()>, MutexGuard<'_, ()>) {
+        (self.take_turn().await, self.acls.turn.lock().await)
+    }
+
     fn record(&self, source: &SourceCluster, mut errors: Vec<String>) {
         let (mirror, has_succeeded) = (&source.mirror, errors.is_empty());
         errors.splice(..0, source.config.flaws().map(|(_, message)| message));
@@ -71,7 +76,7 @@ impl ClusterMirrorCoordinator {
     }
 
     /// Starts the source's periodic syncs, unless they run already.
-    pub(super) fn refresher(self: &Arc<Self>, source: &Arc<SourceCluster>) -> Arc<Refresher> {
+    pub(crate) fn refresher(self: &Arc<Self>, source: &Arc<SourceCluster>) -> Arc<Refresher> {
         self.refreshers.get_or_start(source, || {
             let (turn, give_way, latest) = Default::default();
             let refresher = Arc::new(Refresher {
@@ -92,7 +97,7 @@ impl ClusterMirrorCoordinator {
         self: &Arc<Self>,
         request: RefreshMirrorRequest,
     ) -> Result<RefreshMirrorResponse, ApiError> {
-        let RefreshMirrorRequest { mirror, metadata_end, groups, topics, last } = request;
+        let RefreshMirrorRequest { mirror, metadata_end, groups, topics, last, discover } = request;
         if !self.channel.is_coordinator(&*self.channel.image_at(metadata_end).await?, &mirror) {
             return Err(not_coordinator(self.channel.identity.id, &mirror));
         }
@@ -112,7 +117,8 @@ impl ClusterMirrorCoordinator {
                 return tokio::join!(follow(Reach::Configs), sync_groups());
             }
             // A group may have an offset on a new partition.
-            (follow(Reach::NewPartitions).await, sync_groups().await)
+            let reach = if discover { Reach::NewTopics } else { Reach::NewPartitions };
+            (follow(reach).await, sync_groups().await)
         };
         // No part waits for another's failure, so a source that is down holds a stop up only once.
         let ((errors, groups), acl_errors) = tokio::join!(topics_and_groups, sync_acls());
@@ -120,6 +126,14 @@ impl ClusterMirrorCoordinator {
             tracing::warn!(mirror, "cannot refresh: {error}");
         }
         Ok(RefreshMirrorResponse { groups: groups?, ..Default::default() })
+    }
+
+    /// Copies configs and ACLs one last time before a switch. The caller has suspended the syncs.
+    pub(crate) async fn refresh_for_switch(&self, source: &SourceCluster) -> Vec<String> {
+        let configs = Box::pin(topics::refresh(source, Reach::NewTopics)).await;
+        let mut errors = Vec::from_iter(configs.err().map(|error| error.message));
+        errors.extend(AclSync::new(self.has_authorizer).sync(source).await);
+        errors
     }
 
     async fn keep_refreshing(&self, source: &SourceCluster, refresher: &Refresher) {

@@ -14,7 +14,7 @@ use ferry_metadata::ClusterImage;
 use ferry_metadata::config::{keys, topic_keys};
 use ferry_metadata::records::TopicMirror;
 use ferry_replica::ReplicaManager;
-use ferry_wire::mirror::{FailureKind, MirrorState, MirroredPartition};
+use ferry_wire::mirror::{FailureKind, ForwardingState, MirrorState, MirroredPartition};
 use ferry_wire::{Offset, TopicPartition};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
@@ -72,6 +72,7 @@ impl LedPartition {
             run: topic_mirror.run,
             desired: topic_mirror.desired,
             held: topic_mirror.holds(self.leader.name().partition),
+            is_switched: topic_mirror.forwarding == ForwardingState::Switched,
             recoveries: topic_mirror.recoveries,
             leader_epoch: leadership.epoch,
             log_end: self.leader.reader().offsets().end,

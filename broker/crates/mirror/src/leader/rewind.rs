@@ -130,7 +130,7 @@ impl Basis {
             // epochs. A stop that wrote a reset raised the epoch by one, which elections may too.
             Self::Failback(_) => {
                 let may_have_reset = is_trimmed || marker == Some(Control::MirrorPidReset);
-                epoch >= cut.stop_epoch.after_stop()
+                epoch >= cut.stop_epoch.after_switch()
                     || (epoch > cut.stop_epoch + 1 && may_have_reset)
             }
             // A later start may have cut the stop's markers, and been stopped before it had a cut
@@ -245,8 +245,8 @@ mod tests {
         assert!(!counts(restart, 0, 21, false));
 
         let unmarked = MirrorCut { sealed_end: Offset(10), ..cut(10, 20) };
-        assert!(counts(Basis::Restart(unmarked), 0, 100_020, false));
-        assert!(counts(Basis::Failback(unmarked), 0, 100_019, false));
+        assert!(counts(Basis::Restart(unmarked), 0, 50_020, false));
+        assert!(counts(Basis::Failback(unmarked), 0, 50_019, false));
         assert!(!counts(Basis::Failback(unmarked), 0, 100_020, false));
     }
 

@@ -4,17 +4,19 @@
 //! partitions' states, and it alone syncs configs, ACLs and groups, so that old values never
 //! overwrite newer ones. A `metadata_end` is what the sender had seen, for the receiver to wait for.
 
-use ferry_metadata::records::{Mirror, TopicSelection};
-use ferry_wire::fields::{Field, Reader, Writer};
+use ferry_metadata::records::{Mirror, Switch, TopicSelection};
+use ferry_wire::forwarding::{PromoteMirrorRequest, SwitchPhase};
 use ferry_wire::mirror::{
     ChangedTopic, GroupSync, MirrorCut, MirrorSetting, OffsetSync, Status, SteerAction,
     VouchedTopic,
 };
 use ferry_wire::{
-    LeaderEpoch, NodeId, Offset, ProducerId, Timestamp, TopicId, WireError, wire_api, wire_struct,
+    LeaderEpoch, NodeId, Offset, ProducerId, Timestamp, TopicId, wire_api, wire_struct,
 };
 
 use super::state::{StateKey, StoredState};
+use super::tagged::tagged_enum;
+pub use super::tasks::*;
 
 /// A response that may stand for an error.
 pub trait Answer {
@@ -42,6 +44,8 @@ calls! {
     12804: StoreMirrorOffsetsRequest => StoreMirrorOffsetsResponse,
     12805: RefreshMirrorRequest => RefreshMirrorResponse,
     12806: ListMirrorOffsetsRequest => ListMirrorOffsetsResponse,
+    12807: ForwardingTaskRequest => ForwardingTaskResponse,
+    12808: RunSwitchRequest => RunSwitchResponse,
 }
 
 wire_struct! {
@@ -203,7 +207,21 @@ wire_struct! {
         pub groups: Option<String>,
         pub topics: Option<String>,
         /// A stop follows, so no partition is added, and offsets must reach the disk.
-        pub last: bool,
+        pub last: bool;
+        /// New topics are looked for too.
+        0 => pub discover: bool,
+    }
+
+    /// Passes an operator's call on to the mirror coordinator, which runs the switch.
+    pub struct RunSwitchRequest {
+        pub metadata_end: Offset,
+        pub call: PromoteMirrorRequest,
+    }
+
+    pub struct RunSwitchResponse {
+        pub status: Status,
+        pub obstacles: Vec<String>,
+        pub topics: Vec<ChangedTopic>,
     }
 
     pub struct RefreshMirrorResponse {
@@ -212,37 +230,9 @@ wire_struct! {
     }
 }
 
-/// Declares an enum that travels as a byte and then its one field.
-macro_rules! changes {
-    ($($(#[$doc:meta])* $code:literal: $variant:ident($field:ty),)*) => {
-        /// One decision of the controller.
-        #[derive(Clone, Default, PartialEq)]
-        pub enum MirrorChange {
-            #[default]
-            Delete,
-            $($(#[$doc])* $variant($field),)*
-        }
-
-        impl Field for MirrorChange {
-            fn write(&self, out: &mut Writer) {
-                match self {
-                    Self::Delete => out.put(&0i8),
-                    $(Self::$variant(field) => out.put::<i8>(&$code).put(field),)*
-                };
-            }
-
-            fn read(input: &mut Reader<'_>) -> Result<Self, WireError> {
-                match input.get::<i8>()? {
-                    0 => Ok(Self::Delete),
-                    $($code => input.get().map(Self::$variant),)*
-                    code => Err(WireError::malformed(format!("mirror change {code} is unknown"))),
-                }
-            }
-        }
-    };
-}
-
-changes! {
+tagged_enum! {
+    /// One decision of the controller.
+    MirrorChange: Delete,
     1: Create(Mirror),
     2: Alter(Alteration),
     /// Pins the source's cluster id, unless one is pinned already.
@@ -256,6 +246,14 @@ changes! {
     9: Release(Release),
     10: Restart(Restart),
     20: Acls(Vec<AclChange>),
+    21: MoveProducerIds(ProducerIdRange),
+    22: Forward(Forward),
+    /// Ends the forwarding of the topics that match these patterns, or of all if there are none.
+    23: Unforward(Option<String>),
+    24: DeleteForwardedTopic(String),
+    25: BeginSwitch(Switch),
+    26: MoveSwitch(SwitchMove),
+    27: DecideSwitch(SwitchDecision),
 }
 
 wire_struct! {
@@ -263,6 +261,36 @@ wire_struct! {
         /// The id of the ACL to create. A nil id removes the ACL.
         pub new_id: uuid::Uuid,
         pub acl: ferry_wire::security::Acl,
+    }
+
+    pub struct ProducerIdRange {
+        pub broker: NodeId,
+        pub first: ProducerId,
+    }
+
+    pub struct Forward {
+        pub topics: Vec<String>,
+        /// It takes the topics that the mirror finds later.
+        pub selection: TopicSelection,
+        pub is_source_open: bool,
+    }
+
+    pub struct SwitchMove {
+        pub id: uuid::Uuid,
+        /// The switch must be in this phase, unless it has made the move already.
+        pub from: SwitchPhase,
+        /// `Unknown` ends it, undecided.
+        pub to: SwitchPhase,
+        /// The switch moves these groups too.
+        pub new_groups: Vec<String>,
+    }
+
+    pub struct SwitchDecision {
+        pub id: uuid::Uuid,
+        /// The operator's patterns, which must take no running topic but the switch's.
+        pub topics: Option<String>,
+        /// How many partitions have been found equal to the source's.
+        pub partition_count: i32,
     }
 
     pub struct Alteration {
@@ -336,5 +364,13 @@ wire_struct! {
         pub run: Offset,
         pub partitions: Vec<i32>,
         pub cuts: Vec<MirrorCut>,
+    }
+}
+
+impl RefreshMirrorRequest {
+    /// Follows the source's topics, new ones too, and no group.
+    pub(crate) fn of_topics(mirror: &str) -> Self {
+        let groups = Some(String::new());
+        Self { mirror: mirror.into(), groups, discover: true, ..Self::default() }
     }
 }

@@ -71,3 +71,8 @@ pub(crate) fn refuse_all(mut refusals: Vec<ApiError>) -> Result<(), ApiError> {
 pub(crate) fn invalid(message: impl Into<String>) -> ApiError {
     ApiError::new(ResponseError::InvalidRequest, message)
 }
+
+/// Nothing was done, and the same call may succeed later.
+pub(crate) fn try_again(message: impl Into<String>) -> ApiError {
+    ApiError::new(ResponseError::OperationNotAttempted, message)
+}

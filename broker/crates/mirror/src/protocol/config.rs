@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
+use ferry_metadata::records::TopicSelection;
 use ferry_wire::ApiError;
 use ferry_wire::mirror::MirrorSetting;
 use ferry_wire::security::Acl;
@@ -32,12 +33,14 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("fetch.min.bytes", "1"),
     ("fetch.response.max.bytes", "8388608"),
     ("fetch.wait.max.ms", "500"),
+    ("forward.anonymous.clients", "false"),
     ("frozen.topics", ""),
     ("groups.exclude", ""),
     ("groups.include", ".*"),
     ("on.source.trim", "fail"),
     ("replication.factor", ""),
     ("socket.timeout.ms", "30000"),
+    ("source.allows.everyone", "false"),
     ("source.cluster.id", ""),
     ("topic.properties.exclude", EXCLUDED_TOPIC_CONFIGS),
     ("topics.exclude", ""),
@@ -103,6 +106,10 @@ pub struct MirrorConfig {
     pub follow_unclean: bool,
     /// A fence on the source may be raised on these, and is not copied.
     pub frozen_topics: Patterns,
+    /// Whether a client that has not logged in is forwarded, although the mirror logs in.
+    pub forwards_anonymous: bool,
+    /// The source's `allow.everyone.if.no.acl.found`, for when it cannot be found out.
+    pub source_allows_everyone: bool,
     pub fetch: FetchConfig,
 }
 
@@ -161,12 +168,12 @@ impl MirrorConfig {
         if get("bootstrap.servers").is_empty() {
             return Err(invalid("Set bootstrap.servers to the source cluster's host:port."));
         }
-        let unclean = get("unclean.leader.election.enable").to_ascii_lowercase();
-        let follow_unclean = unclean.parse().map_err(|_| {
-            invalid(format!(
-                "unclean.leader.election.enable must be true or false, not {unclean:?}."
-            ))
-        })?;
+        let flag = |key| {
+            let value = get(key).to_ascii_lowercase();
+            value
+                .parse()
+                .map_err(|_| invalid(format!("{key} must be true or false, not {value:?}.")))
+        };
         let patterns = |key| Patterns::parse(get(key)).map_err(|e| invalid(format!("{key}: {e}.")));
         for key in ["topics.include", "topics.exclude", "groups.include", "groups.exclude"] {
             patterns(key)?;
@@ -179,7 +186,9 @@ impl MirrorConfig {
             excluded_topic_configs: patterns("topic.properties.exclude")?,
             acls_include: rules("acls.include")?,
             acls_exclude: rules("acls.exclude")?,
-            follow_unclean,
+            follow_unclean: flag("unclean.leader.election.enable")?,
+            forwards_anonymous: flag("forward.anonymous.clients")?,
+            source_allows_everyone: flag("source.allows.everyone")?,
             frozen_topics: patterns("frozen.topics")?,
             replication_factor: match get("replication.factor") {
                 "" | "-1" => None,
@@ -221,6 +230,13 @@ impl MirrorConfig {
         })
     }
 
+    /// Returns whether the mirror proves to the source who it is.
+    pub(crate) fn logs_in(&self) -> bool {
+        let protocol = value(&self.settings, "security.protocol").to_ascii_uppercase();
+        let has_certificate = self.settings.keys().any(|key| key.starts_with("ssl.keystore."));
+        protocol.starts_with("SASL") || protocol == "SSL" && has_certificate
+    }
+
     pub fn bootstrap_servers(&self) -> &str {
         value(&self.settings, "bootstrap.servers")
     }
@@ -241,6 +257,12 @@ impl MirrorConfig {
     ) -> Result<NameFilter, ApiError> {
         let exclude = format!("{},{exclude}", value(&self.settings, "topics.exclude"));
         Ok(NameFilter::topics(include, &exclude)?)
+    }
+
+    /// Returns whether one of the selections takes the topic.
+    pub(crate) fn selects(&self, selections: &[TopicSelection], topic: &str) -> bool {
+        let filters = selections.iter().map(|it| self.topic_filter(&it.include, &it.exclude));
+        filters.flatten().any(|filter| filter.matches(topic))
     }
 
     /// One sentence for each setting that is accepted and does nothing.

@@ -8,4 +8,6 @@ pub(crate) mod config;
 pub(crate) mod failure;
 pub(crate) mod filter;
 pub(crate) mod state;
+mod tagged;
+mod tasks;
 pub(crate) mod topic_configs;

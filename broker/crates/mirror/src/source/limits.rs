@@ -113,6 +113,8 @@ impl MirrorThrottle {
         let listed = topic.and_then(|it| {
             it.configs.get(topic_keys::MIRROR_REPLICATION_THROTTLED_REPLICAS.name())
         });
-        listed.is_none_or(|listed| lists_replica(listed, name, self.broker))
+        // A forwarded write waits for its copy.
+        !self.image.is_forwarded(&name.topic)
+            && listed.is_none_or(|listed| lists_replica(listed, name, self.broker))
     }
 }

@@ -56,7 +56,7 @@ pub struct ReplicaManager {
     /// [`Self::vouch`] has run, so a stop may mark the folders as clean.
     is_vouched_for: AtomicBool,
     is_closed: AtomicBool,
-    pub write_behind: WriteBehind,
+    pub write_behind: Arc<WriteBehind>,
     /// It is notified when some follower is ready to join an ISR.
     pub joiner_waits: Notify,
     pub throttles: Throttles,

@@ -1,17 +1,22 @@
 //! Holds a mirror's copy to the pace of the disk. Left to itself, the kernel gathers gigabytes and
-//! then queues them all, and the quorum's syncs wait for seconds behind them.
+//! then queues them all, and the quorum's syncs wait for seconds behind them. Even the few
+//! seconds of live traffic that it writes at once stall appends, which forwarded writes wait for.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use ferry_env::blocking;
 use ferry_wire::TopicPartition;
 use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
 
 use crate::partition::Partition;
 
 const MIB: usize = 1 << 20;
 /// Smaller writes are live traffic, which must not wait.
 const MIN_BULK_WRITE: usize = MIB / 4;
+/// A log is synced in the background once it has this much of such traffic.
+const LIVE_PORTION: usize = MIB;
 /// The most that one sync puts ahead of others in the disk's queue.
 const MAX_PER_LOG: usize = 128 * MIB;
 /// This is the size of a default segment, which any broker syncs at once when it rolls.
@@ -22,6 +27,8 @@ const MAX_SHARED_SYNC: usize = 8 * MIB;
 #[derive(Default)]
 pub struct WriteBehind {
     unsynced: Mutex<Unsynced>,
+    live: Mutex<HashMap<TopicPartition, (Weak<Partition>, usize)>>,
+    live_portion_is_due: Notify,
     turn: Mutex<()>,
     /// It is read-locked by each sync, so that closing can wait for it.
     closed: RwLock<bool>,
@@ -44,17 +51,51 @@ impl WriteBehind {
     /// Counts a write, and syncs logs until the limits hold again. It blocks, but holds up no log.
     pub fn wrote(&self, partition: &Arc<Partition>, bytes: usize) {
         if bytes < MIN_BULK_WRITE {
-            return;
+            return self.count_live(partition, bytes);
         }
         let due = self.unsynced.lock().add(partition, bytes);
         for Share { partition, bytes, .. } in due {
             let _turn = (bytes > MAX_SHARED_SYNC).then(|| self.turn.lock());
-            let closed = self.closed.read();
-            let Some(partition) = partition.upgrade().filter(|_| !*closed) else { continue };
-            let synced = partition.with_log(|log| log.full_sync()).run();
-            // A failed sync fails the log, and its next write or sync says so.
-            drop(partition.with_log(|log| log.finish_sync(synced)));
+            self.sync(&partition);
         }
+    }
+
+    fn count_live(&self, partition: &Arc<Partition>, bytes: usize) {
+        if bytes == 0 {
+            return;
+        }
+        let mut live = self.live.lock();
+        let (log, unsynced) = live.entry(partition.name().clone()).or_default();
+        *log = Arc::downgrade(partition);
+        *unsynced += bytes;
+        if *unsynced >= LIVE_PORTION {
+            self.live_portion_is_due.notify_one();
+        }
+    }
+
+    /// Syncs live traffic in small portions, one log at a time. It never returns.
+    pub async fn trickle(self: Arc<Self>) {
+        loop {
+            self.live_portion_is_due.notified().await;
+            let this = self.clone();
+            blocking(move || this.sync_live_portions()).await;
+        }
+    }
+
+    fn sync_live_portions(&self) {
+        let is_due = |_: &_, (log, unsynced): &mut (Weak<Partition>, usize)| {
+            *unsynced >= LIVE_PORTION || log.strong_count() == 0
+        };
+        let due = Vec::from_iter(self.live.lock().extract_if(is_due));
+        due.iter().for_each(|(_, (log, _))| self.sync(log));
+    }
+
+    fn sync(&self, partition: &Weak<Partition>) {
+        let closed = self.closed.read();
+        let Some(partition) = partition.upgrade().filter(|_| !*closed) else { return };
+        let synced = partition.with_log(|log| log.full_sync()).run();
+        // A failed sync fails the log, and its next write or sync says so.
+        drop(partition.with_log(|log| log.finish_sync(synced)));
     }
 
     /// Lets the syncs that are under way end, and starts no more. Returns false if that takes longer.
@@ -129,6 +170,16 @@ mod tests {
         assert_eq!(synced(&logs), [0; 0]);
         pace.wrote(&logs[1], MIB);
         assert_eq!(synced(&logs), [1]);
+    }
+
+    #[test]
+    fn live_traffic_is_synced_apart_from_its_writer_once_a_log_has_a_portion() {
+        let (pace, (_folder, logs)) = (WriteBehind::default(), partitions(2));
+        (0..8).for_each(|_| pace.wrote(&logs[0], LIVE_PORTION / 8));
+        (0..7).for_each(|_| pace.wrote(&logs[1], LIVE_PORTION / 8));
+        assert_eq!(synced(&logs), [0; 0]);
+        pace.sync_live_portions();
+        assert_eq!(synced(&logs), [0]);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Clients and an operator. Each checks what it is told while the faults strike, and checks all
 //! that it was promised once they have ended.
 
+mod forwarding;
 mod groups;
 mod metadata;
 mod mirror;
@@ -22,12 +23,13 @@ pub enum Workload {
     Replication,
     Coordinators,
     Mirror,
+    Forwarding,
 }
 
 impl Workload {
     pub fn of(seed: u64) -> Self {
         use Workload::*;
-        [Quorum, Replication, Coordinators, Mirror, Mirror][seed as usize % 5]
+        [Quorum, Replication, Coordinators, Mirror, Mirror, Forwarding][seed as usize % 6]
     }
 
     /// A fourth node is only a broker. It observes the quorum, and replicas can move to it.
@@ -40,7 +42,7 @@ impl Workload {
             Self::Replication => {
                 &[("log.initial.task.delay.ms", "0"), ("log.scrubber.interval.ms", "1500")]
             }
-            Self::Mirror => {
+            Self::Mirror | Self::Forwarding => {
                 &[("mirror.failed.retry.max.backoff.ms", "1000"), ("mirror.auto.fetchers.max", "2")]
             }
             Self::Quorum | Self::Coordinators => &[],
@@ -64,11 +66,14 @@ impl Workload {
                 transactions::set_up(cluster).await;
                 vec![
                     Box::pin(groups::run(cluster, calm)),
-                    Box::pin(transactions::run(cluster, calm)),
+                    Box::pin(transactions::run(cluster, calm, true)),
                 ]
             }
             Self::Mirror => {
                 vec![Box::pin(mirror::run(cluster, mirror::set_up(cluster).await, calm))]
+            }
+            Self::Forwarding => {
+                vec![Box::pin(forwarding::run(cluster, forwarding::set_up(cluster).await, calm))]
             }
         };
         let faults = async {

@@ -17,7 +17,7 @@ pub async fn create(cluster: &Cluster, name: &str, partitions: i32) {
     let topic = CreatableTopic::default()
         .with_name(topic_name(name))
         .with_num_partitions(partitions)
-        .with_replication_factor(3)
+        .with_replication_factor(cluster.hosts.len().min(3) as i16)
         .with_configs(vec![rolling]);
     let request = CreateTopicsRequest::default().with_topics(vec![topic]);
     cluster.client().call(&request, 7, |it| it.topics[0].error_code).await.unwrap();

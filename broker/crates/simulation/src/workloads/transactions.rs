@@ -45,7 +45,11 @@ fn transactional_id() -> TransactionalId {
 
 pub async fn set_up(cluster: &Cluster) {
     topics::create(cluster, TOPIC, 2).await;
-    // A search for a coordinator creates its topic.
+    find_coordinators(cluster).await;
+}
+
+/// A search for a coordinator creates its topic.
+pub async fn find_coordinators(cluster: &Cluster) {
     for key_type in [0, 1] {
         let request =
             FindCoordinatorRequest::default().with_key(text("any")).with_key_type(key_type);
@@ -54,12 +58,14 @@ pub async fn set_up(cluster: &Cluster) {
     }
 }
 
-pub async fn run(cluster: &Cluster, calm: &Calm) {
+/// `has_kip_890` says whether the cluster offers that protocol to the producer.
+pub async fn run(cluster: &Cluster, calm: &Calm, has_kip_890: bool) {
     let mut clients = [(); 4].map(|()| cluster.client());
     let (mut told, mut producer) = (Vec::new(), None);
     while calm.is_awaited_after(200).await {
         let Some(current) = producer.take() else {
-            producer = init(&mut clients[3]).await.ok();
+            let uses_kip_890 = has_kip_890 && rand::random();
+            producer = init(&mut clients[3]).await.ok().map(|it| Producer { uses_kip_890, ..it });
             continue;
         };
         let (is_written, commit) =
@@ -107,11 +113,7 @@ async fn init(client: &mut Client) -> Answer<Producer> {
         .with_transactional_id(Some(transactional_id()))
         .with_transaction_timeout_ms(5000);
     let granted = client.call_again(&request, 4, |it| it.error_code).await?;
-    Ok(Producer {
-        id: granted.producer_id.0,
-        epoch: granted.producer_epoch,
-        uses_kip_890: rand::random(),
-    })
+    Ok(Producer { id: granted.producer_id.0, epoch: granted.producer_epoch, uses_kip_890: false })
 }
 
 impl Producer {

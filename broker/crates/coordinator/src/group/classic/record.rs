@@ -25,6 +25,25 @@ impl ClassicGroup {
         group.record(operation)
     }
 
+    pub fn stable(
+        protocol_type: String,
+        protocol: String,
+        generation: i32,
+        leader: String,
+        members: BTreeMap<String, Member>,
+    ) -> Self {
+        let (protocol, leader, state) = (Some(protocol), Some(leader), State::Stable);
+        Self { state, generation, protocol_type, protocol, leader, members, ..Self::default() }
+    }
+
+    /// Records a group that has formed on another cluster, and starts its members' sessions.
+    pub fn adopt(&self, operation: &mut GroupOperation<'_>) {
+        operation.write([self.record(operation)]);
+        for (member_id, member) in &self.members {
+            member.keep_alive(member_id, operation);
+        }
+    }
+
     pub(super) fn record(&self, operation: &GroupOperation<'_>) -> Record {
         self.record_with(|_, member| member.assignment.clone(), operation)
     }

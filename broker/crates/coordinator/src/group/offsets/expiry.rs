@@ -10,7 +10,7 @@ use crate::group::{Group, GroupShard, Membership, Topics};
 
 impl Group {
     /// Returns `None` if the members may be reading anything.
-    pub(super) fn subscribed_topics(&self) -> Option<BTreeSet<String>> {
+    pub(in crate::group) fn subscribed_topics(&self) -> Option<BTreeSet<String>> {
         match &self.membership {
             Membership::Classic(group) => group.subscribed_topics(),
             Membership::Consumer(group) => {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, Timestamp, TopicPartition};
 use kafka_protocol::ResponseError;
 
-use super::{Offsets, Value, tombstones};
-use crate::Decision;
+use super::{Offsets, PartitionOffset, Value, tombstones};
 use crate::group::key::MAX_NAME_BYTES;
 use crate::group::{GroupShard, Topics};
+use crate::{Decision, Record};
 
 /// A group's offset on the source, already clamped to the local log.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -126,9 +126,45 @@ impl GroupShard {
         }
         Ok(decision)
     }
+
+    /// The records that leave the group with exactly these offsets, on the topics that exist here.
+    pub(in crate::group) fn replace_offsets(
+        &self,
+        group_id: &str,
+        offsets: Vec<PartitionOffset>,
+        now: Now,
+    ) -> Vec<Record> {
+        let kept: HashSet<_> = offsets.iter().map(|it| &it.partition).collect();
+        let held = self.groups.get(group_id).into_iter().flat_map(|group| group.offsets.all());
+        let mut records = tombstones(group_id, held.map(|it| it.0).filter(|it| !kept.contains(it)));
+        for PartitionOffset { partition, offset, leader_epoch, metadata } in offsets {
+            let Some(topic_id) = self.context.topics.id_for(&partition) else { continue };
+            let value = Value {
+                offset,
+                leader_epoch,
+                metadata,
+                committed_at: now.wall,
+                expires_at: None,
+                topic_id: Some(topic_id),
+                mirrored: true,
+            };
+            records.push(value.record(group_id, &partition));
+        }
+        records
+    }
 }
 
 impl Offsets {
+    pub(in crate::group) fn has_own_commit(&self, since: impl Fn(&str) -> Timestamp) -> bool {
+        self.all().any(|(partition, stored)| {
+            !stored.value.mirrored && stored.value.committed_at >= since(&partition.topic)
+        })
+    }
+
+    pub(in crate::group) fn topics(&self) -> impl Iterator<Item = &str> {
+        self.all().map(|(partition, _)| &*partition.topic)
+    }
+
     fn compare(&self, source: &MirroredOffset, topics: &Topics) -> SyncOutcome {
         if topics.id_for(&source.partition).is_none() {
             return SyncOutcome::UnknownPartition;

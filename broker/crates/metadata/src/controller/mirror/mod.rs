@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use ferry_wire::mirror::{DesiredState, MirrorCut, VouchedTopic};
+use ferry_wire::forwarding::TopicFence;
+use ferry_wire::mirror::{DesiredState, ForwardingState, MirrorCut, VouchedTopic};
 use ferry_wire::{ApiError, Offset, Timestamp, TopicId};
 use kafka_protocol::ResponseError;
 
@@ -200,6 +201,8 @@ impl Controller {
             desired: DesiredState::Mirroring,
             partition_count: topic.partitions.len() as i32,
             reused: true,
+            forwarding: ForwardingState::Unknown,
+            fence: TopicFence::default(),
             ..inherited
         };
         self.emit(MirrorRecord::Topic(topic_mirror).into());
@@ -291,6 +294,12 @@ impl Controller {
         if topic_mirror.desired == DesiredState::Stopped {
             return Err(name_taken(mirror, &topic));
         }
+        if desired == DesiredState::Paused && topic.forwarding() == ForwardingState::Forwarded {
+            return Err(invalid(format!(
+                "Topic '{name}' is forwarded, and a pause would make its writes fail. Run \
+                 kafka-cluster-mirrors --unforward first."
+            )));
+        }
         let mut stopping = Vec::new();
         if desired == DesiredState::Stopped {
             stopping.extend(0..topic_mirror.partition_count);
@@ -302,11 +311,38 @@ impl Controller {
                 self.emit_configs(&Resource::Topic(name.into()), &configs);
             }
         }
+        let forwarding = ForwardingState::Unknown;
         self.replace_topic_mirror(
             &topic_mirror,
-            TopicMirror { desired, stopping, ..TopicMirror::clone(&topic_mirror) },
+            TopicMirror { desired, stopping, forwarding, ..TopicMirror::clone(&topic_mirror) },
         );
         Ok(true)
+    }
+
+    /// Sets where a topic's writes go. Returns false if they went there already.
+    pub fn set_forwarding(
+        &mut self,
+        mirror: &str,
+        name: &str,
+        forwarding: ForwardingState,
+        fence: TopicFence,
+    ) -> Result<bool, ApiError> {
+        let (_, topic_mirror) = self.mirror_topic(mirror, name)?;
+        let changed = TopicMirror { forwarding, fence, ..TopicMirror::clone(&topic_mirror) };
+        self.replace_topic_mirror(&topic_mirror, changed);
+        Ok(topic_mirror.forwarding != forwarding)
+    }
+
+    /// Deletes the copy of a topic that a client has deleted on the source, through this cluster.
+    pub fn delete_forwarded_topic(&mut self, mirror: &str, name: &str) -> Result<(), ApiError> {
+        if !self.image.is_forwarded(name) {
+            return Ok(());
+        }
+        let (topic, topic_mirror) = self.mirror_topic(mirror, name)?;
+        let ended =
+            TopicMirror { desired: DesiredState::Stopped, ..TopicMirror::clone(&topic_mirror) };
+        self.replace_topic_mirror(&topic_mirror, ended);
+        self.delete_topic(topic.id).map(drop)
     }
 
     /// Has the topic's failed partitions try again. Returns false if it has stopped.

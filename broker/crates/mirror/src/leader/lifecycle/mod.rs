@@ -343,7 +343,8 @@ impl Lifecycle {
             let measured = StoredState { state, stop_epoch, cut_offset, cut_epoch, ..current };
             return store(StoredState { failures: 0, ..measured }, facts);
         }
-        let own_epoch = stop_epoch.max(self.source_epoch).after_stop();
+        let last = stop_epoch.max(self.source_epoch);
+        let own_epoch = if facts.is_switched { last.after_switch() } else { last.after_stop() };
         if facts.leader_epoch < own_epoch {
             self.raise(own_epoch)
         } else if !self.found.sealed {

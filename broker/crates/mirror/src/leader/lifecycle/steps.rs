@@ -15,6 +15,8 @@ pub(crate) struct Facts {
     pub desired: DesiredState,
     /// It is false once the partition is writable.
     pub held: bool,
+    /// A switch has ended the copy, so the producers must be kept.
+    pub is_switched: bool,
     pub recoveries: i32,
     pub leader_epoch: LeaderEpoch,
     pub log_end: Offset,

@@ -39,6 +39,7 @@ impl World {
             run: Offset(1),
             desired: DesiredState::Mirroring,
             held: true,
+            is_switched: false,
             recoveries: 0,
             leader_epoch: LeaderEpoch(0),
             log_end: Offset(0),

@@ -1,0 +1,44 @@
+//! Stops writes to a cluster's topics in a way that can be undone exactly. A switch fences its
+//! source with this, and so does `migrate`.
+//!
+//! The order is always: plan, store the plan, [`raise`].
+
+mod acls;
+mod size_limit;
+mod waiting;
+
+use std::time::Duration;
+
+use ferry_client::Cluster;
+use ferry_wire::forwarding::TopicFence;
+
+pub use self::acls::{
+    OPEN_BY_DEFAULT, PROBE, acls_of, denial, is_fence, is_grant, is_open_by_default,
+    is_open_to_all, is_probe, plan_acls, unprotected,
+};
+pub(crate) use self::size_limit::offer_bad_batch;
+pub use self::size_limit::{
+    LAST_PRODUCE_BY_NAME, LIMIT, LIMIT_CONFIG, out_of_sync, overrides, plan_size_limit,
+    with_wrong_checksum,
+};
+pub use self::waiting::{FenceError, Laggard};
+
+/// Returns once every broker applies the fence.
+pub async fn raise(
+    cluster: &Cluster,
+    fence: &[TopicFence],
+    timeout: Duration,
+) -> Result<(), FenceError> {
+    acls::raise(cluster, fence, timeout).await?;
+    size_limit::raise(cluster, fence, timeout).await
+}
+
+/// Returns once no broker applies the fence.
+pub async fn lift(
+    cluster: &Cluster,
+    fence: &[TopicFence],
+    timeout: Duration,
+) -> Result<(), FenceError> {
+    acls::lift(cluster, fence, timeout).await?;
+    size_limit::lift(cluster, fence, timeout).await
+}

@@ -1,0 +1,86 @@
+//! Takes back all that an undecided switch has done. Each step may be repeated, by any broker.
+
+use std::time::Duration;
+
+use ferry_metadata::ClusterImage;
+use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+use ferry_metadata::records::Switch;
+use ferry_wire::forwarding::SwitchPhase::{self, Clearing, Draining, Holding, Lifting, Unknown};
+use ferry_wire::{ApiError, LeaderEpoch};
+use uuid::Uuid;
+
+use super::preparing::failed;
+use crate::fence;
+use crate::forwarding::tasks::ask_all;
+use crate::protocol::calls::{ForwardingTask, MirrorChange, SwitchMove};
+use crate::protocol::choice::try_again;
+use crate::source::{SourceCluster, refusal};
+
+const LIFTING_TIME: Duration = Duration::from_secs(10);
+
+pub(super) async fn move_switch(
+    source: &SourceCluster,
+    id: Uuid,
+    from: SwitchPhase,
+    to: SwitchPhase,
+) -> Result<(), ApiError> {
+    let change = MirrorChange::MoveSwitch(SwitchMove { id, from, to, new_groups: Vec::new() });
+    source.channel.change(&source.mirror, change).await.map(drop)
+}
+
+/// Returns once the mirror has no switch. The controller lets either this or the decision happen.
+pub(super) async fn call_off(source: &SourceCluster) -> Result<(), ApiError> {
+    let channel = &source.channel;
+    let mut image = channel.current_image().await;
+    let id = image.mirror(&source.mirror)?.forwarding.switch.id;
+    loop {
+        let switch = &image.mirror(&source.mirror)?.forwarding.switch;
+        if switch.id != id || !channel.is_coordinator(&image, &source.mirror) {
+            return Ok(());
+        }
+        let next = match switch.phase {
+            Unknown => return Ok(()),
+            Draining => Clearing,
+            Holding => Lifting,
+            Lifting => lift(source, switch).await.map(|()| Clearing)?,
+            Clearing => {
+                lift(source, switch).await?;
+                let epochs = coordinator_epochs(&image)?;
+                ask_all(channel, ForwardingTask::UnstageGroups(id)).await?;
+                if coordinator_epochs(&*channel.current_image().await)? != epochs {
+                    return Err(try_again("A coordinator has moved."));
+                }
+                Unknown
+            }
+        };
+        move_switch(source, id, switch.phase, next).await?;
+        image = channel.metadata.image();
+    }
+}
+
+/// Another coordinator may have called the switch off before this one raised its fence.
+pub(super) async fn lift_late_fence(source: &SourceCluster, switch: &Switch) {
+    let image = source.channel.current_image().await;
+    let has_none =
+        image.mirror(&source.mirror).is_ok_and(|it| !it.forwarding.switch.is_under_way());
+    if has_none
+        && !source.channel.is_coordinator(&image, &source.mirror)
+        && switch.topics.iter().all(|topic| image.is_forwarded(topic))
+        && let Err(error) = lift(source, switch).await
+    {
+        tracing::error!(mirror = source.mirror, "a fence may be left: {}", error.message);
+    }
+}
+
+async fn lift(source: &SourceCluster, switch: &Switch) -> Result<(), ApiError> {
+    source.survey(Some(&[])).await.map_err(refusal)?;
+    fence::lift(&source.cluster, &switch.fence, LIFTING_TIME).await.map_err(failed)
+}
+
+/// It fails while a partition of the coordinators here has no leader.
+pub(super) fn coordinator_epochs(image: &ClusterImage) -> Result<Vec<LeaderEpoch>, ApiError> {
+    let topics = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC].into_iter().filter_map(|it| image.topic(it));
+    let partitions = topics.flat_map(|topic| &topic.partitions);
+    let epochs = partitions.map(|it| it.leader.known().map(|_| it.leader_epoch));
+    epochs.collect::<Option<_>>().ok_or_else(|| try_again("A coordinator here is down."))
+}
