@@ -1,5 +1,5 @@
 # Copies and verifies while the applications run, so that they pause only for the last few records.
-# `migrate demo` runs this file. To script the pause, replace each `confirm` with `run: ./script.sh`.
+# To script the pause, replace each `confirm` with `run: ./script.sh`.
 #
 #   SOURCE=old:9092 DESTINATION=new:9092 migrate run playbooks/live-cutover.yaml
 

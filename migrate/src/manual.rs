@@ -32,8 +32,11 @@ fn writing_out_a_listed_default_changes_nothing() {
             "run" => "command: x, ",
             _ => "",
         };
+        let needs_forwarding = ["wait_for_clients", "switch_over"].contains(&step);
+        let before = if needs_forwarding { "forward_clients, " } else { "" };
         let action = |option: &str| {
-            playbook("", &format!("{step}: {{{required}{option}}}")).steps[0].action.clone()
+            let playbook = playbook("", &format!("{before}{step}: {{{required}{option}}}"));
+            playbook.steps.last().unwrap().action.clone()
         };
         for option in quoted(row[1]).filter(|option| option.contains(':')) {
             assert_eq!(action(&option), action(""), "{step}: {option}");

@@ -8,7 +8,7 @@ use ferry_client::{
     BrokerMetadata, ClientError, Cluster as ClusterClient, CommittedOffset, ConfigResource,
     Configs, GroupDescription, Metadata, OffsetSpec,
 };
-use ferry_wire::security::{Acl, AclFilter};
+use ferry_wire::security::Acl;
 use ferry_wire::{NodeId, TopicPartition};
 use futures::future::try_join_all;
 use kafka_protocol::ResponseError;
@@ -50,13 +50,6 @@ impl Cluster {
     pub fn impatient(&self, limit: Duration) -> Self {
         let limit = limit.min(self.client.config().api_timeout);
         Self { client: self.client.with_timeout(limit), ..self.clone() }
-    }
-
-    /// Returns the same cluster, with the next call going to this broker.
-    pub fn through(&self, address: &str) -> Self {
-        let mut config = self.client.config().clone();
-        config.bootstrap_servers = vec![address.to_owned()];
-        Self { client: ClusterClient::new(config), ..self.clone() }
     }
 
     /// Returns a client for calls that have the destination wait on the source, or that change
@@ -165,16 +158,7 @@ impl Cluster {
 
     /// Returns `None` if the cluster has no authorizer.
     pub async fn acls(&self) -> Result<Option<BTreeSet<Acl>>> {
-        self.acls_if_any().await.map_err(|error| self.failure(error))
-    }
-
-    pub async fn acls_if_any(&self) -> Answer<Option<BTreeSet<Acl>>> {
-        match self.client.describe_acls(&AclFilter::ALL).await {
-            Ok(acls) => Ok(Some(acls)),
-            Err(ClientError::Unsupported { .. }) => Ok(None),
-            Err(error) if error.kind() == Some(ResponseError::SecurityDisabled) => Ok(None),
-            Err(error) => Err(error),
-        }
+        self.client.acls_if_any().await.map_err(|error| self.failure(error))
     }
 
     /// Returns `None` if this client may not see them.

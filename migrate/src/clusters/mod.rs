@@ -8,6 +8,7 @@ pub mod applications;
 pub mod clients;
 mod cluster;
 pub mod fence;
+mod forwarding;
 mod last_observation;
 mod lease;
 pub mod log;
@@ -19,6 +20,7 @@ pub mod writer;
 mod zookeeper;
 
 pub use cluster::Cluster;
+pub use forwarding::Reach;
 pub use lease::Lease;
 pub use migration::Migration;
 pub use zookeeper::ZooKeeper;

@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use ferry_client::{ClientError, Metadata};
+use ferry_mirror::fence::{LAST_PRODUCE_BY_NAME, with_wrong_checksum};
 use ferry_wire::batch::{BatchBuilder, Record, add_to_sequence};
 use ferry_wire::{Offset, ProducerEpoch, ProducerId, Timestamp, TopicPartition, topic_name};
 use kafka_protocol::ResponseError;
@@ -15,9 +16,6 @@ use super::cluster::{Cluster, is_denied};
 use crate::failure::{Failure, Result};
 use crate::judge::rollback::TopicLimits;
 
-/// Later versions name a topic by its id.
-pub(super) const LAST_PRODUCE_BY_NAME: i16 = 12;
-const CHECKSUM_POSITION: usize = 17;
 const REPLICATION_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub type ProducerIdAndEpoch = (ProducerId, ProducerEpoch);
@@ -174,10 +172,4 @@ fn is_about_size(error: &ClientError) -> bool {
 
 fn leader_of(metadata: &Metadata, partition: &TopicPartition) -> Option<String> {
     Some(metadata.brokers.get(&metadata.partition(partition)?.leader?)?.address.clone())
-}
-
-/// No broker stores this batch, so its refusal shows which check comes before the checksum's.
-pub fn with_wrong_checksum(mut batch: Vec<u8>) -> Bytes {
-    batch[CHECKSUM_POSITION] ^= 0xff;
-    batch.into()
 }

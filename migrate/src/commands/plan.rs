@@ -150,6 +150,12 @@ fn effect(action: &Action) -> String {
             "makes the copy writable, however far behind"
         }
         Action::StopMirror(_) => "makes the copy writable",
+        Action::ForwardClients { .. } => "lets applications use either cluster",
+        Action::WaitForClients { .. } => "waits until no client uses the source directly",
+        Action::SwitchOver { fence: FenceMethod::Watch, .. } => "makes the destination the truth",
+        Action::SwitchOver { .. } => {
+            "CHANGES THE SOURCE: fences it, and makes the destination the truth"
+        }
         Action::VerifyOffsets { .. } => "compares end offsets",
         Action::VerifyGroups => "compares the groups' positions",
         Action::VerifyData { .. } => "compares records",

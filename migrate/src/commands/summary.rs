@@ -125,6 +125,13 @@ fn part_state(wave: Option<&String>, history: &History) -> &'static str {
         "It was rolled back, and the source is the cluster to use."
     } else if cutover.destination_fence.is_some() {
         "A rollback has begun: keep applications off both clusters until it has finished."
+    } else if cutover.is_forwarded && !cutover.is_forwarding() {
+        "The switch is decided, and the destination is the cluster to use."
+    } else if cutover.switch.is_some() {
+        "A switch was asked for, and the brokers end it on one side or the other. Applications \
+         that use the destination can go on."
+    } else if cutover.is_forwarded {
+        "Applications can use either cluster, and the source is still the truth."
     } else if cutover.stop.is_some() {
         "The mirror is stopped, and the destination takes writes."
     } else if cutover.is_stop_decided {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ferry_wire::{Offset, TopicPartition};
 use serde::{Deserialize, Serialize};
 
+use super::fence::Fence;
 use super::offsets::{Bounds, Position, Positions};
 use super::rollback::{Baseline, Return, SettledPositions};
 use super::stored::{ByPartition, Number, Overrides};
@@ -129,6 +130,17 @@ pub enum Entry {
     },
     /// These topics have caught up since their restart.
     CaughtUp(BTreeSet<String>),
+    /// The destination passes the wave's clients on to the source.
+    Forwarded,
+    /// It no longer does, and has not switched.
+    Unforwarded,
+    /// It is written before a switch is asked for. The brokers then end it one way or the other.
+    SwitchAsked {
+        /// The groups that consume through the destination, and so go on through the switch.
+        running_groups: BTreeSet<String>,
+    },
+    /// The brokers have refused it, or called it off.
+    SwitchCalledOff,
 }
 
 /// A "yes".
@@ -208,27 +220,6 @@ impl Difference {
             offset: self.offset,
             ..Finding::of_partition(partition, "")
         }
-    }
-}
-
-/// What a fence has changed. It is empty if it only watched.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Fence {
-    /// These topics were given an ACL that denies everyone to write.
-    pub denied: BTreeSet<String>,
-    /// These topics were open to all for want of any ACL, and were given one that keeps them so.
-    pub kept_open: BTreeSet<String>,
-    /// These topics were given a size limit. Each has all the overrides that it had before that.
-    pub limited: BTreeMap<String, Overrides>,
-}
-
-impl Fence {
-    pub fn topics(&self) -> BTreeSet<&str> {
-        self.denied.iter().chain(self.limited.keys()).map(String::as_str).collect()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        *self == Self::default()
     }
 }
 

@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
-use super::entry::{
-    Agreed, Approval, Compared, Difference, Fence, Ledger, Measured, Outcome, Stop,
-};
+use super::entry::{Agreed, Approval, Compared, Difference, Ledger, Measured, Outcome, Stop};
+use super::fence::Fence;
 use super::offsets::{Position, Positions};
 use super::progress::{Attempt, Done, StepProgress};
 use super::rollback::{Baseline, Returned};
@@ -44,6 +43,10 @@ pub struct Cutover {
     /// The destination's positions of the moved groups that a rollback has taken back.
     pub returned_groups: Positions,
     pub source_fence: Fence,
+    /// Its applications may use either cluster, or could until its switch.
+    pub is_forwarded: bool,
+    /// It is set once a switch has been asked for, and holds the groups that run through it.
+    pub switch: Option<BTreeSet<String>>,
     pub is_stop_decided: bool,
     pub measured_for_stop: Option<Measured>,
     pub stop_warnings: Vec<String>,
@@ -66,6 +69,11 @@ impl Cutover {
     /// Returns its stop, unless that has been rolled back.
     pub fn promotion(&self) -> Option<&Stop> {
         self.stop.as_ref().filter(|_| self.rolled_back.is_none())
+    }
+
+    /// The destination passes its clients on to the source, as far as the journal knows.
+    pub fn is_forwarding(&self) -> bool {
+        self.is_forwarded && !self.is_stop_decided && self.stop.is_none()
     }
 
     pub fn is_rolling_back(&self) -> bool {

@@ -4,6 +4,7 @@
 //! others have added, and then appends. So all of them replay the same entries in the same order.
 
 mod entry;
+mod fence;
 mod fit;
 mod history;
 mod lock;
@@ -26,9 +27,10 @@ use crate::failure::{Failure, Result};
 use crate::playbook::Side;
 
 pub use entry::{
-    Agreed, Approval, Compared, Cut, Difference, Entry, Fence, FinishedStep, How, Ledger, Measured,
+    Agreed, Approval, Compared, Cut, Difference, Entry, FinishedStep, How, Ledger, Measured,
     Outcome, Stop, TopicIds,
 };
+pub use fence::Fence;
 pub use history::{Approved, Cutover, History};
 pub use lock::{Lock, LockScope, Running, Turn};
 pub use offsets::{Bounds, Position, Positions, commits_since, position};

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use super::entry::{Agreed, Entry, Fence};
+use super::entry::{Agreed, Entry};
+use super::fence::Fence;
 use super::history::{Approved, Cutover, FormerBaseline, History, WaveAccount};
 use super::stored::ByPartition;
 use crate::playbook::Side;
@@ -108,6 +109,12 @@ impl History {
             Entry::RestartDecided { positions } => cutover.restart = Some(positions),
             Entry::Restarted { to } => self.restart(wave, to),
             Entry::CaughtUp(topics) => self.restarted.retain(|topic| !topics.contains(topic)),
+            Entry::Forwarded => cutover.is_forwarded = true,
+            Entry::Unforwarded => (cutover.is_forwarded, cutover.switch) = (false, None),
+            Entry::SwitchCalledOff => cutover.switch = None,
+            Entry::SwitchAsked { running_groups } => {
+                cutover.switch.get_or_insert_default().extend(running_groups);
+            }
         }
     }
 

@@ -124,7 +124,7 @@ impl ConfigPair<'_> {
         let stage = draft.stage(self.topic);
         let mut found = found.iter().map(|it| it.get(key).map_or("nothing", String::as_str));
         let Some(found) = found.find(|found| !is_same(wanted, found)) else {
-            if stage == Stage::Promoting {
+            if stage != Stage::Cut {
                 let agreed = draft.account.agreed.configs.entry(self.topic.to_owned()).or_default();
                 agreed.insert(key.to_owned(), wanted.to_owned());
             }

@@ -3,17 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
-use ferry_client::{ConfigSource, Configs, GroupDescription};
+use ferry_client::{Configs, GroupDescription};
+pub use ferry_mirror::fence::overrides;
+pub use ferry_wire::mirror::LEASE_PROTOCOL_TYPE;
 use ferry_wire::security::Acl;
 use ferry_wire::{NodeId, Offset, Timestamp, TopicId, TopicPartition};
 
 use super::mirror::Mirror;
 use crate::code::Code;
 use crate::failure::Failure;
-use crate::journal::{Bounds, ByPartition, Overrides, Position};
-
-/// The protocol type of the group that is a migration's lease. No application owns such a group.
-pub const LEASE_PROTOCOL_TYPE: &str = "ferry-migrate";
+use crate::journal::{Bounds, ByPartition, Position};
 
 /// An answer, or why there is none. Silence is never an answer.
 pub type Seen<T> = Result<T, Unseen>;
@@ -110,12 +109,6 @@ pub fn partitions_of(topics: &Topics) -> impl Iterator<Item = TopicPartition> {
 
 pub fn value<'a>(configs: &'a Configs, key: &str) -> Option<&'a str> {
     configs.get(key)?.value.as_deref()
-}
-
-/// What is set on a topic itself.
-pub fn overrides(configs: &Configs) -> Overrides {
-    let own = configs.iter().filter(|(_, entry)| entry.source == ConfigSource::Topic);
-    own.filter_map(|(key, entry)| Some((key.clone(), entry.value.clone()?))).collect()
 }
 
 pub struct Disks {

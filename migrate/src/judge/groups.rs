@@ -188,7 +188,7 @@ impl GroupPair<'_> {
         }
     }
 
-    fn position(&self, draft: &mut Draft<'_>, partition: &TopicPartition, pair: Pair) {
+    fn position(&self, draft: &mut Draft<'_>, partition: &TopicPartition, mut pair: Pair) {
         let group = self.name;
         let cutover = draft.query.cutover_of(&partition.topic);
         let finding = |offset, what: &str| Finding::at(partition, offset, what).in_group(group);
@@ -231,6 +231,11 @@ impl GroupPair<'_> {
             return;
         };
         let has_joined = moved.is_some() || !self.copy.description.protocol_type.is_empty();
+        // A running Streams application deletes what it has committed, also between two of our looks.
+        let topic = partition.topic.strip_prefix(group).filter(|_| has_joined && moved.is_some());
+        if topic.is_some_and(|rest| rest.starts_with('-') && rest.ends_with("-repartition")) {
+            pair.destination.start = pair.destination.start.min(source);
+        }
         let evidence = Evidence { source, handed_over: moved.or(at_stop), now, has_joined, pair };
         let at_source = |what: &str| finding(source, what);
         let but = |how: &str| at_source(&format!("this is the source's position, but {how}"));

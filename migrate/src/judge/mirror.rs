@@ -44,8 +44,14 @@ impl Mirror {
     /// Returns the patterns for a call that must leave the other topics alone, or `None` if there
     /// are no others.
     pub fn only_ours(&self) -> Option<String> {
-        let ours: BTreeSet<_> = self.partitions.keys().map(|partition| &*partition.topic).collect();
-        (!self.other_topics.is_empty()).then(|| list_of_names(ours))
+        (!self.other_topics.is_empty()).then(|| self.names())
+    }
+
+    /// The patterns that take just these topics.
+    pub fn names(&self) -> String {
+        list_of_names(BTreeSet::from_iter(
+            self.partitions.keys().map(|partition| &*partition.topic),
+        ))
     }
 
     pub fn has(&self, topic: &str) -> bool {

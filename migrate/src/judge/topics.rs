@@ -137,7 +137,7 @@ impl TopicJudge<'_> {
             draft.open(Kind::Topic, Code::TopicReplaced, finding(&what));
             return;
         }
-        if *stage == Stage::Promoting {
+        if *stage != Stage::Cut {
             draft.account.agreed.topic_ids.insert(name.to_owned(), ids);
         }
 

@@ -45,6 +45,18 @@ pub enum Action {
     },
     SyncGroups,
     StopMirror(StopOptions),
+    ForwardClients {
+        timeout: Duration,
+    },
+    WaitForClients {
+        quiet_for: Duration,
+        timeout: Duration,
+    },
+    SwitchOver {
+        fence: FenceMethod,
+        /// It waives nothing.
+        stop: StopOptions,
+    },
     VerifyOffsets {
         timeout: Duration,
     },
@@ -107,7 +119,7 @@ impl Action {
     }
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct StopOptions {
     pub force: bool,
     pub abort_transactions: BTreeSet<ProducerId>,
@@ -117,7 +129,8 @@ pub struct StopOptions {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum FenceMethod {
-    /// ACLs where there is an authorizer, or else only watching.
+    /// ACLs where there is an authorizer. Without one, a switch sets a size limit, and any other
+    /// fence only watches.
     Auto,
     Acls,
     SizeLimit,

@@ -26,6 +26,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferry_mirror::Patterns;
+
 use twox_hash::XxHash3_128;
 
 use field::{Environment, Field};
@@ -167,6 +169,21 @@ impl Playbook {
         Self { waves: wave::share_out(&self.waves, &owners), owners, ..self.clone() }
     }
 
+    /// The patterns of new topics that `topics.include` may match, and that are not for this wave.
+    /// Plain names are left out, since those topics exist, and there may be thousands.
+    pub fn left_to_others(&self) -> String {
+        let is_open = |pattern: &&str| pattern.contains(['*', '+', '?', '[', '(', '{', '|']);
+        let takes_new = Patterns::split(&self.topics.include).any(|it| is_open(&it));
+        let earlier = self
+            .waves
+            .iter()
+            .take_while(|it| self.wave.as_ref().is_some_and(|own| *own != it.name));
+        let theirs =
+            earlier.filter(|_| takes_new).flat_map(|it| Patterns::split(&it.topics.include));
+        Vec::from_iter(Patterns::split(&self.topics.exclude).chain(theirs.filter(is_open)))
+            .join(",")
+    }
+
     /// Returns the same playbook, toward another cluster.
     pub fn toward(&self, destination: Endpoint) -> Self {
         Self { destination, ..self.clone() }
@@ -199,10 +216,12 @@ impl Playbook {
         &self.steps[self.waves.last().map_or(self.steps.len(), |wave| wave.steps.end)..]
     }
 
-    /// Returns each `stop_mirror`, with its wave.
+    /// Returns each `stop_mirror` and `switch_over`, with its wave.
     pub fn stops(&self) -> impl Iterator<Item = (Option<&String>, &StopOptions)> {
         self.steps.iter().filter_map(|step| match &step.action {
-            Action::StopMirror(options) => Some((step.wave.as_ref(), options)),
+            Action::StopMirror(stop) | Action::SwitchOver { stop, .. } => {
+                Some((step.wave.as_ref(), stop))
+            }
             _ => None,
         })
     }

@@ -75,6 +75,19 @@ pub const STEPS: &[(&str, ReadAction)] = &[
     ("verify_acls", |options| without_options(options, Action::VerifyAcls)),
     ("verify_retired", verify_retired),
     ("verify_handover", |options| without_options(options, Action::VerifyHandover)),
+    ("forward_clients", |options| {
+        Ok(Action::ForwardClients { timeout: timeout(&options.keys(&["timeout"])?, HOUR)? })
+    }),
+    ("wait_for_clients", |options| {
+        let keys = options.keys(&["quiet_for", "timeout"])?;
+        let (quiet_for, timeout) = quiet_within(options, &keys, 30 * SECOND, 30 * DAY)?;
+        Ok(Action::WaitForClients { quiet_for, timeout })
+    }),
+    ("switch_over", |options| {
+        let keys = options.keys(&["method", "timeout"])?;
+        let stop = StopOptions { timeout: timeout(&keys, 5 * MINUTE)?, ..StopOptions::default() };
+        Ok(Action::SwitchOver { fence: fence_method(&keys)?, stop })
+    }),
 ];
 
 fn timeout(keys: &CheckedMap<'_>, default: Duration) -> Result<Duration, Mistake> {
@@ -212,9 +225,8 @@ fn throttle(options: Field<'_>) -> Result<Action, Mistake> {
     Ok(Action::Throttle { rate: Some(rate) })
 }
 
-fn fence_source(options: Field<'_>) -> Result<Action, Mistake> {
-    let keys = options.keys(&["method", "allow_everyone", "quiet_for", "timeout"])?;
-    let method = keys.or("method", FenceMethod::Auto, |field| match &*field.text()? {
+fn fence_method(keys: &CheckedMap<'_>) -> Result<FenceMethod, Mistake> {
+    keys.or("method", FenceMethod::Auto, |field| match &*field.text()? {
         "auto" => Ok(FenceMethod::Auto),
         "acls" => Ok(FenceMethod::Acls),
         "size_limit" => Ok(FenceMethod::SizeLimit),
@@ -223,7 +235,12 @@ fn fence_source(options: Field<'_>) -> Result<Action, Mistake> {
             let known = ["auto", "acls", "size_limit", "watch"];
             Err(Mistake::unknown(field.line(), "method", other, "", &known))
         }
-    })?;
+    })
+}
+
+fn fence_source(options: Field<'_>) -> Result<Action, Mistake> {
+    let keys = options.keys(&["method", "allow_everyone", "quiet_for", "timeout"])?;
+    let method = fence_method(&keys)?;
     let allow_everyone = keys.get("allow_everyone").map(Field::flag).transpose()?;
     let (quiet_for, timeout) = quiet_within(options, &keys, 2 * SECOND, MINUTE)?;
     Ok(Action::FenceSource(FenceOptions { method, allow_everyone, quiet_for, timeout }))

@@ -18,6 +18,7 @@ enum MirrorStage {
 }
 
 const ANY_STAGE: RangeInclusive<MirrorStage> = MirrorStage::Absent..=MirrorStage::Deleted;
+const NO_STOP: [&str; 3] = ["forward_clients", "wait_for_clients", "switch_over"];
 
 impl MirrorStage {
     /// The step that ends this stage.
@@ -41,9 +42,11 @@ fn rule(action: &Action) -> (RangeInclusive<MirrorStage>, Option<MirrorStage>) {
         | Action::WaitForZeroLag { .. }
         | Action::SyncGroups
         | Action::MoveGroups { .. }
+        | Action::ForwardClients { .. }
+        | Action::WaitForClients { .. }
         | Action::PauseMirror
         | Action::ResumeMirror => (Mirroring..=Mirroring, None),
-        Action::StopMirror(_) => (Mirroring..=Mirroring, Some(Stopped)),
+        Action::StopMirror(_) | Action::SwitchOver { .. } => (Mirroring..=Mirroring, Some(Stopped)),
         Action::DeleteMirror => (Stopped..=Stopped, Some(Deleted)),
         Action::VerifyOffsets { .. }
         | Action::VerifyGroups
@@ -65,16 +68,28 @@ fn rule(action: &Action) -> (RangeInclusive<MirrorStage>, Option<MirrorStage>) {
 
 pub fn check(steps: &[Step]) -> Result<(), Mistake> {
     refuse_waiting_on_a_pause(steps)?;
+    steps.chunk_by(|a, b| a.wave == b.wave).try_for_each(check_forwarding)?;
     let outside: Vec<_> = steps.iter().filter(|step| step.wave.is_none()).collect();
     let Some(first_wave) = steps.iter().position(|step| step.wave.is_some()) else {
         return check_stages(&outside);
     };
     let mut before = outside[..first_wave].to_vec();
-    let cuts_over =
-        |step: &&&Step| ["fence_source", "move_groups", "stop_mirror"].contains(&step.name);
+    let cuts_over = |step: &&&Step| {
+        ["fence_source", "move_groups", "stop_mirror"].contains(&step.name)
+            || NO_STOP.contains(&step.name)
+    };
     if let Some(step) = before.iter().find(cuts_over) {
         let problem = format!("`{}` cannot stand outside the waves", step.name);
         return Err(Mistake::new(step.line, problem, "Move it into each wave's `steps`."));
+    }
+    // A topic that a moved client makes must go to the source, and so be one that the mirror seeks.
+    let forwards = steps.iter().find(|step| step.name == "forward_clients");
+    let starts_the_copy = steps.iter().any(|step| step.name == "discover_topics");
+    if let Some(step) = forwards.filter(|_| starts_the_copy)
+        && !before.iter().any(|step| step.name == "discover_topics")
+    {
+        let problem = "`forward_clients` in a wave needs `discover_topics` before the waves";
+        return Err(Mistake::new(step.line, problem, "Add it there."));
     }
     for wave in steps.chunk_by(|a, b| a.wave == b.wave).filter(|part| part[0].wave.is_some()) {
         let is_shared = |step: &&Step| ["create_mirror", "delete_mirror"].contains(&step.name);
@@ -121,8 +136,55 @@ fn refuse_waiting_on_a_pause(steps: &[Step]) -> Result<(), Mistake> {
     Ok(())
 }
 
+/// Between `forward_clients` and `switch_over`, applications depend on the copy and on the source.
+fn check_forwarding(steps: &[Step]) -> Result<(), Mistake> {
+    let (mut forwarding, mut fence) = (None::<&Step>, None::<&Step>);
+    for step in steps {
+        let refuse = |problem: String, remedy| Err(Mistake::new(step.line, problem, remedy));
+        let name = step.name;
+        match (name, forwarding, fence) {
+            ("forward_clients", _, Some(Step { line, .. })) => {
+                let problem =
+                    format!("`{name}` cannot pass writes through the fence of line {line}");
+                return refuse(problem, "Remove `fence_source`: `switch_over` fences by itself.");
+            }
+            ("forward_clients", ..) if steps.iter().any(|it| it.name == "move_groups") => {
+                let problem = format!("`{name}` cannot relay the groups of `move_groups`");
+                return refuse(
+                    problem,
+                    "Remove `move_groups`: forwarded consumers can move at any time.",
+                );
+            }
+            ("forward_clients", ..) => forwarding = Some(step),
+            ("wait_for_clients" | "switch_over", None, _) => {
+                let problem = format!("`{name}` needs `forward_clients` first");
+                return refuse(problem, "Add `- forward_clients` above it, in the same wave.");
+            }
+            ("switch_over", ..) => forwarding = None,
+            ("fence_source" | "pause_mirror" | "stop_mirror", Some(since), _) => {
+                let problem = format!(
+                    "`{name}` would cut off the clients of `forward_clients` (line {})",
+                    since.line
+                );
+                return refuse(
+                    problem,
+                    "Remove it. `switch_over` fences, moves the groups and stops.",
+                );
+            }
+            ("fence_source", ..) => fence = Some(step),
+            ("unfence_source", ..) => fence = None,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
 fn check_stages(steps: &[&Step]) -> Result<(), Mistake> {
-    let find = |stage: MirrorStage| steps.iter().find(|step| step.name == stage.left_by());
+    let find = |stage: MirrorStage| {
+        let is_switch = |step: &Step| stage == MirrorStage::Mirroring && step.name == "switch_over";
+        steps.iter().find(|step| step.name == stage.left_by() || is_switch(step))
+    };
+    let left_by = |stage: MirrorStage| find(stage).map_or(stage.left_by(), |step| step.name);
     // A playbook may take up a mirror that another one began, as a failover does.
     let first_stage = [MirrorStage::Absent, MirrorStage::Created, MirrorStage::Mirroring]
         .into_iter()
@@ -136,7 +198,7 @@ fn check_stages(steps: &[&Step]) -> Result<(), Mistake> {
         }
         if stage < *allowed.start() {
             let name = step.name;
-            let needed = stage.left_by();
+            let needed = left_by(stage);
             let remedy = match find(stage) {
                 Some(later) => format!("Move it below `{needed}` (line {}).", later.line),
                 None => format!("Add `- {needed}` above it."),
@@ -149,7 +211,7 @@ fn check_stages(steps: &[&Step]) -> Result<(), Mistake> {
         }
         if stage > *allowed.end() {
             let name = step.name;
-            let earlier = allowed.end().left_by();
+            let earlier = left_by(*allowed.end());
             let line = find(*allowed.end()).map_or(step.line, |earlier| earlier.line);
             let (problem, remedy) = if name == earlier {
                 (format!("`{name}` comes twice, first on line {line}"), "Remove one.")

@@ -4,6 +4,7 @@ pub mod checks;
 mod confirm;
 mod evidence;
 mod fence;
+mod forwarding;
 mod groups;
 mod hook;
 mod identity;
@@ -17,6 +18,7 @@ pub mod rollback;
 mod settle;
 mod steer;
 mod stop;
+mod switch;
 mod verify;
 mod wait;
 
@@ -30,6 +32,7 @@ use verify::{remembered, take_up_new_topics};
 
 pub use confirm::{Approver, Operator, Terminal, Yes, approval};
 pub use evidence::remember_losses;
+pub use forwarding::unforward;
 pub use groups::sync_groups;
 pub use mirror::{create_mirror, discover_topics, list_topics};
 pub use outage::Outages;
@@ -37,6 +40,7 @@ pub use preflight::preflight;
 pub use restart::{catch_up, restart};
 pub use settle::settle;
 pub use steer::{pause_mirror, throttle};
+pub use switch::adopt_switch;
 
 pub async fn perform(
     step: &Step,
@@ -82,6 +86,16 @@ pub async fn perform(
         }
         Action::SyncGroups => groups::sync_groups(migration).await,
         Action::StopMirror(options) => stop::stop(migration, journal, options).await,
+        Action::ForwardClients { timeout } => {
+            forwarding::forward_clients(migration, journal, *timeout).await
+        }
+        Action::WaitForClients { quiet_for, timeout } => {
+            switch::adopt_switch(migration, journal).await?;
+            forwarding::wait_for_clients(migration, journal, *quiet_for, *timeout).await
+        }
+        Action::SwitchOver { fence, stop } => {
+            switch::switch_over(migration, journal, *fence, stop).await
+        }
         Action::VerifyOffsets { timeout } => {
             take_up_new_topics(migration, journal).await?;
             checks::verify_offsets(migration, journal.history(), *timeout).await?.into_outcome()

@@ -108,7 +108,10 @@ async fn ask_for_stop(migration: &Migration<'_>, mirror: &Mirror) -> Result<()> 
     stopping.map(drop).map_err(|error| migration.destination.failure(error))
 }
 
-async fn await_stop(migration: &Migration<'_>, measured: Option<Measured>) -> Result<Stop> {
+pub(super) async fn await_stop(
+    migration: &Migration<'_>,
+    measured: Option<Measured>,
+) -> Result<Stop> {
     let playbook = migration.playbook;
     let own = playbook.stops().find(|(wave, _)| *wave == playbook.wave.as_ref());
     let timeout = own.map_or(playbook.patience, |(_, options)| options.timeout);
@@ -162,7 +165,7 @@ async fn await_stop(migration: &Migration<'_>, measured: Option<Measured>) -> Re
     })
 }
 
-async fn conclude(
+pub(super) async fn conclude(
     migration: &Migration<'_>,
     history: &History,
     options: &StopOptions,

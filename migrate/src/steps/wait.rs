@@ -99,7 +99,12 @@ impl<'a> Watch<'a> {
         true
     }
 
-    fn timed_out(&self, goal: &str, progress: &MirrorProgress, obstacles: Vec<Finding>) -> Failure {
+    pub fn timed_out(
+        &self,
+        goal: &str,
+        progress: &MirrorProgress,
+        obstacles: Vec<Finding>,
+    ) -> Failure {
         progress.mirror.refresh_errors.iter().for_each(|error| self.migration.reporter.warn(error));
         Failure::unfinished(format!(
             "timed out after {} waiting for {goal}",

@@ -12,6 +12,7 @@ mod cluster;
 mod fence;
 mod manual;
 mod moving_again;
+mod no_stop;
 mod planning;
 mod preflight;
 mod promotion;

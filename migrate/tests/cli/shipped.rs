@@ -72,6 +72,17 @@ fn live_cutover_proves_every_record_and_deletes_its_mirror() {
 }
 
 #[test]
+fn no_stop_switches_and_proves_every_record() {
+    let (work, old, new) = shop();
+    run(&work, "no-stop")
+        .exits(0)
+        .says("switched 2 partitions")
+        .sums_up("proven", "2 positions of 1 group equal at the cut")
+        .sums_up("proven", "140 records in 2 partitions equal up to the cut");
+    assert!(new.takes_writes("orders") && !old.takes_writes("orders"));
+}
+
+#[test]
 fn failover_takes_up_the_standby_when_the_source_is_gone_and_failback_returns() {
     let (mut work, mut old, new) = shop();
     run(&work, "standby").exits(0).says("has not stopped the mirror");

@@ -22,6 +22,7 @@ impl Holder<'_> {
             (ResourceType::Topic, self.topic),
             (ResourceType::Group, WILDCARD),
             (ResourceType::Group, &lock),
+            (ResourceType::TransactionalId, WILDCARD),
         ];
         let mut acls = Vec::new();
         for purpose in purposes {

@@ -6,24 +6,34 @@ mod logs;
 mod observe;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use ferry_wire::Offset;
+use ferry_wire::forwarding::DirectUse;
+use tokio::time::sleep;
 
 use super::cluster::Cluster;
+use super::forwarding::Reach;
 use super::migration::Migration;
-use crate::journal::History;
-use crate::judge::clients::{Census, Extents, Gap, Placement};
+use crate::failure::Result;
+use crate::journal::{Cutover, History};
+use crate::judge::clients::{Cause, Census, Extents, Gap, Placement, Routes};
 use crate::playbook::{Side, covers};
 
 pub use blocking::BlockingClients;
 pub use logs::{BrokerLogs, RequestLog};
 pub use observe::{Depth, Observer, Selection};
 
+const FIRST_INTERVAL: Duration = Duration::from_secs(1);
+
 /// Takes a census of both clusters, again and again. A later one reads only what is new, and has
 /// rates.
 pub struct Watcher {
     source: Observer,
     destination: Observer,
+    forwarder: Cluster,
+    /// The look before this one at the source's direct clients.
+    direct_use: Option<DirectUse>,
 }
 
 impl Watcher {
@@ -32,6 +42,8 @@ impl Watcher {
         Self {
             source: Observer::new(migration.source.clone(), depth),
             destination: Observer::new(migration.destination.clone(), depth),
+            forwarder: migration.destination.clone(),
+            direct_use: None,
         }
     }
 
@@ -44,10 +56,38 @@ impl Watcher {
             |side| Selection { is_wanted: &is_wanted, copied: copied(placement.history, side) };
         let scopes = [Side::Source, Side::Destination].map(scope);
         let seen = tokio::join!(self.source.look(&scopes[0]), self.destination.look(&scopes[1]));
-        let mut census = Census::of(seen.into(), placement);
+        let routes = self.routes(placement).await;
+        let mut census =
+            Census::of(seen.into(), routes.as_ref().ok().and_then(Option::as_ref), placement);
+        census.gaps.extend(routes.err().map(|error| Gap {
+            cluster: Side::Destination,
+            cause: Cause::Failed,
+            message: format!("the destination cannot tell direct clients from moved ones: {error}"),
+        }));
         census.clients.retain(|it| covers(wave, it.place.wave.as_ref()));
         census.moving.retain(|it| covers(wave, it.wave.as_ref()));
         census
+    }
+
+    /// Writes and commits show only between two looks, so the first time it takes both.
+    async fn routes(&mut self, placement: Placement<'_>) -> Result<Option<Routes>> {
+        let earlier = self.direct_use.take();
+        if !placement.history.cutovers().any(Cutover::is_forwarding) {
+            return Ok(None);
+        }
+        let look = || self.forwarder.forwarding(placement.playbook, None, Reach::DirectClients);
+        let earlier = match earlier {
+            Some(earlier) => earlier,
+            None => {
+                let first = look().await?.direct_use;
+                sleep(FIRST_INTERVAL).await;
+                first
+            }
+        };
+        let now = look().await?;
+        let routes = Some(Routes::new(now.direct_use.since(&earlier), now.clients));
+        self.direct_use = Some(now.direct_use);
+        Ok(routes)
     }
 }
 

@@ -2,13 +2,13 @@
 //!
 //! The order is always: [`plan`], write the plan in the journal, [`raise`], [`await_stillness`].
 
-mod acls;
-mod size_limit;
+mod planning;
 mod status;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use ferry_mirror::fence::{self, FenceError, LIMIT, LIMIT_CONFIG, Laggard, denial};
 use tokio::time::{Instant, sleep};
 
 use super::clients::BlockingClients;
@@ -16,56 +16,39 @@ use super::cluster::Cluster;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Bounds, ByPartition, Fence};
-use crate::judge::fence::no_authorizer;
-use crate::judge::{Topics, partitions_of};
-use crate::playbook::{FenceMethod, FenceOptions};
+use crate::judge::{Topics, partitions_of, value};
+use crate::playbook::FenceOptions;
 use crate::words;
 
+pub use planning::plan;
 pub use status::{ExpectedFences, Fences, Gaps, of};
 
 const RECENT_WRITES: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Adds to `fence` what it takes to cover `topics`, and says which method that is.
-pub async fn plan(
-    cluster: &Cluster,
-    topics: &Topics,
-    options: &FenceOptions,
-    fence: &mut Fence,
-) -> Result<FenceMethod> {
-    match options.method {
-        FenceMethod::Watch => Ok(FenceMethod::Watch),
-        FenceMethod::SizeLimit => {
-            size_limit::plan(cluster, topics, fence).await.map(|()| FenceMethod::SizeLimit)
-        }
-        FenceMethod::Auto | FenceMethod::Acls => match cluster.acls().await? {
-            Some(existing) => {
-                acls::plan(cluster, topics, &existing, options, fence).await?;
-                Ok(FenceMethod::Acls)
-            }
-            None if options.method == FenceMethod::Auto => Ok(FenceMethod::Watch),
-            None => Err(no_authorizer(cluster.side)),
-        },
-    }
-}
-
 /// Returns once every broker applies the fence.
 pub async fn raise(cluster: &Cluster, fence: &Fence, timeout: Duration) -> Result<()> {
-    acls::raise(cluster, fence, timeout).await?;
-    size_limit::raise(cluster, fence, timeout).await
+    let raised = fence::raise(&cluster.client, &fence.by_topic(), timeout).await;
+    raised.map_err(|error| failure(cluster, error, timeout))
 }
 
 /// Returns once no broker applies the fence.
 pub async fn lift(cluster: &Cluster, fence: &Fence, timeout: Duration) -> Result<()> {
-    acls::lift(cluster, fence, timeout).await?;
-    size_limit::lift(cluster, fence, timeout).await
+    let lifted = fence::lift(&cluster.client, &fence.by_topic(), timeout).await;
+    lifted.map_err(|error| failure(cluster, error, timeout))
 }
 
 /// The topics of `fence` that it does not cover now, since it was never raised or has been lifted.
 pub async fn gaps(cluster: &Cluster, fence: &Fence) -> Result<Vec<String>> {
     let existing = cluster.topics().await?;
-    let mut gaps = acls::gaps(cluster, fence).await?;
-    gaps.extend(size_limit::gaps(cluster, fence, &existing).await?);
+    let mut gaps = Vec::new();
+    if !fence.denied.is_empty() {
+        let acls = cluster.acls().await?.unwrap_or_default();
+        gaps.extend(fence.denied.iter().filter(|topic| !acls.contains(&denial(topic))).cloned());
+    }
+    let limited = fence.limited.keys().filter(|topic| existing.contains_key(*topic));
+    let configs = cluster.topic_configs(limited).await?.into_iter();
+    gaps.extend(configs.filter(|(_, it)| value(it, LIMIT_CONFIG) != Some(LIMIT)).map(|it| it.0));
     Ok(gaps)
 }
 
@@ -95,7 +78,7 @@ pub async fn await_stillness(
             writes.extend(grown.into_iter().map(|it| (it.topic_partition(), (it, asked))));
             quiet_since = Instant::now();
         } else if asked - quiet_since >= options.quiet_for {
-            size_limit::await_replication(cluster, fence, options.timeout).await?;
+            await_replication(cluster, fence, options.timeout).await?;
             return Ok(partitions.len());
         }
         if began.elapsed() > options.timeout && !writes.is_empty() {
@@ -121,22 +104,39 @@ pub fn growth(then: &ByPartition<Bounds>, now: &ByPartition<Bounds>, what: &str)
     grown.map(|(partition, _)| Finding::at(partition, then[partition].written, what)).collect()
 }
 
-/// Repeats `look` until it finds nothing, and otherwise fails with what it last found.
-async fn until_none(
-    goal: &str,
-    timeout: Duration,
-    look: impl AsyncFn() -> Result<Vec<Finding>>,
-) -> Result<()> {
+/// A follower obeys a size limit too, so one that was behind when it came is stuck.
+async fn await_replication(cluster: &Cluster, fence: &Fence, timeout: Duration) -> Result<()> {
     let deadline = Instant::now() + timeout;
-    loop {
-        let found = look().await?;
-        if found.is_empty() {
-            return Ok(());
+    while !fence.limited.is_empty() {
+        let behind = planning::lagging_followers(cluster, fence.limited.keys()).await?;
+        if behind.is_empty() {
+            break;
         }
         if Instant::now() > deadline {
-            let message = format!("timed out after {} waiting {goal}", words::duration(timeout));
-            return Err(Failure::unfinished(message).findings(found));
+            return Err(timed_out("for followers to catch up under the size limit", timeout)
+                .findings(behind)
+                .remedy("Lift the fence, then restart those followers' brokers."));
         }
         sleep(POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
+fn timed_out(goal: &str, timeout: Duration) -> Failure {
+    Failure::unfinished(format!("timed out after {} waiting {goal}", words::duration(timeout)))
+}
+
+fn failure(cluster: &Cluster, error: FenceError, timeout: Duration) -> Failure {
+    match error {
+        FenceError::Client(error) => cluster.failure(error),
+        FenceError::OthersFence(_) => Failure::found(error)
+            .remedy(format!("Roll that run back, or restore its {LIMIT_CONFIG} by hand.")),
+        FenceError::TimedOut { goal, laggards } => {
+            let findings = laggards.into_iter().map(|Laggard { topic, what }| match topic {
+                Some(topic) => Finding::of_topic(&topic, what),
+                None => Finding::new(what),
+            });
+            timed_out(goal, timeout).findings(findings.collect())
+        }
     }
 }

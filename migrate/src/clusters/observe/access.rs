@@ -20,7 +20,7 @@ pub(super) struct Rights {
 }
 
 pub(super) async fn look(cluster: &Cluster, metadata: &Metadata, query: &Query<'_>) -> Rights {
-    let mut acls = cluster.acls_if_any().await.map_err(|error| cluster.unseen(error));
+    let mut acls = cluster.client.acls_if_any().await.map_err(|error| cluster.unseen(error));
     let hidden = match (&acls, cluster.side) {
         (Ok(None), _) | (_, Side::Destination) => Ok(BTreeSet::new()),
         (Ok(Some(acls)), Side::Source) => hidden(cluster, metadata, acls).await,

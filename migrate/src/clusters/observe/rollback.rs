@@ -155,7 +155,8 @@ async fn find_cuts(
     topics: &BTreeSet<String>,
     mirroring: &mut Mirroring,
 ) -> Result<()> {
-    let leap = LeaderEpoch(0).after_stop().0;
+    // A switch leaps half as far as a stop, so the epoch that is asked for lies within either.
+    let leap = LeaderEpoch(0).after_switch().0;
     let partitions = topics.iter().flat_map(|topic| metadata.partitions_of(topic));
     let unknown = partitions.filter(|it| !mirroring.cuts.contains_key(it));
     let within_leap =
@@ -212,7 +213,7 @@ async fn look(
         doubt_pending(cluster, groups, &partitions).await;
     }
     if is_used {
-        acls = cluster.acls_if_any().await.map_err(|error| cluster.unseen(error));
+        acls = cluster.client.acls_if_any().await.map_err(|error| cluster.unseen(error));
     }
     let hidden = match &acls {
         Ok(Some(acls)) => access::hidden(cluster, &metadata, acls).await,

@@ -19,8 +19,8 @@ use crate::steps::Operator;
 use crate::words::count;
 use shop::{RunningShop, Shop};
 
-const PLAYBOOK_PATH: &str = "playbooks/live-cutover.yaml";
-const PLAYBOOK: &[u8] = include_bytes!("../../../../playbooks/live-cutover.yaml");
+const PLAYBOOK_PATH: &str = "playbooks/no-stop.yaml";
+const PLAYBOOK: &[u8] = include_bytes!("../../../../playbooks/no-stop.yaml");
 const BROKER_SETTINGS: [(&str, &str); 3] = [
     ("group.initial.rebalance.delay.ms", "0"),
     ("offsets.topic.num.partitions", "1"),
@@ -101,7 +101,7 @@ async fn migrate_shop(
     }
 }
 
-/// Does what the playbook's two questions ask for: stops the shop, then starts it again.
+/// Does what the playbook's question asks for: restarts the shop against the new cluster.
 struct ShopOperator<'a> {
     shop: Shop,
     running: Option<RunningShop>,
@@ -117,13 +117,11 @@ impl Operator for ShopOperator<'_> {
         if let Some(running) = self.running.take() {
             running.stop().await?;
             self.read_on_source = self.shop.read();
-            let unread = self.shop.written().saturating_sub(self.read_on_source);
-            return Ok(format!("stopped the shop, with {} still unread", count(unread, "order")));
         }
         let written = self.shop.written();
         let running = self.running.insert(self.shop.start(self.destination));
         running.until_read(written + shop::BACKLOG / 100).await?;
-        Ok("the shop takes and reads orders on the new cluster".to_owned())
+        Ok("the shop takes and reads orders through the new cluster".to_owned())
     }
 }
 

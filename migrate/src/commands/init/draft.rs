@@ -16,8 +16,19 @@ const HOUR: u64 = 3_600;
 const MARGIN: u64 = 4;
 /// With more than this in comments, the playbook would be hard to read.
 const MAX_PROPOSAL_BYTES: usize = 200_000;
+const MAX_PAUSE: &str = "\
+# Past this, before the promotion, the run lifts its fence and calls the cutover off.
+max_pause: 15m
+
+";
+const CLOSING: &str = "  - verify_acls
+  # Once the applications have settled, add this and run again:
+  # - verify_retired: { quiet_for: 1h }
+";
 
 pub struct Discovery {
+    /// The applications are to keep running through the cutover.
+    pub no_stop: bool,
     pub topics: Topics,
     pub disks: Option<Disks>,
     /// The destination has this many brokers.
@@ -51,6 +62,10 @@ impl Discovery {
 
     fn about_fence(&self) -> &'static str {
         match (self.has_authorizer, self.hides_default) {
+            (false, _) if self.no_stop => {
+                "The source has no authorizer, so this fences it by a size limit. `migrate rollback` lifts that."
+            }
+            (true, _) if self.no_stop => "Denies writes by ACLs. `migrate rollback` lifts that.",
             (false, _) => "The source has no authorizer, so this only watches for writes.",
             (true, false) => "Denies writes by ACLs. `migrate rollback` lifts that.",
             (true, true) => {
@@ -64,11 +79,15 @@ impl Discovery {
     pub fn doubts(&self) -> impl Iterator<Item = &'static str> {
         let doubts = [
             (
-                self.hides_default,
+                self.hides_default && self.no_stop,
+                "the source hides its allow.everyone.if.no.acl.found: if that is true, give `create_mirror` the config `source.allows.everyone: true`",
+            ),
+            (
+                self.hides_default && !self.no_stop,
                 "the source hides its allow.everyone.if.no.acl.found: if that is true, give `fence_source` `allow_everyone: true`",
             ),
             (
-                !self.has_authorizer,
+                !self.has_authorizer && !self.no_stop,
                 "the source has no authorizer, so `fence_source` only watches for writes",
             ),
             (
@@ -108,6 +127,7 @@ fn opening(head: &str, discovery: &Discovery, manner: &str) -> String {
     };
     let identity = optional(discovery.gives_users, "copy_users")
         + &optional(discovery.gives_quotas, "copy_quotas");
+    let max_pause = if discovery.no_stop { "" } else { MAX_PAUSE };
     let rate = DEFAULT_RATE / 1_000_000;
     format!(
         "\
@@ -118,10 +138,7 @@ fn opening(head: &str, discovery: &Discovery, manner: &str) -> String {
 groups:
   include: [\".*\"]
 
-# Past this, before the promotion, the run lifts its fence and calls the cutover off.
-max_pause: 15m
-
-steps:
+{max_pause}steps:
   - preflight
 {identity}
   # The copy. Applications keep running.
@@ -140,6 +157,13 @@ steps:
 
 pub fn in_one_cutover(head: &str, discovery: &Discovery, proposals: &[Proposal]) -> String {
     let opening = opening(head, discovery, "one cutover");
+    if discovery.no_stop {
+        let steps = no_stop_steps("  ", "each application", discovery);
+        return format!(
+            "{opening}\n  # `switch_over`: {}\n{steps}{CLOSING}",
+            discovery.about_fence()
+        );
+    }
     let waves = waves(proposals);
     let verify_limit = discovery.time_limit(1);
     let about_fence = discovery.about_fence();
@@ -160,10 +184,7 @@ pub fn in_one_cutover(head: &str, discovery: &Discovery, proposals: &[Proposal])
   - confirm: Start them on the new cluster. Are they running?
 
   - verify_configs
-  - verify_acls
-  # Once the applications have settled, add this and run again:
-  # - verify_retired: {{ quiet_for: 1h }}
-{waves}"
+{CLOSING}{waves}"
     )
 }
 
@@ -171,11 +192,16 @@ pub fn in_waves(head: &str, discovery: &Discovery, waves: &[Proposal]) -> String
     let mut text = opening(head, discovery, &count(waves.len(), "wave"));
     let verify_limit = discovery.time_limit(1);
     let about_fence = discovery.about_fence();
+    let (fence_step, script) = if discovery.no_stop {
+        ("switch_over", "")
+    } else {
+        ("fence_source", " To script a pause, replace each `confirm` with `run`.")
+    };
     text += &format!(
         "
   # The waves. `migrate run --wave NAME` moves one, in any order. A topic that is made later needs
-  # a wave too: `migrate plan` names it. To script a pause, replace each `confirm` with `run`.
-  # `fence_source`: {about_fence}
+  # a wave too: `migrate plan` names it.{script}
+  # `{fence_step}`: {about_fence}
 "
     );
     for Proposal { name, owner, patterns, groups, .. } in waves {
@@ -187,7 +213,15 @@ pub fn in_waves(head: &str, discovery: &Discovery, waves: &[Proposal]) -> String
             "  - wave:
       name: \"{name}\"
 {owner}{topics}{groups}      steps:
-        - confirm: Begin the cutover of {name}?
+"
+        );
+        if discovery.no_stop {
+            text += &no_stop_steps("        ", &format!("the applications of {name}"), discovery);
+            text += "\n";
+            continue;
+        }
+        text += &format!(
+            "        - confirm: Begin the cutover of {name}?
         - verify_data: {{ timeout: {verify_limit} }}
         - confirm: Stop the producers and consumers of {name}. Are they stopped?
         - fence_source: {{ timeout: 5m }}
@@ -202,10 +236,26 @@ pub fn in_waves(head: &str, discovery: &Discovery, waves: &[Proposal]) -> String
 "
         );
     }
-    text + "  - verify_acls
-  # Once the applications have settled, add this and run again:
-  # - verify_retired: { quiet_for: 1h }
-"
+    text + CLOSING
+}
+
+fn no_stop_steps(indent: &str, whom: &str, discovery: &Discovery) -> String {
+    let verify_limit = discovery.time_limit(1);
+    let steps = format!(
+        "\
+- forward_clients
+- confirm:
+    question: Restart {whom} against the new cluster. Have they all moved?
+    timeout: 90d
+- wait_for_clients: {{ quiet_for: 30s }} # Raise it past the longest silence of any producer.
+- verify_data: {{ timeout: {verify_limit} }} # The last moment at which a difference costs nothing.
+- switch_over
+- verify_offsets
+- verify_groups
+- verify_data
+- verify_configs"
+    );
+    steps.lines().map(|line| format!("{indent}{line}\n")).collect()
 }
 
 /// A wave's list, with an item on each line, or nothing if it has none.

@@ -52,6 +52,9 @@ pub struct InitOptions {
     /// Move in N waves of similar size, or in one for each team of a CSV file of topics and teams
     #[arg(long, value_name = "N|FILE", allow_negative_numbers = true)]
     waves: Option<PathBuf>,
+    /// Move the applications by rolling restarts, and switch while they run
+    #[arg(long)]
+    no_stop: bool,
     /// The playbook to write
     #[arg(long, short, value_name = "FILE", default_value = "migration.yaml")]
     output: PathBuf,
@@ -119,7 +122,8 @@ pub async fn init(
     let outline =
         parse(&format!("{}steps: [preflight]", head(options, USUAL_NAME))).map_err(refuse)?;
     let migration = Migration::new(&outline, reporter);
-    let both = async { Ok((look(&migration).await?, free_name(&migration).await?)) };
+    let both =
+        async { Ok((look(&migration, options.no_stop).await?, free_name(&migration).await?)) };
     let (discovery, name) = until_interrupted(both).await?;
 
     let inventory = discovery.inventory();
@@ -204,7 +208,7 @@ fn head(options: &InitOptions, name: &str) -> String {
     )
 }
 
-async fn look(migration: &Migration<'_>) -> Result<Discovery> {
+async fn look(migration: &Migration<'_>, no_stop: bool) -> Result<Discovery> {
     let source = &migration.source;
     migration.identify(&History::default(), true).await?;
     migration.listing().await?;
@@ -225,8 +229,9 @@ async fn look(migration: &Migration<'_>) -> Result<Discovery> {
         has_zookeeper || !matches!(error, Some(ClientError::Unsupported { .. }))
     };
     let has_unprotected =
-        acls.as_ref().is_some_and(|acls| !fence::unprotected(&topics, acls).is_empty());
+        acls.as_ref().is_some_and(|acls| !fence::unprotected(topics.keys(), acls).is_empty());
     Ok(Discovery {
+        no_stop,
         disks,
         brokers: destination.brokers.len(),
         has_authorizer: acls.is_some(),

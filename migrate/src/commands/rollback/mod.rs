@@ -19,10 +19,10 @@ use crate::failure::{Failure, NextSteps, Result};
 use crate::journal::{Cutover, Entry, History, Journal, Lock, LockScope};
 use crate::judge::Unseen;
 use crate::judge::rollback::{Mirroring, RollbackFacts, draw};
-use crate::playbook::{Playbook, Side};
+use crate::playbook::{Action, Playbook, Side, Step};
 use crate::report::{Ending, Event, Reporter};
 use crate::steps::rollback::{Look, Rollback};
-use crate::steps::{Operator, Outages, approval, pause};
+use crate::steps::{self, Operator, Outages, approval, pause};
 use crate::words::some_of;
 
 /// A destination that is down may be the reason for the rollback.
@@ -99,7 +99,10 @@ async fn reach(
 }
 
 fn may_be_promoted(cutover: &Cutover) -> bool {
-    cutover.is_stop_decided || cutover.stop.is_some() || cutover.destination_fence.is_some()
+    cutover.is_stop_decided
+        || cutover.switch.is_some()
+        || cutover.stop.is_some()
+        || cutover.destination_fence.is_some()
 }
 
 /// Returns the waves among `parts` that have a report.
@@ -241,6 +244,13 @@ impl<'a> RollbackCommand<'a> {
             {
                 Some(cutover) if cutover.rolled_back.is_some() => was_back = true,
                 Some(_) => is_in_doubt = true,
+                None if journal.history().part(part.wave.as_ref()).is_forwarded => {
+                    let message = format!("the forwarding cannot be turned off: {silence}");
+                    return Err(Failure::unfinished(message).remedy(
+                        "This playbook has asked for no switch, so restart the applications \
+                         against the source. Roll back again once the destination answers.",
+                    ));
+                }
                 None => self.give_up(part, journal).await?,
             }
         }
@@ -266,9 +276,32 @@ impl<'a> RollbackCommand<'a> {
         Ok(Some(Look { assessment: draw(&query, &facts), facts }))
     }
 
+    /// Each wave that is forwarded ends up either promoted in the journal, or only mirrored.
+    async fn end_forwarding(&self, journal: &mut Journal) -> Result<()> {
+        for part in self.parts {
+            let migration = self.rollback.migration.for_part(part);
+            let forwards = |step: &Step| matches!(step.action, Action::ForwardClients { .. });
+            if !part.steps_of(part.wave.as_deref()).any(forwards)
+                && !journal.history().part(part.wave.as_ref()).is_forwarded
+            {
+                continue;
+            }
+            journal.enter(&part.wave);
+            let end = async || {
+                if !steps::adopt_switch(&migration, journal).await? {
+                    steps::unforward(&migration, journal).await?;
+                }
+                Ok(())
+            };
+            Outages::new(part.patience, migration.reporter).repeat(end).await?;
+        }
+        Ok(())
+    }
+
     async fn undo(&mut self, journal: &mut Journal, operator: &mut impl Operator) -> Result<Look> {
         let job = self.job;
         let reporter = self.rollback.migration.reporter;
+        self.end_forwarding(journal).await?;
         // The destination decides what was promoted: anyone may have stopped the mirror.
         let first = async || {
             let look = self.rollback.look(journal.history()).await?;

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::files::Files;
 use crate::clusters::clients::Watcher;
 use crate::failure::{Failure, Result};
-use crate::judge::clients::{Cause, Census, Client, ClientKind, Detail, MoveState, Placement};
+use crate::judge::clients::{
+    Cause, Census, Client, ClientKind, Detail, MoveState, Placement, Route,
+};
 use crate::playbook::{Action, Side};
 
 /// One client, as far as one wave is concerned.
@@ -15,6 +17,7 @@ pub struct ClientStatus {
     id: String,
     kind: ClientKind,
     pub state: MoveState,
+    route: Option<Route>,
     pub topics: BTreeSet<String>,
     /// What each cluster has seen of it.
     pub detail: String,
@@ -26,6 +29,7 @@ pub struct ClientStatus {
 impl ClientStatus {
     pub fn state_word(&self) -> &'static str {
         match self.state {
+            MoveState::NotMoved if self.route == Some(Route::Direct) => "direct",
             MoveState::NotMoved => "not moved",
             MoveState::Unknown => "unknown",
             MoveState::Moved => "moved",
@@ -43,6 +47,9 @@ impl ClientStatus {
         let writes = matches!(self.kind, ClientKind::Writers | ClientKind::TransactionalId);
         let reads = self.kind == ClientKind::Group;
         let waits_for_it = match action {
+            Action::WaitForClients { .. } | Action::SwitchOver { .. } => {
+                self.route == Some(Route::Direct)
+            }
             _ if writes => waits_for_writers(action),
             Action::StopMirror(it) => reads && !it.force && !it.allow_active_groups,
             Action::MoveGroups { groups, .. } => {
@@ -118,6 +125,7 @@ impl Clients {
                 id: moving_client.name.clone(),
                 kind: moving_client.kind,
                 state: moving_client.state,
+                route: moving_client.route,
                 topics: moving_client.topics.clone(),
                 detail: Vec::from_iter(details).join(" "),
                 is_active_on_source: on_source().any(|it| it.active),

@@ -170,6 +170,7 @@ impl Judge<'_> {
             let wave = self.facts.wave_of(topic);
             is_expected(wave)
                 && !self.facts.running.has(wave)
+                && history.part(wave).switch.is_none()
                 && !history.restarted.contains(*topic)
                 && !back.contains(topic.as_str())
         });

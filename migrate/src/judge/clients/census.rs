@@ -9,7 +9,8 @@ use serde::Serialize;
 
 use super::describe;
 use super::facts::{Gap, Observation};
-use super::list::{Client, Detail, Place, Placement, list};
+use super::list::{Client, Detail, Place, Placement, Route, list};
+use super::routes::Routes;
 use crate::playbook::{Action, Side};
 
 /// A job that runs once a week is still alive.
@@ -40,6 +41,8 @@ pub struct MovingClient {
     pub name: String,
     pub topics: BTreeSet<String>,
     pub state: MoveState,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub route: Option<Route>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -78,7 +81,8 @@ impl fmt::Display for MovingClient {
 }
 
 impl Census {
-    pub fn of(seen: [Observation; 2], placement: Placement<'_>) -> Self {
+    /// There are no `routes` if nothing is forwarded, or the destination could not tell them.
+    pub fn of(seen: [Observation; 2], routes: Option<&Routes>, placement: Placement<'_>) -> Self {
         let [source, _] = &seen;
         let mut census = Self {
             time: source.time,
@@ -89,6 +93,11 @@ impl Census {
             unseen_topics: seen.iter().map(|it| (it.side, it.unseen_topics.clone())).collect(),
             gaps: seen.into_iter().flat_map(|it| it.gaps).collect(),
         };
+        for client in census.clients.iter_mut().filter(|it| it.cluster == Side::Source) {
+            let cutover = placement.cutover(&client.place);
+            let routes = routes.filter(|_| cutover.is_some_and(|it| it.is_forwarding()));
+            client.route = routes.and_then(|it| it.of(&client.name, &client.detail, client.active));
+        }
         let mut alike = BTreeMap::<_, Vec<&Client>>::new();
         for client in census.clients.iter().filter(|it| it.place.selected) {
             let kind = match &client.detail {
@@ -110,12 +119,18 @@ impl Census {
         let moving = alike.into_iter().map(|((place, kind, name), clients)| {
             let is_listed_idle =
                 kind == ClientKind::Group && idle_lists.iter().any(|it| it.matches(name));
+            let route = clients.iter().find_map(|it| it.route);
             MovingClient {
                 wave: place.wave.clone(),
                 kind,
                 name: name.clone(),
                 topics: clients.iter().flat_map(|it| it.topics.clone()).collect(),
-                state: census.judge(&clients, place, placement, is_listed_idle),
+                state: match route {
+                    Some(Route::Direct) => MoveState::NotMoved,
+                    Some(Route::Moved) => MoveState::Moved,
+                    None => census.judge(&clients, place, placement, is_listed_idle),
+                },
+                route,
             }
         });
         census.moving = moving.collect();

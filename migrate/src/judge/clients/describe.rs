@@ -5,7 +5,7 @@ use std::time::Duration;
 use ferry_client::GroupMember;
 use ferry_wire::Timestamp;
 
-use super::list::{Caller, Client, Detail, Member, Producer};
+use super::list::{Caller, Client, Detail, Member, Producer, Route};
 use crate::words::{self, count, number, some_of};
 
 const MAX_NAME_CHARS: usize = 120;
@@ -84,6 +84,15 @@ impl Caller {
 
 impl Client {
     pub fn describe(&self, now: Timestamp) -> String {
+        let route = match self.route {
+            Some(Route::Direct) => " [direct]",
+            Some(Route::Moved) => " [moved]",
+            None => "",
+        };
+        self.activity(now) + route
+    }
+
+    fn activity(&self, now: Timestamp) -> String {
         let on = if self.topics.is_empty() {
             String::new()
         } else {

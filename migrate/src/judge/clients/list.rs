@@ -28,8 +28,19 @@ pub struct Client {
     pub last_active: Option<Timestamp>,
     /// It has used these topics on this cluster since their wave's cut.
     pub after_cut: bool,
+    /// How it reaches the source, while its wave is forwarded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub route: Option<Route>,
     #[serde(flatten)]
     pub detail: Detail,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Route {
+    /// At least one of its instances has used the source by itself.
+    Direct,
+    Moved,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -218,6 +229,7 @@ impl Lister<'_> {
             active: last.is_current,
             last_active: last.time,
             after_cut: cut_at.is_some() && last.time > cut_at,
+            route: None,
             detail,
         }
     }

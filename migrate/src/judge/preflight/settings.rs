@@ -33,6 +33,7 @@ pub(super) fn examine(facts: &PreflightFacts<'_>, found: &mut Examination) {
                 fences.push(options);
                 fencing(facts, options, old, old_acls, found);
             }
+            Action::SwitchOver { fence, .. } => switching(*fence, old_acls, found),
             Action::Run { .. } => hook(facts, step, found),
             Action::CopyQuotas => identity("quotas", &facts.settings.quotas_refusal, found),
             Action::CopyUsers { .. } => {
@@ -119,7 +120,7 @@ fn fencing(
             found.add(Warning, Code::Fence, what, remedy);
         }
         (_, Some(acls)) => {
-            let unprotected = fence::unprotected(&facts.topics, acls);
+            let unprotected = fence::unprotected(facts.topics.keys(), acls);
             match fence::is_open_to_all(broker).or(options.allow_everyone) {
                 None if !unprotected.is_empty() => {
                     let what = format!(
@@ -139,6 +140,24 @@ fn fencing(
                     "Stop super users' producers yourself.",
                 ),
             }
+        }
+    }
+}
+
+fn switching(method: FenceMethod, acls: &Acls, found: &mut Examination) {
+    let remedy = "Move every producer before the switch.";
+    match (method, acls) {
+        (FenceMethod::Acls, None) => {
+            found.add_failure(Code::Fence, fence::no_authorizer(Side::Source));
+        }
+        (FenceMethod::Watch, _) => {
+            found.add(Warning, Code::Fence, "`switch_over` will not fence the source", remedy);
+        }
+        (FenceMethod::SizeLimit, _) | (FenceMethod::Auto, None) => {
+            found.add(Warning, Code::Fence, fence::SIZE_LIMIT_RISKS, remedy);
+        }
+        (_, Some(_)) => {
+            found.add(Note, Code::Fence, "`switch_over` will deny Write by ACLs", remedy)
         }
     }
 }

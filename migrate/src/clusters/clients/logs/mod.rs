@@ -275,6 +275,7 @@ impl BrokerLogs {
                     too_old: trace.removed.iter().cloned().collect(),
                 };
                 clients.push(Client {
+                    route: None,
                     cluster: Side::Source,
                     place,
                     name: identity.client_id.clone(),

@@ -331,7 +331,7 @@ impl Round<'_> {
     }
 
     async fn note_what_acls_hide(&self) {
-        match self.cluster.acls_if_any().await {
+        match self.cluster.client.acls_if_any().await {
             Ok(None) => {}
             Err(error) if is_denied(&error) => self.gap(
                 Cause::Denied,

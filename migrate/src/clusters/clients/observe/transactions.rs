@@ -113,7 +113,7 @@ impl TransactionTracker {
             ),
             (Coverage::Absent, Err(ClientError::Unsupported { .. })) => {
                 // Without an authorizer nothing is hidden, so no transaction has ever begun.
-                if !matches!(round.cluster.acls_if_any().await, Ok(None)) {
+                if !matches!(round.cluster.client.acls_if_any().await, Ok(None)) {
                     round.gap(Cause::Limit, format!("no transactional id shows; if there are any, {grant}"));
                 }
             }

@@ -115,6 +115,10 @@ impl Pages<'_> {
             }
             let why = format!("{why} The steps and checks after that have not all passed.");
             return (Tone::Warn, "Change it when the operator, or a step, tells you to.", why);
+        } else if cutover.is_forwarded {
+            let why = "An ordinary rolling restart does it. Until the switch, the new cluster \
+                       passes your writes on to the old one, and you can go back the same way.";
+            (Tone::Plain, "Change it now, if you have not.", why)
         } else if cutover.is_stop_decided {
             (Tone::Warn, "Use neither cluster.", "The cutover has begun, and has not finished.")
         } else if has_moved_groups {
@@ -123,7 +127,9 @@ impl Pages<'_> {
                 "These groups can read from the new cluster: {groups}. Producers must wait."
             );
             return (Tone::Warn, "Change it only for the groups that have moved.", why);
-        } else if steps().any(|step| matches!(step.action, Action::StopMirror(_))) {
+        } else if steps().any(|step| {
+            matches!(step.action, Action::StopMirror(_) | Action::ForwardClients { .. })
+        }) {
             (
                 Tone::Warn,
                 "Do not change it yet.",
