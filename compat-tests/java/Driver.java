@@ -44,8 +44,9 @@ public final class Driver {
         bootstrap = args[0];
         Map<String, Member> members = new HashMap<>();
         Copier copier = null;
-        try (Socket control = new Socket("127.0.0.1", Integer.parseInt(args[1]));
-                KafkaProducer<String, String> producer = producer(new Properties())) {
+        Map<String, KafkaProducer<String, String>> producers = new HashMap<>();
+        String kind = "idempotent";
+        try (Socket control = new Socket("127.0.0.1", Integer.parseInt(args[1]))) {
             BufferedReader commands =
                     new BufferedReader(new InputStreamReader(control.getInputStream(), StandardCharsets.UTF_8));
             PrintStream answers = new PrintStream(control.getOutputStream(), true);
@@ -53,7 +54,12 @@ public final class Driver {
                 String[] words = line.split(" ");
                 String answer = "";
                 switch (words[0]) {
+                    case "producer":
+                        kind = words[1];
+                        break;
                     case "send":
+                        KafkaProducer<String, String> producer =
+                                producers.computeIfAbsent(kind, it -> producer(it, new Properties()));
                         answer = send(producer, words[1], Integer.parseInt(words[2]), words[3].split(","));
                         break;
                     case "join":
@@ -77,9 +83,14 @@ public final class Driver {
         }
     }
 
-    private static KafkaProducer<String, String> producer(Properties settings) {
+    private static KafkaProducer<String, String> producer(String kind, Properties settings) {
         settings.put("bootstrap.servers", bootstrap);
-        settings.put("enable.idempotence", "true");
+        if (kind.equals("idempotent")) {
+            settings.put("enable.idempotence", "true");
+        } else if (kind.startsWith("acks")) {
+            settings.put("acks", kind.substring("acks".length()));
+            settings.put("retries", "0");
+        }
         return new KafkaProducer<>(settings, new StringSerializer(), new StringSerializer());
     }
 
@@ -190,7 +201,7 @@ public final class Driver {
             this.to = to;
             Properties settings = new Properties();
             settings.put("transactional.id", group);
-            producer = producer(settings);
+            producer = producer("idempotent", settings);
             producer.initTransactions();
             consumer = consumer(group, protocol, "-");
             consumer.subscribe(Collections.singleton(from));

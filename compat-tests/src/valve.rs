@@ -15,6 +15,7 @@ const CHUNK_BYTES: usize = 64 * 1024;
 pub struct Valve {
     allowance: watch::Sender<usize>,
     link: watch::Sender<Option<LongLink>>,
+    breaks: watch::Sender<()>,
     ports: Vec<Port>,
     proxies: JoinSet<()>,
 }
@@ -25,6 +26,7 @@ impl Valve {
         Self {
             allowance,
             link: watch::Sender::new(None),
+            breaks: watch::Sender::new(()),
             ports: Vec::new(),
             proxies: JoinSet::new(),
         }
@@ -36,10 +38,19 @@ impl Valve {
         let address = port.address();
         let listener = TcpListener::bind(&address).await?;
         let (allowance, link) = (self.allowance.subscribe(), self.link.subscribe());
+        let mut breaks = self.breaks.subscribe();
         self.ports.push(port);
         self.proxies.spawn(async move {
             let mut connections = JoinSet::new();
-            while let Ok((client, _)) = listener.accept().await {
+            loop {
+                let client = tokio::select! {
+                    Ok((client, _)) = listener.accept() => client,
+                    Ok(()) = breaks.changed() => {
+                        connections.abort_all();
+                        continue;
+                    }
+                    else => return,
+                };
                 while connections.try_join_next().is_some() {}
                 match *link.borrow() {
                     Some(link) => connections.spawn(link.relay(client, broker.clone())),
@@ -64,6 +75,11 @@ impl Valve {
     /// New connections cross this link, and have no limit.
     pub fn lengthen(&self, link: LongLink) {
         self.link.send_replace(Some(link));
+    }
+
+    /// Closes every connection, with whatever is on its way.
+    pub fn break_connections(&self) {
+        self.breaks.send_replace(());
     }
 
     pub fn open(&self) {

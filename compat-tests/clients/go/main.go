@@ -21,15 +21,20 @@ var forever = context.Background()
 
 func main() {
 	control := must(net.Dial("tcp", "127.0.0.1:"+os.Args[2]))
-	producer := must(kgo.NewClient(clientOptions()...))
+	producers, kind := map[string]*kgo.Client{}, "idempotent"
 	leave := map[string]func(){}
 	var copier *kgo.GroupTransactSession
 
 	for commands := bufio.NewScanner(control); commands.Scan(); {
 		words, answer := strings.Fields(commands.Text()), ""
 		switch words[0] {
+		case "producer":
+			kind = words[1]
 		case "send":
-			answer = send(producer, words[1], must(strconv.Atoi(words[2])), strings.Split(words[3], ","))
+			if producers[kind] == nil {
+				producers[kind] = must(kgo.NewClient(producerOptions(kind)...))
+			}
+			answer = send(producers[kind], words[1], must(strconv.Atoi(words[2])), strings.Split(words[3], ","))
 		case "join":
 			leave[words[1]] = join(words[1], consumerOptions(words[2], words[3], words[4], words[5]))
 		case "leave":
@@ -53,6 +58,13 @@ func clientOptions() []kgo.Opt {
 		kgo.RecordPartitioner(kgo.ManualPartitioner()),
 		kgo.WithLogger(kgo.BasicLogger(os.Stderr, kgo.LogLevelWarn, nil)),
 	}
+}
+
+func producerOptions(kind string) []kgo.Opt {
+	if acks, isWeak := map[string]kgo.Acks{"acks0": kgo.NoAck(), "acks1": kgo.LeaderAck()}[kind]; isWeak {
+		return append(clientOptions(), kgo.RequiredAcks(acks), kgo.DisableIdempotentWrite(), kgo.RecordRetries(0))
+	}
+	return clientOptions()
 }
 
 func consumerOptions(group, topic, protocol, instance string) []kgo.Opt {

@@ -98,21 +98,26 @@ def die(failure: threading.ExceptHookArgs) -> None:
 
 
 def main(
-    new_producer: Callable[[str, str | None], Producer],
+    new_producer: Callable[[str, str, str | None], Producer],
     new_consumer: Callable[[str, Membership, Report], Consumer],
 ) -> None:
     logging.basicConfig()
     threading.excepthook = die
     bootstrap, port = sys.argv[1:]
     control = socket.create_connection(("127.0.0.1", int(port)))
-    producer = new_producer(bootstrap, None)
+    producers: dict[str, Producer] = {}
+    kind = "idempotent"
     members: dict[str, Member] = {}
     copier = None
     for line in control.makefile():
         answer = ""
         match line.split():
+            case ["producer", chosen]:
+                kind = chosen
             case ["send", topic, partition, values]:
-                answer = " ".join(map(str, producer.send(topic, int(partition), values.split(","))))
+                if kind not in producers:
+                    producers[kind] = new_producer(bootstrap, kind, None)
+                answer = " ".join(map(str, producers[kind].send(topic, int(partition), values.split(","))))
             case ["join", name, group, topic, protocol, instance]:
                 membership = Membership(group, topic, protocol, None if instance == "-" else instance)
                 report = partial(print_event, name)
@@ -123,7 +128,7 @@ def main(
                 members.pop(name).leave()
             case ["start-copier", group, source, destination, protocol]:
                 consumer = new_consumer(bootstrap, Membership(group, source, protocol, None), lambda *_: None)
-                copier = Copier(consumer, new_producer(bootstrap, group), source, destination)
+                copier = Copier(consumer, new_producer(bootstrap, "idempotent", group), source, destination)
             case ["copy", count, ending] if copier:
                 copier.copy(int(count), ending == "commit")
             case _:

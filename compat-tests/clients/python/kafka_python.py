@@ -11,6 +11,12 @@ from kafka.errors import KafkaError
 import driver
 
 ASSIGNORS = {"eager": RangePartitionAssignor, "cooperative": CooperativeStickyAssignor}
+KINDS: dict[str, dict[str, object]] = {
+    "idempotent": {"enable_idempotence": True},
+    "default": {},
+    "acks1": {"enable_idempotence": False, "acks": 1, "retries": 0},
+    "acks0": {"enable_idempotence": False, "acks": 0, "retries": 0},
+}
 
 
 class Listener(kafka.ConsumerRebalanceListener):
@@ -67,10 +73,8 @@ class Consumer:
 
 
 class Producer:
-    def __init__(self, bootstrap: str, transactional_id: str | None) -> None:
-        self.client = kafka.KafkaProducer(
-            bootstrap_servers=bootstrap, enable_idempotence=True, transactional_id=transactional_id
-        )
+    def __init__(self, bootstrap: str, kind: str, transactional_id: str | None) -> None:
+        self.client = kafka.KafkaProducer(bootstrap_servers=bootstrap, transactional_id=transactional_id, **KINDS[kind])
         if transactional_id:
             self.client.init_transactions()
 

@@ -14,6 +14,12 @@ PROTOCOLS: dict[str, dict[str, Any]] = {
     "cooperative": {**CLASSIC, "partition.assignment.strategy": "cooperative-sticky"},
     "consumer": {"group.protocol": "consumer"},
 }
+KINDS: dict[str, dict[str, Any]] = {
+    "idempotent": {"enable.idempotence": True},
+    "default": {},
+    "acks1": {"acks": 1, "retries": 0},
+    "acks0": {"acks": 0, "retries": 0},
+}
 
 
 def to_record(message: Message) -> driver.Record:
@@ -68,9 +74,9 @@ class Consumer:
 
 
 class Producer:
-    def __init__(self, bootstrap: str, transactional_id: str | None) -> None:
+    def __init__(self, bootstrap: str, kind: str, transactional_id: str | None) -> None:
         self.client = confluent_kafka.Producer(
-            {"bootstrap.servers": bootstrap, "enable.idempotence": True, "transactional.id": transactional_id}
+            {"bootstrap.servers": bootstrap, "transactional.id": transactional_id, **KINDS[kind]}
         )
         if transactional_id:
             self.client.init_transactions()
@@ -81,7 +87,8 @@ class Producer:
         def delivered(error: KafkaError | None, message: Message) -> None:
             if error:
                 raise KafkaException(error)
-            offsets.append(to_record(message).offset)
+            offset = message.offset()
+            offsets.append(-1 if offset is None else offset)
 
         for value in values:
             self.client.produce(topic, value.encode(), partition=partition, on_delivery=delivered)

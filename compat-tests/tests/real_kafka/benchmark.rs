@@ -33,3 +33,10 @@ async fn status_and_clients_see_the_whole_of_two_small_estates() -> Result<()> {
     assert_eq!(output.stdout.matches("| 10× estate").count(), 2, "{output}");
     Ok(())
 }
+
+#[tokio::test]
+async fn every_forwarded_write_succeeds() -> Result<()> {
+    let output = benchmark("forwarded --seconds 1").await?;
+    assert_eq!(output.stdout.matches("| Forwarded writ").count(), 2, "{output}");
+    Ok(())
+}

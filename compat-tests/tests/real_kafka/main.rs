@@ -13,6 +13,7 @@ mod handover;
 mod lived_in;
 mod migration;
 mod mirroring;
+mod no_stop;
 mod packaging;
 mod playbooks;
 mod properties;

@@ -91,16 +91,19 @@ async fn pause(estate: &mut Estate, groups: usize, nodes: Nodes) -> Result<Durat
     let timed = log.lines().skip_while(|line| !line.ends_with("fence_source"));
     timed.filter(|line| line.contains("done:")).for_each(|line| eprintln!("{line}"));
 
-    let cluster = estate.client.cluster()?;
-    let acls = cluster.describe_acls(&AclFilter::ALL).await?.into_iter();
-    cluster
-        .delete_acls(&Vec::from_iter(acls.filter(|acl| acl.operation == Operation::Write)))
-        .await?;
+    lift_fence(estate).await?;
     Ok(touched("ended")?.duration_since(touched("began")?)?.saturating_sub(QUIET_FOR))
 }
 
+pub async fn lift_fence(estate: &Estate) -> Result<()> {
+    let cluster = estate.client.cluster()?;
+    let acls = cluster.describe_acls(&AclFilter::ALL).await?.into_iter();
+    let denials = Vec::from_iter(acls.filter(|acl| acl.operation == Operation::Write));
+    Ok(cluster.delete_acls(&denials).await.map(drop)?)
+}
+
 /// Of one ListOffsets for all partitions of the source.
-async fn round_trip(estate: &Estate) -> Result<Duration> {
+pub async fn round_trip(estate: &Estate) -> Result<Duration> {
     let (cluster, mut times) = (estate.client.cluster()?, Vec::new());
     for _ in 0..200 {
         let asked = Instant::now();

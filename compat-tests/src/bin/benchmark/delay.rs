@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use ferry_compat_tests::{Client, Ferry, PATIENCE};
 use rdkafka::consumer::Consumer;
-use rdkafka::producer::{BaseRecord, DefaultProducerContext, Producer, ThreadedProducer};
+use rdkafka::producer::{
+    BaseRecord, DefaultProducerContext, Producer, ProducerContext, ThreadedProducer,
+};
 use rdkafka::{Message, TopicPartitionList};
 use tokio::task::block_in_place;
 
@@ -52,7 +54,7 @@ pub async fn run(options: &Options) -> Result<Vec<Score>> {
     Ok(scores)
 }
 
-fn records_in(time: Duration) -> usize {
+pub fn records_in(time: Duration) -> usize {
     time.div_duration_f64(TICK).round() as usize * RECORDS_PER_TICK as usize
 }
 
@@ -68,25 +70,33 @@ fn measure(source: &Client, destination: &Client, time: Duration) -> Result<Vec<
     consumer.assign(&ends)?;
     let (start, count) = (Instant::now(), records_in(time));
     std::thread::scope(|scope| {
-        let writing = scope.spawn(|| write(source, start, count));
+        let writing = scope.spawn(|| write(source, start, count, DefaultProducerContext));
         let mut delays = Vec::with_capacity(count);
         while delays.len() < count {
             let Some(record) = consumer.poll(PATIENCE) else { bail!("no more records came") };
-            let record = record?;
-            let tick =
-                record.payload().and_then(<[u8]>::first_chunk).context("a foreign record")?;
-            delays.push(start.elapsed().saturating_sub(TICK * u32::from_be_bytes(*tick)));
+            delays.push(delay_of(&record?, start).context("a foreign record")?);
         }
         ensure!(matches!(writing.join(), Ok(Ok(()))), "the writer failed");
         Ok(delays)
     })
 }
 
+/// The time since the record was due to be written.
+pub fn delay_of(record: &impl Message, start: Instant) -> Option<Duration> {
+    let tick = u32::from_be_bytes(*record.payload()?.first_chunk()?);
+    Some(start.elapsed().saturating_sub(TICK * tick))
+}
+
 /// Each tick's records go to one partition, as a sticky partitioner has it.
-fn write(source: &Client, start: Instant, count: usize) -> Result<()> {
+pub fn write(
+    source: &Client,
+    start: Instant,
+    count: usize,
+    context: impl ProducerContext<DeliveryOpaque = ()> + 'static,
+) -> Result<()> {
     let settings = [("linger.ms", "0"), ("socket.nagle.disable", "true")];
-    let producer: ThreadedProducer<DefaultProducerContext> =
-        source.librdkafka(&settings).create()?;
+    let producer: ThreadedProducer<_> =
+        source.librdkafka(&settings).create_with_context(context)?;
     let mut value = [b'x'; RECORD_BYTES];
     for tick in 0..u32::try_from(count)? / RECORDS_PER_TICK {
         std::thread::sleep((TICK * tick).saturating_sub(start.elapsed()));

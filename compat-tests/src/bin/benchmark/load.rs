@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ferry_compat_tests::Java;
+use ferry_compat_tests::{Client, Java};
 
 use crate::Options;
 use crate::backlog::PARTITIONS;
@@ -67,27 +67,18 @@ pub async fn run(options: &Options) -> Result<Vec<Score>> {
     Ok(scores)
 }
 
-fn speed(records_per_second: f64) -> Figure {
+pub fn speed(records_per_second: f64) -> Figure {
     Figure::new(records_per_second * RECORD_BYTES as f64 / 1e6, "MB/s")
 }
 
 async fn round(brokers: &Brokers, nodes: Nodes, topic: &str, options: &Options) -> Result<Round> {
     let (client, records) = (brokers.client(), options.bytes() / RECORD_BYTES);
     client.create_replicated_topic(topic, PARTITIONS, nodes as i32, &[]).await?;
-    let tool = async |name, arguments: String| {
-        let common = ["--bootstrap-server", client.bootstrap(), "--topic", topic];
-        let tool = Java::tool(name).args(common).args(arguments.split(' ')).jvm_options(TOOL_JVM);
-        let output = tool.run().await?.success()?;
-        Ok::<_, anyhow::Error>(output.stdout.lines().last().unwrap_or_default().to_owned())
-    };
-    let write = async |how: String| {
-        let settings = "--command-property acks=all batch.size=65536";
-        tool("ProducerPerformance", format!("--record-size {RECORD_BYTES} {how} {settings}")).await
-    };
 
     let before = brokers.usage().await?;
-    let written = write(format!("--num-records {records} --throughput -1")).await?;
-    let read = tool("ConsumerPerformance", format!("--num-records {records}")).await?;
+    let written_per_second = write_at_full_speed(&client, topic, options).await?;
+    let read =
+        tool(&client, topic, "ConsumerPerformance", &format!("--num-records {records}")).await?;
     let cpu = brokers.usage().await?.since(before).cpu;
     // Its columns: start, end, MB, MB/s, records, records/s, time to join, time to fetch, MB/s, records/s.
     let read = Vec::from_iter(read.split(", "));
@@ -96,15 +87,35 @@ async fn round(brokers: &Brokers, nodes: Nodes, topic: &str, options: &Options) 
     let steady = STEADY_RATE * options.seconds;
     let (all, warm_up) = (steady * 3 / 2, steady / 2);
     let pace = format!("--num-records {all} --warmup-records {warm_up} --throughput {STEADY_RATE}");
-    let paced = write(pace).await?;
+    let paced = write(&client, topic, &pace).await?;
     client.cluster()?.delete_topics(&[topic.to_owned()]).await?;
     Ok(Round {
-        written_per_second: number_before(&written, " records/sec")?,
+        written_per_second,
         read_per_second: read[9].parse()?,
         cpu,
         p99_millis: number_before(&paced, " ms 99th")?,
         peak_memory: brokers.usage().await?.peak_memory,
     })
+}
+
+/// Returns the last line that the tool prints.
+async fn tool(client: &Client, topic: &str, name: &str, arguments: &str) -> Result<String> {
+    let common = ["--bootstrap-server", client.bootstrap(), "--topic", topic];
+    let tool = Java::tool(name).args(common).args(arguments.split(' ')).jvm_options(TOOL_JVM);
+    let output = tool.run().await?.success()?;
+    Ok(output.stdout.lines().last().unwrap_or_default().to_owned())
+}
+
+async fn write(client: &Client, topic: &str, how: &str) -> Result<String> {
+    let settings = "--command-property acks=all batch.size=65536";
+    let arguments = format!("--record-size {RECORD_BYTES} {how} {settings}");
+    tool(client, topic, "ProducerPerformance", &arguments).await
+}
+
+/// Returns the records a second.
+pub async fn write_at_full_speed(client: &Client, topic: &str, options: &Options) -> Result<f64> {
+    let how = format!("--num-records {} --throughput -1", options.bytes() / RECORD_BYTES);
+    number_before(&write(client, topic, &how).await?, " records/sec")
 }
 
 fn number_before(line: &str, unit: &str) -> Result<f64> {

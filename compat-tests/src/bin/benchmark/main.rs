@@ -8,6 +8,7 @@ mod cutover;
 mod delay;
 mod estate;
 mod failover;
+mod forwarded;
 mod growth;
 mod load;
 mod looking;
@@ -17,6 +18,7 @@ mod produce;
 mod score;
 mod scrubber;
 mod startup;
+mod switch;
 mod throttle;
 mod verify;
 
@@ -40,6 +42,10 @@ enum Benchmark {
     Delay,
     /// The pause of a cutover.
     Cutover,
+    /// Writes that are forwarded, beside direct ones.
+    Forwarded,
+    /// The slowest write across a switch, and the memory for the writes that it holds.
+    Switch,
     /// `verify_data`, beside librdkafka doing nothing.
     Verify,
     /// Kafka's producer and consumer load tools, on Ferry and on Kafka 4.4.
@@ -108,6 +114,8 @@ impl Benchmark {
             Self::Links => copy::other_links(options).await,
             Self::Delay => delay::run(options).await,
             Self::Cutover => cutover::run(options).await,
+            Self::Forwarded => forwarded::run(options).await,
+            Self::Switch => switch::run(options).await,
             Self::Verify => verify::run(options).await,
             Self::Load => load::run(options).await,
             Self::Startup => startup::run(options).await,

@@ -1,16 +1,21 @@
-//! A stateful Kafka Streams application under `exactly_once_v2`.
+//! A stateful Kafka Streams application that counts exactly once.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ferry_compat_tests::{
-    Client, Ferry, Isolation, Java, Jvm, KAFKA_3_9, KAFKA_4_4, Kafka, Playbook, Scratch, eventually,
+    Client, Ferry, Isolation, Java, Jvm, KAFKA_2_1, KAFKA_3_9, KAFKA_4_4, Kafka, Playbook, Scratch,
+    Version, eventually,
 };
 use ferry_wire::TopicPartition;
 use ferry_wire::mirror::MirrorState;
+use tokio::time::sleep;
 
 use super::progress;
 use crate::equality::check_equal;
+use crate::no_stop::Cutover;
 
 const PARTITIONS: i32 = 2;
 const WORDS: [&str; 7] = ["bow", "deck", "hull", "keel", "mast", "port", "stern"];
@@ -82,6 +87,59 @@ async fn counting_carries_on_after_a_migration() -> Result<()> {
     application.check_counts(&new, &text).await
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn counting_goes_on_through_a_switch_from_kafka_3_9() -> Result<()> {
+    count_through_a_switch(KAFKA_3_9, KAFKA_4_4, "exactly_once_v2").await
+}
+
+/// Kafka 2.1 has only the first kind of exactly-once, with a transactional id for each task.
+#[tokio::test(flavor = "multi_thread")]
+async fn counting_goes_on_through_a_switch_from_kafka_2_1() -> Result<()> {
+    count_through_a_switch(KAFKA_2_1, KAFKA_3_9, "exactly_once").await
+}
+
+async fn count_through_a_switch(source: Version, streams: Version, guarantee: &str) -> Result<()> {
+    let (kafka, ferry) = tokio::try_join!(Kafka::start(source), Ferry::start())?;
+    let (old, new) = (kafka.client(), ferry.client());
+    let guarantee = format!("processing.guarantee={guarantee}");
+    let settings = [&*guarantee, "replication.factor=1"];
+    let mut text = Text::create(&old).await?;
+    let direct = Application::start_with(streams, &old, &settings).await?;
+    text.write(&old, 100).await?;
+    direct.check_counts(&old, &text).await?;
+
+    let cutover = Cutover::forward(old.bootstrap(), new.bootstrap()).await?;
+    let moved = Application::start_with(streams, &new, &settings).await?;
+    let both_are_members = async || {
+        text.write(&old, 10).await?;
+        let groups = old.cluster()?.describe_groups(&["count-words".into()]).await.all()?;
+        let group = &groups["count-words"];
+        ensure!(group.members.len() == 2 && group.state == "Stable", "it is {}", group.state);
+        Ok(())
+    };
+    moved.jvm.until("one group on both clusters", both_are_members).await?;
+    text.write(&new, 100).await?;
+    moved.check_counts(&new, &text).await?;
+    direct.jvm.stop().await?;
+
+    let is_over = Cell::new(false);
+    let write = async {
+        while !is_over.get() {
+            text.write(&new, 20).await?;
+            sleep(Duration::from_millis(100)).await;
+        }
+        text.write(&new, 100).await
+    };
+    let switch = async {
+        cutover.switch().await?;
+        kafka.kill().await?;
+        is_over.set(true);
+        Ok(())
+    };
+    tokio::try_join!(write, switch)?;
+    moved.check_counts(&new, &text).await
+}
+
 /// Has retention, and the application's purges, overtake the copy.
 async fn fall_behind(ferry: &Ferry, source: &Client, text: &mut Text) -> Result<()> {
     ferry.caught_up(source, "fleeting").await?;
@@ -138,9 +196,14 @@ struct Application {
 
 impl Application {
     async fn start(client: &Client) -> Result<Self> {
+        Self::start_with(KAFKA_4_4, client, &[]).await
+    }
+
+    async fn start_with(version: Version, client: &Client, settings: &[&str]) -> Result<Self> {
         let state = Scratch::new()?;
         let arguments = [client.bootstrap(), &state.file("state"), "words", "counts"];
-        let jvm = Java::new(KAFKA_4_4, "CountWords.java").args(arguments).spawn().await?;
+        let jvm =
+            Java::new(version, "CountWords.java").args(arguments).args(settings).spawn().await?;
         Ok(Self { jvm, _state: state })
     }
 

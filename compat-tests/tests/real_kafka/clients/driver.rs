@@ -5,7 +5,8 @@
 //!
 //! | Command | Effect |
 //! |---|---|
-//! | `send TOPIC PARTITION VALUE,...` | Writes idempotently, and answers with the offsets. |
+//! | `send TOPIC PARTITION VALUE,...` | Writes, and answers with the offsets. |
+//! | `producer KIND` | Chooses the producer for `send`: `idempotent`, as at first, `default`, or `acks1` or `acks0`, which never retry. |
 //! | `join MEMBER GROUP TOPIC PROTOCOL INSTANCE` | Starts a member that commits all that it reads. An instance id of `-` is none. |
 //! | `leave MEMBER` | Closes that member. |
 //! | `start-copier GROUP FROM TO PROTOCOL` | Starts a `read_committed` member and a transactional producer. |
@@ -31,6 +32,7 @@ pub enum Library {
     Java(Version),
     Librdkafka,
     FranzGo,
+    Sarama,
     KafkaPython,
 }
 
@@ -66,6 +68,7 @@ impl Program {
             Library::Librdkafka => python("librdkafka.py")?,
             Library::KafkaPython => python("kafka_python.py")?,
             Library::FranzGo => Command::new(built("franz-go")?),
+            Library::Sarama => Command::new(built("sarama")?),
         };
         command.args(arguments);
         Ok(Self::Process(Box::new(Process::spawn(command)?)))
@@ -75,6 +78,13 @@ impl Program {
         match self {
             Self::Jvm(jvm) => jvm.stdout(),
             Self::Process(process) => process.stdout(),
+        }
+    }
+
+    fn stderr(&self) -> String {
+        match self {
+            Self::Jvm(jvm) => jvm.stderr(),
+            Self::Process(process) => process.stderr(),
         }
     }
 
@@ -134,6 +144,10 @@ impl Driver {
         let mut printed = self.program.stdout();
         printed.truncate(printed.rfind('\n').unwrap_or(0));
         printed
+    }
+
+    pub fn failed_commits(&self) -> usize {
+        self.program.stderr().matches("will commit again").count()
     }
 
     pub async fn until<T>(&self, what: &str, attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {

@@ -1,6 +1,6 @@
 //! Real client libraries produce, consume in groups and use transactions, all in the same scenarios.
 
-mod driver;
+pub mod driver;
 mod history;
 mod old_readers;
 mod rebalances;

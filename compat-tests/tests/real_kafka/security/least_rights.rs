@@ -45,15 +45,23 @@ fn client(port: &Port, user: &str) -> Result<Cluster> {
     Ok(Cluster::new(client_config(&port.address(), login(user))?))
 }
 
-/// Writes one record as the user `shop`, and returns whether its rights let it.
 async fn shop_writes(port: &Port, place: &TopicPartition, value: &str) -> Result<bool> {
+    may_write(&client(port, "shop")?, place, value).await
+}
+
+/// Writes one record, and returns whether the client's rights let it.
+pub(crate) async fn may_write(
+    cluster: &Cluster,
+    place: &TopicPartition,
+    value: &str,
+) -> Result<bool> {
     let mut batch = BatchBuilder::new(Timestamp::from(SystemTime::now()));
     let records = batch.push(None, Some(value.as_bytes())).finish();
     let data = vec![PartitionProduceData::default().with_records(Some(records.into()))];
     let topic = TopicProduceData::default().with_name(topic_name(&place.topic));
     let request = ProduceRequest::default().with_acks(-1).with_timeout_ms(30_000);
     let request = request.with_topic_data(vec![topic.with_partition_data(data)]);
-    let connection = client(port, "shop")?.any_connection().await?;
+    let connection = cluster.any_connection().await?;
     let reply = connection.send_at(&request, PRODUCE_VERSION).await?;
     let code = reply.responses[0].partition_responses[0].error_code;
     ensure!([0, TopicAuthorizationFailed.code()].contains(&code), "the write got error {code}");

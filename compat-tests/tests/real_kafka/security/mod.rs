@@ -5,10 +5,10 @@ mod doors;
 #[path = "../../../../broker/tests/node/security/issuer.rs"]
 pub(crate) mod issuer;
 mod kdc;
-mod least_rights;
+pub(crate) mod least_rights;
 mod migration;
 #[path = "../../../../migrate/tests/promise/rights.rs"]
-mod rights;
+pub(crate) mod rights;
 mod secrets;
 #[path = "../../../../broker/tests/node/security/walk.rs"]
 #[allow(dead_code, reason = "only the broker's own test matches rows to advertised keys")]
@@ -22,7 +22,7 @@ use ferry_wire::security::{Acl, AclFilter};
 
 const AUTHORIZER: &str = KAFKA_4_4.authorizer();
 
-fn client_config(bootstrap: &str, mut settings: Properties) -> Result<ClientConfig> {
+pub(crate) fn client_config(bootstrap: &str, mut settings: Properties) -> Result<ClientConfig> {
     settings.insert("bootstrap.servers".into(), bootstrap.into());
     Ok(ClientConfig::from_properties(&settings)?)
 }
@@ -57,7 +57,11 @@ async fn secured_ferry(stores: &Stores, more: &[(&str, &str)]) -> Result<(FerryC
 }
 
 /// Returns once each broker takes this login, and has these ACLs.
-async fn wait_for_rights(bootstrap: &str, settings: &Properties, acls: &[Acl]) -> Result<()> {
+pub(crate) async fn wait_for_rights(
+    bootstrap: &str,
+    settings: &Properties,
+    acls: &[Acl],
+) -> Result<()> {
     for broker in bootstrap.split(',') {
         let client = Cluster::new(client_config(broker, settings.clone())?);
         eventually("the rights", async || {
