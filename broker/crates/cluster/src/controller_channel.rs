@@ -111,14 +111,17 @@ impl ControllerChannel {
     }
 
     /// Waits, briefly, until this broker has applied all that the controller has committed by now.
-    pub async fn catch_up(&self) {
+    /// Returns whether it has.
+    pub async fn catch_up(&self) -> bool {
         let topic = TopicData::default()
             .with_topic_name(topic_name(METADATA_TOPIC))
             .with_partitions(vec![PartitionData::default()]);
         let request = DescribeQuorumRequest::default().with_topics(vec![topic]);
-        let Ok(response) = self.send(&request).await else { return };
+        let Ok(response) = self.send(&request).await else { return false };
         let partitions = response.topics.iter().flat_map(|topic| &topic.partitions);
+        let partitions = partitions.filter(|partition| partition.error_code == 0);
         let committed = partitions.map(|partition| partition.high_watermark).max();
         self.metadata.wait_briefly_for(|image| Some(image.end_offset().0) >= committed).await;
+        committed.is_some_and(|it| self.metadata.image().end_offset().0 >= it)
     }
 }

@@ -92,7 +92,7 @@ impl Forwarder {
             ForwardingTask::Drain(id) => {
                 let (_, switch) = self.switch_in(&image, id)?;
                 self.drain(switch).await?;
-                response.new_groups = self.new_groups(switch);
+                response.new_groups = self.new_groups(switch).await?;
             }
             ForwardingTask::StageGroups(id) => {
                 let (source, switch) = self.switch_in(&image, id)?;

@@ -363,6 +363,9 @@ async fn answer(
                     _ => unknown_fate("The source has the write, and the copy has not got it."),
                 }
             }
+            (Some(_), Some(kind)) if may_be_fence(&source, name, kind, deadline).await => {
+                refusal(NOT_STORED, "The source may be fenced for a switch.")
+            }
             (Some(theirs), Some(kind)) if !is_about_the_way(kind) => passed_on(theirs),
             (_, refused) => {
                 source.cluster.forget_leaders([name]);
@@ -372,6 +375,22 @@ async fn answer(
         };
         _ = write.answer.send((answer, reply.throttle_time_ms));
     }
+}
+
+/// A broker that is cut off from the controller forwards through a switch that it has not heard of.
+/// Clients would not retry what the fence answers.
+async fn may_be_fence(
+    source: &SourceCluster,
+    name: &TopicPartition,
+    refusal: ResponseError,
+    deadline: Instant,
+) -> bool {
+    use ResponseError::{MessageTooLarge, TopicAuthorizationFailed};
+    if !matches!(refusal, MessageTooLarge | TopicAuthorizationFailed) {
+        return false;
+    }
+    let is_current = timeout_at(deadline, source.channel.controller.catch_up()).await == Ok(true);
+    !is_current || route(&source.channel.metadata.image(), name) != WriteRoute::Forward
 }
 
 /// Such an error would make the client doubt its way to this broker. It can follow an append.

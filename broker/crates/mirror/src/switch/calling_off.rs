@@ -2,14 +2,12 @@
 
 use std::time::Duration;
 
-use ferry_metadata::ClusterImage;
-use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use ferry_metadata::records::Switch;
+use ferry_wire::ApiError;
 use ferry_wire::forwarding::SwitchPhase::{self, Clearing, Draining, Holding, Lifting, Unknown};
-use ferry_wire::{ApiError, LeaderEpoch};
 use uuid::Uuid;
 
-use super::preparing::failed;
+use super::preparing::{coordinator_epochs, failed};
 use crate::fence;
 use crate::forwarding::tasks::ask_all;
 use crate::protocol::calls::{ForwardingTask, MirrorChange, SwitchMove};
@@ -75,12 +73,4 @@ pub(super) async fn lift_late_fence(source: &SourceCluster, switch: &Switch) {
 async fn lift(source: &SourceCluster, switch: &Switch) -> Result<(), ApiError> {
     source.survey(Some(&[])).await.map_err(refusal)?;
     fence::lift(&source.cluster, &switch.fence, LIFTING_TIME).await.map_err(failed)
-}
-
-/// It fails while a partition of the coordinators here has no leader.
-pub(super) fn coordinator_epochs(image: &ClusterImage) -> Result<Vec<LeaderEpoch>, ApiError> {
-    let topics = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC].into_iter().filter_map(|it| image.topic(it));
-    let partitions = topics.flat_map(|topic| &topic.partitions);
-    let epochs = partitions.map(|it| it.leader.known().map(|_| it.leader_epoch));
-    epochs.collect::<Option<_>>().ok_or_else(|| try_again("A coordinator here is down."))
 }

@@ -6,11 +6,11 @@ use ferry_client::OffsetSpec;
 use ferry_metadata::records::Switch;
 use ferry_wire::forwarding::{SwitchPhase, TopicFence};
 use ferry_wire::mirror::ChangedTopic;
-use ferry_wire::{ApiError, TopicPartition};
+use ferry_wire::{ApiError, LeaderEpoch, TopicPartition};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::calling_off::{coordinator_epochs, move_switch};
-use super::preparing::failed;
+use super::calling_off::move_switch;
+use super::preparing::{coordinator_epochs, failed};
 use crate::coordinator::log_status::{self, Patience};
 use crate::fence;
 use crate::forwarding::tasks::ask_all;
@@ -26,11 +26,11 @@ const COPYING_PAUSE: Duration = Duration::from_millis(5);
 pub(super) async fn carry_out(
     source: &SourceCluster,
     switch: &Switch,
+    coordinators: &[LeaderEpoch],
     patterns: Option<String>,
 ) -> Result<Vec<ChangedTopic>, ApiError> {
     let (channel, mirror, id) = (&source.channel, &source.mirror, switch.id);
     channel.change(mirror, MirrorChange::BeginSwitch(switch.clone())).await?;
-    let coordinators = coordinator_epochs(&channel.metadata.image())?;
     // A grant changes nothing for anybody, so writes need not wait for it.
     let grant = |it: &TopicFence| TopicFence { is_denied: false, is_limited: false, ..it.clone() };
     let grants = Vec::from_iter(switch.fence.iter().map(grant));

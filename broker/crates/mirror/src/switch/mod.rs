@@ -117,12 +117,13 @@ impl Switcher {
         let mut obstacles = self.coordinator.refresh_for_switch(source).await;
         // That refresh may have found more.
         let (topics, _) = chosen(&self.channel.metadata.image(), &call.mirror, &choice)?;
-        let switch = preparing::prepare(source, &call, topics, &mut obstacles).await?;
+        let (switch, coordinators) =
+            preparing::prepare(source, &call, topics, &mut obstacles).await?;
         if !obstacles.is_empty() {
             return Ok(RunSwitchResponse { obstacles, ..Default::default() });
         }
         let (mirror, count) = (&source.mirror, switch.topics.len());
-        match holding::carry_out(source, &switch, call.topics).await {
+        match holding::carry_out(source, &switch, &coordinators, call.topics).await {
             Ok(topics) => {
                 tracing::info!(mirror, topics = count, groups = switch.groups.len(), "switched");
                 self.lifetime.spawn(release_members(source.clone(), switch.groups));

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use ferry_metadata::ClusterImage;
+use ferry_metadata::names::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use ferry_metadata::records::Switch;
 use ferry_wire::forwarding::{FenceMethod, PromoteMirrorRequest, TopicFence};
-use ferry_wire::{ApiError, random_uuid};
+use ferry_wire::{ApiError, LeaderEpoch, random_uuid};
 use tokio::time::sleep;
 
 use crate::fence::{self, FenceError};
@@ -15,18 +17,20 @@ use crate::source::{SourceCluster, refusal};
 /// The caller's request must not time out meanwhile.
 const MAX_QUIET: Duration = Duration::from_secs(10);
 
-/// Adds to `obstacles` what stands in the way of a switch of these topics.
+/// Adds to `obstacles` what stands in the way of a switch of these topics. Returns it with the
+/// coordinators' epochs, since only those coordinators will know of groups that begin after it.
 pub(super) async fn prepare(
     source: &SourceCluster,
     call: &PromoteMirrorRequest,
     topics: Vec<String>,
     obstacles: &mut Vec<String>,
-) -> Result<Switch, ApiError> {
+) -> Result<(Switch, Vec<LeaderEpoch>), ApiError> {
     let is_last = is_all_that_is_forwarded(source, &topics);
     let first = Census::take(source, &topics, is_last).await?;
     let quiet = Duration::from_millis(call.quiet_ms.max(0).unsigned_abs().into());
     sleep(quiet.min(MAX_QUIET)).await;
     let fence = plan_fence(source, &topics, call.fence, obstacles).await?;
+    let coordinators = coordinator_epochs(&source.channel.metadata.image())?;
     let census = Census::take(source, &topics, is_last).await?;
     let direct = census.direct_use().since(&first.direct_use());
     obstacles.extend(direct.iter().map(|client| format!("A client has not moved: {client}.")));
@@ -34,7 +38,10 @@ pub(super) async fn prepare(
     obstacles.extend(census.rebalancing_groups());
     obstacles.extend_from_slice(&census.reports.lagging);
     let groups = census.groups_to_move();
-    Ok(Switch { id: random_uuid(), topics, is_last, groups, fence, ..Switch::default() })
+    Ok((
+        Switch { id: random_uuid(), topics, is_last, groups, fence, ..Switch::default() },
+        coordinators,
+    ))
 }
 
 async fn plan_fence(
@@ -75,4 +82,12 @@ pub(super) fn failed(error: FenceError) -> ApiError {
         FenceError::OthersFence(_) => invalid(format!("The source cannot be fenced: {error}.")),
         _ => try_again(format!("The source's fence is not ready: {error}.")),
     }
+}
+
+/// It fails while a partition of the coordinators here has no leader.
+pub(super) fn coordinator_epochs(image: &ClusterImage) -> Result<Vec<LeaderEpoch>, ApiError> {
+    let topics = [OFFSETS_TOPIC, TRANSACTIONS_TOPIC].into_iter().filter_map(|it| image.topic(it));
+    let partitions = topics.flat_map(|topic| &topic.partitions);
+    let epochs = partitions.map(|it| it.leader.known().map(|_| it.leader_epoch));
+    epochs.collect::<Option<_>>().ok_or_else(|| try_again("A coordinator here is down."))
 }

@@ -21,7 +21,7 @@ use crate::source::{SourceCluster, refusal, unavailable};
 /// its coordinator, until it joins again.
 const USUAL_TIMEOUTS: (i32, i32) = (45_000, 300_000);
 /// A group with a call this recent may have begun since the switch's groups were chosen.
-const RECENT: Duration = Duration::from_secs(10);
+const RECENT: Duration = Duration::from_secs(60);
 const MARKER_PAUSE: Duration = Duration::from_millis(10);
 
 impl Forwarder {
@@ -31,10 +31,23 @@ impl Forwarder {
     }
 
     /// The groups that have begun to use the switch's topics since its groups were chosen.
-    pub(in crate::forwarding) fn new_groups(&self, switch: &Switch) -> Vec<String> {
-        self.relayed_groups.used_since(RECENT, |id, group| {
+    pub(in crate::forwarding) async fn new_groups(
+        &self,
+        switch: &Switch,
+    ) -> Result<Vec<String>, ApiError> {
+        let relayed = self.relayed_groups.used_since(RECENT, |id, group| {
             !switch.has_group(id) && group.topics.iter().any(|topic| switch.has_topic(topic))
-        })
+        });
+        let (image, mut found) = (self.image(), Vec::new());
+        for group in relayed {
+            // It may have moved with an earlier switch, or to another coordinator.
+            if self.coordinator_epoch(&group).is_some()
+                && !self.is_group_in_use(&image, &group).await?
+            {
+                found.push(group);
+            }
+        }
+        Ok(found)
     }
 
     /// The groups' calls must have been drained, and the switch's transactions ended.
@@ -43,7 +56,7 @@ impl Forwarder {
         source: &SourceCluster,
         switch: &Switch,
     ) -> Result<(), ApiError> {
-        if let Some(group) = self.new_groups(switch).pop() {
+        if let Some(group) = self.new_groups(switch).await?.pop() {
             return Err(try_again(format!("Group {group:?} has only just begun.")));
         }
         let groups = self.own_groups(switch);
