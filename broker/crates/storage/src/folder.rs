@@ -100,6 +100,13 @@ impl Folder {
         is_free && matches!(self.condition(), Condition::Online | Condition::Full)
     }
 
+    /// Closing the file would not be enough, since a child that is being started shares it for a moment.
+    pub(crate) fn unlock(&self) {
+        if let Some(file) = self.lock.lock().take() {
+            _ = file.unlock();
+        }
+    }
+
     pub fn is_broken(&self) -> bool {
         self.is_broken.load(Ordering::Acquire)
     }

@@ -51,7 +51,7 @@ impl Drop for Storage {
                 drop(probing);
                 std::thread::sleep(Duration::from_millis(1));
             }
-            folder.lock.lock().take();
+            folder.unlock();
         }
     }
 }

@@ -102,7 +102,7 @@ fn check(folder: &Folder, owner: &Owner, has_failed: bool) -> io::Result<()> {
         |error: &io::Error| !is_full(error) && error.kind() != ErrorKind::ResourceBusy;
     if probed.as_ref().is_err_and(is_breakdown) {
         folder.is_broken.store(true, Ordering::Release);
-        folder.lock.lock().take();
+        folder.unlock();
     }
     probed?;
     if folder.is_broken() {
