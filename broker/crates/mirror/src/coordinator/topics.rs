@@ -45,6 +45,7 @@ pub(crate) async fn start(
     request: StartMirrorRequest,
 ) -> Result<StartMirrorResponse, ApiError> {
     let filter = source.config.topic_filter(&request.include, &request.exclude)?;
+    let before = source.channel.metadata.image();
     let FoundTopics { topics, errors, warnings, disagreements } =
         read(source, |it| filter.matches(it)).await?;
     refuse_all(errors.into_values().collect())?;
@@ -57,7 +58,13 @@ pub(crate) async fn start(
     all_warnings.sort();
     all_warnings.extend(warnings.into_values().flatten().chain(disagreements));
 
-    let reused = failback::admit(source, &request, &topics).await?;
+    let mut reused = failback::admit(source, &request, &topics).await?;
+    // A slow start must not undo a stop that has overtaken it. The controller refuses those topics.
+    let run_of = |image: &ClusterImage, name: &str| {
+        image.topic(name)?.mirror.as_ref().map(|it| (it.run, it.is_stopped()))
+    };
+    let after = source.channel.metadata.image();
+    reused.retain(|name| run_of(&before, name) == run_of(&after, name));
     let StartMirrorRequest { include, exclude, force, .. } = request;
     let (selection, now) = (TopicSelection { include, exclude }, clock::wall());
     let start = Start { selection, force, now, topics, reused: reused.clone() };

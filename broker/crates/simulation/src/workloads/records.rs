@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use ferry_env::clock;
 use ferry_wire::batch::BatchBuilder;
@@ -16,15 +17,18 @@ use kafka_protocol::messages::{
     AlterPartitionReassignmentsRequest, BrokerId, DeleteRecordsRequest, ElectLeadersRequest,
 };
 use rand::seq::IndexedRandom;
+use tokio::time::Instant;
 
 use super::{Calm, topics};
 use crate::client::{Client, insist};
 use crate::cluster::Cluster;
 use crate::log_files::sound_batches;
+use crate::machine::disk;
 use crate::sights::Sight;
 
 const TOPIC: &str = "records";
 pub const PARTITION: &str = "records-0";
+const TIME_FOR_REPAIRS: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 struct Ledger {
@@ -61,13 +65,30 @@ pub async fn run(cluster: &Cluster, calm: &Calm) {
     tokio::join!(produce(), produce(), consume, operate);
 
     let mut client = cluster.client();
-    let last = insist("a write is acknowledged", async || ledger.write(&mut client).await).await;
+    let repairs_end = Instant::now() + TIME_FOR_REPAIRS;
+    let write = async || {
+        if Instant::now() > repairs_end {
+            give_up_holes(cluster);
+        }
+        ledger.write(&mut client).await
+    };
+    let last = insist("a write is acknowledged", write).await;
     let mut next = ledger.deleted_to.get();
     while next <= last {
         next =
             insist("every record can be read", async || ledger.read(&mut client, next).await).await;
     }
     topics::compare_replicas(cluster, TOPIC, ledger.deleted_to.get(), |_| true).await;
+}
+
+/// A batch may be damaged before any follower has it, and only the operator can give that up. The
+/// reads notice if it was committed.
+fn give_up_holes(cluster: &Cluster) {
+    for folder in cluster.hosts.iter().map(|host| disk::folder(*host).join(PARTITION)) {
+        if ferry_log::has_holes(&folder).unwrap_or(false) {
+            std::fs::write(folder.join("accept-loss"), "").unwrap();
+        }
+    }
 }
 
 impl Ledger {

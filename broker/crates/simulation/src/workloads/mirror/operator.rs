@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::PARTITION;
 use super::checks::Checks;
-use crate::client::Client;
+use crate::client::{Answer, Client};
 use crate::cluster::Cluster;
 use crate::log_files;
 use crate::machine::process::Host;
@@ -30,7 +30,7 @@ pub struct Operator {
     cluster: &'static Cluster,
     source: &'static SourceServer,
     client: Client,
-    /// A start that got no answer may take effect until then.
+    /// A call that got no answer may take effect until then.
     pub unsettled_until: Instant,
 }
 
@@ -97,9 +97,7 @@ impl Operator {
             "operator: start, with force {force}: {:?}",
             answer.as_ref().map(|it| &it.reused)
         );
-        if answer.as_ref().is_err_and(|error| *error == ResponseError::NetworkException) {
-            self.unsettled_until = Instant::now() + LONGEST_DETOUR;
-        }
+        self.note(&answer);
         if force && answer.is_ok_and(|it| !it.reused.is_empty()) {
             Sight::ForcedStart.note();
         }
@@ -108,13 +106,21 @@ impl Operator {
     pub async fn stop(&mut self) {
         let request = StopMirrorRequest { mirror: MIRROR.into(), topics: None };
         let answer = self.client.call(&request, 0, |it| it.status.error_code).await;
+        self.note(&answer);
         tracing::info!("operator: stop: {:?}", answer.map(drop));
     }
 
     pub async fn steer(&mut self, action: SteerAction) {
         let request = SteerMirrorRequest { mirror: MIRROR.into(), action, topics: None };
         let answer = self.client.call(&request, 0, |it| it.status.error_code).await;
+        self.note(&answer);
         tracing::info!("operator: {action}: {:?}", answer.map(drop));
+    }
+
+    fn note<T>(&mut self, answer: &Answer<T>) {
+        if matches!(answer, Err(ResponseError::NetworkException)) {
+            self.unsettled_until = Instant::now() + LONGEST_DETOUR;
+        }
     }
 
     /// Mostly does what gets the mirror going again from where it stands.
