@@ -19,6 +19,9 @@ const MAX_STALL: Duration = Duration::from_secs(30);
 /// A reservation starts at this size, which holds most requests, and doubles as it fills. So a
 /// peer has to send bytes to hold memory.
 const FIRST_RESERVATION: usize = 2 << 20;
+/// This much of a large frame comes before its reservation. With the connection's own buffers, a
+/// waiter then holds less than a frame that needs none.
+const HEAD_BYTES: usize = UNRESERVED_BYTES / 2;
 
 pub(super) type SocketReader = BufReader<Box<dyn AsyncRead + Send + Unpin>>;
 
@@ -54,7 +57,8 @@ pub(super) async fn next_frame<'a>(
         .ok_or(Closed::Length { length, key, limit })?;
 
     let (mut frame, mut reservation) = (Vec::new(), limits.memory.nothing());
-    fill(input, &mut frame, size.min(UNRESERVED_BYTES), &mut transfer).await?;
+    let head = if size > UNRESERVED_BYTES { HEAD_BYTES } else { size };
+    fill(input, &mut frame, head, &mut transfer).await?;
     while frame.len() < size {
         let next = size.min(FIRST_RESERVATION.max(2 * frame.len()));
         if sender == Sender::Client {
