@@ -24,4 +24,4 @@ steps:
   - verify_offsets
   - verify_groups
   - confirm: Start them on the new cluster. Are they running?
-  - delete_mirror
+  - mirror_back # Keeps the old cluster up to date, until `verify_retired` or a rollback.

@@ -27,3 +27,4 @@ steps:
   - verify_offsets
   - verify_groups
   - verify_data
+  - mirror_back # Keeps the old cluster up to date, until `verify_retired` or a rollback.

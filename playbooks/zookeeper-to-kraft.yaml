@@ -33,3 +33,4 @@ steps:
   - confirm: Start them on the new cluster. Are they running?
   - verify_configs
   - verify_acls
+  - mirror_back # Keeps the old cluster up to date, until `verify_retired` or a rollback.

@@ -15,7 +15,8 @@ const CHUNK_BYTES: usize = 64 * 1024;
 pub struct Valve {
     allowance: watch::Sender<usize>,
     link: watch::Sender<Option<LongLink>>,
-    breaks: watch::Sender<()>,
+    /// Each change closes all connections. While it is true, new ones are closed too.
+    breaks: watch::Sender<bool>,
     ports: Vec<Port>,
     proxies: JoinSet<()>,
 }
@@ -26,7 +27,7 @@ impl Valve {
         Self {
             allowance,
             link: watch::Sender::new(None),
-            breaks: watch::Sender::new(()),
+            breaks: watch::Sender::new(false),
             ports: Vec::new(),
             proxies: JoinSet::new(),
         }
@@ -51,6 +52,9 @@ impl Valve {
                     }
                     else => return,
                 };
+                if *breaks.borrow() {
+                    continue;
+                }
                 while connections.try_join_next().is_some() {}
                 match *link.borrow() {
                     Some(link) => connections.spawn(link.relay(client, broker.clone())),
@@ -79,7 +83,12 @@ impl Valve {
 
     /// Closes every connection, with whatever is on its way.
     pub fn break_connections(&self) {
-        self.breaks.send_replace(());
+        self.breaks.send_replace(false);
+    }
+
+    /// Closes every connection, and each new one until [`Self::break_connections`].
+    pub fn cut(&self) {
+        self.breaks.send_replace(true);
     }
 
     pub fn open(&self) {

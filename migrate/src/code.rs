@@ -113,6 +113,8 @@ codes! {
             "Set cleanup.policy=delete on the source's topic. If you accept this, those records stay behind.",
         NotReturned "not_returned"
             "Create the topics and partitions that the source lacks, stop the destination's producers, and roll back again.",
+        OffsetsShifted "offsets_shifted"
+            "Mend the cause if you can. If you accept this, the committed records go back at other offsets, and the offset map translates them.",
         OnlyOnDestination "only_on_destination"
             "Save those records if you need them. If you accept this, moving the topic again removes them.",
         PositionNotReturned "position_not_returned"
@@ -126,6 +128,8 @@ codes! {
         StillConsumed "still_consumed" "Stop the applications on both clusters.",
         TimestampRefused "timestamp_refused"
             "Raise the topic's limits on timestamps on the source. If you accept this, those records stay behind.",
+        TimestampsChanged "timestamps_changed"
+            "Set message.timestamp.type=CreateTime on the source's topic. If you accept this, records go back with new timestamps.",
         TooFewReplicas "too_few_replicas"
             "Bring the source's replicas back, or lower the topic's min.insync.replicas.",
         TopicDeleted "topic_deleted" "Delete the topic on the source too, or keep it as it was at the cut.",
@@ -150,6 +154,7 @@ codes! {
         Transactions "transactions",
         Unreachable "unreachable",
         Version "version",
+        WayBack "way_back",
         Zookeeper "zookeeper",
         ZookeeperGroups "zookeeper_groups",
     }
@@ -181,6 +186,7 @@ impl Code {
         Self::Unseen,
         Self::Unsupported,
         Self::Version,
+        Self::WayBack,
         Self::Zookeeper,
         Self::ZookeeperGroups,
     ];

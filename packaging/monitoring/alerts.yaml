@@ -93,6 +93,18 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A failover now would lose more than five minutes of records."
+      - alert: FerryMirrorBackDiverged
+        expr: 'ferry_mirror_back_diverged > 0'
+        for: 0m
+        labels: { severity: critical }
+        annotations:
+          summary: "Someone has written to the old cluster. migrate verify names the record, which the new cluster lacks."
+      - alert: FerryMirrorBackFailing
+        expr: 'ferry_mirror_back_failing > ferry_mirror_back_diverged'
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The old cluster is falling behind, so a rollback would take longer. kafka-cluster-mirrors --describe says why."
       - alert: FerryMirrorBlind
         expr: 'ferry_mirror_state{state=~"MIRRORING|FAILED"} unless ignoring(state) ferry_mirror_lag_records'
         for: 5m

@@ -3,6 +3,7 @@
 use ferry_mirror::calls::*;
 use ferry_wire::forwarding::*;
 use ferry_wire::mirror::*;
+use ferry_wire::mirror_back::*;
 
 use super::{Context, Handler};
 
@@ -33,6 +34,8 @@ handlers! {
     UnforwardMirrorRequest => UnforwardMirrorResponse by admin.unforward,
     PromoteMirrorRequest => PromoteMirrorResponse by admin.promote,
     DescribeForwardingRequest => DescribeForwardingResponse by admin.describe_forwarding,
+    StartMirrorBackRequest => StartMirrorBackResponse by admin.start_back,
+    StopMirrorBackRequest => StopMirrorBackResponse by admin.stop_back,
     ForwardingTaskRequest => ForwardingTaskResponse by forwarder.do_task,
     RunSwitchRequest => RunSwitchResponse by switcher.switch,
     MirrorHistoryRequest => MirrorHistoryResponse by admin.history,

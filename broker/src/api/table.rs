@@ -10,6 +10,7 @@ use ferry_wire::clients::DescribeClientsRequest;
 use ferry_wire::forwarding::*;
 use ferry_wire::handover::CheckHandoverRequest;
 use ferry_wire::mirror::*;
+use ferry_wire::mirror_back::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
@@ -137,6 +138,8 @@ const APIS: &[Api] = apis! {
     UnforwardMirrorRequest: 0..=0,
     PromoteMirrorRequest: 0..=0,
     DescribeForwardingRequest: 0..=0,
+    StartMirrorBackRequest: 0..=0,
+    StopMirrorBackRequest: 0..=0,
 
     // What nodes ask of each other to run a mirror
     MirrorHistoryRequest: 0..=0,

@@ -2,6 +2,7 @@
 
 use ferry_env::clock;
 use ferry_wire::mirror::{MirrorDescription, MirrorState, MirroredPartition};
+use ferry_wire::mirror_back::PartitionMirroredBack;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
@@ -30,6 +31,22 @@ const OF_PARTITIONS: &[(&str, &str, MetricType, Reading)] = &[
     }),
     ("mirror_lost_records", "Offsets that the source deleted before the copy", Gauge, |it| {
         Some(it.lost_ranges.iter().map(|range| range.end - range.start).sum::<i64>() as f64)
+    }),
+];
+
+type BackReading = fn(&PartitionMirroredBack) -> Option<i64>;
+
+const OF_MIRRORING_BACK: &[(&str, &str, BackReading)] = &[
+    (
+        "mirror_back_lag_records",
+        "Offsets still to write back to the source",
+        PartitionMirroredBack::lag,
+    ),
+    ("mirror_back_failing", "1 while the last try to write back has failed", |it| {
+        Some(it.error_message.is_some().into())
+    }),
+    ("mirror_back_diverged", "1 once the source can no longer have the same offsets", |it| {
+        Some(it.diverged_at.known().is_some().into())
     }),
 ];
 
@@ -67,6 +84,21 @@ impl Collector for MirrorMetrics {
                 match kind {
                     Counter => ConstCounter::new(value).encode(series)?,
                     _ => ConstGauge::new(value).encode(series)?,
+                }
+            }
+        }
+        for &(name, help, read) in OF_MIRRORING_BACK {
+            let mut family = out.encode_descriptor(name, help, None, Gauge)?;
+            for mirror in &self.0 {
+                let led = mirror
+                    .mirrored_back
+                    .iter()
+                    .filter(|it| it.destination_offset.known().is_some());
+                for (each, value) in led.filter_map(|it| Some((it, read(it)?))) {
+                    let index = each.partition.to_string();
+                    let labels =
+                        [("mirror", &*mirror.name), ("topic", &each.topic), ("partition", &index)];
+                    ConstGauge::new(value).encode(family.encode_family(&labels)?)?;
                 }
             }
         }

@@ -21,3 +21,4 @@ mod security;
 mod tools;
 mod transactions;
 mod tutorial;
+mod way_back;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use ferry_client::{AbortedTransaction, Isolation};
+use ferry_mirror::replay::is_aborted_by_replay;
 use ferry_mirror::{convert_old_formats, has_old_format};
 use ferry_wire::batch::{Batch, BatchBuilder, BatchError, DECOMPRESSION_CEILING, Record, Records};
 use ferry_wire::{Offset, ProducerId, Timestamp, TopicPartition};
@@ -198,7 +199,7 @@ impl<'a> LogReader<'a> {
             }
             if batch.is_control() {
                 self.aborting.remove(&batch.producer_id());
-            } else if !(batch.is_transactional() && self.aborting.contains(&batch.producer_id())) {
+            } else if !self.is_aborted(&batch) {
                 for record in &batch.records(DECOMPRESSION_CEILING)? {
                     let record = record?;
                     if (self.next..self.to).contains(&record.offset) {
@@ -213,6 +214,12 @@ impl<'a> LogReader<'a> {
             }
         }
         Ok((!chunk.is_empty()).then(|| Chunk(chunk.finish())))
+    }
+
+    /// A replay's aborted records are known by their producer, at any level of isolation.
+    fn is_aborted(&self, batch: &Batch<'_>) -> bool {
+        let id = batch.producer_id();
+        batch.is_transactional() && (self.aborting.contains(&id) || is_aborted_by_replay(id))
     }
 
     fn failure(&self, cause: impl std::fmt::Display) -> Failure {

@@ -82,6 +82,9 @@ impl Migration<'_> {
                 .map(|it| it.name)
                 .collect(),
             refresh_errors: description.refresh_errors,
+            back: (description.mirrored_back.into_iter().filter(|it| is_chosen(&it.topic)))
+                .map(|it| (TopicPartition::new(it.topic.as_str(), it.partition), it))
+                .collect(),
             ..Mirror::default()
         };
         for topic in chosen {

@@ -1,8 +1,8 @@
 //! Reads and changes the two clusters.
 //!
 //! `cluster` is one of them, and `migration` is both with the playbook. `observe`, `clients`,
-//! `applications` and `records` gather the facts for `judge`. `mirror`, `fence`, `lease` and
-//! `writer` make changes.
+//! `applications` and `records` gather the facts for `judge`. `mirror`, `fence`, `lease`,
+//! `replay` and `writer` make changes.
 
 pub mod applications;
 pub mod clients;
@@ -16,6 +16,7 @@ mod migration;
 mod mirror;
 pub mod observe;
 pub mod records;
+pub mod replay;
 pub mod writer;
 mod zookeeper;
 

@@ -156,6 +156,7 @@ fn effect(action: &Action) -> String {
         Action::SwitchOver { .. } => {
             "CHANGES THE SOURCE: fences it, and makes the destination the truth"
         }
+        Action::MirrorBack { .. } => "CHANGES THE SOURCE: keeps writing the new records to it",
         Action::VerifyOffsets { .. } => "compares end offsets",
         Action::VerifyGroups => "compares the groups' positions",
         Action::VerifyData { .. } => "compares records",

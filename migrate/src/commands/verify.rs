@@ -51,7 +51,9 @@ pub async fn verify(job: &Job, reporter: &Reporter) -> Result<()> {
                 return Err(judge::nothing_selected(migration.playbook));
             }
         }
-        let mut all = Checks::new(reporter, parts.len() * CHECKS_OF_A_PART + 1);
+        let is_mirrored_back = !history.mirrored_back.topics.is_empty();
+        let more = 1 + usize::from(is_mirrored_back);
+        let mut all = Checks::new(reporter, parts.len() * CHECKS_OF_A_PART + more);
         for part in &parts {
             let migration = migration.for_part(part);
             all.wave = part.wave.as_deref();
@@ -65,13 +67,21 @@ pub async fn verify(job: &Job, reporter: &Reporter) -> Result<()> {
         all.wave = None;
         let acls = async || Ok(checks::verify_acls(&migration, &history).await?.0);
         all.run(&migration, "verify_acls", "ACLs", acls).await?;
+        all.summary = Summary::default();
+        if is_mirrored_back {
+            let back = async || {
+                checks::verify_mirror_back(&migration, &history, VERIFY_DATA_TIMEOUT).await
+            };
+            all.run(&migration, "mirror_back", "the copy back", back).await?;
+        }
 
         // Reading the records may have taken hours, so the verdict rests on a new look.
         let account = migration.account(&history, Occasion::Check).await?;
         account.items.iter().for_each(|item| reporter.write_json(&Event::Accounted(item)));
         all.show(account.open());
-        all.conclude()?;
         let mut summary = account.summary(&playbook, &history);
+        // The account repeats every check but that of the copy back.
+        summary.add_part(None, all.conclude()?);
         let scope = job.wave.as_ref().map(|wave| format!(" in wave {wave}")).unwrap_or_default();
         summary.message = if account.pairs.is_empty() && history.stops().next().is_none() {
             format!("No partition was compared{scope}.")

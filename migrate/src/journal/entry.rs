@@ -141,6 +141,23 @@ pub enum Entry {
     },
     /// The brokers have refused it, or called it off.
     SwitchCalledOff,
+    /// It is written before the brokers are asked to mirror these topics back.
+    MirrorBackAsked {
+        topics: BTreeSet<String>,
+        /// They also take the topics that are made on the destination.
+        takes_new_topics: bool,
+    },
+    /// No broker writes these topics back any more.
+    MirrorBackEnded(BTreeSet<String>),
+    /// It is written before the source's verification of transactions is turned off.
+    VerificationSuspended(Suspension),
+    VerificationRestored,
+}
+
+/// What the source's brokers had as their dynamic default.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Suspension {
+    pub before: Option<String>,
 }
 
 /// A "yes".

@@ -4,11 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
-use super::entry::{Agreed, Approval, Compared, Difference, Ledger, Measured, Outcome, Stop};
+use ferry_wire::TopicPartition;
+
+use super::entry::{
+    Agreed, Approval, Compared, Difference, Ledger, Measured, Outcome, Stop, Suspension,
+};
 use super::fence::Fence;
 use super::offsets::{Position, Positions};
 use super::progress::{Attempt, Done, StepProgress};
-use super::rollback::{Baseline, Returned};
+use super::rollback::{Baseline, MirroredBack, Returned};
 use super::stored::{ByPartition, Overrides};
 use crate::playbook::{Playbook, Side, Step, covers};
 
@@ -114,6 +118,9 @@ pub struct History {
     /// The destination before each promotion that has since been rolled back and mirrored again.
     pub former_baselines: Vec<FormerBaseline>,
     pub returned: Returned,
+    pub mirrored_back: MirroredBack,
+    /// It is set while the source's verification of transactions may be turned off.
+    pub suspension: Option<Suspension>,
     /// The wave that each topic was in when a wave last began.
     pub assigned: BTreeMap<String, Option<String>>,
     /// These topics are mirrored again after a rollback, and have yet to catch up.
@@ -231,6 +238,14 @@ impl History {
     pub fn topics_rolled_back(&self) -> BTreeSet<&str> {
         let back = self.parts().filter(|(_, cutover)| cutover.rolled_back.is_some());
         back.flat_map(|(wave, _)| self.topics_of(wave)).collect()
+    }
+
+    /// Whether the brokers may have written this topic to the source since its cut.
+    pub fn may_be_mirrored_back(&self, topic: &str) -> bool {
+        let MirroredBack { topics, took_new_topics } = &self.mirrored_back;
+        let first = TopicPartition::new(topic, 0);
+        topics.contains_key(topic)
+            || (*took_new_topics && !self.stops().any(|it| it.cuts.contains_key(&first)))
     }
 
     pub fn has_done(&self, step: &str) -> bool {

@@ -28,7 +28,7 @@ use crate::playbook::Side;
 
 pub use entry::{
     Agreed, Approval, Compared, Cut, Difference, Entry, FinishedStep, How, Ledger, Measured,
-    Outcome, Stop, TopicIds,
+    Outcome, Stop, Suspension, TopicIds,
 };
 pub use fence::Fence;
 pub use history::{Approved, Cutover, History};

@@ -112,6 +112,16 @@ impl History {
             Entry::Forwarded => cutover.is_forwarded = true,
             Entry::Unforwarded => (cutover.is_forwarded, cutover.switch) = (false, None),
             Entry::SwitchCalledOff => cutover.switch = None,
+            Entry::MirrorBackAsked { topics, takes_new_topics } => {
+                self.mirrored_back.topics.extend(topics.into_iter().map(|topic| (topic, true)));
+                self.mirrored_back.took_new_topics |= takes_new_topics;
+            }
+            Entry::MirrorBackEnded(topics) => {
+                let known = self.mirrored_back.topics.iter_mut();
+                known.for_each(|(topic, is_running)| *is_running &= !topics.contains(topic));
+            }
+            Entry::VerificationSuspended(suspension) => self.suspension = Some(suspension),
+            Entry::VerificationRestored => self.suspension = None,
             Entry::SwitchAsked { running_groups } => {
                 cutover.switch.get_or_insert_default().extend(running_groups);
             }
@@ -144,6 +154,8 @@ impl History {
         self.late_commits.values_mut().for_each(|it| forget(it, &topics));
         self.returned.positions.values_mut().for_each(|it| forget(it, &topics));
         self.returned.configs.retain(|topic, _| !topics.contains(topic));
+        self.mirrored_back.topics.retain(|topic, _| !topics.contains(topic));
+        self.mirrored_back.took_new_topics &= !self.mirrored_back.topics.is_empty();
         self.restarted.extend(topics);
         self.is_all_rolled_back = false;
         self.is_in_doubt = true;

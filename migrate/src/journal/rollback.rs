@@ -78,19 +78,41 @@ pub struct Return {
     pub lost: Vec<Span>,
     /// How many records an accepted finding has cost, by its code.
     pub given_up: BTreeMap<String, i64>,
+    /// This many offsets of `runs` hold markers, aborted records or nothing.
+    #[serde(default)]
+    pub uncommitted: i64,
+    /// The brokers had mirrored this many offsets of `runs` back, and no rollback has read them.
+    #[serde(default)]
+    pub unread: i64,
 }
 
 impl Return {
-    pub fn push(&mut self, destination: Offset, source: Offset) {
+    pub fn push(&mut self, destination: Offset, source: Offset, count: i64) {
         match self.runs.last_mut() {
+            _ if count == 0 => {}
             Some(run)
                 if run.destination + run.count == destination
                     && run.source + run.count == source =>
             {
-                run.count += 1
+                run.count += count
             }
-            _ => self.runs.push(OffsetRun { destination, source, count: 1 }),
+            _ => self.runs.push(OffsetRun { destination, source, count }),
         }
+    }
+
+    /// Takes note that the source has the destination's offsets up to `end`. Those from `read_from`
+    /// on were read there, and hold this many committed records.
+    pub fn push_replayed(&mut self, read_from: Offset, end: Offset, records: i64) {
+        self.push(self.scanned, self.scanned, end - self.scanned);
+        self.unread += read_from - self.scanned;
+        self.uncommitted += end - read_from - records;
+        self.next = self.next.max(end);
+        self.scanned = end;
+    }
+
+    /// Whether any record lies at another offset on the source.
+    pub fn has_shifted(&self) -> bool {
+        self.runs.iter().any(|run| run.source != run.destination)
     }
 
     pub fn push_foreign(&mut self, span: Span) {
@@ -100,8 +122,9 @@ impl Return {
         }
     }
 
+    /// How many committed records a rollback has read on the source.
     pub fn records(&self) -> i64 {
-        self.runs.iter().map(|run| run.count).sum()
+        self.runs.iter().map(|run| run.count).sum::<i64>() - self.uncommitted - self.unread
     }
 
     /// Where a consumer goes on that has read the destination up to `position`.
@@ -136,6 +159,20 @@ pub struct Settled {
 
 /// Each group's settled positions.
 pub type SettledPositions = BTreeMap<String, ByPartition<Settled>>;
+
+/// What `mirror_back` has asked of the brokers.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct MirroredBack {
+    /// Each promoted topic, with whether it may still be written back.
+    pub topics: BTreeMap<String, bool>,
+    pub took_new_topics: bool,
+}
+
+impl MirroredBack {
+    pub fn running(&self) -> impl Iterator<Item = &String> {
+        self.topics.iter().filter(|(_, is_running)| **is_running).map(|(topic, _)| topic)
+    }
+}
 
 /// What rollbacks have done so far. A repeated one must not undo what the source has done since.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -186,10 +223,12 @@ mod tests {
             foreign: vec![Span { from: Offset(103), to: Offset(105) }],
             lost: Vec::new(),
             given_up: BTreeMap::new(),
+            uncommitted: 0,
+            unread: 0,
         };
         // Markers lie at 100 and 103 on the destination.
         for (destination, source) in [(101, 100), (102, 101), (104, 102)] {
-            back.push(Offset(destination), Offset(source));
+            back.push(Offset(destination), Offset(source), 1);
         }
         let positions =
             [7, 100, 101, 102, 103, 104, 105, 106].map(|at| back.position(Offset(at)).0);

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use ferry_client::{Configs, GroupDescription};
 pub use ferry_mirror::fence::overrides;
+use ferry_mirror::replay::Divergence;
 pub use ferry_wire::mirror::LEASE_PROTOCOL_TYPE;
 use ferry_wire::security::Acl;
 use ferry_wire::{NodeId, Offset, Timestamp, TopicId, TopicPartition};
@@ -36,6 +37,9 @@ pub struct Facts {
     pub mirror: Mirror,
     /// Since the cut, the source has only aborted here what the stop aborted too.
     pub only_aborted: BTreeSet<TopicPartition>,
+    /// The source's partitions that the brokers may have written back, and whether the last batches
+    /// of each are a replay's.
+    pub replayed: BTreeMap<TopicPartition, Seen<Option<Divergence>>>,
     /// It is `None` if the users were not asked for, or cannot be listed without a step that copies
     /// them.
     pub users: Option<Seen<Counterparts>>,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ferry_wire::TopicPartition;
 use ferry_wire::mirror::{MirroredPartition, OffsetRange};
+use ferry_wire::mirror_back::PartitionMirroredBack;
 
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
@@ -24,6 +25,8 @@ pub struct Mirror {
     /// For each partition that is being copied, a mark that changes when its copy is cut or made
     /// anew.
     pub marks: BTreeMap<TopicPartition, String>,
+    /// The partitions that the brokers write back to the source.
+    pub back: BTreeMap<TopicPartition, PartitionMirroredBack>,
 }
 
 impl Mirror {

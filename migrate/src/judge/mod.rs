@@ -11,6 +11,7 @@ pub mod fence;
 mod groups;
 mod identity;
 mod mirror;
+mod mirror_back;
 pub mod preflight;
 pub mod progress;
 mod query;
@@ -160,7 +161,7 @@ pub fn draw(query: &Query<'_>, facts: &Facts) -> Account {
         }
     }
     if let (Ok(source), Ok(destination)) = (&facts.source, &facts.destination) {
-        topics::judge(&mut draft, source, destination, &facts.only_aborted);
+        topics::judge(&mut draft, source, destination, facts);
         if query.aspects.groups {
             groups::judge(&mut draft, source, destination);
         }

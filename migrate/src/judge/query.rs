@@ -216,6 +216,16 @@ impl<'a> Query<'a> {
         !self.paused.is_empty() && self.paused.contains(&wave.cloned())
     }
 
+    /// Whether the source's topic may hold what the brokers have written back, and is to be judged.
+    pub fn is_mirrored_back(&self, topic: &str, mirror: &Mirror) -> bool {
+        self.history.may_be_mirrored_back(topic)
+            && match self.stage(topic, mirror) {
+                Stage::Cut => true,
+                Stage::Missed | Stage::Copying => !mirror.has(topic),
+                _ => false,
+            }
+    }
+
     pub fn stage(&self, topic: &str, mirror: &Mirror) -> Stage {
         let wave = self.wave_of(topic);
         let verdict = self.playbook.topics.patterns.verdict(topic);

@@ -68,6 +68,7 @@ fn open_after(
         destination: Ok(cluster()),
         mirror: Mirror { partitions: [(partition(), copy)].into(), ..Mirror::default() },
         only_aborted: BTreeSet::new(),
+        replayed: Default::default(),
         users: None,
         quotas: None,
     };

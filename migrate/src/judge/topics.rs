@@ -6,10 +6,10 @@ use ferry_wire::mirror::MirrorState;
 use ferry_wire::{Timestamp, TopicPartition};
 
 use super::cleanup::Cleanup;
-use super::facts::{ClusterFacts, Topic};
+use super::facts::{ClusterFacts, Facts, Topic};
 use super::progress::{UNMIRRORED, VANISHED, unequal_ends};
 use super::query::{Occasion, Stage};
-use super::{Draft, Kind, Pair, Status};
+use super::{Draft, Kind, Pair, Status, mirror_back};
 use crate::code::Code;
 use crate::finding::Finding;
 use crate::journal::{Cut, TopicIds};
@@ -19,7 +19,7 @@ pub(super) fn judge(
     draft: &mut Draft<'_>,
     source: &ClusterFacts,
     destination: &ClusterFacts,
-    only_aborted: &BTreeSet<TopicPartition>,
+    facts: &Facts,
 ) {
     let none = BTreeSet::new();
     let hidden = source.hidden.as_ref().unwrap_or(&none);
@@ -52,13 +52,26 @@ pub(super) fn judge(
             (_, Some(Err(unseen))) => draft.unseen(Kind::Topic, unseen, |why| finding(&why)),
             (Stage::Cut, None) => retired(draft, name, destination),
             (_, None) => _ = draft.open(Kind::Topic, Code::TopicVanished, finding(VANISHED)),
+            (Stage::Missed | Stage::Copying, Some(Ok(topic)))
+                if !draft.mirror.has(name)
+                    && facts.replayed.contains_key(&TopicPartition::new(name, 0)) =>
+            {
+                let before = draft.account.items.len();
+                for index in (0..).take(topic.partitions) {
+                    mirror_back::judge(draft, facts, &TopicPartition::new(name, index));
+                }
+                if draft.account.items.len() == before {
+                    let what = "was made on the destination, and is mirrored back";
+                    draft.moved(Kind::Topic, Code::Returned, finding(what));
+                }
+            }
             (Stage::Missed, _) if draft.mirror.has(name) => {
                 let what = "is selected, but no wave has taken it, so its copy is read-only";
                 draft.open(Kind::Topic, Code::NotMoved, finding(what));
             }
             (Stage::Missed, _) => _ = draft.open(Kind::Topic, Code::NotMoved, finding(UNMIRRORED)),
             (stage, Some(Ok(topic))) => {
-                TopicJudge { source, destination, only_aborted }.topic(draft, name, topic, &stage);
+                TopicJudge { source, destination, facts }.topic(draft, name, topic, &stage);
             }
         }
     }
@@ -108,7 +121,7 @@ fn losses(draft: &mut Draft<'_>) {
 struct TopicJudge<'a> {
     source: &'a ClusterFacts,
     destination: &'a ClusterFacts,
-    only_aborted: &'a BTreeSet<TopicPartition>,
+    facts: &'a Facts,
 }
 
 impl TopicJudge<'_> {
@@ -170,6 +183,16 @@ impl TopicJudge<'_> {
             *stage != Stage::Cut && draft.mirror.partitions.contains_key(topic_partition);
         let source = self.source.bounds.get(topic_partition);
         let destination = self.destination.bounds.get(topic_partition);
+        let before = draft.account.items.len();
+        let is_replayed = mirror_back::judge(draft, self.facts, topic_partition);
+        let is_sound = draft.account.items.len() == before;
+        if cut.is_none() && is_replayed {
+            if is_sound {
+                let what = "was added on the destination, and is mirrored back".to_owned();
+                draft.moved(Kind::Partition, Code::Returned, finding(what));
+            }
+            return;
+        }
         if cut.is_none() && !is_mirrored {
             // Both sides were given the same new partition, and only the new cluster's is in use.
             if matches!(source, Some(Ok(it)) if it.written.0 == 0)
@@ -216,7 +239,7 @@ impl TopicJudge<'_> {
                         the source has deleted";
             faults.push((Code::TombstoneMissed, finding(what.to_owned())));
         }
-        if faults.is_empty() {
+        if faults.is_empty() && is_sound {
             let (code, what) = match cut {
                 Some(cut) => (Code::Copied, format!("copied up to the cut at {}", cut.copied)),
                 None => {
@@ -258,7 +281,8 @@ impl TopicJudge<'_> {
         }
 
         let more = source.written - cut.offset();
-        if more > 0 && !self.only_aborted.contains(partition) {
+        let Facts { only_aborted, replayed, .. } = self.facts;
+        if more > 0 && !only_aborted.contains(partition) && !replayed.contains_key(partition) {
             let what = match cut.source {
                 Some(_) => format!("{} written to the source after the cut", were(more)),
                 None => format!(

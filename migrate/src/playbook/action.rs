@@ -57,6 +57,9 @@ pub enum Action {
         /// It waives nothing.
         stop: StopOptions,
     },
+    MirrorBack {
+        timeout: Duration,
+    },
     VerifyOffsets {
         timeout: Duration,
     },

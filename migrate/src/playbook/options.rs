@@ -88,6 +88,9 @@ pub const STEPS: &[(&str, ReadAction)] = &[
         let stop = StopOptions { timeout: timeout(&keys, 5 * MINUTE)?, ..StopOptions::default() };
         Ok(Action::SwitchOver { fence: fence_method(&keys)?, stop })
     }),
+    ("mirror_back", |options| {
+        Ok(Action::MirrorBack { timeout: timeout(&options.keys(&["timeout"])?, 5 * MINUTE)? })
+    }),
 ];
 
 fn timeout(keys: &CheckedMap<'_>, default: Duration) -> Result<Duration, Mistake> {

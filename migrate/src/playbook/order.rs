@@ -54,6 +54,7 @@ fn rule(action: &Action) -> (RangeInclusive<MirrorStage>, Option<MirrorStage>) {
         | Action::VerifyConfigs
         | Action::FenceSource(_)
         | Action::UnfenceSource => (Mirroring..=Deleted, None),
+        Action::MirrorBack { .. } => (Stopped..=Stopped, None),
         Action::VerifyRetired(_) => (Stopped..=Deleted, None),
         Action::Confirm { .. }
         | Action::VerifyHandover
@@ -68,6 +69,7 @@ fn rule(action: &Action) -> (RangeInclusive<MirrorStage>, Option<MirrorStage>) {
 
 pub fn check(steps: &[Step]) -> Result<(), Mistake> {
     refuse_waiting_on_a_pause(steps)?;
+    refuse_deleting_the_way_back(steps)?;
     steps.chunk_by(|a, b| a.wave == b.wave).try_for_each(check_forwarding)?;
     let outside: Vec<_> = steps.iter().filter(|step| step.wave.is_none()).collect();
     let Some(first_wave) = steps.iter().position(|step| step.wave.is_some()) else {
@@ -104,17 +106,43 @@ pub fn check(steps: &[Step]) -> Result<(), Mistake> {
     }
     let last_wave = steps.iter().rfind(|step| step.wave.is_some()).map_or(0, |step| step.number);
     let is_misplaced = |step: &&&Step| match step.action {
-        Action::DeleteMirror | Action::VerifyRetired(_) => step.number < last_wave,
+        Action::DeleteMirror | Action::VerifyRetired(_) | Action::MirrorBack { .. } => {
+            step.number < last_wave
+        }
         _ => rule(&step.action).0 != ANY_STAGE,
     };
     match outside[first_wave..].iter().find(is_misplaced) {
         Some(step) => Err(Mistake::new(
             step.line,
             format!("`{}` cannot stand between or after waves", step.name),
-            "Move it into each wave's `steps`. `verify_retired` and `delete_mirror` may follow the last wave.",
+            "Move it into each wave's `steps`. `mirror_back`, `verify_retired` and `delete_mirror` may follow the last wave.",
         )),
         None => Ok(()),
     }
+}
+
+/// The brokers reach the source by the mirror's settings.
+fn refuse_deleting_the_way_back(steps: &[Step]) -> Result<(), Mistake> {
+    let mut running = Vec::<&Step>::new();
+    for step in steps {
+        match (&step.action, running.first()) {
+            (Action::MirrorBack { .. }, _) => running.push(step),
+            (Action::VerifyRetired(_), _) => {
+                running.retain(|it| step.wave.is_some() && it.wave != step.wave)
+            }
+            (Action::DeleteMirror, Some(since)) => {
+                let problem =
+                    format!("`delete_mirror` would cut off `mirror_back` (line {})", since.line);
+                return Err(Mistake::new(
+                    step.line,
+                    problem,
+                    "Add `- verify_retired` above it, which ends that.",
+                ));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 /// A paused mirror never catches up.

@@ -43,6 +43,7 @@ fn is_bulk(action: &Action) -> bool {
             | Action::DiscoverTopics { .. }
             | Action::WaitForLag { .. }
             | Action::UnfenceSource
+            | Action::MirrorBack { .. }
             | Action::VerifyRetired(_)
             | Action::VerifyHandover
     )

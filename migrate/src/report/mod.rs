@@ -127,6 +127,7 @@ pub enum Event<'a> {
         state: RunState,
         message: &'a str,
         lag: Option<i64>,
+        lag_back: Option<i64>,
         per_second: Option<u64>,
         seconds_left: Option<u64>,
         next: Option<&'a str>,

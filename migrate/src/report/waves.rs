@@ -111,6 +111,8 @@ pub struct WaveStatus {
     pub partitions_failing: Option<usize>,
     pub partitions_stalled: Option<usize>,
     pub lag: Option<i64>,
+    /// The offsets that are still to be mirrored back to the source.
+    pub lag_back: Option<i64>,
     /// Without a copy there is no lag to know.
     #[serde(skip)]
     pub may_be_copying: bool,

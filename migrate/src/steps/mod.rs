@@ -9,6 +9,7 @@ mod groups;
 mod hook;
 mod identity;
 mod mirror;
+mod mirror_back;
 mod outage;
 pub mod pause;
 mod preflight;
@@ -96,6 +97,7 @@ pub async fn perform(
         Action::SwitchOver { fence, stop } => {
             switch::switch_over(migration, journal, *fence, stop).await
         }
+        Action::MirrorBack { timeout } => mirror_back::start(migration, journal, *timeout).await,
         Action::VerifyOffsets { timeout } => {
             take_up_new_topics(migration, journal).await?;
             checks::verify_offsets(migration, journal.history(), *timeout).await?.into_outcome()
@@ -115,7 +117,8 @@ pub async fn perform(
             remembered(checks::verify_acls(migration, journal.history()).await?, journal)
         }
         Action::VerifyRetired(options) => {
-            checks::verify_retired(migration, journal.history(), options).await
+            let outcome = checks::verify_retired(migration, journal.history(), options).await?;
+            mirror_back::retire(migration, journal, outcome).await
         }
         Action::VerifyHandover => checks::verify_handover(migration).await,
         Action::Confirm { question, timeout } => {

@@ -11,6 +11,7 @@ mod clients;
 mod cluster;
 mod fence;
 mod manual;
+mod mirror_back;
 mod moving_again;
 mod no_stop;
 mod planning;

@@ -10,13 +10,13 @@ use kafka_protocol::messages::CreatePartitionsRequest;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::cluster::{AUTHORIZER, PATIENCE, TestCluster, wait_until};
 use crate::fence::FENCE;
 use crate::workspace::{JOURNAL, Output, START, Workspace, shop, shop_with};
 
-fn roll_back(work: &Workspace) -> Output {
+pub fn roll_back(work: &Workspace) -> Output {
     work.migrate(&["rollback", "p.yaml", "--yes"])
 }
 
@@ -26,7 +26,7 @@ fn promote(work: &Workspace) {
 
 /// Fails with just these findings, as `code subject`.
 #[track_caller]
-fn leaves_open(work: &Workspace, expected: &[&str]) -> Output {
+pub fn leaves_open(work: &Workspace, expected: &[&str]) -> Output {
     let output = roll_back(work).exits(3);
     let name = |it: &&Value| format!("{} {}", it["code"], it["subject"]).replace('"', "");
     let mut found: Vec<_> = output.events("finding").iter().map(name).collect();
@@ -36,7 +36,7 @@ fn leaves_open(work: &Workspace, expected: &[&str]) -> Output {
 }
 
 /// Pastes the lines that the findings offer.
-fn accept(work: &Workspace, output: &Output) {
+pub fn accept(work: &Workspace, output: &Output) {
     let playbook = work.read("p.yaml");
     let head = if playbook.contains("accept:") { "" } else { "accept:\n" };
     let findings = output.events("finding");
@@ -46,6 +46,14 @@ fn accept(work: &Workspace, output: &Output) {
 
 fn report(work: &Workspace) -> Value {
     serde_json::from_str(&work.read(".migrate/m/report.json")).unwrap()
+}
+
+/// The offset map's runs in the first partition.
+pub fn runs(work: &Workspace) -> Vec<[i64; 3]> {
+    let map: Value = serde_json::from_str(&work.read(".migrate/m/offset-map.json")).unwrap();
+    let runs = map["partitions"][0]["runs"].as_array().unwrap().iter();
+    runs.map(|run| ["destination", "source", "count"].map(|key| run[key].as_i64().unwrap()))
+        .collect()
 }
 
 fn send(cluster: &TestCluster, record: FutureRecord<'_, str, [u8]>) {
@@ -68,7 +76,7 @@ fn stop_by_hand(new: &TestCluster, topic: &str) {
     });
 }
 
-fn is_fenced_by_size(cluster: &TestCluster, topic: &str) -> bool {
+pub fn is_fenced_by_size(cluster: &TestCluster, topic: &str) -> bool {
     cluster.configs(topic)["max.message.bytes"].value.as_deref() == Some("78")
 }
 
@@ -92,7 +100,7 @@ fn before_the_promotion_it_needs_no_destination() {
 }
 
 #[test]
-fn after_the_promotion_each_committed_record_comes_back_once() {
+fn after_the_promotion_each_record_comes_back_once_at_its_offset() {
     let (work, old, new) = shop_with(AUTHORIZER);
     work.playbook(&format!("{START}, {FENCE}, stop_mirror")).run().exits(0);
     // The cut is at 100. Then come 5 records, 3 aborted ones, and 2 committed ones.
@@ -101,7 +109,7 @@ fn after_the_promotion_each_committed_record_comes_back_once() {
         new.end_transaction("orders", new.begin_transaction("orders", records), commit);
     }
     let consumer = new.consume("billing", "orders", 1);
-    work.migrate(&["rollback", "p.yaml"]).exits(2).says("--yes").says("checkpoints kept outside");
+    work.migrate(&["rollback", "p.yaml"]).exits(2).says("--yes");
     roll_back(&work).exits(3).says("still consumed on the destination");
     drop(consumer);
     new.commit("billing", "orders", 0, 110);
@@ -109,8 +117,8 @@ fn after_the_promotion_each_committed_record_comes_back_once() {
     let promoted = work.read(JOURNAL).len();
     roll_back(&work)
         .exits(0)
-        .sums_up("proven", "7 records copied back")
-        .sums_up("warnings", "checkpoints");
+        .sums_up("proven", "7 records copied back at the same offsets")
+        .never_says("checkpoints");
     // A crash after any entry, with all the work done or not, repeats no record.
     let journal = work.read(JOURNAL);
     let decided = journal.find("copy_back_decided").unwrap();
@@ -121,16 +129,56 @@ fn after_the_promotion_each_committed_record_comes_back_once() {
             roll_back(&work).exits(0).sums_up("proven", "7 records copied back");
         }
     }
-    assert_eq!((old.end("orders", 0), old.end("orders", 1)), (107, 40));
-    assert_eq!(old.committed("billing", "orders", 0), Some(106));
-    let map: Value = serde_json::from_str(&work.read(".migrate/m/offset-map.json")).unwrap();
-    let run = |destination, source, count| json!({"destination": destination, "source": source, "count": count});
-    assert_eq!(map["partitions"][0]["runs"], json!([run(100, 100, 5), run(109, 105, 2)]));
+    assert_eq!((old.end("orders", 0), old.end("orders", 1)), (112, 40));
+    assert_eq!(old.committed("billing", "orders", 0), Some(110));
+    assert_eq!(runs(&work), [[100, 100, 12]]);
     assert!(old.takes_writes("orders") && !new.takes_writes("orders"));
 
     roll_back(&work).exits(0).says("done earlier");
     work.verify().exits(3).says("was rolled back");
     assert_eq!(work.status().exits(0).events("status")[0]["state"], "rolled_back");
+}
+
+#[test]
+fn a_stray_write_is_named_and_offsets_shift_only_once_that_is_accepted() {
+    let (work, old, new) = shop();
+    promote(&work);
+    new.write("orders", 0, 5);
+    for (records, commit) in [(3, false), (2, true)] {
+        new.end_transaction("orders", new.begin_transaction("orders", records), commit);
+    }
+    new.write("orders", 1, 2);
+    new.commit("billing", "orders", 0, 110);
+    old.write("orders", 0, 20);
+    old.commit("billing", "orders", 0, 50);
+
+    let output = leaves_open(&work, &["offsets_shifted orders:0"]);
+    let output =
+        output.finds("orders", 0, 100).says("a producer with no id has written 20 records");
+    assert!(old.end("orders", 1) == 40 && !is_fenced_by_size(&new, "orders"));
+    accept(&work, &output);
+    accept(&work, &leaves_open(&work, &["position_rewound billing on orders"]));
+    roll_back(&work)
+        .exits(0)
+        .sums_up("warnings", "checkpoints kept outside Kafka")
+        .never_says("at the same offsets and read");
+    assert_eq!(runs(&work), [[100, 120, 5], [109, 125, 2]]);
+    assert_eq!((old.end("orders", 0), old.end("orders", 1)), (127, 42));
+}
+
+#[test]
+fn new_timestamps_are_announced_before_the_cutover_and_must_be_accepted() {
+    let (work, old, new) = shop();
+    old.set_config("orders", "message.timestamp.type", "LogAppendTime");
+    work.playbook(&format!("preflight, {START}, stop_mirror")).run().exits(0).advises(
+        "warning",
+        "way_back",
+        "new timestamps",
+    );
+    new.end_transaction("orders", new.begin_transaction("orders", 3), true);
+    accept(&work, &leaves_open(&work, &["timestamps_changed orders:0"]));
+    roll_back(&work).exits(0).sums_up("warnings", "lost their times");
+    assert_eq!(runs(&work), [[100, 100, 4]]);
 }
 
 #[test]
@@ -143,7 +191,9 @@ fn one_wave_goes_back_and_the_other_stays() {
     // A writer that was forgotten on the source is neither lost nor taken for a copy.
     old.write("logs", 0, 1);
     work.migrate(&["rollback", "p.yaml", "--wave", "c"]).exits(2).says("Use one of: a, b");
-    work.migrate(&["rollback", "p.yaml", "--wave", "b", "--yes"])
+    let roll_back_b = || work.migrate(&["rollback", "p.yaml", "--wave", "b", "--yes"]);
+    accept(&work, &roll_back_b().exits(3).finds("logs", 0, 0));
+    roll_back_b()
         .exits(0)
         .sums_up("proven", "wave b: 3 records copied back")
         .sums_up("warnings", "other offsets after the cut");
@@ -207,6 +257,7 @@ fn what_was_made_on_the_destination_goes_back_and_a_repeat_undoes_nothing() {
     new.set_config("orders", "max.message.bytes", "16384");
     new.write("orders", 0, 2);
     let _reader = old.consume("audit", "orders", 1);
+    accept(&work, &leaves_open(&work, &["offsets_shifted orders:0"]));
     roll_back(&work).exits(0).sums_up("proven", "20 records copied back");
     assert_eq!((old.end("orders", 0), old.committed("billing", "orders", 0)), (117, Some(112)));
     assert_eq!(old.configs("orders")["retention.ms"].value.as_deref(), Some("604800000"));
@@ -228,9 +279,10 @@ fn a_topic_that_was_replaced_deleted_or_trimmed_is_named() {
     new.write("trimmed", 0, 10);
     new.trim("trimmed", 0, 14);
 
+    accept(&work, &leaves_open(&work, &["offsets_shifted orders:0"]));
     let open = ["records_lost trimmed:0", "topic_deleted gone", "topic_replaced orders"];
     let output = leaves_open(&work, &open).says("deleted 4 offsets");
-    assert_eq!((old.end("orders", 0), old.end("trimmed", 0)), (200, 16));
+    assert_eq!((old.end("orders", 0), old.end("trimmed", 0)), (200, 20));
     assert_eq!(old.committed("billing", "orders", 0), Some(130));
     assert_eq!(report(&work)["result"], "unfinished");
     assert_eq!(work.status().events("status")[0]["state"], "unfinished");
@@ -262,6 +314,9 @@ fn the_destination_says_what_was_promoted() {
         new.write("orders", 0, 7);
         new.commit("billing", "orders", 0, 104);
         work.migrate(&["rollback", "p.yaml"]).exits(2).says("takes writes").never_says("read-only");
+        if is_deleted {
+            accept(&work, &leaves_open(&work, &["offsets_shifted logs:0"]).says("still open"));
+        }
         roll_back(&work).exits(0).never_says("Nothing was promoted");
         let ends = [("orders", 0), ("orders", 1), ("logs", 0)].map(|it| old.end(it.0, it.1));
         assert_eq!(ends, [107, 40, if is_deleted { 3 } else { 1 }]);
@@ -307,6 +362,7 @@ fn no_group_skips_a_record_or_is_left_in_silence() {
     for (group, position) in [("billing", 105), ("both", 30), ("other", 60)] {
         new.commit(group, "orders", 0, position);
     }
+    accept(&work, &leaves_open(&work, &["offsets_shifted orders:0"]));
     let open = [
         "position_not_returned both on orders",
         "position_not_returned other on orders",
@@ -370,7 +426,7 @@ fn records_that_the_source_would_refuse_are_found_before_any_fence() {
     send(&new, record().key("zeros").payload(&[0; 5000]));
     new.write("orders", 0, 50);
 
-    let open = ["key_missing orders:0", "record_too_large orders:0", "timestamp_refused orders:0"];
+    let open = ["key_missing orders:0", "offsets_shifted orders:0", "record_too_large orders:0", "timestamp_refused orders:0"];
     let output = leaves_open(&work, &open).says("max.message.bytes is 500").never_says("Write");
     assert!(!is_fenced_by_size(&new, "orders"));
     assert_eq!((old.end("orders", 0), report(&work)), (100, before));
@@ -461,5 +517,5 @@ fn a_failure_behind_the_fence_rewrites_the_report() {
     assert!(page.contains("Not finished") && page.contains("A rollback has begun"), "{page}");
     new.end_transaction("orders", open, true);
     roll_back(&work).exits(0);
-    assert_eq!(old.end("orders", 0), 103);
+    assert_eq!(old.end("orders", 0), 104);
 }

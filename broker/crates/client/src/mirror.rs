@@ -11,6 +11,7 @@ use ferry_wire::mirror::{
     SteerMirrorResponse, StopMirrorRequest, StopMirrorResponse, SyncMirrorGroupsRequest,
     VouchedTopic,
 };
+use ferry_wire::mirror_back::{StartMirrorBackRequest, StopMirrorBackRequest};
 use futures::future::join_all;
 use kafka_protocol::protocol::Request;
 
@@ -105,6 +106,21 @@ impl Cluster {
         check(mirror, &self.ask_any(&DeleteMirrorRequest { mirror: mirror.into() }).await?.status)
     }
 
+    pub async fn start_mirror_back(
+        &self,
+        request: &StartMirrorBackRequest,
+    ) -> Result<(), ClientError> {
+        check(&request.mirror, &self.ask_any(request).await?.status)
+    }
+
+    /// It is over once [`Self::describe_mirrors`] lists none of these topics as mirrored back.
+    pub async fn stop_mirror_back(
+        &self,
+        request: &StopMirrorBackRequest,
+    ) -> Result<(), ClientError> {
+        check(&request.mirror, &self.ask_any(request).await?.status)
+    }
+
     pub async fn list_mirrors(&self) -> Result<Vec<MirrorListing>, ClientError> {
         let reply = self.ask_any(&ListMirrorsRequest { mirror: None }).await?;
         ClientError::check_status("mirrors", &reply.status).map(|()| reply.mirrors)
@@ -183,10 +199,17 @@ fn merge(parts: impl Iterator<Item = MirrorDescription>) -> Vec<MirrorDescriptio
     let mut room = MAX_PARTITIONS;
     for mut part in parts {
         let (topics, errors) = (part.topics.split_off(0), part.refresh_errors.split_off(0));
-        let last_refresh = part.last_refresh;
+        let (last_refresh, back) = (part.last_refresh, part.mirrored_back.split_off(0));
         let (mirror, merged) = mirrors.entry(part.name.clone()).or_insert((part, BTreeMap::new()));
         mirror.last_refresh = mirror.last_refresh.max(last_refresh);
         mirror.refresh_errors.extend(errors);
+        mirror.mirrored_back.extend(back);
+        // Of what is said of one partition, its leader's word comes first and stays.
+        mirror.mirrored_back.sort_by(|a, b| {
+            let by_name = (&a.topic, a.partition).cmp(&(&b.topic, b.partition));
+            by_name.then(b.destination_offset.cmp(&a.destination_offset))
+        });
+        mirror.mirrored_back.dedup_by(|a, b| (&a.topic, a.partition) == (&b.topic, b.partition));
         for mut topic in topics {
             let (led, count) = (topic.partitions.split_off(0), topic.partition_count);
             let forwarding = topic.forwarding;

@@ -3,6 +3,8 @@
 //! | Part | Job |
 //! |---|---|
 //! | `admin` | Takes the operator's calls, on any broker |
+//! | `mirror_back` | Keeps a source up to date after the promotion |
+//! | `replay` | Writes a partition back at the same offsets, for `mirror_back` and for `migrate` |
 //! | `switch` | Runs a switch, on the mirror's coordinator |
 //! | `forwarding` | Passes clients' calls on to the source, and holds them during a switch |
 //! | `coordinator` | Keeps a mirror's states, and syncs its topics, groups and ACLs |
@@ -25,7 +27,9 @@ pub mod fence;
 mod fetcher;
 pub mod forwarding;
 mod leader;
+mod mirror_back;
 mod protocol;
+pub mod replay;
 mod source;
 mod switch;
 
@@ -42,6 +46,8 @@ pub use crate::coordinator::ClusterMirrorCoordinator;
 use crate::forwarding::{Forwarder, ForwarderSetup};
 pub use crate::leader::manager::MirrorMetadataManager;
 pub use crate::leader::read_barrier::{ReadBarrier, Upstream};
+use crate::mirror_back::Replayer;
+pub use crate::mirror_back::{DECISIVE_CONFIGS, first_configs, replicas_for};
 pub use crate::protocol::acl_rules::AclRules;
 pub use crate::protocol::behaviour::behaviour;
 pub use crate::protocol::calls;
@@ -109,6 +115,7 @@ impl Mirroring {
             has_authorizer: setup.has_authorizer,
             max_connections: setup.max_forwarded_connections,
         }));
+        let replayer = Arc::new(Replayer::new(sources.clone(), replicas.clone(), lifetime.clone()));
         let switcher = Arc::new(Switcher::new(sources.clone(), coordinator.clone(), lifetime));
         let admin = MirrorAdmin {
             channel,
@@ -116,6 +123,7 @@ impl Mirroring {
             replicas,
             leader: leader.clone(),
             coordinator: coordinator.clone(),
+            replayer,
         };
         Self {
             admin,
@@ -131,6 +139,7 @@ impl Mirroring {
         lifetime.spawn_vital("coordinating mirrors", self.coordinator.clone().run());
         lifetime.spawn_vital("leading mirrored partitions", self.leader.clone().run());
         lifetime.spawn_vital("forwarding clients", self.forwarder.clone().run());
+        lifetime.spawn_vital("mirroring back", self.admin.replayer.clone().run());
         lifetime.spawn_vital("calling off switches", self.switcher.clone().run());
     }
 }

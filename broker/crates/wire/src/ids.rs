@@ -89,6 +89,8 @@ impl ProducerId {
     /// Apache Kafka counts its ids from zero, and never comes this far.
     const FIRST_IN_A_RANGE: i64 = 1 << 62;
     const RANGE_BITS: u32 = 40;
+    /// The last range is no cluster's. Records that go back to a source are written under its ids.
+    pub const FIRST_OF_REPLAYS: Self = Self(i64::MAX >> Self::RANGE_BITS << Self::RANGE_BITS);
 
     /// The first of the ids that only this cluster gives out, so that its producers can write to
     /// another cluster.

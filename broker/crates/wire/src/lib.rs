@@ -11,6 +11,8 @@ pub mod handover;
 mod ids;
 mod message;
 pub mod mirror;
+pub mod mirror_back;
+pub mod old_markers;
 pub mod security;
 mod time;
 

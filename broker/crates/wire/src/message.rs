@@ -40,19 +40,23 @@ macro_rules! wire_struct {
     )*};
 }
 
-/// Makes two [`wire_struct!`]s the request and response of an API key with one, flexible, version.
+/// Makes two [`wire_struct!`]s the request and response of an API key with one version. That is
+/// flexible, unless `flexible = false` follows.
 #[macro_export]
 macro_rules! wire_api {
     ($key:expr, $request:ty => $response:ty) => {
-        $crate::wire_api!(@message $request, 2);
-        $crate::wire_api!(@message $response, 1);
+        $crate::wire_api!($key, $request => $response, flexible = true);
+    };
+    ($key:expr, $request:ty => $response:ty, flexible = $flexible:literal) => {
+        $crate::wire_api!(@message $request, 1, $flexible);
+        $crate::wire_api!(@message $response, 0, $flexible);
 
         impl $crate::__macro_support::kafka_protocol::protocol::Request for $request {
             const KEY: i16 = $key;
             type Response = $response;
         }
     };
-    (@message $message:ty, $header_version:expr) => {
+    (@message $message:ty, $old_header_version:expr, $flexible:literal) => {
         const _: () = {
             use $crate::__macro_support::anyhow::Result;
             use $crate::__macro_support::kafka_protocol::protocol::{
@@ -67,25 +71,25 @@ macro_rules! wire_api {
 
             impl HeaderVersion for $message {
                 fn header_version(_: i16) -> i16 {
-                    $header_version
+                    $old_header_version + i16::from($flexible)
                 }
             }
 
             impl Encodable for $message {
                 fn encode<B: ByteBufMut>(&self, out: &mut B, _: i16) -> Result<()> {
-                    out.put_slice(&$crate::fields::encoded(self));
+                    out.put_slice(&$crate::fields::Writer::new($flexible).put(self).take());
                     Ok(())
                 }
 
                 fn compute_size(&self, _: i16) -> Result<usize> {
-                    Ok($crate::fields::encoded(self).len())
+                    Ok($crate::fields::Writer::new($flexible).put(self).take().len())
                 }
             }
 
             impl Decodable for $message {
                 fn decode<B: ByteBuf>(input: &mut B, _: i16) -> Result<Self> {
                     let body = input.get_bytes(input.remaining());
-                    Ok($crate::fields::Reader::new(&body, true).get()?)
+                    Ok($crate::fields::Reader::new(&body, $flexible).get()?)
                 }
             }
         };

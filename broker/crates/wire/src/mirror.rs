@@ -8,6 +8,7 @@ use bytes::Bytes;
 use kafka_protocol::ResponseError;
 
 use crate::message::coded;
+use crate::mirror_back::PartitionMirroredBack;
 use crate::{ApiError, LeaderEpoch, Offset, ProducerId, Timestamp, TopicId, wire_api, wire_struct};
 
 /// The protocol type of the group that is a migration's lease, and the start of that group's name.
@@ -340,7 +341,9 @@ wire_struct! {
         pub last_refresh: Timestamp,
         /// What went wrong in the latest attempt to do so.
         pub refresh_errors: Vec<String>,
-        pub topics: Vec<MirroredTopic>,
+        pub topics: Vec<MirroredTopic>;
+        /// They are in the order of their names.
+        10 => pub mirrored_back: Vec<PartitionMirroredBack>,
     }
 
     #[derive(Debug)]

@@ -7,6 +7,7 @@ use ferry_wire::clients::DescribeClientsRequest;
 use ferry_wire::forwarding::*;
 use ferry_wire::handover::CheckHandoverRequest;
 use ferry_wire::mirror::*;
+use ferry_wire::mirror_back::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
 use ferry_wire::security::Operation::*;
 use ferry_wire::{ApiError, text};
@@ -191,6 +192,7 @@ rules! { exempt
         |_, context| context.check(Describe, Cluster) => |response, error| response.status = error.into();
     CreateMirrorRequest, StartMirrorRequest, StopMirrorRequest, DeleteMirrorRequest,
     RestartMirrorRequest, ForwardMirrorRequest, UnforwardMirrorRequest, PromoteMirrorRequest,
+    StartMirrorBackRequest, StopMirrorBackRequest,
     SyncMirrorGroupsRequest, AlterMirrorRequest, SteerMirrorRequest, ImportScramCredentialsRequest:
         |_, context| context.check(Alter, Cluster) => |response, error| response.status = error.into();
     ChangeMirrorRequest, ReadMirrorStatesRequest, WriteMirrorStatesRequest,

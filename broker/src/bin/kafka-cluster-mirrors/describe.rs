@@ -90,6 +90,19 @@ pub(crate) fn describe(
     if !only_failed && !forwarded.is_empty() {
         text += &format!("\nForwarded: {}\n{}", forwarded.join(", "), client_table(clients));
     }
+    let back = Vec::from_iter(mirrors.iter().flat_map(|mirror| &mirror.mirrored_back));
+    if !only_failed && !back.is_empty() {
+        let cells = back.iter().map(|it| {
+            let offsets = [it.source_offset.0, it.destination_offset.0, it.lag().unwrap_or(-1)];
+            let names = [it.topic.clone(), it.partition.to_string()].into_iter();
+            names
+                .chain(offsets.map(number))
+                .chain([it.error_message.clone().unwrap_or_default()])
+                .collect()
+        });
+        let header = ["TOPIC", "PARTITION", "SOURCE-OFFSET", "DESTINATION-OFFSET", "LAG", "ERROR"];
+        text += &format!("\nMirrored back to the source:\n{}", table(&header, cells));
+    }
     Ok(text)
 }
 

@@ -6,6 +6,7 @@ use ferry_client::{ClientError, Connection, Properties};
 use ferry_mirror::calls::*;
 use ferry_wire::forwarding::*;
 use ferry_wire::mirror::*;
+use ferry_wire::mirror_back::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
 use ferry_wire::security::Operation::{self, Alter, ClusterAction, Describe};
 use kafka_protocol::messages::*;
@@ -45,6 +46,8 @@ fn ferry_rows() -> Vec<Row> {
         on_cluster::<SteerMirrorRequest>(Alter),
         on_cluster::<ForwardMirrorRequest>(Alter),
         on_cluster::<UnforwardMirrorRequest>(Alter),
+        on_cluster::<StartMirrorBackRequest>(Alter),
+        on_cluster::<StopMirrorBackRequest>(Alter),
         on_cluster::<PromoteMirrorRequest>(Alter),
         on_cluster::<DescribeForwardingRequest>(Describe),
         between_mirrors::<ForwardingTaskRequest>(ClusterAction),

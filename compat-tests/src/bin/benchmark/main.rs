@@ -15,6 +15,7 @@ mod looking;
 mod mirror_maker;
 mod plot;
 mod produce;
+mod rollback;
 mod score;
 mod scrubber;
 mod startup;
@@ -46,6 +47,8 @@ enum Benchmark {
     Forwarded,
     /// The slowest write across a switch, and the memory for the writes that it holds.
     Switch,
+    /// A rollback's replay beside a bare producer, and its pause after `mirror_back`.
+    Rollback,
     /// `verify_data`, beside librdkafka doing nothing.
     Verify,
     /// Kafka's producer and consumer load tools, on Ferry and on Kafka 4.4.
@@ -116,6 +119,7 @@ impl Benchmark {
             Self::Cutover => cutover::run(options).await,
             Self::Forwarded => forwarded::run(options).await,
             Self::Switch => switch::run(options).await,
+            Self::Rollback => rollback::run(options).await,
             Self::Verify => verify::run(options).await,
             Self::Load => load::run(options).await,
             Self::Startup => startup::run(options).await,

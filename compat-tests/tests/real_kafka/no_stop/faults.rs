@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use ferry_client::Cluster;
 use ferry_compat_tests::{
     Client, FerryCluster, Isolation, KAFKA_2_1, KAFKA_3_9, Kafka, LongLink, PATIENCE, Playbook,
     Process, Version, eventually,
@@ -29,6 +30,8 @@ enum Victim {
     Controller,
     Source,
     Link,
+    /// The link stays cut until the switch has ended one way or the other.
+    LinkForLong,
 }
 
 /// Makes each stage last long enough to be seen.
@@ -41,7 +44,7 @@ async fn ferry_or_migrate_dies_at_each_stage() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn kafka_2_1_dies_or_is_cut_off_at_each_stage() -> Result<()> {
-    switch_waves(KAFKA_2_1, &[Victim::Source, Victim::Link]).await
+    switch_waves(KAFKA_2_1, &[Victim::Source, Victim::Link, Victim::LinkForLong]).await
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -95,6 +98,16 @@ async fn switch_waves(version: Version, victims: &[Victim]) -> Result<()> {
                     .await?;
                 }
                 Victim::Link => kafka.valve().break_connections(),
+                Victim::LinkForLong => {
+                    kafka.valve().cut();
+                    eventually("the switch to end", async || {
+                        let stage = stage_of(&client.cluster()?, &name).await?;
+                        ensure!(matches!(stage, None | Some(Stage::Decided)));
+                        Ok(())
+                    })
+                    .await?;
+                    kafka.valve().break_connections();
+                }
             }
             let ended = migrate.wait().await?;
             if ended.code != 0 {
@@ -117,26 +130,29 @@ async fn bounce(ferry: &mut FerryCluster, node: usize) -> Result<()> {
     ferry.wait_until_whole().await
 }
 
+async fn stage_of(cluster: &Cluster, topic: &str) -> Result<Option<Stage>> {
+    let (mirror, topics) = (Playbook::NAME.into(), Some(topic.into()));
+    let request = DescribeForwardingRequest { mirror, topics, ..Default::default() };
+    let topic = cluster.describe_forwarding(&request).await?.topics.remove(0);
+    Ok(match topic.switch {
+        _ if topic.state == ForwardingState::Switched => Some(Stage::Decided),
+        SwitchPhase::Holding => Some(Stage::Holding),
+        SwitchPhase::Draining => Some(Stage::Draining),
+        _ => None,
+    })
+}
+
 async fn await_stage(
     client: &Client,
     topic: &str,
     wanted: Stage,
     migrate: &mut Process,
 ) -> Result<()> {
-    let (mirror, topics) = (Playbook::NAME.into(), Some(topic.into()));
-    let request = DescribeForwardingRequest { mirror, topics, ..Default::default() };
     let cluster = client.cluster()?;
     let look = async {
         loop {
             ensure!(migrate.is_running()?, "{}", migrate.stderr());
-            let topic = cluster.describe_forwarding(&request).await?.topics.remove(0);
-            let stage = match topic.switch {
-                _ if topic.state == ForwardingState::Switched => Some(Stage::Decided),
-                SwitchPhase::Holding => Some(Stage::Holding),
-                SwitchPhase::Draining => Some(Stage::Draining),
-                _ => None,
-            };
-            if stage >= Some(wanted) {
+            if stage_of(&cluster, topic).await? >= Some(wanted) {
                 return Ok(());
             }
             sleep(Duration::from_millis(1)).await;

@@ -49,7 +49,7 @@ async fn a_rollback_keeps_to_a_small_limit_and_an_old_format() -> Result<()> {
     assert_eq!(new.topic_configs("small").await?["max.message.bytes"], "16384");
     let line = findings[0]["accept"].as_str().unwrap_or_default();
     folder.write("p.yaml", format!("{playbook}accept:\n  {line}\n"))?;
-    assert_proven(&roll_back().await?.success()?, "901 records copied back");
+    assert_proven(&roll_back().await?.success()?, "901 records copied back at the same offsets");
     for topic in ["small", "ancient", "later"] {
         let read = async |client: &ferry_compat_tests::Client| {
             let records = client.read(&[topic], Isolation::ReadCommitted).await?;

@@ -1,7 +1,8 @@
 //! The playbooks in `playbooks/` that start from Apache Kafka.
 
-use anyhow::Result;
-use ferry_compat_tests::{Ferry, KAFKA_2_1, Kafka, Output, Scratch};
+use anyhow::{Result, ensure};
+use ferry_compat_tests::{Ferry, Isolation, KAFKA_2_1, Kafka, Output, Scratch, eventually};
+use ferry_wire::mirror_back::StopMirrorBackRequest;
 use ferry_wire::{Offset, TopicPartition};
 
 use super::{assert_proven, spawn};
@@ -58,8 +59,22 @@ async fn each_shipped_migration_moves_kafka_2_1() -> Result<()> {
     assert_proven(&outputs.3, "wave orders: 50 records in 1 partition equal up to the cut");
     assert_proven(&outputs.3, "wave rest: 50 records in 1 partition equal up to the cut");
     run(&standby, "failover").await?;
+    // Only one of the destinations can keep this source up to date.
+    let request = StopMirrorBackRequest { mirror: "live-cutover".into(), topics: None };
+    live.1.client().cluster()?.stop_mirror_back(&request).await?;
+    eventually("its end", async || {
+        let mirrors = live.1.client().cluster()?.describe_mirrors(None).await?;
+        ensure!(mirrors[0].mirrored_back.is_empty());
+        Ok(())
+    })
+    .await?;
     for pair in [&minimal, &live, &whole, &waves, &standby] {
         assert_moved(pair).await?;
     }
+    eventually("the new records to be mirrored back", async || {
+        ensure!(kafka.client().read(&TOPICS, Isolation::ReadCommitted).await?.len() == 102);
+        Ok(())
+    })
+    .await?;
     Ok(())
 }

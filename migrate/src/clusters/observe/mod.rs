@@ -3,11 +3,12 @@
 mod access;
 mod contents;
 mod identity;
+mod mirror_back;
 mod preflight;
 mod progress;
 pub mod rollback;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use ferry_wire::TopicPartition;
@@ -83,11 +84,14 @@ pub async fn facts(migration: &Migration<'_>, query: &Query<'_>) -> Result<Facts
         destination,
         mirror,
         only_aborted: BTreeSet::new(),
+        replayed: BTreeMap::new(),
         users: None,
         quotas: None,
     };
     if let (Ok(source), Ok(destination)) = (&facts.source, &facts.destination) {
         facts.only_aborted = only_aborted(&whole, query, &facts.mirror, source, destination).await;
+        facts.replayed =
+            mirror_back::tails(&whole, query, &facts.mirror, source, destination).await;
         if query.aspects.identity {
             let (users, quotas) = identity::look(&whole, query.history).await;
             facts.users = users;

@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use ferry_client::{
     ClientError, ConfigResource, Configs, Connection, GroupDescription, Isolation, Metadata,
 };
+use ferry_mirror::fence::denied_writes;
 use ferry_mirror::has_old_format;
 use ferry_wire::TopicPartition;
 use ferry_wire::batch::batches;
@@ -81,6 +82,8 @@ async fn gather<'a>(
         contents: contents(migration, &source, &topics).await?,
         free_space: migration.destination.disks().await?.and_then(|disks| disks.free),
         settings: settings(migration).await?,
+        abilities: migration.source.abilities().await?,
+        unwritable: unwritable(&migration.source, &topics, history).await?,
         applications: applications_to_move(&migration.source, &source, &settled, history).await,
         account: migration.account_of(history, Occasion::Start, GUARDED).await?,
         settled,
@@ -111,6 +114,20 @@ async fn topic_configs(source: &Cluster, topics: &Topics) -> Result<BTreeMap<Str
         configs.extend(unless_denied(source, answer)?.map(|it| (topic.clone(), it)));
     }
     Ok(configs)
+}
+
+/// A fence hides the right, so its topics are left out.
+async fn unwritable(
+    source: &Cluster,
+    topics: &Topics,
+    history: &History,
+) -> Result<BTreeSet<String>> {
+    let is_fenced =
+        |topic: &String| history.cutovers().any(|it| it.source_fence.denied.contains(topic));
+    let names = Vec::from_iter(topics.keys().filter(|topic| !is_fenced(topic)).cloned());
+    let has_authorizer = !matches!(source.client.acls_if_any().await, Ok(None));
+    let names = if has_authorizer { &names[..] } else { &[] };
+    denied_writes(&source.client, names).await.map_err(|error| source.failure(error))
 }
 
 async fn versions(

@@ -21,10 +21,6 @@ const MAX_PAUSE: &str = "\
 max_pause: 15m
 
 ";
-const CLOSING: &str = "  - verify_acls
-  # Once the applications have settled, add this and run again:
-  # - verify_retired: { quiet_for: 1h }
-";
 
 pub struct Discovery {
     /// The applications are to keep running through the cutover.
@@ -38,6 +34,8 @@ pub struct Discovery {
     pub hides_default: bool,
     pub gives_quotas: bool,
     pub gives_users: bool,
+    /// This client has the rights that `mirror_back` needs, as far as can be told before a fence.
+    pub can_mirror_back: bool,
     pub acls: BTreeSet<Acl>,
     pub applications: Applications,
 }
@@ -73,6 +71,27 @@ impl Discovery {
              # open, look up the source's allow.everyone.if.no.acl.found, and give it as `allow_everyone`."
             }
         }
+    }
+
+    fn closing(&self) -> String {
+        let mirror_back = match (self.can_mirror_back, self.has_authorizer) {
+            (true, false) => {
+                "- mirror_back # Keeps the old cluster up to date, so that a rollback is quick."
+            }
+            (true, true) => {
+                "- mirror_back # Keeps the old cluster up to date. Only a super user passes the fence."
+            }
+            (false, _) => {
+                "# - mirror_back # Would keep the old cluster up to date. It needs a super user there."
+            }
+        };
+        format!(
+            "  - verify_acls
+  {mirror_back}
+  # Once the applications have settled, add this and run again:
+  # - verify_retired: {{ quiet_for: 1h }}
+"
+        )
     }
 
     /// What the operator must look at.
@@ -157,10 +176,11 @@ groups:
 
 pub fn in_one_cutover(head: &str, discovery: &Discovery, proposals: &[Proposal]) -> String {
     let opening = opening(head, discovery, "one cutover");
+    let closing = discovery.closing();
     if discovery.no_stop {
         let steps = no_stop_steps("  ", "each application", discovery);
         return format!(
-            "{opening}\n  # `switch_over`: {}\n{steps}{CLOSING}",
+            "{opening}\n  # `switch_over`: {}\n{steps}{closing}",
             discovery.about_fence()
         );
     }
@@ -184,7 +204,7 @@ pub fn in_one_cutover(head: &str, discovery: &Discovery, proposals: &[Proposal])
   - confirm: Start them on the new cluster. Are they running?
 
   - verify_configs
-{CLOSING}{waves}"
+{closing}{waves}"
     )
 }
 
@@ -236,7 +256,7 @@ pub fn in_waves(head: &str, discovery: &Discovery, waves: &[Proposal]) -> String
 "
         );
     }
-    text + CLOSING
+    text + &discovery.closing()
 }
 
 fn no_stop_steps(indent: &str, whom: &str, discovery: &Discovery) -> String {

@@ -29,9 +29,6 @@ use crate::words::some_of;
 const DESTINATION_TIMEOUT: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_millis(300);
 
-const CHECKPOINTS: &str = "Records that are copied back get new offsets, so checkpoints kept \
-                           outside Kafka since the cut will be wrong.";
-
 pub async fn rollback(job: &Job, operator: &mut impl Operator, reporter: &Reporter) -> Result<()> {
     if job.history()?.cluster_ids.is_empty() {
         let message = format!("{} has no journal of a run", job.state_dir.display());
@@ -353,8 +350,7 @@ impl<'a> RollbackCommand<'a> {
         }
         if !self.job.yes && !std::io::stdin().is_terminal() {
             let message = "a rollback after the promotion has no terminal to ask on";
-            return Err(Failure::bad_input(message)
-                .remedy(format!("Run this in a terminal, or add --yes. {CHECKPOINTS}")));
+            return Err(Failure::bad_input(message).remedy("Run this in a terminal, or add --yes."));
         }
         let what = match Vec::from_iter(waves.iter().copied().flatten()).as_slice() {
             [] => "The mirror was".to_owned(),
@@ -366,8 +362,7 @@ impl<'a> RollbackCommand<'a> {
         let new = some_of(look.assessment.work.missing.iter().filter(is_new));
         let new =
             if new.is_empty() { new } else { format!(" These new topics go back too: {new}.") };
-        let question =
-            format!("{what} promoted.{new} {CHECKPOINTS} Fence the destination, and copy back?");
+        let question = format!("{what} promoted.{new} Fence the destination, and copy back?");
         operator.confirm(&question, reporter).await?;
         for wave in waves {
             journal.enter(wave);

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use super::CHECKPOINTS;
 use crate::clusters::fence::Fences;
 use crate::code::Code;
 use crate::commands::summary::mirror_state;
@@ -151,11 +150,16 @@ pub fn summary(
     };
     summary.message = format!("{what} is rolled back. {states} {whose} can use the source.");
 
-    if parts.iter().any(is_promoted) {
-        summary.warnings.insert(0, CHECKPOINTS.to_owned());
-    }
     if let Some(look) = look {
-        let copied = look.partitions().filter(|(_, back, ..)| back.records() > 0);
+        let shifted = look
+            .partitions()
+            .filter(|(_, back, ..)| back.has_shifted() && covers(wave, back.wave.as_ref()));
+        let shifted = some_of(shifted.map(|(partition, ..)| partition));
+        if !shifted.is_empty() {
+            let what = "records went back at other offsets, so checkpoints kept outside Kafka since the cut are wrong; the offset map translates them";
+            summary.warnings.insert(0, format!("{what} ({shifted})"));
+        }
+        let copied = look.partitions().filter(|(_, back, ..)| !back.runs.is_empty());
         let mut topics: BTreeSet<_> = copied.map(|(partition, ..)| &*partition.topic).collect();
         topics.retain(|topic| !look.limits(topic).keeps_times);
         if !topics.is_empty() {

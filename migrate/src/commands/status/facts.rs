@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use ferry_wire::TopicPartition;
 use ferry_wire::mirror::{MirrorState, MirroredPartition};
+use ferry_wire::mirror_back::PartitionMirroredBack;
 
 use super::clients::ClientStatus;
 use super::files::Files;
@@ -154,6 +155,21 @@ impl StatusFacts {
             }
         }
         shares
+    }
+
+    /// The partitions of this wave, or of all, that the brokers write back to the source.
+    pub fn mirrored_back(
+        &self,
+        wave: Option<&String>,
+    ) -> impl Iterator<Item = (&TopicPartition, &PartitionMirroredBack)> {
+        let all = self.observations.mirror().into_iter().flat_map(|it| &it.back);
+        all.filter(move |(partition, _)| wave.is_none() || self.has(wave, &partition.topic))
+    }
+
+    /// It is `None` if nothing is mirrored back, or if any part of the sum is unknown.
+    pub fn lag_back(&self, wave: Option<&String>) -> Option<i64> {
+        let lags = self.mirrored_back(wave).map(|(_, it)| it.lag());
+        lags.reduce(|sum, lag| Some(sum?.saturating_add(lag?))).flatten()
     }
 
     fn clients(&self) -> impl Iterator<Item = &ClientStatus> {

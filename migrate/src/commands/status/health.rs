@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use ferry_wire::TopicPartition;
 use ferry_wire::mirror::MirrorState;
 
 use super::facts::{Partition, Share, StatusFacts};
@@ -14,7 +15,7 @@ use crate::journal::{Cutover, History};
 use crate::judge::is_accepted;
 use crate::playbook::{Side, Wave, covers};
 use crate::report::state::is_before_waves;
-use crate::report::{Problem, RunState};
+use crate::report::{Health, Problem, RunState};
 use crate::words::{self, count, some_of};
 
 pub struct Judge<'a> {
@@ -31,6 +32,7 @@ impl Judge<'_> {
         problems.extend(self.clusters());
         problems.extend(self.copies());
         problems.extend(self.missing_copies());
+        problems.extend(self.copies_back());
         problems.extend(self.fences());
         problems.extend(self.halts());
         problems.extend(self.leaderless());
@@ -184,6 +186,36 @@ impl Judge<'_> {
         })
     }
 
+    fn copies_back(&self) -> Vec<Problem> {
+        let failing =
+            self.facts.mirrored_back(self.name()).filter(|(_, it)| it.error_message.is_some());
+        let (diverged, held_up): (Vec<_>, Vec<_>) =
+            failing.partition(|(_, it)| it.diverged_at.known().is_some());
+        let mut problems = Vec::new();
+        for (failing, health, what) in [
+            (diverged, Health::Critical, "The source can no longer have the same offsets in"),
+            (held_up, Health::Warning, "The copy back is held up in"),
+        ] {
+            let Some((_, first)) = failing.first() else { continue };
+            let message = format!("{what} {}", some_of(failing.iter().map(|it| it.0)));
+            problems.push(Problem { health, message, cause: first.error_message.clone() });
+        }
+        if let Some(mirror) = self.facts.observations.mirror.current() {
+            let is_listed = |topic: &str| {
+                mirror.iter().any(|it| it.back.contains_key(&TopicPartition::new(topic, 0)))
+            };
+            let asked =
+                self.history().mirrored_back.running().filter(|it| self.facts.has(self.name(), it));
+            let missing = asked
+                .filter(|it| !is_listed(it) && !self.facts.running.has(self.facts.wave_of(it)));
+            let missing = some_of(missing);
+            if !missing.is_empty() {
+                problems.push(Problem::warning(format!("No longer mirrored back: {missing}")));
+            }
+        }
+        problems
+    }
+
     fn fences(&self) -> Vec<Problem> {
         let observations = &self.facts.observations;
         let sides = [
@@ -194,6 +226,11 @@ impl Judge<'_> {
                 observations.mirror.current().is_some(),
             ),
         ];
+        // The brokers lift a size limit to mirror back, and report a write that then gets in.
+        let is_opened = |topic: &String| {
+            self.history().mirrored_back.topics.get(topic) == Some(&true)
+                && self.history().cutovers().any(|it| it.source_fence.limited.contains_key(topic))
+        };
         let problems = sides.into_iter().filter_map(|(side, seen, is_up)| {
             let mut fenced = self.parts();
             fenced.retain(|(_, cutover)| fence::of(cutover, side).is_some());
@@ -203,7 +240,8 @@ impl Judge<'_> {
             }
             let gaps = seen.current()?;
             let open = Vec::from_iter(
-                fenced.iter().filter_map(|(wave, _)| gaps.get(&wave.cloned())).flatten(),
+                (fenced.iter().filter_map(|(wave, _)| gaps.get(&wave.cloned())).flatten())
+                    .filter(|topic| side != Side::Source || !is_opened(topic)),
             );
             (!open.is_empty()).then(|| {
                 let in_waves = self.among(open.iter().copied());

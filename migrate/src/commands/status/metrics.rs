@@ -35,6 +35,7 @@ const GAUGES: &[(&str, &str, Reading)] = &[
         size(it.partitions_stalled?)
     }),
     ("lag_offsets", "Offsets that are not copied yet", |it| it.lag),
+    ("lag_back_offsets", "Offsets that are not mirrored back yet", |it| it.lag_back),
     ("clients_moved", "Clients that use the destination", |it| size(it.clients_moved?)),
     ("clients_not_moved", "Clients that use the source", |it| size(it.clients_not_moved?)),
 ];

@@ -116,6 +116,7 @@ impl Snapshot {
             && observations.mirror.current().is_some()
             && observations.mirror.at >= Some(files.changed_at)
             && !self.subject.may_be_copying
+            && self.facts.mirrored_back(self.subject.wave.as_ref()).next().is_none()
     }
 
     pub fn event(&self) -> Event<'_> {
@@ -123,6 +124,7 @@ impl Snapshot {
             state: self.subject.state,
             message: &self.message,
             lag: self.subject.lag,
+            lag_back: self.subject.lag_back,
             per_second: self.per_second,
             seconds_left: self.seconds_left,
             next: self.next.as_deref(),
@@ -169,6 +171,13 @@ fn describe_mirror(facts: &StatusFacts, share: &Share<'_>) -> String {
             Some(_) => "The mirror has been told to stop.".to_owned(),
         });
     }
+    if let back @ 1.. = facts.mirrored_back(job.wave.as_ref()).count() {
+        let lag = facts.lag_back(job.wave.as_ref()).map_or("unknown".to_owned(), number);
+        sentences.push(format!(
+            "The lag back to the source, of {}, is {lag}.",
+            count(back, "partition")
+        ));
+    }
     sentences.join(" ")
 }
 
@@ -203,6 +212,7 @@ fn conclude(facts: &StatusFacts, wave: Option<&Wave>, share: &Share<'_>) -> Wave
         partitions_failing: copies(Partition::is_failing),
         partitions_stalled: copies(|it| it.is_stalled),
         lag: total_lag(&share.copies),
+        lag_back: facts.lag_back(name),
         may_be_copying: copies(Partition::is_live)
             .map_or(history.part(name).stop.is_none(), |it| it > 0),
         clients_moved: clients(MoveState::Moved),

@@ -11,6 +11,7 @@ use crate::journal::{Bounds, ByPartition, History};
 use crate::judge::Account;
 use crate::judge::facts::{Disks, Topics};
 use crate::judge::progress::Transactions;
+use crate::judge::rollback::SourceAbilities;
 use crate::playbook::{Playbook, Wave};
 
 /// A cluster's ACLs, or `None` if it has no authorizer. It is empty also if this client may not see
@@ -41,6 +42,9 @@ pub struct PreflightFacts<'a> {
     pub access: Access,
     pub contents: Contents,
     pub settings: Settings,
+    pub abilities: SourceAbilities,
+    /// This client may not write these topics on the source, as a rollback would have to.
+    pub unwritable: BTreeSet<String>,
     /// It is empty if no wave is left to move.
     pub applications: Applications,
     /// The account of what would be lost or laid open if the copy began now.

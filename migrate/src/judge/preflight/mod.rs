@@ -9,6 +9,7 @@ mod facts;
 mod selection;
 mod settings;
 mod torn;
+mod way_back;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -25,9 +26,7 @@ pub use capacity::copy_time;
 pub use facts::{Access, Acls, BatchTraits, Contents, PreflightFacts, Refusal, Settings};
 pub use torn::torn_applications;
 
-const UNSEEN: [&str; 3] = [
-    "offsets kept outside Kafka, as by Flink, Spark or a database: they hold for as long as \
-     nothing is rolled back",
+const UNSEEN: [&str; 2] = [
     "clients older than Kafka 2.1, which Kafka 4 and Ferry refuse",
     "other users of ZooKeeper, which must move before it is shut down",
 ];
@@ -51,6 +50,7 @@ pub fn examine(facts: &PreflightFacts<'_>) -> Examination {
     capacity::examine(facts, &mut found);
     settings::examine(facts, &mut found);
     torn::examine(facts, &mut found);
+    way_back::examine(facts, &mut found);
     found.add_account(&facts.account, &facts.moved);
 
     let partitions = count(facts.topics.values().sum::<usize>(), "partition");

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use ferry_client::Configs;
 use ferry_mirror::behaviour;
-use ferry_wire::batch::{BatchBuilder, Compression, Headers, Record};
+use ferry_wire::batch::{BatchBuilder, BatchHeader, Compression, Headers, Record};
 use ferry_wire::{Offset, Timestamp};
 
 use crate::code::Code;
@@ -76,6 +76,28 @@ impl TopicLimits {
             after: least("message.timestamp.after.max.ms"),
             min_in_sync: numbers("min.insync.replicas").max().unwrap_or(1).max(1) as usize,
         }
+    }
+
+    /// Why no replay can write to a partition of the topic that has this many replicas.
+    pub fn against_replay(&self, replicas: usize) -> Option<String> {
+        if let Some(format) = &self.old_format {
+            return Some(format!("the source's topic has the message format {format}"));
+        }
+        // Old brokers refuse `acks=all` for ever then, and markers need it.
+        (replicas < self.min_in_sync)
+            .then(|| "the source's topic has fewer replicas than its min.insync.replicas".into())
+    }
+
+    /// It is false if the header alone shows that no record of the batch meets an objection.
+    pub fn may_object(&self, batch: &BatchHeader<'_>, now: SystemTime) -> bool {
+        let lead = batch.max_timestamp().since(now.into()).as_millis();
+        let is_packed_anew = self.codecs.len() == 1 && self.codecs[0] != batch.compression();
+        self.is_compacted
+            || self.old_format.is_some()
+            || self.before != i64::MAX
+            || lead > self.after.unsigned_abs().into()
+            || batch.size() > self.limit
+            || is_packed_anew
     }
 
     /// The record as the topic can hold it.

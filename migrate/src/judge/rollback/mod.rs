@@ -7,6 +7,7 @@ mod limits;
 mod positions;
 mod query;
 mod topics;
+mod way;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
@@ -24,6 +25,7 @@ use crate::words::count;
 pub use configs::is_lenient;
 pub use limits::TopicLimits;
 pub use query::RollbackQuery;
+pub use way::{Backlog, SourceAbilities, Way, choose_way};
 
 pub struct RollbackFacts {
     pub time: SystemTime,
@@ -195,11 +197,15 @@ impl Assessment {
     /// What has gone back in one wave, in words.
     pub fn claim(&self, wave: &Option<String>, query: &RollbackQuery<'_>) -> String {
         let partitions = query.history.returned.partitions.values();
-        let records: i64 = partitions.filter(|it| it.wave == *wave).map(Return::records).sum();
+        let partitions = Vec::from_iter(partitions.filter(|it| it.wave == *wave));
+        let records: i64 = partitions.iter().map(|it| it.records()).sum();
+        let is_shifted = partitions.iter().any(|it| it.has_shifted());
         let groups: BTreeSet<_> = self.returned(wave, Kind::Group).map(|it| &it.group).collect();
         let mut claim = format!(
-            "{} copied back and read equal on the source; positions of {} moved back",
+            "{} copied back{} and read equal on the source{}; positions of {} moved back",
             count(records, "record"),
+            if is_shifted { "" } else { " at the same offsets" },
+            unread(partitions.iter().map(|it| it.unread).sum()),
             count(groups.len(), "group")
         );
         if let configs @ 1.. = self.returned(wave, Kind::Config).count() {
@@ -232,4 +238,10 @@ impl Assessment {
         }
         summary
     }
+}
+
+/// A rollback's pause must not grow with what `mirror_back` has written, so it reads only its end.
+fn unread(offsets: i64) -> String {
+    let offsets = (offsets > 0).then(|| count(offsets, "offset"));
+    offsets.map(|it| format!(", after {it} that the brokers had mirrored back")).unwrap_or_default()
 }

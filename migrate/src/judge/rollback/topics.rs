@@ -66,7 +66,7 @@ impl BothClusters<'_> {
         let is_stopping = self.mirroring.stopping.iter().any(|partition| &*partition.topic == name);
         let is_stopped = is_stopping || self.mirroring.cut(&first).is_some();
         let was_copied = copied.is_some() && self.source.topics.contains_key(name);
-        if is_read_only && !is_cut && earlier.is_none_or(|it| it.records() == 0) {
+        if is_read_only && !is_cut && earlier.is_none_or(|it| it.runs.is_empty()) {
             let what = "is still mirrored, so the destination has taken no write";
             draft.moved(Kind::Topic, Code::Mirrored, finding(what));
             return true;
@@ -177,7 +177,7 @@ impl BothClusters<'_> {
         };
         let earlier = draft.query.history.returned.partitions.iter();
         let mut earlier = earlier.filter(|(partition, _)| &*partition.topic == name);
-        if original.is_none() && earlier.any(|(_, it)| it.records() > 0) {
+        if original.is_none() && earlier.any(|(_, it)| !it.runs.is_empty()) {
             let what = "was copied back, but the source no longer has it";
             draft.open(Kind::Topic, Code::RecordsLost, finding(what));
             return;
@@ -202,6 +202,8 @@ impl BothClusters<'_> {
                 foreign: Vec::new(),
                 lost: Vec::new(),
                 given_up: BTreeMap::new(),
+                uncommitted: 0,
+                unread: 0,
             };
             self.partition(draft, &TopicPartition::new(name, index), blank, is_source_replaced);
         }
@@ -239,7 +241,7 @@ impl BothClusters<'_> {
         };
         let earlier = draft.query.history.returned.partitions.get(topic_partition);
         let earlier = earlier.filter(|it| it.topic_id == blank.topic_id);
-        let back = match earlier.filter(|it| old.written.0 > 0 || it.records() > 0) {
+        let back = match earlier.filter(|it| old.written.0 > 0 || !it.runs.is_empty()) {
             Some(earlier) => earlier.clone(),
             None => {
                 let fresh = self.begin(draft, topic_partition, blank, new, old);
@@ -266,9 +268,10 @@ impl BothClusters<'_> {
         }
         if draft.account.items.len() == before {
             let what = format!(
-                "{} from here to the end at {} copied back, and read equal on the source",
+                "{} from here to the end at {} copied back, and read equal on the source{}",
                 count(back.records(), "record"),
-                new.end
+                new.end,
+                super::unread(back.unread)
             );
             draft.moved(
                 Kind::Partition,

@@ -2,6 +2,7 @@
 
 mod data;
 mod handover;
+mod mirror_back;
 mod offsets;
 mod retired;
 mod scope;
@@ -15,6 +16,7 @@ use crate::judge::{Account, Aspects, Kind, Occasion, differences_found};
 
 pub use data::verify_data;
 pub use handover::verify_handover;
+pub use mirror_back::verify_mirror_back;
 pub use offsets::verify_offsets;
 pub use retired::verify_retired;
 pub use scope::ComparedPartitions;

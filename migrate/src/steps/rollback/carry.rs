@@ -4,10 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ferry_client::{ClientError, CommittedOffset, ConfigResource, GroupOffsets, NewTopic};
-use ferry_wire::topic_name;
-use kafka_protocol::ResponseError;
-use kafka_protocol::messages::CreatePartitionsRequest;
-use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
+use ferry_mirror::{DECISIVE_CONFIGS, replicas_for};
 use tokio::time::{Instant, sleep};
 
 use super::look::{Look, Rollback};
@@ -22,9 +19,6 @@ use crate::playbook::Side;
 /// A change reaches every broker well within this.
 const SPREADING_TIME: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(100);
-/// A new topic gets these even where they are only the destination's defaults.
-const DECISIVE: [&str; 5] =
-    ["cleanup.policy", LIMIT_CONFIG, "message.timestamp.type", "retention.bytes", "retention.ms"];
 
 impl Rollback<'_> {
     /// Keeps a refusal for the account. Returns whether the source did as it was asked.
@@ -55,16 +49,11 @@ impl Rollback<'_> {
             let Some(Ok(topic)) = new.topics.get(name) else { continue };
             let partitions = topic.partitions as i32;
             let answer = if old.topics.contains_key(name) {
-                self.add_partitions(name, partitions).await
+                source.client.add_partitions(name, partitions).await
             } else {
-                // It gets as many replicas as its neighbours have, since the destination may be
-                // smaller.
-                let metadata = source.metadata_with_errors().await?.0;
-                let topics = metadata.topics.iter().filter(|(_, it)| !it.internal);
-                let usual =
-                    topics.flat_map(|it| &it.1.partitions).map(|it| it.replicas.len()).max();
-                let replicas = usual.unwrap_or(0).max(topic.replicas).min(metadata.brokers.len());
-                let topic = NewTopic::new(name, partitions, replicas as i16);
+                let replicas =
+                    replicas_for(&source.metadata_with_errors().await?.0, topic.replicas);
+                let topic = NewTopic::new(name, partitions, replicas);
                 source
                     .client
                     .create_topics(&[NewTopic { configs: first_configs(name, old, new), ..topic }])
@@ -74,23 +63,6 @@ impl Rollback<'_> {
                 let grown = format!("the source now has {name}, with {partitions} partitions");
                 self.migration.reporter.note(grown);
             }
-        }
-        Ok(())
-    }
-
-    async fn add_partitions(&self, name: &str, count: i32) -> std::result::Result<(), ClientError> {
-        let client = &self.migration.source.client;
-        let topic = CreatePartitionsTopic::default().with_name(topic_name(name)).with_count(count);
-        let request = CreatePartitionsRequest::default()
-            .with_timeout_ms(SPREADING_TIME.as_millis() as i32)
-            .with_topics(vec![topic.with_assignments(None)]);
-        let subject = format!("topic {name}");
-        let metadata = client.metadata_for(&[]).await?;
-        let controller = metadata.controller.and_then(|id| metadata.brokers.get(&id));
-        let controller = controller
-            .ok_or_else(|| ClientError::refused(&subject, ResponseError::NotController))?;
-        for result in client.connection(&controller.address).await?.send(&request).await?.results {
-            ClientError::check(&subject, result.error_code, result.error_message.as_ref())?;
         }
         Ok(())
     }
@@ -184,9 +156,8 @@ fn first_configs(topic: &str, old: &ClusterFacts, new: &ClusterFacts) -> BTreeMa
         return BTreeMap::new();
     };
     let known = old.configs.values().flatten().find_map(|leaders| leaders.values().next());
-    let decisive =
-        DECISIVE.iter().filter_map(|key| Some((key.to_string(), value(configs, key)?.into())));
-    let mut all: BTreeMap<_, _> = decisive.chain(overrides(configs)).collect();
-    all.retain(|key, _| !key.starts_with("mirror.") && known.is_none_or(|it| it.contains_key(key)));
-    all
+    let decisive = DECISIVE_CONFIGS
+        .iter()
+        .filter_map(|key| Some((key.to_string(), value(configs, key)?.into())));
+    ferry_mirror::first_configs(decisive.chain(overrides(configs)).collect(), known)
 }

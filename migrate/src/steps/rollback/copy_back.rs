@@ -1,4 +1,4 @@
-//! Copies one partition's new committed records to the source.
+//! Produces one partition's new committed records to the source, where no replay can write them.
 //!
 //! A record counts as copied only once it has been read from the source. So a pass first finds
 //! there what an earlier one wrote before it crashed, and repeats nothing.
@@ -10,6 +10,7 @@ use ferry_client::Isolation;
 use ferry_wire::batch::Record;
 use ferry_wire::{Offset, TopicPartition};
 
+use super::replay::shift_found;
 use crate::clusters::Migration;
 use crate::clusters::log::{LogReader, RecordDigest};
 use crate::clusters::writer::Writer;
@@ -29,6 +30,8 @@ pub struct Pass<'a> {
     pub destination: Bounds,
     /// The source's end before any attempt at this pass wrote to it.
     pub base: Offset,
+    /// The playbook accepts that records get other offsets.
+    pub may_shift: bool,
     /// Counts offsets, over all partitions.
     pub done: &'a Cell<i64>,
 }
@@ -101,7 +104,8 @@ impl Pass<'_> {
         while let Some(record) = wanted.get(found) {
             match old.next_digest().await? {
                 Some(written) if self.is_copy(record, written) => {
-                    back.push(record.offset, written.offset);
+                    self.refuse_shift(record.offset, written.offset)?;
+                    back.push(record.offset, written.offset, 1);
                     found += 1;
                 }
                 Some(other) => back.push_foreign(Span { from: other.offset, to: other.offset + 1 }),
@@ -112,6 +116,7 @@ impl Pass<'_> {
                     return Err(Failure::open("not every record could be copied back", findings));
                 }
                 None => {
+                    self.refuse_shift(record.offset, old.end())?;
                     let (count, end) = self.writer.write(&wanted[found..]).await?;
                     sent = found + count;
                     old.extend_to(end);
@@ -119,6 +124,14 @@ impl Pass<'_> {
             }
         }
         Ok(())
+    }
+
+    fn refuse_shift(&self, offset: Offset, on_source: Offset) -> Result<()> {
+        if self.may_shift || offset == on_source {
+            return Ok(());
+        }
+        let what = format!("this record would have offset {on_source} on the source");
+        Err(shift_found(self.migration, Finding::at(self.partition, offset, what)))
     }
 
     fn is_copy(&self, wanted: &Record<'_>, written: RecordDigest) -> bool {

@@ -6,5 +6,8 @@ mod look;
 mod obstacles;
 mod offset_map;
 mod promoted;
+mod records;
+mod replay;
+mod survey;
 
 pub use look::{Look, Rollback};

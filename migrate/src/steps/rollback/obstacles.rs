@@ -2,10 +2,9 @@
 //! nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, SystemTime};
 
-use ferry_client::{ClientError, Isolation};
-use ferry_wire::{Offset, TopicPartition, text, topic_name};
+use ferry_client::ClientError;
+use ferry_wire::{text, topic_name};
 use futures::{StreamExt, TryStreamExt, stream};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_request::{
@@ -14,23 +13,18 @@ use kafka_protocol::messages::offset_commit_request::{
 use kafka_protocol::messages::{GroupId, OffsetCommitRequest};
 
 use super::look::{AT_ONCE, Look};
-use crate::clusters::log::{LogReader, SAMPLE, sample};
-use crate::clusters::observe::rollback;
 use crate::clusters::writer::Writer;
 use crate::clusters::{Cluster, Migration};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
-use crate::journal::{Bounds, History, Origin, Return};
+use crate::journal::History;
 use crate::judge::clients::describe::member_at_host;
 use crate::judge::fence::PROBE;
-use crate::judge::rollback::TopicLimits;
 use crate::judge::{self, is_accepted};
 use crate::playbook::Side;
-use crate::words::{count, some_of};
+use crate::words::some_of;
 
-/// Records go on ageing while they wait for their turn.
-const COPY_TIME: Duration = Duration::from_secs(60);
 /// Later versions name a topic by its id.
 const LAST_COMMIT_BY_NAME: i16 = 9;
 
@@ -81,115 +75,6 @@ pub fn readers(look: &Look, history: &History) -> Vec<Finding> {
         }
     }
     found
-}
-
-/// Reads all that must go back, and holds it against what the source takes.
-pub async fn records(
-    migration: &Migration<'_>,
-    look: &Look,
-    history: &History,
-) -> Result<Vec<Finding>> {
-    let metadata = &migration.source.metadata_with_errors().await?.0;
-    let work = &look.assessment.work;
-    let read_only = &rollback::read_only(&migration.source).await?;
-    let each = stream::iter(look.partitions()).map(async |(partition, back, old, new)| {
-        let limits = look.limits(&partition.topic);
-        let mut found = Vec::new();
-        let cutover = history.cutover_of(back.wave.as_ref());
-        let base = cutover.and_then(|it| it.copy_back_from.as_ref()?.get(partition));
-        if work.fresh.contains(partition) && base.is_none() {
-            found.extend(mistaken_log(migration, partition, back, old, new).await?);
-        }
-        if back.next.max(new.start) >= new.written {
-            return Ok(found);
-        }
-        if read_only.contains(&*partition.topic) {
-            let what = "a mirror fills it on the source, so it takes no write; stop that mirror";
-            found.push(Finding::of_partition(partition, what).coded(Code::NotReturned));
-        }
-        if base.is_some_and(|base| base.0 < old.start) {
-            let what = "the source has deleted what an earlier rollback may have copied, so \
-                        records could go back twice";
-            found.push(Finding::at(partition, old.start, what).coded(Code::CopiedTwice));
-        }
-        let replicas = metadata.partition(partition).map(|it| (it.isr.len(), it.replicas.len()));
-        if let Some((in_sync, all)) = replicas.filter(|it| it.0 < it.1.min(limits.min_in_sync)) {
-            let what = format!(
-                "the source has {in_sync} of {all} replicas in sync, and min.insync.replicas is {}",
-                limits.min_in_sync
-            );
-            found.push(Finding::of_partition(partition, what).coded(Code::TooFewReplicas));
-        }
-        found.extend(objections(&migration.destination, partition, &limits, back.next, new).await?);
-        Ok::<_, Failure>(found)
-    });
-    each.buffered(AT_ONCE).try_concat().await
-}
-
-async fn objections(
-    cluster: &Cluster,
-    partition: &TopicPartition,
-    limits: &TopicLimits,
-    from: Offset,
-    bounds: Bounds,
-) -> Result<Vec<Finding>> {
-    let from = from.max(bounds.start);
-    let by = SystemTime::now() + COPY_TIME;
-    let mut found = BTreeMap::new();
-    // A transaction that is open may yet commit.
-    for mut log in [
-        LogReader::new(cluster, partition, Isolation::ReadCommitted, from, bounds.stable),
-        LogReader::new(
-            cluster,
-            partition,
-            Isolation::ReadUncommitted,
-            from.max(bounds.stable),
-            bounds.end,
-        ),
-    ] {
-        while let Some(chunk) = log.chunk().await? {
-            for record in chunk.records().iter().flatten() {
-                if let Some((code, what)) = limits.objection(&record, SystemTime::now(), by) {
-                    found.entry(code).or_insert((record.offset, what, 0)).2 += 1;
-                }
-            }
-        }
-    }
-    let findings = found.into_iter().map(|(code, (offset, what, all))| {
-        let all = count(all, "such record");
-        Finding::at(partition, offset, format!("this record {what} ({all})")).coded(code)
-    });
-    Ok(findings.collect())
-}
-
-/// Ids do not always show that a topic was made again, or that it was once mirrored. Records do.
-async fn mistaken_log(
-    migration: &Migration<'_>,
-    partition: &TopicPartition,
-    back: &Return,
-    old: Bounds,
-    new: Bounds,
-) -> Result<Option<Finding>> {
-    let start = old.start.max(new.start);
-    let end = old.end.min(new.end);
-    let (from, to) = match back.origin {
-        Origin::Promoted => (start.max(end.min(back.cut) + -SAMPLE), end.min(back.cut)),
-        Origin::New => (start, end.min(start + SAMPLE)),
-        Origin::Replaced => return Ok(None),
-    };
-    let sample = |cluster| sample(cluster, partition, from, to);
-    let (old, new) = tokio::try_join!(sample(&migration.source), sample(&migration.destination))?;
-    let mut shared = old.values().filter_map(|it| Some((it, new.get(&it.offset)?)));
-    Ok(if back.origin == Origin::Promoted {
-        let what = "the two clusters differ here, before the cut, so one has made the topic again";
-        let differing = shared.find(|(old, new)| old != new);
-        differing.map(|(it, _)| Finding::at(partition, it.offset, what).coded(Code::TopicReplaced))
-    } else {
-        let what = "both clusters have this record, but nothing says where the copy ended, so \
-                    records would go back twice";
-        let equal = shared.next().filter(|(old, new)| old == new);
-        equal.map(|(it, _)| Finding::at(partition, it.offset, what).coded(Code::CopiedTwice))
-    })
 }
 
 /// Commits to a topic that does not exist. A broker checks the right to the group first.

@@ -1,24 +1,22 @@
 //! Undoes promotions: fences the destination, and brings its records and positions back.
 
-use std::cell::Cell;
 use std::path::Path;
 use std::time::Duration;
 
-use futures::{StreamExt, stream};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
-use super::copy_back::Pass;
-use super::look::{AT_ONCE, Look, Rollback};
+use super::look::{Look, Rollback};
+use super::survey::{Survey, survey};
 use super::{obstacles, offset_map};
 use crate::clusters::fence;
-use crate::clusters::writer::{self, Writer};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
-use crate::journal::{ByPartition, Entry, Fence, Journal, Position};
+use crate::journal::{Entry, Fence, Journal};
 use crate::judge::{Topics, partitions_of};
 use crate::playbook::{FenceMethod, FenceOptions, Side};
 use crate::steps::fence::unfence_source;
+use crate::steps::mirror_back;
 
 const QUIET_FOR: Duration = Duration::from_secs(1);
 const FENCE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -32,19 +30,31 @@ impl Rollback<'_> {
         state_dir: &Path,
         begin: &impl Fn(&mut Journal),
     ) -> Result<()> {
-        let look = self.clear_the_way(journal, begin).await?;
+        let (look, survey) = self.clear_the_way(journal, begin).await?;
         self.swap_fences(&look, journal, begin).await?;
 
         let look = self.look(journal.history()).await?;
         self.refuse(&look, look.assessment.work.obstacles.clone())?;
-        for wave in look.assessment.work.topics.keys() {
-            journal.enter(wave);
-            self.copy_records(&look, wave, journal).await?;
-            let returned = journal.history().returned.partitions.iter();
-            let returned = returned.filter(|(_, back)| back.wave == *wave);
-            let path = offset_map::write(state_dir, wave.as_deref(), returned)?;
-            self.migration.reporter.note(format!("the map of offsets is {}", path.display()));
-        }
+        let source = &self.migration.source;
+        let copied = async {
+            if survey.has_aborted {
+                source.suspend_verification(journal).await?;
+            }
+            for wave in look.assessment.work.topics.keys() {
+                journal.enter(wave);
+                self.copy_records(&look, &survey, wave, journal).await?;
+                let returned = journal.history().returned.partitions.iter();
+                let returned = returned.filter(|(_, back)| back.wave == *wave);
+                let path = offset_map::write(state_dir, wave.as_deref(), returned.clone())?;
+                if returned.into_iter().any(|(_, back)| back.has_shifted()) {
+                    self.migration
+                        .reporter
+                        .note(format!("the map of offsets is {}", path.display()));
+                }
+            }
+            Ok(())
+        };
+        copied.await.and(source.restore_verification(journal).await)?;
         let look = self.look(journal.history()).await?;
         self.commit(&look).await?;
         self.alter(&look, journal, false).await
@@ -61,7 +71,7 @@ impl Rollback<'_> {
         &mut self,
         journal: &mut Journal,
         begin: &impl Fn(&mut Journal),
-    ) -> Result<Look> {
+    ) -> Result<(Look, Survey)> {
         let mut look = self.look(journal.history()).await?;
         let work = &look.assessment.work;
         let mut found = obstacles::readers(&look, journal.history());
@@ -76,9 +86,10 @@ impl Rollback<'_> {
             look = self.look_after_changes(journal, true).await?;
         }
         let mut found = look.assessment.work.obstacles.clone();
-        found.extend(obstacles::records(self.migration, &look, journal.history()).await?);
+        let mut survey = survey(self.migration, &look, journal.history()).await?;
+        found.append(&mut survey.findings);
         self.refuse(&look, found)?;
-        Ok(look)
+        Ok((look, survey))
     }
 
     /// The source opens before the destination closes, so no failure leaves both closed.
@@ -124,6 +135,9 @@ impl Rollback<'_> {
         }
 
         begin(journal);
+        let only =
+            self.wave.map(|_| work.topics.values().flat_map(|it| it.keys().cloned()).collect());
+        mirror_back::stop(self.migration, journal, only).await?;
         let opened = async {
             for plan in &plans {
                 fence::lift(source, &plan.old, FENCE_TIMEOUT).await?;
@@ -186,74 +200,6 @@ impl Rollback<'_> {
             meter.update(all - open.len() as i64, all, reason);
             sleep(POLL_INTERVAL).await;
         }
-    }
-
-    async fn copy_records(
-        &self,
-        look: &Look,
-        wave: &Option<String>,
-        journal: &mut Journal,
-    ) -> Result<()> {
-        let migration = self.migration;
-        let fresh = &look.assessment.work.fresh;
-        let mut bases = journal.history().cutover().copy_back_from.clone().unwrap_or_default();
-        let due = look.partitions().filter(|(partition, back, _, new)| {
-            back.wave == *wave
-                && (back.next < new.end
-                    || fresh.contains(partition)
-                    || bases.contains_key(partition))
-        });
-        let due: Vec<_> = due.collect();
-        if due.is_empty() {
-            return Ok(());
-        }
-        for (partition, _, old, _) in &due {
-            // What an earlier attempt wrote for a topic that has since been replaced is no copy.
-            if fresh.contains(partition)
-                && journal.history().returned.partitions.contains_key(partition)
-            {
-                bases.0.remove(partition);
-            }
-            bases.0.entry((*partition).clone()).or_insert(Position(old.written));
-        }
-        journal.record(Entry::CopyBackDecided(bases.clone()))?;
-        let begun = due.iter().filter(|it| fresh.contains(it.0));
-        journal
-            .record(Entry::ReturnBegun(begun.map(|it| (it.0.clone(), it.1.clone())).collect()))?;
-
-        let size =
-            due.iter().map(|(_, back, _, new)| (new.end - back.next.max(new.start)).max(0)).sum();
-        let producer = if size > 0 { writer::new_producer(&migration.source).await? } else { None };
-        let metadata = migration.source.metadata_with_errors().await?.0;
-        let done = Cell::new(0);
-        let passes = stream::iter(due).map(async |(partition, back, source, destination)| {
-            let limits = &look.limits(&partition.topic);
-            let base = bases[partition].0;
-            let writer = Writer::new(&migration.source, &metadata, partition, limits, producer);
-            let pass = Pass {
-                migration,
-                partition,
-                limits,
-                writer,
-                source,
-                destination,
-                base,
-                done: &done,
-            };
-            Ok::<_, Failure>((partition.clone(), pass.run(back.clone()).await?))
-        });
-        // One partition's failure cuts no other's write short.
-        let mut passes = std::pin::pin!(passes.buffer_unordered(AT_ONCE).collect::<Vec<_>>());
-        let mut meter = migration.reporter.meter();
-        let results = loop {
-            match timeout(POLL_INTERVAL, &mut passes).await {
-                Ok(results) => break results,
-                Err(_) => meter.update(done.get(), size, None),
-            }
-        };
-        let finished: ByPartition<_> = results.iter().flatten().cloned().collect();
-        journal.record(Entry::Returned(finished))?;
-        results.into_iter().find_map(Result::err).map_or(Ok(()), Err)
     }
 }
 

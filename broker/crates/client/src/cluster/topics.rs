@@ -7,9 +7,10 @@ use ferry_wire::{text, topic_name};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
-use kafka_protocol::messages::{CreateTopicsRequest, DeleteTopicsRequest};
+use kafka_protocol::messages::{CreatePartitionsRequest, CreateTopicsRequest, DeleteTopicsRequest};
 use kafka_protocol::protocol::StrBytes;
 
 use super::Cluster;
@@ -66,6 +67,17 @@ impl Cluster {
         self.fan_out(by_name.keys().cloned(), |_| TOPICS_PER_REQUEST, ask).await.all()?;
         let names: Vec<String> = topics.iter().map(|topic| topic.name.clone()).collect();
         self.retrying(|| self.check_leaders(&names)).await
+    }
+
+    /// Raises the topic's number of partitions to `count`. It is tried once.
+    pub async fn add_partitions(&self, name: &str, count: i32) -> Result<(), ClientError> {
+        let topic = CreatePartitionsTopic::default().with_name(topic_name(name)).with_count(count);
+        let request = CreatePartitionsRequest::default()
+            .with_timeout_ms(self.broker_timeout_ms())
+            .with_topics(vec![topic.with_assignments(None)]);
+        let controller = self.connection(&self.controller_address().await?).await?;
+        let results = controller.send(&request).await?.results;
+        results.iter().try_for_each(|it| outcome(name, it.error_code, &it.error_message).1)
     }
 
     async fn check_leaders(&self, names: &[String]) -> Result<(), ClientError> {

@@ -20,6 +20,20 @@ wire_struct! {
         /// A new topic of the source is started if one of these takes it.
         pub selections: Vec<TopicSelection>;
         0 => pub forwarding: Forwarding,
+        10 => pub back: MirrorBack,
+    }
+
+    /// What a mirror writes back to its source. While `topics` is empty, all fields are.
+    #[derive(Debug)]
+    pub struct MirrorBack {
+        /// The stopped topics, in the order of their names.
+        pub topics: Vec<String>,
+        /// A topic's part of it is lifted when that topic first has something to write.
+        pub fence: Vec<TopicFence>,
+        /// A topic that no mirror has filled goes back too if one of these takes it.
+        pub selections: Vec<TopicSelection>,
+        /// These topics never do. They are in the order of their names.
+        pub passed_over: Vec<String>,
     }
 
     /// How a mirror passes its clients' calls on to its source. Only one mirror does so at a time,

@@ -13,7 +13,7 @@ use ferry_wire::{NodeId, ProducerId, TopicId, WireError, wire_struct};
 
 pub use broker::{Broker, BrokerChange, BrokerFeature, BrokerRemoval, Endpoint};
 pub use directory::ReplicaHealth;
-pub use mirror::{Forwarding, Mirror, Switch, TopicMirror, TopicSelection};
+pub use mirror::{Forwarding, Mirror, MirrorBack, Switch, TopicMirror, TopicSelection};
 pub(crate) use mirror::{MirrorCreation, MirrorRecord, MirroredAcl, RevokedAcl};
 pub use partition::{Partition, PartitionChange};
 pub use security::{AclEntry, AclRemoval, CredentialRemoval, QuotaChange};

@@ -107,6 +107,7 @@ impl MirrorAdmin {
             last_refresh: latest.succeeded.unwrap_or(Timestamp::NONE),
             refresh_errors: latest.errors,
             topics: topics.collect(),
+            mirrored_back: self.replayer.describe(image, name),
         }
     }
 

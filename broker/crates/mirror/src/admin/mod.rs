@@ -19,12 +19,16 @@ use ferry_wire::mirror::{
     SteerMirrorResponse, StopMirrorRequest, StopMirrorResponse, SyncMirrorGroupsRequest,
     SyncMirrorGroupsResponse,
 };
+use ferry_wire::mirror_back::{
+    StartMirrorBackRequest, StartMirrorBackResponse, StopMirrorBackRequest, StopMirrorBackResponse,
+};
 use ferry_wire::{ApiError, Offset};
 use kafka_protocol::ResponseError;
 
 use crate::channel::MirrorChannel;
 use crate::coordinator::{ClusterMirrorCoordinator, topics};
 use crate::leader::manager::MirrorMetadataManager;
+use crate::mirror_back::Replayer;
 use crate::protocol::calls::{Alteration, MirrorChange, RefreshMirrorRequest, Steer};
 use crate::protocol::choice::{Choice, invalid};
 use crate::protocol::config::MirrorConfig;
@@ -40,6 +44,7 @@ pub struct MirrorAdmin {
     pub(crate) replicas: Arc<ReplicaManager>,
     pub(crate) leader: Arc<MirrorMetadataManager>,
     pub(crate) coordinator: Arc<ClusterMirrorCoordinator>,
+    pub(crate) replayer: Arc<Replayer>,
 }
 
 impl MirrorAdmin {
@@ -55,7 +60,7 @@ impl MirrorAdmin {
             settings: config.settings(),
             source_cluster_id: config.source_cluster_id().map(Into::into),
             selections: config.selection().into_iter().collect(),
-            forwarding: Default::default(),
+            ..Default::default()
         };
         // What the controller would refuse, or has already, needs no word with the source.
         let image = self.channel.current_image().await;
@@ -131,6 +136,8 @@ impl MirrorAdmin {
         if vouched.is_empty() {
             return Err(invalid("Name the topics to restart."));
         }
+        // The ids under which a rollback has written must not draw this cluster's own after them.
+        self.channel.move_producer_ids(&mirror).await?;
         topics::restart(&source, vouched).await
     }
 
@@ -165,6 +172,22 @@ impl MirrorAdmin {
         let reply =
             self.channel.change(&mirror, MirrorChange::Steer(Steer { action, topics })).await?;
         Ok(SteerMirrorResponse { topics: reply.topics, ..Default::default() })
+    }
+
+    pub async fn start_back(
+        &self,
+        request: StartMirrorBackRequest,
+    ) -> Result<StartMirrorBackResponse, ApiError> {
+        self.channel.change(&request.mirror.clone(), MirrorChange::StartBack(request)).await?;
+        Ok(StartMirrorBackResponse::default())
+    }
+
+    pub async fn stop_back(
+        &self,
+        request: StopMirrorBackRequest,
+    ) -> Result<StopMirrorBackResponse, ApiError> {
+        self.channel.change(&request.mirror.clone(), MirrorChange::StopBack(request)).await?;
+        Ok(StopMirrorBackResponse::default())
     }
 
     pub async fn delete(

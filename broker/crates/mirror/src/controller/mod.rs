@@ -2,6 +2,7 @@
 
 pub(crate) mod acls;
 mod forwarding;
+mod mirror_back;
 mod stop;
 
 use std::collections::HashSet;
@@ -66,6 +67,8 @@ impl MirrorChange {
             Self::DeleteForwardedTopic(name) => {
                 controller.delete_forwarded_topic(mirror, &name)?;
             }
+            Self::StartBack(request) => mirror_back::start(controller, request)?,
+            Self::StopBack(request) => mirror_back::stop(controller, request)?,
             Self::BeginSwitch(switch) => forwarding::begin_switch(controller, mirror, switch)?,
             Self::MoveSwitch(request) => forwarding::move_switch(controller, mirror, &request)?,
             Self::DecideSwitch(request) => {

@@ -18,8 +18,8 @@ pub use self::acls::{
 };
 pub(crate) use self::size_limit::offer_bad_batch;
 pub use self::size_limit::{
-    LAST_PRODUCE_BY_NAME, LIMIT, LIMIT_CONFIG, out_of_sync, overrides, plan_size_limit,
-    with_wrong_checksum,
+    LAST_PRODUCE_BY_NAME, LIMIT, LIMIT_CONFIG, denied_writes, out_of_sync, overrides,
+    plan_size_limit, with_wrong_checksum,
 };
 pub use self::waiting::{FenceError, Laggard};
 

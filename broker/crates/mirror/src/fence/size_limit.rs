@@ -1,6 +1,6 @@
 //! A fence for clusters with no authorizer: a size limit that only transaction markers fit under.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -146,6 +146,21 @@ async fn apply(
         Ok(disagreeing.map(laggard).collect())
     };
     until_none("for every leader to learn of the change in size limits", timeout, look).await
+}
+
+/// Those of the topics that this client may not write.
+pub async fn denied_writes(
+    cluster: &Cluster,
+    topics: &[String],
+) -> Result<BTreeSet<String>, ClientError> {
+    if topics.is_empty() {
+        return Ok(BTreeSet::new());
+    }
+    let answers = cluster.retrying(|| offer_bad_batch(cluster, topics, ProducerId::NONE)).await?;
+    let denied = answers
+        .into_iter()
+        .filter(|it| it.refusal == Some(ResponseError::TopicAuthorizationFailed));
+    Ok(denied.map(|it| it.topic).collect())
 }
 
 pub(crate) struct BadBatchAnswer {

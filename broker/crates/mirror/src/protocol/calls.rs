@@ -10,6 +10,7 @@ use ferry_wire::mirror::{
     ChangedTopic, GroupSync, MirrorCut, MirrorSetting, OffsetSync, Status, SteerAction,
     VouchedTopic,
 };
+use ferry_wire::mirror_back::{StartMirrorBackRequest, StopMirrorBackRequest};
 use ferry_wire::{
     LeaderEpoch, NodeId, Offset, ProducerId, Timestamp, TopicId, wire_api, wire_struct,
 };
@@ -254,6 +255,8 @@ tagged_enum! {
     25: BeginSwitch(Switch),
     26: MoveSwitch(SwitchMove),
     27: DecideSwitch(SwitchDecision),
+    38: StartBack(StartMirrorBackRequest),
+    39: StopBack(StopMirrorBackRequest),
 }
 
 wire_struct! {

@@ -151,7 +151,7 @@ impl<'a> BatchHeader<'a> {
         bytes
     }
 
-    pub(super) fn base_timestamp(&self) -> Timestamp {
+    pub fn base_timestamp(&self) -> Timestamp {
         Timestamp(i64::from_be_bytes(field(self.bytes, BASE_TIMESTAMP)))
     }
 
@@ -180,6 +180,26 @@ pub(super) fn seal(batch: &mut [u8]) {
     batch[LENGTH..LEADER_EPOCH].copy_from_slice(&length.to_be_bytes());
     let crc = checksum(batch);
     batch[CRC..ATTRIBUTES].copy_from_slice(&crc.to_be_bytes());
+}
+
+/// Makes a stored batch into one that this producer could have sent.
+pub(super) fn set_producer(
+    batch: &mut [u8],
+    id: ProducerId,
+    epoch: ProducerEpoch,
+    sequence: i32,
+    is_transactional: bool,
+) {
+    batch[..LENGTH].fill(0);
+    batch[LEADER_EPOCH..MAGIC].copy_from_slice(&LeaderEpoch::NONE.0.to_be_bytes());
+    batch[PRODUCER_ID..PRODUCER_EPOCH].copy_from_slice(&id.0.to_be_bytes());
+    batch[PRODUCER_EPOCH..BASE_SEQUENCE].copy_from_slice(&epoch.0.to_be_bytes());
+    batch[BASE_SEQUENCE..RECORD_COUNT].copy_from_slice(&sequence.to_be_bytes());
+    batch[ATTRIBUTES + 1] &= !(TRANSACTIONAL as u8);
+    if is_transactional {
+        batch[ATTRIBUTES + 1] |= TRANSACTIONAL as u8;
+    }
+    seal(batch);
 }
 
 pub(super) fn set_max_timestamp(batch: &mut [u8], kind: TimestampType, timestamp: Timestamp) {

@@ -18,7 +18,7 @@ pub use header::{BatchHeader, HEADER_SIZE, TimestampType, add_to_sequence};
 pub use record::{Headers, Record, RecordIter, Records};
 pub use validate::{ProduceRules, RecordError, Rejected, Validated, validate_produced};
 
-use crate::Offset;
+use crate::{Offset, ProducerEpoch, ProducerId};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum BatchError {
@@ -69,6 +69,19 @@ impl<'a> Batch<'a> {
             return Ok(());
         }
         Err(BatchError::Checksum { offset: self.base_offset(), stored, computed })
+    }
+
+    /// The same records, still compressed, as another producer would send them.
+    pub fn produced_by(
+        &self,
+        id: ProducerId,
+        epoch: ProducerEpoch,
+        sequence: i32,
+        is_transactional: bool,
+    ) -> Vec<u8> {
+        let mut bytes = self.bytes.to_vec();
+        header::set_producer(&mut bytes, id, epoch, sequence, is_transactional);
+        bytes
     }
 
     /// The records, decompressed into at most `ceiling` bytes. See [`DECOMPRESSION_CEILING`].

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use ferry_client::ClientError;
+use ferry_mirror::replay::is_of_replay;
 use ferry_wire::batch::{Batch, Control};
 use ferry_wire::{Offset, ProducerId, TopicPartition};
 
@@ -45,6 +46,8 @@ struct Growth {
     commit_markers: i64,
     /// A coordinator or a stop writes these with no client at work.
     other_markers: i64,
+    /// Some of it is the destination's, written back.
+    is_replayed: bool,
 }
 
 impl WriteTracker {
@@ -85,8 +88,14 @@ impl WriteTracker {
                 from = offsets.start;
                 let seconds = (now - then).as_secs_f64().max(0.001);
                 let records = BTreeMap::new();
-                let growth =
-                    Growth { offsets, seconds, records, commit_markers: 0, other_markers: 0 };
+                let growth = Growth {
+                    offsets,
+                    seconds,
+                    records,
+                    commit_markers: 0,
+                    other_markers: 0,
+                    is_replayed: false,
+                };
                 grown.insert(partition.clone(), growth);
             }
             let sample = from.max(written.start).max(extent.start)..written.end;
@@ -167,6 +176,10 @@ impl WriteTracker {
             failed.remove(&*partition.topic);
             let Some(writes) = topics.get_mut(&*partition.topic) else { return };
             let id = batch.producer_id().known();
+            if id.is_some_and(is_of_replay) {
+                grown.get_mut(partition).into_iter().for_each(|it| it.is_replayed = true);
+                return;
+            }
             let mut made = LastUse::at(batch.max_timestamp());
             // A producer chooses its timestamps, and may put them in the future.
             made.time = made.time.min(Some(round.now));
@@ -206,6 +219,11 @@ impl WriteTracker {
         let grown = Vec::from_iter(grown);
         for partitions in grown.chunk_by(|a, b| a.0.topic == b.0.topic) {
             let Some(writes) = self.topics.get_mut(&*partitions[0].0.topic) else { continue };
+            // A client's write among these would end the replay, and the account reports that.
+            let growths = || partitions.iter().map(|(_, growth)| growth);
+            if growths().any(|it| it.is_replayed) && growths().all(|it| it.records.is_empty()) {
+                continue;
+            }
             let mut rate = 0.0;
             let mut sampled_rate = 0.0;
             let mut shares = BTreeMap::<_, f64>::new();
@@ -251,7 +269,7 @@ impl WriteTracker {
             if copied.get(&partition).is_some_and(|own| own.start > Offset(0)) {
                 continue;
             }
-            for it in producers.into_iter().flatten() {
+            for it in producers.into_iter().flatten().filter(|it| !is_of_replay(it.id)) {
                 let made = LastUse::at(it.last_timestamp.min(round.now));
                 writes.producers.entry(Some(it.id)).or_default().last.add(made);
             }

@@ -1,0 +1,132 @@
+//! `mirror_back`, and what ends it.
+
+use ferry_client::NewTopic;
+
+use crate::cluster::{AUTHORIZER, TestCluster, wait_until};
+use crate::fence::FENCE;
+use crate::rollback::{accept, is_fenced_by_size, leaves_open, roll_back, runs};
+use crate::workspace::{START, Workspace, shop, shop_with, teams};
+
+const SIZE_LIMIT: &str = "fence_source: {method: size_limit, quiet_for: 0s}";
+
+fn await_end(cluster: &TestCluster, topic: &str, partition: i32, end: i64) {
+    wait_until("the record is mirrored back", || {
+        let metadata = cluster.wait(cluster.client.metadata()).unwrap();
+        metadata.partitions_of(topic).len() > partition as usize
+            && cluster.end(topic, partition) == end
+    });
+}
+
+fn await_health(work: &Workspace, health: &str) {
+    wait_until("the status shows it", || work.status().events("status")[0]["health"] == health);
+}
+
+#[test]
+fn the_source_follows_and_a_rollback_writes_nothing_twice() {
+    let (work, old, mut new) = shop();
+    new.create(NewTopic::new("its-own", 1, 1));
+    old.create(NewTopic::new("idle", 1, 1));
+    work.playbook(&format!("{START}, {SIZE_LIMIT}, stop_mirror, mirror_back")).run().exits(0);
+    new.write("orders", 0, 5);
+    for (records, commit) in [(3, false), (2, true)] {
+        new.end_transaction("orders", new.begin_transaction("orders", records), commit);
+    }
+    await_end(&old, "orders", 0, 112);
+    new.shut_down();
+    new.start_again();
+    new.wait(new.client.add_partitions("orders", 3)).unwrap();
+    new.create(NewTopic::new("refunds", 1, 1).with_config("cleanup.policy", "compact"));
+    for (topic, partition, end) in [("orders", 2, 9), ("refunds", 0, 9), ("orders", 0, 121)] {
+        new.write(topic, partition, 9);
+        await_end(&old, topic, partition, end);
+    }
+    assert_eq!(old.configs("refunds")["cleanup.policy"].value.as_deref(), Some("compact"));
+    assert!(!old.wait(old.client.metadata()).unwrap().topics.contains_key("its-own"));
+    assert!(is_fenced_by_size(&old, "idle") && !is_fenced_by_size(&old, "orders"));
+
+    work.verify().exits(0).sums_up("proven", "37 records mirrored back equal");
+    work.run().exits(0);
+    wait_until("the lag is zero", || work.status().events("status")[0]["lag_back"] == 0);
+    assert_eq!(work.status().events("status")[0]["health"], "ok");
+
+    new.commit("billing", "orders", 0, 120);
+    roll_back(&work)
+        .exits(0)
+        .sums_up("proven", "after 39 offsets that the brokers had mirrored back");
+    assert_eq!((old.end("orders", 0), old.committed("billing", "orders", 0)), (121, Some(120)));
+    assert!(old.takes_writes("idle") && old.takes_writes("orders") && !new.takes_writes("orders"));
+    roll_back(&work).exits(0).says("done earlier");
+
+    // It moves again, and is mirrored back again.
+    work.run().exits(0);
+    new.write("orders", 0, 2);
+    await_end(&old, "orders", 0, 124);
+    work.verify().exits(0).sums_up("proven", "2 records mirrored back equal");
+}
+
+#[test]
+fn a_stray_write_stops_its_partition_by_name_and_loses_no_record() {
+    let (work, old, new) = shop();
+    work.playbook(&format!("{START}, stop_mirror, mirror_back")).run().exits(0);
+    new.write("orders", 0, 5);
+    await_end(&old, "orders", 0, 105);
+    old.write("orders", 0, 1);
+    await_health(&work, "critical");
+    new.write("orders", 0, 4);
+    new.write("orders", 1, 2);
+    await_end(&old, "orders", 1, 42);
+    work.verify().exits(3).finds("orders", 0, 105).says("has written 1 record to the source");
+
+    accept(&work, &leaves_open(&work, &["offsets_shifted orders:0"]));
+    roll_back(&work).exits(0).sums_up("proven", "9 records copied back");
+    assert_eq!(runs(&work), [[100, 100, 5], [105, 106, 4]]);
+    assert_eq!(old.end("orders", 0), 110);
+}
+
+#[test]
+fn verify_retired_ends_it_and_closes_the_source_again() {
+    let (work, old, new) = shop();
+    let steps = format!("{START}, {SIZE_LIMIT}, stop_mirror, mirror_back");
+    work.playbook(&format!("{steps}, delete_mirror")).run().exits(2).says("would cut off");
+    work.playbook(&steps).run().exits(0);
+    new.write("orders", 0, 5);
+    await_end(&old, "orders", 0, 105);
+    let retire = "verify_retired: {quiet_for: 1s, idle_groups: billing}";
+    work.playbook(&format!("{steps}, {retire}, delete_mirror"));
+    // What is mirrored back meanwhile is no client of the source.
+    let mut run = work.spawn(&["run", "p.yaml"]);
+    while run.child.try_wait().unwrap().is_none() {
+        new.write_raw("orders", "written on the destination");
+    }
+    run.finish().exits(0).says("no longer mirrored back");
+    assert!(is_fenced_by_size(&old, "orders"));
+    new.write("orders", 0, 1);
+    assert!(old.end("orders", 0) < new.end("orders", 0));
+    work.verify().exits(0).sums_up("proven", "the source lacks the last");
+    roll_back(&work).exits(0);
+    assert_eq!(old.end("orders", 0), new.end("orders", 0));
+}
+
+#[test]
+fn a_fence_that_keeps_the_mirror_out_is_not_lifted() {
+    let (work, old, _new) = shop_with(AUTHORIZER);
+    work.playbook(&format!("{START}, {FENCE}, stop_mirror, mirror_back"))
+        .run()
+        .exits(3)
+        .says("super user");
+    assert!(!old.takes_writes("orders"));
+}
+
+#[test]
+fn one_wave_goes_back_and_the_others_are_still_mirrored_back() {
+    let (work, old, new) = teams(&[]);
+    let waves = "wave: {name: a, topics: a, steps: [stop_mirror, mirror_back]}, wave: {name: b, steps: [stop_mirror, mirror_back]}";
+    work.playbook(&format!("{START}, {waves}")).run().exits(0);
+    new.write("a", 0, 3);
+    work.migrate(&["rollback", "p.yaml", "--wave", "a", "--yes"]).exits(0);
+    old.write("a", 0, 1);
+    new.write("b", 0, 3);
+    await_end(&old, "b", 0, 13);
+    assert_eq!(old.end("a", 0), 14);
+    work.verify().exits(0).sums_up("proven", "3 records mirrored back equal");
+}
