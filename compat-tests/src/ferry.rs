@@ -10,7 +10,8 @@ use serde_json::Value;
 use tokio::process::Command;
 
 use crate::{
-    Client, Java, Jvm, Output, Port, Process, Scratch, Usage, Version, binary, curl, eventually,
+    Client, Java, Jvm, Output, Port, Process, Scratch, Usage, Valve, Version, binary, curl,
+    eventually,
 };
 
 /// A `ferry-broker` process on ports and a data folder of its own.
@@ -35,10 +36,31 @@ impl Ferry {
 
     /// Each of `more` is a further listener, as `NAME://host:port`.
     pub async fn start_with_listeners(more: &[String], overrides: &[(&str, &str)]) -> Result<Self> {
+        Self::start_advertising(more, more, overrides).await
+    }
+
+    /// A client that starts at the valve stays behind it. Others reach the node directly.
+    pub async fn start_with_valve() -> Result<(Self, Valve)> {
+        let (port, mut valve) = (Port::claim()?, Valve::new());
+        let [bound, advertised] = [port.address(), valve.stand_before(port.address()).await?]
+            .map(|it| [format!("FAR://{it}")]);
+        let protocols = "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,FAR:PLAINTEXT";
+        let settings = [("listener.security.protocol.map", protocols)];
+        let mut ferry = Self::start_advertising(&bound, &advertised, &settings).await?;
+        ferry._other_ports.push(port);
+        Ok((ferry, valve))
+    }
+
+    async fn start_advertising(
+        bound: &[String],
+        advertised: &[String],
+        overrides: &[(&str, &str)],
+    ) -> Result<Self> {
         let (folder, port, controller_port) = (Scratch::new()?, Port::claim()?, Port::claim()?);
         let (address, controller) = (port.address(), controller_port.address());
-        let advertised = [&[format!("PLAINTEXT://{address}")], more].concat().join(",");
-        let listeners = format!("{advertised},CONTROLLER://{controller}");
+        let [bound, advertised] = [bound, advertised]
+            .map(|more| [&[format!("PLAINTEXT://{address}")], more].concat().join(","));
+        let listeners = format!("{bound},CONTROLLER://{controller}");
         let voters = format!("1@{controller}");
 
         let settings = [
@@ -230,6 +252,20 @@ impl Ferry {
         let partition = TopicPartition::new(topic, 0);
         let end = eventually("the source", async || source.offsets(&partition).await).await?.end;
         self.mirrored(topic, |it| it.destination_offset >= end && it.lag() == Some(0)).await
+    }
+
+    /// Waits until all partitions of every mirror are synchronous, and so are its commits.
+    pub async fn synchronous(&self) -> Result<()> {
+        let cluster = self.client().cluster()?;
+        eventually("the mirror to be synchronous", async || {
+            for topic in cluster.describe_mirrors(None).await?.iter().flat_map(|it| &it.topics) {
+                let times = topic.partitions.iter().map(|it| it.synchronous_since);
+                let mut times = times.chain([topic.sync.commits_since]);
+                ensure!(times.all(|since| since.if_set().is_some()), "{topic:?}");
+            }
+            Ok(())
+        })
+        .await
     }
 
     pub(crate) async fn wait_until_it_knows(&mut self, brokers: usize) -> Result<()> {

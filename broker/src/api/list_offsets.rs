@@ -142,6 +142,13 @@ fn list_offsets(
     } else {
         Isolation::LogEnd
     };
+    let is_for_mirror = Whose::from_tags(&request.unknown_tagged_fields) == Some(Whose::Copy)
+        && isolation == Isolation::HighWatermark
+        && context.allows(Operation::Alter, On::Cluster);
+    // A synchronous mirror has more than the high watermark, which cannot move without it.
+    let isolation_of = |partition: &Partition| {
+        if is_for_mirror { partition.view_of_mirror().0 } else { isolation }
+    };
     let named = request
         .topics
         .iter()
@@ -165,7 +172,7 @@ fn list_offsets(
                 None => {}
             }
             match allowed.clone().and_then(|()| {
-                find_offset(&services.broker.replicas, &topic.name, asked, isolation, version)
+                find_offset(&services.broker.replicas, &topic.name, asked, isolation_of, version)
             }) {
                 Err(error) => answer.with_error_code(error.code()),
                 Ok(None) => answer,
@@ -190,18 +197,19 @@ fn find_offset(
     replicas: &ReplicaManager,
     topic: &str,
     asked: &ListOffsetsPartition,
-    isolation: Isolation,
+    isolation_of: impl Fn(&Partition) -> Isolation,
     version: i16,
 ) -> Result<Option<TimestampedOffset>, ApiError> {
     let (partition, leadership) =
         leader_in_epoch(replicas, topic, asked.partition_index, asked.current_leader_epoch)?;
+    let isolation = isolation_of(&partition);
     let (reader, offsets) = (partition.reader(), partition.reader().offsets());
     let place = |offset, leader_epoch| {
         Some(TimestampedOffset { offset, timestamp: Timestamp::NONE, leader_epoch })
     };
     // Until then a new leader could give a lower answer than the last one did (KIP-207).
-    let is_settled =
-        partition.with_followers(|leader, _| offsets.high_watermark >= leader.epoch_start())?;
+    let known = offsets.high_watermark.max(offsets.limit(isolation));
+    let is_settled = partition.with_followers(|leader, _| known >= leader.epoch_start())?;
     if asked.timestamp == LATEST && isolation != Isolation::LogEnd && !is_settled {
         let message = "The new leader does not yet know what is committed.";
         return Err(ApiError::new(not_available(version), message));

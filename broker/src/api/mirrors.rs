@@ -4,6 +4,7 @@ use ferry_mirror::calls::*;
 use ferry_wire::forwarding::*;
 use ferry_wire::mirror::*;
 use ferry_wire::mirror_back::*;
+use ferry_wire::synchronous::*;
 
 use super::{Context, Handler};
 
@@ -38,6 +39,9 @@ handlers! {
     StopMirrorBackRequest => StopMirrorBackResponse by admin.stop_back,
     ForwardingTaskRequest => ForwardingTaskResponse by forwarder.do_task,
     RunSwitchRequest => RunSwitchResponse by switcher.switch,
+    AttachMirrorRequest => AttachMirrorResponse by admin.attach,
+    ConfirmMirrorRequest => ConfirmMirrorResponse by admin.confirm,
+    DetachMirrorRequest => DetachMirrorResponse by admin.detach,
     MirrorHistoryRequest => MirrorHistoryResponse by admin.history,
     ReadMirrorStatesRequest => ReadMirrorStatesResponse by coordinator.read_states,
     WriteMirrorStatesRequest => WriteMirrorStatesResponse by coordinator.write_states,

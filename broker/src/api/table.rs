@@ -12,6 +12,7 @@ use ferry_wire::handover::CheckHandoverRequest;
 use ferry_wire::mirror::*;
 use ferry_wire::mirror_back::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
+use ferry_wire::synchronous::*;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 
@@ -140,6 +141,11 @@ const APIS: &[Api] = apis! {
     DescribeForwardingRequest: 0..=0,
     StartMirrorBackRequest: 0..=0,
     StopMirrorBackRequest: 0..=0,
+
+    // The source of a synchronous mirror
+    AttachMirrorRequest: 0..=0,
+    ConfirmMirrorRequest: 0..=0,
+    DetachMirrorRequest: 0..=0,
 
     // What nodes ask of each other to run a mirror
     MirrorHistoryRequest: 0..=0,

@@ -23,6 +23,11 @@ pub(super) fn check(review: &mut Review<'_>) {
         review.find(Differs, format!("The mirror '{name}' exists, and Kafka would not know of it. While Ferry runs, use kafka-cluster-mirrors --stop and then --delete with --mirror {name}."));
         review.of_cluster();
     }
+    if let Some(awaited) = image.sync_mirror().filter(|it| it.is_attached) {
+        let (name, cluster) = (&awaited.mirror, &awaited.cluster_id);
+        review.find(Differs, format!("This cluster waits for the synchronous mirror '{name}' of cluster {cluster}, and Kafka would not. While Ferry runs, give that mirror mode=async."));
+        review.of_cluster();
+    }
     let keys =
         std::collections::BTreeSet::from_iter(image.topics().flat_map(|it| it.configs.keys()));
     for key in keys {

@@ -100,6 +100,11 @@ fn register_gauges(registry: &mut Registry, Monitored { replicas, quorum_leader,
     gauge("leaderless_partitions", "Partitions of the cluster that have no leader", leaderless);
     gauge("active_controller", "1 on the quorum's leader", is_active.into());
     gauge("fenced_brokers", "Brokers of the cluster that are registered but do not serve", fenced);
+    let unconfirmed = || here.iter().filter_map(|partition| partition.unconfirmed_count());
+    let help = "Partitions led here that wait for a synchronous mirror";
+    gauge("awaiting_mirror_partitions", help, unconfirmed().count());
+    let help = "Offsets of those partitions that only the mirror has yet to confirm";
+    gauge("awaiting_mirror_records", help, unconfirmed().sum::<i64>() as usize);
     gauge("log_bytes", "Size of this broker's partitions", log_bytes);
     gauge("metadata_offset", "End of the metadata applied", image.end_offset().0 as usize);
 }

@@ -1,7 +1,10 @@
 //! The metrics of the mirrored partitions that this broker leads.
 
+use std::collections::BTreeMap;
+
 use ferry_env::clock;
-use ferry_wire::mirror::{MirrorDescription, MirrorState, MirroredPartition};
+use ferry_wire::Timestamp;
+use ferry_wire::mirror::{DesiredState, MirrorDescription, MirrorState, MirroredPartition};
 use ferry_wire::mirror_back::PartitionMirroredBack;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
@@ -55,6 +58,33 @@ const OF_MIRRORING_BACK: &[(&str, &str, BackReading)] = &[
 pub(super) struct MirrorMetrics(pub Vec<MirrorDescription>);
 
 impl MirrorMetrics {
+    /// Only running topics with `mode=sync` have these.
+    fn encode_synchronous(&self, out: &mut DescriptorEncoder) -> std::fmt::Result {
+        let topics = self.0.iter().flat_map(|it| it.topics.iter().map(move |topic| (it, topic)));
+        let topics = topics
+            .filter(|(_, topic)| topic.sync.is_on && topic.desired_state != DesiredState::Stopped);
+        let flag = |since: Timestamp| ConstGauge::new(i64::from(since.if_set().is_some()));
+        let help = "1 if the copy has all that the source acknowledges";
+        let mut family = out.encode_descriptor("mirror_synchronous", help, None, Gauge)?;
+        let mut commits_since = BTreeMap::new();
+        for (mirror, topic) in topics {
+            commits_since.insert(mirror.name.as_str(), topic.sync.commits_since);
+            for each in &topic.partitions {
+                let index = each.partition.to_string();
+                let labels =
+                    [("mirror", &*mirror.name), ("topic", &*topic.name), ("partition", &*index)];
+                flag(each.synchronous_since).encode(family.encode_family(&labels)?)?;
+            }
+        }
+        let help =
+            "1 on the mirror's coordinator if transactions and group commits are synchronous";
+        let mut family = out.encode_descriptor("mirror_synchronous_commits", help, None, Gauge)?;
+        for (mirror, since) in commits_since {
+            flag(since).encode(family.encode_family(&[("mirror", mirror)])?)?;
+        }
+        Ok(())
+    }
+
     fn partitions(&self) -> impl Iterator<Item = (Vec<(&str, String)>, &MirroredPartition)> {
         self.0.iter().flat_map(|mirror| {
             mirror.topics.iter().flat_map(move |topic| {
@@ -102,6 +132,7 @@ impl Collector for MirrorMetrics {
                 }
             }
         }
+        self.encode_synchronous(&mut out)?;
         let help = "Time since topics, configs and groups were last synced";
         let mut family = out.encode_descriptor("mirror_sync_age_seconds", help, None, Gauge)?;
         for mirror in self.0.iter().filter(|mirror| mirror.last_refresh.0 >= 0) {

@@ -111,6 +111,6 @@ pub async fn delete_mirror(migration: &Migration<'_>) -> Result<Outcome> {
                  their copies with `kafka-cluster-mirrors --stop --force`, delete those copies, and accept `not_moved`."));
     }
     let deleted = migration.destination.client.delete_mirror(name).await;
-    deleted.map_err(|error| migration.destination.failure(error))?;
-    Ok(Outcome::new(format!("deleted the mirror {name}; its topics stay")))
+    let warnings = deleted.map_err(|error| migration.destination.failure(error))?;
+    Ok(Outcome::new(format!("deleted the mirror {name}; its topics stay")).warnings(warnings))
 }

@@ -426,7 +426,12 @@ fn records_that_the_source_would_refuse_are_found_before_any_fence() {
     send(&new, record().key("zeros").payload(&[0; 5000]));
     new.write("orders", 0, 50);
 
-    let open = ["key_missing orders:0", "offsets_shifted orders:0", "record_too_large orders:0", "timestamp_refused orders:0"];
+    let open = [
+        "key_missing orders:0",
+        "offsets_shifted orders:0",
+        "record_too_large orders:0",
+        "timestamp_refused orders:0",
+    ];
     let output = leaves_open(&work, &open).says("max.message.bytes is 500").never_says("Write");
     assert!(!is_fenced_by_size(&new, "orders"));
     assert_eq!((old.end("orders", 0), report(&work)), (100, before));

@@ -12,6 +12,7 @@ use ferry_wire::mirror::{
     VouchedTopic,
 };
 use ferry_wire::mirror_back::{StartMirrorBackRequest, StopMirrorBackRequest};
+use ferry_wire::synchronous::{DetachMirrorRequest, SyncMirrorListing};
 use futures::future::join_all;
 use kafka_protocol::protocol::Request;
 
@@ -101,9 +102,23 @@ impl Cluster {
         check(mirror, &reply.status).map(|()| reply)
     }
 
-    /// An unknown mirror gives `ResourceNotFound`, as in every other call.
-    pub async fn delete_mirror(&self, mirror: &str) -> Result<(), ClientError> {
-        check(mirror, &self.ask_any(&DeleteMirrorRequest { mirror: mirror.into() }).await?.status)
+    /// An unknown mirror gives `ResourceNotFound`, as in every other call. Returns warnings.
+    pub async fn delete_mirror(&self, mirror: &str) -> Result<Vec<String>, ClientError> {
+        let reply = self.ask_any(&DeleteMirrorRequest { mirror: mirror.into() }).await?;
+        check(mirror, &reply.status).map(|()| reply.warnings)
+    }
+
+    /// Lets this cluster go on without the synchronous mirror that it waits for. Returns how many
+    /// partitions had waited.
+    pub async fn detach_mirror(&self, mirror: &str) -> Result<i32, ClientError> {
+        let reply = self.ask_any(&DetachMirrorRequest { mirror: mirror.into() }).await?;
+        check(mirror, &reply.status).map(|()| reply.partition_count)
+    }
+
+    /// The synchronous mirror for which this cluster waits, or did until it was detached.
+    pub async fn awaited_mirror(&self) -> Result<Option<SyncMirrorListing>, ClientError> {
+        let mut reply = self.ask_any(&ListMirrorsRequest { mirror: None }).await?;
+        ClientError::check_status("mirrors", &reply.status).map(|()| reply.awaited.pop())
     }
 
     pub async fn start_mirror_back(
@@ -212,7 +227,7 @@ fn merge(parts: impl Iterator<Item = MirrorDescription>) -> Vec<MirrorDescriptio
         mirror.mirrored_back.dedup_by(|a, b| (&a.topic, a.partition) == (&b.topic, b.partition));
         for mut topic in topics {
             let (led, count) = (topic.partitions.split_off(0), topic.partition_count);
-            let forwarding = topic.forwarding;
+            let (forwarding, sync) = (topic.forwarding, topic.sync.clone());
             // A broker whose metadata trails may still speak of an earlier start of the topic.
             let whole = merged.entry(topic.name.clone()).or_insert_with(|| topic.clone());
             match topic.run.cmp(&whole.run) {
@@ -221,6 +236,7 @@ fn merge(parts: impl Iterator<Item = MirrorDescription>) -> Vec<MirrorDescriptio
                 Ordering::Greater => *whole = topic,
             }
             whole.forwarding = whole.forwarding.max(forwarding);
+            whole.sync = sync.max(std::mem::take(&mut whole.sync));
             whole.partition_count = whole.partition_count.max(count);
             let known = whole.partitions.len();
             whole

@@ -6,7 +6,7 @@ mod runtime;
 mod transaction;
 
 pub use group::GroupCoordinator;
-pub use runtime::{CoordinatorRuntime, ShardHooks};
+pub use runtime::{CoordinatorRuntime, ShardChange, ShardHooks, change_in};
 pub use transaction::{
     Marker, ProducerIdAllocator, SupportedOperation, TransactionCoordinator, VerificationGuard,
     opens_transaction,

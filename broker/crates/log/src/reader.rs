@@ -32,6 +32,7 @@ impl LogOffsets {
     pub fn limit(&self, isolation: Isolation) -> Offset {
         match isolation {
             Isolation::LogEnd => self.end,
+            Isolation::Replicated(end) => end.clamp(self.high_watermark, self.end),
             Isolation::HighWatermark => self.high_watermark,
             Isolation::Committed => self.last_stable,
         }
@@ -42,6 +43,8 @@ impl LogOffsets {
 pub enum Isolation {
     /// Replicas read up to the log's end.
     LogEnd,
+    /// A synchronous mirror reads up to this offset, which every in-sync replica has reached.
+    Replicated(Offset),
     /// `read_uncommitted` consumers read up to the high watermark.
     HighWatermark,
     /// `read_committed` consumers read up to the last stable offset.

@@ -58,6 +58,26 @@ impl Client {
         request: &R,
         version: i16,
     ) -> Answer<R::Response> {
+        self.call_within(CALL_TIMEOUT, host, request, version).await
+    }
+
+    /// Makes one attempt at any node, for a request that may wait for another cluster.
+    pub async fn call_patiently<R: Request>(
+        &mut self,
+        request: &R,
+        version: i16,
+    ) -> Answer<R::Response> {
+        let host = *self.hosts.choose(&mut rand::rng()).unwrap();
+        self.call_within(PATIENCE / 4, host, request, version).await
+    }
+
+    async fn call_within<R: Request>(
+        &mut self,
+        limit: Duration,
+        host: Host,
+        request: &R,
+        version: i16,
+    ) -> Answer<R::Response> {
         let open = self.connections.remove(&host).filter(|connection| !connection.is_closed());
         let exchange = async {
             let address = format!("{}:{CLIENT_PORT}", host.ip());
@@ -69,7 +89,7 @@ impl Client {
             };
             Some((connection.send_at(request, version).await.ok()?, connection))
         };
-        let answered = timeout(CALL_TIMEOUT, exchange).await.ok().flatten();
+        let answered = timeout(limit, exchange).await.ok().flatten();
         let (response, connection) = answered.ok_or(ResponseError::NetworkException)?;
         self.connections.insert(host, connection);
         Ok(response)

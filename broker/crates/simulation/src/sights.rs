@@ -31,6 +31,10 @@ pub enum Sight {
     FaultAt(SwitchPhase),
     SwitchUnderFaults,
     DirectWriteFenced,
+    FailoverUnderFaults,
+    CommitDecidedByStop,
+    SynchronousAfterDetach,
+    LossAdmitted,
 }
 
 static SEEN: Mutex<BTreeSet<Sight>> = Mutex::new(BTreeSet::new());
@@ -65,6 +69,7 @@ impl Sight {
         .chain([SourceCompacted, SourceRecreated, Failback, ForcedStart, WriteAfterPromotion])
         .chain(states.map(CrashAt))
         .chain([SwitchUnderFaults, DirectWriteFenced])
+        .chain([FailoverUnderFaults, CommitDecidedByStop, SynchronousAfterDetach, LossAdmitted])
         .chain([SwitchPhase::Draining, SwitchPhase::Holding, SwitchPhase::Lifting].map(FaultAt))
     }
 

@@ -18,7 +18,7 @@ fn ferry_is_safe_under_faults_and_goes_on_once_they_end() {
 
 #[test]
 fn a_seed_decides_the_whole_run() {
-    let runs = ["0", "1", "2", "3", "9", "5"].map(|seed| {
+    let runs = ["0", "1", "2", "3", "10", "5", "6"].map(|seed| {
         let first = simulate(&["one", seed]);
         assert_eq!(first, simulate(&["one", seed]));
         first

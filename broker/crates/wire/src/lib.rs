@@ -14,6 +14,7 @@ pub mod mirror;
 pub mod mirror_back;
 pub mod old_markers;
 pub mod security;
+pub mod synchronous;
 mod time;
 
 pub use bounded::{MAX_FIELDS_PER_MESSAGE, decode};

@@ -9,6 +9,7 @@ use kafka_protocol::ResponseError;
 
 use crate::message::coded;
 use crate::mirror_back::PartitionMirroredBack;
+use crate::synchronous::{SyncMirrorListing, SyncStatus, Withdrawal};
 use crate::{ApiError, LeaderEpoch, Offset, ProducerId, Timestamp, TopicId, wire_api, wire_struct};
 
 /// The protocol type of the group that is a migration's lease, and the start of that group's name.
@@ -257,7 +258,8 @@ wire_struct! {
         pub topics: Vec<ChangedTopic>,
         /// How the last group sync went. Its failure does not hold up the stop.
         pub group_sync: Status,
-        pub groups: Vec<GroupSync>,
+        pub groups: Vec<GroupSync>;
+        0 => pub withdrawal: Withdrawal,
     }
 
     /// Any broker takes it, and partitions follow a moment later. A stopped topic is left as it is.
@@ -296,7 +298,8 @@ wire_struct! {
 
     #[derive(Debug)]
     pub struct DeleteMirrorResponse {
-        pub status: Status,
+        pub status: Status;
+        0 => pub warnings: Vec<String>,
     }
 
     /// Any broker takes it.
@@ -309,7 +312,9 @@ wire_struct! {
     #[derive(Debug)]
     pub struct ListMirrorsResponse {
         pub status: Status,
-        pub mirrors: Vec<MirrorListing>,
+        pub mirrors: Vec<MirrorListing>;
+        /// The mirror on another cluster for which this one waits, or did until it was detached.
+        0 => pub awaited: Vec<SyncMirrorListing>,
     }
 
     #[derive(Debug)]
@@ -343,7 +348,7 @@ wire_struct! {
         pub refresh_errors: Vec<String>,
         pub topics: Vec<MirroredTopic>;
         /// They are in the order of their names.
-        10 => pub mirrored_back: Vec<PartitionMirroredBack>,
+        0 => pub mirrored_back: Vec<PartitionMirroredBack>,
     }
 
     #[derive(Debug)]
@@ -356,6 +361,7 @@ wire_struct! {
         pub partition_count: i32,
         pub partitions: Vec<MirroredPartition>;
         0 => pub forwarding: ForwardingState,
+        1 => pub sync: SyncStatus,
     }
 
     #[derive(Debug)]
@@ -391,11 +397,13 @@ wire_struct! {
         pub lost_ranges: Vec<OffsetRange>,
         /// What this run cut from the local log so as to match the source, oldest first.
         pub truncated_ranges: Vec<OffsetRange>,
-        /// A stop sets this to the offset after the last mirrored one. Any ABORT markers lie from
+        /// A stop sets this to the offset after the last mirrored one. The stop's markers lie from
         /// here.
         pub cut_offset: Offset,
         /// A stop sets this to the leader epoch of the last mirrored batch, if there was one.
-        pub cut_epoch: LeaderEpoch,
+        pub cut_epoch: LeaderEpoch;
+        /// Since when the copy has all that the source acknowledges. It is 0 if it may lack some.
+        0 => pub synchronous_since: Timestamp,
     }
 
     /// Where a stop ended a copy. Up to there the two logs were equal.

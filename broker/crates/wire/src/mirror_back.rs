@@ -4,8 +4,8 @@ use crate::forwarding::TopicFence;
 use crate::mirror::Status;
 use crate::{Offset, wire_api, wire_struct};
 
-wire_api!(12909, StartMirrorBackRequest => StartMirrorBackResponse);
-wire_api!(12910, StopMirrorBackRequest => StopMirrorBackResponse);
+wire_api!(12902, StartMirrorBackRequest => StartMirrorBackResponse);
+wire_api!(12903, StopMirrorBackRequest => StopMirrorBackResponse);
 
 wire_struct! {
     /// Any broker takes it. It adds to what is mirrored back. Repeating a call is harmless.

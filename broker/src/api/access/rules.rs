@@ -10,6 +10,7 @@ use ferry_wire::mirror::*;
 use ferry_wire::mirror_back::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
 use ferry_wire::security::Operation::*;
+use ferry_wire::synchronous::*;
 use ferry_wire::{ApiError, text};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
@@ -193,6 +194,7 @@ rules! { exempt
     CreateMirrorRequest, StartMirrorRequest, StopMirrorRequest, DeleteMirrorRequest,
     RestartMirrorRequest, ForwardMirrorRequest, UnforwardMirrorRequest, PromoteMirrorRequest,
     StartMirrorBackRequest, StopMirrorBackRequest,
+    AttachMirrorRequest, ConfirmMirrorRequest, DetachMirrorRequest,
     SyncMirrorGroupsRequest, AlterMirrorRequest, SteerMirrorRequest, ImportScramCredentialsRequest:
         |_, context| context.check(Alter, Cluster) => |response, error| response.status = error.into();
     ChangeMirrorRequest, ReadMirrorStatesRequest, WriteMirrorStatesRequest,

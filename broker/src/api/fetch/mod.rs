@@ -18,6 +18,7 @@ use ferry_replica::{ReplicaManager, ThrottleSide};
 use ferry_wire::TopicPartition;
 use ferry_wire::clients::UseKind;
 use ferry_wire::security::{Operation, QuotaKind};
+use ferry_wire::synchronous::SYNC_FETCH_TAG;
 use futures::future::select_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
@@ -84,6 +85,9 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
         targets: targets.collect(),
         follower: follower.map(|follower| follower.id),
         isolation: follower.map_or(isolation(request.isolation_level), |_| Isolation::LogEnd),
+        is_sync_mirror: follower.is_none()
+            && request.unknown_tagged_fields.contains_key(&SYNC_FETCH_TAG)
+            && context.allows(Operation::Alter, On::Cluster),
         max_bytes: request.max_bytes.clamp(0, settings.get(keys::FETCH_MAX_BYTES)) as usize,
         zstd_allowed: context.version >= FIRST_WITH_ZSTD,
         is_simple_client: follower.is_none() && may_be_simple_client(&request, context.version),

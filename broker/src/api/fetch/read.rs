@@ -20,6 +20,8 @@ pub(super) struct Query {
     pub targets: Vec<FetchTarget>,
     pub follower: Option<NodeId>,
     pub isolation: Isolation,
+    /// The client reads what waits for it, above the high watermark.
+    pub is_sync_mirror: bool,
     pub max_bytes: usize,
     pub zstd_allowed: bool,
     /// The client takes a MIRROR_PID_RESET for data and fails on an empty batch, so it gets neither.
@@ -73,6 +75,8 @@ pub(super) struct FetchedPartition {
     pub diverging: Option<EpochEnd>,
     /// A mirrored partition's follower is told that the log ends here, with no batch left to fetch.
     pub gap_end: Option<Offset>,
+    /// A synchronous mirror is told the term in which the partition waits for it.
+    pub sync_term: Option<Offset>,
     pub aborted: Option<Vec<AbortedTransaction>>,
     pub records: Vec<Part>,
     /// More is ready than was taken, as at a segment's end.
@@ -114,6 +118,11 @@ impl Query {
         self.targets.iter().map(read_one).collect()
     }
 
+    /// How far the client may read, and the term to tell it.
+    fn view_of(&self, partition: &Partition) -> (Isolation, Option<Offset>) {
+        if self.is_sync_mirror { partition.view_of_mirror() } else { (self.isolation, None) }
+    }
+
     /// Returns all that can be said without the disk.
     pub fn look<'a>(
         &self,
@@ -134,9 +143,10 @@ impl Query {
             let position = FetchPosition { is_doubted, ..target.position() };
             position.divergence(partition.reader(), leadership.epoch)?
         };
-        let offsets = partition.reader().offsets();
+        let (isolation, sync_term) = self.view_of(partition);
+        let offsets = as_shown(partition.reader().offsets(), isolation);
         let mut found =
-            FetchedPartition { offsets: Some(offsets), diverging, ..FetchedPartition::default() };
+            FetchedPartition { offsets: Some(offsets), diverging, sync_term, ..Default::default() };
         if diverging.is_some() {
             return Ok((partition, found));
         }
@@ -147,7 +157,7 @@ impl Query {
         }
         found.has_more = !target.held_back
             && found.gap_end.is_none()
-            && wanted.offset < offsets.limit(self.isolation);
+            && wanted.offset < offsets.limit(isolation);
         Ok((partition, found))
     }
 
@@ -172,11 +182,12 @@ impl Query {
         };
         let room = wanted.max_bytes.min(self.max_bytes.saturating_sub(taken));
         let checked = checked.as_ref().and_then(CheckedAhead::if_recent);
+        let (isolation, sync_term) = self.view_of(partition);
         let mut offset = wanted.offset;
         let (read, screened) = loop {
             // The first batch comes whole, or a consumer with a small limit would be stuck on it.
             let read =
-                partition.reader().read_trusting(checked, offset, room, self.isolation, taken == 0);
+                partition.reader().read_trusting(checked, offset, room, isolation, taken == 0);
             let mut read = read.map_err(failed)?;
             let screened = read.slice.take().map(|slice| self.screen(slice)).transpose();
             match screened.map_err(|error| failed(error.into()))? {
@@ -192,9 +203,11 @@ impl Query {
             return Err(ResponseError::UnsupportedCompressionType);
         }
         let has_more = !records.is_empty()
-            && (screened.is_cut || read.next_offset < read.offsets.limit(self.isolation));
+            && (screened.is_cut || read.next_offset < read.offsets.limit(isolation));
         Ok(FetchedPartition {
-            offsets: Some(read.offsets),
+            offsets: Some(as_shown(read.offsets, isolation)),
+            // The partition may have gone on alone during the read.
+            sync_term: sync_term.filter(|_| self.view_of(partition).1 == sync_term),
             aborted: (self.isolation == Isolation::Committed).then_some(read.aborted),
             has_more,
             next_offset: (has_more && !screened.is_cut).then_some(read.next_offset),
@@ -208,6 +221,16 @@ impl Query {
             return screen(&slice, self.is_simple_client);
         }
         Ok(Screened { shown: vec![slice], ..Screened::default() })
+    }
+}
+
+/// To a synchronous mirror, the high watermark is the end of what it may read.
+fn as_shown(offsets: LogOffsets, isolation: Isolation) -> LogOffsets {
+    match isolation {
+        Isolation::Replicated(_) => {
+            LogOffsets { high_watermark: offsets.limit(isolation), ..offsets }
+        }
+        _ => offsets,
     }
 }
 

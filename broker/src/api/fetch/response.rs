@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use ferry_wire::fields::Writer;
 use ferry_wire::mirror::GAP_END_TAG;
+use ferry_wire::synchronous::SYNC_TERM_TAG;
 use ferry_wire::{NodeId, Offset, WireError};
 
 use super::read::FetchedPartition;
@@ -99,5 +100,6 @@ fn write_partition(
         .diverging
         .map(|end| Writer::new(true).put(&end.epoch).put(&end.end_offset).no_tags().take());
     let gap_end = found.gap_end.map(|end| Writer::new(true).put(&end).take());
-    out.tags(&[(0, diverging), (GAP_END_TAG, gap_end)]);
+    let sync_term = found.sync_term.map(|term| Writer::new(true).put(&term).take());
+    out.tags(&[(0, diverging), (GAP_END_TAG, gap_end), (SYNC_TERM_TAG, sync_term)]);
 }

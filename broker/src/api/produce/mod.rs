@@ -297,9 +297,20 @@ fn find_partition(
 async fn replicated(written: &Written, deadline: Instant) -> Result<(), ApiError> {
     let committed =
         timeout_at(deadline, written.partition.wait_for_commit(written.epoch, written.end)).await;
-    committed.map_err(|_| {
-        ApiError::new(ResponseError::RequestTimedOut, "The replicas did not follow in time.")
-    })?
+    committed.map_err(|_| ApiError::new(ResponseError::RequestTimedOut, who_is_late(written)))?
+}
+
+fn who_is_late(Written { partition, end, .. }: &Written) -> String {
+    let is_replicated = partition.reader().offsets().limit(partition.view_of_mirror().0) >= *end;
+    let leadership = partition.leadership().ok().filter(|_| is_replicated);
+    match leadership.as_ref().and_then(|it| it.topic.awaited_by(partition.name().partition)) {
+        Some(awaited) => format!(
+            "The synchronous mirror '{0}' of cluster {1} did not follow in time. Bring it back, or \
+             go on without it: kafka-cluster-mirrors --detach --mirror {0}",
+            awaited.mirror, awaited.cluster_id
+        ),
+        None => "The replicas did not follow in time.".into(),
+    }
 }
 
 fn fill_in(answer: &mut PartitionProduceResponse, result: Result<Written, Rejected>) {

@@ -10,7 +10,7 @@ use ferry_wire::mirror::{
 };
 use serde::Serialize;
 
-use crate::warn;
+use crate::{synchronous, warn};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -23,6 +23,7 @@ struct Row<'a> {
     lag: i64,
     state: String,
     forwarded: bool,
+    synchronous: bool,
     retry_attempt: i32,
     error_message: Option<&'a str>,
 }
@@ -66,6 +67,7 @@ pub(crate) fn describe(
         lag: each.lag().unwrap_or(-1),
         state: each.state.to_string(),
         forwarded: names.contains(&topic),
+        synchronous: each.synchronous_since.if_set().is_some(),
         retry_attempt: each.retry_attempt,
         error_message: each.error_message.as_deref(),
     });
@@ -75,18 +77,25 @@ pub(crate) fn describe(
     let number = |value: i64| if value < 0 { "-".into() } else { value.to_string() };
     let mut header =
         vec!["MIRROR", "TOPIC", "PARTITION", "SOURCE-OFFSET", "DESTINATION-OFFSET", "LAG", "STATE"];
+    let has_sync_mode = mirrors.iter().flat_map(|it| &it.topics).any(|topic| topic.sync.is_on);
+    header.extend(has_sync_mode.then_some("SYNCHRONOUS"));
     header.extend(only_failed.then_some(["RETRY-ATTEMPT", "ERROR"]).into_iter().flatten());
     let cells = rows.map(|row| {
         let mut cells = vec![row.mirror.into(), row.topic.into(), row.partition.to_string()];
         cells.extend([row.source_offset, row.destination_offset, row.lag].map(number));
         let error = row.error_message.unwrap_or_default().into();
-        cells.extend([row.state, row.retry_attempt.to_string(), error]);
+        cells.push(row.state);
+        cells.extend(has_sync_mode.then(|| if row.synchronous { "yes" } else { "no" }.into()));
+        cells.extend([row.retry_attempt.to_string(), error]);
         cells
     });
     if !only_failed && shown().any(|(_, _, each)| each.state == MirrorState::Failed) {
         warn(&["some partitions have FAILED; add --failed to see why".into()]);
     }
     let mut text = table(&header, cells);
+    if !only_failed {
+        text += &synchronous::commits(mirrors);
+    }
     if !only_failed && !forwarded.is_empty() {
         text += &format!("\nForwarded: {}\n{}", forwarded.join(", "), client_table(clients));
     }

@@ -5,6 +5,7 @@ mod drain;
 mod forwarding;
 mod start;
 mod stop;
+mod synchronous;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -71,6 +72,9 @@ struct Arguments {
     /// Delete a stopped mirror; its topics stay
     #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
     delete: bool,
+    /// On the source of a mirror with mode=sync: go on without it, until it has caught up again
+    #[arg(long, group = "action", requires = "mirror", help_heading = "Actions")]
+    detach: bool,
 
     /// The mirror's name
     #[arg(long, value_name = "NAME")]
@@ -103,7 +107,7 @@ struct Arguments {
 
 /// Returns the other actions. An option is refused beside them, not ignored.
 fn all_but(wanted: &[&str]) -> Vec<&'static str> {
-    let actions = "create start stop forward unforward promote pause resume recover alter describe list delete";
+    let actions = "create start stop forward unforward promote pause resume recover alter describe list delete detach";
     actions.split(' ').filter(|action| !wanted.contains(action)).collect()
 }
 
@@ -175,10 +179,14 @@ async fn run(arguments: Arguments) -> Result<String> {
             Ok(summary(&reply.topics, "Retrying any failed partitions of", "Stopped"))
         }
         Arguments { delete: true, .. } => {
-            cluster.delete_mirror(mirror).await?;
+            warn(&cluster.delete_mirror(mirror).await?);
             Ok(format!("Deleted mirror {mirror}. Its topics stay.\n"))
         }
-        Arguments { list: true, .. } => Ok(describe::list(&cluster.list_mirrors().await?)),
+        Arguments { detach: true, .. } => synchronous::detach(&cluster, mirror).await,
+        Arguments { list: true, .. } => {
+            let own = describe::list(&cluster.list_mirrors().await?);
+            Ok(own + &synchronous::awaited_mirror(&cluster).await?)
+        }
         Arguments { failed, json, .. } => {
             let mirrors = cluster.describe_mirrors(name).await?;
             let clients = forwarding::clients(&cluster, &mirrors).await;

@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::describe::{notes, partitions};
 use crate::drain::{can_drain, drain, look, source_ends};
+use crate::synchronous::Verdict;
 use crate::{POLL_INTERVAL, summary, warn};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(300);
@@ -29,13 +30,22 @@ pub(crate) async fn stop(
         drain(cluster, mirror, &choice).await?
     };
     let reply = cluster.stop_mirror(mirror, topics).await?;
-    if let Err(error) = reply.group_sync.result() {
-        warn(&[format!("groups keep the offsets of their last sync: {}", error.message)]);
-    }
-    warn(&reply.groups.iter().filter_map(group_warning).collect::<Vec<_>>());
-
     let stopped: HashSet<_> = reply.topics.iter().map(|topic| topic.name.as_str()).collect();
-    let after = await_stopped(cluster, mirror, &reply.topics).await?;
+    let after = await_stopped(cluster, mirror, &reply.topics).await;
+    let described = after.iter().flatten().flat_map(|mirror| &mirror.topics);
+    // Topics that an earlier call has stopped belong to another failover.
+    let is_repeat = reply.topics.iter().all(|topic| !topic.changed);
+    let judged = reply.topics.iter().filter(|topic| topic.changed || is_repeat);
+    let judged: HashSet<_> = judged.map(|topic| &topic.name).collect();
+    let judged = Vec::from_iter(described.filter(|topic| judged.contains(&topic.name)));
+    let verdict = Verdict::of(mirror, &judged, &reply.withdrawal);
+    if !verdict.as_ref().is_some_and(|verdict| verdict.has_commits) {
+        if let Err(error) = reply.group_sync.result() {
+            warn(&[format!("groups keep the offsets of their last sync: {}", error.message)]);
+        }
+        warn(&reply.groups.iter().filter_map(group_warning).collect::<Vec<_>>());
+    }
+    let after = after?;
 
     // A source that did not answer a moment ago must not hold up a failover again.
     let answered = before.iter().filter(|(_, each)| each.source_offset.known().is_some());
@@ -58,11 +68,12 @@ pub(crate) async fn stop(
             _ => unknown += 1,
         }
     }
-    if unknown > 0 {
+    if unknown > 0 && !verdict.as_ref().is_some_and(|verdict| verdict.has_records) {
         warnings.push(format!(
             "the source may have more records for {unknown} partition(s) whose lag was unknown"
         ));
     }
+    warnings.extend(verdict.iter().flat_map(|verdict| verdict.warnings.clone()));
     warn(&warnings);
     if overtaken > 0 {
         bail!(
@@ -71,7 +82,8 @@ pub(crate) async fn stop(
              written here, --start the topics again and repeat --stop."
         );
     }
-    Ok(summary(&reply.topics, "Stopped and writable", "Already stopped"))
+    let assurance = verdict.map(|verdict| verdict.assurance).unwrap_or_default();
+    Ok(summary(&reply.topics, "Stopped and writable", "Already stopped") + &assurance)
 }
 
 /// Returns the mirror as it is once every partition of these topics is writable.

@@ -37,6 +37,7 @@ async fn a_mirror_goes_from_create_to_delete() {
     let expected = json!([{
         "mirror": "m", "topic": "t", "partition": 0, "sourceOffset": 2, "destinationOffset": 2,
         "lag": 0, "state": "MIRRORING", "forwarded": false, "retryAttempt": 0, "errorMessage": null,
+        "synchronous": false,
     }]);
     assert_eq!(serde_json::from_str::<Value>(&says("--describe --json").await).unwrap(), expected);
     assert_eq!(

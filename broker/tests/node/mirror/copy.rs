@@ -62,7 +62,7 @@ async fn a_topic_is_read_only_until_its_stop_and_across_restarts() {
     let refusals = [
         mirror.cluster.delete_records(&trim).await.all().map(drop),
         mirror.cluster.delete_topics(&["t".into()]).await,
-        mirror.cluster.delete_mirror("m").await,
+        mirror.cluster.delete_mirror("m").await.map(drop),
     ];
     assert_eq!(
         refusals.map(|each| each.unwrap_err().kind()),

@@ -12,6 +12,8 @@ mod pace;
 mod restart;
 mod seal;
 mod sync;
+mod sync_source;
+mod synchronous;
 mod vouched;
 
 use ferry_client::{Isolation, OffsetSpec, Properties};

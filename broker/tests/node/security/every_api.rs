@@ -9,6 +9,7 @@ use ferry_wire::mirror::*;
 use ferry_wire::mirror_back::*;
 use ferry_wire::security::ImportScramCredentialsRequest;
 use ferry_wire::security::Operation::{self, Alter, ClusterAction, Describe};
+use ferry_wire::synchronous::*;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 
@@ -50,6 +51,9 @@ fn ferry_rows() -> Vec<Row> {
         on_cluster::<StopMirrorBackRequest>(Alter),
         on_cluster::<PromoteMirrorRequest>(Alter),
         on_cluster::<DescribeForwardingRequest>(Describe),
+        on_cluster::<AttachMirrorRequest>(Alter),
+        on_cluster::<ConfirmMirrorRequest>(Alter),
+        on_cluster::<DetachMirrorRequest>(Alter),
         between_mirrors::<ForwardingTaskRequest>(ClusterAction),
         between_mirrors::<RunSwitchRequest>(ClusterAction),
         on_cluster::<ImportScramCredentialsRequest>(Alter),

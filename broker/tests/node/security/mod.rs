@@ -9,6 +9,7 @@ mod mirror;
 mod parsers;
 mod relay;
 mod sasl;
+mod synchronous;
 mod tls;
 mod walk;
 

@@ -114,6 +114,10 @@ impl TestNode {
         Self { client: Client::connect(broker.bootstrap_servers()).await, broker, settings, data }
     }
 
+    pub async fn shut_down(self) {
+        self.broker.shutdown().await.unwrap();
+    }
+
     /// A clean stop, and a start on the same folder and a new port.
     pub async fn restart(self) -> Self {
         self.broker.shutdown().await.unwrap();

@@ -10,6 +10,9 @@ use ferry_wire::{Now, Offset, ProducerEpoch, ProducerId, TopicPartition, text, t
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTopic;
 use kafka_protocol::messages::describe_transactions_response::TransactionState;
+use kafka_protocol::messages::txn_offset_commit_request::{
+    TxnOffsetCommitRequestPartition, TxnOffsetCommitRequestTopic,
+};
 use kafka_protocol::messages::write_txn_markers_request::{
     WritableTxnMarker, WritableTxnMarkerTopic,
 };
@@ -114,7 +117,26 @@ impl Producer {
         answer(client.send(&request, version).await.responses[0].partition_responses[0].error_code)
     }
 
-    fn end_request(&self, commit: bool) -> EndTxnRequest {
+    /// Commits an offset of partition 0 in the open transaction.
+    pub async fn send_offset(&self, client: &Client, group: &str, offset: i64) {
+        let add = AddOffsetsToTxnRequest::default()
+            .with_transactional_id(self.name.clone())
+            .with_producer_id(self.id.into())
+            .with_producer_epoch(self.epoch)
+            .with_group_id(text(group).into());
+        assert_eq!(client.send(&add, 3).await.error_code, 0);
+        let partition = TxnOffsetCommitRequestPartition::default().with_committed_offset(offset);
+        let topic = TxnOffsetCommitRequestTopic::default().with_name(topic_name(TOPIC));
+        let commit = TxnOffsetCommitRequest::default()
+            .with_transactional_id(add.transactional_id)
+            .with_producer_id(add.producer_id)
+            .with_producer_epoch(self.epoch)
+            .with_group_id(add.group_id)
+            .with_topics(vec![topic.with_partitions(vec![partition])]);
+        assert_eq!(client.send(&commit, 3).await.topics[0].partitions[0].error_code, 0);
+    }
+
+    pub fn end_request(&self, commit: bool) -> EndTxnRequest {
         EndTxnRequest::default()
             .with_transactional_id(self.name.clone())
             .with_producer_id(self.id.into())
@@ -177,7 +199,7 @@ async fn settled<T>(ask: impl AsyncFn() -> T, code: impl Fn(&T) -> i16) -> T {
 }
 
 /// A partition's batches, each as its kind and producer epoch: `data@0`, `commit@1`, `abort@1`.
-async fn log(client: &Client, partition: i32) -> Vec<String> {
+pub async fn log(client: &Client, partition: i32) -> Vec<String> {
     let partition = TopicPartition::new(TOPIC, partition);
     let fetched = client
         .cluster

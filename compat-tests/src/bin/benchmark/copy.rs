@@ -14,7 +14,7 @@ use crate::score::{Figure, Score, Target};
 
 const ROUND_TRIP: Duration = Duration::from_millis(50);
 /// The most that Linux gives a sender by itself.
-const TUNED_WINDOW: usize = 4 << 20;
+pub const TUNED_WINDOW: usize = 4 << 20;
 /// What Linux makes of Kafka's default `socket.send.buffer.bytes`: twice 100 KiB.
 const KAFKAS_WINDOW: usize = 200 << 10;
 

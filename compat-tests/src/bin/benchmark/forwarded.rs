@@ -69,13 +69,18 @@ impl ProducerContext for Acknowledgements {
     }
 }
 
-/// The first second, in which the producer connects, does not count. Blocks.
 fn p99(client: &Client, time: Duration) -> Result<Duration> {
+    Ok(percentile(&mut steady_writes(client, time)?, 0.99))
+}
+
+/// How long each write took. The first second, in which the producer connects, does not count.
+/// Blocks.
+pub fn steady_writes(client: &Client, time: Duration) -> Result<Vec<Duration>> {
     let (start, delays, skipped) =
         (Instant::now(), Arc::default(), records_in(Duration::from_secs(1)));
     let count = skipped + records_in(time);
     write(client, start, count, Acknowledgements { start, delays: Arc::clone(&delays) })?;
     let mut delays = delays.lock();
     ensure!(delays.len() == count, "only {} of {count} writes succeeded", delays.len());
-    Ok(percentile(&mut delays[skipped..], 0.99))
+    Ok(delays.split_off(skipped))
 }

@@ -20,6 +20,7 @@ mod score;
 mod scrubber;
 mod startup;
 mod switch;
+mod synchronous;
 mod throttle;
 mod verify;
 
@@ -49,6 +50,8 @@ enum Benchmark {
     Switch,
     /// A rollback's replay beside a bare producer, and its pause after `mirror_back`.
     Rollback,
+    /// Writes with a synchronous mirror over a link of 10 ms, beside an asynchronous one.
+    Synchronous,
     /// `verify_data`, beside librdkafka doing nothing.
     Verify,
     /// Kafka's producer and consumer load tools, on Ferry and on Kafka 4.4.
@@ -120,6 +123,7 @@ impl Benchmark {
             Self::Forwarded => forwarded::run(options).await,
             Self::Switch => switch::run(options).await,
             Self::Rollback => rollback::run(options).await,
+            Self::Synchronous => synchronous::run(options).await,
             Self::Verify => verify::run(options).await,
             Self::Load => load::run(options).await,
             Self::Startup => startup::run(options).await,

@@ -1,7 +1,7 @@
 //! Failover and failback between two Ferry clusters, by the commands of the runbook.
 
 use anyhow::{Context, Result, ensure};
-use ferry_compat_tests::{Ferry, Output, Process, Scratch, binary, eventually};
+use ferry_compat_tests::{Ferry, Isolation, Output, Port, Process, Scratch, binary, eventually};
 use ferry_wire::mirror::MirrorState;
 use ferry_wire::{Offset, TopicPartition};
 use tokio::process::Command;
@@ -85,5 +85,61 @@ async fn the_primary_dies_returns_and_takes_over_three_times() -> Result<()> {
     }
     assert_eq!(a.offsets(&orders).await?.start, Offset(0));
     assert!(a.raw_log(&orders).await? == b.raw_log(&orders).await?);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_synchronous_standby_that_was_frozen_and_killed_has_all_that_was_acknowledged()
+-> Result<()> {
+    let ports = [Port::claim()?, Port::claim()?];
+    let [first, second] = ports.each_ref().map(Port::address);
+    let mut primary = Ferry::start_with(&[("metrics.listener", &first)]).await?;
+    let mut standby = Ferry::start_with(&[("metrics.listener", &second)]).await?;
+    let (a, b) = (primary.client(), standby.client());
+    let [plain, orders] = ["plain", "orders"].map(|topic| TopicPartition::new(topic, 0));
+    a.create_topic("plain", 1, &[]).await?;
+    a.create_topic("orders", 1, &[]).await?;
+    run_section("Protect the primary", &primary, &standby).await?;
+    run_section("Make the standby synchronous", &primary, &standby).await?;
+    standby.synchronous().await?;
+    assert_eq!(standby.metric("ferry_mirror_synchronous").await?, 2.0);
+    assert_eq!(standby.metric("ferry_mirror_synchronous_commits").await?, 1.0);
+
+    let (writer, till) = (a.writer(&[("acks", "all")])?, a.transactor("till").await?);
+    let group = a.consumer("in-transactions", &[])?;
+    for number in 0..20 {
+        writer.write(&plain, [number.to_string()]).await?;
+        a.commit("billing", &plain, Offset(number + 1)).await?;
+        till.begin()?;
+        till.write(&orders, [number.to_string()]).await?;
+        till.send_offset(&group, &plain, Offset(number + 1))?;
+        till.commit().await?;
+    }
+    standby.pause()?;
+    let impatient = a.writer(&[("acks", "all"), ("message.timeout.ms", "1000")])?;
+    assert!(impatient.write(&plain, ["never acknowledged"]).await.is_err());
+    assert!(primary.metric("ferry_awaiting_mirror_records").await? >= 1.0);
+    assert_eq!(primary.metric("ferry_awaiting_mirror_partitions").await?, 102.0);
+    primary.kill().await?;
+    standby.kill().await?;
+    standby.restart().await?;
+
+    let report = run_section("Fail over", &primary, &standby).await?;
+    assert!(report.stdout.contains("All 2 partition(s) were synchronous"), "{report}");
+    let numbers = |count: i64| Vec::from_iter((0..count).map(|number| number.to_string()));
+    assert_eq!(b.values("plain", Isolation::ReadCommitted).await?, numbers(20));
+    assert_eq!(b.values("orders", Isolation::ReadCommitted).await?, numbers(20));
+    assert_eq!(b.committed("billing", &plain).await?, Some(Offset(20)));
+    assert_eq!(b.committed("in-transactions", &plain).await?, Some(Offset(20)));
+
+    primary.restart().await?;
+    run_section("Copy back", &primary, &standby).await?;
+    b.writer(&[])?.write(&plain, ["20"]).await?;
+    run_section("Hand back", &primary, &standby).await?;
+    standby.synchronous().await?;
+    standby.kill().await?;
+    run_section("Go on without the standby", &primary, &standby).await?;
+    a.writer(&[("acks", "all")])?.write(&plain, ["21"]).await?;
+    assert_eq!(a.values("plain", Isolation::ReadCommitted).await?, numbers(22));
     Ok(())
 }

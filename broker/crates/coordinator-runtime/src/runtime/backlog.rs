@@ -8,7 +8,7 @@ use ferry_env::clock;
 use ferry_wire::{Offset, ProducerId, WireError};
 
 /// One batch of a shard's log.
-pub(super) enum ShardChange {
+pub enum ShardChange {
     /// Records, with the producer whose transaction they belong to.
     Records(Vec<Record>, Option<ProducerId>),
     Marker {

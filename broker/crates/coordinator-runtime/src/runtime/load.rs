@@ -54,7 +54,8 @@ pub(super) fn load<S: Shard>(
     Ok(driver)
 }
 
-fn change_in(batch: &Batch<'_>) -> anyhow::Result<Option<ShardChange>> {
+/// Returns `None` for a control batch that ends no transaction.
+pub fn change_in(batch: &Batch<'_>) -> anyhow::Result<Option<ShardChange>> {
     batch.verify_crc()?;
     let producer = batch.producer_id();
     if batch.is_control() {

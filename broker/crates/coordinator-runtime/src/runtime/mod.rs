@@ -27,6 +27,8 @@ use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
+pub use self::backlog::ShardChange;
+pub use self::load::change_in;
 pub use self::task::ShardHooks;
 
 use self::deferred::AnswerSender;

@@ -34,7 +34,7 @@ pub use self::consumer::subscriptions::compile as compile_pattern;
 pub use self::embedded::subscribed_topics;
 pub use self::import::{ImportedGroup, ImportedMember};
 pub use self::offsets::{
-    Commit, FetchedOffset, MirroredOffset, PartitionOffset, Removable, SyncOutcome,
+    Commit, FetchedOffset, LoggedOffset, MirroredOffset, PartitionOffset, Removable, SyncOutcome,
 };
 pub use self::topics::{TopicInfo, Topics};
 

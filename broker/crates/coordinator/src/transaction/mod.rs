@@ -24,6 +24,7 @@ use ferry_wire::{ApiError, Now, ProducerId, TopicPartition, WireError};
 use kafka_protocol::ResponseError;
 
 pub use self::entry::{Outcome, Producer, Protocol, Relayed, State, TransactionMetadata};
+pub use self::records::PreparedCommit;
 pub use self::relayed::RelayedEnd;
 use crate::{Deadlines, Decision, Record, Shard};
 

@@ -89,6 +89,26 @@ pub(super) fn read_value(value: &[u8]) -> Result<TransactionMetadata, WireError>
     Ok(entry)
 }
 
+/// A transaction in another cluster's `__transaction_state` that will commit, whatever happens.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PreparedCommit {
+    /// The id and epoch that its records have.
+    pub producer: Producer,
+    pub partitions: BTreeSet<TopicPartition>,
+}
+
+impl PreparedCommit {
+    /// Returns `None` for a record of any other state or type.
+    pub fn read(key: &[u8], value: Option<&[u8]>) -> Result<Option<Self>, WireError> {
+        let entry = read_key(key)?.and(value).map(read_value).transpose()?;
+        let entry = entry.filter(|entry| entry.state == State::Prepare(super::Outcome::Commit));
+        Ok(entry.map(|entry| Self {
+            producer: entry.before_bump().unwrap_or(entry.producer),
+            partitions: entry.partitions,
+        }))
+    }
+}
+
 fn read_partitions(input: &mut Reader<'_>) -> Result<BTreeSet<TopicPartition>, WireError> {
     let mut partitions = BTreeSet::new();
     input.nullable_array(|input| {

@@ -12,6 +12,7 @@ mod placement;
 mod producer_ids;
 mod reassignment;
 mod security;
+mod synchronous;
 #[cfg(test)]
 mod tests;
 mod topics;

@@ -158,6 +158,11 @@ impl ClusterImage {
             MirrorRecord::Creation(creation) => {
                 self.topic_mut(creation.topic_id)?.created_at = Some(creation.offset);
             }
+            MirrorRecord::SyncMirror(mirror) => self.sync_mirror = Some(Arc::new(mirror)),
+            MirrorRecord::Awaited(awaited) => {
+                let topic = self.topic_mut(awaited.topic_id)?;
+                topic.awaited = (!awaited.partitions.is_empty()).then(|| Arc::new(awaited));
+            }
             MirrorRecord::Topic(topic_mirror) => {
                 let topic = self.topic_mut(topic_mirror.topic_id)?;
                 topic.mirror = Some(Arc::new(topic_mirror));

@@ -4,6 +4,7 @@ mod mirror;
 mod replay;
 mod security;
 mod snapshot;
+mod synchronous;
 
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use kafka_protocol::ResponseError;
 pub use replay::ReplayError;
 
 use crate::config::{Layers, MIN_INSYNC_REPLICAS, Overrides, Resource};
-use crate::records::{Broker, Mirror, Partition, TopicMirror};
+use crate::records::{AwaitedMirror, Broker, Mirror, Partition, SyncMirror, TopicMirror};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Topic {
@@ -29,6 +30,8 @@ pub struct Topic {
     /// Where the metadata log ended when a mirror created the topic. A log that is no newer belongs
     /// to an earlier topic of the same id.
     pub created_at: Option<Offset>,
+    /// The synchronous mirror on another cluster for which some of its partitions wait.
+    pub awaited: Option<Arc<AwaitedMirror>>,
 }
 
 impl Topic {
@@ -65,6 +68,7 @@ pub struct ClusterImage {
     /// kept for it.
     kafkas_configs: OrdMap<(i8, String, String), crate::records::ConfigEntry>,
     mirrors: OrdMap<String, Arc<Mirror>>,
+    sync_mirror: Option<Arc<SyncMirror>>,
     next_producer_id: ProducerId,
     producer_id_floor: ProducerId,
     security: security::Security,

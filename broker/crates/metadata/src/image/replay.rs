@@ -97,6 +97,7 @@ impl ClusterImage {
             configs: Overrides::new(),
             mirror: None,
             created_at: None,
+            awaited: None,
         };
         self.topics.insert(id, Arc::new(topic));
     }

@@ -26,12 +26,15 @@ impl ClusterImage {
         records.extend(
             self.mirrors().map(|mirror| MirrorRecord::Mirror(Mirror::clone(mirror)).into()),
         );
+        records.extend(self.sync_mirror().map(|it| MirrorRecord::SyncMirror(it.clone()).into()));
         for topic in self.topics() {
             records
                 .push(Record::Topic(TopicCreation { name: topic.name.to_string(), id: topic.id }));
             records
                 .extend(config_records(&Resource::Topic(topic.name.to_string()), &topic.configs));
             records.extend(topic.partitions.iter().cloned().map(Record::Partition));
+            let awaited = topic.awaited.as_deref().cloned();
+            records.extend(awaited.map(|awaited| MirrorRecord::Awaited(awaited).into()));
             let creation = |offset| MirrorCreation { topic_id: topic.id, offset };
             records.extend(topic.created_at.map(|at| MirrorRecord::Creation(creation(at)).into()));
             records.extend(

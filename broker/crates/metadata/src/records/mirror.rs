@@ -7,7 +7,7 @@ use ferry_wire::forwarding::{SwitchPhase, TopicFence};
 use ferry_wire::mirror::{DesiredState, ForwardingState, MirrorCut, MirrorSetting, VouchedLog};
 use ferry_wire::{Offset, Timestamp, TopicId, WireError, wire_struct};
 
-use super::{NoOp, Record};
+use super::{AwaitedMirror, Conclusion, NoOp, Record, SyncMirror};
 
 wire_struct! {
     /// A named link to a source cluster.
@@ -20,7 +20,9 @@ wire_struct! {
         /// A new topic of the source is started if one of these takes it.
         pub selections: Vec<TopicSelection>;
         0 => pub forwarding: Forwarding,
-        10 => pub back: MirrorBack,
+        /// It has had a term, so its source may still wait for it.
+        1 => pub has_been_synchronous: bool,
+        2 => pub back: MirrorBack,
     }
 
     /// What a mirror writes back to its source. While `topics` is empty, all fields are.
@@ -127,6 +129,10 @@ wire_struct! {
         1 => pub forwarding: ForwardingState,
         /// What the switch has left on the source.
         2 => pub fence: TopicFence,
+        /// With `mode=sync`, the term that all running topics share. A stop leaves it. Otherwise
+        /// it is 0.
+        3 => pub term: Offset,
+        4 => pub conclusion: Conclusion,
     }
 }
 
@@ -147,6 +153,8 @@ pub(crate) enum MirrorRecord {
     Acl(MirroredAcl),
     RevokedAcl(RevokedAcl),
     Creation(MirrorCreation),
+    SyncMirror(SyncMirror),
+    Awaited(AwaitedMirror),
 }
 
 impl MirrorRecord {
@@ -159,6 +167,8 @@ impl MirrorRecord {
             (3, 0) => input.get().map(Self::Acl),
             (4, 0) => input.get().map(Self::RevokedAcl),
             (5, 0) => input.get().map(Self::Creation),
+            (6, 0) => input.get().map(Self::SyncMirror),
+            (7, 0) => input.get().map(Self::Awaited),
             (kind, version) => Err(WireError::malformed(format!(
                 "mirror record {kind}, version {version} is unknown to this release of Ferry"
             ))),
@@ -176,6 +186,8 @@ impl From<MirrorRecord> for Record {
             MirrorRecord::Acl(acl) => out.varint(3).varint(0).put(acl),
             MirrorRecord::RevokedAcl(acl) => out.varint(4).varint(0).put(acl),
             MirrorRecord::Creation(creation) => out.varint(5).varint(0).put(creation),
+            MirrorRecord::SyncMirror(mirror) => out.varint(6).varint(0).put(mirror),
+            MirrorRecord::Awaited(awaited) => out.varint(7).varint(0).put(awaited),
         };
         Self::NoOp(NoOp { mirror: Some(out.take()) })
     }

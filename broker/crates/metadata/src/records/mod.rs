@@ -5,6 +5,7 @@ pub(crate) mod directory;
 mod mirror;
 mod partition;
 mod security;
+mod synchronous;
 
 use bytes::Bytes;
 use ferry_wire::fields::{Field, Reader, Writer, encoded};
@@ -17,6 +18,7 @@ pub use mirror::{Forwarding, Mirror, MirrorBack, Switch, TopicMirror, TopicSelec
 pub(crate) use mirror::{MirrorCreation, MirrorRecord, MirroredAcl, RevokedAcl};
 pub use partition::{Partition, PartitionChange};
 pub use security::{AclEntry, AclRemoval, CredentialRemoval, QuotaChange};
+pub use synchronous::{AwaitedMirror, Conclusion, DecidedCommit, SyncMirror};
 
 use crate::config::Resource;
 

@@ -3,15 +3,18 @@
 use std::sync::Arc;
 
 use ferry_env::blocking;
-use ferry_metadata::records::Mirror;
+use ferry_metadata::records::{Mirror, TopicMirror};
 use ferry_metadata::{ClusterImage, Topic};
 use ferry_wire::mirror::{
     DescribeMirrorsRequest, DescribeMirrorsResponse, ListMirrorsRequest, ListMirrorsResponse,
     MirrorDescription, MirrorListing, MirroredPartition, MirroredTopic, OpenTransaction,
 };
+use ferry_wire::synchronous::SyncStatus;
 use ferry_wire::{ApiError, Timestamp, TopicPartition};
 
 use super::MirrorAdmin;
+use super::sync_source::awaited_mirror;
+use crate::coordinator::commits::CommitStatus;
 use crate::protocol::calls::{MirrorHistoryRequest, MirrorHistoryResponse, TopicHistory};
 
 /// The oldest of a partition's open transactions are the ones that hold readers up.
@@ -22,6 +25,20 @@ fn chosen<'a>(
     name: Option<&'a str>,
 ) -> impl Iterator<Item = &'a Arc<Mirror>> {
     image.mirrors().filter(move |mirror| name.is_none_or(|name| name == mirror.name))
+}
+
+/// Only the mirror's coordinator has `commits`.
+fn sync_status(topic_mirror: &TopicMirror, commits: Option<&CommitStatus>) -> SyncStatus {
+    let Some(term) = topic_mirror.sync_term() else { return SyncStatus::default() };
+    let conclusion = &topic_mirror.conclusion;
+    let running = commits.filter(|_| !conclusion.is_reached);
+    let running = running.and_then(|commits| commits.synchronous_since(term));
+    SyncStatus {
+        is_concluded: conclusion.is_reached,
+        is_on: true,
+        commits_since: running.unwrap_or(conclusion.commits_since),
+        skipped_groups: conclusion.skipped_groups.clone(),
+    }
 }
 
 impl MirrorAdmin {
@@ -45,7 +62,8 @@ impl MirrorAdmin {
             }
         };
         let mirrors = chosen(&image, request.mirror.as_deref()).map(listing).collect();
-        Ok(ListMirrorsResponse { mirrors, ..Default::default() })
+        let awaited = Vec::from_iter(awaited_mirror(&image));
+        Ok(ListMirrorsResponse { mirrors, awaited, ..Default::default() })
     }
 
     pub async fn describe(
@@ -87,6 +105,9 @@ impl MirrorAdmin {
     }
 
     fn describe_mirror(&self, image: &ClusterImage, name: &str) -> MirrorDescription {
+        let source =
+            self.sources.get(name).ok().filter(|_| self.channel.is_coordinator(image, name));
+        let commits = source.as_ref().and_then(|source| self.coordinator.commit_status(source));
         let topics = image.topics_of_mirror(name).map(|(topic, topic_mirror)| MirroredTopic {
             name: topic.name.to_string(),
             topic_id: topic.id,
@@ -94,14 +115,14 @@ impl MirrorAdmin {
             desired_state: topic_mirror.desired,
             partition_count: topic_mirror.partition_count,
             forwarding: topic_mirror.forwarding,
+            sync: sync_status(topic_mirror, commits.as_deref()),
             partitions: (0..topic_mirror.partition_count)
                 .filter_map(|index| self.describe_partition(topic, index))
                 .collect(),
         });
-        let latest =
-            self.sources.get(name).ok().and_then(|source| self.coordinator.last_refresh(&source));
-        let latest =
-            latest.filter(|_| self.channel.is_coordinator(image, name)).unwrap_or_default();
+        let latest = source.as_ref().and_then(|source| self.coordinator.last_refresh(source));
+        let mut latest = latest.unwrap_or_default();
+        latest.errors.extend(commits.iter().flat_map(|commits| commits.errors()));
         MirrorDescription {
             name: name.into(),
             last_refresh: latest.succeeded.unwrap_or(Timestamp::NONE),

@@ -3,6 +3,8 @@
 
 mod describe;
 mod forwarding;
+mod sync_mode;
+mod sync_source;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -60,7 +62,7 @@ impl MirrorAdmin {
             settings: config.settings(),
             source_cluster_id: config.source_cluster_id().map(Into::into),
             selections: config.selection().into_iter().collect(),
-            ..Default::default()
+            ..Mirror::default()
         };
         // What the controller would refuse, or has already, needs no word with the source.
         let image = self.channel.current_image().await;
@@ -71,6 +73,9 @@ impl MirrorAdmin {
             self.contact(&name, &config, mirror.source_cluster_id, &mut warnings).await?
         };
         let mut source_cluster_id = mirror.source_cluster_id.clone();
+        if config.is_sync && !existed {
+            self.check_source_can_wait(&name, &config, source_cluster_id.as_deref()).await?;
+        }
         if !validate_only {
             self.coordinator.auto_topics.ensure_internal_topic(MIRROR_STATE_TOPIC).await?;
             let reply = self.channel.change(&name, MirrorChange::Create(mirror)).await?;
@@ -93,12 +98,20 @@ impl MirrorAdmin {
         let repinned = new.source_cluster_id().filter(|id| Some(*id) != old.source_cluster_id());
         let pinned = repinned.map(Into::into).or(before.source_cluster_id.clone());
         let source_cluster_id = self.contact(&before.name, &new, pinned, &mut warnings).await?;
+        if new.is_sync && !old.is_sync {
+            self.check_source_can_wait(&before.name, &new, source_cluster_id.as_deref()).await?;
+        }
         let alteration = Alteration {
             before: before.settings.clone(),
             after: new.settings(),
             source_cluster_id,
         };
         self.channel.change(&before.name, MirrorChange::Alter(alteration)).await?;
+        // A repeat of the call must tell the source too, so the old mode does not count.
+        if !new.is_sync && MirrorConfig::names_mode(&request.settings) {
+            let unfinished = |cause| invalid(format!("The mirror has mode=async now. {cause}"));
+            self.withdraw(&before.name).await.map_err(unfinished)?;
+        }
         Ok(AlterMirrorResponse { warnings, ..Default::default() })
     }
 
@@ -149,8 +162,11 @@ impl MirrorAdmin {
             Choice::parse(topics.clone())?.topics(&*self.channel.current_image().await, &mirror)?;
         let any = |wanted| chosen.iter().any(|(_, desired)| *desired == wanted);
         let mut response = StopMirrorResponse::default();
+        let contact = self.hear_from_source(&mirror).await;
         // The sync comes first, so that a stop that has begun is never owed one.
-        if any(DesiredState::Mirroring) {
+        if let Some(Err(error)) = &contact {
+            response.group_sync = error.clone().into();
+        } else if any(DesiredState::Mirroring) {
             let (mirror, topics) = (mirror.clone(), topics.clone());
             let last = RefreshMirrorRequest { mirror, topics, last: true, ..Default::default() };
             match self.channel.sync_now(last).await {
@@ -162,6 +178,10 @@ impl MirrorAdmin {
             response.group_sync = invalid("A paused topic is not synced.").into();
         }
         response.topics = self.channel.change(&mirror, MirrorChange::Stop(topics)).await?.topics;
+        // A source that is lost goes on waiting, so that it acknowledges nothing if it returns.
+        if contact == Some(Ok(())) {
+            response.withdrawal = self.withdraw_after_stop(&mirror).await;
+        }
         Ok(response)
     }
 
@@ -194,8 +214,11 @@ impl MirrorAdmin {
         &self,
         request: DeleteMirrorRequest,
     ) -> Result<DeleteMirrorResponse, ApiError> {
+        // Afterwards the way to the source is gone. A mirror that must stay must not free it.
+        Controller::new(&*self.channel.current_image().await).delete_mirror(&request.mirror)?;
+        let warnings = Vec::from_iter(self.withdraw(&request.mirror).await.err());
         self.channel.change(&request.mirror, MirrorChange::Delete).await?;
-        Ok(DeleteMirrorResponse::default())
+        Ok(DeleteMirrorResponse { warnings, ..Default::default() })
     }
 
     pub async fn sync_groups(

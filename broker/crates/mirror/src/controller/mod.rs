@@ -4,6 +4,7 @@ pub(crate) mod acls;
 mod forwarding;
 mod mirror_back;
 mod stop;
+mod synchronous;
 
 use std::collections::HashSet;
 
@@ -34,6 +35,15 @@ impl MirrorChange {
         mirror: &str,
     ) -> Result<ChangeMirrorResponse, ApiError> {
         let mut response = ChangeMirrorResponse::default();
+        let bears_on_mode = matches!(
+            self,
+            Self::Alter(_)
+                | Self::Start(_)
+                | Self::Restart(_)
+                | Self::Follow(_)
+                | Self::Steer(_)
+                | Self::Forward(_)
+        );
         match self {
             Self::Create(new) => response.existed = !controller.create_mirror(new)?,
             Self::Alter(alteration) => {
@@ -49,6 +59,7 @@ impl MirrorChange {
             Self::Stop(topics) => {
                 response.topics = stop::stop(controller, mirror, topics)?;
                 forwarding::follow_stop(controller, mirror)?;
+                synchronous::follow_stop(controller, mirror)?;
             }
             Self::Steer(request) => response.topics = steer(controller, mirror, request)?,
             Self::Acls(changes) => response.errors = acls::apply(controller, mirror, changes)?,
@@ -74,6 +85,15 @@ impl MirrorChange {
             Self::DecideSwitch(request) => {
                 response.topics = forwarding::decide_switch(controller, mirror, request)?;
             }
+            Self::Attach(request) => response.attachment = controller.attach_mirror(&request)?,
+            Self::Detach(now) => {
+                response.detached_count = controller.detach_mirror(mirror, now)? as i32;
+            }
+            Self::RenewTerm(ended) => synchronous::renew_term(controller, mirror, ended)?,
+            Self::Conclude(topics) => synchronous::conclude(controller, mirror, topics)?,
+        }
+        if bears_on_mode {
+            synchronous::follow_mode(controller, mirror)?;
         }
         let image = controller.image();
         response.source_cluster_id =

@@ -13,6 +13,7 @@ use crate::channel::{mirror_coordinator, not_coordinator};
 use crate::protocol::calls::{
     GroupToStore, OffsetToStore, StoreMirrorOffsetsRequest, StoreMirrorOffsetsResponse,
 };
+use crate::protocol::choice::try_again;
 
 impl ClusterMirrorCoordinator {
     /// Stores the offsets of a sync, on the groups' coordinator.
@@ -26,6 +27,7 @@ impl ClusterMirrorCoordinator {
             metadata_end,
             durable,
             groups,
+            is_conclusion,
         } = request;
         let image = self.channel.image_at(metadata_end).await?;
         if mirror_coordinator(&image, &mirror) != Ok(sender) {
@@ -33,7 +35,7 @@ impl ClusterMirrorCoordinator {
         }
         let (image, mirror) = (&image, &mirror);
         let stored = groups.into_iter().map(|GroupToStore { group, offsets }| async move {
-            match self.store_group(image, mirror, &group, offsets).await {
+            match self.store_group(image, mirror, &group, offsets, is_conclusion).await {
                 Ok(offsets) => GroupSync { group, offsets, ..GroupSync::default() },
                 Err(error) => not_synced(group, error),
             }
@@ -52,12 +54,18 @@ impl ClusterMirrorCoordinator {
         mirror: &str,
         group: &str,
         offsets: Vec<OffsetToStore>,
+        is_conclusion: bool,
     ) -> Result<Vec<OffsetSync>, ApiError> {
         // A stop may have come since the mirror coordinator read the source.
         let is_running = |topic: &str| {
             let topic_mirror = image.topic(topic).and_then(|topic| topic.mirror.as_ref());
             topic_mirror.is_some_and(|topic_mirror| {
-                topic_mirror.mirror == mirror && topic_mirror.desired == DesiredState::Mirroring
+                let is_due = if is_conclusion {
+                    topic_mirror.awaits_conclusion()
+                } else {
+                    topic_mirror.desired == DesiredState::Mirroring
+                };
+                topic_mirror.mirror == mirror && is_due
             })
         };
         let (offsets, gone): (Vec<_>, Vec<_>) =
@@ -66,8 +74,9 @@ impl ClusterMirrorCoordinator {
             let name =
                 |it: OffsetToStore| TopicPartition::new(it.account.topic, it.account.partition);
             let (id, gone) = (group.to_owned(), gone.into_iter().map(name).collect());
-            let removable = group_removal::removable(image, mirror);
+            let (metadata, mirror) = (self.channel.metadata.clone(), mirror.to_owned());
             let remove = move |shard: &mut GroupShard, _| {
+                let removable = group_removal::removable(&metadata.image(), &mirror);
                 shard.remove_mirrored_offsets(&id, &gone, &removable)
             };
             self.groups.decide(group, remove).await?;
@@ -97,7 +106,14 @@ impl ClusterMirrorCoordinator {
         }
         self.auto_topics.ensure_internal_topic(OFFSETS_TOPIC).await?;
         let id = group.to_owned();
-        let sync = move |shard: &mut GroupShard, now| shard.sync_offsets(&id, to_store, now).into();
+        let metadata = self.channel.metadata.clone();
+        let sync = move |shard: &mut GroupShard, now| {
+            // A refresh that was held up must not undo what the stop has stored since.
+            if !is_conclusion && has_stopped_synchronously(&metadata.image(), &to_store) {
+                return Err(try_again("The mirror has been stopped meanwhile.")).into();
+            }
+            shard.sync_offsets(&id, to_store, now).into()
+        };
         let outcomes = self.groups.decide(group, sync).await??;
         let stored = account.iter_mut().filter(|line| line.destination_offset.known().is_some());
         for (line, outcome) in stored.zip(outcomes) {
@@ -112,6 +128,12 @@ impl ClusterMirrorCoordinator {
         }
         Ok(account)
     }
+}
+
+fn has_stopped_synchronously(image: &ClusterImage, offsets: &[MirroredOffset]) -> bool {
+    let mut topics =
+        offsets.iter().filter_map(|it| image.topic(&it.partition.topic)?.mirror.as_ref());
+    topics.any(|it| it.sync_term().is_some() && it.desired == DesiredState::Stopped)
 }
 
 pub(super) fn not_synced(group: String, error: ApiError) -> GroupSync {

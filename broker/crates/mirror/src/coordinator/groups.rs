@@ -23,7 +23,7 @@ use crate::protocol::choice::Choice;
 use crate::source::{SourceCluster, refusal, unavailable};
 
 /// This bounds how many groups' offsets are in memory, and being stored, at once.
-const GROUPS_AT_ONCE: usize = 200;
+pub(super) const GROUPS_AT_ONCE: usize = 200;
 /// A coordinator of the source is waited for this long, before the others' groups are synced alone.
 const LISTING_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a stop waits for the source's open transactions that hold offsets.
@@ -35,6 +35,14 @@ pub(crate) struct GroupScope {
     pub topics: Choice,
     /// The source may be switched off next, so the offsets must be final, and outlive a power cut here.
     pub durable: bool,
+}
+
+/// Why offsets are stored. All but those of a refresh must outlive a power cut here.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Refresh,
+    LastSync,
+    Conclusion,
 }
 
 impl ClusterMirrorCoordinator {
@@ -71,6 +79,7 @@ impl ClusterMirrorCoordinator {
             unsettled = await_transactions(source, groups, started.keys().cloned().collect()).await;
         }
 
+        let purpose = if scope.durable { Purpose::LastSync } else { Purpose::Refresh };
         let (mut synced, mut patience) = (Vec::new(), Patience::ForSource);
         for groups in groups.chunks(GROUPS_AT_ONCE) {
             let mut held = HeldOffsets::new();
@@ -105,7 +114,7 @@ impl ClusterMirrorCoordinator {
                     to_store.push(GroupToStore { group, offsets });
                 }
             }
-            synced.extend(self.hand_over(&source.mirror, to_store, scope.durable).await?);
+            synced.extend(self.hand_over(&source.mirror, to_store, purpose).await?);
         }
         if let Some(gap) = gap {
             return Err(failed(&gap));
@@ -124,11 +133,11 @@ impl ClusterMirrorCoordinator {
     }
 
     /// Takes each group to its coordinator, wherever that moves.
-    async fn hand_over(
+    pub(super) async fn hand_over(
         &self,
         mirror: &str,
         mut groups: Vec<GroupToStore>,
-        durable: bool,
+        purpose: Purpose,
     ) -> Result<Vec<GroupSync>, ApiError> {
         let (mut synced, deadline) = (Vec::new(), Instant::now() + COORDINATOR_PATIENCE);
         while !groups.is_empty() {
@@ -149,7 +158,8 @@ impl ClusterMirrorCoordinator {
                     mirror,
                     mirror_coordinator: self.channel.identity.id,
                     metadata_end,
-                    durable,
+                    durable: purpose != Purpose::Refresh,
+                    is_conclusion: purpose == Purpose::Conclusion,
                     groups: groups.clone(),
                 };
                 let ask = async {
@@ -251,7 +261,7 @@ fn removal(partition: &TopicPartition) -> OffsetToStore {
 }
 
 /// A group's offsets on mirrored partitions, clamped to the local logs.
-fn fit(
+pub(super) fn fit(
     committed: GroupOffsets,
     started: &HashMap<TopicPartition, Timestamp>,
     logs: &LogStatuses,

@@ -3,19 +3,23 @@
 //!
 //! | Part | Job |
 //! |---|---|
-//! | [`shard`], [`states`] | Keep each partition's state |
+//! | [`shard`], [`states`], [`keys`] | Keep each partition's state |
 //! | [`refresh`] | Runs the syncs below, at intervals and on demand |
 //! | [`topics`], [`reuse`] | Follow the source's topics, partitions and configs |
 //! | [`groups`], [`group_offsets`], [`group_removal`], [`group_store`] | Follow its groups' offsets |
+//! | [`commits`], [`commit_copy`] | With `mode=sync`, follows its group commits and transactions as they happen |
 //! | [`acls`] | Follows its ACLs |
 //! | [`log_status`] | Asks the leaders whether their logs are still the source's |
 
 mod acls;
+mod commit_copy;
+pub(crate) mod commits;
 pub(crate) mod failback;
 mod group_offsets;
 mod group_removal;
 mod group_store;
 mod groups;
+mod keys;
 pub(crate) mod log_status;
 pub(crate) mod refresh;
 pub(crate) mod shard;

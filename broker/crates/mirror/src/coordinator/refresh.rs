@@ -10,6 +10,7 @@ use ferry_wire::{ApiError, Timestamp};
 use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::acls::AclSync;
+use super::commits::CommitStatus;
 use super::groups::GroupScope;
 use super::topics::Reach;
 use super::{ClusterMirrorCoordinator, topics};
@@ -30,6 +31,7 @@ pub(crate) struct Refresher {
     turn: Mutex<()>,
     give_way: Notify,
     latest: parking_lot::Mutex<LastRefresh>,
+    commits: Arc<CommitStatus>,
 }
 
 #[derive(Clone, Default)]
@@ -75,20 +77,27 @@ impl ClusterMirrorCoordinator {
         self.refreshers.get(source).map(|refresher| refresher.latest.lock().clone())
     }
 
+    pub(crate) fn commit_status(&self, source: &Arc<SourceCluster>) -> Option<Arc<CommitStatus>> {
+        self.refreshers.get(source).map(|refresher| refresher.commits.clone())
+    }
+
     /// Starts the source's periodic syncs, unless they run already.
     pub(crate) fn refresher(self: &Arc<Self>, source: &Arc<SourceCluster>) -> Arc<Refresher> {
         self.refreshers.get_or_start(source, || {
-            let (turn, give_way, latest) = Default::default();
+            let (turn, give_way, latest, commits) = Default::default();
             let refresher = Arc::new(Refresher {
                 acls: AclSync::new(self.has_authorizer),
                 turn,
                 give_way,
                 latest,
+                commits,
             });
             let (this, own, shared) = (self.clone(), source.clone(), refresher.clone());
             source.spawn(&self.lifetime, "refreshing a mirror", async move {
                 tokio::join!(this.keep_refreshing(&own, &shared), shared.acls.follow_starts(&own));
             });
+            let follow = self.clone().follow_commits(source.clone(), refresher.commits.clone());
+            source.spawn(&self.lifetime, "following a source's commits", follow);
             refresher
         })
     }

@@ -4,22 +4,19 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::Instant;
 
-use bytes::Bytes;
 use ferry_coordinator::{Decision, Record, Shard};
-use ferry_wire::fields::{Field, Reader, Writer};
+use ferry_wire::fields::Reader;
 use ferry_wire::{Now, ProducerId, WireError};
 
+use super::commit_copy::CommitCopies;
+use super::keys::{PARTITION_STATE_KEY, VALUE_VERSION, read_value, versioned};
 use crate::protocol::state::{StateKey, StoredState};
-
-/// A key begins with this type, as in Kafka's own internal topics.
-const PARTITION_STATE_KEY: i16 = 0;
-
-const VALUE_VERSION: i16 = 0;
 
 /// One partition of `__mirror_state`.
 #[derive(Debug, Default)]
 pub(crate) struct StateShard {
     states: HashMap<StateKey, StoredState>,
+    pub commits: CommitCopies,
 }
 
 impl StateShard {
@@ -58,10 +55,6 @@ impl StateShard {
     }
 }
 
-fn versioned(version: i16, body: &impl Field) -> Bytes {
-    Writer::new(true).put(&version).put(body).take()
-}
-
 impl Shard for StateShard {
     type Reply = Infallible;
     type Action = Infallible;
@@ -69,21 +62,14 @@ impl Shard for StateShard {
     fn replay(&mut self, record: &Record, _: Option<ProducerId>) -> Result<(), WireError> {
         let mut key = Reader::new(&record.key, true);
         if key.get::<i16>()? != PARTITION_STATE_KEY {
-            return Ok(());
+            return self.commits.replay(record);
         }
         let key = key.get()?;
         let Some(value) = &record.value else {
             self.states.remove(&key);
             return Ok(());
         };
-        let mut value = Reader::new(value, true);
-        match value.get::<i16>()? {
-            VALUE_VERSION => self.states.insert(key, value.get()?),
-            version => {
-                let fault = format!("mirror state version {version} is newer than this release");
-                return Err(WireError::malformed(fault));
-            }
-        };
+        self.states.insert(key, read_value(value)?);
         Ok(())
     }
 

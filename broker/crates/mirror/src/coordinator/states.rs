@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use ferry_coordinator::Decision;
 use ferry_env::blocking;
 use ferry_metadata::names::MIRROR_STATE_TOPIC;
 use ferry_wire::{ApiError, TopicPartition};
@@ -53,6 +54,12 @@ impl ClusterMirrorCoordinator {
         loop {
             let image = self.channel.metadata.image();
             let forget = move |shard: &mut StateShard, _| {
+                let commits = shard.commits.forget(STATES_PER_BATCH, |mirror, header| {
+                    header.term < image.end_offset() && image.mirror(mirror).is_err()
+                });
+                if !commits.is_empty() {
+                    return Decision::new(STATES_PER_BATCH).with_records(commits);
+                }
                 shard.forget(STATES_PER_BATCH, |key, state| {
                     let topic_mirror =
                         image.topic_by_id(key.topic_id).and_then(|topic| topic.mirror.as_ref());

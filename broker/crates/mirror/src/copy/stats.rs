@@ -1,5 +1,7 @@
 //! What one leader counts of a partition's copy.
 
+use std::time::Duration;
+
 use ferry_env::clock;
 use ferry_wire::Offset;
 use ferry_wire::mirror::MirroredPartition;
@@ -33,6 +35,11 @@ impl CopyStats {
     pub fn observe(&self, source_end: Offset, copied: Offset) {
         let (counts, now) = (&mut *self.0.lock(), clock::instant());
         counts.clock.get_or_insert_with(|| LagClock::new(now)).observe(source_end, copied, now);
+    }
+
+    /// How long the oldest record that the copy lacks may have been waiting.
+    pub fn lag(&self, copied: Offset) -> Option<Duration> {
+        Some(self.0.lock().clock.as_ref()?.lag(copied, clock::instant()))
     }
 
     /// Adds the counts to a description that has its offsets.

@@ -7,13 +7,14 @@ use std::time::Duration;
 use ferry_env::clock;
 use ferry_log::{Log, LogError, LogOffsets};
 use ferry_wire::mirror::FailureKind;
-use ferry_wire::{Offset, TopicPartition};
+use ferry_wire::{Offset, Timestamp, TopicPartition};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::gaps::GapWatch;
+use super::synchrony::Synchrony;
 use super::validation::{Advance, Cursor, LogWrite};
 use crate::copy::MirrorLeader;
 use crate::protocol::failure::Halt;
@@ -27,6 +28,8 @@ pub(crate) enum Report {
     Fetched,
     /// An audit has found the copy's keys to be the source's.
     Audited,
+    /// The source has waited for the copy in this term since then, and the copy has caught up.
+    Synchronous(Offset, Timestamp),
     Halted(Halt),
 }
 
@@ -58,6 +61,8 @@ pub(crate) struct Receipt {
 pub(crate) struct PartitionCopy {
     pub name: TopicPartition,
     pub leader: Arc<MirrorLeader>,
+    /// It is present with `mode=sync`.
+    pub synchrony: Option<Arc<Synchrony>>,
     /// It is read under the log's lock, so that no write can follow a close and one pass of that
     /// lock.
     open: AtomicBool,
@@ -71,10 +76,16 @@ pub(crate) struct PartitionCopy {
 }
 
 impl PartitionCopy {
-    pub fn new(leader: Arc<MirrorLeader>, keys_in_doubt: bool, reports: Arc<Reports>) -> Self {
+    pub fn new(
+        leader: Arc<MirrorLeader>,
+        keys_in_doubt: bool,
+        synchrony: Option<Synchrony>,
+        reports: Arc<Reports>,
+    ) -> Self {
         Self {
             name: leader.name().clone(),
             leader,
+            synchrony: synchrony.map(Arc::new),
             open: true.into(),
             closed: CancellationToken::new(),
             has_fetched: false.into(),
@@ -109,6 +120,14 @@ impl PartitionCopy {
     fn report(self: &Arc<Self>, report: Report) {
         self.reports.waiting.lock().push((self.clone(), report));
         self.reports.arrived.notify_one();
+    }
+
+    pub fn sync_term(&self) -> Option<Offset> {
+        self.synchrony.as_ref().map(|synchrony| synchrony.term)
+    }
+
+    pub fn report_synchronous(self: &Arc<Self>, term: Offset, since: Timestamp) {
+        self.report(Report::Synchronous(term, since));
     }
 
     pub fn source_end(&self) -> Option<Offset> {

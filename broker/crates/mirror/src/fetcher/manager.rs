@@ -12,13 +12,16 @@ use ferry_metadata::config::keys;
 use ferry_replica::ReplicaManager;
 use ferry_wire::LeaderEpoch;
 use ferry_wire::mirror::FailureKind;
+use ferry_wire::synchronous::PartitionId;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use kafka_protocol::ResponseError;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::confirmer::{Assignment, Confirmer};
 use super::leaders;
 use super::request_size::FetcherPlan;
 use super::state::{FetchQueue, MirrorFetchState, SourceLeader};
@@ -39,6 +42,8 @@ pub(crate) struct MirrorFetcherManager {
     waiting: Vec<MirrorFetchState>,
     /// The fetchers, by the leader's address and the fetcher's number.
     fetchers: HashMap<(String, i32), FetchQueue>,
+    /// With `mode=sync`, the confirmers, by the leader's address.
+    confirmers: HashMap<String, mpsc::UnboundedSender<Assignment>>,
     /// How many partitions each leader's fetchers have been given. They take turns.
     turns: HashMap<String, i32>,
     /// The round trip to the source, once it has been measured.
@@ -63,6 +68,7 @@ impl MirrorFetcherManager {
             leaders: leaders.subscribe(),
             waiting: Vec::new(),
             fetchers: HashMap::new(),
+            confirmers: HashMap::new(),
             turns: HashMap::new(),
             round_trip: None,
             tasks: FuturesUnordered::new(),
@@ -126,6 +132,7 @@ impl MirrorFetcherManager {
             let topic_error = errors.get(&*state.copy.name.topic);
             match locate(&mut state, &metadata, topic_error) {
                 Ok(Ok(address)) => {
+                    self.confirm_to(address, &mut state);
                     let turn = self.turns.entry(address.to_owned()).or_default();
                     *turn = (*turn + 1) % plan.fetchers;
                     routed.entry((address.to_owned(), *turn)).or_default().push(state);
@@ -141,6 +148,25 @@ impl MirrorFetcherManager {
         let addresses: BTreeSet<_> = metadata.brokers.values().map(|b| &b.address).collect();
         self.fetchers.retain(|(address, _), _| addresses.contains(address));
         self.turns.retain(|address, _| addresses.contains(address));
+        self.confirmers.retain(|address, _| addresses.contains(address));
+    }
+
+    fn confirm_to(&mut self, address: &str, state: &mut MirrorFetchState) {
+        let copy = state.copy.clone();
+        let Some((synchrony, topic_id)) = copy.synchrony.clone().zip(state.source_id) else {
+            return;
+        };
+        let confirmer = self.confirmers.entry(address.into()).or_insert_with(|| {
+            let (queue, inbox) = mpsc::unbounded_channel();
+            let run = Confirmer::run(self.source.clone(), address.into(), inbox);
+            self.tasks.push(AbortOnDropHandle::new(ferry_env::spawn(run)));
+            queue
+        });
+        let id = PartitionId { topic_id, partition: copy.name.partition };
+        let revoked = CancellationToken::new();
+        state.confirming = Some(revoked.clone().drop_guard());
+        // A confirmer ends only once its queue is closed.
+        let _ = confirmer.send(Assignment { copy, synchrony, id, revoked });
     }
 
     async fn plan(&mut self, brokers: usize) -> FetcherPlan {

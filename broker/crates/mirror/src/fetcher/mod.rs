@@ -8,9 +8,11 @@
 //! | [`reply`], [`validation`], [`recreation`] | Check that each fetched batch continues the copy |
 //! | [`append`] | Writes what has passed |
 //! | [`gaps`], [`audit`] | Notice that a compacted copy may have missed a tombstone, and compare its keys |
+//! | [`confirmer`], [`synchrony`] | With `mode=sync`, tell the source what the ISR has, and learn whether it waits |
 
 pub(crate) mod append;
 pub(crate) mod audit;
+mod confirmer;
 mod gaps;
 mod leaders;
 pub(crate) mod manager;
@@ -20,5 +22,6 @@ mod reply;
 mod request_size;
 mod session;
 pub(crate) mod state;
+pub(crate) mod synchrony;
 mod thread;
 pub(crate) mod validation;

@@ -30,6 +30,7 @@ pub(crate) async fn advance(
     if let Some(end) = Offset(data.diverging_epoch.end_offset).known() {
         return Err(cursor.diverged(LeaderEpoch(data.diverging_epoch.epoch), end));
     }
+    copy.synchrony.iter().try_for_each(|synchrony| synchrony.admit(&data))?;
     let mut records = data.records.unwrap_or_default();
     if has_old_format(&records) {
         let count;

@@ -7,6 +7,7 @@ use ferry_client::ClientError;
 use ferry_wire::{LeaderEpoch, Offset, TopicId};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
+use tokio_util::sync::DropGuard;
 
 use super::append::PartitionCopy;
 use super::validation::Cursor;
@@ -43,6 +44,8 @@ pub(crate) struct MirrorFetchState {
     /// It has had an answer since the last request, so a session must be told where it stands now.
     pub was_answered: bool,
     pub lead: FollowerLead,
+    /// With `mode=sync`, the partition is confirmed to its source leader until this is dropped.
+    pub confirming: Option<DropGuard>,
     pub troubled_since: Option<Instant>,
     pub missing_since: Option<Instant>,
     pub not_before: Instant,
@@ -69,6 +72,7 @@ impl MirrorFetchState {
             caught_up_at: None,
             was_answered: false,
             lead: FollowerLead::default(),
+            confirming: None,
             troubled_since: None,
             missing_since: None,
             not_before: Instant::now(),

@@ -12,6 +12,7 @@ use ferry_cluster::fetch_session::is_incremental;
 use ferry_env::thread::DedicatedThread;
 use ferry_replica::ReplicaManager;
 use ferry_wire::batch::BatchHeader;
+use ferry_wire::synchronous::SYNC_FETCH_TAG;
 use ferry_wire::{Offset, TopicPartition};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_response::PartitionData;
@@ -295,7 +296,10 @@ impl MirrorFetcher {
             |each: &MirrorFetchState| each.caught_up_at.is_some() && !each.cursor.is_unchecked();
         // A throttle changes what each partition asks for.
         let steady = throttle.is_none() && self.states.iter().all(is_caught_up);
-        let request = self.session.request(self.states.len(), steady);
+        let mut request = self.session.request(self.states.len(), steady);
+        if self.source.config.is_sync && version >= FIRST_VERSION_WITH_DIVERGENCE {
+            request.unknown_tagged_fields.insert(SYNC_FETCH_TAG, Default::default());
+        }
         let is_listed = |each: &mut MirrorFetchState| {
             std::mem::take(&mut each.was_answered) || !is_incremental(&request)
         };

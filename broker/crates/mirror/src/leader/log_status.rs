@@ -75,6 +75,8 @@ impl MirrorMetadataManager {
                 && partition.with_followers(is_current).ok()?,
             confirmed: self.is_confirmed(name),
             refuted,
+            is_loaded: described.state != MirrorState::Unknown,
+            is_synchronous: described.synchronous_since.if_set().is_some(),
         })
     }
 }

@@ -32,6 +32,7 @@ use crate::fetcher::append::{PartitionCopy, Report, Reports};
 use crate::fetcher::audit;
 use crate::fetcher::manager::MirrorFetcherManager;
 use crate::fetcher::state::{FetchQueue, MirrorFetchState};
+use crate::fetcher::synchrony::Synchrony;
 use crate::protocol::config::OnTrim;
 use crate::protocol::failure::RetryPolicy;
 use crate::source::SourceCluster;
@@ -73,13 +74,15 @@ impl LedPartition {
             desired: topic_mirror.desired,
             held: topic_mirror.holds(self.leader.name().partition),
             is_switched: topic_mirror.forwarding == ForwardingState::Switched,
+            sync_term: topic_mirror.sync_term(),
+            awaits_conclusion: topic_mirror.awaits_conclusion(),
             recoveries: topic_mirror.recoveries,
             leader_epoch: leadership.epoch,
             log_end: self.leader.reader().offsets().end,
             is_compacted: leadership.rules.compacted,
             on_trim: OnTrim::Fail,
             follow_unclean: false,
-            retry,
+            retry: if topic_mirror.sync_term().is_some() { retry.for_sync_mode() } else { retry },
         };
         Some((facts, topic_mirror))
     }
@@ -126,6 +129,9 @@ impl MirrorMetadataManager {
         // Nor does a copy with a hole equal it, and after a stop the source could not fill that.
         let is_damaged = entry.leader.reader().has_lost_records();
         let source_end = source_end.filter(|_| !is_damaged);
+        if is_damaged {
+            described.synchronous_since = Default::default();
+        }
         if is_damaged && described.error_message.is_none() {
             described.failure = FailureKind::Destination;
             described.error_message = Some("The copy is damaged, and is being repaired.".into());
@@ -228,6 +234,7 @@ impl MirrorMetadataManager {
             let event = match report {
                 Report::Fetched => Event::Fetched,
                 Report::Audited => Event::Audited,
+                Report::Synchronous(term, since) => Event::Synchronous(term, since),
                 Report::Halted(halt) => Event::Halted(halt),
             };
             let is_current = |entry: &&mut LedPartition| {
@@ -257,7 +264,10 @@ impl MirrorMetadataManager {
             });
             facts.follow_unclean = unclean
                 .map_or(source.config.follow_unclean, |value| value.eq_ignore_ascii_case("true"));
-            if entry.copy.as_ref().is_some_and(|(_, from)| !Arc::ptr_eq(from, source)) {
+            let is_outdated = |(copy, from): &(Arc<PartitionCopy>, _)| {
+                !Arc::ptr_eq(from, source) || copy.sync_term() != facts.sync_term
+            };
+            if entry.copy.as_ref().is_some_and(is_outdated) {
                 entry.lifecycle.on(Event::Interrupted, now);
             }
             let Some(step) = entry.lifecycle.next(&facts, now, chance) else {
@@ -269,7 +279,10 @@ impl MirrorMetadataManager {
             }
             let changes_log = matches!(
                 step,
-                Step::Truncate { .. } | Step::MeasureCut { .. } | Step::Seal | Step::Release { .. }
+                Step::Truncate { .. }
+                    | Step::MeasureCut { .. }
+                    | Step::Seal { .. }
+                    | Step::Release { .. }
             );
             assert!(!changes_log || entry.copy.is_none(), "{step:?} would race with a fetcher");
             entry.busy = true;
@@ -300,7 +313,13 @@ impl MirrorMetadataManager {
                 StepOutcome::Fetch(source, cursor) => {
                     let reports = self.reports.clone();
                     let keys_in_doubt = entry.lifecycle.has_keys_in_doubt();
-                    let copy = Arc::new(PartitionCopy::new(leader.clone(), keys_in_doubt, reports));
+                    let synchrony = entry.facts(self.retry).and_then(|(facts, _)| {
+                        let since = entry.lifecycle.synchronous_since(&facts);
+                        Some(Synchrony::new(facts.sync_term?, since.is_some()))
+                    });
+                    let copy =
+                        PartitionCopy::new(leader.clone(), keys_in_doubt, synchrony, reports);
+                    let copy = Arc::new(copy);
                     if keys_in_doubt {
                         let audit = audit::run(source.clone(), copy.clone());
                         self.lifetime.spawn_vital("an audit of a mirror's keys", audit);

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use ferry_env::clock;
 use ferry_log::Origin;
+use ferry_metadata::records::DecidedCommit;
 use ferry_wire::batch::end_txn_marker;
 use ferry_wire::mirror::MirrorCut;
 use ferry_wire::{ApiError, LeaderEpoch, Offset, ProducerId};
@@ -35,13 +36,22 @@ pub(crate) fn measure_cut(
 }
 
 /// Ends the copied transactions, durably. It is safe to repeat.
-pub(crate) fn seal(leader: &MirrorLeader) -> Result<(), ApiError> {
+pub(crate) fn seal(leader: &MirrorLeader, is_synchronous: bool) -> Result<(), ApiError> {
     leader.with_log(|log, leadership| {
         let now = clock::wall();
+        // Any other log may end in the middle of a transaction, or of an earlier one.
+        let topic_mirror = leadership.topic.mirror.as_ref().filter(|_| is_synchronous);
+        let commits = topic_mirror.map_or(&[][..], |topic_mirror| &topic_mirror.conclusion.commits);
         for open in log.open_transactions() {
+            let (partition, producer_id) = (leader.name().partition, open.id);
+            let commit = commits.contains(&DecidedCommit {
+                partition,
+                producer_id,
+                producer_epoch: open.epoch,
+            });
             let coordinator_epoch = open.coordinator_epoch.max(0);
-            let abort = end_txn_marker(open.id, open.epoch, false, coordinator_epoch, now);
-            log.append_as_leader(&abort, leadership.epoch, Origin::Coordinator, now)?;
+            let marker = end_txn_marker(open.id, open.epoch, commit, coordinator_epoch, now);
+            log.append_as_leader(&marker, leadership.epoch, Origin::Coordinator, now)?;
         }
         Ok(log.sync()?)
     })

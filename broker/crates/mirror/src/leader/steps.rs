@@ -57,7 +57,7 @@ pub(crate) async fn perform(
                 |leader: &MirrorLeader, _| leader.partition.with_log(|_| Event::FetchingStopped);
             Ok(on_each_log(&tasks, pass).await)
         }
-        Some(Step::Truncate { .. } | Step::MeasureCut { .. } | Step::Seal) => {
+        Some(Step::Truncate { .. } | Step::MeasureCut { .. } | Step::Seal { .. }) => {
             Ok(change_logs(&replicas, &tasks).await)
         }
         Some(Step::Release { .. }) => promotion::release(channel, mirror, &tasks).await,
@@ -152,7 +152,9 @@ async fn change_logs(replicas: &Arc<ReplicaManager>, tasks: &[StepTask]) -> Vec<
             let (offset, epoch) = promotion::measure_cut(leader, stop_epoch, origin)?;
             Ok(Event::CutMeasured { offset, epoch })
         }
-        Step::Seal => promotion::seal(leader).map(|()| Event::Sealed),
+        Step::Seal { is_synchronous } => {
+            promotion::seal(leader, is_synchronous).map(|()| Event::Sealed)
+        }
         _ => unreachable!("a batch has one kind of step"),
     });
     let changed = changed.await;

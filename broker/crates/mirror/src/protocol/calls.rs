@@ -4,13 +4,14 @@
 //! partitions' states, and it alone syncs configs, ACLs and groups, so that old values never
 //! overwrite newer ones. A `metadata_end` is what the sender had seen, for the receiver to wait for.
 
-use ferry_metadata::records::{Mirror, Switch, TopicSelection};
+use ferry_metadata::records::{Conclusion, Mirror, Switch, TopicSelection};
 use ferry_wire::forwarding::{PromoteMirrorRequest, SwitchPhase};
 use ferry_wire::mirror::{
     ChangedTopic, GroupSync, MirrorCut, MirrorSetting, OffsetSync, Status, SteerAction,
     VouchedTopic,
 };
 use ferry_wire::mirror_back::{StartMirrorBackRequest, StopMirrorBackRequest};
+use ferry_wire::synchronous::{AttachMirrorRequest, Attachment};
 use ferry_wire::{
     LeaderEpoch, NodeId, Offset, ProducerId, Timestamp, TopicId, wire_api, wire_struct,
 };
@@ -84,7 +85,9 @@ wire_struct! {
         pub source_cluster_id: Option<String>,
         pub topics: Vec<ChangedTopic>,
         /// The errors of the parts that failed alone.
-        pub errors: Vec<String>,
+        pub errors: Vec<String>;
+        0 => pub attachment: Attachment,
+        1 => pub detached_count: i32,
     }
 
     /// Asks the mirror coordinator for partitions' states.
@@ -148,7 +151,10 @@ wire_struct! {
         /// A recent fetch has shown that the source continues it.
         pub confirmed: bool,
         /// The source has turned out to be another log.
-        pub refuted: bool,
+        pub refuted: bool;
+        /// Its leader has loaded its state, without which it cannot say that it is synchronous.
+        0 => pub is_loaded: bool,
+        1 => pub is_synchronous: bool,
     }
 
     /// The mirror coordinator sends this to the groups' coordinator, which stores the offsets.
@@ -158,7 +164,9 @@ wire_struct! {
         pub metadata_end: Offset,
         /// The offsets must also be synced to disk.
         pub durable: bool,
-        pub groups: Vec<GroupToStore>,
+        pub groups: Vec<GroupToStore>;
+        /// They are the last offsets of a synchronous mirror, whose stop waits for them.
+        0 => pub is_conclusion: bool,
     }
 
     pub struct GroupToStore {
@@ -255,11 +263,23 @@ tagged_enum! {
     25: BeginSwitch(Switch),
     26: MoveSwitch(SwitchMove),
     27: DecideSwitch(SwitchDecision),
-    38: StartBack(StartMirrorBackRequest),
-    39: StopBack(StopMirrorBackRequest),
+    /// On a source, this and the next are about a mirror of another cluster.
+    28: Attach(AttachMirrorRequest),
+    29: Detach(Timestamp),
+    /// Begins a new term, if the mirror is still in this one.
+    30: RenewTerm(Offset),
+    31: Conclude(Vec<ConcludedTopic>),
+    32: StartBack(StartMirrorBackRequest),
+    33: StopBack(StopMirrorBackRequest),
 }
 
 wire_struct! {
+    pub struct ConcludedTopic {
+        pub name: String,
+        pub term: Offset,
+        pub conclusion: Conclusion,
+    }
+
     pub struct AclChange {
         /// The id of the ACL to create. A nil id removes the ACL.
         pub new_id: uuid::Uuid,

@@ -37,6 +37,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("frozen.topics", ""),
     ("groups.exclude", ""),
     ("groups.include", ".*"),
+    ("mode", "async"),
     ("on.source.trim", "fail"),
     ("replication.factor", ""),
     ("socket.timeout.ms", "30000"),
@@ -101,6 +102,8 @@ pub struct MirrorConfig {
     pub excluded_topic_configs: Patterns,
     /// The number of replicas of a new topic. With `None` it follows the source.
     pub replication_factor: Option<i16>,
+    /// With `mode=sync`, the source commits nothing that this cluster lacks.
+    pub is_sync: bool,
     pub on_trim: OnTrim,
     /// Whether to cut from the copy what the source has lost, unless the topic says otherwise.
     pub follow_unclean: bool,
@@ -137,6 +140,10 @@ impl MirrorConfig {
         let altered =
             Self::from_map(self.settings.clone().into_iter().chain(changes.clone()).collect());
         altered?.refuse_flaws(|key| changes.contains_key(key))
+    }
+
+    pub(crate) fn names_mode(changes: &[MirrorSetting]) -> bool {
+        normalise(changes).is_ok_and(|changes| changes.contains_key("mode"))
     }
 
     fn refuse_flaws(self, is_new: impl Fn(&str) -> bool) -> Result<Self, ApiError> {
@@ -193,6 +200,13 @@ impl MirrorConfig {
             replication_factor: match get("replication.factor") {
                 "" | "-1" => None,
                 text => Some(number("replication.factor", text, 1..=i16::MAX)?),
+            },
+            is_sync: match get("mode") {
+                "async" => false,
+                "sync" => true,
+                other => {
+                    return Err(invalid(format!("mode must be async or sync, not {other:?}.")));
+                }
             },
             on_trim: match get("on.source.trim") {
                 "fail" => OnTrim::Fail,
@@ -367,6 +381,7 @@ mod tests {
             (("topics.exlude", "a"), "Did you mean topics.exclude?"),
             (("mirror.bootstrap.servers", "b:1"), "set twice"),
             (("on.source.trim", "skip"), "fail or follow"),
+            (("mode", "synchronous"), "async or sync"),
             (("groups.exclude", "*"), "groups.exclude: `*` is not a regular expression"),
             (("fetch.max.bytes", "0"), "from 1 to 67108864"),
             (("replication.factor", "40000"), "from 1 to 32767"),

@@ -41,6 +41,9 @@ pub enum Halt {
     KeysInDoubt,
     /// From this offset on, the copy holds a key or a transaction that the source has ended.
     StaleKey(Offset),
+    /// The source may have acknowledged what the copy lacks. That must be stored before the copy
+    /// goes on.
+    NotSynchronous,
     Failed(Failure),
 }
 
@@ -58,6 +61,13 @@ pub(crate) struct RetryPolicy {
 }
 
 impl RetryPolicy {
+    /// A source that waits for its mirror takes no writes until the next try, so that comes soon,
+    /// and always.
+    pub(crate) fn for_sync_mode(self) -> Self {
+        let max_backoff = self.max_backoff.min(Duration::from_secs(1));
+        Self { max_backoff, max_attempts: i32::MAX, ..self }
+    }
+
     /// Returns whether a partition that has failed `failures` times in a row, last with `kind`,
     /// tries again.
     pub(crate) fn retries(&self, kind: FailureKind, failures: i32) -> bool {

@@ -1,7 +1,7 @@
 //! What `__mirror_state` keeps of each partition.
 
 use ferry_wire::mirror::{FailureKind, MirrorState, OffsetRange};
-use ferry_wire::{LeaderEpoch, Offset, TopicId, wire_struct};
+use ferry_wire::{LeaderEpoch, Offset, Timestamp, TopicId, wire_struct};
 
 wire_struct! {
     #[derive(Debug, Eq, Hash)]
@@ -50,5 +50,9 @@ wire_struct! {
         0 => pub keys_in_doubt: bool,
         /// The operator allows the copy to be made anew from the first stale key that is found.
         1 => pub may_recopy: bool,
+        /// The term in which the copy has become synchronous, or 0. The log then holds all that the
+        /// source has acknowledged in that term, and nothing that the source served after it.
+        2 => pub sync_term: Offset,
+        3 => pub synchronous_since: Timestamp,
     }
 }

@@ -64,7 +64,8 @@ pub(super) async fn write_markers(
     commit: bool,
     count: usize,
 ) -> Result<(), ClientError> {
-    let Ok(version) = connection.version_up_to::<WriteTxnMarkersRequest>(LAST_WRITE_TXN_MARKERS) else {
+    let Ok(version) = connection.version_up_to::<WriteTxnMarkersRequest>(LAST_WRITE_TXN_MARKERS)
+    else {
         return write_old_markers(connection, partition, producer, commit, count).await;
     };
     let topic = WritableTxnMarkerTopic::default()
@@ -81,9 +82,24 @@ pub(super) async fn write_markers(
     answers.try_for_each(|answer| ClientError::check(partition, answer.error_code, None))
 }
 
-async fn write_old_markers(connection: &Connection, partition: &TopicPartition, producer: Producer, commit: bool, count: usize) -> Result<(), ClientError> {
-    let topics = vec![MarkerTopic { name: partition.topic.to_string(), partitions: vec![partition.partition] }];
-    let marker = Marker { producer_id: producer.id, producer_epoch: producer.epoch, commit, topics, coordinator_epoch: 0 };
+async fn write_old_markers(
+    connection: &Connection,
+    partition: &TopicPartition,
+    producer: Producer,
+    commit: bool,
+    count: usize,
+) -> Result<(), ClientError> {
+    let topics = vec![MarkerTopic {
+        name: partition.topic.to_string(),
+        partitions: vec![partition.partition],
+    }];
+    let marker = Marker {
+        producer_id: producer.id,
+        producer_epoch: producer.epoch,
+        commit,
+        topics,
+        coordinator_epoch: 0,
+    };
     let request = WriteTxnMarkersV0Request { markers: vec![marker; count] };
     let version = connection.version_of::<WriteTxnMarkersV0Request>()?;
     let reply = connection.send_waiting(&request, version, REPLICATION_TIMEOUT).await?;

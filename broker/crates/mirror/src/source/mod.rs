@@ -1,5 +1,6 @@
 //! One mirror's way to its source cluster.
 
+pub(crate) mod attachment;
 pub(crate) mod history;
 pub(crate) mod limits;
 pub(crate) mod old_format;

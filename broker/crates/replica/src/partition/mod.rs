@@ -2,6 +2,7 @@
 
 mod log_end;
 mod role;
+mod sync_mirror;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -173,13 +174,18 @@ impl Partition {
     }
 
     /// The high watermark that a leader's followers allow, if it is above the present one. Any
-    /// [`Self::with_log`] puts it into effect.
+    /// [`Self::with_log`] puts it into effect. What a synchronous mirror may read moves at once.
     pub fn newly_committed(&self) -> Option<Offset> {
         let ahead = |followers: &mut Leader, offsets: LogOffsets| {
             let waiting = offsets.high_watermark < offsets.end;
-            waiting
-                .then(|| followers.committed(offsets.end, clock::instant()))?
-                .filter(|end| *end > offsets.high_watermark)
+            let replicated =
+                waiting.then(|| followers.committed(offsets.end, clock::instant()))??;
+            let readable = followers.mirror.replicated();
+            let committed = followers.mirror.hold_back(replicated);
+            if followers.mirror.replicated() > readable {
+                self.changed.notify_waiters();
+            }
+            Some(committed).filter(|end| *end > offsets.high_watermark)
         };
         match &mut *self.role.lock() {
             Role::Leading(_, followers) => ahead(followers, self.reader.offsets()),

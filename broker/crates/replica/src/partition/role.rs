@@ -85,7 +85,7 @@ impl Role {
             });
             return;
         }
-        let followers = match std::mem::replace(self, Self::Idle) {
+        let mut followers = match std::mem::replace(self, Self::Idle) {
             Self::Leading(_, mut followers) => {
                 followers.update(state.clone(), min_isr, log_end, clock::instant());
                 followers
@@ -94,6 +94,11 @@ impl Role {
                 Box::new(Leader::new(state.clone(), min_isr, max_lag, log_end, clock::instant()))
             }
         };
+        // A failback frees the high watermark, and then cuts the writes that were waiting for it.
+        if followers.mirror.term().is_some() && topic.is_mirrored(state.index) {
+            followers.about_to_truncate();
+        }
+        followers.mirror.set_term(topic.awaited_by(state.index).map(|mirror| mirror.term));
         *self = Self::Leading(
             Arc::new(Leadership { epoch, topic: topic.clone(), rules: rules.clone() }),
             followers,

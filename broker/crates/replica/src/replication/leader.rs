@@ -12,6 +12,8 @@ use ferry_metadata::records::Partition;
 use ferry_wire::{LeaderEpoch, NodeId, Offset};
 use kafka_protocol::ResponseError;
 
+use super::sync_mirror::MirrorProgress;
+
 /// The high watermark waits this long for a replica that is about to join, which under steady
 /// writes could otherwise never reach it.
 const JOIN_GRACE: Duration = Duration::from_secs(1);
@@ -59,6 +61,7 @@ pub struct Leader {
     cut_in: Option<LeaderEpoch>,
     followers: BTreeMap<NodeId, FollowerProgress>,
     pending: Option<Pending>,
+    pub(crate) mirror: MirrorProgress,
 }
 
 impl Leader {
@@ -79,6 +82,7 @@ impl Leader {
             since: now,
             followers: BTreeMap::new(),
             pending: None,
+            mirror: MirrorProgress::default(),
         }
     }
 
@@ -232,7 +236,8 @@ impl Leader {
     fn joiners(&self, high_watermark: Offset, now: Instant) -> impl Iterator<Item = NodeId> {
         let ready = move |one: &&FollowerProgress| {
             one.fetch.is_active
-                && one.fetch.offset >= high_watermark.max(self.epoch_start)
+                && one.fetch.offset
+                    >= high_watermark.max(self.epoch_start).max(self.mirror.replicated())
                 && now < one.fetched_at + self.max_lag
         };
         let partition @ Partition { replicas, isr, .. } = &self.partition;

@@ -4,6 +4,7 @@ mod follower;
 mod leader;
 mod position;
 mod recovery;
+mod sync_mirror;
 #[cfg(test)]
 mod tests;
 

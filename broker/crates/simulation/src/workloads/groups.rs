@@ -39,7 +39,7 @@ pub async fn run(cluster: &Cluster, calm: &Calm) {
     topics::compare_replicas(cluster, "__consumer_offsets", Offset(0), |_| true).await;
 }
 
-async fn commit(client: &mut Client, number: i64) -> bool {
+pub async fn commit(client: &mut Client, number: i64) -> bool {
     let partition = OffsetCommitRequestPartition::default().with_committed_offset(number);
     let topic = OffsetCommitRequestTopic::default()
         .with_name(topic_name(TOPIC))
@@ -50,7 +50,7 @@ async fn commit(client: &mut Client, number: i64) -> bool {
     client.call(&request, 8, |it| it.topics[0].partitions[0].error_code).await.is_ok()
 }
 
-async fn read(client: &mut Client, number: i64) -> Answer<bool> {
+pub async fn read(client: &mut Client, number: i64) -> Answer<bool> {
     Ok(fetch(client, &format!("group-{number}")).await? == number)
 }
 

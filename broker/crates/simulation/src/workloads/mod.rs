@@ -6,6 +6,7 @@ mod groups;
 mod metadata;
 mod mirror;
 mod records;
+mod synchronous;
 mod topics;
 mod transactions;
 
@@ -24,12 +25,14 @@ pub enum Workload {
     Coordinators,
     Mirror,
     Forwarding,
+    Synchronous,
 }
 
 impl Workload {
     pub fn of(seed: u64) -> Self {
         use Workload::*;
-        [Quorum, Replication, Coordinators, Mirror, Mirror, Forwarding][seed as usize % 6]
+        [Quorum, Replication, Coordinators, Mirror, Mirror, Forwarding, Synchronous]
+            [seed as usize % 7]
     }
 
     /// A fourth node is only a broker. It observes the quorum, and replicas can move to it.
@@ -42,7 +45,7 @@ impl Workload {
             Self::Replication => {
                 &[("log.initial.task.delay.ms", "0"), ("log.scrubber.interval.ms", "1500")]
             }
-            Self::Mirror | Self::Forwarding => {
+            Self::Mirror | Self::Forwarding | Self::Synchronous => {
                 &[("mirror.failed.retry.max.backoff.ms", "1000"), ("mirror.auto.fetchers.max", "2")]
             }
             Self::Quorum | Self::Coordinators => &[],
@@ -74,6 +77,9 @@ impl Workload {
             }
             Self::Forwarding => {
                 vec![Box::pin(forwarding::run(cluster, forwarding::set_up(cluster).await, calm))]
+            }
+            Self::Synchronous => {
+                vec![Box::pin(synchronous::run(synchronous::set_up(cluster).await, calm))]
             }
         };
         let faults = async {

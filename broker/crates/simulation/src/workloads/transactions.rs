@@ -1,6 +1,8 @@
 //! Runs transactions over two partitions and a group's offset. Each takes effect in all three
 //! places exactly once, or in none, as its producer was told.
 
+use std::cell::RefCell;
+
 use ferry_env::clock;
 use ferry_wire::batch::{BatchBuilder, Control};
 use ferry_wire::{Offset, ProducerEpoch, ProducerId, text, topic_name};
@@ -24,7 +26,7 @@ const PARTITIONS: [i32; 2] = [0, 1];
 
 /// What the producer knows of a transaction's end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Told {
+pub enum Told {
     Committed,
     /// It never asked for a commit.
     Aborted,
@@ -58,45 +60,29 @@ pub async fn find_coordinators(cluster: &Cluster) {
     }
 }
 
+impl Told {
+    /// `effects` counts how often the transaction shows in each partition and in its group.
+    pub fn allows(self, effects: [usize; 3]) -> bool {
+        match self {
+            Self::Committed => effects == [1; 3],
+            Self::Aborted => effects == [0; 3],
+            Self::InDoubt => effects == [1; 3] || effects == [0; 3],
+        }
+    }
+}
+
 /// `has_kip_890` says whether the cluster offers that protocol to the producer.
 pub async fn run(cluster: &Cluster, calm: &Calm, has_kip_890: bool) {
-    let mut clients = [(); 4].map(|()| cluster.client());
-    let (mut told, mut producer) = (Vec::new(), None);
-    while calm.is_awaited_after(200).await {
-        let Some(current) = producer.take() else {
-            let uses_kip_890 = has_kip_890 && rand::random();
-            producer = init(&mut clients[3]).await.ok().map(|it| Producer { uses_kip_890, ..it });
-            continue;
-        };
-        let (is_written, commit) =
-            (current.write(&mut clients, told.len()).await.is_ok(), rand::random_bool(0.7));
-        let ended = if is_written { current.end(&mut clients[3], commit).await.ok() } else { None };
-        told.push(match ended {
-            _ if !is_written || !commit => Told::Aborted,
-            Some(_) => Told::Committed,
-            None => Told::InDoubt,
-        });
-        tracing::debug!("transaction {} is {:?}", told.len() - 1, told.last());
-        // Without KIP-890, only a new epoch keeps a late request out of the next transaction.
-        producer = ended.filter(|it| it.uses_kip_890);
-    }
-
-    let client = &mut clients[3];
-    insist("the last transaction has ended", async || init(client).await.ok()).await;
-    let logs = [committed_values(client, 0).await, committed_values(client, 1).await];
-    for (number, told) in told.into_iter().enumerate() {
-        let group = format!("transaction-{number}");
-        let offset =
-            insist("no offset is pending", async || groups::fetch(client, &group).await.ok()).await;
-        let [first, second] =
-            logs.each_ref().map(|log| log.iter().filter(|it| **it == number.to_string()).count());
-        let effects = [first, second, usize::from(offset >= 0)];
-        let is_as_told = match told {
-            Told::Committed => effects == [1; 3],
-            Told::Aborted => effects == [0; 3],
-            Told::InDoubt => effects == [1; 3] || effects == [0; 3],
-        };
-        assert!(is_as_told, "transaction {number} was {told:?}, and took effect {effects:?} times");
+    let told = RefCell::default();
+    transact(cluster, calm, has_kip_890, &told).await;
+    let told = told.take();
+    for (number, (effects, told)) in
+        effects(cluster, told.len()).await.into_iter().zip(told).enumerate()
+    {
+        assert!(
+            told.allows(effects),
+            "transaction {number} was {told:?}, and took effect {effects:?} times"
+        );
         match told {
             Told::Committed => {}
             Told::Aborted => Sight::TransactionAborted.note(),
@@ -106,6 +92,52 @@ pub async fn run(cluster: &Cluster, calm: &Calm, has_kip_890: bool) {
     for topic in [TOPIC, "__transaction_state"] {
         topics::compare_replicas(cluster, topic, Offset(0), |_| true).await;
     }
+}
+
+/// Runs transactions until there is calm. Each has its place in `told` as its number.
+pub async fn transact(
+    cluster: &Cluster,
+    calm: &Calm,
+    has_kip_890: bool,
+    told: &RefCell<Vec<Told>>,
+) {
+    let (mut clients, mut producer) = ([(); 4].map(|()| cluster.client()), None);
+    while calm.is_awaited_after(200).await {
+        let Some(current) = producer.take() else {
+            let uses_kip_890 = has_kip_890 && rand::random();
+            producer = init(&mut clients[3]).await.ok().map(|it| Producer { uses_kip_890, ..it });
+            continue;
+        };
+        let number = told.borrow().len();
+        let (is_written, commit) =
+            (current.write(&mut clients, number).await.is_ok(), rand::random_bool(0.7));
+        let ended = if is_written { current.end(&mut clients[3], commit).await.ok() } else { None };
+        let outcome = match ended {
+            _ if !is_written || !commit => Told::Aborted,
+            Some(_) => Told::Committed,
+            None => Told::InDoubt,
+        };
+        tracing::debug!("transaction {number} is {outcome:?}");
+        told.borrow_mut().push(outcome);
+        // Without KIP-890, only a new epoch keeps a late request out of the next transaction.
+        producer = ended.filter(|it| it.uses_kip_890);
+    }
+}
+
+/// Ends the last transaction, and counts the effects of each of the first `count`.
+pub async fn effects(cluster: &Cluster, count: usize) -> Vec<[usize; 3]> {
+    let (client, mut effects) = (&mut cluster.client(), Vec::new());
+    insist("the last transaction has ended", async || init(client).await.ok()).await;
+    let logs = [committed_values(client, 0).await, committed_values(client, 1).await];
+    for number in 0..count {
+        let group = format!("transaction-{number}");
+        let offset =
+            insist("no offset is pending", async || groups::fetch(client, &group).await.ok()).await;
+        let [first, second] =
+            logs.each_ref().map(|log| log.iter().filter(|it| **it == number.to_string()).count());
+        effects.push([first, second, usize::from(offset >= 0)]);
+    }
+    effects
 }
 
 async fn init(client: &mut Client) -> Answer<Producer> {

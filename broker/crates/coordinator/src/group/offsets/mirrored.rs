@@ -3,11 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use ferry_wire::{ApiError, LeaderEpoch, Now, Offset, Timestamp, TopicPartition};
+use ferry_wire::{
+    ApiError, LeaderEpoch, Now, Offset, Timestamp, TopicId, TopicPartition, WireError,
+};
 use kafka_protocol::ResponseError;
 
 use super::{Offsets, PartitionOffset, Value, tombstones};
-use crate::group::key::MAX_NAME_BYTES;
+use crate::group::key::{GroupKey, MAX_NAME_BYTES};
 use crate::group::{GroupShard, Topics};
 use crate::{Decision, Record};
 
@@ -20,6 +22,28 @@ pub struct MirroredOffset {
     pub metadata: String,
     /// When the mirror last started this partition. A commit made here since then is kept.
     pub mirror_started: Timestamp,
+}
+
+/// A commit in another cluster's `__consumer_offsets`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LoggedOffset {
+    pub group_id: String,
+    pub committed: PartitionOffset,
+    pub topic_id: Option<TopicId>,
+}
+
+impl LoggedOffset {
+    /// Returns `None` for a tombstone, and for a record of another type.
+    pub fn read(key: &[u8], value: Option<&[u8]>) -> Result<Option<Self>, WireError> {
+        let (Some((group_id, GroupKey::Offset(partition))), Some(value)) =
+            (GroupKey::decode(key)?, value)
+        else {
+            return Ok(None);
+        };
+        let Value { offset, leader_epoch, metadata, topic_id, .. } = Value::decode(value)?;
+        let committed = PartitionOffset { partition, offset, leader_epoch, metadata };
+        Ok(Some(Self { group_id, committed, topic_id }))
+    }
 }
 
 /// What became of one [`MirroredOffset`].

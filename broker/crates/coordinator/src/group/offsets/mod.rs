@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ferry_wire::fields::encoded;
 use ferry_wire::{LeaderEpoch, Offset, ProducerId, Timestamp, TopicId, TopicPartition, WireError};
 
-pub use self::mirrored::{MirroredOffset, Removable, SyncOutcome};
+pub use self::mirrored::{LoggedOffset, MirroredOffset, Removable, SyncOutcome};
 pub use self::requests::{Commit, FetchedOffset, PartitionOffset};
 use super::key::{GroupKey, value_reader, value_writer};
 use super::{GroupShard, Topics};

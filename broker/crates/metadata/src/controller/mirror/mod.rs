@@ -193,6 +193,7 @@ impl Controller {
         now: Timestamp,
     ) -> Result<(), ApiError> {
         let topic = self.topic(&source.name)?;
+        self.hand_over_awaiting_topic(mirror, &topic, now)?;
         let topic_mirror = TopicMirror {
             topic_id: topic.id,
             mirror: mirror.into(),
@@ -203,6 +204,8 @@ impl Controller {
             reused: true,
             forwarding: ForwardingState::Unknown,
             fence: TopicFence::default(),
+            term: Offset(0),
+            conclusion: Default::default(),
             ..inherited
         };
         self.emit(MirrorRecord::Topic(topic_mirror).into());
@@ -383,6 +386,20 @@ impl Controller {
             &topic_mirror,
             TopicMirror { stopping, cuts, ..TopicMirror::clone(&topic_mirror) },
         );
+    }
+
+    /// Changes what a mirror keeps of one of its topics.
+    pub fn change_topic_mirror(
+        &mut self,
+        mirror: &str,
+        name: &str,
+        change: impl FnOnce(&mut TopicMirror),
+    ) -> Result<(), ApiError> {
+        let (_, before) = self.mirror_topic(mirror, name)?;
+        let mut after = TopicMirror::clone(&before);
+        change(&mut after);
+        self.replace_topic_mirror(&before, after);
+        Ok(())
     }
 
     fn replace_topic_mirror(&mut self, before: &TopicMirror, after: TopicMirror) {

@@ -132,6 +132,11 @@ impl<'a> AuditReader<'a> {
         }
         self.log_end = fetched.high_watermark;
         if fetched.records.is_empty() {
+            // A synchronous copy is ahead of the source's readers until it has been confirmed.
+            if fetched.high_watermark < self.unread.end && source.config.is_sync {
+                tokio::time::sleep(source.config.fetch.backoff).await;
+                return Ok(Chunk::default());
+            }
             if fetched.high_watermark < self.unread.end {
                 return Err(corrupt(from, "it ends before records that were copied from it"));
             }

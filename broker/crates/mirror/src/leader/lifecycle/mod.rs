@@ -27,7 +27,7 @@ use std::time::{Duration, Instant};
 use ferry_wire::mirror::{
     DesiredState, FailureKind, MirrorCut, MirrorState, MirroredPartition, OffsetRange,
 };
-use ferry_wire::{LeaderEpoch, Offset};
+use ferry_wire::{LeaderEpoch, Offset, Timestamp};
 
 use self::failures::{diverged, missed_tombstone, trimmed};
 use self::steps::{Event, Facts, Step};
@@ -76,6 +76,7 @@ struct StepResults {
     replicated: bool,
     fetched: bool,
     audited: bool,
+    synchronous: Option<(Offset, Timestamp)>,
     measuring: bool,
     cut: Option<(Offset, LeaderEpoch)>,
     sealed: bool,
@@ -101,6 +102,7 @@ impl Lifecycle {
                     self.found.halt = before.halt;
                     self.found.fetched = before.fetched;
                     self.found.audited = before.audited;
+                    self.found.synchronous = before.synchronous;
                 }
                 self.found.cut = before.cut.filter(|_| state.state == MirrorState::Stopping);
                 self.stored = Some(Loaded::State(state));
@@ -125,6 +127,7 @@ impl Lifecycle {
             }
             Event::Fetched => self.found.fetched = true,
             Event::Audited => self.found.audited = true,
+            Event::Synchronous(term, since) => self.found.synchronous = Some((term, since)),
             Event::Halted(Halt::SourceEpoch(epoch)) if epoch > MAX_SOURCE_EPOCH => {
                 let message = format!("The source sent the impossible leader epoch {epoch}.");
                 self.found.halt = Some(Halt::failed(FailureKind::CorruptData, message));
@@ -165,11 +168,19 @@ impl Lifecycle {
                 next.keys_in_doubt = false;
                 next.may_recopy = false;
             }
+            if let Some((term, since)) = self.found.synchronous {
+                next.sync_term = term;
+                next.synchronous_since = since;
+            }
             return (next != current || !is_claimed).then(|| store(next, facts));
         }
         match current.state {
             _ if !facts.held => None,
+            _ if self.found.halt == Some(Halt::NotSynchronous) => {
+                Some(store(not_synchronous(current), facts))
+            }
             _ if !is_claimed => Some(store(current, facts)),
+            _ if facts.awaits_conclusion => None,
             MirrorState::Stopped => Some(release(&current, facts)),
             MirrorState::Failed if !is_stop_due(&current, facts) => {
                 self.after_failure(current, facts, now, chance)
@@ -226,7 +237,7 @@ impl Lifecycle {
             Some(Halt::StaleKey(offset)) => {
                 return Some(self.after_stale_key(current, offset, facts));
             }
-            Some(Halt::SourceEpoch(_)) | None => {}
+            Some(Halt::SourceEpoch(_) | Halt::NotSynchronous) | None => {}
         }
         let fence = fence_epoch(self.source_epoch, facts.leader_epoch);
         if let Some(to) = current.truncate_to.known() {
@@ -348,7 +359,7 @@ impl Lifecycle {
         if facts.leader_epoch < own_epoch {
             self.raise(own_epoch)
         } else if !self.found.sealed {
-            Step::Seal
+            Step::Seal { is_synchronous: self.synchronous_since(facts).is_some() }
         } else if !self.found.replicated {
             Step::AwaitReplicas { all: false }
         } else {
@@ -403,6 +414,12 @@ impl Lifecycle {
         current.aligned && current.truncate_to.known().is_none()
     }
 
+    /// Since when the log has held all that the source acknowledges, if it does.
+    pub fn synchronous_since(&self, facts: &Facts) -> Option<Timestamp> {
+        let current = self.current(facts);
+        (facts.sync_term == Some(current.sync_term)).then_some(current.synchronous_since)
+    }
+
     /// Returns whether the copy needs an audit.
     pub fn has_keys_in_doubt(&self) -> bool {
         matches!(&self.stored, Some(Loaded::State(state)) if state.keys_in_doubt)
@@ -452,6 +469,7 @@ impl Lifecycle {
             truncated_ranges: current.truncated,
             cut_offset: current.cut_offset,
             cut_epoch: current.cut_epoch,
+            synchronous_since: self.synchronous_since(facts).unwrap_or_default(),
             ..MirroredPartition::unknown(partition)
         }
     }
@@ -489,7 +507,11 @@ fn rewinding(mut state: StoredState, rewind: Rewind) -> StoredState {
     if let Some(discarded) = rewind.discarded {
         note(&mut state.truncated, discarded);
     }
-    StoredState { truncate_to: rewind.to, await_all: rewind.all_replicas, ..state }
+    StoredState { truncate_to: rewind.to, await_all: rewind.all_replicas, ..not_synchronous(state) }
+}
+
+fn not_synchronous(state: StoredState) -> StoredState {
+    StoredState { sync_term: Offset(0), synchronous_since: Timestamp(0), ..state }
 }
 
 fn note(ranges: &mut Vec<OffsetRange>, range: OffsetRange) {

@@ -1,7 +1,7 @@
 //! What the lifecycle and its driver say to each other.
 
 use ferry_wire::mirror::{DesiredState, MirrorCut};
-use ferry_wire::{LeaderEpoch, Offset};
+use ferry_wire::{LeaderEpoch, Offset, Timestamp};
 
 use crate::leader::rewind::Rewind;
 use crate::protocol::config::OnTrim;
@@ -17,6 +17,10 @@ pub(crate) struct Facts {
     pub held: bool,
     /// A switch has ended the copy, so the producers must be kept.
     pub is_switched: bool,
+    /// The topic's term, with `mode=sync`.
+    pub sync_term: Option<Offset>,
+    /// The stop has yet to learn which open transactions to commit.
+    pub awaits_conclusion: bool,
     pub recoveries: i32,
     pub leader_epoch: LeaderEpoch,
     pub log_end: Offset,
@@ -64,8 +68,11 @@ pub(crate) enum Step {
         stop_epoch: LeaderEpoch,
         origin: Offset,
     },
-    /// Abort the transactions that are still open, and sync the log to disk.
-    Seal,
+    /// End the transactions that are still open, and sync the log to disk. They are aborted, but
+    /// for those that the source had decided to commit, if the log is synchronous.
+    Seal {
+        is_synchronous: bool,
+    },
     /// Have the controller move the producer ids past the mirrored ones, keep the cut for a
     /// failback, and allow writes. The cut's partition is the driver's to fill in.
     Release {
@@ -104,5 +111,7 @@ pub(crate) enum Event {
     Fetched,
     /// An audit has found the copy's keys to be the source's.
     Audited,
+    /// The copy has been synchronous in this term since then.
+    Synchronous(Offset, Timestamp),
     Halted(Halt),
 }

@@ -36,6 +36,8 @@ struct World {
 impl World {
     fn new(on_trim: OnTrim) -> Self {
         let facts = Facts {
+            sync_term: None,
+            awaits_conclusion: false,
             run: Offset(1),
             desired: DesiredState::Mirroring,
             held: true,
@@ -130,7 +132,7 @@ impl World {
                 let offset = marker.map_or(self.facts.log_end, |(offset, _)| *offset);
                 Event::CutMeasured { offset, epoch: self.copied_epoch }
             }
-            Step::Seal => {
+            Step::Seal { .. } => {
                 assert!(self.facts.held && !self.fetching);
                 let cut = self.facts.log_end;
                 if self.aborts.last().is_none_or(|(offset, _)| *offset + 1 != cut) {
