@@ -27,4 +27,4 @@ steps:
   - verify_offsets
   - verify_groups
   - verify_data
-  - mirror_back # Keeps the old cluster up to date, until `verify_retired` or a rollback.
+  - mirror_back: { required: false } # Keeps the old cluster up to date, if the rights allow it.

@@ -33,4 +33,4 @@ steps:
   - confirm: Start them on the new cluster. Are they running?
   - verify_configs
   - verify_acls
-  - mirror_back # Keeps the old cluster up to date, until `verify_retired` or a rollback.
+  - mirror_back: { required: false } # Keeps the old cluster up to date, if the rights allow it.

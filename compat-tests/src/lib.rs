@@ -6,6 +6,7 @@
 //! Dropping a value ends what it started and, in a failing test, shows the end of its log.
 
 mod client;
+mod closing;
 mod disk;
 mod ferry;
 mod ferry_cluster;
@@ -26,6 +27,7 @@ mod valve;
 mod wait;
 
 pub use client::{Client, RawLog};
+pub use closing::Closing;
 pub use disk::{Disk, DiskFault};
 pub use ferry::Ferry;
 pub use ferry_client::Isolation;

@@ -15,7 +15,7 @@ use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{ClientConfig, Message, TopicPartitionList};
 use tokio::task::spawn_blocking;
 
-use crate::{Client, Isolation, PATIENCE, eventually};
+use crate::{Client, Closing, Isolation, PATIENCE, eventually};
 
 /// A record as a consumer sees it. Tests write only text.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -119,7 +119,7 @@ impl Client {
     }
 
     pub fn writer(&self, settings: &[(&str, &str)]) -> Result<Writer> {
-        Ok(Writer(self.librdkafka(settings).create()?))
+        Ok(Writer(self.librdkafka(settings).create::<FutureProducer>()?.into()))
     }
 
     pub async fn transactor(&self, transactional_id: &str) -> Result<Transactor> {
@@ -217,11 +217,15 @@ impl Client {
         .await
     }
 
-    fn admin(&self) -> Result<AdminClient<DefaultClientContext>> {
-        Ok(self.librdkafka(&[]).create()?)
+    fn admin(&self) -> Result<Closing<AdminClient<DefaultClientContext>>> {
+        Ok(self.librdkafka(&[]).create::<AdminClient<_>>()?.into())
     }
 
-    pub fn consumer(&self, group: &str, settings: &[(&str, &str)]) -> Result<BaseConsumer> {
+    pub fn consumer(
+        &self,
+        group: &str,
+        settings: &[(&str, &str)],
+    ) -> Result<Closing<BaseConsumer>> {
         let defaults = [
             ("group.id", group),
             ("enable.auto.commit", "false"),
@@ -230,13 +234,13 @@ impl Client {
             ("check.crcs", "true"),
             ("fetch.wait.max.ms", "50"),
         ];
-        Ok(self.librdkafka(&[&defaults, settings].concat()).create()?)
+        Ok(self.librdkafka(&[&defaults, settings].concat()).create::<BaseConsumer>()?.into())
     }
 }
 
 /// A producer.
 #[derive(Clone)]
-pub struct Writer(FutureProducer);
+pub struct Writer(Closing<FutureProducer>);
 
 impl Writer {
     /// Writes values with no key, and returns their offsets once all are acknowledged.

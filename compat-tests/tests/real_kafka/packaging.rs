@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use ferry_compat_tests::{Client, Ferry, Output, Port, Process, Scratch, binary, curl, eventually};
+use ferry_compat_tests::{
+    Client, Ferry, Output, Playbook, Port, Process, Scratch, binary, curl, eventually,
+};
 use ferry_wire::TopicPartition;
 use regex::Regex;
 use tokio::process::Command;
@@ -95,6 +97,14 @@ async fn alerts_and_the_dashboard_name_only_metrics_that_exist() -> Result<()> {
     let refused =
         ferry.client().writer(&[])?.write(&TopicPartition::new("orders", 0), ["no"]).await;
     assert!(refused.is_err());
+    source.client().create_topic("moved", 1, &[]).await?;
+    let playbook = Playbook::from_yaml(&format!(
+        "name: back\nsource: {{bootstrap: '{}'}}\ndestination: {{bootstrap: '{}'}}\ntopics: [moved]\n\
+         steps: [create_mirror, discover_topics, stop_mirror, mirror_back]\n",
+        source.bootstrap(),
+        ferry.bootstrap()
+    ))?;
+    playbook.migrate(&["run"]).await?.success()?;
 
     let dashboard = include_str!("../../../packaging/monitoring/dashboard.json");
     serde_json::from_str::<serde_json::Value>(dashboard)?;

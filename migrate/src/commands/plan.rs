@@ -61,7 +61,8 @@ pub async fn plan(job: &Job, reporter: &Reporter) -> Result<()> {
                 && history.is_left(step, playbook)
         });
         let examined = if starts_all { &whole } else { &migration };
-        let outcome = steps::preflight(examined, &history, &ignore).await?;
+        let outcome =
+            steps::preflight(examined, &history, &ignore, steps::Probing::Forbidden).await?;
         let message = &format!("Found {}. Nothing was changed.", outcome.message);
         reporter.emit(Event::Planned { message, next: &job.command("run") });
         Ok(())

@@ -58,6 +58,8 @@ pub enum Action {
         stop: StopOptions,
     },
     MirrorBack {
+        /// Otherwise a missing right only brings a warning.
+        required: bool,
         timeout: Duration,
     },
     VerifyOffsets {

@@ -89,7 +89,9 @@ pub const STEPS: &[(&str, ReadAction)] = &[
         Ok(Action::SwitchOver { fence: fence_method(&keys)?, stop })
     }),
     ("mirror_back", |options| {
-        Ok(Action::MirrorBack { timeout: timeout(&options.keys(&["timeout"])?, 5 * MINUTE)? })
+        let keys = options.keys(&["required", "timeout"])?;
+        let required = keys.or("required", true, Field::flag)?;
+        Ok(Action::MirrorBack { required, timeout: timeout(&keys, 5 * MINUTE)? })
     }),
 ];
 

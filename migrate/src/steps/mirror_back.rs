@@ -40,6 +40,7 @@ fn promoted(history: &History, wave: Option<&String>) -> (BTreeSet<String>, Fenc
 pub(super) async fn start(
     migration: &Migration<'_>,
     journal: &mut Journal,
+    required: bool,
     timeout: Duration,
 ) -> Result<Outcome> {
     let Playbook { name, wave, .. } = migration.playbook;
@@ -58,7 +59,14 @@ pub(super) async fn start(
     if topics.is_empty() {
         return Ok(Outcome::new("no topic can be mirrored back").warnings(warnings));
     }
-    refuse_without_rights(migration, &topics, &fence).await?;
+    if let Some(refusal) = missing_rights(migration, &topics, &fence).await? {
+        if required {
+            return Err(refusal);
+        }
+        let lacks = refusal.findings.iter();
+        warnings.extend(lacks.map(|it| format!("nothing is mirrored back, since {}", it.message)));
+        return Ok(Outcome::new("skipped for want of a right").warnings(warnings));
+    }
 
     let takes_new_topics = wave.is_none();
     journal.record(Entry::MirrorBackAsked { topics: topics.clone(), takes_new_topics })?;
@@ -128,11 +136,11 @@ async fn unfit_topics(
     Ok(unfit)
 }
 
-async fn refuse_without_rights(
+async fn missing_rights(
     migration: &Migration<'_>,
     topics: &BTreeSet<String>,
     fence: &Fence,
-) -> Result<()> {
+) -> Result<Option<Failure>> {
     let source = &migration.source;
     let mut lacks =
         Vec::from_iter(source.abilities().await?.lacks().map(|(lack, _)| Finding::new(lack)));
@@ -150,15 +158,13 @@ async fn refuse_without_rights(
         "Grant those rights, or remove the step. The cutover itself is done.".to_owned();
     if !fenced.is_empty() {
         lacks.push(Finding::new(format!(
-            "the fence keeps this client out of {} too",
+            "only a super user passes the fence on {}",
             some_of(fenced)
         )));
-        remedy = "Only a super user of the source passes its fence, so log in as one. Or put `unfence_source` before this step, which lets every producer in again. Or remove the step: the cutover itself is done.".into();
+        remedy = "Log in to the source as a super user. Or put `unfence_source` before this step, which lets every producer in again. Or remove the step: the cutover itself is done.".into();
     }
-    if lacks.is_empty() {
-        return Ok(());
-    }
-    Err(Failure::found("the source cannot be mirrored back").findings(lacks).remedy(remedy))
+    let refusal = Failure::found("the source cannot be mirrored back").remedy(remedy);
+    Ok((!lacks.is_empty()).then(|| refusal.findings(lacks)))
 }
 
 /// Waits until each partition has caught up, or has at least made progress. Returns how many there are.

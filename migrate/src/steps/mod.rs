@@ -31,6 +31,7 @@ use crate::judge::Occasion;
 use crate::playbook::{Action, Step};
 use verify::{remembered, take_up_new_topics};
 
+pub use crate::clusters::observe::preflight::Probing;
 pub use confirm::{Approver, Operator, Terminal, Yes, approval};
 pub use evidence::remember_losses;
 pub use forwarding::unforward;
@@ -51,7 +52,7 @@ pub async fn perform(
 ) -> Result<Outcome> {
     match &step.action {
         Action::Preflight { ignore } => {
-            preflight::preflight(migration, journal.history(), ignore).await
+            preflight::preflight(migration, journal.history(), ignore, Probing::Allowed).await
         }
         Action::CreateMirror { .. } => {
             guard(migration, journal).await?;
@@ -97,7 +98,9 @@ pub async fn perform(
         Action::SwitchOver { fence, stop } => {
             switch::switch_over(migration, journal, *fence, stop).await
         }
-        Action::MirrorBack { timeout } => mirror_back::start(migration, journal, *timeout).await,
+        Action::MirrorBack { required, timeout } => {
+            mirror_back::start(migration, journal, *required, *timeout).await
+        }
         Action::VerifyOffsets { timeout } => {
             take_up_new_topics(migration, journal).await?;
             checks::verify_offsets(migration, journal.history(), *timeout).await?.into_outcome()

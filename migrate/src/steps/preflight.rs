@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::Probing;
 use crate::clusters::Migration;
 use crate::failure::Result;
 use crate::journal::{History, Outcome};
@@ -11,8 +12,9 @@ pub async fn preflight(
     migration: &Migration<'_>,
     history: &History,
     ignore: &BTreeSet<String>,
+    probing: Probing,
 ) -> Result<Outcome> {
-    let mut examination = migration.examine(history).await?;
+    let mut examination = migration.examine(history, probing).await?;
     let outcome = examination.conclude(ignore);
     examination.advice.iter().for_each(|advice| migration.reporter.emit(Event::Advice(advice)));
     examination.unseen().for_each(|message| migration.reporter.emit(Event::Unseen { message }));

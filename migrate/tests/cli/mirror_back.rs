@@ -118,6 +118,30 @@ fn a_fence_that_keeps_the_mirror_out_is_not_lifted() {
 }
 
 #[test]
+fn preflight_finds_out_whether_the_mirror_would_pass_the_fence() {
+    let steps = |last| format!("preflight, {START}, {FENCE}, stop_mirror, {last}");
+    let (work, old, new) = shop_with(AUTHORIZER);
+    work.playbook(&steps("mirror_back"));
+    work.migrate(&["plan", "p.yaml"])
+        .exits(0)
+        .says("not seen: whether this client is a super user");
+    work.run().exits(3).advises("blocker", "way_back", "only a super user");
+    assert!(old.acls().is_empty() && new.wait(new.client.list_mirrors()).unwrap().is_empty());
+    work.playbook(&steps("mirror_back: {required: false}"))
+        .run()
+        .exits(0)
+        .advises("warning", "way_back", "only a super user")
+        .sums_up("warnings", "nothing is mirrored back");
+    assert!(!old.takes_writes("orders"));
+    work.verify().exits(0);
+
+    let (work, old, new) = shop_with(&[AUTHORIZER, &[("super.users", "User:ANONYMOUS")]].concat());
+    work.playbook(&steps("mirror_back")).run().exits(0);
+    new.write("orders", 0, 1);
+    await_end(&old, "orders", 0, 101);
+}
+
+#[test]
 fn one_wave_goes_back_and_the_others_are_still_mirrored_back() {
     let (work, old, new) = teams(&[]);
     let waves = "wave: {name: a, topics: a, steps: [stop_mirror, mirror_back]}, wave: {name: b, steps: [stop_mirror, mirror_back]}";

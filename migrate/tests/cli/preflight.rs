@@ -24,7 +24,7 @@ fn a_plan_says_what_would_happen_and_changes_nothing() {
         .exits(0)
         .says("orders (2 partitions) is included")
         .says("[the pause begins]")
-        .says("not seen: offsets kept outside Kafka")
+        .says("not seen: other users of ZooKeeper")
         .advises("note", "disk", "the destination has")
         .advises("note", "version", "Kafka 4.0 or later")
         .advises("warning", "fence", "only watch")

@@ -54,7 +54,7 @@ fn minimal_migrates_and_proves_every_record() {
 }
 
 #[test]
-fn live_cutover_proves_every_record_and_deletes_its_mirror() {
+fn live_cutover_proves_every_record_and_keeps_the_source_warm() {
     let (work, old, new) = shop();
     old.create(NewTopic::new("tmp-1", 1, 1));
     old.create(NewTopic::new("empty", 1, 1));
@@ -64,7 +64,8 @@ fn live_cutover_proves_every_record_and_deletes_its_mirror() {
         .says("tmp-1 is excluded by `tmp-.*`")
         .sums_up("proven", "140 records in 3 partitions equal up to the cut")
         .sums_up("not_checked", "topics outside the filter");
-    assert_eq!(new.wait(new.client.list_mirrors()).unwrap(), []);
+    new.write("orders", 0, 1);
+    crate::cluster::wait_until("it is mirrored back", || old.end("orders", 0) == 101);
 
     let playbook = format!("{FOLDER}/live-cutover.yaml");
     let verified = work.migrate(&["verify", &playbook, "--state-dir", "live-cutover"]);
@@ -79,7 +80,7 @@ fn no_stop_switches_and_proves_every_record() {
         .says("switched 2 partitions")
         .sums_up("proven", "2 positions of 1 group equal at the cut")
         .sums_up("proven", "140 records in 2 partitions equal up to the cut");
-    assert!(new.takes_writes("orders") && !old.takes_writes("orders"));
+    assert!(!old.takes_writes("orders") && new.takes_writes("orders"));
 }
 
 #[test]

@@ -131,6 +131,9 @@ impl Cluster {
         }
         // The tasks of the last process let go of its folder meanwhile.
         sleep(Duration::from_millis(1)).await;
+        if self.process(host).is_some() {
+            return;
+        }
         tracing::info!("{host} boots");
         disk::restore_power(host);
         // The node would otherwise spend most of a run's real time on filling this file.

@@ -9,7 +9,7 @@ use ferry_wire::Offset;
 use ferry_wire::forwarding::{DescribeForwardingRequest, SwitchPhase};
 use ferry_wire::mirror::ForwardingState;
 use futures::future::try_join_all;
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::Consumer;
 use tokio::time::sleep;
 
 use crate::Options;
@@ -83,8 +83,7 @@ async fn slowest_write(estate: &Estate) -> Result<Duration> {
     }
     eventually("the groups to be stable", async || {
         members.iter().for_each(|member| drop(member.poll(Duration::ZERO)));
-        let is_assigned = |it: &&BaseConsumer| it.assignment().is_ok_and(|it| it.count() > 0);
-        ensure!(members.iter().filter(is_assigned).count() == members.len());
+        ensure!(members.iter().all(|it| it.assignment().is_ok_and(|it| it.count() > 0)));
         Ok(())
     })
     .await?;

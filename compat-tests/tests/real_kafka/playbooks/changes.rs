@@ -128,7 +128,7 @@ async fn transactions_that_the_copy_cannot_see_hold_the_stop_up() -> Result<()> 
     let holder = old.transactor_with("holder", &long).await?;
     holder.begin()?;
     holder.write(&other, ["result"]).await?;
-    holder.send_offset(&old.consumer("billing", &[])?, &orders, Offset(500))?;
+    holder.send_offset(&*old.consumer("billing", &[])?, &orders, Offset(500))?;
 
     let run = async |stop: &str| {
         let (source, destination) = (kafka.bootstrap(), ferry.bootstrap());

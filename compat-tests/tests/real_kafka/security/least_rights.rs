@@ -19,12 +19,13 @@ use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProdu
 use super::rights::Holder;
 use super::{AUTHORIZER, PASSWORD, PLAIN_MODULE, client_config, properties, wait_for_rights};
 
-const PURPOSES: [&str; 5] = [
+const PURPOSES: [&str; 6] = [
     "Every migration",
     "A fence of ACLs",
     "`copy_users`, `copy_quotas`",
     "`throttle`",
     "A rollback after the promotion",
+    "Its transactions and gaps, and `mirror_back`",
 ];
 const STEPS: &str = "preflight, copy_users, copy_quotas, throttle: 50MB, create_mirror, \
                      discover_topics, fence_source: {method: acls, quiet_for: 0s}, \
@@ -154,8 +155,13 @@ async fn there_and_back_from_kafka_2_1() -> Result<()> {
     );
     ensure!(!stranger_sees(&old_port, &orders).await? && !stranger_sees(&new_port, &orders).await?);
     new.commit("billing", &orders, Offset(4)).await?;
+    let till = new.transactor("till").await?;
+    till.begin()?;
+    till.write(&orders, ["aborted"]).await?;
+    till.abort().await?;
 
     playbook.migrate(&["rollback", "--yes"]).await?.success()?;
+    ensure!(old.offsets(&orders).await?.end == Offset(7), "the offsets have shifted");
     ensure!(!shop_writes(&new_port, &orders, "fenced").await?, "the destination has no fence");
     ensure!(shop_writes(&old_port, &orders, "f").await?, "the source is still fenced");
     ensure!(

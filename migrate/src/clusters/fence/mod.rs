@@ -126,7 +126,7 @@ fn timed_out(goal: &str, timeout: Duration) -> Failure {
     Failure::unfinished(format!("timed out after {} waiting {goal}", words::duration(timeout)))
 }
 
-fn failure(cluster: &Cluster, error: FenceError, timeout: Duration) -> Failure {
+pub fn failure(cluster: &Cluster, error: FenceError, timeout: Duration) -> Failure {
     match error {
         FenceError::Client(error) => cluster.failure(error),
         FenceError::OthersFence(_) => Failure::found(error)

@@ -4,7 +4,7 @@ mod access;
 mod contents;
 mod identity;
 mod mirror_back;
-mod preflight;
+pub mod preflight;
 mod progress;
 pub mod rollback;
 

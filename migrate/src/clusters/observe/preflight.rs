@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
 
 use ferry_client::{
     ClientError, ConfigResource, Configs, Connection, GroupDescription, Isolation, Metadata,
 };
-use ferry_mirror::fence::denied_writes;
+use ferry_mirror::fence::{FenceError, denied_writes, try_denial};
 use ferry_mirror::has_old_format;
 use ferry_wire::TopicPartition;
 use ferry_wire::batch::batches;
@@ -17,15 +18,15 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{FetchRequest, MetadataRequest};
 
 use super::progress::transactions;
-use crate::clusters::applications;
 use crate::clusters::cluster::{Cluster, is_denied};
 use crate::clusters::migration::Migration;
 use crate::clusters::zookeeper::ZooKeeper;
+use crate::clusters::{applications, fence};
 use crate::failure::Result;
 use crate::journal::{Bounds, ByPartition, History};
 use crate::judge::preflight::{
-    self, Access, Acls, Applications, BatchTraits, Contents, Examination, PreflightFacts, Refusal,
-    Settings,
+    self, Access, Acls, Applications, BatchTraits, Contents, Examination, Passage, PreflightFacts,
+    Refusal, Settings,
 };
 use crate::judge::{Aspects, Focus, Occasion, Topics, is_application_topic, partitions_of};
 use crate::playbook::{Action, Playbook, Step, mirror_settings};
@@ -36,16 +37,26 @@ const PROBES_AT_ONCE: usize = 32;
 /// Users and quotas have yet to be copied.
 const GUARDED: Aspects = Aspects { identity: false, ..Aspects::ALL };
 
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Whether the source may be given an ACL for a moment, to see what it does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Probing {
+    Allowed,
+    Forbidden,
+}
+
 impl Migration<'_> {
     /// Measures both clusters, and judges what would go wrong.
-    pub async fn examine(&self, history: &History) -> Result<Examination> {
-        Ok(preflight::examine(&gather(self, history).await?))
+    pub async fn examine(&self, history: &History, probing: Probing) -> Result<Examination> {
+        Ok(preflight::examine(&gather(self, history, probing).await?))
     }
 }
 
 async fn gather<'a>(
     migration: &'a Migration<'a>,
     history: &'a History,
+    probing: Probing,
 ) -> Result<PreflightFacts<'a>> {
     let (source, destination, mut topics, source_disks, mirror) = tokio::try_join!(
         migration.source.metadata(),
@@ -84,6 +95,7 @@ async fn gather<'a>(
         settings: settings(migration).await?,
         abilities: migration.source.abilities().await?,
         unwritable: unwritable(&migration.source, &topics, history).await?,
+        passage: passage(migration, &topics, history, probing).await?,
         applications: applications_to_move(&migration.source, &source, &settled, history).await,
         account: migration.account_of(history, Occasion::Start, GUARDED).await?,
         settled,
@@ -128,6 +140,33 @@ async fn unwritable(
     let has_authorizer = !matches!(source.client.acls_if_any().await, Ok(None));
     let names = if has_authorizer { &names[..] } else { &[] };
     denied_writes(&source.client, names).await.map_err(|error| source.failure(error))
+}
+
+async fn passage(
+    migration: &Migration<'_>,
+    topics: &Topics,
+    history: &History,
+    probing: Probing,
+) -> Result<Passage> {
+    let source = &migration.source;
+    let first = topics.keys().next();
+    let Some(topic) =
+        first.filter(|_| preflight::mirrors_back_behind_acls(migration.playbook, history))
+    else {
+        return Ok(Passage::Free);
+    };
+    if matches!(source.client.acls_if_any().await, Ok(None)) {
+        return Ok(Passage::Free);
+    }
+    if probing == Probing::Forbidden {
+        return Ok(Passage::Untried);
+    }
+    match try_denial(&source.client, topic, TRIAL_TIMEOUT).await {
+        Ok(trial) if trial.is_super_user => Ok(Passage::Free),
+        Ok(_) => Ok(Passage::Barred),
+        Err(FenceError::Client(error)) if is_denied(&error) => Ok(Passage::Barred),
+        Err(error) => Err(fence::failure(source, error, TRIAL_TIMEOUT)),
+    }
 }
 
 async fn versions(

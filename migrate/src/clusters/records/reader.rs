@@ -115,6 +115,14 @@ pub struct RecordReader {
     consumers: [OnceCell<BaseConsumer<LastError>>; 2],
 }
 
+impl Drop for RecordReader {
+    fn drop(&mut self) {
+        // librdkafka's close has no time-out, and no result depends on it.
+        let consumers = std::mem::take(&mut self.consumers);
+        std::thread::spawn(move || drop(consumers));
+    }
+}
+
 impl RecordReader {
     pub fn new(cluster: &Cluster, committed_only: bool, cancel: &CancellationToken) -> Self {
         Self {

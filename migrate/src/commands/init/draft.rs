@@ -34,11 +34,15 @@ pub struct Discovery {
     pub hides_default: bool,
     pub gives_quotas: bool,
     pub gives_users: bool,
-    /// This client has the rights that `mirror_back` needs, as far as can be told before a fence.
-    pub can_mirror_back: bool,
     pub acls: BTreeSet<Acl>,
     pub applications: Applications,
 }
+
+const CLOSING: &str = "  - verify_acls
+  - mirror_back: { required: false } # Keeps the old cluster up to date, if the rights allow it.
+  # Once the applications have settled, add this and run again:
+  # - verify_retired: { quiet_for: 1h }
+";
 
 impl Discovery {
     pub fn size(&self) -> Option<u64> {
@@ -71,27 +75,6 @@ impl Discovery {
              # open, look up the source's allow.everyone.if.no.acl.found, and give it as `allow_everyone`."
             }
         }
-    }
-
-    fn closing(&self) -> String {
-        let mirror_back = match (self.can_mirror_back, self.has_authorizer) {
-            (true, false) => {
-                "- mirror_back # Keeps the old cluster up to date, so that a rollback is quick."
-            }
-            (true, true) => {
-                "- mirror_back # Keeps the old cluster up to date. Only a super user passes the fence."
-            }
-            (false, _) => {
-                "# - mirror_back # Would keep the old cluster up to date. It needs a super user there."
-            }
-        };
-        format!(
-            "  - verify_acls
-  {mirror_back}
-  # Once the applications have settled, add this and run again:
-  # - verify_retired: {{ quiet_for: 1h }}
-"
-        )
     }
 
     /// What the operator must look at.
@@ -176,11 +159,10 @@ groups:
 
 pub fn in_one_cutover(head: &str, discovery: &Discovery, proposals: &[Proposal]) -> String {
     let opening = opening(head, discovery, "one cutover");
-    let closing = discovery.closing();
     if discovery.no_stop {
         let steps = no_stop_steps("  ", "each application", discovery);
         return format!(
-            "{opening}\n  # `switch_over`: {}\n{steps}{closing}",
+            "{opening}\n  # `switch_over`: {}\n{steps}{CLOSING}",
             discovery.about_fence()
         );
     }
@@ -204,7 +186,7 @@ pub fn in_one_cutover(head: &str, discovery: &Discovery, proposals: &[Proposal])
   - confirm: Start them on the new cluster. Are they running?
 
   - verify_configs
-{closing}{waves}"
+{CLOSING}{waves}"
     )
 }
 
@@ -256,7 +238,7 @@ pub fn in_waves(head: &str, discovery: &Discovery, waves: &[Proposal]) -> String
 "
         );
     }
-    text + &discovery.closing()
+    text + CLOSING
 }
 
 fn no_stop_steps(indent: &str, whom: &str, discovery: &Discovery) -> String {

@@ -238,7 +238,6 @@ async fn look(migration: &Migration<'_>, no_stop: bool) -> Result<Discovery> {
         hides_default: has_unprotected && fence::is_open_to_all(&broker).is_none(),
         gives_quotas: is_offered(source.client.describe_quotas().await.err()),
         gives_users: is_offered(source.client.describe_scram_users().await.err()),
-        can_mirror_back: source.abilities().await?.lacks().next().is_none(),
         acls: acls.unwrap_or_default(),
         applications: applications::find(source, &topics).await,
         topics,

@@ -45,10 +45,20 @@ pub struct PreflightFacts<'a> {
     pub abilities: SourceAbilities,
     /// This client may not write these topics on the source, as a rollback would have to.
     pub unwritable: BTreeSet<String>,
+    pub passage: Passage,
     /// It is empty if no wave is left to move.
     pub applications: Applications,
     /// The account of what would be lost or laid open if the copy began now.
     pub account: Account,
+}
+
+/// Whether `mirror_back` would get through the source's fence.
+#[derive(PartialEq, Eq)]
+pub enum Passage {
+    /// That is also so if the playbook has no such step, or no fence of ACLs.
+    Free,
+    Barred,
+    Untried,
 }
 
 /// What can be reached and read on the source.

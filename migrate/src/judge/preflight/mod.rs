@@ -23,8 +23,9 @@ use crate::words::{self, count};
 pub use advice::{Advice, Severity};
 pub use applications::{Application, ApplicationKind, Applications};
 pub use capacity::copy_time;
-pub use facts::{Access, Acls, BatchTraits, Contents, PreflightFacts, Refusal, Settings};
+pub use facts::{Access, Acls, BatchTraits, Contents, Passage, PreflightFacts, Refusal, Settings};
 pub use torn::torn_applications;
+pub use way_back::mirrors_back_behind_acls;
 
 const UNSEEN: [&str; 2] = [
     "clients older than Kafka 2.1, which Kafka 4 and Ferry refuse",

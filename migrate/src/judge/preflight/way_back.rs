@@ -2,33 +2,73 @@
 
 use std::collections::BTreeMap;
 
-use super::{Examination, PreflightFacts, Severity};
+use super::{Examination, Passage, PreflightFacts, Severity};
 use crate::code::Code;
 use crate::finding::Finding;
+use crate::journal::History;
 use crate::judge::is_accepted;
 use crate::judge::rollback::TopicLimits;
-use crate::playbook::Action;
+use crate::playbook::{Action, FenceMethod, Playbook};
 use crate::words::some_of;
+
+fn left<'a>(playbook: &'a Playbook, history: &History) -> impl Iterator<Item = &'a Action> {
+    let steps = playbook.steps_for(playbook.wave.as_ref());
+    steps.filter(|step| history.is_left(step, playbook)).map(|step| &step.action)
+}
+
+/// Whether a `mirror_back` is to come while a fence stands, which is of ACLs if the source has them.
+pub fn mirrors_back_behind_acls(playbook: &Playbook, history: &History) -> bool {
+    let is_of_acls = |method: &_| matches!(method, FenceMethod::Auto | FenceMethod::Acls);
+    let mut is_fenced = history.cutovers().any(|it| !it.source_fence.denied.is_empty());
+    left(playbook, history).any(|action| {
+        match action {
+            Action::FenceSource(options) => is_fenced |= is_of_acls(&options.method),
+            Action::SwitchOver { fence, .. } => is_fenced |= is_of_acls(fence),
+            Action::UnfenceSource => is_fenced = false,
+            _ => {}
+        }
+        is_fenced && matches!(action, Action::MirrorBack { .. })
+    })
+}
 
 pub(super) fn examine(facts: &PreflightFacts<'_>, found: &mut Examination) {
     let playbook = facts.playbook;
     if facts.topics.is_empty() || facts.settled.stops().next().is_none() {
         return;
     }
-    let mut left =
-        playbook.steps_for(playbook.wave.as_ref()).filter(|it| facts.history.is_left(it, playbook));
-    let mirrors_back = left.any(|step| matches!(step.action, Action::MirrorBack { .. }));
-    let (severity, or_else) = if mirrors_back {
-        (Severity::Blocker, "Grant that, or remove `mirror_back`, which needs it.")
-    } else {
-        (Severity::Warning, "Grant that before a rollback, or accept `offsets_shifted` then.")
+    let mirrors_back = left(playbook, facts.history).filter_map(|action| match action {
+        Action::MirrorBack { required, .. } => Some(*required),
+        _ => None,
+    });
+    let is_required = mirrors_back.max();
+    let (severity, or_else) = match is_required {
+        Some(true) => (Severity::Blocker, "Grant that, or remove `mirror_back`, which needs it."),
+        Some(false) => (
+            Severity::Warning,
+            "Grant that, or nothing will be mirrored back. A rollback needs it too.",
+        ),
+        None => {
+            (Severity::Warning, "Grant that before a rollback, or accept `offsets_shifted` then.")
+        }
     };
+    match facts.passage {
+        Passage::Barred => found.add(
+            severity,
+            Code::WayBack,
+            "nothing could be mirrored back: only a super user of the source passes a fence of ACLs, and this client is none",
+            "Log in as one, or remove `mirror_back`. A rollback needs no super user.",
+        ),
+        Passage::Untried => found.unseen.push(
+            "whether this client is a super user, as `mirror_back` needs; the preflight of a run tests that".into(),
+        ),
+        Passage::Free => {}
+    }
     if !facts.unwritable.is_empty() {
         let what = format!(
             "there is no way back: this client lacks Write on the source's {}",
             some_of(&facts.unwritable)
         );
-        let remedy = if mirrors_back { or_else } else { "Grant that before a rollback." };
+        let remedy = if is_required.is_some() { or_else } else { "Grant that before a rollback." };
         found.add(severity, Code::WayBack, what, remedy);
     }
     for (lack, topics) in facts.abilities.lacks() {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::future::{BoxFuture, join_all};
 use futures::{FutureExt, StreamExt, stream};
 use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Cluster;
@@ -190,6 +191,8 @@ pub(super) struct Retry {
     limit: Duration,
     backoff: Duration,
     max_backoff: Duration,
+    /// When a broker first called a topic unknown, since the last failure of another kind.
+    unknown_since: Mutex<Option<Instant>>,
 }
 
 impl Retry {
@@ -199,6 +202,7 @@ impl Retry {
             limit: config.api_timeout,
             backoff: config.retry_backoff.max(Duration::from_millis(1)),
             max_backoff: config.max_retry_backoff.max(config.retry_backoff),
+            unknown_since: Mutex::new(None),
         }
     }
 
@@ -212,12 +216,15 @@ impl Retry {
     }
 
     pub fn is_worthwhile(&self, error: &ClientError) -> bool {
-        match error.kind() {
-            Some(ResponseError::UnknownTopicOrPartition) => {
-                self.started.elapsed() < UNKNOWN_TOPIC_GRACE
-            }
-            _ => error.is_retriable(),
+        let mut unknown_since = self.unknown_since.lock();
+        if error.kind() == Some(ResponseError::UnknownTopicOrPartition) {
+            return unknown_since.get_or_insert_with(Instant::now).elapsed() < UNKNOWN_TOPIC_GRACE;
         }
+        // A broker that comes back knows no topic at first.
+        if error.is_retriable() {
+            *unknown_since = None;
+        }
+        error.is_retriable()
     }
 
     /// Waits before the next attempt. Returns false if there is no time for one.
@@ -228,5 +235,23 @@ impl Retry {
         sleep(self.backoff).await;
         self.backoff = self.backoff.saturating_mul(2).min(self.max_backoff).max(self.backoff);
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_broker_that_was_away_for_long_gets_time_to_learn_its_topics() {
+        let retry = Retry::new(&ClientConfig::new("localhost:9092").unwrap());
+        let says = |kind| retry.is_worthwhile(&ClientError::refused("t", kind));
+        for _ in 0..2 {
+            assert!(says(ResponseError::BrokerNotAvailable));
+            sleep(UNKNOWN_TOPIC_GRACE).await;
+            assert!(says(ResponseError::UnknownTopicOrPartition));
+            sleep(UNKNOWN_TOPIC_GRACE).await;
+            assert!(!says(ResponseError::UnknownTopicOrPartition));
+        }
     }
 }

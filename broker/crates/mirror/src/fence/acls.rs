@@ -98,6 +98,22 @@ pub async fn is_open_by_default(
     if shown.contains(&Some(false)) || !shown.contains(&None) {
         return Ok(Some(!shown.contains(&Some(false))));
     }
+    Ok(try_denial(cluster, topic, timeout).await?.is_open)
+}
+
+/// What a denial of a name that no topic has has shown.
+pub struct Trial {
+    /// This client passes every denial, and so every fence of ACLs.
+    pub is_super_user: bool,
+    is_open: Option<bool>,
+}
+
+/// Adds such a denial for a moment. Its name comes from `topic`.
+pub async fn try_denial(
+    cluster: &Cluster,
+    topic: &str,
+    timeout: Duration,
+) -> Result<Trial, FenceError> {
     // A super user sees both of these names. Anyone else sees the second only by the default.
     let probe = [probe(topic)];
     cluster.create_acls(&probe).await?;
@@ -115,7 +131,10 @@ pub async fn is_open_by_default(
             == Some(ResponseError::TopicAuthorizationFailed)
     };
     let can_tell = is_denied(&names[0]) && !unprotected([&names[1]], &existing).is_empty();
-    Ok(can_tell.then(|| !is_denied(&names[1])))
+    Ok(Trial {
+        is_super_user: !is_denied(&names[0]),
+        is_open: can_tell.then(|| !is_denied(&names[1])),
+    })
 }
 
 pub(super) async fn raise(

@@ -13,8 +13,8 @@ use ferry_client::Cluster;
 use ferry_wire::forwarding::TopicFence;
 
 pub use self::acls::{
-    OPEN_BY_DEFAULT, PROBE, acls_of, denial, is_fence, is_grant, is_open_by_default,
-    is_open_to_all, is_probe, plan_acls, unprotected,
+    OPEN_BY_DEFAULT, PROBE, Trial, acls_of, denial, is_fence, is_grant, is_open_by_default,
+    is_open_to_all, is_probe, plan_acls, try_denial, unprotected,
 };
 pub(crate) use self::size_limit::offer_bad_batch;
 pub use self::size_limit::{
