@@ -223,10 +223,20 @@ async fn send_heartbeats(manager: Arc<BrokerLifecycleManager>) {
             .with_want_fence(state == BrokerState::Recovery)
             .with_want_shut_down(state == BrokerState::PendingControlledShutdown);
         // A controller that hangs must not use up the session while another is being elected.
+        let sent_at = Instant::now();
         let answer =
             timeout(interval, manager.controller.send(&request)).await.ok().and_then(Result::ok);
         if answer.as_ref().is_some_and(|response| response.error_code == 0) {
             answered_at = Instant::now();
+        }
+        if answer.as_ref().is_some_and(|response| response.error_code == 0 && !response.is_fenced) {
+            // A heartbeat ends a fence at once, so its answer does not show that there was none.
+            let is_current = manager.identity.has_lease()
+                || timeout(interval, manager.controller.catch_up()).await == Ok(true);
+            if is_current {
+                // The margin is for a controller that has been replaced and does not know it yet.
+                manager.identity.extend_lease(sent_at + (session + interval).min(2 * session) / 2);
+            }
         }
         manager.cut_off.store(answered_at.elapsed() > session, Ordering::Relaxed);
         let pause = match answer.map(|response| (response.error_code.err(), response)) {

@@ -109,6 +109,8 @@ codes! {
         CopiedTwice "copied_twice" "Compare the two logs yourself before you accept this.",
         HeadersLost "headers_lost"
             "Raise the topic's message.format.version on the source. If you accept this, records go back without headers.",
+        KeyNotDeleted "key_not_deleted"
+            "If you accept this, those keys keep their old values on the source, until you write tombstones for them there.",
         KeyMissing "key_missing"
             "Set cleanup.policy=delete on the source's topic. If you accept this, those records stay behind.",
         NotReturned "not_returned"

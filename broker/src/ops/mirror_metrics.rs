@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use ferry_env::clock;
 use ferry_wire::Timestamp;
-use ferry_wire::mirror::{DesiredState, MirrorDescription, MirrorState, MirroredPartition};
-use ferry_wire::mirror_back::PartitionMirroredBack;
+use ferry_wire::mirror::{
+    DesiredState, MirrorDescription, MirrorState, MirroredPartition, PartitionMirroredBack,
+};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};

@@ -50,6 +50,8 @@ class Consumer:
         self.client.topics()
 
     def poll(self) -> driver.Record | None:
+        # A join that ends between two short polls is sent again, which rebalances the group.
+        self.client._coordinator.poll(timeout_ms=60_000)
         for [record] in self.client.poll(timeout_ms=50, max_records=1).values():
             return driver.Record(record.partition, record.offset, record.value.decode())
         return None

@@ -85,6 +85,11 @@ impl Migration<'_> {
             back: (description.mirrored_back.into_iter().filter(|it| is_chosen(&it.topic)))
                 .map(|it| (TopicPartition::new(it.topic.as_str(), it.partition), it))
                 .collect(),
+            gaps_back: description
+                .gaps_back
+                .into_iter()
+                .filter(|it| is_chosen(&it.topic))
+                .collect(),
             ..Mirror::default()
         };
         for topic in chosen {

@@ -7,6 +7,7 @@
 pub mod applications;
 pub mod clients;
 mod cluster;
+mod failback;
 pub mod fence;
 mod forwarding;
 mod last_observation;

@@ -131,7 +131,7 @@ fn part_state(wave: Option<&String>, history: &History) -> &'static str {
         "A switch was asked for, and the brokers end it on one side or the other. Applications \
          that use the destination can go on."
     } else if cutover.is_forwarded {
-        "Applications can use either cluster, and the source is still the truth."
+        "This playbook has not switched. For the topics that are forwarded, the source is still the truth."
     } else if cutover.stop.is_some() {
         "The mirror is stopped, and the destination takes writes."
     } else if cutover.is_stop_decided {

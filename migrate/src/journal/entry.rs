@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::fence::Fence;
 use super::offsets::{Bounds, Position, Positions};
-use super::rollback::{Baseline, Return, SettledPositions};
+use super::rollback::{Baseline, Return, SettledPositions, Span};
 use super::stored::{ByPartition, Number, Overrides};
 use crate::finding::Finding;
 use crate::playbook::Side;
@@ -149,6 +149,11 @@ pub enum Entry {
     },
     /// No broker writes these topics back any more.
     MirrorBackEnded(BTreeSet<String>),
+    /// The brokers have found these offsets empty when they came to mirror them back.
+    GapsMirroredBack {
+        trimmed: ByPartition<Span>,
+        compacted: ByPartition<Span>,
+    },
     /// It is written before the source's verification of transactions is turned off.
     VerificationSuspended(Suspension),
     VerificationRestored,

@@ -242,7 +242,7 @@ impl History {
 
     /// Whether the brokers may have written this topic to the source since its cut.
     pub fn may_be_mirrored_back(&self, topic: &str) -> bool {
-        let MirroredBack { topics, took_new_topics } = &self.mirrored_back;
+        let MirroredBack { topics, took_new_topics, .. } = &self.mirrored_back;
         let first = TopicPartition::new(topic, 0);
         topics.contains_key(topic)
             || (*took_new_topics && !self.stops().any(|it| it.cuts.contains_key(&first)))

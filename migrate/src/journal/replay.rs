@@ -120,6 +120,10 @@ impl History {
                 let known = self.mirrored_back.topics.iter_mut();
                 known.for_each(|(topic, is_running)| *is_running &= !topics.contains(topic));
             }
+            Entry::GapsMirroredBack { trimmed, compacted } => {
+                self.mirrored_back.trimmed.0.extend(trimmed.0);
+                self.mirrored_back.compacted.0.extend(compacted.0);
+            }
             Entry::VerificationSuspended(suspension) => self.suspension = Some(suspension),
             Entry::VerificationRestored => self.suspension = None,
             Entry::SwitchAsked { running_groups } => {
@@ -154,6 +158,8 @@ impl History {
         self.late_commits.values_mut().for_each(|it| forget(it, &topics));
         self.returned.positions.values_mut().for_each(|it| forget(it, &topics));
         self.returned.configs.retain(|topic, _| !topics.contains(topic));
+        forget(&mut self.mirrored_back.trimmed, &topics);
+        forget(&mut self.mirrored_back.compacted, &topics);
         self.mirrored_back.topics.retain(|topic, _| !topics.contains(topic));
         self.mirrored_back.took_new_topics &= !self.mirrored_back.topics.is_empty();
         self.restarted.extend(topics);

@@ -166,6 +166,9 @@ pub struct MirroredBack {
     /// Each promoted topic, with whether it may still be written back.
     pub topics: BTreeMap<String, bool>,
     pub took_new_topics: bool,
+    /// The source never got what these offsets held.
+    pub trimmed: ByPartition<Span>,
+    pub compacted: ByPartition<Span>,
 }
 
 impl MirroredBack {

@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ferry_wire::TopicPartition;
-use ferry_wire::mirror::{MirroredPartition, OffsetRange};
-use ferry_wire::mirror_back::PartitionMirroredBack;
+use ferry_wire::mirror::{GapBack, MirroredPartition, OffsetRange, PartitionMirroredBack};
 
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
@@ -27,6 +26,8 @@ pub struct Mirror {
     pub marks: BTreeMap<TopicPartition, String>,
     /// The partitions that the brokers write back to the source.
     pub back: BTreeMap<TopicPartition, PartitionMirroredBack>,
+    /// What they have found empty when they came to it.
+    pub gaps_back: Vec<GapBack>,
 }
 
 impl Mirror {

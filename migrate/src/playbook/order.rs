@@ -70,6 +70,7 @@ fn rule(action: &Action) -> (RangeInclusive<MirrorStage>, Option<MirrorStage>) {
 pub fn check(steps: &[Step]) -> Result<(), Mistake> {
     refuse_waiting_on_a_pause(steps)?;
     refuse_deleting_the_way_back(steps)?;
+    refuse_what_sync_mode_forbids(steps)?;
     steps.chunk_by(|a, b| a.wave == b.wave).try_for_each(check_forwarding)?;
     let outside: Vec<_> = steps.iter().filter(|step| step.wave.is_none()).collect();
     let Some(first_wave) = steps.iter().position(|step| step.wave.is_some()) else {
@@ -119,6 +120,28 @@ pub fn check(steps: &[Step]) -> Result<(), Mistake> {
         )),
         None => Ok(()),
     }
+}
+
+/// The brokers would refuse these too, but perhaps only once the applications are stopped.
+fn refuse_what_sync_mode_forbids(steps: &[Step]) -> Result<(), Mistake> {
+    let is_sync = |step: &&Step| {
+        let Action::CreateMirror { config } = &step.action else { return false };
+        ["mode", "mirror.mode"]
+            .iter()
+            .any(|key| config.get(*key).is_some_and(|it| it.trim() == "sync"))
+    };
+    let Some(creation) = steps.iter().find(is_sync) else { return Ok(()) };
+    let is_forbidden = |step: &&Step| {
+        step.wave.is_some() || ["pause_mirror", "forward_clients"].contains(&step.name)
+    };
+    let Some(step) = steps.iter().find(is_forbidden) else { return Ok(()) };
+    let what = if step.wave.is_some() { "waves".into() } else { format!("`{}`", step.name) };
+    let problem = format!("a mirror with `mode: sync` (line {}) cannot have {what}", creation.line);
+    Err(Mistake::new(
+        step.line,
+        problem,
+        "Remove `mode: sync`. A cutover loses nothing without it.",
+    ))
 }
 
 /// The brokers reach the source by the mirror's settings.

@@ -6,6 +6,8 @@ use std::time::Duration;
 use ferry_client::ClientError;
 use ferry_mirror::fence::denied_writes;
 use ferry_mirror::replay::VERIFICATION;
+use ferry_wire::TopicPartition;
+use ferry_wire::mirror::MirrorListing;
 use ferry_wire::mirror_back::{StartMirrorBackRequest, StopMirrorBackRequest};
 use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep};
@@ -15,7 +17,7 @@ use crate::clusters::{Migration, fence};
 use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
-use crate::journal::{Entry, Fence, History, Journal, Outcome};
+use crate::journal::{Entry, Fence, History, Journal, Outcome, Span};
 use crate::judge::is_accepted;
 use crate::judge::rollback::TopicLimits;
 use crate::playbook::{FenceMethod, FenceOptions, Playbook};
@@ -252,7 +254,52 @@ pub(super) async fn stop(
             sleep(ENDING_POLL_INTERVAL).await;
         }
     }
+    note_gaps(migration, journal).await?;
     journal.record(Entry::MirrorBackEnded(ending))
+}
+
+/// Keeps what the brokers know of records that the source has missed, since the mirror may be deleted.
+pub(super) async fn note_gaps(migration: &Migration<'_>, journal: &mut Journal) -> Result<()> {
+    let known = &journal.history().mirrored_back;
+    if known.running().next().is_none() || !migration.destination.can_mirror().await? {
+        return Ok(());
+    }
+    let (mut trimmed, mut compacted) = (known.trimmed.clone(), known.compacted.clone());
+    for gap in migration.mirror_of(|_| true).await?.unwrap_or_default().gaps_back {
+        let span = Span { from: gap.offsets.start, to: gap.offsets.end };
+        let spans = if gap.is_trimmed { &mut trimmed } else { &mut compacted };
+        spans.0.insert(TopicPartition::new(gap.topic, gap.partition), span);
+    }
+    if (&trimmed, &compacted) == (&known.trimmed, &known.compacted) {
+        return Ok(());
+    }
+    journal.record(Entry::GapsMirroredBack { trimmed, compacted })
+}
+
+/// Has the source verify transactions again, unless another migration still mirrors back to it.
+pub(super) async fn restore_verification(
+    migration: &Migration<'_>,
+    journal: &mut Journal,
+) -> Result<()> {
+    let Migration { source, destination, playbook, .. } = migration;
+    if journal.history().suspension.is_some() && destination.can_mirror().await? {
+        let (client, source_id) = (&destination.client, source.cluster_id().await?);
+        let both = tokio::try_join!(client.list_mirrors(), client.describe_mirrors(None));
+        let (listed, described) = both.map_err(|error| destination.failure(error))?;
+        let needs_it = |other: &&MirrorListing| {
+            other.name != playbook.name
+                && other.source_cluster_id.as_ref() == Some(&source_id)
+                && described.iter().any(|it| it.name == other.name && !it.mirrored_back.is_empty())
+        };
+        if let Some(other) = listed.iter().find(needs_it) {
+            migration.reporter.warn(format!(
+                "the source keeps {VERIFICATION}=false for the mirror {}; delete that dynamic config once it has ended",
+                other.name
+            ));
+            return Ok(());
+        }
+    }
+    source.restore_verification(journal).await
 }
 
 /// Ends it for a source that is no longer needed, and closes what it had opened there.
@@ -269,7 +316,7 @@ pub(super) async fn retire(
     }
     stop(migration, journal, wave.map(|_| topics.clone())).await?;
     let source = &migration.source;
-    source.restore_verification(journal).await?;
+    restore_verification(migration, journal).await?;
     let gaps = fence::gaps(source, &fence).await?;
     fence.limited.retain(|topic, _| topics.contains(topic) && gaps.contains(topic));
     // It is planned anew, since the followers must be in sync and the topics' configs may have changed.

@@ -72,11 +72,14 @@ fn the_codes_of_findings_are_listed() {
 fn metrics_are_listed() {
     // Some metrics exist only while the lag shrinks, so the copy is of many batches, and slow.
     let (work, old, _new) = teams(&[]);
+    let slowly = "throttle: 1kB, create_mirror: {config: {fetch.max.bytes: 1}}, discover_topics";
+    let moved = "wave: {name: b, topics: b, steps: [stop_mirror, mirror_back]}";
+    work.playbook(&format!("{slowly}, {moved}, {}", wave("rest", "", "run: exit 1,")));
+    work.in_wave("run", "b").exits(0);
     let mut producer = ClientConfig::new();
     producer.set("bootstrap.servers", &old.address).set("batch.num.messages", "10");
     old.write_with(&producer.create().unwrap(), "a", 0, 10_000);
-    let slowly = "throttle: 1kB, create_mirror: {config: {fetch.max.bytes: 1}}, discover_topics";
-    work.playbook(&format!("{slowly}, {}", wave("all", "", "run: exit 1,"))).run().exits(1);
+    work.run().exits(1);
 
     let rows = rows(section(METRICS, "`migrate`"), "For the migration");
     let listed = BTreeSet::from_iter(rows.iter().flat_map(|it| quoted(it[0]).chain(quoted(it[1]))));

@@ -1,6 +1,7 @@
 //! `mirror_back`, and what ends it.
 
-use ferry_client::NewTopic;
+use ferry_client::{Isolation, NewTopic};
+use ferry_wire::{Offset, TopicPartition};
 
 use crate::cluster::{AUTHORIZER, TestCluster, wait_until};
 use crate::fence::FENCE;
@@ -153,4 +154,69 @@ fn one_wave_goes_back_and_the_others_are_still_mirrored_back() {
     await_end(&old, "b", 0, 13);
     assert_eq!(old.end("a", 0), 14);
     work.verify().exits(0).sums_up("proven", "3 records mirrored back equal");
+}
+
+#[test]
+fn what_the_destination_deletes_while_the_source_is_away_is_reported() {
+    let (work, mut old, new) = shop();
+    old.create(NewTopic::new("brief", 1, 1));
+    work.playbook(&format!("{START}, stop_mirror, mirror_back")).run().exits(0);
+    old.shut_down();
+    new.write("brief", 0, 5);
+    new.trim("brief", 0, 5);
+    new.write("brief", 0, 1);
+    old.start_again();
+    await_end(&old, "brief", 0, 6);
+    let status = work.status().says("deleted before they were mirrored back in brief-0");
+    assert!(!status.events("status")[0].to_string().contains("Still on the source"));
+    work.verify().exits(0).sums_up("warnings", "deleted records before they were mirrored back");
+    leaves_open(&work, &["records_lost brief:0"]);
+}
+
+#[test]
+fn a_raised_size_limit_goes_back_after_the_brokers_have_lifted_the_fence() {
+    let (work, old, new) = shop();
+    old.set_config("orders", "max.message.bytes", "500");
+    work.playbook(&format!("{START}, {SIZE_LIMIT}, stop_mirror, mirror_back")).run().exits(0);
+    new.write("orders", 0, 1);
+    await_end(&old, "orders", 0, 101);
+    new.set_config("orders", "max.message.bytes", "90000");
+    let noise = Vec::from_iter((0..900_u32).map(|it| it.wrapping_mul(2_654_435_761).to_string()));
+    new.write_raw("orders", &noise.concat());
+    roll_back(&work).exits(0);
+    assert_eq!(old.end("orders", 0), 102);
+}
+
+#[test]
+fn a_key_whose_tombstone_is_gone_does_not_come_back_unasked() {
+    for last in ["stop_mirror", "stop_mirror, mirror_back"] {
+        let mut old = TestCluster::start();
+        let new = TestCluster::start_with(&[("log.cleaner.backoff.ms", "20")]);
+        let work = Workspace::new(&old.address, &new.address);
+        old.create(NewTopic::new("table", 1, 1).with_config("cleanup.policy", "compact"));
+        for key in ["kept", "erased", "changed"] {
+            old.put("table", key, Some("old"));
+        }
+        work.playbook(&format!("{START}, {last}")).run().exits(0);
+        old.shut_down();
+        let eager =
+            [("segment.ms", "1"), ("delete.retention.ms", "1"), ("min.cleanable.dirty.ratio", "0")];
+        eager.iter().for_each(|(key, value)| new.set_config("table", key, value));
+        new.put("table", "erased", None);
+        wait_until("the tombstone is gone", || {
+            new.put("table", "changed", Some("new"));
+            let (name, level) = (TopicPartition::new("table", 0), Isolation::ReadUncommitted);
+            let log = new.wait(new.client.fetch(&name, Offset(0), 1 << 20, level)).unwrap().records;
+            let later =
+                new.wait(new.client.fetch(&name, Offset(3), 1 << 20, level)).unwrap().records;
+            ![log, later].concat().windows(6).any(|it| it == b"erased")
+        });
+        old.start_again();
+        if last.ends_with("mirror_back") {
+            await_end(&old, "table", 0, new.end("table", 0));
+        }
+        let refused = leaves_open(&work, &["key_not_deleted table:0"]).says("offset 1");
+        accept(&work, &refused);
+        roll_back(&work).exits(0);
+    }
 }

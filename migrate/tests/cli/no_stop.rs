@@ -18,7 +18,7 @@ const SWITCH: &str = "wait_for_clients: {quiet_for: 0s, timeout: 3s}, switch_ove
 fn forward(work: &Workspace) {
     let gate = "run: 'test -e moved || ! touch moved'";
     work.playbook(&format!("{START}, forward_clients, {gate}, {SWITCH}"));
-    work.run().exits(1).says("Applications can use either cluster");
+    work.run().exits(1).says("the source is still the truth");
 }
 
 /// As `kafka-cluster-mirrors --promote` does.

@@ -108,6 +108,32 @@ fn failover_takes_up_the_standby_when_the_source_is_gone_and_failback_returns() 
 }
 
 #[test]
+fn failback_returns_to_a_primary_that_still_waits_for_its_synchronous_standby() {
+    let (mut work, mut old, new) = shop();
+    let standby = "create_mirror: {config: {mode: sync}}, discover_topics";
+    for forbidden in ["pause_mirror", "forward_clients", "wave: {name: a, steps: [stop_mirror]}"] {
+        let refused =
+            work.playbook(&format!("{standby}, {forbidden}")).migrate(&["check", "p.yaml"]);
+        refused.exits(2).says("a mirror with `mode: sync`");
+    }
+    work.playbook(standby).run().exits(0);
+    crate::cluster::wait_until("the primary's coordinators wait", || {
+        let mirror = new.wait(new.client.describe_mirrors(Some("m"))).unwrap().remove(0);
+        mirror.topics[0].sync.commits_since.if_set().is_some() && new.end("orders", 0) == 100
+    });
+    old.shut_down();
+    work.playbook(&format!("{standby}, stop_mirror: {{force: true}}")).run().exits(0);
+    new.write("orders", 0, 1);
+    new.commit("billing", "orders", 0, 101);
+
+    old.start_again();
+    std::mem::swap(&mut work.source, &mut work.destination);
+    run(&work, "failback").exits(0).sums_up("proven", "141 records");
+    assert_eq!(old.committed("billing", "orders", 0), Some(101));
+    old.write("orders", 0, 1);
+}
+
+#[test]
 fn the_demo_reads_each_order_once_across_both_clusters() {
     let output = Workspace::new("", "").migrate(&["demo"]).exits(0);
     let count = |name: &str| output.events("demo")[0][name].as_u64().unwrap();

@@ -111,8 +111,26 @@ impl Cluster {
     /// Lets this cluster go on without the synchronous mirror that it waits for. Returns how many
     /// partitions had waited.
     pub async fn detach_mirror(&self, mirror: &str) -> Result<i32, ClientError> {
-        let reply = self.ask_any(&DetachMirrorRequest { mirror: mirror.into() }).await?;
+        let request = DetachMirrorRequest { mirror: mirror.into(), only_coordinators: false };
+        let reply = self.ask_any(&request).await?;
         check(mirror, &reply.status).map(|()| reply.partition_count)
+    }
+
+    /// Does the same for groups and transactions, and leaves the topics waiting.
+    pub async fn detach_coordinators(&self, mirror: &str) -> Result<(), ClientError> {
+        let request = DetachMirrorRequest { mirror: mirror.into(), only_coordinators: true };
+        check(mirror, &self.ask_any(&request).await?.status)
+    }
+
+    /// Whether this is the cluster of a mirror that another waits for, and has stopped or deleted it.
+    pub async fn has_stopped(&self, awaited: &SyncMirrorListing) -> Result<bool, ClientError> {
+        if self.metadata_for(&[]).await?.cluster_id != awaited.cluster_id {
+            return Ok(false);
+        }
+        let is_running = |it: &MirrorListing| {
+            it.name == awaited.mirror && it.stopped_topic_count < it.topic_count
+        };
+        Ok(!self.list_mirrors().await?.iter().any(is_running))
     }
 
     /// The synchronous mirror for which this cluster waits, or did until it was detached.
@@ -174,10 +192,16 @@ impl Cluster {
         mirror: &str,
         groups: Option<&str>,
     ) -> Result<Vec<GroupSync>, ClientError> {
-        let request =
-            SyncMirrorGroupsRequest { mirror: mirror.into(), groups: groups.map(Into::into) };
+        let groups = groups.map(Into::into);
+        let request = SyncMirrorGroupsRequest { mirror: mirror.into(), groups, discover: false };
         let reply = self.ask_any(&request).await?;
         check(mirror, &reply.status).map(|()| reply.groups)
+    }
+
+    /// Does now what the mirror's next refresh would. It finds new topics only with `discover`.
+    pub async fn refresh_mirror(&self, mirror: &str, discover: bool) -> Result<(), ClientError> {
+        let request = SyncMirrorGroupsRequest { mirror: mirror.into(), groups: None, discover };
+        check(mirror, &self.ask_any(&request).await?.status)
     }
 
     async fn broker_addresses(&self) -> Result<Vec<String>, ClientError> {
@@ -214,10 +238,14 @@ fn merge(parts: impl Iterator<Item = MirrorDescription>) -> Vec<MirrorDescriptio
     let mut room = MAX_PARTITIONS;
     for mut part in parts {
         let (topics, errors) = (part.topics.split_off(0), part.refresh_errors.split_off(0));
+        let gaps = part.gaps_back.clone();
         let (last_refresh, back) = (part.last_refresh, part.mirrored_back.split_off(0));
         let (mirror, merged) = mirrors.entry(part.name.clone()).or_insert((part, BTreeMap::new()));
         mirror.last_refresh = mirror.last_refresh.max(last_refresh);
         mirror.refresh_errors.extend(errors);
+        if gaps.len() > mirror.gaps_back.len() {
+            mirror.gaps_back = gaps;
+        }
         mirror.mirrored_back.extend(back);
         // Of what is said of one partition, its leader's word comes first and stays.
         mirror.mirrored_back.sort_by(|a, b| {

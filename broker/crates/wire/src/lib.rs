@@ -14,6 +14,7 @@ pub mod mirror;
 pub mod mirror_back;
 pub mod old_markers;
 pub mod security;
+mod status;
 pub mod synchronous;
 mod time;
 

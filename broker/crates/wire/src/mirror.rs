@@ -5,12 +5,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use bytes::Bytes;
-use kafka_protocol::ResponseError;
 
 use crate::message::coded;
-use crate::mirror_back::PartitionMirroredBack;
+pub use crate::status::Status;
 use crate::synchronous::{SyncMirrorListing, SyncStatus, Withdrawal};
-use crate::{ApiError, LeaderEpoch, Offset, ProducerId, Timestamp, TopicId, wire_api, wire_struct};
+use crate::{LeaderEpoch, Offset, ProducerId, Timestamp, TopicId, wire_api, wire_struct};
 
 /// The protocol type of the group that is a migration's lease, and the start of that group's name.
 /// No application owns such a group.
@@ -142,13 +141,6 @@ coded! {
 }
 
 wire_struct! {
-    /// How a call, or a part of it, ended. The default is success.
-    #[derive(Debug, Eq)]
-    pub struct Status {
-        pub error_code: i16,
-        pub error_message: Option<String>,
-    }
-
     #[derive(Eq)]
     pub struct MirrorSetting {
         pub key: String,
@@ -349,6 +341,33 @@ wire_struct! {
         pub topics: Vec<MirroredTopic>;
         /// They are in the order of their names.
         0 => pub mirrored_back: Vec<PartitionMirroredBack>,
+        1 => pub gaps_back: Vec<GapBack>,
+    }
+
+    /// Offsets that were empty here before they could be mirrored back. One entry spans all such of
+    /// its kind in a partition.
+    #[derive(Debug)]
+    pub struct GapBack {
+        pub topic: String,
+        pub topic_id: TopicId,
+        pub partition: i32,
+        pub offsets: OffsetRange,
+        /// Retention or DeleteRecords emptied them, and not compaction.
+        pub is_trimmed: bool,
+    }
+
+    /// One partition that is mirrored back. Only its leader knows more than its name.
+    #[derive(Debug)]
+    pub struct PartitionMirroredBack {
+        pub topic: String,
+        pub partition: i32,
+        /// The source has every earlier offset.
+        pub source_offset: Offset,
+        /// The last stable offset here, which is as far as the source can get.
+        pub destination_offset: Offset,
+        pub error_message: Option<String>,
+        /// The source has something else at this offset, so the partition has stopped for good.
+        pub diverged_at: Offset,
     }
 
     #[derive(Debug)]
@@ -437,7 +456,9 @@ wire_struct! {
     pub struct SyncMirrorGroupsRequest {
         pub mirror: String,
         /// Patterns that narrow the mirror's own group filter.
-        pub groups: Option<String>,
+        pub groups: Option<String>;
+        /// New topics are looked for first.
+        0 => pub discover: bool,
     }
 
     #[derive(Debug)]
@@ -465,23 +486,27 @@ wire_struct! {
     }
 }
 
-impl Status {
-    pub fn result(&self) -> Result<(), ApiError> {
-        let Some(kind) = ResponseError::try_from_code(self.error_code) else { return Ok(()) };
-        Err(ApiError::new(kind, self.error_message.clone().unwrap_or_default()))
-    }
-}
-
-impl From<ApiError> for Status {
-    fn from(error: ApiError) -> Self {
-        Self { error_code: error.code(), error_message: Some(error.message) }
-    }
-}
-
 /// Leaves the value out, since it may be a secret.
 impl fmt::Debug for MirrorSetting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}=…", self.key)
+    }
+}
+
+impl PartitionMirroredBack {
+    pub fn unknown(topic: &str, partition: i32) -> Self {
+        Self {
+            topic: topic.into(),
+            partition,
+            source_offset: Offset::NONE,
+            destination_offset: Offset::NONE,
+            error_message: None,
+            diverged_at: Offset::NONE,
+        }
+    }
+
+    pub fn lag(&self) -> Option<i64> {
+        Some((self.destination_offset.known()? - self.source_offset.known()?).max(0))
     }
 }
 

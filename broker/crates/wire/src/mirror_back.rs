@@ -1,8 +1,8 @@
 //! The admin calls that keep a source up to date after the promotion, at the same offsets.
 
 use crate::forwarding::TopicFence;
-use crate::mirror::Status;
-use crate::{Offset, wire_api, wire_struct};
+use crate::status::Status;
+use crate::{wire_api, wire_struct};
 
 wire_api!(12902, StartMirrorBackRequest => StartMirrorBackResponse);
 wire_api!(12903, StopMirrorBackRequest => StopMirrorBackResponse);
@@ -40,36 +40,5 @@ wire_struct! {
     #[derive(Debug)]
     pub struct StopMirrorBackResponse {
         pub status: Status,
-    }
-
-    /// One partition that is mirrored back. Only its leader knows more than its name.
-    #[derive(Debug)]
-    pub struct PartitionMirroredBack {
-        pub topic: String,
-        pub partition: i32,
-        /// The source has every earlier offset.
-        pub source_offset: Offset,
-        /// The last stable offset here, which is as far as the source can get.
-        pub destination_offset: Offset,
-        pub error_message: Option<String>,
-        /// The source has something else at this offset, so the partition has stopped for good.
-        pub diverged_at: Offset,
-    }
-}
-
-impl PartitionMirroredBack {
-    pub fn unknown(topic: &str, partition: i32) -> Self {
-        Self {
-            topic: topic.into(),
-            partition,
-            source_offset: Offset::NONE,
-            destination_offset: Offset::NONE,
-            error_message: None,
-            diverged_at: Offset::NONE,
-        }
-    }
-
-    pub fn lag(&self) -> Option<i64> {
-        Some((self.destination_offset.known()? - self.source_offset.known()?).max(0))
     }
 }

@@ -5,7 +5,7 @@
 //! the name 0. All that either side knows of being synchronous holds only within one term.
 
 use crate::message::coded;
-use crate::mirror::Status;
+use crate::status::Status;
 use crate::{LeaderEpoch, Offset, Timestamp, TopicId, wire_api, wire_struct};
 
 wire_api!(12809, AttachMirrorRequest => AttachMirrorResponse);
@@ -104,6 +104,8 @@ wire_struct! {
     #[derive(Debug)]
     pub struct DetachMirrorRequest {
         pub mirror: String,
+        /// The topics go on waiting, as they should until a failback has made them copies.
+        pub only_coordinators: bool,
     }
 
     #[derive(Debug)]

@@ -67,7 +67,8 @@ pub(crate) fn describe(
         lag: each.lag().unwrap_or(-1),
         state: each.state.to_string(),
         forwarded: names.contains(&topic),
-        synchronous: each.synchronous_since.if_set().is_some(),
+        synchronous: each.synchronous_since.if_set().is_some()
+            && !matches!(each.state, MirrorState::Stopping | MirrorState::Stopped),
         retry_attempt: each.retry_attempt,
         error_message: each.error_message.as_deref(),
     });
@@ -77,7 +78,7 @@ pub(crate) fn describe(
     let number = |value: i64| if value < 0 { "-".into() } else { value.to_string() };
     let mut header =
         vec!["MIRROR", "TOPIC", "PARTITION", "SOURCE-OFFSET", "DESTINATION-OFFSET", "LAG", "STATE"];
-    let has_sync_mode = mirrors.iter().flat_map(|it| &it.topics).any(|topic| topic.sync.is_on);
+    let has_sync_mode = mirrors.iter().flat_map(|it| &it.topics).any(synchronous::is_in_sync_mode);
     header.extend(has_sync_mode.then_some("SYNCHRONOUS"));
     header.extend(only_failed.then_some(["RETRY-ATTEMPT", "ERROR"]).into_iter().flatten());
     let cells = rows.map(|row| {

@@ -11,6 +11,7 @@ use ferry_wire::{Offset, TopicPartition};
 use tokio::time::{Instant, sleep};
 
 use crate::describe::partitions;
+use crate::warn;
 
 /// The source counts as still once no end has moved between two looks this far apart.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
@@ -62,10 +63,19 @@ fn is_drained(partition: &MirroredPartition) -> bool {
 }
 
 /// Returns the last look, in which every partition that can drain has.
-pub(crate) async fn drain(cluster: &Cluster, mirror: &str, choice: &Choice) -> Result<Look> {
+pub(crate) async fn drain(
+    cluster: &Cluster,
+    mirror: &str,
+    choice: &Choice,
+    is_all: bool,
+) -> Result<Look> {
     let mut before = look(cluster, mirror, choice).await?;
     if !before.values().any(can_drain) {
         return Ok(before);
+    }
+    // What the source has made since the last refresh would otherwise be left behind unseen.
+    if let Err(error) = cluster.refresh_mirror(mirror, is_all).await {
+        warn(&[format!("the source's newest topics and partitions may be missing: {error}")]);
     }
     let (mut first_write, mut last_progress, mut has_told) = (None, Instant::now(), false);
     loop {

@@ -7,7 +7,9 @@ use anyhow::{Result, bail};
 use ferry_client::Cluster;
 use ferry_mirror::Choice;
 use ferry_wire::TopicPartition;
-use ferry_wire::mirror::{ChangedTopic, GroupSync, MirrorDescription, MirrorState, OffsetOutcome};
+use ferry_wire::mirror::{
+    ChangedTopic, ForwardingState, GroupSync, MirrorDescription, MirrorState, OffsetOutcome,
+};
 use tokio::time::{Instant, sleep};
 
 use crate::describe::{notes, partitions};
@@ -16,6 +18,8 @@ use crate::synchronous::Verdict;
 use crate::{POLL_INTERVAL, summary, warn};
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(300);
+/// A stop that takes longer says what it waits for.
+const SILENCE: Duration = Duration::from_secs(10);
 
 pub(crate) async fn stop(
     cluster: &Cluster,
@@ -27,7 +31,8 @@ pub(crate) async fn stop(
     let before = if force {
         look(cluster, mirror, &choice).await?
     } else {
-        drain(cluster, mirror, &choice).await?
+        refuse_forwarded(cluster, mirror, &choice).await?;
+        drain(cluster, mirror, &choice, topics.is_none()).await?
     };
     let reply = cluster.stop_mirror(mirror, topics).await?;
     let stopped: HashSet<_> = reply.topics.iter().map(|topic| topic.name.as_str()).collect();
@@ -86,6 +91,21 @@ pub(crate) async fn stop(
     Ok(summary(&reply.topics, "Stopped and writable", "Already stopped") + &assurance)
 }
 
+/// A stop fences nothing, and moves no group or transaction.
+async fn refuse_forwarded(cluster: &Cluster, mirror: &str, choice: &Choice) -> Result<()> {
+    let described = cluster.describe_mirrors(Some(mirror)).await?;
+    let mut topics = described.iter().flat_map(|mirror| &mirror.topics);
+    match topics.find(|it| it.forwarding == ForwardingState::Forwarded && choice.takes(&it.name)) {
+        None => Ok(()),
+        Some(topic) => bail!(
+            "topic '{}' is forwarded, and after a stop its clients here would write to this \
+             cluster alone. To switch them, use --promote. Otherwise run --unforward first, or \
+             pass --force if the source is lost. Nothing was stopped.",
+            topic.name
+        ),
+    }
+}
+
 /// Returns the mirror as it is once every partition of these topics is writable.
 pub(crate) async fn await_stopped(
     cluster: &Cluster,
@@ -93,7 +113,7 @@ pub(crate) async fn await_stopped(
     topics: &[ChangedTopic],
 ) -> Result<Vec<MirrorDescription>> {
     let stopped: HashSet<_> = topics.iter().map(|topic| topic.name.as_str()).collect();
-    let deadline = Instant::now() + STOP_TIMEOUT;
+    let (began, mut has_told) = (Instant::now(), false);
     loop {
         let now = cluster.describe_mirrors(Some(mirror)).await?;
         let waiting: Vec<_> = partitions(&now)
@@ -104,13 +124,21 @@ pub(crate) async fn await_stopped(
         let stuck = waiting.iter().find(|(_, _, each)| each.needs_operator);
         match stuck.or(waiting.first()) {
             None => return Ok(now),
-            Some((_, topic, each)) if each.needs_operator || Instant::now() > deadline => bail!(
-                "{} partition(s) are not writable yet; {topic}-{} is {}. {}",
-                waiting.len(),
-                each.partition,
-                each.state,
-                each.error_message.as_deref().unwrap_or("The stop goes on; see --describe.")
-            ),
+            Some((_, topic, each)) if each.needs_operator || began.elapsed() > STOP_TIMEOUT => {
+                bail!(
+                    "{} partition(s) are not writable yet; {topic}-{} is {}. {}",
+                    waiting.len(),
+                    each.partition,
+                    each.state,
+                    each.error_message.as_deref().unwrap_or("The stop goes on; see --describe.")
+                )
+            }
+            Some((_, topic, each)) if !has_told && began.elapsed() > SILENCE => {
+                has_told = true;
+                let (count, partition, state) = (waiting.len(), each.partition, each.state);
+                eprintln!("Waiting for {count} partition(s); {topic}-{partition} is {state}.");
+                warn(&Vec::from_iter(now.iter().flat_map(|it| it.refresh_errors.clone())));
+            }
             Some(_) => sleep(POLL_INTERVAL).await,
         }
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::Result;
 use ferry_client::Cluster;
 use ferry_wire::Timestamp;
-use ferry_wire::mirror::{MirrorDescription, MirroredTopic};
+use ferry_wire::mirror::{DesiredState, MirrorDescription, MirroredTopic};
 use ferry_wire::synchronous::{Attachment, Withdrawal};
 
 /// The last second of the year 9999, after which no time can be printed.
@@ -38,10 +38,15 @@ pub(crate) async fn awaited_mirror(cluster: &Cluster) -> Result<String> {
     Ok(text + "\n")
 }
 
+/// A stopped topic only remembers what it was.
+pub(crate) fn is_in_sync_mode(topic: &MirroredTopic) -> bool {
+    topic.sync.is_on && topic.desired_state != DesiredState::Stopped
+}
+
 /// A line for each mirror that has `mode=sync`, on what its partitions' rows cannot show.
 pub(crate) fn commits(mirrors: &[MirrorDescription]) -> String {
     let line = |mirror: &MirrorDescription| {
-        let topics = mirror.topics.iter().filter(|topic| topic.sync.is_on);
+        let topics = mirror.topics.iter().filter(|topic| is_in_sync_mode(topic));
         let since = topics.min_by_key(|topic| topic.sync.is_concluded)?.sync.commits_since.if_set();
         let state =
             since.map_or("not synchronous".into(), |it| format!("synchronous since {}", time(it)));
@@ -69,7 +74,9 @@ impl Verdict {
         let mut warnings = Vec::new();
         let is_detached = withdrawal.attachment == Attachment::Detached;
         if is_detached {
-            warnings.push("the failover may have lost records: the source was detached".into());
+            let text = "the failover may have lost records: the source was detached, by --detach \
+                        or by a failback that has begun since";
+            warnings.push(text.into());
         }
         let mut lagging = partitions().filter(|(_, it)| it.synchronous_since.if_set().is_none());
         if let Some((topic, first)) = lagging.next() {
@@ -117,7 +124,8 @@ fn assure(count: usize, since: Timestamp, withdrawal: &Withdrawal) -> String {
         "All {count} partition(s) were synchronous. No write with acks=all, transaction or group \
          commit that the source acknowledged for them before the stop was left behind"
     );
-    let scope = "Topics and partitions that the mirror had not found yet are not here.";
+    let scope = "Topics and partitions that the mirror had not found yet are not here, and neither \
+                 are the groups that it is set to leave out.";
     if withdrawal.attachment == Attachment::Attached {
         return format!("{claim}. The source waits for this mirror no more.\n{scope}\n");
     }

@@ -123,6 +123,7 @@ async fn a_forwarded_write_has_the_sources_offset_and_can_be_read_at_once() {
     assert!(described.contains("Forwarded: t\n") && client.ends_with("topic  t"), "{described}");
 
     mirror.refuses("--pause", "forwarded").await;
+    mirror.refuses("--stop", "use --promote").await;
     mirror.refuses("--unforward", "writes to \"t\"").await;
     mirror.says("--unforward --force").await;
     assert_ne!(mirror.produce("t", 0, batch(&["refused"])).await.error_code, 0);

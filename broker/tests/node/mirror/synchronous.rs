@@ -302,6 +302,55 @@ async fn a_source_that_is_out_of_reach_is_named_when_the_mode_ends_or_the_mirror
 }
 
 #[tokio::test]
+async fn a_topic_that_is_made_again_is_not_synchronous() {
+    let (source, mirror) = two_nodes().await;
+    source.create_topic("t", 1, &[]).await;
+    mirror.mirror(&source.address, "t", &SYNC).await;
+    mirror.until_synchronous(1).await;
+    source.cluster.delete_topics(&["t".into()]).await.unwrap();
+    source.create_topic("t", 1, &[]).await;
+    source.write("t", 0, &["only on the source"]).await;
+    let failed = mirror.until("t", |it| it.needs_operator).await;
+    assert_eq!(failed[0].synchronous_since.if_set(), None);
+    let printed = mirror.prints("--stop --mirror m").await;
+    assert!(printed.contains(MAY_HAVE_LOST) && !printed.contains(NOTHING_LOST), "{printed}");
+}
+
+#[tokio::test]
+async fn every_repeat_of_a_stop_tells_of_the_detachment() {
+    let (mut source, mut mirror) = pair().await;
+    mirror.crash_node(0).await;
+    source.client(0).await.prints("--detach --mirror m").await;
+    source.crash_node(0).await;
+    mirror.start_node(0).await;
+    let standby = mirror.client(0).await;
+    standby.prints("--stop --mirror m").await;
+    assert!(!standby.prints("--describe").await.contains("SYNCHRONOUS"));
+    source.start_node(0).await;
+    eventually("the standby asks the source", async || {
+        standby.prints("--stop --mirror m").await.contains(MAY_HAVE_LOST).then_some(())
+    })
+    .await;
+    assert!(standby.prints("--stop --mirror m").await.contains(MAY_HAVE_LOST));
+    assert!(source.client(0).await.prints("--list").await.contains("It was detached at"));
+}
+
+#[tokio::test]
+async fn a_planned_stop_takes_what_no_refresh_has_found_yet() {
+    let (source, mirror) = pair().await;
+    source.create_topic("too", 1).await;
+    let client = source.client(0).await;
+    client.cluster.add_partitions("t", 2).await.unwrap();
+    source.leader_of("t", 1).await;
+    client.write("t", 1, &["late"]).await;
+    client.write("too", 0, &["later"]).await;
+    let standby = mirror.client(0).await;
+    standby.prints("--stop --mirror m").await;
+    assert_eq!(standby.read("t", 1, 0).await, ["late"]);
+    assert_eq!(standby.read("too", 0, 0).await, ["later"]);
+}
+
+#[tokio::test]
 async fn a_source_that_cannot_wait_is_refused() {
     let (source, mirror) = (OldSource::start(Log::default()).await, destination().await);
     let synchronous = settings(&source.address, &SYNC);

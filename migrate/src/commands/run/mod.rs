@@ -90,6 +90,9 @@ impl Run<'_> {
         if first.is_some() || restarts {
             let with_source = restarts || first.is_some_and(|step| step.action.needs_source());
             step::pin_clusters(&self.migration, &mut self.journal, with_source).await?;
+            if with_source {
+                self.migration.release_coordinators().await?;
+            }
             lease.take().await?;
         }
         Ok(())

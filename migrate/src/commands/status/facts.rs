@@ -6,8 +6,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use ferry_wire::TopicPartition;
-use ferry_wire::mirror::{MirrorState, MirroredPartition};
-use ferry_wire::mirror_back::PartitionMirroredBack;
+use ferry_wire::mirror::{MirrorState, MirroredPartition, PartitionMirroredBack};
 
 use super::clients::ClientStatus;
 use super::files::Files;

@@ -212,6 +212,13 @@ impl Judge<'_> {
             if !missing.is_empty() {
                 problems.push(Problem::warning(format!("No longer mirrored back: {missing}")));
             }
+            let gaps = mirror.iter().flat_map(|it| &it.gaps_back);
+            let missed = gaps.filter(|it| it.is_trimmed && self.facts.has(self.name(), &it.topic));
+            let missed = some_of(missed.map(|it| TopicPartition::new(&*it.topic, it.partition)));
+            if !missed.is_empty() {
+                let what = "Records were deleted before they were mirrored back";
+                problems.push(Problem::warning(format!("{what} in {missed}")));
+            }
         }
         problems
     }

@@ -315,6 +315,10 @@ impl Lister<'_> {
             producers: producers(writes, names),
         };
         let client = self.client(place, topic, &[topic].into(), writes.last, detail);
+        // A replay takes offsets too, and the account tells it from a client exactly.
+        let is_replayed =
+            self.seen.side == Side::Source && self.placement.history.may_be_mirrored_back(topic);
+        let after_cut = if is_replayed { client.after_cut } else { after_cut };
         self.clients.push(Client { after_cut, ..client });
     }
 

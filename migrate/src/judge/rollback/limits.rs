@@ -27,7 +27,7 @@ pub struct TopicLimits {
     /// From before Kafka 0.11, so without headers and idempotence.
     pub old_format: Option<String>,
     pub keeps_times: bool,
-    is_compacted: bool,
+    pub is_compacted: bool,
     /// How far a record's time may lie before and after the broker's, in milliseconds.
     before: i64,
     after: i64,

@@ -260,7 +260,8 @@ impl BothClusters<'_> {
                 Finding::at(topic_partition, back.cut, what),
             );
         }
-        for (code, offset, what) in faults(&back, new, old) {
+        let missed = draft.query.history.mirrored_back.trimmed.get(topic_partition).copied();
+        for (code, offset, what) in faults(&back, missed, new, old) {
             draft.open(Kind::Partition, code, Finding::at(topic_partition, offset, what));
         }
         if let Some(first) = back.foreign.first() {
@@ -337,12 +338,24 @@ fn journal_cut(draft: &RollbackDraft<'_>, partition: &TopicPartition) -> Option<
     draft.query.history.stops().find_map(|stop| stop.cuts.get(partition)).map(|cut| cut.copied)
 }
 
-fn faults(back: &Return, new: Bounds, old: Bounds) -> Vec<(Code, Offset, String)> {
+/// `missed` spans what the destination deleted before the brokers could mirror it back.
+fn faults(
+    back: &Return,
+    missed: Option<Span>,
+    new: Bounds,
+    old: Bounds,
+) -> Vec<(Code, Offset, String)> {
     let mut faults = Vec::new();
     let trimmed = (back.next < new.start).then_some(Span { from: back.next, to: new.start });
     for Span { from, to } in back.lost.iter().copied().chain(trimmed) {
         let size = count(to - from, "offset");
         let what = format!("the destination deleted {size} that the source never got");
+        faults.push((Code::RecordsLost, from, what));
+    }
+    if let Some(Span { from, to }) = missed {
+        let what = format!(
+            "the destination deleted records from here up to {to} that the source never got"
+        );
         faults.push((Code::RecordsLost, from, what));
     }
     if new.written < back.next {

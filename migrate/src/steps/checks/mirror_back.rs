@@ -72,6 +72,17 @@ pub async fn verify_mirror_back(
         )),
     };
     outcome.warnings.extend(accepted.iter().map(|it| format!("accepted: {}", it.message)));
+    let promotions = history.cutovers().filter(|it| it.destination_fence.is_none());
+    let promoted = promotions.filter_map(|it| it.promotion()).flat_map(|it| it.cuts.keys());
+    let promoted = BTreeSet::from_iter(promoted.map(|it| &*it.topic));
+    let is_left_out = |topic: &&str| {
+        migration.playbook.topics.matches(topic)
+            && !history.mirrored_back.topics.contains_key(*topic)
+    };
+    let left_out = some_of(promoted.into_iter().filter(is_left_out));
+    if !left_out.is_empty() {
+        outcome.warnings.push(format!("these have moved, and are not mirrored back: {left_out}"));
+    }
     if !stamped.is_empty() {
         let what = "the copy back was not compared where the source stamps records anew";
         outcome.warnings.push(format!("{what} ({})", some_of(stamped)));

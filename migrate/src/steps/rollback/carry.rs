@@ -8,13 +8,15 @@ use ferry_mirror::{DECISIVE_CONFIGS, replicas_for};
 use tokio::time::{Instant, sleep};
 
 use super::look::{Look, Rollback};
+use crate::clusters::fence::gaps;
 use crate::code::Code;
 use crate::failure::Result;
-use crate::journal::{Entry, Journal};
+use crate::journal::{Entry, Fence, Journal};
 use crate::judge::fence::LIMIT_CONFIG;
 use crate::judge::rollback::is_lenient;
 use crate::judge::{ClusterFacts, overrides, value};
 use crate::playbook::Side;
+use crate::words::count;
 
 /// A change reaches every broker well within this.
 const SPREADING_TIME: Duration = Duration::from_secs(10);
@@ -60,7 +62,8 @@ impl Rollback<'_> {
                     .await
             };
             if self.note(Code::NotReturned, name, answer)? {
-                let grown = format!("the source now has {name}, with {partitions} partitions");
+                let grown =
+                    format!("the source now has {name}, with {}", count(partitions, "partition"));
                 self.migration.reporter.note(grown);
             }
         }
@@ -88,7 +91,12 @@ impl Rollback<'_> {
                 before.extend(
                     changes.iter().filter_map(|(key, it)| Some((key.clone(), it.clone()?))),
                 );
-                changes.remove(LIMIT_CONFIG);
+                // `mirror_back` may have lifted it already.
+                let limited = [(topic.clone(), before.clone())].into();
+                let own = Fence { limited, ..Fence::default() };
+                if gaps(&self.migration.source, &own).await?.is_empty() {
+                    changes.remove(LIMIT_CONFIG);
+                }
                 journal.enter(&wave);
                 journal.record(Entry::FenceDecided { side: Side::Source, fence })?;
             }

@@ -2,6 +2,7 @@
 
 mod carry;
 mod copy_back;
+mod deleted_keys;
 mod look;
 mod obstacles;
 mod offset_map;

@@ -54,7 +54,7 @@ impl Rollback<'_> {
             }
             Ok(())
         };
-        copied.await.and(source.restore_verification(journal).await)?;
+        copied.await.and(mirror_back::restore_verification(self.migration, journal).await)?;
         let look = self.look(journal.history()).await?;
         self.commit(&look).await?;
         self.alter(&look, journal, false).await
@@ -72,6 +72,7 @@ impl Rollback<'_> {
         journal: &mut Journal,
         begin: &impl Fn(&mut Journal),
     ) -> Result<(Look, Survey)> {
+        mirror_back::note_gaps(self.migration, journal).await?;
         let mut look = self.look(journal.history()).await?;
         let work = &look.assessment.work;
         let mut found = obstacles::readers(&look, journal.history());

@@ -10,6 +10,7 @@ use ferry_wire::{Offset, TopicPartition};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
+use super::deleted_keys;
 use super::look::{AT_ONCE, Look};
 use crate::clusters::log::{LogReader, SAMPLE, sample};
 use crate::clusters::observe::rollback;
@@ -31,6 +32,8 @@ pub struct Survey {
     pub ways: BTreeMap<TopicPartition, Way>,
     /// Some replay has aborted records to write.
     pub has_aborted: bool,
+    /// Their backlogs have empty offsets.
+    with_gaps: BTreeSet<TopicPartition>,
 }
 
 struct Surveyor<'a> {
@@ -72,9 +75,12 @@ pub async fn survey(migration: &Migration<'_>, look: &Look, history: &History) -
         all.findings.extend(one.findings);
         all.ways.extend(one.ways);
         all.has_aborted |= one.has_aborted;
+        all.with_gaps.extend(one.with_gaps);
         Ok(all)
     };
-    each.buffered(AT_ONCE).try_fold(Survey::default(), join).await
+    let mut survey = each.buffered(AT_ONCE).try_fold(Survey::default(), join).await?;
+    survey.findings.extend(deleted_keys::find(migration, look, history, &survey.with_gaps).await?);
+    Ok(survey)
 }
 
 impl Surveyor<'_> {
@@ -101,7 +107,7 @@ impl Surveyor<'_> {
             return Ok(Survey {
                 findings: found,
                 ways: [(partition.clone(), unhindered)].into(),
-                has_aborted: false,
+                ..Survey::default()
             });
         }
 
@@ -156,7 +162,13 @@ impl Surveyor<'_> {
             found.push(Finding::at(partition, old.start, what).coded(Code::CopiedTwice));
         }
         let has_aborted = backlog.has_aborted && way == Way::Replay;
-        Ok(Survey { findings: found, ways: [(partition.clone(), way)].into(), has_aborted })
+        let with_gaps = BTreeSet::from_iter((backlog.longest_gap > 0).then(|| partition.clone()));
+        Ok(Survey {
+            findings: found,
+            ways: [(partition.clone(), way)].into(),
+            has_aborted,
+            with_gaps,
+        })
     }
 
     /// Gives the offset at which a replay would go on, or where and why none can.

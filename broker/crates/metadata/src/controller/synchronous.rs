@@ -36,6 +36,11 @@ impl Controller {
             detached_at: Timestamp::NONE,
         };
         if request.withdraws_through > Offset(0) {
+            if attachment == Attachment::Detached {
+                // The term is over already, and a repeated stop must hear how it ended.
+                self.stop_awaiting(|_| true);
+                return Ok(attachment);
+            }
             // A late copy of the call must not end a term that has begun since.
             if own.map_or(stored.is_none(), |own| own.term <= request.withdraws_through) {
                 self.begin_afresh(entry(request.withdraws_through, false));
@@ -52,14 +57,15 @@ impl Controller {
             )));
         }
         match own {
-            _ if request.validate_only => {}
             _ if *term <= Offset(0) => return Err(refusal("The call names no term.".into())),
             Some(own) if own.term > *term => {
                 return Err(refusal(format!(
                     "The source has heard from a later mirror named '{mirror}' of a cluster with \
-                     this id. If this lasts, give the mirror another name."
+                     this id, as after that cluster was rebuilt. Run kafka-cluster-mirrors --detach \
+                     --mirror {mirror} on the source, and give the new mirror another name."
                 )));
             }
+            _ if request.validate_only => {}
             Some(own) if own.term == *term && !own.is_attached => {}
             _ => {
                 if attachment != Attachment::Attached {
@@ -71,8 +77,13 @@ impl Controller {
         Ok(attachment)
     }
 
-    /// Lets every partition go on without the mirror, and returns how many had waited.
-    pub fn detach_mirror(&mut self, mirror: &str, now: Timestamp) -> Result<usize, ApiError> {
+    /// Lets the partitions go on without the mirror, and returns how many had waited.
+    pub fn detach_mirror(
+        &mut self,
+        mirror: &str,
+        now: Timestamp,
+        only_coordinators: bool,
+    ) -> Result<usize, ApiError> {
         let stored = self.image.sync_mirror().cloned();
         let Some(stored) = stored.filter(|it| it.mirror == mirror) else {
             let message = format!(
@@ -83,8 +94,9 @@ impl Controller {
         };
         let count = self.image.awaiting_partition_count();
         let detached_at = if stored.is_attached { now } else { stored.detached_at };
-        self.begin_afresh(SyncMirror { is_attached: false, detached_at, ..stored });
-        Ok(count)
+        self.stop_awaiting(|topic| !only_coordinators || is_internal(&topic.name));
+        self.set_sync_mirror(SyncMirror { is_attached: false, detached_at, ..stored });
+        Ok(count - self.image.awaiting_partition_count())
     }
 
     /// A topic cannot wait for a mirror while it is a copy itself. In a failback, the mirror that it
@@ -117,6 +129,10 @@ impl Controller {
 
     fn begin_afresh(&mut self, mirror: SyncMirror) {
         self.stop_awaiting(|_| true);
+        self.set_sync_mirror(mirror);
+    }
+
+    fn set_sync_mirror(&mut self, mirror: SyncMirror) {
         if self.image.sync_mirror() != Some(&mirror) {
             self.emit(MirrorRecord::SyncMirror(mirror).into());
         }

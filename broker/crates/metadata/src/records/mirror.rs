@@ -4,7 +4,9 @@ use std::fmt;
 
 use ferry_wire::fields::{Reader, Writer};
 use ferry_wire::forwarding::{SwitchPhase, TopicFence};
-use ferry_wire::mirror::{DesiredState, ForwardingState, MirrorCut, MirrorSetting, VouchedLog};
+use ferry_wire::mirror::{
+    DesiredState, ForwardingState, GapBack, MirrorCut, MirrorSetting, VouchedLog,
+};
 use ferry_wire::{Offset, Timestamp, TopicId, WireError, wire_struct};
 
 use super::{AwaitedMirror, Conclusion, NoOp, Record, SyncMirror};
@@ -23,6 +25,8 @@ wire_struct! {
         /// It has had a term, so its source may still wait for it.
         1 => pub has_been_synchronous: bool,
         2 => pub back: MirrorBack,
+        /// They outlast `back`, since a rollback must tell of them.
+        3 => pub gaps_back: Vec<GapBack>,
     }
 
     /// What a mirror writes back to its source. While `topics` is empty, all fields are.
@@ -48,7 +52,10 @@ wire_struct! {
         pub selections: Vec<TopicSelection>,
         /// The source lets everyone use what has no ACL.
         pub is_source_open: bool,
-        pub switch: Switch,
+        pub switch: Switch;
+        /// The fence of the last switch that was called off.
+        0 => pub called_off: Vec<TopicFence>,
+        1 => pub called_off_at: Timestamp,
     }
 
     /// A switch that is not decided. The decision removes it, and stops its topics.

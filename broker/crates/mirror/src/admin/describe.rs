@@ -129,6 +129,9 @@ impl MirrorAdmin {
             refresh_errors: latest.errors,
             topics: topics.collect(),
             mirrored_back: self.replayer.describe(image, name),
+            gaps_back: (image.mirror(name).into_iter().flat_map(|it| it.gaps_back.clone()))
+                .filter(|gap| image.topic_by_id(gap.topic_id).is_some())
+                .collect(),
         }
     }
 

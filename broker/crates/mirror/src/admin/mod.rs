@@ -101,6 +101,14 @@ impl MirrorAdmin {
         if new.is_sync && !old.is_sync {
             self.check_source_can_wait(&before.name, &new, source_cluster_id.as_deref()).await?;
         }
+        let image = self.channel.metadata.image();
+        if !new.is_sync && image.topics_of_mirror(&before.name).any(|it| it.1.awaits_conclusion()) {
+            warnings.push(
+                "the stop now goes on as an asynchronous one, so the failover may lose \
+                 transactions and group commits"
+                    .into(),
+            );
+        }
         let alteration = Alteration {
             before: before.settings.clone(),
             after: new.settings(),
@@ -124,6 +132,7 @@ impl MirrorAdmin {
         if Patterns::parse(&request.include)?.is_empty() {
             return Err(invalid("Name the topics to start; `.*` takes all of them."));
         }
+        self.release_coordinators(&source).await?;
         topics::start(&source, request).await
     }
 
@@ -151,6 +160,7 @@ impl MirrorAdmin {
         }
         // The ids under which a rollback has written must not draw this cluster's own after them.
         self.channel.move_producer_ids(&mirror).await?;
+        self.release_coordinators(&source).await?;
         topics::restart(&source, vouched).await
     }
 
@@ -223,11 +233,15 @@ impl MirrorAdmin {
 
     pub async fn sync_groups(
         &self,
-        SyncMirrorGroupsRequest { mirror, groups }: SyncMirrorGroupsRequest,
+        SyncMirrorGroupsRequest { mirror, groups, discover }: SyncMirrorGroupsRequest,
     ) -> Result<SyncMirrorGroupsResponse, ApiError> {
         self.channel.current_image().await.mirror(&mirror)?;
-        let groups =
-            self.channel.sync_now(RefreshMirrorRequest { mirror, groups, ..Default::default() });
+        let groups = self.channel.sync_now(RefreshMirrorRequest {
+            mirror,
+            groups,
+            discover,
+            ..Default::default()
+        });
         Ok(SyncMirrorGroupsResponse { groups: groups.await?, ..Default::default() })
     }
 

@@ -3,15 +3,18 @@
 use std::time::Duration;
 
 use ferry_client::Cluster;
+use ferry_env::clock;
 use ferry_wire::ApiError;
 use ferry_wire::synchronous::{AttachMirrorRequest, Withdrawal};
 use kafka_protocol::ResponseError;
 use tokio::time::timeout;
 
 use super::MirrorAdmin;
+use super::sync_source::awaited_mirror;
+use crate::protocol::calls::{Detachment, MirrorChange};
 use crate::protocol::config::MirrorConfig;
 use crate::source::attachment::send_attach;
-use crate::source::refusal;
+use crate::source::{SourceCluster, refusal};
 
 /// How long a source that answers is kept waiting for the partitions to stop, within one call.
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
@@ -28,6 +31,8 @@ impl MirrorAdmin {
             mirror: mirror.into(),
             cluster_id: self.channel.identity.cluster_id.to_string(),
             source_cluster_id: source_cluster_id.unwrap_or_default().into(),
+            // The mirror's first term will be no earlier.
+            term: self.channel.current_image().await.end_offset(),
             validate_only: true,
             ..AttachMirrorRequest::default()
         };
@@ -36,6 +41,22 @@ impl MirrorAdmin {
             let message = format!("mode=sync cannot be set. {}", error.message);
             ApiError::new(ResponseError::InvalidConfig, message)
         })
+    }
+
+    /// In a failback, this cluster may still wait for the mirror that its new source has stopped. Its
+    /// coordinators could then store nothing that comes back.
+    pub(super) async fn release_coordinators(
+        &self,
+        source: &SourceCluster,
+    ) -> Result<(), ApiError> {
+        let awaited = awaited_mirror(&self.channel.metadata.image());
+        let Some(awaited) = awaited.filter(|it| it.partition_count > 0) else { return Ok(()) };
+        // The start itself reports a source that does not answer.
+        if source.cluster.with_timeout(STOP_PATIENCE).has_stopped(&awaited).await == Ok(true) {
+            let detachment = Detachment { time: clock::wall(), only_coordinators: true };
+            self.channel.change(&awaited.mirror, MirrorChange::Detach(detachment)).await?;
+        }
+        Ok(())
     }
 
     /// Before a stop, learns whether the source answers, and whether it has gone on alone. Returns

@@ -12,7 +12,7 @@ use ferry_wire::{ApiError, Offset, Timestamp};
 use kafka_protocol::ResponseError;
 
 use super::MirrorAdmin;
-use crate::protocol::calls::MirrorChange;
+use crate::protocol::calls::{Detachment, MirrorChange};
 
 impl MirrorAdmin {
     pub async fn attach(
@@ -58,9 +58,10 @@ impl MirrorAdmin {
 
     pub async fn detach(
         &self,
-        DetachMirrorRequest { mirror }: DetachMirrorRequest,
+        DetachMirrorRequest { mirror, only_coordinators }: DetachMirrorRequest,
     ) -> Result<DetachMirrorResponse, ApiError> {
-        let reply = self.channel.change(&mirror, MirrorChange::Detach(clock::wall())).await?;
+        let detachment = Detachment { time: clock::wall(), only_coordinators };
+        let reply = self.channel.change(&mirror, MirrorChange::Detach(detachment)).await?;
         tracing::warn!(mirror, "going on without the synchronous mirror, as an operator has asked");
         Ok(DetachMirrorResponse { partition_count: reply.detached_count, ..Default::default() })
     }

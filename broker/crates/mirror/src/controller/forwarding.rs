@@ -110,7 +110,7 @@ pub(super) fn begin_switch(
 pub(super) fn move_switch(
     controller: &mut Controller,
     mirror: &str,
-    &SwitchMove { id, from, to, ref new_groups }: &SwitchMove,
+    &SwitchMove { id, from, to, ref new_groups, time }: &SwitchMove,
 ) -> Result<(), ApiError> {
     controller.change_mirror(mirror, |mirror| {
         let switch = &mut mirror.forwarding.switch;
@@ -122,7 +122,8 @@ pub(super) fn move_switch(
         switch.groups.sort_unstable();
         switch.groups.dedup();
         if !switch.is_under_way() {
-            *switch = Switch::default();
+            mirror.forwarding.called_off = std::mem::take(switch).fence;
+            mirror.forwarding.called_off_at = time;
         }
         Ok(())
     })

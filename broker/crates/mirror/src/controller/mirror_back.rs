@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use ferry_metadata::Controller;
 use ferry_metadata::records::{MirrorBack, TopicSelection};
 use ferry_wire::ApiError;
+use ferry_wire::mirror::GapBack;
 use ferry_wire::mirror_back::{StartMirrorBackRequest, StopMirrorBackRequest};
 
 use crate::protocol::choice::invalid;
@@ -63,6 +64,36 @@ pub(super) fn stop(
         if back.topics.is_empty() {
             *back = MirrorBack::default();
         }
+        Ok(())
+    })
+}
+
+pub(super) fn note_gap(
+    controller: &mut Controller,
+    mirror: &str,
+    gap: GapBack,
+) -> Result<(), ApiError> {
+    let key = |it: &GapBack| (it.topic_id, it.partition, it.is_trimmed);
+    controller.change_mirror(mirror, |mirror| {
+        match mirror.gaps_back.iter_mut().find(|it| key(it) == key(&gap)) {
+            Some(known) => known.offsets.end = known.offsets.end.max(gap.offsets.end),
+            None => mirror.gaps_back.push(gap),
+        }
+        Ok(())
+    })
+}
+
+/// A topic that is mirrored again has the source's log, and so nothing that the source lacks.
+pub(super) fn forget_old_gaps(controller: &mut Controller, mirror: &str) -> Result<(), ApiError> {
+    let image = controller.image();
+    let mut gaps = image.mirror(mirror)?.gaps_back.clone();
+    let before = gaps.len();
+    gaps.retain(|gap| image.topic_by_id(gap.topic_id).is_some_and(|it| !it.is_mirrored(0)));
+    if gaps.len() == before {
+        return Ok(());
+    }
+    controller.change_mirror(mirror, |mirror| {
+        mirror.gaps_back = gaps;
         Ok(())
     })
 }

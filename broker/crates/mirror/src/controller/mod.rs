@@ -80,20 +80,23 @@ impl MirrorChange {
             }
             Self::StartBack(request) => mirror_back::start(controller, request)?,
             Self::StopBack(request) => mirror_back::stop(controller, request)?,
+            Self::NoteGapBack(gap) => mirror_back::note_gap(controller, mirror, gap)?,
             Self::BeginSwitch(switch) => forwarding::begin_switch(controller, mirror, switch)?,
             Self::MoveSwitch(request) => forwarding::move_switch(controller, mirror, &request)?,
             Self::DecideSwitch(request) => {
                 response.topics = forwarding::decide_switch(controller, mirror, request)?;
             }
             Self::Attach(request) => response.attachment = controller.attach_mirror(&request)?,
-            Self::Detach(now) => {
-                response.detached_count = controller.detach_mirror(mirror, now)? as i32;
+            Self::Detach(it) => {
+                let count = controller.detach_mirror(mirror, it.time, it.only_coordinators)?;
+                response.detached_count = count as i32;
             }
             Self::RenewTerm(ended) => synchronous::renew_term(controller, mirror, ended)?,
             Self::Conclude(topics) => synchronous::conclude(controller, mirror, topics)?,
         }
         if bears_on_mode {
             synchronous::follow_mode(controller, mirror)?;
+            mirror_back::forget_old_gaps(controller, mirror)?;
         }
         let image = controller.image();
         response.source_cluster_id =

@@ -1,9 +1,14 @@
 //! Makes the destination's ACLs follow the source's. Only the mirror coordinator does so.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferry_metadata::ClusterImage;
 use ferry_wire::random_uuid;
 use ferry_wire::security::AclFilter;
 use kafka_protocol::ResponseError;
 use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
 use uuid::Uuid;
 
 use crate::controller::acls::acl_changes;
@@ -13,6 +18,8 @@ use crate::source::SourceCluster;
 
 /// One decision is one batch of the metadata log.
 const CHANGES_PER_DECISION: usize = 5_000;
+/// It also limits each sync, since a switch waits for that.
+const FORWARDING_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) struct AclSync {
     has_authorizer: bool,
@@ -33,6 +40,20 @@ impl AclSync {
         let _turn = self.turn.lock().await;
         let synced = try_sync(source).await;
         synced.unwrap_or_else(|cause| vec![format!("ACLs are not synced. {cause}")])
+    }
+
+    /// Moved clients read here, so a right that the source revokes must not last a whole refresh.
+    pub async fn follow_while_forwarding(&self, source: &SourceCluster) {
+        let is_due = |image: &Arc<ClusterImage>| {
+            image.forwarding_mirror().is_some_and(|it| it.name == source.mirror)
+                && source.channel.is_coordinator(image, &source.mirror)
+        };
+        let mut images = source.channel.metadata.subscribe();
+        while images.wait_for(is_due).await.is_ok() {
+            // The next refresh meets the same errors, and reports them.
+            _ = timeout(FORWARDING_INTERVAL, self.sync(source)).await;
+            sleep(FORWARDING_INTERVAL).await;
+        }
     }
 
     /// Syncs as soon as topics are started, so that they need not wait a refresh for their ACLs.

@@ -94,7 +94,11 @@ impl ClusterMirrorCoordinator {
             });
             let (this, own, shared) = (self.clone(), source.clone(), refresher.clone());
             source.spawn(&self.lifetime, "refreshing a mirror", async move {
-                tokio::join!(this.keep_refreshing(&own, &shared), shared.acls.follow_starts(&own));
+                tokio::join!(
+                    this.keep_refreshing(&own, &shared),
+                    shared.acls.follow_starts(&own),
+                    shared.acls.follow_while_forwarding(&own)
+                );
             });
             let follow = self.clone().follow_commits(source.clone(), refresher.commits.clone());
             source.spawn(&self.lifetime, "following a source's commits", follow);
@@ -179,6 +183,7 @@ impl ClusterMirrorCoordinator {
         if is_idle && !any(DesiredState::Mirroring) {
             return Ok(Vec::new());
         }
+        source.lift_late_fence(None).await?;
         let mut errors = topics::refresh(source, Reach::NewTopics).await?;
         errors.extend(refresher.acls.sync(source).await);
         for group in self.sync_groups(source, &GroupScope::default()).await? {

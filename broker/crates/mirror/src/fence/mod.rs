@@ -42,3 +42,18 @@ pub async fn lift(
     acls::lift(cluster, fence, timeout).await?;
     size_limit::lift(cluster, fence, timeout).await
 }
+
+/// The parts of `fence` that keep writes out now.
+pub(crate) async fn standing(
+    cluster: &Cluster,
+    mut fence: Vec<TopicFence>,
+) -> Result<Vec<TopicFence>, FenceError> {
+    let limited = size_limit::limited(cluster, &fence).await?;
+    let mut acls = None;
+    if fence.iter().any(|it| it.is_denied) {
+        acls = cluster.acls_if_any().await?;
+    }
+    let is_denied = |topic| acls.as_ref().is_some_and(|acls| acls.contains(&topic));
+    fence.retain(|it| limited.contains(&it.topic) || it.is_denied && is_denied(denial(&it.topic)));
+    Ok(fence)
+}

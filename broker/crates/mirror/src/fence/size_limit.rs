@@ -78,6 +78,17 @@ async fn overrides_of(
     Ok(topics.iter().zip(&resources).map(of).collect())
 }
 
+/// The fence's topics that have its limit.
+pub(super) async fn limited(
+    cluster: &Cluster,
+    fence: &[TopicFence],
+) -> Result<BTreeSet<String>, ClientError> {
+    let names = fence.iter().filter(|it| it.is_limited).map(|it| it.topic.clone());
+    let current = overrides_of(cluster, &Vec::from_iter(names)).await?.into_iter();
+    let limited = current.filter(|(_, it)| it.get(LIMIT_CONFIG).is_some_and(|it| it == LIMIT));
+    Ok(limited.map(|(topic, _)| topic).collect())
+}
+
 pub(super) async fn raise(
     cluster: &Cluster,
     fence: &[TopicFence],

@@ -56,7 +56,9 @@ impl Relay<'_> {
             let version = connection.version_up_to::<R>(call.newest);
             let version = version.map_err(|_| ResponseError::UnsupportedVersion)?;
             let request = (call.build)(version)?;
+            self.check_lease()?;
             let response = connection.send_waiting(&request, version, call.wait).await;
+            self.check_lease()?;
             let response = response.map_err(|error| self.failed(&error))?;
             let kind = ResponseError::try_from_code((call.code)(&response));
             if !matches!(
@@ -67,6 +69,12 @@ impl Relay<'_> {
             }
             pause(&mut fresh, deadline).await?;
         }
+    }
+
+    /// A switch does not wait for a broker that is fenced, and nothing fences the source's
+    /// coordinators. So what they tell such a broker may no longer count.
+    fn check_lease(&self) -> Result<(), ResponseError> {
+        self.source.channel.identity.has_lease().then_some(()).ok_or(TRY_AGAIN)
     }
 
     /// Returns the newest version of the request that both the coordinator and this broker speak.

@@ -390,7 +390,11 @@ async fn may_be_fence(
         return false;
     }
     let is_current = timeout_at(deadline, source.channel.controller.catch_up()).await == Ok(true);
-    !is_current || route(&source.channel.metadata.image(), name) != WriteRoute::Forward
+    if !is_current || route(&source.channel.metadata.image(), name) != WriteRoute::Forward {
+        return true;
+    }
+    // The write's permit keeps the next switch from raising its fence meanwhile.
+    timeout_at(deadline, source.lift_late_fence(Some(&name.topic))).await != Ok(Ok(false))
 }
 
 /// Such an error would make the client doubt its way to this broker. It can follow an append.

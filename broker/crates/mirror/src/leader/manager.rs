@@ -69,6 +69,8 @@ impl LedPartition {
     fn facts(&self, retry: RetryPolicy) -> Option<(Facts, Arc<TopicMirror>)> {
         let leadership = self.leader.leadership().ok()?;
         let topic_mirror = leadership.topic.mirror.clone()?;
+        let do_writes_wait = topic_mirror.sync_term().is_some()
+            || topic_mirror.forwarding == ForwardingState::Forwarded;
         let facts = Facts {
             run: topic_mirror.run,
             desired: topic_mirror.desired,
@@ -82,7 +84,7 @@ impl LedPartition {
             is_compacted: leadership.rules.compacted,
             on_trim: OnTrim::Fail,
             follow_unclean: false,
-            retry: if topic_mirror.sync_term().is_some() { retry.for_sync_mode() } else { retry },
+            retry: if do_writes_wait { retry.for_waiting_writes() } else { retry },
         };
         Some((facts, topic_mirror))
     }

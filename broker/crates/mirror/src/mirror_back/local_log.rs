@@ -1,27 +1,29 @@
 //! A partition that this broker leads, as a replay reads it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferry_client::{AbortedTransaction, ClientError, Fetched};
-use ferry_cluster::ControllerChannel;
 use ferry_env::blocking;
 use ferry_log::{Isolation, LogError};
 use ferry_replica::{Partition, ReplicaManager};
+use ferry_wire::mirror::{GapBack, OffsetRange};
 use ferry_wire::{ApiError, LeaderEpoch, Offset, TopicId, TopicPartition};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::channel::MirrorChannel;
+use crate::protocol::calls::MirrorChange;
 use crate::replay::{Destination, READ_BYTES, SETTLING_TIME};
+use crate::source::SourceCluster;
 
 /// The controller's word that this broker leads holds this long. A new leader waits for longer.
 const LEASE: Duration = Duration::from_millis(SETTLING_TIME.as_millis() as u64 / 2);
 
 pub(super) struct LocalLog {
     replicas: Arc<ReplicaManager>,
-    controller: ControllerChannel,
+    source: Arc<SourceCluster>,
     pub name: TopicPartition,
     pub topic_id: TopicId,
     pub epoch: LeaderEpoch,
@@ -31,13 +33,12 @@ pub(super) struct LocalLog {
 impl LocalLog {
     pub fn new(
         replicas: Arc<ReplicaManager>,
-        channel: &MirrorChannel,
+        source: Arc<SourceCluster>,
         name: TopicPartition,
         topic_id: TopicId,
         epoch: LeaderEpoch,
     ) -> Self {
-        let controller = channel.controller.clone();
-        Self { replicas, controller, name, topic_id, epoch, confirmed_at: Mutex::default() }
+        Self { replicas, source, name, topic_id, epoch, confirmed_at: Mutex::default() }
     }
 
     /// Fails once another leadership has begun.
@@ -64,7 +65,7 @@ impl Destination for LocalLog {
     async fn confirm(&self) -> Result<(), ClientError> {
         if self.confirmed_at.lock().is_none_or(|at| at.elapsed() > LEASE) {
             let asked = Instant::now();
-            if !self.controller.catch_up().await {
+            if !self.source.channel.controller.catch_up().await {
                 let why = "the controller has not confirmed that this broker leads";
                 return Err(ClientError::refused_with(
                     &self.name,
@@ -75,6 +76,34 @@ impl Destination for LocalLog {
             *self.confirmed_at.lock() = Some(asked);
         }
         self.partition().map(drop)
+    }
+
+    async fn note_gap(&self, Range { start, end }: Range<Offset>) -> Result<(), ClientError> {
+        let log_start = self.partition()?.reader().offsets().start.clamp(start, end);
+        for (start, end, is_trimmed) in [(start, log_start, true), (log_start, end, false)] {
+            let gap = GapBack {
+                topic: self.name.topic.to_string(),
+                topic_id: self.topic_id,
+                partition: self.name.partition,
+                offsets: OffsetRange { start, end },
+                is_trimmed,
+            };
+            let SourceCluster { channel, mirror, .. } = &*self.source;
+            // A compacted log has countless gaps, and the first says all that matters.
+            let is_known = |it: &GapBack| {
+                (it.topic_id, it.partition, it.is_trimmed)
+                    == (gap.topic_id, gap.partition, is_trimmed)
+                    && (!is_trimmed || it.offsets.end >= end)
+            };
+            let image = channel.metadata.image();
+            if start < end
+                && !image.mirror(mirror).is_ok_and(|it| it.gaps_back.iter().any(is_known))
+            {
+                let noted = channel.change(mirror, MirrorChange::NoteGapBack(gap)).await;
+                noted.map_err(|error| self.refusal(&error))?;
+            }
+        }
+        Ok(())
     }
 }
 

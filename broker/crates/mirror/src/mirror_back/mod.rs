@@ -1,5 +1,5 @@
 //! Keeps a source up to date after the promotion. Each leader replays its own partitions. It stores
-//! nothing, since the source's log says where to go on.
+//! no progress, since the source's log says where to go on.
 
 mod local_log;
 mod scope;
@@ -15,7 +15,7 @@ use ferry_env::Lifetime;
 use ferry_metadata::ClusterImage;
 use ferry_replica::ReplicaManager;
 use ferry_wire::TopicPartition;
-use ferry_wire::mirror_back::PartitionMirroredBack;
+use ferry_wire::mirror::PartitionMirroredBack;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::sleep;
@@ -99,7 +99,7 @@ impl Replayer {
         for (name, (target, topic, epoch)) in wanted {
             let log = LocalLog::new(
                 self.replicas.clone(),
-                &self.sources.channel,
+                target.source.clone(),
                 name.clone(),
                 topic.id,
                 epoch,

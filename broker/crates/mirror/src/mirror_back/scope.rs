@@ -24,7 +24,9 @@ pub(super) fn topics<'a>(image: &'a ClusterImage, mirror: &Mirror) -> Vec<&'a Ar
         // One that has taken a listed topic's place is shown as having diverged.
         None if lists(&back.topics, &topic.name) => true,
         None => {
-            !lists(&back.passed_over, &topic.name)
+            // The source would stamp its records anew, which only a rollback can have accepted.
+            topic.configs.get("message.timestamp.type").is_none_or(|it| it != "LogAppendTime")
+                && !lists(&back.passed_over, &topic.name)
                 && filters.iter().any(|it| it.matches(&topic.name))
         }
     };

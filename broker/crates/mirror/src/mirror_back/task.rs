@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use ferry_client::{ClientError, Cluster};
 use ferry_wire::Offset;
-use ferry_wire::mirror_back::PartitionMirroredBack;
+use ferry_wire::mirror::PartitionMirroredBack;
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::local_log::LocalLog;
@@ -18,6 +18,8 @@ use crate::replay::{Divergence, Logs, Replay, ReplayError, SETTLING_TIME};
 
 /// A partition with a backlog lets the others have its client after this long.
 const TURN: Duration = Duration::from_millis(500);
+/// An open transaction here can keep that marker from becoming stable, and is awaited this long.
+const CLOSING_TIME: Duration = Duration::from_secs(30);
 
 pub(super) struct PartitionTask {
     pub target: Arc<Target>,
@@ -129,7 +131,7 @@ impl PartitionTask {
             if replay.next() < stable {
                 let Some(client) = self.ended.run_until_cancelled(self.target.client()).await
                 else {
-                    return Ok(());
+                    return self.close_transaction(replay).await;
                 };
                 self.target.open(&self.log.name.topic).await.map_err(ReplayError::Source)?;
                 let began = Instant::now();
@@ -144,12 +146,31 @@ impl PartitionTask {
             *self.state.lock() = State { next: Some(replay.next()), is_resting: true, error: None };
             tokio::select! {
                 biased;
-                () = self.ended.cancelled() => return Ok(()),
+                () = self.ended.cancelled() => return self.close_transaction(replay).await,
                 () = self.doubted.notified() => {}
                 () = changed => known = Some(replay),
             }
             self.state.lock().is_resting = false;
         }
+    }
+
+    /// Goes on to the marker of the aborted records that it has written, or they would hold up the
+    /// source's readers for good.
+    async fn close_transaction(&self, mut replay: Replay) -> Result<(), ReplayError> {
+        let deadline = Instant::now() + CLOSING_TIME;
+        while replay.has_open_transaction() {
+            let partition = self.log.partition().map_err(ReplayError::Destination)?;
+            let changed = partition.changed();
+            let stable = partition.reader().offsets().last_stable;
+            if Instant::now() >= deadline {
+                return Err(ReplayError::Unsettled("it ends within aborted records".into()));
+            } else if replay.next() < stable {
+                replay.advance(&self.logs(&*self.target.client().await), stable, |_| false).await?;
+            } else {
+                _ = timeout_at(deadline, changed).await;
+            }
+        }
+        Ok(())
     }
 
     async fn resume(&self) -> Result<Replay, ReplayError> {

@@ -7,7 +7,7 @@
 use ferry_metadata::records::{Conclusion, Mirror, Switch, TopicSelection};
 use ferry_wire::forwarding::{PromoteMirrorRequest, SwitchPhase};
 use ferry_wire::mirror::{
-    ChangedTopic, GroupSync, MirrorCut, MirrorSetting, OffsetSync, Status, SteerAction,
+    ChangedTopic, GapBack, GroupSync, MirrorCut, MirrorSetting, OffsetSync, Status, SteerAction,
     VouchedTopic,
 };
 use ferry_wire::mirror_back::{StartMirrorBackRequest, StopMirrorBackRequest};
@@ -265,15 +265,21 @@ tagged_enum! {
     27: DecideSwitch(SwitchDecision),
     /// On a source, this and the next are about a mirror of another cluster.
     28: Attach(AttachMirrorRequest),
-    29: Detach(Timestamp),
+    29: Detach(Detachment),
     /// Begins a new term, if the mirror is still in this one.
     30: RenewTerm(Offset),
     31: Conclude(Vec<ConcludedTopic>),
     32: StartBack(StartMirrorBackRequest),
     33: StopBack(StopMirrorBackRequest),
+    34: NoteGapBack(GapBack),
 }
 
 wire_struct! {
+    pub struct Detachment {
+        pub time: Timestamp,
+        pub only_coordinators: bool,
+    }
+
     pub struct ConcludedTopic {
         pub name: String,
         pub term: Offset,
@@ -306,6 +312,7 @@ wire_struct! {
         pub to: SwitchPhase,
         /// The switch moves these groups too.
         pub new_groups: Vec<String>,
+        pub time: Timestamp,
     }
 
     pub struct SwitchDecision {

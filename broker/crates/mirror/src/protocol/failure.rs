@@ -61,9 +61,8 @@ pub(crate) struct RetryPolicy {
 }
 
 impl RetryPolicy {
-    /// A source that waits for its mirror takes no writes until the next try, so that comes soon,
-    /// and always.
-    pub(crate) fn for_sync_mode(self) -> Self {
+    /// With forwarding or `mode=sync`, writes wait for the next try. So that comes soon, and always.
+    pub(crate) fn for_waiting_writes(self) -> Self {
         let max_backoff = self.max_backoff.min(Duration::from_secs(1));
         Self { max_backoff, max_attempts: i32::MAX, ..self }
     }

@@ -8,6 +8,7 @@ macro_rules! tagged_enum {
     ) => {
         $(#[$meta])*
         #[derive(Clone, Default, PartialEq)]
+        #[allow(clippy::large_enum_variant, reason = "each call has only one")]
         pub enum $name {
             #[default]
             $first,

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use bytes::Bytes;
 use ferry_client::{ClientError, Cluster, Fetched, Isolation, OffsetSpec};
@@ -22,6 +23,12 @@ pub trait Destination: Sync {
     /// Fails if someone else may have taken the replay over. A broker cannot tell that a marker is
     /// a repeat, so this is asked before each.
     fn confirm(&self) -> impl Future<Output = Result<(), ClientError>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Is told of empty offsets before they are filled, since nothing shows afterwards that the
+    /// source has missed what they held.
+    fn note_gap(&self, _: Range<Offset>) -> impl Future<Output = Result<(), ClientError>> + Send {
         async { Ok(()) }
     }
 }

@@ -26,8 +26,16 @@ pub(super) enum Write {
     },
     Markers {
         count: i64,
-        commit: bool,
+        kind: MarkerKind,
     },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum MarkerKind {
+    Commit,
+    Abort,
+    /// It is an abort marker, at an offset that holds nothing.
+    Gap,
 }
 
 struct Planner {
@@ -54,7 +62,8 @@ pub(super) fn plan(
         let batch = stored.batch();
         if let Some(marker) = batch.marker() {
             planner.fill_to(batch.base_offset());
-            planner.add_markers(1, marker.commit);
+            planner
+                .add_markers(1, if marker.commit { MarkerKind::Commit } else { MarkerKind::Abort });
         } else if batch.base_offset() >= planner.next && goes_as_it_is(&batch) {
             planner.fill_to(batch.base_offset());
             planner.close_batch();
@@ -84,16 +93,16 @@ fn goes_as_it_is(batch: &Batch<'_>) -> bool {
 impl Planner {
     fn fill_to(&mut self, offset: Offset) {
         if offset > self.next {
-            self.add_markers(offset - self.next, false);
+            self.add_markers(offset - self.next, MarkerKind::Gap);
         }
     }
 
-    fn add_markers(&mut self, more: i64, kind: bool) {
+    fn add_markers(&mut self, more: i64, kind: MarkerKind) {
         self.close_batch();
         self.next = self.next + more;
         match self.writes.last_mut() {
-            Some(Write::Markers { count, commit }) if *commit == kind => *count += more,
-            _ => self.writes.push(Write::Markers { count: more, commit: kind }),
+            Some(Write::Markers { count, kind: last }) if *last == kind => *count += more,
+            _ => self.writes.push(Write::Markers { count: more, kind }),
         }
     }
 
@@ -184,8 +193,8 @@ mod tests {
     /// A letter for each offset, and a space between writes.
     fn shape(writes: &[Write]) -> String {
         let each = writes.iter().map(|write| match write {
-            Write::Markers { count, commit } => {
-                if *commit { "C" } else { "A" }.repeat(*count as usize)
+            Write::Markers { count, kind } => {
+                ["C", "A", "-"][*kind as usize].repeat(*count as usize)
             }
             Write::Batch { stored, .. } => if stored.is_aborted { "x" } else { "r" }
                 .repeat(stored.batch().record_count() as usize),
@@ -217,9 +226,9 @@ mod tests {
             };
             plan(Stretch::of(fetched, Offset(from)).unwrap(), Offset(from), joined_bytes).unwrap()
         };
-        assert_eq!(shape(&planned(0, JOINED_BYTES)), "rrr xx C AAA r A r C");
-        assert_eq!(shape(&planned(4, JOINED_BYTES)), "x C AAA r A r C");
-        assert_eq!(shape(&planned(0, 0)), "r r r x x C AAA r A r C");
+        assert_eq!(shape(&planned(0, JOINED_BYTES)), "rrr xx C A -- r - r C");
+        assert_eq!(shape(&planned(4, JOINED_BYTES)), "x C A -- r - r C");
+        assert_eq!(shape(&planned(0, 0)), "r r r x x C A -- r - r C");
     }
 
     #[test]

@@ -13,9 +13,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::compare::{Agreement, Logs};
 use super::destination::{Destination, StoredBatch, Stretch, unreadable};
-use super::plan::{JOINED_BYTES, Write, plan, repack};
+use super::plan::{JOINED_BYTES, MarkerKind, Write, plan, repack};
 use super::producer::{Producer, is_aborted_by_replay};
-use super::rights::TRANSACTIONAL_ID;
+use super::rights::{TRANSACTIONAL_ID, VERIFICATION};
 use super::{ReplayError, diverged, requests};
 
 /// A marker that an earlier replay has sent is given this long to land.
@@ -71,6 +71,11 @@ impl Replay {
         self.next
     }
 
+    /// The source's `read_committed` consumers wait while this is so.
+    pub fn has_open_transaction(&self) -> bool {
+        self.open.is_some()
+    }
+
     /// Writes until the source has all that is stable before `to`, or `goes_on` says no. That is
     /// called with the source's end, between two requests.
     pub async fn advance(
@@ -107,11 +112,16 @@ impl Replay {
                     );
                     return Err(diverged(self.next, what));
                 }
-                Write::Markers { count, commit } => {
+                Write::Markers { count, kind } => {
+                    if kind == MarkerKind::Gap {
+                        let noted = logs.destination.note_gap(self.next..self.next + count).await;
+                        noted.map_err(ReplayError::Destination)?;
+                    }
+                    let commit = kind == MarkerKind::Commit;
                     let sent =
                         self.send_markers(logs, count.min(MARKERS_PER_REQUEST), commit).await?;
                     if sent < count {
-                        writes.push_front(Write::Markers { count: count - sent, commit });
+                        writes.push_front(Write::Markers { count: count - sent, kind });
                     }
                 }
                 Write::Batch { stored, codecs_tried } => match self.send_batch(logs, &stored).await
@@ -160,6 +170,14 @@ impl Replay {
                         && producer != fresh =>
                 {
                     producer = fresh;
+                }
+                Err(ClientError::Refused { kind, .. })
+                    if is_aborted && is_about_verification(kind) =>
+                {
+                    let why =
+                        format!("it takes no aborted records until it has {VERIFICATION}=false");
+                    let refusal = ClientError::refused_with(logs.partition, kind, &why);
+                    return Err(ReplayError::Source(refusal));
                 }
                 placed => break placed.map_err(ReplayError::Source)?,
             }
@@ -271,4 +289,8 @@ fn corrupt(offset: Offset, error: &BatchError) -> ReplayError {
 fn is_about_packing(error: &ClientError) -> bool {
     use ResponseError::{MessageTooLarge, RecordListTooLarge, UnsupportedCompressionType};
     matches!(error.kind(), Some(MessageTooLarge | RecordListTooLarge | UnsupportedCompressionType))
+}
+
+fn is_about_verification(kind: ResponseError) -> bool {
+    matches!(kind, ResponseError::InvalidProducerIdMapping | ResponseError::InvalidTxnState)
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod attachment;
 pub(crate) mod history;
+mod late_fence;
 pub(crate) mod limits;
 pub(crate) mod old_format;
 pub(crate) mod registry;

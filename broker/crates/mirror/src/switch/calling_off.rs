@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use ferry_env::clock;
 use ferry_metadata::records::Switch;
 use ferry_wire::ApiError;
 use ferry_wire::forwarding::SwitchPhase::{self, Clearing, Draining, Holding, Lifting, Unknown};
@@ -22,7 +23,13 @@ pub(super) async fn move_switch(
     from: SwitchPhase,
     to: SwitchPhase,
 ) -> Result<(), ApiError> {
-    let change = MirrorChange::MoveSwitch(SwitchMove { id, from, to, new_groups: Vec::new() });
+    let change = MirrorChange::MoveSwitch(SwitchMove {
+        id,
+        from,
+        to,
+        new_groups: Vec::new(),
+        time: clock::wall(),
+    });
     source.channel.change(&source.mirror, change).await.map(drop)
 }
 
@@ -53,20 +60,6 @@ pub(super) async fn call_off(source: &SourceCluster) -> Result<(), ApiError> {
         };
         move_switch(source, id, switch.phase, next).await?;
         image = channel.metadata.image();
-    }
-}
-
-/// Another coordinator may have called the switch off before this one raised its fence.
-pub(super) async fn lift_late_fence(source: &SourceCluster, switch: &Switch) {
-    let image = source.channel.current_image().await;
-    let has_none =
-        image.mirror(&source.mirror).is_ok_and(|it| !it.forwarding.switch.is_under_way());
-    if has_none
-        && !source.channel.is_coordinator(&image, &source.mirror)
-        && switch.topics.iter().all(|topic| image.is_forwarded(topic))
-        && let Err(error) = lift(source, switch).await
-    {
-        tracing::error!(mirror = source.mirror, "a fence may be left: {}", error.message);
     }
 }
 

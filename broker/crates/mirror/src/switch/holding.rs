@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ferry_client::OffsetSpec;
+use ferry_env::clock;
 use ferry_metadata::records::Switch;
 use ferry_wire::forwarding::{SwitchPhase, TopicFence};
 use ferry_wire::mirror::ChangedTopic;
@@ -45,7 +46,16 @@ pub(super) async fn carry_out(
     if !new_groups.is_empty() {
         let (from, to) = (SwitchPhase::Holding, SwitchPhase::Holding);
         channel
-            .change(mirror, MirrorChange::MoveSwitch(SwitchMove { id, from, to, new_groups }))
+            .change(
+                mirror,
+                MirrorChange::MoveSwitch(SwitchMove {
+                    id,
+                    from,
+                    to,
+                    new_groups,
+                    time: clock::wall(),
+                }),
+            )
             .await?;
         ask_all(channel, ForwardingTask::Drain(id)).await?;
     }

@@ -114,6 +114,7 @@ impl Switcher {
         }
         let refresher = self.coordinator.refresher(source);
         let _syncs = refresher.suspend().await;
+        source.lift_late_fence(None).await?;
         let mut obstacles = self.coordinator.refresh_for_switch(source).await;
         // That refresh may have found more.
         let (topics, _) = chosen(&self.channel.metadata.image(), &call.mirror, &choice)?;
@@ -133,7 +134,8 @@ impl Switcher {
                 tracing::warn!(mirror, "calling the switch off: {}", error.message);
                 // If this fails, `run` goes on with it.
                 if call_off(source).await.is_ok() {
-                    calling_off::lift_late_fence(source, &switch).await;
+                    // Another coordinator may have called it off before this one raised its fence.
+                    _ = source.lift_late_fence(None).await;
                 }
                 Err(error)
             }

@@ -194,7 +194,13 @@ impl Offsets {
             return SyncOutcome::UnknownPartition;
         }
         if let Some(pending) = self.pending_for(&source.partition) {
-            return SyncOutcome::KeptLocalCommit(pending.offset);
+            // After a failback it may be left from before the failover. Only a later record wins
+            // over it, should its transaction commit.
+            return if pending.committed_at < source.mirror_started {
+                SyncOutcome::Stored
+            } else {
+                SyncOutcome::KeptLocalCommit(pending.offset)
+            };
         }
         let Some(local) = self.current(&source.partition, topics) else {
             return SyncOutcome::Stored;

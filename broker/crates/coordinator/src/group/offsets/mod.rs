@@ -135,7 +135,8 @@ impl Offsets {
     }
 
     fn pending_for(&self, partition: &TopicPartition) -> Option<&Value> {
-        self.pending.values().find_map(|offsets| Some(&offsets.get(partition)?.value))
+        let all = self.pending.values().filter_map(|offsets| offsets.get(partition));
+        all.max_by_key(|stored| stored.sequence).map(|stored| &stored.value)
     }
 
     fn remove(&mut self, partition: &TopicPartition) {

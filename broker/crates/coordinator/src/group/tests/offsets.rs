@@ -241,6 +241,10 @@ fn a_mirror_never_overwrites_what_was_done_here_since_it_started() {
     assert_eq!(mirror(&mut bench, "a", 6, restarted), SyncOutcome::Stored);
     bench.commit(transactional(commit("a", 10))).unwrap();
     assert_eq!(mirror(&mut bench, "a", 7, restarted), SyncOutcome::KeptLocalCommit(Offset(10)));
+
+    bench.wait(SECOND);
+    let failed_back = bench.now.wall;
+    assert_eq!(mirror(&mut bench, "a", 90, failed_back), SyncOutcome::Stored);
 }
 
 #[test]

@@ -15,7 +15,7 @@ mod follower;
 mod reader;
 mod store;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -43,7 +43,8 @@ impl CommitStatus {
     }
 
     pub fn errors(&self) -> Vec<String> {
-        self.errors.lock().values().map(|error| format!("mode=sync: {error}")).collect()
+        let distinct = BTreeSet::from_iter(self.errors.lock().values().cloned());
+        distinct.iter().map(|error| format!("mode=sync: {error}")).collect()
     }
 
     fn note<T>(&self, task: &str, outcome: Result<T, ApiError>) -> Option<T> {

@@ -369,6 +369,12 @@ impl Lifecycle {
 
     fn fail(&self, current: StoredState, failure: Failure, facts: &Facts) -> Step {
         let earlier = if self.found.fetched { 0 } else { current.failures };
+        // A topic that takes the name is another one, whose writes wait for nothing.
+        let is_gone = matches!(
+            failure.kind,
+            FailureKind::SourceTopicDeleted | FailureKind::SourceTopicRecreated
+        );
+        let current = if is_gone { not_synchronous(current) } else { current };
         let failed = StoredState {
             state: MirrorState::Failed,
             previous: current.state,

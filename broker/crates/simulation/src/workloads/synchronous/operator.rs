@@ -73,8 +73,10 @@ impl Pair {
 
     /// Returns a time by which the primary was detached.
     pub async fn detach(self) -> Timestamp {
-        let (mut client, request) =
-            (self.primary.client(), DetachMirrorRequest { mirror: MIRROR.into() });
+        let (mut client, request) = (
+            self.primary.client(),
+            DetachMirrorRequest { mirror: MIRROR.into(), only_coordinators: false },
+        );
         let detach = async || client.call(&request, 0, |it| it.status.error_code).await.ok();
         insist("the primary is detached", detach).await;
         tracing::info!("operator: the primary is detached");
