@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ferry_env::net::{ByteStream, Socket};
+use kafka_protocol::messages::ApiKey;
 use tokio::io::BufReader;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, timeout_at};
@@ -24,6 +25,9 @@ use crate::request::{Outgoing, Peer, Reply};
 
 /// This many requests may have run and wait to be answered. Java producers keep five in flight.
 const MAX_UNANSWERED: usize = 8;
+/// Writes have small answers, which may wait for a distant mirror. librdkafka sends one request for
+/// each batch.
+const MAX_UNANSWERED_WRITES: usize = 64;
 /// How long a peer may take nothing of a reply. Clients give up on a request sooner.
 const MAX_STALL: Duration = Duration::from_secs(60);
 
@@ -59,7 +63,7 @@ impl<'a> Connection<'a> {
         let (input, output) =
             timeout_at(deadline, opening).await.map_err(|_| Closed::SlowLogin)??;
         let login = Login::new(gate, peer.clone(), deadline);
-        let (replies, unanswered) = mpsc::channel(MAX_UNANSWERED);
+        let (replies, unanswered) = mpsc::channel(MAX_UNANSWERED_WRITES);
         let reading = async {
             // What was already run still gets its answer.
             self.log_end(&peer, self.read_requests(login, input, replies).await);
@@ -137,6 +141,7 @@ impl<'a> Connection<'a> {
             let Some((frame, mut reservation)) = next? else { return Ok(()) };
             self.server.metrics.received_bytes.inc_by(4 + frame.len() as u64);
             self.identify(&login, &frame)?;
+            let is_write = frame.starts_with(&(ApiKey::Produce as i16).to_be_bytes());
             let (reply, is_reserved) = match login.take(self.server, frame).await? {
                 LoginStep::Request(frame) => {
                     self.answer(&login.peer, frame, &mut reservation).await?
@@ -160,7 +165,9 @@ impl<'a> Connection<'a> {
             self.reserving(if is_reserved { 0 } else { memory }, queueing).await;
             drop(reservation);
             if holds_data {
-                drop(replies.reserve_many(MAX_UNANSWERED).await);
+                drop(replies.reserve_many(MAX_UNANSWERED_WRITES).await);
+            } else if !is_write {
+                drop(replies.reserve_many(MAX_UNANSWERED_WRITES - MAX_UNANSWERED).await);
             }
         }
     }

@@ -40,3 +40,10 @@ async fn every_forwarded_write_succeeds() -> Result<()> {
     assert_eq!(output.stdout.matches("| Forwarded writ").count(), 2, "{output}");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_small_estate_is_cut_over_and_rolled_back() -> Result<()> {
+    let output = benchmark("rollback --partitions 20").await?;
+    assert_eq!(output.stdout.matches("| Rollback after").count(), 2, "{output}");
+    Ok(())
+}

@@ -99,7 +99,7 @@ async fn alerts_and_the_dashboard_name_only_metrics_that_exist() -> Result<()> {
     assert!(refused.is_err());
     source.client().create_topic("moved", 1, &[]).await?;
     let playbook = Playbook::from_yaml(&format!(
-        "name: back\nsource: {{bootstrap: '{}'}}\ndestination: {{bootstrap: '{}'}}\ntopics: [moved]\n\
+        "name: back\nsource: {{bootstrap: '{}'}}\ndestination: {{bootstrap: '{}'}}\ntopics: {{include: moved}}\n\
          steps: [create_mirror, discover_topics, stop_mirror, mirror_back]\n",
         source.bootstrap(),
         ferry.bootstrap()

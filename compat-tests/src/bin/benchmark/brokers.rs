@@ -43,8 +43,8 @@ pub enum Brokers {
 }
 
 impl Brokers {
-    pub async fn ferry(nodes: Nodes) -> Result<Self> {
-        let settings = nodes.settings();
+    pub async fn ferry(nodes: Nodes, more: &[(&'static str, &'static str)]) -> Result<Self> {
+        let settings = [&nodes.settings(), more].concat();
         Ok(Self::Ferry(match nodes {
             Nodes::One => vec![Ferry::start_with(&settings).await?],
             Nodes::Three => {
@@ -71,7 +71,7 @@ impl Brokers {
         options: &Options,
         measure: impl AsyncFn(Self) -> Result<T>,
     ) -> Result<Option<(T, T)>> {
-        let ours = measure(Self::ferry(nodes).await?).await?;
+        let ours = measure(Self::ferry(nodes, &[]).await?).await?;
         if options.alone {
             Ok(None)
         } else {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use ferry_client::OffsetSpec;
-use ferry_compat_tests::{Kafka, Playbook};
+use ferry_compat_tests::{KAFKA_4_4, Kafka, Playbook};
 use ferry_wire::Offset;
 use ferry_wire::security::{Acl, AclFilter, Operation, ResourceType};
 
@@ -16,6 +16,9 @@ use crate::score::{Figure, Score, Target, percentile};
 
 const ALLOWED: Duration = Duration::from_secs(2);
 const QUIET_FOR: Duration = Duration::from_secs(2);
+/// The destination of a [`source`] must be no more open than that is.
+pub const SECURED: [(&str, &str); 2] =
+    [("authorizer.class.name", KAFKA_4_4.authorizer()), ("super.users", "User:ANONYMOUS")];
 
 pub async fn run(options: &Options) -> Result<Vec<Score>> {
     let (_kafka, mut estate) = source(options.partitions).await?;
@@ -61,7 +64,7 @@ pub async fn median_pause(
 
 async fn pause(estate: &mut Estate, groups: usize, nodes: Nodes) -> Result<Duration> {
     estate.commit(groups, Offset(0)).await?;
-    let ferry = Brokers::ferry(nodes).await?;
+    let ferry = Brokers::ferry(nodes, &SECURED).await?;
     let steps = [
         &format!("create_mirror: {{ config: {{ replication.factor: '{}' }} }}", nodes as usize),
         "discover_topics",

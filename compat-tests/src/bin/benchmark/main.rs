@@ -48,7 +48,9 @@ enum Benchmark {
     Forwarded,
     /// The slowest write across a switch, and the memory for the writes that it holds.
     Switch,
-    /// A rollback's replay beside a bare producer, and its pause after `mirror_back`.
+    /// A rollback's replay, beside a bare producer.
+    Replay,
+    /// A rollback's pause after `mirror_back`, beside a cutover's.
     Rollback,
     /// Writes with a synchronous mirror over a link of 10 ms, beside an asynchronous one.
     Synchronous,
@@ -122,7 +124,8 @@ impl Benchmark {
             Self::Cutover => cutover::run(options).await,
             Self::Forwarded => forwarded::run(options).await,
             Self::Switch => switch::run(options).await,
-            Self::Rollback => rollback::run(options).await,
+            Self::Replay => rollback::speed(options).await,
+            Self::Rollback => rollback::pauses(options).await,
             Self::Synchronous => synchronous::run(options).await,
             Self::Verify => verify::run(options).await,
             Self::Load => load::run(options).await,

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use ferry_compat_tests::{Client, Ferry, KAFKA_4_4, Playbook};
+use ferry_compat_tests::{Client, Ferry, Playbook};
 use ferry_mirror::replay::CONNECTIONS;
 use ferry_wire::batch::{BatchBuilder, Compression};
 use ferry_wire::{Now, Offset, TopicPartition};
@@ -23,9 +23,11 @@ use crate::score::{Figure, Score, Target, percentile};
 
 const BATCH_BYTES: usize = 64 << 10;
 const DISTINCT_BATCHES: usize = 64;
+/// A rollback watches its fence for this long. A cutover's figure leaves that time out too.
+const QUIET_FOR: Duration = Duration::from_secs(1);
 
-pub async fn run(options: &Options) -> Result<Vec<Score>> {
-    let mut scores = speed(options).await?;
+pub async fn pauses(options: &Options) -> Result<Vec<Score>> {
+    let mut scores = Vec::new();
     let (_kafka, mut estate) = cutover::source(options.partitions).await?;
     let groups = options.partitions as usize / 10;
     let cutover =
@@ -80,7 +82,7 @@ impl Load {
     }
 }
 
-async fn speed(options: &Options) -> Result<Vec<Score>> {
+pub async fn speed(options: &Options) -> Result<Vec<Score>> {
     let (kafka, load) = (old_kafka().start().await?, Load::new());
     let (old, mut size) = (kafka.client(), 0);
     let (mut bare, mut replayed, mut whole) = (Vec::new(), Vec::new(), Vec::new());
@@ -97,7 +99,7 @@ async fn speed(options: &Options) -> Result<Vec<Score>> {
         old.create_topic(&topic, PARTITIONS, &[]).await?;
         let (ferry, partitions) = (Ferry::start().await?, old.partitions(&[&topic]).await?);
         let playbook = Playbook::from_yaml(&format!(
-            "name: back\nsource: {{bootstrap: '{}'}}\ndestination: {{bootstrap: '{}'}}\ntopics: [{topic}]\n\
+            "name: back\nsource: {{bootstrap: '{}'}}\ndestination: {{bootstrap: '{}'}}\ntopics: {{include: {topic}}}\n\
              steps: [create_mirror, discover_topics, stop_mirror]\n",
             kafka.bootstrap(),
             ferry.bootstrap()
@@ -133,12 +135,7 @@ async fn speed(options: &Options) -> Result<Vec<Score>> {
 
 /// Applications have written to every partition, and moved every group, just before it.
 async fn warm_pause(estate: &mut Estate, groups: usize, bytes: u64) -> Result<Duration> {
-    let ferry = Ferry::start_with(&[
-        ("authorizer.class.name", KAFKA_4_4.authorizer()),
-        ("allow.everyone.if.no.acl.found", "false"),
-        ("super.users", "User:ANONYMOUS"),
-    ])
-    .await?;
+    let ferry = Ferry::start_with(&cutover::SECURED).await?;
     let steps = [
         "create_mirror",
         "discover_topics",
@@ -162,7 +159,8 @@ async fn warm_pause(estate: &mut Estate, groups: usize, bytes: u64) -> Result<Du
 
     let began = Instant::now();
     let output = playbook.migrate(&["rollback", "--yes"]).await?.success()?;
-    let pause = began.elapsed();
+    let pause = began.elapsed().saturating_sub(QUIET_FOR);
+    eprintln!("A rollback after {bytes} bytes: {pause:.2?}");
     ensure!(output.text().contains("at the same offsets"), "{output}");
     estate.records = moved.records;
     lift_fence(estate).await?;

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use ferry_compat_tests::{Ferry, KAFKA_4_4, eventually};
+use ferry_compat_tests::{Ferry, eventually};
 use ferry_wire::Offset;
 use ferry_wire::forwarding::{DescribeForwardingRequest, SwitchPhase};
 use ferry_wire::mirror::ForwardingState;
@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use crate::Options;
 use crate::contestants::{mirror, way_to};
-use crate::cutover::{lift_fence, round_trip, source};
+use crate::cutover::{SECURED, lift_fence, round_trip, source};
 use crate::estate::Estate;
 use crate::produce::{batch_of_one, produce};
 use crate::score::{Figure, Score, Target, percentile};
@@ -56,9 +56,7 @@ pub async fn run(options: &Options) -> Result<Vec<Score>> {
 }
 
 async fn forwarding(estate: &Estate) -> Result<Ferry> {
-    let open =
-        [("authorizer.class.name", KAFKA_4_4.authorizer()), ("super.users", "User:ANONYMOUS")];
-    let ferry = Ferry::start_with(&open).await?;
+    let ferry = Ferry::start_with(&SECURED).await?;
     mirror(&ferry, &way_to(estate.client.bootstrap()), &estate.partitions, estate.records).await?;
     ferry.mirrors(&["--forward", "--mirror", "benchmark"]).await?.success()?;
     Ok(ferry)

@@ -53,7 +53,13 @@ impl ReplayPass<'_> {
 
     async fn replay(&self, mut back: Return) -> std::result::Result<Return, ReplayError> {
         let (logs, Bounds { start, end, .. }) = (&self.logs, self.destination);
-        let mut replay = Replay::resume(logs, self.unsettled_until).await?;
+        let Bounds { start: first, stable, written, .. } = self.source;
+        // A partition may have waited long for its turn, and a write must not rest on an old look.
+        let mut replay = if written == end {
+            Replay::resume_at(logs, first..written, stable, self.unsettled_until).await?
+        } else {
+            Replay::resume(logs, self.unsettled_until).await?
+        };
         let base = self.base.max(back.scanned).min(replay.next());
         let (written, mut agreement) = (Cell::new(replay.next()), Agreement::default());
         self.done.set(self.done.get() + (replay.next() - back.next.max(start)).max(0));

@@ -176,7 +176,7 @@ impl Surveyor<'_> {
         &self,
         subject: &Subject<'_>,
     ) -> Result<std::result::Result<Offset, (Offset, String)>> {
-        let &Subject { partition, back, .. } = subject;
+        let &Subject { partition, back, old, .. } = subject;
         if let Some(span) = back.foreign.first() {
             return Ok(Err((
                 span.from,
@@ -189,7 +189,7 @@ impl Surveyor<'_> {
         let Migration { source, destination, .. } = self.migration;
         let destination = &RemoteLog(&destination.client, partition);
         let logs = Logs { source: &source.client, partition, destination, cut: back.scanned };
-        match Replay::resume(&logs, Instant::now()).await {
+        match Replay::resume_at(&logs, old.start..old.written, old.stable, Instant::now()).await {
             Ok(replay) => Ok(Ok(replay.next())),
             Err(ReplayError::Diverged(it)) => Ok(Err((it.offset, it.what))),
             Err(error @ ReplayError::OpenTransaction(offset)) => {

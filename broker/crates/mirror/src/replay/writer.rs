@@ -1,6 +1,7 @@
 //! One partition's replay, from wherever the source's log ends.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 use ferry_client::{ClientError, Isolation, OffsetSpec};
@@ -47,6 +48,16 @@ impl Replay {
             [OffsetSpec::Earliest, OffsetSpec::LastStable, OffsetSpec::LogEnd];
         let (start, stable, end) =
             try_join3(offset(logs, start), offset(logs, stable), offset(logs, end)).await?;
+        Self::resume_at(logs, start..end, stable, unsettled_until).await
+    }
+
+    /// Does the same from the source's offsets, and its last stable one, as they were seen earlier.
+    pub async fn resume_at(
+        logs: &Logs<'_, impl Destination>,
+        Range { start, end }: Range<Offset>,
+        stable: Offset,
+        unsettled_until: Instant,
+    ) -> Result<Self, ReplayError> {
         if end < logs.cut {
             return Err(diverged(
                 end,
