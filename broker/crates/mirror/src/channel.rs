@@ -19,6 +19,7 @@ use crate::protocol::calls::{
     Answer, ChangeMirrorRequest, ChangeMirrorResponse, MirrorChange, ProducerIdRange,
     RefreshMirrorRequest,
 };
+use crate::protocol::choice::try_again;
 
 /// The pause between two tries of a call whose receiver is moving.
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -69,6 +70,14 @@ impl MirrorChannel {
     pub(crate) async fn current_image(&self) -> Arc<ClusterImage> {
         self.controller.catch_up().await;
         self.metadata.image()
+    }
+
+    /// The same, for what must not be done on an old image. It fails if no controller answers.
+    pub(crate) async fn confirmed_image(&self) -> Result<Arc<ClusterImage>, ApiError> {
+        if !self.controller.catch_up().await {
+            return Err(try_again("No controller has confirmed this broker's metadata."));
+        }
+        Ok(self.metadata.image())
     }
 
     pub(crate) fn is_coordinator(&self, image: &ClusterImage, mirror: &str) -> bool {

@@ -65,5 +65,10 @@ pub(super) async fn call_off(source: &SourceCluster) -> Result<(), ApiError> {
 
 async fn lift(source: &SourceCluster, switch: &Switch) -> Result<(), ApiError> {
     source.survey(Some(&[])).await.map_err(refusal)?;
+    // A broker that was frozen would otherwise take down the fence of a later switch.
+    let image = source.channel.confirmed_image().await?;
+    if image.mirror(&source.mirror)?.forwarding.switch.id != switch.id {
+        return Err(try_again("The switch has been called off."));
+    }
     fence::lift(&source.cluster, &switch.fence, LIFTING_TIME).await.map_err(failed)
 }
