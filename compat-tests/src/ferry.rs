@@ -166,8 +166,8 @@ impl Ferry {
     }
 
     /// SIGSTOP, until [`Self::resume`].
-    pub fn pause(&self) -> Result<()> {
-        self.process.signal(Signal::STOP)
+    pub async fn pause(&self) -> Result<()> {
+        self.process.freeze().await
     }
 
     pub fn resume(&self) -> Result<()> {

@@ -10,7 +10,7 @@ use tokio::process::{Child, Command};
 
 use crate::output::Streams;
 use crate::wait::while_running;
-use crate::{Output, PATIENCE, Usage};
+use crate::{Output, PATIENCE, Usage, eventually};
 
 /// A program in the background. Dropping it kills it.
 #[derive(Debug)]
@@ -79,6 +79,21 @@ impl Process {
     pub fn signal(&self, signal: Signal) -> Result<()> {
         let pid = Pid::from_raw(i32::try_from(self.pid()?)?).context("a child has process id 0")?;
         Ok(kill_process(pid, signal)?)
+    }
+
+    /// Sends SIGSTOP, and waits for it to take effect. On a busy machine, threads run on until the
+    /// one that has the signal gets its turn.
+    pub async fn freeze(&self) -> Result<()> {
+        self.signal(Signal::STOP)?;
+        let threads = format!("/proc/{}/task", self.pid()?);
+        eventually("every thread to stop", async || {
+            for thread in std::fs::read_dir(&threads)? {
+                let status = std::fs::read_to_string(thread?.path().join("status"))?;
+                ensure!(status.contains("State:\tT"), "one of `{}` runs", self.streams.name());
+            }
+            Ok(())
+        })
+        .await
     }
 
     /// Sends SIGKILL and waits for the end. Fails if the program had ended by itself.

@@ -68,7 +68,7 @@ async fn suffer(
     match fault {
         Fault::Kill | Fault::Wipe => node.kill().await?,
         Fault::Restart => node.stop().await?,
-        Fault::Freeze => node.pause()?,
+        Fault::Freeze => node.pause().await?,
         Fault::Isolate => others.iter().for_each(|other| cluster.links.cut(victim, *other)),
         Fault::CutOneLink => cluster.links.cut(victim, others[0]),
     }

@@ -115,7 +115,7 @@ async fn a_synchronous_standby_that_was_frozen_and_killed_has_all_that_was_ackno
         till.send_offset(&group, &plain, Offset(number + 1))?;
         till.commit().await?;
     }
-    standby.pause()?;
+    standby.pause().await?;
     let impatient = a.writer(&[("acks", "all"), ("message.timeout.ms", "1000")])?;
     assert!(impatient.write(&plain, ["never acknowledged"]).await.is_err());
     assert!(primary.metric("ferry_awaiting_mirror_records").await? >= 1.0);

@@ -138,7 +138,7 @@ async fn an_open_page_shows_that_the_source_or_status_itself_hangs() -> Result<(
     tab.go_to(&url).await?;
     tab.until("!!document.querySelector('.banner.good')").await?;
 
-    old.pause()?;
+    old.pause().await?;
     tab.shows("The source has not answered since").await?;
     tab.shows("The lag is unknown").await?;
     assert_eq!(tab.value("!!document.querySelector('.banner.bad')").await?, true);

@@ -65,7 +65,7 @@ impl Walk {
                 self.restart(victim, random).await
             }
             Fault::Freeze => {
-                self.machines.cluster.nodes[victim].pause()?;
+                self.machines.cluster.nodes[victim].pause().await?;
                 self.traffic.goes_on().await?;
                 self.machines.cluster.nodes[victim].resume()
             }
