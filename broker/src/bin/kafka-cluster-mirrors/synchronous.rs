@@ -46,8 +46,8 @@ pub(crate) fn is_in_sync_mode(topic: &MirroredTopic) -> bool {
 /// A line for each mirror that has `mode=sync`, on what its partitions' rows cannot show.
 pub(crate) fn commits(mirrors: &[MirrorDescription]) -> String {
     let line = |mirror: &MirrorDescription| {
-        let topics = mirror.topics.iter().filter(|topic| is_in_sync_mode(topic));
-        let since = topics.min_by_key(|topic| topic.sync.is_concluded)?.sync.commits_since.if_set();
+        let since =
+            mirror.topics.iter().find(|topic| is_in_sync_mode(topic))?.sync.commits_since.if_set();
         let state =
             since.map_or("not synchronous".into(), |it| format!("synchronous since {}", time(it)));
         Some(format!("\nTransactions and group commits of {}: {state}\n", mirror.name))

@@ -76,6 +76,14 @@ async fn gather<'a>(
     // A run mirrors again by itself what a rollback has taken back.
     let journaled = history.parts().flat_map(|(wave, _)| history.topics_of(wave));
     let settled = history.settle(migration.whole);
+    // With no authorizer, nothing can keep a replay out.
+    let (unwritable, passage) = match migration.source.client.acls_if_any().await {
+        Ok(None) => (BTreeSet::new(), Passage::Free),
+        _ => (
+            unwritable(&migration.source, &topics, history).await?,
+            passage(migration, &topics, history, probing).await?,
+        ),
+    };
     Ok(PreflightFacts {
         playbook: migration.playbook,
         history,
@@ -94,8 +102,8 @@ async fn gather<'a>(
         free_space: migration.destination.disks().await?.and_then(|disks| disks.free),
         settings: settings(migration).await?,
         abilities: migration.source.abilities().await?,
-        unwritable: unwritable(&migration.source, &topics, history).await?,
-        passage: passage(migration, &topics, history, probing).await?,
+        unwritable,
+        passage,
         applications: applications_to_move(&migration.source, &source, &settled, history).await,
         account: migration.account_of(history, Occasion::Start, GUARDED).await?,
         settled,
@@ -137,9 +145,7 @@ async fn unwritable(
     let is_fenced =
         |topic: &String| history.cutovers().any(|it| it.source_fence.denied.contains(topic));
     let names = Vec::from_iter(topics.keys().filter(|topic| !is_fenced(topic)).cloned());
-    let has_authorizer = !matches!(source.client.acls_if_any().await, Ok(None));
-    let names = if has_authorizer { &names[..] } else { &[] };
-    denied_writes(&source.client, names).await.map_err(|error| source.failure(error))
+    denied_writes(&source.client, &names).await.map_err(|error| source.failure(error))
 }
 
 async fn passage(
@@ -155,9 +161,6 @@ async fn passage(
     else {
         return Ok(Passage::Free);
     };
-    if matches!(source.client.acls_if_any().await, Ok(None)) {
-        return Ok(Passage::Free);
-    }
     if probing == Probing::Forbidden {
         return Ok(Passage::Untried);
     }

@@ -22,15 +22,10 @@ pub(super) async fn move_switch(
     id: Uuid,
     from: SwitchPhase,
     to: SwitchPhase,
+    new_groups: Vec<String>,
 ) -> Result<(), ApiError> {
-    let change = MirrorChange::MoveSwitch(SwitchMove {
-        id,
-        from,
-        to,
-        new_groups: Vec::new(),
-        time: clock::wall(),
-    });
-    source.channel.change(&source.mirror, change).await.map(drop)
+    let change = SwitchMove { id, from, to, new_groups, time: clock::wall() };
+    source.channel.change(&source.mirror, MirrorChange::MoveSwitch(change)).await.map(drop)
 }
 
 /// Returns once the mirror has no switch. The controller lets either this or the decision happen.
@@ -58,7 +53,7 @@ pub(super) async fn call_off(source: &SourceCluster) -> Result<(), ApiError> {
                 Unknown
             }
         };
-        move_switch(source, id, switch.phase, next).await?;
+        move_switch(source, id, switch.phase, next, Vec::new()).await?;
         image = channel.metadata.image();
     }
 }

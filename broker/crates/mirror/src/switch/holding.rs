@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use ferry_client::OffsetSpec;
-use ferry_env::clock;
 use ferry_metadata::records::Switch;
 use ferry_wire::forwarding::{SwitchPhase, TopicFence};
 use ferry_wire::mirror::ChangedTopic;
@@ -15,7 +14,7 @@ use super::preparing::{coordinator_epochs, failed};
 use crate::coordinator::log_status::{self, Patience};
 use crate::fence;
 use crate::forwarding::tasks::ask_all;
-use crate::protocol::calls::{ForwardingTask, MirrorChange, SwitchDecision, SwitchMove};
+use crate::protocol::calls::{ForwardingTask, MirrorChange, SwitchDecision};
 use crate::protocol::choice::try_again;
 use crate::source::{SourceCluster, refusal, unavailable};
 
@@ -40,23 +39,11 @@ pub(super) async fn carry_out(
 
     let deadline = Instant::now() + MAX_HOLD;
     let late = |_| try_again("The switch has not been ready in time.");
-    move_switch(source, id, SwitchPhase::Draining, SwitchPhase::Holding).await?;
+    move_switch(source, id, SwitchPhase::Draining, SwitchPhase::Holding, Vec::new()).await?;
     let drained = ask_all(channel, ForwardingTask::Drain(id)).await?;
     let new_groups = Vec::from_iter(drained.into_iter().flat_map(|it| it.new_groups));
     if !new_groups.is_empty() {
-        let (from, to) = (SwitchPhase::Holding, SwitchPhase::Holding);
-        channel
-            .change(
-                mirror,
-                MirrorChange::MoveSwitch(SwitchMove {
-                    id,
-                    from,
-                    to,
-                    new_groups,
-                    time: clock::wall(),
-                }),
-            )
-            .await?;
+        move_switch(source, id, SwitchPhase::Holding, SwitchPhase::Holding, new_groups).await?;
         ask_all(channel, ForwardingTask::Drain(id)).await?;
     }
     let rest = |it: &TopicFence| TopicFence { is_kept_open: false, ..it.clone() };

@@ -133,9 +133,11 @@ impl Switcher {
             Err(error) => {
                 tracing::warn!(mirror, "calling the switch off: {}", error.message);
                 // If this fails, `run` goes on with it.
-                if call_off(source).await.is_ok() {
+                if call_off(source).await.is_ok()
                     // Another coordinator may have called it off before this one raised its fence.
-                    _ = source.lift_late_fence(None).await;
+                    && let Err(left) = source.lift_late_fence(None).await
+                {
+                    tracing::error!(mirror, "{}", left.message);
                 }
                 Err(error)
             }
