@@ -58,7 +58,7 @@ pub enum Action {
         stop: StopOptions,
     },
     MirrorBack {
-        /// Otherwise a missing right only brings a warning.
+        /// Otherwise it lifts no fence, and a missing right only brings a warning.
         required: bool,
         timeout: Duration,
     },

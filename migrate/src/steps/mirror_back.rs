@@ -51,7 +51,14 @@ pub(super) async fn start(
         return Err(Failure::found("this playbook has promoted no topic")
             .remedy("Run `stop_mirror` or `switch_over` first, or give the --state-dir of the run that did."));
     }
-    let unfit = unfit_topics(migration, &topics).await?;
+    let mut unfit = unfit_topics(migration, &topics).await?;
+    // A forgotten producer's records would be acknowledged there, and never reach the destination.
+    let fenced =
+        BTreeSet::from_iter(fence.limited.keys().filter(|it| topics.contains(*it)).cloned());
+    if !required && !fenced.is_empty() {
+        let why = "that would lift the source's size limit, which takes `required: true`";
+        unfit.insert(why.to_owned(), fenced);
+    }
     let mut warnings = Vec::from_iter(
         unfit
             .iter()

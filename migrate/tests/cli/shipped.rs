@@ -78,9 +78,10 @@ fn no_stop_switches_and_proves_every_record() {
     run(&work, "no-stop")
         .exits(0)
         .says("switched 2 partitions")
+        .sums_up("warnings", "not mirrored back, since that would lift the source's size limit")
         .sums_up("proven", "2 positions of 1 group equal at the cut")
         .sums_up("proven", "140 records in 2 partitions equal up to the cut");
-    assert!(!old.takes_writes("orders") && new.takes_writes("orders"));
+    assert!(new.takes_writes("orders") && !old.takes_writes("orders"));
 }
 
 #[test]
