@@ -5,6 +5,7 @@
 //! | [`manager`], [`leaders`] | Find each partition's leader on the source, and notice a new one |
 //! | [`thread`], [`state`] | Fetch from one such leader, in a loop |
 //! | [`messages`], [`session`], [`request_size`] | Make the requests, and take the replies apart |
+//! | [`ranges`] | Fetches several ranges of one partition at once, over a long link |
 //! | [`reply`], [`validation`], [`recreation`] | Check that each fetched batch continues the copy |
 //! | [`append`] | Writes what has passed |
 //! | [`gaps`], [`audit`] | Notice that a compacted copy may have missed a tombstone, and compare its keys |
@@ -17,6 +18,7 @@ mod gaps;
 mod leaders;
 pub(crate) mod manager;
 mod messages;
+mod ranges;
 mod recreation;
 mod reply;
 mod request_size;

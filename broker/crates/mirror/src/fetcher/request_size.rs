@@ -16,7 +16,7 @@ const ROUND_TRIP_PER_FETCHER: Duration = Duration::from_millis(2);
 /// How one broker of a source is fetched from.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct FetcherPlan {
-    round_trip: Duration,
+    pub round_trip: Duration,
     /// The number of fetchers. Each has a connection, with one request under way.
     pub fetchers: i32,
 }

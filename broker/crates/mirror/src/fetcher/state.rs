@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use tokio_util::sync::DropGuard;
 
 use super::append::PartitionCopy;
+use super::ranges::Backlog;
 use super::validation::Cursor;
 use crate::copy::MirrorLeader;
 use crate::protocol::failure::Halt;
@@ -44,6 +45,8 @@ pub(crate) struct MirrorFetchState {
     /// It has had an answer since the last request, so a session must be told where it stands now.
     pub was_answered: bool,
     pub lead: FollowerLead,
+    /// It is known only over a long link.
+    pub backlog: Option<Backlog>,
     /// With `mode=sync`, the partition is confirmed to its source leader until this is dropped.
     pub confirming: Option<DropGuard>,
     pub troubled_since: Option<Instant>,
@@ -72,6 +75,7 @@ impl MirrorFetchState {
             caught_up_at: None,
             was_answered: false,
             lead: FollowerLead::default(),
+            backlog: None,
             confirming: None,
             troubled_since: None,
             missing_since: None,

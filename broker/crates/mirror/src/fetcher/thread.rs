@@ -15,8 +15,8 @@ use ferry_wire::batch::BatchHeader;
 use ferry_wire::synchronous::SYNC_FETCH_TAG;
 use ferry_wire::{Offset, TopicPartition};
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_response::PartitionData;
-use kafka_protocol::messages::{FetchRequest, MetadataRequest};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 use tokio::time::Instant;
 
@@ -26,6 +26,7 @@ use super::messages;
 use super::messages::{
     Answers, FIRST_VERSION_BY_ID, FIRST_VERSION_WITH_DIVERGENCE, FIRST_VERSION_WITH_READ_REPLICA,
 };
+use super::ranges::Ranges;
 use super::reply::{ReplyContext, advance, checked};
 use super::request_size::{FetchStats, FetcherPlan, RequestSize};
 use super::session::MirrorFetchSession;
@@ -69,6 +70,7 @@ pub(crate) struct MirrorFetcher {
     /// so a partition that was served goes to the back.
     states: Vec<MirrorFetchState>,
     request_size: RequestSize,
+    ranges: Ranges,
     /// The bytes of the last reply that counted toward the throttle.
     throttled_bytes: usize,
     session: MirrorFetchSession,
@@ -85,6 +87,17 @@ struct Unwritten {
     _room: OwnedSemaphorePermit,
 }
 
+impl Unwritten {
+    /// Appends the reply to the logs. It blocks the thread.
+    fn write(self, replicas: &ReplicaManager) {
+        for (copy, advance) in self.advances {
+            let bytes = advance.write.batches.len();
+            copy.apply(advance, self.receipt);
+            replicas.write_behind.wrote(&copy.leader.partition, bytes);
+        }
+    }
+}
+
 impl MirrorFetcher {
     pub async fn run(
         FetcherSetup { replicas, source, manager, mut leaders, address, plan }: FetcherSetup,
@@ -94,6 +107,7 @@ impl MirrorFetcher {
         leaders.mark_unchanged();
         let mut fetcher = Self {
             request_size: RequestSize::new(source.config.fetch.response_max_bytes, plan),
+            ranges: Ranges::new(plan.round_trip),
             newest_version: i16::MAX,
             leaders,
             replicas,
@@ -119,6 +133,7 @@ impl MirrorFetcher {
             if fetcher.states.is_empty() {
                 fetcher.write();
                 fetcher.connection = None;
+                fetcher.ranges.close();
                 match inbox.recv().await {
                     Some(states) => {
                         fetcher.states = states;
@@ -206,20 +221,30 @@ impl MirrorFetcher {
         let all_throttled =
             |it: &&MirrorThrottle| self.states.iter().all(|each| it.applies_to(&each.copy.name));
         let portion = throttle.filter(all_throttled).map_or(i32::MAX, |throttle| throttle.portion);
-        let request = (self.request(version, asked_at, throttle))
+        let mut request = (self.request(version, asked_at, throttle))
             .with_max_wait_ms(if eager { wait.min(EAGER_WAIT) } else { wait }.as_millis() as i32)
             .with_max_bytes(portion.min(room.num_permits() as i32));
         // The throttle is paid ahead, or all fetchers would set off at once whenever the debt is
         // cleared.
         let _deposit = limits.deposit(throttle.map_or(0, |_| self.throttled_bytes));
-        let write_meanwhile = async {
-            // This lets the connection's task send the request.
-            tokio::task::yield_now().await;
-            self.write();
+        let backlog =
+            self.states[0].backlog.filter(|_| throttle.is_none() && !is_incremental(&request));
+        let further = self.ranges.split(&self.source, &mut request, backlog);
+        let own = async {
+            let response = connection.send_waiting(&request, version, wait).await;
+            response.map(|response| (response, asked_at.elapsed()))
         };
-        let (response, ()) =
-            tokio::join!(connection.send_waiting(&request, version, wait), write_meanwhile);
-        let response = response?;
+        let further =
+            self.ranges.fetch((&self.source, &self.thread, &self.address), &further, version);
+        let unwritten = self.unwritten.take();
+        let write_meanwhile = async {
+            // This lets the connections' tasks send the requests.
+            tokio::task::yield_now().await;
+            unwritten.into_iter().for_each(|it| it.write(&self.replicas));
+        };
+        let (response, further, ()) = tokio::join!(own, further, write_meanwhile);
+        let (mut response, time) = response?;
+        self.ranges.join((&request, &mut response), time, further);
         if !self.session.answered(&request, &response) {
             return Ok(());
         }
@@ -267,17 +292,13 @@ impl MirrorFetcher {
     /// Returns `None` if the address now belongs to another cluster, which ends every copy.
     async fn connect(&mut self) -> Result<Option<Connection>, ClientError> {
         if self.connection.is_none() {
-            let connecting = Connection::connect(&self.address, &self.source.fetch_client);
-            let connection = self.thread.adopt(connecting).await?;
-            let no_topics = MetadataRequest::default().with_topics(Some(Vec::new()));
-            let cluster_id = connection.send(&no_topics).await?.cluster_id.unwrap_or_default();
-            if let Err(failure) = self.source.check_identity(&cluster_id).await {
-                for state in self.states.drain(..) {
-                    state.copy.halt(Halt::Failed(failure.clone()));
+            match self.source.connect_to_fetch(&self.thread, &self.address).await? {
+                Ok(connection) => self.connection = Some(connection),
+                Err(failure) => {
+                    let halt = Halt::Failed(failure);
+                    self.states.drain(..).for_each(|state| state.copy.halt(halt.clone()));
                 }
-                return Ok(None);
             }
-            self.connection = Some(connection);
         }
         Ok(self.connection.clone())
     }
@@ -372,6 +393,9 @@ impl MirrorFetcher {
                 self.throttled_bytes += size;
             }
             state.lead.add(size);
+            if size > 0 {
+                state.backlog = self.ranges.backlog_after(&data);
+            }
             if let Some(Ok(first)) = data.records.as_deref().map(BatchHeader::parse) {
                 stats.largest_batch = stats.largest_batch.max(first.size());
             }
@@ -434,15 +458,8 @@ impl MirrorFetcher {
         Box::pin(cluster.prove_gaps(connection, empty)).await.unwrap_or_default()
     }
 
-    /// Appends the last reply to the logs. It blocks the thread.
     fn write(&mut self) {
-        if let Some(Unwritten { advances, receipt, _room }) = self.unwritten.take() {
-            for (copy, advance) in advances {
-                let bytes = advance.write.batches.len();
-                copy.apply(advance, receipt);
-                self.replicas.write_behind.wrote(&copy.leader.partition, bytes);
-            }
-        }
+        self.unwritten.take().into_iter().for_each(|it| it.write(&self.replicas));
     }
 
     async fn look_up_bounds(

@@ -25,13 +25,22 @@ pub(crate) struct FetchLimits {
     memory_bytes: i32,
     rate_limiter: Mutex<RateLimiter>,
     audits: Semaphore,
+    /// The connections that fetch further ranges of a partition.
+    pub range_connections: Arc<Semaphore>,
+    pub max_range_connections: usize,
+    /// Each fetcher that wants such connections holds a clone.
+    pub range_sharers: Arc<()>,
 }
 
 impl FetchLimits {
     pub fn new(settings: &Settings) -> Self {
         let memory_bytes: i32 = settings.get(keys::MIRROR_FETCH_MEMORY_BYTES);
         let memory = Arc::new(Semaphore::new(memory_bytes as usize));
+        let max_range_connections = settings.get(keys::MIRROR_RANGE_CONNECTIONS_MAX) as usize;
         Self {
+            range_connections: Arc::new(Semaphore::new(max_range_connections)),
+            max_range_connections,
+            range_sharers: Arc::default(),
             memory,
             memory_bytes,
             rate_limiter: Mutex::default(),

@@ -11,8 +11,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferry_client::{ClientConfig, ClientError, Cluster, Fetched, Isolation, Metadata, Properties};
+use ferry_client::{
+    ClientConfig, ClientError, Cluster, Connection, Fetched, Isolation, Metadata, Properties,
+};
 use ferry_cluster::NodeIdentity;
+use ferry_env::thread::DedicatedThread;
 use ferry_env::{Lifetime, blocking, clock};
 use ferry_metadata::config::list_items;
 use ferry_metadata::records::Mirror;
@@ -165,6 +168,19 @@ impl SourceCluster {
             }
         }
         Some(quickest)
+    }
+
+    /// Opens a connection that belongs to `thread`. The inner error says that the address now
+    /// belongs to another cluster.
+    pub async fn connect_to_fetch(
+        &self,
+        thread: &DedicatedThread,
+        address: &str,
+    ) -> Result<Result<Connection, Failure>, ClientError> {
+        let connection = thread.adopt(Connection::connect(address, &self.fetch_client)).await?;
+        let no_topics = MetadataRequest::default().with_topics(Some(Vec::new()));
+        let cluster_id = connection.send(&no_topics).await?.cluster_id.unwrap_or_default();
+        Ok(self.check_identity(&cluster_id).await.map(|()| connection))
     }
 
     /// Pins the first cluster that answers, and refuses any other.
