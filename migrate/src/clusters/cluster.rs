@@ -274,7 +274,7 @@ impl Cluster {
     /// Returns each group with members that may be reading one of `topics`, and one such topic.
     pub async fn readers_of(&self, topics: &BTreeSet<&str>) -> Result<Vec<Readers>> {
         let readers = self.groups().await?.into_iter().filter_map(|(group, description)| {
-            if description.protocol_type == judge::LEASE_PROTOCOL_TYPE {
+            if judge::is_own_group(&group, &description) {
                 return None;
             }
             let topic = topics.iter().find(|topic| description.may_consume(topic))?;

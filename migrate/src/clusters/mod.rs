@@ -2,7 +2,7 @@
 //!
 //! `cluster` is one of them, and `migration` is both with the playbook. `observe`, `clients`,
 //! `applications` and `records` gather the facts for `judge`. `mirror`, `fence`, `lease`,
-//! `replay` and `writer` make changes.
+//! `replay`, `workers` and `writer` make changes.
 
 pub mod applications;
 pub mod clients;
@@ -12,12 +12,14 @@ pub mod fence;
 mod forwarding;
 mod last_observation;
 mod lease;
+mod librdkafka;
 pub mod log;
 mod migration;
 mod mirror;
 pub mod observe;
 pub mod records;
 pub mod replay;
+pub mod workers;
 pub mod writer;
 mod zookeeper;
 

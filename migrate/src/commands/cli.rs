@@ -14,7 +14,7 @@ use super::approve::{self, ApproveOptions};
 use super::clients::{self, ClientsOptions};
 use super::init::{self, InitOptions};
 use super::job::{Job, load_playbook};
-use super::{check, demo, plan, rehearse, rollback, run, status, verify};
+use super::{check, demo, plan, rehearse, rollback, run, status, verify, worker};
 use crate::failure::{Exit, Failure};
 use crate::playbook::{self, Action};
 use crate::report::Reporter;
@@ -100,7 +100,15 @@ enum Command {
         options: ClientsOptions,
     },
     /// Compare offsets, groups, configs, ACLs and all records
-    Verify(Target),
+    Verify {
+        #[command(flatten)]
+        target: Target,
+        /// Also read every record with librdkafka, and not just a sample
+        #[arg(long)]
+        deep: bool,
+    },
+    /// Compare a share of the records for a run, until the mirror is stopped
+    Worker { playbook: PathBuf },
     /// Make the source the cluster to use again
     Rollback {
         #[command(flatten)]
@@ -198,7 +206,8 @@ async fn dispatch(cli: Cli, reporter: &Reporter) -> Result<(), Failure> {
         Command::Clients { target, options } => {
             clients::clients(&aimed(target)?, options, reporter).await
         }
-        Command::Verify(target) => verify::verify(&aimed(target)?, reporter).await,
+        Command::Verify { target, deep } => verify::verify(&aimed(target)?, *deep, reporter).await,
+        Command::Worker { playbook } => worker::worker(&job(playbook)?, reporter).await,
         Command::Init(options) => init::init(options, cli.state_dir.clone(), reporter).await,
         Command::Plan(target) => plan::plan(&aimed(target)?, reporter).await,
         Command::Rehearse { playbook, sample } => {

@@ -16,5 +16,6 @@ mod signals;
 mod status;
 mod summary;
 mod verify;
+mod worker;
 
 pub use cli::main;

@@ -160,6 +160,7 @@ fn effect(action: &Action) -> String {
         Action::MirrorBack { .. } => "CHANGES THE SOURCE: keeps writing the new records to it",
         Action::VerifyOffsets { .. } => "compares end offsets",
         Action::VerifyGroups => "compares the groups' positions",
+        Action::VerifyData { deep: true, .. } => "compares records, and decodes each one",
         Action::VerifyData { .. } => "compares records",
         Action::VerifyConfigs => "compares topic configs",
         Action::VerifyAcls => "compares ACLs",

@@ -19,7 +19,7 @@ use crate::words::some_of;
 
 const CHECKS_OF_A_PART: usize = 4;
 
-pub async fn verify(job: &Job, reporter: &Reporter) -> Result<()> {
+pub async fn verify(job: &Job, deep: bool, reporter: &Reporter) -> Result<()> {
     let mut history = Journal::read(&job.state_dir, &job.playbook.name)?;
     job.refuse_half_rollback(&history)?;
     let playbook = history.settle(&job.playbook);
@@ -62,7 +62,8 @@ pub async fn verify(job: &Job, reporter: &Reporter) -> Result<()> {
             all.run(&migration, "verify_offsets", "offsets", offsets).await?;
             let groups = async || checks::verify_groups(&migration, &history).await;
             all.run(&migration, "verify_groups", "groups", groups).await?;
-            all.configs_and_data(&migration, &mut history).await?;
+            all.configs(&migration, &history).await?;
+            all.data(&migration, &mut history, deep || playbook.is_deep()).await?;
         }
         all.wave = None;
         let acls = async || Ok(checks::verify_acls(&migration, &history).await?.0);
@@ -124,21 +125,25 @@ impl<'a> Checks<'a> {
         }
     }
 
+    pub async fn configs(&mut self, migration: &Migration<'_>, history: &History) -> Result<()> {
+        let configs = async || Ok(checks::verify_configs(migration, history).await?.0);
+        self.run(migration, "verify_configs", "topic configs", configs).await
+    }
+
     /// Adds to `history` what it has compared.
-    pub async fn configs_and_data(
+    pub async fn data(
         &mut self,
         migration: &Migration<'_>,
         history: &mut History,
+        deep: bool,
     ) -> Result<()> {
-        let configs = async || Ok(checks::verify_configs(migration, history).await?.0);
-        self.run(migration, "verify_configs", "topic configs", configs).await?;
         let data = async || {
             let earlier = history.clone();
             let keep = |entry| {
                 history.apply(&None, entry, SystemTime::now());
                 Ok(())
             };
-            checks::verify_data(migration, &earlier, VERIFY_DATA_TIMEOUT, keep).await
+            checks::verify_data(migration, &earlier, deep, VERIFY_DATA_TIMEOUT, keep).await
         };
         self.run(migration, "verify_data", "records", data).await
     }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ferry_wire::{Offset, TopicPartition};
 use serde::{Deserialize, Serialize};
 
+use super::compared::Compared;
 use super::fence::Fence;
 use super::offsets::{Bounds, Position, Positions};
 use super::rollback::{Baseline, Return, SettledPositions, Span};
@@ -309,30 +310,4 @@ impl Cut {
     pub fn offset(&self) -> Offset {
         self.source.map_or(self.copied, |source| source.written)
     }
-}
-
-/// How far `verify_data` has come in one partition, over all its runs.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Compared {
-    /// Every earlier offset is accounted for by one of the counts, or holds no record.
-    #[serde(with = "Number")]
-    pub next: Offset,
-    pub equal: u64,
-    /// Only one side of a compacted topic still has this many records.
-    pub compacted: u64,
-    /// Only one side still has this many offsets, since the other has moved its log start.
-    pub expired: u64,
-    /// Below this, both sides agree on which records are committed.
-    #[serde(with = "Number")]
-    pub committed_next: Offset,
-    /// Some offset held no record, so the partition may have transactions.
-    pub has_gaps: bool,
-    /// It is the hash of all the equal records, in order.
-    pub digest: u64,
-    /// The last equal record's offset and hash, which show whether the logs are still the same.
-    pub anchor: Option<(i64, u64)>,
-    /// The two sides of a compacted partition may differ in some key's latest value.
-    pub keys_in_doubt: bool,
-    /// When they were last known not to, in milliseconds since 1970.
-    pub keys_agreed_at: Option<i64>,
 }

@@ -6,9 +6,8 @@ use std::time::SystemTime;
 
 use ferry_wire::TopicPartition;
 
-use super::entry::{
-    Agreed, Approval, Compared, Difference, Ledger, Measured, Outcome, Stop, Suspension,
-};
+use super::compared::Compared;
+use super::entry::{Agreed, Approval, Difference, Ledger, Measured, Outcome, Stop, Suspension};
 use super::fence::Fence;
 use super::offsets::{Position, Positions};
 use super::progress::{Attempt, Done, StepProgress};

@@ -3,6 +3,7 @@
 //! Several processes may write it, one for each wave. A writer locks the file, reads what the
 //! others have added, and then appends. So all of them replay the same entries in the same order.
 
+mod compared;
 mod entry;
 mod fence;
 mod fit;
@@ -26,9 +27,10 @@ use serde::{Deserialize, Serialize};
 use crate::failure::{Failure, Result};
 use crate::playbook::Side;
 
+pub use compared::{Compared, Witnessed};
 pub use entry::{
-    Agreed, Approval, Compared, Cut, Difference, Entry, FinishedStep, How, Ledger, Measured,
-    Outcome, Stop, Suspension, TopicIds,
+    Agreed, Approval, Cut, Difference, Entry, FinishedStep, How, Ledger, Measured, Outcome, Stop,
+    Suspension, TopicIds,
 };
 pub use fence::Fence;
 pub use history::{Approved, Cutover, History};

@@ -7,6 +7,8 @@ use ferry_client::{Configs, GroupDescription};
 pub use ferry_mirror::fence::overrides;
 use ferry_mirror::replay::Divergence;
 pub use ferry_wire::mirror::LEASE_PROTOCOL_TYPE;
+
+const WORKERS_SUFFIX: &str = ":workers";
 use ferry_wire::security::Acl;
 use ferry_wire::{NodeId, Offset, Timestamp, TopicId, TopicPartition};
 
@@ -143,4 +145,15 @@ impl From<Failure> for Unseen {
     fn from(failure: Failure) -> Self {
         Self { why: failure.message, is_denied: false, is_passing: failure.is_passing }
     }
+}
+
+/// The consumer group of a migration's workers. No migration's name has a colon.
+pub fn workers_group(migration: &str) -> String {
+    format!("{LEASE_PROTOCOL_TYPE}-{migration}{WORKERS_SUFFIX}")
+}
+
+/// Whether the group is a run's lock or that of its workers, and so no application.
+pub fn is_own_group(name: &str, description: &GroupDescription) -> bool {
+    description.protocol_type == LEASE_PROTOCOL_TYPE
+        || (name.starts_with(LEASE_PROTOCOL_TYPE) && name.ends_with(WORKERS_SUFFIX))
 }

@@ -112,7 +112,7 @@ pub(super) fn judge(draft: &mut Draft<'_>, source: &ClusterFacts, destination: &
         let original = originals.get(name);
         let copy = copies.get(name).unwrap_or(&absent);
         if let Some(Ok(group)) = original {
-            if group.description.protocol_type == facts::LEASE_PROTOCOL_TYPE {
+            if facts::is_own_group(name, &group.description) {
                 continue;
             }
             let mut cut = draft.query.cut_topics();

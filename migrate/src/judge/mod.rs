@@ -43,7 +43,7 @@ pub use claims::differences_found;
 pub use cleanup::Cleanup;
 pub use facts::{
     ClusterFacts, Comparison, Counterpart, Counterparts, Disks, Facts, Group, LEASE_PROTOCOL_TYPE,
-    Seen, Topic, Topics, Unseen, overrides, partitions_of, value,
+    Seen, Topic, Topics, Unseen, is_own_group, overrides, partitions_of, value, workers_group,
 };
 pub use identity::needs_zookeeper;
 pub use mirror::Mirror;

@@ -71,6 +71,8 @@ pub enum Action {
     VerifyRetired(RetireOptions),
     VerifyHandover,
     VerifyData {
+        /// librdkafka reads every record too, and not just a sample.
+        deep: bool,
         timeout: Duration,
     },
     Confirm {

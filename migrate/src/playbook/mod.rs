@@ -247,6 +247,11 @@ impl Playbook {
         self.steps.iter().map(|step| &step.action)
     }
 
+    /// Whether some `verify_data` has librdkafka read every record.
+    pub fn is_deep(&self) -> bool {
+        self.actions().any(|it| matches!(it, Action::VerifyData { deep: true, .. }))
+    }
+
     /// What `create_mirror` sets a mirror setting to.
     pub fn mirror_setting(&self, key: &str) -> Option<&str> {
         self.actions().find_map(|action| match action {

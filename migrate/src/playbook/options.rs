@@ -43,8 +43,9 @@ pub const STEPS: &[(&str, ReadAction)] = &[
     }),
     ("verify_groups", |options| without_options(options, Action::VerifyGroups)),
     ("verify_data", |options| {
-        let timeout = timeout(&options.keys(&["timeout"])?, VERIFY_DATA_TIMEOUT)?;
-        Ok(Action::VerifyData { timeout })
+        let keys = options.keys(&["deep", "timeout"])?;
+        let deep = keys.or("deep", false, Field::flag)?;
+        Ok(Action::VerifyData { deep, timeout: timeout(&keys, VERIFY_DATA_TIMEOUT)? })
     }),
     ("confirm", |options| {
         let (question, timeout) = line_and_timeout(options, "question", "Go on?", DAY)?;

@@ -72,6 +72,10 @@ pub struct PartitionRow<'a> {
     pub compared_to: Option<i64>,
     pub equal: u64,
     pub not_compared: u64,
+    pub identical: u64,
+    /// It is `all`, `sample` or `none`.
+    pub witness: &'static str,
+    pub witnessed: u64,
     pub digest: Option<String>,
 }
 
@@ -223,6 +227,13 @@ fn partitions<'a>(
                 compared_to: compared.map(|it| it.next.0),
                 equal: compared.map_or(0, |it| it.equal),
                 not_compared: unread + compared.map_or(0, |it| it.compacted + it.expired),
+                identical: compared.map_or(0, |it| it.identical),
+                witness: match compared.filter(|it| it.witnessed() > 0) {
+                    Some(it) if it.is_deep() => "all",
+                    Some(_) => "sample",
+                    None => "none",
+                },
+                witnessed: compared.map_or(0, |it| it.witnessed()),
                 digest: compared.filter(|it| it.equal > 0).map(|it| format!("{:016x}", it.digest)),
             }
         });

@@ -99,6 +99,8 @@ impl Report<'_> {
                 cell(it.compared_to),
                 number(it.equal),
                 number(it.not_compared),
+                number(it.identical),
+                number(it.witnessed),
                 cell(it.digest.as_ref()),
             ]
         });
@@ -109,6 +111,8 @@ impl Report<'_> {
             "#Compared to",
             "#Equal records",
             "#Not compared",
+            "#Equal as bytes",
+            "#Also read by librdkafka",
             "#Digest",
         ];
         page.table("Partitions", columns, partitions);

@@ -110,6 +110,7 @@ pub enum Event<'a> {
         total_bytes: Option<u64>,
         copy_seconds: f64,
         verify_seconds: f64,
+        total_seconds: f64,
     },
     Report {
         json: &'a str,

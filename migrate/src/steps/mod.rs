@@ -14,6 +14,7 @@ mod outage;
 pub mod pause;
 mod preflight;
 mod promotion;
+mod read_ahead;
 mod restart;
 pub mod rollback;
 mod settle;
@@ -22,6 +23,7 @@ mod stop;
 mod switch;
 mod verify;
 mod wait;
+mod workers;
 
 use crate::clusters::Migration;
 use crate::clusters::observe::rollback::baseline;
@@ -39,6 +41,7 @@ pub use groups::sync_groups;
 pub use mirror::{create_mirror, discover_topics, list_topics};
 pub use outage::Outages;
 pub use preflight::preflight;
+pub use read_ahead::ReadAhead;
 pub use restart::{catch_up, restart};
 pub use settle::settle;
 pub use steer::{pause_mirror, throttle};
@@ -109,7 +112,9 @@ pub async fn perform(
             take_up_new_topics(migration, journal).await?;
             checks::verify_groups(migration, journal.history()).await?.into_outcome()
         }
-        Action::VerifyData { timeout } => verify::data(migration, journal, *timeout).await,
+        Action::VerifyData { deep, timeout } => {
+            verify::data(migration, journal, *deep, *timeout).await
+        }
         Action::VerifyConfigs => {
             take_up_new_topics(migration, journal).await?;
             migration.refresh_mirror(Some("")).await?;

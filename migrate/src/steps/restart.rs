@@ -82,11 +82,14 @@ pub async fn catch_up(migration: &Migration<'_>, journal: &mut Journal) -> Resul
     wait::until_caught_up(migration, CATCH_UP_TIMEOUT).await?;
     migration.refresh_mirror(None).await?;
     // A wave's own comparison may be in its pause, and counts on this one.
-    let is_check = |step: &Step| matches!(step.action, Action::VerifyData { .. });
-    if playbook.wave.is_some() && playbook.leading_steps().iter().any(is_check) {
-        migration
-            .reporter
-            .note(verify::data(migration, journal, VERIFY_DATA_TIMEOUT).await?.message);
+    let deep_of = |step: &Step| match step.action {
+        Action::VerifyData { deep, .. } => Some(deep),
+        _ => None,
+    };
+    let deep = playbook.leading_steps().iter().filter_map(deep_of).max();
+    if let Some(deep) = deep.filter(|_| playbook.wave.is_some()) {
+        let compared = verify::data(migration, journal, deep, VERIFY_DATA_TIMEOUT).await?;
+        migration.reporter.note(compared.message);
     }
     journal.record(Entry::CaughtUp(restarted))
 }

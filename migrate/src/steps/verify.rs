@@ -1,9 +1,9 @@
 //! The `verify_*` steps of a run, which bring the mirror up to date before they check it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::checks::{self, Verdict};
-use super::{evidence, wait};
+use super::{evidence, wait, workers};
 use crate::clusters::Migration;
 use crate::failure::Result;
 use crate::journal::{Journal, Outcome};
@@ -13,16 +13,18 @@ use crate::playbook::CATCH_UP_TIMEOUT;
 pub(super) async fn data(
     migration: &Migration<'_>,
     journal: &mut Journal,
+    deep: bool,
     timeout: Duration,
 ) -> Result<Outcome> {
     take_up_new_topics(migration, journal).await?;
-    evidence::remember_copies(
-        &migration.mirror_if_any().await?.unwrap_or_default().marks,
-        journal,
-    )?;
+    let marks = migration.mirror_if_any().await?.unwrap_or_default().marks;
+    evidence::remember_copies(&marks, journal)?;
+    let began = Instant::now();
+    workers::take_their_results(migration, journal, &marks, deep, timeout).await?;
+    let timeout = timeout.saturating_sub(began.elapsed());
     let history = journal.history().clone();
     let keep = |entry| journal.record(entry);
-    checks::verify_data(migration, &history, timeout, keep).await?.into_outcome()
+    checks::verify_data(migration, &history, deep, timeout, keep).await?.into_outcome()
 }
 
 /// While the mirror runs, a topic that has only just appeared is taken up, not reported.

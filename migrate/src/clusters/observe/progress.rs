@@ -1,5 +1,7 @@
 //! Measures how far the copy is, on the source itself.
 
+use std::collections::BTreeMap;
+
 use ferry_wire::TopicPartition;
 use ferry_wire::mirror::OpenTransaction;
 
@@ -7,7 +9,7 @@ use crate::clusters::cluster::Cluster;
 use crate::clusters::migration::Migration;
 use crate::failure::Result;
 use crate::judge::progress::{MirrorProgress, Transactions};
-use crate::judge::{self, partitions_of};
+use crate::judge::{self, Pair, partitions_of};
 
 impl Migration<'_> {
     pub async fn progress(&self) -> Result<MirrorProgress> {
@@ -27,6 +29,21 @@ impl Migration<'_> {
         let unexplained: Vec<_> = unexplained.map(|(partition, ..)| partition.clone()).collect();
         progress.hanging = transactions(&self.source, &unexplained).await;
         Ok(progress)
+    }
+
+    /// Both logs of partitions that are being mirrored. One that cannot be seen is left out.
+    pub async fn mirrored_pairs(
+        &self,
+        partitions: &[TopicPartition],
+    ) -> BTreeMap<TopicPartition, Pair> {
+        // The source goes last, so that the copy never seems to be ahead of it.
+        let copies = self.destination.bounds_of_each(partitions).await;
+        let sources = self.source.bounds_of_each(partitions).await;
+        let pairs = sources.into_iter().zip(copies.into_values());
+        let seen = pairs.filter_map(|((partition, source), copy)| {
+            Some((partition, Pair { source: source.ok()?, destination: copy.ok()?, cut: None }))
+        });
+        seen.collect()
     }
 
     /// Observes the source beside a wait. If that fails or comes late, only time is lost.

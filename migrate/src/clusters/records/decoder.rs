@@ -1,118 +1,122 @@
-//! Compares one partition, record by record.
+//! Compares a stretch of one partition record by record, as librdkafka reads it.
 
+use std::ops::Range;
 use std::time::SystemTime;
 
 use ferry_wire::{Offset, Timestamp};
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
 use tokio_util::sync::CancellationToken;
-use twox_hash::XxHash3_64;
 
+use super::digest::{Header, add_to_digest, hash_record};
 use super::headers::{parts, unless_malformed};
 use super::keys;
 use super::raw::RecordHeader;
 use super::reader::{Cursor, Halt, RecordReader, advance_past, open};
-use super::task::{SIDES, Task};
+use super::task::{Decoding, SIDES, Task, differing_status};
 use crate::clusters::cluster::Cluster;
 use crate::failure::Failure;
 use crate::finding::Finding;
-use crate::journal::{Bounds, Compared};
+use crate::journal::{Bounds, Compared, Witnessed};
 
 /// How many records go by between two reports of progress.
 const REPORT_EVERY: u64 = 4096;
+/// A sample of large records is cut to about this size.
+const SAMPLE_BYTES: u64 = 256 << 10;
 
-/// One worker's readers, in the order of `SIDES`.
-pub struct Comparer {
+/// One thread's readers, in the order of `SIDES`.
+pub struct Decoder {
     all: [RecordReader; 2],
     committed: [RecordReader; 2],
 }
 
-impl Comparer {
+impl Decoder {
     pub fn new(clusters: [&Cluster; 2], cancel: &CancellationToken) -> Self {
         let readers =
             |committed| clusters.map(|cluster| RecordReader::new(cluster, committed, cancel));
         Self { all: readers(false), committed: readers(true) }
     }
 
-    /// Returns the first difference. `report` is called whenever `task.progress` is worth keeping.
-    pub fn compare(
+    /// Returns the first difference. `report` is called whenever the progress is worth keeping.
+    pub fn perform(
         &self,
         task: &mut Task,
-        on_progress: &impl Fn(&Task),
+        work: Decoding,
+        report: &impl Fn(Compared),
     ) -> Result<Option<Finding>, Failure> {
-        if !self.is_anchored(task)? {
-            task.progress = Compared::default();
-        }
-        let mut start = task.common_start();
-        let mut result = self.explain_missing_head(task);
-        loop {
-            match result {
-                Ok(()) => {}
-                Err(Halt::Trimmed(new_start)) => start = start.max(new_start).min(task.end()),
-                Err(Halt::Differs(difference)) => return Ok(Some(difference)),
-                Err(Halt::Failed(failure)) => return Err(failure),
+        let result = match work {
+            Decoding::Anchor => return self.check_anchor(task).map(|()| None),
+            Decoding::MissingHead(head) => self.explain_missing_head(task, head),
+            Decoding::Records { until } => self.compare(task, until, report),
+            Decoding::Difference { until, finding } => {
+                let mut scratch = task.clone();
+                scratch.progress.has_gaps = true;
+                self.compare(&mut scratch, until, &|_| {}).and(Err(Halt::Differs(*finding)))
             }
-            let oldest = task.pair.source.start.min(task.pair.destination.start);
-            let progress = &mut task.progress;
-            progress.expired += (start - progress.next.max(oldest)).max(0).unsigned_abs();
-            progress.next = progress.next.max(start);
-            progress.committed_next = progress.committed_next.max(start);
-
-            result = self
-                .compare_records(task, on_progress)
-                .and_then(|()| self.compare_verdicts(task, on_progress))
-                .and_then(|()| self.compare_keys(task, start));
-            on_progress(task);
-            if result.is_ok() {
-                return Ok(None);
-            }
-        }
-    }
-
-    /// Whether both logs still have the record at which the last comparison ended. If one was
-    /// truncated and written again, what that comparison found no longer holds.
-    fn is_anchored(&self, task: &Task) -> Result<bool, Failure> {
-        let Some((offset, hash)) = task.progress.anchor else { return Ok(true) };
-        let offset = Offset(offset);
-        if offset < task.common_start() || offset >= task.end() {
-            return Ok(true);
-        }
-        let has_it = |cursor: &Cursor<'_>| match cursor.current() {
-            Some(record) => Ok(hash_of(record, borrowed(&cursor.headers()?)) == hash),
-            None => Ok(task.cleanup.is_compacted),
+            Decoding::Sample(stretch) => self.witness_sample(task, stretch),
+            Decoding::Deep => self.witness_all(task, report),
+            Decoding::Keys => self.compare_keys(task),
         };
-        let cursors = open(&self.all, &task.partition, offset, offset + 1);
-        match cursors.and_then(|[source, copy]| Ok(has_it(&source)? && has_it(&copy)?)) {
-            Ok(is_anchored) => Ok(is_anchored),
-            Err(Halt::Failed(failure)) => Err(failure),
-            Err(Halt::Trimmed(_)) => Ok(true),
-            Err(Halt::Differs(_)) => Ok(false),
+        match result {
+            Ok(()) => {}
+            Err(Halt::Trimmed(start)) => task.skip_to(start),
+            Err(Halt::Differs(difference)) => return Ok(Some(difference)),
+            Err(Halt::Failed(failure)) => return Err(failure),
         }
+        Ok(None)
     }
 
-    fn compare_keys(&self, task: &mut Task, start: Offset) -> Result<(), Halt> {
-        if task.progress.keys_in_doubt {
-            keys::compare(&self.committed, task, start, task.stable_end().max(start))?;
-            task.note_keys_agree();
+    fn compare(
+        &self,
+        task: &mut Task,
+        until: Offset,
+        report: &impl Fn(Compared),
+    ) -> Result<(), Halt> {
+        self.compare_records(task, until, report)?;
+        self.compare_verdicts(task, until.min(task.stable_end()), report)
+    }
+
+    /// Starts afresh unless both logs still have the record at which the last comparison ended.
+    fn check_anchor(&self, task: &mut Task) -> Result<(), Failure> {
+        let Some(offset) = task.unchecked_anchor() else { return Ok(()) };
+        let mut scratch = task.scratch(offset);
+        let is_anchored = match self.compare_records(&mut scratch, offset + 1, &|_| {}) {
+            Err(Halt::Failed(failure)) => return Err(failure),
+            Err(Halt::Trimmed(_)) => true,
+            Err(Halt::Differs(_)) => false,
+            Ok(()) => match (task.progress.anchor, scratch.progress.anchor) {
+                (Some(then), Some(now)) => then == now,
+                (Some(_), None) => task.cleanup.is_compacted,
+                // librdkafka does not show a batch's checksum.
+                (None, _) => true,
+            },
+        };
+        if !is_anchored {
+            task.start_afresh();
         }
+        task.is_anchored = true;
+        Ok(())
+    }
+
+    fn compare_keys(&self, task: &mut Task) -> Result<(), Halt> {
+        let start = task.common_start();
+        keys::compare(&self.committed, task, start, task.stable_end().max(start))?;
+        task.note_keys_agree();
         Ok(())
     }
 
     /// Records before the destination's log start are no difference if its retention took them.
-    fn explain_missing_head(&self, task: &Task) -> Result<(), Halt> {
-        let from = task.progress.next.max(task.pair.source.start);
-        let to = task.pair.destination.start.min(task.end());
-        if from >= to || task.cleanup.may_drop_anything {
-            return Ok(());
-        }
-        let mut source = self.all[0].read(&task.partition, from, to)?;
+    fn explain_missing_head(&self, task: &mut Task, head: Range<Offset>) -> Result<(), Halt> {
+        task.is_head_explained = true;
+        let mut source = self.all[0].read(&task.partition, head.start, head.end)?;
         while let Some(record) = source.current() {
             if !task.cleanup.has_expired_by(
                 SystemTime::now().into(),
                 record.timestamp().to_millis().map(Timestamp),
             ) {
+                let start = head.end;
                 let what =
-                    format!("the destination starts at {to}, but this record has not expired");
+                    format!("the destination starts at {start}, but this record has not expired");
                 return Err(task.differs(source.offset(), what));
             }
             source.advance()?;
@@ -120,29 +124,50 @@ impl Comparer {
         Ok(())
     }
 
-    /// Every record, aborted ones too.
-    fn compare_records(&self, task: &mut Task, on_progress: &impl Fn(&Task)) -> Result<(), Halt> {
+    fn witness_sample(&self, task: &mut Task, stretch: Range<Offset>) -> Result<(), Halt> {
+        let from = stretch.start.max(task.common_start());
+        let affordable = (SAMPLE_BYTES / task.bytes_in(1).max(1)).max(1) as i64;
+        let mut scratch = task.scratch(from);
+        self.compare(&mut scratch, stretch.end.min(from + affordable), &|_| {})?;
+        task.progress.sampled += scratch.progress.equal;
+        task.progress.sampled_next = task.end();
+        Ok(())
+    }
+
+    fn witness_all(&self, task: &mut Task, report: &impl Fn(Compared)) -> Result<(), Halt> {
+        let (start, stored) = (task.common_start(), task.progress);
+        let mut scratch = task.scratch(stored.deep.next.max(start));
+        scratch.progress.committed_next = stored.deep.committed_next.max(start);
+        let witnessed = |Compared { next, committed_next, equal, .. }| {
+            let deep = Witnessed { next, committed_next, equal: stored.deep.equal + equal };
+            Compared { deep, ..stored }
+        };
+        let report = |it| report(witnessed(it));
+        let records = self.compare_records(&mut scratch, stored.next, &report);
+        let result = records
+            .and_then(|()| self.compare_verdicts(&mut scratch, stored.committed_next, &report));
+        task.progress = witnessed(scratch.progress);
+        result
+    }
+
+    /// Every record before `end`, aborted ones too.
+    fn compare_records(
+        &self,
+        task: &mut Task,
+        end: Offset,
+        report: &impl Fn(Compared),
+    ) -> Result<(), Halt> {
         let partition = task.partition.clone();
-        let end = task.end();
         if task.progress.next >= end {
             return Ok(());
         }
-        let is_first = task.progress.equal == 0 && task.progress.compacted == 0;
-        if is_first {
-            task.note_keys_agree();
-        }
-        let gaps_hide_tombstones = task.cleanup.is_compacted
-            && !is_first
-            && task
-                .cleanup
-                .may_have_lost_tombstones(SystemTime::now().into(), task.progress.keys_agreed_at);
         let mut cursors = open(&self.all, &partition, task.progress.next, end)?;
         for seen in 1_u64.. {
             let offset = cursors[0].offset().min(cursors[1].offset());
             assert!(offset >= task.progress.next, "a comparison never goes back");
-            let is_gap = offset > task.progress.next;
-            task.progress.has_gaps |= is_gap;
-            task.progress.keys_in_doubt |= is_gap && gaps_hide_tombstones;
+            if offset > task.progress.next {
+                task.note_gap();
+            }
             match cursors.each_ref().map(|c| c.current().filter(|_| c.offset() == offset)) {
                 [None, None] => break,
                 [Some(source), Some(copy)] => {
@@ -151,6 +176,7 @@ impl Comparer {
                     progress.equal += 1;
                     progress.digest = add_to_digest(progress.digest, hash);
                     progress.anchor = Some((offset.0, hash));
+                    progress.last_batch = None;
                 }
                 _ if task.cleanup.is_compacted => {
                     task.progress.compacted += 1;
@@ -167,7 +193,7 @@ impl Comparer {
             task.progress.next = offset + 1;
             advance_past(&mut cursors, offset)?;
             if seen % REPORT_EVERY == 0 {
-                on_progress(task);
+                report(task.progress);
             }
         }
         task.progress.next = end;
@@ -175,11 +201,17 @@ impl Comparer {
     }
 
     /// Whether a `read_committed` consumer is given the same records by both sides.
-    fn compare_verdicts(&self, task: &mut Task, on_progress: &impl Fn(&Task)) -> Result<(), Halt> {
+    fn compare_verdicts(
+        &self,
+        task: &mut Task,
+        end: Offset,
+        report: &impl Fn(Compared),
+    ) -> Result<(), Halt> {
         let partition = task.partition.clone();
-        let end = task.stable_end();
         // Every transaction that has ended has a marker, and a marker is a gap between records.
-        let has_no_transaction = !task.progress.has_gaps && end == task.pair.source.end;
+        // A batch that was compared as bytes also says whether it belongs to one.
+        let is_known = task.progress.next >= task.pair.source.end || task.is_witness;
+        let has_no_transaction = !task.progress.has_gaps && is_known;
         if task.progress.committed_next >= end || has_no_transaction {
             task.progress.committed_next = task.progress.committed_next.max(end);
             return Ok(());
@@ -204,17 +236,13 @@ impl Comparer {
                     cursor.offset() == offset
                 };
                 if is_there {
-                    let aborted = SIDES[lacking];
-                    let committed = SIDES[lacking].other();
-                    let what =
-                        format!("committed on the {committed}, but aborted on the {aborted}");
-                    return Err(task.differs(offset, what));
+                    return Err(task.differs(offset, differing_status(SIDES[lacking])));
                 }
             }
             task.progress.committed_next = offset + 1;
             advance_past(&mut cursors, offset)?;
             if seen % REPORT_EVERY == 0 {
-                on_progress(task);
+                report(task.progress);
             }
         }
         task.progress.committed_next = end;
@@ -231,31 +259,16 @@ impl Comparer {
             return Ok(false);
         }
         task.progress = Compared { committed_next: at_cut.stable, has_gaps: true, ..task.progress };
-        self.compare_verdicts(task, &|_| {}).map(|()| true)
+        self.compare_verdicts(task, task.stable_end(), &|_| {}).map(|()| true)
     }
 }
 
-/// Hashes a record's offset, timestamp, key, value and headers.
-fn hash_of<'a>(
-    record: &impl Message,
-    headers: impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)>,
-) -> u64 {
-    let add = |hash: u64, part: Option<&[u8]>| match part {
-        Some(bytes) => XxHash3_64::oneshot_with_seed(hash, bytes),
-        None => !hash,
-    };
+fn hash_of<'a>(record: &impl Message, headers: impl Iterator<Item = Header<'a>>) -> u64 {
     let timestamp = record.timestamp().to_millis().unwrap_or(-1);
-    let mut hash =
-        XxHash3_64::oneshot_with_seed(record.offset().unsigned_abs(), &timestamp.to_be_bytes());
-    hash = add(add(hash, record.key()), record.payload());
-    headers.fold(hash, |hash, (name, value)| add(add(hash, Some(name)), value))
+    hash_record(Offset(record.offset()), timestamp, [record.key(), record.payload()], headers)
 }
 
-fn add_to_digest(digest: u64, hash: u64) -> u64 {
-    XxHash3_64::oneshot_with_seed(digest, &hash.to_be_bytes())
-}
-
-fn borrowed(headers: &[RecordHeader]) -> impl Iterator<Item = (&[u8], Option<&[u8]>)> {
+fn borrowed(headers: &[RecordHeader]) -> impl Iterator<Item = Header<'_>> {
     headers.iter().map(|(name, value)| (&name[..], value.as_deref()))
 }
 
@@ -289,24 +302,4 @@ fn hash_if_same(
         return Ok(hash);
     }
     Err(task.differs(offset, format!("the two records differ in {}", differing.join(" and "))))
-}
-
-#[cfg(test)]
-mod tests {
-    use rdkafka::message::OwnedMessage;
-
-    use super::*;
-
-    /// Journals and reports hold digests, and a later run goes on from them.
-    #[test]
-    fn a_digest_is_what_the_first_release_gave() {
-        let values = [Some(vec![1; 9]), Some(vec![2; 5000]), None];
-        let hashes = values.into_iter().zip(7..).map(|(value, offset)| {
-            let time = rdkafka::Timestamp::CreateTime(1000);
-            let record =
-                OwnedMessage::new(value, Some(b"k".into()), "t".into(), time, 0, offset, None);
-            hash_of(&record, [(&b"h"[..], Some(&b"v"[..]))].into_iter())
-        });
-        assert_eq!(hashes.fold(0, add_to_digest), 0xb83f_1afe_b4da_1521);
-    }
 }

@@ -14,8 +14,8 @@ use super::reader::{Cursor, Halt, RecordReader, advance_past, open};
 use super::task::{SIDES, Task};
 use crate::playbook::Side;
 
-/// They take about 50 MB for each worker, at the worst.
-const MAX_SUSPECTS: usize = 400_000;
+/// They take about 25 MB for each decoder, at the worst.
+const MAX_SUSPECTS: usize = 220_000;
 
 /// A key's hash. The key itself may be large, or a secret.
 type KeyHash = u128;

@@ -1,24 +1,24 @@
 //! Reads a partition through librdkafka, so that the proof shares no code with the copy.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use ferry_client::{ClientError, Cluster as ClusterClient, Isolation, OffsetSpec};
 use ferry_wire::{Offset, TopicPartition};
-use parking_lot::Mutex;
-use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use kafka_protocol::ResponseError;
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::BorrowedMessage;
-use rdkafka::{ClientConfig, ClientContext, Message, TopicPartitionList};
+use rdkafka::{Message, TopicPartitionList};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use super::headers::{parts, unless_malformed};
 use super::raw::{self, RecordHeader, Rest};
 use crate::clusters::cluster::Cluster;
+use crate::clusters::librdkafka::{self, LastError};
 use crate::failure::Failure;
 use crate::finding::Finding;
 use crate::playbook::Side;
@@ -33,33 +33,44 @@ const SILENCE_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const CANCELLED: &str = "the check was cancelled";
 
 /// A reader holds at most its queue and one fetch, once decompressed.
-const SETTINGS: [(&str, &str); 13] = [
+const SETTINGS: [(&str, &str); 8] = [
     // librdkafka assigns nothing without one. It is never joined, and never committed to.
     ("group.id", "ferry-migrate-verify"),
-    ("enable.auto.commit", "false"),
-    ("enable.auto.offset.store", "false"),
-    ("allow.auto.create.topics", "false"),
     ("auto.offset.reset", "error"),
     ("check.crcs", "true"),
     ("enable.partition.eof", "true"),
-    ("enable.metrics.push", "false"),
     ("queued.min.messages", "10000"),
-    ("queued.max.messages.kbytes", "4096"),
-    // It is no larger, since librdkafka decompresses a whole fetch at once, and ratios of 100 do
-    // occur.
-    ("max.partition.fetch.bytes", "524288"),
+    ("queued.max.messages.kbytes", "2048"),
     ("receive.message.max.bytes", "1073741824"),
     ("fetch.queue.backoff.ms", "2"),
 ];
 
-/// How long a fetch may wait.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Pace {
-    /// The records to be read are all there, and a fetch that waits holds up the next partition.
-    Quick,
-    /// Before Kafka 3.8, a read from tiered storage gets only as long as the fetch waits.
-    Patient,
+/// How librdkafka fetches.
+struct Pace {
+    wait_ms: u32,
+    bytes: u32,
 }
+
+/// A reader that gets nothing at one pace goes on to the next.
+const PACES: [Pace; 6] = [
+    // A short stretch needs no more.
+    Pace { wait_ms: 10, bytes: 64 << 10 },
+    // The records to be read are all there, and a fetch that waits holds up the next partition.
+    // librdkafka decompresses a whole fetch at once, and ratios of 100 do occur.
+    Pace { wait_ms: 10, bytes: 512 << 10 },
+    // Before Kafka 3.8, a read from tiered storage gets only as long as the fetch waits.
+    Pace { wait_ms: 2000, bytes: 512 << 10 },
+    // Kafka 2.1 never sends a reply that is larger than a window of its quota.
+    Pace { wait_ms: 500, bytes: 128 << 10 },
+    Pace { wait_ms: 500, bytes: 16 << 10 },
+    Pace { wait_ms: 500, bytes: 1 },
+];
+const BRIEF: usize = 0;
+const QUICK: usize = 1;
+const PATIENT: usize = 2;
+const BRIEF_OFFSETS: i64 = 1000;
+/// Requests shrink after this long without a record, if the log does have one to give.
+const REFUSED_TIME: Duration = Duration::from_secs(5);
 
 /// Why a comparison ended early.
 pub enum Halt {
@@ -67,40 +78,6 @@ pub enum Halt {
     /// Retention took the offset that was being read. The log now starts here.
     Trimmed(Offset),
     Failed(Failure),
-}
-
-/// Keeps librdkafka's own account of its latest trouble, which names the address.
-#[derive(Default)]
-struct LastError(Mutex<String>);
-
-impl ClientContext for LastError {
-    fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
-
-    fn error(&self, _: KafkaError, reason: &str) {
-        reason.clone_into(&mut self.0.lock());
-    }
-}
-
-impl ConsumerContext for LastError {}
-
-/// Makes a consumer that reaches the cluster as `migrate` itself does.
-fn librdkafka_client<C: ClientContext, T: FromClientConfigAndContext<C>>(
-    client: &ClusterClient,
-    settings: &[(&str, &str)],
-    context: C,
-) -> Result<T, String> {
-    let mut config = ClientConfig::new();
-    config.set("bootstrap.servers", client.config().bootstrap_servers.join(","));
-    config.set("client.id", &client.config().client_id);
-    config.extend(settings.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())));
-    for (key, value) in client.librdkafka_settings().map_err(|error| error.to_string())? {
-        config.set(key, value);
-    }
-    config.create_with_context(context).map_err(|error| match error {
-        // Its own words would quote the value, which may be a secret.
-        KafkaError::ClientConfig(_, _, key, _) => format!("librdkafka refuses its {key}"),
-        error => error.to_string(),
-    })
 }
 
 pub struct RecordReader {
@@ -112,7 +89,9 @@ pub struct RecordReader {
     cancel: CancellationToken,
     /// There is one for each pace. It is made when first needed, since it costs threads and
     /// connections.
-    consumers: [OnceCell<BaseConsumer<LastError>>; 2],
+    consumers: [OnceCell<BaseConsumer<LastError>>; PACES.len()],
+    /// The pace that a quota has forced on it.
+    frugal_pace: Cell<Option<usize>>,
 }
 
 impl Drop for RecordReader {
@@ -136,6 +115,7 @@ impl RecordReader {
             patience: cluster.client.config().api_timeout,
             cancel: cancel.clone(),
             consumers: Default::default(),
+            frugal_pace: Cell::new(None),
         }
     }
 
@@ -147,12 +127,13 @@ impl RecordReader {
         from: Offset,
         to: Offset,
     ) -> Result<Cursor<'a>, Halt> {
-        let consumer =
-            self.consumer(Pace::Quick).map_err(|why| self.failure(partition, from, why))?;
+        let pace = if to - from <= BRIEF_OFFSETS { BRIEF } else { QUICK };
+        let pace = self.frugal_pace.get().unwrap_or(pace);
+        let consumer = self.consumer(pace).map_err(|why| self.failure(partition, from, why))?;
         let mut cursor = Cursor {
             reader: self,
             consumer,
-            pace: Pace::Quick,
+            pace,
             partition,
             next: from,
             to,
@@ -166,8 +147,8 @@ impl RecordReader {
         Ok(cursor)
     }
 
-    fn consumer(&self, pace: Pace) -> Result<&BaseConsumer<LastError>, String> {
-        let slot = &self.consumers[pace as usize];
+    fn consumer(&self, pace: usize) -> Result<&BaseConsumer<LastError>, String> {
+        let slot = &self.consumers[pace];
         if let Some(consumer) = slot.get() {
             return Ok(consumer);
         }
@@ -175,10 +156,14 @@ impl RecordReader {
             Isolation::ReadCommitted => "read_committed",
             Isolation::ReadUncommitted => "read_uncommitted",
         };
-        let wait = if pace == Pace::Quick { "10" } else { "2000" };
-        let own = [("isolation.level", isolation), ("fetch.wait.max.ms", wait)];
+        let [wait, bytes] = [PACES[pace].wait_ms, PACES[pace].bytes].map(|it| it.to_string());
+        let own = [
+            ("isolation.level", isolation),
+            ("fetch.wait.max.ms", &wait),
+            ("max.partition.fetch.bytes", &bytes),
+        ];
         let settings = [&SETTINGS[..], &own].concat();
-        let made = librdkafka_client(&self.client, &settings, LastError::default())?;
+        let made = librdkafka::consumer(&self.client, &settings)?;
         Ok(slot.get_or_init(|| made))
     }
 
@@ -192,7 +177,8 @@ impl RecordReader {
 pub struct Cursor<'a> {
     reader: &'a RecordReader,
     consumer: &'a BaseConsumer<LastError>,
-    pace: Pace,
+    /// It is an index into `PACES`.
+    pace: usize,
     partition: &'a TopicPartition,
     /// The offset after the latest record.
     next: Offset,
@@ -287,13 +273,11 @@ impl<'a> Cursor<'a> {
     }
 
     fn slow_down(&mut self) -> Result<(), Halt> {
-        if self.pace == Pace::Quick {
-            drop(self.consumer.unassign());
-            self.pace = Pace::Patient;
-            self.consumer = self.reader.consumer(self.pace).map_err(|why| self.failed(why))?;
-            self.assign()?;
-        }
-        Ok(())
+        drop(self.consumer.unassign());
+        self.pace = PATIENT.max(self.pace + 1);
+        self.reader.frugal_pace.set(Some(self.pace).filter(|pace| *pace > PATIENT));
+        self.consumer = self.reader.consumer(self.pace).map_err(|why| self.failed(why))?;
+        self.assign()
     }
 
     pub fn advance(&mut self) -> Result<(), Halt> {
@@ -301,6 +285,7 @@ impl<'a> Cursor<'a> {
         // Most records are there at once, and must cost no look at the clock.
         let mut began = None;
         let mut looked_at = None;
+        let mut slowed_at: Option<Instant> = None;
         let mut trouble: Option<(Instant, KafkaError)> = None;
         let mut silence = "no record came for five minutes".to_owned();
         let first = self.next;
@@ -337,12 +322,19 @@ impl<'a> Cursor<'a> {
             let began = *began.get_or_insert_with(Instant::now);
             if is_at_end || looked_at.unwrap_or(began).elapsed() > QUIET_TIME {
                 let outcome = self.pass_empty_offsets()?;
+                let is_over_quota = |error: &ClientError| {
+                    error.kind() == Some(ResponseError::ThrottlingQuotaExceeded)
+                };
+                let is_refused = outcome.as_ref().err().is_none_or(is_over_quota)
+                    && slowed_at.unwrap_or(began).elapsed() > REFUSED_TIME;
                 if let Err(error) = outcome {
                     silence = format!("no record came for five minutes: {error}");
                 }
                 let is_second_look = looked_at.replace(Instant::now()).is_some();
-                if is_second_look && trouble.is_none() && self.next < self.to {
+                let may_help = self.pace < PATIENT || (is_refused && self.pace + 1 < PACES.len());
+                if is_second_look && may_help && trouble.is_none() && self.next < self.to {
                     self.slow_down()?;
+                    slowed_at = Some(Instant::now());
                 }
             }
             if self.next < self.to && began.elapsed() > SILENCE_TIMEOUT {

@@ -14,6 +14,8 @@ use crate::words::{self, count, quoted};
 const HOUR: u64 = 3_600;
 /// A time-out allows this many times the estimate.
 const MARGIN: u64 = 4;
+/// A copy of no more than this is over before a throttle would spare the source anything.
+const SMALL_SOURCE_BYTES: u64 = 4_000_000_000;
 /// With more than this in comments, the playbook would be hard to read.
 const MAX_PROPOSAL_BYTES: usize = 200_000;
 const MAX_PAUSE: &str = "\
@@ -131,6 +133,18 @@ fn opening(head: &str, discovery: &Discovery, manner: &str) -> String {
         + &optional(discovery.gives_quotas, "copy_quotas");
     let max_pause = if discovery.no_stop { "" } else { MAX_PAUSE };
     let rate = DEFAULT_RATE / 1_000_000;
+    let (throttle, lift) = match discovery.size().filter(|size| *size <= SMALL_SOURCE_BYTES) {
+        Some(size) => {
+            let size = words::bytes(size);
+            let why =
+                format!("{size} need no throttle. This one would be for each destination broker.");
+            (format!("# {why}\n  # - throttle: {rate}MB"), "# - throttle: off")
+        }
+        None => {
+            let about = format!("The throttle is for each destination broker.{estimate}");
+            (format!("# {about}\n  - throttle: {rate}MB"), "- throttle: off")
+        }
+    };
     format!(
         "\
 # Moves {size} in {manner}. Try it with `migrate plan` and `migrate rehearse`.
@@ -144,15 +158,14 @@ groups:
   - preflight
 {identity}
   # The copy. Applications keep running.
-  # The throttle is for each destination broker.{estimate}
-  - throttle: {rate}MB
+  {throttle}
   - create_mirror
   - discover_topics
   - wait_for_lag: {{ below: 10000, timeout: {copy_limit} }}
   - verify_data: {{ timeout: {verify_limit} }}
   - verify_configs
   - verify_acls
-  - throttle: off
+  {lift}
 "
     )
 }

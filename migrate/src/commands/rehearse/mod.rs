@@ -2,6 +2,7 @@
 //!
 //! It runs none of the playbook's steps, and the real destination is only asked for its size.
 
+mod estimate;
 mod scratch;
 
 use std::time::{Duration, Instant};
@@ -14,13 +15,13 @@ use super::verify::Checks;
 use crate::clusters::Migration;
 use crate::failure::{Failure, Result};
 use crate::journal::History;
-use crate::judge::Summary;
-use crate::judge::preflight::copy_time;
 use crate::judge::progress::MirrorProgress;
+use crate::judge::{Mirror, Summary};
 use crate::report::{Event, Reporter};
 use crate::steps;
 use crate::steps::checks::ComparedPartitions;
 use crate::words::{self, bytes, count};
+use estimate::{Estimate, Measured};
 use scratch::Scratch;
 
 pub use scratch::remove_dead_rehearsals;
@@ -61,31 +62,31 @@ async fn perform(real: &Migration<'_>, scratch: &Migration<'_>, sample: Option<u
     summary.warnings.extend(steps::create_mirror(scratch, &history).await?.warnings);
     let began = Instant::now();
     summary.warnings.extend(steps::discover_topics(scratch, false, START_TIMEOUT).await?.warnings);
-    let (copied, progress) = copy(scratch, sample).await?;
-    let copying = began.elapsed();
-    reporter.note(format!("copied {} in {}", bytes(copied), words::duration(copying)));
+    let (copying, goal) = copy(scratch, sample, began).await?;
+    let copied = copying.bytes;
+    reporter.note(format!("copied {} in {}", bytes(copied), words::duration(copying.time)));
     reporter.note(steps::sync_groups(scratch).await?.message);
     steps::pause_mirror(scratch).await?;
 
     let mut checks = Checks::new(reporter, 2);
+    checks.configs(scratch, &history).await?;
     let began = Instant::now();
     let scope = ComparedPartitions::take(scratch, &history).await?;
-    checks.configs_and_data(scratch, &mut history.clone()).await?;
+    let looking = began.elapsed();
+    let began = Instant::now();
+    checks.data(scratch, &mut history.clone(), playbook.is_deep()).await?;
     let comparing = began.elapsed();
     let found = checks.conclude()?;
-    let sampled =
-        scope.pairs.values().map(|it| it.destination.end - it.destination.start).sum::<i64>();
 
-    // Sizes on disk are the better measure, but the source may not show them.
-    let by_offsets = progress.size() as f64 / sampled.max(1) as f64;
-    let scale = size.map_or(by_offsets, |size| size as f64 / copied.max(1) as f64).max(1.0);
-    let scaled = |time: Duration, by: f64| {
-        Duration::try_from_secs_f64(time.as_secs_f64() * by).unwrap_or(time)
-    };
-    let throttled =
-        size.zip(playbook.throttle()).map(|(size, rate)| copy_time(size, rate, brokers));
-    let copy = scaled(copying, scale / brokers.max(1) as f64).max(throttled.unwrap_or_default());
-    let verify = scaled(comparing, by_offsets.max(1.0));
+    // The copy has gone on until it was paused. Sizes on disk are the better measure of how much
+    // that was, but the source may not show them.
+    let held = bytes_copied(&scratch.mirror().await?).max(1);
+    let offsets = scope.pairs.values().map(|it| it.destination.end - it.destination.start);
+    let by_offsets = held as f64 * goal.size() as f64 / offsets.sum::<i64>().max(1) as f64;
+    let whole = size.unwrap_or(by_offsets as u64).max(held);
+    let comparing = Measured { time: comparing, bytes: held, setup: looking, setup_bytes: 0 };
+    let Estimate { copy, verify, total } =
+        Estimate::of(whole, copying, comparing, brokers, playbook.throttle());
 
     summary.message = "The rehearsal found no difference. Neither cluster was changed.".to_owned();
     summary.add_part(None, found);
@@ -95,11 +96,13 @@ async fn perform(real: &Migration<'_>, scratch: &Migration<'_>, sample: Option<u
     reporter
         .emit(Event::Summary(&summary.completed(playbook, &["groups", "ACLs", "quotas", "users"])));
     let message = &format!(
-        "Estimate: {} to copy{}, if each of {} is as fast as this machine, and {} to verify from here.",
+        "Estimate: {} to copy{}, if each of {} is as fast as this machine, and {} to verify from here. \
+         The two overlap, and take {} together.",
         words::duration(copy),
         size.map(|size| format!(" {}", bytes(size))).unwrap_or_default(),
         count(brokers, "destination broker"),
         words::duration(verify),
+        words::duration(total),
     );
     let copy_seconds = words::seconds(copy);
     let verify_seconds = words::seconds(verify);
@@ -109,12 +112,22 @@ async fn perform(real: &Migration<'_>, scratch: &Migration<'_>, sample: Option<u
         total_bytes: size,
         copy_seconds,
         verify_seconds,
+        total_seconds: words::seconds(total),
     });
     Ok(())
 }
 
-/// Waits until the sample is there, or all that the source had at the start. Returns its size.
-async fn copy(scratch: &Migration<'_>, sample: Option<u64>) -> Result<(u64, MirrorProgress)> {
+fn bytes_copied(mirror: &Mirror) -> u64 {
+    mirror.partitions.values().map(|it| it.bytes_copied.max(0).unsigned_abs()).sum()
+}
+
+/// Waits until the sample is there, or all that the source had at the start.
+async fn copy(
+    scratch: &Migration<'_>,
+    sample: Option<u64>,
+    began: Instant,
+) -> Result<(Measured, MirrorProgress)> {
+    let mut under_way = None;
     let goal = scratch.progress().await?;
     let mut meter = scratch.reporter.meter();
     let mut most = 0;
@@ -126,10 +139,12 @@ async fn copy(scratch: &Migration<'_>, sample: Option<u64>) -> Result<(u64, Mirr
             hanging: Default::default(),
         };
         let copies = || now.mirror.partitions.values();
-        let copied = copies().map(|it| it.bytes_copied.max(0).unsigned_abs()).sum::<u64>();
+        let copied = bytes_copied(&now.mirror);
+        let time = began.elapsed();
+        let (setup, setup_bytes) = *under_way.get_or_insert((time, copied));
         let is_whole = now.lag() == 0 && copies().all(|it| it.state == MirrorState::Mirroring);
         if is_whole || sample.is_some_and(|sample| copied >= sample) {
-            return Ok((copied, goal));
+            return Ok((Measured { time, bytes: copied, setup, setup_bytes }, goal));
         }
         if copied > most {
             most = copied;

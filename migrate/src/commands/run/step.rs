@@ -12,7 +12,7 @@ use crate::journal::{Entry, FinishedStep, Journal, Outcome};
 use crate::judge::Occasion;
 use crate::playbook::{Action, Side, Step};
 use crate::report::{Event, Reporter};
-use crate::steps::{self, Operator, Outages, pause};
+use crate::steps::{self, Operator, Outages, ReadAhead, pause};
 use crate::words::some_of;
 
 /// `migration` is about the step's wave, which the journal has entered.
@@ -155,13 +155,20 @@ async fn perform(
     journal: &mut Journal,
     operator: &mut impl Operator,
 ) -> Result<Outcome> {
+    let read_ahead = ReadAhead::beside(step, job.steps(), migration, journal);
     let attempt = async || {
         if step.action.needs_destination() {
             pin_clusters(migration, journal, step.action.needs_source()).await?;
         }
         steps::perform(step, migration, journal, operator).await
     };
-    Outages::new(job.playbook.patience, migration.reporter).repeat(attempt).await
+    let work = Outages::new(job.playbook.patience, migration.reporter).repeat(attempt);
+    let Some(mut read_ahead) = read_ahead else { return work.await };
+    tokio::select! {
+        biased;
+        outcome = work => outcome,
+        never = Box::pin(read_ahead.follow()) => match never {},
+    }
 }
 
 pub async fn pin_clusters(

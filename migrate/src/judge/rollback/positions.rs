@@ -73,7 +73,7 @@ pub(super) fn judge(draft: &mut RollbackDraft<'_>, sides: BothClusters<'_>) {
             continue;
         }
         match (originals.get(name).unwrap_or(&absent), copies.get(name).unwrap_or(&absent)) {
-            (_, Ok(copy)) if copy.description.protocol_type == facts::LEASE_PROTOCOL_TYPE => {}
+            (_, Ok(copy)) if facts::is_own_group(name, &copy.description) => {}
             (Ok(original), Ok(copy)) => ReturningGroup { name, original, copy, sides }.judge(draft),
             (_, Ok(copy)) if !copy.positions.keys().any(|it| query.covers(&it.topic)) => {}
             (Err(unseen), _) | (_, Err(unseen)) => {

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::Verdict;
 use super::scope::ComparedPartitions;
-use crate::clusters::{Migration, records};
+use crate::clusters::Migration;
+use crate::clusters::records::{self, Method, Witness};
 use crate::code::Code;
 use crate::failure::Result;
 use crate::journal::{ByPartition, Difference, Entry, History};
@@ -15,6 +16,7 @@ use crate::judge::{Pair, is_accepted, records_claim};
 pub async fn verify_data(
     migration: &Migration<'_>,
     history: &History,
+    deep: bool,
     limit: Duration,
     mut keep: impl FnMut(Entry) -> Result<()>,
 ) -> Result<Verdict> {
@@ -24,10 +26,19 @@ pub async fn verify_data(
     // A partition that differed is read again from its start, to see whether it still does.
     afresh.compared.0.retain(|partition, _| !history.differences.contains_key(partition));
     let progress = |compared| keep(Entry::DataCompared(compared));
+    let witness = if deep { Witness::All } else { Witness::Sample };
+    let method = Method { witness, ..Method::WHOLE };
     let mut differences = scope.findings.clone();
     differences.extend(
-        records::compare_records(migration, &scope.pairs, &mut afresh.compared, limit, progress)
-            .await?,
+        records::compare_records(
+            migration,
+            &scope.pairs,
+            &mut afresh.compared,
+            method,
+            limit,
+            progress,
+        )
+        .await?,
     );
     differences.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
     let goal = |pair: &Pair| pair.cut.map_or(pair.source.end, |cut| cut.offset());

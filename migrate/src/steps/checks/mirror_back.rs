@@ -6,7 +6,8 @@ use std::time::Duration;
 use ferry_wire::Offset;
 
 use super::{Verdict, look};
-use crate::clusters::{Migration, records};
+use crate::clusters::Migration;
+use crate::clusters::records::{self, Method, Witness};
 use crate::code::Code;
 use crate::failure::Result;
 use crate::finding::Finding;
@@ -49,13 +50,15 @@ pub async fn verify_mirror_back(
         if next < source.end {
             progress.0.insert(
                 partition.clone(),
-                Compared { next, committed_next: next, ..Compared::default() },
+                Compared { next, committed_next: next, sampled_next: next, ..Compared::default() },
             );
             pairs.insert(partition, Pair { source, destination, cut: None });
         }
     }
+    let method = Method { is_replayed: true, witness: Witness::Sample, ..Method::WHOLE };
     let found =
-        records::compare_records(migration, &pairs, &mut progress, limit, |_| Ok(())).await?;
+        records::compare_records(migration, &pairs, &mut progress, method, limit, |_| Ok(()))
+            .await?;
     let found = found.into_iter().map(|it| it.coded(Code::WrittenAfterCut).acceptable());
     let (accepted, differences): (Vec<_>, Vec<_>) =
         found.partition(|it| is_accepted(&migration.whole.accept, it));

@@ -6,7 +6,8 @@ use std::time::Duration;
 use ferry_wire::TopicPartition;
 
 use super::look::Look;
-use crate::clusters::{Migration, records};
+use crate::clusters::Migration;
+use crate::clusters::records::{self, Method};
 use crate::code::Code;
 use crate::failure::Result;
 use crate::finding::Finding;
@@ -43,6 +44,9 @@ pub async fn find(
     if pairs.is_empty() {
         return Ok(Vec::new());
     }
-    let found = records::compare_records(migration, &pairs, &mut progress, TIMEOUT, |_| Ok(()));
+    let found =
+        records::compare_records(migration, &pairs, &mut progress, Method::WHOLE, TIMEOUT, |_| {
+            Ok(())
+        });
     Ok(found.await?.into_iter().map(|it| it.coded(Code::KeyNotDeleted)).collect())
 }

@@ -49,9 +49,7 @@ pub fn readers(look: &Look, history: &History) -> Vec<Finding> {
         let groups = cluster.iter().flat_map(|it| it.groups.iter().flatten());
         for (name, group) in groups.filter_map(|(name, it)| Some((name, it.as_ref().ok()?))) {
             let description = &group.description;
-            if description.members.is_empty()
-                || description.protocol_type == judge::LEASE_PROTOCOL_TYPE
-            {
+            if description.members.is_empty() || judge::is_own_group(name, description) {
                 continue;
             }
             // Once a wave is back, the source is where its consumers belong.

@@ -12,8 +12,9 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{
     ApiVersionsRequest, ApiVersionsResponse, FetchRequest, FindCoordinatorRequest,
-    ListOffsetsRequest, MetadataRequest, OffsetForLeaderEpochRequest, SaslAuthenticateRequest,
-    SaslAuthenticateResponse, SaslHandshakeRequest, SaslHandshakeResponse,
+    HeartbeatRequest, JoinGroupRequest, LeaveGroupRequest, ListOffsetsRequest, MetadataRequest,
+    OffsetFetchRequest, OffsetForLeaderEpochRequest, SaslAuthenticateRequest,
+    SaslAuthenticateResponse, SaslHandshakeRequest, SaslHandshakeResponse, SyncGroupRequest,
 };
 use kafka_protocol::protocol::{Message, Request, StrBytes, VersionRange};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -34,11 +35,16 @@ const ANSWERED: [(i16, i16); 3] = [
 
 /// The requests that a consumer needs. Later versions name brokers in more places than
 /// [`forward`] rewrites.
-const FORWARDED: [(i16, i16); 5] = [
+const FORWARDED: [(i16, i16); 10] = [
     (FetchRequest::KEY, 12),
     (FindCoordinatorRequest::KEY, 2),
     (ListOffsetsRequest::KEY, ListOffsetsRequest::VERSIONS.max),
     (MetadataRequest::KEY, 12),
+    (JoinGroupRequest::KEY, JoinGroupRequest::VERSIONS.max),
+    (SyncGroupRequest::KEY, SyncGroupRequest::VERSIONS.max),
+    (HeartbeatRequest::KEY, HeartbeatRequest::VERSIONS.max),
+    (LeaveGroupRequest::KEY, LeaveGroupRequest::VERSIONS.max),
+    (OffsetFetchRequest::KEY, OffsetFetchRequest::VERSIONS.max),
     (OffsetForLeaderEpochRequest::KEY, OffsetForLeaderEpochRequest::VERSIONS.max),
 ];
 
@@ -113,14 +119,20 @@ pub(super) async fn forward(
             let reply = upstream.send_undecoded(&request, version, wait).await?;
             return write_undecoded(socket, reply, correlation_id).await;
         }
-        ListOffsetsRequest::KEY => {
-            let response = send::<ListOffsetsRequest>(upstream, frame, version).await?;
-            encode_response(&response, version, correlation_id)?
+        JoinGroupRequest::KEY => {
+            let (_, request) = decode_request::<JoinGroupRequest>(frame, version)?;
+            let wait = Duration::from_millis(request.rebalance_timeout_ms.try_into().unwrap_or(0));
+            let reply = upstream.send_undecoded(&request, version, wait).await?;
+            return write_undecoded(socket, reply, correlation_id).await;
         }
+        ListOffsetsRequest::KEY => pass_on::<ListOffsetsRequest>(upstream, frame).await?,
         OffsetForLeaderEpochRequest::KEY => {
-            let response = send::<OffsetForLeaderEpochRequest>(upstream, frame, version).await?;
-            encode_response(&response, version, correlation_id)?
+            pass_on::<OffsetForLeaderEpochRequest>(upstream, frame).await?
         }
+        SyncGroupRequest::KEY => pass_on::<SyncGroupRequest>(upstream, frame).await?,
+        HeartbeatRequest::KEY => pass_on::<HeartbeatRequest>(upstream, frame).await?,
+        LeaveGroupRequest::KEY => pass_on::<LeaveGroupRequest>(upstream, frame).await?,
+        OffsetFetchRequest::KEY => pass_on::<OffsetFetchRequest>(upstream, frame).await?,
         MetadataRequest::KEY => {
             let mut response = send::<MetadataRequest>(upstream, frame, version).await?;
             for broker in &mut response.brokers {
@@ -138,6 +150,12 @@ pub(super) async fn forward(
         _ => return Err(format!("API key {api_key} is not relayed").into()),
     };
     Ok(socket.write_all(&reply).await?)
+}
+
+/// Returns the frame of a reply that names no broker.
+async fn pass_on<R: Request>(upstream: &Connection, frame: Bytes) -> Result<Bytes, Failure> {
+    let RequestPrefix { version, correlation_id, .. } = RequestPrefix::peek(&frame)?;
+    Ok(encode_response(&send::<R>(upstream, frame, version).await?, version, correlation_id)?)
 }
 
 async fn send<R: Request>(

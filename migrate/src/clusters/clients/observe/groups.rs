@@ -47,7 +47,7 @@ impl GroupTracker {
         let mut errors = BTreeMap::new();
         for ((name, description), (_, offsets)) in described.into_iter().zip(committed) {
             let (description, offsets) = match (description, offsets) {
-                (Ok(description), _) if description.protocol_type == judge::LEASE_PROTOCOL_TYPE => {
+                (Ok(description), _) if judge::is_own_group(&name, &description) => {
                     continue;
                 }
                 (Ok(description), Ok(offsets)) => (description, offsets),
