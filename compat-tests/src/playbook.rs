@@ -32,6 +32,20 @@ impl Playbook {
         Ok(Self { folder })
     }
 
+    /// The playbook that `migrate init` writes, after `edit`.
+    pub async fn init(
+        source: &str,
+        destination: &str,
+        edit: impl FnOnce(&str) -> String,
+    ) -> Result<Self> {
+        let this = Self { folder: Scratch::new()? };
+        let arguments = ["init", "--source", source, "--destination", destination, "--output"];
+        this.migrate(&arguments).await?.success()?;
+        let written = std::fs::read_to_string(this.folder.file(Self::FILE))?;
+        this.folder.write(Self::FILE, edit(&written))?;
+        Ok(this)
+    }
+
     /// A step that holds the playbook until the test writes `name` in its [`Self::folder`].
     pub fn wait_for_file(name: &str) -> String {
         format!("run: 'for _ in $(seq 3000); do test -e {name} && exit; sleep 0.1; done; false'")

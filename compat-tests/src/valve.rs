@@ -1,22 +1,32 @@
 //! A loopback proxy that can hold a copy still at a chosen point, or put it far from its source.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use anyhow::Result;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::{LongLink, Port};
+use crate::{LongLink, NarrowLinks, Port};
 
 const CHUNK_BYTES: usize = 64 * 1024;
+
+#[derive(Debug, Clone)]
+enum Link {
+    Long(LongLink),
+    Narrow(NarrowLinks),
+}
 
 /// Stands before each broker of a cluster. It starts open.
 #[derive(Debug)]
 pub struct Valve {
     allowance: watch::Sender<usize>,
-    link: watch::Sender<Option<LongLink>>,
+    link: watch::Sender<Option<Link>>,
     /// Each change closes all connections. While it is true, new ones are closed too.
     breaks: watch::Sender<bool>,
+    accepted: Arc<AtomicUsize>,
     ports: Vec<Port>,
     proxies: JoinSet<()>,
 }
@@ -28,6 +38,7 @@ impl Valve {
             allowance,
             link: watch::Sender::new(None),
             breaks: watch::Sender::new(false),
+            accepted: Arc::default(),
             ports: Vec::new(),
             proxies: JoinSet::new(),
         }
@@ -40,6 +51,7 @@ impl Valve {
         let listener = TcpListener::bind(&address).await?;
         let (allowance, link) = (self.allowance.subscribe(), self.link.subscribe());
         let mut breaks = self.breaks.subscribe();
+        let accepted = self.accepted.clone();
         self.ports.push(port);
         self.proxies.spawn(async move {
             let mut connections = JoinSet::new();
@@ -55,9 +67,13 @@ impl Valve {
                 if *breaks.borrow() {
                     continue;
                 }
+                accepted.fetch_add(1, Ordering::Relaxed);
                 while connections.try_join_next().is_some() {}
-                match *link.borrow() {
-                    Some(link) => connections.spawn(link.relay(client, broker.clone())),
+                match link.borrow().clone() {
+                    Some(Link::Long(link)) => connections.spawn(link.relay(client, broker.clone())),
+                    Some(Link::Narrow(link)) => {
+                        connections.spawn(link.relay(client, broker.clone()))
+                    }
                     None => connections.spawn(relay(client, broker.clone(), allowance.clone())),
                 };
             }
@@ -70,6 +86,11 @@ impl Valve {
         self.ports.iter().map(Port::address).collect::<Vec<_>>().join(",")
     }
 
+    /// How many connections it has let through.
+    pub fn connections(&self) -> usize {
+        self.accepted.load(Ordering::Relaxed)
+    }
+
     /// Each connection, old or new, stalls once it has received `bytes` in all. So a bulk copy
     /// stops, most likely in the middle of a response, while small requests still get answers.
     pub fn limit_each_connection(&self, bytes: usize) {
@@ -78,7 +99,12 @@ impl Valve {
 
     /// New connections cross this link, and have no limit.
     pub fn lengthen(&self, link: LongLink) {
-        self.link.send_replace(Some(link));
+        self.link.send_replace(Some(Link::Long(link)));
+    }
+
+    /// New connections share their client's link, and have no limit.
+    pub fn narrow(&self, links: NarrowLinks) {
+        self.link.send_replace(Some(Link::Narrow(links)));
     }
 
     /// Closes every connection, with whatever is on its way.

@@ -47,3 +47,12 @@ async fn a_small_estate_is_cut_over_and_rolled_back() -> Result<()> {
     assert_eq!(output.stdout.matches("| Rollback after").count(), 2, "{output}");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_small_backlog_is_proven_by_verify_by_the_playbook_of_init_and_by_a_rehearsal()
+-> Result<()> {
+    let output = benchmark("verify job rehearse --alone").await?;
+    assert_eq!(output.stdout.matches("| `migrate verify").count(), 4, "{output}");
+    assert!(output.stderr.contains("proven in") && output.stdout.contains("rehearse"), "{output}");
+    Ok(())
+}

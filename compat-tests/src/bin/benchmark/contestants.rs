@@ -1,22 +1,22 @@
 //! The three ways to copy a backlog. Each starts afresh, is checked, and deletes its copy.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use ferry_client::{ClientConfig, Cluster, Isolation, OffsetSpec, Properties};
 use ferry_compat_tests::stores::properties;
-use ferry_compat_tests::{Ferry, PATIENCE, Scratch, Usage};
+use ferry_compat_tests::{Ferry, PATIENCE, Playbook, Scratch, Usage};
 use ferry_wire::batch::batches;
 use ferry_wire::{Offset, TopicPartition};
 use tokio::task::JoinSet;
 
-use crate::backlog::Backlog;
+use crate::backlog::{Backlog, Partition};
 use crate::mirror_maker::{self, MirrorMaker};
 
 /// Kafka's default, and what Ferry asks for. The bare fetch tries both, and the quicker counts.
-const BARE_FETCH_BYTES: [i32; 2] = [1 << 20, 4 << 20];
+pub const BARE_FETCH_BYTES: [i32; 2] = [1 << 20, 4 << 20];
 /// No more could be filled again before it is given back.
 const MAX_WARMED_BYTES: usize = 2 << 30;
 const SHORTEST_POLL: Duration = Duration::from_millis(5);
@@ -65,7 +65,7 @@ impl Contestant {
 
 /// A virtual machine gives free memory back to its host within seconds, and such pages then take
 /// several times as long to fill. So each quick copy follows a file of its size that was just deleted.
-fn warm_page_cache(backlog: &Backlog) -> Result<()> {
+pub fn warm_page_cache(backlog: &Backlog) -> Result<()> {
     let (folder, block) = (Scratch::new()?, vec![1; 1 << 20]);
     let mut file = File::create(folder.file("ballast"))?;
     let size = (backlog.bytes() + backlog.bytes() / 4).min(MAX_WARMED_BYTES);
@@ -81,19 +81,8 @@ async fn bare_fetch(backlog: &Backlog, way: &Properties, max_bytes: i32) -> Resu
     let folder = Scratch::new()?;
     warm_page_cache(backlog)?;
     let (before, start) = (Usage::of_process(std::process::id())?, Instant::now());
-    let mut fetches = JoinSet::new();
-    for partition in &backlog.partitions {
-        let source = Cluster::new(ClientConfig::from_properties(way)?);
-        let file = File::create(folder.file(&partition.name.to_string()))?;
-        fetches.spawn(fetch_to_file(
-            source,
-            partition.name.clone(),
-            partition.end,
-            max_bytes,
-            file,
-        ));
-    }
-    fetches.join_all().await.into_iter().collect::<Result<()>>()?;
+    let file = |name: &TopicPartition| File::create(folder.file(&name.to_string()));
+    fetch_all(backlog, way, max_bytes, file).await?;
     let (time, usage) = (start.elapsed(), Usage::of_process(std::process::id())?);
 
     for partition in &backlog.partitions {
@@ -103,12 +92,28 @@ async fn bare_fetch(backlog: &Backlog, way: &Properties, max_bytes: i32) -> Resu
     Ok(Run { time, usage: Usage { peak_memory: 0, ..usage.since(before) } })
 }
 
-async fn fetch_to_file(
+/// Fetches each partition over a connection of its own, and writes it to what `open` gives.
+pub async fn fetch_all<W: Write + Send + 'static>(
+    backlog: &Backlog,
+    way: &Properties,
+    max_bytes: i32,
+    open: impl Fn(&TopicPartition) -> io::Result<W>,
+) -> Result<()> {
+    let config = ClientConfig::from_properties(way)?;
+    let mut fetches = JoinSet::new();
+    for Partition { name, end, .. } in &backlog.partitions {
+        let source = Cluster::new(config.clone());
+        fetches.spawn(fetch_to(source, name.clone(), *end, max_bytes, open(name)?));
+    }
+    fetches.join_all().await.into_iter().collect()
+}
+
+async fn fetch_to(
     source: Cluster,
     partition: TopicPartition,
     end: Offset,
     max_bytes: i32,
-    mut file: File,
+    mut file: impl Write,
 ) -> Result<()> {
     let mut next = Offset(0);
     while next < end {
@@ -132,9 +137,9 @@ pub async fn mirror(
     records: i64,
 ) -> Result<Run> {
     let settings = Vec::from_iter(way.iter().map(|(key, value)| (key.as_str(), value.as_str())));
-    ferry.create_mirror("benchmark", &way["bootstrap.servers"], &settings).await?;
+    ferry.create_mirror(Playbook::NAME, &way["bootstrap.servers"], &settings).await?;
     let (before, start) = (ferry.usage()?, Instant::now());
-    ferry.mirrors(&["--start", "--mirror", "benchmark", "--topics", ".*"]).await?.success()?;
+    ferry.mirrors(&["--start", "--mirror", Playbook::NAME, "--topics", ".*"]).await?.success()?;
     wait_for_records(&ferry.bootstrap(), partitions, records).await?;
     Ok(Run { time: start.elapsed(), usage: ferry.usage()?.since(before) })
 }

@@ -74,7 +74,7 @@ impl<'a> Race<'a> {
     }
 }
 
-fn mirror_maker() -> Result<Contestant> {
+pub fn mirror_maker() -> Result<Contestant> {
     Ok(Contestant::MirrorMaker { tasks: std::thread::available_parallelism()?.into() })
 }
 
@@ -99,14 +99,14 @@ pub async fn compressed(options: &Options) -> Result<Vec<Score>> {
 
 pub async fn other_batches(options: &Options) -> Result<Vec<Score>> {
     let mut scores = Vec::new();
-    for (work, batching) in [
-        ("Copy, uncompressed", Batching::UNCOMPRESSED),
-        ("Copy, one record a batch", Batching::ONE_RECORD),
+    for (work, batching, least) in [
+        ("Copy, uncompressed", Batching::UNCOMPRESSED, 0.9),
+        ("Copy, one record a batch", Batching::ONE_RECORD, 0.8),
     ] {
         let backlog = Backlog::write(old_kafka(), batching, options.bytes()).await?;
         let way = way_to(&backlog.kafka.bootstrap());
         let race = Race::run(work, &backlog, &way, &[Contestant::BareFetch], options).await?;
-        scores.extend(race.speed(Contestant::BareFetch, Target::AtLeast(0.8)));
+        scores.extend(race.speed(Contestant::BareFetch, Target::AtLeast(least)));
     }
     Ok(scores)
 }
@@ -124,17 +124,16 @@ pub async fn other_links(options: &Options) -> Result<Vec<Score>> {
     let far = way_to(&backlog.kafka.valve().bootstrap());
     // A narrow window limits each connection, so there MirrorMaker gets as many as it can use.
     let many_tasks = Contestant::MirrorMaker { tasks: PARTITIONS.try_into()? };
-    let mut scores = Vec::new();
-    for (work, way, window, rival, target) in [
-        ("Copy over TLS", &secured, None, mirror_maker()?, Target::AtLeast(3.0)),
-        ("Copy over 50 ms", &far, Some(TUNED_WINDOW), mirror_maker()?, Target::AtLeast(3.0)),
-        ("Copy over 50 ms, 200 KiB window", &far, Some(KAFKAS_WINDOW), many_tasks, Target::None),
+    let bare = Contestant::BareFetch;
+    let race = Race::run("Copy over TLS", &backlog, &secured, &[bare], options).await?;
+    let mut scores = Vec::from_iter(race.speed(bare, Target::AtLeast(0.9)));
+    for (work, window, rival, least) in [
+        ("Copy over 50 ms", TUNED_WINDOW, mirror_maker()?, 3.0),
+        ("Copy over 50 ms, 200 KiB window", KAFKAS_WINDOW, many_tasks, 5.0),
     ] {
-        if let Some(window) = window {
-            backlog.kafka.valve().lengthen(LongLink { round_trip: ROUND_TRIP, window });
-        }
-        scores
-            .extend(Race::run(work, &backlog, way, &[rival], options).await?.speed(rival, target));
+        backlog.kafka.valve().lengthen(LongLink { round_trip: ROUND_TRIP, window });
+        let race = Race::run(work, &backlog, &far, &[rival], options).await?;
+        scores.extend(race.speed(rival, Target::AtLeast(least)));
     }
     Ok(scores)
 }

@@ -15,7 +15,9 @@ use crate::estate::{Estate, TOPIC_PREFIX};
 use crate::score::{Figure, Score, Target, percentile};
 
 const ALLOWED: Duration = Duration::from_secs(2);
-const QUIET_FOR: Duration = Duration::from_secs(2);
+/// The default `quiet_for` of `fence_source`, and that of `wait_for_zero_lag`.
+pub const QUIET_TIME: Duration = Duration::from_secs(4);
+const NEW_RECORDS_EACH: usize = 20;
 /// The destination of a [`source`] must be no more open than that is.
 pub const SECURED: [(&str, &str); 2] =
     [("authorizer.class.name", KAFKA_4_4.authorizer()), ("super.users", "User:ANONYMOUS")];
@@ -25,7 +27,7 @@ pub async fn run(options: &Options) -> Result<Vec<Score>> {
     let (groups, mut scores) = (options.partitions as usize / 10, Vec::new());
     for nodes in [Nodes::One, Nodes::Three] {
         let pause = Figure::millis(median_pause(&mut estate, groups, nodes, options).await?);
-        let work = format!("Cutover, {}", nodes.name());
+        let work = format!("The pause, {}", nodes.name());
         let round_trip = ("one ListOffsets", Figure::millis(round_trip(&estate).await?));
         let target = if nodes == Nodes::One { Target::AtMost(1.0) } else { Target::None };
         scores.push(Score::new(&work, pause, ("the budget", Figure::millis(ALLOWED)), target));
@@ -65,37 +67,53 @@ pub async fn median_pause(
 async fn pause(estate: &mut Estate, groups: usize, nodes: Nodes) -> Result<Duration> {
     estate.commit(groups, Offset(0)).await?;
     let ferry = Brokers::ferry(nodes, &SECURED).await?;
-    let steps = [
-        &format!("create_mirror: {{ config: {{ replication.factor: '{}' }} }}", nodes as usize),
-        "discover_topics",
-        "wait_for_lag: { below: 1 }",
-        "sync_groups",
-        "run: touch copied",
-        &Playbook::wait_for_file("written"),
-        "run: touch began",
-        &format!("fence_source: {{ quiet_for: {}s }}", QUIET_FOR.as_secs()),
-        "wait_for_zero_lag: { quiet_for: 0s }",
-        "stop_mirror",
-        "verify_offsets",
-        "verify_groups",
-        "run: touch ended",
-    ];
-    let playbook = Playbook::new(estate.client.bootstrap(), ferry.client().bootstrap(), &steps)?;
+    // As the playbook's own comment says, scripts take the place of the questions.
+    let scripted = |text: &str| {
+        let replicas = nodes as usize;
+        let mut lines = Vec::new();
+        for line in text.lines() {
+            let steps = match line.trim_start().strip_prefix("- ").unwrap_or_default() {
+                "create_mirror" => {
+                    vec![format!(
+                        "create_mirror: {{ config: {{ replication.factor: {replicas} }} }}"
+                    )]
+                }
+                step if step.starts_with("confirm: The copy") => vec![],
+                step if step.starts_with("confirm: Stop") => vec![
+                    "run: touch copied".to_owned(),
+                    Playbook::wait_for_file("written"),
+                    "run: touch began".to_owned(),
+                ],
+                step if step.starts_with("confirm: Start") => break,
+                _ => {
+                    lines.push(line.to_owned());
+                    continue;
+                }
+            };
+            lines.extend(steps.iter().map(|step| format!("  - {step}")));
+        }
+        lines.join("\n") + "\n  - run: touch ended\n"
+    };
+    let playbook =
+        Playbook::init(estate.client.bootstrap(), ferry.client().bootstrap(), scripted).await?;
     let touched = |name| anyhow::Ok(std::fs::metadata(playbook.folder().file(name))?.modified()?);
     let mut migrate = playbook.spawn_migrate(&["run"])?;
     migrate.until("the copy", async || touched("copied")).await?;
-    // So that the stop has something to sync in every partition, and for every group.
-    estate.write_to_all().await?;
+    // So that the stop has something to sync for every group, and the proof something to read in
+    // every partition. The records come last, which leaves them all to the pause.
     estate.commit(groups, Offset(1)).await?;
+    estate.write_each(NEW_RECORDS_EACH).await?;
     playbook.folder().write("written", "")?;
     let output = migrate.wait().await?.success()?;
     ensure!(output.text().contains("denied all but super users"), "no fence: {output}");
     let log = output.text();
+    let proof = format!("{} records in", estate.records);
+    ensure!(log.replace(',', "").contains(&proof), "{output}");
     let timed = log.lines().skip_while(|line| !line.ends_with("fence_source"));
     timed.filter(|line| line.contains("done:")).for_each(|line| eprintln!("{line}"));
 
     lift_fence(estate).await?;
-    Ok(touched("ended")?.duration_since(touched("began")?)?.saturating_sub(QUIET_FOR))
+    Ok(touched("ended")?.duration_since(touched("began")?)?.saturating_sub(QUIET_TIME))
 }
 
 pub async fn lift_fence(estate: &Estate) -> Result<()> {

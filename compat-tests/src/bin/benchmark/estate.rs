@@ -1,16 +1,19 @@
 //! Many small topics on one broker, and the groups that read them.
 
 use anyhow::Result;
+use bytes::Bytes;
 use ferry_client::{CommittedOffset, NewTopic};
 use ferry_compat_tests::{Client, eventually};
-use ferry_wire::{Offset, TopicPartition};
+use ferry_wire::batch::BatchBuilder;
+use ferry_wire::{Now, Offset, TopicPartition};
 
 use crate::contestants::{eager_client, wait_for_records};
-use crate::produce::{batch_of_one, produce};
+use crate::produce::produce;
 
 pub const TOPIC_PREFIX: &str = "topic-";
 const PARTITIONS_PER_TOPIC: usize = 10;
 const TOPICS_PER_REQUEST: usize = 100;
+const PARTITIONS_PER_REQUEST: usize = 2_000;
 
 pub struct Estate {
     pub client: Client,
@@ -44,10 +47,21 @@ impl Estate {
 
     /// One more record in each partition.
     pub async fn write_to_all(&mut self) -> Result<()> {
-        let batch = batch_of_one(&"x".repeat(500));
-        let batches = Vec::from_iter(self.partitions.iter().map(|name| (name, batch.clone())));
-        self.records += batches.len() as i64;
-        produce(&self.client.connect().await?, &batches).await
+        self.write_each(1).await
+    }
+
+    /// One more batch of so many records in each partition.
+    pub async fn write_each(&mut self, records: usize) -> Result<()> {
+        let mut batch = BatchBuilder::new(Now::read().wall);
+        (0..records).for_each(|_| _ = batch.push(None, Some(&[b'x'; 500])));
+        let batch = Bytes::from(batch.finish());
+        let leader = self.client.connect().await?;
+        for names in self.partitions.chunks(PARTITIONS_PER_REQUEST) {
+            produce(&leader, &Vec::from_iter(names.iter().map(|name| (name, batch.clone()))))
+                .await?;
+        }
+        self.records += (self.partitions.len() * records) as i64;
+        Ok(())
     }
 
     /// Has each group commit `offset` on all partitions of one topic.

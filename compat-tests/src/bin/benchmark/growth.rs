@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ferry_client::ConfigResource;
-use ferry_compat_tests::Ferry;
+use ferry_compat_tests::{Ferry, Playbook};
 use ferry_wire::{Offset, TopicPartition};
 use futures::FutureExt;
 use futures::future::try_join_all;
@@ -18,6 +18,7 @@ use crate::copy::Race;
 use crate::estate::Estate;
 use crate::produce::{batch_of_one, produce};
 use crate::score::{Figure, Score, Target, percentile};
+use crate::verify::{verify, within_budget};
 use crate::{Options, cutover};
 
 const USUAL_CONNECTIONS: usize = 100;
@@ -35,10 +36,11 @@ pub async fn partitions_and_groups(options: &Options) -> Result<Vec<Score>> {
         cutover::median_pause(estate, groups, Nodes::One, options).await
     };
     let (kafka, mut estate) = cutover::source(options.partitions).await?;
-    let usual_pause = pause(&mut estate, groups).await?;
+    estate.commit(groups, Offset(0)).await?;
     let (usual_start, _) = start_mirroring(&estate, options).await?;
-    estate.grow_to(options.partitions * 10).await?;
-    let wide_pause = pause(&mut estate, groups).await?;
+    let usual_pause = pause(&mut estate, groups).await?;
+    drop(kafka);
+    let (_kafka, mut estate) = cutover::source(options.partitions * 10).await?;
     estate.commit(groups, Offset(0)).await?;
     let (wide_start, ferry) = start_mirroring(&estate, options).await?;
 
@@ -46,20 +48,23 @@ pub async fn partitions_and_groups(options: &Options) -> Result<Vec<Score>> {
     let (before, idle) = (ferry.usage()?, options.window() * 6);
     sleep(idle).await;
     let cpu = Figure::seconds(ferry.usage()?.since(before).cpu);
-    drop((ferry, kafka));
+    let steps = ["create_mirror", "discover_topics"];
+    let playbook = Playbook::new(estate.client.bootstrap(), &ferry.bootstrap(), &steps)?;
+    let proof = format!("{} records in", estate.records);
+    let (_, memory) = verify(&playbook, &["verify"], &proof).await?;
+    drop(ferry);
 
-    let (_kafka, mut estate) = cutover::source(options.partitions).await?;
-    let crowded_pause = pause(&mut estate, groups * 10).await?;
+    let larger_pause = pause(&mut estate, groups * 10).await?;
     Ok(vec![
         tenfold("10× partitions: first copy", [usual_start, wide_start]),
-        tenfold("10× partitions: cutover", [usual_pause, wide_pause]),
+        within_budget("10× partitions: memory of `migrate verify`", memory),
         Score::new(
             "10× partitions: CPU when idle",
             cpu,
             ("one core", Figure::seconds(idle)),
             Target::AtMost(0.05),
         ),
-        tenfold("10× groups: cutover", [usual_pause, crowded_pause]),
+        tenfold("10× partitions, groups and records: the pause", [usual_pause, larger_pause]),
     ])
 }
 
@@ -68,7 +73,7 @@ async fn start_mirroring(estate: &Estate, options: &Options) -> Result<(Duration
     let (way, mut best, mut last) = (way_to(estate.client.bootstrap()), Duration::MAX, None);
     for _ in 0..options.rounds {
         drop(last.take());
-        let ferry = last.insert(Ferry::start().await?);
+        let ferry = last.insert(Ferry::start_with(&cutover::SECURED).await?);
         let run = mirror(ferry, &way, &estate.partitions, estate.records).await?;
         eprintln!(
             "Mirrored {} partitions in {:.2?}; {:?}",
@@ -107,10 +112,18 @@ pub async fn backlog(options: &Options) -> Result<Vec<Score>> {
     let idle = bystander(&ferry, sleep(options.window()).map(Ok)).await?;
     let busy = bystander(&ferry, mirror(&ferry, &way, &backlog.names(), backlog.records())).await?;
     check_same_bytes(&ferry, &backlog).await?;
-    for (at, what) in ["a client's write", "a commit of the quorum"].into_iter().enumerate() {
+    let rows =
+        [("a client's write", Target::AtMost(3.0)), ("a commit of the quorum", Target::None)];
+    for (at, (what, target)) in rows.into_iter().enumerate() {
         let work = format!("During that copy: p99 of {what}");
-        scores.push(Score::new(work, busy[at], ("no copy", idle[at]), Target::None));
+        scores.push(Score::new(work, busy[at], ("no copy", idle[at]), target));
     }
+    let steps = ["create_mirror", "discover_topics"];
+    let playbook = Playbook::new(&backlog.kafka.bootstrap(), &ferry.bootstrap(), &steps)?;
+    let proof = format!("{} records in", backlog.records());
+    let (time, memory) = verify(&playbook, &["verify"], &proof).await?;
+    eprintln!("Verified in {time:.2?}");
+    scores.push(within_budget("10× backlog: memory of `migrate verify`", memory));
     Ok(scores)
 }
 

@@ -10,6 +10,7 @@ mod estate;
 mod failover;
 mod forwarded;
 mod growth;
+mod job;
 mod load;
 mod looking;
 mod mirror_maker;
@@ -23,6 +24,7 @@ mod switch;
 mod synchronous;
 mod throttle;
 mod verify;
+mod workers;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -54,8 +56,14 @@ enum Benchmark {
     Rollback,
     /// Writes with a synchronous mirror over a link of 10 ms, beside an asynchronous one.
     Synchronous,
-    /// `verify_data`, beside librdkafka doing nothing.
+    /// `migrate verify`, beside a bare fetch of both sides.
     Verify,
+    /// The playbook that `init` writes, from start to end, beside MirrorMaker 2's copy.
+    Job,
+    /// Four workers beside one, each on a link of the same speed.
+    Workers,
+    /// The estimate of `rehearse`, beside the run.
+    Rehearse,
     /// Kafka's producer and consumer load tools, on Ferry and on Kafka 4.4.
     Load,
     /// From a broker's start to its first served request.
@@ -128,6 +136,9 @@ impl Benchmark {
             Self::Rollback => rollback::pauses(options).await,
             Self::Synchronous => synchronous::run(options).await,
             Self::Verify => verify::run(options).await,
+            Self::Job => job::run(options).await,
+            Self::Workers => workers::run(options).await,
+            Self::Rehearse => job::rehearsal(options).await,
             Self::Load => load::run(options).await,
             Self::Startup => startup::run(options).await,
             Self::Partitions => growth::partitions_and_groups(options).await,

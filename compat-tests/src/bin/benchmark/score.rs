@@ -51,6 +51,8 @@ fn rounded(value: f64) -> String {
 pub enum Target {
     AtLeast(f64),
     AtMost(f64),
+    /// It is no further than this from 1.
+    Within(f64),
     None,
 }
 
@@ -85,6 +87,7 @@ impl Score {
         match self.target {
             Target::AtLeast(least) => Some(self.ratio() >= least),
             Target::AtMost(most) => Some(self.ratio() <= most),
+            Target::Within(margin) => Some((self.ratio() - 1.0).abs() <= margin),
             Target::None => None,
         }
     }
@@ -95,6 +98,7 @@ impl fmt::Display for Score {
         let target = match self.target {
             Target::AtLeast(least) => format!("≥ {least}"),
             Target::AtMost(most) => format!("≤ {most}"),
+            Target::Within(margin) => format!("1 ± {margin}"),
             Target::None => String::new(),
         };
         let verdict = self.is_met().map_or("", |met| if met { "met" } else { "**missed**" });

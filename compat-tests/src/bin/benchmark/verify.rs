@@ -1,59 +1,72 @@
-//! `verify_data`, beside librdkafka reading both sides and doing nothing.
+//! `migrate verify`, beside a bare fetch of both sides.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use ferry_compat_tests::{Client, Ferry, PATIENCE, Playbook};
-use rdkafka::TopicPartitionList;
-use rdkafka::consumer::Consumer;
-use tokio::task::spawn_blocking;
+use anyhow::{Result, ensure};
+use ferry_compat_tests::{Ferry, Playbook};
+use tokio::time::sleep;
 
 use crate::Options;
-use crate::backlog::{Backlog, Batching, PARTITIONS, TOPIC, old_kafka};
-use crate::contestants::wait_for_records;
+use crate::backlog::{Backlog, Batching, PARTITIONS, old_kafka};
+use crate::contestants::{BARE_FETCH_BYTES, fetch_all, wait_for_records, way_to};
 use crate::score::{Figure, Score, Target};
 
-/// Without the second, librdkafka rests for a second whenever its queue is full.
-const BARE_READER: [(&str, &str); 3] = [
-    ("enable.partition.eof", "false"),
-    ("fetch.queue.backoff.ms", "2"),
-    ("isolation.level", "read_uncommitted"),
-];
+const MEMORY_BUDGET: u64 = 256 << 20;
 
 pub async fn run(options: &Options) -> Result<Vec<Score>> {
     let backlog = Backlog::write(old_kafka(), Batching::ZSTD, options.bytes()).await?;
     let ferry = Ferry::start().await?;
-    let playbook = |steps| Playbook::new(&backlog.kafka.bootstrap(), &ferry.bootstrap(), steps);
-    playbook(&["create_mirror", "discover_topics"])?.migrate(&["run"]).await?.success()?;
+    let steps = ["create_mirror", "discover_topics"];
+    let playbook = Playbook::new(&backlog.kafka.bootstrap(), &ferry.bootstrap(), &steps)?;
+    playbook.migrate(&["run"]).await?.success()?;
     wait_for_records(&ferry.bootstrap(), &backlog.names(), backlog.records()).await?;
 
-    let (mut ours, mut theirs) = (Duration::MAX, Duration::MAX);
+    let ways = [backlog.kafka.bootstrap(), ferry.bootstrap()].map(|it| way_to(&it));
+    let proof = format!("{} records in {PARTITIONS} partitions equal", backlog.records());
+    let (mut ours, mut theirs, mut memory) = (Duration::MAX, Duration::MAX, 0);
     for round in 1..=options.rounds {
-        let (start, records) = (Instant::now(), backlog.records());
-        let readers = [backlog.kafka.client(), ferry.client()]
-            .map(|side| spawn_blocking(move || read_all(&side, records)));
-        for reader in readers {
-            reader.await??;
+        for max_bytes in BARE_FETCH_BYTES {
+            let start = Instant::now();
+            let fetch = |way| fetch_all(&backlog, way, max_bytes, |_| Ok(std::io::sink()));
+            tokio::try_join!(fetch(&ways[0]), fetch(&ways[1]))?;
+            theirs = theirs.min(start.elapsed());
         }
-        let (bare, start) = (start.elapsed(), Instant::now());
-        let output = playbook(&["verify_data"])?.migrate(&["run"]).await?.success()?;
-        let proof = format!("{records} records in {PARTITIONS} partitions equal");
-        ensure!(output.text().replace(',', "").contains(&proof), "{output}");
-        eprintln!("Round {round}: read in {bare:.2?}, verified in {:.2?}", start.elapsed());
-        (ours, theirs) = (ours.min(start.elapsed()), theirs.min(bare));
+        let (time, peak) = verify(&playbook, &["verify"], &proof).await?;
+        eprintln!("Round {round}: verified in {time:.2?}; the best bare fetch took {theirs:.2?}");
+        (ours, memory) = (ours.min(time), memory.max(peak));
     }
-    let [ours, theirs] = [ours, theirs].map(|time| Figure::speed(backlog.bytes(), time));
-    Ok(vec![Score::new("`verify_data`", ours, ("librdkafka", theirs), Target::AtLeast(0.8))])
+    let (deep, deep_memory) = verify(&playbook, &["verify", "--deep"], &proof).await?;
+
+    let [ours, deep, theirs] = [ours, deep, theirs].map(|it| Figure::speed(backlog.bytes(), it));
+    let bare = ("a bare fetch of both sides", theirs);
+    Ok(vec![
+        Score::new("`migrate verify`", ours, bare, Target::AtLeast(0.8)),
+        Score::new("`migrate verify --deep`", deep, bare, Target::None),
+        within_budget("`migrate verify`: memory", memory),
+        within_budget("`migrate verify --deep`: memory", deep_memory),
+    ])
 }
 
-fn read_all(side: &Client, records: i64) -> Result<()> {
-    let (consumer, mut all) = (side.consumer("unused", &BARE_READER)?, TopicPartitionList::new());
-    for partition in 0..PARTITIONS {
-        all.add_partition_offset(TOPIC, partition, rdkafka::Offset::Offset(0))?;
+pub fn within_budget(work: &str, memory: u64) -> Score {
+    let budget = ("the budget", Figure::memory(MEMORY_BUDGET));
+    Score::new(work, Figure::memory(memory), budget, Target::AtMost(1.0))
+}
+
+/// Returns the time of the whole command, and its peak of memory. It must say `proof`.
+pub async fn verify(
+    playbook: &Playbook,
+    arguments: &[&str],
+    proof: &str,
+) -> Result<(Duration, u64)> {
+    let start = Instant::now();
+    let mut migrate = playbook.spawn_migrate(arguments)?;
+    let mut peak = 0;
+    while migrate.is_running()? {
+        peak = migrate.usage().map_or(peak, |usage| usage.peak_memory);
+        sleep(Duration::from_millis(5)).await;
     }
-    consumer.assign(&all)?;
-    for _ in 0..records {
-        consumer.poll(PATIENCE).context("no more records came")??;
-    }
-    Ok(())
+    let time = start.elapsed();
+    let output = migrate.wait().await?.success()?;
+    ensure!(output.text().replace(',', "").contains(proof), "{output}");
+    Ok((time, peak))
 }
