@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ferry_security::{ClientSecurity, SettingError as ConfigError};
 
-use crate::Properties;
+use crate::{Properties, ReplyBuffers};
 
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -29,6 +29,8 @@ pub struct ClientConfig {
     pub receive_buffer_bytes: Option<u32>,
     /// A larger reply ends its connection.
     pub max_reply_bytes: usize,
+    /// Without them, each reply gets new memory.
+    pub reply_buffers: Option<ReplyBuffers>,
 }
 
 impl ClientConfig {
@@ -45,6 +47,7 @@ impl ClientConfig {
             max_retry_backoff: Duration::from_secs(1),
             receive_buffer_bytes: None,
             max_reply_bytes: 256 << 20,
+            reply_buffers: None,
         })
     }
 

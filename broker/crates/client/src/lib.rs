@@ -20,7 +20,7 @@ pub use cluster::{
     Isolation, Metadata, NewTopic, OffsetSpec, PartitionMetadata, ScramUsers, TopicMetadata,
 };
 pub use config::ClientConfig;
-pub use connection::Connection;
+pub use connection::{Connection, ReplyBuffers};
 pub use error::ClientError;
 pub use ferry_security::{SecurityProtocol, SettingError as ConfigError, embed_files};
 pub use properties::{

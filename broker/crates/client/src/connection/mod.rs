@@ -3,6 +3,7 @@
 //! The body of an `async fn` is compiled anew in every crate that awaits it, and for every type of
 //! request. So connecting and sending return boxed futures, whose code is compiled once, here.
 
+mod buffers;
 mod login;
 mod pipeline;
 mod transport;
@@ -21,6 +22,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
 use kafka_protocol::protocol::{Request, VersionRange};
 
+pub use self::buffers::ReplyBuffers;
 use self::login::Session;
 use self::pipeline::{EncodedRequest, Pipeline};
 use crate::{ClientConfig, ClientError, SecurityProtocol};
@@ -58,7 +60,7 @@ impl Connection {
             move |cause| ClientError::Unreachable { address: address.to_owned(), cause };
         let open = async move {
             let stream = transport::open(address, config).await?;
-            let pipeline = Pipeline::start(stream, address, &config.client_id);
+            let pipeline = Pipeline::start(stream, address, config);
             let versions =
                 negotiate(&pipeline, config.security.protocol, config.connect_timeout).await?;
             let connection = Self(Arc::new(Shared {

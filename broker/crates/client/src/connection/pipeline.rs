@@ -20,7 +20,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::ClientError;
+use crate::{ClientConfig, ClientError, ReplyBuffers};
 
 /// Further requests wait for a reply before they are written.
 const MAX_IN_FLIGHT: usize = 64;
@@ -44,6 +44,7 @@ struct State {
     /// Why the connection closed.
     failure: OnceLock<ClientError>,
     throttled_until: Mutex<Instant>,
+    buffers: Option<ReplyBuffers>,
 }
 
 pub(super) struct EncodedRequest {
@@ -68,17 +69,18 @@ struct Expected {
 }
 
 impl Pipeline {
-    pub fn start(stream: ByteStream, address: &str, client_id: &str) -> Self {
+    pub fn start(stream: ByteStream, address: &str, config: &ClientConfig) -> Self {
         let state = Arc::new(State {
             address: address.to_owned(),
             failure: OnceLock::new(),
             throttled_until: Mutex::new(Instant::now()),
+            buffers: config.reply_buffers.clone(),
         });
         let (requests, queued) = mpsc::channel(MAX_IN_FLIGHT);
         let task = ferry_env::spawn(Arc::clone(&state).run(stream, queued)).abort_handle();
         Self {
             state,
-            client_id: client_id.to_owned(),
+            client_id: config.client_id.clone(),
             next_correlation_id: 0.into(),
             requests,
             task,
@@ -265,7 +267,8 @@ impl State {
         length: usize,
         patience: Duration,
     ) -> Result<Bytes, ClientError> {
-        let mut buffer = Vec::with_capacity(length).limit(length);
+        let buffer = self.buffers.as_ref().map(|buffers| buffers.take(length));
+        let mut buffer = buffer.unwrap_or_else(|| Vec::with_capacity(length)).limit(length);
         while buffer.has_remaining_mut() {
             match timeout(patience, input.read_buf(&mut buffer)).await {
                 Ok(Ok(0)) => return Err(self.disconnected(io::ErrorKind::UnexpectedEof.into())),
@@ -277,7 +280,10 @@ impl State {
                 }
             }
         }
-        Ok(buffer.into_inner().into())
+        Ok(match &self.buffers {
+            Some(buffers) => buffers.lend(buffer.into_inner()),
+            None => buffer.into_inner().into(),
+        })
     }
 
     async fn wait_out_throttle(&self) {

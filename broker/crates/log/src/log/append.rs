@@ -72,15 +72,37 @@ impl Log {
     /// batch is refused, none is stored.
     pub fn append_as_follower(&mut self, bytes: &[u8], now: Timestamp) -> Result<Option<Appended>> {
         self.check_writable()?;
-        let whole = batches(bytes).take_while(|batch| !matches!(batch, Err(BatchError::Truncated)));
-        let checked = whole.map(|batch| batch.and_then(|it| it.verify_crc().map(|()| it)));
-        let parsed = checked.collect::<Result<Vec<_>, _>>()?;
+        let parsed = whole_and_checked(bytes).collect::<Result<Vec<_>, _>>()?;
         self.append(bytes, &parsed, now)
     }
 
-    /// A mirror's leader is a follower of its source: see [`Self::append_as_follower`].
-    pub fn append_as_mirror(&mut self, bytes: &[u8], now: Timestamp) -> Result<Option<Appended>> {
-        self.append_as_follower(bytes, now)
+    /// A mirror's leader is a follower of its source: see [`Self::append_as_follower`]. But batches
+    /// before one that is refused may have been stored.
+    pub fn append_as_mirror(&mut self, mut bytes: &[u8], now: Timestamp) -> Result<()> {
+        // So much is checked, written and indexed while it is still in the core's cache.
+        const PIECE_BYTES: usize = 256 << 10;
+        self.check_writable()?;
+        let mut parsed = Vec::new();
+        loop {
+            let mut size = 0;
+            for batch in whole_and_checked(bytes) {
+                let batch = batch?;
+                size += batch.size();
+                parsed.push(batch);
+                if size >= PIECE_BYTES {
+                    break;
+                }
+            }
+            if self.append(bytes, &parsed, now)?.is_none() {
+                return Ok(());
+            }
+            bytes = &bytes[size..];
+            parsed.clear();
+            if size >= PIECE_BYTES {
+                // A client's request would otherwise wait until this thread's time slice ends.
+                std::thread::yield_now();
+            }
+        }
     }
 
     /// Moves the log end forward over offsets that hold nothing, durably.
@@ -263,4 +285,9 @@ impl Log {
         }
         Ok(())
     }
+}
+
+fn whole_and_checked(bytes: &[u8]) -> impl Iterator<Item = Result<Batch<'_>, BatchError>> {
+    let whole = batches(bytes).take_while(|batch| !matches!(batch, Err(BatchError::Truncated)));
+    whole.map(|batch| batch.and_then(|it| it.verify_crc().map(|()| it)))
 }

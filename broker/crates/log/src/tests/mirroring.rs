@@ -27,7 +27,7 @@ fn a_first_batch_that_begins_before_the_start_is_kept_whole() {
 }
 
 #[test]
-fn a_refused_batch_stores_none_of_its_fetch() {
+fn a_refused_batch_stores_none_of_a_short_fetch() {
     let mut f = Fixture::new(LogConfig::default());
     f.log.append_as_mirror(&source_batch(0, 0, 5), NOW).unwrap();
     let mut damaged = source_batch(6, 0, 1);
@@ -41,10 +41,24 @@ fn a_refused_batch_stores_none_of_its_fetch() {
 }
 
 #[test]
+fn a_long_fetch_is_stored_whole_or_up_to_some_batch_before_the_one_that_is_refused() {
+    let mut f = Fixture::new(LogConfig::default());
+    let batches = Vec::from_iter((0..3000).map(|number| source_batch(number * 20, 0, 20)));
+    let mut damaged = batches.concat();
+    *damaged.last_mut().unwrap() ^= 1;
+    f.log.append_as_mirror(&damaged, NOW).unwrap_err();
+    let stored = (f.log.offsets().end.0 / 20) as usize;
+    assert!((1..3000).contains(&stored) && f.bytes() == batches[..stored].concat());
+    f.log.append_as_mirror(&batches[stored..].concat(), NOW).unwrap();
+    assert!(f.bytes() == batches.concat());
+}
+
+#[test]
 fn a_fragment_at_the_end_is_dropped_and_size_is_no_limit() {
     let mut f = Fixture::with_tiny_segments(LogConfig::default());
     let large = source_batch(0, 0, 100);
-    assert_eq!(f.log.append_as_mirror(&large[..200], NOW).unwrap(), None);
+    f.log.append_as_mirror(&large[..200], NOW).unwrap();
+    assert!(f.bytes().is_empty());
     f.log.append_as_mirror(&[&large, &source_batch(100, 0, 1)[..65]].concat(), NOW).unwrap();
     assert_eq!(f.bytes(), large);
     assert!(matches!(f.produce(&large), Err(LogError::LargerThanSegment { .. })));

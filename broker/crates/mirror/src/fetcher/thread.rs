@@ -134,6 +134,7 @@ impl MirrorFetcher {
                 fetcher.write();
                 fetcher.connection = None;
                 fetcher.ranges.close();
+                fetcher.source.release_reply_buffers();
                 match inbox.recv().await {
                     Some(states) => {
                         fetcher.states = states;
@@ -422,6 +423,9 @@ impl MirrorFetcher {
             self.states[first..].rotate_left(1);
         }
         self.request_size.received(stats);
+        if stats.bytes == 0 {
+            self.source.release_reply_buffers();
+        }
         let has_records = advances.iter().any(|(_, advance)| !advance.write.is_empty());
         self.unwritten = Some(Unwritten { advances, receipt, _room: room });
         if !has_records || !out_of_range.is_empty() {

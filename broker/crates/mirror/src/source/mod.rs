@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use ferry_client::{
     ClientConfig, ClientError, Cluster, Connection, Fetched, Isolation, Metadata, Properties,
+    ReplyBuffers,
 };
 use ferry_cluster::NodeIdentity;
 use ferry_env::thread::DedicatedThread;
@@ -83,6 +84,7 @@ impl SourceCluster {
         let mut fetch_client = client.clone();
         fetch_client.request_timeout = config.fetch.timeout;
         fetch_client.max_reply_bytes = config.fetch.response_max_bytes as usize + MAX_BATCH_BYTES;
+        fetch_client.reply_buffers = Some(ReplyBuffers::default());
         Ok(Self {
             mirror: mirror.name.clone(),
             settings,
@@ -168,6 +170,11 @@ impl SourceCluster {
             }
         }
         Some(quickest)
+    }
+
+    /// A copy that has caught up has no use for the memory that its backlog took.
+    pub fn release_reply_buffers(&self) {
+        self.fetch_client.reply_buffers.iter().for_each(ReplyBuffers::release);
     }
 
     /// Opens a connection that belongs to `thread`. The inner error says that the address now

@@ -40,8 +40,10 @@ pub struct BatchHeader<'a> {
     compression: Compression,
 }
 
+// A log walks millions of headers, and a call for each field would cost more than reading it.
 impl<'a> BatchHeader<'a> {
     /// Needs only the first [`HEADER_SIZE`] bytes of the batch.
+    #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, BatchError> {
         // Every format has its offset, length and magic byte in the same places.
         let prefix: &[u8; MAGIC + 1] = bytes.first_chunk().ok_or(BatchError::Truncated)?;
@@ -64,39 +66,48 @@ impl<'a> BatchHeader<'a> {
     }
 
     /// Returns the size of the whole batch, with its header.
+    #[inline]
     pub fn size(&self) -> usize {
         LEADER_EPOCH + u32::from_be_bytes(field(self.bytes, LENGTH)) as usize
     }
 
+    #[inline]
     pub fn base_offset(&self) -> Offset {
         Offset(i64::from_be_bytes(field(self.bytes, 0)))
     }
 
+    #[inline]
     pub fn last_offset_delta(&self) -> i32 {
         i32::from_be_bytes(field(self.bytes, LAST_OFFSET_DELTA))
     }
 
     /// Compaction keeps this, even when it removes the record that had it.
+    #[inline]
     pub fn last_offset(&self) -> Offset {
         self.base_offset() + i64::from(self.last_offset_delta())
     }
 
+    #[inline]
     pub fn next_offset(&self) -> Offset {
         self.last_offset() + 1
     }
 
+    #[inline]
     pub fn leader_epoch(&self) -> LeaderEpoch {
         LeaderEpoch(i32::from_be_bytes(field(self.bytes, LEADER_EPOCH)))
     }
 
+    #[inline]
     pub fn crc(&self) -> u32 {
         u32::from_be_bytes(field(self.bytes, CRC))
     }
 
+    #[inline]
     pub fn compression(&self) -> Compression {
         self.compression
     }
 
+    #[inline]
     pub fn timestamp_type(&self) -> TimestampType {
         match self.flags() & LOG_APPEND_TIME {
             0 => TimestampType::CreateTime,
@@ -104,46 +115,56 @@ impl<'a> BatchHeader<'a> {
         }
     }
 
+    #[inline]
     pub fn is_transactional(&self) -> bool {
         self.flags() & TRANSACTIONAL != 0
     }
 
+    #[inline]
     pub fn is_control(&self) -> bool {
         self.flags() & CONTROL != 0
     }
 
     /// When compaction may remove this batch's tombstones or marker, once it has decided that.
+    #[inline]
     pub fn delete_horizon(&self) -> Option<Timestamp> {
         (self.flags() & DELETE_HORIZON != 0).then(|| self.base_timestamp())
     }
 
+    #[inline]
     pub fn max_timestamp(&self) -> Timestamp {
         Timestamp(i64::from_be_bytes(field(self.bytes, MAX_TIMESTAMP)))
     }
 
+    #[inline]
     pub fn producer_id(&self) -> ProducerId {
         ProducerId(i64::from_be_bytes(field(self.bytes, PRODUCER_ID)))
     }
 
+    #[inline]
     pub fn producer_epoch(&self) -> ProducerEpoch {
         ProducerEpoch(i16::from_be_bytes(field(self.bytes, PRODUCER_EPOCH)))
     }
 
     /// It is −1 if there is none.
+    #[inline]
     pub fn base_sequence(&self) -> i32 {
         i32::from_be_bytes(field(self.bytes, BASE_SEQUENCE))
     }
 
     /// It is −1 if there is none.
+    #[inline]
     pub fn last_sequence(&self) -> i32 {
         add_to_sequence(self.base_sequence(), self.last_offset_delta())
     }
 
+    #[inline]
     pub fn record_count(&self) -> i32 {
         i32::from_be_bytes(field(self.bytes, RECORD_COUNT))
     }
 
     /// The header as a leader stores it. Neither change touches the checksum.
+    #[inline]
     pub fn placed_at(&self, base_offset: Offset, epoch: LeaderEpoch) -> [u8; HEADER_SIZE] {
         let mut bytes = *self.bytes;
         bytes[..LENGTH].copy_from_slice(&base_offset.0.to_be_bytes());
@@ -151,25 +172,30 @@ impl<'a> BatchHeader<'a> {
         bytes
     }
 
+    #[inline]
     pub fn base_timestamp(&self) -> Timestamp {
         Timestamp(i64::from_be_bytes(field(self.bytes, BASE_TIMESTAMP)))
     }
 
     /// The attributes without the codec.
+    #[inline]
     pub(super) fn flags(&self) -> u16 {
         u16::from_be_bytes(field(self.bytes, ATTRIBUTES)) & !CODEC
     }
 }
 
 /// Sequence numbers wrap from `i32::MAX` to 0, in both directions. "None" (−1) stays none.
+#[inline]
 pub fn add_to_sequence(sequence: i32, step: i32) -> i32 {
     if sequence < 0 { -1 } else { sequence.wrapping_add(step) & i32::MAX }
 }
 
+#[inline]
 fn field<const N: usize>(bytes: &[u8], start: usize) -> [u8; N] {
     *bytes[start..].first_chunk().expect("the field lies within the header")
 }
 
+#[inline]
 pub(super) fn checksum(batch: &[u8]) -> u32 {
     crc32c::crc32c(&batch[ATTRIBUTES..])
 }

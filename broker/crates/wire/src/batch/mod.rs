@@ -53,6 +53,7 @@ pub struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     /// The batch at the front of `bytes`.
+    #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, BatchError> {
         let header = BatchHeader::parse(bytes)?;
         Ok(Self { header, bytes: bytes.get(..header.size()).ok_or(BatchError::Truncated)? })
@@ -63,6 +64,7 @@ impl<'a> Batch<'a> {
     }
 
     /// The checksum covers neither the base offset nor the leader epoch.
+    #[inline]
     pub fn verify_crc(&self) -> Result<(), BatchError> {
         let (stored, computed) = (self.crc(), header::checksum(self.bytes));
         if stored == computed {
@@ -95,6 +97,7 @@ impl<'a> Batch<'a> {
 impl<'a> Deref for Batch<'a> {
     type Target = BatchHeader<'a>;
 
+    #[inline]
     fn deref(&self) -> &Self::Target {
         &self.header
     }
@@ -113,6 +116,7 @@ pub struct Batches<'a> {
 impl<'a> Iterator for Batches<'a> {
     type Item = Result<Batch<'a>, BatchError>;
 
+    #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         if self.rest.is_empty() {
             return None;
