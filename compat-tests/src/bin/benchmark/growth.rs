@@ -1,19 +1,25 @@
 //! The same work at the usual size and at ten times it.
 
 use std::convert::Infallible;
+use std::fs::File;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use ferry_client::ConfigResource;
-use ferry_compat_tests::{Ferry, Playbook};
+use ferry_client::{ConfigResource, Properties};
+use ferry_compat_tests::{Ferry, Playbook, Scratch};
 use ferry_wire::{Offset, TopicPartition};
 use futures::FutureExt;
 use futures::future::try_join_all;
+use tokio::runtime::Runtime;
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
+use tokio_util::context::TokioContext;
 
 use crate::backlog::{Backlog, Batching, PARTITIONS, old_kafka};
 use crate::brokers::Nodes;
-use crate::contestants::{Contestant, check_same_bytes, mirror, way_to};
+use crate::contestants::{
+    BARE_FETCH_BYTES, Contestant, check_same_bytes, fetch_all, mirror, way_to,
+};
 use crate::copy::Race;
 use crate::estate::Estate;
 use crate::produce::{batch_of_one, produce};
@@ -107,16 +113,31 @@ pub async fn backlog(options: &Options) -> Result<Vec<Score>> {
     ];
     scores.extend(larger.speed(Contestant::BareFetch, Target::AtLeast(0.8)));
 
-    let ferry = Ferry::start().await?;
-    ferry.client().create_topic("other", 1, &[]).await?;
-    let idle = bystander(&ferry, sleep(options.window()).map(Ok)).await?;
-    let busy = bystander(&ferry, mirror(&ferry, &way, &backlog.names(), backlog.records())).await?;
+    let (mut rounds, mut last) = (Vec::new(), None);
+    for _ in 0..options.rounds {
+        drop(last.take());
+        let ferry = last.insert(Ferry::start().await?);
+        ferry.client().create_topic("other", 1, &[]).await?;
+        let idle = bystander(ferry, sleep(options.window()).map(Ok)).await?;
+        // The node does nothing for this one, so it shows what sharing the machine costs.
+        let crowded = bystander(ferry, fetch_apart(&backlog, &way)).await?;
+        let names = backlog.names();
+        let busy = bystander(ferry, mirror(ferry, &way, &names, backlog.records())).await?;
+        rounds.push([idle, crowded, busy]);
+    }
+    let ferry = last.context("nothing was measured")?;
     check_same_bytes(&ferry, &backlog).await?;
-    let rows =
-        [("a client's write", Target::AtMost(3.0)), ("a commit of the quorum", Target::None)];
-    for (at, (what, target)) in rows.into_iter().enumerate() {
+    let median = |case: usize, call: usize| {
+        let mut times = Vec::from_iter(rounds.iter().map(|round| round[case][call]));
+        Figure::millis(percentile(&mut times, 0.5))
+    };
+    for (what, call, peer, target) in [
+        ("a client's write", 0, ("no copy", 0), Target::AtMost(3.0)),
+        ("a client's write", 0, ("a bare fetch beside the node", 1), Target::None),
+        ("a commit of the quorum", 1, ("no copy", 0), Target::None),
+    ] {
         let work = format!("During that copy: p99 of {what}");
-        scores.push(Score::new(work, busy[at], ("no copy", idle[at]), target));
+        scores.push(Score::new(work, median(2, call), (peer.0, median(peer.1, call)), target));
     }
     let steps = ["create_mirror", "discover_topics"];
     let playbook = Playbook::new(&backlog.kafka.bootstrap(), &ferry.bootstrap(), &steps)?;
@@ -127,8 +148,22 @@ pub async fn backlog(options: &Options) -> Result<Vec<Score>> {
     Ok(scores)
 }
 
+/// A bare fetch on threads of its own, so that its writes do not hold the bystander's task up.
+async fn fetch_apart(backlog: &Backlog, way: &Properties) -> Result<()> {
+    let (runtime, folder) = (Runtime::new()?, Scratch::new()?);
+    let file = |name: &TopicPartition| File::create(folder.file(&name.to_string()));
+    let fetch = fetch_all(backlog, way, BARE_FETCH_BYTES[1], file);
+    let fetched = TokioContext::new(fetch, runtime.handle().clone()).await;
+    runtime.shutdown_background();
+    spawn_blocking(move || drop(folder)).await?;
+    fetched
+}
+
 /// The p99 of a write, and of a change of config, while `work` runs.
-async fn bystander<T>(ferry: &Ferry, work: impl Future<Output = Result<T>>) -> Result<[Figure; 2]> {
+async fn bystander<T>(
+    ferry: &Ferry,
+    work: impl Future<Output = Result<T>>,
+) -> Result<[Duration; 2]> {
     let (leader, cluster) = (ferry.client().connect().await?, ferry.client().cluster()?);
     let (partition, topic) =
         (TopicPartition::new("other", 0), ConfigResource::Topic("other".into()));
@@ -144,8 +179,10 @@ async fn bystander<T>(ferry: &Ferry, work: impl Future<Output = Result<T>>) -> R
         Err(error) = write => return Err(error),
         Err(error) = commit => return Err(error),
     }
-    eprintln!("Slowest write {:.1?}, and commit {:.1?}", writes.iter().max(), commits.iter().max());
-    Ok([writes, commits].map(|mut times| Figure::millis(percentile(&mut times, 0.99))))
+    let slowest = [&writes, &commits].map(|times| times.iter().max().copied());
+    let p99 = [writes, commits].map(|mut times| percentile(&mut times, 0.99));
+    eprintln!("Writes and commits: p99 {p99:.2?}, slowest {slowest:.1?}");
+    Ok(p99)
 }
 
 async fn repeat(

@@ -14,6 +14,8 @@ use crate::cutover::QUIET_TIME;
 use crate::mirror_maker::NAME;
 use crate::score::{Figure, Score, Target, percentile};
 
+/// `mirror_back` waits this long before it first writes.
+const SETTLING_TIME: Duration = Duration::from_secs(2);
 /// The real migration is so many times the rehearsal's sample.
 const SAMPLES: u64 = 4;
 pub const COPY_AND_PROOF: [&str; 4] =
@@ -44,9 +46,9 @@ pub async fn run(options: &Options) -> Result<Vec<Score>> {
     }
     let speed = |time| Figure::speed(backlog.bytes(), time);
     let peer = (NAME, speed(theirs));
-    let busy = speed(ours.saturating_sub(QUIET_TIME));
+    let busy = speed(ours.saturating_sub(QUIET_TIME + SETTLING_TIME));
     Ok(vec![
-        Score::new("`init`'s playbook, without `quiet_for`", busy, peer, Target::AtLeast(10.0)),
+        Score::new("`init`'s playbook, without its fixed waits", busy, peer, Target::AtLeast(10.0)),
         Score::new("`init`'s playbook, start to end", speed(ours), peer, Target::AtLeast(10.0)),
     ])
 }

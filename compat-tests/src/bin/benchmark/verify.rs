@@ -23,6 +23,8 @@ pub async fn run(options: &Options) -> Result<Vec<Score>> {
 
     let ways = [backlog.kafka.bootstrap(), ferry.bootstrap()].map(|it| way_to(&it));
     let proof = format!("{} records in {PARTITIONS} partitions equal", backlog.records());
+    // Kafka takes a while to compile its way of serving either reader.
+    verify(&playbook, &["verify"], &proof).await?;
     let (mut ours, mut theirs, mut memory) = (Duration::MAX, Duration::MAX, 0);
     for round in 1..=options.rounds {
         for max_bytes in BARE_FETCH_BYTES {

@@ -1,12 +1,12 @@
-//! Preflight, a fence of ACLs and a rollback, from a Kafka 2.1 that allows nothing by default, with
-//! no more rights than `docs/security.md` lists.
+//! Preflight, a worker, a fence of ACLs and a rollback, from a Kafka 2.1 that allows nothing by
+//! default, with no more rights than the docs list.
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 use ferry_client::{Cluster, OffsetSpec, Properties};
-use ferry_compat_tests::{Ferry, Isolation, KAFKA_2_1, Kafka, Playbook, Port};
+use ferry_compat_tests::{Ferry, Isolation, KAFKA_2_1, Kafka, Playbook, Port, eventually};
 use ferry_wire::batch::BatchBuilder;
 use ferry_wire::security::{
     Acl, AclFilter, Operation, QuotaEntity, ResourceType, ScramMechanism, WILDCARD,
@@ -28,7 +28,8 @@ const PURPOSES: [&str; 6] = [
     "Its transactions and gaps, and `mirror_back`",
 ];
 const STEPS: &str = "preflight, copy_users, copy_quotas, throttle: 50MB, create_mirror, \
-                     discover_topics, fence_source: {method: acls, quiet_for: 0s}, \
+                     discover_topics, run: 'until test -e proven; do sleep 0.1; done', \
+                     fence_source: {method: acls, quiet_for: 0s}, \
                      wait_for_zero_lag: {quiet_for: 0s}, verify_data, stop_mirror";
 /// Kafka 2.1's newest.
 const PRODUCE_VERSION: i16 = 7;
@@ -118,9 +119,15 @@ async fn there_and_back_from_kafka_2_1() -> Result<()> {
     let rights = |cluster, principal| {
         Holder { cluster, principal, topic: WILDCARD, playbook: Playbook::NAME }.acls(&PURPOSES)
     };
-    let (mut on_source, on_destination) =
+    let (mut on_source, mut on_destination) =
         (rights("source", "User:reader"), rights("destination", "User:mover"));
     on_source.push(Acl::allow("User:shop", Operation::Write, ResourceType::Topic, "orders"));
+    // These are the further rights of a worker, from `docs/proof.md`.
+    let workers = "ferry-migrate-move:workers";
+    on_destination.push(Acl::allow("User:mover", Operation::Read, ResourceType::Group, workers));
+    on_destination.extend([Operation::Create, Operation::Write].map(|operation| {
+        Acl::allow("User:mover", operation, ResourceType::Topic, "__ferry_proof_move")
+    }));
     old.cluster()?.create_acls(&on_source).await?;
     new.cluster()?.create_acls(&on_destination).await?;
     wait_for_rights(&old_port.address(), &login("reader"), &on_source).await?;
@@ -140,7 +147,21 @@ async fn there_and_back_from_kafka_2_1() -> Result<()> {
         let settings = Vec::from_iter(login(user));
         playbook.folder().write_properties(&format!("{user}.properties"), &settings)?;
     }
-    playbook.migrate(&["run"]).await?.success()?;
+    let worker = playbook.spawn_migrate(&["worker"])?;
+    let says = async |text: &str| {
+        let has_said = async || {
+            ensure!(worker.stderr().contains(text), "{}", worker.stderr());
+            Ok(())
+        };
+        eventually(text, has_said).await
+    };
+    says("taking 24 of the 24 shares").await?;
+    let run = playbook.spawn_migrate(&["run"])?;
+    says("found 3 records equal").await?;
+    playbook.folder().write("proven", "")?;
+    let output = run.wait().await?.success()?;
+    ensure!(output.text().contains("workers have compared 3 records"), "{output}");
+    worker.wait().await?.success()?;
 
     let admin = new.cluster()?;
     let copied = admin.describe_scram_users().await?;

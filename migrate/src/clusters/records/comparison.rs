@@ -256,12 +256,12 @@ impl Comparison {
         ticket: Ticket,
         exchanged: Exchanged,
     ) -> Result<()> {
-        let Exchanged { mut fates, largest_batch } = exchanged;
-        let throttler = fates.iter().find_map(|(_, fate)| match fate {
+        let throttler = exchanged.fates.iter().find_map(|(_, fate)| match fate {
             Fate::Throttled(side) => Some(*side),
             _ => None,
         });
-        self.queue.finish(ticket, largest_batch, throttler.is_some());
+        self.queue.finish(ticket, exchanged.largest_batch, throttler.is_some());
+        let mut fates = exchanged.fates;
         let has_advanced = fates.iter().any(|it| matches!(it.1, Fate::Compared(Outcome::Advanced)));
         let throttler = throttler.filter(|_| !has_advanced);
         self.throttled_since = throttler.map(|_| self.throttled_since.unwrap_or_else(Instant::now));

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferry_client::{AbortedTransaction, ClientConfig, ClientError, Connection};
+use ferry_client::{AbortedTransaction, ClientConfig, ClientError, Connection, ReplyBuffers};
 use ferry_wire::{Offset, ProducerId, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
@@ -73,7 +73,8 @@ type Wanted<'a> = (&'a (Task, Read), usize);
 impl Fetchers {
     pub fn new(migration: &Migration<'_>) -> Self {
         Self([&migration.source, &migration.destination].map(|cluster| {
-            let config = cluster.client.config().clone();
+            let mut config = cluster.client.config().clone();
+            config.reply_buffers = Some(ReplyBuffers::default());
             Arc::new(Pool { side: cluster.side, config, idle: Mutex::default() })
         }))
     }

@@ -45,32 +45,24 @@ const SETTINGS: [(&str, &str); 8] = [
     ("fetch.queue.backoff.ms", "2"),
 ];
 
-/// How librdkafka fetches.
-struct Pace {
-    wait_ms: u32,
-    bytes: u32,
-}
-
-/// A reader that gets nothing at one pace goes on to the next.
-const PACES: [Pace; 6] = [
-    // A short stretch needs no more.
-    Pace { wait_ms: 10, bytes: 64 << 10 },
-    // The records to be read are all there, and a fetch that waits holds up the next partition.
-    // librdkafka decompresses a whole fetch at once, and ratios of 100 do occur.
-    Pace { wait_ms: 10, bytes: 512 << 10 },
-    // Before Kafka 3.8, a read from tiered storage gets only as long as the fetch waits.
-    Pace { wait_ms: 2000, bytes: 512 << 10 },
-    // Kafka 2.1 never sends a reply that is larger than a window of its quota.
-    Pace { wait_ms: 500, bytes: 128 << 10 },
-    Pace { wait_ms: 500, bytes: 16 << 10 },
-    Pace { wait_ms: 500, bytes: 1 },
-];
-const BRIEF: usize = 0;
-const QUICK: usize = 1;
-const PATIENT: usize = 2;
+/// The sizes that a fetch may have. One of 1 brings a single batch.
+const FETCH_SIZES: [usize; 4] = [512 << 10, 64 << 10, 8 << 10, 1];
+/// librdkafka decompresses a whole fetch at once, and should get no more than this from it.
+const DECOMPRESSED_BYTES: usize = 4 << 20;
+/// A stretch of no more offsets than this does without the largest size.
 const BRIEF_OFFSETS: i64 = 1000;
 /// Requests shrink after this long without a record, if the log does have one to give.
 const REFUSED_TIME: Duration = Duration::from_secs(5);
+
+/// How librdkafka fetches.
+#[derive(Clone, Copy)]
+struct Pace {
+    /// It is an index into `FETCH_SIZES`.
+    size: usize,
+    /// The records to be read are all there, and a fetch that waits holds up the next partition.
+    /// But before Kafka 3.8, a read from tiered storage gets only as long as the fetch waits.
+    is_patient: bool,
+}
 
 /// Why a comparison ended early.
 pub enum Halt {
@@ -89,9 +81,12 @@ pub struct RecordReader {
     cancel: CancellationToken,
     /// There is one for each pace. It is made when first needed, since it costs threads and
     /// connections.
-    consumers: [OnceCell<BaseConsumer<LastError>>; PACES.len()],
-    /// The pace that a quota has forced on it.
-    frugal_pace: Cell<Option<usize>>,
+    consumers: [[OnceCell<BaseConsumer<LastError>>; 2]; FETCH_SIZES.len()],
+    /// The largest size that a quota lets through. Kafka 2.1 never sends a reply that is larger
+    /// than a window of its quota.
+    size_for_quota: Cell<usize>,
+    /// The largest size for the records that are to be read next.
+    size_for_memory: Cell<usize>,
 }
 
 impl Drop for RecordReader {
@@ -115,7 +110,8 @@ impl RecordReader {
             patience: cluster.client.config().api_timeout,
             cancel: cancel.clone(),
             consumers: Default::default(),
-            frugal_pace: Cell::new(None),
+            size_for_quota: Cell::new(0),
+            size_for_memory: Cell::new(0),
         }
     }
 
@@ -127,8 +123,9 @@ impl RecordReader {
         from: Offset,
         to: Offset,
     ) -> Result<Cursor<'a>, Halt> {
-        let pace = if to - from <= BRIEF_OFFSETS { BRIEF } else { QUICK };
-        let pace = self.frugal_pace.get().unwrap_or(pace);
+        let size = self.size_for_quota.get().max(self.size_for_memory.get());
+        let pace =
+            Pace { size: size.max(usize::from(to - from <= BRIEF_OFFSETS)), is_patient: false };
         let consumer = self.consumer(pace).map_err(|why| self.failure(partition, from, why))?;
         let mut cursor = Cursor {
             reader: self,
@@ -147,8 +144,22 @@ impl RecordReader {
         Ok(cursor)
     }
 
-    fn consumer(&self, pace: usize) -> Result<&BaseConsumer<LastError>, String> {
-        let slot = &self.consumers[pace];
+    /// How many times its size the batch at `offset` takes once decompressed, if that can be seen
+    /// at once.
+    pub fn compression_ratio(&self, partition: &TopicPartition, offset: Offset) -> Option<usize> {
+        let client = self.client.with_timeout(QUIET_TIME);
+        let look = raw::compression_ratio(&client, partition, offset);
+        Handle::current().block_on(self.cancel.run_until_cancelled(look))?
+    }
+
+    pub fn expect_compression_ratio(&self, ratio: usize) {
+        let too_large =
+            |size: &&usize| **size > 1 && size.saturating_mul(ratio) > DECOMPRESSED_BYTES;
+        self.size_for_memory.set(FETCH_SIZES.iter().take_while(too_large).count());
+    }
+
+    fn consumer(&self, pace: Pace) -> Result<&BaseConsumer<LastError>, String> {
+        let slot = &self.consumers[pace.size][usize::from(pace.is_patient)];
         if let Some(consumer) = slot.get() {
             return Ok(consumer);
         }
@@ -156,10 +167,11 @@ impl RecordReader {
             Isolation::ReadCommitted => "read_committed",
             Isolation::ReadUncommitted => "read_uncommitted",
         };
-        let [wait, bytes] = [PACES[pace].wait_ms, PACES[pace].bytes].map(|it| it.to_string());
+        let wait = if pace.is_patient { "2000" } else { "10" };
+        let bytes = FETCH_SIZES[pace.size].to_string();
         let own = [
             ("isolation.level", isolation),
-            ("fetch.wait.max.ms", &wait),
+            ("fetch.wait.max.ms", wait),
             ("max.partition.fetch.bytes", &bytes),
         ];
         let settings = [&SETTINGS[..], &own].concat();
@@ -177,8 +189,7 @@ impl RecordReader {
 pub struct Cursor<'a> {
     reader: &'a RecordReader,
     consumer: &'a BaseConsumer<LastError>,
-    /// It is an index into `PACES`.
-    pace: usize,
+    pace: Pace,
     partition: &'a TopicPartition,
     /// The offset after the latest record.
     next: Offset,
@@ -274,8 +285,11 @@ impl<'a> Cursor<'a> {
 
     fn slow_down(&mut self) -> Result<(), Halt> {
         drop(self.consumer.unassign());
-        self.pace = PATIENT.max(self.pace + 1);
-        self.reader.frugal_pace.set(Some(self.pace).filter(|pace| *pace > PATIENT));
+        if self.pace.is_patient {
+            self.pace.size += 1;
+            self.reader.size_for_quota.set(self.pace.size);
+        }
+        self.pace.is_patient = true;
         self.consumer = self.reader.consumer(self.pace).map_err(|why| self.failed(why))?;
         self.assign()
     }
@@ -331,7 +345,8 @@ impl<'a> Cursor<'a> {
                     silence = format!("no record came for five minutes: {error}");
                 }
                 let is_second_look = looked_at.replace(Instant::now()).is_some();
-                let may_help = self.pace < PATIENT || (is_refused && self.pace + 1 < PACES.len());
+                let may_shrink = is_refused && self.pace.size + 1 < FETCH_SIZES.len();
+                let may_help = !self.pace.is_patient || may_shrink;
                 if is_second_look && may_help && trouble.is_none() && self.next < self.to {
                     self.slow_down()?;
                     slowed_at = Some(Instant::now());
