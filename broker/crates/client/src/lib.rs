@@ -3,6 +3,7 @@
 //! [`Connection`] speaks to one broker in raw messages. [`Cluster`] adds routing, retries and typed
 //! calls that hide the differences between versions.
 
+mod buffers;
 mod cluster;
 mod config;
 mod connection;
@@ -13,6 +14,7 @@ mod properties;
 mod providers;
 mod relay;
 
+pub use buffers::ReplyBuffers;
 pub use cluster::{
     AbortedTransaction, ActiveProducer, Answers, BrokerMetadata, Cluster, CommittedOffset,
     ConfigChanges, ConfigEntry, ConfigResource, ConfigSource, Configs, CoordinatorKind, EmptyReply,
@@ -20,7 +22,7 @@ pub use cluster::{
     Isolation, Metadata, NewTopic, OffsetSpec, PartitionMetadata, ScramUsers, TopicMetadata,
 };
 pub use config::ClientConfig;
-pub use connection::{Connection, ReplyBuffers};
+pub use connection::Connection;
 pub use error::ClientError;
 pub use ferry_security::{SecurityProtocol, SettingError as ConfigError, embed_files};
 pub use properties::{

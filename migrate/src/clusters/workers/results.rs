@@ -103,21 +103,21 @@ impl Results {
             let (from, to) = (self.read_to[share].max(bounds[share].start), bounds[share].end);
             let mut log =
                 LogReader::new(&self.destination, share, Isolation::ReadUncommitted, from, to);
-            let mut found = BTreeMap::new();
+            // Most records have been overtaken, so only each key's last is parsed.
+            let mut last = BTreeMap::new();
             while let Some(chunk) = log.chunk().await? {
                 let records = chunk.records();
-                let values = records.iter().flatten().filter_map(|record| record.value);
-                let stored = values.filter_map(|it| serde_json::from_slice::<Stored>(it).ok());
-                for Stored { topic, partition, result, .. } in
-                    stored.filter(|it| it.format == FORMAT)
-                {
-                    found.insert(TopicPartition::new(topic, partition), result);
-                }
+                let entries = records.iter().flatten().filter_map(|it| it.key.zip(it.value));
+                let entries = BTreeMap::from_iter(entries).into_iter();
+                last.extend(entries.map(|(key, value)| (key.to_vec(), value.to_vec())));
             }
-            Result::Ok(found)
+            Result::Ok(last.into_values())
         };
-        let found = try_join_all(shares.iter().map(read)).await?;
-        self.latest.extend(found.into_iter().flatten());
+        let values = try_join_all(shares.iter().map(read)).await?.into_iter().flatten();
+        let stored = values.filter_map(|value| serde_json::from_slice::<Stored>(&value).ok());
+        for Stored { topic, partition, result, .. } in stored.filter(|it| it.format == FORMAT) {
+            self.latest.insert(TopicPartition::new(topic, partition), result);
+        }
         self.read_to.extend(bounds.0.into_iter().map(|(share, bounds)| (share, bounds.end)));
         Ok(())
     }

@@ -3,7 +3,6 @@
 //! The body of an `async fn` is compiled anew in every crate that awaits it, and for every type of
 //! request. So connecting and sending return boxed futures, whose code is compiled once, here.
 
-mod buffers;
 mod login;
 mod pipeline;
 mod transport;
@@ -22,7 +21,6 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest};
 use kafka_protocol::protocol::{Request, VersionRange};
 
-pub use self::buffers::ReplyBuffers;
 use self::login::Session;
 use self::pipeline::{EncodedRequest, Pipeline};
 use crate::{ClientConfig, ClientError, SecurityProtocol};

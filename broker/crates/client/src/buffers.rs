@@ -22,7 +22,7 @@ struct Lent {
 
 impl ReplyBuffers {
     /// Returns an empty buffer with room for `length` bytes.
-    pub(super) fn take(&self, length: usize) -> Vec<u8> {
+    pub(crate) fn take(&self, length: usize) -> Vec<u8> {
         let kept = KEPT_SIZES.contains(&length).then(|| self.0.lock().pop()).flatten();
         // The margin lets one buffer serve replies of about the same size.
         let new = || Vec::with_capacity(length + length.min(*KEPT_SIZES.end()) / 16);
@@ -35,7 +35,7 @@ impl ReplyBuffers {
     }
 
     /// The buffer comes back once nothing refers to these bytes any more.
-    pub(super) fn lend(&self, buffer: Vec<u8>) -> Bytes {
+    pub(crate) fn lend(&self, buffer: Vec<u8>) -> Bytes {
         if !KEPT_SIZES.contains(&buffer.len()) {
             return buffer.into();
         }
