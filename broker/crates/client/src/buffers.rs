@@ -75,7 +75,8 @@ mod tests {
         first.resize(100_000, 7);
         let address = first.as_ptr();
         let slice = buffers.lend(first).slice(10..20);
-        assert_ne!(buffers.take(100_000).as_ptr(), address);
+        let second = buffers.take(100_000);
+        assert_ne!(second.as_ptr(), address);
         assert_eq!(slice, [7; 10][..]);
         drop(slice);
         let again = buffers.take(101_000);
