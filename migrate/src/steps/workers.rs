@@ -114,10 +114,10 @@ async fn wait(
             (least, advanced_at) = (offsets, Instant::now());
         }
         if advanced_at.elapsed() > STALL_TIME {
-            warn(
-                migration,
-                &format!("they have got no further in {}", words::duration(STALL_TIME)),
-            );
+            let time = words::duration(STALL_TIME);
+            let hint =
+                if deep { "; were they started before the playbook had `deep`?" } else { "" };
+            warn(migration, &format!("they have got no further in {time}{hint}"));
             return Ok(());
         }
         let signed = |offsets: u64| i64::try_from(offsets).unwrap_or(i64::MAX);

@@ -42,8 +42,14 @@ fn the_second_witness_finds_what_no_consumer_can_read_on_either_side() {
 
 #[test]
 fn bytes_that_differ_for_no_reason_are_a_difference_though_the_records_are_equal() {
-    let (work, _old, new) = shop();
+    let (work, old, new) = shop();
+    old.create(NewTopic::new("latest", 1, 1).with_config("cleanup.policy", "compact"));
+    old.put("latest", "key", Some("value"));
     work.playbook(&format!("{START}, stop_mirror")).run().exits(0);
+    // Compaction is no reason where it has not been.
+    new.damage("latest-0", 0, true, |batch| batch[50] ^= 1);
+    work.verify().exits(3).finds("latest", 0, 0).says("producer");
+    new.damage("latest-0", 0, true, |batch| batch[50] ^= 1);
     for (byte, part) in [(15, "leader epoch"), (50, "producer"), (56, "producer")] {
         new.damage("orders-1", 0, true, |batch| batch[byte] ^= 1);
         work.verify().exits(3).finds("orders", 1, 0).says(part);
@@ -100,4 +106,14 @@ fn a_large_batch_does_not_crowd_out_the_partitions_that_share_its_fetch() {
     }
     work.playbook(&format!("{START}, verify_data"));
     work.run().exits(0).sums_up("proven", "164 records").sums_up("proven", "compared as bytes;");
+}
+
+#[test]
+fn librdkafka_reads_every_record_of_replies_that_are_cut_to_bound_its_memory() {
+    let (work, old, _new) = shop();
+    old.create(NewTopic::new("zeros", 1, 1).with_config("compression.type", "zstd"));
+    old.write_raw("zeros", "small");
+    (0..30).for_each(|_| old.write_raw("zeros", &"0".repeat(900_000)));
+    work.playbook(&format!("{START}, verify_data: {{deep: true}}"));
+    work.run().exits(0).sums_up("proven", "171 records").sums_up("proven", "also read all");
 }

@@ -52,3 +52,25 @@ async fn a_narrow_window_is_filled_with_several_ranges_of_one_partition() -> Res
     assert!(kafka.valve().connections() >= 8, "{} connections", kafka.valve().connections());
     Ok(())
 }
+
+#[tokio::test]
+async fn a_batch_that_no_window_of_the_quota_holds_ends_the_proof_with_its_cause() -> Result<()> {
+    let kafka = Kafka::builder(KAFKA_2_1).set("quota.window.num", "3");
+    let (kafka, ferry) = tokio::try_join!(kafka.start(), Ferry::start())?;
+    let (old, partition) = (kafka.client(), TopicPartition::new("orders", 0));
+    old.create_topic("orders", 1, &[]).await?;
+    old.writer(&[])?.write(&partition, ["x".repeat(900_000)]).await?;
+    kafka.configure("clients", "slow", "consumer_byte_rate=100000").await?;
+    ferry.create_mirror(Playbook::NAME, &kafka.bootstrap(), &[]).await?;
+    ferry.mirrors(&["--start", "--mirror", Playbook::NAME, "--topics", ".*"]).await?.success()?;
+    ferry.caught_up(&old, "orders").await?;
+
+    let source = format!("{}\n  config: slow.properties\npatience: 1s", kafka.bootstrap());
+    let playbook = Playbook::new(&source, &ferry.bootstrap(), &["verify_data"])?;
+    playbook.folder().write("slow.properties", "client.id=slow")?;
+    let output = playbook.migrate(&["run"]).await?.exited(1)?;
+    let cause =
+        "topic orders, partition 0, offset 0: a quota of the source lets not even one batch";
+    assert!(output.text().contains(cause), "{output}");
+    Ok(())
+}

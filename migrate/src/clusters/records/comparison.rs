@@ -24,13 +24,14 @@ use crate::finding::Finding;
 use crate::journal::{ByPartition, Compared};
 use crate::judge::{Cleanup, Pair};
 use crate::playbook::Side;
+use crate::words;
 
 /// Each has up to four readers, with their threads, connections and queues.
 const DECODERS: usize = 4;
 const TICK: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
-/// By then requests have shrunk to a single batch.
-const QUOTA_PATIENCE: Duration = Duration::from_secs(10 * 60);
+/// A quota that others have used up frees itself within its window.
+const LEAST_QUOTA_PATIENCE: Duration = Duration::from_secs(30);
 
 enum Done {
     Exchange([String; 2], Ticket, Exchanged),
@@ -49,8 +50,9 @@ pub struct Comparison {
     undecoded: VecDeque<(Task, Decoding)>,
     idle_decoders: Vec<Decoder>,
     under_way: JoinSet<Done>,
-    /// Since when every exchange has been refused by a quota.
-    throttled_since: Option<Instant>,
+    /// Whose quota has refused every exchange, and since when.
+    pub throttled: Option<(Side, Instant)>,
+    patience: Duration,
     /// The offsets that each partition had left at the start.
     extents: Vec<(TopicPartition, Offset, Offset)>,
     is_deep: bool,
@@ -107,7 +109,8 @@ impl Comparison {
             queue: Queue::new(),
             undecoded: VecDeque::new(),
             under_way: JoinSet::new(),
-            throttled_since: None,
+            throttled: None,
+            patience: migration.playbook.patience.max(LEAST_QUOTA_PATIENCE),
             extents: tasks.iter().map(extent).collect(),
             is_deep,
             fresh: Arc::default(),
@@ -256,21 +259,26 @@ impl Comparison {
         ticket: Ticket,
         exchanged: Exchanged,
     ) -> Result<()> {
-        let throttler = exchanged.fates.iter().find_map(|(_, fate)| match fate {
-            Fate::Throttled(side) => Some(*side),
+        let Exchanged { mut fates, largest_batch } = exchanged;
+        let refused = fates.iter().find_map(|(task, fate)| match fate {
+            Fate::Throttled(side) => Some((task, *side)),
             _ => None,
         });
-        self.queue.finish(ticket, exchanged.largest_batch, throttler.is_some());
-        let mut fates = exchanged.fates;
+        let is_least = ticket.is_least(largest_batch);
+        self.queue.finish(ticket, largest_batch, refused.is_some());
         let has_advanced = fates.iter().any(|it| matches!(it.1, Fate::Compared(Outcome::Advanced)));
-        let throttler = throttler.filter(|_| !has_advanced);
-        self.throttled_since = throttler.map(|_| self.throttled_since.unwrap_or_else(Instant::now));
-        if let Some((side, since)) = throttler.zip(self.throttled_since)
-            && since.elapsed() > QUOTA_PATIENCE
+        let refused = refused.filter(|_| !has_advanced);
+        let since = self.throttled.map_or_else(Instant::now, |(_, since)| since);
+        self.throttled = refused.map(|(_, side)| (side, since));
+        if let Some((task, side)) = refused.filter(|_| is_least && since.elapsed() > self.patience)
         {
-            let message = format!("a quota of the {side} lets not even one batch through");
-            return Err(Failure::unfinished(message)
-                .remedy("Raise `consumer_byte_rate` for this client, and run again."));
+            let what = format!("a quota of the {side} lets not even one batch through");
+            let message = Finding::at(&task.partition, task.progress.next, what).message;
+            return Err(Failure::unfinished(message).remedy(format!(
+                "Raise `consumer_byte_rate` for this client until ten seconds of it hold a batch \
+                 of {}, and run again.",
+                words::bytes(largest_batch)
+            )));
         }
         // Those that got nothing are placed last, and so go first.
         fates.reverse();

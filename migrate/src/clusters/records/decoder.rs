@@ -44,7 +44,6 @@ impl Decoder {
         work: Decoding,
         report: &impl Fn(Compared),
     ) -> Result<Option<Finding>, Failure> {
-        self.prepare(task, &work);
         let result = match work {
             Decoding::Anchor => return self.check_anchor(task).map(|()| None),
             Decoding::MissingHead(head) => self.explain_missing_head(task, head),
@@ -65,21 +64,6 @@ impl Decoder {
             Err(Halt::Failed(failure)) => return Err(failure),
         }
         Ok(None)
-    }
-
-    /// Keeps fetches small where they decompress to much. The destination is asked, since it has
-    /// no old formats.
-    fn prepare(&self, task: &Task, work: &Decoding) {
-        let offset = match work {
-            Decoding::Sample(stretch) => stretch.start,
-            Decoding::Deep => task.progress.deep.next,
-            Decoding::Keys => task.common_start(),
-            _ => task.progress.next,
-        };
-        let ratio = self.all[1].compression_ratio(&task.partition, offset.max(task.common_start()));
-        for reader in self.all.iter().chain(&self.committed) {
-            reader.expect_compression_ratio(ratio.unwrap_or(1));
-        }
     }
 
     fn compare(

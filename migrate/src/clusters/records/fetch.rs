@@ -98,10 +98,11 @@ impl Fetchers {
         for (((mut task, read), copy), size) in tasks.into_iter().zip(copies).zip(sizes) {
             let original = if size > 0 { originals.next() } else { None };
             let is_first = exchanged.fates.is_empty();
+            let first = copy.iter().flat_map(|copy| Frame::at_front_of(&copy.records));
+            let first = first.map(|batch| batch.bytes.len());
+            exchanged.largest_batch = first.fold(exchanged.largest_batch, usize::max);
             let fate = match (original.unwrap_or_else(|| Ok(Reply::default())), copy) {
                 (Ok(original), Ok(copy)) => {
-                    let first = Frame::at_front_of(&copy.records).map_or(0, |it| it.bytes.len());
-                    exchanged.largest_batch = exchanged.largest_batch.max(first);
                     match batches::compare(&mut task, read, &[original, copy]) {
                         // A leader always has room for a batch of the first partition.
                         Outcome::Starved if is_first => leave_to_librdkafka(&mut task, read),

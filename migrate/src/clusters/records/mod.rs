@@ -82,7 +82,10 @@ pub async fn compare_records(
             Err(failure) => return Err(failure.findings(comparison.differences)),
         }
         let (done, total) = comparison.extent(progress);
-        meter.update(done, total, (done >= total).then(|| "reading with librdkafka".to_owned()));
+        let quota =
+            comparison.throttled.map(|(side, _)| format!("a quota of the {side} holds it up"));
+        let witness = || (done >= total).then(|| "reading with librdkafka".to_owned());
+        meter.update(done, total, quota.or_else(witness));
     }
 }
 

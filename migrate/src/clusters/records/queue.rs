@@ -40,6 +40,13 @@ pub struct Ticket {
     reserved: usize,
 }
 
+impl Ticket {
+    /// Whether a smaller request would have brought no less.
+    pub fn is_least(&self, largest_batch: usize) -> bool {
+        self.size <= largest_batch.max(SMALLEST_SIZE)
+    }
+}
+
 impl Queue {
     pub fn new() -> Self {
         Self {

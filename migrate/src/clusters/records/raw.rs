@@ -1,5 +1,5 @@
-//! Reads without librdkafka, for what that cannot tell: that a range has no further record, the
-//! name of a header that is not UTF-8, and how much memory a fetch will take.
+//! Reads without librdkafka, for the two things that it cannot tell: that a range has no further
+//! record, and the name of a header that is not UTF-8.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
@@ -96,17 +96,4 @@ pub async fn headers_from(
         }
     }
     Ok(found)
-}
-
-/// How many times its size the batch at `offset` takes once decompressed.
-pub async fn compression_ratio(
-    client: &ClusterClient,
-    partition: &TopicPartition,
-    offset: Offset,
-) -> Option<usize> {
-    let fetched = client.fetch(partition, offset, 1, Isolation::ReadUncommitted).await.ok()?;
-    let batch = Batch::parse(&fetched.records).ok()?;
-    let records = batch.records(DECOMPRESSION_CEILING).ok()?;
-    let parts = records.iter().flatten().flat_map(|record| [record.key, record.value]);
-    Some(parts.flatten().map(<[u8]>::len).sum::<usize>() / batch.size())
 }

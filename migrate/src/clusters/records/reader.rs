@@ -32,7 +32,7 @@ const LOOK_TIMEOUT: Duration = Duration::from_secs(5);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const CANCELLED: &str = "the check was cancelled";
 
-/// A reader holds at most its queue and one fetch, once decompressed.
+/// A reader holds at most its queue and one fetch, which the relay keeps small once decompressed.
 const SETTINGS: [(&str, &str); 8] = [
     // librdkafka assigns nothing without one. It is never joined, and never committed to.
     ("group.id", "ferry-migrate-verify"),
@@ -47,8 +47,6 @@ const SETTINGS: [(&str, &str); 8] = [
 
 /// The sizes that a fetch may have. One of 1 brings a single batch.
 const FETCH_SIZES: [usize; 4] = [512 << 10, 64 << 10, 8 << 10, 1];
-/// librdkafka decompresses a whole fetch at once, and should get no more than this from it.
-const DECOMPRESSED_BYTES: usize = 4 << 20;
 /// A stretch of no more offsets than this does without the largest size.
 const BRIEF_OFFSETS: i64 = 1000;
 /// Requests shrink after this long without a record, if the log does have one to give.
@@ -85,8 +83,6 @@ pub struct RecordReader {
     /// The largest size that a quota lets through. Kafka 2.1 never sends a reply that is larger
     /// than a window of its quota.
     size_for_quota: Cell<usize>,
-    /// The largest size for the records that are to be read next.
-    size_for_memory: Cell<usize>,
 }
 
 impl Drop for RecordReader {
@@ -111,7 +107,6 @@ impl RecordReader {
             cancel: cancel.clone(),
             consumers: Default::default(),
             size_for_quota: Cell::new(0),
-            size_for_memory: Cell::new(0),
         }
     }
 
@@ -123,7 +118,7 @@ impl RecordReader {
         from: Offset,
         to: Offset,
     ) -> Result<Cursor<'a>, Halt> {
-        let size = self.size_for_quota.get().max(self.size_for_memory.get());
+        let size = self.size_for_quota.get();
         let pace =
             Pace { size: size.max(usize::from(to - from <= BRIEF_OFFSETS)), is_patient: false };
         let consumer = self.consumer(pace).map_err(|why| self.failure(partition, from, why))?;
@@ -142,20 +137,6 @@ impl RecordReader {
             cursor.advance()?;
         }
         Ok(cursor)
-    }
-
-    /// How many times its size the batch at `offset` takes once decompressed, if that can be seen
-    /// at once.
-    pub fn compression_ratio(&self, partition: &TopicPartition, offset: Offset) -> Option<usize> {
-        let client = self.client.with_timeout(QUIET_TIME);
-        let look = raw::compression_ratio(&client, partition, offset);
-        Handle::current().block_on(self.cancel.run_until_cancelled(look))?
-    }
-
-    pub fn expect_compression_ratio(&self, ratio: usize) {
-        let too_large =
-            |size: &&usize| **size > 1 && size.saturating_mul(ratio) > DECOMPRESSED_BYTES;
-        self.size_for_memory.set(FETCH_SIZES.iter().take_while(too_large).count());
     }
 
     fn consumer(&self, pace: Pace) -> Result<&BaseConsumer<LastError>, String> {

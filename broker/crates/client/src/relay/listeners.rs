@@ -10,6 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::portion::Portion;
 use super::{Failure, requests};
 use crate::{ClientConfig, ClientError, Connection};
 
@@ -95,8 +96,10 @@ impl Listeners {
         timeout(self.config.connect_timeout, login).await??;
 
         let connection = upstream.take(&self.config).await?;
+        let mut portion = Portion::default();
         loop {
-            requests::forward(&mut socket, &connection, |broker| self.address_for(broker)).await?;
+            let address_for = |broker: &str| self.address_for(broker);
+            requests::forward(&mut socket, &connection, &mut portion, address_for).await?;
         }
     }
 }

@@ -1,16 +1,19 @@
-//! Carries librdkafka's reads to a cluster that needs TLS or a login.
+//! Carries librdkafka's reads to a cluster, with TLS or a login if that needs one.
 //!
 //! librdkafka is built without OpenSSL, so it has no TLS, and of SASL only PLAIN. The relay listens
 //! on one loopback port for each broker, and sends what arrives there over a [`Connection`] of this
-//! client. It puts its own ports in place of the brokers' addresses. The reply to a fetch passes
-//! byte for byte, so librdkafka still parses and checks the records by itself.
+//! client. It puts its own ports in place of the brokers' addresses. The reply to a fetch may
+//! lose batches at its end, to bound librdkafka's memory. The others pass byte for byte, so
+//! librdkafka still parses and checks the records by itself.
 //!
 //! Every user of the machine can connect to a loopback port. The relay therefore asks for a random
-//! password that never leaves this process, and it carries no request that changes a cluster.
+//! password that never leaves this process, and it carries no request that changes a topic or a
+//! group's offsets.
 //!
 //! [`Connection`]: crate::Connection
 
 mod listeners;
+mod portion;
 mod requests;
 
 use std::error::Error;
@@ -48,7 +51,7 @@ impl Relay {
     /// The loopback address that stands for `broker`.
     pub fn address_for(&self, broker: &str) -> Result<String, ConfigError> {
         let address = self.listeners.address_for(broker).map_err(|error| ConfigError {
-            key: "security.protocol".into(),
+            key: "bootstrap.servers".into(),
             problem: format!("it needs a loopback port for librdkafka ({error}); allow one"),
         })?;
         Ok(address.to_string())

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use ferry_env::net::host_and_port;
 use ferry_security::Verifier;
-use ferry_wire::frame::{RequestPrefix, decode_request, encode_response};
+use ferry_wire::frame::{RequestPrefix, decode_request, decode_response, encode_response};
 use ferry_wire::text;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
@@ -21,6 +21,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::Failure;
+use super::portion::Portion;
 use crate::{ClientError, Connection};
 
 const MAX_LOGIN_BYTES: u32 = 4096;
@@ -102,6 +103,7 @@ fn api_versions(upstream: Option<&Connection>) -> ApiVersionsResponse {
 pub(super) async fn forward(
     socket: &mut TcpStream,
     upstream: &Connection,
+    portion: &mut Portion,
     address_for: impl Fn(&str) -> Result<SocketAddr, Failure>,
 ) -> Result<(), Failure> {
     let frame = read_frame(socket, MAX_REQUEST_BYTES).await?;
@@ -114,10 +116,15 @@ pub(super) async fn forward(
     };
     let reply = match api_key {
         FetchRequest::KEY => {
-            let (_, request) = decode_request::<FetchRequest>(frame, version)?;
+            let (_, mut request) = decode_request::<FetchRequest>(frame, version)?;
+            portion.limit(&mut request);
             let wait = Duration::from_millis(request.max_wait_ms.try_into().unwrap_or(0));
             let reply = upstream.send_undecoded(&request, version, wait).await?;
-            return write_undecoded(socket, reply, correlation_id).await;
+            let (_, mut response) = decode_response::<FetchRequest>(reply.clone(), version)?;
+            if !portion.cut(&mut response) {
+                return write_undecoded(socket, reply, correlation_id).await;
+            }
+            encode_response(&response, version, correlation_id)?
         }
         JoinGroupRequest::KEY => {
             let (_, request) = decode_request::<JoinGroupRequest>(frame, version)?;

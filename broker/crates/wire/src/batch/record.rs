@@ -43,6 +43,11 @@ impl<'a> Records<'a> {
         Self { header, body }
     }
 
+    /// The bytes that they take once decompressed.
+    pub fn size(&self) -> usize {
+        self.body.len()
+    }
+
     /// The records, up to and including the first error.
     pub fn iter(&self) -> RecordIter<'_> {
         RecordIter { header: self.header, rest: &self.body, left: self.header.record_count() }

@@ -152,7 +152,10 @@ fn count(task: &mut Task, batch: Frame<'_>, to: Offset) -> bool {
 /// Has librdkafka explain or name a difference between two sound batches.
 fn hand_over(task: &mut Task, read: Read, [source, copy]: [Frame<'_>; 2]) {
     let until = source.next_offset.max(copy.next_offset).min(task.limit(read));
-    if task.cleanup.is_compacted || task.method.is_replayed {
+    // Compaction removes records, and marks a batch that it changes in any other way.
+    let shape = |it: Frame<'_>| (it.base_offset, it.next_offset, it.is_control());
+    let is_untouched = source.is_untouched() && copy.is_untouched() && shape(source) == shape(copy);
+    if (task.cleanup.is_compacted && !is_untouched) || task.method.is_replayed {
         return task.decode_past(read, until);
     }
     let offset = source.base_offset.min(copy.base_offset).max(task.reached(read));
