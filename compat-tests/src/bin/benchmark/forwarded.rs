@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use ferry_compat_tests::{Client, Ferry};
+use ferry_compat_tests::{Client, Ferry, Playbook};
 use parking_lot::Mutex;
 use rdkafka::ClientContext;
 use rdkafka::producer::{DeliveryResult, ProducerContext};
@@ -24,7 +24,7 @@ pub async fn run(options: &Options) -> Result<Vec<Score>> {
     let ways = [kafka.client(), ferry.client()];
     ways[0].create_topic(TOPIC, PARTITIONS, &[]).await?;
     mirror(&ferry, &way_to(&kafka.bootstrap()), &ways[0].partitions(&[TOPIC]).await?, 0).await?;
-    ferry.mirrors(&["--forward", "--mirror", "benchmark"]).await?.success()?;
+    ferry.mirrors(&["--forward", "--mirror", Playbook::NAME]).await?.success()?;
 
     // A JVM needs this long to compile what it runs.
     block_in_place(|| p99(&ways[1], options.window() * 2))?;

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use ferry_compat_tests::{Ferry, eventually};
+use ferry_compat_tests::{Ferry, Playbook, eventually};
 use ferry_wire::Offset;
 use ferry_wire::forwarding::{DescribeForwardingRequest, SwitchPhase};
 use ferry_wire::mirror::ForwardingState;
@@ -58,12 +58,12 @@ pub async fn run(options: &Options) -> Result<Vec<Score>> {
 async fn forwarding(estate: &Estate) -> Result<Ferry> {
     let ferry = Ferry::start_with(&SECURED).await?;
     mirror(&ferry, &way_to(estate.client.bootstrap()), &estate.partitions, estate.records).await?;
-    ferry.mirrors(&["--forward", "--mirror", "benchmark"]).await?.success()?;
+    ferry.mirrors(&["--forward", "--mirror", Playbook::NAME]).await?.success()?;
     Ok(ferry)
 }
 
 async fn promote(ferry: &Ferry, estate: &Estate, is_over: &Cell<bool>) -> Result<()> {
-    ferry.mirrors(&["--promote", "--mirror", "benchmark"]).await?.success()?;
+    ferry.mirrors(&["--promote", "--mirror", Playbook::NAME]).await?.success()?;
     is_over.set(true);
     lift_fence(estate).await
 }
@@ -123,7 +123,7 @@ async fn memory_for_held_writes(estate: &Estate) -> Result<u64> {
     let before = ferry.usage()?.peak_memory;
     let write = async {
         let request =
-            DescribeForwardingRequest { mirror: "benchmark".into(), ..Default::default() };
+            DescribeForwardingRequest { mirror: Playbook::NAME.into(), ..Default::default() };
         let cluster = client.cluster()?;
         loop {
             let topic = cluster.describe_forwarding(&request).await?.topics.remove(0);
