@@ -74,6 +74,7 @@ impl Comparison {
         progress: &ByPartition<Compared>,
         method: Method,
     ) -> Result<Self> {
+        fetchers.release_buffers();
         let topics = BTreeSet::from_iter(pairs.keys().map(|partition| &*partition.topic));
         let cleanups = cleanups(migration, topics).await?;
         let task = |(partition, pair): (&TopicPartition, &Pair)| {

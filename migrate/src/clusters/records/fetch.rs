@@ -79,6 +79,13 @@ impl Fetchers {
         }))
     }
 
+    /// A comparison ends with a few large replies. If their memory were kept from one comparison to
+    /// the next, every buffer would come to be that large.
+    pub fn release_buffers(&self) {
+        let buffers = self.0.iter().flat_map(|pool| &pool.config.reply_buffers);
+        buffers.for_each(ReplyBuffers::release);
+    }
+
     /// The destination is asked first. The source then sends just as many bytes, so that no byte
     /// crosses its link, or counts against its quota, in vain.
     pub async fn exchange(self, Exchange { leaders, tasks, size }: Exchange) -> Exchanged {
