@@ -15,6 +15,16 @@ use crate::words::{count, some_of};
 
 pub(super) const UNMIRRORED: &str = "matches the filters, but is not mirrored";
 
+/// Says why a partition that has no error is not being copied.
+pub(super) fn at_rest(state: MirrorState) -> String {
+    match state {
+        MirrorState::Unknown => {
+            "is not copying: its leader on the destination is down or still loading".to_owned()
+        }
+        state => format!("is {state}, not copying"),
+    }
+}
+
 pub struct MirrorProgress {
     /// Every selected partition that the source has now, mirrored or not.
     pub source: ByPartition<Bounds>,
@@ -61,7 +71,7 @@ impl MirrorProgress {
                 (None, MirrorState::Mirroring) if copy.destination_offset.known().is_some() => {
                     continue;
                 }
-                (None, state) => format!("is {state}, not copying"),
+                (None, state) => at_rest(state),
             };
             findings.push(Finding::of_partition(partition, what));
         }

@@ -7,7 +7,7 @@ use ferry_wire::{Timestamp, TopicPartition};
 
 use super::cleanup::Cleanup;
 use super::facts::{ClusterFacts, Facts, Topic};
-use super::progress::{UNMIRRORED, VANISHED, unequal_ends};
+use super::progress::{UNMIRRORED, VANISHED, at_rest, unequal_ends};
 use super::query::{Occasion, Stage};
 use super::{Draft, Kind, Pair, Status, mirror_back};
 use crate::code::Code;
@@ -358,7 +358,7 @@ fn before_cut(
         (Some(error), state) => Some(format!("{state}: {error}")),
         (None, MirrorState::Mirroring) => None,
         (None, _) if may_rest => None,
-        (None, state) => Some(format!("is {state}, not copying")),
+        (None, state) => Some(at_rest(state)),
     };
     if let Some(halt) = halt {
         draft.account.may_pass |= !copy.needs_operator && copy.state != MirrorState::Paused;

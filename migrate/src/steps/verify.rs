@@ -30,7 +30,8 @@ pub(super) async fn data(
 /// While the mirror runs, a topic that has only just appeared is taken up, not reported.
 pub(super) async fn take_up_new_topics(migration: &Migration<'_>, journal: &Journal) -> Result<()> {
     if journal.history().stop().is_none() && !migration.mirror().await?.is_stopping {
-        wait::until_copying(migration, CATCH_UP_TIMEOUT).await?;
+        // A partition whose leader is down is not being copied either.
+        wait::until_copying(migration, CATCH_UP_TIMEOUT.max(migration.playbook.patience)).await?;
     }
     Ok(())
 }

@@ -28,6 +28,9 @@ use crate::words;
 
 /// Each has up to four readers, with their threads, connections and queues.
 const DECODERS: usize = 4;
+/// librdkafka holds a batch whole, with some 300 bytes beside each record. So the decoders that
+/// work at once share this many records among their batches.
+const RECORDS_AT_ONCE: i64 = 100_000;
 const TICK: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// A quota that others have used up frees itself within its window.
@@ -49,6 +52,8 @@ pub struct Comparison {
     queue: Queue,
     undecoded: VecDeque<(Task, Decoding)>,
     idle_decoders: Vec<Decoder>,
+    /// The most records that one batch has had so far.
+    fullest_batch: i64,
     under_way: JoinSet<Done>,
     /// Whose quota has refused every exchange, and since when.
     pub throttled: Option<(Side, Instant)>,
@@ -103,6 +108,7 @@ impl Comparison {
         let decoder = |_| Decoder::new(clusters.each_ref(), &cancel);
         let mut comparison = Self {
             idle_decoders: (0..DECODERS).map(decoder).collect(),
+            fullest_batch: 1,
             clusters,
             fetchers: fetchers.clone(),
             unrouted: Vec::new(),
@@ -224,7 +230,7 @@ impl Comparison {
             let exchanged = self.fetchers.clone().exchange(exchange);
             self.under_way.spawn(async move { Done::Exchange(leaders, ticket, exchanged.await) });
         }
-        while !self.idle_decoders.is_empty()
+        while DECODERS - self.idle_decoders.len() < decoders_for(self.fullest_batch)
             && let Some((mut task, work)) = self.undecoded.pop_front()
             && let Some(decoder) = self.idle_decoders.pop()
         {
@@ -260,7 +266,8 @@ impl Comparison {
         ticket: Ticket,
         exchanged: Exchanged,
     ) -> Result<()> {
-        let Exchanged { mut fates, largest_batch } = exchanged;
+        let Exchanged { mut fates, largest_batch, fullest_batch } = exchanged;
+        self.fullest_batch = self.fullest_batch.max(fullest_batch);
         let refused = fates.iter().find_map(|(task, fate)| match fate {
             Fate::Throttled(side) => Some((task, *side)),
             _ => None,
@@ -301,6 +308,10 @@ impl Comparison {
     }
 }
 
+fn decoders_for(fullest_batch: i64) -> usize {
+    (RECORDS_AT_ONCE / fullest_batch).clamp(1, DECODERS as i64) as usize
+}
+
 pub(super) async fn cleanups<'a>(
     migration: &Migration<'_>,
     topics: impl IntoIterator<Item = &'a str>,
@@ -312,4 +323,15 @@ pub(super) async fn cleanups<'a>(
     )?;
     let of = |name: &'a str| (name, Cleanup::new(name, &source[name], &destination[name]));
     Ok(topics.into_iter().map(of).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fewer_decoders_work_at_once_on_batches_of_many_records() {
+        let decoders = [1, 10_000, 25_000, 50_000, 100_000, i32::MAX.into()].map(decoders_for);
+        assert_eq!(decoders, [4, 4, 4, 2, 1, 1]);
+    }
 }

@@ -13,7 +13,7 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use parking_lot::Mutex;
 
 use super::batches::{self, Outcome, Reply};
-use super::frames::{Frame, size_before};
+use super::frames::{Frame, most_records, size_before};
 use super::task::{Read, Task};
 use crate::clusters::migration::Migration;
 use crate::playbook::Side;
@@ -56,6 +56,8 @@ pub enum Fate {
 pub struct Exchanged {
     pub fates: Vec<(Task, Fate)>,
     pub largest_batch: usize,
+    /// The most records that one batch had.
+    pub fullest_batch: i64,
 }
 
 /// Why a partition has no reply.
@@ -105,6 +107,8 @@ impl Fetchers {
         for (((mut task, read), copy), size) in tasks.into_iter().zip(copies).zip(sizes) {
             let original = if size > 0 { originals.next() } else { None };
             let is_first = exchanged.fates.is_empty();
+            let fullest = copy.as_ref().map_or(0, |copy| most_records(&copy.records));
+            exchanged.fullest_batch = exchanged.fullest_batch.max(fullest);
             let first = copy.iter().flat_map(|copy| Frame::at_front_of(&copy.records));
             let first = first.map(|batch| batch.bytes.len());
             exchanged.largest_batch = first.fold(exchanged.largest_batch, usize::max);

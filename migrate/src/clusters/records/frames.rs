@@ -144,3 +144,13 @@ pub fn size_before(bytes: &[u8], limit: Offset) -> usize {
         }
     }
 }
+
+/// The most records that one of the whole batches has.
+pub fn most_records(mut bytes: &[u8]) -> i64 {
+    let mut most = 0;
+    while let Ok(frame) = Frame::at_front_of(bytes) {
+        most = most.max(frame.record_count());
+        bytes = &bytes[frame.bytes.len()..];
+    }
+    most
+}
