@@ -11,25 +11,6 @@ use crate::config::BrokerConfig;
 use crate::handover::{HandoverReport, KafkaVersion};
 use crate::server::{BrokerError, Server, open};
 
-/// Gives the configured folders a cluster id. Returns how many were not formatted before.
-///
-/// A new cluster starts with `scram_users`, each as `SCRAM-SHA-256=[name=a,password=b]`.
-pub fn format(
-    config: &BrokerConfig,
-    cluster_id: &str,
-    scram_users: &[String],
-) -> Result<usize, BrokerError> {
-    let users = scram_users.iter().map(|user| {
-        let user = config.security.providers.resolve_text(user);
-        let user = user.and_then(|user| Ok(ferry_security::SaltedPassword::parse_argument(&user)?));
-        user.map_err(|problem| anyhow::anyhow!("--add-scram: {problem}"))
-    });
-    let users = users.collect::<Result<_, _>>();
-    users
-        .and_then(|users| ferry_storage::format(&config.storage, cluster_id, users))
-        .map_err(BrokerError)
-}
-
 /// Makes sure that Apache Kafka can start on a stopped node's folders. It changes no data.
 pub fn handover(config: &BrokerConfig) -> Result<(), BrokerError> {
     handover_to(config, None).map(drop)

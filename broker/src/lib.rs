@@ -20,6 +20,7 @@ mod broker;
 mod config;
 mod controller;
 mod descriptors;
+mod format;
 mod handover;
 mod lifecycle;
 mod metadata_publisher;
@@ -31,8 +32,9 @@ mod request;
 mod routing;
 mod server;
 
-pub use broker::{Broker, check_handover, format, handover, handover_to};
-pub use config::{BrokerConfig, ConfigError};
+pub use broker::{Broker, check_handover, handover, handover_to};
+pub use config::{BrokerConfig, ConfigError, Conversion, convert_config};
+pub use format::{FormatOptions, format};
 pub use handover::{HandoverReport, KafkaVersion};
 pub use process::serve;
 

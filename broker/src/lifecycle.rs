@@ -124,7 +124,7 @@ impl BrokerLifecycleManager {
     fn cannot_join(&self, obstacle: &str) -> anyhow::Error {
         let cause = self.lifetime.failure().unwrap_or(obstacle);
         anyhow!(
-            "cannot join the cluster ({cause}); check node.id, cluster.id and controller.quorum.voters, \
+            "cannot join the cluster ({cause}); check node.id, cluster.id and the controller.quorum keys, \
              and that most controllers run"
         )
     }
@@ -141,7 +141,7 @@ impl BrokerLifecycleManager {
                 .with_port(endpoint.port)
                 .with_security_protocol(endpoint.security_protocol)
         });
-        let features = features::SUPPORTED.iter().map(|feature| {
+        let features = features::all().map(|feature| {
             Feature::default()
                 .with_name(text(feature.name))
                 .with_min_supported_version(feature.min)

@@ -106,9 +106,8 @@ impl Server {
             listeners.push(BoundListener::bind(listener).await?);
         }
         self.ports.get_or_init(|| listeners.iter().map(|listener| listener.port).collect());
-        if config.quorum.voters.is_empty() {
-            let own = listeners.iter().find(|listener| listener.kind == ListenerKind::Controller);
-            config.quorum.voters.extend(own.map(|own| own.advertised.as_voter(config.node_id)));
+        for (listener, bound) in config.listeners.iter().zip(&listeners) {
+            config.quorum.note_port(&listener.name, bound.port);
         }
         let (roles, id, cluster) = (config.roles, config.node_id, storage.cluster_id.clone());
         let lifetime = self.lifetime.clone();
@@ -306,7 +305,7 @@ fn assemble_broker(
         controller: controller.clone(),
         metadata: metadata.clone(),
         settings: settings.clone(),
-        is_sole_voter: config.quorum.is_sole_voter(config.node_id),
+        is_sole_voter: config.quorum.is_alone,
     };
     let groups = GroupCoordinator::new(replicas.clone(), lifetime.clone());
     let producer_ids =

@@ -225,14 +225,15 @@ impl Kafka {
         Client::new(self.bootstrap())
     }
 
-    pub fn zookeeper_address(&self) -> String {
+    /// ZooKeeper's, or the first controller's.
+    pub fn metadata_address(&self) -> String {
         self.metadata_ports[0].address()
     }
 
     /// Adds configs to one of the `users` or `clients` through ZooKeeper, as Kafka 2.1 needs.
     pub async fn configure(&self, kind: &str, name: &str, configs: &str) -> Result<()> {
         let tool = Java::new(KAFKA_2_1, "kafka.admin.ConfigCommand")
-            .args(["--zookeeper", &self.zookeeper_address(), "--alter", "--add-config", configs])
+            .args(["--zookeeper", &self.metadata_address(), "--alter", "--add-config", configs])
             .args(["--entity-type", kind, "--entity-name", name]);
         tool.run().await?.success().map(drop)
     }

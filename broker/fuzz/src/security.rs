@@ -16,6 +16,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
         b"c=biws,r=abc,s=YQ==,i=4096,p=YQ==".into(),
         b"n,,\x01auth=Bearer a.b.c\x01\x01".into(),
         br"RULE:^CN=(.*?),O=a\/b$/$1/L,DEFAULT".into(),
+        br#"KafkaServer { a.B required user_a="b"; }; /* c */"#.into(),
+        br"RULE:[1:$1@$0](.*@R)s/@.*//gL,DEFAULT".into(),
         b"[realms]\nR = {\nkdc = a:88\n}".into(),
         [&[0xfe, 0xed, 0xfe, 0xed, 0, 0, 0, 2, 0, 0, 0, 1][..], &jks_entry, &[0; 20]].concat(),
         [&[5, 2, 0, 0, 0, 37][..], &keytab_entry].concat(),

@@ -1,5 +1,6 @@
 //! DescribeCluster.
 
+use ferry_raft::Endpoint;
 use ferry_wire::{ApiError, NodeId, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
@@ -41,11 +42,15 @@ impl Handler for DescribeClusterRequest {
             .with_cluster_authorized_operations(operations);
         if context.peer.kind == ListenerKind::Controller {
             let quorum = &context.services.quorum;
-            let voters = quorum.identity.voters.iter().map(|voter| {
-                DescribeClusterBroker::default()
-                    .with_broker_id(voter.id.0.into())
-                    .with_host(text(&voter.host))
-                    .with_port(voter.port.into())
+            let voters = quorum.voters();
+            let voters = voters.iter().filter_map(|voter| {
+                let endpoint = Endpoint::find(&voter.endpoints, &context.peer.listener)
+                    .or(voter.endpoints.first())?;
+                let described = DescribeClusterBroker::default()
+                    .with_broker_id(voter.key.id.0.into())
+                    .with_host(text(&endpoint.host))
+                    .with_port(endpoint.port.into());
+                Some(described)
             });
             let leader = quorum.leader().borrow().id.unwrap_or(NodeId::NONE);
             return response.with_controller_id(leader.0.into()).with_brokers(voters.collect());

@@ -6,8 +6,10 @@ use super::{Context, Handler, Services};
 
 impl Handler for CheckHandoverRequest {
     async fn handle(self, context: &Context) -> CheckHandoverResponse {
-        let Services { config, controller_channel, metadata, .. } = &*context.services;
-        let answer = crate::handover::answer(config, controller_channel, metadata, self).await;
+        let Services { config, controller_channel, metadata, quorum, .. } = &*context.services;
+        let answer =
+            crate::handover::answer(config, controller_channel, metadata, quorum.voters(), self)
+                .await;
         answer.unwrap_or_else(|error| CheckHandoverResponse {
             status: error.into(),
             ..Default::default()

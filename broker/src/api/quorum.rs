@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ferry_raft::VoterChange;
 use ferry_raft::wire::{self, QuorumApi};
 use ferry_wire::security::Operation;
 use kafka_protocol::ResponseError;
@@ -17,7 +18,7 @@ async fn answer<A: QuorumApi>(request: A, context: &Context) -> A::Response {
         Ok(request) => quorum.answer(request).await.ok_or(ResponseError::BrokerNotAvailable),
         Err(error) => Err(error),
     };
-    A::write_response(response, &quorum.identity)
+    A::write_response(response, &context.peer.listener)
 }
 
 macro_rules! answered_by_the_quorum {
@@ -37,6 +38,17 @@ answered_by_the_quorum!(
     FetchSnapshotRequest
 );
 
+impl Handler for UpdateRaftVoterRequest {
+    async fn handle(self, context: &Context) -> UpdateRaftVoterResponse {
+        let response = answer(self, context).await;
+        if response.error_code == 0 && context.services.quorum.voters().is_dynamic() {
+            // Apache Kafka does not fetch while it waits for this answer, so the commit could need it.
+            drop(context.services.controller.change_voters(VoterChange::Refresh));
+        }
+        response
+    }
+}
+
 /// On a controller's listener, a Fetch is for the metadata log.
 pub(super) fn fetch(services: Arc<Services>, peer: Peer, version: i16, frame: Bytes) -> Running {
     run_with(services, peer, version, frame, |request: FetchRequest, context| async move {
@@ -51,6 +63,6 @@ pub(super) fn fetch(services: Arc<Services>, peer: Peer, version: i16, frame: By
 impl Handler for DescribeQuorumRequest {
     async fn handle(self, context: &Context) -> DescribeQuorumResponse {
         let quorum = &context.services.quorum;
-        wire::describe_quorum(&self, context.version, quorum.describe().await, &quorum.identity)
+        wire::describe_quorum(&self, context.version, quorum.describe().await, &quorum.voters())
     }
 }

@@ -81,6 +81,7 @@ const APIS: &[Api] = apis! {
     SaslAuthenticateRequest: 0..=2 => [Broker, Controller],
     DescribeAclsRequest: 1..=3 => [Broker, Controller],
     DescribeUserScramCredentialsRequest: 0..=0 => [Broker, Controller],
+    DescribeDelegationTokenRequest: 1..=3 => [Broker, Controller],
     DescribeClientQuotasRequest: 0..=1,
 
     // The quorum
@@ -89,6 +90,7 @@ const APIS: &[Api] = apis! {
     EndQuorumEpochRequest: 0..=1 => [Controller],
     FetchRequest: 13..=18 => [Controller] quorum::fetch,
     FetchSnapshotRequest: 0..=1 => [Controller],
+    UpdateRaftVoterRequest: 0..=0 => [Controller],
 
     // What brokers ask of the controller
     BrokerRegistrationRequest: 0..=4 => [Controller],
@@ -173,9 +175,14 @@ const FORWARDED: &[Api] = apis! {
     UnregisterBrokerRequest: 0..=0,
     UpdateFeaturesRequest: 0..=2,
     DescribeQuorumRequest: 0..=2,
+    AddRaftVoterRequest: 0..=0,
+    RemoveRaftVoterRequest: 0..=0,
     CreateAclsRequest: 1..=3,
     DeleteAclsRequest: 1..=3,
     AlterUserScramCredentialsRequest: 0..=0,
+    CreateDelegationTokenRequest: 1..=3,
+    RenewDelegationTokenRequest: 1..=2,
+    ExpireDelegationTokenRequest: 1..=2,
     AlterClientQuotasRequest: 0..=1,
     ImportScramCredentialsRequest: 0..=0,
 };

@@ -41,7 +41,7 @@ impl Handler for ApiVersionsRequest {
         introduction.note_software(&self.client_software_name, &self.client_software_version);
         let image = context.peer.image(&context.services);
         // Clients that ask with version 3 fail on a feature whose lowest level is 0.
-        let supported = (features::SUPPORTED.iter())
+        let supported = features::all()
             .filter(|feature| feature.min > 0 || context.version >= 4)
             .map(|feature| {
                 SupportedFeatureKey::default()
@@ -54,12 +54,16 @@ impl Handler for ApiVersionsRequest {
         let is_shown = |name: &str| {
             name != features::TRANSACTION_VERSION || image.forwarding_mirror().is_none()
         };
-        let finalized = image.features().filter(|(name, _)| is_shown(name)).map(|(name, level)| {
-            FinalizedFeatureKey::default()
-                .with_name(text(name))
-                .with_min_version_level(level)
-                .with_max_version_level(level)
-        });
+        let kraft =
+            context.services.quorum.voters().is_dynamic().then_some((features::KRAFT.name, 1));
+        let finalized = image.features().chain(kraft).filter(|(name, _)| is_shown(name)).map(
+            |(name, level)| {
+                FinalizedFeatureKey::default()
+                    .with_name(text(name))
+                    .with_min_version_level(level)
+                    .with_max_version_level(level)
+            },
+        );
         response
             .with_supported_features(supported.collect())
             .with_finalized_features_epoch(image.end_offset().0 - 1)

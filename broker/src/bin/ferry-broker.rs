@@ -1,11 +1,15 @@
 //! The broker's command line.
 
+use std::fs::File;
 use std::io::{IsTerminal, Write};
-use std::path::PathBuf;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{Parser, Subcommand};
-use ferry_broker::{BrokerConfig, ConfigError, KafkaVersion};
+use ferry_broker::{BrokerConfig, ConfigError, FormatOptions, KafkaVersion};
+use ferry_wire::{format_uuid, random_uuid};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
@@ -32,12 +36,22 @@ enum Command {
         /// The node's server.properties
         #[arg(short, long, value_name = "FILE")]
         config: PathBuf,
-        #[arg(short = 't', long, value_name = "ID", allow_hyphen_values = true)]
-        cluster_id: String,
-        /// A user that a new cluster starts with, as 'SCRAM-SHA-256=[name=NAME,password=PASSWORD]'
-        #[arg(short = 'S', long, value_name = "USER")]
-        add_scram: Vec<String>,
+        #[command(flatten)]
+        options: FormatOptions,
     },
+    /// Writes the KRaft config for a ZooKeeper-era server.properties, and says what became of each key
+    ConvertConfig {
+        /// The old broker's server.properties
+        old: PathBuf,
+        /// The file to write, which must not exist [default: OLD, ending in .kraft.properties]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+        /// The new cluster's controllers, as ID@HOST:PORT,... [default: this node alone]
+        #[arg(long, value_name = "VOTERS")]
+        controllers: Option<String>,
+    },
+    /// Prints a new id for a cluster or a directory
+    RandomUuid,
     /// Makes sure that Apache Kafka 4 can start on a stopped node's folders
     Handover {
         /// The node's server.properties, which Apache Kafka will use too
@@ -61,8 +75,13 @@ fn main() -> ExitCode {
         Command::Start { config, overrides } => {
             BrokerConfig::load(config.as_deref(), &overrides).map_err(Into::into).and_then(start)
         }
-        Command::Format { config, cluster_id, add_scram } => {
-            format(config, &cluster_id, &add_scram)
+        Command::Format { config, options } => format(config, &options),
+        Command::ConvertConfig { old, output, controllers } => {
+            let output = output.unwrap_or_else(|| old.with_extension("kraft.properties"));
+            convert_config(&old, &output, controllers.as_deref())
+        }
+        Command::RandomUuid => {
+            writeln!(std::io::stdout(), "{}", format_uuid(random_uuid())).map_err(Into::into)
         }
         Command::Handover { config, check: true, kafka_version, overrides } => {
             check_handover(config, kafka_version, &overrides)
@@ -76,12 +95,27 @@ fn main() -> ExitCode {
     if error.is::<ConfigError>() { ExitCode::from(2) } else { ExitCode::FAILURE }
 }
 
-fn format(config: PathBuf, cluster_id: &str, users: &[String]) -> anyhow::Result<()> {
-    match ferry_broker::format(&BrokerConfig::load(Some(&config), &[])?, cluster_id, users)? {
+fn format(config: PathBuf, options: &FormatOptions) -> anyhow::Result<()> {
+    let cluster_id = &options.cluster_id;
+    match ferry_broker::format(&BrokerConfig::load(Some(&config), &[])?, options)? {
         0 => println!("Every folder already belongs to cluster {cluster_id}."),
         count => println!("Formatted {count} folder(s) for cluster {cluster_id}."),
     }
     Ok(())
+}
+
+/// The config goes to a private file, since it has the old one's secrets.
+fn convert_config(old: &Path, new: &Path, controllers: Option<&str>) -> anyhow::Result<()> {
+    let conversion = ferry_broker::convert_config(old, controllers)?;
+    let (file, name) =
+        (File::options().write(true).create_new(true).mode(0o600).open(new), new.display());
+    let written = file.and_then(|mut file| file.write_all(conversion.file().as_bytes()));
+    written.with_context(|| format!("cannot write {name}; name a new file with --output"))?;
+    write!(std::io::stdout(), "{}", conversion.report())?;
+    BrokerConfig::load(Some(new), &[]).with_context(|| {
+        format!("{name} is written, but Ferry would not start with it on this machine")
+    })?;
+    Ok(writeln!(std::io::stdout(), "Wrote {name}.")?)
 }
 
 /// Standard output gets only what may go at the end of the file.

@@ -100,7 +100,7 @@ pub(super) fn parse(
         let kind = kind_of(name);
         let protocol = protocol_of(layers, name, kind)?;
         let advertised = find(&advertised, name).unwrap_or(bind).clone();
-        // Controllers are reached at the addresses in controller.quorum.voters.
+        // The quorum keeps the addresses of controllers.
         if kind == ListenerKind::Broker && advertised.is_wildcard() {
             return Err(ConfigError(format!(
                 "clients cannot connect to {advertised}: give {name} this machine's name in advertised.listeners"

@@ -1,6 +1,8 @@
 //! A node's settings, as it was started.
 
+mod convert;
 mod in_force;
+mod java_options;
 mod last_start;
 mod listeners;
 mod origin;
@@ -21,9 +23,10 @@ use ferry_metadata::config::{ConfigKey, Layers, Overrides, broker_definition, ke
 use ferry_storage::StorageConfig;
 use ferry_wire::NodeId;
 
+pub use convert::{Conversion, convert_config};
 pub(crate) use listeners::{Address, Listener, ListenerKind, protocol_of};
 pub(crate) use origin::may_show;
-pub(crate) use quorum::QuorumSettings;
+pub(crate) use quorum::{QuorumSettings, parse_voter};
 pub(crate) use roles::Roles;
 pub(crate) use security::{Gate, Offer, Security, is_listener_key, view};
 
@@ -104,9 +107,8 @@ impl BrokerConfig {
         let log_dirs: Vec<_> = list_items(&layers.get(keys::LOG_DIRS)).map(PathBuf::from).collect();
         let first_dir = (log_dirs.first().cloned())
             .ok_or_else(|| ConfigError("log.dirs is empty: name a folder for the data".into()))?;
-        let alone = quorum.is_sole_voter(node_id);
+        let alone = quorum.is_alone;
         let listeners = listeners::parse(&layers, roles, alone)?;
-        quorum.check_bootstrap_servers(&layers, node_id, &listeners)?;
         in_force::check(&layers, &secure_keys, &file, (roles, &listeners))?;
         let inter_broker_listener = listeners::inter_broker(&layers, &listeners)?;
         let between_nodes = (&*inter_broker_listener, &*quorum.listener);
@@ -171,7 +173,9 @@ fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), Config
     }
     for (key, reason) in REFUSED {
         if settings.get(key).is_some_and(|value| !value.trim().is_empty()) {
-            return Err(ConfigError(format!("{key} is set, but {reason}. Remove the key.")));
+            return Err(ConfigError(format!(
+                "{key} is set, but {reason}. Remove the key, or run ferry-broker convert-config."
+            )));
         }
     }
     let (mut known, mut ignored) = (Overrides::new(), Vec::new());

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::security::take_keys;
 
 /// The last words of the keys whose values are never shown or stored.
-const SECRET_ENDINGS: [&str; 5] =
-    ["password", "passphrase", "secret", "sasl.jaas.config", "keystore.key"];
+const SECRET_ENDINGS: [&str; 6] =
+    ["password", "passphrase", "secret", "secret.key", "sasl.jaas.config", "keystore.key"];
 
 /// Values are as they were written, with references to config providers. They may be secrets.
 #[derive(Clone, Default)]
@@ -32,6 +32,9 @@ pub(crate) struct ConfigOrigin {
 pub(crate) struct Outside {
     /// The variable's name. It is absent for `--override`.
     pub variable: Option<String>,
+    /// The variable only leads to the value, as by naming a file.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_indirect: bool,
     /// The value. It is absent for a secret.
     pub value: Option<String>,
     /// What the file had in its place, or an empty text if that is a secret.
@@ -63,6 +66,7 @@ impl Outside {
         let is_idle = file.get(key).map_or("", String::as_str) == value || !is_obeyed(key);
         (!is_idle).then(|| Self {
             variable,
+            is_indirect: false,
             value: may_show(key, value).then(|| value.into()),
             replaced: shown(key, file),
         })

@@ -7,8 +7,8 @@ use std::time::Duration;
 use ferry_client::{AllowedPaths, Providers};
 use ferry_metadata::config::{Layers, broker_definition, keys, list_items};
 use ferry_security::{
-    Authorizer, ClientSecurity, Mechanism, OBEYED_KEYS, SecurityProtocol, ServerTls, SettingError,
-    Settings, Verifier,
+    Authorizer, ClientSecurity, Jaas, Mechanism, OBEYED_KEYS, SecurityProtocol, ServerTls,
+    SettingError, Settings, TokenSecret, Verifier,
 };
 
 use super::{ConfigError, Listener, ListenerKind, listeners};
@@ -38,6 +38,7 @@ pub(super) fn take_keys(settings: &mut Settings) -> Settings {
             |known: &str| key.starts_with(LISTENER_PREFIX) && key.ends_with(&format!(".{known}"));
         broker_definition(key).is_none()
             && (key.starts_with("config.providers")
+                || key == TokenSecret::KEY
                 || listener_keys().any(|known| key == known || is_per_listener(known)))
     };
     settings.extract_if(.., is_ours).collect()
@@ -63,6 +64,7 @@ pub(crate) struct Security {
     pub gates: BTreeMap<String, Arc<Gate>>,
     to_brokers: Result<ClientSecurity, ConfigError>,
     to_controllers: Result<ClientSecurity, ConfigError>,
+    pub token_secret: Option<TokenSecret>,
     pub providers: Providers,
     mirror_paths: AllowedPaths,
     mirror_urls: Vec<String>,
@@ -91,12 +93,13 @@ impl Security {
             let cause = |problem| {
                 ConfigError(format!("to connect to other nodes' listener {name}: {problem}"))
             };
-            if protocol.has_sasl() && mechanism == "GSSAPI" {
+            let mut settings = view(keys, name, &mechanism);
+            let has_keytab = Jaas::of(&settings).is_ok_and(|it| it.options.contains_key("keyTab"));
+            if protocol.has_sasl() && mechanism == "GSSAPI" && !has_keytab {
                 return Err(cause(format!(
-                    "set {mechanism_key} to a mechanism that it has enabled"
+                    "set {mechanism_key} to a mechanism that it has enabled, or give GSSAPI a keytab"
                 )));
             }
-            let mut settings = view(keys, name, &mechanism);
             settings.insert("security.protocol".into(), protocol.to_string());
             settings.insert("sasl.mechanism".into(), mechanism);
             ClientSecurity::new(&settings).map_err(|error| cause(error.to_string()))
@@ -114,6 +117,7 @@ impl Security {
                 ListenerKind::Controller,
                 keys::SASL_MECHANISM_CONTROLLER_PROTOCOL,
             ),
+            token_secret: TokenSecret::of(keys),
             providers: Providers::declared_in(keys).map_err(ConfigError)?,
             mirror_paths: AllowedPaths::new(&list(keys::MIRROR_ALLOWED_PATHS)),
             mirror_urls: list_items(&list(keys::MIRROR_ALLOWED_URLS)).map(String::from).collect(),
@@ -199,7 +203,7 @@ fn gate(keys: &Settings, Listener { name, protocol, .. }: &Listener) -> Result<G
         let mechanism = Mechanism::from_name(mechanism).ok_or_else(|| {
             fault(
                 "sasl.enabled.mechanisms",
-                "one is unknown; use PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER",
+                "one is unknown; use PLAIN, SCRAM-SHA-256, SCRAM-SHA-512, OAUTHBEARER or GSSAPI",
             )
         })?;
         let millis = settings.get(MAX_REAUTH).map_or(Ok(0), |it| it.trim().parse::<u32>());

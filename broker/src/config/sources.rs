@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
+use ferry_metadata::config::keys;
 use ferry_security::Settings;
 
 use super::origin::{ConfigOrigin, Outside};
 use super::unread::is_guarded;
-use super::{BrokerConfig, ConfigError};
+use super::{BrokerConfig, ConfigError, java_options};
 
 /// `KAFKA_*` variables that start scripts and images read, and that are no config keys.
 const SCRIPT_VARIABLES: [&str; 5] = ["HOME", "VERSION", "DEBUG", "USER", "DAEMON_USER"];
@@ -16,29 +17,23 @@ const SCRIPT_VARIABLES: [&str; 5] = ["HOME", "VERSION", "DEBUG", "USER", "DAEMON
 /// What Ferry's image sets. Bitnami's spelling of the same key may replace it.
 const IMAGE_DEFAULT: (&str, &str) = ("KAFKA_LISTENERS", "PLAINTEXT://:9092");
 
-/// Every Java program on the machine reads these, so only a JAAS file in them is meant for a broker.
-const JVM_VARIABLES: [&str; 5] =
-    ["EXTRA_ARGS", "JAVA_OPTS", "JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS"];
-const JAAS_FILE: &str = "java.security.auth.login.config";
-
-/// The beginnings of Java's system properties that ask for protection, each with what to do instead.
-const JAVA_PROPERTIES: [(&str, &str); 10] = [
-    (JAAS_FILE, "put its entry into listener.name.LISTENER.MECHANISM.sasl.jaas.config"),
-    ("com.sun.net.ssl.checkRevocation", "trust only the certificates that are still good"),
-    ("java.security.properties", "use ssl.enabled.protocols and ssl.cipher.suites"),
-    ("javax.net.ssl.", "use ssl.keystore.location and ssl.truststore.location"),
-    ("jdk.certpath.", "trust only the authorities that you want"),
-    ("jdk.tls.client.", "use ssl.enabled.protocols and ssl.cipher.suites"),
-    ("jdk.tls.disabledAlgorithms", "use ssl.enabled.protocols and ssl.cipher.suites"),
-    ("jdk.tls.namedGroups", "use ssl.enabled.protocols and ssl.cipher.suites"),
-    ("jdk.tls.server.", "use ssl.enabled.protocols and ssl.cipher.suites"),
-    ("org.apache.kafka.automatic.config.providers", "use config.providers"),
+/// Kafka's image has stores and their passwords in files here, which variables name.
+const SECRETS_FOLDER: &str = "/etc/kafka/secrets";
+const SECRET_FILES: [(&str, &str); 5] = [
+    ("KAFKA_SSL_KEYSTORE_CREDENTIALS", "ssl.keystore.password"),
+    ("KAFKA_SSL_KEYSTORE_FILENAME", "ssl.keystore.location"),
+    ("KAFKA_SSL_KEY_CREDENTIALS", "ssl.key.password"),
+    ("KAFKA_SSL_TRUSTSTORE_CREDENTIALS", "ssl.truststore.password"),
+    ("KAFKA_SSL_TRUSTSTORE_FILENAME", "ssl.truststore.location"),
 ];
+const CLUSTER_ID: &str = "CLUSTER_ID";
 
 /// A variable that stands for a key.
 pub(super) struct Variable {
     name: String,
     value: String,
+    /// The value is not the variable's own, but comes from a file that it names.
+    is_indirect: bool,
 }
 
 impl BrokerConfig {
@@ -66,12 +61,26 @@ impl BrokerConfig {
                 "{name} is empty, and would erase the file's {key}; give it a value, or remove it"
             )));
         }
+        let stated =
+            settings.get(keys::CLUSTER_ID.name()).map(|it| it.trim()).filter(|it| !it.is_empty());
+        let given = variables.get(keys::CLUSTER_ID.name()).filter(|it| it.name == CLUSTER_ID);
+        if stated.zip(given).is_some_and(|(stated, given)| stated != given.value.trim()) {
+            return Err(ConfigError(format!(
+                "{CLUSTER_ID} differs from the file's cluster.id; keep one"
+            )));
+        }
         settings.extend(variables.iter().map(|(key, it)| (key.clone(), it.value.clone())));
         for setting in overrides {
             let (key, value) = (setting.split_once('='))
                 .ok_or_else(|| ConfigError("write each --override as key=value".into()))?;
             variables.remove(key.trim());
             settings.insert(key.trim().into(), value.into());
+        }
+        for (key, (name, value)) in java_options::settings(environment, &settings)? {
+            if !settings.contains_key(&key) {
+                settings.insert(key.clone(), value.clone());
+                variables.insert(key, Variable { name, value, is_indirect: true });
+            }
         }
         Ok((settings, variables))
     }
@@ -84,8 +93,12 @@ impl BrokerConfig {
         let environment = BTreeMap::from_iter(environment);
         let (settings, variables) = Self::merge(file.clone(), &environment, overrides)?;
         let outside = settings.iter().filter_map(|(key, value)| {
-            let variable = variables.get(key).map(|it| it.name.clone());
-            Some((key.clone(), Outside::new(key, value, variable, &file)?))
+            let variable = variables.get(key);
+            let outside = Outside::new(key, value, variable.map(|it| it.name.clone()), &file)?;
+            Some((
+                key.clone(),
+                Outside { is_indirect: variable.is_some_and(|it| it.is_indirect), ..outside },
+            ))
         });
         let outside = outside.collect();
         let mut config =
@@ -124,15 +137,19 @@ fn read_variables(
     let mut variables = BTreeMap::<String, Variable>::new();
     for (name, value) in environment {
         let (name, text) = (name.to_string_lossy().into_owned(), value.to_string_lossy());
-        check_java_options(&name, &text)?;
         let Some(key) = key_of_variable(&name).filter(|_| !is_service_link(&name, &text)) else {
             continue;
         };
         if value.to_str().is_none() {
             return Err(ConfigError(format!("{name} is not UTF-8; write it so")));
         }
+        let is_indirect = SECRET_FILES.iter().any(|it| it.0 == name);
+        if text.trim().is_empty() && (is_indirect || name == CLUSTER_ID) {
+            continue;
+        }
+        let text = if is_indirect { from_secrets(&name, &text)? } else { text.into_owned() };
         match variables.get(&key) {
-            None => drop(variables.insert(key, Variable { name, value: text.into() })),
+            None => drop(variables.insert(key, Variable { name, value: text, is_indirect })),
             Some(other) if other.value == text || (&*name, &*text) == IMAGE_DEFAULT => {}
             Some(other) => {
                 return Err(ConfigError(format!(
@@ -145,9 +162,28 @@ fn read_variables(
     Ok(variables)
 }
 
+/// Returns a store's path, or the password that a file holds.
+fn from_secrets(variable: &str, file: &str) -> Result<String, ConfigError> {
+    let path = Path::new(SECRETS_FOLDER).join(file);
+    if variable.ends_with("_FILENAME") {
+        return Ok(path.display().to_string());
+    }
+    let text = std::fs::read_to_string(path).map_err(|error| {
+        // The variable is often given the password itself, so its value is not shown.
+        ConfigError(format!(
+            "{variable} names a file that cannot be read: {error}; put it into {SECRETS_FOLDER}"
+        ))
+    })?;
+    Ok(text.trim_end_matches(['\r', '\n']).into())
+}
+
 /// As in Kafka's images: `_` stands for `.`, `__` for `_` and `___` for `-`. Bitnami's image has
 /// `CFG_` before the key.
 pub(super) fn key_of_variable(name: &str) -> Option<String> {
+    let mut special = SECRET_FILES.into_iter().chain([(CLUSTER_ID, keys::CLUSTER_ID.name())]);
+    if let Some((_, key)) = special.find(|it| it.0 == name) {
+        return Some(key.into());
+    }
     let name = name.strip_prefix("KAFKA_")?;
     if name.ends_with("OPTS") || SCRIPT_VARIABLES.contains(&name) {
         return None;
@@ -162,23 +198,4 @@ fn is_service_link(name: &str, value: &str) -> bool {
     name.contains("_SERVICE_PORT")
         || ends.iter().any(|end| name.ends_with(end))
         || name.contains("_PORT") && value.starts_with("tcp://")
-}
-
-fn check_java_options(name: &str, options: &str) -> Result<(), ConfigError> {
-    if name == "KAFKA_OPTS_FILE" {
-        return Err(ConfigError(format!("{name}: Ferry reads no Java options; remove it")));
-    }
-    // Those for JMX guard a port that Ferry does not open.
-    let is_for_broker =
-        name.starts_with("KAFKA_") && name.ends_with("OPTS") && name != "KAFKA_JMX_OPTS";
-    for (property, remedy) in JAVA_PROPERTIES {
-        let counts = is_for_broker || property == JAAS_FILE && JVM_VARIABLES.contains(&name);
-        if counts && options.contains(&format!("-D{property}")) {
-            return Err(ConfigError(format!(
-                "{name} sets {}, which Ferry would ignore; {remedy}, and remove the option",
-                property.trim_end_matches('.')
-            )));
-        }
-    }
-    Ok(())
 }

@@ -43,7 +43,7 @@ fn each_bad_setting_names_its_remedy() {
         ("listeners=localhost:9092", "as NAME://host:port"),
         ("listeners=PLAINTEXT://localhost:99999", "as host:port"),
         ("listeners=SSL://:9093", "listener SSL: ssl.keystore.location"),
-        ("listeners=SASL_PLAINTEXT://:9093", "do not serve GSSAPI"),
+        ("listeners=SASL_PLAINTEXT://:9093", "has no keytab"),
         ("listeners=SASL_PLAINTEXT://:9093\nsasl.enabled.mechanisms=PLAIN", "user_NAME"),
         ("listeners=SASL_PLAINTEXT://:9093\nsasl.enabled.mechanisms=OAUTHBEARER", "jwks"),
         ("principal.builder.class=com.example.Mine", "ssl.principal.mapping.rules"),
@@ -60,7 +60,7 @@ fn each_bad_setting_names_its_remedy() {
         ("controller.quorum.voters=2@a:1,3@b:1", "add node 1"),
         ("controller.quorum.voters=1@a:1,1@b:1", "twice"),
         ("controller.quorum.voters=a:1", "as id@host:port"),
-        ("controller.quorum.bootstrap.servers=127.0.0.1:1,127.0.0.1:2", "list every controller"),
+        ("controller.quorum.bootstrap.servers=127.0.0.1:1,127.0.0.1:2", "add CONTROLLER://:9093"),
         ("authorizer.class.name=com.example.Mine", "StandardAuthorizer"),
         ("zookeeper.connect=localhost:2181", "through a mirror"),
         ("log.dirs= ", "name a folder"),
@@ -138,7 +138,7 @@ fn no_key_that_asks_for_protection_is_ignored() {
         ("user_admin=\"hunter\"", "use Kafka's key"),
         ("controller.quorum.voter=1@a:1,2@b:1", "write controller.quorum.voters"),
         ("quorum.voters=1@a:1,2@b:1", "list every controller"),
-        ("controller.quorum.auto.join.enable=true", "list every controller"),
+        ("controller.quorum.auto.join.enable=true", "add-controller"),
     ] {
         let error = config(line).expect_err(line).to_string();
         let key = line.split('=').next().unwrap();
@@ -161,7 +161,7 @@ fn harmless_keys_are_only_warned_of() {
         advertised.host.name=a
         advertised.listener=PLAINTEXT://a:1
         ssl.protocol=TLSv1.3
-        sasl.kerberos.service.name=kafka
+        sasl.kerberos.kinit.cmd=kinit
         controller.quorum.append.linger.ms=25
         listener.name.ssl.num.network.threads=1
         max.connection.creation.rate=1
@@ -192,13 +192,14 @@ fn bitnamis_variables_are_obeyed_or_refused() {
         ("KAFKA_INTER_BROKER_PASSWORD", "hunter", "sasl.jaas.config"),
         ("KAFKA_TLS_CLIENT_AUTH", "required", "use ssl.client.auth"),
         ("KAFKA_TLS_CLIENT_CLIENT_AUTH", "required", "use Kafka's key"),
-        ("KAFKA_SSL_KEYSTORE_FILENAME", "a", "use Kafka's key"),
+        ("KAFKA_SSL_KEYSTORE_FILENAME", "a", "no listener is SSL"),
+        ("KAFKA_SSL_KEY_CREDENTIALS", "hunter", "put it into /etc/kafka/secrets"),
         ("KAFKA_CFG_SSL_CLIENT_AUHT", "required", "write ssl.client.auth"),
         ("KAFKA_CFG_SASL_ENABLED_MECHANISMS", "PLAIN", "no listener is SASL_SSL"),
         ("KAFKA_CFG_LOG_DIRS", "elsewhere", "keep one"),
-        ("KAFKA_INITIAL_CONTROLLERS", "1@a:1:b", "controller.quorum.voters"),
-        ("KAFKA_OPTS", "-Xmx1g -Djava.security.auth.login.config=a", "sasl.jaas.config"),
-        ("JAVA_TOOL_OPTIONS", "-Djava.security.auth.login.config=a", "sasl.jaas.config"),
+        ("KAFKA_INITIAL_CONTROLLERS", "1@a:1:b", "--initial-controllers"),
+        ("KAFKA_OPTS", "-Xmx1g -Djava.security.auth.login.config=a", "cannot read a"),
+        ("JAVA_TOOL_OPTIONS", "-Djava.security.auth.login.config=a", "cannot read a"),
         ("ALLOW_PLAINTEXT_LISTENER", "no", "secure it"),
     ] {
         let error = with_variables(&[("KAFKA_LOG_DIRS", "data"), (name, value)]);
@@ -219,9 +220,9 @@ fn an_empty_variable_erases_no_protection_and_a_default_may_be_spelt_out() {
 }
 
 #[test]
-fn a_sole_voter_that_is_pointed_at_another_node_does_not_start() {
+fn a_controller_that_is_pointed_at_another_node_founds_no_cluster() {
     let stock = "advertised.listeners=PLAINTEXT://localhost:9092,CONTROLLER://localhost:9093";
-    for (bind, more, server, starts) in [
+    for (bind, more, server, is_alone) in [
         (":9093", stock, "localhost:9093", true),
         ("127.0.0.1:9093", "", "localhost:9093", true),
         (":9093", "advertised.listeners=CONTROLLER://192.0.2.1:1", "192.0.2.1:1", true),
@@ -230,14 +231,47 @@ fn a_sole_voter_that_is_pointed_at_another_node_does_not_start() {
         ("127.0.0.2:9093", "", "127.0.0.1:9093", false),
         (":9093", stock, "192.0.2.1:9093", false),
         (":9093", "", "localhost:9093,localhost:9095", false),
-        (":9095", "controller.quorum.voters=1@localhost:9095", "localhost:9093", false),
-        (":9095", "controller.quorum.voters=1@a:9095,2@b:9093", "localhost:9093", true),
     ] {
         let lines = format!(
             "listeners=PLAINTEXT://:9092,CONTROLLER://{bind}\n{more}\ncontroller.quorum.bootstrap.servers={server}"
         );
-        let error = config(&lines).err().map(|error| error.to_string());
-        assert_eq!(error.is_none(), starts, "{lines}: {error:?}");
-        assert!(error.is_none_or(|it| it.contains("list every controller")));
+        assert_eq!(config(&lines).unwrap().quorum.is_alone, is_alone, "{lines}");
     }
+    let lines = "listeners=PLAINTEXT://:9092,CONTROLLER://:9095
+        controller.quorum.voters=1@localhost:9095
+        controller.quorum.bootstrap.servers=localhost:9093";
+    assert!(config(lines).unwrap_err().to_string().contains("a second cluster"));
+}
+
+#[test]
+fn cluster_id_names_the_cluster_unless_the_file_names_another() {
+    let id = |config: BrokerConfig| config.storage.cluster_id;
+    assert_eq!(id(with_variables(&[("CLUSTER_ID", "ours")]).unwrap()).as_deref(), Some("ours"));
+    assert_eq!(id(with_variables(&[("CLUSTER_ID", "")]).unwrap()), None);
+    assert!(with_variables(&[("CLUSTER_ID", "a"), ("KAFKA_CLUSTER_ID", "b")]).is_err());
+    let (file, variable) =
+        ([("cluster.id".into(), "a".into())], [("CLUSTER_ID".into(), "b".into())]);
+    assert!(BrokerConfig::from_sources(file.into(), variable, &[]).is_err());
+}
+
+#[test]
+fn a_jaas_file_serves_the_listeners_that_have_no_entry_of_their_own() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, plain) =
+        (folder.path().join("jaas.conf"), ferry_security::Mechanism::Plain.login_module());
+    std::fs::write(&path, format!("KafkaServer {{ {plain} required user_ann=\"${{secret}}\"; }};"))
+        .unwrap();
+    let options =
+        format!("-Xmx1g -Djava.security.auth.login.config={} -Dsecret=hunter", path.display());
+    let variables = [
+        ("KAFKA_OPTS", &*options),
+        ("KAFKA_LISTENERS", "A://:1,B://:2"),
+        ("KAFKA_LISTENER_SECURITY_PROTOCOL_MAP", "A:SASL_PLAINTEXT,B:SASL_PLAINTEXT"),
+        ("KAFKA_SASL_ENABLED_MECHANISMS", "PLAIN"),
+        ("KAFKA_LISTENER_NAME_B_PLAIN_SASL_JAAS_CONFIG", "Plain required user_bob=b;"),
+    ];
+    let merged = with_variables(&variables).unwrap().origin.merged;
+    assert!(merged["listener.name.a.plain.sasl.jaas.config"].contains(r#""user_ann"="hunter""#));
+    assert!(!merged["listener.name.b.plain.sasl.jaas.config"].contains("ann"));
+    assert!(with_variables(&variables[..1]).unwrap_err().to_string().contains("protects nothing"));
 }

@@ -2,13 +2,13 @@
 //! misspelt or belongs to another program. The rest get a warning.
 
 use ferry_metadata::config::{BROKER_CONFIGS, keys};
-use ferry_security::{IDLE_KEYS, OBEYED_KEYS, misspelling_of, shown_key};
+use ferry_security::{IDLE_KEYS, OBEYED_KEYS, TokenSecret, misspelling_of, shown_key};
 
 use super::ConfigError;
 use super::security::{LISTENER_PREFIX, is_listener_key};
 
 /// With one of these misspelt, a node would serve in the open or found a cluster of its own.
-const GUARDED_KEYS: [&str; 22] = [
+const GUARDED_KEYS: [&str; 23] = [
     keys::ALLOW_EVERYONE_IF_NO_ACL_FOUND.name(),
     "alter.config.policy.class.name",
     keys::AUTHORIZER_CLASS_NAME.name(),
@@ -17,6 +17,7 @@ const GUARDED_KEYS: [&str; 22] = [
     keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS.name(),
     keys::CONTROLLER_QUORUM_VOTERS.name(),
     "create.topic.policy.class.name",
+    TokenSecret::KEY,
     keys::DELETE_TOPIC_ENABLE.name(),
     keys::INTER_BROKER_LISTENER_NAME.name(),
     keys::LISTENER_SECURITY_PROTOCOL_MAP.name(),
@@ -74,12 +75,12 @@ const TELLING_VALUES: [&str; 7] = [
     "standardauthorizer",
 ];
 
-/// These guard things that Ferry does not have, such as ZooKeeper and delegation tokens.
+/// These guard things that Ferry does not have, such as ZooKeeper and tiered storage.
 const IDLE_PREFIXES: [&str; 10] = [
     "authorizer.zookeeper.",
     "controller.quorum.append.",
     "controller.quorum.fetch.",
-    "delegation.token.",
+    "delegation.token.expiry.check.",
     "log4j.",
     "password.encoder.",
     "remote.log.",
@@ -100,7 +101,10 @@ const NO_CLASSES: &str = "Ferry runs no Java classes; remove it, and use ACLs or
 const PLAIN_USERS: &str = "list users as user_NAME=\"password\" in \
     listener.name.LISTENER.plain.sasl.jaas.config, or make them with format --add-scram";
 const NODE_LOGIN: &str = "give the nodes' username and password in sasl.jaas.config";
-const STATIC_VOTERS: &str = "list every controller in controller.quorum.voters, as id@host:port";
+const QUORUM_KEYS: &str =
+    "list every controller in controller.quorum.bootstrap.servers or controller.quorum.voters";
+const NO_AUTO_JOIN: &str = "add each controller with kafka-metadata-quorum.sh add-controller";
+const FIRST_VOTERS: &str = "give them to ferry-broker format --initial-controllers";
 
 /// Remedies for the keys of Kafka's plug-ins, of its clients, and of Bitnami's image.
 const REMEDIES: [(&str, &str); 16] = [
@@ -110,10 +114,10 @@ const REMEDIES: [(&str, &str); 16] = [
     ("client.quota.callback.class", NO_CLASSES),
     ("client.users", PLAIN_USERS),
     ("controller.password", NODE_LOGIN),
-    ("controller.quorum.auto.join.enable", STATIC_VOTERS),
+    ("controller.quorum.auto.join.enable", NO_AUTO_JOIN),
     ("controller.user", NODE_LOGIN),
     ("create.topic.policy.class.name", NO_CLASSES),
-    ("initial.controllers", STATIC_VOTERS),
+    ("initial.controllers", FIRST_VOTERS),
     ("inter.broker.password", NODE_LOGIN),
     ("inter.broker.user", NODE_LOGIN),
     ("sasl.mechanism", "it is a client's key; a listener takes sasl.enabled.mechanisms"),
@@ -134,7 +138,7 @@ pub(super) fn is_guarded(key: &str) -> bool {
     GUARDED_KEYS.contains(&key) || is_listener_key(key) || key.starts_with(LISTENER_PREFIX)
 }
 
-fn remedy(key: &str, value: &str) -> Option<String> {
+pub(super) fn remedy(key: &str, value: &str) -> Option<String> {
     let is_per_listener = |idle: &str| key.starts_with(LISTENER_PREFIX) && key.ends_with(idle);
     let lower_value = value.to_ascii_lowercase();
     let is_idle = value.is_empty()
@@ -179,7 +183,7 @@ fn remedy(key: &str, value: &str) -> Option<String> {
     // This catches `export ssl.client.auth=required`, where the first word is taken for the key.
     let holds_a_setting = value.split_once('=').is_some_and(|(key, _)| is_guarded(key.trim()));
     if has_word(&QUORUM_WORDS) {
-        Some(STATIC_VOTERS.into())
+        Some(QUORUM_KEYS.into())
     } else if has_word(&TELLING_WORDS)
         || holds_a_setting
         || TELLING_VALUES.iter().any(|telling| lower_value.contains(telling))

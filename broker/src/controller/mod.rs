@@ -10,6 +10,7 @@ use ferry_cluster::{Settings, not_controller};
 use ferry_env::{Lifetime, blocking, clock};
 use ferry_metadata::config::{keys, topic_keys};
 use ferry_metadata::{ClusterImage, Controller, Sessions, features};
+use ferry_raft::VoterChange;
 use ferry_wire::security::{ScramCredential, ScramMechanism};
 use ferry_wire::{ApiError, LeaderEpoch, Offset};
 use tokio::sync::{Mutex, oneshot, watch};
@@ -166,6 +167,24 @@ impl ControllerHandle {
         });
         outcome.await.map_err(|_| not_controller())??;
         Ok((answer, end))
+    }
+
+    /// Takes a turn like a decision, since a decision counts on the offsets that its records get.
+    /// The change goes on even if its outcome is dropped.
+    pub fn change_voters(
+        &self,
+        change: VoterChange,
+    ) -> impl Future<Output = Result<(), ApiError>> + use<> {
+        let (turn, quorum, (sender, outcome)) =
+            (self.turn.clone(), self.quorum.clone(), oneshot::channel());
+        self.lifetime.spawn(async move {
+            let _turn = turn.lock().await;
+            let is_active = quorum.leader().borrow().active;
+            let changed =
+                if is_active { quorum.change_voters(change).await } else { Err(not_controller()) };
+            let _ = sender.send(changed);
+        });
+        async { outcome.await.map_err(|_| not_controller())? }
     }
 
     /// Decides on each item separately, and commits those that succeed together.

@@ -74,6 +74,13 @@ fn check_outside(review: &mut Review<'_>) {
         match (outside.value.as_deref(), &outside.variable) {
             (Some(""), _) => _ = review.find(Differs, message).remove(key),
             (Some(value), _) => _ = review.find(Differs, message).write(key, value),
+            (None, Some(variable)) if outside.is_indirect && key.ends_with("sasl.jaas.config") => {
+                let consequence = if origin.merged.contains_key(key) { Note } else { Differs };
+                review.find(consequence, format!("Ferry takes {key} from the JAAS file that {variable} names. Set that variable for this check and for Kafka."));
+            }
+            (None, _) if outside.is_indirect => {
+                _ = review.find(Differs, format!("{message} Put the secret into the file."))
+            }
             (None, Some(variable)) => {
                 let remedy = "These lines have it read the secret from that variable, which must then be set for this check and for Kafka. Or put the value into the file.";
                 review.find(Differs, format!("{message} {remedy}"));

@@ -8,7 +8,7 @@ use ferry_security::{IDLE_KEYS, Mechanism, is_java_pattern};
 use crate::config::is_listener_key;
 
 /// Kafka has no such keys. It takes the throttles only as dynamic configs.
-const FERRYS_OWN: [&str; 8] = [
+const FERRYS_OWN: [&str; 11] = [
     "*er.replication.throttled.rate",
     "cluster.id",
     "connection.login.timeout.ms",
@@ -16,6 +16,9 @@ const FERRYS_OWN: [&str; 8] = [
     "logging.format",
     "metrics.listener",
     "mirror.*",
+    "sasl.kerberos.kdc",
+    "sasl.kerberos.krb5.conf",
+    "sasl.kerberos.realm",
     "unclean.recovery.timeout.ms",
 ];
 

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use ferry_metadata::config::keys;
+use ferry_raft::Endpoint;
 use ferry_security::SecurityProtocol;
 use ferry_wire::handover::Consequence::{Differs, Fails};
 
@@ -13,6 +14,7 @@ const ADVERTISED: &str = keys::ADVERTISED_LISTENERS.name();
 const CONTROLLER_NAMES: &str = keys::CONTROLLER_LISTENER_NAMES.name();
 const INTER_BROKER: &str = keys::INTER_BROKER_LISTENER_NAME.name();
 const PROTOCOL_MAP: &str = keys::LISTENER_SECURITY_PROTOCOL_MAP.name();
+const BOOTSTRAP_SERVERS: &str = keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS.name();
 const VOTERS: &str = keys::CONTROLLER_QUORUM_VOTERS.name();
 /// Where Kafka's stock config has its controller.
 const CONTROLLER_PORT: u16 = 9093;
@@ -43,8 +45,12 @@ pub(super) fn used(review: &Review<'_>) -> Vec<Used> {
 /// Returns where the node's controller is reached, or is to be.
 pub(super) fn controller_address(review: &Review<'_>) -> Address {
     let config = review.config;
-    if let Some(voter) = config.quorum.voters.iter().find(|it| it.id == config.node_id) {
-        return voter.into();
+    let voter =
+        review.dynamic_voters.unwrap_or(&config.quorum.static_voters).with_id(config.node_id);
+    if let Some(endpoint) =
+        voter.and_then(|it| Endpoint::find(&it.endpoints, &config.quorum.listener))
+    {
+        return endpoint.into();
     }
     let stated = |(name, _): &(String, Address)| *name == config.quorum.listener;
     let mut listed =
@@ -105,7 +111,16 @@ pub(super) fn check(review: &mut Review<'_>) {
 fn check_controller(review: &mut Review<'_>) {
     let config = review.config;
     let (name, address) = (&config.quorum.listener, controller_address(review));
-    if config.quorum.voters.is_empty() {
+    let lacks_voters = config.quorum.is_alone && config.quorum.static_voters.is_empty();
+    if lacks_voters && review.dynamic_voters.is_some() {
+        if review.list(BOOTSTRAP_SERVERS).is_empty() {
+            review.find(
+                Fails,
+                format!("Kafka needs {BOOTSTRAP_SERVERS}, even on a node that is alone."),
+            );
+            review.set(BOOTSTRAP_SERVERS, &address.to_string());
+        }
+    } else if lacks_voters {
         review.find(Fails, format!("Kafka needs {VOTERS}, even on a node that is alone."));
         review.set(VOTERS, &format!("{}@{address}", config.node_id));
     }

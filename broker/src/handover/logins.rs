@@ -69,7 +69,7 @@ fn sasl_user(review: &mut Review<'_>, listener: &Used, setting: &str) -> Option<
         );
         return None;
     };
-    if review.get(setting) != Some(mechanism.name()) {
+    if review.get(setting).unwrap_or("GSSAPI") != mechanism.name() {
         review.find(
             Fails,
             format!(
@@ -77,6 +77,17 @@ fn sasl_user(review: &mut Review<'_>, listener: &Used, setting: &str) -> Option<
             ),
         );
         review.set(setting, mechanism.name());
+    }
+    if mechanism == Mechanism::Gssapi {
+        let offers = &review.config.security.gates.get(name)?.mechanisms;
+        let user = offers.iter().find_map(|it| it.verifier.own_kerberos_user())?;
+        let refusal = |cause| {
+            _ = review.find(
+                Fails,
+                format!("Kafka logs in on its own listener {name}, and would fail: {cause}."),
+            )
+        };
+        return user.map_err(refusal).ok();
     }
     let key = mechanism_key(name, mechanism, JAAS);
     if mechanism == Mechanism::OAuthBearer {
@@ -104,9 +115,8 @@ fn sasl_user(review: &mut Review<'_>, listener: &Used, setting: &str) -> Option<
         return None;
     }
     let config = review.config;
-    let is_among_voters = *name == config.quorum.listener
-        && config.roles.controller
-        && !config.quorum.is_sole_voter(config.node_id);
+    let is_among_voters =
+        *name == config.quorum.listener && config.roles.controller && review.has_other_voters();
     if is_among_voters && matches!(mechanism, Mechanism::Scram(_)) {
         review.find(Fails, format!("Kafka's controllers learn SCRAM users only from a quorum that runs, so after a stop of all they elect no leader. Use PLAIN or certificates on the listener {name}."));
     }
@@ -126,9 +136,8 @@ fn check_rights(review: &mut Review<'_>, listener: &str, principal: &str) {
     let is_super_user =
         review.get(SUPER_USERS).unwrap_or_default().split(';').any(|it| it.trim() == principal);
     // A controller knows no ACL before the quorum runs, and until then lets in only super users.
-    let is_among_voters = is_toward_controller
-        && config.roles.controller
-        && !config.quorum.is_sole_voter(config.node_id);
+    let is_among_voters =
+        is_toward_controller && config.roles.controller && review.has_other_voters();
     let has_rights =
         may(Operation::ClusterAction) && (!is_toward_controller || may(Operation::Create));
     if is_super_user || has_rights && !is_among_voters {

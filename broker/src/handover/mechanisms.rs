@@ -9,21 +9,15 @@ use crate::config::view;
 pub(super) const JAAS: &str = "sasl.jaas.config";
 pub(super) const PACKAGE: &str = "org.apache.kafka.common.security";
 
-pub(super) fn module(mechanism: Mechanism) -> String {
-    let class = match mechanism {
-        Mechanism::Plain => "plain.PlainLoginModule",
-        Mechanism::OAuthBearer => "oauthbearer.OAuthBearerLoginModule",
-        _ => "scram.ScramLoginModule",
-    };
-    format!("{PACKAGE}.{class}")
-}
-
 pub(super) fn mechanism_key(listener: &str, mechanism: Mechanism, key: &str) -> String {
     own_key(listener, &format!("{}.{key}", mechanism.name().to_lowercase()))
 }
 
 pub(super) fn enabled(review: &Review<'_>, listener: &str) -> Vec<Mechanism> {
     let names = review.list(&review.key_for(listener, "sasl.enabled.mechanisms"));
+    if names.is_empty() {
+        return vec![Mechanism::Gssapi];
+    }
     names.iter().filter_map(|name| Mechanism::from_name(name)).collect()
 }
 
@@ -40,15 +34,21 @@ pub(super) fn mechanism_setting(review: &Review<'_>, listener: &str) -> Option<&
 /// Returns the mechanism that the file names, or else one that the listener takes, preferably one
 /// with a user.
 pub(super) fn mechanism_toward(review: &Review<'_>, listener: &str) -> Option<Mechanism> {
-    let named = review.get(mechanism_setting(review, listener)?).and_then(Mechanism::from_name);
+    let named = review
+        .get(mechanism_setting(review, listener)?)
+        .map_or(Some(Mechanism::Gssapi), Mechanism::from_name);
     let enabled = enabled(review, listener);
     let has_user = |mechanism: &Mechanism| {
         let jaas = login(review, listener, *mechanism);
-        jaas.module == module(*mechanism) && jaas.options.contains_key("username")
+        jaas.module == mechanism.login_module() && jaas.options.contains_key("username")
     };
     let best = || enabled.iter().copied().find(has_user).or(enabled.first().copied());
     let is_own = review.config.security.gates.contains_key(listener);
-    named.filter(|it| *it != Mechanism::Gssapi && (!is_own || enabled.contains(it))).or_else(best)
+    let has_keytab = login(review, listener, Mechanism::Gssapi).options.contains_key("keyTab");
+    let is_usable = |it: &Mechanism| {
+        (*it != Mechanism::Gssapi || has_keytab) && (!is_own || enabled.contains(it))
+    };
+    named.filter(is_usable).or_else(|| best().filter(is_usable))
 }
 
 pub(super) fn login(review: &Review<'_>, listener: &str, mechanism: Mechanism) -> Jaas {

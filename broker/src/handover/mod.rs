@@ -21,6 +21,7 @@ use anyhow::{Context, ensure};
 use ferry_cluster::{ControllerChannel, MetadataCache};
 use ferry_env::blocking;
 use ferry_metadata::ClusterImage;
+use ferry_raft::VoterSet;
 use ferry_storage::Storage;
 use ferry_wire::ApiError;
 use ferry_wire::handover::{
@@ -31,16 +32,17 @@ use kafka_protocol::ResponseError;
 pub use report::HandoverReport;
 pub use review::KafkaVersion;
 
-use crate::{BrokerConfig, quorum};
+use crate::BrokerConfig;
+use crate::quorum::{self, StoredQuorum};
 use review::Review;
 
 /// Each rule sees the config as the rules before it have mended it.
 fn review(
     config: &BrokerConfig,
-    image: &ClusterImage,
+    (image, voters): (&ClusterImage, &VoterSet),
     version: Option<KafkaVersion>,
 ) -> Vec<HandoverFinding> {
-    let mut review = Review::new(config, image, version);
+    let mut review = Review::new(config, image, voters, version);
     file::check(&mut review);
     // The other rules would misjudge a secret that only the running node has.
     if config.origin.outside.keys().any(|key| !config.origin.merged.contains_key(key)) {
@@ -68,12 +70,12 @@ pub(crate) fn check(
 ) -> anyhow::Result<HandoverReport> {
     folders::check_owner(config)?;
     let read = quorum::read_beside(&config.storage.metadata_log_dir());
-    let (image, election) = read.context("cannot read the metadata log")?;
+    let StoredQuorum { image, voters, election } = read.context("cannot read the metadata log")?;
     ensure!(
         !election.is_some_and(|it| it.catching_up) && image.features().next().is_some(),
         "this node has not caught up with the quorum yet; run Ferry on it until it has"
     );
-    Ok(HandoverReport(review(config, &image, version)))
+    Ok(HandoverReport(review(config, (&image, &voters), version)))
 }
 
 /// Changes nothing unless the check finds the node ready.
@@ -93,6 +95,7 @@ pub(crate) async fn answer(
     config: &BrokerConfig,
     controller: &ControllerChannel,
     metadata: &MetadataCache,
+    voters: VoterSet,
     request: CheckHandoverRequest,
 ) -> Result<CheckHandoverResponse, ApiError> {
     let version = request
@@ -100,8 +103,7 @@ pub(crate) async fn answer(
         .map(|it| it.parse())
         .transpose()
         .map_err(|problem: String| ApiError::new(ResponseError::InvalidRequest, problem))?;
-    let voters = config.quorum.voter_ids(config.node_id);
-    let mut response = CheckHandoverResponse { voters, ..Default::default() };
+    let mut response = CheckHandoverResponse { voters: voters.ids(), ..Default::default() };
     if !config.origin.is_loaded {
         return Ok(response);
     }
@@ -109,7 +111,7 @@ pub(crate) async fn answer(
     let (origin, image) = (config.origin.clone(), metadata.image());
     let judge =
         move || match BrokerConfig::load_for_handover(origin.path.as_deref(), &origin.overrides) {
-            Ok(config) => review(&config, &image, version),
+            Ok(config) => review(&config, (&image, &voters), version),
             // The error may quote a line of the file, which is not the caller's to read.
             Err(_) => vec![HandoverFinding {
                 consequence: Consequence::Fails,

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use ferry_client::Providers;
 use ferry_metadata::ClusterImage;
 use ferry_metadata::config::list_items;
+use ferry_raft::VoterSet;
 use ferry_security::Settings;
 use ferry_wire::handover::{Consequence, HandoverFinding};
 
@@ -43,6 +44,8 @@ impl fmt::Display for KafkaVersion {
 pub(super) struct Review<'a> {
     pub config: &'a BrokerConfig,
     pub image: &'a ClusterImage,
+    /// The voters that the log names. It is `None` for a static quorum.
+    pub dynamic_voters: Option<&'a VoterSet>,
     version: Option<KafkaVersion>,
     /// The settings as they are written in the file, once the findings so far are heeded. Values
     /// may be secrets.
@@ -56,6 +59,7 @@ impl<'a> Review<'a> {
     pub fn new(
         config: &'a BrokerConfig,
         image: &'a ClusterImage,
+        voters: &'a VoterSet,
         version: Option<KafkaVersion>,
     ) -> Self {
         let origin = &config.origin;
@@ -69,7 +73,13 @@ impl<'a> Review<'a> {
             (key.clone(), resolved.as_ref().unwrap_or(value).trim().to_owned())
         };
         let values = written.iter().map(resolved).collect();
-        Self { config, image, version, written, values, findings: Vec::new() }
+        let dynamic_voters = Some(voters).filter(|it| it.is_dynamic());
+        Self { config, image, dynamic_voters, version, written, values, findings: Vec::new() }
+    }
+
+    pub fn has_other_voters(&self) -> bool {
+        self.dynamic_voters
+            .map_or(!self.config.quorum.is_alone, |it| it.ids() != [self.config.node_id])
     }
 
     pub fn finish(self) -> Vec<HandoverFinding> {

@@ -4,7 +4,7 @@ use ferry_security::{Jaas, Mechanism};
 use ferry_wire::handover::Consequence::{Differs, Fails, Note};
 
 use super::listeners::{self, Used};
-use super::mechanisms::{JAAS, PACKAGE, enabled, mechanism_key, mechanism_toward, module};
+use super::mechanisms::{JAAS, PACKAGE, enabled, login, mechanism_key, mechanism_toward};
 use super::review::{Review, own_key};
 use crate::config::view;
 
@@ -22,7 +22,9 @@ pub(super) fn check(review: &mut Review<'_>) {
         for mechanism in served.iter().copied().chain(only_used) {
             let logs_in = own_login == Some(mechanism);
             check_entry(review, &name, mechanism, logs_in);
-            if mechanism == Mechanism::OAuthBearer {
+            if mechanism == Mechanism::Gssapi {
+                check_kerberos(review, &name);
+            } else if mechanism == Mechanism::OAuthBearer {
                 urls.extend(check_tokens(review, &name, served.contains(&mechanism), logs_in));
             }
         }
@@ -50,7 +52,7 @@ fn check_class_names(review: &mut Review<'_>) {
 }
 
 fn check_entry(review: &mut Review<'_>, listener: &str, mechanism: Mechanism, logs_in: bool) {
-    let (key, module) = (mechanism_key(listener, mechanism, JAAS), module(mechanism));
+    let (key, module) = (mechanism_key(listener, mechanism, JAAS), mechanism.login_module());
     let from = [key.clone(), own_key(listener, JAAS), JAAS.into()]
         .into_iter()
         .find(|it| review.get(it).is_some());
@@ -58,7 +60,7 @@ fn check_entry(review: &mut Review<'_>, listener: &str, mechanism: Mechanism, lo
     let jaas = Jaas::parse(&line).unwrap_or_default();
     let has_trust = jaas.options.keys().any(|option| option.starts_with("ssl."));
     let needs_options = logs_in && !jaas.options.is_empty()
-        || mechanism == Mechanism::Plain
+        || matches!(mechanism, Mechanism::Plain | Mechanism::Gssapi)
         || mechanism == Mechanism::OAuthBearer && has_trust;
     let subject = format!("{} on the listener {listener}", mechanism.name());
     let missing = format!("Kafka needs a JAAS entry for {subject}, under a key that names both.");
@@ -71,6 +73,27 @@ fn check_entry(review: &mut Review<'_>, listener: &str, mechanism: Mechanism, lo
         Some(from) if needs_options => _ = review.find(Fails, missing).copy(&from, &key),
         _ => _ = review.find(Fails, missing).set(&key, &format!("{module} required;")),
     }
+}
+
+fn check_kerberos(review: &mut Review<'_>, listener: &str) {
+    const SERVICE: &str = "sasl.kerberos.service.name";
+    let options = login(review, listener, Mechanism::Gssapi).options;
+    let is_on =
+        |option: &&str| options.get(*option).is_some_and(|it| it.eq_ignore_ascii_case("true"));
+    if !["useKeyTab", "storeKey"].iter().all(is_on) {
+        review.find(Fails, format!("Kafka needs useKeyTab=true and storeKey=true in the entry for GSSAPI on {listener}. Add them."));
+    }
+    if review.get(&review.key_for(listener, SERVICE)).is_none()
+        && !options.contains_key("serviceName")
+    {
+        let principal = options.get("principal").map_or("", String::as_str);
+        review.find(
+            Fails,
+            format!("Kafka needs {SERVICE} for GSSAPI, even on a node that is alone."),
+        );
+        review.set(SERVICE, principal.split(['/', '@']).next().unwrap_or_default());
+    }
+    review.find(Note, "Kafka finds its KDC in /etc/krb5.conf, or through -Djava.security.krb5.conf in KAFKA_OPTS. That was not checked.");
 }
 
 /// Returns the identity provider's URLs that Kafka would open.

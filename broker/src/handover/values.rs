@@ -124,9 +124,6 @@ fn effect(key: &str, value: &str) -> Option<(Consequence, &'static str)> {
             return Some((Fails, "does not start without a plug-in for tiered storage"));
         }
         "cordoned.log.dirs" if !value.is_empty() => "puts no new replica into these folders",
-        "delegation.token.secret.key" => {
-            "lets users log in with delegation tokens, at which a Ferry node stops"
-        }
         "early.start.listeners" => "opens only these listeners before it has read the ACLs",
         "group.coordinator.rebalance.protocols"
             if !["classic", "consumer"]

@@ -3,7 +3,7 @@
 
 use bytes::Bytes;
 use ferry_metadata::config::keys;
-use ferry_security::{Identity, LoginError, Mechanism, ServerLogin};
+use ferry_security::{Identity, LoginError, Mechanism, ScramName, ServerLogin};
 use ferry_wire::fields::Writer;
 use ferry_wire::frame::{self, RequestPrefix};
 use ferry_wire::text;
@@ -187,10 +187,11 @@ impl<'a> Login<'a> {
             return Err(LoginError::Refused("no login has begun; send SaslHandshake first".into()));
         };
 
-        let find =
-            |user: &str, mechanism| server.router.scram_credential(&self.peer, user, mechanism);
+        let find = |asked: ScramName<'_>| server.router.scram_account(&self.peer, asked);
         let (token, identity) = login.step(token, find).await?;
-        let Some(Identity { user, lifetime }) = identity else { return Ok((token.into(), 0)) };
+        let Some(Identity { user, lifetime, is_by_token }) = identity else {
+            return Ok((token.into(), 0));
+        };
         let principal = format!("User:{user}");
         if self.mechanism.replace(offer.mechanism).is_some() && *self.peer.principal != principal {
             return Err(LoginError::Refused(
@@ -198,9 +199,11 @@ impl<'a> Login<'a> {
             ));
         }
         self.peer.principal = principal.into();
+        self.peer.is_by_token = is_by_token;
         let lifetime = lifetime.into_iter().chain(offer.max_session).min();
-        self.state =
-            LoginState::Complete { until: lifetime.map(|lifetime| Instant::now() + lifetime) };
+        self.state = LoginState::Complete {
+            until: lifetime.and_then(|lifetime| Instant::now().checked_add(lifetime)),
+        };
         Ok((token.into(), lifetime.map_or(0, |lifetime| lifetime.as_millis() as i64)))
     }
 }

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bytes::Bytes;
 use ferry_cluster::{LoadedMetadata, QuorumLeader, not_controller};
 use ferry_env::{Lifetime, Restart, blocking, clock};
 use ferry_metadata::ClusterImage;
-use ferry_raft::{Input, LogView, Message, Quorum, ReplyTo, Response};
+use ferry_raft::{Input, LogView, Message, Quorum, Ready, ReplyTo, Response, VoterSet};
 use ferry_storage::{Folder, Occupancy};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
 use kafka_protocol::ResponseError;
@@ -20,7 +19,7 @@ use super::images::Images;
 use super::links::VoterLinks;
 use super::log::{DiskError, MetadataLog, io_error_in};
 use super::replay::{Replayer, SnapshotJob};
-use crate::config::{Address, QuorumSettings};
+use crate::config::QuorumSettings;
 
 const MAX_EVENTS_PER_TURN: usize = 256;
 
@@ -44,6 +43,7 @@ pub(super) struct QuorumDriver {
     pub links: VoterLinks,
     pub leader: watch::Sender<QuorumLeader>,
     pub committed: watch::Sender<Arc<ClusterImage>>,
+    pub voters: watch::Sender<VoterSet>,
     pub waiters: Waiters,
     /// The folder that holds the log.
     pub folder: Arc<Folder>,
@@ -124,6 +124,7 @@ impl QuorumDriver {
         if self.has_more_to_replay() {
             next.deadline = clock::instant();
         }
+        self.publish_voters();
         self.publish_leader();
         self.answer_append();
         self.answer_subscriber();
@@ -146,10 +147,12 @@ impl QuorumDriver {
                 drop(reply.send(self.quorum.describe(&self.disk, clock::now())))
             }
             QuorumEvent::Append { epoch, base, values, outcome } => {
-                match self.append(epoch, base, &values)? {
-                    Ok(()) => self.waiters.append = Some((epoch, self.disk.end().offset, outcome)),
-                    refusal => drop(outcome.send(refusal)),
-                }
+                let ready = self.quorum.append((epoch, base), values, &self.disk, clock::now());
+                self.append(ready.ok_or_else(not_controller), outcome)?;
+            }
+            QuorumEvent::ChangeVoters(change, outcome) => {
+                let ready = self.quorum.change_voters(change, &self.disk, clock::now());
+                self.append(ready, outcome)?;
             }
             QuorumEvent::Subscribe(reply) => {
                 self.waiters.subscriber = ImageSubscriber::Waiting(reply)
@@ -172,7 +175,9 @@ impl QuorumDriver {
         let busy = !ready.is_empty();
         for message in ready.persist(&mut self.disk)? {
             match message {
-                Message::Request { to, id, request } => self.links.send(to, id, request),
+                Message::Request { to, id, request } => {
+                    self.links.send(&self.quorum, to, id, request)
+                }
                 Message::Response(reply_to, response) => {
                     if let Some(asker) = self.waiters.requests.remove(&reply_to) {
                         let _ = asker.send(response);
@@ -180,29 +185,32 @@ impl QuorumDriver {
                 }
             }
         }
-        if was_catching_up && !self.quorum.is_catching_up() {
+        if was_catching_up && !self.quorum.is_catching_up() && self.quorum.is_voter() {
             tracing::info!("this controller takes part in elections from now on");
         }
         Ok(busy)
     }
 
+    /// Stores what the leader has added, and keeps `outcome` until that has committed.
     fn append(
         &mut self,
-        epoch: LeaderEpoch,
-        base: Offset,
-        values: &[Bytes],
-    ) -> anyhow::Result<Result<(), ApiError>> {
-        let ready = self.quorum.append((epoch, base), values, &self.disk, clock::now());
+        ready: Result<Ready, ApiError>,
+        outcome: AppendOutcome,
+    ) -> anyhow::Result<()> {
         match ready.map(|ready| ready.persist(&mut self.disk)) {
-            None => Ok(Err(not_controller())),
+            Err(refusal) => drop(outcome.send(Err(refusal))),
             // With other voters the node stops instead, so that one with room on its disk takes over.
-            Some(Err(DiskError::NotWritten(error @ ferry_log::LogError::Io(_))))
-                if self.settings.is_sole_voter(self.id) =>
+            Ok(Err(DiskError::NotWritten(error @ ferry_log::LogError::Io(_))))
+                if self.quorum.is_sole_voter() =>
             {
-                Ok(Err(error.into()))
+                drop(outcome.send(Err(error.into())));
             }
-            Some(persisted) => Ok(persisted.map(|_| Ok(()))?),
+            Ok(persisted) => {
+                persisted?;
+                self.waiters.append = Some((self.quorum.epoch(), self.disk.end().offset, outcome));
+            }
         }
+        Ok(())
     }
 
     fn replay(&mut self) -> anyhow::Result<()> {
@@ -216,10 +224,19 @@ impl QuorumDriver {
         Ok(())
     }
 
+    fn publish_voters(&self) {
+        let voters = self.quorum.voters();
+        if *self.voters.borrow() != *voters {
+            let ids = Vec::from_iter(voters.ids().iter().map(NodeId::to_string));
+            tracing::info!("the quorum's voters are {}", ids.join(", "));
+            self.voters.send_replace(voters.clone());
+        }
+    }
+
     fn publish_leader(&self) {
         let (id, epoch) = (self.quorum.leader(), self.quorum.epoch());
         assert!(self.leader.borrow().epoch <= epoch, "the quorum's epoch has fallen");
-        let voter = self.settings.voters.iter().find(|voter| Some(voter.id) == id);
+        let address = id.and_then(|id| self.links.address(&self.quorum, id));
         self.leader.send_if_modified(|known| {
             let has_whole_log = (known.active && known.epoch == epoch)
                 || (self.is_caught_up() && self.replayed() == self.disk.end().offset);
@@ -227,7 +244,7 @@ impl QuorumDriver {
             let caught_up = known.caught_up || self.is_caught_up();
             let new = QuorumLeader {
                 id,
-                address: voter.map(|it| Address::from(it).to_string()),
+                address: address.map(|it| it.to_string()),
                 epoch,
                 active,
                 caught_up,
@@ -244,12 +261,13 @@ impl QuorumDriver {
 
     fn answer_append(&mut self) {
         let Some((epoch, end, outcome)) = self.waiters.append.take() else { return };
-        if !self.leads_in(epoch) {
+        // A leader that has removed itself resigns at the commit, and stays in its epoch for a while.
+        if self.quorum.epoch() == epoch && self.replayed() >= end {
+            let _ = outcome.send(Ok(()));
+        } else if !self.leads_in(epoch) {
             let message =
                 "The controller lost its leadership; the change may or may not take effect.";
             let _ = outcome.send(Err(ApiError::new(ResponseError::NotController, message)));
-        } else if self.replayed() >= end {
-            let _ = outcome.send(Ok(()));
         } else {
             self.waiters.append = Some((epoch, end, outcome));
         }

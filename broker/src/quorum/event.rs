@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use ferry_cluster::LoadedMetadata;
-use ferry_raft::{Description, Input, Position, Request, Response};
+use ferry_raft::{Description, Input, Position, Request, Response, VoterChange};
 use ferry_wire::{ApiError, LeaderEpoch, Offset};
 use tokio::sync::oneshot;
 
@@ -26,6 +26,7 @@ pub(super) enum QuorumEvent {
         values: Vec<Bytes>,
         outcome: AppendOutcome,
     },
+    ChangeVoters(VoterChange, AppendOutcome),
     Subscribe(oneshot::Sender<ImageSubscription>),
     SnapshotWritten(io::Result<(Position, u64)>),
 }

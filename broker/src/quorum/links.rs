@@ -1,4 +1,4 @@
-//! Carrying the quorum's requests to the other voters.
+//! Carrying the quorum's requests to the other voters, and to bootstrap servers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,13 +7,15 @@ use anyhow::anyhow;
 use ferry_client::{ClientConfig, Connection};
 use ferry_env::Lifetime;
 use ferry_raft::wire::{self, Identity, QuorumApi};
-use ferry_raft::{Body, Input, Request, RequestClass, RequestId, Response, Timeouts};
+use ferry_raft::{
+    Body, Endpoint, Input, Quorum, QuorumConfig, Request, RequestClass, RequestId, Response,
+};
 use ferry_wire::NodeId;
 use kafka_protocol::ResponseError;
 use tokio::sync::{mpsc, watch};
 
 use super::event::QuorumEvent;
-use crate::config::{Address, ListenerKind, Security};
+use crate::config::{Address, ListenerKind, QuorumSettings, Security};
 
 /// How many different errors of one outage are logged.
 const MAX_CAUSES: usize = 8;
@@ -21,39 +23,54 @@ const MAX_CAUSES: usize = 8;
 /// The quorum awaits one request for each voter and class, so a new one replaces any that waits.
 type LatestRequest = Option<(RequestId, Request)>;
 
-pub(super) struct VoterLinks(BTreeMap<(NodeId, RequestClass), watch::Sender<LatestRequest>>);
+pub(super) struct VoterLinks {
+    pub me: Arc<Identity>,
+    pub settings: QuorumSettings,
+    pub security: Security,
+    pub events: mpsc::Sender<QuorumEvent>,
+    pub lifetime: Arc<Lifetime>,
+    /// Each with its address. A link ends when it is dropped from here.
+    pub open: BTreeMap<(NodeId, RequestClass), (Address, watch::Sender<LatestRequest>)>,
+}
 
 impl VoterLinks {
-    pub fn start(
-        me: &Arc<Identity>,
-        timeouts: Timeouts,
-        security: &Security,
-        events: &mpsc::Sender<QuorumEvent>,
-        lifetime: &Lifetime,
-    ) -> anyhow::Result<Self> {
-        let mut links = BTreeMap::new();
-        for voter in me.voters.iter().filter(|voter| voter.id != me.id) {
-            let address = Address::from(voter).to_string();
-            let mut config = ClientConfig::new(&address)?;
-            config.security = security.toward(ListenerKind::Controller)?;
-            config.client_id = format!("raft-client-{}", me.id);
-            config.connect_timeout = timeouts.request;
-            config.request_timeout = timeouts.request + timeouts.fetch_wait();
-            for class in [RequestClass::Election, RequestClass::Fetch] {
-                let (sender, requests) = watch::channel(None);
-                let (me, address, config) = (me.clone(), address.clone(), config.clone());
-                let link = VoterLink { me, to: voter.id, address, config, connection: None };
-                lifetime.spawn(link.run(requests, events.clone()));
-                links.insert((voter.id, class), sender);
-            }
-        }
-        Ok(Self(links))
+    pub fn address(&self, quorum: &Quorum, of: NodeId) -> Option<Address> {
+        let mut servers = self.settings.bootstrap_servers.iter().enumerate();
+        let server = servers.find(|(place, _)| QuorumConfig::bootstrap_id(*place) == of);
+        let voter = || Endpoint::find(quorum.endpoints(of), &self.me.listener).map(Address::from);
+        server.map(|(_, address)| address.clone()).or_else(voter)
     }
 
-    pub fn send(&self, to: NodeId, id: RequestId, request: Request) {
-        if let Some(link) = self.0.get(&(to, request.class())) {
-            link.send_replace(Some((id, request)));
+    /// A request that cannot be sent runs into the quorum's time-out.
+    pub fn send(&mut self, quorum: &Quorum, to: NodeId, id: RequestId, request: Request) {
+        let (Some(address), key) = (self.address(quorum, to), (to, request.class())) else {
+            return;
+        };
+        if self.open.get(&key).is_none_or(|(before, _)| *before != address) {
+            let (sender, requests) = watch::channel(None);
+            match self.client_config(&address) {
+                Ok(config) => {
+                    let (me, address) = (self.me.clone(), address.to_string());
+                    let link = VoterLink { me, to, address, config, connection: None };
+                    self.lifetime.spawn(link.run(requests, self.events.clone()));
+                }
+                Err(error) => {
+                    tracing::error!("cannot talk to the controller at {address}: {error}")
+                }
+            }
+            self.open.insert(key, (address, sender));
         }
+        self.open[&key].1.send_replace(Some((id, request)));
+    }
+
+    fn client_config(&self, address: &Address) -> anyhow::Result<ClientConfig> {
+        let (mut config, timeouts) =
+            (ClientConfig::new(&address.to_string())?, self.settings.timeouts);
+        config.security = self.security.toward(ListenerKind::Controller)?;
+        config.client_id = format!("raft-client-{}", self.me.id);
+        config.connect_timeout = timeouts.request;
+        config.request_timeout = timeouts.request + timeouts.fetch_wait();
+        Ok(config)
     }
 }
 
@@ -75,11 +92,19 @@ impl VoterLink {
         let mut causes_told = Vec::new();
         while requests.changed().await.is_ok() {
             let Some((id, request)) = requests.borrow_and_update().clone() else { continue };
+            // An older leader does not know this request, and needs none.
+            let is_optional = matches!(request, Request::UpdateVoter { .. });
             let response = self.exchange(request).await;
             match response.as_ref().err().map(ToString::to_string) {
                 None => causes_told.clear(),
+                Some(_) if is_optional => {}
                 Some(cause) if causes_told.len() < MAX_CAUSES && !causes_told.contains(&cause) => {
-                    tracing::warn!("cannot talk to controller {}: {cause}", self.to);
+                    match self.to.known() {
+                        Some(id) => tracing::warn!("cannot talk to controller {id}: {cause}"),
+                        None => tracing::warn!(
+                            "cannot talk to a bootstrap server of the quorum: {cause}"
+                        ),
+                    }
                     causes_told.push(cause);
                 }
                 Some(_) => {}
@@ -91,14 +116,17 @@ impl VoterLink {
     }
 
     async fn exchange(&mut self, request: Request) -> anyhow::Result<Response> {
-        let (me, to) = (self.me.clone(), self.to);
+        let me = self.me.clone();
         match request {
-            Request::Vote(vote) => self.call(wire::vote_request(vote, to, &me)).await,
-            Request::BeginEpoch { epoch, .. } => {
-                self.call(wire::begin_epoch_request(epoch, to, &me)).await
+            Request::Vote(vote) => self.call(wire::vote_request(vote, &me)).await,
+            Request::BeginEpoch { epoch, endpoints, voter, .. } => {
+                self.call(wire::begin_epoch_request(epoch, &endpoints, voter, &me)).await
             }
-            Request::EndEpoch { epoch, successors, .. } => {
-                self.call(wire::end_epoch_request(epoch, &successors, &me)).await
+            Request::EndEpoch { epoch, endpoints, successors, .. } => {
+                self.call(wire::end_epoch_request(epoch, &endpoints, &successors, &me)).await
+            }
+            Request::UpdateVoter { epoch, voter } => {
+                self.call(wire::update_voter_request(epoch, &voter, &me)).await
             }
             Request::Fetch(fetch) => self.call(wire::fetch_request(fetch, &me)).await,
             Request::FetchSnapshot(fetch) => {
@@ -113,25 +141,31 @@ impl VoterLink {
             None => Connection::connect(&self.address, &self.config).await?,
         };
         let response = self.connection.insert(connection).send(&request).await?;
-        let response = A::read_response(response).and_then(|response| match response.body {
-            Body::Refused(error @ ResponseError::InconsistentVoterSet) => Err(error),
-            _ => Ok(response),
+        let response = A::read_response(response, &self.me.listener).and_then(|response| {
+            match response.body {
+                Body::Refused(
+                    error @ (ResponseError::InconsistentVoterSet | ResponseError::InvalidVoterKey),
+                ) => Err(error),
+                _ => Ok(response),
+            }
         });
         response.map_err(|error| {
             let cause = match error {
                 ResponseError::InconsistentClusterId => {
-                    format!("is not of cluster {}; correct cluster.id or", self.me.cluster_id)
+                    format!("is not of cluster {}; correct cluster.id, or that address", self.me.cluster_id)
                 }
                 ResponseError::ClusterAuthorizationFailed => {
-                    "denies this node's principal; add it to super.users on every node in".into()
+                    "denies this node's principal; add it to super.users on every controller".into()
                 }
-                ResponseError::InvalidVoterKey => "has another node.id; correct".into(),
+                ResponseError::InvalidVoterKey => {
+                    "has another node.id or a new disk; correct that address, or remove that voter and add it again".into()
+                }
                 ResponseError::InconsistentVoterSet => {
-                    "knows other voters; give every node the same".into()
+                    "knows other voters; give every node the same controller.quorum.voters".into()
                 }
-                other => format!("answered {other}; check"),
+                other => format!("answered {other}; check that it is a controller"),
             };
-            anyhow!("{} {cause} controller.quorum.voters", self.address)
+            anyhow!("{} {cause}", self.address)
         })
     }
 }

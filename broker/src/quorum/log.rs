@@ -12,12 +12,15 @@ use bytes::Bytes;
 use ferry_env::clock;
 use ferry_log::{FileCache, Isolation, Log, LogConfig, LogError, Recovery};
 use ferry_raft::wire::METADATA_TOPIC_ID;
-use ferry_raft::{ElectionState, LogView, Position, Storage, snapshot};
+use ferry_raft::{
+    ElectionState, LogView, Position, Storage, UnreadableVoters, VoterHistory, snapshot,
+};
 use ferry_storage::{is_full, make_folder_private, reserve};
-use ferry_wire::batch::Batch;
+use ferry_wire::batch::{Batch, batches};
 use ferry_wire::{LeaderEpoch, Offset};
 
 pub(super) const QUORUM_STATE: &str = "quorum-state";
+const READ_BYTES: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum DiskError {
@@ -28,6 +31,8 @@ pub(super) enum DiskError {
     Log(#[from] LogError),
     #[error(transparent)]
     Io(#[from] io::Error),
+    #[error(transparent)]
+    Voters(#[from] UnreadableVoters),
 }
 
 /// The error of the disk itself that is behind a failure, if there is one.
@@ -36,7 +41,7 @@ pub(super) fn io_error_in(error: &anyhow::Error) -> Option<&io::Error> {
         let of_log = match cause.downcast_ref() {
             Some(DiskError::Io(error)) => return Some(error),
             Some(DiskError::NotWritten(error) | DiskError::Log(error)) => Some(error),
-            None => cause.downcast_ref(),
+            Some(DiskError::Voters(_)) | None => cause.downcast_ref(),
         };
         match of_log {
             Some(LogError::Io(error)) => Some(error),
@@ -51,6 +56,7 @@ pub(super) struct MetadataLog {
     start: Position,
     /// The snapshots, with their sizes. None is older than `start`.
     snapshots: BTreeMap<Position, u64>,
+    voters: VoterHistory,
 }
 
 impl MetadataLog {
@@ -70,7 +76,8 @@ impl MetadataLog {
         );
         // The last process may have died between a write and its sync.
         log.sync()?;
-        let mut disk = Self { log, start: Position::default(), snapshots: find_snapshots(dir)? };
+        let (start, voters) = Default::default();
+        let mut disk = Self { log, start, snapshots: find_snapshots(dir)?, voters };
         let first = disk.log.offsets().start;
         match disk.latest_snapshot() {
             // A crash came between storing a leader's snapshot and emptying the log.
@@ -83,7 +90,23 @@ impl MetadataLog {
             _ => {}
         }
         ensure!(disk.end() >= disk.start, "its log and its snapshots disagree; {remedy}");
+        disk.voters =
+            disk.read_voters().with_context(|| format!("cannot tell the voters; {remedy}"))?;
         Ok(disk)
+    }
+
+    fn read_voters(&self) -> anyhow::Result<VoterHistory> {
+        let id = self.latest_snapshot().unwrap_or_default();
+        let (mut voters, mut next) = (voters_in_snapshot(self.log.dir(), id)?, id.offset);
+        while next < self.end().offset {
+            let from = next;
+            for batch in batches(&self.read(from, READ_BYTES)?).map_while(Result::ok) {
+                voters.note(&batch)?;
+                next = batch.next_offset();
+            }
+            ensure!(next > from, "offset {from} is missing");
+        }
+        Ok(voters)
     }
 
     pub fn read_election(&self) -> anyhow::Result<Option<ElectionState>> {
@@ -181,6 +204,10 @@ impl LogView for MetadataLog {
     fn snapshot_size(&self, id: Position) -> Option<u64> {
         self.snapshots.get(&id).copied()
     }
+
+    fn voters(&self) -> &VoterHistory {
+        &self.voters
+    }
 }
 
 impl Storage for MetadataLog {
@@ -191,9 +218,10 @@ impl Storage for MetadataLog {
         Ok(self.with_reserve(|_| Ok(ferry_log::write_atomically(&path, &state.to_json())?))?)
     }
 
-    fn append(&mut self, batches: &[u8]) -> Result<(), DiskError> {
-        let appended = self.with_reserve(|log| log.append_as_follower(batches, clock::wall()));
-        appended.map(drop).map_err(DiskError::NotWritten)
+    fn append(&mut self, bytes: &[u8]) -> Result<(), DiskError> {
+        let appended = self.with_reserve(|log| log.append_as_follower(bytes, clock::wall()));
+        appended.map_err(DiskError::NotWritten)?;
+        Ok(batches(bytes).map_while(Result::ok).try_for_each(|batch| self.voters.note(&batch))?)
     }
 
     fn sync(&mut self) -> Result<(), DiskError> {
@@ -201,12 +229,15 @@ impl Storage for MetadataLog {
     }
 
     fn truncate(&mut self, end: Offset) -> Result<(), DiskError> {
-        Ok(self.log.truncate_to(end)?)
+        self.log.truncate_to(end)?;
+        self.voters.truncate(self.log.offsets().end);
+        Ok(())
     }
 
     fn install_snapshot(&mut self, id: Position, bytes: &[u8]) -> Result<(), DiskError> {
         ferry_log::write_atomically(&self.snapshot_path(id), bytes)?;
         self.snapshots.insert(id, bytes.len() as u64);
+        self.voters = VoterHistory::of_snapshot(id.offset, bytes)?;
         self.restart_at(id)
     }
 
@@ -222,6 +253,22 @@ impl Storage for MetadataLog {
     }
 }
 
+/// At offset 0 that is the snapshot that `format` writes, and only for a quorum's first voters.
+pub(super) fn voters_in_snapshot(dir: &Path, id: Position) -> anyhow::Result<VoterHistory> {
+    let path = dir.join(snapshot::file_name(id));
+    let read = || match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && id.offset == Offset(0) => {
+            Ok(VoterHistory::default())
+        }
+        file => {
+            let file = file?;
+            snapshot::decode(&file)?;
+            anyhow::Ok(VoterHistory::of_snapshot(id.offset, &file)?)
+        }
+    };
+    read().with_context(|| format!("cannot read the snapshot {}", path.display()))
+}
+
 fn list(dir: &Path) -> io::Result<Vec<PathBuf>> {
     match fs::read_dir(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
@@ -234,7 +281,7 @@ fn find_snapshots(dir: &Path) -> io::Result<BTreeMap<Position, u64>> {
     let id_in = |name: Option<&std::ffi::OsStr>| snapshot::parse_file_name(name?.to_str()?);
     let mut snapshots = BTreeMap::new();
     for path in list(dir)? {
-        // Kafka's format command writes one at offset 0, which stands for no records.
+        // `format` may write one at offset 0, which stands for no records.
         if let Some(id) = id_in(path.file_name()).filter(|id| id.offset > Offset(0)) {
             snapshots.insert(id, path.metadata()?.len());
         } else if id_in(path.file_stem()).is_some() && path.extension() == Some("tmp".as_ref()) {

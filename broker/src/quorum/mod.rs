@@ -16,13 +16,15 @@ use ferry_cluster::{LoadedMetadata, QuorumLeader, not_controller};
 use ferry_env::{Lifetime, clock};
 use ferry_metadata::{ClusterImage, Record};
 use ferry_raft::wire::Identity;
-use ferry_raft::{Description, Input, LogView, Quorum, QuorumConfig, Request, Response};
+use ferry_raft::{
+    Description, Input, LogView, Quorum, QuorumConfig, Request, Response, VoterChange, VoterSet,
+};
 use ferry_storage::{Storage, move_aside};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
-pub(crate) use self::beside::read_beside;
+pub(crate) use self::beside::{StoredQuorum, read_beside};
 pub(crate) use self::images::Images;
 
 use crate::config::BrokerConfig;
@@ -41,6 +43,7 @@ pub(crate) struct QuorumHandle {
     events: mpsc::Sender<QuorumEvent>,
     leader: watch::Receiver<QuorumLeader>,
     committed: watch::Receiver<Arc<ClusterImage>>,
+    voters: watch::Receiver<VoterSet>,
     /// The driver. It is `None` once the quorum has been closed.
     driver: Arc<Mutex<Option<QuorumDriver>>>,
 }
@@ -53,25 +56,28 @@ impl QuorumHandle {
         lifetime: &Arc<Lifetime>,
     ) -> anyhow::Result<Self> {
         let dir = config.storage.metadata_log_dir();
-        let (disk, quorum, replayer) = open_or_replace(&dir, config)
+        let directory = storage.metadata.id().context("the metadata folder has no id")?;
+        let member = config.quorum.for_node(config.node_id, directory);
+        let (disk, quorum, replayer) = open_or_replace(&dir, config, &member)
             .with_context(|| format!("cannot open {}", dir.display()))?;
         let settings = config.quorum.clone();
         let identity = Arc::new(Identity {
             cluster_id: storage.cluster_id.clone(),
             id: config.node_id,
             listener: settings.listener.clone(),
-            voters: settings.voters.clone(),
         });
         let (events, inbox) = mpsc::channel(MAX_EVENTS);
         let driver = QuorumDriver {
             id: config.node_id,
-            links: VoterLinks::start(
-                &identity,
-                settings.timeouts,
-                &config.security,
-                &events,
-                lifetime,
-            )?,
+            links: VoterLinks {
+                me: identity.clone(),
+                settings: settings.clone(),
+                security: config.security.clone(),
+                events: events.clone(),
+                lifetime: lifetime.clone(),
+                open: Default::default(),
+            },
+            voters: watch::Sender::new(quorum.voters().clone()),
             leader: watch::Sender::default(),
             committed: watch::Sender::new(Arc::new(replayer.image.clone())),
             waiters: Default::default(),
@@ -83,14 +89,20 @@ impl QuorumHandle {
             _occupancy: storage.metadata.occupy(),
         };
         let (leader, committed) = (driver.leader.subscribe(), driver.committed.subscribe());
+        let voters = driver.voters.subscribe();
         let driver = Arc::new(Mutex::new(Some(driver)));
         let running = driver::run(driver.clone(), (events.clone(), inbox), lifetime.clone());
         lifetime.spawn_vital("the quorum", running);
-        Ok(Self { identity, events, leader, committed, driver })
+        Ok(Self { identity, events, leader, committed, voters, driver })
     }
 
     pub fn leader(&self) -> watch::Receiver<QuorumLeader> {
         self.leader.clone()
+    }
+
+    /// The voters as this node knows them. Static ones that it was not told are missing.
+    pub fn voters(&self) -> VoterSet {
+        self.voters.borrow().clone()
     }
 
     /// All that this node has replayed, which the broker may not have applied yet.
@@ -136,10 +148,16 @@ impl QuorumHandle {
         outcome.await.unwrap_or_else(|| Err(not_controller()))
     }
 
+    /// Returns once the change has committed. No append may be under way.
+    pub async fn change_voters(&self, change: VoterChange) -> Result<(), ApiError> {
+        let outcome = self.ask(|outcome| QuorumEvent::ChangeVoters(change, outcome));
+        outcome.await.unwrap_or_else(|| Err(not_controller()))
+    }
+
     /// Stands in no further election. A leader hands over, and stays to vote for its successor.
     pub async fn retire(&self, config: &BrokerConfig) {
         let (me, mut leader) = (Some(self.identity.id), self.leader());
-        let hands_over = leader.borrow().id == me && !config.quorum.is_sole_voter(config.node_id);
+        let hands_over = leader.borrow().id == me && self.voters().len() > 1;
         if self.events.send(QuorumEvent::Input(Input::Retire)).await.is_ok() && hands_over {
             let succeeded = leader.wait_for(|leader| leader.id.is_some() && leader.id != me);
             let _ = tokio::time::timeout(config.quorum.timeouts.fetch, succeeded).await;
@@ -176,13 +194,14 @@ pub(crate) fn check_stored(config: &BrokerConfig) -> anyhow::Result<()> {
     Ok(disk.close()?)
 }
 
-/// Only a sole voter has no other copy of the log to turn to.
+/// A node that knows of no other has no other copy of the log to turn to.
 fn open_or_replace(
     dir: &Path,
     config: &BrokerConfig,
+    member: &QuorumConfig,
 ) -> anyhow::Result<(MetadataLog, Quorum, Replayer)> {
-    let (disk, mut quorum, replayer) = match open(dir, config) {
-        Err(error) if error.is::<Damage>() && !config.quorum.is_sole_voter(config.node_id) => {
+    let (disk, mut quorum, replayer) = match open(dir, config, member) {
+        Err(error) if error.is::<Damage>() && !config.quorum.is_alone => {
             let aside = move_aside(dir)?;
             ferry_log::sync_dir(&config.storage.metadata_dir)?;
             tracing::error!(
@@ -191,7 +210,7 @@ fn open_or_replace(
                 error.root_cause(),
                 aside.display()
             );
-            open(dir, config)?
+            open(dir, config, member)?
         }
         opened => opened?,
     };
@@ -214,37 +233,57 @@ fn as_damage(error: anyhow::Error) -> anyhow::Error {
     if io_error_in(&error).is_some() { error } else { error.context(Damage) }
 }
 
-fn open(dir: &Path, config: &BrokerConfig) -> anyhow::Result<(MetadataLog, Quorum, Replayer)> {
-    let (id, settings) = (config.node_id, &config.quorum);
-    let (voters, alone) = (settings.voter_ids(id), settings.is_sole_voter(id));
-    let remedy = if alone { "restore it from a backup" } else { "it cannot be used" };
+fn open(
+    dir: &Path,
+    config: &BrokerConfig,
+    member: &QuorumConfig,
+) -> anyhow::Result<(MetadataLog, Quorum, Replayer)> {
+    let settings = &config.quorum;
+    let remedy = if settings.is_alone { "restore it from a backup" } else { "it cannot be used" };
     let disk = MetadataLog::open(dir, settings.segment_bytes, remedy).map_err(as_damage)?;
     let stored = disk.read_election().context("move quorum-state away; the log has what it needs");
     let stored = stored.map_err(as_damage)?;
-    if let Some(stored) = stored.as_ref().filter(|_| config.roles.controller) {
-        let (mut before, now) = (stored.voters.clone(), &voters);
-        before.sort_unstable();
-        let ids: Vec<_> = before.iter().map(NodeId::to_string).collect();
-        ensure!(
-            before.is_empty() || before == *now,
-            "it belongs to a quorum of the voters {}, and they cannot change; name those in controller.quorum.voters",
-            ids.join(", ")
-        );
+    let is_static = disk.voters().at(disk.end().offset).is_none();
+    if let Some(stored) = stored.as_ref().filter(|_| is_static && config.roles.controller) {
+        check_static_voters(stored.voters.clone(), member, settings.is_alone)?;
     }
+    let quorum = Quorum::new(member.clone(), stored, &disk, rand::random(), clock::now());
     // A sole voter's whole log commits as soon as it leads again, so it leads only once all of
     // that is understood.
-    let known = if alone { disk.end() } else { disk.latest_snapshot().unwrap_or_default() };
+    let known = if quorum.is_sole_voter() {
+        disk.end()
+    } else {
+        disk.latest_snapshot().unwrap_or_default()
+    };
     let mut replayer = Replayer::new();
     while replayer.image.end_offset() < known.offset {
         replayer.advance(&disk, known.offset)?;
     }
-    let config = QuorumConfig { id, voters, timeouts: settings.timeouts };
-    let quorum = Quorum::new(config, stored, &disk, rand::random(), clock::now());
-    if quorum.is_catching_up() {
+    if quorum.is_catching_up() && quorum.is_voter() {
         tracing::info!(
             "this controller started empty; it votes once the quorum proves to be new, or once it \
              has heard from every other controller and copied the leader's log"
         );
     }
     Ok((disk, quorum, replayer))
+}
+
+/// A controller that took other static voters could be elected by two different majorities.
+fn check_static_voters(
+    mut before: Vec<NodeId>,
+    now: &QuorumConfig,
+    is_alone: bool,
+) -> anyhow::Result<()> {
+    before.sort_unstable();
+    let ids = Vec::from_iter(before.iter().map(NodeId::to_string)).join(", ");
+    ensure!(
+        before.is_empty() || before == now.static_voters.ids(),
+        "it belongs to a quorum of the static voters {ids}; name those in controller.quorum.voters. \
+         They can change only after: kafka-features.sh upgrade --feature kraft.version=1"
+    );
+    ensure!(
+        !before.is_empty() || !is_alone,
+        "it belongs to a quorum of other nodes; name them in controller.quorum.bootstrap.servers"
+    );
+    Ok(())
 }

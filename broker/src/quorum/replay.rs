@@ -8,7 +8,7 @@ use std::{fs, io};
 use anyhow::{Context, ensure};
 use ferry_env::clock;
 use ferry_metadata::{ClusterImage, Record};
-use ferry_raft::{LogView, Position, Storage, snapshot};
+use ferry_raft::{LogView, Position, Storage, VoterSet, snapshot};
 use ferry_wire::batch::{Batch, DECOMPRESSION_CEILING, batches};
 use ferry_wire::{Offset, Timestamp, TopicId};
 
@@ -43,6 +43,7 @@ pub(super) struct SnapshotJob {
     id: Position,
     image: ClusterImage,
     last_append: Timestamp,
+    voters: Option<VoterSet>,
     path: PathBuf,
 }
 
@@ -50,7 +51,12 @@ impl SnapshotJob {
     /// Returns the snapshot's id and size.
     pub fn run(self) -> io::Result<(Position, u64)> {
         let records = self.image.to_records();
-        let file = snapshot::encode(self.id, self.last_append, records.iter().map(Record::encode));
+        let file = snapshot::encode(
+            self.id,
+            self.last_append,
+            self.voters.as_ref(),
+            records.iter().map(Record::encode),
+        );
         ferry_log::write_atomically(&self.path, &file)?;
         Ok((self.id, file.len() as u64))
     }
@@ -132,7 +138,8 @@ impl Replayer {
             self.bytes_since_snapshot = 0;
             self.last_snapshot = clock::instant();
             let (id, image, last_append) = (self.end, self.image.clone(), self.last_append);
-            SnapshotJob { id, image, last_append, path: disk.snapshot_path(id) }
+            let voters = disk.voters().at(id.offset).cloned();
+            SnapshotJob { id, image, last_append, voters, path: disk.snapshot_path(id) }
         })
     }
 

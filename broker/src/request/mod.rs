@@ -28,6 +28,8 @@ pub(crate) struct Peer {
     pub kind: ListenerKind,
     /// The principal with its type, as in `User:alice`.
     pub principal: Arc<str>,
+    /// It has logged in with a delegation token.
+    pub is_by_token: bool,
     /// The request came by no connection, and needs no rights.
     pub is_this_node: bool,
     pub pause: Arc<Pause>,
@@ -45,6 +47,7 @@ impl Peer {
             listener,
             kind,
             principal,
+            is_by_token: false,
             is_this_node: false,
             pause: Arc::default(),
             introduction: Arc::default(),

@@ -5,11 +5,12 @@
 mod own_calls;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use ferry_env::clock;
+use ferry_security::{ScramAccount, ScramName};
 use ferry_wire::frame::RequestPrefix;
-use ferry_wire::security::{ScramCredential, ScramMechanism};
 use futures::FutureExt;
 use kafka_protocol::messages::{ApiVersionsRequest, MetadataRequest};
 use kafka_protocol::protocol::Request;
@@ -108,12 +109,21 @@ impl Router {
         peer.may_act_as_node(&self.services)
     }
 
-    pub fn scram_credential(
-        &self,
-        peer: &Peer,
-        user: &str,
-        mechanism: ScramMechanism,
-    ) -> Option<ScramCredential> {
-        self.services.controller.scram_credential(&peer.image(&self.services), user, mechanism)
+    pub fn scram_account(&self, peer: &Peer, asked: ScramName<'_>) -> Option<ScramAccount> {
+        let image = peer.image(&self.services);
+        if !asked.is_token {
+            return Some(
+                self.services
+                    .controller
+                    .scram_credential(&image, asked.name, asked.mechanism)?
+                    .into(),
+            );
+        }
+        let token = image.delegation_token(asked.name)?;
+        let left = u64::try_from(token.expiry.0.saturating_sub(clock::wall().0))
+            .ok()
+            .filter(|it| *it > 0)?;
+        let secret = self.services.config.security.token_secret.as_ref()?;
+        Some(secret.account(asked, token.owner.strip_prefix("User:")?, Duration::from_millis(left)))
     }
 }

@@ -178,12 +178,12 @@ async fn monitoring_sees_the_node_and_idle_keys_are_named_without_their_values()
     let broker = Process::start(
         data.path(),
         "",
-        &["metrics.listener=127.0.0.1:0", "delegation.token.secret.key=hunter2"],
+        &["metrics.listener=127.0.0.1:0", "password.encoder.secret=hunter2"],
     )
     .await;
     let log = format!("{:?}", broker.start_log);
     assert!(
-        log.matches("delegation.token.secret.key has no effect").count() == 1
+        log.matches("password.encoder.secret has no effect").count() == 1
             && !log.contains("hunter2"),
         "{log}"
     );

@@ -10,6 +10,7 @@ mod dump_log;
 mod equality;
 mod failover;
 mod handover;
+mod helm;
 mod lived_in;
 mod migration;
 mod mirroring;

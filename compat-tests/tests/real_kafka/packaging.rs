@@ -3,12 +3,16 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use ferry_client::Cluster;
+use ferry_compat_tests::stores::{PASSWORD, PLAIN_MODULE, Stores};
 use ferry_compat_tests::{
     Client, Ferry, Output, Playbook, Port, Process, Scratch, binary, curl, eventually,
 };
 use ferry_wire::TopicPartition;
 use regex::Regex;
 use tokio::process::Command;
+
+use crate::security::client_config;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
@@ -76,7 +80,44 @@ async fn the_archive_runs_the_demo_and_its_image_serves_and_stops_cleanly() -> R
     .await?;
     docker(&format!("stop --time 200 {name}")).await?;
     assert_eq!(state("ExitCode").await?.stdout, "0\n");
-    Ok(())
+    docker(&format!("rm --volumes {name}")).await?;
+    takes_what_kafkas_image_takes(name, &port, &metrics).await
+}
+
+/// A mounted file, the cluster's id, stores and their passwords as files, and users in a JAAS file.
+async fn takes_what_kafkas_image_takes(name: &str, port: &Port, metrics: &Port) -> Result<()> {
+    let stores = Stores::make().await?;
+    let server = format!("listeners=SASL_SSL://{}\nlog.dirs=/var/lib/kafka/data\n", port.address());
+    let users =
+        format!("KafkaServer {{\n  {PLAIN_MODULE} required\n  user_ann=\"{PASSWORD}\";\n}};\n");
+    for (file, text) in
+        [("server.properties", server), ("jaas.conf", users), ("creds", format!("{PASSWORD}\n"))]
+    {
+        std::fs::write(stores.file(file), text)?;
+    }
+    let secrets = stores.file("");
+    run("chmod", &["-R", "a+rX", &secrets]).await?;
+    let variables = [
+        "CLUSTER_ID=4L6g3nShT-eMCtK--X86sw",
+        "KAFKA_OPTS=-Djava.security.auth.login.config=/etc/kafka/secrets/jaas.conf",
+        "KAFKA_SASL_ENABLED_MECHANISMS=PLAIN",
+        "KAFKA_SSL_KEYSTORE_FILENAME=broker.jks",
+        "KAFKA_SSL_KEYSTORE_CREDENTIALS=creds",
+        "KAFKA_SSL_KEY_CREDENTIALS=creds",
+        &format!("KAFKA_METRICS_LISTENER={}", metrics.address()),
+    ];
+    let start = format!(
+        "run --detach --name {name} --network host --volume {secrets}:/etc/kafka/secrets \
+         --volume {secrets}:/mnt/shared/config --env {} {name}",
+        variables.join(" --env ")
+    );
+    run("docker", &Vec::from_iter(start.split(' '))).await?;
+    let ann = Cluster::new(client_config(&port.address(), stores.login("PLAIN", "ann"))?);
+    let metadata = eventually("a login", async || Ok(ann.metadata_for(&[]).await?)).await?;
+    assert_eq!(metadata.cluster_id.as_deref(), Some("4L6g3nShT-eMCtK--X86sw"));
+    run("docker", &["exec", name, "test", "-f", "/var/lib/kafka/data/meta.properties"])
+        .await
+        .map(drop)
 }
 
 #[tokio::test]

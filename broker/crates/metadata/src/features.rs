@@ -24,6 +24,14 @@ pub const SUPPORTED: &[Feature] = &[
     Feature { name: TRANSACTION_VERSION, min: 0, max: 2 },
 ];
 
+/// KIP-853: the voters are kept in the log. The quorum holds its level, and no record of metadata does.
+pub const KRAFT: Feature = Feature { name: "kraft.version", min: 0, max: 1 };
+
+/// Every feature, as a node reports them.
+pub fn all() -> impl Iterator<Item = &'static Feature> {
+    SUPPORTED.iter().chain([&KRAFT])
+}
+
 /// Level 0 means "off", which every version supports.
 pub fn supports(name: &str, level: i16) -> bool {
     match SUPPORTED.iter().find(|feature| feature.name == name) {

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use ferry_wire::{LeaderEpoch, NodeId, Offset};
 use kafka_protocol::ResponseError;
 
-use crate::Position;
+use crate::{Endpoint, Position, ReplicaKey, Voter};
 
 /// The quorum's name for a request that it sent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,8 +36,23 @@ pub enum Message {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Request {
     Vote(Vote),
-    BeginEpoch { leader: NodeId, epoch: LeaderEpoch },
-    EndEpoch { leader: NodeId, epoch: LeaderEpoch, successors: Vec<NodeId> },
+    BeginEpoch {
+        leader: NodeId,
+        epoch: LeaderEpoch,
+        endpoints: Vec<Endpoint>,
+        voter: ReplicaKey,
+    },
+    EndEpoch {
+        leader: NodeId,
+        epoch: LeaderEpoch,
+        endpoints: Vec<Endpoint>,
+        successors: Vec<NodeId>,
+    },
+    /// A voter tells the leader its directory id and its addresses.
+    UpdateVoter {
+        epoch: LeaderEpoch,
+        voter: Voter,
+    },
     Fetch(Fetch),
     FetchSnapshot(FetchSnapshot),
 }
@@ -53,16 +68,19 @@ impl Request {
     pub fn class(&self) -> RequestClass {
         match self {
             Self::Fetch(_) | Self::FetchSnapshot(_) => RequestClass::Fetch,
-            Self::Vote(_) | Self::BeginEpoch { .. } | Self::EndEpoch { .. } => {
-                RequestClass::Election
-            }
+            Self::Vote(_)
+            | Self::BeginEpoch { .. }
+            | Self::EndEpoch { .. }
+            | Self::UpdateVoter { .. } => RequestClass::Election,
         }
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Vote {
-    pub candidate: NodeId,
+    pub candidate: ReplicaKey,
+    /// Whom the candidate means to ask.
+    pub voter: ReplicaKey,
     pub epoch: LeaderEpoch,
     pub log_end: Position,
     /// It asks only whether a vote would be granted in the next epoch.
@@ -72,7 +90,7 @@ pub struct Vote {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Fetch {
     /// The replica that fetches. With none, the fetch acknowledges nothing.
-    pub replica: Option<NodeId>,
+    pub replica: Option<ReplicaKey>,
     pub epoch: LeaderEpoch,
     pub log_end: Position,
     /// The high watermark that the replica knows. It is [`Offset::NONE`] for none, and the greatest
@@ -84,7 +102,7 @@ pub struct Fetch {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct FetchSnapshot {
-    pub replica: Option<NodeId>,
+    pub replica: Option<ReplicaKey>,
     pub epoch: LeaderEpoch,
     pub snapshot: Position,
     pub position: u64,
@@ -96,6 +114,8 @@ pub struct FetchSnapshot {
 pub struct Response {
     pub epoch: LeaderEpoch,
     pub leader: Option<NodeId>,
+    /// Where that leader is reached.
+    pub endpoints: Vec<Endpoint>,
     pub body: Body,
 }
 

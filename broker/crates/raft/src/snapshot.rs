@@ -4,7 +4,7 @@ use ferry_wire::batch::{Batch, BatchBuilder, BatchError, Control, batches};
 use ferry_wire::fields::Writer;
 use ferry_wire::{LeaderEpoch, Offset, Timestamp};
 
-use crate::Position;
+use crate::{Position, VoterSet};
 
 const HEADER: Control = Control::Other(3);
 const FOOTER: Control = Control::Other(4);
@@ -30,20 +30,24 @@ pub fn parse_file_name(name: &str) -> Option<Position> {
     Some(Position { epoch, offset }).filter(|id| file_name(*id) == name)
 }
 
-/// `last_append` is the time of the last record that the snapshot stands for.
+/// `last_append` is the time of the last record that the snapshot stands for. `voters` are those
+/// that the log has named by then.
 pub fn encode(
     id: Position,
     last_append: Timestamp,
+    voters: Option<&VoterSet>,
     values: impl IntoIterator<Item = impl AsRef<[u8]>>,
 ) -> Vec<u8> {
     let batch_at =
         |offset| BatchBuilder::new(last_append).base_offset(offset).leader_epoch(id.epoch);
-    let control = |offset, kind: Control, value: &[u8]| {
-        batch_at(offset).control().push(Some(&kind.key()), Some(value)).finish()
-    };
-    let header = Writer::new(true).put(&0i16).put(&last_append.0).no_tags().take();
-    let mut file = control(Offset(0), HEADER, &header);
-    let mut next = Offset(1);
+    let (mut header, mut next) = (batch_at(Offset(0)).control(), Offset(1));
+    let value = Writer::new(true).put(&0i16).put(&last_append.0).no_tags().take();
+    header.push(Some(&HEADER.key()), Some(&value));
+    if let Some(voters) = voters {
+        voters.push_to(&mut header);
+        next = next + 2;
+    }
+    let mut file = header.finish();
     let mut values = values.into_iter().peekable();
     while values.peek().is_some() {
         let mut batch = batch_at(next);
@@ -53,7 +57,8 @@ pub fn encode(
         }
         file.extend(batch.finish());
     }
-    file.extend(control(next, FOOTER, &Writer::new(true).put(&0i16).no_tags().take()));
+    let value = Writer::new(true).put(&0i16).no_tags().take();
+    file.extend(batch_at(next).control().push(Some(&FOOTER.key()), Some(&value)).finish());
     file
 }
 
@@ -85,14 +90,14 @@ mod tests {
 
     #[test]
     fn a_large_snapshot_has_several_batches() {
-        let file = encode(ID, Timestamp(1), vec![vec![7; BATCH_BYTES / 2]; 5]);
+        let file = encode(ID, Timestamp(1), None, vec![vec![7; BATCH_BYTES / 2]; 5]);
         let counts: Vec<_> = decode(&file).unwrap().iter().map(|b| b.record_count()).collect();
         assert_eq!(counts, [2, 2, 1]);
     }
 
     #[test]
     fn a_snapshot_cut_anywhere_is_refused() {
-        let file = encode(ID, Timestamp(1), [b"one", b"two"]);
+        let file = encode(ID, Timestamp(1), None, [b"one", b"two"]);
         assert!((0..file.len()).all(|length| decode(&file[..length]).is_err()));
     }
 }

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use ferry_wire::{LeaderEpoch, Offset};
 
-use crate::ElectionState;
+use crate::{ElectionState, VoterHistory};
 
 /// The end of a stretch of log, which is also the id of a snapshot of that stretch. Of two logs,
 /// the one with the greater end is the more up to date.
@@ -28,6 +28,8 @@ pub trait LogView {
     fn latest_snapshot(&self) -> Option<Position>;
 
     fn snapshot_size(&self, id: Position) -> Option<u64>;
+
+    fn voters(&self) -> &VoterHistory;
 }
 
 /// Every change but [`append`](Self::append) is durable when it returns.

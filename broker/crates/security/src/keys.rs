@@ -8,6 +8,11 @@ pub const OBEYED_KEYS: &[&str] = &[
     "sasl.client.callback.handler.class",
     "sasl.enabled.mechanisms",
     "sasl.jaas.config",
+    "sasl.kerberos.kdc",
+    "sasl.kerberos.krb5.conf",
+    "sasl.kerberos.principal.to.local.rules",
+    "sasl.kerberos.realm",
+    "sasl.kerberos.service.name",
     "sasl.login.callback.handler.class",
     "sasl.login.class",
     "sasl.oauthbearer.allow.unverified.audience",
@@ -52,8 +57,6 @@ pub const OBEYED_KEYS: &[&str] = &[
 pub const IDLE_KEYS: &[&str] = &[
     "sasl.kerberos.kinit.cmd",
     "sasl.kerberos.min.time.before.relogin",
-    "sasl.kerberos.principal.to.local.rules",
-    "sasl.kerberos.service.name",
     "sasl.kerberos.ticket.renew.jitter",
     "sasl.kerberos.ticket.renew.window.factor",
     "sasl.login.connect.timeout.ms",
@@ -86,10 +89,7 @@ pub const IDLE_KEYS: &[&str] = &[
 
 /// What only a client reads, and the broker's keys that a file for both may hold.
 const CLIENT_KEYS: &[&str] = &[
-    "sasl.kerberos.kdc",
     "sasl.kerberos.keytab.base64",
-    "sasl.kerberos.krb5.conf",
-    "sasl.kerberos.realm",
     "sasl.mechanism",
     "sasl.mechanism.controller.protocol",
     "sasl.mechanism.inter.broker.protocol",

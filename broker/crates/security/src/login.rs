@@ -8,6 +8,14 @@ pub struct Identity {
     pub user: String,
     /// How long the credential stays valid. `None` means that it does not expire.
     pub lifetime: Option<Duration>,
+    /// The user has shown a delegation token, and so may not get further ones.
+    pub is_by_token: bool,
+}
+
+impl Identity {
+    pub(crate) fn lasting(user: String) -> Self {
+        Self { user, lifetime: None, is_by_token: false }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferry_wire::security::{ScramCredential, ScramMechanism};
+use ferry_wire::security::ScramMechanism;
 use ring::digest::{SHA256, digest};
 use subtle::ConstantTimeEq;
 
@@ -10,9 +10,7 @@ use crate::jaas::{self, Jaas};
 use crate::keys::{KAFKA_PACKAGE, refuse_plug_ins};
 use crate::login::{Identity, LoginError, check_authzid, refused, wrong_password};
 use crate::settings::{fault, get};
-use crate::{SettingError, Settings, kerberos, oauth, scram};
-
-const PLAIN_MODULE: &str = "org.apache.kafka.common.security.plain.PlainLoginModule";
+use crate::{ScramAccount, ScramName, SettingError, Settings, kerberos, oauth, scram};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mechanism {
@@ -23,9 +21,16 @@ pub enum Mechanism {
 }
 
 impl Mechanism {
+    pub fn all() -> impl Iterator<Item = Self> {
+        ScramMechanism::ALL.map(Self::Scram).into_iter().chain([
+            Self::Plain,
+            Self::OAuthBearer,
+            Self::Gssapi,
+        ])
+    }
+
     pub fn from_name(name: &str) -> Option<Self> {
-        let others = [Self::Plain, Self::OAuthBearer, Self::Gssapi];
-        ScramMechanism::ALL.map(Self::Scram).into_iter().chain(others).find(|it| it.name() == name)
+        Self::all().find(|it| it.name() == name)
     }
 
     pub fn name(self) -> &'static str {
@@ -34,6 +39,18 @@ impl Mechanism {
             Self::Scram(mechanism) => mechanism.name(),
             Self::OAuthBearer => "OAUTHBEARER",
             Self::Gssapi => "GSSAPI",
+        }
+    }
+
+    /// The Java class that its JAAS entry names.
+    pub fn login_module(self) -> &'static str {
+        match self {
+            Self::Plain => "org.apache.kafka.common.security.plain.PlainLoginModule",
+            Self::Scram(_) => "org.apache.kafka.common.security.scram.ScramLoginModule",
+            Self::OAuthBearer => {
+                "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule"
+            }
+            Self::Gssapi => "com.sun.security.auth.module.Krb5LoginModule",
         }
     }
 }
@@ -49,7 +66,7 @@ pub struct Credentials {
 }
 
 enum Secret {
-    Password { user: String, password: String },
+    Password { user: String, password: String, is_token: bool },
     Token(oauth::TokenSource),
     Keytab(kerberos::Initiator),
 }
@@ -65,14 +82,11 @@ impl Credentials {
         let secret = match mechanism {
             Mechanism::OAuthBearer => Secret::Token(oauth::TokenSource::new(settings, &jaas)?),
             Mechanism::Gssapi => Secret::Keytab(kerberos::Initiator::new(settings, &jaas)?),
-            _ if get(&jaas.options, "tokenauth")
-                .is_some_and(|it| it.eq_ignore_ascii_case("true")) =>
-            {
-                return Err(fault(jaas::KEY, "Ferry has no delegation tokens; log in as a user"));
-            }
             _ => Secret::Password {
                 user: jaas.required("username")?.into(),
                 password: jaas.required("password")?.into(),
+                is_token: get(&jaas.options, "tokenauth")
+                    .is_some_and(|it| it.eq_ignore_ascii_case("true")),
             },
         };
         Ok(Self { mechanism, secret })
@@ -81,11 +95,14 @@ impl Credentials {
     /// Begins a login to the broker on `host`, and returns its first token.
     pub async fn begin(&self, host: &str) -> Result<(ClientLogin, Vec<u8>), LoginError> {
         let (next, token) = match (&self.secret, self.mechanism) {
-            (Secret::Password { user, password }, Mechanism::Scram(mechanism)) => {
-                let (client, token) = scram::Client::begin(mechanism, user, password);
+            (Secret::Password { user, password, is_token }, Mechanism::Scram(mechanism)) => {
+                let (client, token) = scram::Client::begin(
+                    ScramName { name: user, mechanism, is_token: *is_token },
+                    password,
+                );
                 (ClientState::Scram(client), token)
             }
-            (Secret::Password { user, password }, _) => {
+            (Secret::Password { user, password, .. }, _) => {
                 (ClientState::Done, format!("\0{user}\0{password}").into())
             }
             (Secret::Token(source), _) => (ClientState::OAuth, source.first_message().await?),
@@ -132,6 +149,7 @@ enum Authenticator {
     Plain(Arc<Settings>),
     Scram(ScramMechanism),
     OAuth(Arc<oauth::Validator>),
+    Kerberos(Arc<kerberos::Acceptor>),
 }
 
 impl Verifier {
@@ -139,7 +157,10 @@ impl Verifier {
         refuse_plug_ins(settings, "sasl.")?;
         let jaas = Jaas::of(settings)?;
         // Kafka takes PLAIN's users from its own module only. A name without a package is no class.
-        let expected = if mechanism == Mechanism::Plain { PLAIN_MODULE } else { KAFKA_PACKAGE };
+        let expected = match mechanism {
+            Mechanism::Plain | Mechanism::Gssapi => mechanism.login_module(),
+            _ => KAFKA_PACKAGE,
+        };
         if jaas.module.contains('.') && !jaas.module.starts_with(expected) {
             let remedy = format!("name Kafka's login module for {}", mechanism.name());
             return Err(fault(jaas::KEY, format!("Ferry runs no Java classes; {remedy}")));
@@ -163,22 +184,28 @@ impl Verifier {
                 Authenticator::OAuth(Arc::new(oauth::Validator::new(settings, &jaas)?))
             }
             Mechanism::Gssapi => {
-                let remedy = "list some of PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 and OAUTHBEARER";
-                let problem =
-                    format!("Ferry's listeners do not serve GSSAPI, Kafka's default; {remedy}");
-                return Err(fault("sasl.enabled.mechanisms", problem));
+                Authenticator::Kerberos(Arc::new(kerberos::Acceptor::new(settings, &jaas)?))
             }
         }))
     }
 
+    /// The user as whom a node with the listener's own keytab logs in. It is `None` but for GSSAPI.
+    pub fn own_kerberos_user(&self) -> Option<Result<String, LoginError>> {
+        let Authenticator::Kerberos(acceptor) = &self.0 else { return None };
+        Some(acceptor.own_user())
+    }
+
     pub fn begin(&self) -> ServerLogin {
-        ServerLogin { authenticator: self.0.clone(), scram: None }
+        ServerLogin(ServerState::New(self.0.clone()))
     }
 }
 
-pub struct ServerLogin {
-    authenticator: Authenticator,
-    scram: Option<scram::Server>,
+pub struct ServerLogin(ServerState);
+
+enum ServerState {
+    New(Authenticator),
+    Scram(Box<scram::Server>),
+    Kerberos(kerberos::AcceptedLogin),
 }
 
 impl ServerLogin {
@@ -186,25 +213,34 @@ impl ServerLogin {
     pub async fn step(
         &mut self,
         token: &[u8],
-        find: impl FnOnce(&str, ScramMechanism) -> Option<ScramCredential>,
+        find: impl FnOnce(ScramName<'_>) -> Option<ScramAccount>,
     ) -> Result<(Vec<u8>, Option<Identity>), LoginError> {
-        let lasting = |user| Some(Identity { user, lifetime: None });
-        match (&self.authenticator, self.scram.take()) {
-            (Authenticator::Plain(users), _) => {
-                Ok((Vec::new(), lasting(check_plain(users, token)?)))
+        let (state, challenge) = match &mut self.0 {
+            ServerState::New(Authenticator::Plain(users)) => {
+                return Ok((Vec::new(), Some(Identity::lasting(check_plain(users, token)?))));
             }
-            (Authenticator::OAuth(validator), _) => {
-                Ok((Vec::new(), Some(validator.check(token).await?)))
+            ServerState::New(Authenticator::OAuth(validator)) => {
+                return Ok((Vec::new(), Some(validator.check(token).await?)));
             }
-            (Authenticator::Scram(mechanism), None) => {
+            ServerState::New(Authenticator::Scram(mechanism)) => {
                 let (server, challenge) = scram::Server::begin(*mechanism, token, find)?;
-                self.scram = Some(server);
-                Ok((challenge, None))
+                (ServerState::Scram(Box::new(server)), challenge)
             }
-            (Authenticator::Scram(_), Some(server)) => {
-                server.finish(token).map(|(proof, user)| (proof, lasting(user)))
+            ServerState::New(Authenticator::Kerberos(acceptor)) => {
+                let (login, challenge) = acceptor.accept(token)?;
+                (ServerState::Kerberos(login), challenge)
             }
-        }
+            ServerState::Scram(server) => {
+                return server.finish(token).map(|(proof, identity)| (proof, Some(identity)));
+            }
+            ServerState::Kerberos(login) => {
+                return login
+                    .step(token)
+                    .map(|(answer, user)| (answer, user.map(Identity::lasting)));
+            }
+        };
+        self.0 = state;
+        Ok((challenge, None))
     }
 }
 

@@ -18,7 +18,7 @@ use crate::sights::Sight;
 
 pub const VOTERS: [Host; 3] = [Host(0), Host(1), Host(2)];
 pub const MIN_ISR: usize = 2;
-const CONTROLLER_PORT: u16 = 9093;
+pub const CONTROLLER_PORT: u16 = 9093;
 
 /// Times are a fraction of the usual ones, so that a short run has many elections.
 const SETTINGS: &[(&str, &str)] = &[

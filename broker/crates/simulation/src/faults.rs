@@ -96,6 +96,11 @@ impl Faults {
         Self { cluster, weights, fragile, has_partitions, harmed: Arc::default() }
     }
 
+    /// Whether a disk may be lost depends on who the voters are. The quorum's own model tests that.
+    pub fn spare_disks(&mut self) {
+        self.weights.retain(|(fault, _)| !matches!(fault, Fault::Wipe));
+    }
+
     /// Afterwards every link is mended, and every node serves.
     pub async fn strike_for(&self, duration: Duration) {
         let chance = |most: f64| *[0.0, most / 5.0, most].choose(&mut rand::rng()).unwrap();

@@ -72,8 +72,11 @@ async fn simulate(seed: u64, root: &Path) {
     machine::install(root);
     let workload = Workload::of(seed);
     let cluster = Cluster::found(workload.nodes(), workload.settings()).await;
-    let faults =
-        Faults::choose(cluster, workload.partition_to_damage(), workload != Workload::Quorum);
+    let has_partitions = !matches!(workload, Workload::Quorum | Workload::Voters);
+    let mut faults = Faults::choose(cluster, workload.partition_to_damage(), has_partitions);
+    if workload == Workload::Voters {
+        faults.spare_disks();
+    }
     workload.run(cluster, faults.strike_for(FAULTS_LAST)).await;
 }
 

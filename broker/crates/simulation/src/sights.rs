@@ -18,6 +18,7 @@ pub enum Sight {
     EndLost,
     MetadataLogTruncated,
     MetadataSnapshot,
+    VoterRemovedAndAdded,
     ReplicaTruncated,
     Reassignment,
     TransactionInDoubt,
@@ -65,7 +66,7 @@ impl Sight {
         ]
         .into_iter()
         .chain([MetadataLogTruncated, MetadataSnapshot, ReplicaTruncated, Reassignment])
-        .chain([TransactionInDoubt, TransactionAborted])
+        .chain([VoterRemovedAndAdded, TransactionInDoubt, TransactionAborted])
         .chain([SourceCompacted, SourceRecreated, Failback, ForcedStart, WriteAfterPromotion])
         .chain(states.map(CrashAt))
         .chain([SwitchUnderFaults, DirectWriteFenced])

@@ -7,6 +7,7 @@ use anyhow::{Context, bail, ensure};
 use ferry_wire::{format_uuid, random_uuid};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
+use uuid::Uuid;
 
 use crate::config::StorageConfig;
 use crate::meta::{META_FILE, Meta};
@@ -104,6 +105,7 @@ pub(crate) fn format_empty(
     folders: &mut [Claimed],
     config: &StorageConfig,
     cluster_id: &str,
+    directory_id: impl Fn(&Path) -> Uuid,
 ) -> anyhow::Result<usize> {
     let legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
     ensure!(
@@ -116,7 +118,7 @@ pub(crate) fn format_empty(
         let meta = Meta {
             cluster_id: cluster_id.into(),
             node_id: config.node_id,
-            directory_id: random_uuid(),
+            directory_id: directory_id(&folder.path),
         };
         meta.write(&folder.path)
             .with_context(|| format!("cannot format {}", folder.path.display()))?;

@@ -5,6 +5,7 @@ mod bootstrap;
 mod claim;
 mod config;
 mod folder;
+mod format;
 mod meta;
 mod probe;
 pub mod reserve;
@@ -16,12 +17,12 @@ use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, bail, ensure};
-use ferry_wire::security::ScramCredential;
 use ferry_wire::{NodeId, format_uuid, random_uuid};
 
 pub use crate::bootstrap::read_first_users;
 pub use crate::config::StorageConfig;
 pub use crate::folder::{Closing, Condition, Folder, Occupancy, is_full};
+pub use crate::format::{FirstVoters, Formatting, format};
 pub use crate::meta::META_FILE;
 pub use crate::secrets::make_folder_private;
 
@@ -116,7 +117,7 @@ impl Storage {
             if let Some((_, error)) = failed.first() {
                 bail!("{error}; a new node needs all of its folders");
             }
-            format_empty(&mut folders, config, &cluster_id)?;
+            format_empty(&mut folders, config, &cluster_id, |_| random_uuid())?;
         }
         let mut working = Vec::new();
         for Claimed { path, lock, meta } in folders {
@@ -143,24 +144,6 @@ impl Storage {
         }));
         Ok(Self { cluster_id, log_dirs: working, metadata })
     }
-}
-
-pub fn format(
-    config: &StorageConfig,
-    cluster_id: &str,
-    users: Vec<ScramCredential>,
-) -> anyhow::Result<usize> {
-    let mut folders = claim_all(config, |_| true)?;
-    check_owner(&folders, config, cluster_id)?;
-    ensure!(
-        users.is_empty() || !config.metadata_log_dir().exists(),
-        "this node has run already, so --add-scram would do nothing; add users with kafka-configs.sh"
-    );
-    let formatted = format_empty(&mut folders, config, cluster_id)?;
-    if !users.is_empty() {
-        bootstrap::write_first_users(&config.metadata_dir, users)?;
-    }
-    Ok(formatted)
 }
 
 /// Gives a partition's folder the name that Kafka gives one that it does not know, and returns it.

@@ -30,6 +30,9 @@ pub(super) enum On<'a> {
     Topic(&'a str),
     Group(&'a str),
     TransactionalId(&'a str),
+    DelegationToken(&'a str),
+    /// A principal, as the owner of delegation tokens.
+    User(&'a str),
 }
 
 impl<'a> On<'a> {
@@ -39,6 +42,8 @@ impl<'a> On<'a> {
             Self::Topic(name) => (ResourceType::Topic, name),
             Self::Group(name) => (ResourceType::Group, name),
             Self::TransactionalId(name) => (ResourceType::TransactionalId, name),
+            Self::DelegationToken(id) => (ResourceType::DelegationToken, id),
+            Self::User(principal) => (ResourceType::User, principal),
         }
     }
 
@@ -48,6 +53,9 @@ impl<'a> On<'a> {
             Self::Topic(_) => ResponseError::TopicAuthorizationFailed,
             Self::Group(_) => ResponseError::GroupAuthorizationFailed,
             Self::TransactionalId(_) => ResponseError::TransactionalIdAuthorizationFailed,
+            Self::DelegationToken(_) | Self::User(_) => {
+                ResponseError::DelegationTokenAuthorizationFailed
+            }
         }
     }
 
@@ -67,6 +75,8 @@ impl<'a> On<'a> {
             }
             Self::Group(_) => &[Read, Delete, Describe, DescribeConfigs, AlterConfigs],
             Self::TransactionalId(_) => &[Write, Describe],
+            Self::DelegationToken(_) => &[Describe],
+            Self::User(_) => &[CreateTokens, DescribeTokens],
         }
     }
 }

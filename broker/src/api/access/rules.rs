@@ -87,6 +87,10 @@ rules! { charged
     ListGroupsRequest, DescribeGroupsRequest, ConsumerGroupDescribeRequest, DeleteGroupsRequest;
     DescribeProducersRequest, DescribeTransactionsRequest, ListTransactionsRequest;
 
+    // By token, or by its owner
+    CreateDelegationTokenRequest, RenewDelegationTokenRequest, ExpireDelegationTokenRequest;
+    DescribeDelegationTokenRequest;
+
     // One group
     JoinGroupRequest: |it, context| context.check(Read, Group(&it.group_id))
         => |response, error| {
@@ -128,7 +132,8 @@ rules! { charged
         => |response, error| response.error_code = error.code();
     ListPartitionReassignmentsRequest, DescribeAclsRequest, DescribeUserScramCredentialsRequest:
         |_, context| context.check(Describe, Cluster) => |response, error| explain!(response, error);
-    AlterPartitionReassignmentsRequest, UnregisterBrokerRequest, UpdateFeaturesRequest:
+    AlterPartitionReassignmentsRequest, UnregisterBrokerRequest, UpdateFeaturesRequest,
+    AddRaftVoterRequest, RemoveRaftVoterRequest:
         |_, context| context.check(Alter, Cluster) => |response, error| explain!(response, error);
     ElectLeadersRequest: |it, context| context.check(Alter, Cluster) => |response, error| {
         response.error_code = if context.version < 1 { 0 } else { error.code() };
@@ -164,7 +169,7 @@ rules! { exempt
     SaslHandshakeRequest, SaslAuthenticateRequest;
 
     // Between nodes
-    VoteRequest, BeginQuorumEpochRequest, EndQuorumEpochRequest, FetchSnapshotRequest,
+    VoteRequest, BeginQuorumEpochRequest, EndQuorumEpochRequest, FetchSnapshotRequest, UpdateRaftVoterRequest,
     BrokerRegistrationRequest, BrokerHeartbeatRequest, AlterPartitionRequest,
     AssignReplicasToDirsRequest, AllocateProducerIdsRequest, EnvelopeRequest: |_, context| context.check(ClusterAction, Cluster)
         => |response, error| response.error_code = error.code();

@@ -3,6 +3,7 @@
 use ferry_env::clock;
 use ferry_metadata::Heartbeat;
 use ferry_metadata::records::{Broker, BrokerFeature, Endpoint};
+use ferry_raft::KRAFT_VERSION;
 use ferry_wire::{ApiError, NodeId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::update_features_response::UpdatableFeatureResult;
@@ -13,6 +14,7 @@ use kafka_protocol::messages::{
     UpdateFeaturesResponse,
 };
 
+use super::voters::set_kraft_version;
 use crate::api::{Context, Handler, Services, outcome};
 
 impl Handler for BrokerRegistrationRequest {
@@ -69,6 +71,11 @@ async fn register(
         log_dirs: request.log_dirs,
         ..Broker::default()
     };
+    if services.quorum.voters().is_dynamic() && !broker.supports(KRAFT_VERSION, 1) {
+        let message =
+            format!("It lacks {KRAFT_VERSION} 1, and could not follow the quorum's voters.");
+        return Err(ApiError::new(ResponseError::UnsupportedVersion, message));
+    }
     let clean_epoch = Some(request.previous_broker_epoch).filter(|epoch| *epoch >= 0);
     let sessions = services.controller.sessions()?;
     let registered = services.controller.commit(move |controller| {
@@ -146,22 +153,40 @@ impl Handler for UnregisterBrokerRequest {
 
 impl Handler for UpdateFeaturesRequest {
     async fn handle(self, context: &Context) -> UpdateFeaturesResponse {
-        let updates: Vec<_> = self
-            .feature_updates
-            .iter()
-            .map(|one| (one.feature.to_string(), one.max_version_level))
-            .collect();
-        let updated = context.services.controller.decide(move |controller| {
-            updates.iter().try_for_each(|(name, level)| controller.raise_feature(name, *level))?;
-            if self.validate_only {
-                controller.discard_records();
+        let updates =
+            self.feature_updates.iter().map(|one| (one.feature.to_string(), one.max_version_level));
+        let (of_quorum, others): (Vec<_>, Vec<_>) =
+            updates.partition(|(name, _)| name == KRAFT_VERSION);
+        let update = |validate_only| {
+            let (services, of_quorum, others) =
+                (&context.services, of_quorum.clone(), others.clone());
+            async move {
+                for (_, level) in of_quorum {
+                    set_kraft_version(services, level, validate_only).await?;
+                }
+                let decided = services.controller.decide(move |controller| {
+                    others
+                        .iter()
+                        .try_for_each(|(name, level)| controller.raise_feature(name, *level))?;
+                    if validate_only {
+                        controller.discard_records();
+                    }
+                    Ok(())
+                });
+                decided.await
             }
-            Ok(())
-        });
+        };
+        // The two kinds commit one after the other, so both are checked first.
+        let updated = async {
+            update(true).await?;
+            update(self.validate_only).await
+        };
         let (code, message) = outcome(&updated.await);
-        let results = self.feature_updates.into_iter().filter(|_| code == 0 && context.version < 2);
+        let results = self.feature_updates.iter().filter(|_| code == 0 && context.version < 2);
         let results = results.map(|one| {
-            UpdatableFeatureResult::default().with_feature(one.feature).with_error_message(None)
+            UpdatableFeatureResult::default()
+                .with_feature(one.feature.clone())
+                .with_error_message(None)
         });
         UpdateFeaturesResponse::default()
             .with_error_code(code)

@@ -14,16 +14,17 @@ use crate::api::{Context, Handler, invalid, plain_answer, table};
 use crate::request::Peer;
 
 /// Kafka's `DefaultPrincipalData`.
-fn write_principal(principal: &str) -> Bytes {
+fn write_principal(peer: &Peer) -> Bytes {
     let ((kind, name), version, by_token) =
-        (principal.split_once(':').unwrap_or_default(), 0i16, false);
+        (peer.principal.split_once(':').unwrap_or_default(), 0i16, peer.is_by_token);
     Writer::new(true).put(&version).string(kind).string(name).put(&by_token).no_tags().take()
 }
 
-fn read_principal(bytes: &[u8]) -> Result<String, WireError> {
+/// Also returns whether it has logged in with a delegation token.
+fn read_principal(bytes: &[u8]) -> Result<(String, bool), WireError> {
     let mut input = Reader::new(bytes, true);
     let (_version, kind, name): (i16, String, String) = (input.get()?, input.get()?, input.get()?);
-    Ok(format!("{kind}:{name}"))
+    Ok((format!("{kind}:{name}"), input.get()?))
 }
 
 /// Wraps a client's request, with who sent it.
@@ -34,7 +35,7 @@ pub(crate) fn envelope(peer: &Peer, frame: Bytes) -> EnvelopeRequest {
     };
     EnvelopeRequest::default()
         .with_request_data(frame)
-        .with_request_principal(Some(write_principal(&peer.principal)))
+        .with_request_principal(Some(write_principal(peer)))
         .with_client_host_address(host.into())
 }
 
@@ -55,12 +56,13 @@ async fn open(context: &Context, envelope: EnvelopeRequest) -> Result<Bytes, Api
     let address = <[u8; 4]>::try_from(host)
         .map(IpAddr::from)
         .or(<[u8; 16]>::try_from(host).map(IpAddr::from));
-    let principal =
-        read_principal(&envelope.request_principal.unwrap_or_default()).map_err(|error| {
+    let (principal, is_by_token) = read_principal(&envelope.request_principal.unwrap_or_default())
+        .map_err(|error| {
             ApiError::new(ResponseError::PrincipalDeserializationFailure, error.to_string())
         })?;
     let peer = Peer {
         principal: principal.into(),
+        is_by_token,
         is_this_node: false,
         address: address.map_err(|error| invalid(error.to_string()))?,
         ..context.peer.clone()

@@ -5,5 +5,6 @@ mod directories;
 mod envelope;
 mod leaders;
 mod reassignments;
+mod voters;
 
 pub(crate) use envelope::envelope;

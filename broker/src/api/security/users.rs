@@ -94,6 +94,13 @@ impl Handler for AlterUserScramCredentialsRequest {
         let apply = |controller: &mut Controller,
                      (user, changes): (String, Vec<CredentialChange>)| {
             match &changes[..] {
+                [CredentialChange::Put(it)]
+                    if it.iterations > ScramCredential::MAX_NEW_ITERATIONS =>
+                {
+                    let message =
+                        format!("Use at most {} iterations.", ScramCredential::MAX_NEW_ITERATIONS);
+                    Err(ApiError::new(ResponseError::UnacceptableCredential, message))
+                }
                 [CredentialChange::Put(credential)] => controller.put_scram_credential(credential),
                 [CredentialChange::Remove(mechanism)] => {
                     controller.remove_scram_credential(&user, *mechanism)

@@ -5,6 +5,7 @@ mod coordinators;
 pub mod damage;
 mod quorum;
 mod replication;
+mod voters;
 
 use kafka_protocol::ResponseError;
 

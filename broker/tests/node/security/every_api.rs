@@ -75,6 +75,7 @@ fn controller_rows() -> Vec<Row> {
         on_cluster::<BeginQuorumEpochRequest>(ClusterAction),
         on_cluster::<EndQuorumEpochRequest>(ClusterAction),
         on_cluster::<FetchRequest>(ClusterAction),
+        on_cluster::<UpdateRaftVoterRequest>(ClusterAction),
         on_cluster::<FetchSnapshotRequest>(ClusterAction),
         on_cluster::<BrokerRegistrationRequest>(ClusterAction),
         on_cluster::<BrokerHeartbeatRequest>(ClusterAction),

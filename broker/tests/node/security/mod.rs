@@ -1,6 +1,7 @@
 //! Logins, rights and quotas.
 
 mod admin;
+mod delegation_tokens;
 mod every_api;
 mod files;
 mod issuer;

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, StatusCode, Uri};
+use axum::response::Redirect;
 use axum::routing::{get, post};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ferry_client::{Connection, Properties};
@@ -125,9 +126,13 @@ async fn users_from_format_let_a_new_cluster_form_over_scram() {
         ("sasl.jaas.config", r#"Scram required username="node" password="hunter2";"#),
     ];
     let mut cluster = TestCluster::stopped(&["controller", BOTH, "broker"], &settings);
-    let users = ["SCRAM-SHA-256=[name=node,password=hunter2]".to_owned()];
+    let options = ferry_broker::FormatOptions {
+        cluster_id: cluster.id(),
+        add_scram: vec!["SCRAM-SHA-256=[name=node,password=hunter2]".into()],
+        ..Default::default()
+    };
     let format = |cluster: &TestCluster, id| {
-        ferry_broker::format(&cluster.config(id, &cluster.id()), &cluster.id(), &users)
+        ferry_broker::format(&cluster.config(id, &cluster.id()), &options)
     };
     for id in 0..2 {
         format(&cluster, id).unwrap();
@@ -147,8 +152,9 @@ async fn users_from_format_let_a_new_cluster_form_over_scram() {
 async fn identity_provider(issuer: Arc<Mutex<Issuer>>) -> String {
     let signer = issuer.clone();
     let token = move |headers: HeaderMap, body: String| async move {
-        let is_app =
-            headers["authorization"] == format!("Basic {}", BASE64_STANDARD.encode("app:hunter2"));
+        let is_app = headers
+            .get("authorization")
+            .is_some_and(|it| *it == format!("Basic {}", BASE64_STANDARD.encode("app:hunter2")));
         if is_app && body == "grant_type=client_credentials&scope=a%20b" {
             Ok(json!({ "access_token": signer.lock().token("app", &[]), "expires_in": 3600 })
                 .to_string())
@@ -158,10 +164,41 @@ async fn identity_provider(issuer: Arc<Mutex<Issuer>>) -> String {
     };
     let keys = move || async move { issuer.lock().key_set() };
     let routes = axum::Router::new().route("/token", post(token)).route("/keys", get(keys));
+    let moved = async |uri: Uri| Redirect::temporary(uri.query().unwrap());
+    let routes = routes.route("/moved", post(moved));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, routes).into_future());
     url
+}
+
+#[tokio::test]
+async fn a_redirect_is_followed_but_takes_the_secret_to_no_other_server() {
+    let provider = async || identity_provider(Arc::new(Mutex::new(Issuer::new("first")))).await;
+    let (url, other) = (provider().await, provider().await);
+    let first_message = async |to: &str| {
+        let security = ClientSecurity::new(&properties(&[
+            ("security.protocol", "SASL_PLAINTEXT"),
+            ("sasl.mechanism", "OAUTHBEARER"),
+            ("sasl.oauthbearer.token.endpoint.url", &format!("{url}/moved?{to}")),
+            (
+                "sasl.jaas.config",
+                r#"OAuth required clientId="app" clientSecret="hunter2" scope="a b";"#,
+            ),
+        ]));
+        security
+            .unwrap()
+            .credentials
+            .unwrap()
+            .begin("broker")
+            .await
+            .map(drop)
+            .map_err(|it| it.to_string())
+    };
+    assert_eq!(first_message("token").await, Ok(()));
+    assert!(first_message(&format!("{other}/token")).await.unwrap_err().contains("401"));
+    assert!(first_message("https://127.0.0.1/").await.unwrap_err().contains("another scheme"));
+    assert!(first_message("").await.unwrap_err().contains("keeps redirecting"));
 }
 
 /// Puts TLS in front of an `http:` URL, and returns the `https:` one.

@@ -146,6 +146,15 @@ impl TestCluster {
         BrokerConfig::standalone(self.folder(id), own.chain(self.settings.clone())).unwrap()
     }
 
+    /// From now on, nodes start with bootstrap servers in the place of static voters.
+    pub fn drop_static_voters(&mut self) {
+        let servers = Vec::from_iter(
+            self.having("controller").into_iter().map(|id| self.controller_address(id)),
+        );
+        self.settings.push(("controller.quorum.voters".into(), String::new()));
+        self.settings.push(("controller.quorum.bootstrap.servers".into(), servers.join(",")));
+    }
+
     pub fn id(&self) -> String {
         format!("cluster-at-{}", self.members[0].client_port.local_addr().unwrap().port())
     }

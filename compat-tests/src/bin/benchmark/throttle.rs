@@ -32,7 +32,7 @@ pub async fn run(options: &Options) -> Result<Vec<Score>> {
     let arguments = format!(
         "--zookeeper {} --alter --entity-type clients --entity-name copy --add-config \
          consumer_byte_rate={quota}",
-        backlog.kafka.zookeeper_address()
+        backlog.kafka.metadata_address()
     );
     Java::new(KAFKA_2_1, "kafka.admin.ConfigCommand")
         .args(arguments.split(' '))

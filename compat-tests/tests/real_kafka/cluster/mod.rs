@@ -8,6 +8,7 @@ mod live_mirror;
 mod migration;
 mod stock_kafka;
 pub mod traffic;
+mod voters;
 mod walk;
 
 use ferry_compat_tests::{FerryCluster, FerryClusterBuilder};

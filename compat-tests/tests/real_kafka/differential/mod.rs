@@ -1,6 +1,7 @@
 //! Sends the same requests to Apache Kafka 4.4 and to Ferry, and compares the answers field by field.
 
 mod admin;
+mod apis;
 mod groups;
 mod probe;
 mod records;

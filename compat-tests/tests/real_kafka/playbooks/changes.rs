@@ -38,7 +38,7 @@ async fn logs_in(port: &Port, user: &str, password: &str) -> Result<bool> {
 async fn zookeeper_shell(kafka: &Kafka, commands: &str) -> Result<()> {
     let shell = Java::new(KAFKA_2_1, "org.apache.zookeeper.ZooKeeperMain");
     let shell =
-        shell.args(["-server", &kafka.zookeeper_address()]).stdin(format!("{commands}\nquit\n"));
+        shell.args(["-server", &kafka.metadata_address()]).stdin(format!("{commands}\nquit\n"));
     shell.run().await?.success().map(drop)
 }
 
@@ -72,7 +72,7 @@ async fn users_follow_the_fence_grants_nothing_and_a_new_topic_of_the_same_lengt
          topics: {{exclude: ghost}}\nsteps: [preflight, copy_users, copy_quotas, create_mirror, \
          discover_topics, run: test -e go, fence_source: {{quiet_for: 0s}}, stop_mirror]",
         kafka.bootstrap(),
-        kafka.zookeeper_address(),
+        kafka.metadata_address(),
         ferry.bootstrap()
     );
     folder.write("p.yaml", playbook)?;

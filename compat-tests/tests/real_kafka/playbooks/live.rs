@@ -45,7 +45,7 @@ async fn init_and_run_move_a_live_cluster_and_rollback_returns() -> Result<()> {
     }
 
     let (source, zookeeper, destination) =
-        (kafka.bootstrap(), kafka.zookeeper_address(), ferry.bootstrap());
+        (kafka.bootstrap(), kafka.metadata_address(), ferry.bootstrap());
     let init =
         ["init", "--source", &source, "--destination", &destination, "--zookeeper", &zookeeper];
     migrate(&folder, &init).await?.success()?;

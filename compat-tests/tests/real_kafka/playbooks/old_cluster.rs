@@ -29,7 +29,7 @@ async fn an_old_cluster_is_examined_and_fenced_by_size() -> Result<()> {
     let nodes = ["zk-group", "zk-group/offsets", "zk-group/offsets/orders"];
     let commands = nodes.map(|node| format!("create /consumers/{node} x\n")).concat() + "quit\n";
     let shell = Java::new(KAFKA_2_1, "org.apache.zookeeper.ZooKeeperMain");
-    shell.args(["-server", &kafka.zookeeper_address()]).stdin(commands).run().await?.success()?;
+    shell.args(["-server", &kafka.metadata_address()]).stdin(commands).run().await?.success()?;
 
     let write = |name: &str, zookeeper: &str, steps: &str| {
         let (source, destination) = (kafka.bootstrap(), ferry.bootstrap());
@@ -42,7 +42,7 @@ async fn an_old_cluster_is_examined_and_fenced_by_size() -> Result<()> {
         write("plan.yaml", zookeeper, "copy_users, create_mirror")?;
         migrate(&folder, &["plan", "plan.yaml", "--state-dir", "none"]).await
     };
-    let zookeeper = format!("zookeeper: '{}'", kafka.zookeeper_address());
+    let zookeeper = format!("zookeeper: '{}'", kafka.metadata_address());
     let output = plan(&zookeeper).await?.success()?;
     assert_advises(&output, "note", "version", "Kafka 2.1 or later");
     assert_advises(&output, "warning", "old_format", "ancient");
@@ -51,7 +51,7 @@ async fn an_old_cluster_is_examined_and_fenced_by_size() -> Result<()> {
     assert_advises(&output, "warning", "zookeeper_groups", "zk-group");
     assert_advises(&plan("").await?.exited(3)?, "blocker", "identity", "only through ZooKeeper");
     let elsewhere =
-        plan(&format!("zookeeper: '{}/other'", kafka.zookeeper_address())).await?.exited(3)?;
+        plan(&format!("zookeeper: '{}/other'", kafka.metadata_address())).await?.exited(3)?;
     assert_advises(&elsewhere, "blocker", "zookeeper", "no Kafka cluster");
 
     let before = old.topic_configs("orders").await?;

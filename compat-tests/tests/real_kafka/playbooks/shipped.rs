@@ -16,7 +16,7 @@ struct Pair<'a>(&'a Kafka, Ferry);
 async fn run(Pair(kafka, ferry): &Pair<'_>, name: &str) -> Result<Output> {
     let (folder, playbook) = (Scratch::new()?, format!("{FOLDER}/{name}.yaml"));
     let (source, zookeeper, destination) =
-        (kafka.bootstrap(), kafka.zookeeper_address(), ferry.bootstrap());
+        (kafka.bootstrap(), kafka.metadata_address(), ferry.bootstrap());
     let variables =
         [("SOURCE", &*source), ("ZOOKEEPER", &zookeeper), ("DESTINATION", &destination)];
     let arguments = ["run", &playbook, "--yes", "--state-dir", "state"];

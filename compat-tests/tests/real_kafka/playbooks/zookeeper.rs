@@ -38,7 +38,7 @@ impl Secured {
         let (kafka, ferry) = tokio::try_join!(kafka.start(), Ferry::start())?;
         let tool = Java::new(version, "kafka.admin.ConfigCommand")
             .jvm_options(&options)
-            .args(["--zookeeper", &kafka.zookeeper_address(), "--alter"])
+            .args(["--zookeeper", &kafka.metadata_address(), "--alter"])
             .args(["--add-config", "SCRAM-SHA-256=[password=secret]"])
             .args(["--entity-type", "users", "--entity-name", "alice"]);
         tool.run().await?.success()?;
@@ -76,7 +76,7 @@ impl Secured {
     }
 
     async fn asks_for_the_login(&self) -> Result<()> {
-        let plain = &self.kafka.zookeeper_address();
+        let plain = &self.kafka.metadata_address();
         let denial = "does not let this client read /config/users";
         self.refuses(plain, "", 3, denial).await?;
         let plan = migrate(&self.folder, &["plan", "p.yaml"]).await?.exited(3)?.text();
@@ -128,7 +128,7 @@ async fn zookeeper_takes_a_login_and_a_certificate() -> Result<()> {
     cluster.refuses(secure, &format!("{tls}{trust}{user}"), 1, "zookeeper.ssl.keystore").await?;
     cluster.refuses(secure, &format!("{tls}{key}{user}"), 1, "zookeeper.ssl.truststore").await?;
     cluster.refuses(secure, &user, 1, "needs zookeeper.ssl.client.enable=true").await?;
-    let plain = &cluster.kafka.zookeeper_address();
+    let plain = &cluster.kafka.metadata_address();
     cluster.refuses(plain, &whole, 1, "has the secure client port").await?;
 
     // The certificate is for 127.0.0.1 alone.

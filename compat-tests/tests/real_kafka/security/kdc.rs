@@ -34,9 +34,11 @@ impl Kdc {
             command
         };
         Process::run(command("kdb5_util", &["create", "-s", "-P", "master"])).await?.success()?;
-        for (principal, keytab) in
-            [("kafka/127.0.0.1", "broker.keytab"), ("kerberos", "client.keytab")]
-        {
+        for (principal, keytab) in [
+            ("kafka/127.0.0.1", "broker.keytab"),
+            ("kafka/localhost", "broker.keytab"),
+            ("kerberos", "client.keytab"),
+        ] {
             let add = ["addprinc", "-randkey", "+requires_preauth", principal];
             for query in [add, ["ktadd", "-k", keytab, principal]] {
                 Process::run(command("kadmin.local", &[&["-p", "test"], &query[..]].concat()))

@@ -140,7 +140,7 @@ async fn there_and_back_from_kafka_2_1() -> Result<()> {
          steps: [{STEPS}]\n",
         Playbook::NAME,
         old_port.address(),
-        kafka.zookeeper_address(),
+        kafka.metadata_address(),
         new_port.address()
     ))?;
     for user in ["reader", "mover"] {

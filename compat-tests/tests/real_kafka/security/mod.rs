@@ -5,8 +5,10 @@ mod doors;
 #[path = "../../../../broker/tests/node/security/issuer.rs"]
 pub(crate) mod issuer;
 mod kdc;
+mod kerberos;
 pub(crate) mod least_rights;
 mod migration;
+mod old_stores;
 #[path = "../../../../migrate/tests/promise/rights.rs"]
 pub(crate) mod rights;
 mod secrets;

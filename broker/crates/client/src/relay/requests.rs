@@ -70,7 +70,7 @@ pub(super) async fn authenticate(
             }
             SaslAuthenticateRequest::KEY => {
                 let (_, request) = decode_request::<SaslAuthenticateRequest>(frame, version)?;
-                verifier.begin().step(&request.auth_bytes, |_, _| None).await?;
+                verifier.begin().step(&request.auth_bytes, |_| None).await?;
                 let mut response = SaslAuthenticateResponse::default();
                 if let Err(error) = &upstream {
                     response.error_code = ResponseError::SaslAuthenticationFailed.code();

@@ -70,6 +70,8 @@ keys! {
     SASL_MECHANISM_CONTROLLER_PROTOCOL: String = fixed("sasl.mechanism.controller.protocol", Text, "GSSAPI");
     SASL_SERVER_MAX_RECEIVE_SIZE: usize = fixed("sasl.server.max.receive.size", int(1024), "524288");
     CONNECTION_FAILED_AUTHENTICATION_DELAY_MS: Duration = fixed("connection.failed.authentication.delay.ms", int(0), "100");
+    DELEGATION_TOKEN_MAX_LIFETIME_MS: i64 = fixed("delegation.token.max.lifetime.ms", Long(1), "604800000");
+    DELEGATION_TOKEN_EXPIRY_TIME_MS: i64 = fixed("delegation.token.expiry.time.ms", Long(1), "86400000");
     // Kafka has no such deadline.
     CONNECTION_LOGIN_TIMEOUT_MS: Duration = fixed("connection.login.timeout.ms", int(1), "30000");
     MIRROR_ALLOWED_PATHS: Option<String> = optional("mirror.allowed.paths", Text);

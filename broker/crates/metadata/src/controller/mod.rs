@@ -2,6 +2,7 @@
 
 mod brokers;
 mod configs;
+mod delegation_tokens;
 mod directories;
 mod election;
 #[cfg(test)]

@@ -1,7 +1,6 @@
 //! Changing ACLs, SCRAM credentials and client quotas.
 
 use std::collections::BTreeSet;
-use std::ops::RangeInclusive;
 
 use ferry_wire::ApiError;
 use ferry_wire::security::{
@@ -17,8 +16,6 @@ use crate::records::{
     AclEntry, AclRemoval, CredentialRemoval, MirrorRecord, MirroredAcl, QuotaChange, RevokedAcl,
 };
 
-/// Kafka accepts these numbers of iterations.
-const SCRAM_ITERATIONS: RangeInclusive<i32> = 4096..=16384;
 /// This bounds names, principals and salts. Every answer that quotes one must be able to hold it.
 const MAX_TEXT_BYTES: usize = i16::MAX as usize;
 
@@ -158,8 +155,8 @@ fn check_user(user: &str, mechanism: ScramMechanism) -> Result<usize, ApiError> 
 fn check_credential(credential: &ScramCredential) -> Result<(), ApiError> {
     let ScramCredential { user, mechanism, salt, stored_key, server_key, iterations } = credential;
     let key_bytes = check_user(user, *mechanism)?;
-    if !SCRAM_ITERATIONS.contains(iterations) {
-        let (least, most) = SCRAM_ITERATIONS.into_inner();
+    if !ScramCredential::ITERATIONS.contains(iterations) {
+        let (least, most) = ScramCredential::ITERATIONS.into_inner();
         return Err(unacceptable(format!(
             "The credential of {user} has {iterations} iterations: use {least} to {most}."
         )));

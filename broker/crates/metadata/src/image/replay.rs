@@ -63,6 +63,8 @@ impl ClusterImage {
             Record::RemoveAcl(removal) => self.security.remove_acl(removal.id)?,
             Record::ScramCredential(credential) => self.security.put_credential(credential),
             Record::RemoveScramCredential(removal) => self.security.remove_credential(removal),
+            Record::DelegationToken(token) => self.security.put_token(token),
+            Record::RemoveDelegationToken(removal) => self.security.remove_token(&removal.id),
             Record::ClientQuota(change) => self.security.change_quota(change),
         }
         self.end_offset = self.end_offset + 1;

@@ -1,4 +1,4 @@
-//! The image's ACLs, SCRAM credentials and client quotas.
+//! The image's ACLs, SCRAM credentials, delegation tokens and client quotas.
 
 use std::ops::Bound::{Included, Unbounded};
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use uuid::Uuid;
 use super::{ClusterImage, ReplayError};
 use crate::Record;
 use crate::records::{
-    AclEntry, CredentialRemoval, MirrorRecord, MirroredAcl, QuotaChange, RevokedAcl,
+    AclEntry, CredentialRemoval, DelegationToken, MirrorRecord, MirroredAcl, QuotaChange,
+    RevokedAcl,
 };
 
 /// The ACLs of one resource name, with their ids.
@@ -32,6 +33,7 @@ pub(super) struct Security {
     /// here ends that.
     revoked_acls: OrdMap<Acl, OrdSet<String>>,
     credentials: OrdMap<(String, ScramMechanism), Arc<ScramCredential>>,
+    tokens: OrdMap<String, Arc<DelegationToken>>,
     quotas: OrdMap<QuotaEntity, Arc<Quotas>>,
 }
 
@@ -86,6 +88,14 @@ impl Security {
         self.credentials.remove(&(removal.user.clone(), removal.mechanism));
     }
 
+    pub fn put_token(&mut self, token: &DelegationToken) {
+        self.tokens.insert(token.id.clone(), Arc::new(token.clone()));
+    }
+
+    pub fn remove_token(&mut self, id: &str) {
+        self.tokens.remove(id);
+    }
+
     pub fn change_quota(&mut self, change: &QuotaChange) {
         let quotas = Arc::make_mut(self.quotas.entry(change.entity.clone()).or_default());
         match change.value {
@@ -119,11 +129,23 @@ impl Security {
             .chain(mirrored)
             .chain(revoked.map(|it| MirrorRecord::RevokedAcl(it).into()))
             .chain(credentials.map(Record::ScramCredential))
+            .chain(
+                self.tokens.values().map(|it| Record::DelegationToken(DelegationToken::clone(it))),
+            )
             .chain(quotas.map(Record::ClientQuota))
     }
 }
 
 impl ClusterImage {
+    /// An expired token stays until the next is created.
+    pub fn delegation_tokens(&self) -> impl Iterator<Item = &DelegationToken> {
+        self.security.tokens.values().map(|it| &**it)
+    }
+
+    pub fn delegation_token(&self, id: &str) -> Option<&DelegationToken> {
+        self.security.tokens.get(id).map(|it| &**it)
+    }
+
     /// Returns the ACLs, in the order of their resources.
     pub fn acls(&self) -> impl Iterator<Item = &Acl> {
         self.security.acls_by_resource.values().flat_map(OrdMap::values).flat_map(acls_of)

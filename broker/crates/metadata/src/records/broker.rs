@@ -42,7 +42,7 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub(crate) fn supports(&self, feature: &str, level: i16) -> bool {
+    pub fn supports(&self, feature: &str, level: i16) -> bool {
         self.features.iter().any(|own| own.name == feature && (own.min..=own.max).contains(&level))
     }
 

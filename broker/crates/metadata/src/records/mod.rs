@@ -17,7 +17,9 @@ pub use directory::ReplicaHealth;
 pub use mirror::{Forwarding, Mirror, MirrorBack, Switch, TopicMirror, TopicSelection};
 pub(crate) use mirror::{MirrorCreation, MirrorRecord, MirroredAcl, RevokedAcl};
 pub use partition::{Partition, PartitionChange};
-pub use security::{AclEntry, AclRemoval, CredentialRemoval, QuotaChange};
+pub use security::{
+    AclEntry, AclRemoval, CredentialRemoval, DelegationToken, QuotaChange, TokenRemoval,
+};
 pub use synchronous::{AwaitedMirror, Conclusion, DecidedCommit, SyncMirror};
 
 use crate::config::Resource;
@@ -155,6 +157,7 @@ records! {
     Config(ConfigEntry) = 4, version 0;
     PartitionChange(PartitionChange) = 5, version 2;
     RemoveTopic(TopicRemoval) = 9, version 0;
+    DelegationToken(DelegationToken) = 10, version 0;
     ScramCredential(ScramCredential) = 11, version 0;
     FeatureLevel(FeatureLevel) = 12, version 0;
     ClientQuota(QuotaChange) = 14, version 0;
@@ -164,6 +167,7 @@ records! {
     RemoveAcl(AclRemoval) = 19, version 0;
     NoOp(NoOp) = 20, version 0;
     RemoveScramCredential(CredentialRemoval) = 22, version 0;
+    RemoveDelegationToken(TokenRemoval) = 26, version 0;
 
     // Only Apache Kafka writes these, when it leads a quorum that Ferry is in.
     BeginTransaction(Unread) = 23, version 0;

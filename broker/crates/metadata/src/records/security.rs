@@ -1,8 +1,8 @@
-//! Kafka's records for ACLs, SCRAM credentials and client quotas.
+//! Kafka's records for ACLs, SCRAM credentials, delegation tokens and client quotas.
 
 use ferry_wire::fields::{Field, Reader, Writer};
 use ferry_wire::security::{Acl, QuotaEntity, ScramMechanism};
-use ferry_wire::{WireError, wire_struct};
+use ferry_wire::{Timestamp, WireError, wire_struct};
 use uuid::Uuid;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -31,6 +31,24 @@ wire_struct! {
     pub struct CredentialRemoval {
         pub user: String,
         pub mechanism: ScramMechanism,
+    }
+
+    /// Each principal has its type in front, as in `User:alice`.
+    #[derive(Debug)]
+    pub struct DelegationToken {
+        pub owner: String,
+        pub requester: String,
+        pub renewers: Vec<String>,
+        pub issued: Timestamp,
+        /// No renewal goes beyond this time.
+        pub max_expiry: Timestamp,
+        pub expiry: Timestamp,
+        pub id: String,
+    }
+
+    #[derive(Debug)]
+    pub struct TokenRemoval {
+        pub id: String,
     }
 
     struct EntityPart {

@@ -13,6 +13,7 @@ use ferry_wire::security::Acl;
 use kafka_protocol::ResponseError;
 
 use super::acl_rules::AclRules;
+use super::client_keys::is_application_key;
 use super::filter::{NameFilter, Patterns};
 
 const MAX_SETTINGS: usize = 200;
@@ -294,6 +295,10 @@ fn normalise(settings: &[MirrorSetting]) -> Result<BTreeMap<String, String>, Api
     for MirrorSetting { key, value } in settings {
         let (key, value) = (key.trim(), value.trim_ascii());
         let key = key.strip_prefix("mirror.").unwrap_or(key);
+        // These may hold another service's secrets, so they are not even stored.
+        if is_application_key(key) && !known_keys().any(|known| known == key) {
+            continue;
+        }
         if !is_client_key(key) && !is_idle_key(key) && !known_keys().any(|known| known == key) {
             return Err(unknown_key(key));
         }
@@ -323,7 +328,8 @@ fn unknown_key(key: &str) -> ApiError {
     // A secret's line that lost its trailing backslash turns into a key, so only what looks like a
     // key is repeated.
     let plain = |byte: u8| byte.is_ascii_lowercase() || byte == b'.';
-    if key.len() > 64 || !key.contains('.') || !key.bytes().all(plain) {
+    let longest = if key.contains('.') { 64 } else { 12 };
+    if key.len() > longest || !key.bytes().all(plain) {
         return invalid(
             "A key is not a mirror setting. Check for a value that runs over several lines \
              without a backslash at the end of each.",
@@ -407,6 +413,19 @@ mod tests {
         assert_eq!(frozen.warnings(), [refusal]);
         let mended = stored.altered(&settings(&[("acls.exclude", ";;;;User:old-broker")])).unwrap();
         assert_eq!(mended.flaws().count(), 0);
+    }
+
+    #[test]
+    fn an_applications_file_serves_as_it_is() {
+        let login = ("security.protocol", "SSL");
+        let others = [
+            ("acks", "all"),
+            ("session.timeout.ms", "45000"),
+            ("basic.auth.user.info", "a:b"),
+            login,
+        ];
+        assert_eq!(parse(&others).unwrap().settings(), parse(&[login]).unwrap().settings());
+        assert!(parse(&[("akcs", "all")]).err().unwrap().message.starts_with("akcs is not"));
     }
 
     #[test]

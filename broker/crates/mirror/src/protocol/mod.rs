@@ -4,6 +4,7 @@ pub(crate) mod acl_rules;
 pub(crate) mod behaviour;
 pub mod calls;
 pub(crate) mod choice;
+mod client_keys;
 pub(crate) mod config;
 pub(crate) mod failure;
 pub(crate) mod filter;

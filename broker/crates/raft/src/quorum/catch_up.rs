@@ -7,11 +7,14 @@
 //! - Each answer brings its sender's epoch. Any vote that this node forgot went to a candidate that
 //!   remembers it, so once all have answered, the node is past every promise that it made. Its
 //!   fetches count again, and it votes again once it holds the leader's whole log.
+//!
+//! Where the voters can change, a new disk usually makes a new replica, which has promised nothing.
+//! So a node that is not a voter at the end of the leader's log has nothing to make up for.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use ferry_wire::{NodeId, Offset};
+use ferry_wire::{LeaderEpoch, NodeId, Offset};
 
 use super::Quorum;
 use crate::{LogView, Vote};
@@ -48,11 +51,17 @@ impl Quorum {
 
     pub(super) fn take_census(&mut self, log: &impl LogView) {
         let (mut silent, majority) = (self.other_voters(), self.majority());
-        let Some(census) = &mut self.census else { return };
+        let (is_voter, is_alone) = (self.is_voter(), self.is_sole_voter());
+        let Some(census) = self.census.as_mut().filter(|_| is_voter) else { return };
         census.has_history |= self.election.leader.is_some() || log.end().offset > Offset(0);
+        // A voter that was formatted alone can learn of an epoch only from a quorum that exists.
+        census.has_history |= is_alone && self.election.epoch > LeaderEpoch(0);
         silent.retain(|voter| !census.answered.contains(voter));
-        let waited = silent.is_empty() || self.now.instant >= census.patience_ends;
+        let waited = silent.is_empty() && !is_alone || self.now.instant >= census.patience_ends;
         if !census.has_history && waited && census.answered.len() + 1 >= majority {
+            if is_alone {
+                self.role_ends = self.now.instant;
+            }
             return self.finish_catching_up();
         }
         for voter in silent {
@@ -70,12 +79,13 @@ impl Quorum {
     /// Returns whether this node's fetches may count. Before that it might follow a deposed leader,
     /// and help it commit.
     pub(super) fn may_acknowledge(&self) -> bool {
-        let others = self.election.voters.len().saturating_sub(1);
-        self.census.as_ref().is_none_or(|census| census.answered.len() == others)
+        self.census.as_ref().is_none_or(|census| {
+            self.is_voter() && self.other_voters().iter().all(|id| census.answered.contains(id))
+        })
     }
 
     pub(super) fn on_reached_leaders_end(&mut self) {
-        if self.may_acknowledge() {
+        if self.may_acknowledge() || !self.is_voter() {
             self.finish_catching_up();
         }
     }

@@ -2,12 +2,25 @@ use std::time::Duration;
 
 use ferry_wire::NodeId;
 
+use crate::{Voter, VoterSet};
+
 #[derive(Debug, Clone)]
 pub struct QuorumConfig {
-    /// A node that is not among the voters is an observer.
-    pub id: NodeId,
-    pub voters: Vec<NodeId>,
+    /// This node, as it would be listed. It is an observer while it is not among the voters.
+    pub local: Voter,
+    /// They are the voters until the log names others. The set may be empty.
+    pub static_voters: VoterSet,
+    /// How many other addresses may lead to the leader. Requests to them go to
+    /// [`bootstrap_id`](Self::bootstrap_id).
+    pub bootstrap_servers: usize,
     pub timeouts: Timeouts,
+}
+
+impl QuorumConfig {
+    /// As in Kafka, a bootstrap server has a made-up id until it has said who leads.
+    pub fn bootstrap_id(place: usize) -> NodeId {
+        NodeId(-2 - place as i32)
+    }
 }
 
 /// The `controller.quorum.*` keys.

@@ -7,9 +7,9 @@ use ferry_wire::{LeaderEpoch, NodeId};
 use kafka_protocol::ResponseError;
 
 use super::{Quorum, Role};
-use crate::{Body, LogView, Request, Vote};
+use crate::{Body, Endpoint, LogView, ReplicaKey, Request, Vote};
 
-/// Each voter's answer so far, this node's own included.
+/// Each voter's answer so far, this node's own included if it is a voter.
 pub(super) type Ballot = BTreeMap<NodeId, bool>;
 
 #[derive(Debug)]
@@ -22,15 +22,18 @@ pub(super) struct Resigned {
 impl Quorum {
     pub(super) fn on_timeout(&mut self, log: &impl LogView) {
         let has_next_epoch = self.epoch().0 < i32::MAX;
-        let may_stand =
-            self.is_voter(self.id) && !self.is_catching_up() && !self.retiring && has_next_epoch;
+        let is_eligible = self.is_voter() || self.is_being_removed(log);
+        let may_stand = is_eligible && !self.is_catching_up() && !self.retiring && has_next_epoch;
+        let is_dynamic = self.voters.is_dynamic();
         match &mut self.role {
             Role::Leader(_) => self.resign(),
             Role::Resigned(_) if may_stand => {
                 self.enter_epoch(self.epoch() + 1);
                 self.follow_or_wait();
             }
-            Role::Prospective(_) => self.follow_or_wait(),
+            Role::Resigned(_) if !is_eligible => self.follow_or_wait(),
+            Role::Prospective(_) => self.give_up_standing(),
+            Role::Candidate(_) if !may_stand => self.follow_or_wait(),
             _ if may_stand => {
                 let deadline = self.election_deadline();
                 self.assume(Role::Prospective(Ballot::new()), deadline);
@@ -38,10 +41,19 @@ impl Quorum {
             }
             Role::Follower(follower) => {
                 follower.lose_touch();
+                follower.is_astray = is_dynamic;
                 self.requests.forget_all();
                 self.role_ends = self.fetch_deadline();
             }
             _ => self.role_ends = self.election_deadline(),
+        }
+    }
+
+    fn give_up_standing(&mut self) {
+        self.follow_or_wait();
+        if let (Role::Follower(follower), true) = (&mut self.role, self.voters.is_dynamic()) {
+            follower.lose_touch();
+            follower.is_astray = true;
         }
     }
 
@@ -56,15 +68,24 @@ impl Quorum {
     }
 
     pub(super) fn ask_for_vote(&mut self, voter: NodeId, pre_vote: bool, log: &impl LogView) {
-        let vote = Vote { candidate: self.id, epoch: self.epoch(), log_end: log.end(), pre_vote };
+        let vote = Vote {
+            candidate: self.local.key,
+            voter: self.key_of(voter),
+            epoch: self.epoch(),
+            log_end: log.end(),
+            pre_vote,
+        };
         self.send(voter, Request::Vote(vote));
     }
 
     pub(super) fn on_ballot(&mut self, voter: NodeId, granted: bool, log: &impl LogView) {
-        let (majority, voters) = (self.majority(), self.election.voters.len());
+        let (majority, voters) = (self.majority(), self.voters.len());
+        let counts = voter != self.id || self.is_voter();
         let pre_vote = matches!(self.role, Role::Prospective(_));
         let (Role::Prospective(ballot) | Role::Candidate(ballot)) = &mut self.role else { return };
-        ballot.insert(voter, granted);
+        if counts {
+            ballot.insert(voter, granted);
+        }
         let granting: Vec<_> = ballot.iter().filter(|(_, yes)| **yes).map(|(id, _)| *id).collect();
         let lost = voters - (ballot.len() - granting.len()) < majority;
         let won = granting.len() >= majority && !self.retiring;
@@ -73,13 +94,13 @@ impl Quorum {
         } else if won {
             self.become_leader(&granting, log);
         } else if lost && pre_vote {
-            self.follow_or_wait();
+            self.give_up_standing();
         }
     }
 
     fn become_candidate(&mut self, log: &impl LogView) {
         self.enter_epoch(self.epoch() + 1);
-        self.election.voted_for = Some(self.id);
+        self.election.voted_for = Some(self.local.key);
         let deadline = self.election_deadline();
         self.assume(Role::Candidate(Ballot::new()), deadline);
         self.on_ballot(self.id, true, log);
@@ -90,15 +111,15 @@ impl Quorum {
         vote: Vote,
         log: &impl LogView,
     ) -> Result<Body, ResponseError> {
-        self.check_sender(vote.candidate, vote.epoch)?;
-        self.observe(vote.epoch, None);
+        self.check_sender(vote.candidate.id, vote.epoch, vote.voter)?;
+        self.observe(vote.epoch, None, Vec::new());
         let up_to_date = vote.log_end >= log.end();
         let granted = if let Some(census) = &mut self.census {
             census.on_vote(vote, log)
         } else if vote.pre_vote {
             up_to_date && !self.has_live_leader()
         } else if let Some(chosen) = self.election.voted_for {
-            chosen == vote.candidate
+            chosen.admits(vote.candidate)
         } else {
             up_to_date && self.election.leader.is_none()
         };
@@ -119,21 +140,22 @@ impl Quorum {
 
     pub(super) fn on_begin_epoch(
         &mut self,
-        leader: NodeId,
-        epoch: LeaderEpoch,
+        (leader, epoch): (NodeId, LeaderEpoch),
+        endpoints: Vec<Endpoint>,
+        addressee: ReplicaKey,
     ) -> Result<Body, ResponseError> {
-        self.check_sender(leader, epoch)?;
-        self.observe(epoch, Some(leader));
+        self.check_sender(leader, epoch, addressee)?;
+        self.observe(epoch, Some(leader), endpoints);
         Ok(Body::Acknowledged)
     }
 
     pub(super) fn on_end_epoch(
         &mut self,
-        leader: NodeId,
-        epoch: LeaderEpoch,
+        (leader, epoch): (NodeId, LeaderEpoch),
+        endpoints: Vec<Endpoint>,
         successors: &[NodeId],
     ) -> Result<Body, ResponseError> {
-        self.on_begin_epoch(leader, epoch)?;
+        self.on_begin_epoch((leader, epoch), endpoints, ReplicaKey::with_any_directory(self.id))?;
         let turn = self.now.instant + self.wait_among(successors);
         if let Role::Follower(follower) = &mut self.role {
             follower.lose_touch();
@@ -168,7 +190,8 @@ impl Quorum {
         let Role::Resigned(Resigned { successors, untold }) = &self.role else { return };
         let (leader, epoch, successors) = (self.id, self.epoch(), successors.clone());
         for voter in untold.clone() {
-            self.send(voter, Request::EndEpoch { leader, epoch, successors: successors.clone() });
+            let (endpoints, successors) = (self.endpoints(leader).into(), successors.clone());
+            self.send(voter, Request::EndEpoch { leader, epoch, endpoints, successors });
         }
     }
 

@@ -10,7 +10,10 @@ use kafka_protocol::ResponseError;
 use super::serve::MAX_FETCH_BYTES;
 use super::{CommittedLogDiffers, Quorum, Role};
 use crate::ready::Write;
-use crate::{Body, Fetch, FetchSnapshot, LogView, Position, Request, RequestClass, snapshot};
+use crate::{
+    Body, Fetch, FetchSnapshot, LogView, Position, QuorumConfig, Request, RequestClass,
+    VoterHistory, VoterSet, snapshot,
+};
 
 /// Kafka cannot serve a larger snapshot either.
 const MAX_SNAPSHOT_BYTES: u64 = i32::MAX as u64;
@@ -22,6 +25,10 @@ pub(super) struct Follower {
     pub leader_resigned: bool,
     /// The last fetch from the leader failed, so another voter may know of a new one.
     searching: bool,
+    /// It has gone a whole time-out with no leader, so the voters that it knows may all be gone.
+    pub is_astray: bool,
+    /// A static leader has heard this voter's directory id.
+    pub is_introduced: bool,
     download: Option<(Position, Vec<u8>)>,
 }
 
@@ -38,7 +45,7 @@ impl Quorum {
             return;
         }
         let Some(source) = self.choose_source() else { return };
-        let (replica, epoch) = (self.may_acknowledge().then_some(self.id), self.epoch());
+        let (replica, epoch) = (self.may_acknowledge().then_some(self.local.key), self.epoch());
         let max_bytes = MAX_FETCH_BYTES;
         let request = if let Role::Follower(Follower { download: Some((id, bytes)), .. }) =
             &self.role
@@ -47,7 +54,7 @@ impl Quorum {
             Request::FetchSnapshot(FetchSnapshot { replica, epoch, snapshot, position, max_bytes })
         } else {
             // Only an empty answer shows that it has caught up, so that is not worth waiting for.
-            let hurried = self.is_catching_up() && self.may_acknowledge();
+            let hurried = self.is_catching_up() && (self.may_acknowledge() || !self.is_voter());
             Request::Fetch(Fetch {
                 replica,
                 epoch,
@@ -63,13 +70,15 @@ impl Quorum {
     fn choose_source(&mut self) -> Option<NodeId> {
         // A new leader makes itself known to voters, but observers must ask around.
         if let Role::Follower(follower) = &self.role
-            && (!follower.searching || self.is_voter(self.id))
+            && (!follower.searching || self.is_voter() && !follower.is_astray)
         {
             return self.election.leader;
         }
-        let voters = self.other_voters();
+        let mut sources = self.other_voters();
+        sources.extend(self.leader().filter(|leader| !sources.contains(leader)));
+        sources.extend((0..self.bootstrap_servers).map(QuorumConfig::bootstrap_id));
         self.searches = self.searches.wrapping_add(1);
-        voters.get(self.searches.checked_rem(voters.len())?).copied()
+        sources.get(self.searches.checked_rem(sources.len())?).copied()
     }
 
     /// `body` is `None` unless the answer is of this epoch.
@@ -114,6 +123,7 @@ impl Quorum {
         if progressed && !follower.leader_resigned {
             follower.in_touch = true;
             follower.searching = false;
+            follower.is_astray = false;
             self.role_ends = deadline;
             self.requests.pause(from, RequestClass::Fetch, self.now.instant);
         } else {
@@ -147,7 +157,8 @@ impl Quorum {
             self.set_download(Some((id, file)));
             return true;
         }
-        let sound = snapshot::decode(&file).is_ok();
+        let sound =
+            snapshot::decode(&file).is_ok() && VoterHistory::of_snapshot(id.offset, &file).is_ok();
         if sound {
             self.high_watermark = id.offset;
             self.ready.write = Some(Write::Snapshot(id, file));
@@ -182,7 +193,7 @@ fn continuation(bytes: &[u8], mut end: Position, epoch: LeaderEpoch) -> (usize, 
         let fits = batch.base_offset() == end.offset
             && batch.next_offset() > end.offset
             && (end.epoch..=epoch).contains(&batch.leader_epoch());
-        if !fits || batch.verify_crc().is_err() {
+        if !fits || batch.verify_crc().is_err() || VoterSet::named_in(&batch).is_err() {
             break;
         }
         length += batch.size();

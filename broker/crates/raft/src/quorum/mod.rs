@@ -5,6 +5,7 @@ mod config;
 mod elections;
 mod follower;
 mod leader;
+mod membership;
 mod requests;
 mod serve;
 
@@ -17,9 +18,11 @@ use rand::{Rng, SeedableRng};
 
 pub use config::{QuorumConfig, Timeouts};
 pub use leader::{Description, ReplicaState};
+pub use membership::VoterChange;
 
 use crate::{
-    Body, ElectionState, Input, LogView, Message, Ready, ReplyTo, Request, RequestId, Response,
+    Body, ElectionState, Endpoint, Input, LogView, Message, Ready, ReplicaKey, ReplyTo, Request,
+    RequestId, Response, Voter, VoterSet,
 };
 use catch_up::Census;
 use elections::{Ballot, Resigned};
@@ -37,7 +40,7 @@ use serve::HeldFetch;
 /// Resigned    → Unattached, in the next epoch
 /// ```
 /// News of a later epoch, or of this epoch's leader, leads from any to Unattached or Follower.
-/// An observer has only those two.
+/// An observer has only those two, unless it was a voter a moment ago.
 #[derive(Debug)]
 enum Role {
     Unattached,
@@ -62,6 +65,13 @@ pub struct CommittedLogDiffers {
 #[derive(Debug)]
 pub struct Quorum {
     id: NodeId,
+    local: Voter,
+    /// The last set that the log names, or else the static one.
+    voters: VoterSet,
+    static_voters: VoterSet,
+    bootstrap_servers: usize,
+    /// What a leader was last said to listen on. This node's log may be too old to know it.
+    announced: Option<(NodeId, Vec<Endpoint>)>,
     timeouts: Timeouts,
     random: SmallRng,
     election: ElectionState,
@@ -93,19 +103,29 @@ impl Quorum {
         seed: u64,
         now: Now,
     ) -> Self {
-        let QuorumConfig { id, voters, timeouts } = config;
-        let end = log.end();
-        let catching_up = voters.len() > 1
-            && voters.contains(&id)
-            && stored.as_ref().map_or(end.offset == Offset(0), |stored| stored.catching_up);
+        let QuorumConfig { local, static_voters, bootstrap_servers, timeouts } = config;
+        let (id, end) = (local.key.id, log.end());
+        let voters = log.voters().at(end.offset).unwrap_or(&static_voters).clone();
+        // A node that knows no voters may yet find itself among them.
+        let may_have_voted = voters.is_empty()
+            || voters.find(local.key).is_some() && (voters.len() > 1 || bootstrap_servers > 0);
+        let catching_up = stored
+            .as_ref()
+            .map_or(may_have_voted && end.offset == Offset(0), |stored| stored.catching_up);
         let known = (stored.clone().filter(|stored| stored.epoch >= end.epoch))
             .unwrap_or(ElectionState { epoch: end.epoch, ..ElectionState::default() });
-        let leader = known.leader.filter(|leader| voters.contains(leader));
+        let leader =
+            known.leader.filter(|leader| *leader == id || voters.with_id(*leader).is_some());
         let mut random = SmallRng::seed_from_u64(seed);
         let mut quorum = Self {
             id,
+            local,
+            voters,
+            static_voters,
+            bootstrap_servers,
+            announced: None,
             timeouts,
-            election: ElectionState { voters, catching_up, leader, ..known },
+            election: ElectionState { catching_up, leader, ..known },
             stored,
             role: Role::Unattached,
             role_ends: now.instant,
@@ -122,7 +142,7 @@ impl Quorum {
             now,
         };
         match leader {
-            _ if quorum.election.voters == [id] => {}
+            _ if quorum.is_sole_voter() && !catching_up => {}
             Some(leader) if leader == id => quorum.become_resigned(quorum.other_voters()),
             _ => quorum.follow_or_wait(),
         }
@@ -136,6 +156,7 @@ impl Quorum {
         now: Now,
     ) -> Result<Ready, CommittedLogDiffers> {
         self.now = now;
+        self.read_voters(log);
         let committed_before = self.high_watermark;
         match input {
             Input::Tick => self.tick(log),
@@ -179,6 +200,30 @@ impl Quorum {
         }
     }
 
+    pub fn voters(&self) -> &VoterSet {
+        &self.voters
+    }
+
+    pub fn is_sole_voter(&self) -> bool {
+        self.voters.len() == 1 && self.is_voter()
+    }
+
+    /// Returns where a voter or the leader is reached.
+    pub fn endpoints(&self, id: NodeId) -> &[Endpoint] {
+        let listed = self.voters.with_id(id).map(|voter| &voter.endpoints[..]);
+        let announced = match &self.announced {
+            _ if id == self.id => Some(&self.local.endpoints[..]),
+            Some((leader, endpoints)) if *leader == id && self.election.leader == Some(id) => {
+                Some(&endpoints[..])
+            }
+            _ => None,
+        };
+        // A static list is this node's own view of the network, and so goes first.
+        let known =
+            if self.voters.is_dynamic() { announced.or(listed) } else { listed.or(announced) };
+        known.unwrap_or_default()
+    }
+
     /// The end of what this node holds and knows to be committed.
     pub fn high_watermark(&self) -> Offset {
         self.high_watermark
@@ -207,7 +252,10 @@ impl Quorum {
         }
         self.release_fetches(log);
         match self.role {
-            Role::Unattached | Role::Follower(_) => self.fetch(log),
+            Role::Unattached | Role::Follower(_) => {
+                self.fetch(log);
+                self.introduce_to_leader();
+            }
             Role::Prospective(_) | Role::Candidate(_) => self.ask_for_votes(log),
             Role::Leader(_) => self.announce_epoch(),
             Role::Resigned(_) => self.announce_resignation(),
@@ -217,10 +265,13 @@ impl Quorum {
     fn on_request(&mut self, reply_to: ReplyTo, request: Request, log: &impl LogView) {
         let body = match request {
             Request::Vote(vote) => self.on_vote(vote, log),
-            Request::BeginEpoch { leader, epoch } => self.on_begin_epoch(leader, epoch),
-            Request::EndEpoch { leader, epoch, successors } => {
-                self.on_end_epoch(leader, epoch, &successors)
+            Request::BeginEpoch { leader, epoch, endpoints, voter } => {
+                self.on_begin_epoch((leader, epoch), endpoints, voter)
             }
+            Request::EndEpoch { leader, epoch, endpoints, successors } => {
+                self.on_end_epoch((leader, epoch), endpoints, &successors)
+            }
+            Request::UpdateVoter { epoch, voter } => self.on_update_voter(epoch, voter),
             Request::Fetch(fetch) => return self.on_fetch(reply_to, fetch, log),
             Request::FetchSnapshot(fetch) => return self.on_fetch_snapshot(reply_to, fetch, log),
         };
@@ -237,7 +288,7 @@ impl Quorum {
         let Some((from, request)) = self.requests.finish(id, retry_at) else { return Ok(()) };
         let body = response.and_then(|response| {
             let asked_in = self.epoch();
-            self.observe(response.epoch, response.leader);
+            self.observe(response.epoch, response.leader, response.endpoints);
             (response.epoch == asked_in).then_some(response.body)
         });
         match (request, body) {
@@ -252,15 +303,20 @@ impl Quorum {
                 self.postpone_announcement(from)
             }
             (Request::EndEpoch { .. }, Some(Body::Acknowledged)) => self.on_resignation_heard(from),
+            (Request::UpdateVoter { .. }, body) => self.on_introduced(from, body),
             _ => {}
         }
         Ok(())
     }
 
     /// Takes in what another node knows of the leader.
-    fn observe(&mut self, epoch: LeaderEpoch, leader: Option<NodeId>) {
+    fn observe(&mut self, epoch: LeaderEpoch, leader: Option<NodeId>, endpoints: Vec<Endpoint>) {
+        let is_in_reach = |leader| !endpoints.is_empty() || self.voters.with_id(leader).is_some();
         // A node that is told that it leads, and does not know it, has lost its disk since.
-        let leader = leader.filter(|leader| *leader != self.id && self.is_voter(*leader));
+        let leader = leader.filter(|leader| *leader != self.id && is_in_reach(*leader));
+        if let Some(leader) = leader.filter(|_| epoch >= self.epoch() && !endpoints.is_empty()) {
+            self.announced = Some((leader, endpoints));
+        }
         if epoch > self.epoch() {
             let waiting_until = matches!(self.role, Role::Unattached).then_some(self.role_ends);
             self.enter_epoch(epoch);
@@ -302,11 +358,24 @@ impl Quorum {
         self.requests.forget_all();
     }
 
-    /// The checks on a request that only a voter may send.
-    fn check_sender(&self, sender: NodeId, epoch: LeaderEpoch) -> Result<(), ResponseError> {
+    /// The checks on a request that only a voter may send, to `addressee`. Where the voters can
+    /// change, the sender may know them better than this node does, so only static ones are compared.
+    fn check_sender(
+        &self,
+        sender: NodeId,
+        epoch: LeaderEpoch,
+        addressee: ReplicaKey,
+    ) -> Result<(), ResponseError> {
+        let is_expected = self.voters.is_dynamic()
+            || !addressee.directory.is_nil()
+            || self.election.leader == Some(sender)
+            || self.is_voter() && self.voters.with_id(sender).is_some();
         if epoch < self.epoch() {
             Err(ResponseError::FencedLeaderEpoch)
-        } else if sender == self.id || !self.is_voter(sender) || !self.is_voter(self.id) {
+        } else if !addressee.admits(self.local.key) {
+            // Two voters' addresses may lead to one node, or this node may have a new disk.
+            Err(ResponseError::InvalidVoterKey)
+        } else if sender == self.id || !is_expected {
             Err(ResponseError::InconsistentVoterSet)
         } else {
             Ok(())
@@ -322,23 +391,30 @@ impl Quorum {
     }
 
     fn response(&self, body: Body) -> Response {
-        Response { epoch: self.epoch(), leader: self.election.leader, body }
+        let leader = self.election.leader;
+        let endpoints = leader.map_or(Vec::new(), |leader| self.endpoints(leader).into());
+        Response { epoch: self.epoch(), leader, endpoints, body }
     }
 
     fn reply(&mut self, reply_to: ReplyTo, body: Body) {
         self.ready.messages.push(Message::Response(reply_to, self.response(body)));
     }
 
-    fn is_voter(&self, id: NodeId) -> bool {
-        self.election.voters.contains(&id)
+    pub fn is_voter(&self) -> bool {
+        self.voters.find(self.local.key).is_some()
     }
 
+    /// It leaves out a voter that had this node's id and another disk, since that one is gone.
     fn other_voters(&self) -> Vec<NodeId> {
-        self.election.voters.iter().copied().filter(|voter| *voter != self.id).collect()
+        self.voters.iter().map(|voter| voter.key.id).filter(|id| *id != self.id).collect()
+    }
+
+    fn key_of(&self, id: NodeId) -> ReplicaKey {
+        self.voters.with_id(id).map_or(ReplicaKey::with_any_directory(id), |voter| voter.key)
     }
 
     fn majority(&self) -> usize {
-        self.election.voters.len() / 2 + 1
+        self.voters.len() / 2 + 1
     }
 
     fn election_deadline(&mut self) -> Instant {

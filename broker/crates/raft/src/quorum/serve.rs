@@ -91,7 +91,7 @@ impl Quorum {
         self.leaders_high_watermark.unwrap_or(Offset::NONE)
     }
 
-    fn check_leads(&self, epoch: LeaderEpoch) -> Result<(), ResponseError> {
+    pub(super) fn check_leads(&self, epoch: LeaderEpoch) -> Result<(), ResponseError> {
         match (epoch.cmp(&self.epoch()), &self.role) {
             (Ordering::Less, _) => Err(ResponseError::FencedLeaderEpoch),
             (Ordering::Greater, _) => Err(ResponseError::UnknownLeaderEpoch),

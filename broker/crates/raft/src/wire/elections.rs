@@ -5,13 +5,13 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::*;
 
 use super::{Identity, QuorumApi, check_code, check_partition, only, require, topic};
-use crate::{Body, Position, Request, Response, Vote};
+use crate::{Body, Endpoint, Position, ReplicaKey, Request, Response, Vote};
 
 /// The three responses have one shape, in types of their own. `$granted` is the field that only
 /// Vote's has.
 macro_rules! responses {
     ($module:ident $(, $granted:ident)?) => {
-        fn write_response(response: Result<Response, ResponseError>, me: &Identity) -> Self::Response {
+        fn write_response(response: Result<Response, ResponseError>, listener: &str) -> Self::Response {
             let response = match response {
                 Ok(response) => response,
                 Err(error) => return Self::Response::default().with_error_code(error.code()),
@@ -22,9 +22,9 @@ macro_rules! responses {
             partition.leader_epoch = response.epoch.0;
             $(partition.$granted = response.body == Body::Vote { granted: true };)?
             let topic = $module::TopicData::default().with_topic_name(topic());
-            let leader = response.leader.and_then(|id| me.voter(id)).map(|leader| {
+            let leader = Endpoint::find(&response.endpoints, listener).map(|leader| {
                 $module::NodeEndpoint::default()
-                    .with_node_id(leader.id.0.into())
+                    .with_node_id(response.leader_id())
                     .with_host(text(&leader.host))
                     .with_port(leader.port)
             });
@@ -33,35 +33,27 @@ macro_rules! responses {
                 .with_node_endpoints(leader.into_iter().collect())
         }
 
-        fn read_response(response: Self::Response) -> Result<Response, ResponseError> {
+        fn read_response(response: Self::Response, listener: &str) -> Result<Response, ResponseError> {
             check_code(response.error_code)?;
             let partition = only(&only(&response.topics)?.partitions)?;
             let body = None$(.or(Some(Body::Vote { granted: partition.$granted })))?;
+            let nodes = response.node_endpoints.iter().map(|it| (it.node_id, &it.host, it.port.into()));
             Ok(Response::from_wire(
                 partition.leader_epoch,
                 partition.leader_id,
                 partition.error_code,
                 body.unwrap_or(Body::Acknowledged),
-            ))
+            )
+            .reached_at(listener, nodes))
         }
     };
 }
 
-/// The sender's own address, as a leader's requests carry it.
-macro_rules! own_endpoints {
-    ($module:ident, $me:ident) => {
-        Vec::from_iter($me.voter($me.id).map(|own| {
-            $module::LeaderEndpoint::default()
-                .with_name(text(&$me.listener))
-                .with_host(text(&own.host))
-                .with_port(own.port)
-        }))
-    };
-}
-
-pub fn vote_request(vote: Vote, to: NodeId, me: &Identity) -> VoteRequest {
+pub fn vote_request(vote: Vote, me: &Identity) -> VoteRequest {
     let partition = vote_request::PartitionData::default()
-        .with_replica_id(vote.candidate.0.into())
+        .with_replica_id(vote.candidate.id.0.into())
+        .with_replica_directory_id(vote.candidate.directory)
+        .with_voter_directory_id(vote.voter.directory)
         .with_replica_epoch(vote.epoch.0)
         .with_last_offset_epoch(vote.log_end.epoch.0)
         .with_last_offset(vote.log_end.offset.0)
@@ -69,14 +61,13 @@ pub fn vote_request(vote: Vote, to: NodeId, me: &Identity) -> VoteRequest {
     let topic = vote_request::TopicData::default().with_topic_name(topic());
     VoteRequest::default()
         .with_cluster_id(me.cluster())
-        .with_voter_id(to.0.into())
+        .with_voter_id(vote.voter.id.0.into())
         .with_topics(vec![topic.with_partitions(vec![partition])])
 }
 
 impl QuorumApi for VoteRequest {
     fn read(&self, me: &Identity) -> Result<Request, ResponseError> {
         me.check_cluster(self.cluster_id.as_ref())?;
-        me.check_addressee(self.voter_id)?;
         let topic = only(&self.topics)?;
         let partition = only(&topic.partitions)?;
         check_partition(&topic.topic_name, partition.partition_index)?;
@@ -88,8 +79,12 @@ impl QuorumApi for VoteRequest {
         let possible = log_end.epoch < epoch || (pre_vote && log_end.epoch == epoch);
         let known = log_end.epoch.known().is_some() && log_end.offset.known().is_some();
         require(possible && known, ResponseError::InvalidRequest)?;
-        let candidate = NodeId(partition.replica_id.0);
-        Ok(Request::Vote(Vote { candidate, epoch, log_end, pre_vote }))
+        let candidate = ReplicaKey {
+            id: NodeId(partition.replica_id.0),
+            directory: partition.replica_directory_id,
+        };
+        let voter = me.addressee(self.voter_id, partition.voter_directory_id);
+        Ok(Request::Vote(Vote { candidate, voter, epoch, log_end, pre_vote }))
     }
 
     responses!(vote_response, vote_granted);
@@ -97,29 +92,36 @@ impl QuorumApi for VoteRequest {
 
 pub fn begin_epoch_request(
     epoch: LeaderEpoch,
-    to: NodeId,
+    endpoints: &[Endpoint],
+    to: ReplicaKey,
     me: &Identity,
 ) -> BeginQuorumEpochRequest {
     let partition = begin_quorum_epoch_request::PartitionData::default()
+        .with_voter_directory_id(to.directory)
         .with_leader_id(me.id.0.into())
         .with_leader_epoch(epoch.0);
     let topic = begin_quorum_epoch_request::TopicData::default().with_topic_name(topic());
     BeginQuorumEpochRequest::default()
         .with_cluster_id(me.cluster())
-        .with_voter_id(to.0.into())
+        .with_voter_id(to.id.0.into())
         .with_topics(vec![topic.with_partitions(vec![partition])])
-        .with_leader_endpoints(own_endpoints!(begin_quorum_epoch_request, me))
+        .with_leader_endpoints(to_listeners!(endpoints, begin_quorum_epoch_request::LeaderEndpoint))
 }
 
 impl QuorumApi for BeginQuorumEpochRequest {
     fn read(&self, me: &Identity) -> Result<Request, ResponseError> {
         me.check_cluster(self.cluster_id.as_ref())?;
-        me.check_addressee(self.voter_id)?;
         let topic = only(&self.topics)?;
         let partition = only(&topic.partitions)?;
         check_partition(&topic.topic_name, partition.partition_index)?;
         let (leader, epoch) = (NodeId(partition.leader_id.0), LeaderEpoch(partition.leader_epoch));
-        Ok(Request::BeginEpoch { leader, epoch })
+        let voter = me.addressee(self.voter_id, partition.voter_directory_id);
+        Ok(Request::BeginEpoch {
+            leader,
+            epoch,
+            endpoints: to_endpoints!(self.leader_endpoints),
+            voter,
+        })
     }
 
     responses!(begin_quorum_epoch_response);
@@ -127,6 +129,7 @@ impl QuorumApi for BeginQuorumEpochRequest {
 
 pub fn end_epoch_request(
     epoch: LeaderEpoch,
+    endpoints: &[Endpoint],
     successors: &[NodeId],
     me: &Identity,
 ) -> EndQuorumEpochRequest {
@@ -142,7 +145,7 @@ pub fn end_epoch_request(
     EndQuorumEpochRequest::default()
         .with_cluster_id(me.cluster())
         .with_topics(vec![topic.with_partitions(vec![partition])])
-        .with_leader_endpoints(own_endpoints!(end_quorum_epoch_request, me))
+        .with_leader_endpoints(to_listeners!(endpoints, end_quorum_epoch_request::LeaderEndpoint))
 }
 
 impl QuorumApi for EndQuorumEpochRequest {
@@ -157,6 +160,7 @@ impl QuorumApi for EndQuorumEpochRequest {
         Ok(Request::EndEpoch {
             leader: NodeId(partition.leader_id.0),
             epoch: LeaderEpoch(partition.leader_epoch),
+            endpoints: to_endpoints!(self.leader_endpoints),
             successors: successors.map(NodeId).collect(),
         })
     }

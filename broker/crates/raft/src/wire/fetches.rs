@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use ferry_wire::{LeaderEpoch, NodeId, Offset, text};
+use ferry_wire::{LeaderEpoch, Offset, text};
 use kafka_protocol::ResponseError::{self, InvalidRequest};
 use kafka_protocol::messages::*;
 
 use super::{
-    Identity, METADATA_TOPIC_ID, QuorumApi, check_code, check_partition, only, require, topic,
-    wire_id,
+    Identity, METADATA_TOPIC_ID, QuorumApi, check_code, check_partition, only, replica, require,
+    topic, wire_id,
 };
-use crate::{Body, Fetch, FetchSnapshot, Position, Request, Response};
+use crate::{Body, Endpoint, Fetch, FetchSnapshot, Position, Request, Response};
 
 fn position(epoch: i32, offset: i64) -> Option<Position> {
     Some(Position { epoch: LeaderEpoch(epoch).known()?, offset: Offset(offset).known()? })
@@ -24,11 +24,13 @@ fn clamped(number: impl TryInto<i32>) -> i32 {
 pub fn fetch_request(fetch: Fetch, me: &Identity) -> FetchRequest {
     let partition = fetch_request::FetchPartition::default()
         .with_current_leader_epoch(fetch.epoch.0)
+        .with_replica_directory_id(fetch.replica.map(|it| it.directory).unwrap_or_default())
         .with_fetch_offset(fetch.log_end.offset.0)
         .with_last_fetched_epoch(fetch.log_end.epoch.0)
         .with_high_watermark(fetch.high_watermark.0);
     let topic = fetch_request::FetchTopic::default().with_topic_id(METADATA_TOPIC_ID.0);
-    let replica = fetch_request::ReplicaState::default().with_replica_id(wire_id(fetch.replica));
+    let replica = fetch_request::ReplicaState::default()
+        .with_replica_id(wire_id(fetch.replica.map(|it| it.id)));
     FetchRequest::default()
         .with_cluster_id(me.cluster())
         .with_replica_state(replica)
@@ -47,7 +49,10 @@ impl QuorumApi for FetchRequest {
         let log_end = position(partition.last_fetched_epoch, partition.fetch_offset);
         Ok(Request::Fetch(Fetch {
             // The id moved in version 15.
-            replica: NodeId(self.replica_state.replica_id.0.max(self.replica_id.0)).known(),
+            replica: replica(
+                self.replica_state.replica_id.0.max(self.replica_id.0),
+                partition.replica_directory_id,
+            ),
             epoch,
             log_end: log_end.filter(|end| end.epoch <= epoch).ok_or(InvalidRequest)?,
             high_watermark: Offset(partition.high_watermark),
@@ -56,7 +61,7 @@ impl QuorumApi for FetchRequest {
         }))
     }
 
-    fn write_response(response: Result<Response, ResponseError>, me: &Identity) -> FetchResponse {
+    fn write_response(response: Result<Response, ResponseError>, listener: &str) -> FetchResponse {
         use fetch_response::*;
         let response = match response {
             Ok(response) => response,
@@ -82,9 +87,9 @@ impl QuorumApi for FetchRequest {
             }
             _ => {}
         }
-        let leader = response.leader.and_then(|id| me.voter(id)).map(|leader| {
+        let leader = Endpoint::find(&response.endpoints, listener).map(|leader| {
             NodeEndpoint::default()
-                .with_node_id(leader.id.0.into())
+                .with_node_id(partition.current_leader.leader_id)
                 .with_host(text(&leader.host))
                 .with_port(leader.port.into())
         });
@@ -94,7 +99,7 @@ impl QuorumApi for FetchRequest {
             .with_node_endpoints(leader.into_iter().collect())
     }
 
-    fn read_response(response: FetchResponse) -> Result<Response, ResponseError> {
+    fn read_response(response: FetchResponse, listener: &str) -> Result<Response, ResponseError> {
         check_code(response.error_code)?;
         let partition = only(&only(&response.responses)?.partitions)?;
         let (diverging, snapshot) = (&partition.diverging_epoch, &partition.snapshot_id);
@@ -106,7 +111,10 @@ impl QuorumApi for FetchRequest {
                 high_watermark: Offset(partition.high_watermark).known(),
             });
         let leader = &partition.current_leader;
-        Ok(Response::from_wire(leader.leader_epoch, leader.leader_id, partition.error_code, body))
+        let nodes = response.node_endpoints.iter().map(|it| (it.node_id, &it.host, it.port));
+        let read =
+            Response::from_wire(leader.leader_epoch, leader.leader_id, partition.error_code, body);
+        Ok(read.reached_at(listener, nodes))
     }
 }
 
@@ -115,12 +123,13 @@ pub fn fetch_snapshot_request(fetch: FetchSnapshot, me: &Identity) -> FetchSnaps
     let Position { epoch, offset } = fetch.snapshot;
     let partition = PartitionSnapshot::default()
         .with_current_leader_epoch(fetch.epoch.0)
+        .with_replica_directory_id(fetch.replica.map(|it| it.directory).unwrap_or_default())
         .with_snapshot_id(SnapshotId::default().with_epoch(epoch.0).with_end_offset(offset.0))
         .with_position(fetch.position.cast_signed());
     let topic = TopicSnapshot::default().with_name(topic());
     FetchSnapshotRequest::default()
         .with_cluster_id(me.cluster())
-        .with_replica_id(wire_id(fetch.replica))
+        .with_replica_id(wire_id(fetch.replica.map(|it| it.id)))
         .with_max_bytes(clamped(fetch.max_bytes))
         .with_topics(vec![topic.with_partitions(vec![partition])])
 }
@@ -133,7 +142,7 @@ impl QuorumApi for FetchSnapshotRequest {
         check_partition(&topic.name, partition.partition)?;
         let id = &partition.snapshot_id;
         Ok(Request::FetchSnapshot(FetchSnapshot {
-            replica: NodeId(self.replica_id.0).known(),
+            replica: replica(self.replica_id.0, partition.replica_directory_id),
             epoch: LeaderEpoch(partition.current_leader_epoch),
             snapshot: Position { epoch: LeaderEpoch(id.epoch), offset: Offset(id.end_offset) },
             // A negative position becomes one that is out of range.
@@ -142,7 +151,7 @@ impl QuorumApi for FetchSnapshotRequest {
         }))
     }
 
-    fn write_response(response: Result<Response, ResponseError>, me: &Identity) -> Self::Response {
+    fn write_response(response: Result<Response, ResponseError>, listener: &str) -> Self::Response {
         use fetch_snapshot_response::*;
         let response = match response {
             Ok(response) => response,
@@ -158,9 +167,9 @@ impl QuorumApi for FetchSnapshotRequest {
             partition.position = position.cast_signed();
             partition.unaligned_records = bytes;
         }
-        let leader = response.leader.and_then(|id| me.voter(id)).map(|leader| {
+        let leader = Endpoint::find(&response.endpoints, listener).map(|leader| {
             NodeEndpoint::default()
-                .with_node_id(leader.id.0.into())
+                .with_node_id(partition.current_leader.leader_id)
                 .with_host(text(&leader.host))
                 .with_port(leader.port)
         });
@@ -170,7 +179,7 @@ impl QuorumApi for FetchSnapshotRequest {
             .with_node_endpoints(leader.into_iter().collect())
     }
 
-    fn read_response(response: Self::Response) -> Result<Response, ResponseError> {
+    fn read_response(response: Self::Response, listener: &str) -> Result<Response, ResponseError> {
         check_code(response.error_code)?;
         let partition = only(&only(&response.topics)?.partitions)?;
         let (id, leader) = (&partition.snapshot_id, &partition.current_leader);
@@ -180,6 +189,9 @@ impl QuorumApi for FetchSnapshotRequest {
             position: partition.position.cast_unsigned(),
             bytes: partition.unaligned_records.clone(),
         };
-        Ok(Response::from_wire(leader.leader_epoch, leader.leader_id, partition.error_code, body))
+        let nodes = response.node_endpoints.iter().map(|it| (it.node_id, &it.host, it.port.into()));
+        let read =
+            Response::from_wire(leader.leader_epoch, leader.leader_id, partition.error_code, body);
+        Ok(read.reached_at(listener, nodes))
     }
 }

@@ -1,10 +1,33 @@
 //! The quorum's messages in Kafka's protocol.
 
+/// Turns endpoints into the listeners of a message. Each API has a type of its own for those.
+macro_rules! to_listeners {
+    ($endpoints:expr, $listener:ty) => {
+        Vec::from_iter($endpoints.iter().map(|it| {
+            <$listener>::default()
+                .with_name(ferry_wire::text(&it.listener))
+                .with_host(ferry_wire::text(&it.host))
+                .with_port(it.port)
+        }))
+    };
+}
+
+macro_rules! to_endpoints {
+    ($listeners:expr) => {
+        Vec::from_iter($listeners.iter().map(|it| $crate::Endpoint {
+            listener: it.name.to_uppercase(),
+            host: it.host.to_string(),
+            port: it.port,
+        }))
+    };
+}
+
 mod describe;
 mod elections;
 mod fetches;
 #[cfg(test)]
 mod tests;
+mod update_voter;
 
 use ferry_wire::{LeaderEpoch, NodeId, TopicId};
 use kafka_protocol::ResponseError;
@@ -15,8 +38,9 @@ use uuid::Uuid;
 pub use describe::describe_quorum;
 pub use elections::{begin_epoch_request, end_epoch_request, vote_request};
 pub use fetches::{fetch_request, fetch_snapshot_request};
+pub use update_voter::{added_voter, update_voter_request};
 
-use crate::{Body, Request, Response};
+use crate::{Body, Endpoint, ReplicaKey, Request, Response};
 
 pub const METADATA_TOPIC_ID: TopicId = TopicId(Uuid::from_u128(1));
 const METADATA_TOPIC: &str = "__cluster_metadata";
@@ -26,44 +50,33 @@ const METADATA_TOPIC: &str = "__cluster_metadata";
 pub struct Identity {
     pub cluster_id: String,
     pub id: NodeId,
-    /// The listener on which voters are reached.
+    /// The listener on which this node reaches the voters.
     pub listener: String,
-    pub voters: Vec<Voter>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Voter {
-    pub id: NodeId,
-    pub host: String,
-    pub port: u16,
-}
-
-/// One of the five APIs between the quorum's nodes. An `Err` is an error of the whole message.
+/// One of the six APIs between the quorum's nodes. An `Err` is an error of the whole message.
+/// `listener` is the one that the request has used.
 pub trait QuorumApi: protocol::Request {
     fn read(&self, me: &Identity) -> Result<Request, ResponseError>;
 
-    fn write_response(response: Result<Response, ResponseError>, me: &Identity) -> Self::Response;
+    fn write_response(response: Result<Response, ResponseError>, listener: &str) -> Self::Response;
 
-    fn read_response(response: Self::Response) -> Result<Response, ResponseError>;
+    fn read_response(response: Self::Response, listener: &str) -> Result<Response, ResponseError>;
 }
 
 impl Identity {
-    pub fn voter(&self, id: NodeId) -> Option<&Voter> {
-        self.voters.iter().find(|voter| voter.id == id)
-    }
-
     fn cluster(&self) -> Option<StrBytes> {
         Some(ferry_wire::text(&self.cluster_id))
     }
 
-    fn check_cluster(&self, claimed: Option<&StrBytes>) -> Result<(), ResponseError> {
+    pub fn check_cluster(&self, claimed: Option<&StrBytes>) -> Result<(), ResponseError> {
         let agrees = claimed.is_none_or(|id| id.as_str() == self.cluster_id);
         require(agrees, ResponseError::InconsistentClusterId)
     }
 
-    /// Catches two voters' addresses that lead to one node, which would get two votes.
-    fn check_addressee(&self, voter: BrokerId) -> Result<(), ResponseError> {
-        require(voter.0 < 0 || voter.0 == self.id.0, ResponseError::InvalidVoterKey)
+    /// Version 0 of a request does not say whom it is for.
+    fn addressee(&self, id: BrokerId, directory: Uuid) -> ReplicaKey {
+        ReplicaKey { id: NodeId(id.0).known().unwrap_or(self.id), directory }
     }
 }
 
@@ -72,8 +85,29 @@ impl Response {
         Self {
             epoch: LeaderEpoch(epoch),
             leader: NodeId(leader.0).known(),
+            endpoints: Vec::new(),
             body: ResponseError::try_from_code(error_code).map_or(body, Body::Refused),
         }
+    }
+
+    /// Takes the leader's address from the nodes that a message lists, each with its host and port.
+    fn reached_at<'a>(
+        mut self,
+        listener: &str,
+        nodes: impl IntoIterator<Item = (BrokerId, &'a StrBytes, i32)>,
+    ) -> Self {
+        let leader = self.leader;
+        let of_leader = nodes
+            .into_iter()
+            .filter(|(id, host, _)| Some(NodeId(id.0)) == leader && !host.is_empty());
+        self.endpoints.extend(of_leader.filter_map(|(_, host, port)| {
+            Some(Endpoint {
+                listener: listener.into(),
+                host: host.to_string(),
+                port: port.try_into().ok()?,
+            })
+        }));
+        self
     }
 
     fn error_code(&self) -> i16 {
@@ -87,6 +121,10 @@ impl Response {
 
 fn wire_id(id: Option<NodeId>) -> BrokerId {
     BrokerId(id.unwrap_or(NodeId::NONE).0)
+}
+
+fn replica(id: i32, directory: Uuid) -> Option<ReplicaKey> {
+    NodeId(id).known().map(|id| ReplicaKey { id, directory })
 }
 
 fn topic() -> TopicName {

@@ -6,16 +6,24 @@ use ferry_wire::{Offset, decode};
 use kafka_protocol::protocol::{Decodable, Encodable};
 
 use super::*;
-use crate::{Fetch, FetchSnapshot, Position, Vote};
+use crate::{Fetch, FetchSnapshot, KRAFT_VERSIONS, Position, Vote, Voter};
 
 const EPOCH: LeaderEpoch = LeaderEpoch(5);
 const END: Position = Position { epoch: LeaderEpoch(4), offset: Offset(70) };
-const VOTE: Vote = Vote { candidate: NodeId(1), epoch: EPOCH, log_end: END, pre_vote: false };
+const VOTE: Vote =
+    Vote { candidate: key(1), voter: key(2), epoch: EPOCH, log_end: END, pre_vote: false };
+const LISTENER: &str = "CONTROLLER";
+
+const fn key(id: i32) -> ReplicaKey {
+    ReplicaKey { id: NodeId(id), directory: Uuid::from_u128(id as u128 + 100) }
+}
+
+fn endpoints() -> Vec<Endpoint> {
+    vec![Endpoint { listener: LISTENER.into(), host: "localhost".into(), port: 9093 }]
+}
 
 fn node(id: i32) -> Identity {
-    let voters = (1..=3).map(|id| Voter { id: NodeId(id), host: "localhost".into(), port: 9093 });
-    let (cluster_id, listener) = ("ours".into(), "CONTROLLER".into());
-    Identity { cluster_id, id: NodeId(id), listener, voters: voters.collect() }
+    Identity { cluster_id: "ours".into(), id: NodeId(id), listener: LISTENER.into() }
 }
 
 fn over_the_wire<M: Encodable + Decodable>(message: &M, version: i16) -> M {
@@ -24,6 +32,7 @@ fn over_the_wire<M: Encodable + Decodable>(message: &M, version: i16) -> M {
     decode(&mut bytes.freeze(), version).unwrap()
 }
 
+/// The versions that have directory ids also have the leader's address.
 fn check<A: QuorumApi>(sent: A, versions: RangeInclusive<i16>, meant: Request, bodies: &[Body]) {
     let stranger = Identity { cluster_id: "theirs".into(), ..node(2) };
     assert_eq!(sent.read(&stranger), Err(ResponseError::InconsistentClusterId));
@@ -31,38 +40,55 @@ fn check<A: QuorumApi>(sent: A, versions: RangeInclusive<i16>, meant: Request, b
         assert_eq!(over_the_wire(&sent, version).read(&node(2)).as_ref(), Ok(&meant));
         let bodies =
             bodies.iter().cloned().chain([Body::Refused(ResponseError::FencedLeaderEpoch)]);
-        let responses =
-            bodies.map(|body| Ok(Response { epoch: EPOCH, leader: Some(NodeId(3)), body }));
-        for response in responses.chain([Err(ResponseError::InconsistentClusterId)]) {
-            let written = A::write_response(response.clone(), &node(2));
-            assert_eq!(A::read_response(over_the_wire(&written, version)), response);
+        let response =
+            |body| Response { epoch: EPOCH, leader: Some(NodeId(3)), endpoints: endpoints(), body };
+        for response in
+            bodies.map(response).map(Ok).chain([Err(ResponseError::InconsistentClusterId)])
+        {
+            let written = A::write_response(response.clone(), LISTENER);
+            assert_eq!(A::read_response(over_the_wire(&written, version), LISTENER), response);
         }
     }
 }
 
 #[test]
-fn election_messages_survive_every_version() {
-    let (me, leader, to) = (node(1), NodeId(1), NodeId(2));
+fn election_messages_survive_the_wire() {
+    let (me, leader, epoch) = (node(1), NodeId(1), EPOCH);
     let answers = [true, false].map(|granted| Body::Vote { granted });
-    check(vote_request(VOTE, to, &me), 0..=2, Request::Vote(VOTE), &answers);
+    check(vote_request(VOTE, &me), 1..=2, Request::Vote(VOTE), &answers);
     let pre_vote = Vote { pre_vote: true, ..VOTE };
-    check(vote_request(pre_vote, to, &me), 2..=2, Request::Vote(pre_vote), &answers);
+    check(vote_request(pre_vote, &me), 2..=2, Request::Vote(pre_vote), &answers);
 
-    let begin = Request::BeginEpoch { leader, epoch: EPOCH };
-    check(begin_epoch_request(EPOCH, to, &me), 0..=1, begin, &[Body::Acknowledged]);
+    let done = &[Body::Acknowledged];
+    let begin = Request::BeginEpoch { leader, epoch, endpoints: endpoints(), voter: key(2) };
+    check(begin_epoch_request(epoch, &endpoints(), key(2), &me), 1..=1, begin, done);
     let successors = vec![NodeId(3), NodeId(2)];
-    let sent = end_epoch_request(EPOCH, &successors, &me);
+    let sent = end_epoch_request(epoch, &endpoints(), &successors, &me);
     check(
         sent,
-        0..=1,
-        Request::EndEpoch { leader, epoch: EPOCH, successors },
-        &[Body::Acknowledged],
+        1..=1,
+        Request::EndEpoch { leader, epoch, endpoints: endpoints(), successors },
+        done,
+    );
+    let voter = Voter { key: key(1), endpoints: endpoints(), versions: KRAFT_VERSIONS };
+    check(
+        update_voter_request(epoch, &voter, &me),
+        0..=0,
+        Request::UpdateVoter { epoch, voter },
+        done,
     );
 }
 
 #[test]
-fn fetches_survive_every_version() {
-    let (replica, bytes) = (Some(NodeId(1)), Bytes::from_static(b"some bytes"));
+fn a_vote_of_version_0_is_for_whoever_gets_it() {
+    let [candidate, voter] = [1, 3].map(NodeId).map(ReplicaKey::with_any_directory);
+    let read = over_the_wire(&vote_request(VOTE, &node(1)), 0).read(&node(3));
+    assert_eq!(read, Ok(Request::Vote(Vote { candidate, voter, ..VOTE })));
+}
+
+#[test]
+fn fetches_survive_the_wire() {
+    let (replica, bytes) = (Some(key(1)), Bytes::from_static(b"some bytes"));
     let fetch = Fetch {
         replica,
         epoch: EPOCH,
@@ -77,18 +103,17 @@ fn fetches_survive_every_version() {
         high_watermark: Some(Offset(9)),
     };
     let answers = [records, Body::Diverging(Position::default()), Body::Snapshot(END)];
-    check(fetch_request(fetch, &node(1)), 15..=18, Request::Fetch(fetch), &answers);
+    check(fetch_request(fetch, &node(1)), 17..=18, Request::Fetch(fetch), &answers);
     let fetch = Fetch { replica: None, high_watermark: Offset::NONE, ..fetch };
     check(fetch_request(fetch, &node(1)), 18..=18, Request::Fetch(fetch), &answers);
 
     let fetch = FetchSnapshot { replica, epoch: EPOCH, snapshot: END, position: 3, max_bytes: 10 };
     let chunk = Body::Chunk { snapshot: END, size: 99, position: 3, bytes };
-    check(fetch_snapshot_request(fetch, &node(1)), 0..=1, Request::FetchSnapshot(fetch), &[chunk]);
+    check(fetch_snapshot_request(fetch, &node(1)), 1..=1, Request::FetchSnapshot(fetch), &[chunk]);
 }
 
 #[test]
-fn a_vote_for_another_voter_or_with_an_impossible_log_is_refused() {
-    let read = |vote, to| vote_request(vote, NodeId(to), &node(1)).read(&node(2));
-    assert_eq!(read(VOTE, 3), Err(ResponseError::InvalidVoterKey));
-    assert_eq!(read(Vote { epoch: END.epoch, ..VOTE }, 2), Err(ResponseError::InvalidRequest));
+fn a_vote_with_an_impossible_log_is_refused() {
+    let read = vote_request(Vote { epoch: END.epoch, ..VOTE }, &node(1)).read(&node(2));
+    assert_eq!(read, Err(ResponseError::InvalidRequest));
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ferry_raft::{Body, LogView, Position, Request, Response, Vote};
+use ferry_raft::{Body, LogView, Position, ReplicaKey, Request, Response, Vote};
 use ferry_wire::{LeaderEpoch, NodeId, Offset};
 
 use crate::disk::Disk;
@@ -18,7 +18,7 @@ pub struct State {
 pub struct QuorumChecks {
     leaders: BTreeMap<LeaderEpoch, NodeId>,
     /// By voter and epoch.
-    votes: BTreeMap<(NodeId, LeaderEpoch), NodeId>,
+    votes: BTreeMap<(NodeId, LeaderEpoch), ReplicaKey>,
     /// By offset, each with the epoch in which it was first seen to be committed.
     committed: BTreeMap<Offset, (State, LeaderEpoch)>,
     unchecked_commit: Option<Position>,
@@ -36,7 +36,7 @@ impl QuorumChecks {
 
     pub fn request_sent(&mut self, request: &Request) {
         if let Request::Vote(vote) = request {
-            self.voted(vote.candidate, vote);
+            self.voted(vote.candidate.id, vote);
         }
     }
 
@@ -73,7 +73,12 @@ impl QuorumChecks {
 
     /// A candidate that loses its disk can no longer use the votes that it was given.
     pub fn wiped(&mut self, id: NodeId) {
-        self.votes.retain(|_, candidate| *candidate != id);
+        self.votes.retain(|_, candidate| candidate.id != id);
+    }
+
+    /// A new replica has promised nothing.
+    pub fn replaced(&mut self, id: NodeId) {
+        self.votes.retain(|(voter, _), _| *voter != id);
     }
 
     pub fn leads(&mut self, id: NodeId, epoch: LeaderEpoch, disk: &Disk) {
@@ -84,15 +89,14 @@ impl QuorumChecks {
         }
     }
 
-    pub fn after_turn(&mut self, voters: &[&Disk]) {
-        if let Some(end) = self.unchecked_commit.take() {
-            check_cannot_be_undone(end, voters);
-        }
+    /// Returns the end of what has newly committed.
+    pub fn take_commit(&mut self) -> Option<Position> {
+        self.unchecked_commit.take()
     }
 }
 
 /// Finds a commit that is too early, without waiting for the faults that would undo it.
-fn check_cannot_be_undone(end: Position, voters: &[&Disk]) {
+pub fn check_cannot_be_undone(end: Position, voters: &[&Disk]) {
     let disks = || voters.iter();
     // A wiped voter may have acknowledged it before.
     let holders = disks().filter(|disk| disk.holds(end) || disk.counts.wipes > 0).count();

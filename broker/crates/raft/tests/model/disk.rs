@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use ferry_raft::{ElectionState, LogView, Position, Storage};
+use ferry_raft::{ElectionState, LogView, Position, Storage, VoterHistory};
 use ferry_wire::batch::batches;
 use ferry_wire::{LeaderEpoch, Offset};
 use rand::Rng;
@@ -17,6 +17,7 @@ pub struct Disk {
     /// The power fails after this many more changes.
     pub fuse: Option<u32>,
     pub counts: Counts,
+    pub voters: VoterHistory,
     start: Position,
     /// Each with its end.
     batches: Vec<(Position, Bytes)>,
@@ -38,6 +39,7 @@ impl Disk {
         let kept = random.random_range(self.index_after(self.synced)..=self.batches.len());
         self.counts.lost_batches += self.batches.drain(kept..).count();
         self.synced = self.end().offset;
+        self.voters.truncate(self.synced);
         self.fuse = None;
     }
 
@@ -102,6 +104,10 @@ impl LogView for Disk {
     fn snapshot_size(&self, id: Position) -> Option<u64> {
         self.snapshots.get(&id).map(|file| file.len() as u64)
     }
+
+    fn voters(&self) -> &VoterHistory {
+        &self.voters
+    }
 }
 
 impl Storage for Disk {
@@ -118,6 +124,7 @@ impl Storage for Disk {
         for batch in batches(bytes).map(Result::unwrap) {
             assert_eq!(batch.base_offset(), self.end().offset);
             let end = Position { epoch: batch.leader_epoch(), offset: batch.next_offset() };
+            self.voters.note(&batch).unwrap();
             self.batches.push((end, Bytes::copy_from_slice(batch.bytes())));
         }
         Ok(())
@@ -134,6 +141,7 @@ impl Storage for Disk {
         assert!(end >= self.start.offset);
         self.batches.truncate(self.index_after(end));
         self.synced = self.synced.min(self.end().offset);
+        self.voters.truncate(self.end().offset);
         self.counts.truncations += 1;
         Ok(())
     }
@@ -141,6 +149,7 @@ impl Storage for Disk {
     fn install_snapshot(&mut self, id: Position, bytes: &[u8]) -> Result<(), PowerCut> {
         self.draw_power()?;
         self.batches.clear();
+        self.voters = VoterHistory::of_snapshot(id.offset, bytes).unwrap();
         self.add_snapshot(id, bytes.to_vec(), false);
         self.synced = id.offset;
         self.counts.installed_snapshots += 1;

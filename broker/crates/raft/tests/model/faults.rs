@@ -12,7 +12,7 @@ use crate::world::{Node, Stimulus, World};
 const DURATION: Duration = Duration::from_secs(25);
 
 /// Each is given a victim, which it may ignore.
-type Fault = fn(&mut World, NodeId);
+pub type Fault = fn(&mut World, NodeId);
 
 /// Those that weigh less than 8 may be left out of a run, so that the others get to go deep.
 const FAULTS: &[(u32, Fault)] = &[
@@ -27,7 +27,6 @@ const FAULTS: &[(u32, Fault)] = &[
     (4, |world, id| world.isolate(&[id])),
     (4, take_snapshot),
     (3, |world, id| world.node(id).disk.fuse = Some(world.random.random_range(0..4))),
-    (3, wipe),
     (3, cut_one_way),
     (2, split),
     (2, retire),
@@ -38,14 +37,15 @@ fn up_to(world: &mut World, millis: u64) -> Duration {
     Duration::from_millis(world.random.random_range(0..millis))
 }
 
-pub fn run(world: &mut World) {
+/// `more` are the faults that only one kind of quorum can have.
+pub fn run(world: &mut World, more: &[(u32, Fault)]) {
     let mut chance = |most: f64| [0.0, most / 5.0, most][world.random.random_range(0..3)];
     world.network.weather =
         Weather { loss: chance(0.15), repetition: chance(0.15), long_delay: chance(0.1) };
     let weigh = |&(weight, fault): &(u32, Fault)| {
         (weight * world.random.random_range(u32::from(weight >= 8)..=3), fault)
     };
-    let faults = Vec::from_iter(FAULTS.iter().map(weigh));
+    let faults = Vec::from_iter(FAULTS.iter().chain(more).map(weigh));
     while world.time < DURATION {
         let (_, fault) = faults.choose_weighted(&mut world.random, |(weight, _)| *weight).unwrap();
         let leader = world.leaders().pop().filter(|_| world.random.random_bool(0.4));
@@ -86,7 +86,7 @@ fn boot_one(world: &mut World) {
 }
 
 /// The quorum promises nothing unless a majority keeps its votes and some of the log.
-fn wipe(world: &mut World, id: NodeId) {
+pub fn wipe(world: &mut World, id: NodeId) {
     let is_whole = |node: &&Node| {
         node.id() != id && node.disk.may_vote() && world.checks.has_committed(&node.disk)
     };

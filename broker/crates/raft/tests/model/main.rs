@@ -6,6 +6,7 @@ mod checks;
 mod clock;
 mod disk;
 mod faults;
+mod membership;
 mod network;
 mod process;
 mod scenarios;
@@ -29,7 +30,7 @@ fn the_quorum_is_safe_under_faults_and_goes_on_once_they_end() {
     for_seeds(0..100, |seed| {
         let voters = [3, 5, 3, 3, 5, 3, 4, 3, 2, 1][seed as usize % 10];
         let mut world = World::new(seed, voters, 1);
-        faults::run(&mut world);
+        faults::run(&mut world, &[(3, faults::wipe)]);
         faults::end(&mut world);
         world.settle();
         counts.extend(world.nodes.iter().map(|node| node.disk.counts));

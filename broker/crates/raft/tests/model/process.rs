@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use ferry_raft::{
     Input, LogView, Message, Position, Quorum, ReplyTo, Request, RequestId, Response, Storage,
-    snapshot,
+    VoterChange, snapshot,
 };
 use ferry_wire::batch::{Batch, DECOMPRESSION_CEILING};
 use ferry_wire::{NodeId, Now, Timestamp};
@@ -63,6 +63,14 @@ impl Process {
         self.step(Input::Tick, turn)
     }
 
+    /// A change that the leader refuses is left undone.
+    pub fn change(&mut self, change: VoterChange, turn: &mut Turn) -> Result<(), PowerCut> {
+        if let Ok(ready) = self.quorum.change_voters(change, turn.disk, turn.now) {
+            ready.persist(turn.disk)?;
+        }
+        self.step(Input::Tick, turn)
+    }
+
     /// What was put in the outbox has left the machine, even if its power then fails.
     pub fn step(&mut self, mut input: Input, turn: &mut Turn) -> Result<(), PowerCut> {
         for _ in 0..100 {
@@ -85,6 +93,8 @@ impl Process {
         let (to, payload) = match message {
             Message::Request { to, id, request } => {
                 turn.checks.request_sent(&request);
+                // Every node is a bootstrap server, and a node's id is its place among them.
+                let to = to.known().unwrap_or(NodeId(-2 - to.0));
                 (to, Payload::Request(id, limited(request, turn.fetch_bytes)))
             }
             Message::Response(reply_to, response) => {
@@ -102,7 +112,8 @@ impl Process {
             let digest = Bytes::copy_from_slice(&digest.to_be_bytes());
             // The padding makes a snapshot arrive in pieces.
             let values = [digest, vec![0; 200].into()];
-            disk.add_snapshot(end, snapshot::encode(end, Timestamp(0), values), keep_previous);
+            let file = snapshot::encode(end, Timestamp(0), disk.voters.at(end.offset), values);
+            disk.add_snapshot(end, file, keep_previous);
         }
     }
 

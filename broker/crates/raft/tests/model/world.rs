@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
-use ferry_raft::{Input, Quorum, QuorumConfig, Timeouts};
+use ferry_raft::{
+    Endpoint, Input, KRAFT_VERSIONS, LogView, Quorum, QuorumConfig, ReplicaKey, Timeouts, Voter,
+    VoterChange, VoterSet,
+};
 use ferry_wire::NodeId;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use uuid::Uuid;
 
-use crate::checks::QuorumChecks;
+use crate::checks::{QuorumChecks, check_cannot_be_undone};
 use crate::clock::Clock;
 use crate::disk::Disk;
 use crate::network::{Network, Packet};
@@ -29,6 +33,7 @@ pub enum Stimulus {
     Packet(Packet<Payload>),
     /// Only the quorum's leader takes this many records.
     Write(usize),
+    Change(VoterChange),
 }
 
 pub struct Node {
@@ -44,7 +49,7 @@ pub struct Node {
 
 impl Node {
     pub fn id(&self) -> NodeId {
-        self.config.id
+        self.config.local.key.id
     }
 
     pub fn leads(&self) -> bool {
@@ -59,11 +64,16 @@ impl Node {
 pub struct World {
     pub time: Duration,
     pub random: SmallRng,
-    /// The voters, and then the observers. A node's id is its index.
+    /// The first voters, and then the observers. A node's id is its index.
     pub nodes: Vec<Node>,
     pub voters: usize,
     pub network: Network<Payload>,
     pub checks: QuorumChecks,
+}
+
+fn voter(id: NodeId, directory: Uuid) -> Voter {
+    let endpoint = Endpoint { listener: "CONTROLLER".into(), host: id.to_string(), port: 9093 };
+    Voter { key: ReplicaKey { id, directory }, endpoints: vec![endpoint], versions: KRAFT_VERSIONS }
 }
 
 impl World {
@@ -71,8 +81,14 @@ impl World {
     pub fn new(seed: u64, voters: usize, observers: usize) -> Self {
         let mut random = SmallRng::seed_from_u64(seed);
         let ids = |count| (0..count as i32).map(NodeId);
+        let static_voters = VoterSet::from_iter(ids(voters).map(|id| voter(id, Uuid::nil())));
         let nodes = ids(voters + observers).map(|id| Node {
-            config: QuorumConfig { id, voters: ids(voters).collect(), timeouts: TIMEOUTS },
+            config: QuorumConfig {
+                local: voter(id, Uuid::from_u128(random.random())),
+                static_voters: static_voters.clone(),
+                bootstrap_servers: 0,
+                timeouts: TIMEOUTS,
+            },
             clock: Clock::new(&mut random),
             disk: Disk::default(),
 
@@ -142,6 +158,7 @@ impl World {
             Stimulus::Alarm => process.step(Input::Tick, turn),
             Stimulus::Retire => process.step(Input::Retire, turn),
             Stimulus::Write(records) => process.append(records, turn),
+            Stimulus::Change(change) => process.change(change, turn),
             Stimulus::Packet(Packet { from, payload: Payload::Request(id, request), .. }) => {
                 let input = process.accept(from, id, request);
                 process.step(input, turn)
@@ -156,8 +173,14 @@ impl World {
         } else if process.quorum.leader() == Some(id) {
             self.checks.leads(id, process.quorum.epoch(), disk);
         }
-        self.checks
-            .after_turn(&Vec::from_iter(self.nodes[..self.voters].iter().map(|it| &it.disk)));
+        if let Some(end) = self.checks.take_commit() {
+            // Only a leader is the first to see a commit, and it has counted the set that it has now.
+            let node = &self.nodes[id.0 as usize];
+            let voters =
+                node.disk.voters.at(node.disk.end().offset).unwrap_or(&node.config.static_voters);
+            let disks = voters.iter().map(|voter| &self.nodes[voter.key.id.0 as usize].disk);
+            check_cannot_be_undone(end, &Vec::from_iter(disks));
+        }
         for packet in outbox {
             self.network.send(packet, self.time, &mut self.random);
         }

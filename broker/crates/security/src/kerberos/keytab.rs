@@ -7,14 +7,38 @@ use ferry_wire::fields::{Reader, Writer};
 
 use super::key::EncryptionKey;
 use super::messages::Principal;
+use crate::settings::fault;
+use crate::{SettingError, jaas};
 
 const KEYTAB_MAGIC: [u8; 2] = [5, 2];
 
-/// Returns the principal's newest key of each type that Ferry has, the strongest first, or `None` if
-/// this is no keytab.
-pub(super) fn keys_of(keytab: &[u8], principal: &Principal) -> Option<Vec<EncryptionKey>> {
-    let mut rest = keytab.strip_prefix(&KEYTAB_MAGIC)?;
-    let mut newest = BTreeMap::<u32, (u32, EncryptionKey)>::new();
+/// Returns the principal's newest key of each type that Ferry has, the strongest first.
+pub(super) fn keys_of(
+    keytab: &[u8],
+    principal: &Principal,
+) -> Result<Vec<EncryptionKey>, SettingError> {
+    let newest = BTreeMap::from_iter(
+        every_key_of(keytab, principal)?.into_iter().map(|key| (key.etype(), key)),
+    );
+    Ok(newest.into_values().rev().collect())
+}
+
+/// Returns at least one key, the oldest first. Tickets that were issued under an older one are still in use.
+pub(super) fn every_key_of(
+    keytab: &[u8],
+    principal: &Principal,
+) -> Result<Vec<EncryptionKey>, SettingError> {
+    let mut keys = read(keytab, principal).filter(|keys| !keys.is_empty()).ok_or_else(|| {
+        let remedy = "check the principal, and that klist -ke shows aes256-cts-hmac-sha1-96 for it";
+        fault(jaas::KEY, format!("the keytab has no AES key of {principal}; {remedy}"))
+    })?;
+    keys.sort_by_key(|(version, _)| *version);
+    Ok(keys.into_iter().map(|(_, key)| key).collect())
+}
+
+/// Returns `None` if this is no keytab.
+fn read(keytab: &[u8], principal: &Principal) -> Option<Vec<(u32, EncryptionKey)>> {
+    let (mut rest, mut keys) = (keytab.strip_prefix(&KEYTAB_MAGIC)?, Vec::new());
     while let Some((length, later)) = rest.split_first_chunk() {
         let length = i32::from_be_bytes(*length);
         let (entry, later) = later.split_at_checked(length.unsigned_abs() as usize)?;
@@ -23,12 +47,11 @@ pub(super) fn keys_of(keytab: &[u8], principal: &Principal) -> Option<Vec<Encryp
         if length > 0
             && let (owner, version, Some(key)) = read_entry(entry).ok()?
             && owner == *principal
-            && newest.get(&key.etype()).is_none_or(|(other, _)| *other <= version)
         {
-            newest.insert(key.etype(), (version, key));
+            keys.push((version, key));
         }
     }
-    Some(newest.into_values().rev().map(|(_, key)| key).collect())
+    Some(keys)
 }
 
 fn read_entry(entry: &[u8]) -> Result<(Principal, u32, Option<EncryptionKey>), WireError> {
@@ -77,7 +100,7 @@ mod tests {
         let keytab = write(&principal("a"), &[key(17, &[1; 16]), key(18, &[2; 32])]);
         let keys = keys_of(&keytab, &principal("a")).unwrap();
         assert_eq!(Vec::from_iter(keys.iter().map(EncryptionKey::value)), [&[2; 32][..], &[1; 16]]);
-        assert!(keys_of(&keytab, &principal("b")).unwrap().is_empty());
-        assert!(keys_of(&keytab[..20], &principal("a")).is_none());
+        assert!(keys_of(&keytab, &principal("b")).is_err());
+        assert!(keys_of(&keytab[..20], &principal("a")).is_err());
     }
 }

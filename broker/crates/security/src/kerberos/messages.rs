@@ -1,4 +1,4 @@
-//! Fills in the messages of RFC 4120 that a client sends, and reads the KDC's replies.
+//! Fills in the messages of RFC 4120 that Ferry sends, and reads the KDC's replies.
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,20 +11,20 @@ use picky_asn1::wrapper::{Asn1SequenceOf, IntegerAsn1, OctetStringAsn1, Optional
 use picky_asn1_der::application_tag::ApplicationTag;
 use picky_asn1_der::from_bytes;
 use picky_krb::constants::key_usages::{
-    AS_REP_ENC, AS_REQ_TIMESTAMP, TGS_REP_ENC_SESSION_KEY, TGS_REQ_PA_DATA_AP_REQ_AUTHENTICATOR,
-    TGS_REQ_PA_DATA_AP_REQ_AUTHENTICATOR_CKSUM,
+    AP_REP_ENC, AS_REP_ENC, AS_REQ_TIMESTAMP, TGS_REP_ENC_SESSION_KEY,
+    TGS_REQ_PA_DATA_AP_REQ_AUTHENTICATOR, TGS_REQ_PA_DATA_AP_REQ_AUTHENTICATOR_CKSUM,
 };
 use picky_krb::constants::types::{
-    AP_REQ_MSG_TYPE, AS_REQ_MSG_TYPE, NT_PRINCIPAL, PA_ENC_TIMESTAMP, PA_TGS_REQ_TYPE,
-    TGS_REQ_MSG_TYPE,
+    AP_REP_MSG_TYPE, AP_REQ_MSG_TYPE, AS_REQ_MSG_TYPE, NT_PRINCIPAL, PA_ENC_TIMESTAMP,
+    PA_TGS_REQ_TYPE, TGS_REQ_MSG_TYPE,
 };
 use picky_krb::data_types::{
-    Authenticator, AuthenticatorInner, Checksum, EncryptedData, KerberosFlags, KerberosStringAsn1,
-    KerberosTime, PaData, PaEncTsEnc, PrincipalName, Ticket,
+    Authenticator, AuthenticatorInner, Checksum, EncApRepPart, EncApRepPartInner, EncryptedData,
+    KerberosFlags, KerberosStringAsn1, KerberosTime, PaData, PaEncTsEnc, PrincipalName, Ticket,
 };
 use picky_krb::messages::{
-    ApReq, ApReqInner, AsRep, EncAsRepPart, EncTgsRepPart, KdcRep, KdcReq, KdcReqBody, KrbError,
-    TgsRep,
+    ApRep, ApRepInner, ApReq, ApReqInner, AsRep, EncAsRepPart, EncTgsRepPart, KdcRep, KdcReq,
+    KdcReqBody, KrbError, TgsRep,
 };
 use time::OffsetDateTime;
 
@@ -41,7 +41,12 @@ pub(super) struct Principal {
 }
 
 impl Principal {
-    fn name(&self) -> Result<PrincipalName, LoginError> {
+    pub fn read(name: &PrincipalName, realm: &KerberosStringAsn1) -> Self {
+        let components = name.name_string.0.0.iter().map(|it| it.0.to_string());
+        Self { components: components.collect(), realm: realm.0.to_string() }
+    }
+
+    pub fn name(&self) -> Result<PrincipalName, LoginError> {
         let components = self.components.iter().map(|component| string(component));
         Ok(PrincipalName {
             name_type: integer(NT_PRINCIPAL).into(),
@@ -59,7 +64,7 @@ impl fmt::Display for Principal {
 /// A ticket, which only its service can read, and the key that goes with it.
 #[derive(Clone)]
 pub(super) struct IssuedTicket {
-    ticket: Ticket,
+    pub ticket: Ticket,
     pub session_key: EncryptionKey,
 }
 
@@ -124,6 +129,30 @@ pub(super) fn ap_req(
         ticket: issued.ticket.clone().into(),
         authenticator: encrypt(&issued.session_key, usage, &encode(&authenticator)?)?.into(),
     }))
+}
+
+/// Proves to a client that the service could open its ticket.
+pub(super) fn ap_rep(
+    session_key: &EncryptionKey,
+    authenticator: &AuthenticatorInner,
+    sequence_number: u32,
+) -> Result<ApRep, LoginError> {
+    let part = EncApRepPart::from(EncApRepPartInner {
+        ctime: authenticator.ctime.0.clone().into(),
+        cusec: authenticator.cusec.0.clone().into(),
+        subkey: Optional(None),
+        seq_number: present(integer(sequence_number)),
+    });
+    Ok(ApRep::from(ApRepInner {
+        pvno: integer(PROTOCOL_VERSION).into(),
+        msg_type: integer(AP_REP_MSG_TYPE).into(),
+        enc_part: encrypt(session_key, AP_REP_ENC, &encode(&part)?)?.into(),
+    }))
+}
+
+/// Returns the low 32 bits.
+pub(super) fn number(integer: &IntegerAsn1) -> u32 {
+    integer.0.iter().fold(0, |number, byte| number << 8 | u32::from(*byte))
 }
 
 pub(super) fn checksum(checksum_type: u32, value: Vec<u8>) -> Checksum {
@@ -225,7 +254,11 @@ fn kdc_req_body(
     })
 }
 
-fn encrypt(key: &EncryptionKey, usage: i32, message: &[u8]) -> Result<EncryptedData, LoginError> {
+pub(super) fn encrypt(
+    key: &EncryptionKey,
+    usage: i32,
+    message: &[u8],
+) -> Result<EncryptedData, LoginError> {
     Ok(EncryptedData {
         etype: integer(key.etype()).into(),
         kvno: Optional(None),
@@ -247,15 +280,15 @@ fn now() -> OffsetDateTime {
     OffsetDateTime::UNIX_EPOCH + Duration::from_micros(micros)
 }
 
-fn kerberos_time(time: OffsetDateTime) -> KerberosTime {
+pub(super) fn kerberos_time(time: OffsetDateTime) -> KerberosTime {
     GeneralizedTime::from(time).into()
 }
 
-fn integer(number: impl Into<u32>) -> IntegerAsn1 {
+pub(super) fn integer(number: impl Into<u32>) -> IntegerAsn1 {
     IntegerAsn1::from_bytes_be_unsigned(number.into().to_be_bytes().into())
 }
 
-fn string(text: &str) -> Result<KerberosStringAsn1, LoginError> {
+pub(super) fn string(text: &str) -> Result<KerberosStringAsn1, LoginError> {
     let not_ascii = |_| refused(format!("the Kerberos name {text} is not ASCII; use one that is"));
     Ok(Ia5String::from_string(text.into()).map_err(not_ascii)?.into())
 }

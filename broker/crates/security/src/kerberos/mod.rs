@@ -1,15 +1,19 @@
-//! GSSAPI as a client (RFC 4752), with Kerberos 5 from a keytab. It needs no system library.
+//! GSSAPI (RFC 4752), with Kerberos 5 from a keytab. It needs no system library.
 
+mod acceptor;
 mod gss;
 mod kdc;
 mod key;
 mod keytab;
 mod krb5_conf;
 mod messages;
+mod replays;
+mod short_names;
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+pub(crate) use acceptor::{AcceptedLogin, Acceptor};
 use base64::prelude::{BASE64_STANDARD, Engine};
 pub(crate) use gss::SecurityContext;
 use kdc::KdcClient;
@@ -57,12 +61,7 @@ impl Initiator {
         let service =
             service.ok_or_else(|| fault(SERVICE, "GSSAPI needs it; it is usually kafka"))?;
         let (client, addresses) = locate(settings, jaas)?;
-        let keys =
-            keytab::keys_of(&keytab, &client).filter(|keys| !keys.is_empty()).ok_or_else(|| {
-                let remedy =
-                    "check the principal, and that klist -ke shows aes256-cts-hmac-sha1-96 for it";
-                fault(jaas::KEY, format!("the keytab has no AES key of {client}; {remedy}"))
-            })?;
+        let keys = keytab::keys_of(&keytab, &client)?;
         Ok(Self {
             kdc: KdcClient { addresses, client, keys },
             service: service.into(),
@@ -90,22 +89,37 @@ impl Initiator {
     }
 }
 
-/// The client's principal, and the addresses of its realm's KDCs.
-fn locate(settings: &Settings, jaas: &Jaas) -> Result<(Principal, Vec<String>), SettingError> {
+/// Without the key, a machine may well have no such file.
+fn read_conf(settings: &Settings) -> Result<String, SettingError> {
+    let usual = || std::env::var("KRB5_CONFIG").unwrap_or_else(|_| "/etc/krb5.conf".into());
     let conf = match (get(settings, KDC), get(settings, KRB5_CONF)) {
         (Some(_), _) => Vec::new(),
         (None, Some(path)) => read_file(KRB5_CONF, path)?,
-        (None, None) => {
-            let path = std::env::var("KRB5_CONFIG").unwrap_or_else(|_| "/etc/krb5.conf".into());
-            read_file(KRB5_CONF, &path)?
-        }
+        (None, None) if !std::path::Path::new(&usual()).exists() => Vec::new(),
+        (None, None) => read_file(KRB5_CONF, &usual())?,
     };
-    let (conf, ..) = encoding_rs::UTF_8.decode(&conf);
+    Ok(encoding_rs::UTF_8.decode(&conf).0.into())
+}
+
+fn default_realm(settings: &Settings) -> Result<Option<String>, SettingError> {
+    let conf = read_conf(settings)?;
+    let realm =
+        get(settings, REALM).or(krb5_conf::values(&conf, "libdefaults", "default_realm").pop());
+    Ok(realm.map(String::from))
+}
+
+fn principal(jaas: &Jaas, default_realm: Option<&str>) -> Result<Principal, SettingError> {
     let principal = jaas.required("principal")?;
-    let usual_realm =
-        || get(settings, REALM).or(krb5_conf::values(&conf, "libdefaults", "default_realm").pop());
-    let (name, realm) = (principal.rsplit_once('@').or_else(|| Some((principal, usual_realm()?))))
+    let (name, realm) = (principal.rsplit_once('@').or_else(|| Some((principal, default_realm?))))
         .ok_or_else(|| fault(jaas::KEY, "the principal has no realm; write it as name@REALM"))?;
+    Ok(Principal { components: name.split('/').map(String::from).collect(), realm: realm.into() })
+}
+
+/// The client's principal, and the addresses of its realm's KDCs.
+fn locate(settings: &Settings, jaas: &Jaas) -> Result<(Principal, Vec<String>), SettingError> {
+    let (conf, client) =
+        (read_conf(settings)?, principal(jaas, default_realm(settings)?.as_deref())?);
+    let realm = &client.realm;
     let listed = match crate::settings::list(settings, KDC) {
         none if none.is_empty() => krb5_conf::values(&conf, realm, "kdc"),
         given => given,
@@ -119,10 +133,7 @@ fn locate(settings: &Settings, jaas: &Jaas) -> Result<(Principal, Vec<String>), 
         let has_port = kdc.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
         if has_port { kdc.to_owned() } else { format!("{kdc}:88") }
     });
-    Ok((
-        Principal { components: name.split('/').map(String::from).collect(), realm: realm.into() },
-        addresses.collect(),
-    ))
+    Ok((client, addresses.collect()))
 }
 
 /// See [`crate::embed_files`]. Only the principal's own keys are taken.
@@ -145,6 +156,8 @@ pub(crate) fn embed_keytab(settings: &mut Settings) -> Result<(), SettingError> 
 pub(crate) fn parse_as_everything(bytes: &[u8]) {
     let client = Principal { components: vec!["a".into()], realm: "R".into() };
     drop(keytab::keys_of(bytes, &client));
+    acceptor::parse_as_everything(bytes);
+    short_names::parse_as_everything(&String::from_utf8_lossy(bytes));
     drop(krb5_conf::values(&String::from_utf8_lossy(bytes), "R", "kdc"));
     if let Some(key) = EncryptionKey::new(17, &[7; 16]) {
         drop(SecurityContext::new(key).step(bytes));

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE};
-use hyper::{Method, Request, StatusCode, Uri};
+use hyper::body::Incoming;
+use hyper::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, LOCATION};
+use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -18,6 +19,8 @@ use crate::{ClientTls, LoginError, SettingError, Settings, explain_tls_failure};
 
 const TIMEOUT: Duration = Duration::from_secs(8);
 const MAX_REPLY_BYTES: usize = 1 << 20;
+/// Java follows as many.
+const MAX_REDIRECTS: usize = 20;
 
 type Failure = Box<dyn Error + Send + Sync>;
 
@@ -32,6 +35,7 @@ enum Location {
 }
 
 /// What a POST carries. The body is URL-encoded.
+#[derive(Clone, Copy)]
 pub(super) struct Form<'a> {
     pub authorization: &'a str,
     pub body: &'a str,
@@ -70,7 +74,7 @@ impl Endpoint {
                 return read.map_err(|error| LoginError::Unavailable(error.to_string()));
             }
         };
-        let outcome = tokio::time::timeout(TIMEOUT, send(uri, tls, form)).await;
+        let outcome = tokio::time::timeout(TIMEOUT, follow(uri.clone(), tls, form)).await;
         outcome.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
             let mut root: &(dyn Error + 'static) = &*error;
             while let Some(source) = root.source() {
@@ -84,25 +88,57 @@ impl Endpoint {
     }
 }
 
+/// Follows redirects as Java does: only within one scheme, with the form only after 307 and 308, and
+/// with the secret only to the same server.
+async fn follow(
+    mut uri: Uri,
+    tls: &ClientTls,
+    mut form: Option<Form<'_>>,
+) -> Result<(StatusCode, Bytes), Failure> {
+    let mut authorization = form.map(|it| it.authorization);
+    for _ in 0..=MAX_REDIRECTS {
+        let response = send(&uri, tls, authorization, form.map(|it| it.body)).await?;
+        let status = response.status();
+        let Some(location) = response.headers().get(LOCATION).filter(|_| status.is_redirection())
+        else {
+            return Ok((
+                status,
+                Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await?.to_bytes(),
+            ));
+        };
+        let base = fluent_uri::Uri::parse(uri.to_string()).or(Err("its URL is malformed"))?;
+        let next = fluent_uri::UriRef::parse(location.to_str()?)?.resolve_against(&base)?;
+        let next: Uri = next.as_str().parse()?;
+        if next.scheme() != uri.scheme() {
+            return Err("it redirects to another scheme".into());
+        }
+        authorization = authorization.filter(|_| next.authority() == uri.authority());
+        form = form.filter(|_| matches!(status.as_u16(), 307 | 308));
+        uri = next;
+    }
+    Err("it keeps redirecting".into())
+}
+
 /// Each call has a client of its own, since calls are rare and the trust store may have changed.
 async fn send(
     uri: &Uri,
     tls: &ClientTls,
-    form: Option<Form<'_>>,
-) -> Result<(StatusCode, Bytes), Failure> {
-    let request = Request::get(uri).header(ACCEPT, "application/json");
-    let request = match form {
+    authorization: Option<&str>,
+    body: Option<&str>,
+) -> Result<Response<Incoming>, Failure> {
+    let mut request = Request::get(uri).header(ACCEPT, "application/json");
+    if let Some(authorization) = authorization {
+        request = request.header(AUTHORIZATION, authorization);
+    }
+    let request = match body {
         None => request.body(Full::<Bytes>::default()),
-        Some(Form { authorization, body }) => request
+        Some(body) => request
             .method(Method::POST)
-            .header(AUTHORIZATION, authorization)
             .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
             .body(Full::from(body.to_owned())),
     }?;
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     let connector = HttpsConnector::from((tcp, tls.config().await));
-    let response = Client::builder(TokioExecutor::new()).build(connector).request(request).await?;
-    let status = response.status();
-    Ok((status, Limited::new(response.into_body(), MAX_REPLY_BYTES).collect().await?.to_bytes()))
+    Ok(Client::builder(TokioExecutor::new()).build(connector).request(request).await?)
 }

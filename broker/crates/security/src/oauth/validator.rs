@@ -119,7 +119,11 @@ impl Validator {
         let expiry = (claims["exp"].as_f64().unwrap_or(0.0) as u64).saturating_add(rules.leeway);
         let left =
             expiry.saturating_sub(jsonwebtoken::get_current_timestamp()).clamp(1, u32::MAX.into());
-        Ok(Identity { user: user.into(), lifetime: Some(Duration::from_secs(left)) })
+        Ok(Identity {
+            is_by_token: false,
+            user: user.into(),
+            lifetime: Some(Duration::from_secs(left)),
+        })
     }
 
     /// While the provider cannot be reached, the keys that it last gave stay in use.

@@ -6,8 +6,8 @@ use base64::prelude::{BASE64_STANDARD as BASE64, Engine};
 use ferry_wire::security::{ScramCredential, ScramMechanism};
 use subtle::ConstantTimeEq;
 
-use super::{DEFAULT_ITERATIONS, ITERATIONS, SaltedPassword, hash, hmac};
-use crate::login::{LoginError, check_authzid, refused, wrong_password};
+use super::{DEFAULT_ITERATIONS, SaltedPassword, ScramAccount, ScramName, hash, hmac};
+use crate::login::{Identity, LoginError, check_authzid, refused, wrong_password};
 
 const NO_CHANNEL_BINDING: &str = "n,,";
 
@@ -47,8 +47,15 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    pub fn begin(mechanism: ScramMechanism, user: &str, password: &str) -> (Self, Vec<u8>) {
-        let first = format!("n={},r={}", user.replace('=', "=3D").replace(',', "=2C"), nonce());
+    pub fn begin(
+        ScramName { name, mechanism, is_token }: ScramName<'_>,
+        password: &str,
+    ) -> (Self, Vec<u8>) {
+        let (name, extension) = (
+            name.replace('=', "=3D").replace(',', "=2C"),
+            if is_token { ",tokenauth=true" } else { "" },
+        );
+        let first = format!("n={name},r={}{extension}", nonce());
         let token = format!("{NO_CHANNEL_BINDING}{first}").into();
         (
             Self {
@@ -94,17 +101,19 @@ impl Client {
         if !nonce.starts_with(attribute(&self.client_first_bare, "r")?) {
             return Err(malformed());
         }
-        let iterations =
-            attribute(challenge, "i")?.parse().ok().filter(|it| ITERATIONS.contains(it));
+        let iterations = attribute(challenge, "i")?
+            .parse()
+            .ok()
+            .filter(|it| ScramCredential::ITERATIONS.contains(it));
         let iterations = iterations.ok_or_else(|| {
-            refused("the user's credential has an unusual count of iterations; store it with 4096 to 16384")
+            refused("the user's credential has too few or too many iterations; store it with 4096 to 16384")
         })?;
         Ok((nonce, decoded(challenge, "s")?, iterations))
     }
 }
 
 pub(crate) struct Server {
-    credential: ScramCredential,
+    account: ScramAccount,
     gs2_header: String,
     nonce: String,
     auth_message: String,
@@ -114,27 +123,28 @@ impl Server {
     pub fn begin(
         mechanism: ScramMechanism,
         token: &[u8],
-        find: impl FnOnce(&str, ScramMechanism) -> Option<ScramCredential>,
+        find: impl FnOnce(ScramName<'_>) -> Option<ScramAccount>,
     ) -> Result<(Self, Vec<u8>), LoginError> {
         let parts: Vec<_> =
             str::from_utf8(token).map_err(|_| malformed())?.splitn(3, ',').collect();
         let [binding @ ("n" | "y"), authzid, first] = parts[..] else { return Err(malformed()) };
         let user = unescaped(attribute(first, "n")?);
         check_authzid(&unescaped(authzid.strip_prefix("a=").unwrap_or(authzid)), &user)?;
-        if attribute(first, "tokenauth") == Ok("true") {
-            return Err(refused("Ferry has no delegation tokens; log in as a user"));
-        }
-        let credential = find(&user, mechanism).unwrap_or_else(|| decoy(mechanism, &user));
+        let is_token =
+            attribute(first, "tokenauth").is_ok_and(|it| it.eq_ignore_ascii_case("true"));
+        let account = find(ScramName { name: &user, mechanism, is_token })
+            .unwrap_or_else(|| decoy(mechanism, &user).into());
+        let credential = &account.credential;
         let nonce = format!("{}{}", attribute(first, "r")?, nonce());
         let challenge =
             format!("r={nonce},s={},i={}", BASE64.encode(&credential.salt), credential.iterations);
         let (gs2_header, auth_message) =
             (format!("{binding},{authzid},"), format!("{first},{challenge}"));
-        Ok((Self { credential, gs2_header, nonce, auth_message }, challenge.into()))
+        Ok((Self { account, gs2_header, nonce, auth_message }, challenge.into()))
     }
 
     /// Returns the server's own proof, and the user.
-    pub fn finish(self, token: &[u8]) -> Result<(Vec<u8>, String), LoginError> {
+    pub fn finish(&self, token: &[u8]) -> Result<(Vec<u8>, Identity), LoginError> {
         let last = str::from_utf8(token).map_err(|_| malformed())?;
         let (without_proof, _) = last.rsplit_once(",p=").ok_or_else(malformed)?;
         // Before 2.6.1, librdkafka puts its own part of the nonce in front once more.
@@ -143,7 +153,8 @@ impl Server {
         {
             return Err(malformed());
         }
-        let ScramCredential { user, mechanism, stored_key, server_key, .. } = self.credential;
+        let ScramCredential { mechanism, stored_key, server_key, .. } =
+            self.account.credential.clone();
         let auth_message = format!("{},{without_proof}", self.auth_message);
         let client_key =
             xor(&decoded(last, "p")?, &hmac(mechanism, &stored_key, auth_message.as_bytes()));
@@ -151,7 +162,7 @@ impl Server {
             return Err(wrong_password());
         }
         let signature = hmac(mechanism, &server_key, auth_message.as_bytes());
-        Ok((format!("v={}", BASE64.encode(signature)).into(), user))
+        Ok((format!("v={}", BASE64.encode(signature)).into(), self.account.identity.clone()))
     }
 }
 
@@ -164,10 +175,13 @@ fn decoy(mechanism: ScramMechanism, user: &str) -> ScramCredential {
 }
 
 pub(crate) fn parse_as_everything(bytes: &[u8]) {
-    let (client, first) = Client::begin(ScramMechanism::Sha256, "user", "password");
+    let (client, first) = Client::begin(
+        ScramName { name: "user", mechanism: ScramMechanism::Sha256, is_token: false },
+        "password",
+    );
     drop(client.read_challenge(&String::from_utf8_lossy(bytes)));
     for first in [&first, bytes] {
-        let finished = Server::begin(ScramMechanism::Sha256, first, |_, _| None);
+        let finished = Server::begin(ScramMechanism::Sha256, first, |_| None);
         assert!(
             finished.and_then(|(server, _)| server.finish(bytes)).is_err(),
             "nobody may log in"
@@ -186,11 +200,14 @@ mod tests {
         password: &str,
         stored: &ScramCredential,
     ) -> Result<String, LoginError> {
-        let (mut client, first) = Client::begin(stored.mechanism, user, password);
-        let find = |user: &str, _| (user == USER).then(|| stored.clone());
+        let (mut client, first) = Client::begin(
+            ScramName { name: user, mechanism: stored.mechanism, is_token: false },
+            password,
+        );
+        let find = |asked: ScramName<'_>| (asked.name == USER).then(|| stored.clone().into());
         let (server, challenge) = Server::begin(stored.mechanism, &first, find)?;
         let (signature, user) = server.finish(&client.step(&challenge).await?.unwrap())?;
-        client.step(&signature).await.map(|_| user)
+        client.step(&signature).await.map(|_| user.user)
     }
 
     #[tokio::test]
@@ -208,11 +225,20 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_credential_from_zookeeper_may_have_more_iterations_than_a_new_one() {
+        let stored = SaltedPassword::derive(ScramMechanism::Sha256, "right", "salt".into(), 20_000);
+        assert_eq!(log_in(USER, "right", &stored.credential(USER)).await.unwrap(), USER);
+    }
+
+    #[tokio::test]
     async fn a_recorded_login_cannot_be_replayed() {
         let stored = SaltedPassword::new(ScramMechanism::Sha256, "right").credential(USER);
-        let (mut client, first) = Client::begin(stored.mechanism, USER, "right");
+        let (mut client, first) = Client::begin(
+            ScramName { name: USER, mechanism: stored.mechanism, is_token: false },
+            "right",
+        );
         let begin =
-            || Server::begin(stored.mechanism, &first, |_, _| Some(stored.clone())).unwrap();
+            || Server::begin(stored.mechanism, &first, |_| Some(stored.clone().into())).unwrap();
         let last = client.step(&begin().1).await.unwrap().unwrap();
         assert!(begin().0.finish(&last).is_err());
     }

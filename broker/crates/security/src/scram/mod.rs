@@ -10,10 +10,33 @@ pub(crate) use exchange::{Client, Server, parse_as_everything};
 use ferry_wire::security::{ScramCredential, ScramMechanism};
 use ring::{digest, hmac, pbkdf2};
 
-/// Kafka accepts these counts. More would let a peer keep us hashing.
-const ITERATIONS: std::ops::RangeInclusive<i32> = DEFAULT_ITERATIONS..=16384;
+use crate::Identity;
+
+/// Kafka's tools store these counts.
+const ITERATIONS: std::ops::RangeInclusive<i32> =
+    DEFAULT_ITERATIONS..=ScramCredential::MAX_NEW_ITERATIONS;
 /// This is the least that Kafka accepts, and its tools' default.
 const DEFAULT_ITERATIONS: i32 = 4096;
+
+/// Whom a client claims to be: a user, or the id of a delegation token.
+#[derive(Debug, Clone, Copy)]
+pub struct ScramName<'a> {
+    pub name: &'a str,
+    pub mechanism: ScramMechanism,
+    pub is_token: bool,
+}
+
+/// What a password is checked against, and who its holder is.
+pub struct ScramAccount {
+    pub credential: ScramCredential,
+    pub identity: Identity,
+}
+
+impl From<ScramCredential> for ScramAccount {
+    fn from(credential: ScramCredential) -> Self {
+        Self { identity: Identity::lasting(credential.user.clone()), credential }
+    }
+}
 
 fn fresh_salt() -> Bytes {
     rand::random::<[u8; 24]>().to_vec().into()

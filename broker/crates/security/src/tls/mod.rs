@@ -1,13 +1,14 @@
 //! TLS for both ends, from Kafka's `ssl.*` keys. Stores are read again when their files change.
 
 mod contents;
+mod encrypted_key;
 mod java;
-mod java_regex;
 mod jks;
 mod names;
 mod path;
 mod pem;
 mod rules;
+mod sha1_signatures;
 mod stores;
 mod trust;
 
@@ -16,7 +17,6 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 pub use java::StoreForm;
-pub use java_regex::is_java_pattern;
 use parking_lot::Mutex;
 pub use rules::PrincipalRules;
 use rustls::crypto::CryptoProvider;
@@ -180,6 +180,9 @@ fn nothing_to_speak(_: rustls::Error) -> SettingError {
 fn client_config(settings: &Settings) -> Result<ClientConfig, SettingError> {
     let provider = provider(settings);
     let mut trust = Trust::new(stores::authorities(settings)?, &provider);
+    if stores::named_authorities(settings)?.is_some() {
+        trust.allow_sha1();
+    }
     trust.checks_host_name = checks_host_name(settings)?;
     let builder = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&versions(settings))
@@ -214,6 +217,7 @@ fn server_config(settings: &Settings) -> Result<ServerConfig, SettingError> {
                 )
             })?;
             let mut trust = Trust::new(authorities, &provider);
+            trust.allow_sha1();
             trust.requires_certificate = wish == "required";
             builder.with_client_cert_verifier(Arc::new(trust))
         }

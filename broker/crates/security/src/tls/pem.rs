@@ -1,10 +1,10 @@
 //! Keys and certificates in PEM (RFC 7468).
 
 use ::pem::{EncodeConfig, LineEnding, Pem};
-use pkcs8::EncryptedPrivateKeyInfoRef;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::contents::{Certificates, Contents, OwnIdentity, StoreError};
+use super::encrypted_key;
 
 /// Keys are skipped without `key_password`.
 pub(super) fn read(text: &str, key_password: Option<&str>) -> Result<Contents, StoreError> {
@@ -20,10 +20,7 @@ pub(super) fn read(text: &str, key_password: Option<&str>) -> Result<Contents, S
             ("RSA PRIVATE KEY", Some(_)) => key = Some(PrivateKeyDer::Pkcs1(der.into())),
             ("EC PRIVATE KEY", Some(_)) => key = Some(PrivateKeyDer::Sec1(der.into())),
             ("ENCRYPTED PRIVATE KEY", Some(password)) => {
-                let info = EncryptedPrivateKeyInfoRef::try_from(&der[..])
-                    .map_err(|_| StoreError::Damaged)?;
-                let plain = info.decrypt(password).map_err(|_| StoreError::KeyPassword)?;
-                key = Some(PrivateKeyDer::Pkcs8(plain.as_bytes().to_vec().into()));
+                key = Some(PrivateKeyDer::Pkcs8(encrypted_key::decrypt(&der, password)?.into()));
             }
             _ => {}
         }

@@ -1,9 +1,7 @@
 //! `ssl.principal.mapping.rules`, as Kafka's `SslPrincipalMapper` reads and applies them.
 
-use regex::Regex;
-
-use super::java_regex::{Pattern, is_line_terminator};
 use crate::SettingError;
+use crate::java_regex::{Pattern, Replacement, is_line_terminator};
 use crate::settings::fault;
 
 pub(super) const RULES: &str = "ssl.principal.mapping.rules";
@@ -13,12 +11,7 @@ pub struct PrincipalRules(Vec<Rule>);
 
 enum Rule {
     Default,
-    Rewrite { pattern: Pattern, replacement: Vec<Piece>, case: Option<char> },
-}
-
-enum Piece {
-    Literal(char),
-    Group(usize),
+    Rewrite { pattern: Pattern, replacement: Replacement, case: Option<char> },
 }
 
 impl PrincipalRules {
@@ -46,8 +39,7 @@ impl PrincipalRules {
                 return Err(unfit());
             }
             if pattern.whole.is_match(subject) {
-                let user =
-                    replace_all(&pattern.anywhere, subject, replacement).ok_or_else(unfit)?;
+                let user = replacement.apply(&pattern.anywhere, subject, true).ok_or_else(unfit)?;
                 return Ok(match case {
                     Some('L') => user.to_lowercase(),
                     Some(_) => user.to_uppercase(),
@@ -75,7 +67,8 @@ impl Rule {
         let pattern = Pattern::compile(pattern).map_err(|part| {
             format!("has {part}, which Ferry cannot match as Java does; write the pattern without")
         })?;
-        let replacement = parse_replacement(replacement, &pattern.anywhere)
+        let replacement = escape_missing_groups(replacement, pattern.anywhere.captures_len() - 1)
+            .and_then(|text| Replacement::parse(text, &pattern.anywhere))
             .ok_or(r"has a $ that names no group of its pattern; write $1, ${name} or \$")?;
         Ok((Self::Rewrite { pattern, replacement, case }, rest.ok_or(malformed)?))
     }
@@ -88,38 +81,6 @@ fn up_to_slash(text: &str) -> Option<(&str, &str)> {
         escaped = character == '\\' && !escaped;
         ends
     })
-}
-
-/// Reads the syntax of Java's `Matcher.appendReplacement`. Returns `None` where that would throw.
-fn parse_replacement(text: &str, pattern: &Regex) -> Option<Vec<Piece>> {
-    let groups = pattern.captures_len() - 1;
-    let mut characters = escape_missing_groups(text, groups)?.into_iter().peekable();
-    let digit = |character: &char| character.to_digit(10).map(|it| it as usize);
-    let mut pieces = Vec::new();
-    while let Some(character) = characters.next() {
-        pieces.push(match character {
-            '\\' => Piece::Literal(characters.next()?),
-            '$' if characters.next_if_eq(&'{').is_some() => {
-                let name = std::iter::from_fn(|| characters.next_if(char::is_ascii_alphanumeric));
-                let name = String::from_iter(name);
-                characters.next_if_eq(&'}')?;
-                Piece::Group(pattern.capture_names().position(|it| it == Some(&name))?)
-            }
-            '$' => {
-                // A further digit belongs to the number only if there is such a group.
-                let mut group = digit(&characters.next()?).filter(|group| *group <= groups)?;
-                while let Some(longer) = characters.peek().and_then(digit).map(|it| group * 10 + it)
-                    && longer <= groups
-                {
-                    group = longer;
-                    characters.next();
-                }
-                Piece::Group(group)
-            }
-            _ => Piece::Literal(character),
-        });
-    }
-    Some(pieces)
 }
 
 /// Kafka's `escapeLiteralBackReferences`: `$7` stands for itself if there are groups, but fewer.
@@ -139,31 +100,6 @@ fn escape_missing_groups(text: &str, groups: usize) -> Option<Vec<char>> {
         }
     }
     Some(escaped)
-}
-
-/// Java's `replaceAll`. It searches anew, so a lazy pattern that matched the whole subject may now
-/// match less of it, and an empty match may follow another match. `None` where Java would go on
-/// from the middle of a character.
-fn replace_all(pattern: &Regex, subject: &str, replacement: &[Piece]) -> Option<String> {
-    let (mut replaced, mut copied, mut from) = (String::new(), 0, 0);
-    while let Some(groups) = pattern.captures_at(subject, from) {
-        let found = groups.get(0)?;
-        replaced += &subject[copied..found.start()];
-        for piece in replacement {
-            match piece {
-                Piece::Literal(character) => replaced.push(*character),
-                Piece::Group(group) => replaced += groups.get(*group).map_or("", |it| it.as_str()),
-            }
-        }
-        copied = found.end();
-        from = match subject[copied..].chars().next() {
-            _ if !found.is_empty() => copied,
-            Some(next) if next.len_utf16() == 1 => copied + next.len_utf8(),
-            Some(_) => return None,
-            None => break,
-        };
-    }
-    Some(replaced + &subject[copied..])
 }
 
 #[cfg(test)]
@@ -187,6 +123,8 @@ mod tests {
             ("RULE:(?i)cn=kafka/admin/", "CN=KAFKA", Some("admin")),
             ("RULE:(?i)cn=kafka/admin/", "CN=\u{212a}afka", None),
             ("RULE:CN=(.*)/$1/", "CN=a\rb", None),
+            (r"RULE:CN=([\w-.]+)/$1/", "CN=a-b.c", Some("a-b.c")),
+            (r"RULE:CN=([\w-.]+)/$1/", "CN=a,b", None),
             ("", "CN=a", None),
         ] {
             let mapped = PrincipalRules::parse(rules).unwrap().apply(subject);

@@ -36,6 +36,8 @@ pub(super) struct Trust {
     /// Those of `trusted` that vouch for others.
     authorities: Vec<(CertificateDer<'static>, TrustAnchor<'static>)>,
     algorithms: WebPkiSupportedAlgorithms,
+    /// What certificates may be signed with.
+    certificate_algorithms: Vec<&'static dyn SignatureVerificationAlgorithm>,
     pub checks_host_name: bool,
     pub requires_certificate: bool,
 }
@@ -82,9 +84,15 @@ impl Trust {
             authorities: authorities.collect(),
             trusted,
             algorithms: provider.signature_verification_algorithms,
+            certificate_algorithms: provider.signature_verification_algorithms.all.into(),
             checks_host_name: true,
             requires_certificate: true,
         }
+    }
+
+    /// This is for the authorities that a store names, and not for those of the system.
+    pub fn allow_sha1(&mut self) {
+        self.certificate_algorithms.push(&super::sha1_signatures::Sha1WithRsa);
     }
 
     fn check(
@@ -138,7 +146,7 @@ impl Trust {
             (certificate.tbs_certificate.as_ref(), &certificate.signature_value.data);
         let fields = Vec::<AnyRef<'_>>::from_der(certificate.as_raw()).unwrap_or_default();
         let stated = fields.get(1).map(|algorithm| algorithm.value());
-        let algorithms = self.algorithms.all.iter().copied();
+        let algorithms = self.certificate_algorithms.iter().copied();
         let algorithms =
             Vec::from_iter(algorithms.filter(|it| Some(it.signature_alg_id().as_ref()) == stated));
         let is_its_issuer = |issuer: X509Certificate<'_>| {
@@ -182,7 +190,7 @@ impl Trust {
             Role::Client => KeyUsage::client_auth(),
         };
         let verified = EndEntityCert::try_from(der).and_then(|own| {
-            let (algorithms, check) = (self.algorithms.all, Some(&check_further as _));
+            let (algorithms, check) = (&self.certificate_algorithms, Some(&check_further as _));
             own.verify_for_usage(algorithms, &anchors, intermediates, now, usage, None, check)
                 .map(drop)
         });

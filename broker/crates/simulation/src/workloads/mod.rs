@@ -9,6 +9,7 @@ mod records;
 mod synchronous;
 mod topics;
 mod transactions;
+mod voters;
 
 use futures::future::{LocalBoxFuture, join_all};
 use tokio::time::sleep;
@@ -21,6 +22,8 @@ use crate::machine::up_to_millis;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Workload {
     Quorum,
+    /// The same, while an operator changes the voters.
+    Voters,
     Replication,
     Coordinators,
     Mirror,
@@ -31,13 +34,18 @@ pub enum Workload {
 impl Workload {
     pub fn of(seed: u64) -> Self {
         use Workload::*;
-        [Quorum, Replication, Coordinators, Mirror, Mirror, Forwarding, Synchronous]
+        let quorum = if seed % 14 == 7 { Voters } else { Quorum };
+        [quorum, Replication, Coordinators, Mirror, Mirror, Forwarding, Synchronous]
             [seed as usize % 7]
     }
 
     /// A fourth node is only a broker. It observes the quorum, and replicas can move to it.
     pub fn nodes(self) -> u8 {
-        if matches!(self, Self::Quorum | Self::Replication) && rand::random() { 4 } else { 3 }
+        if matches!(self, Self::Quorum | Self::Voters | Self::Replication) && rand::random() {
+            4
+        } else {
+            3
+        }
     }
 
     pub fn settings(self) -> &'static [(&'static str, &'static str)] {
@@ -48,7 +56,7 @@ impl Workload {
             Self::Mirror | Self::Forwarding | Self::Synchronous => {
                 &[("mirror.failed.retry.max.backoff.ms", "1000"), ("mirror.auto.fetchers.max", "2")]
             }
-            Self::Quorum | Self::Coordinators => &[],
+            Self::Quorum | Self::Voters | Self::Coordinators => &[],
         }
     }
 
@@ -61,6 +69,9 @@ impl Workload {
         let calm = &Calm::default();
         let clients: Vec<LocalBoxFuture<'_, ()>> = match self {
             Self::Quorum => vec![Box::pin(metadata::run(cluster, calm))],
+            Self::Voters => {
+                vec![Box::pin(metadata::run(cluster, calm)), Box::pin(voters::run(cluster, calm))]
+            }
             Self::Replication => {
                 records::set_up(cluster).await;
                 vec![Box::pin(records::run(cluster, calm))]

@@ -23,6 +23,14 @@ impl ScramMechanism {
     }
 }
 
+impl ScramCredential {
+    /// The counts of iterations that Ferry works with. Through ZooKeeper, Kafka stored any count from
+    /// the lowest on. Beyond the highest, a server could keep a client hashing.
+    pub const ITERATIONS: std::ops::RangeInclusive<i32> = 4096..=1_000_000;
+    /// Kafka's admin call refuses more than these.
+    pub const MAX_NEW_ITERATIONS: i32 = 16384;
+}
+
 wire_api!(12890, ImportScramCredentialsRequest => ImportScramCredentialsResponse);
 
 wire_struct! {

@@ -4,9 +4,13 @@
 //! client is. So every construct is spelt out anew here, and one that is not known to mean the same
 //! is refused. The result equals Java's on text without line terminators.
 
+mod replacement;
+
 use std::ops::RangeInclusive;
 
 use regex::{Regex, RegexBuilder};
+
+pub(crate) use replacement::Replacement;
 
 const MAX_DEPTH: usize = 32;
 const POSIX_CLASSES: [&str; 13] = [
@@ -18,7 +22,7 @@ const CATEGORIES: [&str; 9] = ["L", "Ll", "Lu", "M", "N", "Nd", "P", "S", "Z"];
 /// An error names what is wrong with the pattern.
 type Translated<T = String> = Result<T, &'static str>;
 
-pub(super) struct Pattern {
+pub(crate) struct Pattern {
     /// It matches as `Matcher.matches` does.
     pub whole: Regex,
     /// It searches as `Matcher.find` does.
@@ -41,13 +45,13 @@ impl Pattern {
     }
 }
 
-/// Java's `.` stops at these, and its `$` matches before a last one.
 /// It is false too for some rare constructs that Java takes.
 pub fn is_java_pattern(pattern: &str) -> bool {
     Pattern::compile(pattern).is_ok()
 }
 
-pub(super) fn is_line_terminator(character: char) -> bool {
+/// Java's `.` stops at these, and its `$` matches before a last one.
+pub(crate) fn is_line_terminator(character: char) -> bool {
     matches!(character, '\n' | '\r' | '\u{85}' | '\u{2028}' | '\u{2029}')
 }
 

@@ -1,7 +1,11 @@
 //! The value of `sasl.jaas.config`: `module required name="value" ...;`.
 
+mod file;
+
 use std::iter::Peekable;
 use std::str::Chars;
+
+pub use file::JaasFile;
 
 use crate::settings::{fault, get};
 use crate::{SettingError, Settings};
@@ -11,7 +15,7 @@ pub(crate) const KEY: &str = "sasl.jaas.config";
 const FLAGS: [&str; 4] = ["required", "requisite", "sufficient", "optional"];
 
 /// Options may be secrets: do not print them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Jaas {
     pub module: String,
     pub options: Settings,
@@ -23,6 +27,8 @@ enum Token {
     Text(String, bool),
     Equals,
     End,
+    /// Only a file has braces around its entries.
+    Brace(char),
 }
 
 impl Jaas {
@@ -33,15 +39,18 @@ impl Jaas {
 
     /// Errors quote nothing, since any word may be part of a password.
     pub fn parse(line: &str) -> Result<Self, SettingError> {
-        let malformed = |cause: &str| {
+        let tokens = tokens(line, "").ok_or("a quote or a comment is not closed");
+        tokens.and_then(|tokens| Self::from_tokens(&tokens)).map_err(|cause| {
             fault(KEY, format!("{cause}; write it as: LoginModule required name=\"value\" ...;"))
-        };
-        let tokens = tokens(line).ok_or_else(|| malformed("a quote or a comment is not closed"))?;
-        let [Token::Text(module, _), Token::Text(flag, _), rest @ ..] = &tokens[..] else {
-            return Err(malformed("it does not begin with a login module and its flag"));
+        })
+    }
+
+    fn from_tokens(tokens: &[Token]) -> Result<Self, &'static str> {
+        let [Token::Text(module, _), Token::Text(flag, _), rest @ ..] = tokens else {
+            return Err("it does not begin with a login module and its flag");
         };
         if !FLAGS.contains(&flag.to_ascii_lowercase().as_str()) {
-            return Err(malformed("the login module is not followed by `required`"));
+            return Err("the login module is not followed by `required`");
         }
         let (mut rest, mut options) = (rest, Settings::new());
         while let [Token::Text(name, _), Token::Equals, Token::Text(value, _), later @ ..] = rest {
@@ -50,17 +59,27 @@ impl Jaas {
         }
         match rest {
             [Token::End] => Ok(Self { module: module.clone(), options }),
-            [] => Err(malformed(
-                "it does not end in a semicolon, as when a space follows a line's backslash",
-            )),
-            [Token::End, ..] => Err(malformed("it has more than one login module")),
-            _ => Err(malformed("an option is not a name and a quoted value")),
+            [] => Err("it does not end in a semicolon, as when a space follows a line's backslash"),
+            [Token::End, ..] => Err("it has more than one login module"),
+            _ => Err("an option is not a name and a quoted value"),
         }
     }
 
     /// Java's tokenizer takes a number, or a mark such as `@` or `/`, only within quotes.
     pub fn is_read_by_java(line: &str) -> bool {
-        tokens(line).is_some_and(|all| !all.iter().any(|it| matches!(it, Token::Text(_, false))))
+        tokens(line, "")
+            .is_some_and(|all| !all.iter().any(|it| matches!(it, Token::Text(_, false))))
+    }
+
+    /// Writes it as `sasl.jaas.config` takes it. The text may hold secrets.
+    pub fn to_line(&self) -> String {
+        let quoted = |text: &String| {
+            let text = text.replace('\\', r"\\").replace('"', "\\\"");
+            format!("\"{}\"", text.replace('\n', r"\n").replace('\r', r"\r"))
+        };
+        let options =
+            self.options.iter().map(|(name, value)| format!(" {}={}", quoted(name), quoted(value)));
+        format!("{} required{};", self.module, String::from_iter(options))
     }
 
     pub(crate) fn required(&self, name: &str) -> Result<&str, SettingError> {
@@ -71,7 +90,7 @@ impl Jaas {
     }
 }
 
-fn tokens(line: &str) -> Option<Vec<Token>> {
+fn tokens(line: &str, braces: &str) -> Option<Vec<Token>> {
     let (mut characters, mut tokens) = (line.chars().peekable(), Vec::new());
     while let Some(first) = characters.next() {
         tokens.push(match first {
@@ -87,13 +106,16 @@ fn tokens(line: &str) -> Option<Vec<Token>> {
             }
             '=' => Token::Equals,
             ';' => Token::End,
+            _ if braces.contains(first) => Token::Brace(first),
             '"' | '\'' => {
                 let is_on_one_line =
                     characters.clone().take_while(|it| *it != first).all(|it| it != '\n');
                 Token::Text(quoted(&mut characters, first)?, is_on_one_line)
             }
             _ => {
-                let is_in_word = |next: &char| !next.is_whitespace() && !"=;\"'".contains(*next);
+                let is_in_word = |next: &char| {
+                    !next.is_whitespace() && !"=;\"'".contains(*next) && !braces.contains(*next)
+                };
                 let rest = std::iter::from_fn(|| characters.next_if(is_in_word));
                 let word: String = [first].into_iter().chain(rest).collect();
                 let begins =

@@ -1,0 +1,66 @@
+//! The keys of producers, consumers and their serializers. A file with a login often has these too.
+
+const KEYS: &[&str] = &[
+    "acks",
+    "allow.auto.create.topics",
+    "application.id",
+    "auto.commit.interval.ms",
+    "auto.include.jmx.reporter",
+    "auto.offset.reset",
+    "auto.register.schemas",
+    "batch.size",
+    "buffer.memory",
+    "check.crcs",
+    "client.rack",
+    "delivery.timeout.ms",
+    "enable.auto.commit",
+    "enable.idempotence",
+    "enable.metrics.push",
+    "exclude.internal.topics",
+    "fetch.max.wait.ms",
+    "group.id",
+    "group.instance.id",
+    "group.protocol",
+    "group.remote.assignor",
+    "heartbeat.interval.ms",
+    "interceptor.classes",
+    "isolation.level",
+    "key.deserializer",
+    "key.serializer",
+    "linger.ms",
+    "max.block.ms",
+    "max.in.flight.requests.per.connection",
+    "max.partition.fetch.bytes",
+    "max.poll.interval.ms",
+    "max.poll.records",
+    "max.request.size",
+    "metadata.max.idle.ms",
+    "metric.reporters",
+    "partition.assignment.strategy",
+    "retries",
+    "send.buffer.bytes",
+    "session.timeout.ms",
+    "socket.connection.setup.timeout.max.ms",
+    "specific.avro.reader",
+    "transactional.id",
+    "use.latest.version",
+    "value.deserializer",
+    "value.serializer",
+];
+
+const FAMILIES: [&str; 9] = [
+    "basic.auth.",
+    "bearer.auth.",
+    "compression.",
+    "metadata.recovery.",
+    "metrics.",
+    "partitioner.",
+    "schema.registry.",
+    "share.",
+    "transaction.",
+];
+
+/// Returns whether the key means something to an application, and nothing to a mirror.
+pub(super) fn is_application_key(key: &str) -> bool {
+    KEYS.contains(&key) || FAMILIES.iter().any(|family| key.starts_with(family))
+}

@@ -1,0 +1,99 @@
+{{- define "ferry.selector" -}}
+app.kubernetes.io/name: ferry
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/component: node
+{{- end }}
+
+{{/* It takes the chart's context and a node's id. */}}
+{{- define "ferry.host" -}}
+{{- $root := index . 0 -}}
+{{ $root.Release.Name }}-{{ index . 1 }}.{{ $root.Release.Name }}-nodes.{{ $root.Release.Namespace }}.svc.{{ $root.Values.clusterDomain }}
+{{- end }}
+
+{{/* The configs that all nodes share. */}}
+{{- define "ferry.config" -}}
+{{- $controllers := int .Values.controllers }}
+{{- if or (lt $controllers 1) (gt $controllers (int .Values.replicas)) }}
+{{- fail "set controllers to between 1 and replicas" }}
+{{- end }}
+{{- $voters := list }}
+{{- range $id := until $controllers }}
+{{- $voters = append $voters (printf "%d@%s:%d" $id (include "ferry.host" (list $ $id)) (int $.Values.listeners.controller.port)) }}
+{{- end }}
+{{- $copies := min 3 (int .Values.replicas) -}}
+cluster.id={{ required "set clusterId; `ferry-broker random-uuid` makes one" .Values.clusterId }}
+controller.quorum.voters={{ join "," $voters }}
+controller.listener.names=CONTROLLER
+inter.broker.listener.name=INTERNAL
+{{- with .Values.listeners }}
+listener.security.protocol.map=CLIENTS:{{ .clients.protocol }},INTERNAL:{{ .internal.protocol }},CONTROLLER:{{ .controller.protocol }}
+{{- end }}
+log.dirs=/var/lib/ferry/data
+metrics.listener=0.0.0.0:{{ .Values.metricsPort }}
+config.providers=env
+default.replication.factor={{ $copies }}
+offsets.topic.replication.factor={{ $copies }}
+transaction.state.log.replication.factor={{ $copies }}
+mirror.state.topic.replication.factor={{ $copies }}
+min.insync.replicas={{ max 1 (sub $copies 1) }}
+transaction.state.log.min.isr={{ max 1 (sub $copies 1) }}
+{{- range $key, $value := .Values.config }}
+{{- /* Helm would write a large number with an exponent. */}}
+{{- $text := kindIs "string" $value | ternary $value (toJson $value) }}
+{{ $key }}={{ $text | replace "\\" "\\\\" | replace "\n" "\\n" }}
+{{- end }}
+{{- end }}
+
+{{- define "ferry.pod" -}}
+# A Service's variables could be taken for configs.
+enableServiceLinks: false
+automountServiceAccountToken: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: { type: RuntimeDefault }
+imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+nodeSelector: {{ toJson .Values.nodeSelector }}
+tolerations: {{ toJson .Values.tolerations }}
+{{- end }}
+
+{{/* It takes the image's values, and those of the nodes or of the migration. */}}
+{{- define "ferry.container" -}}
+{{- $image := index . 0 }}
+{{- $own := index . 1 -}}
+image: {{ $image.name | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: { drop: [ALL] }
+resources: {{ toJson $own.resources }}
+envFrom:
+  {{- range $own.secretVariables }}
+  - secretRef: { name: {{ quote . }} }
+  {{- end }}
+volumeMounts:
+  - { name: data, mountPath: /var/lib/ferry }
+  - { name: config, mountPath: /etc/ferry/config, readOnly: true }
+  {{- range $place, $name := $own.secrets }}
+  - { name: secret-{{ $place }}, mountPath: "/etc/ferry/secrets/{{ $name }}", readOnly: true }
+  {{- end }}
+{{- end }}
+
+{{- define "ferry.secretVolumes" -}}
+{{- range $place, $name := .secrets }}
+- name: secret-{{ $place }}
+  secret: { secretName: {{ quote $name }}, defaultMode: 288 }
+{{- end }}
+{{- end }}
+
+{{- define "ferry.claim" -}}
+accessModes: [ReadWriteOnce]
+{{- with .className }}
+storageClassName: {{ quote . }}
+{{- end }}
+resources:
+  requests: { storage: {{ quote .size }} }
+{{- end }}
