@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use ferry_cluster::{
-    AutoTopicCreator, ControllerChannel, MetadataCache, NodeIdentity, Peers, PeersConfig, Settings,
+    AutoTopicCreator, ControllerChannel, MetadataCache, NodeIdentity, PeerSecurity, Peers,
+    PeersConfig, Settings,
 };
 use ferry_coordinator_runtime::{GroupCoordinator, ProducerIdAllocator, TransactionCoordinator};
 use ferry_env::{Lifetime, blocking};
@@ -26,6 +27,7 @@ use crate::metadata_publisher;
 use crate::network::{self, BoundListener, NetworkLimits, SocketServer};
 use crate::ops::{self, Monitored, Observed};
 use crate::quorum::QuorumHandle;
+use crate::reconfiguration::Reconfiguration;
 use crate::routing::Router;
 
 const TASKS_PATIENCE: Duration = Duration::from_secs(10);
@@ -128,7 +130,12 @@ impl Server {
         } else {
             // A controller is ready without a quorum, which may need the others to start first.
             let (services, lifetime) = (parts.services.clone(), self.lifetime.clone());
-            self.lifetime.spawn(async move { drop(follow_metadata(&services, &lifetime).await) });
+            self.lifetime.spawn(async move {
+                let followed = follow_metadata(&services, &lifetime).await;
+                if let Some(error) = followed.err().filter(|_| !lifetime.is_stopping()) {
+                    lifetime.fail(format!("{error:#}"));
+                }
+            });
         }
         let Services { quorum, broker, metrics, .. } = &*parts.services;
         observed.show(Monitored {
@@ -282,7 +289,10 @@ fn assemble(
 }
 
 fn peers_config(config: &BrokerConfig) -> PeersConfig {
-    let security = |kind| config.security.toward(kind).map_err(|error| error.to_string());
+    let security = |kind| -> PeerSecurity {
+        let security = config.security.clone();
+        Box::new(move || security.toward(kind).map_err(|error| error.to_string()))
+    };
     PeersConfig {
         id: config.node_id,
         inter_broker_listener: config.inter_broker_listener.clone(),
@@ -353,5 +363,7 @@ async fn follow_metadata(services: &Services, lifetime: &Arc<Lifetime>) -> anyho
     services.metadata.publish(Arc::new(image.await));
     let publishing = metadata_publisher::run(committed, services.metadata.clone(), replicas);
     lifetime.spawn_vital("applying metadata", publishing);
+    let rules = Reconfiguration::start(services.config.clone(), services.metadata.clone()).await?;
+    lifetime.spawn_vital("following dynamic configs", rules.follow());
     Ok(())
 }

@@ -36,6 +36,7 @@ const KRAFT_SETTINGS: &[(&str, &str)] = &[
 pub struct KafkaBuilder {
     version: Version,
     brokers: usize,
+    has_racks: bool,
     controllers: usize,
     overrides: Vec<(String, String)>,
     jvm_options: Option<String>,
@@ -55,6 +56,11 @@ impl KafkaBuilder {
     pub fn controllers(mut self, count: usize) -> Self {
         self.controllers = count;
         self
+    }
+
+    /// Puts broker N in the rack `rN`.
+    pub fn in_racks(self) -> Self {
+        Self { has_racks: true, ..self }
     }
 
     pub fn set(mut self, key: &str, value: &str) -> Self {
@@ -164,6 +170,8 @@ impl KafkaBuilder {
         }
         settings.extend([("listeners", &*listeners), ("advertised.listeners", &advertised)]);
         settings.push(("log.dirs", &data));
+        let rack = format!("r{id}");
+        settings.extend(self.has_racks.then_some(("broker.rack", &*rack)));
         settings.extend(self.overrides.iter().map(|(key, value)| (&**key, &**value)));
         let config = kafka.folder.write_properties(&format!("{id}.properties"), &settings)?;
 
@@ -208,6 +216,7 @@ impl Kafka {
         KafkaBuilder {
             version,
             brokers: 1,
+            has_racks: false,
             controllers: 1,
             overrides: Vec::new(),
             jvm_options: None,

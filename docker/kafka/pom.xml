@@ -78,5 +78,26 @@
         </dependency>
       </dependencies>
     </profile>
+    <profile>
+      <!-- This connector is built for the clients of Kafka 3.4.0. -->
+      <id>flink</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.flink</groupId>
+          <artifactId>flink-connector-kafka</artifactId>
+          <version>3.4.0-1.20</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.flink</groupId>
+          <artifactId>flink-connector-base</artifactId>
+          <version>1.20.1</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.flink</groupId>
+          <artifactId>flink-clients</artifactId>
+          <version>1.20.1</version>
+        </dependency>
+      </dependencies>
+    </profile>
   </profiles>
 </project>

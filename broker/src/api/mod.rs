@@ -6,7 +6,6 @@ mod cluster;
 mod configs;
 mod controller;
 mod delete_records;
-mod describe_configs;
 mod fetch;
 mod find_coordinator;
 mod groups;
@@ -126,7 +125,9 @@ impl<R: Handler + Guarded> RawHandler for R {
     async fn reply(self, context: Context) -> Result<Reply, RequestError> {
         let (mut response, busy) = timed(pin!(self.handle(&context))).await;
         if let Some(throttle) = R::THROTTLE {
-            throttle(&mut response, context.charge_time(busy));
+            let is_mutation = topics::MUTATIONS.contains(&R::KEY);
+            let owed = if is_mutation { context.charge_mutations(0) } else { 0 };
+            throttle(&mut response, owed.max(context.charge_time(busy)));
         }
         context.encode(&response).map(Reply::Now)
     }

@@ -20,9 +20,14 @@ use kafka_protocol::messages::{
     BrokerId, CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest,
     CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse,
 };
+use kafka_protocol::protocol::Request;
 
 use super::access::On;
 use super::{Context, Handler, duplicates, invalid, outcome};
+
+/// The APIs that count against `controller_mutation_rate`.
+pub(super) const MUTATIONS: [i16; 3] =
+    [CreateTopicsRequest::KEY, DeleteTopicsRequest::KEY, CreatePartitionsRequest::KEY];
 
 fn named_twice() -> ApiError {
     invalid("The request names this topic more than once.")
@@ -61,10 +66,15 @@ impl Handler for CreateTopicsRequest {
             wanted.fill(Err(too_many_partitions()));
         }
 
-        let create = |controller: &mut Controller, topic: Result<NewTopic, ApiError>| {
+        let (asker, is_trial) = (context.clone(), self.validate_only);
+        let create = move |controller: &mut Controller, topic: Result<NewTopic, ApiError>| {
             let topic = topic?;
-            controller.create_topic(&topic)?;
-            controller.topic(&topic.name)
+            asker.mutate(6, || {
+                controller.create_topic(&topic)?;
+                let created = controller.topic(&topic.name)?;
+                let partitions = if is_trial { 0 } else { created.partitions.len() };
+                Ok((created, partitions))
+            })
         };
         let results = services.controller.decide_each(wanted, self.validate_only, create).await;
         let image = services.metadata.image();
@@ -206,14 +216,18 @@ fn delete_topic(
         }
         _ => return Err(invalid("Give a topic's name or its id, and not both.")),
     };
-    controller.delete_topic(id)
+    context.mutate(5, || {
+        let topic = controller.delete_topic(id)?;
+        let partitions = topic.partitions.len();
+        Ok((topic, partitions))
+    })
 }
 
 impl Handler for CreatePartitionsRequest {
     async fn handle(self, context: &Context) -> CreatePartitionsResponse {
         let repeated = duplicates(self.topics.iter().map(|topic| topic.name.clone()));
         let names: Vec<_> = self.topics.iter().map(|topic| topic.name.clone()).collect();
-        let (mut room, asker) = (MAX_NEW_PARTITIONS, context.clone());
+        let (mut room, asker, is_trial) = (MAX_NEW_PARTITIONS, context.clone(), self.validate_only);
         let results = context.services.controller.decide_each(self.topics, self.validate_only, move |controller, asked| {
             if repeated.contains(&asked.name) {
                 return Err(named_twice());
@@ -227,7 +241,10 @@ impl Handler for CreatePartitionsRequest {
             room = room.checked_sub(added).ok_or_else(too_many_partitions)?;
             let assignments =
                 asked.assignments.map(|all| all.iter().map(|one| replicas(&one.broker_ids)).collect());
-            controller.create_partitions(topic.id, asked.count, assignments)
+            asker.mutate(3, || {
+                let grown = controller.create_partitions(topic.id, asked.count, assignments)?;
+                Ok((grown, if is_trial { 0 } else { added }))
+            })
         });
         let results = names.into_iter().zip(results.await).map(|(name, result)| {
             let (code, message) = outcome(&result);

@@ -1,7 +1,7 @@
 //! The broker's command line.
 
 use std::fs::File;
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -11,7 +11,6 @@ use clap::{Parser, Subcommand};
 use ferry_broker::{BrokerConfig, ConfigError, FormatOptions, KafkaVersion};
 use ferry_wire::{format_uuid, random_uuid};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
 
 /// A KRaft broker with cluster mirroring built in.
 #[derive(Parser)]
@@ -145,18 +144,7 @@ fn handover(
 }
 
 fn start(config: BrokerConfig) -> anyhow::Result<()> {
-    let logs = tracing_subscriber::fmt()
-        .with_env_filter(
-            EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info")),
-        )
-        .with_writer(std::io::stderr)
-        .log_internal_errors(false)
-        .with_ansi(std::io::stderr().is_terminal());
-    if config.logs_as_json() {
-        logs.json().init()
-    } else {
-        logs.init()
-    }
+    ferry_broker::start_logging(config.logs_as_json());
     raise_open_file_limit();
 
     // The node has threads of its own. These only watch it, and serve its metrics.

@@ -383,8 +383,11 @@ mod tests {
             authorizer.class.name=kafka.security.auth.SimpleAclAuthorizer
             super.users=User:a";
         let (_, config) = convert(old, Some("1@a:9093,2@b:9095"));
-        assert_eq!(Vec::from_iter(config.security.gates.keys()), ["CONTROLLER", "IN", "OUT"]);
-        assert_eq!(config.security.gates["CONTROLLER"].mechanisms.len(), 1);
+        assert_eq!(
+            Vec::from_iter(config.security.in_force().gates.keys()),
+            ["CONTROLLER", "IN", "OUT"]
+        );
+        assert_eq!(config.security.in_force().gates["CONTROLLER"].mechanisms.len(), 1);
         assert!(config.authorizer.is_some() && config.listeners[2].bind.port == 9095);
         assert!(!convert(old, Some("1@a:9093")).1.roles.controller);
     }

@@ -231,7 +231,7 @@ fn check_inter_broker_protocol(
     }
 }
 
-/// Reads `max.connections.per.ip.overrides`. As in Kafka, a name is looked up once, at the start.
+/// Reads `max.connections.per.ip.overrides`. As in Kafka, a name is looked up only when the key is set.
 pub(super) fn connections_by_address(
     layers: &Layers<'_>,
 ) -> Result<BTreeMap<IpAddr, usize>, ConfigError> {

@@ -1,6 +1,7 @@
 //! A node's settings, as it was started.
 
 mod convert;
+mod dynamic;
 mod in_force;
 mod java_options;
 mod last_start;
@@ -14,9 +15,7 @@ mod sources;
 mod tests;
 mod unread;
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use ferry_metadata::config::{ConfigKey, Layers, Overrides, broker_definition, keys, list_items};
@@ -24,11 +23,14 @@ use ferry_storage::StorageConfig;
 use ferry_wire::NodeId;
 
 pub use convert::{Conversion, convert_config};
+pub(crate) use dynamic::rule_overrides;
 pub(crate) use listeners::{Address, Listener, ListenerKind, protocol_of};
 pub(crate) use origin::may_show;
 pub(crate) use quorum::{QuorumSettings, parse_voter};
 pub(crate) use roles::Roles;
-pub(crate) use security::{Gate, Offer, Security, is_listener_key, view};
+pub(crate) use security::{
+    ConnectionRules, Gate, Offer, Security, is_listener_key, listener_keys, view,
+};
 
 use origin::ConfigOrigin;
 
@@ -57,7 +59,6 @@ pub struct BrokerConfig {
     pub(crate) listeners: Vec<Listener>,
     /// The listener on which the other brokers are reached.
     pub(crate) inter_broker_listener: String,
-    pub(crate) connections_by_address: BTreeMap<IpAddr, usize>,
     pub(crate) authorizer: Option<ferry_security::Authorizer>,
     pub(crate) security: Security,
     pub(crate) metrics_listener: Option<Address>,
@@ -112,11 +113,11 @@ impl BrokerConfig {
         in_force::check(&layers, &secure_keys, &file, (roles, &listeners))?;
         let inter_broker_listener = listeners::inter_broker(&layers, &listeners)?;
         let between_nodes = (&*inter_broker_listener, &*quorum.listener);
+        let rules = ConnectionRules::new(&layers, &secure_keys, &listeners, between_nodes, alone)?;
         Ok(Self {
             node_id,
-            security: Security::new(&layers, &secure_keys, &listeners, between_nodes, alone)?,
+            security: Security::new(&layers, secure_keys, rules)?,
             inter_broker_listener,
-            connections_by_address: listeners::connections_by_address(&layers)?,
             authorizer: security::authorizer(&layers)?,
 
             listeners,
@@ -180,7 +181,9 @@ fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), Config
     }
     let (mut known, mut ignored) = (Overrides::new(), Vec::new());
     for (key, value) in settings {
-        match broker_definition(&key) {
+        let is_other_selector =
+            key == keys::REPLICA_SELECTOR_CLASS.name() && value.trim() != keys::RACK_AWARE_SELECTOR;
+        match broker_definition(&key).filter(|_| !is_other_selector) {
             Some(definition) => {
                 definition.check(&value).map_err(ConfigError)?;
                 known.insert(key, value.trim_ascii().into());

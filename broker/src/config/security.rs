@@ -1,6 +1,7 @@
 //! The keys that say who may connect, and what they may do.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +11,8 @@ use ferry_security::{
     Authorizer, ClientSecurity, Jaas, Mechanism, OBEYED_KEYS, SecurityProtocol, ServerTls,
     SettingError, Settings, TokenSecret, Verifier,
 };
+use parking_lot::RwLock;
+use tokio::sync::Notify;
 
 use super::{ConfigError, Listener, ListenerKind, listeners};
 
@@ -23,7 +26,7 @@ const MAX_REAUTH: &str = "connections.max.reauth.ms";
 pub(super) const LISTENER_PREFIX: &str = "listener.name.";
 
 /// Each may also follow `listener.name.NAME.`, and some then a mechanism's name too.
-fn listener_keys() -> impl Iterator<Item = &'static str> {
+pub(crate) fn listener_keys() -> impl Iterator<Item = &'static str> {
     OBEYED_KEYS.iter().copied().chain([MAX_REAUTH, "principal.builder.class"])
 }
 
@@ -31,7 +34,7 @@ pub(crate) fn is_listener_key(key: &str) -> bool {
     listener_keys().any(|known| known == key)
 }
 
-/// Takes out the keys that may hold secrets, so that DescribeConfigs never has them.
+/// Takes out the keys that may hold secrets.
 pub(super) fn take_keys(settings: &mut Settings) -> Settings {
     let is_ours = |key: &String, _: &mut String| {
         let is_per_listener =
@@ -58,19 +61,30 @@ pub(crate) struct Offer {
     pub max_session: Option<Duration>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Security {
+/// All that dynamic configs can change about a node's connections. A change makes it anew.
+pub(crate) struct ConnectionRules {
     /// The gates, by the listener's name.
     pub gates: BTreeMap<String, Arc<Gate>>,
+    pub connections_by_address: BTreeMap<IpAddr, usize>,
     to_brokers: Result<ClientSecurity, ConfigError>,
     to_controllers: Result<ClientSecurity, ConfigError>,
+}
+
+/// Clones share the rules in force.
+#[derive(Clone)]
+pub(crate) struct Security {
+    in_force: Arc<RwLock<Arc<ConnectionRules>>>,
+    /// It is notified when the files that the rules name are to be read again.
+    pub reload: Arc<Notify>,
+    /// The keys that the node was started with.
+    pub(super) keys: Arc<Settings>,
     pub token_secret: Option<TokenSecret>,
     pub providers: Providers,
     mirror_paths: AllowedPaths,
     mirror_urls: Vec<String>,
 }
 
-impl Security {
+impl ConnectionRules {
     /// A node that is `alone` connects to no other, and so needs no credentials until one joins.
     pub(super) fn new(
         layers: &Layers<'_>,
@@ -104,9 +118,9 @@ impl Security {
             settings.insert("sasl.mechanism".into(), mechanism);
             ClientSecurity::new(&settings).map_err(|error| cause(error.to_string()))
         };
-        let list = |key| layers.text(key).unwrap_or_default();
-        let security = Self {
+        let rules = Self {
             gates: gates.collect::<Result<_, _>>()?,
+            connections_by_address: listeners::connections_by_address(layers)?,
             to_brokers: toward(
                 inter_broker,
                 ListenerKind::Broker,
@@ -117,22 +131,46 @@ impl Security {
                 ListenerKind::Controller,
                 keys::SASL_MECHANISM_CONTROLLER_PROTOCOL,
             ),
-            token_secret: TokenSecret::of(keys),
-            providers: Providers::declared_in(keys).map_err(ConfigError)?,
-            mirror_paths: AllowedPaths::new(&list(keys::MIRROR_ALLOWED_PATHS)),
-            mirror_urls: list_items(&list(keys::MIRROR_ALLOWED_URLS)).map(String::from).collect(),
         };
         if !alone {
-            security.toward(ListenerKind::Broker).and(security.toward(ListenerKind::Controller))?;
+            rules.to_brokers.clone().and(rules.to_controllers.clone())?;
         }
-        Ok(security)
+        Ok(rules)
+    }
+}
+
+impl Security {
+    pub(super) fn new(
+        layers: &Layers<'_>,
+        keys: Settings,
+        rules: ConnectionRules,
+    ) -> Result<Self, ConfigError> {
+        let list = |key| layers.text(key).unwrap_or_default();
+        Ok(Self {
+            in_force: Arc::new(RwLock::new(Arc::new(rules))),
+            reload: Arc::default(),
+            token_secret: TokenSecret::of(&keys),
+            providers: Providers::declared_in(&keys).map_err(ConfigError)?,
+            keys: Arc::new(keys),
+            mirror_paths: AllowedPaths::new(&list(keys::MIRROR_ALLOWED_PATHS)),
+            mirror_urls: list_items(&list(keys::MIRROR_ALLOWED_URLS)).map(String::from).collect(),
+        })
+    }
+
+    pub fn in_force(&self) -> Arc<ConnectionRules> {
+        self.in_force.read().clone()
+    }
+
+    /// Connections that are open keep the rules under which they were made.
+    pub fn put_in_force(&self, rules: ConnectionRules) {
+        *self.in_force.write() = Arc::new(rules);
     }
 
     /// Returns the security for this node's connections to the other nodes.
     pub fn toward(&self, kind: ListenerKind) -> Result<ClientSecurity, ConfigError> {
         match kind {
-            ListenerKind::Broker => self.to_brokers.clone(),
-            ListenerKind::Controller => self.to_controllers.clone(),
+            ListenerKind::Broker => self.in_force().to_brokers.clone(),
+            ListenerKind::Controller => self.in_force().to_controllers.clone(),
         }
     }
 

@@ -132,7 +132,7 @@ fn no_key_that_asks_for_protection_is_ignored() {
         ("super.users=User:admin", "set authorizer.class.name"),
         ("allow.everyone.if.no.acl.found=false", "set authorizer.class.name"),
         ("create.topic.policy.class.name=a.B", "no Java classes"),
-        ("max.connections.per.ip.overrides=127.0.0.2", "host:count"),
+        ("max.connections.per.ip.overrides=no such host:1", "give its address"),
         ("delete.topics.enable=false", "write delete.topic.enable"),
         ("require.authentication=true", "use Kafka's key"),
         ("user_admin=\"hunter\"", "use Kafka's key"),
@@ -164,7 +164,7 @@ fn harmless_keys_are_only_warned_of() {
         sasl.kerberos.kinit.cmd=kinit
         controller.quorum.append.linger.ms=25
         listener.name.ssl.num.network.threads=1
-        max.connection.creation.rate=1
+        replica.selector.class=com.example.Selector
         confluent.metrics.reporter.security.protocol=SSL
         MIIEvHunter=";
     let ignored = config(lines).unwrap().ignored_keys;
@@ -184,7 +184,7 @@ fn bitnamis_variables_are_obeyed_or_refused() {
         ("KAFKA_SERVICE_PORT_TCP_SASL", "9092"),
         ("KAFKA_TLS_PORT", "tcp://127.0.0.1:9093"),
     ]);
-    assert_eq!(config.unwrap().security.gates["SASL_PLAINTEXT"].mechanisms.len(), 1);
+    assert_eq!(config.unwrap().security.in_force().gates["SASL_PLAINTEXT"].mechanisms.len(), 1);
 
     for (name, value, words) in [
         ("KAFKA_CLIENT_USERS", "ann", "user_NAME"),

@@ -30,7 +30,8 @@ pub(super) fn check(review: &mut Review<'_>) {
 fn principal(review: &mut Review<'_>, listener: &Used, setting: &str) -> Option<String> {
     let (config, name) = (review.config, &listener.name);
     let mut certified = None;
-    if let Some(tls) = config.security.gates.get(name).and_then(|gate| gate.tls.as_ref()) {
+    let rules = config.security.in_force();
+    if let Some(tls) = rules.gates.get(name).and_then(|gate| gate.tls.as_ref()) {
         match tls.user_of_itself(&host(review, name)) {
             Ok(user) => certified = Some(user),
             Err(cause) => _ = review.find(Fails, format!("Kafka connects to its own listener {name} with that listener's stores, and would fail: {cause}.")),
@@ -79,7 +80,8 @@ fn sasl_user(review: &mut Review<'_>, listener: &Used, setting: &str) -> Option<
         review.set(setting, mechanism.name());
     }
     if mechanism == Mechanism::Gssapi {
-        let offers = &review.config.security.gates.get(name)?.mechanisms;
+        let rules = review.config.security.in_force();
+        let offers = &rules.gates.get(name)?.mechanisms;
         let user = offers.iter().find_map(|it| it.verifier.own_kerberos_user())?;
         let refusal = |cause| {
             _ = review.find(

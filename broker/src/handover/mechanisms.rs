@@ -43,7 +43,7 @@ pub(super) fn mechanism_toward(review: &Review<'_>, listener: &str) -> Option<Me
         jaas.module == mechanism.login_module() && jaas.options.contains_key("username")
     };
     let best = || enabled.iter().copied().find(has_user).or(enabled.first().copied());
-    let is_own = review.config.security.gates.contains_key(listener);
+    let is_own = review.config.security.in_force().gates.contains_key(listener);
     let has_keytab = login(review, listener, Mechanism::Gssapi).options.contains_key("keyTab");
     let is_usable = |it: &Mechanism| {
         (*it != Mechanism::Gssapi || has_keytab) && (!is_own || enabled.contains(it))

@@ -1,6 +1,6 @@
 //! What the metadata log holds that Apache Kafka would not know, or would refuse.
 
-use ferry_metadata::config::{Resource, topic_keys};
+use ferry_metadata::config::{Resource, idle_definition, topic_keys};
 use ferry_wire::handover::Consequence::{Differs, Fails, Note};
 
 use super::review::Review;
@@ -70,7 +70,10 @@ fn check_dynamic_configs(review: &mut Review<'_>) {
         for (key, value) in image.configs(&resource) {
             if let Some(wanted) = kafka_keys::refusal(key, value.trim()) {
                 review.find(Fails, format!("Kafka wants the dynamic config {key} of {resource} to be {wanted}. {remedy}"));
-            } else if !kafka_keys::is_read(key) && !key.ends_with("er.replication.throttled.rate") {
+            } else if !kafka_keys::is_read(key)
+                && !key.ends_with("er.replication.throttled.rate")
+                && idle_definition(key).is_none()
+            {
                 review.find(Note, format!("Kafka ignores the dynamic config {key} of {resource}."));
             }
             in_force.insert(key.clone(), value.clone());

@@ -179,7 +179,9 @@ pub(super) fn conflicts(values: &Settings) -> Vec<Conflict> {
         let is_above = number(&values, high).is_some_and(|high| value > high);
         for (bound, _) in [(low, is_below), (high, is_above)].into_iter().filter(|it| it.1) {
             let message = format!("Kafka refuses {key} beyond {bound}.");
-            let is_free = broker_definition(bound).is_none()
+            // Ferry holds only a group's own configs to these bounds.
+            let is_loose = bound.starts_with("group.consumer.");
+            let is_free = (is_loose || broker_definition(bound).is_none())
                 && kafka_keys::refusal(bound, &value.to_string()).is_none();
             values.extend(is_free.then(|| (bound.to_owned(), value.to_string())));
             let message = if is_free { message } else { message + " Change one of them." };

@@ -77,7 +77,11 @@ impl BoundListener {
     }
 
     pub async fn serve(mut self, server: Arc<SocketServer>) {
-        let gate = &server.config.security.gates[&*self.name];
+        let (config, services) = (&server.config, &server.router.services);
+        // As in Kafka, the brokers' own listener is not held up, unless it is the only one.
+        let for_brokers = config.listeners.iter().filter(|it| it.kind == ListenerKind::Broker);
+        let is_paced = self.kind == ListenerKind::Broker
+            && (*self.name != config.inter_broker_listener || for_brokers.count() == 1);
         loop {
             let (stream, address) = accept(&mut self.socket, &self.name).await;
             let peer = Peer::anonymous(address.ip().to_canonical(), self.name.clone(), self.kind);
@@ -87,16 +91,30 @@ impl BoundListener {
                 server.limits.slots.note_ban();
                 continue;
             }
+            let delay = match self.kind {
+                ListenerKind::Broker => services.admit_connection(peer.address),
+                ListenerKind::Controller => Some(Duration::ZERO),
+            };
+            let Some(delay) = delay else { continue };
             let slot = server.limits.slots.admit(&self.name, peer.address, caps).await;
-            server.lifetime.spawn(connection::serve(
-                server.clone(),
-                gate.clone(),
-                stream,
-                peer,
-                slot,
-            ));
+            let gate = config.security.in_force().gates[&*self.name].clone();
+            let serve = connection::serve(server.clone(), gate, stream, peer, slot);
+            server.lifetime.spawn(async move {
+                pause(delay).await;
+                serve.await;
+            });
+            if is_paced {
+                pause(services.pace_connections()).await;
+            }
             // A connection that has lost its place closes before the next is accepted.
             tokio::task::yield_now().await;
         }
+    }
+}
+
+/// A timer would round even no time at all up to its next tick.
+async fn pause(time: Duration) {
+    if !time.is_zero() {
+        tokio::time::sleep(time).await;
     }
 }

@@ -45,7 +45,8 @@ impl SocketServer {
 
     /// `max.connections` and its like hold only on a broker's listeners.
     fn caps(&self, peer: &Peer) -> Caps {
-        let own = self.config.connections_by_address.get(&peer.address).copied();
+        let own =
+            self.config.security.in_force().connections_by_address.get(&peer.address).copied();
         match peer.kind {
             ListenerKind::Broker => Caps::of(&self.settings, own),
             ListenerKind::Controller => Caps::NONE,

@@ -51,7 +51,8 @@ impl VoterLinks {
             match self.client_config(&address) {
                 Ok(config) => {
                     let (me, address) = (self.me.clone(), address.to_string());
-                    let link = VoterLink { me, to, address, config, connection: None };
+                    let security = self.security.clone();
+                    let link = VoterLink { me, to, address, config, security, connection: None };
                     self.lifetime.spawn(link.run(requests, self.events.clone()));
                 }
                 Err(error) => {
@@ -66,7 +67,6 @@ impl VoterLinks {
     fn client_config(&self, address: &Address) -> anyhow::Result<ClientConfig> {
         let (mut config, timeouts) =
             (ClientConfig::new(&address.to_string())?, self.settings.timeouts);
-        config.security = self.security.toward(ListenerKind::Controller)?;
         config.client_id = format!("raft-client-{}", self.me.id);
         config.connect_timeout = timeouts.request;
         config.request_timeout = timeouts.request + timeouts.fetch_wait();
@@ -79,6 +79,7 @@ struct VoterLink {
     to: NodeId,
     address: String,
     config: ClientConfig,
+    security: Security,
     connection: Option<Connection>,
 }
 
@@ -138,7 +139,10 @@ impl VoterLink {
     async fn call<A: QuorumApi>(&mut self, request: A) -> anyhow::Result<Response> {
         let connection = match self.connection.take().filter(|open| !open.is_closed()) {
             Some(open) => open,
-            None => Connection::connect(&self.address, &self.config).await?,
+            None => {
+                self.config.security = self.security.toward(ListenerKind::Controller)?;
+                Connection::connect(&self.address, &self.config).await?
+            }
         };
         let response = self.connection.insert(connection).send(&request).await?;
         let response = A::read_response(response, &self.me.listener).and_then(|response| {

@@ -12,7 +12,9 @@ use ferry_env::clock;
 use ferry_security::{ScramAccount, ScramName};
 use ferry_wire::frame::RequestPrefix;
 use futures::FutureExt;
-use kafka_protocol::messages::{ApiVersionsRequest, MetadataRequest};
+use kafka_protocol::messages::{
+    AlterConfigsRequest, ApiVersionsRequest, IncrementalAlterConfigsRequest, MetadataRequest,
+};
 use kafka_protocol::protocol::Request;
 
 use crate::api::{self, Api, Services, source_topics, table};
@@ -29,7 +31,10 @@ enum Route {
 
 impl Route {
     fn of(api: &Api, peer: &Peer) -> Self {
-        if peer.kind == ListenerKind::Broker && table::forwarded(api.key).is_some() {
+        // The handlers of these pass on what is left once this broker has done its part.
+        let is_shared =
+            [AlterConfigsRequest::KEY, IncrementalAlterConfigsRequest::KEY].contains(&api.key);
+        if peer.kind == ListenerKind::Broker && table::forwarded(api.key).is_some() && !is_shared {
             Self::Forward
         } else {
             Self::Local

@@ -8,18 +8,30 @@ use kafka_protocol::messages::*;
 use crate::support::*;
 
 const TOPIC: i8 = 2;
-const BROKER: i8 = 4;
+pub const BROKER: i8 = 4;
+const LOGGERS: i8 = 8;
+const GROUP: i8 = 32;
 
-/// A config's value and the code of its source.
-async fn describe(node: &Client, kind: i8, name: &str, key: &str, version: i16) -> (String, i8) {
+pub async fn entry(
+    node: &Client,
+    (kind, name): (i8, &str),
+    key: &str,
+    version: i16,
+) -> describe_configs_response::DescribeConfigsResourceResult {
     let resource = DescribeConfigsResource::default()
         .with_resource_type(kind)
         .with_resource_name(text(name))
         .with_configuration_keys(Some(vec![text(key)]));
     let request = DescribeConfigsRequest::default()
         .with_resources(vec![resource])
-        .with_include_synonyms(true);
-    let config = node.send(&request, version).await.results.remove(0).configs.remove(0);
+        .with_include_synonyms(true)
+        .with_include_documentation(version >= 3);
+    node.send(&request, version).await.results.remove(0).configs.remove(0)
+}
+
+/// A config's value and the code of its source.
+async fn describe(node: &Client, kind: i8, name: &str, key: &str, version: i16) -> (String, i8) {
+    let config = entry(node, (kind, name), key, version).await;
     assert_eq!(config.synonyms[0].source, config.config_source);
     (config.value.unwrap().to_string(), config.config_source)
 }
@@ -131,7 +143,7 @@ async fn config_resources_are_listed_by_type() {
     let node = TestNode::start().await;
     node.create_topic("t", 1, &[]).await;
     for version in node.versions::<ListConfigResourcesRequest>().await {
-        for (types, expected) in [(vec![], vec!["t", "1"]), (vec![BROKER], vec!["1"])] {
+        for (types, expected) in [(vec![], vec!["t", "1", "1"]), (vec![BROKER], vec!["1"])] {
             let response = node
                 .send(&ListConfigResourcesRequest::default().with_resource_types(types), version)
                 .await;
@@ -144,5 +156,63 @@ async fn config_resources_are_listed_by_type() {
                 expected
             );
         }
+    }
+}
+
+#[tokio::test]
+async fn a_config_that_means_nothing_here_is_stored_and_says_so() {
+    let node = TestNode::start().await;
+    assert_eq!(
+        alter(&node, (BROKER, ""), "num.io.threads", Some("0"), 1).await,
+        InvalidRequest.code()
+    );
+    assert_eq!(alter(&node, (BROKER, ""), "num.io.threads", Some("16"), 1).await, 0);
+    let stored = entry(&node, (BROKER, "1"), "num.io.threads", 4).await;
+    assert_eq!(stored.value.as_deref(), Some("16"));
+    assert_eq!(stored.documentation.as_deref(), Some("It has no effect in Ferry."));
+}
+
+#[tokio::test]
+async fn a_group_has_its_own_heartbeat_within_the_brokers_bounds() {
+    const KEY: &str = "consumer.heartbeat.interval.ms";
+    let node = TestNode::with(&[("group.consumer.heartbeat.interval.ms", "5000")]).await;
+    for (key, value) in [(KEY, "100"), ("share.isolation.level", "read_committed")] {
+        assert_eq!(alter(&node, (GROUP, "slow"), key, Some(value), 1).await, InvalidConfig.code());
+    }
+    assert_eq!(alter(&node, (GROUP, "slow"), KEY, Some("9000"), 1).await, 0);
+    let node = node.restart().await;
+    assert_eq!(describe(&node, GROUP, "slow", KEY, 4).await, ("9000".into(), 8));
+    for (group, expected) in [("slow", 9000), ("other", 5000)] {
+        let find = FindCoordinatorRequest::default().with_key(text(group));
+        let join = ConsumerGroupHeartbeatRequest::default()
+            .with_group_id(GroupId(text(group)))
+            .with_member_id(text("m"))
+            .with_rebalance_timeout_ms(1000)
+            .with_subscribed_topic_names(Some(vec![ferry_wire::topic_name("t")]))
+            .with_topic_partitions(Some(Vec::new()));
+        let joined = eventually("the member joins", async || {
+            node.send(&find, 3).await;
+            Some(node.send(&join, 1).await).filter(|it| it.error_code == 0)
+        });
+        assert_eq!(joined.await.heartbeat_interval_ms, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_logger_follows_the_one_above_it_until_it_is_set() {
+    const MIRROR: &str = "ferry.mirror";
+    let data = tempfile::tempdir().unwrap();
+    let node = crate::process::Process::start(data.path(), "", &[]).await;
+    let level = async || entry(&node.client, (LOGGERS, "1"), MIRROR, 4).await.value.unwrap();
+    for (logger, value, error, expected) in [
+        ("root", Some("WARN"), None, "WARN"),
+        (MIRROR, Some("DEBUG"), None, "DEBUG"),
+        (MIRROR, Some("LOUD"), Some(InvalidConfig), "DEBUG"),
+        ("kafka.log", Some("INFO"), Some(InvalidConfig), "DEBUG"),
+        ("root", None, Some(InvalidRequest), "DEBUG"),
+        (MIRROR, None, None, "WARN"),
+    ] {
+        let code = alter(&node.client, (LOGGERS, "1"), logger, value, 1).await;
+        assert_eq!((code, &*level().await), (error.map_or(0, |it| it.code()), expected));
     }
 }

@@ -66,14 +66,18 @@ async fn broker_configs_are_listed_with_their_defaults_and_whether_they_are_dyna
     // These stand in the table of topic configs, which the next test checks.
     let for_topics = BTreeSet::from_iter(topic_rows().iter().flat_map(|row| quoted(row[2])));
     described.retain(|config| !for_topics.contains(config.name.as_str()));
+    let secure = names(CONFIGS, "Security config");
+    let is_secure = |it: &mut DescribeConfigsResourceResult| secure.contains(&it.name.to_string());
+    assert_eq!(described.extract_if(.., is_secure).count(), secure.len());
 
     let listed = rows(section(CONFIGS, "Broker configs"), "Config");
     assert_same(
         listed.iter().map(|row| (listed_name_and_default(row), row[2] == "yes")),
         described.iter().map(|config| (name_and_default(config), !config.read_only)),
     );
-    let obeyed = ferry_security::OBEYED_KEYS.iter().map(|key| key.to_string());
-    assert_same(names(CONFIGS, "Security config"), obeyed);
+    assert!(ferry_security::OBEYED_KEYS.iter().all(|key| secure.iter().any(|it| it == key)));
+    let idle = ferry_metadata::config::IDLE_CONFIGS.iter().map(|it| it.name.to_owned());
+    assert_same(names(CONFIGS, "Idle config"), idle);
 }
 
 #[tokio::test]

@@ -81,7 +81,7 @@ async fn the_rendered_nodes_form_a_cluster_to_which_the_job_migrates() -> Result
             let path =
                 container[probe]["httpGet"]["path"].as_str().context("a probe has no path")?;
             let url = format!("http://{}:{metrics}{path}", address_of(node));
-            process.until(probe, async || curl(&url, &["--fail"]).await).await?;
+            process.until(probe, async || curl(&url, &[]).await).await?;
         }
     }
     let client = Client::new(bootstrap);

@@ -114,7 +114,7 @@ async fn takes_what_kafkas_image_takes(name: &str, port: &Port, metrics: &Port) 
     run("docker", &Vec::from_iter(start.split(' '))).await?;
     let ann = Cluster::new(client_config(&port.address(), stores.login("PLAIN", "ann"))?);
     let metadata = eventually("a login", async || Ok(ann.metadata_for(&[]).await?)).await?;
-    assert_eq!(metadata.cluster_id.as_deref(), Some("4L6g3nShT-eMCtK--X86sw"));
+    assert_eq!(metadata.cluster_id, "4L6g3nShT-eMCtK--X86sw");
     run("docker", &["exec", name, "test", "-f", "/var/lib/kafka/data/meta.properties"])
         .await
         .map(drop)

@@ -15,5 +15,5 @@ pub use auto_topics::{AutoTopicCreator, MAX_NEW_PARTITIONS};
 pub use controller_channel::{ControllerChannel, QuorumLeader, not_controller};
 pub use identity::NodeIdentity;
 pub use metadata_cache::{LoadedMetadata, MetadataCache};
-pub use peers::{LocalApis, Peers, PeersConfig, unreachable};
+pub use peers::{LocalApis, PeerSecurity, Peers, PeersConfig, unreachable};
 pub use settings::Settings;

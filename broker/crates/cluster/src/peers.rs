@@ -23,13 +23,15 @@ use crate::metadata_cache::MetadataCache;
 const MAX_IDLE: usize = 8;
 const LENGTH_PREFIX: usize = 4;
 
+/// Gives the settings in force. A node that is alone may lack them, and the error then says so.
+pub type PeerSecurity = Box<dyn Fn() -> Result<ClientSecurity, String> + Send + Sync>;
+
 pub struct PeersConfig {
     pub id: NodeId,
     /// The listener on which the other brokers are reached.
     pub inter_broker_listener: String,
-    /// A node that is alone may lack these settings. The error then says what is missing.
-    pub to_brokers: Result<ClientSecurity, String>,
-    pub to_controllers: Result<ClientSecurity, String>,
+    pub to_brokers: PeerSecurity,
+    pub to_controllers: PeerSecurity,
     pub request_timeout: Duration,
     /// The most calls that may be under way to one node on behalf of clients.
     pub max_client_calls: usize,
@@ -148,13 +150,9 @@ impl Peers {
         Ok(host_and_port(&endpoint.host, endpoint.port))
     }
 
-    async fn open(
-        &self,
-        address: &str,
-        security: &Result<ClientSecurity, String>,
-    ) -> Result<Connection, ApiError> {
+    async fn open(&self, address: &str, security: &PeerSecurity) -> Result<Connection, ApiError> {
         let mut config = ClientConfig::new(address).map_err(failed)?;
-        config.security = security.clone().map_err(failed)?;
+        config.security = security().map_err(failed)?;
         config.client_id = format!("broker-{}", self.own_id());
         config.request_timeout = self.0.config.request_timeout;
         Connection::connect(address, &config).await.map_err(failed)
@@ -164,7 +162,7 @@ impl Peers {
     async fn send<R: Request>(
         &self,
         address: &str,
-        security: &Result<ClientSecurity, String>,
+        security: &PeerSecurity,
         request: &R,
     ) -> Result<R::Response, ApiError> {
         let pooled = self.0.idle.lock().get_mut(address).and_then(|idle| {

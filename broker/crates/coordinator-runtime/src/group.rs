@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferry_cluster::{MetadataCache, Settings};
 use ferry_coordinator::group::{
     Assignor, GroupConfig, GroupReply, GroupShard, MigrationPolicy, TopicInfo, Topics,
 };
 use ferry_coordinator::{Decision, Ticket, Transaction};
 use ferry_env::Lifetime;
 use ferry_log::Origin;
-use ferry_metadata::config::{Layers, keys, list_items};
+use ferry_metadata::config::{GroupTimes, Layers, keys, list_items};
 use ferry_metadata::names::OFFSETS_TOPIC;
 use ferry_metadata::{ClusterImage, Topic};
 use ferry_replica::ReplicaManager;
@@ -27,14 +28,18 @@ pub struct GroupCoordinator {
 
 impl GroupCoordinator {
     pub fn new(replicas: Arc<ReplicaManager>, lifetime: Arc<Lifetime>) -> Self {
-        let config = Arc::new(read_config(&replicas.settings.at_start()));
+        let config = Arc::new(ConfigCache::new(&replicas));
+        let config_at_refresh = config.clone();
         let topics = Arc::new(TopicsCache::new(replicas.metadata.subscribe()));
         let (at_load, at_refresh) = (topics.clone(), topics.clone());
         let hooks = ShardHooks {
             new_shard: Box::new(move || {
-                GroupShard::new(config.clone(), at_load.current(), uuid::Uuid::new_v4())
+                GroupShard::new(config.current(), at_load.current(), uuid::Uuid::new_v4())
             }),
-            refresh: Box::new(move |shard, now| shard.set_topics(at_refresh.current(), now)),
+            refresh: Box::new(move |shard, now| {
+                shard.set_config(config_at_refresh.current());
+                shard.set_topics(at_refresh.current(), now);
+            }),
             on_action: Box::new(|_, _, never| match never {}),
         };
         Self { runtime: CoordinatorRuntime::new(OFFSETS_TOPIC, hooks, replicas, lifetime), topics }
@@ -151,6 +156,34 @@ impl TopicsCache {
     }
 }
 
+/// The broker's settings, with the groups' own as of one image.
+struct ConfigCache {
+    settings: Settings,
+    metadata: MetadataCache,
+    latest: Mutex<(Arc<ClusterImage>, Arc<GroupConfig>)>,
+}
+
+impl ConfigCache {
+    fn new(replicas: &ReplicaManager) -> Self {
+        let (settings, metadata) = (replicas.settings.clone(), replicas.metadata.clone());
+        let latest = Mutex::new((Arc::default(), Arc::new(read_config(&settings.at_start()))));
+        Self { settings, metadata, latest }
+    }
+
+    fn current(&self) -> Arc<GroupConfig> {
+        let ((seen, config), image) = (&mut *self.latest.lock(), self.metadata.image());
+        if !Arc::ptr_eq(seen, &image) && image.broker_configs_changed_since(seen) {
+            let own = image.group_configs().map(|(group, configs)| {
+                let times = GroupTimes::new(configs, &self.settings.at_start());
+                (group.to_owned(), (times.session_timeout, times.heartbeat_interval))
+            });
+            Arc::make_mut(config).own_times = own.collect();
+        }
+        *seen = image;
+        config.clone()
+    }
+}
+
 fn read_config(settings: &Layers<'_>) -> GroupConfig {
     let defaults = GroupConfig::default();
     let assignors = settings.get(keys::GROUP_CONSUMER_ASSIGNORS);
@@ -162,6 +195,7 @@ fn read_config(settings: &Layers<'_>) -> GroupConfig {
         classic_max_size: settings.get(keys::GROUP_MAX_SIZE),
         consumer_session_timeout: settings.get(keys::GROUP_CONSUMER_SESSION_TIMEOUT_MS),
         consumer_heartbeat_interval: settings.get(keys::GROUP_CONSUMER_HEARTBEAT_INTERVAL_MS),
+        own_times: defaults.own_times,
         consumer_max_size: settings.get(keys::GROUP_CONSUMER_MAX_SIZE),
         assignors: list_items(&assignors).filter_map(Assignor::parse).collect(),
         migration_policy: MigrationPolicy::parse(&policy).unwrap_or(defaults.migration_policy),

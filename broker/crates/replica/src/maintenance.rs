@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ferry_env::{Lifetime, blocking, clock};
 use ferry_log::{Log, LogError, SourceHolds, SyncJob};
-use ferry_metadata::config::keys;
+use ferry_metadata::config::{ConfigKey, keys};
 use ferry_wire::TopicId;
 
 use crate::manager::ReplicaManager;
@@ -25,8 +25,7 @@ pub(crate) fn start(
     replicas: &Arc<ReplicaManager>,
     mirror_source: &Arc<dyn MirrorSource>,
 ) {
-    let millis = |key| replicas.settings.get(key);
-    let start = |name, first: Duration, interval: Duration, work: fn(&mut MaintenanceTask)| {
+    let start = |name, first, interval, work: fn(&mut MaintenanceTask)| {
         let task = MaintenanceTask {
             replicas: replicas.clone(),
             mirror_source: mirror_source.clone(),
@@ -36,17 +35,29 @@ pub(crate) fn start(
         };
         lifetime.spawn_vital(name, task.repeat(first, interval, work));
     };
-    let interval = millis(keys::LOG_FLUSH_SCHEDULER_INTERVAL_MS);
+    let interval = keys::LOG_FLUSH_SCHEDULER_INTERVAL_MS;
     start("syncing", interval, interval, sync);
-    let interval = millis(keys::LOG_RETENTION_CHECK_INTERVAL_MS);
-    start("retention", millis(keys::LOG_INITIAL_TASK_DELAY_MS), interval, enforce_retention);
-    let interval = millis(keys::PRODUCER_ID_EXPIRATION_CHECK_INTERVAL_MS);
+    let interval = keys::LOG_RETENTION_CHECK_INTERVAL_MS;
+    start("retention", keys::LOG_INITIAL_TASK_DELAY_MS, interval, enforce_retention);
+    let interval = keys::PRODUCER_ID_EXPIRATION_CHECK_INTERVAL_MS;
     start("producer expiry", interval, interval, expire_producers);
     if replicas.settings.get(keys::LOG_CLEANER_ENABLE) {
-        let interval = millis(keys::LOG_CLEANER_BACKOFF_MS);
+        let interval = keys::LOG_CLEANER_BACKOFF_MS;
         start("compaction", interval, interval, compact);
-        let interval = millis(keys::MIRROR_LOG_CLEANER_BACKOFF_MS);
+        let interval = keys::MIRROR_LOG_CLEANER_BACKOFF_MS;
         start("compaction of copies", interval, interval, compact_copies);
+    }
+}
+
+/// Waits for as long as the config says, which may change meanwhile.
+async fn rest(replicas: &ReplicaManager, time: ConfigKey<Duration>) {
+    let (began, mut images) = (clock::instant(), replicas.metadata.subscribe());
+    loop {
+        let left = replicas.settings.get(time).saturating_sub(clock::since(began));
+        tokio::select! {
+            () = tokio::time::sleep(left) => return,
+            Ok(()) = images.changed(), if time.is_dynamic() && !left.is_zero() => {}
+        }
     }
 }
 
@@ -69,10 +80,15 @@ impl Drop for SetOnDrop {
 }
 
 impl MaintenanceTask {
-    async fn repeat(mut self, first: Duration, interval: Duration, work: fn(&mut Self)) {
+    async fn repeat(
+        mut self,
+        first: ConfigKey<Duration>,
+        interval: ConfigKey<Duration>,
+        work: fn(&mut Self),
+    ) {
         // Stopping the node drops this future, but would not by itself stop the thread.
         let _stop = SetOnDrop(self.stop.clone());
-        tokio::time::sleep(first).await;
+        rest(&self.replicas, first).await;
         loop {
             let round = move || {
                 let replicas = self.replicas.clone();
@@ -85,7 +101,7 @@ impl MaintenanceTask {
                 self
             };
             self = blocking(round).await;
-            tokio::time::sleep(interval).await;
+            rest(&self.replicas, interval).await;
         }
     }
 

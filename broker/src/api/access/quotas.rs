@@ -1,22 +1,28 @@
 //! Client quotas. One that is over its limit is told how long to pause, and is not read meanwhile.
 
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::time::Duration;
 
 use ferry_env::clock;
 use ferry_metadata::config::{Layers, keys};
 use ferry_security::QuotaLedger;
+use ferry_wire::ApiError;
 use ferry_wire::security::Operation::ClusterAction;
-use ferry_wire::security::QuotaKind;
+use ferry_wire::security::{EntityName, QuotaEntity, QuotaKind};
+use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 
 use super::On;
-use crate::api::Context;
+use crate::api::{Context, Services};
 use crate::config::ListenerKind;
 
 /// A pause lasts at most as long as a response can say. The rest of a longer debt falls on the next
 /// request.
 const MAX_PAUSE: Duration = Duration::from_millis(i32::MAX as u64);
+
+/// As in Kafka, a connection that would have to wait longer for its address's quota is closed.
+const MAX_CONNECTION_DELAY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Quotas(Mutex<QuotaLedger>);
 
@@ -28,12 +34,62 @@ impl Quotas {
     }
 }
 
+impl Services {
+    /// Counts a connection against its address. Returns how long it must wait, or `None` if it is
+    /// to be closed.
+    pub(crate) fn admit_connection(&self, address: IpAddr) -> Option<Duration> {
+        let Some(limit) = self.metadata.image().quota_of_address(address) else {
+            return Some(Duration::ZERO);
+        };
+        let ip = Some(EntityName::Named(address.to_string()));
+        let account = (QuotaKind::Connection, QuotaEntity { ip, ..QuotaEntity::default() });
+        let (mut ledger, now) = (self.quotas.0.lock(), clock::instant());
+        let debt = ledger.charge(account.clone(), limit, 0.0, now);
+        (debt < MAX_CONNECTION_DELAY).then(|| ledger.charge(account, limit, 1.0, now))
+    }
+
+    /// Counts a connection against `max.connection.creation.rate`. Returns how long the next must wait.
+    pub(crate) fn pace_connections(&self) -> Duration {
+        let limit = self.settings.get(keys::MAX_CONNECTION_CREATION_RATE);
+        if limit == i32::MAX {
+            return Duration::ZERO;
+        }
+        // Kafka also lets one connection a second through a limit of zero.
+        let (account, limit) = ((QuotaKind::Connection, QuotaEntity::default()), limit.max(1));
+        self.quotas.0.lock().charge(account, limit.into(), 1.0, clock::instant())
+    }
+}
+
 impl Context {
     /// Returns `throttle_time_ms`.
     pub(in crate::api) fn charge(&self, kind: QuotaKind, amount: f64) -> i32 {
-        if self.peer.kind == ListenerKind::Controller {
-            return 0;
+        if self.peer.kind == ListenerKind::Controller { 0 } else { self.charge_user(kind, amount) }
+    }
+
+    /// Makes a change to so many partitions, unless the client is over `controller_mutation_rate`.
+    /// One whose request is older than `first_strict` does not know the error, and only has to wait.
+    pub(in crate::api) fn mutate<T>(
+        &self,
+        first_strict: i16,
+        change: impl FnOnce() -> Result<(T, usize), ApiError>,
+    ) -> Result<T, ApiError> {
+        if self.version >= first_strict && self.charge_mutations(0) > 0 {
+            let message = "This client is over its controller_mutation_rate: try again later.";
+            return Err(ApiError::new(ResponseError::ThrottlingQuotaExceeded, message));
         }
+        let (result, partitions) = change()?;
+        self.charge_mutations(partitions);
+        Ok(result)
+    }
+
+    /// Returns `throttle_time_ms`.
+    pub(in crate::api) fn charge_mutations(&self, partitions: usize) -> i32 {
+        let is_node = self.peer.is_this_node
+            || self.client_id.starts_with("broker-") && self.allows(ClusterAction, On::Cluster);
+        if is_node { 0 } else { self.charge_user(QuotaKind::Mutation, partitions as f64) }
+    }
+
+    fn charge_user(&self, kind: QuotaKind, amount: f64) -> i32 {
         let user = self.peer.principal.split_once(':').map_or("", |(_, name)| name);
         let quota = self.services.metadata.image().quota_of_client(kind, user, &self.client_id);
         let Some((sharers, limit)) = quota else { return 0 };
@@ -45,7 +101,8 @@ impl Context {
             .lock()
             .charge((kind, sharers), limit, amount, now)
             .min(MAX_PAUSE);
-        if !pause.is_zero() {
+        // A request that a broker has passed on came by that broker's connection.
+        if !pause.is_zero() && self.peer.kind == ListenerKind::Broker {
             self.peer.pause.extend_to(now + pause);
         }
         pause.as_millis() as i32

@@ -5,10 +5,11 @@ use std::net::IpAddr;
 use bytes::Bytes;
 use ferry_cluster::not_controller;
 use ferry_wire::fields::{Reader, Writer};
-use ferry_wire::frame::RequestPrefix;
+use ferry_wire::frame::{RequestPrefix, decode_response, encode_request};
 use ferry_wire::{ApiError, WireError};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{EnvelopeRequest, EnvelopeResponse};
+use kafka_protocol::protocol::Request;
 
 use crate::api::{Context, Handler, invalid, plain_answer, table};
 use crate::request::Peer;
@@ -37,6 +38,18 @@ pub(crate) fn envelope(peer: &Peer, frame: Bytes) -> EnvelopeRequest {
         .with_request_data(frame)
         .with_request_principal(Some(write_principal(peer)))
         .with_client_host_address(host.into())
+}
+
+impl Context {
+    /// Passes a request on in the client's name. Returns `None` if this node has to answer by
+    /// itself: because it is the active controller, or because none could be reached.
+    pub(in crate::api) async fn forward<R: Request>(&self, request: &R) -> Option<R::Response> {
+        let frame = encode_request(request, self.version, self.correlation_id, &self.client_id);
+        let envelope = envelope(&self.peer, frame.ok()?.slice(size_of::<i32>()..));
+        let response = self.services.controller_channel.forward(&envelope, |it| it.error_code);
+        let response = decode_response::<R>(response.await?.response_data?, self.version);
+        Some(response.ok()?.1)
+    }
 }
 
 impl Handler for EnvelopeRequest {

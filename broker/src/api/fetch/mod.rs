@@ -4,6 +4,7 @@ mod follower;
 mod old_clients;
 mod read;
 mod read_ahead;
+mod read_replica;
 mod response;
 mod session;
 
@@ -74,6 +75,9 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     let targets = plan.wanted.iter().map(|wanted| {
         let mut target = target(&services.broker.replicas, wanted, follower);
         target.held_back |= is_in_debt;
+        if follower.is_none() {
+            read_replica::select(context, &request.rack_id, &mut target);
+        }
         let allowed = match may_follow {
             Some(true) => Ok(()),
             Some(false) => Err(ResponseError::TopicAuthorizationFailed),
@@ -203,6 +207,8 @@ fn target(replicas: &ReplicaManager, wanted: &Wanted, follower: Option<Follower>
         wanted: wanted.clone(),
         is_throttled,
         held_back: is_throttled && throttles.is_exceeded(ThrottleSide::Leader),
+        read_replica: None,
+        is_followed: false,
         awaits_copy: false,
         held_end: None,
         checked: None,

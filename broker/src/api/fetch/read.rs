@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use ferry_log::{AbortedTransaction, EpochEnd, FileSlice, Isolation, LogError, LogOffsets};
 use ferry_replica::Partition;
-use ferry_replica::replication::FetchPosition;
-use ferry_wire::{ApiError, NodeId, Offset};
+use ferry_replica::replication::{FetchPosition, check_epoch};
+use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
 use kafka_protocol::ResponseError;
 
 use super::old_clients::{Screened, screen};
@@ -37,6 +37,10 @@ pub(super) struct FetchTarget {
     pub held_back: bool,
     /// Where the leader's last batch before the fetch ends. See [`FetchPosition::held_end`].
     pub held_end: Option<Offset>,
+    /// The follower from which the consumer is to read instead.
+    pub read_replica: Option<NodeId>,
+    /// The consumer reads from this broker as a follower.
+    pub is_followed: bool,
     /// Its offset is past the end of a copy, but the source may have it.
     pub awaits_copy: bool,
     pub checked: Option<CheckedAhead>,
@@ -51,6 +55,17 @@ impl FetchTarget {
             is_doubted: false,
             held_end: self.held_end,
         }
+    }
+
+    /// The epoch in which this broker may serve it now.
+    fn serving_epoch(&self, partition: &Partition) -> Result<LeaderEpoch, ResponseError> {
+        let epoch = if self.is_followed {
+            let following = partition.matched_leader().filter(|it| !it.mirrored);
+            following.ok_or(ResponseError::NotLeaderOrFollower)?.epoch
+        } else {
+            partition.leadership().map_err(|error| error.kind)?.epoch
+        };
+        check_epoch(self.wanted.current_leader_epoch, epoch).map(|()| epoch)
     }
 
     /// The next read fills the same room with other batches, so it may be somewhat larger.
@@ -73,6 +88,7 @@ pub(super) struct FetchedPartition {
     pub error: Option<ResponseError>,
     pub offsets: Option<LogOffsets>,
     pub diverging: Option<EpochEnd>,
+    pub read_replica: Option<NodeId>,
     /// A mirrored partition's follower is told that the log ends here, with no batch left to fetch.
     pub gap_end: Option<Offset>,
     /// A synchronous mirror is told the term in which the partition waits for it.
@@ -92,7 +108,10 @@ impl FetchedPartition {
 
     /// Returns whether the client must hear of this at once.
     pub fn is_final(&self) -> bool {
-        self.error.is_some() || self.diverging.is_some() || self.gap_end.is_some()
+        self.error.is_some()
+            || self.diverging.is_some()
+            || self.gap_end.is_some()
+            || self.read_replica.is_some()
     }
 }
 
@@ -130,6 +149,9 @@ impl Query {
     ) -> Result<(&'a Partition, FetchedPartition), ResponseError> {
         let (partition, wanted) =
             (target.partition.as_deref().map_err(|error| *error)?, &target.wanted);
+        if target.is_followed {
+            return Ok((partition, self.look_as_follower(partition, target)?));
+        }
         let leadership = partition.leadership().map_err(|error| error.kind)?;
         let is_doubted =
             self.follower.filter(|_| wanted.last_fetched_epoch.is_none()).is_some_and(|id| {
@@ -155,19 +177,41 @@ impl Query {
             let end = partition.reader().past_trailing_gap(wanted.offset);
             found.gap_end = Some(end).filter(|end| *end > wanted.offset);
         }
-        found.has_more = !target.held_back
-            && found.gap_end.is_none()
-            && wanted.offset < offsets.limit(isolation);
+        found.read_replica = target.read_replica;
+        found.has_more =
+            !target.held_back && !found.is_final() && wanted.offset < offsets.limit(isolation);
         Ok((partition, found))
+    }
+
+    /// Only the leader may say that a position is wrong, so the consumer is sent back to it.
+    fn look_as_follower(
+        &self,
+        partition: &Partition,
+        target: &FetchTarget,
+    ) -> Result<FetchedPartition, ResponseError> {
+        let epoch = target.serving_epoch(partition)?;
+        if target.position().divergence(partition.reader(), epoch) != Ok(None) {
+            return Err(ResponseError::NotLeaderOrFollower);
+        }
+        let offsets = partition.reader().offsets();
+        Ok(FetchedPartition {
+            offsets: Some(offsets),
+            aborted: (self.isolation == Isolation::Committed).then(Vec::new),
+            has_more: !target.held_back && target.wanted.offset < offsets.limit(self.isolation),
+            ..FetchedPartition::default()
+        })
     }
 
     fn take(
         &self,
         partition: &Partition,
-        FetchTarget { wanted, checked, .. }: &FetchTarget,
+        target @ FetchTarget { wanted, checked, .. }: &FetchTarget,
         taken: usize,
     ) -> Result<FetchedPartition, ResponseError> {
         let failed = |error: LogError| {
+            if target.is_followed {
+                return ResponseError::NotLeaderOrFollower;
+            }
             // The repair has logged it. Clients retry one of these codes, and report the other.
             if matches!(error, LogError::Missing { .. }) && partition.is_beyond_repair() {
                 return ResponseError::CorruptMessage;
@@ -197,8 +241,7 @@ impl Query {
         };
         let records = parts(screened.shown, taken).map_err(|error| failed(error.into()))?;
         // Had this broker begun to follow meanwhile, these could be another leader's records.
-        let leadership = partition.leadership().map_err(|error| error.kind)?;
-        leadership.check_epoch(wanted.current_leader_epoch).map_err(|error| error.kind)?;
+        target.serving_epoch(partition)?;
         if screened.has_zstd && !self.zstd_allowed {
             return Err(ResponseError::UnsupportedCompressionType);
         }

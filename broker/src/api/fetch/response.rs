@@ -86,8 +86,7 @@ fn write_partition(
         }),
     };
     if version >= 11 {
-        let preferred_read_replica = NodeId::NONE;
-        out.put(&preferred_read_replica);
+        out.put(&found.read_replica.unwrap_or(NodeId::NONE));
     }
     out.length(Some(found.size()));
     for part in found.records {

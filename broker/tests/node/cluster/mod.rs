@@ -4,6 +4,7 @@ mod admin;
 mod coordinators;
 pub mod damage;
 mod quorum;
+mod read_replica;
 mod replication;
 mod voters;
 

@@ -2,6 +2,7 @@
 
 mod admin;
 mod delegation_tokens;
+mod dynamic;
 mod every_api;
 mod files;
 mod issuer;

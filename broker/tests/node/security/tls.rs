@@ -42,7 +42,7 @@ impl Authority {
         self.issue(name, "127.0.0.1", 3000)
     }
 
-    fn client(&self, own: &str) -> Properties {
+    pub fn client(&self, own: &str) -> Properties {
         properties(&[
             ("security.protocol", "SSL"),
             ("ssl.truststore.certificates", &self.pem()),

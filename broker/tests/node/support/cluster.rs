@@ -127,6 +127,7 @@ impl TestCluster {
         self.folder(id).join("__cluster_metadata-0")
     }
 
+    /// In a setting, `{id}` stands for the node's id.
     pub fn config(&self, id: usize, cluster_id: &str) -> BrokerConfig {
         let voter = |id| format!("{id}@{}", self.controller_address(id));
         let voters = Vec::from_iter(self.having("controller").into_iter().map(voter));
@@ -143,7 +144,10 @@ impl TestCluster {
             ("controller.quorum.voters", voters.join(",")),
         ];
         let own = own.into_iter().map(|(key, value)| (key.to_owned(), value));
-        BrokerConfig::standalone(self.folder(id), own.chain(self.settings.clone())).unwrap()
+        let for_node =
+            |(key, value): &(String, String)| (key.clone(), value.replace("{id}", &id.to_string()));
+        let shared = self.settings.iter().map(for_node);
+        BrokerConfig::standalone(self.folder(id), own.chain(shared)).unwrap()
     }
 
     /// From now on, nodes start with bootstrap servers in the place of static voters.

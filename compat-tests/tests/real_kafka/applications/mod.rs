@@ -2,10 +2,12 @@
 
 mod connect;
 mod copier;
+mod flink;
 mod streams;
+mod text;
 
 use anyhow::Result;
-use ferry_compat_tests::Client;
+use ferry_compat_tests::{Client, Playbook};
 
 /// The sum of a topic's end offsets, which tells how far its writer has come.
 async fn progress(client: &Client, topic: &str) -> Result<i64> {
@@ -14,4 +16,19 @@ async fn progress(client: &Client, topic: &str) -> Result<i64> {
         sum += client.offsets(&partition).await?.end.0;
     }
     Ok(sum)
+}
+
+/// Moves everything, once the applications have stopped.
+async fn migrate_at_rest(source: &Client, destination: &Client) -> Result<()> {
+    let steps = [
+        "create_mirror",
+        "discover_topics",
+        "wait_for_zero_lag",
+        "verify_data",
+        "stop_mirror: { timeout: 4m }",
+        "verify_offsets",
+        "verify_groups",
+    ];
+    let playbook = Playbook::new(source.bootstrap(), destination.bootstrap(), &steps)?;
+    playbook.migrate(&["run"]).await?.success().map(drop)
 }

@@ -1,24 +1,20 @@
 //! A stateful Kafka Streams application that counts exactly once.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ferry_compat_tests::{
-    Client, Ferry, Isolation, Java, Jvm, KAFKA_2_1, KAFKA_3_9, KAFKA_4_4, Kafka, Playbook, Scratch,
-    Version, eventually,
+    Client, Ferry, Java, Jvm, KAFKA_2_1, KAFKA_3_9, KAFKA_4_4, Kafka, Playbook, Scratch, Version,
+    eventually,
 };
 use ferry_wire::TopicPartition;
 use ferry_wire::mirror::MirrorState;
 use tokio::time::sleep;
 
 use super::progress;
-use crate::equality::check_equal;
+use super::text::Text;
 use crate::no_stop::Cutover;
-
-const PARTITIONS: i32 = 2;
-const WORDS: [&str; 7] = ["bow", "deck", "hull", "keel", "mast", "port", "stern"];
 
 #[tokio::test]
 async fn counts_are_right_across_broker_kills() -> Result<()> {
@@ -163,32 +159,6 @@ async fn fall_behind(ferry: &Ferry, source: &Client, text: &mut Text) -> Result<
     ferry.mirrored("fleeting", |it| !it.lost_ranges.is_empty()).await.map(drop)
 }
 
-/// The application's input.
-struct Text {
-    occurrences: BTreeMap<String, usize>,
-}
-
-impl Text {
-    async fn create(client: &Client) -> Result<Self> {
-        client.create_topic("words", PARTITIONS, &[]).await?;
-        client.create_topic("counts", PARTITIONS, &[]).await?;
-        Ok(Self { occurrences: BTreeMap::new() })
-    }
-
-    /// Writes `length` words to each partition, and then one that was never written before. Were
-    /// earlier words counted again, their surplus would be there before the new word's count.
-    async fn write(&mut self, client: &Client, length: usize) -> Result<()> {
-        let writer = client.writer(&[("enable.idempotence", "true")])?;
-        for number in 0..PARTITIONS {
-            let new_word = format!("word-{}", self.occurrences.len());
-            let words = WORDS.into_iter().cycle().take(length).map(String::from).chain([new_word]);
-            words.clone().for_each(|word| *self.occurrences.entry(word).or_default() += 1);
-            writer.write(&TopicPartition::new("words", number), words).await?;
-        }
-        Ok(())
-    }
-}
-
 struct Application {
     jvm: Jvm,
     _state: Scratch,
@@ -207,22 +177,7 @@ impl Application {
         Ok(Self { jvm, _state: state })
     }
 
-    /// Each word's counts must come to be 1, 2, 3 and so on, up to the number of times that it was
-    /// written.
     async fn check_counts(&self, client: &Client, text: &Text) -> Result<()> {
-        let total: usize = text.occurrences.values().sum();
-        let has_finished = async || {
-            let records = client.read(&["counts"], Isolation::ReadCommitted).await?;
-            ensure!(records.len() >= total, "there are {} of {total} counts", records.len());
-            Ok(records)
-        };
-        let records = self.jvm.until("all words to be counted", has_finished).await?;
-        for (word, &occurrences) in &text.occurrences {
-            let of_word = records.iter().filter(|record| record.key.as_ref() == Some(word));
-            let counts: Vec<_> = of_word.map(|record| record.value.clone()).collect();
-            let expected: Vec<_> = (1..=occurrences).map(|count| Some(count.to_string())).collect();
-            check_equal(&expected, &counts).context(word.clone())?;
-        }
-        Ok(())
+        text.check_counts(&self.jvm, client).await
     }
 }

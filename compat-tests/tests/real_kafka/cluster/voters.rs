@@ -9,6 +9,7 @@ use tokio::process::Command;
 
 /// A broker and controller, whose config either program takes.
 struct Node {
+    id: i32,
     config: String,
     folder: Scratch,
     client: Client,
@@ -34,7 +35,13 @@ impl Node {
             ("log.cleaner.dedupe.buffer.size", "8388608"),
         ];
         let config = folder.write_properties("server.properties", &settings)?;
-        Ok(Self { config, folder, client: Client::new(clients), cluster_id: cluster_id.into() })
+        Ok(Self {
+            id: id.try_into()?,
+            config,
+            folder,
+            client: Client::new(clients),
+            cluster_id: cluster_id.into(),
+        })
     }
 
     fn format_arguments<'a>(&'a self, flag: &'a str) -> [&'a str; 7] {
@@ -109,7 +116,7 @@ impl Node {
 
     async fn create(&self, topic: &str) -> Result<()> {
         eventually("a new topic", async || {
-            let created = self.client.create_topic(topic, 1, &[]).await;
+            let created = self.client.create_topic_on(topic, &[&[self.id]], &[]).await;
             self.client.partitions(&[topic]).await.map(drop).or(created)
         })
         .await

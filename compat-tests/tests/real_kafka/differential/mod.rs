@@ -2,6 +2,7 @@
 
 mod admin;
 mod apis;
+mod dynamic_configs;
 mod groups;
 mod probe;
 mod records;

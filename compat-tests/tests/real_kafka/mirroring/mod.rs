@@ -7,6 +7,7 @@ mod following;
 mod matrix;
 mod old_data;
 mod quota;
+mod racks;
 mod sessions;
 mod tiered;
 mod topologies;

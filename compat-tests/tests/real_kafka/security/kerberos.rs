@@ -91,7 +91,7 @@ async fn java_logs_in_with_a_ticket_and_then_with_the_token_that_it_gets() -> Re
     let writer = Java::new(KAFKA_4_4, "LogIn.java").jvm_options(&java_options);
     let written = writer.args(["", &by_ticket, &by_token]).run().await?.success()?;
     ensure!(written.stdout.matches("wrote, and logged in again").count() == 2, "{written}");
-    ensure!(tool("--describe").await?.contains(hmac));
+    ensure!(tool("--describe --owner-principal User:KERB-USER").await?.contains(hmac));
     tool(&format!("--expire --expiry-time-period -1 --hmac {hmac}")).await?;
 
     // The lines that the check prints make the config one that it accepts.

@@ -65,10 +65,14 @@ pub(super) async fn find(
     if !unread.is_empty() {
         unseen.push(format!("whether Connect keeps its state in {}", some_of(unread)));
     }
-    let applications = clusters(topics, reads, &stores);
+    let mut applications = clusters(topics, reads, &stores);
     let workers =
         groups.iter().filter(|(_, it)| it.protocol_type == "connect" && !it.members.is_empty());
     let workers: Vec<_> = workers.map(|(group, _)| group).collect();
+    // Nothing in Connect's topics names the workers' group.
+    if let ([only], [group]) = (&mut applications[..], &workers[..]) {
+        only.group = Some((*group).clone());
+    }
     if workers.len() > applications.len() {
         unseen.push(format!("the topics of some of the Connect workers in {}", some_of(workers)));
     }
@@ -272,7 +276,7 @@ fn clusters(
                 own.extend(reads.get(&group).into_iter().flatten().cloned());
             }
         }
-        Application { kind: ApplicationKind::Connect, name, topics: own }
+        Application::new(ApplicationKind::Connect, name, own)
     });
     applications.collect()
 }

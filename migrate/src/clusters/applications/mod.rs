@@ -1,6 +1,8 @@
 //! Finds the topics that each application uses together.
 
 mod connect;
+mod flink;
+mod schema_registry;
 mod streams;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,10 +29,12 @@ pub async fn find(source: &Cluster, topics: &Topics) -> Applications {
     unseen.extend(gaps.into_iter().map(|gap| gap.message));
     let mut all = connect::find(source, topics, &reads, &described, &mut unseen).await;
     all.extend(streams::take(topics, &described, &mut reads, &mut writes));
+    all.extend(flink::take(&mut reads, &mut writes, &mut unseen));
+    all.extend(schema_registry::find(topics, &described));
     for (kind, uses) in
         [(ApplicationKind::Group, reads), (ApplicationKind::TransactionalId, writes)]
     {
-        all.extend(uses.into_iter().map(|(name, topics)| Application { kind, name, topics }));
+        all.extend(uses.into_iter().map(|(name, topics)| Application::new(kind, name, topics)));
     }
     all.iter_mut()
         .for_each(|application| application.topics.retain(|topic| topics.contains_key(topic)));

@@ -53,7 +53,7 @@ pub(super) fn take(
     });
     let applications = own.into_iter().map(|(name, mut topics)| {
         topics.extend(reads.remove(&name).unwrap_or_default());
-        Application { kind: ApplicationKind::Streams, name, topics }
+        Application::new(ApplicationKind::Streams, name, topics)
     });
     applications.collect()
 }

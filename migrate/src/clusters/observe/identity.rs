@@ -176,9 +176,7 @@ impl QuotaPairs {
             let destination = match theirs.get(entity).and_then(|it| it.get(key)) {
                 Some(copied) if *copied == limit => Comparison::Equal,
                 Some(_) => Comparison::Different,
-                None if entity.ip.is_some() || QuotaKind::from_key(key).is_none() => {
-                    Comparison::Unsupported
-                }
+                None if !is_supported(entity, key) => Comparison::Unsupported,
                 None => Comparison::Absent,
             };
             copies.insert(
@@ -189,6 +187,14 @@ impl QuotaPairs {
         }
         Ok(Self { copies, limits })
     }
+}
+
+/// Apache Kafka also takes a host's name in the place of an address.
+fn is_supported(entity: &QuotaEntity, key: &str) -> bool {
+    let is_host_name = |(kind, name): (&str, Option<&str>)| {
+        kind == "ip" && name.is_some_and(|it| it.parse::<std::net::IpAddr>().is_err())
+    };
+    QuotaKind::from_key(key).is_some() && !entity.parts().any(is_host_name)
 }
 
 async fn source_quotas(migration: &Migration<'_>) -> Result<BTreeMap<QuotaEntity, Quotas>> {

@@ -293,7 +293,7 @@ fn waves(proposals: &[Proposal]) -> String {
     let mut text = "
 # To move in several short pauses, put these in place of the steps from the pause on, and add to
 # each the steps that stop and start its applications. Topics in one wave share a group, a
-# transactional id, a writer's ACL, or a Streams or Connect application. Join other producers' by hand.
+# transactional id, a writer's ACL, or a Streams, Connect or Flink application. Join other producers' by hand.
 "
     .to_owned();
     let list = |names: &[String]| {

@@ -71,7 +71,7 @@ impl<'a> Inventory<'a> {
             indexes.extend(wave.topics.iter().map(|topic| (topic.clone(), index)));
         }
         for application in self.applications {
-            let Some(group) = application.group().filter(|group| !group.is_empty()) else {
+            let Some(group) = application.group.as_deref().filter(|group| !group.is_empty()) else {
                 continue;
             };
             for index in
@@ -135,7 +135,7 @@ impl<'a> Inventory<'a> {
         let groups: BTreeMap<_, _> = self
             .applications
             .iter()
-            .filter_map(|it| Some((it.group()?.to_owned(), &it.topics)))
+            .filter_map(|it| Some((it.group.clone()?, &it.topics)))
             .collect();
         let mut used = BTreeMap::<_, Set<'a>>::new();
         for acl in self.acls.iter().filter(is_telling) {
@@ -191,10 +191,8 @@ mod tests {
     fn waves_are_even_and_keep_applications_and_where_they_can_writers_together() {
         let sizes = [("a", 1), ("b", 1), ("c", 1), ("d", 3), ("e", 2), ("f", 1)];
         let topics: Topics = sizes.map(|(name, size)| (name.to_owned(), size)).into();
-        let application = |kind, name: &str, topics: [&str; 2]| Application {
-            kind,
-            name: name.into(),
-            topics: topics.map(str::to_owned).into(),
+        let application = |kind, name: &str, topics: [&str; 2]| {
+            Application::new(kind, name.into(), topics.map(String::from).into())
         };
         let applications = [
             application(ApplicationKind::Group, "app", ["a", "b"]),

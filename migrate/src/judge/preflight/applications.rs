@@ -12,6 +12,8 @@ pub enum ApplicationKind {
     TransactionalId,
     Streams,
     Connect,
+    Flink,
+    SchemaRegistry,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -19,12 +21,15 @@ pub struct Application {
     pub kind: ApplicationKind,
     pub name: String,
     pub topics: BTreeSet<String>,
+    /// The group that its instances form, or in whose name they commit.
+    pub group: Option<String>,
 }
 
 impl Application {
     /// A Streams application's id is also its group's.
-    pub fn group(&self) -> Option<&str> {
-        matches!(self.kind, ApplicationKind::Group | ApplicationKind::Streams).then_some(&self.name)
+    pub fn new(kind: ApplicationKind, name: String, topics: BTreeSet<String>) -> Self {
+        let is_group = matches!(kind, ApplicationKind::Group | ApplicationKind::Streams);
+        Self { kind, group: is_group.then(|| name.clone()), name, topics }
     }
 }
 
@@ -35,6 +40,8 @@ impl fmt::Display for Application {
             ApplicationKind::TransactionalId => "transactional id",
             ApplicationKind::Streams => "the Streams application",
             ApplicationKind::Connect => "the Connect cluster of",
+            ApplicationKind::Flink => "the Flink job with the transactional id prefix",
+            ApplicationKind::SchemaRegistry => "the schema registry on",
         };
         write!(f, "{kind} {}", self.name)
     }

@@ -43,8 +43,7 @@ pub fn torn_applications(playbook: &Playbook, applications: &[Application]) -> V
             ));
         }
 
-        let listing =
-            application.group().into_iter().flat_map(|group| playbook.waves_listing(group));
+        let listing = application.group.iter().flat_map(|group| playbook.waves_listing(group));
         let listing: Vec<_> = listing.map(|wave| &wave.name).collect();
         if !listing.is_empty() && !listing.iter().any(|wave| waves.contains(wave)) {
             let message = format!(
@@ -89,5 +88,9 @@ fn remedy(kind: ApplicationKind) -> &'static str {
         }
         ApplicationKind::Streams => "Put them in one wave: a Streams application uses one cluster.",
         ApplicationKind::Connect => "Put them in one wave, or run a Connect cluster on each side.",
+        ApplicationKind::Flink => {
+            "Put them in one wave, or give its source and sink different addresses."
+        }
+        ApplicationKind::SchemaRegistry => "Put them in one wave: a registry uses one cluster.",
     }
 }

@@ -1,5 +1,6 @@
 //! The broker settings that govern groups.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -16,6 +17,8 @@ pub struct GroupConfig {
     pub consumer_session_timeout: Duration,
     /// `group.consumer.heartbeat.interval.ms`
     pub consumer_heartbeat_interval: Duration,
+    /// The session time-out and the heartbeat interval of each group that has configs of its own.
+    pub own_times: BTreeMap<String, (Duration, Duration)>,
     /// `group.consumer.max.size`
     pub consumer_max_size: usize,
     /// `group.consumer.assignors`; the first serves groups whose members name none.
@@ -30,6 +33,16 @@ pub struct GroupConfig {
     pub retention_check_interval: Duration,
 }
 
+impl GroupConfig {
+    pub(super) fn session_timeout_of(&self, group_id: &str) -> Duration {
+        self.own_times.get(group_id).map_or(self.consumer_session_timeout, |own| own.0)
+    }
+
+    pub(super) fn heartbeat_interval_of(&self, group_id: &str) -> Duration {
+        self.own_times.get(group_id).map_or(self.consumer_heartbeat_interval, |own| own.1)
+    }
+}
+
 impl Default for GroupConfig {
     fn default() -> Self {
         Self {
@@ -38,6 +51,7 @@ impl Default for GroupConfig {
             classic_max_size: i32::MAX as usize,
             consumer_session_timeout: Duration::from_secs(45),
             consumer_heartbeat_interval: Duration::from_secs(5),
+            own_times: BTreeMap::new(),
             consumer_max_size: i32::MAX as usize,
             assignors: vec![Assignor::Uniform, Assignor::Range],
             migration_policy: MigrationPolicy { upgrade: true, downgrade: true },

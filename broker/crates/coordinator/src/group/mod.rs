@@ -125,6 +125,11 @@ impl GroupShard {
         }
     }
 
+    /// Timers that are running keep their deadlines.
+    pub fn set_config(&mut self, config: Arc<GroupConfig>) {
+        self.context.config = config;
+    }
+
     /// Tells the shard which topics exist now. It costs nothing if they are the ones it knows.
     pub fn set_topics(&mut self, topics: Arc<Topics>, now: Now) {
         if !Arc::ptr_eq(&topics, &self.context.topics) {

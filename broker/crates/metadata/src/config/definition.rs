@@ -20,6 +20,8 @@ pub enum Kind {
     ListOf(&'static [&'static str]),
     /// The value is `*`, or a list of `partition:broker`.
     Replicas,
+    /// The value is a list of `host:count`.
+    AddressLimits,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -100,6 +102,9 @@ impl Definition {
             Kind::Replicas if value != "*" && !list_items(value).all(is_replica) => {
                 "* or a list of partition:broker".into()
             }
+            Kind::AddressLimits if !list_items(value).all(is_address_limit) => {
+                "a list of host:count".into()
+            }
             _ => return None,
         })
     }
@@ -108,7 +113,7 @@ impl Definition {
     pub fn wire_type(&self) -> i8 {
         match self.kind {
             Kind::Bool | Kind::Unsupported(_) => 1,
-            Kind::Text | Kind::OneOf(_) => 2,
+            Kind::Text | Kind::OneOf(_) | Kind::AddressLimits => 2,
             Kind::Int(..) | Kind::GzipLevel => 3,
             Kind::Long(_) => 5,
             Kind::Ratio => 6,
@@ -119,4 +124,8 @@ impl Definition {
 
 fn is_replica(item: &str) -> bool {
     item.split_once(':').is_some_and(|(a, b)| a.parse::<u32>().is_ok() && b.parse::<u32>().is_ok())
+}
+
+fn is_address_limit(item: &str) -> bool {
+    item.rsplit_once(':').is_some_and(|(_, count)| count.trim().parse::<usize>().is_ok())
 }

@@ -16,6 +16,8 @@ const ASSIGNORS: &[&str] = &[
     "org.apache.kafka.coordinator.group.assignor.UniformAssignor",
     "org.apache.kafka.coordinator.group.assignor.RangeAssignor",
 ];
+/// The one value of `replica.selector.class` that has an effect.
+pub const RACK_AWARE_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 const MIGRATION_POLICIES: &[&str] = &["bidirectional", "upgrade", "downgrade", "disabled"];
 
 keys! {
@@ -51,7 +53,8 @@ keys! {
     LISTENER_SECURITY_PROTOCOL_MAP: Option<String> = optional("listener.security.protocol.map", Text);
     MAX_CONNECTIONS: usize = dynamic("max.connections", int(0), INT_MAX);
     MAX_CONNECTIONS_PER_IP: usize = dynamic("max.connections.per.ip", int(0), INT_MAX);
-    MAX_CONNECTIONS_PER_IP_OVERRIDES: Option<String> = optional("max.connections.per.ip.overrides", Text);
+    MAX_CONNECTIONS_PER_IP_OVERRIDES: Option<String> = Definition { dynamic: true, ..optional("max.connections.per.ip.overrides", Kind::AddressLimits) };
+    MAX_CONNECTION_CREATION_RATE: i32 = dynamic("max.connection.creation.rate", int(0), INT_MAX);
     CONNECTIONS_MAX_IDLE_MS: Option<u64> = fixed("connections.max.idle.ms", Long(-1), "600000");
     SOCKET_REQUEST_MAX_BYTES: usize = fixed("socket.request.max.bytes", int(1), "104857600");
     // Kafka's default is no limit.
@@ -60,13 +63,12 @@ keys! {
     MAX_INCREMENTAL_FETCH_SESSION_CACHE_SLOTS: usize = fixed("max.incremental.fetch.session.cache.slots", int(0), "1000");
     MAX_REQUEST_PARTITION_SIZE_LIMIT: i32 = fixed("max.request.partition.size.limit", int(1), "2000");
 
-    // Security. Key stores, JAAS lines and other secrets are not here, so that DescribeConfigs
-    // cannot show them.
+    // Security. The keys of TLS and logins may hold secrets, and are in `listener_keys`.
     AUTHORIZER_CLASS_NAME: Option<String> = optional("authorizer.class.name", Text);
     SUPER_USERS: Option<String> = optional("super.users", Text);
     ALLOW_EVERYONE_IF_NO_ACL_FOUND: bool = fixed("allow.everyone.if.no.acl.found", Bool, "false");
     SECURITY_INTER_BROKER_PROTOCOL: Option<String> = optional("security.inter.broker.protocol", Text);
-    SASL_MECHANISM_INTER_BROKER_PROTOCOL: String = fixed("sasl.mechanism.inter.broker.protocol", Text, "GSSAPI");
+    SASL_MECHANISM_INTER_BROKER_PROTOCOL: String = dynamic("sasl.mechanism.inter.broker.protocol", Text, "GSSAPI");
     SASL_MECHANISM_CONTROLLER_PROTOCOL: String = fixed("sasl.mechanism.controller.protocol", Text, "GSSAPI");
     SASL_SERVER_MAX_RECEIVE_SIZE: usize = fixed("sasl.server.max.receive.size", int(1024), "524288");
     CONNECTION_FAILED_AUTHENTICATION_DELAY_MS: Duration = fixed("connection.failed.authentication.delay.ms", int(0), "100");
@@ -88,7 +90,8 @@ keys! {
     CONTROLLED_SHUTDOWN_ENABLE: bool = fixed("controlled.shutdown.enable", Bool, "true");
     AUTO_LEADER_REBALANCE_ENABLE: bool = fixed("auto.leader.rebalance.enable", Bool, "true");
     LEADER_IMBALANCE_CHECK_INTERVAL_SECONDS: u64 = fixed("leader.imbalance.check.interval.seconds", int(1), "300");
-    NUM_REPLICA_FETCHERS: usize = fixed("num.replica.fetchers", Int(1, 64), "1");
+    NUM_REPLICA_FETCHERS: usize = dynamic("num.replica.fetchers", Int(1, 64), "1");
+    REPLICA_SELECTOR_CLASS: Option<String> = optional("replica.selector.class", Text);
     REPLICA_LAG_TIME_MAX_MS: Duration = fixed("replica.lag.time.max.ms", int(2), "30000");
     REPLICA_FETCH_BACKOFF_MS: Duration = fixed("replica.fetch.backoff.ms", int(1), "1000");
     REPLICA_FETCH_MAX_BYTES: i32 = fixed("replica.fetch.max.bytes", int(0), "1048576");
@@ -108,7 +111,7 @@ keys! {
     DEFAULT_REPLICATION_FACTOR: i16 = fixed("default.replication.factor", REPLICAS, "1");
 
     // Logs
-    LOG_CLEANER_BACKOFF_MS: Duration = fixed("log.cleaner.backoff.ms", Long(1), "15000");
+    LOG_CLEANER_BACKOFF_MS: Duration = dynamic("log.cleaner.backoff.ms", Long(1), "15000");
     LOG_CLEANER_DEDUPE_BUFFER_SIZE: usize = dynamic("log.cleaner.dedupe.buffer.size", Long(1024), "134217728");
     LOG_CLEANER_ENABLE: bool = fixed("log.cleaner.enable", Bool, "true");
     LOG_DIR_FAILURE_TIMEOUT_MS: Duration = fixed("log.dir.failure.timeout.ms", Long(1), "30000");
@@ -127,6 +130,10 @@ keys! {
     // Groups
     GROUP_CONSUMER_ASSIGNORS: String = fixed("group.consumer.assignors", Kind::ListOf(ASSIGNORS), "uniform,range");
     GROUP_CONSUMER_HEARTBEAT_INTERVAL_MS: Duration = fixed("group.consumer.heartbeat.interval.ms", int(1), "5000");
+    GROUP_CONSUMER_MAX_HEARTBEAT_INTERVAL_MS: Duration = fixed("group.consumer.max.heartbeat.interval.ms", int(1), "15000");
+    GROUP_CONSUMER_MAX_SESSION_TIMEOUT_MS: Duration = fixed("group.consumer.max.session.timeout.ms", int(1), "60000");
+    GROUP_CONSUMER_MIN_HEARTBEAT_INTERVAL_MS: Duration = fixed("group.consumer.min.heartbeat.interval.ms", int(1), "5000");
+    GROUP_CONSUMER_MIN_SESSION_TIMEOUT_MS: Duration = fixed("group.consumer.min.session.timeout.ms", int(1), "45000");
     GROUP_CONSUMER_MAX_SIZE: usize = fixed("group.consumer.max.size", int(1), INT_MAX);
     GROUP_CONSUMER_MIGRATION_POLICY: String = fixed("group.consumer.migration.policy", OneOf(MIGRATION_POLICIES), "bidirectional");
     GROUP_CONSUMER_SESSION_TIMEOUT_MS: Duration = fixed("group.consumer.session.timeout.ms", int(1), "45000");

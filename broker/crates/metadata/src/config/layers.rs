@@ -13,6 +13,8 @@ pub enum Source {
     AllBrokers = 3,
     File = 4,
     Default = 5,
+    Logger = 6,
+    Group = 8,
 }
 
 /// One candidate for a config's value.
@@ -42,7 +44,8 @@ impl<'a> Setting<'a> {
 /// The configs in force for a broker, or for a topic on that broker.
 #[derive(Debug, Clone, Copy)]
 pub struct Layers<'a> {
-    topic: Option<&'a Overrides>,
+    /// The overrides of a topic or a group.
+    own: Option<(Source, &'a Overrides)>,
     broker: [(Source, Option<&'a Overrides>); 3],
 }
 
@@ -51,7 +54,7 @@ impl<'a> Layers<'a> {
     pub fn of_file(file: &'a Overrides) -> Self {
         let broker =
             [(Source::ThisBroker, None), (Source::AllBrokers, None), (Source::File, Some(file))];
-        Self { topic: None, broker }
+        Self { own: None, broker }
     }
 
     /// Adds what the metadata log sets for this broker and for all brokers.
@@ -63,17 +66,24 @@ impl<'a> Layers<'a> {
 
     /// Adds a topic's overrides. From here on, [`Self::settings`] takes the definitions of topic configs.
     pub fn for_topic(self, overrides: &'a Overrides) -> Self {
-        Self { topic: Some(overrides), ..self }
+        Self { own: Some((Source::Topic, overrides)), ..self }
+    }
+
+    /// The same, for a group.
+    pub fn for_group(self, overrides: &'a Overrides) -> Self {
+        Self { own: Some((Source::Group, overrides)), ..self }
     }
 
     /// Every value that the config has, the one in force first.
     pub fn settings(&self, definition: &Definition) -> Vec<Setting<'a>> {
         let own_name = [(definition.name, 1)];
-        let broker_names = if self.topic.is_some() { definition.synonyms } else { &own_name };
+        let broker_names = if self.own.is_some() { definition.synonyms } else { &own_name };
         let lookup = |layer: Option<&'a Overrides>, (name, factor), source| {
             Some(Setting { name, text: layer?.get(name)?, source, factor })
         };
-        let mut found = Vec::from_iter(lookup(self.topic, own_name[0], Source::Topic));
+        let mut found = Vec::from_iter(
+            self.own.and_then(|(source, own)| lookup(Some(own), own_name[0], source)),
+        );
         for name in broker_names {
             found.extend(
                 self.broker.iter().filter_map(|&(source, layer)| lookup(layer, *name, source)),
@@ -92,11 +102,11 @@ impl<'a> Layers<'a> {
     /// The value as it was written. It is `None` for a config that is not set and has no default.
     pub fn text<T>(&self, key: ConfigKey<T>) -> Option<Cow<'a, str>> {
         static NO_OVERRIDES: Overrides = Overrides::new();
-        let topic = match key.scope {
+        let own = match key.scope {
             Scope::Broker => None,
-            Scope::Topic => self.topic.or(Some(&NO_OVERRIDES)),
+            Scope::Topic => self.own.or(Some((Source::Topic, &NO_OVERRIDES))),
         };
-        Self { topic, ..*self }.text_of(key.definition)
+        Self { own, ..*self }.text_of(key.definition)
     }
 
     /// Like [`Self::text`], for a config that is known only at run time.

@@ -1,9 +1,12 @@
-//! What each config of a topic or a broker may be, and which value is in force.
+//! What each config of a topic, a group or a broker may be, and which value is in force.
 
 mod definition;
+mod group_keys;
+mod idle_keys;
 mod key;
 pub mod keys;
 mod layers;
+mod listener_keys;
 pub mod topic_keys;
 
 use std::collections::BTreeMap;
@@ -13,9 +16,12 @@ use ferry_wire::{ApiError, NodeId};
 use kafka_protocol::ResponseError;
 
 pub use definition::{Definition, Kind, list_items};
+pub use group_keys::{GROUP_CONFIGS, GroupTimes};
+pub use idle_keys::{IDLE_CONFIGS, idle_definition};
 pub use key::{ConfigKey, ConfigValue};
 pub use keys::{BROKER_CONFIGS, broker_definition};
 pub use layers::{Layers, Setting, Source};
+pub use listener_keys::is_dynamic_listener_key;
 pub use topic_keys::{TOPIC_CONFIGS, topic_definition};
 
 pub const MIN_INSYNC_REPLICAS: &str = topic_keys::MIN_INSYNC_REPLICAS.name();
@@ -29,11 +35,13 @@ pub enum Resource {
     Topic(String),
     Broker(NodeId),
     AllBrokers,
+    Group(String),
 }
 
 impl Resource {
     pub const TOPIC_TYPE: i8 = 2;
     pub const BROKER_TYPE: i8 = 4;
+    pub const GROUP_TYPE: i8 = 32;
 
     pub fn from_wire(resource_type: i8, name: &str) -> Result<Self, ApiError> {
         let invalid = |message| ApiError::new(ResponseError::InvalidRequest, message);
@@ -42,8 +50,10 @@ impl Resource {
             Self::BROKER_TYPE if name.is_empty() => Ok(Self::AllBrokers),
             Self::BROKER_TYPE => (name.parse().map(|id| Self::Broker(NodeId(id))))
                 .map_err(|_| invalid(format!("A broker is named by its number, not by {name:?}."))),
+            Self::GROUP_TYPE if name.is_empty() => Err(invalid("Name the group.".into())),
+            Self::GROUP_TYPE => Ok(Self::Group(name.into())),
             _ => Err(invalid(format!(
-                "Config resource type {resource_type} is not supported: only topics and brokers have configs."
+                "Config resource type {resource_type} is not supported: topics, groups and brokers have configs."
             ))),
         }
     }
@@ -53,6 +63,7 @@ impl Resource {
             Self::Topic(name) => (Self::TOPIC_TYPE, name.clone()),
             Self::Broker(id) => (Self::BROKER_TYPE, id.to_string()),
             Self::AllBrokers => (Self::BROKER_TYPE, String::new()),
+            Self::Group(name) => (Self::GROUP_TYPE, name.clone()),
         }
     }
 }
@@ -63,6 +74,7 @@ impl fmt::Display for Resource {
             Self::Topic(name) => write!(f, "topic '{name}'"),
             Self::Broker(id) => write!(f, "broker {id}"),
             Self::AllBrokers => write!(f, "all brokers"),
+            Self::Group(name) => write!(f, "group '{name}'"),
         }
     }
 }
@@ -71,7 +83,7 @@ impl fmt::Display for Resource {
 pub fn check(resource: &Resource, configs: &Overrides) -> Result<(), ApiError> {
     // Kafka answers differently for the two kinds of resource.
     let (kind, min_lag, max_lag) = match resource {
-        Resource::Topic(_) => (
+        Resource::Topic(_) | Resource::Group(_) => (
             ResponseError::InvalidConfig,
             topic_keys::MIN_COMPACTION_LAG_MS.name(),
             topic_keys::MAX_COMPACTION_LAG_MS.name(),
@@ -112,11 +124,27 @@ pub(crate) fn alterable_definition(
             )
         });
     }
-    let message = match broker_definition(name) {
+    if let Resource::Group(_) = resource {
+        return GROUP_CONFIGS.iter().find(|it| it.name == name).ok_or_else(|| {
+            let known = Vec::from_iter(GROUP_CONFIGS.iter().map(|it| it.name)).join(" and ");
+            let message = format!("{name} is not a group config of Ferry, which has {known}.");
+            ApiError::new(ResponseError::InvalidConfig, message)
+        });
+    }
+    let is_for_one_broker =
+        is_dynamic_listener_key(name) || name == keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL.name();
+    let message = match broker_definition(name).or_else(|| idle_definition(name)) {
+        _ if is_for_one_broker && *resource == Resource::AllBrokers => {
+            format!("{name} changes for one broker at a time: give its id with --entity-name.")
+        }
         Some(definition) if definition.dynamic => return Ok(definition),
         Some(_) => {
             format!("{name} cannot change while running: set it in server.properties and restart.")
         }
+        None if listener_keys::lacks_listener(name) => {
+            format!("{name} changes for one listener at a time: write listener.name.NAME.{name}.")
+        }
+        None if is_for_one_broker => return Ok(&listener_keys::DEFINITION),
         None => format!("{name} is not a broker config that Ferry can change while running."),
     };
     Err(ApiError::new(ResponseError::InvalidRequest, message))

@@ -1,4 +1,4 @@
-//! Changing the configs of topics and brokers.
+//! Changing the configs of topics, groups and brokers.
 
 use ferry_wire::ApiError;
 use kafka_protocol::ResponseError;
@@ -18,6 +18,30 @@ pub enum ConfigChange {
     Subtract(String),
 }
 
+impl ConfigChange {
+    /// Returns the overrides that the changes leave. They are not checked yet.
+    pub fn apply(
+        resource: &Resource,
+        current: &Overrides,
+        changes: impl IntoIterator<Item = (String, Self)>,
+    ) -> Result<Overrides, ApiError> {
+        let mut configs = current.clone();
+        for (name, change) in changes {
+            let value = match change {
+                Self::Delete => {
+                    configs.remove(&name);
+                    continue;
+                }
+                Self::Set(value) => value,
+                Self::Append(added) => edit_list(resource, &configs, &name, &added, true)?,
+                Self::Subtract(taken) => edit_list(resource, &configs, &name, &taken, false)?,
+            };
+            configs.insert(name, value);
+        }
+        Ok(configs)
+    }
+}
+
 impl Controller {
     /// Applies all of the changes or none.
     pub fn alter_configs(
@@ -25,21 +49,7 @@ impl Controller {
         resource: &Resource,
         changes: impl IntoIterator<Item = (String, ConfigChange)>,
     ) -> Result<(), ApiError> {
-        let mut configs = self.image.configs(resource).clone();
-        for (name, change) in changes {
-            let value = match change {
-                ConfigChange::Delete => {
-                    configs.remove(&name);
-                    continue;
-                }
-                ConfigChange::Set(value) => value,
-                ConfigChange::Append(added) => edit_list(resource, &configs, &name, &added, true)?,
-                ConfigChange::Subtract(taken) => {
-                    edit_list(resource, &configs, &name, &taken, false)?
-                }
-            };
-            configs.insert(name, value);
-        }
+        let configs = ConfigChange::apply(resource, self.image.configs(resource), changes)?;
         self.replace_configs(resource, &configs)
     }
 
@@ -52,7 +62,12 @@ impl Controller {
         if let Resource::Topic(name) = resource {
             self.topic(name)?;
         }
-        config::check(resource, configs)?;
+        // What only Apache Kafka knows, and has stored, must not block every other change.
+        let (current, mut checked) = (self.image.configs(resource), configs.clone());
+        checked.retain(|name, value| {
+            current.get(name) != Some(value) || config::alterable_definition(resource, name).is_ok()
+        });
+        config::check(resource, &checked)?;
         let min_isr = (
             self.image.configs(resource).get(MIN_INSYNC_REPLICAS),
             configs.get(MIN_INSYNC_REPLICAS),

@@ -1,5 +1,7 @@
 //! Changing ACLs, SCRAM credentials and client quotas.
 
+use std::net::IpAddr;
+
 use std::collections::BTreeSet;
 
 use ferry_wire::ApiError;
@@ -100,7 +102,7 @@ impl Controller {
         value: Option<f64>,
     ) -> Result<(), ApiError> {
         check_entity(entity)?;
-        check_quota(key, value)?;
+        check_quota(entity, key, value)?;
         if self.image.quota(entity, key) != value {
             let change = QuotaChange { entity: entity.clone(), key: key.into(), value };
             self.emit(Record::ClientQuota(change));
@@ -177,10 +179,12 @@ fn check_entity(entity: &QuotaEntity) -> Result<(), ApiError> {
         Some(EntityName::Named(name)) => !(1..=MAX_TEXT_BYTES).contains(&name.len()),
         _ => false,
     };
-    if entity.ip.is_some() {
-        Err(invalid("Ferry has no quotas by address: use max.connections.per.ip."))
+    if entity.ip.is_some() && entity.parts().count() > 1 {
+        Err(invalid("A quota for an address cannot also name a user or a client id."))
+    } else if matches!(&entity.ip, Some(EntityName::Named(ip)) if ip.parse::<IpAddr>().is_err()) {
+        Err(invalid("A quota's ip must be an address, such as 10.0.0.1."))
     } else if entity.parts().next().is_none() {
-        Err(invalid("A quota needs a user, a client id or both."))
+        Err(invalid("A quota needs a user, a client id, both, or an address."))
     } else if is_unusable(&entity.user) || is_unusable(&entity.client_id) {
         Err(invalid("A quota's user or client id has 1 to 32,767 bytes."))
     } else {
@@ -188,17 +192,23 @@ fn check_entity(entity: &QuotaEntity) -> Result<(), ApiError> {
     }
 }
 
-fn check_quota(key: &str, value: Option<f64>) -> Result<(), ApiError> {
+fn check_quota(entity: &QuotaEntity, key: &str, value: Option<f64>) -> Result<(), ApiError> {
     let kind = QuotaKind::from_key(key).ok_or_else(|| {
         let known = QuotaKind::ALL.map(QuotaKind::key).join(", ");
         invalid(format!("Ferry has no quota named {key}: use one of {known}."))
     })?;
+    let is_by_address = kind == QuotaKind::Connection;
+    let may_be_fraction = matches!(kind, QuotaKind::Request | QuotaKind::Mutation);
     match value {
+        _ if is_by_address != entity.ip.is_some() => {
+            let connections = QuotaKind::Connection.key();
+            Err(invalid(format!("{connections} is the one quota of an ip, and only of an ip.")))
+        }
         Some(value) if !value.is_finite() || value <= 0.0 => {
             Err(invalid(format!("{key} must be above 0.")))
         }
-        Some(value) if kind != QuotaKind::Request && value.fract() != 0.0 => {
-            Err(invalid(format!("{key} must be a whole number of bytes.")))
+        Some(value) if !may_be_fraction && value.fract() != 0.0 => {
+            Err(invalid(format!("{key} must be a whole number.")))
         }
         _ => Ok(()),
     }

@@ -64,7 +64,7 @@ pub struct ClusterImage {
     colliding_names: OrdMap<String, Arc<str>>,
     /// The configs of everything but topics, which carry their own.
     configs: OrdMap<Resource, Arc<Overrides>>,
-    /// The configs of groups and the like that were set while Apache Kafka led the quorum. They are
+    /// The configs of client metrics and the like that were set while Apache Kafka led the quorum. They are
     /// kept for it.
     kafkas_configs: OrdMap<(i8, String, String), crate::records::ConfigEntry>,
     mirrors: OrdMap<String, Arc<Mirror>>,
@@ -177,13 +177,21 @@ impl ClusterImage {
         .unwrap_or(&NO_OVERRIDES)
     }
 
+    /// The groups that have configs of their own.
+    pub fn group_configs(&self) -> impl Iterator<Item = (&str, &Overrides)> {
+        self.configs.iter().filter_map(|(resource, configs)| match resource {
+            Resource::Group(name) => Some((name.as_str(), &**configs)),
+            _ => None,
+        })
+    }
+
     /// The configs in force on the broker `id`, which was started with `file`.
     pub fn broker_layers<'a>(&'a self, id: NodeId, file: &'a Overrides) -> Layers<'a> {
         let own = self.configs(&Resource::Broker(id));
         Layers::of_file(file).with_dynamic(own, self.configs(&Resource::AllBrokers))
     }
 
-    /// Returns whether any config of a broker, or of all brokers, differs.
+    /// Returns whether any config of a broker, of all brokers or of a group differs.
     pub fn broker_configs_changed_since(&self, old: &Self) -> bool {
         self.configs != old.configs
     }

@@ -155,7 +155,8 @@ impl ClusterImage {
     }
 
     fn set_config(&mut self, entry: &ConfigEntry) -> Result<(), ReplayError> {
-        if ![Resource::TOPIC_TYPE, Resource::BROKER_TYPE].contains(&entry.resource_type) {
+        let own = [Resource::TOPIC_TYPE, Resource::BROKER_TYPE, Resource::GROUP_TYPE];
+        if !own.contains(&entry.resource_type) {
             let key = (entry.resource_type, entry.resource_name.clone(), entry.name.clone());
             match entry.value {
                 Some(_) => self.kafkas_configs.insert(key, entry.clone()),
@@ -205,8 +206,8 @@ mod tests {
     fn what_only_kafka_writes_is_replayed_and_kept() {
         let (mut image, topic_id) = (ClusterImage::default(), TopicId(Uuid::from_u128(7)));
         let (resource_name, name, value) = ("g".into(), "a".into(), Some("b".into()));
-        let of_group =
-            Record::Config(ConfigEntry { resource_type: 32, resource_name, name, value });
+        let of_client_metrics =
+            Record::Config(ConfigEntry { resource_type: 16, resource_name, name, value });
         for record in [
             Record::Topic(TopicCreation { name: "t".into(), id: topic_id }),
             Record::Partition(Partition {
@@ -216,12 +217,12 @@ mod tests {
             }),
             Record::decode(b"\x01\x1c\x00\x02t\x00").unwrap(),
             Record::decode(b"\x01\x1b\x00anything").unwrap(),
-            of_group.clone(),
+            of_client_metrics.clone(),
         ] {
             image.replay(&record).unwrap();
         }
         let partition = &image.topic("t").unwrap().partitions[0];
         assert_eq!((&partition.eligible[..], partition.partition_epoch), (&[][..], 1));
-        assert!(image.to_records().contains(&of_group));
+        assert!(image.to_records().contains(&of_client_metrics));
     }
 }

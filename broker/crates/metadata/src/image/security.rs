@@ -1,5 +1,6 @@
 //! The image's ACLs, SCRAM credentials, delegation tokens and client quotas.
 
+use std::net::IpAddr;
 use std::ops::Bound::{Included, Unbounded};
 use std::sync::Arc;
 
@@ -231,6 +232,21 @@ impl ClusterImage {
 
     pub(crate) fn quota(&self, entity: &QuotaEntity, key: &str) -> Option<f64> {
         self.security.quotas.get(entity)?.get(key).copied()
+    }
+
+    /// How many connections an address may open in a second.
+    pub fn quota_of_address(&self, address: IpAddr) -> Option<f64> {
+        let (mut default, mut own) = (None, None);
+        // An entity with neither a user nor a client id sorts first.
+        for (entity, quotas) in self.quotas().take_while(|(entity, _)| entity.ip.is_some()) {
+            let limit = quotas.get(QuotaKind::Connection.key()).copied();
+            match &entity.ip {
+                Some(EntityName::Named(name)) if name.parse() == Ok(address) => own = limit,
+                Some(EntityName::Default) => default = limit,
+                _ => {}
+            }
+        }
+        own.or(default)
     }
 
     /// A client's limit, by Kafka's order of precedence, and those who share it.

@@ -23,6 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::confirmer::{Assignment, Confirmer};
 use super::leaders;
+use super::read_replica::ReadFrom;
 use super::request_size::FetcherPlan;
 use super::state::{FetchQueue, MirrorFetchState, SourceLeader};
 use super::thread::{FetcherSetup, MirrorFetcher};
@@ -32,6 +33,9 @@ use crate::source::{SourceCluster, Survey, check_topic_id, unavailable};
 /// A broker can miss a topic while it starts. One that stays missing for this long was deleted.
 const MISSING_MEANS_DELETED: Duration = Duration::from_secs(3);
 
+/// A broker's address, the fetcher's number, and whether it names the mirror's rack.
+type FetcherKey = (String, i32, bool);
+
 pub(crate) struct MirrorFetcherManager {
     replicas: Arc<ReplicaManager>,
     source: Arc<SourceCluster>,
@@ -40,8 +44,7 @@ pub(crate) struct MirrorFetcherManager {
     /// The latest word of the source's brokers on the partitions that are fetched here.
     leaders: watch::Receiver<Arc<Survey>>,
     waiting: Vec<MirrorFetchState>,
-    /// The fetchers, by the leader's address and the fetcher's number.
-    fetchers: HashMap<(String, i32), FetchQueue>,
+    fetchers: HashMap<FetcherKey, FetchQueue>,
     /// With `mode=sync`, the confirmers, by the leader's address.
     confirmers: HashMap<String, mpsc::UnboundedSender<Assignment>>,
     /// How many partitions each leader's fetchers have been given. They take turns.
@@ -133,9 +136,11 @@ impl MirrorFetcherManager {
             match locate(&mut state, &metadata, topic_error) {
                 Ok(Ok(address)) => {
                     self.confirm_to(address, &mut state);
+                    let (address, names_rack) =
+                        self.replica_to_read(&mut state, &metadata, address);
                     let turn = self.turns.entry(address.to_owned()).or_default();
                     *turn = (*turn + 1) % plan.fetchers;
-                    routed.entry((address.to_owned(), *turn)).or_default().push(state);
+                    routed.entry((address.to_owned(), *turn, names_rack)).or_default().push(state);
                 }
                 Ok(Err(cause)) => self.waiting.extend(state.troubled(&cause, backoff)),
                 Err(halt) => state.copy.halt(halt),
@@ -146,9 +151,28 @@ impl MirrorFetcherManager {
         }
         // Let go of the fetchers of brokers that have left; each ends once it holds nothing.
         let addresses: BTreeSet<_> = metadata.brokers.values().map(|b| &b.address).collect();
-        self.fetchers.retain(|(address, _), _| addresses.contains(address));
+        self.fetchers.retain(|(address, ..), _| addresses.contains(address));
         self.turns.retain(|address, _| addresses.contains(address));
         self.confirmers.retain(|address, _| addresses.contains(address));
+    }
+
+    /// Returns the address to fetch from, and whether to name the rack there.
+    fn replica_to_read<'a>(
+        &self,
+        state: &mut MirrorFetchState,
+        metadata: &'a Metadata,
+        leader: &'a str,
+    ) -> (&'a str, bool) {
+        let config = &self.source.config;
+        let has_rack = config.client_rack().is_some() && !config.is_sync;
+        let first = if has_rack { ReadFrom::Nearest } else { ReadFrom::Leader };
+        let from = state.read_from.get_or_insert(first);
+        match from.follower().map(|id| metadata.brokers.get(&id)) {
+            Some(Some(follower)) => return (&follower.address, true),
+            Some(None) => *from = ReadFrom::Leader,
+            None => {}
+        }
+        (leader, from.names_rack())
     }
 
     fn confirm_to(&mut self, address: &str, state: &mut MirrorFetchState) {
@@ -181,7 +205,7 @@ impl MirrorFetcherManager {
         FetcherPlan::new(self.round_trip.unwrap_or_default(), brokers, allowed)
     }
 
-    fn hand_over(&mut self, key: (String, i32), plan: FetcherPlan, states: Vec<MirrorFetchState>) {
+    fn hand_over(&mut self, key: FetcherKey, plan: FetcherPlan, states: Vec<MirrorFetchState>) {
         let queue = match self.fetchers.entry(key.clone()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
@@ -199,6 +223,7 @@ impl MirrorFetcherManager {
                     manager: self.queue.clone(),
                     leaders: self.leaders.clone(),
                     address: key.0.clone(),
+                    names_rack: key.2,
                     plan,
                 };
                 self.tasks.push(thread.spawn(|thread| MirrorFetcher::run(setup, thread, inbox)));

@@ -19,6 +19,7 @@ mod leaders;
 pub(crate) mod manager;
 mod messages;
 mod ranges;
+mod read_replica;
 mod recreation;
 mod reply;
 mod request_size;

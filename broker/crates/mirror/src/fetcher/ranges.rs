@@ -157,6 +157,7 @@ impl Ranges {
                 .with_max_bytes(request.max_bytes)
                 .with_max_wait_ms(request.max_wait_ms)
                 .with_min_bytes(1)
+                .with_rack_id(request.rack_id.clone())
         });
         further.collect()
     }

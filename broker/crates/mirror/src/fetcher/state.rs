@@ -11,6 +11,7 @@ use tokio_util::sync::DropGuard;
 
 use super::append::PartitionCopy;
 use super::ranges::Backlog;
+use super::read_replica::ReadFrom;
 use super::validation::Cursor;
 use crate::copy::MirrorLeader;
 use crate::protocol::failure::Halt;
@@ -32,6 +33,8 @@ pub(crate) struct MirrorFetchState {
     pub fetch_by_id: bool,
     /// The source leader that it was last sent to.
     pub source_leader: Option<SourceLeader>,
+    /// It is `None` until the manager has routed the partition.
+    pub read_from: Option<ReadFrom>,
     /// The source has denied having the topic, and has not shown since that it is the same one.
     pub was_missing: bool,
     /// The last reply had no records, though the source has some for it.
@@ -68,6 +71,7 @@ impl MirrorFetchState {
             source_id,
             fetch_by_id: false,
             source_leader: None,
+            read_from: None,
             was_missing: false,
             is_withheld: false,
             source_epoch: LeaderEpoch::NONE,
@@ -86,6 +90,10 @@ impl MirrorFetchState {
     /// Readies the partition for another search after `backoff`, unless it has failed by now.
     pub fn troubled(mut self, cause: &ClientError, backoff: Duration) -> Option<Self> {
         let now = Instant::now();
+        if self.read_from.and_then(ReadFrom::follower).is_some() {
+            self.read_from = Some(ReadFrom::Leader);
+            return Some(self);
+        }
         self.copy.lose_sight_of_source();
         if !cause.is_retriable() || now > *self.troubled_since.get_or_insert(now) + MAX_TROUBLE {
             self.copy.halt(Halt::Failed(unavailable(cause)));

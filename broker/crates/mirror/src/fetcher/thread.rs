@@ -13,7 +13,7 @@ use ferry_env::thread::DedicatedThread;
 use ferry_replica::ReplicaManager;
 use ferry_wire::batch::BatchHeader;
 use ferry_wire::synchronous::SYNC_FETCH_TAG;
-use ferry_wire::{Offset, TopicPartition};
+use ferry_wire::{Offset, TopicPartition, text};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_response::PartitionData;
@@ -27,6 +27,7 @@ use super::messages::{
     Answers, FIRST_VERSION_BY_ID, FIRST_VERSION_WITH_DIVERGENCE, FIRST_VERSION_WITH_READ_REPLICA,
 };
 use super::ranges::Ranges;
+use super::read_replica::ReadFrom;
 use super::reply::{ReplyContext, advance, checked};
 use super::request_size::{FetchStats, FetcherPlan, RequestSize};
 use super::session::MirrorFetchSession;
@@ -51,6 +52,7 @@ pub(crate) struct FetcherSetup {
     pub manager: FetchQueue,
     pub leaders: watch::Receiver<Arc<Survey>>,
     pub address: String,
+    pub names_rack: bool,
     pub plan: FetcherPlan,
 }
 
@@ -60,6 +62,7 @@ pub(crate) struct MirrorFetcher {
     /// Partitions that this broker of the source refuses go back there.
     manager: FetchQueue,
     address: String,
+    names_rack: bool,
     plan: FetcherPlan,
     thread: DedicatedThread,
     connection: Option<Connection>,
@@ -100,7 +103,7 @@ impl Unwritten {
 
 impl MirrorFetcher {
     pub async fn run(
-        FetcherSetup { replicas, source, manager, mut leaders, address, plan }: FetcherSetup,
+        FetcherSetup { replicas, source, manager, mut leaders, address, names_rack, plan }: FetcherSetup,
         thread: DedicatedThread,
         mut inbox: mpsc::UnboundedReceiver<Vec<MirrorFetchState>>,
     ) {
@@ -114,6 +117,7 @@ impl MirrorFetcher {
             manager,
             source,
             address,
+            names_rack,
             plan,
             thread,
             connection: None,
@@ -322,6 +326,9 @@ impl MirrorFetcher {
         if self.source.config.is_sync && version >= FIRST_VERSION_WITH_DIVERGENCE {
             request.unknown_tagged_fields.insert(SYNC_FETCH_TAG, Default::default());
         }
+        if self.names_rack && version >= FIRST_VERSION_WITH_READ_REPLICA {
+            request.rack_id = text(self.source.config.client_rack().unwrap_or_default());
+        }
         let is_listed = |each: &mut MirrorFetchState| {
             std::mem::take(&mut each.was_answered) || !is_incremental(&request)
         };
@@ -366,10 +373,24 @@ impl MirrorFetcher {
         let (mut out_of_range, mut refused, mut replies) = (Vec::new(), Vec::new(), Vec::new());
         let mut stats = FetchStats { partitions: answered.len(), ..FetchStats::default() };
         self.throttled_bytes = 0;
+        let mut rerouted = Vec::new();
         for mut state in answered {
             state.caught_up_at = None;
             state.was_answered = true;
-            match checked(&state.copy, answers.take(&state)) {
+            let mut data = answers.take(&state);
+            if let Some((from, data)) = state.read_from.as_mut().zip(data.as_mut())
+                && !from.admit(data)
+            {
+                if *from == ReadFrom::Leader {
+                    let (partition, end) =
+                        (&state.copy.name, state.copy.leader.reader().offsets().end);
+                    tracing::info!(%partition, end = end.0, "the rest comes from the source's leader");
+                }
+                stats.bytes += record_bytes(data);
+                rerouted.push(state);
+                continue;
+            }
+            match checked(&state.copy, data) {
                 // A replica may lag, so the leader is asked in a version that leaves it no choice.
                 Ok(data) if data.preferred_read_replica.0 >= 0 => {
                     self.newest_version = FIRST_VERSION_WITH_READ_REPLICA - 1;
@@ -433,6 +454,11 @@ impl MirrorFetcher {
         }
         self.look_up_bounds(out_of_range, &mut refused).await;
         self.give_back(refused);
+        if !rerouted.is_empty() {
+            self.write();
+            // The queue closes only when the source is retired.
+            let _ = self.manager.send(rerouted);
+        }
         if withheld.is_some() {
             // Such a reply may come at once, again and again.
             tokio::time::sleep_until(receipt.asked_at + EAGER_WAIT).await;

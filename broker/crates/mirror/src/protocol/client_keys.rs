@@ -11,7 +11,6 @@ const KEYS: &[&str] = &[
     "batch.size",
     "buffer.memory",
     "check.crcs",
-    "client.rack",
     "delivery.timeout.ms",
     "enable.auto.commit",
     "enable.idempotence",

@@ -29,6 +29,7 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("acls.exclude", ""),
     ("acls.include", ".*"),
     ("bootstrap.servers", ""),
+    ("client.rack", ""),
     ("fetch.backoff.ms", "200"),
     ("fetch.max.bytes", "4194304"),
     ("fetch.min.bytes", "1"),
@@ -254,6 +255,10 @@ impl MirrorConfig {
 
     pub fn bootstrap_servers(&self) -> &str {
         value(&self.settings, "bootstrap.servers")
+    }
+
+    pub(crate) fn client_rack(&self) -> Option<&str> {
+        Some(value(&self.settings, "client.rack")).filter(|rack| !rack.is_empty())
     }
 
     pub fn source_cluster_id(&self) -> Option<&str> {

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 
 use self::replica_fetcher::Followed;
 use crate::manager::ReplicaManager;
+use crate::partition::Following;
 
 /// Runs `num.replica.fetchers` fetchers for each broker that leads something here. Mirrored
 /// partitions get as many again, since a backlog makes its fetcher wait for the disk.
@@ -22,17 +23,23 @@ pub(crate) async fn assign_fetchers(
     peers: Peers,
     lifetime: Arc<Lifetime>,
 ) {
-    let per_leader: usize = replicas.settings.get(keys::NUM_REPLICA_FETCHERS);
     let mut fetchers = HashMap::<(NodeId, bool, usize), watch::Sender<Vec<Followed>>>::new();
     let mut images = replicas.metadata.subscribe();
+    let mut placed = HashMap::new();
     loop {
+        let before: HashMap<_, (Following, usize)> = std::mem::take(&mut placed);
+        let per_leader: usize = replicas.settings.get(keys::NUM_REPLICA_FETCHERS);
         let mut wanted = HashMap::<_, Vec<_>>::new();
         for partition in replicas.all() {
             if let Some(following) = partition.following() {
-                let spread = (partition.topic_id().0.as_u128() as usize)
-                    .wrapping_add(partition.name().partition as usize);
+                let id = (partition.topic_id(), partition.name().partition);
+                let spread = (id.0.0.as_u128() as usize).wrapping_add(id.1 as usize);
+                // Only a new leadership voids the reply that its last fetcher may be waiting for.
+                let kept = before.get(&id).filter(|(then, _)| *then == following);
+                let number = kept.map_or(spread % per_leader, |(_, number)| *number);
+                placed.insert(id, (following, number));
                 wanted
-                    .entry((following.leader, following.mirrored, spread % per_leader))
+                    .entry((following.leader, following.mirrored, number))
                     .or_default()
                     .push(Followed { partition, following });
             }

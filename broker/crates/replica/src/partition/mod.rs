@@ -100,7 +100,8 @@ impl Partition {
         *self.matched.lock() = Some(following);
     }
 
-    pub(crate) fn matched_leader(&self) -> Option<Following> {
+    /// The leadership that it follows, once a fetch has found this log to be a prefix of that one.
+    pub fn matched_leader(&self) -> Option<Following> {
         self.following().filter(|following| *self.matched.lock() == Some(*following))
     }
 
@@ -224,6 +225,14 @@ impl Partition {
                 state.replicas.iter().filter(|id| **id != state.leader && counts(**id));
             followers.all(|id| starts.get(id).is_some_and(|reported| *reported >= start))
         })
+    }
+
+    /// The followers in the ISR whose logs reach `offset`, each after the end of its log.
+    pub fn followers_holding(&self, offset: Offset) -> Vec<(Offset, NodeId)> {
+        let ends = self.with_followers(|leader, _| Vec::from_iter(leader.ends_in_sync()));
+        let (mut ends, starts) = (ends.unwrap_or_default(), self.follower_starts.lock());
+        ends.retain(|(end, id)| starts.get(id).is_some_and(|it| (*it..=*end).contains(&offset)));
+        ends
     }
 
     /// Completes when the offsets or the leadership change. It counts from its creation, so make it

@@ -113,6 +113,11 @@ impl Leader {
         self.min_isr = min_isr;
     }
 
+    pub(crate) fn ends_in_sync(&self) -> impl Iterator<Item = (Offset, NodeId)> {
+        let in_sync = self.followers.iter().filter(|(id, _)| self.partition.isr.contains(id));
+        in_sync.map(|(id, progress)| (progress.fetch.offset, *id))
+    }
+
     pub(crate) fn has_enough_replicas(&self) -> bool {
         self.partition.isr.len() >= self.partition.min_isr(self.min_isr)
     }

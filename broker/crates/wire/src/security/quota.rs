@@ -14,16 +14,23 @@ pub enum QuotaKind {
     Produce,
     Fetch,
     Request,
+    /// Partitions that are created or deleted.
+    Mutation,
+    /// New connections from one address.
+    Connection,
 }
 
 impl QuotaKind {
-    pub const ALL: [Self; 3] = [Self::Produce, Self::Fetch, Self::Request];
+    pub const ALL: [Self; 5] =
+        [Self::Produce, Self::Fetch, Self::Request, Self::Mutation, Self::Connection];
 
     pub fn key(self) -> &'static str {
         match self {
             Self::Produce => "producer_byte_rate",
             Self::Fetch => "consumer_byte_rate",
             Self::Request => "request_percentage",
+            Self::Mutation => "controller_mutation_rate",
+            Self::Connection => "connection_creation_rate",
         }
     }
 
@@ -45,7 +52,7 @@ pub struct QuotaEntity {
     /// The name has no `User:` in front.
     pub user: Option<EntityName>,
     pub client_id: Option<EntityName>,
-    /// Apache Kafka limits connections by address. Ferry only reads such entities.
+    /// An entity with an address has no other part.
     pub ip: Option<EntityName>,
 }
 
@@ -64,7 +71,7 @@ impl QuotaEntity {
         let mut names = [None, None, None];
         for (kind, name) in parts {
             let place = Self::TYPES.iter().position(|known| *known == kind).ok_or_else(|| {
-                invalid(format!("{kind:?} is no type of quota entity: use user or client-id."))
+                invalid(format!("{kind:?} is no type of quota entity: use user, client-id or ip."))
             })?;
             let name = name.map_or(EntityName::Default, |name| EntityName::Named(name.into()));
             if names[place].replace(name).is_some() {

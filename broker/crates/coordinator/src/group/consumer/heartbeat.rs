@@ -199,7 +199,7 @@ impl ConsumerGroup {
         }
         response.member_epoch = after.epoch;
         response.heartbeat_interval_ms =
-            i32::try_from(operation.config.consumer_heartbeat_interval.as_millis())
+            i32::try_from(operation.config.heartbeat_interval_of(operation.group_id).as_millis())
                 .unwrap_or(i32::MAX);
         let is_behind = heartbeat.request.member_epoch != before.epoch;
         if heartbeat.is_full() || is_behind || after.assigned != before.assigned {

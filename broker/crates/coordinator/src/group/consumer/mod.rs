@@ -226,7 +226,8 @@ impl ConsumerGroup {
 impl Member {
     fn keep_alive(&self, member_id: &str, operation: &mut GroupOperation<'_>) {
         let own = self.classic.as_ref().map(|classic| millis(classic.session_timeout_ms));
-        let timeout = own.unwrap_or(operation.config.consumer_session_timeout);
+        let timeout =
+            own.unwrap_or_else(|| operation.config.session_timeout_of(operation.group_id));
         operation.start(Timer::Session(member_id.to_owned()), timeout);
     }
 
