@@ -30,6 +30,13 @@ fn outcome_of(committed: bool) -> Outcome {
     if committed { Outcome::Commit } else { Outcome::Abort }
 }
 
+/// A restored Flink job commits its savepoint's last transaction once more. It goes on if that is
+/// over, and fails for good if its producer is unknown. A promotion leaves none open.
+fn ended_before_the_move(id: &str) -> ApiError {
+    let message = format!("the transaction of {id:?} ended before its topics moved here");
+    ApiError::new(ResponseError::InvalidTxnState, message)
+}
+
 impl Handler for EndTxnRequest {
     async fn handle(self, context @ Context { services, version, .. }: &Context) -> EndTxnResponse {
         let protocol = match *version {
@@ -45,7 +52,13 @@ impl Handler for EndTxnRequest {
             }
             services.broker.transactions.end_transaction(id, producer, outcome, protocol).await
         };
-        let ended = ended.await;
+        let is_migrated = producer.id < services.metadata.image().producer_id_floor();
+        let ended = ended.await.map_err(|error| match error.kind {
+            ResponseError::InvalidProducerIdMapping if is_migrated && self.committed => {
+                ended_before_the_move(id)
+            }
+            _ => error,
+        });
         let response = EndTxnResponse::default()
             .with_error_code(fencing_code(&ended, *version >= FIRST_WITH_PRODUCER_FENCED));
         match ended {

@@ -237,8 +237,13 @@ impl Forwarder {
         outcome: Outcome,
     ) -> Result<bool, ApiError> {
         let Some(source) = self.source_in(&self.image())? else { return Ok(false) };
-        let known = self.transactions.describe(id).await?.filter(|it| it.producer == producer);
-        if !known.and_then(|entry| entry.relayed).is_some_and(|relayed| relayed.is_open) {
+        let Some(known) = self.transactions.describe(id).await? else {
+            // A direct instance began it, and has handed it on, as Flink does in a savepoint.
+            let relay = self.transaction_relay(source, client, id).await?;
+            let ended = end_on_source(&relay, producer, outcome).await;
+            return ended.map(|()| true).map_err(from_source);
+        };
+        if known.producer != producer || !known.relayed.is_some_and(|relayed| relayed.is_open) {
             return Ok(false);
         }
         let relay = self.transaction_relay(source, client, id).await?;
