@@ -167,7 +167,7 @@ keys! {
     MIRROR_LOG_CLEANER_BACKOFF_MS: Duration = fixed("mirror.log.cleaner.backoff.ms", Long(1), "3600000");
     MIRROR_METADATA_REFRESH_INTERVAL_MS: Duration = fixed("mirror.metadata.refresh.interval.ms", int(10), "60000");
     MIRROR_NUM_REPLICA_FETCHERS: i32 = fixed("mirror.num.replica.fetchers", Int(1, 64), "1");
-    MIRROR_RANGE_CONNECTIONS_MAX: i32 = fixed("mirror.range.connections.max", Int(0, 1024), "48");
+    MIRROR_RANGE_CONNECTIONS_MAX: i32 = fixed("mirror.range.connections.max", Int(0, 1024), "84");
     MIRROR_REPLICATION_THROTTLED_RATE: u64 = dynamic("mirror.replication.throttled.rate", Long(1), LONG_MAX);
     MIRROR_STATE_TOPIC_NUM_PARTITIONS: i32 = fixed("mirror.state.topic.num.partitions", int(1), "50");
     MIRROR_STATE_TOPIC_REPLICATION_FACTOR: i16 = fixed("mirror.state.topic.replication.factor", REPLICAS, "3");
