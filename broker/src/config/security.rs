@@ -8,8 +8,8 @@ use std::time::Duration;
 use ferry_client::{AllowedPaths, Providers};
 use ferry_metadata::config::{Layers, broker_definition, keys, list_items};
 use ferry_security::{
-    Authorizer, ClientSecurity, Jaas, Mechanism, OBEYED_KEYS, SecurityProtocol, ServerTls,
-    SettingError, Settings, TokenSecret, Verifier,
+    AWS_CREDENTIALS, Authorizer, ClientSecurity, Jaas, Mechanism, OBEYED_KEYS, SecurityProtocol,
+    ServerTls, SettingError, Settings, TokenSecret, Verifier,
 };
 use parking_lot::RwLock;
 use tokio::sync::Notify;
@@ -180,7 +180,11 @@ impl Security {
         self.providers.clone().for_others().resolve(settings)?;
         for (key, resource) in ferry_security::outside_resources(settings) {
             let (is_allowed, list) = match resource.strip_prefix("file:") {
-                None if key.ends_with(".url") => (self.mirror_urls.contains(&resource), "urls"),
+                None if key.ends_with(".url")
+                    || (key, &*resource) == ("sasl.mechanism", AWS_CREDENTIALS) =>
+                {
+                    (self.mirror_urls.contains(&resource), "urls")
+                }
                 Some(path) if key.ends_with(".url") => {
                     (self.mirror_paths.contain(path.as_ref()), "paths")
                 }

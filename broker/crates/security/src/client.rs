@@ -64,5 +64,7 @@ pub fn outside_resources(settings: &Settings) -> Vec<(&'static str, String)> {
     let keytab = get(settings, kerberos::EMBEDDED_KEYTAB).is_none().then_some("keyTab");
     let options = [tls::KEY_STORE, tls::TRUST_STORE].into_iter().chain(keytab);
     let in_jaas = options.filter_map(|option| jaas.as_ref()?.options.get(option).cloned());
+    let is_aws = crate::sasl::mechanism_name(settings) == crate::Mechanism::AwsMskIam.name();
+    let named = named.chain(is_aws.then(|| ("sasl.mechanism", crate::AWS_CREDENTIALS.to_owned())));
     named.chain(in_jaas.map(|path| (crate::jaas::KEY, path.trim().to_owned()))).collect()
 }

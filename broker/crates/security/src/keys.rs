@@ -115,6 +115,7 @@ const PLUG_INS: [(&str, &[&str]); 11] = [
     (
         "sasl.client.callback.handler.class",
         &[
+            crate::msk_iam::CALLBACK_HANDLER,
             "authenticator.SaslClientCallbackHandler",
             "kerberos.KerberosClientCallbackHandler",
             "oauthbearer.internals.OAuthBearerSaslClientCallbackHandler",

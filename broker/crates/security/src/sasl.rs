@@ -10,7 +10,7 @@ use crate::jaas::{self, Jaas};
 use crate::keys::{KAFKA_PACKAGE, refuse_plug_ins};
 use crate::login::{Identity, LoginError, check_authzid, refused, wrong_password};
 use crate::settings::{fault, get};
-use crate::{ScramAccount, ScramName, SettingError, Settings, kerberos, oauth, scram};
+use crate::{ScramAccount, ScramName, SettingError, Settings, kerberos, msk_iam, oauth, scram};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mechanism {
@@ -18,6 +18,8 @@ pub enum Mechanism {
     Scram(ScramMechanism),
     OAuthBearer,
     Gssapi,
+    /// Only a client has it.
+    AwsMskIam,
 }
 
 impl Mechanism {
@@ -26,6 +28,7 @@ impl Mechanism {
             Self::Plain,
             Self::OAuthBearer,
             Self::Gssapi,
+            Self::AwsMskIam,
         ])
     }
 
@@ -39,6 +42,7 @@ impl Mechanism {
             Self::Scram(mechanism) => mechanism.name(),
             Self::OAuthBearer => "OAUTHBEARER",
             Self::Gssapi => "GSSAPI",
+            Self::AwsMskIam => "AWS_MSK_IAM",
         }
     }
 
@@ -51,6 +55,7 @@ impl Mechanism {
                 "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule"
             }
             Self::Gssapi => "com.sun.security.auth.module.Krb5LoginModule",
+            Self::AwsMskIam => "software.amazon.msk.auth.iam.IAMLoginModule",
         }
     }
 }
@@ -69,12 +74,14 @@ enum Secret {
     Password { user: String, password: String, is_token: bool },
     Token(oauth::TokenSource),
     Keytab(kerberos::Initiator),
+    Aws(msk_iam::Signer),
 }
 
 impl Credentials {
     pub(crate) fn new(settings: &Settings) -> Result<Self, SettingError> {
         let mechanism = Mechanism::from_name(mechanism_name(settings)).ok_or_else(|| {
-            let remedy = "use PLAIN, SCRAM-SHA-256, SCRAM-SHA-512, OAUTHBEARER or GSSAPI";
+            let remedy =
+                "use PLAIN, SCRAM-SHA-256, SCRAM-SHA-512, OAUTHBEARER, GSSAPI or AWS_MSK_IAM";
             fault("sasl.mechanism", format!("not a mechanism that Ferry has; {remedy}"))
         })?;
         refuse_plug_ins(settings, "sasl.")?;
@@ -82,6 +89,7 @@ impl Credentials {
         let secret = match mechanism {
             Mechanism::OAuthBearer => Secret::Token(oauth::TokenSource::new(settings, &jaas)?),
             Mechanism::Gssapi => Secret::Keytab(kerberos::Initiator::new(settings, &jaas)?),
+            Mechanism::AwsMskIam => Secret::Aws(msk_iam::Signer::new(jaas)?),
             _ => Secret::Password {
                 user: jaas.required("username")?.into(),
                 password: jaas.required("password")?.into(),
@@ -106,6 +114,9 @@ impl Credentials {
                 (ClientState::Done, format!("\0{user}\0{password}").into())
             }
             (Secret::Token(source), _) => (ClientState::OAuth, source.first_message().await?),
+            (Secret::Aws(signer), _) => {
+                (ClientState::Done, Box::pin(signer.first_message(host)).await?)
+            }
             (Secret::Keytab(initiator), _) => {
                 let (context, token) = initiator.begin(host).await?;
                 (ClientState::Kerberos(context), token)
@@ -180,6 +191,10 @@ impl Verifier {
                 Authenticator::Plain(Arc::new(users))
             }
             Mechanism::Scram(mechanism) => Authenticator::Scram(mechanism),
+            Mechanism::AwsMskIam => {
+                let problem = "only Amazon MSK can check AWS_MSK_IAM; use another mechanism";
+                return Err(fault("sasl.enabled.mechanisms", problem));
+            }
             Mechanism::OAuthBearer => {
                 Authenticator::OAuth(Arc::new(oauth::Validator::new(settings, &jaas)?))
             }

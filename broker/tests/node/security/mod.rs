@@ -7,6 +7,7 @@ mod every_api;
 mod files;
 mod issuer;
 mod mirror;
+mod msk_iam;
 #[path = "../../../fuzz/src/security.rs"]
 mod parsers;
 mod relay;
