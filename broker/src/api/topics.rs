@@ -242,8 +242,8 @@ impl Handler for CreatePartitionsRequest {
             let assignments =
                 asked.assignments.map(|all| all.iter().map(|one| replicas(&one.broker_ids)).collect());
             asker.mutate(3, || {
-                let grown = controller.create_partitions(topic.id, asked.count, assignments)?;
-                Ok((grown, if is_trial { 0 } else { added }))
+                controller.create_partitions(topic.id, asked.count, assignments)?;
+                Ok(((), if is_trial { 0 } else { added }))
             })
         });
         let results = names.into_iter().zip(results.await).map(|(name, result)| {

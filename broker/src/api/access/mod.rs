@@ -14,7 +14,7 @@ use ferry_wire::security::{CLUSTER_NAME, ResourceType};
 use kafka_protocol::ResponseError;
 
 pub(crate) use quotas::Quotas;
-pub(super) use quotas::timed;
+pub(super) use quotas::{quota_result, timed};
 pub(super) use rules::Guarded;
 
 use super::{Context, Peer, Services};

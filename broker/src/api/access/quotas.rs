@@ -11,10 +11,12 @@ use ferry_wire::ApiError;
 use ferry_wire::security::Operation::ClusterAction;
 use ferry_wire::security::{EntityName, QuotaEntity, QuotaKind};
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::alter_client_quotas_request::EntryData as Alteration;
+use kafka_protocol::messages::alter_client_quotas_response as altered;
 use parking_lot::Mutex;
 
 use super::On;
-use crate::api::{Context, Services};
+use crate::api::{Context, Services, outcome};
 use crate::config::ListenerKind;
 
 /// A pause lasts at most as long as a response can say. The rest of a longer debt falls on the next
@@ -131,4 +133,21 @@ pub(in crate::api) async fn timed<F: Future>(mut future: Pin<&mut F>) -> (F::Out
         polled
     });
     (output.await, busy)
+}
+
+/// The answer for one entry of AlterClientQuotas.
+pub(in crate::api) fn quota_result(
+    asked: &Alteration,
+    result: &Result<(), ApiError>,
+) -> altered::EntryData {
+    let (code, message) = outcome(result);
+    let entity = asked.entity.iter().map(|it| {
+        altered::EntityData::default()
+            .with_entity_type(it.entity_type.clone())
+            .with_entity_name(it.entity_name.clone())
+    });
+    altered::EntryData::default()
+        .with_error_code(code)
+        .with_error_message(message)
+        .with_entity(entity.collect())
 }

@@ -150,7 +150,7 @@ rules! { charged
     DeleteAclsRequest: |it, context| context.check(Alter, Cluster)
         => |response, error| each!(response.filter_results, &it.filters, |result, _| explain!(result, error));
     AlterUserScramCredentialsRequest: |it, context| context.check(Alter, Cluster) => |response, error| {
-        each!(response.results, crate::api::security::users_of(it), |result, user| {
+        each!(response.results, users_of(it), |result, user| {
             result.user = user;
             explain!(result, error);
         });
@@ -160,7 +160,7 @@ rules! { charged
         explain!(response, error);
     };
     AlterClientQuotasRequest: |it, context| context.check(AlterConfigs, Cluster) => |response, error| {
-        let results = it.entries.iter().map(|entry| crate::api::security::quota_result(entry, &Err(error.clone())));
+        let results = it.entries.iter().map(|entry| super::quotas::quota_result(entry, &Err(error.clone())));
         response.entries = results.collect();
     };
 }
@@ -223,4 +223,11 @@ fn may_get_producer_id(request: &InitProducerIdRequest, context: &Context) -> Re
         None if context.may_write_some_topic() => Ok(()),
         None => context.check(IdempotentWrite, Cluster),
     }
+}
+
+fn users_of(
+    request: &AlterUserScramCredentialsRequest,
+) -> std::collections::BTreeSet<kafka_protocol::protocol::StrBytes> {
+    let deleted = request.deletions.iter().map(|it| it.name.clone());
+    deleted.chain(request.upsertions.iter().map(|it| it.name.clone())).collect()
 }

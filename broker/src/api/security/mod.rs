@@ -5,6 +5,3 @@ mod delegation_tokens;
 mod quotas;
 mod sasl;
 mod users;
-
-pub(super) use quotas::quota_result;
-pub(super) use users::users_of;

@@ -8,9 +8,10 @@ use kafka_protocol::messages::describe_client_quotas_request::ComponentData;
 use kafka_protocol::messages::describe_client_quotas_response::{EntityData, EntryData, ValueData};
 use kafka_protocol::messages::{
     AlterClientQuotasRequest, AlterClientQuotasResponse, DescribeClientQuotasRequest,
-    DescribeClientQuotasResponse, alter_client_quotas_response as altered,
+    DescribeClientQuotasResponse,
 };
 
+use crate::api::access::quota_result;
 use crate::api::{Context, Handler, duplicates, invalid, outcome};
 
 const EXACT_NAME: i8 = 0;
@@ -81,20 +82,4 @@ fn alter(controller: &mut Controller, asked: Alteration) -> Result<(), ApiError>
     let mut changes = asked.ops.iter();
     changes
         .try_for_each(|op| controller.set_quota(&entity, &op.key, (!op.remove).then_some(op.value)))
-}
-
-pub(in crate::api) fn quota_result(
-    asked: &Alteration,
-    result: &Result<(), ApiError>,
-) -> altered::EntryData {
-    let (code, message) = outcome(result);
-    let entity = asked.entity.iter().map(|it| {
-        altered::EntityData::default()
-            .with_entity_type(it.entity_type.clone())
-            .with_entity_name(it.entity_name.clone())
-    });
-    altered::EntryData::default()
-        .with_error_code(code)
-        .with_error_message(message)
-        .with_entity(entity.collect())
 }

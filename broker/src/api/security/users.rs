@@ -17,7 +17,6 @@ use kafka_protocol::messages::{
     AlterUserScramCredentialsRequest, AlterUserScramCredentialsResponse,
     DescribeUserScramCredentialsRequest, DescribeUserScramCredentialsResponse,
 };
-use kafka_protocol::protocol::StrBytes;
 
 use crate::api::{Context, Handler, duplicates, outcome};
 
@@ -61,11 +60,6 @@ impl Handler for DescribeUserScramCredentialsRequest {
             .with_error_message(None)
             .with_results(results.collect())
     }
-}
-
-pub(in crate::api) fn users_of(request: &AlterUserScramCredentialsRequest) -> BTreeSet<StrBytes> {
-    let deleted = request.deletions.iter().map(|it| it.name.clone());
-    deleted.chain(request.upsertions.iter().map(|it| it.name.clone())).collect()
 }
 
 enum CredentialChange {

@@ -1,7 +1,7 @@
 //! GSSAPI as a server. A client's ticket is opened with the keytab, so the KDC is never asked.
 
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use picky_asn1_der::from_bytes;
@@ -18,7 +18,7 @@ use time::OffsetDateTime;
 use super::gss::{GSS_CHECKSUM_TYPE, NO_SECURITY_LAYER, Side, Wrapper};
 use super::key::EncryptionKey;
 use super::messages::{self, Principal, number};
-use super::replays::ReplayCache;
+use super::replays::{MAX_CLOCK_SKEW, ReplayCache};
 use super::short_names::ShortNamer;
 use super::{default_realm, keytab, principal};
 use crate::jaas::{self, Jaas};
@@ -26,8 +26,6 @@ use crate::login::{LoginError, check_authzid, refused};
 use crate::settings::{fault, get, read_file};
 use crate::{SettingError, Settings};
 
-/// This is the default of both MIT's Kerberos and Java's.
-pub(super) const MAX_CLOCK_SKEW: Duration = Duration::from_secs(300);
 const GSS_C_MUTUAL_FLAG: u8 = 2;
 /// The flags follow the hash of the channel binding, and its length.
 const FLAGS_POSITION: usize = 20;

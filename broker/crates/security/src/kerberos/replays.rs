@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 
 use ring::digest::{SHA256, digest};
 
+/// This is the default of both MIT's Kerberos and Java's.
+pub(super) const MAX_CLOCK_SKEW: Duration = Duration::from_secs(300);
 /// An authenticator is valid for the allowed skew on either side of its time.
-const REMEMBERED_FOR: Duration = super::acceptor::MAX_CLOCK_SKEW.saturating_mul(2);
+const REMEMBERED_FOR: Duration = MAX_CLOCK_SKEW.saturating_mul(2);
 /// This allows 3,000 logins a second. Only holders of a valid ticket add to it.
 const MAX_REMEMBERED: usize = 1_800_000;
 
