@@ -23,8 +23,8 @@ impl Reconfiguration {
         let mut this = Self { config, metadata, tried: Overrides::new() };
         if !this.stored().is_empty() {
             this.apply().await.context(
-                "this node's dynamic configs cannot be used; mend what they name, or delete them \
-                 with kafka-configs.sh --bootstrap-controller",
+                "this node's dynamic configs cannot be used; restore what they name, or delete them \
+                 with kafka-configs.sh --bootstrap-controller on another node's controller",
             )?;
         }
         Ok(this)

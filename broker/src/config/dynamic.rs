@@ -4,7 +4,7 @@ use ferry_metadata::config::{Layers, Overrides, is_dynamic_listener_key, keys};
 use ferry_security::Settings;
 
 use super::security::take_keys;
-use super::{BrokerConfig, ConfigError, ConnectionRules, in_force};
+use super::{BrokerConfig, ConfigError, ConnectionRules, in_force, may_show};
 
 /// The dynamic configs that bear on the rules, from those of all brokers and the node's own.
 pub(crate) fn rule_overrides(shared: &Overrides, own: &Overrides) -> Overrides {
@@ -20,26 +20,59 @@ pub(crate) fn rule_overrides(shared: &Overrides, own: &Overrides) -> Overrides {
 impl BrokerConfig {
     /// Reads the files that the rules name, and so blocks the thread.
     pub(crate) fn rules_with(&self, overrides: &Overrides) -> Result<ConnectionRules, ConfigError> {
-        let (file, secure_keys) = self.overridden(overrides)?;
-        let between_nodes = (&*self.inter_broker_listener, &*self.quorum.listener);
-        let (layers, alone) = (Layers::of_file(&file), self.quorum.is_alone);
-        ConnectionRules::new(&layers, &secure_keys, &self.listeners, between_nodes, alone)
+        self.with_overrides(overrides, |layers, _, secure_keys| self.rules(layers, secure_keys))
     }
 
-    /// Refuses whatever a start would refuse in the file. It blocks the thread.
+    /// Refuses whatever a start would refuse in the file, or would cut the nodes off from each
+    /// other. It blocks the thread.
     pub(crate) fn check_overrides(&self, overrides: &Overrides) -> Result<(), ConfigError> {
-        let (file, secure_keys) = self.overridden(overrides)?;
-        let listeners = (self.roles, &self.listeners[..]);
-        in_force::check(&Layers::of_file(&file), &secure_keys, &file, listeners)?;
-        self.rules_with(overrides).map(drop)
+        self.with_overrides(overrides, |layers, file, secure_keys| {
+            in_force::check(layers, secure_keys, file, (self.roles, &self.listeners))?;
+            let rules = self.rules(layers, secure_keys)?;
+            for (listener, key) in [
+                (&self.inter_broker_listener, keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL),
+                (&self.quorum.listener, keys::SASL_MECHANISM_CONTROLLER_PROTOCOL),
+            ] {
+                let offers = rules.gates.get(listener).map_or(&[][..], |it| &it.mechanisms);
+                let used = layers.get(key);
+                let is_offered = offers.iter().any(|offer| offer.mechanism.name() == used);
+                if !is_offered && !offers.is_empty() && !self.quorum.is_alone {
+                    return Err(ConfigError(format!(
+                        "listener {listener} would not take {used}, with which the nodes log in; \
+                         keep it enabled until every node has another {key}"
+                    )));
+                }
+            }
+            Ok(())
+        })
     }
 
-    fn overridden(&self, overrides: &Overrides) -> Result<(Overrides, Settings), ConfigError> {
-        let mut overrides = overrides.clone();
-        self.security.providers.resolve(&mut overrides).map_err(ConfigError)?;
+    fn rules(&self, layers: &Layers<'_>, keys: &Settings) -> Result<ConnectionRules, ConfigError> {
+        let between_nodes = (&*self.inter_broker_listener, &*self.quorum.listener);
+        ConnectionRules::new(layers, keys, &self.listeners, between_nodes, self.quorum.is_alone)
+    }
+
+    /// Gives `work` the file's keys and the secure ones, with the overrides on top.
+    fn with_overrides<T>(
+        &self,
+        overrides: &Overrides,
+        work: impl FnOnce(&Layers<'_>, &Overrides, &Settings) -> Result<T, ConfigError>,
+    ) -> Result<T, ConfigError> {
+        let mut resolved = overrides.clone();
+        // The right to change configs is no right to the node's files and variables.
+        self.security.providers.clone().for_others().resolve(&mut resolved).map_err(ConfigError)?;
+        // A message may quote a value, unless it is of a key that holds secrets.
+        let is_provided = |key: &&String| resolved[*key] != overrides[*key].trim_ascii();
+        let quotable = overrides.keys().filter(is_provided).find(|key| may_show(key, "")).cloned();
         let (mut file, mut secure_keys) = (self.file.clone(), (*self.security.keys).clone());
-        secure_keys.extend(take_keys(&mut overrides));
-        file.extend(overrides);
-        Ok((file, secure_keys))
+        secure_keys.extend(take_keys(&mut resolved));
+        file.extend(resolved);
+        work(&Layers::of_file(&file), &file, &secure_keys).map_err(|error| match quotable {
+            Some(key) => ConfigError(format!(
+                "the settings cannot be used, and the cause could show what a provider gives for \
+                 {key}; write that value out to see it"
+            )),
+            None => error,
+        })
     }
 }

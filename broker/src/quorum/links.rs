@@ -162,7 +162,7 @@ impl VoterLink {
                     "denies this node's principal; add it to super.users on every controller".into()
                 }
                 ResponseError::InvalidVoterKey => {
-                    "has another node.id or a new disk; correct that address, or remove that voter and add it again".into()
+                    "has another node.id or a new disk; correct that address, or format that disk with --no-initial-controllers, and remove that voter and add it again".into()
                 }
                 ResponseError::InconsistentVoterSet => {
                     "knows other voters; give every node the same controller.quorum.voters".into()

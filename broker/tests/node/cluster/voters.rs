@@ -184,3 +184,38 @@ async fn format_refuses_flags_that_the_config_contradicts() {
         assert!(!cluster.folder(0).exists());
     }
 }
+
+#[tokio::test]
+async fn a_disk_that_founds_a_second_quorum_in_an_outage_does_not_take_the_first_over() {
+    for has_led_last in [true, false] {
+        let mut cluster =
+            TestCluster::stopped(&["controller", "controller", "controller", "broker"], &[]);
+        cluster.drop_static_voters();
+        let standalone = || FormatOptions { standalone: true, ..Default::default() };
+        let joining = || FormatOptions { no_initial_controllers: true, ..Default::default() };
+        for (id, options) in [standalone(), joining(), joining()].into_iter().enumerate() {
+            cluster.format(id, options).unwrap();
+        }
+        cluster.start_nodes(&[0, 1, 2, 3]).await;
+        cluster.insist_on_voter(1).await;
+        cluster.insist_on_voter(2).await;
+        cluster.wait_for_voters(&[0, 1, 2]).await;
+        if !has_led_last {
+            cluster.stop_node(0).await;
+        }
+        cluster.create_topic("kept", 1).await;
+        for id in cluster.running().into_iter().rev() {
+            cluster.crash_node(id).await;
+        }
+
+        std::fs::remove_dir_all(cluster.folder(0)).unwrap();
+        cluster.format(0, standalone()).unwrap();
+        cluster.start_node(0).await;
+        let (impostor, request) =
+            (cluster.client(0).await, DescribeClusterRequest::default().with_endpoint_type(2));
+        let leads = async || (impostor.send(&request, 1).await.controller_id.0 == 0).then_some(());
+        eventually("the new disk leads a quorum of its own", leads).await;
+        cluster.start_nodes(&[1, 2, 3]).await;
+        cluster.leader_of("kept", 0).await;
+    }
+}

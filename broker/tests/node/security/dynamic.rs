@@ -1,5 +1,6 @@
 //! Certificates, logins and limits that change while a node runs.
 
+use ferry_client::ConfigResource;
 use ferry_wire::security::{EntityName, QuotaEntity};
 use ferry_wire::topic_name;
 use kafka_protocol::ResponseError::{InvalidRequest, ThrottlingQuotaExceeded};
@@ -107,4 +108,47 @@ async fn a_client_over_its_quota_of_mutations_is_refused_and_told_how_long() {
         assert_eq!(answer.topics[0].error_code, error, "{name}");
         assert!(answer.throttle_time_ms > 1_000_000, "{name}");
     }
+}
+
+#[tokio::test]
+async fn a_refusal_does_not_show_what_a_provider_gave() {
+    let folder = tempfile::tempdir().unwrap();
+    let (allowed, secrets) = (folder.path().to_str().unwrap(), folder.path().join("secrets"));
+    std::fs::write(&secrets, "pw=hunter2").unwrap();
+    let store = folder.path().join("broker.pem");
+    std::fs::write(&store, Authority::new("authority").valid("broker")).unwrap();
+    for paths in ["", allowed] {
+        let settings = [
+            ("ssl.keystore.location", store.to_str().unwrap()),
+            ("config.providers", "file"),
+            (
+                "config.providers.file.class",
+                "org.apache.kafka.common.config.provider.FileConfigProvider",
+            ),
+            ("config.providers.file.param.allowed.paths", paths),
+        ];
+        let secured = Secured::start("SSL", &settings).await;
+        let key = "listener.name.ssl.ssl.keystore.location".to_owned();
+        let change = [(key, Some(format!("${{file:{}:pw}}", secrets.display())))].into();
+        let changes = [(ConfigResource::Broker(ferry_wire::NodeId(1)), change)].into();
+        let answers = secured.node.cluster.alter_configs(&changes).await;
+        let refusal = answers.all().unwrap_err().to_string();
+        assert!(refusal.contains("keystore.location") && !refusal.contains("hunter"), "{refusal}");
+    }
+}
+
+#[tokio::test]
+async fn the_mechanism_by_which_the_nodes_log_in_cannot_be_disabled() {
+    let line = r#"LoginModule required username="node" password="a" user_node="a";"#;
+    let settings = [
+        ("listener.security.protocol.map", "PLAINTEXT:PLAINTEXT,CONTROLLER:SASL_PLAINTEXT"),
+        ("sasl.mechanism.controller.protocol", "PLAIN"),
+        ("sasl.enabled.mechanisms", "PLAIN"),
+        ("sasl.jaas.config", line),
+    ];
+    let mut cluster = TestCluster::stopped(&["broker,controller"; 2], &settings);
+    cluster.start_nodes(&[0, 1]).await;
+    let (node, key) = (cluster.client(1).await, "listener.name.controller.sasl.enabled.mechanisms");
+    assert_eq!(alter(&node, OWN, key, Some("SCRAM-SHA-512"), 1).await, InvalidRequest.code());
+    assert_eq!(alter(&node, OWN, key, Some("PLAIN,SCRAM-SHA-512"), 1).await, 0);
 }

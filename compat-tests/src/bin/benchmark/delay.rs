@@ -45,7 +45,8 @@ pub async fn run(options: &Options) -> Result<Vec<Score>> {
     mirror(&ferry, &way, &names, 0).await?;
     let (work, ours) = ("Delay at 10,000 records/s, p99", p99("Ferry", ferry.client()).await?);
     drop(ferry);
-    let mut scores = vec![Score::new(work, ours, ("reading the source", floor), Target::AtMost(2.0))];
+    let mut scores =
+        vec![Score::new(work, ours, ("reading the source", floor), Target::AtMost(2.0))];
     if !options.alone {
         let copier = MirrorMaker::start(&way, &mirror_maker::FOR_LATENCY, 1).await?;
         let theirs = p99(mirror_maker::NAME, copier.destination.client()).await?;
