@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use ferry_client::property_line;
-use ferry_metadata::config::{broker_definition, keys, list_items};
+use ferry_metadata::config::{keys, list_items};
 use ferry_security::{SecurityProtocol, Settings, shown_key};
 
-use super::security::{LISTENER_PREFIX, STANDARD_AUTHORIZER, take_keys};
+use super::origin::is_obeyed;
+use super::security::{LISTENER_PREFIX, STANDARD_AUTHORIZER};
 use super::sources::read_file;
 use super::{Address, ConfigError, parse_voter, unread};
 
@@ -319,9 +320,7 @@ fn name_in(item: &str) -> &str {
 }
 
 fn fate_if_kept(key: &str, value: &str) -> String {
-    if broker_definition(key).is_some()
-        || !take_keys(&mut [(key.into(), String::new())].into()).is_empty()
-    {
+    if is_obeyed(key) {
         return "kept".into();
     }
     match unread::remedy(key, value.trim()) {

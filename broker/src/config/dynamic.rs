@@ -6,14 +6,17 @@ use ferry_security::Settings;
 use super::security::take_keys;
 use super::{BrokerConfig, ConfigError, ConnectionRules, in_force, may_show};
 
-/// The dynamic configs that bear on the rules, from those of all brokers and the node's own.
-pub(crate) fn rule_overrides(shared: &Overrides, own: &Overrides) -> Overrides {
+pub(crate) fn bears_on_rules(key: &str) -> bool {
     let others = [
         keys::MAX_CONNECTIONS_PER_IP_OVERRIDES.name(),
         keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL.name(),
     ];
-    let all = shared.iter().chain(own);
-    let bearing = all.filter(|(key, _)| is_dynamic_listener_key(key) || others.contains(&&***key));
+    is_dynamic_listener_key(key) || others.contains(&key)
+}
+
+/// The dynamic configs that bear on the rules, from those of all brokers and the node's own.
+pub(crate) fn rule_overrides(shared: &Overrides, own: &Overrides) -> Overrides {
+    let bearing = shared.iter().chain(own).filter(|(key, _)| bears_on_rules(key));
     bearing.map(|(key, value)| (key.clone(), value.clone())).collect()
 }
 

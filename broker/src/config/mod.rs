@@ -23,7 +23,7 @@ use ferry_storage::StorageConfig;
 use ferry_wire::NodeId;
 
 pub use convert::{Conversion, convert_config};
-pub(crate) use dynamic::rule_overrides;
+pub(crate) use dynamic::{bears_on_rules, rule_overrides};
 pub(crate) use listeners::{Address, Listener, ListenerKind, protocol_of};
 pub(crate) use origin::may_show;
 pub(crate) use quorum::{QuorumSettings, parse_voter};

@@ -49,7 +49,7 @@ pub(crate) fn may_show(key: &str, value: &str) -> bool {
     is_reference || !has_login && !SECRET_ENDINGS.iter().any(|end| key.ends_with(end))
 }
 
-fn is_obeyed(key: &str) -> bool {
+pub(super) fn is_obeyed(key: &str) -> bool {
     let is_secure = || !take_keys(&mut [(key.to_owned(), String::new())].into()).is_empty();
     broker_definition(key).is_some() || super::ALIASES.iter().any(|it| it.0 == key) || is_secure()
 }

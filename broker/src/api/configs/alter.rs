@@ -16,7 +16,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::{local_resource, loggers};
 use crate::api::{Context, Handler, duplicates, invalid, outcome};
-use crate::config::{ListenerKind, rule_overrides};
+use crate::config::{ListenerKind, bears_on_rules, rule_overrides};
 
 /// One resource of a request.
 struct Asked<'a> {
@@ -52,10 +52,9 @@ impl Alteration {
 
     /// Returns whether it sets or deletes a rule for this node's connections.
     fn touches_rules(&self, context: &Context) -> bool {
-        let named = self.changes.iter().map(|(name, _)| (name.clone(), String::new())).collect();
         let is_for_here = [Resource::AllBrokers, Resource::Broker(context.services.id())];
         is_for_here.contains(&self.resource)
-            && (self.replaces || !rule_overrides(&named, &Overrides::new()).is_empty())
+            && (self.replaces || self.changes.iter().any(|(name, _)| bears_on_rules(name)))
     }
 
     /// Refuses certificates and logins that this node could not work with.

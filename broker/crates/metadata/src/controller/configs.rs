@@ -44,7 +44,8 @@ impl ConfigChange {
 
 impl Controller {
     /// Applies all of the changes or none.
-    pub fn alter_configs(
+    #[cfg(test)]
+    pub(super) fn alter_configs(
         &mut self,
         resource: &Resource,
         changes: impl IntoIterator<Item = (String, ConfigChange)>,

@@ -1,8 +1,7 @@
 //! Changing ACLs, SCRAM credentials and client quotas.
 
-use std::net::IpAddr;
-
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use ferry_wire::ApiError;
 use ferry_wire::security::{

@@ -4,7 +4,7 @@
 //! plainly there, and every other answer comes from the leader: the newest records, where the log
 //! starts, and whether the copy is whole.
 
-use ferry_wire::batch::BatchHeader;
+use ferry_wire::batch::batches;
 use ferry_wire::{NodeId, Offset};
 use kafka_protocol::messages::fetch_response::PartitionData;
 
@@ -61,15 +61,10 @@ impl ReadFrom {
 
 /// Returns whether the answer has whole batches, and the follower has more after them.
 fn leaves_backlog(data: &PartitionData) -> bool {
-    let (mut records, mut end) = (data.records.as_deref().unwrap_or_default(), None);
-    while let Ok(batch) = BatchHeader::parse(records)
-        && let Some(rest) = records.get(batch.size()..)
-    {
-        (records, end) = (rest, Some(batch.last_offset() + 1));
-    }
+    let last = batches(data.records.as_deref().unwrap_or_default()).map_while(Result::ok).last();
     data.error_code == 0
         && data.diverging_epoch.end_offset < 0
-        && end.is_some_and(|end| end < Offset(data.high_watermark))
+        && last.is_some_and(|last| last.next_offset() < Offset(data.high_watermark))
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 use ferry_wire::Offset;
 
 use super::Quorum;
+use super::serve::divergence;
 use crate::{LogView, Request};
 
 impl Quorum {
@@ -18,10 +19,7 @@ impl Quorum {
             && match request {
                 Request::Vote(_) | Request::BeginEpoch { .. } | Request::EndEpoch { .. } => true,
                 Request::Fetch(fetch) => {
-                    let ours = log.end_of_epoch(fetch.log_end.epoch);
-                    let is_prefix =
-                        ours.epoch == fetch.log_end.epoch && ours.offset >= fetch.log_end.offset;
-                    fetch.log_end.offset > Offset(0) && !is_prefix
+                    fetch.log_end.offset > Offset(0) && divergence(fetch.log_end, log).is_some()
                 }
                 Request::FetchSnapshot(_) | Request::UpdateVoter { .. } => false,
             }

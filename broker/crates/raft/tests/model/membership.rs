@@ -8,6 +8,7 @@ use ferry_wire::{NodeId, Offset, Timestamp};
 use rand::Rng;
 use uuid::Uuid;
 
+use crate::scenarios::assert_wiped_voter_elects_nobody;
 use crate::world::{Stimulus, World};
 use crate::{faults, for_seeds};
 
@@ -215,17 +216,8 @@ fn a_new_disk_that_is_formatted_alone_joins_the_quorum_that_exists() {
 fn a_voter_that_lost_its_log_but_not_its_directory_id_elects_nobody() {
     for_seeds(0..20, |seed| {
         let (mut world, leader) = settled(seed, 3);
-        let [wiped, behind] = [1, 2].map(|step| NodeId((leader.0 + step) % 3));
-        world.crash(behind);
-        world.settle();
-        world.crash(leader);
-        world.wipe(wiped);
-        world.boot(wiped);
-        world.boot(behind);
-        world.run_for(A_WHILE);
-        assert_eq!(world.leaders(), []);
-        world.boot(leader);
-        assert_eq!(world.settle(), leader);
+        let followers = [1, 2].map(|step| NodeId((leader.0 + step) % 3));
+        assert_wiped_voter_elects_nobody(&mut world, leader, followers);
     });
 }
 

@@ -88,20 +88,28 @@ fn a_record_of_an_earlier_epoch_does_not_commit_by_itself() {
     });
 }
 
+pub fn assert_wiped_voter_elects_nobody(
+    world: &mut World,
+    leader: NodeId,
+    [wiped, behind]: [NodeId; 2],
+) {
+    world.crash(behind);
+    world.settle();
+    world.crash(leader);
+    world.wipe(wiped);
+    world.boot(wiped);
+    world.boot(behind);
+    world.run_for(A_WHILE);
+    assert_eq!(world.leaders(), []);
+    world.boot(leader);
+    assert_eq!(world.settle(), leader);
+}
+
 #[test]
 fn a_wiped_voter_does_not_elect_one_that_lacks_committed_records() {
     for_seeds(0..20, |seed| {
-        let (mut world, leader, [wiped, behind]) = settled(seed);
-        world.crash(behind);
-        world.settle();
-        world.crash(leader);
-        world.wipe(wiped);
-        world.boot(wiped);
-        world.boot(behind);
-        world.run_for(A_WHILE);
-        assert_eq!(world.leaders(), []);
-        world.boot(leader);
-        assert_eq!(world.settle(), leader);
+        let (mut world, leader, followers) = settled(seed);
+        assert_wiped_voter_elects_nobody(&mut world, leader, followers);
     });
 }
 

@@ -20,7 +20,7 @@ use super::key::EncryptionKey;
 use super::messages::{self, Principal, number};
 use super::replays::{MAX_CLOCK_SKEW, ReplayCache};
 use super::short_names::ShortNamer;
-use super::{default_realm, keytab, principal};
+use super::{default_realm, keytab, principal, read_conf};
 use crate::jaas::{self, Jaas};
 use crate::login::{LoginError, check_authzid, refused};
 use crate::settings::{fault, get, read_file};
@@ -61,7 +61,7 @@ impl Acceptor {
                 or list other mechanisms in sasl.enabled.mechanisms";
             fault(jaas::KEY, format!("GSSAPI, Kafka's default mechanism, has no keytab; {remedy}"))
         })?;
-        let default_realm = default_realm(settings)?;
+        let default_realm = default_realm(settings, &read_conf(settings)?);
         let service = principal(jaas, default_realm.as_deref())?;
         Ok(Self {
             keys: keytab::every_key_of(&read_file(jaas::KEY, keytab)?, &service)?.into(),

@@ -101,11 +101,10 @@ fn read_conf(settings: &Settings) -> Result<String, SettingError> {
     Ok(encoding_rs::UTF_8.decode(&conf).0.into())
 }
 
-fn default_realm(settings: &Settings) -> Result<Option<String>, SettingError> {
-    let conf = read_conf(settings)?;
+fn default_realm(settings: &Settings, conf: &str) -> Option<String> {
     let realm =
-        get(settings, REALM).or(krb5_conf::values(&conf, "libdefaults", "default_realm").pop());
-    Ok(realm.map(String::from))
+        get(settings, REALM).or(krb5_conf::values(conf, "libdefaults", "default_realm").pop());
+    realm.map(String::from)
 }
 
 fn principal(jaas: &Jaas, default_realm: Option<&str>) -> Result<Principal, SettingError> {
@@ -117,8 +116,8 @@ fn principal(jaas: &Jaas, default_realm: Option<&str>) -> Result<Principal, Sett
 
 /// The client's principal, and the addresses of its realm's KDCs.
 fn locate(settings: &Settings, jaas: &Jaas) -> Result<(Principal, Vec<String>), SettingError> {
-    let (conf, client) =
-        (read_conf(settings)?, principal(jaas, default_realm(settings)?.as_deref())?);
+    let conf = read_conf(settings)?;
+    let client = principal(jaas, default_realm(settings, &conf).as_deref())?;
     let realm = &client.realm;
     let listed = match crate::settings::list(settings, KDC) {
         none if none.is_empty() => krb5_conf::values(&conf, realm, "kdc"),
