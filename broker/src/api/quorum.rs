@@ -3,19 +3,18 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferry_raft::VoterChange;
 use ferry_raft::wire::{self, QuorumApi};
+use ferry_raft::{QuorumId, VoterChange};
 use ferry_wire::security::Operation;
-use kafka_protocol::ResponseError;
 use kafka_protocol::messages::*;
 
 use super::access::On;
 use super::{Context, Handler, Peer, Reply, Running, Services, run_with};
 
-async fn answer<A: QuorumApi>(request: A, context: &Context) -> A::Response {
+async fn answer<A: QuorumApi>(mut request: A, context: &Context) -> A::Response {
     let quorum = &context.services.quorum;
     let response = match request.read(&quorum.identity) {
-        Ok(request) => quorum.answer(request).await.ok_or(ResponseError::BrokerNotAvailable),
+        Ok(read) => quorum.answer(read, QuorumId::named_in(request.tagged_fields())).await,
         Err(error) => Err(error),
     };
     A::write_response(response, &context.peer.listener)

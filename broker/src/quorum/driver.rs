@@ -7,14 +7,14 @@ use std::time::Instant;
 use ferry_cluster::{LoadedMetadata, QuorumLeader, not_controller};
 use ferry_env::{Lifetime, Restart, blocking, clock};
 use ferry_metadata::ClusterImage;
-use ferry_raft::{Input, LogView, Message, Quorum, Ready, ReplyTo, Response, VoterSet};
+use ferry_raft::{Input, LogView, Message, Quorum, Ready, ReplyTo, VoterSet};
 use ferry_storage::{Folder, Occupancy};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::event::{AppendOutcome, ImageSubscription, QuorumEvent};
+use super::event::{Answer, AppendOutcome, ImageSubscription, QuorumEvent};
 use super::images::Images;
 use super::links::VoterLinks;
 use super::log::{DiskError, MetadataLog, io_error_in};
@@ -53,7 +53,7 @@ pub(super) struct QuorumDriver {
 #[derive(Default)]
 pub(super) struct Waiters {
     /// The requests that await a response. The fetches that the quorum holds bound their number.
-    requests: BTreeMap<ReplyTo, oneshot::Sender<Response>>,
+    requests: BTreeMap<ReplyTo, Answer>,
     requests_seen: u64,
     /// The epoch and the end of the one append that has yet to commit.
     append: Option<(LeaderEpoch, Offset, AppendOutcome)>,
@@ -63,7 +63,6 @@ pub(super) struct Waiters {
 /// What, besides an event, calls for the next turn.
 struct NextWork {
     deadline: Instant,
-
     snapshot: Option<SnapshotJob>,
 }
 
@@ -102,7 +101,6 @@ pub(super) async fn run(
             _ = inbox.recv_many(&mut events, MAX_EVENTS_PER_TURN) => {}
             () = std::future::ready(()), if next.deadline <= clock::instant() => {}
             () = tokio::time::sleep_until(next.deadline.into()) => {}
-
         }
     }
 }
@@ -137,7 +135,12 @@ impl QuorumDriver {
     fn handle(&mut self, event: QuorumEvent) -> anyhow::Result<()> {
         match event {
             QuorumEvent::Input(input) => drop(self.step(input)?),
-            QuorumEvent::Request(request, response) => {
+            QuorumEvent::Request(_, Some(theirs), response)
+                if self.disk.voters().quorum_id().is_some_and(|ours| ours != theirs) =>
+            {
+                drop(response.send(Err(ResponseError::InconsistentTopicId)));
+            }
+            QuorumEvent::Request(request, _, response) => {
                 self.waiters.requests_seen += 1;
                 let reply_to = ReplyTo(self.waiters.requests_seen);
                 self.waiters.requests.insert(reply_to, response);
@@ -176,11 +179,11 @@ impl QuorumDriver {
         for message in ready.persist(&mut self.disk)? {
             match message {
                 Message::Request { to, id, request } => {
-                    self.links.send(&self.quorum, to, id, request)
+                    self.links.send(&self.quorum, self.disk.voters().quorum_id(), to, id, request)
                 }
                 Message::Response(reply_to, response) => {
                     if let Some(asker) = self.waiters.requests.remove(&reply_to) {
-                        let _ = asker.send(response);
+                        let _ = asker.send(Ok(response));
                     }
                 }
             }

@@ -8,7 +8,8 @@ use ferry_client::{ClientConfig, Connection};
 use ferry_env::Lifetime;
 use ferry_raft::wire::{self, Identity, QuorumApi};
 use ferry_raft::{
-    Body, Endpoint, Input, Quorum, QuorumConfig, Request, RequestClass, RequestId, Response,
+    Body, Endpoint, Input, Quorum, QuorumConfig, QuorumId, Request, RequestClass, RequestId,
+    Response,
 };
 use ferry_wire::NodeId;
 use kafka_protocol::ResponseError;
@@ -21,7 +22,7 @@ use crate::config::{Address, ListenerKind, QuorumSettings, Security};
 const MAX_CAUSES: usize = 8;
 
 /// The quorum awaits one request for each voter and class, so a new one replaces any that waits.
-type LatestRequest = Option<(RequestId, Request)>;
+type LatestRequest = Option<(RequestId, Request, Option<QuorumId>)>;
 
 pub(super) struct VoterLinks {
     pub me: Arc<Identity>,
@@ -42,7 +43,14 @@ impl VoterLinks {
     }
 
     /// A request that cannot be sent runs into the quorum's time-out.
-    pub fn send(&mut self, quorum: &Quorum, to: NodeId, id: RequestId, request: Request) {
+    pub fn send(
+        &mut self,
+        quorum: &Quorum,
+        quorum_id: Option<QuorumId>,
+        to: NodeId,
+        id: RequestId,
+        request: Request,
+    ) {
         let (Some(address), key) = (self.address(quorum, to), (to, request.class())) else {
             return;
         };
@@ -52,7 +60,15 @@ impl VoterLinks {
                 Ok(config) => {
                     let (me, address) = (self.me.clone(), address.to_string());
                     let security = self.security.clone();
-                    let link = VoterLink { me, to, address, config, security, connection: None };
+                    let link = VoterLink {
+                        me,
+                        to,
+                        address,
+                        config,
+                        security,
+                        quorum_id: None,
+                        connection: None,
+                    };
                     self.lifetime.spawn(link.run(requests, self.events.clone()));
                 }
                 Err(error) => {
@@ -61,7 +77,7 @@ impl VoterLinks {
             }
             self.open.insert(key, (address, sender));
         }
-        self.open[&key].1.send_replace(Some((id, request)));
+        self.open[&key].1.send_replace(Some((id, request, quorum_id)));
     }
 
     fn client_config(&self, address: &Address) -> anyhow::Result<ClientConfig> {
@@ -80,6 +96,8 @@ struct VoterLink {
     address: String,
     config: ClientConfig,
     security: Security,
+    /// That of this node's log, when the request in hand was made.
+    quorum_id: Option<QuorumId>,
     connection: Option<Connection>,
 }
 
@@ -92,9 +110,12 @@ impl VoterLink {
         // One outage can show as several errors in turn, many times a second.
         let mut causes_told = Vec::new();
         while requests.changed().await.is_ok() {
-            let Some((id, request)) = requests.borrow_and_update().clone() else { continue };
+            let Some((id, request, quorum_id)) = requests.borrow_and_update().clone() else {
+                continue;
+            };
             // An older leader does not know this request, and needs none.
             let is_optional = matches!(request, Request::UpdateVoter { .. });
+            self.quorum_id = quorum_id;
             let response = self.exchange(request).await;
             match response.as_ref().err().map(ToString::to_string) {
                 None => causes_told.clear(),
@@ -136,7 +157,10 @@ impl VoterLink {
         }
     }
 
-    async fn call<A: QuorumApi>(&mut self, request: A) -> anyhow::Result<Response> {
+    async fn call<A: QuorumApi>(&mut self, mut request: A) -> anyhow::Result<Response> {
+        if let Some(id) = self.quorum_id {
+            id.put_in(request.tagged_fields());
+        }
         let connection = match self.connection.take().filter(|open| !open.is_closed()) {
             Some(open) => open,
             None => {
@@ -157,6 +181,9 @@ impl VoterLink {
             let cause = match error {
                 ResponseError::InconsistentClusterId => {
                     format!("is not of cluster {}; correct cluster.id, or that address", self.me.cluster_id)
+                }
+                ResponseError::InconsistentTopicId => {
+                    "has this cluster's id, but another metadata log: one of the two nodes is of a second quorum that --standalone founded. Empty that node's metadata folder, and format it with --no-initial-controllers".into()
                 }
                 ResponseError::ClusterAuthorizationFailed => {
                     "denies this node's principal; add it to super.users on every controller".into()

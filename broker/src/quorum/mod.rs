@@ -17,10 +17,12 @@ use ferry_env::{Lifetime, clock};
 use ferry_metadata::{ClusterImage, Record};
 use ferry_raft::wire::Identity;
 use ferry_raft::{
-    Description, Input, LogView, Quorum, QuorumConfig, Request, Response, VoterChange, VoterSet,
+    Description, Input, LogView, Quorum, QuorumConfig, QuorumId, Request, Response, VoterChange,
+    VoterSet,
 };
 use ferry_storage::{Storage, move_aside};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
+use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -121,14 +123,19 @@ impl QuorumHandle {
     }
 
     /// Waits until this node has replayed what the leader has committed. Returns that, and the
-    /// later images. It must be called only once.
+    /// later images. It must be called only once. `None` means that the node is stopping.
     pub async fn follow(&self) -> Option<(LoadedMetadata, Arc<Images>)> {
         self.ask(QuorumEvent::Subscribe).await
     }
 
-    /// Answers another node. `None`, here and elsewhere, means that this one is stopping.
-    pub async fn answer(&self, request: Request) -> Option<Response> {
-        self.ask(|response| QuorumEvent::Request(request, response)).await
+    /// Answers another node, which takes itself for one of `quorum_id`.
+    pub async fn answer(
+        &self,
+        request: Request,
+        quorum_id: Option<QuorumId>,
+    ) -> Result<Response, ResponseError> {
+        let answer = self.ask(|response| QuorumEvent::Request(request, quorum_id, response));
+        answer.await.unwrap_or(Err(ResponseError::BrokerNotAvailable))
     }
 
     /// Returns `None` unless this node leads.

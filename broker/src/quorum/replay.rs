@@ -8,7 +8,7 @@ use std::{fs, io};
 use anyhow::{Context, ensure};
 use ferry_env::clock;
 use ferry_metadata::{ClusterImage, Record};
-use ferry_raft::{LogView, Position, Storage, VoterSet, snapshot};
+use ferry_raft::{LogView, Position, QuorumId, Storage, VoterSet, snapshot};
 use ferry_wire::batch::{Batch, DECOMPRESSION_CEILING, batches};
 use ferry_wire::{Offset, Timestamp, TopicId};
 
@@ -44,6 +44,7 @@ pub(super) struct SnapshotJob {
     image: ClusterImage,
     last_append: Timestamp,
     voters: Option<VoterSet>,
+    quorum_id: Option<QuorumId>,
     path: PathBuf,
 }
 
@@ -55,6 +56,7 @@ impl SnapshotJob {
             self.id,
             self.last_append,
             self.voters.as_ref(),
+            self.quorum_id,
             records.iter().map(Record::encode),
         );
         ferry_log::write_atomically(&self.path, &file)?;
@@ -139,7 +141,8 @@ impl Replayer {
             self.last_snapshot = clock::instant();
             let (id, image, last_append) = (self.end, self.image.clone(), self.last_append);
             let voters = disk.voters().at(id.offset).cloned();
-            SnapshotJob { id, image, last_append, voters, path: disk.snapshot_path(id) }
+            let quorum_id = disk.voters().quorum_id();
+            SnapshotJob { id, image, last_append, voters, quorum_id, path: disk.snapshot_path(id) }
         })
     }
 

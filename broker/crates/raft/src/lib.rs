@@ -8,6 +8,7 @@
 mod election;
 mod message;
 mod quorum;
+mod quorum_id;
 mod ready;
 pub mod snapshot;
 mod storage;
@@ -22,6 +23,7 @@ pub use message::{
 pub use quorum::{
     CommittedLogDiffers, Description, Quorum, QuorumConfig, ReplicaState, Timeouts, VoterChange,
 };
+pub use quorum_id::QuorumId;
 pub use ready::Ready;
 pub use storage::{LogView, Position, Storage};
 pub use voters::{

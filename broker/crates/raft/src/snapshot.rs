@@ -4,7 +4,7 @@ use ferry_wire::batch::{Batch, BatchBuilder, BatchError, Control, batches};
 use ferry_wire::fields::Writer;
 use ferry_wire::{LeaderEpoch, Offset, Timestamp};
 
-use crate::{Position, VoterSet};
+use crate::{Position, QuorumId, VoterSet};
 
 const HEADER: Control = Control::Other(3);
 const FOOTER: Control = Control::Other(4);
@@ -36,6 +36,7 @@ pub fn encode(
     id: Position,
     last_append: Timestamp,
     voters: Option<&VoterSet>,
+    quorum_id: Option<QuorumId>,
     values: impl IntoIterator<Item = impl AsRef<[u8]>>,
 ) -> Vec<u8> {
     let batch_at =
@@ -44,7 +45,7 @@ pub fn encode(
     let value = Writer::new(true).put(&0i16).put(&last_append.0).no_tags().take();
     header.push(Some(&HEADER.key()), Some(&value));
     if let Some(voters) = voters {
-        voters.push_to(&mut header);
+        voters.push_to(&mut header, quorum_id);
         next = next + 2;
     }
     let mut file = header.finish();
@@ -90,14 +91,14 @@ mod tests {
 
     #[test]
     fn a_large_snapshot_has_several_batches() {
-        let file = encode(ID, Timestamp(1), None, vec![vec![7; BATCH_BYTES / 2]; 5]);
+        let file = encode(ID, Timestamp(1), None, None, vec![vec![7; BATCH_BYTES / 2]; 5]);
         let counts: Vec<_> = decode(&file).unwrap().iter().map(|b| b.record_count()).collect();
         assert_eq!(counts, [2, 2, 1]);
     }
 
     #[test]
     fn a_snapshot_cut_anywhere_is_refused() {
-        let file = encode(ID, Timestamp(1), None, [b"one", b"two"]);
+        let file = encode(ID, Timestamp(1), None, None, [b"one", b"two"]);
         assert!((0..file.len()).all(|length| decode(&file[..length]).is_err()));
     }
 }

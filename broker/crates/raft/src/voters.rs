@@ -4,9 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use ferry_wire::batch::{Batch, BatchBuilder, Control, batches};
-use ferry_wire::fields::{Reader, Writer};
+use ferry_wire::fields::{Reader, Writer, encoded};
 use ferry_wire::{NodeId, Offset, format_uuid};
 use uuid::Uuid;
+
+use crate::QuorumId;
 
 /// The feature whose level 1 keeps the voters in the log.
 pub const KRAFT_VERSION: &str = "kraft.version";
@@ -44,10 +46,19 @@ pub struct Voter {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct VoterSet(Arc<[Voter]>);
 
+pub(crate) struct VotersRecord {
+    voters: VoterSet,
+    quorum_id: Option<QuorumId>,
+}
+
 /// The sets of voters that a log has named, each with the end of its batch. The one that `format`
 /// wrote ends at zero.
 #[derive(Debug, Clone, Default)]
-pub struct VoterHistory(Vec<(Offset, VoterSet)>);
+pub struct VoterHistory {
+    sets: Vec<(Offset, VoterSet)>,
+    /// It is unknown while the log is empty, and after a snapshot that Apache Kafka wrote.
+    quorum_id: Option<QuorumId>,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("a record of the quorum's voters cannot be read")]
@@ -123,8 +134,9 @@ impl VoterSet {
         self.iter().cloned().chain(voters).collect()
     }
 
-    /// Adds Kafka's KRaftVersionRecord and VotersRecord to a control batch.
-    pub(crate) fn push_to(&self, batch: &mut BatchBuilder) {
+    /// Adds Kafka's KRaftVersionRecord and VotersRecord to a control batch. Only a snapshot needs
+    /// the `quorum_id`.
+    pub(crate) fn push_to(&self, batch: &mut BatchBuilder, quorum_id: Option<QuorumId>) {
         let version = Writer::new(true).put(&0i16).put(&1i16).no_tags().take();
         batch.push(Some(&KRAFT_VERSION_RECORD.key()), Some(&version));
         let mut voters = Writer::new(true);
@@ -134,11 +146,12 @@ impl VoterSet {
             });
             out.put(&versions.0).put(&versions.1).no_tags().no_tags();
         });
-        batch.push(Some(&VOTERS_RECORD.key()), Some(&voters.no_tags().take()));
+        voters.tags(&[(QuorumId::TAG, quorum_id.map(|id| encoded(&id.0)))]);
+        batch.push(Some(&VOTERS_RECORD.key()), Some(&voters.take()));
     }
 
     /// Returns the last set that the batch names.
-    pub(crate) fn named_in(batch: &Batch<'_>) -> Result<Option<Self>, UnreadableVoters> {
+    pub(crate) fn named_in(batch: &Batch<'_>) -> Result<Option<VotersRecord>, UnreadableVoters> {
         if !batch.is_control() {
             return Ok(None);
         }
@@ -147,13 +160,13 @@ impl VoterSet {
             let record = record.or(Err(UnreadableVoters))?;
             if record.key.and_then(Control::from_key) == Some(VOTERS_RECORD) {
                 let voters = Self::read(record.value.unwrap_or_default()).ok();
-                named = Some(voters.filter(Self::is_dynamic).ok_or(UnreadableVoters)?);
+                named = Some(voters.filter(|it| it.voters.is_dynamic()).ok_or(UnreadableVoters)?);
             }
         }
         Ok(named)
     }
 
-    fn read(value: &[u8]) -> Result<Self, ferry_wire::WireError> {
+    fn read(value: &[u8]) -> Result<VotersRecord, ferry_wire::WireError> {
         let mut input = Reader::new(value, true);
         let _version: i16 = input.get()?;
         let voters = input.array(|input| {
@@ -167,29 +180,49 @@ impl VoterSet {
             input.skip_tags()?;
             input.skip_tags().map(|()| Voter { key, endpoints, versions })
         })?;
-        Ok(voters.into_iter().collect())
+        let mut record = VotersRecord { voters: voters.into_iter().collect(), quorum_id: None };
+        input.tags(|tag, field| {
+            if tag == QuorumId::TAG {
+                record.quorum_id = Some(QuorumId(field.get()?));
+            }
+            Ok(())
+        })?;
+        Ok(record)
     }
 }
 
 impl VoterHistory {
     /// Begins with the voters in the header of a snapshot that ends at `end`.
     pub fn of_snapshot(end: Offset, file: &[u8]) -> Result<Self, UnreadableVoters> {
-        let mut history = Self::default();
+        let mut history = Self { sets: Vec::new(), quorum_id: Some(QuorumId::default()) };
         let sound = batches(file).map_while(|it| it.ok().filter(|it| it.verify_crc().is_ok()));
         for batch in sound.take_while(|batch| batch.is_control()) {
-            history.0.extend(VoterSet::named_in(&batch)?.map(|voters| (end, voters)));
+            if let Some(VotersRecord { voters, quorum_id }) = VoterSet::named_in(&batch)? {
+                history.sets.push((end, voters));
+                history.quorum_id = quorum_id;
+            }
         }
+        history.truncate(end);
         Ok(history)
     }
 
     /// Takes in a batch that continues the log.
     pub fn note(&mut self, batch: &Batch<'_>) -> Result<(), UnreadableVoters> {
-        self.0.extend(VoterSet::named_in(batch)?.map(|voters| (batch.next_offset(), voters)));
+        let named = VoterSet::named_in(batch)?.map(|record| record.voters);
+        if batch.base_offset() == Offset(0) {
+            self.quorum_id = Some(named.as_ref().map(QuorumId::founded_by).unwrap_or_default());
+        }
+        self.sets.extend(named.map(|voters| (batch.next_offset(), voters)));
         Ok(())
     }
 
     pub fn truncate(&mut self, log_end: Offset) {
-        self.0.retain(|(end, _)| *end <= log_end);
+        self.sets.retain(|(end, _)| *end <= log_end);
+        self.quorum_id = self.quorum_id.filter(|_| log_end > Offset(0));
+    }
+
+    pub fn quorum_id(&self) -> Option<QuorumId> {
+        self.quorum_id
     }
 
     /// Returns the sets of a log that ends at `log_end`, the latest first. A set is in force as
@@ -197,7 +230,7 @@ impl VoterHistory {
     pub fn before(&self, log_end: Offset) -> impl Iterator<Item = &(Offset, VoterSet)> {
         // A quorum's first batch repeats what `format` wrote, unless that quorum is another one.
         let counts = move |end: Offset| end <= log_end && (end > Offset(0) || log_end == Offset(0));
-        self.0.iter().rev().filter(move |(end, _)| counts(*end))
+        self.sets.iter().rev().filter(move |(end, _)| counts(*end))
     }
 
     pub fn at(&self, log_end: Offset) -> Option<&VoterSet> {

@@ -34,21 +34,26 @@ pub fn format(config: &StorageConfig, formatting: Formatting<'_>) -> anyhow::Res
     check_owner(&folders, config, cluster_id)?;
     let (log_dir, metadata_dir) = (config.metadata_log_dir(), config.metadata_dir.canonicalize()?);
     let first_snapshot = snapshot::file_name(Position::default());
-    let entries = fs::read_dir(&log_dir).into_iter().flatten().flatten();
-    let has_run = entries
-        .into_iter()
-        .any(|it| !it.file_name().to_string_lossy().starts_with(&first_snapshot));
-    if has_run {
+    let mut files = Vec::from_iter(fs::read_dir(&log_dir).into_iter().flatten().flatten());
+    files.retain(|it| !it.file_name().to_string_lossy().starts_with(&first_snapshot));
+    let holds_records = |file: &fs::DirEntry| {
+        file.path().extension().is_some_and(|it| it == "log" || it == "checkpoint")
+            && !file.metadata().is_ok_and(|it| it.len() == 0)
+    };
+    // Nodes that log in to each other as such users have no quorum until they exist.
+    if files.iter().any(holds_records) {
         ensure!(
             ignore_formatted || users.is_empty(),
             "this node has run already, so --add-scram would do nothing; add users with kafka-configs.sh"
         );
+        users.clear();
+    }
+    if !files.is_empty() {
         ensure!(
             ignore_formatted || voters.is_none(),
             "this node has run already, so it keeps its voters; change them with kafka-metadata-quorum.sh, \
              or add --ignore-formatted"
         );
-        users.clear();
         voters = None;
     }
     let listed_id = match &voters {
@@ -91,7 +96,8 @@ fn write_first_voters(path: &Path, voters: &VoterSet) -> anyhow::Result<()> {
         before.at(Offset(0)).is_none_or(|before| before.ids() == voters.ids()),
         "it names other first voters; remove the node's folders to format it anew"
     );
-    let file = snapshot::encode(Position::default(), clock::wall(), Some(voters), [[0; 0]; 0]);
+    let file =
+        snapshot::encode(Position::default(), clock::wall(), Some(voters), None, [[0; 0]; 0]);
     let mut folders = path.ancestors().skip(1);
     folders.next().map(make_folder_private).transpose()?;
     ferry_log::write_atomically(path, &file)?;

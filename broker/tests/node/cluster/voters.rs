@@ -6,10 +6,22 @@ use kafka_protocol::ResponseError::{self, *};
 use kafka_protocol::messages::*;
 use uuid::Uuid;
 
+use crate::configs::{BROKER, alter};
 use crate::support::{BOTH, TestCluster, eventually};
 
 const SNAPSHOT_OFTEN: &[(&str, &str)] =
     &[("metadata.log.max.record.bytes.between.snapshots", "500")];
+
+const SNAPSHOT_ALWAYS: &[(&str, &str)] =
+    &[("metadata.log.max.record.bytes.between.snapshots", "1")];
+
+fn standalone() -> FormatOptions {
+    FormatOptions { standalone: true, ..Default::default() }
+}
+
+fn joining() -> FormatOptions {
+    FormatOptions { no_initial_controllers: true, ..Default::default() }
+}
 
 /// Three controllers, and the broker 3.
 fn stopped() -> TestCluster {
@@ -51,6 +63,16 @@ impl TestCluster {
         eventually("the voter is added", is_added).await;
     }
 
+    async fn grow_from_one_voter(&mut self) {
+        for (id, options) in [standalone(), joining(), joining()].into_iter().enumerate() {
+            self.format(id, options).unwrap();
+        }
+        self.start_nodes(&[0, 1, 2, 3]).await;
+        self.insist_on_voter(1).await;
+        self.insist_on_voter(2).await;
+        self.wait_for_voters(&[0, 1, 2]).await;
+    }
+
     async fn remove_voter(&self, id: usize, directory: Uuid) {
         let request = RemoveRaftVoterRequest::default()
             .with_cluster_id(None)
@@ -83,12 +105,9 @@ impl TestCluster {
 #[tokio::test]
 async fn one_controller_grows_to_three_loses_its_disk_and_comes_back() {
     let mut cluster = stopped();
-    let standalone = || FormatOptions { standalone: true, ..Default::default() };
     assert_eq!(cluster.format(0, standalone()), Ok(1));
     for id in [1, 2] {
-        cluster
-            .format(id, FormatOptions { no_initial_controllers: true, ..Default::default() })
-            .unwrap();
+        cluster.format(id, joining()).unwrap();
     }
     cluster.start_nodes(&[0, 1, 3]).await;
     cluster.create_topic("before", 1).await;
@@ -187,19 +206,11 @@ async fn format_refuses_flags_that_the_config_contradicts() {
 
 #[tokio::test]
 async fn a_disk_that_founds_a_second_quorum_in_an_outage_does_not_take_the_first_over() {
-    for has_led_last in [true, false] {
+    for (has_led_last, snapshots) in [(true, &[][..]), (false, &[]), (true, SNAPSHOT_ALWAYS)] {
         let mut cluster =
-            TestCluster::stopped(&["controller", "controller", "controller", "broker"], &[]);
+            TestCluster::stopped(&["controller", "controller", "controller", "broker"], snapshots);
         cluster.drop_static_voters();
-        let standalone = || FormatOptions { standalone: true, ..Default::default() };
-        let joining = || FormatOptions { no_initial_controllers: true, ..Default::default() };
-        for (id, options) in [standalone(), joining(), joining()].into_iter().enumerate() {
-            cluster.format(id, options).unwrap();
-        }
-        cluster.start_nodes(&[0, 1, 2, 3]).await;
-        cluster.insist_on_voter(1).await;
-        cluster.insist_on_voter(2).await;
-        cluster.wait_for_voters(&[0, 1, 2]).await;
+        cluster.grow_from_one_voter().await;
         if !has_led_last {
             cluster.stop_node(0).await;
         }
@@ -210,12 +221,46 @@ async fn a_disk_that_founds_a_second_quorum_in_an_outage_does_not_take_the_first
 
         std::fs::remove_dir_all(cluster.folder(0)).unwrap();
         cluster.format(0, standalone()).unwrap();
+        // Its epoch and its log get ahead of the others', and its log may lose its start.
+        for start in 0..4 {
+            cluster.start_node(0).await;
+            let impostor = cluster.client(0).await;
+            for change in 0..10 {
+                let limit = (1000 + start * 10 + change).to_string();
+                let is_made = async || {
+                    let code = alter(&impostor, (BROKER, ""), "max.connections", Some(&limit), 1);
+                    (code.await == 0).then_some(())
+                };
+                eventually("the new disk leads a quorum of its own", is_made).await;
+            }
+            cluster.stop_node(0).await;
+        }
         cluster.start_node(0).await;
-        let (impostor, request) =
-            (cluster.client(0).await, DescribeClusterRequest::default().with_endpoint_type(2));
-        let leads = async || (impostor.send(&request, 1).await.controller_id.0 == 0).then_some(());
-        eventually("the new disk leads a quorum of its own", leads).await;
         cluster.start_nodes(&[1, 2, 3]).await;
         cluster.leader_of("kept", 0).await;
     }
+}
+
+#[tokio::test]
+async fn controllers_that_lack_their_scram_user_can_still_be_given_it() {
+    let settings = [
+        ("listener.security.protocol.map", "PLAINTEXT:PLAINTEXT,CONTROLLER:SASL_PLAINTEXT"),
+        ("sasl.mechanism.controller.protocol", "SCRAM-SHA-256"),
+        ("sasl.enabled.mechanisms", "SCRAM-SHA-256"),
+        ("sasl.jaas.config", r#"LoginModule required username="node" password="a";"#),
+    ];
+    let mut cluster = TestCluster::stopped(&["controller", "controller", "broker"], &settings);
+    let user = || FormatOptions {
+        add_scram: vec!["SCRAM-SHA-256=[name=node,password=a]".into()],
+        ..Default::default()
+    };
+    for id in [0, 1] {
+        cluster.start_node(id).await;
+        cluster.stop_node(id).await;
+        cluster.format(id, user()).unwrap();
+    }
+    cluster.start_nodes(&[0, 1, 2]).await;
+    cluster.create_topic("t", 1).await;
+    cluster.stop_node(0).await;
+    assert!(cluster.format(0, user()).unwrap_err().contains("kafka-configs.sh"));
 }

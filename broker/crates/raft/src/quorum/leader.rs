@@ -176,7 +176,7 @@ impl Quorum {
         // The others learn the first voters only from the log.
         let listed = self.voters.find(self.local.key).filter(|_| self.voters.is_dynamic());
         if listed.is_some_and(|it| log.end().offset == Offset(0) || !it.is_same_as(&self.local)) {
-            self.voters.with([self.local.clone()]).push_to(&mut batch);
+            self.voters.with([self.local.clone()]).push_to(&mut batch, None);
         }
         self.ready.write = Some(Write::Append(batch.finish().into()));
     }

@@ -76,7 +76,7 @@ impl Quorum {
             return Err(ApiError::new(RequestTimedOut, message));
         }
         let mut batch = self.next_batch(log, now).control();
-        voters.push_to(&mut batch);
+        voters.push_to(&mut batch, None);
         Ok(Ready { write: Some(Write::Append(batch.finish().into())), ..Ready::default() })
     }
 

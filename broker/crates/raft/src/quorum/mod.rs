@@ -4,7 +4,6 @@ mod catch_up;
 mod config;
 mod elections;
 mod follower;
-mod founder;
 mod leader;
 mod membership;
 mod requests;
@@ -264,9 +263,6 @@ impl Quorum {
     }
 
     fn on_request(&mut self, reply_to: ReplyTo, request: Request, log: &impl LogView) {
-        if self.is_from_another_quorum(&request, log) {
-            return self.reply(reply_to, Body::Refused(ResponseError::InvalidVoterKey));
-        }
         let body = match request {
             Request::Vote(vote) => self.on_vote(vote, log),
             Request::BeginEpoch { leader, epoch, endpoints, voter } => {

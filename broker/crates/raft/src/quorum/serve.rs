@@ -110,11 +110,6 @@ fn correction(theirs: Position, log: &impl LogView) -> Option<Body> {
     if let Some(snapshot) = log.latest_snapshot().filter(|_| out_of_reach) {
         return Some(Body::Snapshot(snapshot));
     }
-    divergence(theirs, log).map(Body::Diverging)
-}
-
-/// Returns where the last epoch of a replica's log ends in this one, unless that log is a prefix.
-pub(super) fn divergence(theirs: Position, log: &impl LogView) -> Option<Position> {
     let ours = log.end_of_epoch(theirs.epoch);
-    (ours.epoch != theirs.epoch || ours.offset < theirs.offset).then_some(ours)
+    (ours.epoch != theirs.epoch || ours.offset < theirs.offset).then_some(Body::Diverging(ours))
 }

@@ -29,6 +29,9 @@ mod fetches;
 mod tests;
 mod update_voter;
 
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
 use ferry_wire::{LeaderEpoch, NodeId, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{BrokerId, TopicName};
@@ -56,13 +59,37 @@ pub struct Identity {
 
 /// One of the six APIs between the quorum's nodes. An `Err` is an error of the whole message.
 /// `listener` is the one that the request has used.
-pub trait QuorumApi: protocol::Request {
+pub trait QuorumApi: protocol::Request + Tagged {
     fn read(&self, me: &Identity) -> Result<Request, ResponseError>;
 
     fn write_response(response: Result<Response, ResponseError>, listener: &str) -> Self::Response;
 
     fn read_response(response: Self::Response, listener: &str) -> Result<Response, ResponseError>;
 }
+
+/// A request whose tagged fields can name a [`QuorumId`](crate::QuorumId).
+pub trait Tagged {
+    fn tagged_fields(&mut self) -> &mut BTreeMap<i32, Bytes>;
+}
+
+macro_rules! tagged {
+    ($($request:ident),*) => {$(
+        impl Tagged for kafka_protocol::messages::$request {
+            fn tagged_fields(&mut self) -> &mut BTreeMap<i32, Bytes> {
+                &mut self.unknown_tagged_fields
+            }
+        }
+    )*};
+}
+
+tagged!(
+    VoteRequest,
+    BeginQuorumEpochRequest,
+    EndQuorumEpochRequest,
+    FetchRequest,
+    FetchSnapshotRequest,
+    UpdateRaftVoterRequest
+);
 
 impl Identity {
     fn cluster(&self) -> Option<StrBytes> {

@@ -33,7 +33,8 @@ fn dynamic(seed: u64, voters: usize) -> World {
 
 fn format(world: &mut World, id: NodeId, voters: &[NodeId]) {
     let voters = VoterSet::from_iter(voters.iter().map(|id| world.node(*id).config.local.clone()));
-    let file = snapshot::encode(Position::default(), Timestamp(0), Some(&voters), [[0; 0]; 0]);
+    let file =
+        snapshot::encode(Position::default(), Timestamp(0), Some(&voters), None, [[0; 0]; 0]);
     world.node(id).disk.voters = VoterHistory::of_snapshot(Offset(0), &file).unwrap();
 }
 

@@ -112,7 +112,8 @@ impl Process {
             let digest = Bytes::copy_from_slice(&digest.to_be_bytes());
             // The padding makes a snapshot arrive in pieces.
             let values = [digest, vec![0; 200].into()];
-            let file = snapshot::encode(end, Timestamp(0), disk.voters.at(end.offset), values);
+            let (voters, quorum_id) = (disk.voters.at(end.offset), disk.voters.quorum_id());
+            let file = snapshot::encode(end, Timestamp(0), voters, quorum_id, values);
             disk.add_snapshot(end, file, keep_previous);
         }
     }
