@@ -101,3 +101,50 @@ async fn the_rendered_nodes_form_a_cluster_to_which_the_job_migrates() -> Result
     ensure!(client.raw_log(&orders).await? == source.client().raw_log(&orders).await?);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_config_reaches_the_node_as_it_was_meant_or_is_refused() -> Result<()> {
+    let folder = Scratch::new()?;
+    let render = async |values: &str, set: &str| {
+        let values = folder.write("values.yaml", format!("clusterId: a\n{values}"))?;
+        helm(&[
+            "template",
+            "shop",
+            CHART,
+            "--show-only",
+            "templates/config.yaml",
+            "-f",
+            &values,
+            "--set",
+            set,
+        ])
+        .await
+    };
+    let values = r#"config: {super.users: [User:a, User:b], log.cleanup.policy: [compact, delete],
+        broker.rack: "z\u00fc\\\"rich", num.partitions: null, log.retention.ms: "9223372036854775807"}"#;
+    let rendered = render(values, "config.log.retention.hours=-1").await?.success()?.stdout;
+    let config = serde_yaml::from_str::<Value>(&rendered)?["data"]["shop-0.properties"].take();
+    let file = folder.write("node.properties", config.as_str().context("a pod has no config")?)?;
+    let read = ferry_client::read_properties(file)?;
+    for (key, value) in [
+        ("super.users", "User:a;User:b"),
+        ("log.cleanup.policy", "compact,delete"),
+        ("broker.rack", r#"zü\"rich"#),
+        ("log.retention.ms", "9223372036854775807"),
+        ("log.retention.hours", "-1"),
+    ] {
+        assert_eq!(read[key], value);
+    }
+    ensure!(!read.contains_key("num.partitions"));
+
+    for (values, words) in [
+        ("config: {log.retention.ms: 9223372036854775807}", "put it in quotes"),
+        ("replica: 5", "replica"),
+        ("listeners: {external: {port: 1}}", "external"),
+        ("listeners: {clients: {port: 9093}}", "a port of its own"),
+    ] {
+        let refusal = render(values, "controllers=3").await?.exited(1)?.text();
+        ensure!(refusal.contains(words), "{refusal}");
+    }
+    Ok(())
+}

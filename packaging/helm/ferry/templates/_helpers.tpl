@@ -16,6 +16,16 @@ app.kubernetes.io/component: node
 {{- if or (lt $controllers 1) (gt $controllers (int .Values.replicas)) }}
 {{- fail "set controllers to between 1 and replicas" }}
 {{- end }}
+{{- $ports := list .Values.metricsPort }}
+{{- range .Values.listeners }}
+{{- $ports = append $ports .port }}
+{{- end }}
+{{- if ne (len $ports) (len (uniq (toStrings $ports))) }}
+{{- fail "give each listener, and metricsPort, a port of its own" }}
+{{- end }}
+{{- if gt (len .Release.Name) 46 }}
+{{- fail "give the release a name of at most 46 characters, so that the Job's name fits" }}
+{{- end }}
 {{- $voters := list }}
 {{- range $id := until $controllers }}
 {{- $voters = append $voters (printf "%d@%s:%d" $id (include "ferry.host" (list $ $id)) (int $.Values.listeners.controller.port)) }}
@@ -37,10 +47,32 @@ transaction.state.log.replication.factor={{ $copies }}
 mirror.state.topic.replication.factor={{ $copies }}
 min.insync.replicas={{ max 1 (sub $copies 1) }}
 transaction.state.log.min.isr={{ max 1 (sub $copies 1) }}
-{{- range $key, $value := .Values.config }}
+{{- include "ferry.properties" (list "" .Values.config) }}
+{{- end }}
+
+{{/* It takes the start of each key, and a map. Helm makes nested maps of `--set config.a.b=c`. */}}
+{{- define "ferry.properties" -}}
+{{- $start := index . 0 }}
+{{- range $name, $value := index . 1 }}
+{{- $key := print $start $name }}
+{{- if kindIs "map" $value }}
+{{- include "ferry.properties" (list (print $key ".") $value) }}
+{{- else if not (kindIs "invalid" $value) }}
+{{- $items := list }}
+{{- range $item := kindIs "slice" $value | ternary $value (list $value) }}
+{{- if and (kindIs "float64" $item) (gt (maxf $item (mulf $item -1)) 9007199254740991.0) }}
+{{- fail (printf "Helm would round the value of %s; put it in quotes" $key) }}
+{{- end }}
 {{- /* Helm would write a large number with an exponent. */}}
-{{- $text := kindIs "string" $value | ternary $value (toJson $value) }}
-{{ $key }}={{ $text | replace "\\" "\\\\" | replace "\n" "\\n" }}
+{{- $items = append $items (kindIs "string" $item | ternary $item (toJson $item)) }}
+{{- end }}
+{{- $text := join (eq $key "super.users" | ternary ";" ",") $items }}
+{{- if regexMatch `[^\t\n\r\x20-\x7e\x{a0}-\x{ffff}]` $text }}
+{{- fail (printf "a properties file cannot hold the value of %s; give it in secretVariables" $key) }}
+{{- end }}
+{{- /* Go escapes the other characters as a properties file does. */}}
+{{ $key }}={{ printf "%+q" $text | trimPrefix `"` | trimSuffix `"` }}
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -55,7 +87,10 @@ securityContext:
   fsGroup: 10001
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: { type: RuntimeDefault }
-imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range .Values.image.pullSecrets }}
+  - {{ kindIs "string" . | ternary (dict "name" .) . | toJson }}
+  {{- end }}
 nodeSelector: {{ toJson .Values.nodeSelector }}
 tolerations: {{ toJson .Values.tolerations }}
 {{- end }}
