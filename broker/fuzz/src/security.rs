@@ -20,6 +20,10 @@ pub fn seeds() -> Vec<Vec<u8>> {
         br"RULE:[1:$1@$0](.*@R)s/@.*//gL,DEFAULT".into(),
         b"[realms]\nR = {\nkdc = a:88\n}".into(),
         [&[0xfe, 0xed, 0xfe, 0xed, 0, 0, 0, 2, 0, 0, 0, 1][..], &jks_entry, &[0; 20]].concat(),
+        vec![
+            0x30, 0x80, 2, 1, 3, 0x30, 0x80, 6, 1, 42, 0xa0, 0x80, 0x24, 0x80, 4, 2, 0x30, 0, 0, 0,
+            0, 0, 0, 0, 0, 0,
+        ],
         [&[5, 2, 0, 0, 0, 37][..], &keytab_entry].concat(),
         [&[5, 4, 1, 0xff, 0, 12][..], &[0; 26]].concat(),
     ]

@@ -3,6 +3,8 @@
 use std::error::Error;
 use std::time::{Duration, SystemTime};
 
+use aws_config::profile::ProfileFileCredentialsProvider;
+use aws_config::provider_config::ProviderConfig;
 use aws_config::sts::AssumeRoleProvider;
 use aws_config::{BehaviorVersion, Region};
 use aws_credential_types::Credentials;
@@ -12,6 +14,7 @@ use aws_sigv4::http_request::{
 };
 use aws_sigv4::sign::v4;
 use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
+use aws_smithy_types::error::ErrorMetadata;
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::jaas::{self, Jaas};
@@ -28,6 +31,10 @@ const ACTION: &str = "kafka-cluster:Connect";
 const SIGNATURE_LASTS: Duration = Duration::from_secs(900);
 /// Credentials are fetched anew this long before they expire, or this often if they never do.
 const MARGIN: Duration = Duration::from_secs(300);
+
+/// The answers of AWS's token service that another try would not change.
+const DENIALS: [&str; 4] =
+    ["AccessDenied", "InvalidClientTokenId", "SignatureDoesNotMatch", "ValidationError"];
 
 /// The options of AWS's login module that Ferry obeys, and those that only tune it.
 const OPTIONS: [&str; 9] = [
@@ -53,12 +60,15 @@ pub(crate) struct Signer {
 impl Signer {
     pub fn new(jaas: Jaas) -> Result<Self, SettingError> {
         // To pass over one that names credentials would log in as someone else.
-        if jaas.options.keys().any(|name| !OPTIONS.contains(&name.as_str())) {
-            let remedy =
-                "use awsProfileName or awsRoleArn, and give keys in AWS's variables or files";
+        if let Some(name) = jaas.options.keys().find(|name| !OPTIONS.contains(&name.as_str())) {
+            // Any other word may be a piece of a secret whose quotes are missing.
+            let name = if name.starts_with("aws") { name } else { "that it is given" };
+            let known = OPTIONS.join(", ");
             return Err(fault(
                 jaas::KEY,
-                format!("AWS_MSK_IAM lacks one of its options; {remedy}"),
+                format!(
+                    "Ferry's AWS_MSK_IAM has no option {name}; use {known}, and give keys in AWS's variables or files"
+                ),
             ));
         }
         Ok(Self { options: jaas.options, source: OnceCell::new(), kept: Mutex::default() })
@@ -67,8 +77,9 @@ impl Signer {
     pub async fn first_message(&self, host: &str) -> Result<Vec<u8>, LoginError> {
         let (provider, own_region) = self.source.get_or_try_init(|| self.find_source(host)).await?;
         let region = region_of(host).or(own_region.as_ref().map(Region::as_ref));
-        let region =
-            region.ok_or_else(|| refused(format!("{host} names no region; set AWS_REGION")))?;
+        let region = region
+            .filter(|it| !it.is_empty())
+            .ok_or_else(|| refused(format!("{host} names no region; set AWS_REGION")))?;
         let identity = self.credentials(provider).await?.into();
         let payload = || -> Result<_, Box<dyn Error>> {
             let mut settings = SigningSettings::default();
@@ -101,15 +112,24 @@ impl Signer {
         let option = |name| get(&self.options, name).map(str::to_owned);
         let https =
             aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring));
-        let mut loader =
-            aws_config::defaults(BehaviorVersion::latest()).http_client(https.build_https());
+        let https = https.build_https();
+        let mut loader = aws_config::defaults(BehaviorVersion::latest()).http_client(https.clone());
         if let Some(profile) = option("awsProfileName") {
             loader = loader.profile_name(profile);
         }
         if let Some(region) = region_of(host) {
             loader = loader.region(Region::new(region.to_owned()));
         }
-        let config = loader.load().await;
+        let mut config = loader.load().await;
+        // In the default chain, keys in variables would go before the profile that is named.
+        if let Some(profile) = option("awsProfileName") {
+            let own = ProviderConfig::without_region().with_http_client(https);
+            let provider = ProfileFileCredentialsProvider::builder()
+                .configure(&own.with_region(config.region().cloned()))
+                .profile_name(profile);
+            let provider = SharedCredentialsProvider::new(provider.build());
+            config = config.into_builder().credentials_provider(provider).build();
+        }
         let provider = match option("awsRoleArn") {
             None => config
                 .credentials_provider()
@@ -137,9 +157,21 @@ impl Signer {
         if let Some((credentials, _)) = kept.as_ref().filter(|(_, due)| now < *due) {
             return Ok(credentials.clone());
         }
-        let fresh = provider.provide_credentials().await.map_err(no_credentials)?;
+        let fresh = provider.provide_credentials().await.map_err(|error| explain(&error))?;
         let due = fresh.expiry().map_or(now + MARGIN, |end| end.checked_sub(MARGIN).unwrap_or(now));
         Ok(kept.insert((fresh, due)).0.clone())
+    }
+}
+
+/// The outermost error says no more than that something has failed.
+fn explain(error: &(dyn Error + 'static)) -> LoginError {
+    let causes = || std::iter::successors(Some(error), |it| (*it).source());
+    let code = causes().find_map(|it| it.downcast_ref::<ErrorMetadata>()?.code());
+    match code.filter(|code| DENIALS.contains(code)) {
+        Some(code) => refused(format!(
+            "AWS's token service answered {code}; check this machine's keys, and that they may assume the role"
+        )),
+        None => no_credentials(Vec::from_iter(causes().map(ToString::to_string)).join(": ")),
     }
 }
 

@@ -87,6 +87,30 @@ async fn guard(mut client: TcpStream, node: String) -> std::io::Result<()> {
     }
 }
 
+/// Stands for AWS's token service. It gives the key that the door takes, for the role `mirror` alone.
+async fn serve_roles(service: TcpListener) {
+    while let Ok((mut client, _)) = service.accept().await {
+        let mut request = Vec::new();
+        while !String::from_utf8_lossy(&request).contains("RoleSessionName") {
+            assert!(client.read_buf(&mut request).await.unwrap() > 0);
+        }
+        let (status, body) = if String::from_utf8_lossy(&request).contains("role%2Fmirror") {
+            let key = format!(
+                "<AccessKeyId>KEY</AccessKeyId><SecretAccessKey>{SECRET}</SecretAccessKey>\
+                 <SessionToken>token</SessionToken><Expiration>2999-01-01T00:00:00Z</Expiration>"
+            );
+            let result =
+                format!("<AssumeRoleResult><Credentials>{key}</Credentials></AssumeRoleResult>");
+            (200, format!("<AssumeRoleResponse>{result}</AssumeRoleResponse>"))
+        } else {
+            (403, "<ErrorResponse><Error><Code>AccessDenied</Code></Error></ErrorResponse>".into())
+        };
+        let head =
+            format!("HTTP/1.1 {status} \r\nconnection: close\r\ncontent-length: {}", body.len());
+        client.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).await.unwrap();
+    }
+}
+
 #[tokio::test]
 async fn a_mirror_signs_with_the_brokers_credentials_if_the_broker_allows_it() {
     let (door, (_port, inner)) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), reserve_port());
@@ -108,26 +132,40 @@ async fn a_mirror_signs_with_the_brokers_credentials_if_the_broker_allows_it() {
             tokio::spawn(guard(client, inner.clone()));
         }
     });
-    let settings = properties(&[
+    let (service, folder) =
+        (TcpListener::bind("127.0.0.1:0").await.unwrap(), tempfile::tempdir().unwrap());
+    let (roles, profiles) = (service.local_addr().unwrap(), folder.path().join("credentials"));
+    tokio::spawn(serve_roles(service));
+    let keys =
+        format!("aws_access_key_id=KEY\naws_secret_access_key={SECRET}\naws_session_token=token");
+    std::fs::write(&profiles, format!("[named]\n{keys}")).unwrap();
+    let mut settings = properties(&[
         ("bootstrap.servers", &outer),
         ("topics.include", "t"),
         ("security.protocol", "SASL_PLAINTEXT"),
         ("sasl.mechanism", "AWS_MSK_IAM"),
-        ("sasl.jaas.config", "software.amazon.msk.auth.iam.IAMLoginModule required;"),
         (
             "sasl.client.callback.handler.class",
             "software.amazon.msk.auth.iam.IAMClientCallbackHandler",
         ),
     ]);
     let allowed = "mirror.allowed.urls=aws:credentials";
-    for (secret, setting, refusal) in [
-        (SECRET, "num.partitions=1", Some("mirror.allowed.urls")),
-        ("wrong", allowed, Some("login was refused")),
-        (SECRET, allowed, None),
+    for (secret, setting, options, refusal) in [
+        (SECRET, "num.partitions=1", "", Some("mirror.allowed.urls")),
+        ("wrong", allowed, "", Some("AWS identity")),
+        (SECRET, allowed, "", None),
+        (SECRET, allowed, r#"awsRoleARN="a""#, Some("no option awsRoleARN")),
+        ("wrong", allowed, r#"awsProfileName="named""#, None),
+        ("wrong", allowed, r#"awsRoleArn="arn:aws:iam::1:role/mirror""#, None),
+        (SECRET, allowed, r#"awsRoleArn="arn:aws:iam::1:role/other""#, Some("AccessDenied")),
     ] {
+        let line = format!("software.amazon.msk.auth.iam.IAMLoginModule required {options};");
+        settings.insert("sasl.jaas.config".into(), line);
         let variables = format!(
             "export AWS_EC2_METADATA_DISABLED=true AWS_REGION=eu-west-1 AWS_ACCESS_KEY_ID=KEY \
-             AWS_SECRET_ACCESS_KEY={secret} AWS_SESSION_TOKEN=token"
+             AWS_SECRET_ACCESS_KEY={secret} AWS_SESSION_TOKEN=token AWS_ENDPOINT_URL=http://{roles} \
+             AWS_SHARED_CREDENTIALS_FILE={}",
+            profiles.display()
         );
         let data = tempfile::tempdir().unwrap();
         let ferry = Process::start(data.path(), &variables, &[setting]).await;

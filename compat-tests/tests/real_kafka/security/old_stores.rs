@@ -1,4 +1,4 @@
-//! Keys and certificates as OpenSSL made them in ZooKeeper's time.
+//! Keys and certificates as OpenSSL made them in ZooKeeper's time, and as NSS does.
 
 use anyhow::{Result, ensure};
 use ferry_client::Connection;
@@ -8,7 +8,7 @@ use tokio::process::Command;
 use super::{PASSWORD, client_config, properties};
 
 #[tokio::test]
-async fn a_key_under_triple_des_and_a_certificate_signed_with_sha1_work() -> Result<()> {
+async fn keys_under_old_ciphers_and_a_certificate_signed_with_sha1_work() -> Result<()> {
     let (folder, port) = (Scratch::new()?, Port::claim()?);
     let new_key = "req -newkey rsa:2048 -nodes -sha1";
     for line in [
@@ -20,6 +20,9 @@ async fn a_key_under_triple_des_and_a_certificate_signed_with_sha1_work() -> Res
             .into(),
         format!(
             "pkcs8 -topk8 -v1 PBE-SHA1-3DES -in plain.key -passout pass:{PASSWORD} -out own.key"
+        ),
+        format!(
+            "pkcs8 -provider legacy -provider default -topk8 -v1 PBE-SHA1-RC2-40 -in plain.key -passout pass:{PASSWORD} -out rc2.key"
         ),
     ] {
         let mut openssl = Command::new("openssl");
@@ -48,9 +51,59 @@ async fn a_key_under_triple_des_and_a_certificate_signed_with_sha1_work() -> Res
             properties(&[settings, &[("security.protocol", "SSL")]].concat()),
         )
     };
+    let under_rc2 = folder.write("rc2.pem", text("rc2.key")? + &text("own.pem")?)?;
+    settings[0].1 = &under_rc2;
     Connection::connect(&port.address(), &config(&settings)?).await?;
 
     settings[2].1 = "another";
     ensure!(config(&settings).is_err_and(|it| it.to_string().contains("ssl.key.password")));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_pkcs12_store_in_ber_works_unless_its_password_or_its_mac_is_wrong() -> Result<()> {
+    let (folder, port) = (Scratch::new()?, Port::claim()?);
+    for line in [
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=broker -keyout own.key -out own.pem \
+         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+            .into(),
+        format!(
+            "openssl pkcs12 -export -name own -in own.pem -inkey own.key -out der.p12 -passout pass:{PASSWORD}"
+        ),
+        "certutil -N -d . --empty-password".into(),
+        format!("pk12util -d . -i der.p12 -W {PASSWORD}"),
+        format!("pk12util -d . -o ber.p12 -n own -W {PASSWORD}"),
+    ] {
+        let mut words = line.split(' ');
+        let mut command = Command::new(words.next().unwrap_or_default());
+        command.args(words).current_dir(folder.path());
+        Process::run(command).await?.success()?;
+    }
+    let (store, mut bytes) = (folder.file("ber.p12"), std::fs::read(folder.file("ber.p12"))?);
+    ensure!(bytes.starts_with(&[0x30, 0x80]), "it states its length");
+    let listener = [
+        ("listener.security.protocol.map", "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SSL:SSL"),
+        ("ssl.keystore.location", &store),
+        ("ssl.keystore.password", PASSWORD),
+    ];
+    let _ferry =
+        Ferry::start_with_listeners(&[format!("SSL://{}", port.address())], &listener).await?;
+    let trusting = |store: &str, password| {
+        let settings = [
+            ("security.protocol", "SSL"),
+            ("ssl.truststore.location", store),
+            ("ssl.truststore.password", password),
+        ];
+        client_config(&port.address(), properties(&settings))
+    };
+    Connection::connect(&port.address(), &trusting(&store, PASSWORD)?).await?;
+
+    // The MAC's salt lies just before the end.
+    let in_salt = bytes.len() - 12;
+    bytes[in_salt] ^= 1;
+    for (store, password) in [(store, "another"), (folder.write("changed.p12", bytes)?, PASSWORD)] {
+        let refused = trusting(&store, password);
+        ensure!(refused.is_err_and(|it| it.to_string().contains("ssl.truststore.password")));
+    }
     Ok(())
 }

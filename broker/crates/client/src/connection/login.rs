@@ -78,10 +78,15 @@ impl Connection {
             if reply.error_code != 0 {
                 let words = reply.error_message.as_deref().unwrap_or("no reason given");
                 let words = words.lines().next().unwrap_or_default().trim_end_matches('.');
-                let cause = format!(
-                    "the {mechanism} login was refused ({words}); check the credentials in sasl.jaas.config, \
-                     and in a properties file write what is not ASCII as \\uXXXX"
-                );
+                let remedy = match mechanism {
+                    "AWS_MSK_IAM" => {
+                        "check this machine's AWS identity and clock, and that its policy allows kafka-cluster:Connect"
+                    }
+                    _ => {
+                        r"check the credentials in sasl.jaas.config, and in a properties file write what is not ASCII as \uXXXX"
+                    }
+                };
+                let cause = format!("the {mechanism} login was refused ({words}); {remedy}");
                 return Err(ClientError::rejected(address, cause));
             }
             match login.step(&reply.auth_bytes).await.map_err(failed)? {

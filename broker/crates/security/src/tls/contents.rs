@@ -21,6 +21,8 @@ pub(super) enum StoreError {
     Damaged,
     StorePassword,
     KeyPassword,
+    /// A PEM key is encrypted in a way that Ferry does not know.
+    KeyCipher,
 }
 
 impl From<ferry_wire::WireError> for StoreError {

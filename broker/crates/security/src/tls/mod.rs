@@ -1,5 +1,6 @@
 //! TLS for both ends, from Kafka's `ssl.*` keys. Stores are read again when their files change.
 
+mod ber;
 mod contents;
 mod encrypted_key;
 mod java;

@@ -12,7 +12,7 @@ use rustls::sign::CertifiedKey;
 use sec1::EcPrivateKey;
 
 use super::contents::{Certificates, Contents, OwnIdentity, StoreError};
-use super::{jks, pem};
+use super::{ber, jks, pem};
 use crate::settings::{fault, get, read_file};
 use crate::{SettingError, Settings};
 
@@ -42,6 +42,12 @@ impl StoreError {
             Self::StorePassword => fault(
                 if key == KEY_STORE { KEY_STORE_PASSWORD } else { TRUST_STORE_PASSWORD },
                 format!("it does not open {what}; give the store's password"),
+            ),
+            Self::KeyCipher => fault(
+                key,
+                format!(
+                    "Ferry cannot decrypt the key in {what}; encrypt it anew with openssl pkcs8 -topk8 -v2 aes256"
+                ),
             ),
             Self::KeyPassword => fault(
                 KEY_PASSWORD,
@@ -217,7 +223,8 @@ pub(super) fn is_pkcs12(bytes: &[u8]) -> bool {
 /// not trust the rest of a chain, nor what `openssl pkcs12 -export -nokeys` writes.
 fn read_pkcs12_trusted(bytes: &[u8], password: Option<&str>) -> Result<Contents, StoreError> {
     // Without a password Java reads only what is not encrypted, so the empty one is not tried.
-    let archive = Pkcs12Archive::from_pkcs12(bytes, password.unwrap_or("no password was given"))?;
+    let password = password.unwrap_or("no password was given");
+    let archive = Pkcs12Archive::from_pkcs12(&ber::store_in_der(bytes, password)?, password)?;
     let of_keys = archive.keys.iter().filter_map(|key| {
         let id: &[u8] = key.local_key_id.as_ref()?.as_ref();
         archive.certs.iter().rfind(|bag| !bag.trusted && bag.local_key_id.as_deref() == Some(id))
@@ -233,7 +240,8 @@ fn read_pkcs12_trusted(bytes: &[u8], password: Option<&str>) -> Result<Contents,
 }
 
 fn read_pkcs12_key(bytes: &[u8], password: &str) -> Result<Contents, StoreError> {
-    let store = KeyStore::from_pkcs12(bytes, password, Pkcs12ImportPolicy::Strict)?;
+    let der = ber::store_in_der(bytes, password)?;
+    let store = KeyStore::from_pkcs12(&der, password, Pkcs12ImportPolicy::Strict)?;
     let own = store.private_key_chain().map(|(_, entry)| OwnIdentity {
         key: PrivateKeyDer::Pkcs8(entry.key().as_der().to_vec().into()),
         chain: entry.certs().iter().map(|it| it.as_der().to_vec().into()).collect(),

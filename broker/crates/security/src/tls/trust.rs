@@ -203,6 +203,9 @@ impl Trust {
                 Role::Server => "its extended key usage lacks serverAuth".into(),
                 Role::Client => "its extended key usage lacks clientAuth".into(),
             }),
+            (_, webpki::Error::UnsupportedSignatureAlgorithmContext(_)) => Flaw::Other(
+                "its chain is signed in a way that Ferry lacks, such as ECDSA with SHA-1".into(),
+            ),
             (_, error) => Flaw::Other(error.to_string()),
         })
     }
