@@ -18,6 +18,7 @@ use kafka_protocol::messages::broker_registration_request::{Feature, Listener};
 use kafka_protocol::messages::{BrokerHeartbeatRequest, BrokerRegistrationRequest};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
+use uuid::Uuid;
 
 use crate::quorum::QuorumHandle;
 
@@ -44,6 +45,7 @@ pub(crate) struct BrokerLifecycleManager {
     replicas: Arc<ReplicaManager>,
     lifetime: Arc<Lifetime>,
     state: watch::Sender<BrokerState>,
+    incarnation: Uuid,
     /// No controller has answered for a whole session.
     cut_off: AtomicBool,
 }
@@ -64,6 +66,7 @@ impl BrokerLifecycleManager {
             replicas,
             lifetime,
             state: watch::Sender::default(),
+            incarnation: random_uuid(),
             cut_off: AtomicBool::new(false),
         }
     }
@@ -121,6 +124,19 @@ impl BrokerLifecycleManager {
         }
     }
 
+    /// Returns whether the metadata has these endpoints for this broker, and asks for that if not.
+    pub async fn advertise(&self, endpoints: Vec<Endpoint>) -> bool {
+        let image = self.quorum.committed();
+        let registered = image.broker(self.identity.id);
+        // A broker that has been replaced must not register anew.
+        let own = registered.filter(|broker| broker.incarnation == self.incarnation);
+        if own.is_none_or(|broker| broker.endpoints == endpoints) {
+            return true;
+        }
+        let _seen_in_the_metadata = self.controller.send(&self.registration(endpoints, None)).await;
+        false
+    }
+
     fn cannot_join(&self, obstacle: &str) -> anyhow::Error {
         let cause = self.lifetime.failure().unwrap_or(obstacle);
         anyhow!(
@@ -150,7 +166,7 @@ impl BrokerLifecycleManager {
         BrokerRegistrationRequest::default()
             .with_broker_id(self.identity.id.0.into())
             .with_cluster_id(text(&*self.identity.cluster_id))
-            .with_incarnation_id(random_uuid())
+            .with_incarnation_id(self.incarnation)
             .with_listeners(listeners.collect())
             .with_features(features.collect())
             .with_rack(self.settings.get(keys::BROKER_RACK).map(text))

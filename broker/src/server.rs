@@ -24,7 +24,7 @@ use crate::controller::ControllerHandle;
 use crate::descriptors::Descriptors;
 use crate::lifecycle::BrokerLifecycleManager;
 use crate::metadata_publisher;
-use crate::network::{self, BoundListener, NetworkLimits, SocketServer};
+use crate::network::{self, BoundListener, ClientListeners, NetworkLimits, SocketServer};
 use crate::ops::{self, Monitored, Observed};
 use crate::quorum::QuorumHandle;
 use crate::reconfiguration::Reconfiguration;
@@ -194,7 +194,7 @@ impl Server {
             mirror_source,
         );
         parts.lifecycle.unfence().await?;
-        parts.sockets.serve(listeners);
+        ClientListeners::start(parts.sockets.clone(), listeners).await;
         Ok(())
     }
 

@@ -72,6 +72,7 @@ const APIS: &[Api] = apis! {
     DescribeClusterRequest: 0..=2 => [Broker, Controller],
     DescribeTopicPartitionsRequest: 0..=0,
     DescribeLogDirsRequest: 1..=4,
+    AlterReplicaLogDirsRequest: 1..=2,
     DescribeConfigsRequest: 1..=4 => [Broker, Controller],
     ListConfigResourcesRequest: 1..=1,
     DescribeClientsRequest: 0..=0,

@@ -1,10 +1,10 @@
 //! Turns the `server.properties` of a ZooKeeper-era broker into one for KRaft.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ferry_client::property_line;
-use ferry_metadata::config::{keys, list_items};
+use ferry_metadata::config::{Definition, broker_definition, keys, list_items};
 use ferry_security::{SecurityProtocol, Settings, shown_key};
 
 use super::origin::is_obeyed;
@@ -58,6 +58,14 @@ const RENAMED: [(&str, &[&str]); 3] = [
     ),
 ];
 
+const COUNTS_OF_REPLICAS: [&str; 5] = [
+    "default.replication.factor",
+    "min.insync.replicas",
+    "offsets.topic.replication.factor",
+    "transaction.state.log.min.isr",
+    "transaction.state.log.replication.factor",
+];
+
 /// A config for KRaft, and how it came about.
 pub struct Conversion {
     settings: Settings,
@@ -97,6 +105,9 @@ impl Conversion {
         conversion.state_listeners();
         conversion.drop_control_plane();
         conversion.add_quorum(controllers)?;
+        if controllers.is_none() {
+            conversion.fit_one_broker();
+        }
         Ok(conversion)
     }
 
@@ -147,12 +158,24 @@ impl Conversion {
     fn move_folders(&mut self) {
         let single = self.remove("log.dir", "renamed to log.dirs".into());
         let old = self.get(keys::LOG_DIRS.name()).or(single).unwrap_or("/tmp/kafka-logs".into());
-        let new = Vec::from_iter(
-            list_items(&old).map(|it| format!("{}-kraft", it.trim_end_matches('/'))),
-        );
+        let new = Vec::from_iter(list_items(&old).map(|it| {
+            format!("{}-kraft", PathBuf::from_iter(Path::new(it).components()).display())
+        }));
         let why =
             "the node needs empty folders, so check that these are on the disks that you mean";
         self.set(keys::LOG_DIRS.name(), &new.join(","), why);
+    }
+
+    fn fit_one_broker(&mut self) {
+        for key in COUNTS_OF_REPLICAS {
+            if self.get(key).is_some_and(|count| count != "1") {
+                self.set(
+                    key,
+                    "1",
+                    "a cluster of one node has one replica; give --controllers for more",
+                );
+            }
+        }
     }
 
     fn state_listeners(&mut self) {
@@ -297,6 +320,13 @@ impl Conversion {
             .get(keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL.name())
             .filter(|_| protocol.has_sasl())
         {
+            let why = if mechanism.starts_with("SCRAM") {
+                format!(
+                    "{why}. No quorum forms unless you format each controller with --add-scram for the nodes' user"
+                )
+            } else {
+                why.clone()
+            };
             self.set(keys::SASL_MECHANISM_CONTROLLER_PROTOCOL.name(), &mechanism, &why);
         }
         let why = "controllers take ZooKeeper's place";
@@ -320,6 +350,11 @@ fn name_in(item: &str) -> &str {
 }
 
 fn fate_if_kept(key: &str, value: &str) -> String {
+    // A provider's reference is checked once it is resolved.
+    let definition = broker_definition(key).filter(|_| !value.contains("${"));
+    if let Some(wanted) = definition.and_then(|it| Definition::wanted(it.kind, value.trim())) {
+        return format!("kept, but Ferry refuses it; make it {wanted}");
+    }
     if is_obeyed(key) {
         return "kept".into();
     }
@@ -351,7 +386,8 @@ mod tests {
             host.name=10.0.0.1
             port=9093
             advertised.host.name=kafka-0
-            log.dir=/data/kafka/
+            log.dir=/data/kafka/.
+            offsets.topic.replication.factor=3
             log.message.format.version=2.1
             log.message.timestamp.difference.max.ms=5
             delegation.token.master.key=hunter
@@ -365,6 +401,8 @@ mod tests {
         assert_eq!(config.storage.log_dirs, [Path::new("/data/kafka-kraft")]);
         assert!(config.node_id.0 == 0 && config.security.token_secret.is_some());
         assert_eq!(config.file["log.message.timestamp.after.max.ms"], "5");
+        assert_eq!(config.file["offsets.topic.replication.factor"], "1");
+        assert!(fate_if_kept("log.segment.bytes", "500000").contains("refuses it"));
         assert_eq!(conversion.fates["num.io.threads"], "kept; it has no effect in Ferry");
     }
 
@@ -389,5 +427,10 @@ mod tests {
         assert_eq!(config.security.in_force().gates["CONTROLLER"].mechanisms.len(), 1);
         assert!(config.authorizer.is_some() && config.listeners[2].bind.port == 9095);
         assert!(!convert(old, Some("1@a:9093")).1.roles.controller);
+        let with_scram = old
+            .replace("=PLAIN\n", "=SCRAM-SHA-256\n")
+            .replace(".plain.", ".scram-sha-256.")
+            .replace("Plain ", "Scram ");
+        assert!(convert(&with_scram, Some("1@a:9093,2@b:9095")).0.report().contains("--add-scram"));
     }
 }

@@ -4,10 +4,12 @@ use ferry_metadata::config::{Layers, Overrides, is_dynamic_listener_key, keys};
 use ferry_security::Settings;
 
 use super::security::take_keys;
-use super::{BrokerConfig, ConfigError, ConnectionRules, in_force, may_show};
+use super::{BrokerConfig, ConfigError, ConnectionRules, Listener, in_force, listeners, may_show};
 
 pub(crate) fn bears_on_rules(key: &str) -> bool {
     let others = [
+        keys::LISTENERS.name(),
+        keys::LISTENER_SECURITY_PROTOCOL_MAP.name(),
         keys::MAX_CONNECTIONS_PER_IP_OVERRIDES.name(),
         keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL.name(),
     ];
@@ -23,36 +25,41 @@ pub(crate) fn rule_overrides(shared: &Overrides, own: &Overrides) -> Overrides {
 impl BrokerConfig {
     /// Reads the files that the rules name, and so blocks the thread.
     pub(crate) fn rules_with(&self, overrides: &Overrides) -> Result<ConnectionRules, ConfigError> {
-        self.with_overrides(overrides, |layers, _, secure_keys| self.rules(layers, secure_keys))
-    }
-
-    /// Refuses whatever a start would refuse in the file, or would cut the nodes off from each
-    /// other. It blocks the thread.
-    pub(crate) fn check_overrides(&self, overrides: &Overrides) -> Result<(), ConfigError> {
-        self.with_overrides(overrides, |layers, file, secure_keys| {
-            in_force::check(layers, secure_keys, file, (self.roles, &self.listeners))?;
-            let rules = self.rules(layers, secure_keys)?;
-            for (listener, key) in [
-                (&self.inter_broker_listener, keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL),
-                (&self.quorum.listener, keys::SASL_MECHANISM_CONTROLLER_PROTOCOL),
-            ] {
-                let offers = rules.gates.get(listener).map_or(&[][..], |it| &it.mechanisms);
-                let used = layers.get(key);
-                let is_offered = offers.iter().any(|offer| offer.mechanism.name() == used);
-                if !is_offered && !offers.is_empty() && !self.quorum.is_alone {
-                    return Err(ConfigError(format!(
-                        "listener {listener} would not take {used}, with which the nodes log in; \
-                         keep it enabled until every node has another {key}"
-                    )));
-                }
-            }
-            Ok(())
+        self.with_overrides(overrides, |layers, _, secure_keys| {
+            self.rules(layers, secure_keys, self.added_and_kept(layers)?)
         })
     }
 
-    fn rules(&self, layers: &Layers<'_>, keys: &Settings) -> Result<ConnectionRules, ConfigError> {
+    /// Also refuses whatever a start would refuse in the file. It blocks the thread.
+    pub(crate) fn check_overrides(
+        &self,
+        overrides: &Overrides,
+    ) -> Result<ConnectionRules, ConfigError> {
+        self.with_overrides(overrides, |layers, file, secure_keys| {
+            let listeners = self.added_and_kept(layers)?;
+            let all = [&self.listeners[..], &listeners].concat();
+            in_force::check(layers, secure_keys, file, (self.roles, &all))?;
+            self.rules(layers, secure_keys, listeners)
+        })
+    }
+
+    fn added_and_kept(&self, layers: &Layers<'_>) -> Result<Vec<Listener>, ConfigError> {
+        let (roles, alone) = (self.roles, self.quorum.is_alone);
+        listeners::parse_changed(&self.settings(), layers, roles, alone)
+    }
+
+    fn rules(
+        &self,
+        layers: &Layers<'_>,
+        keys: &Settings,
+        mut listeners: Vec<Listener>,
+    ) -> Result<ConnectionRules, ConfigError> {
         let between_nodes = (&*self.inter_broker_listener, &*self.quorum.listener);
-        ConnectionRules::new(layers, keys, &self.listeners, between_nodes, self.quorum.is_alone)
+        let mut rules =
+            ConnectionRules::new(layers, keys, &listeners, between_nodes, self.quorum.is_alone)?;
+        listeners.retain(|listener| self.listeners.iter().all(|it| it.name != listener.name));
+        rules.added = listeners;
+        Ok(rules)
     }
 
     /// Gives `work` the file's keys and the secure ones, with the overrides on top.

@@ -61,6 +61,57 @@ pub(super) fn parse(
     roles: Roles,
     alone: bool,
 ) -> Result<Vec<Listener>, ConfigError> {
+    let listeners = read(layers, roles, alone)?;
+    // The quorum keeps the addresses of controllers.
+    match listeners.iter().find(|it| it.kind == ListenerKind::Broker && it.advertised.is_wildcard())
+    {
+        Some(Listener { name, advertised, .. }) => Err(ConfigError(format!(
+            "clients cannot connect to {advertised}: give {name} this machine's name in advertised.listeners"
+        ))),
+        None => Ok(listeners),
+    }
+}
+
+/// Returns the listeners that dynamic configs make of the file's. As in Kafka, they may add any for
+/// clients, and remove one that is not advertised.
+pub(super) fn parse_changed(
+    file: &Layers<'_>,
+    now: &Layers<'_>,
+    roles: Roles,
+    alone: bool,
+) -> Result<Vec<Listener>, ConfigError> {
+    let (before, mut after) = (read(file, roles, alone)?, read(now, roles, alone)?);
+    let is_fixed = |name: &str| {
+        let is_advertised_by_default =
+            file.text(keys::ADVERTISED_LISTENERS).is_none_or(|it| it.is_empty());
+        is_advertised_by_default || inter_broker(file, &before).is_ok_and(|it| it == name)
+    };
+    for old in &before {
+        let problem = match after.iter().find(|new| new.name == old.name) {
+            Some(new) if new != old => "keep its address and its protocol",
+            None if old.kind == ListenerKind::Controller || is_fixed(&old.name) => "stay",
+            _ => continue,
+        };
+        return Err(ConfigError(format!(
+            "listeners: {}://{} is {} in the node's file, and must {problem}; change it there, or add a listener with another name",
+            old.name, old.bind, old.protocol
+        )));
+    }
+    for new in after.iter_mut().filter(|new| before.iter().all(|old| old.name != new.name)) {
+        if new.kind == ListenerKind::Controller {
+            let name = &new.name;
+            return Err(ConfigError(format!(
+                "listeners: add {name} in the file, as it is a controller's"
+            )));
+        }
+        if new.advertised.is_wildcard() {
+            new.advertised.host.clear();
+        }
+    }
+    Ok(after)
+}
+
+fn read(layers: &Layers<'_>, roles: Roles, alone: bool) -> Result<Vec<Listener>, ConfigError> {
     let controllers = layers.get(keys::CONTROLLER_LISTENER_NAMES).to_uppercase();
     let kind_of = |name: &str| {
         if list_items(&controllers).any(|other| other == name) {
@@ -100,12 +151,6 @@ pub(super) fn parse(
         let kind = kind_of(name);
         let protocol = protocol_of(layers, name, kind)?;
         let advertised = find(&advertised, name).unwrap_or(bind).clone();
-        // The quorum keeps the addresses of controllers.
-        if kind == ListenerKind::Broker && advertised.is_wildcard() {
-            return Err(ConfigError(format!(
-                "clients cannot connect to {advertised}: give {name} this machine's name in advertised.listeners"
-            )));
-        }
         Ok(Listener { name: name.clone(), kind, protocol, bind: bind.clone(), advertised })
     };
     bound.iter().map(listener).collect()

@@ -2,6 +2,7 @@
 
 mod convert;
 mod dynamic;
+mod image;
 mod in_force;
 mod java_options;
 mod last_start;
@@ -96,7 +97,8 @@ impl BrokerConfig {
         let providers = ferry_client::Providers::declared_in(&settings).map_err(ConfigError)?;
         providers.resolve(&mut settings).map_err(ConfigError)?;
         let secure_keys = security::take_keys(&mut settings);
-        let (file, ignored_keys) = sort_keys(settings)?;
+        let clients_protocol = settings.remove_entry("security.protocol");
+        let (file, mut ignored_keys) = sort_keys(settings)?;
         let layers = Layers::of_file(&file);
         let optional =
             |key: ConfigKey<Option<String>>| layers.get(key).filter(|value| !value.is_empty());
@@ -108,8 +110,18 @@ impl BrokerConfig {
         let log_dirs: Vec<_> = list_items(&layers.get(keys::LOG_DIRS)).map(PathBuf::from).collect();
         let first_dir = (log_dirs.first().cloned())
             .ok_or_else(|| ConfigError("log.dirs is empty: name a folder for the data".into()))?;
+        check_cordoned(&layers, &log_dirs)?;
         let alone = quorum.is_alone;
         let listeners = listeners::parse(&layers, roles, alone)?;
+        // Kafka's own examples give brokers this key of clients. It misleads nobody where it is true.
+        if let Some((key, value)) = clients_protocol {
+            let mut served =
+                listeners.iter().filter(|it| it.kind == ListenerKind::Broker || !roles.broker);
+            if !served.all(|it| it.protocol.to_string().eq_ignore_ascii_case(value.trim())) {
+                unread::check(&key, &value)?;
+            }
+            ignored_keys.push(key);
+        }
         in_force::check(&layers, &secure_keys, &file, (roles, &listeners))?;
         let inter_broker_listener = listeners::inter_broker(&layers, &listeners)?;
         let between_nodes = (&*inter_broker_listener, &*quorum.listener);
@@ -195,6 +207,17 @@ fn sort_keys(mut settings: Overrides) -> Result<(Overrides, Vec<String>), Config
         unread::check(key, value)?;
     }
     Ok((known, ignored.iter().map(|(key, _)| ferry_security::shown_key(key)).collect()))
+}
+
+fn check_cordoned(layers: &Layers<'_>, log_dirs: &[PathBuf]) -> Result<(), ConfigError> {
+    let cordoned = layers.get(keys::CORDONED_LOG_DIRS);
+    let is_known = |item: &str| item == "*" || log_dirs.iter().any(|it| it == Path::new(item));
+    match list_items(&cordoned).find(|item| !is_known(item)) {
+        Some(item) => Err(ConfigError(format!(
+            "cordoned.log.dirs names {item}: write each folder as it is in log.dirs, or * for all"
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// Refuses settings that are legal one by one, but would let no consumer stay in a group.

@@ -11,8 +11,7 @@ use ferry_security::{
     AWS_CREDENTIALS, Authorizer, ClientSecurity, Jaas, Mechanism, OBEYED_KEYS, SecurityProtocol,
     ServerTls, SettingError, Settings, TokenSecret, Verifier,
 };
-use parking_lot::RwLock;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::{ConfigError, Listener, ListenerKind, listeners};
 
@@ -49,6 +48,7 @@ pub(super) fn take_keys(settings: &mut Settings) -> Settings {
 
 /// What one listener asks of its peers.
 pub(crate) struct Gate {
+    pub protocol: SecurityProtocol,
     pub tls: Option<ServerTls>,
     /// The SASL mechanisms. The list is empty if the listener takes no login.
     pub mechanisms: Vec<Offer>,
@@ -65,6 +65,8 @@ pub(crate) struct Offer {
 pub(crate) struct ConnectionRules {
     /// The gates, by the listener's name.
     pub gates: BTreeMap<String, Arc<Gate>>,
+    /// The listeners that only a dynamic config names.
+    pub added: Vec<Listener>,
     pub connections_by_address: BTreeMap<IpAddr, usize>,
     to_brokers: Result<ClientSecurity, ConfigError>,
     to_controllers: Result<ClientSecurity, ConfigError>,
@@ -73,7 +75,7 @@ pub(crate) struct ConnectionRules {
 /// Clones share the rules in force.
 #[derive(Clone)]
 pub(crate) struct Security {
-    in_force: Arc<RwLock<Arc<ConnectionRules>>>,
+    in_force: watch::Sender<Arc<ConnectionRules>>,
     /// It is notified when the files that the rules name are to be read again.
     pub reload: Arc<Notify>,
     /// The keys that the node was started with.
@@ -120,6 +122,7 @@ impl ConnectionRules {
         };
         let rules = Self {
             gates: gates.collect::<Result<_, _>>()?,
+            added: Vec::new(),
             connections_by_address: listeners::connections_by_address(layers)?,
             to_brokers: toward(
                 inter_broker,
@@ -132,8 +135,22 @@ impl ConnectionRules {
                 keys::SASL_MECHANISM_CONTROLLER_PROTOCOL,
             ),
         };
-        if !alone {
-            rules.to_brokers.clone().and(rules.to_controllers.clone())?;
+        if alone {
+            return Ok(rules);
+        }
+        rules.to_brokers.clone().and(rules.to_controllers.clone())?;
+        for (listener, key) in [
+            (inter_broker, keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL),
+            (controller, keys::SASL_MECHANISM_CONTROLLER_PROTOCOL),
+        ] {
+            let offers = rules.gates.get(listener).map_or(&[][..], |it| &it.mechanisms);
+            let used = layers.get(key);
+            if !offers.is_empty() && offers.iter().all(|offer| offer.mechanism.name() != used) {
+                return Err(ConfigError(format!(
+                    "listener {listener} would not take {used}, with which the nodes log in; \
+                     keep it in sasl.enabled.mechanisms until every node has another {key}"
+                )));
+            }
         }
         Ok(rules)
     }
@@ -147,7 +164,7 @@ impl Security {
     ) -> Result<Self, ConfigError> {
         let list = |key| layers.text(key).unwrap_or_default();
         Ok(Self {
-            in_force: Arc::new(RwLock::new(Arc::new(rules))),
+            in_force: watch::Sender::new(Arc::new(rules)),
             reload: Arc::default(),
             token_secret: TokenSecret::of(&keys),
             providers: Providers::declared_in(&keys).map_err(ConfigError)?,
@@ -158,12 +175,16 @@ impl Security {
     }
 
     pub fn in_force(&self) -> Arc<ConnectionRules> {
-        self.in_force.read().clone()
+        self.in_force.borrow().clone()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Arc<ConnectionRules>> {
+        self.in_force.subscribe()
     }
 
     /// Connections that are open keep the rules under which they were made.
     pub fn put_in_force(&self, rules: ConnectionRules) {
-        *self.in_force.write() = Arc::new(rules);
+        self.in_force.send_replace(Arc::new(rules));
     }
 
     /// Returns the security for this node's connections to the other nodes.
@@ -259,6 +280,7 @@ fn gate(keys: &Settings, Listener { name, protocol, .. }: &Listener) -> Result<G
     let enabled =
         list_items(enabled.map_or("GSSAPI", String::as_str)).filter(|_| protocol.has_sasl());
     Ok(Gate {
+        protocol: *protocol,
         mechanisms: enabled.map(offer).collect::<Result<_, _>>()?,
         tls: protocol.has_tls().then(|| ServerTls::new(&settings)).transpose()?,
     })

@@ -1,7 +1,7 @@
 //! Where a command line's settings come from.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use ferry_metadata::config::keys;
@@ -9,13 +9,10 @@ use ferry_security::Settings;
 
 use super::origin::{ConfigOrigin, Outside};
 use super::unread::is_guarded;
-use super::{BrokerConfig, ConfigError, java_options};
+use super::{BrokerConfig, ConfigError, image, java_options};
 
 /// `KAFKA_*` variables that start scripts and images read, and that are no config keys.
 const SCRIPT_VARIABLES: [&str; 5] = ["HOME", "VERSION", "DEBUG", "USER", "DAEMON_USER"];
-
-/// What Ferry's image sets. Bitnami's spelling of the same key may replace it.
-const IMAGE_DEFAULT: (&str, &str) = ("KAFKA_LISTENERS", "PLAINTEXT://:9092");
 
 /// Kafka's image has stores and their passwords in files here, which variables name.
 const SECRETS_FOLDER: &str = "/etc/kafka/secrets";
@@ -76,6 +73,13 @@ impl BrokerConfig {
             variables.remove(key.trim());
             settings.insert(key.trim().into(), value.into());
         }
+        if let Some(root) = environment.get(OsStr::new(image::VARIABLE)) {
+            for (key, value) in image::defaults(root.as_ref(), &settings)? {
+                settings.insert(key.clone(), value.clone());
+                let name = image::VARIABLE.into();
+                variables.insert(key, Variable { name, value, is_indirect: true });
+            }
+        }
         for (key, (name, value)) in java_options::settings(environment, &settings)? {
             if !settings.contains_key(&key) {
                 settings.insert(key.clone(), value.clone());
@@ -101,13 +105,16 @@ impl BrokerConfig {
             ))
         });
         let outside = outside.collect();
-        let mut config =
-            Self::from_settings(settings).map_err(|ConfigError(error)| {
-                match variables.get(error.split([':', ' ']).next().unwrap_or_default()) {
-                    Some(variable) => ConfigError(format!("{} sets {error}", variable.name)),
-                    None => ConfigError(error),
+        let mut config = Self::from_settings(settings).map_err(|ConfigError(error)| {
+            let key = error.split([':', ' ']).next().unwrap_or_default();
+            match variables.get(key).filter(|variable| variable.name != image::VARIABLE) {
+                Some(variable) if error[key.len()..].starts_with(':') => {
+                    ConfigError(format!("{} sets {error}", variable.name))
                 }
-            })?;
+                Some(variable) => ConfigError(format!("{}: {error}", variable.name)),
+                None => ConfigError(error),
+            }
+        })?;
         // This is Bitnami's way to insist that every listener is secured.
         let allows_plaintext = environment.get(&OsString::from("ALLOW_PLAINTEXT_LISTENER"));
         if allows_plaintext
@@ -150,7 +157,7 @@ fn read_variables(
         let text = if is_indirect { from_secrets(&name, &text)? } else { text.into_owned() };
         match variables.get(&key) {
             None => drop(variables.insert(key, Variable { name, value: text, is_indirect })),
-            Some(other) if other.value == text || (&*name, &*text) == IMAGE_DEFAULT => {}
+            Some(other) if other.value == text => {}
             Some(other) => {
                 return Err(ConfigError(format!(
                     "{} and {name} give {key} different values; keep one",

@@ -151,6 +151,15 @@ fn no_key_that_asks_for_protection_is_ignored() {
 }
 
 #[test]
+fn a_clients_protocol_may_stand_in_the_file_if_every_listener_for_clients_has_it() {
+    let secured =
+        format!("{PLAIN}\nsecurity.protocol=SASL_PLAINTEXT\nlisteners=SASL_PLAINTEXT://:1");
+    assert_eq!(config(&secured).unwrap().ignored_keys, ["security.protocol"]);
+    let error = config(&format!("{secured},PLAINTEXT://:2")).unwrap_err().to_string();
+    assert!(error.contains("a client's key"), "{error}");
+}
+
+#[test]
 fn harmless_keys_are_only_warned_of() {
     let lines = "zookeeper.connection.timeout.ms=18000
         zookeeper.set.acl=true
@@ -174,7 +183,6 @@ fn harmless_keys_are_only_warned_of() {
 #[test]
 fn bitnamis_variables_are_obeyed_or_refused() {
     let config = with_variables(&[
-        ("KAFKA_LISTENERS", "PLAINTEXT://:9092"),
         ("KAFKA_CFG_LISTENERS", "SASL_PLAINTEXT://:9092"),
         ("KAFKA_CFG_SASL_ENABLED_MECHANISMS", "SCRAM-SHA-256"),
         ("KAFKA_OPTS", "-Djava.security.egd=file:/dev/urandom"),

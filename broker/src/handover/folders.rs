@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use ferry_log::FutureLog;
 use ferry_replica::clean_shutdown_epoch;
 use ferry_storage::{META_FILE, Storage, reserve};
 use ferry_wire::handover::Consequence::{Differs, Fails};
@@ -31,6 +32,12 @@ pub(super) fn check(review: &mut Review<'_>) {
             review.find(Fails, format!("{error:#}."));
             Vec::new()
         });
+        // Kafka would take the files of a future log for a log, and go on from there.
+        for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path()) {
+            if let Some(name) = FutureLog::partition_of(&path).or(ferry_log::left_by(&path)) {
+                review.find(Fails, format!("The log of {name} is moving between folders. Run Ferry on this node until that ends, or cancel it with kafka-reassign-partitions."));
+            }
+        }
         for log in logs.iter().filter(|log| !log.to_string_lossy().ends_with("-stray")) {
             match ferry_log::has_holes(log) {
                 Ok(true) => _ = review.find(Differs, format!("{} has lost records, and Kafka would pass over them in silence. Run Ferry on this node until ferry_damaged_partitions is 0.", log.display())),

@@ -1,6 +1,6 @@
 //! What the metadata log holds that Apache Kafka would not know, or would refuse.
 
-use ferry_metadata::config::{Resource, idle_definition, topic_keys};
+use ferry_metadata::config::{Resource, idle_definition, keys, topic_keys};
 use ferry_wire::handover::Consequence::{Differs, Fails, Note};
 
 use super::review::Review;
@@ -12,6 +12,11 @@ const NEWER_TOPIC_CONFIGS: [&str; 4] = [
     topic_keys::MAX_DECOMPRESSED_MESSAGE_BYTES.name(),
     topic_keys::REMOTE_COPY_LAG_BYTES.name(),
     topic_keys::REMOTE_COPY_LAG_MS.name(),
+];
+/// Dynamic configs that Kafka takes, and what it then does otherwise than Ferry.
+const KAFKA_DIFFERS: [(&str, &str); 2] = [
+    (keys::LISTENERS.name(), "would not advertise the listeners that it adds"),
+    (keys::CORDONED_LOG_DIRS.name(), "would still assign replicas, and refuse to change it"),
 ];
 /// How many topics one finding names.
 const MAX_NAMED: usize = 10;
@@ -70,6 +75,8 @@ fn check_dynamic_configs(review: &mut Review<'_>) {
         for (key, value) in image.configs(&resource) {
             if let Some(wanted) = kafka_keys::refusal(key, value.trim()) {
                 review.find(Fails, format!("Kafka wants the dynamic config {key} of {resource} to be {wanted}. {remedy}"));
+            } else if let Some((_, effect)) = KAFKA_DIFFERS.iter().find(|it| it.0 == key) {
+                review.find(Differs, format!("With the dynamic config {key} of {resource}, Kafka {effect}. While Ferry runs, delete it with kafka-configs, and put it in the file."));
             } else if !kafka_keys::is_read(key)
                 && !key.ends_with("er.replication.throttled.rate")
                 && idle_definition(key).is_none()

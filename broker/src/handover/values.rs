@@ -16,7 +16,7 @@ const MAY_BE_EMPTY: [&str; 16] = [
     keys::BROKER_RACK.name(),
     "config.providers",
     keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS.name(),
-    "cordoned.log.dirs",
+    keys::CORDONED_LOG_DIRS.name(),
     "kafka.metrics.reporters",
     "log.cleanup.policy",
     keys::MAX_CONNECTIONS_PER_IP_OVERRIDES.name(),
@@ -123,7 +123,6 @@ fn effect(key: &str, value: &str) -> Option<(Consequence, &'static str)> {
         "remote.log.storage.system.enable" if is_on => {
             return Some((Fails, "does not start without a plug-in for tiered storage"));
         }
-        "cordoned.log.dirs" if !value.is_empty() => "puts no new replica into these folders",
         "early.start.listeners" => "opens only these listeners before it has read the ACLs",
         "group.coordinator.rebalance.protocols"
             if !["classic", "consumer"]

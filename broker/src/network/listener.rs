@@ -8,6 +8,8 @@ use anyhow::Context;
 use ferry_env::net::{self, Socket};
 use ferry_metadata::records::Endpoint;
 use ferry_security::SecurityProtocol;
+use futures::FutureExt;
+use tokio_util::sync::CancellationToken;
 
 use super::{SocketServer, connection};
 use crate::config::{Address, Listener, ListenerKind};
@@ -37,7 +39,7 @@ pub(crate) async fn accept(socket: &mut net::Listener, name: &str) -> (Socket, S
 }
 
 pub(crate) struct BoundListener {
-    name: Arc<str>,
+    pub name: Arc<str>,
     pub kind: ListenerKind,
     pub advertised: Address,
     /// The port that is bound.
@@ -76,7 +78,8 @@ impl BoundListener {
         }
     }
 
-    pub async fn serve(mut self, server: Arc<SocketServer>) {
+    /// Its connections end once `closed` is cancelled.
+    pub async fn serve(mut self, server: Arc<SocketServer>, closed: CancellationToken) {
         let (config, services) = (&server.config, &server.router.services);
         // As in Kafka, the brokers' own listener is not held up, unless it is the only one.
         let for_brokers = config.listeners.iter().filter(|it| it.kind == ListenerKind::Broker);
@@ -97,12 +100,19 @@ impl BoundListener {
             };
             let Some(delay) = delay else { continue };
             let slot = server.limits.slots.admit(&self.name, peer.address, caps).await;
-            let gate = config.security.in_force().gates[&*self.name].clone();
+            let gate = config.security.in_force().gates.get(&*self.name).cloned();
+            // A listener that has just been removed has no gate.
+            let Some(gate) = gate.filter(|gate| gate.protocol == self.protocol) else { continue };
             let serve = connection::serve(server.clone(), gate, stream, peer, slot);
-            server.lifetime.spawn(async move {
-                pause(delay).await;
-                serve.await;
-            });
+            server.lifetime.spawn(
+                closed
+                    .clone()
+                    .run_until_cancelled_owned(async move {
+                        pause(delay).await;
+                        serve.await;
+                    })
+                    .map(drop),
+            );
             if is_paced {
                 pause(services.pace_connections()).await;
             }

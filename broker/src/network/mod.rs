@@ -2,6 +2,7 @@
 //! bytes.
 
 mod caller;
+mod client_listeners;
 mod closed;
 mod connection;
 mod incoming;
@@ -17,7 +18,9 @@ use std::sync::Arc;
 
 use ferry_cluster::Settings;
 use ferry_env::Lifetime;
+use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::client_listeners::ClientListeners;
 pub(crate) use self::limits::NetworkLimits;
 pub(crate) use self::listener::{BoundListener, accept, bind};
 use self::slots::Caps;
@@ -39,7 +42,8 @@ pub(crate) struct SocketServer {
 impl SocketServer {
     pub fn serve(self: &Arc<Self>, listeners: Vec<BoundListener>) {
         for listener in listeners {
-            self.lifetime.spawn_vital("a listener", listener.serve(self.clone()));
+            self.lifetime
+                .spawn_vital("a listener", listener.serve(self.clone(), CancellationToken::new()));
         }
     }
 

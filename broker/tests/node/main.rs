@@ -9,6 +9,8 @@ mod frames;
 mod groups;
 mod handover;
 mod limits;
+mod listeners;
+mod log_dirs;
 mod log_offsets;
 mod maintenance;
 mod manual;

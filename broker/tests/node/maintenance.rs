@@ -7,6 +7,7 @@ use ferry_client::{ConfigResource, OffsetSpec};
 use ferry_wire::batch::{BatchBuilder, batches};
 use ferry_wire::{Now, ProducerEpoch, ProducerId, Timestamp, TopicPartition};
 
+use crate::configs::{BROKER, alter};
 use crate::support::{TestNode, eventually, fetch_request, finish, values};
 
 const HOUR: i64 = 3_600_000;
@@ -160,4 +161,17 @@ async fn rolled_segments_and_topics_with_flush_settings_are_synced() {
         let line = format!("{key} 0 {synced}");
         node.checkpoint_comes_to_say("recovery-point-offset-checkpoint", &line).await;
     }
+}
+
+#[tokio::test]
+async fn a_shorter_backoff_wakes_a_cleaner_that_is_resting() {
+    const BACKOFF: &str = "log.cleaner.backoff.ms";
+    let node = busy_node(&[(BACKOFF, "36000000")]).await;
+    node.create_topic("table", 1, &[("cleanup.policy", "compact"), ("segment.ms", "1")]).await;
+    for (hours, value) in [(3, "old"), (2, "new"), (1, "active")] {
+        node.put("table", aged(hours), "key", Some(value)).await;
+    }
+    node.comes_to_hold("table", 0, &["old", "new", "active"]).await;
+    assert_eq!(alter(&node, (BROKER, ""), BACKOFF, Some("20"), 1).await, 0);
+    node.comes_to_hold("table", 0, &["new", "active"]).await;
 }

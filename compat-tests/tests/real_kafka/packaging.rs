@@ -87,7 +87,11 @@ async fn the_archive_runs_the_demo_and_its_image_serves_and_stops_cleanly() -> R
 /// A mounted file, the cluster's id, stores and their passwords as files, and users in a JAAS file.
 async fn takes_what_kafkas_image_takes(name: &str, port: &Port, metrics: &Port) -> Result<()> {
     let stores = Stores::make().await?;
-    let server = format!("listeners=SASL_SSL://{}\nlog.dirs=/var/lib/kafka/data\n", port.address());
+    let server = format!(
+        "listeners=SASL_SSL://{}\nlog.dirs=/var/lib/kafka/data\nmetrics.listener={}\n",
+        port.address(),
+        metrics.address()
+    );
     let users =
         format!("KafkaServer {{\n  {PLAIN_MODULE} required\n  user_ann=\"{PASSWORD}\";\n}};\n");
     for (file, text) in
@@ -97,6 +101,13 @@ async fn takes_what_kafkas_image_takes(name: &str, port: &Port, metrics: &Port) 
     }
     let secrets = stores.file("");
     run("chmod", &["-R", "a+rX", &secrets]).await?;
+    run("chmod", &["o-x", &secrets]).await?;
+    let mut locked_out = Command::new("docker");
+    locked_out.args(
+        format!("run --rm --network none --volume {secrets}:/mnt/shared/config {name}").split(' '),
+    );
+    ensure!(Process::run(locked_out).await?.exited(2)?.text().contains("cannot look into"));
+    run("chmod", &["o+x", &secrets]).await?;
     let variables = [
         "CLUSTER_ID=4L6g3nShT-eMCtK--X86sw",
         "KAFKA_OPTS=-Djava.security.auth.login.config=/etc/kafka/secrets/jaas.conf",
@@ -104,10 +115,9 @@ async fn takes_what_kafkas_image_takes(name: &str, port: &Port, metrics: &Port) 
         "KAFKA_SSL_KEYSTORE_FILENAME=broker.jks",
         "KAFKA_SSL_KEYSTORE_CREDENTIALS=creds",
         "KAFKA_SSL_KEY_CREDENTIALS=creds",
-        &format!("KAFKA_METRICS_LISTENER={}", metrics.address()),
     ];
     let start = format!(
-        "run --detach --name {name} --network host --volume {secrets}:/etc/kafka/secrets \
+        "run --detach --name {name} --network host --user 1000 --volume {secrets}:/etc/kafka/secrets \
          --volume {secrets}:/mnt/shared/config --env {} {name}",
         variables.join(" --env ")
     );
@@ -115,6 +125,8 @@ async fn takes_what_kafkas_image_takes(name: &str, port: &Port, metrics: &Port) 
     let ann = Cluster::new(client_config(&port.address(), stores.login("PLAIN", "ann"))?);
     let metadata = eventually("a login", async || Ok(ann.metadata_for(&[]).await?)).await?;
     assert_eq!(metadata.cluster_id, "4L6g3nShT-eMCtK--X86sw");
+    eventually("the health check", async || run("docker", &["exec", name, "ferry-ready"]).await)
+        .await?;
     run("docker", &["exec", name, "test", "-f", "/var/lib/kafka/data/meta.properties"])
         .await
         .map(drop)

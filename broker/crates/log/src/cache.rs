@@ -63,6 +63,7 @@ impl FileCache {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             cache: self.clone(),
             path: RwLock::new(path.into()),
+            cuts: AtomicU64::new(0),
             revoked: AtomicBool::new(false),
             discarded: AtomicBool::new(false),
             is_suspect: AtomicBool::new(false),
@@ -102,6 +103,13 @@ impl OpenFiles {
     }
 }
 
+/// While it stays the same, a file has only grown.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct FileVersion {
+    id: u64,
+    cuts: u64,
+}
+
 /// Stands for one file, and never for a later one that takes its name.
 #[derive(Debug)]
 pub(crate) struct CachedFile {
@@ -109,6 +117,8 @@ pub(crate) struct CachedFile {
     cache: FileCache,
     /// It is read-locked while opening, so that a rename cannot slip in between.
     path: RwLock<Arc<Path>>,
+    /// It counts the changes that were no appends.
+    cuts: AtomicU64,
     revoked: AtomicBool,
     discarded: AtomicBool,
     /// A read of it has failed, or found something wrong.
@@ -121,6 +131,10 @@ pub(crate) struct CachedFile {
 impl CachedFile {
     pub fn path(&self) -> Arc<Path> {
         self.path.read().clone()
+    }
+
+    pub fn version(&self) -> FileVersion {
+        FileVersion { id: self.id, cuts: self.cuts.load(Ordering::SeqCst) }
     }
 
     pub fn open(&self) -> io::Result<Arc<File>> {
@@ -162,16 +176,41 @@ impl CachedFile {
     }
 
     pub fn truncate(&self, size: u64) -> io::Result<()> {
+        self.cuts.fetch_add(1, Ordering::SeqCst);
         disk::truncate(&*self.open()?, &self.path(), size)
     }
 
     pub fn sync(&self) -> io::Result<()> {
         let (file, mut failed) = (self.open()?, self.sync_failed.lock());
-        if *failed {
-            let cause = io::Error::other("an earlier sync of it failed");
-            return Err(disk::explain("sync", &self.path(), cause));
-        }
+        self.refuse_after(*failed)?;
         disk::sync_data(&file, &self.path()).inspect_err(|_| *failed = true)
+    }
+
+    /// Waits for a sync that is under way, and fails if any has failed.
+    pub fn check_syncs(&self) -> io::Result<()> {
+        self.refuse_after(*self.sync_failed.lock())
+    }
+
+    fn refuse_after(&self, failed_sync: bool) -> io::Result<()> {
+        let cause = || io::Error::other("an earlier sync of it failed");
+        if failed_sync { Err(disk::explain("sync", &self.path(), cause())) } else { Ok(()) }
+    }
+
+    /// Lets each file stand for the one of its name in `dir`, which `switch` puts there. None can be
+    /// opened meanwhile.
+    pub fn move_all(
+        files: &[&Self],
+        dir: &Path,
+        switch: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut paths = Vec::from_iter(files.iter().map(|file| file.path.write()));
+        switch()?;
+        for (file, path) in files.iter().zip(&mut paths) {
+            **path = dir.join(path.file_name().unwrap_or_default()).into();
+            let closed = file.cache.open.lock().remove(file.id);
+            drop(closed);
+        }
+        Ok(())
     }
 
     pub fn rename(&self, to: PathBuf) -> io::Result<()> {
@@ -194,6 +233,7 @@ impl CachedFile {
     /// Removes the file, so that another can be created in its place.
     pub fn forget(&self) -> io::Result<()> {
         let path = self.path.write();
+        self.cuts.fetch_add(1, Ordering::SeqCst);
         let closed = self.cache.open.lock().remove(self.id);
         drop(closed);
         disk::remove(&path)

@@ -84,6 +84,14 @@ pub(crate) fn metadata(path: &Path) -> io::Result<fs::Metadata> {
     fs::metadata(path).map_err(|error| explain("examine", path, error))
 }
 
+pub(crate) fn open(path: &Path) -> io::Result<File> {
+    File::open(path).map_err(|error| explain("open", path, error))
+}
+
+pub(crate) fn open_to_write(path: &Path) -> io::Result<File> {
+    File::options().write(true).open(path).map_err(|error| explain("open", path, error))
+}
+
 pub(crate) fn create_dir(path: &Path) -> io::Result<()> {
     change(FileChange::CreateFolder, path, || fs::create_dir_all(path))
 }

@@ -17,7 +17,7 @@ const PREFIX: &str = ".ferry_missing.";
 
 #[derive(Debug)]
 pub(crate) struct Holes {
-    dir: Arc<Path>,
+    pub dir: Arc<Path>,
     /// The ranges are in order. Once a log is open, each lies between two segments, or begins at
     /// the log's end.
     ranges: Arc<Vec<Range<Offset>>>,

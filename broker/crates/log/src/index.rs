@@ -147,6 +147,12 @@ impl<E: IndexEntry> Index<E> {
         self.count() * E::SIZE
     }
 
+    /// The bytes that its file holds, if it has one.
+    pub fn stored_length(&self) -> Option<u64> {
+        let state = self.state.lock();
+        state.file_exists.then_some(state.stored * E::SIZE)
+    }
+
     pub fn last(&self) -> Option<E> {
         let state = self.state.lock();
         state.waiting.last().copied().or(state.last_stored)

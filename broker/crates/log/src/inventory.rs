@@ -53,7 +53,7 @@ impl Claim {
 
 #[derive(Debug)]
 pub(crate) struct Inventory {
-    dir: Arc<Path>,
+    pub dir: Arc<Path>,
     /// The claims, by the segment's base offset.
     claims: BTreeMap<Offset, Claim>,
     /// The name of the file that claims the epochs.

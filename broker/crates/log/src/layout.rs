@@ -21,6 +21,11 @@ pub(crate) const CLEANED: &str = ".cleaned";
 pub(crate) const SWAP: &str = ".swap";
 pub(crate) const DELETED: &str = ".deleted";
 
+/// The folder of a log that is being copied here from another of `log.dirs`.
+pub(crate) const FUTURE: &str = "-future";
+/// The folder that a log is leaving for its future one.
+pub(crate) const MOVED: &str = "-moved";
+
 /// The folder for records that a mirror has cut from the log.
 pub(crate) const TRUNCATED: &str = "truncated";
 pub(crate) const PARTITION_METADATA: &str = "partition.metadata";
@@ -31,6 +36,15 @@ const OFFSET_DIGITS: usize = 20;
 
 pub(crate) fn path(dir: &Path, offset: Offset, suffix: &str) -> PathBuf {
     dir.join(format!("{:0OFFSET_DIGITS$}{suffix}", offset.0))
+}
+
+pub(crate) fn is_segment_file(name: &str) -> bool {
+    name.get(OFFSET_DIGITS..).is_some_and(|suffix| SEGMENT_FILES.contains(&suffix))
+}
+
+/// Returns whether a start would finish or remove a file of this name.
+pub(crate) fn is_temporary(name: &str) -> bool {
+    [CLEANED, SWAP, DELETED, ".tmp"].iter().any(|end| name.ends_with(end))
 }
 
 pub(crate) fn names(dir: &Path) -> io::Result<Vec<String>> {

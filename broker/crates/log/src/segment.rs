@@ -100,6 +100,12 @@ impl Segment {
         [&self.offsets.file, &self.times.file, &self.aborts.file, &self.data]
     }
 
+    /// The length of each of its [files](Self::files) that exists.
+    pub fn stored_lengths(&self) -> [Option<u64>; 4] {
+        let Self { offsets, times, aborts, .. } = self;
+        [offsets.stored_length(), times.stored_length(), aborts.stored_length(), Some(self.size())]
+    }
+
     pub fn extent(&self) -> Extent {
         *self.extent.lock()
     }

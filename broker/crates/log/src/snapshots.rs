@@ -31,7 +31,7 @@ impl Stage {
 
 #[derive(Debug)]
 pub(crate) struct Snapshots {
-    dir: Arc<Path>,
+    pub dir: Arc<Path>,
     stages: BTreeMap<Offset, Stage>,
 }
 

@@ -8,7 +8,7 @@ use ferry_wire::batch::HEADER_SIZE;
 use crate::cache::FileCache;
 use crate::disk;
 use crate::error::Result;
-use crate::layout::{self, CLEANED, DELETED, LOG, SEGMENT_FILES, SWAP};
+use crate::layout::{self, LOG, SEGMENT_FILES, SWAP};
 use crate::scanner::Scanner;
 
 /// Lists the files that are left.
@@ -22,7 +22,7 @@ pub(crate) fn tidy(dir: &Path, cache: &FileCache) -> Result<Vec<(Offset, String)
     let has_log = |base: Offset| files.binary_search(&(base, LOG.to_owned())).is_ok();
     let mut kept = Vec::new();
     for (offset, suffix) in &files {
-        let temporary = [CLEANED, SWAP, DELETED, ".tmp"].iter().any(|end| suffix.ends_with(end));
+        let temporary = layout::is_temporary(suffix);
         if temporary || (SEGMENT_FILES.contains(&suffix.as_str()) && !has_log(*offset)) {
             disk::remove(&layout::path(dir, *offset, suffix))?;
         } else {

@@ -83,13 +83,13 @@ impl HealthReporter {
         let change = |name: &TopicPartition, id: Option<TopicId>, health: ReplicaHealth, folder| {
             let state = image.partition(name).filter(|it| id.is_none_or(|id| id == it.topic_id))?;
             let known = state.health_of(self.replicas.identity.id);
-            (known != health && state.replicas.contains(&self.replicas.identity.id)).then(|| {
-                HealthChange {
-                    topic_id: state.topic_id,
-                    index: state.index,
-                    directory: health.directory(folder),
-                    is_worse: health > known,
-                }
+            let me = self.replicas.identity.id;
+            let has_moved = state.is_said_to_be_outside(me, folder);
+            ((known != health || has_moved) && state.replicas.contains(&me)).then(|| HealthChange {
+                topic_id: state.topic_id,
+                index: state.index,
+                directory: health.directory(folder),
+                is_worse: health > known,
             })
         };
         let mut changes = Vec::new();

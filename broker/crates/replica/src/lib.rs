@@ -7,6 +7,7 @@
 //! | `manager` | Opens, deletes and closes partitions to match the metadata |
 //! | `fetcher`, `isr`, `throttles` | Copy from leaders, and keep each ISR true |
 //! | `health`, `scrubber`, `repair` | Report, find and mend damage |
+//! | `mover` | Copies logs from one of `log.dirs` to another |
 //! | `maintenance` | Syncs, retention and compaction |
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
@@ -17,6 +18,7 @@ mod maintenance;
 mod manager;
 mod metrics;
 mod mirror_source;
+mod mover;
 mod partition;
 mod rate_limiter;
 mod repair;
@@ -33,7 +35,7 @@ pub use crate::health::HealthReporter;
 pub use crate::manager::{LogDir, ReplicaManager, clean_shutdown_epoch};
 pub use crate::metrics::ReplicaMetrics;
 pub use crate::mirror_source::{MirrorSource, SourceHoldings};
-pub use crate::partition::{Leadership, Partition};
+pub use crate::partition::{Leadership, Partition, Place};
 pub use crate::rate_limiter::RateLimiter;
 use crate::repair::Repairer;
 pub use crate::repair::read_replica;
@@ -57,6 +59,7 @@ pub fn start(
     };
     lifetime.spawn_vital("repairing replicas", repairer.run());
     lifetime.spawn_vital("the scrubber", scrubber::run(replicas.clone()));
+    lifetime.spawn_vital("moving logs", mover::run(replicas.clone()));
     maintenance::start(lifetime, replicas, &mirror_source);
     lifetime.spawn_vital("keeping the ISRs", isr::maintain(replicas.clone(), controller.clone()));
     let fetchers = fetcher::assign_fetchers(replicas.clone(), peers.clone(), lifetime.clone());

@@ -226,6 +226,10 @@ fn compact_copies(task: &mut MaintenanceTask) {
 }
 
 fn compaction_due(partition: &Partition, mirrored: bool) -> Option<f64> {
+    // A move would have to copy every segment again.
+    if partition.place().future.is_some() {
+        return None;
+    }
     let now = clock::wall();
     partition.with_log(|log| log.compaction_due(now).filter(|_| log.is_mirrored() == mirrored))
 }

@@ -17,6 +17,8 @@ const LOCK_FILE: &str = ".lock";
 /// A folder that this process has locked.
 pub(crate) struct Claimed {
     pub path: PathBuf,
+    /// Its name in the config.
+    pub given: PathBuf,
     pub lock: File,
     pub meta: Option<Meta>,
 }
@@ -31,11 +33,13 @@ pub(crate) fn claim_all(
         if !chosen(path) {
             continue;
         }
-        let context = || format!("cannot use the folder {}", path.display());
+        let user = rustix::process::geteuid().as_raw();
+        let context = || format!("user {user} cannot use the folder {}", path.display());
+        let given = path.clone();
         let path =
             fs::create_dir_all(path).and_then(|()| path.canonicalize()).with_context(context)?;
         if folders.iter().all(|folder| folder.path != path) {
-            folders.push(claim(path).with_context(context)?);
+            folders.push(Claimed { given, ..claim(path).with_context(context)? });
         } else if index < config.log_dirs.len() {
             bail!("log.dirs names {} twice: remove one", path.display());
         }
@@ -62,7 +66,7 @@ pub(crate) fn claim(path: PathBuf) -> anyhow::Result<Claimed> {
         }
     }
     // Another process may have formatted it before the lock was ours.
-    Ok(Claimed { meta: Meta::read(&path)?, path, lock })
+    Ok(Claimed { meta: Meta::read(&path)?, given: path.clone(), path, lock })
 }
 
 fn check_is_empty(path: &Path) -> anyhow::Result<()> {
@@ -107,10 +111,10 @@ pub(crate) fn format_empty(
     cluster_id: &str,
     directory_id: impl Fn(&Path) -> Uuid,
 ) -> anyhow::Result<usize> {
-    let legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
+    let legal = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.' | '=');
     ensure!(
         (1..=255).contains(&cluster_id.len()) && cluster_id.chars().all(legal),
-        "a cluster id has 1 to 255 letters, digits, '-', '_' or '.', as in {}",
+        "a cluster id has 1 to 255 letters, digits, '-', '_', '.' or '=', as in {}",
         format_uuid(random_uuid())
     );
     let mut formatted = 0;

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
@@ -31,6 +31,8 @@ pub enum Condition {
 #[derive(Debug)]
 pub struct Folder {
     pub path: PathBuf,
+    /// Its name in the config. `path` has no link in it, and is absolute.
+    given: PathBuf,
     pub disk: DiskState,
     /// The folder's id. It is unknown if the disk has not worked since the process started.
     pub(crate) id: OnceLock<Uuid>,
@@ -59,10 +61,11 @@ pub(crate) enum Probing {
 }
 
 impl Folder {
-    pub(crate) fn new(path: PathBuf, timeout: Duration) -> Self {
+    pub(crate) fn new(path: PathBuf, given: &Path, timeout: Duration) -> Self {
         Self {
             disk: DiskState::new(path.join(BOOT_MARK)),
             path,
+            given: given.into(),
             id: OnceLock::new(),
             lock: Mutex::new(None),
             probing: Mutex::new(Probing::Resting),
@@ -76,6 +79,10 @@ impl Folder {
 
     pub fn id(&self) -> Option<Uuid> {
         self.id.get().copied()
+    }
+
+    pub fn is_named(&self, name: &Path) -> bool {
+        name == self.path || name == self.given
     }
 
     pub fn condition(&self) -> Condition {

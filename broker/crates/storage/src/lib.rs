@@ -120,7 +120,7 @@ impl Storage {
             format_empty(&mut folders, config, &cluster_id, |_| random_uuid())?;
         }
         let mut working = Vec::new();
-        for Claimed { path, lock, meta } in folders {
+        for Claimed { path, given, lock, meta } in folders {
             let meta = meta.with_context(|| {
                 format!(
                     "{} is empty, but the node's other folders are not. If it is a disk, mount it. If it is new, \
@@ -128,7 +128,7 @@ impl Storage {
                     path.display(),
                 )
             })?;
-            let folder = Folder::new(path, timeout);
+            let folder = Folder::new(path, &given, timeout);
             folder.id.get_or_init(|| meta.directory_id);
             *folder.lock.lock() = Some(lock);
             working.push(Arc::new(folder));
@@ -138,7 +138,7 @@ impl Storage {
         let metadata = metadata.context("metadata.log.dir has moved meanwhile")?;
         working.truncate(config.log_dirs.len() - failed.len());
         working.extend(failed.iter().map(|(path, error)| {
-            let folder = Folder::new(path.to_path_buf(), timeout);
+            let folder = Folder::new(path.to_path_buf(), path, timeout);
             folder.fail(error);
             Arc::new(folder)
         }));

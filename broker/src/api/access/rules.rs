@@ -128,6 +128,15 @@ rules! { charged
     } => |response, error| explain!(response, error);
     DescribeLogDirsRequest: |_, context| context.check(Describe, Cluster)
         => |response, error| response.error_code = if context.version < 3 { 0 } else { error.code() };
+    AlterReplicaLogDirsRequest: |it, context| context.check(Alter, Cluster) => |response, error| {
+        each!(response.results, it.dirs.iter().flat_map(|dir| &dir.topics), |topic, asked| {
+            topic.topic_name = asked.name.clone();
+            each!(topic.partitions, &asked.partitions, |result, index| {
+                result.partition_index = *index;
+                result.error_code = error.code();
+            });
+        });
+    };
     ListConfigResourcesRequest: |_, context| context.check(DescribeConfigs, Cluster)
         => |response, error| response.error_code = error.code();
     ListPartitionReassignmentsRequest, DescribeAclsRequest, DescribeUserScramCredentialsRequest:

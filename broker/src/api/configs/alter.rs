@@ -1,8 +1,10 @@
 //! AlterConfigs and IncrementalAlterConfigs. As in Kafka, the broker that is asked first does what
 //! only it can, and passes the rest on to the active controller.
 
-use ferry_env::blocking;
-use ferry_metadata::config::{self, GroupTimes, Overrides, Resource, idle_definition};
+use ferry_env::{blocking, net};
+use ferry_metadata::config::{
+    self, GroupTimes, Overrides, Resource, idle_definition, keys, list_items,
+};
 use ferry_metadata::{ConfigChange, Controller};
 use ferry_wire::ApiError;
 use ferry_wire::security::Operation;
@@ -16,7 +18,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::{local_resource, loggers};
 use crate::api::{Context, Handler, duplicates, invalid, outcome};
-use crate::config::{ListenerKind, bears_on_rules, rule_overrides};
+use crate::config::{Listener, ListenerKind, bears_on_rules, rule_overrides};
 
 /// One resource of a request.
 struct Asked<'a> {
@@ -57,7 +59,7 @@ impl Alteration {
             && (self.replaces || self.changes.iter().any(|(name, _)| bears_on_rules(name)))
     }
 
-    /// Refuses certificates and logins that this node could not work with.
+    /// Refuses listeners, certificates and logins that this node could not work with.
     async fn try_out(&self, context: &Context) -> Result<(), ApiError> {
         let (image, node) = (context.services.metadata.image(), context.services.config.clone());
         let wanted = self.result(image.configs(&self.resource))?;
@@ -69,7 +71,37 @@ impl Alteration {
             _ => rule_overrides(image.configs(&Resource::AllBrokers), &wanted),
         };
         let tried = blocking(move || node.check_overrides(&overrides)).await;
-        tried.map_err(|error| invalid(error.to_string()))
+        let rules = tried.map_err(|error| invalid(error.to_string()))?;
+        let open = context.services.config.security.in_force();
+        let is_new = |new: &&Listener| open.added.iter().all(|it| it.bind.port != new.bind.port);
+        // They are held together, so that two cannot ask for one port.
+        let mut sockets = Vec::new();
+        for Listener { name, bind, .. } in rules.added.iter().filter(is_new) {
+            sockets.push(net::Listener::bind(&bind.host, bind.port).await.map_err(|error| {
+                invalid(format!(
+                    "{name} cannot listen on {bind} ({error}): choose another address."
+                ))
+            })?);
+        }
+        Ok(())
+    }
+
+    /// The controller counts the cordoned folders, so each must be this broker's, and be named once.
+    fn check_cordoned(&self, context: &Context) -> Result<(), ApiError> {
+        let (services, key) = (&context.services, keys::CORDONED_LOG_DIRS.name());
+        let is_for_here = self.resource == Resource::Broker(services.id());
+        if !is_for_here || self.changes.iter().all(|(name, _)| name != key) {
+            return Ok(());
+        }
+        let wanted = self.result(services.metadata.image().configs(&self.resource))?;
+        let paths = list_items(wanted.get(key).map_or("", String::as_str)).filter(|it| *it != "*");
+        let folders = paths.map(|path| services.broker.replicas.folder_at(path.as_ref()));
+        let folders = folders.collect::<Result<Vec<_>, _>>().map_err(|it| invalid(it.message))?;
+        if duplicates(folders.iter()).is_empty() {
+            Ok(())
+        } else {
+            Err(invalid(format!("{key} names a folder twice: remove one.")))
+        }
     }
 
     fn note_done(&self, context: &Context) {
@@ -107,6 +139,7 @@ async fn prepare(
                 return Err(invalid(format!("The request names {key} more than once.")));
             }
             let alteration = Alteration { resource, changes, replaces };
+            alteration.check_cordoned(context)?;
             if alteration.touches_rules(context) {
                 alteration.try_out(context).await?;
             }

@@ -179,7 +179,7 @@ impl Handler for UpdateFeaturesRequest {
         // The two kinds commit one after the other, so both are checked first.
         let updated = async {
             update(true).await?;
-            update(self.validate_only).await
+            if self.validate_only { Ok(()) } else { update(false).await }
         };
         let (code, message) = outcome(&updated.await);
         let results = self.feature_updates.iter().filter(|_| code == 0 && context.version < 2);

@@ -72,10 +72,11 @@ async fn fetch(context: &Context, request: FetchRequest) -> Result<Response, Res
     let may_follow = follower.map(|_| context.check(Operation::ClusterAction, On::Cluster).is_ok());
     // A client that is over its quota must gain nothing by connecting anew.
     let is_in_debt = follower.is_none() && context.charge(QuotaKind::Fetch, 0.0) > 0;
+    let reads_nearby = follower.is_none() && read_replica::is_on(context, &request.rack_id);
     let targets = plan.wanted.iter().map(|wanted| {
         let mut target = target(&services.broker.replicas, wanted, follower);
         target.held_back |= is_in_debt;
-        if follower.is_none() {
+        if reads_nearby {
             read_replica::select(context, &request.rack_id, &mut target);
         }
         let allowed = match may_follow {

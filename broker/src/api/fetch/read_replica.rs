@@ -13,11 +13,12 @@ use super::read::FetchTarget;
 use super::session::{TopicKey, Wanted};
 use crate::api::Context;
 
+pub(super) fn is_on(context: &Context, rack: &str) -> bool {
+    !rack.is_empty() && context.services.settings.get(keys::REPLICA_SELECTOR_CLASS).is_some()
+}
+
 /// Sends the consumer to a follower in its rack, or lets it read from this one.
 pub(super) fn select(context: &Context, rack: &str, target: &mut FetchTarget) {
-    if rack.is_empty() || context.services.settings.get(keys::REPLICA_SELECTOR_CLASS).is_none() {
-        return;
-    }
     match &target.partition {
         Ok(led) => target.read_replica = nearest(context, rack, led, target.wanted.offset),
         Err(ResponseError::NotLeaderOrFollower) => {

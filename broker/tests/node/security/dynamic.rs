@@ -146,6 +146,15 @@ async fn the_mechanism_by_which_the_nodes_log_in_cannot_be_disabled() {
         ("sasl.enabled.mechanisms", "PLAIN"),
         ("sasl.jaas.config", line),
     ];
+    let other = [
+        ("sasl.enabled.mechanisms", "SCRAM-SHA-512"),
+        ("controller.quorum.voters", "1@a:1,2@b:1"),
+        ("listeners", "PLAINTEXT://a:2,CONTROLLER://a:1"),
+    ];
+    let at_start =
+        ferry_broker::BrokerConfig::standalone("unused", [&settings[..], &other].concat());
+    assert!(at_start.unwrap_err().to_string().contains("would not take PLAIN"));
+
     let mut cluster = TestCluster::stopped(&["broker,controller"; 2], &settings);
     cluster.start_nodes(&[0, 1]).await;
     let (node, key) = (cluster.client(1).await, "listener.name.controller.sasl.enabled.mechanisms");

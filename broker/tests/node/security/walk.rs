@@ -206,6 +206,7 @@ pub fn broker_rows() -> Vec<Row> {
         row(0, &[topic(Describe)], make!(DescribeTopicPartitionsRequest, topics: [name = t()])),
         row(0, &[hidden(topic(Describe))], make!(DescribeTopicPartitionsRequest)),
         row(4, &[cluster(Describe)], make!(DescribeLogDirsRequest)),
+        row(2, &[cluster(Alter)], make!(AlterReplicaLogDirsRequest, dirs: [topics: [name = t(), partitions = vec![0]]])),
         row(4, &[topic(DescribeConfigs)], make!(DescribeConfigsRequest, resources: [resource_type = 2, resource_name = text(TOPIC)])),
         row(4, &[cluster(DescribeConfigs)], make!(DescribeConfigsRequest, resources: [resource_type = 4])),
         row(1, &[cluster(DescribeConfigs)], make!(ListConfigResourcesRequest)),

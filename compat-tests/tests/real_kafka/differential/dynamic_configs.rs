@@ -10,8 +10,6 @@ use kafka_protocol::messages::incremental_alter_configs_request::{
 use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRequest};
 
 const BROKER: i8 = 4;
-/// The manual names these as needing a restart, or as not supported.
-const REFUSED: [&str; 3] = ["cordoned.log.dirs", "listener.security.protocol.map", "listeners"];
 
 #[tokio::test]
 async fn every_dynamic_config_of_kafka_is_taken_with_the_value_that_kafka_has() -> Result<()> {
@@ -27,6 +25,8 @@ async fn every_dynamic_config_of_kafka_is_taken_with_the_value_that_kafka_has() 
     dynamic.retain(|config| !config.read_only);
     assert!(dynamic.len() > 80, "{}", dynamic.len());
 
+    let file = ferry_client::read_properties(ferry.config_file())?;
+    let own_listeners = text(&file["listeners"]);
     let (connection, mut refused) = (ferry.client().connect().await?, Vec::new());
     for config in dynamic {
         let name = config.name.to_string();
@@ -36,6 +36,8 @@ async fn every_dynamic_config_of_kafka_is_taken_with_the_value_that_kafka_has() 
         let value = match &*name {
             // Both take it only for all brokers at once.
             "min.insync.replicas" => continue,
+            // It names the broker's own ports.
+            "listeners" => own_listeners.clone(),
             _ => config.value.unwrap_or(text(if is_text { "" } else { "1000" })),
         };
         let change = AlterableConfig::default().with_name(text(format!("{prefix}{name}")));
@@ -47,7 +49,6 @@ async fn every_dynamic_config_of_kafka_is_taken_with_the_value_that_kafka_has() 
         let answer = connection.send(&request.with_validate_only(true)).await?.responses.remove(0);
         refused.extend((answer.error_code != 0).then_some((name, answer.error_message)));
     }
-    refused.sort();
-    assert!(refused.iter().map(|(name, _)| name).eq(REFUSED), "{refused:#?}");
+    assert!(refused.is_empty(), "{refused:#?}");
     Ok(())
 }

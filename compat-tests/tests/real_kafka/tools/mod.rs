@@ -2,6 +2,7 @@
 
 mod checkers;
 mod groups;
+mod log_dirs;
 mod records;
 mod topics;
 mod transactions;

@@ -5,6 +5,7 @@ mod check;
 mod compact;
 mod loss;
 mod mirrored;
+mod moving;
 mod patch;
 mod recovery;
 mod replay;

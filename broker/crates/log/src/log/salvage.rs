@@ -3,7 +3,6 @@
 //! Each sound stretch becomes a segment of its own, so a hole always lies between two segments,
 //! and filling it rewrites nothing.
 
-use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -185,7 +184,7 @@ fn unused_name(path: &Path, position: u64) -> PathBuf {
 
 /// Copies a file, from `position` on, to a name that nothing reads or deletes.
 pub(super) fn set_aside(path: &Path, position: u64) -> io::Result<()> {
-    let mut source = File::open(path).map_err(|error| disk::explain("open", path, error))?;
+    let mut source = disk::open(path)?;
     if source.seek(SeekFrom::End(0))? <= position {
         return Ok(());
     }

@@ -101,6 +101,10 @@ impl Log {
     /// A failed sync fails the log: the system may have dropped the data, and will not say so twice.
     pub fn finish_sync(&mut self, Synced { job, outcome }: Synced) -> Result<()> {
         self.check_writable()?;
+        // A move has synced all that the job was for, and has taken its folder away.
+        if !Arc::ptr_eq(&job.dir, &self.dir) {
+            return Ok(());
+        }
         if let Err(error) = outcome {
             return if disk::is_out_of_descriptors(&error) {
                 Err(error.into())

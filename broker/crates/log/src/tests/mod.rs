@@ -7,6 +7,7 @@ pub mod faults;
 mod files;
 mod mirroring;
 mod model;
+mod moving;
 mod producers;
 mod recovery;
 mod retention;
@@ -22,8 +23,8 @@ use tempfile::TempDir;
 
 use crate::error::Result;
 use crate::{
-    Appended, FileCache, Isolation, Log, LogConfig, LogReader, Origin, PartitionState, Recovery,
-    layout,
+    Appended, FileCache, FutureLog, Isolation, Log, LogConfig, LogReader, Origin, PartitionState,
+    Recovery, layout,
 };
 
 const NOW: Timestamp = Timestamp(1_700_000_000_000);
@@ -33,15 +34,17 @@ const EPOCH: LeaderEpoch = LeaderEpoch(1);
 struct Fixture {
     log: Log,
     cache: FileCache,
-    _root: TempDir,
+    /// It holds the two log folders `a` and `b`.
+    root: TempDir,
 }
 
 impl Fixture {
     fn new(config: LogConfig) -> Self {
         let (root, cache) = (TempDir::new().unwrap(), FileCache::new(5));
-        let dir = root.path().join("topic-0");
+        fs::create_dir(root.path().join("b")).unwrap();
+        let dir = root.path().join("a/topic-0");
         let log = Log::open(dir, TopicId::NONE, config, &cache, Recovery::default(), NOW).unwrap();
-        Self { log, cache, _root: root }
+        Self { log, cache, root }
     }
 
     /// Every append gets a segment of its own.
@@ -51,8 +54,23 @@ impl Fixture {
 
     fn open_with(&mut self, recovery: Recovery) -> Result<()> {
         let config = self.log.config().clone();
-        self.log = Log::open(self.log.dir(), TopicId::NONE, config, &self.cache, recovery, NOW)?;
+        let log_dirs = self.log_dirs();
+        crate::settle_moves(&log_dirs.each_ref().map(PathBuf::as_path))?;
+        let mut found = log_dirs.iter().map(|it| it.join("topic-0")).filter(|it| it.exists());
+        let dir = found.next().unwrap_or(self.log.dir().into());
+        assert_eq!(found.next(), None, "the partition has two logs");
+        self.log = Log::open(dir, TopicId::NONE, config, &self.cache, recovery, NOW)?;
         Ok(())
+    }
+
+    fn log_dirs(&self) -> [PathBuf; 2] {
+        ["a", "b"].map(|name| self.root.path().join(name))
+    }
+
+    /// In the log folder that does not hold the log.
+    fn future(&self) -> Result<FutureLog> {
+        let other = self.log_dirs().into_iter().find(|it| !self.log.dir().starts_with(it));
+        Ok(FutureLog::create(&other.unwrap(), &ferry_wire::TopicPartition::new("topic", 0))?)
     }
 
     fn crash_and_reopen(&mut self) {

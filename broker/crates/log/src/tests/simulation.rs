@@ -14,7 +14,7 @@ use super::faults::{self, Fault};
 use super::model::Model;
 use super::{Fixture, NOW, from_producer, marker};
 use crate::error::Result;
-use crate::{LogConfig, Origin, Recovery, layout};
+use crate::{FutureLog, LogConfig, Origin, Recovery, layout};
 
 const STEPS: usize = 100;
 
@@ -31,6 +31,9 @@ struct World {
     down: bool,
     /// Where the log may end if the step in hand is interrupted.
     possible_ends: Range<Offset>,
+    /// Whether the log moves from one folder to the other all the time.
+    moves: bool,
+    future: Option<FutureLog>,
 }
 
 impl World {
@@ -56,6 +59,8 @@ impl World {
             restarted: false,
             down: false,
             possible_ends: Offset(0)..Offset(0),
+            moves: false,
+            future: None,
         }
     }
 
@@ -64,6 +69,9 @@ impl World {
         self.possible_ends = self.model.end..self.model.end;
         let compact = self.fixture.log.config().compact;
         let (start, committed) = (self.model.start, self.model.high_watermark);
+        if self.moves && self.rng.random_ratio(1, 3) {
+            return self.go_on_moving();
+        }
         match self.rng.random_range(0..100) {
             0..40 => self.lead(),
             40..55 => self.mirror(),
@@ -118,6 +126,19 @@ impl World {
                 outcome.map(drop)
             }
         }
+    }
+
+    /// As in a node, a future log is given up after an error.
+    fn go_on_moving(&mut self) -> Result<()> {
+        let mut future = self.future.take().map_or_else(|| self.fixture.future(), Ok)?;
+        let log = &mut self.fixture.log;
+        match self.rng.random_range(0..4) {
+            0 => return Ok(std::fs::remove_dir_all(log.move_to(&mut future)?)?),
+            1 => future.copy_others(&log.contents()?)?,
+            _ => _ = future.copy(&log.contents()?, self.rng.random_range(0..3000))?,
+        }
+        self.future = Some(future);
+        Ok(())
     }
 
     /// Retention has tests of its own; here it must only spare what is not committed.
@@ -206,6 +227,7 @@ impl World {
     fn recover(&mut self, marks: Recovery) -> Result<()> {
         let (recovery_point, log_start) = (self.recovery_point, self.model.start);
         self.down = true;
+        self.future = None;
         let high_watermark = self.model.high_watermark;
         self.fixture.open_with(Recovery { recovery_point, log_start, high_watermark, ..marks })?;
         assert!(!crate::has_holes(self.fixture.log.dir())?, "a crash is taken for damage");
@@ -330,4 +352,16 @@ fn a_power_cut_leaves_a_prefix_with_all_that_was_synced() {
             world.cut_the_power();
         }
     });
+}
+
+#[test]
+fn a_log_that_keeps_moving_between_folders_loses_nothing() {
+    let mishaps: [fn(&mut World); 3] =
+        [|world| world.step().unwrap(), World::step_into_a_crash, World::step_with_a_full_disk];
+    for (compact, mishap) in [false, true].into_iter().flat_map(|it| mishaps.map(|m| (it, m))) {
+        simulate(compact, |world| {
+            world.moves = true;
+            mishap(world);
+        });
+    }
 }

@@ -17,6 +17,7 @@ pub enum Kind {
     Ratio,
     Text,
     OneOf(&'static [&'static str]),
+    List,
     ListOf(&'static [&'static str]),
     /// The value is `*`, or a list of `partition:broker`.
     Replicas,
@@ -117,7 +118,7 @@ impl Definition {
             Kind::Int(..) | Kind::GzipLevel => 3,
             Kind::Long(_) => 5,
             Kind::Ratio => 6,
-            Kind::ListOf(_) | Kind::Replicas => 7,
+            Kind::List | Kind::ListOf(_) | Kind::Replicas => 7,
         }
     }
 }

@@ -43,7 +43,6 @@ pub const IDLE_CONFIGS: &[Definition] = &[
     idle("remote.log.manager.fetch.max.bytes.per.second", Long(1)),
     idle("remote.log.manager.follower.thread.pool.size", int(1)),
     idle("remote.log.reader.threads", int(1)),
-    idle("replica.alter.log.dirs.io.max.bytes.per.second", Long(0)),
     idle("sasl.kerberos.kinit.cmd", Text),
     idle("sasl.kerberos.min.time.before.relogin", Long(i64::MIN)),
     idle("sasl.kerberos.ticket.renew.jitter", Ratio),

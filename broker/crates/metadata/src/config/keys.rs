@@ -32,6 +32,7 @@ keys! {
     CONTROLLER_QUORUM_BOOTSTRAP_SERVERS: Option<String> = optional("controller.quorum.bootstrap.servers", Text);
     CONTROLLER_LISTENER_NAMES: String = fixed("controller.listener.names", Text, "CONTROLLER");
     LOG_DIRS: String = fixed("log.dirs", Text, "data");
+    CORDONED_LOG_DIRS: String = dynamic("cordoned.log.dirs", Kind::List, "");
     METADATA_LOG_DIR: Option<String> = optional("metadata.log.dir", Text);
     METRICS_LISTENER: Option<String> = optional("metrics.listener", Text);
     LOGGING_FORMAT: String = fixed("logging.format", OneOf(&["text", "json"]), "text");
@@ -48,9 +49,9 @@ keys! {
     METADATA_LOG_SEGMENT_BYTES: u64 = fixed("metadata.log.segment.bytes", int(1024), "134217728");
 
     // The network
-    LISTENERS: String = fixed("listeners", Text, "PLAINTEXT://localhost:9092");
+    LISTENERS: String = dynamic("listeners", Text, "PLAINTEXT://localhost:9092");
     ADVERTISED_LISTENERS: Option<String> = optional("advertised.listeners", Text);
-    LISTENER_SECURITY_PROTOCOL_MAP: Option<String> = optional("listener.security.protocol.map", Text);
+    LISTENER_SECURITY_PROTOCOL_MAP: Option<String> = Definition { dynamic: true, ..optional("listener.security.protocol.map", Text) };
     MAX_CONNECTIONS: usize = dynamic("max.connections", int(0), INT_MAX);
     MAX_CONNECTIONS_PER_IP: usize = dynamic("max.connections.per.ip", int(0), INT_MAX);
     MAX_CONNECTIONS_PER_IP_OVERRIDES: Option<String> = Definition { dynamic: true, ..optional("max.connections.per.ip.overrides", Kind::AddressLimits) };
@@ -103,6 +104,7 @@ keys! {
     UNCLEAN_RECOVERY_TIMEOUT_MS: Duration = dynamic("unclean.recovery.timeout.ms", Long(0), "60000");
     LEADER_REPLICATION_THROTTLED_RATE: u64 = dynamic("leader.replication.throttled.rate", Long(0), LONG_MAX);
     FOLLOWER_REPLICATION_THROTTLED_RATE: u64 = dynamic("follower.replication.throttled.rate", Long(0), LONG_MAX);
+    REPLICA_ALTER_LOG_DIRS_IO_MAX_BYTES_PER_SECOND: u64 = dynamic("replica.alter.log.dirs.io.max.bytes.per.second", Long(0), LONG_MAX);
 
     // Topics
     AUTO_CREATE_TOPICS_ENABLE: bool = fixed("auto.create.topics.enable", Bool, "true");

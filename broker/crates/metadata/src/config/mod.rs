@@ -26,10 +26,18 @@ pub use topic_keys::{TOPIC_CONFIGS, topic_definition};
 
 pub const MIN_INSYNC_REPLICAS: &str = topic_keys::MIN_INSYNC_REPLICAS.name();
 
+/// Besides the keys of TLS and logins, these cannot be set for all brokers at once.
+const FOR_ONE_BROKER: [&str; 4] = [
+    keys::CORDONED_LOG_DIRS.name(),
+    keys::LISTENERS.name(),
+    keys::LISTENER_SECURITY_PROTOCOL_MAP.name(),
+    keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL.name(),
+];
+
 /// Configs that someone set, by name.
 pub type Overrides = BTreeMap<String, String>;
 
-/// What a config belongs to.
+/// What a config belongs to. Groups sort last, since there may be many.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Resource {
     Topic(String),
@@ -131,8 +139,7 @@ pub(crate) fn alterable_definition(
             ApiError::new(ResponseError::InvalidConfig, message)
         });
     }
-    let is_for_one_broker =
-        is_dynamic_listener_key(name) || name == keys::SASL_MECHANISM_INTER_BROKER_PROTOCOL.name();
+    let is_for_one_broker = is_dynamic_listener_key(name) || FOR_ONE_BROKER.contains(&name);
     let message = match broker_definition(name).or_else(|| idle_definition(name)) {
         _ if is_for_one_broker && *resource == Resource::AllBrokers => {
             format!("{name} changes for one broker at a time: give its id with --entity-name.")

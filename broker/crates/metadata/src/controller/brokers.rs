@@ -49,6 +49,11 @@ impl Controller {
         self.check_features(&broker)?;
         if let Some(old) = self.image.broker(broker.id).cloned() {
             if old.incarnation == broker.incarnation {
+                // As in Kafka, a broker that registers again amends what it has said.
+                if old.endpoints != broker.endpoints {
+                    let amended = Broker { endpoints: broker.endpoints, ..Broker::clone(&old) };
+                    self.emit(Record::RegisterBroker(amended));
+                }
                 return Ok(old.epoch);
             }
             let kept_its_folders = old.log_dirs.iter().all(|id| broker.log_dirs.contains(id));

@@ -113,7 +113,7 @@ fn edit_list(
     append: bool,
 ) -> Result<String, ApiError> {
     let definition = config::alterable_definition(resource, name)?;
-    if !matches!(definition.kind, Kind::ListOf(_) | Kind::Replicas) {
+    if !matches!(definition.kind, Kind::List | Kind::ListOf(_) | Kind::Replicas) {
         let message = format!("{name} is not a list: set it instead.");
         return Err(ApiError::new(ResponseError::InvalidConfig, message));
     }

@@ -7,6 +7,7 @@ use kafka_protocol::ResponseError;
 use uuid::Uuid;
 
 use crate::ClusterImage;
+use crate::config::{Resource, keys, list_items};
 use crate::records::{Broker, Partition, directory};
 
 const MAX_PARTITIONS_PER_TOPIC: usize = 100_000;
@@ -63,16 +64,21 @@ fn spread(
     count: usize,
     replication_factor: i16,
 ) -> Result<Vec<ReplicaAssignment>, ApiError> {
+    let (cordoned, usable): (Vec<_>, Vec<_>) =
+        image.brokers().partition(|broker| is_cordoned(image, broker));
     let (active, inactive): (Vec<_>, Vec<_>) =
-        image.brokers().partition(|broker| image.is_active(broker.id, None));
+        usable.into_iter().partition(|broker| image.is_active(broker.id, None));
     let (width, registered) =
         (usize::try_from(replication_factor).unwrap_or(0), active.len() + inactive.len());
     if !(1..=registered).contains(&width) || active.is_empty() {
-        let message = format!(
+        let mut message = format!(
             "The replication factor must be from 1 to the number of brokers, not {replication_factor}; \
              {registered} are registered and {} running.",
             active.len()
         );
+        if !cordoned.is_empty() {
+            message += &format!(" {} more have all folders in cordoned.log.dirs.", cordoned.len());
+        }
         return Err(ApiError::new(ResponseError::InvalidReplicationFactor, message));
     }
     let replicas_of = |place: usize| {
@@ -92,6 +98,13 @@ fn spread(
         chosen.iter().map(|broker| broker.id).collect()
     };
     Ok((first..first + count).map(replicas_of).collect())
+}
+
+/// Returns whether all of its folders are. A broker takes no list that names one twice.
+fn is_cordoned(image: &ClusterImage, broker: &Broker) -> bool {
+    let list = image.configs(&Resource::Broker(broker.id)).get(keys::CORDONED_LOG_DIRS.name());
+    let items = Vec::from_iter(list_items(list.map_or("", String::as_str)));
+    items.contains(&"*") || items.len() >= broker.log_dirs.len().max(1)
 }
 
 fn bad_assignment(fault: String) -> ApiError {

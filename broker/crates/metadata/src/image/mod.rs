@@ -193,7 +193,13 @@ impl ClusterImage {
 
     /// Returns whether any config of a broker, of all brokers or of a group differs.
     pub fn broker_configs_changed_since(&self, old: &Self) -> bool {
-        self.configs != old.configs
+        let of_brokers = |(resource, _): &(&Resource, _)| !matches!(resource, Resource::Group(_));
+        !self.configs.ptr_eq(&old.configs)
+            && self
+                .configs
+                .iter()
+                .take_while(of_brokers)
+                .ne(old.configs.iter().take_while(of_brokers))
     }
 
     pub(crate) fn next_producer_id(&self) -> ProducerId {

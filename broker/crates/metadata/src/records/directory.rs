@@ -43,6 +43,11 @@ impl Partition {
         self.directories.get(self.replicas.iter().position(|id| *id == replica)?).copied()
     }
 
+    /// Returns whether the record names a folder for the replica, and another than this one.
+    pub fn is_said_to_be_outside(&self, replica: NodeId, folder: Uuid) -> bool {
+        self.directory_of(replica).is_some_and(|named| named > OFFLINE && named != folder)
+    }
+
     pub fn health_of(&self, replica: NodeId) -> ReplicaHealth {
         match self.directory_of(replica) {
             Some(OFFLINE) => ReplicaHealth::Offline,

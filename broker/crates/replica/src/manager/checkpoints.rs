@@ -84,7 +84,8 @@ impl ReplicaManager {
         &self,
         partitions: impl IntoIterator<Item = &'a Partition>,
     ) -> Result<(), LogError> {
-        let folders = BTreeSet::from_iter(partitions.into_iter().map(Partition::folder));
+        let folders =
+            BTreeSet::from_iter(partitions.into_iter().flat_map(|it| it.place().folders()));
         folders
             .into_iter()
             .try_for_each(|folder| self.checkpoint(folder, &[LogStart, HighWatermark]))
@@ -119,7 +120,8 @@ impl ReplicaManager {
         };
         let mut unopened =
             HashMap::<_, _>::from_iter(self.missing.lock().iter().filter_map(stored_here));
-        let open = self.in_folder(folder);
+        let mut open = self.all();
+        open.retain(|partition| partition.place().folders().any(|it| it == folder));
         open.iter().for_each(|partition| _ = unopened.remove(partition.name()));
         for &file in files {
             let offset_of = |partition: &Partition| match file {

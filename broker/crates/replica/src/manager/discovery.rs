@@ -40,6 +40,14 @@ pub(crate) fn find_logs(
         {
             tracing::warn!("cannot remove {}: {error}", path.display());
         }
+        if let Some(name) = ferry_log::left_by(&path) {
+            tracing::error!(
+                "{} is what a move of {name} left, and the new folder of that move is not in log.dirs. \
+                 Put that back; if it is lost, remove this one, or rename it to {name}",
+                path.display()
+            );
+            found.push((name, FoundLog::Unusable));
+        }
         let name = last.parse().ok().map(|index| TopicPartition::new(topic, index));
         let is_log =
             |name: &TopicPartition| topic != METADATA_TOPIC && name.to_string() == file_name;

@@ -2,10 +2,12 @@
 
 mod boot_mark;
 mod checkpoints;
+mod choice;
 mod closing;
 mod discovery;
 mod log_dir;
 mod missing;
+mod moves;
 mod opening;
 mod startup;
 mod topic_configs;
@@ -29,6 +31,7 @@ pub use self::checkpoints::clean_shutdown_epoch;
 pub(crate) use self::checkpoints::write_checkpoints;
 pub use self::log_dir::LogDir;
 use self::missing::Missing;
+use self::moves::Moves;
 use self::write_behind::WriteBehind;
 use crate::metrics::ReplicaMetrics;
 use crate::partition::{self, Partition, PartitionMetadata};
@@ -46,6 +49,7 @@ pub struct ReplicaManager {
     partitions: RwLock<HashMap<TopicPartition, Arc<Partition>>>,
     /// The partitions that are assigned here, but whose logs the disk refused.
     missing: Mutex<HashMap<TopicPartition, Missing>>,
+    pub(crate) moves: Moves,
     /// Topics with a partition whose role must be decided again, though the metadata is the same.
     outdated: Mutex<HashSet<Arc<str>>>,
     pub became_outdated: Notify,
@@ -158,6 +162,7 @@ impl ReplicaManager {
         for change in new.topic_changes_since(old) {
             match change {
                 TopicChange::Removed(topic) => {
+                    self.moves.preferred.lock().retain(|name, _| name.topic != topic.name);
                     topic.partitions.iter().for_each(|state| self.delete(&topic.name_of(state)))
                 }
                 TopicChange::Updated(topic) => {
@@ -218,7 +223,9 @@ impl ReplicaManager {
         let partition = self.partitions.write().remove(name);
         let Some(folder) = partition.as_ref().map(|it| it.folder()).or(unopened) else { return };
         let log_dir = &self.log_dirs[folder];
-        log_dir.checkpoints_outdated.store(true, Ordering::Relaxed);
+        for folder in partition.iter().flat_map(|it| it.place().folders()).chain([folder]) {
+            self.log_dirs[folder].checkpoints_outdated.store(true, Ordering::Relaxed);
+        }
         let deleted = log_dir.change(|| match partition {
             Some(partition) => partition.retire(Log::delete),
             None => {

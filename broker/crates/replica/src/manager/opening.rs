@@ -27,9 +27,9 @@ impl ReplicaManager {
         let stored = match before.unwrap_or(Missing::New) {
             Missing::OutOfReach => return None,
             Missing::Stored(stored) => Some(stored).filter(|it| self.may_retry(it.folder)),
-            Missing::New => {
-                self.emptiest(load).map(|folder| StoredLog { folder, ..StoredLog::default() })
-            }
+            Missing::New => self
+                .choose_folder(image, name, load)
+                .map(|folder| StoredLog { folder, ..StoredLog::default() }),
         };
         let Some(stored) = stored else {
             if before.is_none() {
@@ -102,23 +102,6 @@ impl ReplicaManager {
             settle_end(&mut log, topic, name.partition)?;
         }
         Ok(Partition::new(name.clone(), topic.id, folder, log))
-    }
-
-    /// Chooses the folder with the fewest partitions, as Kafka does, and counts one more in it.
-    fn emptiest(&self, load: &mut Vec<usize>) -> Option<usize> {
-        if load.is_empty() {
-            load.resize(self.log_dirs.len(), 0);
-            if load.len() > 1 {
-                self.partitions.read().values().for_each(|partition| load[partition.folder()] += 1);
-            }
-        }
-        let is_ready = |folder: &usize| {
-            let log_dir = &self.log_dirs[*folder];
-            log_dir.is_online() && !log_dir.checkpoints_outdated.load(Ordering::Relaxed)
-        };
-        let folder = (0..load.len()).filter(is_ready).min_by_key(|folder| load[*folder])?;
-        load[folder] += 1;
-        Some(folder)
     }
 
     /// The caller holds `state_change`. A failure is the folder's, and is logged as that.

@@ -1,6 +1,7 @@
 //! Recovering the logs that are on disk when the node starts.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 
 use anyhow::ensure;
@@ -36,6 +37,7 @@ impl ReplicaManager {
             files: FileCache::new(max_open_files),
             partitions: Default::default(),
             missing: Default::default(),
+            moves: Default::default(),
             outdated: Default::default(),
             became_outdated: Default::default(),
             state_change: Default::default(),
@@ -50,6 +52,14 @@ impl ReplicaManager {
 
     fn in_use(&self) -> impl Iterator<Item = &LogDir> {
         self.log_dirs.iter().filter(|log_dir| log_dir.is_in_use())
+    }
+
+    /// Returns the folders of the future logs. A move that cannot be settled keeps its partition
+    /// offline.
+    fn settle_moves(&self) -> Vec<PathBuf> {
+        let log_dirs = Vec::from_iter(self.in_use().map(|log_dir| &*log_dir.folder.path));
+        let settled = ferry_log::settle_moves(&log_dirs);
+        settled.inspect_err(|error| tracing::error!("{error}")).unwrap_or_default()
     }
 
     /// A folder that cannot be read is taken to be the one that was registered before.
@@ -79,6 +89,8 @@ impl ReplicaManager {
     /// A partition without a log is normal just after its creation. If a whole folder has gone too,
     /// starting it afresh would pass lost records off as an empty partition.
     pub fn whole_since(&self, image: &ClusterImage) -> anyhow::Result<Option<i64>> {
+        // A log that a crash caught between two folders is not lost.
+        self.settle_moves();
         let mut epochs = self.in_use().map(|log_dir| {
             clean_shutdown_epoch(&log_dir.folder.path).or_else(|| boot_mark::read(&log_dir.folder))
         });
@@ -115,6 +127,7 @@ impl ReplicaManager {
     /// the thread.
     pub fn load(&self, loaded: &LoadedMetadata) {
         let (image, state_change) = (&loaded.image, self.state_change.lock());
+        let futures = self.settle_moves();
         let mut found = HashMap::<_, Vec<_>>::new();
         let mut checkpoints = Vec::new();
         for (index, log_dir) in self.log_dirs.iter().enumerate().filter(|it| it.1.is_in_use()) {
@@ -170,6 +183,7 @@ impl ReplicaManager {
         });
         drop(state_change);
         self.apply(&Default::default(), image);
+        self.resume_moves(&futures);
     }
 
     /// From now on a stop, or a kill in this boot, loses nothing that the controller does not know

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ferry_env::clock;
-use ferry_log::{EpochEnd, Log, LogConfig, LogError, LogOffsets, LogReader, PartitionState};
+use ferry_log::{
+    EpochEnd, Log, LogConfig, LogError, LogOffsets, LogReader, PartitionState, Progress,
+};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset, TopicId, TopicPartition};
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
@@ -23,12 +25,27 @@ pub use self::role::{Following, Leadership};
 use self::role::Role;
 use crate::replication::Leader;
 
+/// Where a log is. Each folder is an index into `log.dirs`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Place {
+    pub folder: usize,
+    /// The folder that it is moving to, and how much is there.
+    pub future: Option<(usize, Progress)>,
+}
+
+impl Place {
+    /// The checkpoints of both must speak of the log, since a start may find it in either.
+    pub(crate) fn folders(self) -> impl Iterator<Item = usize> {
+        [self.folder].into_iter().chain(self.future.map(|(folder, _)| folder))
+    }
+}
+
 #[derive(Debug)]
 pub struct Partition {
     name: TopicPartition,
     topic_id: TopicId,
-    /// The index of its folder in `log.dirs`.
-    folder: usize,
+    /// Its folder changes only while `log` is held.
+    place: Mutex<Place>,
     /// The log. Its lock is held across disk writes.
     log: Mutex<Log>,
     /// It passes to another role only while `log` is held, so that fencing cannot race a write.
@@ -53,7 +70,7 @@ impl Partition {
         Self {
             name,
             topic_id,
-            folder,
+            place: Mutex::new(Place { folder, future: None }),
             log: Mutex::new(log),
             role: Mutex::new(Role::Idle),
             follower_starts: Mutex::default(),
@@ -75,7 +92,15 @@ impl Partition {
     }
 
     pub fn folder(&self) -> usize {
-        self.folder
+        self.place().folder
+    }
+
+    pub fn place(&self) -> Place {
+        *self.place.lock()
+    }
+
+    pub(crate) fn set_place(&self, place: Place) {
+        *self.place.lock() = place;
     }
 
     pub fn reader(&self) -> &LogReader {
