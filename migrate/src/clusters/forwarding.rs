@@ -7,11 +7,12 @@ use crate::failure::Result;
 use crate::playbook::Playbook;
 
 /// How much a description of the forwarding takes in. Each costs more than the one before.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
+#[derive(Debug, Clone, Copy)]
+pub enum Reach<'a> {
     Topics,
     ForwardedClients,
-    DirectClients,
+    /// The members of these groups count too, though they read no topic.
+    DirectClients(&'a [String]),
 }
 
 impl Cluster {
@@ -20,13 +21,17 @@ impl Cluster {
         &self,
         playbook: &Playbook,
         topics: Option<String>,
-        reach: Reach,
+        reach: Reach<'_>,
     ) -> Result<DescribeForwardingResponse> {
         let request = DescribeForwardingRequest {
             mirror: playbook.name.clone(),
             topics,
-            with_clients: reach >= Reach::ForwardedClients,
-            with_direct_use: reach >= Reach::DirectClients,
+            with_clients: !matches!(reach, Reach::Topics),
+            with_direct_use: matches!(reach, Reach::DirectClients(_)),
+            electing_groups: match reach {
+                Reach::DirectClients(groups) => groups.to_vec(),
+                Reach::Topics | Reach::ForwardedClients => Vec::new(),
+            },
         };
         let described = self.client.describe_forwarding(&request).await;
         described.map_err(|error| self.failure(error))

@@ -14,10 +14,12 @@ use tokio::time::{Instant, sleep};
 
 use super::settle;
 use super::wait::Watch;
-use crate::clusters::{Migration, Reach};
+use crate::clusters::{Migration, Reach, applications};
+use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Entry, Journal, Outcome};
+use crate::judge::preflight::SPLIT_REMEDY;
 use crate::judge::{Mirror, Occasion};
 use crate::playbook::Playbook;
 use crate::words::{self, count, some_of};
@@ -35,6 +37,7 @@ pub async fn forward_clients(
     // Applications are about to depend on the copy, with its configs, ACLs and users.
     let account = settle(migration, journal, Occasion::Pause, migration.playbook.patience).await?;
     account.require_closed("it is not safe to move applications")?;
+    electing_groups(migration).await?;
     let mut watch = Watch::new(migration, timeout);
     loop {
         let progress = watch.progress().await?;
@@ -55,6 +58,26 @@ pub async fn forward_clients(
             return Err(watch.timed_out("the forwarding to begin", &progress, obstacles));
         }
     }
+}
+
+/// Returns the groups that read no topic, and must move with this wave all the same. It fails if the
+/// mirror would not relay one.
+pub(super) async fn electing_groups(migration: &Migration<'_>) -> Result<Vec<String>> {
+    let (part, whole) = (migration.playbook, migration.whole);
+    let (known, mut groups) = applications::find_electing(&migration.source).await?;
+    let split = known.iter().filter_map(|it| it.split_by_forwarding(part, whole));
+    if let Some(split) = split.min().filter(|_| !whole.ignores(Code::Torn.name())) {
+        return Err(Failure::found(split).remedy(SPLIT_REMEDY));
+    }
+    groups.retain(|group| {
+        let application = known.iter().find(|it| it.group.as_ref() == Some(group));
+        let listing = Vec::from_iter(whole.waves_listing(group).map(|wave| Some(&wave.name)));
+        let belongs = application.map_or(listing == [part.wave.as_ref()], |application| {
+            application.election_within(part).is_some()
+        });
+        belongs && whole.groups.matches(group)
+    });
+    Ok(groups)
 }
 
 pub(super) async fn forward(
@@ -89,6 +112,7 @@ pub async fn wait_for_clients(
     if journal.history().stop().is_some() {
         return Ok(Outcome::new("the brokers have switched already"));
     }
+    let electing = electing_groups(migration).await?;
     let mut watch = Watch::new(migration, timeout).naming_clients();
     let (mut earlier, mut quiet_since, mut last_seen) = (None, Instant::now(), Vec::new());
     loop {
@@ -96,7 +120,11 @@ pub async fn wait_for_clients(
         let looked_at = Instant::now();
         let now = migration
             .destination
-            .forwarding(migration.playbook, Some(progress.mirror.names()), Reach::DirectClients)
+            .forwarding(
+                migration.playbook,
+                Some(progress.mirror.names()),
+                Reach::DirectClients(&electing),
+            )
             .await?;
         let has_new_topics = now.topics.iter().any(|it| it.state != ForwardingState::Forwarded);
         if has_new_topics {
@@ -179,7 +207,8 @@ pub async fn unforward(migration: &Migration<'_>, journal: &mut Journal) -> Resu
             if Instant::now() > deadline {
                 return Err(Failure::found("the forwarding stays on, since clients depend on it")
                     .findings(reply.obstacles.iter().map(Finding::new).collect())
-                    .remedy("Restart them against the source, which has all that they wrote."));
+                    .remedy("Restart them against the source, which has all that they wrote to these topics. \
+                         One that also uses a wave that has moved must stay: stop it for the rollback."));
             }
             sleep(LOOK_INTERVAL / 4).await;
         };

@@ -9,7 +9,7 @@ use ferry_wire::mirror::ForwardingState;
 use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep};
 
-use super::forwarding::{forward, refusal};
+use super::forwarding::{electing_groups, forward, refusal};
 use super::stop::{await_stop, conclude};
 use super::wait::Watch;
 use super::{fence, settle};
@@ -74,6 +74,7 @@ async fn ask_for_switch(
 ) -> Result<Vec<Finding>> {
     let account = settle(migration, journal, Occasion::Pause, migration.playbook.patience).await?;
     account.require_closed("it is not safe to switch")?;
+    let electing_groups = electing_groups(migration).await?;
     let mirror = migration.mirror().await?;
     let described = migration
         .destination
@@ -102,10 +103,15 @@ async fn ask_for_switch(
             FenceMethod::Watch => forwarding::FenceMethod::None,
         },
         quiet_ms: QUIET_MS,
+        electing_groups,
     };
     let reply = migration.destination.patient().promote_mirror(&request).await;
     if reply.as_ref().is_err_and(|error| error.kind() == Some(ResponseError::InvalidRequest)) {
         journal.record(Entry::SwitchCalledOff)?;
+        // A switch first looks for new topics, and what it has found may be another wave's.
+        if request.topics.is_none() && migration.mirror().await?.only_ours().is_some() {
+            return Ok(vec![Finding::new("the mirror has just found a topic of another wave")]);
+        }
     }
     let obstacles = reply.map_err(|error| refusal(migration, error))?.obstacles;
     Ok(obstacles.iter().map(Finding::new).collect())

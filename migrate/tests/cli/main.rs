@@ -9,6 +9,7 @@ mod bad_input;
 mod checks;
 mod clients;
 mod cluster;
+mod elections;
 mod fence;
 mod manual;
 mod mirror_back;

@@ -203,6 +203,20 @@ fn a_topic_that_a_moved_client_makes_lives_on_the_source_and_goes_with_its_wave(
 }
 
 #[test]
+fn a_later_waves_first_topic_does_not_fail_a_switch_of_all_that_the_mirror_has() {
+    let (work, old, _new) = teams(&[]);
+    let gate = "run: 'test -e moved || ! touch moved'";
+    let first = format!(
+        "wave: {{name: first, topics: [a, b, c], steps: [forward_clients, {gate}, switch_over]}}"
+    );
+    work.playbook(&format!("{START}, {first}, wave: {{name: rest, steps: [forward_clients]}}"));
+    work.in_wave("run", "first").exits(1);
+    old.create(NewTopic::new("d", 1, 1));
+    work.in_wave("run", "first").exits(0).says("switched 3 partitions");
+    assert!(old.takes_writes("d"));
+}
+
+#[test]
 fn a_group_that_has_begun_on_the_destination_holds_the_forwarding_up() {
     let (work, _old, new) = shop();
     work.playbook(START).run().exits(0);

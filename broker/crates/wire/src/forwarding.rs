@@ -86,7 +86,10 @@ wire_struct! {
         pub topics: Option<String>,
         pub fence: FenceMethod,
         /// How long the source must first be seen without a direct client.
-        pub quiet_ms: i32,
+        pub quiet_ms: i32;
+        /// The groups that move with the topics although they read none, as those do by which
+        /// Kafka Connect and a schema registry elect a leader.
+        0 => pub electing_groups: Vec<String>,
     }
 
     #[derive(Debug)]
@@ -105,7 +108,9 @@ wire_struct! {
         /// It also lists the clients that depend on the forwarding, which needs every broker.
         pub with_clients: bool,
         /// It also looks for the clients that use the source directly, which needs the source.
-        pub with_direct_use: bool,
+        pub with_direct_use: bool;
+        /// As in [`PromoteMirrorRequest`].
+        0 => pub electing_groups: Vec<String>,
     }
 
     #[derive(Debug)]

@@ -71,6 +71,7 @@ pub(crate) async fn promote(
     fence: Option<Fence>,
 ) -> Result<String> {
     let request = PromoteMirrorRequest {
+        electing_groups: Vec::new(),
         mirror: mirror.into(),
         topics: topics.map(Into::into),
         fence: match fence {

@@ -8,9 +8,11 @@ mod streams;
 use std::collections::{BTreeMap, BTreeSet};
 
 use ferry_client::GroupDescription;
+use ferry_wire::mirror::LEASE_PROTOCOL_TYPE;
 
 use super::clients;
 use super::cluster::Cluster;
+use crate::failure::Result;
 use crate::judge::Topics;
 use crate::judge::preflight::{Application, ApplicationKind, Applications};
 use crate::words::some_of;
@@ -30,7 +32,7 @@ pub async fn find(source: &Cluster, topics: &Topics) -> Applications {
     let mut all = connect::find(source, topics, &reads, &described, &mut unseen).await;
     all.extend(streams::take(topics, &described, &mut reads, &mut writes));
     all.extend(flink::take(&mut reads, &mut writes, &mut unseen));
-    all.extend(schema_registry::find(topics, &described));
+    all.extend(schema_registry::find(topics, &described, &mut unseen));
     for (kind, uses) in
         [(ApplicationKind::Group, reads), (ApplicationKind::TransactionalId, writes)]
     {
@@ -41,6 +43,25 @@ pub async fn find(source: &Cluster, topics: &Topics) -> Applications {
     all.retain(|application| !application.topics.is_empty());
     unseen.push(NO_TRACE.to_owned());
     Applications { all, unseen }
+}
+
+/// Finds only the applications that elect a leader through a group, and all groups that may be such.
+pub async fn find_electing(source: &Cluster) -> Result<(Vec<Application>, Vec<String>)> {
+    let names = source.group_names().await?;
+    let described = source.client.describe_groups(&names).await.into_iter();
+    let elects = |it: &GroupDescription| {
+        !["", "consumer", "share", "streams", LEASE_PROTOCOL_TYPE].contains(&&*it.protocol_type)
+    };
+    let electing = described.filter(|(_, answer)| answer.as_ref().is_ok_and(elects));
+    let electing = Vec::from_iter(electing.map(|(group, _)| group));
+    if electing.is_empty() {
+        return Ok(Default::default());
+    }
+    let (topics, unseen) = (source.topics().await?, &mut Vec::new());
+    let (reads, described) = groups(source, unseen).await;
+    let mut all = connect::find(source, &topics, &reads, &described, unseen).await;
+    all.extend(schema_registry::find(&topics, &described, unseen));
+    Ok((all, electing))
 }
 
 /// Returns each group, with the topics that it has commits in or subscribes to.

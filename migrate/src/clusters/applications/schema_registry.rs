@@ -6,18 +6,30 @@ use ferry_client::GroupDescription;
 
 use crate::judge::Topics;
 use crate::judge::preflight::{Application, ApplicationKind};
+use crate::words::some_of;
 
 const TOPIC: &str = "_schemas";
+const USUAL_GROUP: &str = "schema-registry";
 const PROTOCOL_TYPE: &str = "sr";
 
 pub(super) fn find(
     topics: &Topics,
     groups: &BTreeMap<String, GroupDescription>,
+    unseen: &mut Vec<String>,
 ) -> Option<Application> {
-    topics.get(TOPIC)?;
     let electing = groups.iter().filter(|(_, it)| it.protocol_type == PROTOCOL_TYPE);
-    // With several registries, nothing says which one has this topic.
-    let group = <[_; 1]>::try_from(Vec::from_iter(electing)).ok().map(|[(name, _)]| name.clone());
+    let mut electing = Vec::from_iter(electing.map(|(name, _)| name.clone()));
+    // With several registries, only the usual name says which one has the usual topic.
+    let is_alone = electing.len() == 1;
+    let own = electing.iter().position(|name| is_alone || name == USUAL_GROUP);
+    let group = own.filter(|_| topics.contains_key(TOPIC)).map(|place| electing.remove(place));
+    if !electing.is_empty() {
+        unseen.push(format!(
+            "the topics of the schema registries in {}; list each group in its topic's wave",
+            some_of(electing)
+        ));
+    }
+    topics.get(TOPIC)?;
     let (name, topics) = (TOPIC.to_owned(), [TOPIC.to_owned()].into());
     Some(Application { kind: ApplicationKind::SchemaRegistry, name, topics, group })
 }
@@ -33,10 +45,14 @@ mod tests {
             (name.to_owned(), GroupDescription { protocol_type, ..GroupDescription::default() })
         };
         let mut groups = [group("registry", "sr"), group("shop", "consumer")].into();
-        assert_eq!(find(&[("orders".into(), 1)].into(), &groups), None);
-        let topics = [(TOPIC.into(), 1)].into();
-        assert_eq!(find(&topics, &groups).unwrap().group.as_deref(), Some("registry"));
+        let (topics, unseen) = ([(TOPIC.into(), 1)].into(), &mut Vec::new());
+        assert_eq!(find(&topics, &groups, unseen).unwrap().group.as_deref(), Some("registry"));
+        assert!(unseen.is_empty());
+        assert_eq!(find(&[("orders".into(), 1)].into(), &groups, unseen), None);
         groups.extend([group("second", "sr")]);
-        assert_eq!(find(&topics, &groups).unwrap().group, None);
+        assert_eq!(find(&topics, &groups, unseen).unwrap().group, None);
+        groups.extend([group(USUAL_GROUP, "sr")]);
+        assert_eq!(find(&topics, &groups, unseen).unwrap().group.as_deref(), Some(USUAL_GROUP));
+        assert!(unseen.len() == 3 && unseen[2].contains("second"), "{unseen:?}");
     }
 }

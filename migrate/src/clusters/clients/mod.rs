@@ -75,7 +75,8 @@ impl Watcher {
         if !placement.history.cutovers().any(Cutover::is_forwarding) {
             return Ok(None);
         }
-        let look = || self.forwarder.forwarding(placement.playbook, None, Reach::DirectClients);
+        let look =
+            || self.forwarder.forwarding(placement.playbook, None, Reach::DirectClients(&[]));
         let earlier = match earlier {
             Some(earlier) => earlier,
             None => {

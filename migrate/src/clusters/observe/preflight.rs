@@ -29,7 +29,7 @@ use crate::judge::preflight::{
     Refusal, Settings,
 };
 use crate::judge::{Aspects, Focus, Occasion, Topics, is_application_topic, partitions_of};
-use crate::playbook::{Action, Playbook, Step, mirror_settings};
+use crate::playbook::{Action, Playbook, Step, Wave, mirror_settings};
 
 const SAMPLES_AT_ONCE: usize = 16;
 const PROBES_AT_ONCE: usize = 32;
@@ -341,7 +341,9 @@ async fn applications_to_move(
     playbook: &Playbook,
     history: &History,
 ) -> Applications {
-    if playbook.waves.iter().all(|wave| history.part(Some(&wave.name)).promotion().is_some()) {
+    let forwards = playbook.actions().any(|it| matches!(it, Action::ForwardClients { .. }));
+    let has_moved = |wave: &Wave| history.part(Some(&wave.name)).promotion().is_some();
+    if !forwards && playbook.waves.iter().all(has_moved) {
         return Applications::default();
     }
     let topics = metadata.topics.iter().filter(|(name, _)| is_application_topic(name));

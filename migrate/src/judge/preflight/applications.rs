@@ -5,6 +5,10 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::playbook::Playbook;
+
+pub const SPLIT_REMEDY: &str = "Add that group to `groups`, or move the application with a stop.";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ApplicationKind {
@@ -30,6 +34,24 @@ impl Application {
     pub fn new(kind: ApplicationKind, name: String, topics: BTreeSet<String>) -> Self {
         let is_group = matches!(kind, ApplicationKind::Group | ApplicationKind::Streams);
         Self { kind, group: is_group.then(|| name.clone()), name, topics }
+    }
+
+    /// The group through which its instances elect their leader, if the playbook, or this wave of it,
+    /// takes all of its topics.
+    pub fn election_within(&self, part: &Playbook) -> Option<&String> {
+        let elects =
+            matches!(self.kind, ApplicationKind::Connect | ApplicationKind::SchemaRegistry);
+        self.group
+            .as_ref()
+            .filter(|_| elects && self.topics.iter().all(|it| part.topics.matches(it)))
+    }
+
+    /// Says why a forwarding would give it two leaders, if it would.
+    pub fn split_by_forwarding(&self, part: &Playbook, whole: &Playbook) -> Option<String> {
+        let group = self.election_within(part).filter(|group| !whole.groups.matches(group))?;
+        Some(format!(
+            "`groups` leaves out {group}, so {self} would have a leader on each cluster, and both would write"
+        ))
     }
 }
 

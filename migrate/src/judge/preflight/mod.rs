@@ -21,7 +21,7 @@ use crate::journal::Outcome;
 use crate::words::{self, count};
 
 pub use advice::{Advice, Severity};
-pub use applications::{Application, ApplicationKind, Applications};
+pub use applications::{Application, ApplicationKind, Applications, SPLIT_REMEDY};
 pub use capacity::copy_time;
 pub use facts::{Access, Acls, BatchTraits, Contents, Passage, PreflightFacts, Refusal, Settings};
 pub use torn::torn_applications;

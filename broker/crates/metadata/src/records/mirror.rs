@@ -27,6 +27,16 @@ wire_struct! {
         2 => pub back: MirrorBack,
         /// They outlast `back`, since a rollback must tell of them.
         3 => pub gaps_back: Vec<GapBack>,
+        4 => pub switched_groups: Vec<SwitchedGroup>,
+    }
+
+    /// A group that reads no topic, and has moved. It has no offsets by which to tell that once its
+    /// members have left.
+    #[derive(Debug)]
+    pub struct SwitchedGroup {
+        pub group: String,
+        /// It lives here for as long as this topic, with which it moved, stays switched.
+        pub topic: String,
     }
 
     /// What a mirror writes back to its source. While `topics` is empty, all fields are.

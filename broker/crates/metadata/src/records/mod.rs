@@ -14,7 +14,9 @@ use ferry_wire::{NodeId, ProducerId, TopicId, WireError, wire_struct};
 
 pub use broker::{Broker, BrokerChange, BrokerFeature, BrokerRemoval, Endpoint};
 pub use directory::ReplicaHealth;
-pub use mirror::{Forwarding, Mirror, MirrorBack, Switch, TopicMirror, TopicSelection};
+pub use mirror::{
+    Forwarding, Mirror, MirrorBack, Switch, SwitchedGroup, TopicMirror, TopicSelection,
+};
 pub(crate) use mirror::{MirrorCreation, MirrorRecord, MirroredAcl, RevokedAcl};
 pub use partition::{Partition, PartitionChange};
 pub use security::{

@@ -76,7 +76,7 @@ impl MirrorAdmin {
         self.coordinator.auto_topics.ensure_internal_topic(OFFSETS_TOPIC).await?;
         // The first clients must find the source's ACLs and configs here.
         self.channel.sync_now(RefreshMirrorRequest::of_topics(&mirror)).await?;
-        let census = Census::take(&source, &topics, false).await?;
+        let census = Census::take(&source, &topics, &[], false).await?;
         let is_source_open = check_rights(&source, &topics, census.reports.has_authorizer).await?;
         let mut obstacles = census.unfit_groups();
         let early =
@@ -140,7 +140,13 @@ impl MirrorAdmin {
 
     pub async fn describe_forwarding(
         &self,
-        DescribeForwardingRequest { mirror, topics, with_clients, with_direct_use }: DescribeForwardingRequest,
+        DescribeForwardingRequest {
+            mirror,
+            topics,
+            with_clients,
+            with_direct_use,
+            electing_groups,
+        }: DescribeForwardingRequest,
     ) -> Result<DescribeForwardingResponse, ApiError> {
         let image = self.channel.current_image().await;
         let switch = &image.mirror(&mirror)?.forwarding.switch;
@@ -162,7 +168,7 @@ impl MirrorAdmin {
         if with_direct_use && !names.is_empty() {
             let source = self.sources.get(&mirror)?;
             let is_last = is_all_that_is_forwarded(&source, &names);
-            let census = Census::take(&source, &names, is_last).await?;
+            let census = Census::take(&source, &names, &electing_groups, is_last).await?;
             response.direct_use = census.direct_use();
             response.clients = census.reports.clients;
         } else if with_clients && !names.is_empty() {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use ferry_metadata::Controller;
-use ferry_metadata::records::{Forwarding, Switch, TopicSelection};
+use ferry_metadata::records::{Forwarding, Switch, SwitchedGroup, TopicSelection};
 use ferry_wire::ApiError;
 use ferry_wire::forwarding::{SwitchPhase, TopicFence};
 use ferry_wire::mirror::{ChangedTopic, DesiredState, ForwardingState};
@@ -156,6 +156,11 @@ pub(super) fn decide_switch(
     }
     controller.change_mirror(mirror, |mirror| {
         mirror.forwarding.switch = Switch::default();
+        let moved = &decision.electing_groups;
+        mirror.switched_groups.retain(|it| !moved.contains(&it.group));
+        mirror.switched_groups.extend(moved.iter().filter_map(|group| {
+            Some(SwitchedGroup { group: group.clone(), topic: switch.topics.first()?.clone() })
+        }));
         Ok(())
     })?;
     tidy(controller, mirror, decision.topics.as_deref()).map(|()| stopped)

@@ -71,6 +71,7 @@ impl Census {
     pub async fn take(
         source: &SourceCluster,
         topics: &[String],
+        electing_groups: &[String],
         is_last: bool,
     ) -> Result<Self, ApiError> {
         source.survey(Some(&[])).await.map_err(refusal)?;
@@ -81,7 +82,11 @@ impl Census {
         groups.retain(|name, group| {
             let is_rebalancing = group.description.members.iter().any(|it| it.topics.is_none());
             let is_relayed = !reports.groups[name].members.is_empty();
+            // Each side would have a leader of its own, and both would write to the source.
+            let is_split = reports.groups[name].is_in_use && group.elects();
             !group.topics().is_disjoint(&topics)
+                || is_split
+                || electing_groups.contains(name)
                 || is_last && is_relayed
                 || is_rebalancing && group.offsets.is_empty()
         });

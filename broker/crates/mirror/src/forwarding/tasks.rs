@@ -191,7 +191,7 @@ impl Forwarder {
     /// The clients that would be cut off from the source, if these topics were no longer forwarded.
     async fn dependents(
         &self,
-        image: &ClusterImage,
+        image: &Arc<ClusterImage>,
         topics: &[String],
     ) -> Result<Vec<ForwardedClient>, ApiError> {
         let topics: HashSet<_> =
@@ -210,7 +210,13 @@ impl Forwarder {
         let groups = self.relayed_groups.used_since(Duration::MAX, |_, group| {
             is_all || group.topics.iter().any(|it| topics.contains(it))
         });
-        let groups = HashSet::<_>::from_iter(groups);
+        let mut groups = HashSet::<_>::from_iter(groups);
+        for group in groups.clone() {
+            // It was relayed until the switch of an earlier wave.
+            if self.is_group_in_use(image, &group).await.is_ok_and(|lives_here| lives_here) {
+                groups.remove(&group);
+            }
+        }
         Ok(self.sessions.uses(|kind, name| match kind {
             UseKind::Group => groups.contains(name),
             UseKind::Transaction => ids.contains(name),

@@ -320,7 +320,8 @@ wire_struct! {
         /// The operator's patterns, which must take no running topic but the switch's.
         pub topics: Option<String>,
         /// How many partitions have been found equal to the source's.
-        pub partition_count: i32,
+        pub partition_count: i32;
+        0 => pub electing_groups: Vec<String>,
     }
 
     pub struct Alteration {

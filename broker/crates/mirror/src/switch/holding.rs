@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ferry_client::OffsetSpec;
 use ferry_metadata::records::Switch;
-use ferry_wire::forwarding::{SwitchPhase, TopicFence};
+use ferry_wire::forwarding::{PromoteMirrorRequest, SwitchPhase, TopicFence};
 use ferry_wire::mirror::ChangedTopic;
 use ferry_wire::{ApiError, LeaderEpoch, TopicPartition};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -27,7 +27,7 @@ pub(super) async fn carry_out(
     source: &SourceCluster,
     switch: &Switch,
     coordinators: &[LeaderEpoch],
-    patterns: Option<String>,
+    call: PromoteMirrorRequest,
 ) -> Result<Vec<ChangedTopic>, ApiError> {
     let (channel, mirror, id) = (&source.channel, &source.mirror, switch.id);
     channel.change(mirror, MirrorChange::BeginSwitch(switch.clone())).await?;
@@ -61,7 +61,8 @@ pub(super) async fn carry_out(
     if coordinator_epochs(&image)? != coordinators {
         return Err(try_again("A coordinator has moved during the switch."));
     }
-    let decision = SwitchDecision { id, topics: patterns, partition_count };
+    let PromoteMirrorRequest { topics, electing_groups, .. } = call;
+    let decision = SwitchDecision { id, topics, partition_count, electing_groups };
     Ok(channel.change(mirror, MirrorChange::DecideSwitch(decision)).await?.topics)
 }
 

@@ -124,7 +124,7 @@ impl Switcher {
             return Ok(RunSwitchResponse { obstacles, ..Default::default() });
         }
         let (mirror, count) = (&source.mirror, switch.topics.len());
-        match holding::carry_out(source, &switch, &coordinators, call.topics).await {
+        match holding::carry_out(source, &switch, &coordinators, call).await {
             Ok(topics) => {
                 tracing::info!(mirror, topics = count, groups = switch.groups.len(), "switched");
                 self.lifetime.spawn(release_members(source.clone(), switch.groups));

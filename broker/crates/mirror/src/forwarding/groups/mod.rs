@@ -1,7 +1,7 @@
 //! Relays the calls about a group that lives on the source. Its direct and its moved members are
 //! then one group.
 //!
-//! A group lives here once it has members or commits here. Any other lives on the source if it uses
+//! A group lives here once it has members or commits here, or a switch has named it. Any other lives on the source if it uses
 //! a forwarded topic, or has members that use no topic at all, as Kafka Connect's do.
 
 mod membership;
@@ -15,10 +15,10 @@ use std::sync::Arc;
 use ferry_client::{CoordinatorKind, GroupDescription, GroupOffsets};
 use ferry_coordinator::group::GroupShard;
 use ferry_metadata::ClusterImage;
-use ferry_metadata::records::Switch;
+use ferry_metadata::records::{Switch, SwitchedGroup};
 use ferry_wire::clients::UseKind;
 use ferry_wire::forwarding::SwitchPhase;
-use ferry_wire::mirror::LEASE_PROTOCOL_TYPE;
+use ferry_wire::mirror::{ForwardingState, LEASE_PROTOCOL_TYPE};
 use ferry_wire::security::{Operation, ResourceType};
 use ferry_wire::{ApiError, LeaderEpoch, Timestamp};
 use kafka_protocol::ResponseError;
@@ -92,12 +92,15 @@ impl SourceGroup {
         self.offsets.keys().map(|it| &*it.topic).chain(read.map(String::as_str)).collect()
     }
 
+    /// Returns whether it has members that are no consumers, such as Kafka Connect's workers.
+    pub fn elects(&self) -> bool {
+        let GroupDescription { members, protocol_type, .. } = &self.description;
+        !members.is_empty() && !["consumer", LEASE_PROTOCOL_TYPE].contains(&&**protocol_type)
+    }
+
     /// Returns whether it has members that say nothing of their topics.
     pub fn may_use_any_topic(&self) -> bool {
-        let description = &self.description;
-        let is_silent = description.protocol_type != "consumer"
-            || description.members.iter().any(|member| member.topics.is_none());
-        !description.members.is_empty() && is_silent
+        self.elects() || self.description.members.iter().any(|member| member.topics.is_none())
     }
 }
 
@@ -159,7 +162,7 @@ impl Forwarder {
         let source = self.source_in(image)?.filter(|source| source.config.groups.matches(group));
         let source = source.filter(|_| !group.starts_with(LEASE_PROTOCOL_TYPE));
         let Some(source) = source else { return Ok(None) };
-        if self.is_group_in_use(image, group).await? {
+        if self.is_group_in_use(image, group).await? || has_switched(image, group) {
             return Ok(None);
         }
         let topics = call.topics();
@@ -231,6 +234,12 @@ impl Forwarder {
 fn copied_since(image: &ClusterImage, topic: &str) -> Timestamp {
     let mirror = image.topic(topic).and_then(|topic| topic.mirror.as_ref());
     mirror.map_or(Timestamp::NONE, |mirror| mirror.started)
+}
+
+fn has_switched(image: &ClusterImage, group: &str) -> bool {
+    let mut switched = image.mirrors().flat_map(|mirror| &mirror.switched_groups);
+    let topic_of = |it: &SwitchedGroup| image.topic(&it.topic).map(|topic| topic.forwarding());
+    switched.any(|it| it.group == group && topic_of(it) == Some(ForwardingState::Switched))
 }
 
 fn switch_of(image: &ClusterImage) -> Option<&Switch> {

@@ -1,0 +1,124 @@
+//! An application whose instances elect a leader through a group, in a cutover with no stop.
+
+use ferry_client::{ClientConfig, Connection, NewTopic};
+use ferry_wire::text;
+use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
+use kafka_protocol::messages::{
+    FindCoordinatorRequest, GroupId, JoinGroupRequest, LeaveGroupRequest, SyncGroupRequest,
+};
+
+use crate::cluster::{TestCluster, wait_until};
+use crate::workspace::{START, Workspace, teams};
+
+const GROUP: &str = "schema-registry";
+const SWITCH: &str = "wait_for_clients: {quiet_for: 0s, timeout: 2s}, switch_over";
+
+/// The one member of a registry's group. It leaves when it is dropped.
+struct Registry<'a> {
+    cluster: &'a TestCluster,
+    connection: Connection,
+    leave: LeaveGroupRequest,
+}
+
+impl<'a> Registry<'a> {
+    fn join(cluster: &'a TestCluster) -> Self {
+        let config = ClientConfig::new(&cluster.address).unwrap();
+        let connection = cluster.wait(Connection::connect(&cluster.address, &config)).unwrap();
+        let join = JoinGroupRequest::default()
+            .with_group_id(GroupId(text(GROUP)))
+            .with_session_timeout_ms(600_000)
+            .with_rebalance_timeout_ms(600_000)
+            .with_protocol_type(text("sr"))
+            .with_protocols(vec![JoinGroupRequestProtocol::default().with_name(text("v0"))]);
+        let mut joined = Default::default();
+        wait_until("the registry has joined", || {
+            cluster.wait(connection.send_at(&FindCoordinatorRequest::default(), 0)).unwrap();
+            joined = cluster.wait(connection.send_at(&join, 3)).unwrap();
+            joined.error_code == 0
+        });
+        let sync = SyncGroupRequest::default()
+            .with_group_id(join.group_id.clone())
+            .with_member_id(joined.member_id.clone())
+            .with_generation_id(joined.generation_id);
+        assert_eq!(cluster.wait(connection.send_at(&sync, 2)).unwrap().error_code, 0);
+        let leave = LeaveGroupRequest::default().with_group_id(join.group_id);
+        Self { cluster, connection, leave: leave.with_member_id(joined.member_id) }
+    }
+}
+
+impl Drop for Registry<'_> {
+    fn drop(&mut self) {
+        _ = self.cluster.wait(self.connection.send_at(&self.leave, 2));
+    }
+}
+
+fn members_on_source(old: &TestCluster) -> usize {
+    old.wait(old.client.describe_groups(&[GROUP.into()])).all().unwrap()[GROUP].members.len()
+}
+
+fn estate() -> (Workspace, TestCluster, TestCluster) {
+    let (work, old, new) = teams(&[]);
+    old.create(NewTopic::new("_schemas", 1, 1));
+    (work, old, new)
+}
+
+#[test]
+fn a_registry_with_a_leader_on_each_cluster_holds_the_forwarding_up() {
+    let (work, old, new) = estate();
+    work.playbook(START).run().exits(0);
+    let (_direct, early) = (Registry::join(&old), Registry::join(&new));
+    work.playbook(&format!("{START}, forward_clients: {{timeout: 1s}}"));
+    work.run()
+        .exits(1)
+        .says("\"schema-registry\" has members on the source, and has been used here");
+    drop(early);
+    work.run().exits(0);
+}
+
+#[test]
+fn a_playbook_that_would_not_relay_the_registrys_group_is_refused() {
+    let (work, old, new) = estate();
+    let _direct = Registry::join(&old);
+    work.playbook_with("groups: {include: [reads-.*]}", &format!("{START}, forward_clients"));
+    work.migrate(&["plan", "p.yaml"]).advises("blocker", "torn", "leaves out schema-registry");
+    work.run().exits(3).says("a leader on each cluster");
+    assert!(!new.takes_writes("_schemas"));
+}
+
+#[test]
+fn the_group_moves_with_its_own_wave_and_stays_until_that_is_rolled_back() {
+    let (work, old, new) = estate();
+    let wave = |name, topics| {
+        let gate = format!("run: 'test -e {name} || ! touch {name}'");
+        format!(
+            "wave: {{name: {name}, topics: [{topics}], steps: [forward_clients, {gate}, {SWITCH}]}}"
+        )
+    };
+    work.playbook(&format!("{START}, {}, {}", wave("own", "_schemas"), wave("later", "a, b, c")));
+    let direct = Registry::join(&old);
+    for name in ["own", "later"] {
+        work.in_wave("run", name).exits(1);
+    }
+    work.in_wave("run", "own")
+        .exits(1)
+        .says("is a member of group \"schema-registry\" on the source");
+    drop(direct);
+
+    let moved = Registry::join(&new);
+    assert_eq!(members_on_source(&old), 1);
+    work.in_wave("run", "own").exits(0);
+    wait_until("the source has let the member go", || members_on_source(&old) == 0);
+    work.in_wave("rollback", "later").exits(0);
+    std::fs::remove_file(work.path("later")).unwrap();
+    work.in_wave("run", "later").exits(1).says("can now use either cluster");
+    drop(moved);
+    let restarted = Registry::join(&new);
+    assert_eq!(members_on_source(&old), 0);
+    drop(restarted);
+
+    work.in_wave("rollback", "own").exits(0);
+    std::fs::remove_file(work.path("own")).unwrap();
+    work.in_wave("run", "own").exits(1).says("can now use either cluster");
+    let _moved_again = Registry::join(&new);
+    assert_eq!(members_on_source(&old), 1);
+}
