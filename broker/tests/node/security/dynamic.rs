@@ -161,3 +161,16 @@ async fn the_mechanism_by_which_the_nodes_log_in_cannot_be_disabled() {
     assert_eq!(alter(&node, OWN, key, Some("SCRAM-SHA-512"), 1).await, InvalidRequest.code());
     assert_eq!(alter(&node, OWN, key, Some("PLAIN,SCRAM-SHA-512"), 1).await, 0);
 }
+
+#[tokio::test]
+async fn a_broker_over_its_rate_of_new_connections_lets_the_next_wait() {
+    const KEY: &str = "max.connection.creation.rate";
+    let node = TestNode::with(&[("quota.window.num", "2")]).await;
+    assert_eq!(alter(&node, OWN, KEY, Some("5"), 1).await, 0);
+    let began = std::time::Instant::now();
+    for _ in 0..25 {
+        connect(&node.address, Properties::new()).await.unwrap();
+    }
+    // Ten may come at once. A slow machine can only make the others later.
+    assert!(began.elapsed().as_secs() >= 2, "{:?}", began.elapsed());
+}

@@ -2,6 +2,7 @@
 
 mod faults;
 mod files;
+mod moves;
 
 use std::ops::Range;
 use std::time::Instant;
