@@ -2,9 +2,11 @@
 
 use ferry_wire::{Offset, TopicPartition};
 use kafka_protocol::ResponseError::{NotEnoughReplicas, NotLeaderOrFollower};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
-use crate::support::produce_request;
+use crate::configs::{BROKER, alter};
+use crate::support::{produce_request, reserve_port};
 
 /// Brokers 0 to 2, and a controller that outlives them.
 async fn three_brokers(topic_configs: &[(&str, &str)]) -> TestCluster {
@@ -113,4 +115,31 @@ async fn a_follower_behind_the_log_start_begins_again_there() {
     cluster.stop_node(1).await;
     assert_eq!(cluster.leader_of(TOPIC, 0).await, 2);
     assert_eq!(cluster.client(2).await.read(TOPIC, 0, kept).await, ["kept"]);
+}
+
+#[tokio::test]
+async fn a_new_number_of_fetchers_takes_effect_at_once_and_the_copy_goes_on() {
+    let (mut cluster, port) =
+        (TestCluster::stopped(&["broker", "broker", "controller"], &[]), reserve_port());
+    let metrics = port.local_addr().unwrap();
+    cluster.start_nodes(&[1, 2]).await;
+    cluster.configure("metrics.listener", &metrics.to_string());
+    cluster.start_node(0).await;
+    cluster.create_topic_on(TOPIC, &[&[0, 1][..]; 12], &[]).await;
+    let connections = async || {
+        let (mut stream, mut page) =
+            (tokio::net::TcpStream::connect(metrics).await.unwrap(), String::new());
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
+        stream.read_to_string(&mut page).await.unwrap();
+        page.lines().find_map(|line| line.strip_prefix("ferry_connections ")?.parse::<u32>().ok())
+    };
+    for (fetchers, expected) in [("12", 12..20), ("2", 2..10)] {
+        let follower = cluster.client(1).await;
+        let change = alter(&follower, (BROKER, ""), "num.replica.fetchers", Some(fetchers), 1);
+        assert_eq!(tokio::join!(change, write(&cluster, fetchers)).0, 0);
+        let has_them = async || connections().await.filter(|open| expected.contains(open));
+        eventually("the leader has that many fetchers", has_them).await;
+        write(&cluster, fetchers).await;
+        wait_for_equal_logs(&cluster, &[0, 1]).await;
+    }
 }

@@ -150,13 +150,18 @@ impl TestCluster {
         BrokerConfig::standalone(self.folder(id), own.chain(shared)).unwrap()
     }
 
+    /// For the nodes that start from now on.
+    pub fn configure(&mut self, key: &str, value: &str) {
+        self.settings.push((key.into(), value.into()));
+    }
+
     /// From now on, nodes start with bootstrap servers in the place of static voters.
     pub fn drop_static_voters(&mut self) {
         let servers = Vec::from_iter(
             self.having("controller").into_iter().map(|id| self.controller_address(id)),
         );
-        self.settings.push(("controller.quorum.voters".into(), String::new()));
-        self.settings.push(("controller.quorum.bootstrap.servers".into(), servers.join(",")));
+        self.configure("controller.quorum.voters", "");
+        self.configure("controller.quorum.bootstrap.servers", &servers.join(","));
     }
 
     pub fn id(&self) -> String {
