@@ -4,7 +4,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use ferry_metadata::features;
 use ferry_raft::VoterSet;
 use ferry_security::SaltedPassword;
-use ferry_storage::{FirstVoters, Formatting};
+use ferry_storage::{FirstVoters, Formatting, Joining};
 use ferry_wire::parse_uuid;
 use uuid::Uuid;
 
@@ -58,6 +58,11 @@ pub fn format(config: &BrokerConfig, options: &FormatOptions) -> Result<usize, B
         let formatting = Formatting {
             cluster_id: &options.cluster_id,
             users: options.add_scram.iter().map(user).collect::<Result<_, _>>()?,
+            joining: match voters {
+                _ if options.no_initial_controllers => Joining::Asked,
+                None if may_be_dynamic && config.roles.controller => Joining::Unclear,
+                _ => Joining::NotAsked,
+            },
             voters,
             ignore_formatted: options.ignore_formatted,
         };

@@ -23,8 +23,9 @@ impl Reconfiguration {
         let mut this = Self { config, metadata, tried: Overrides::new() };
         if !this.stored().is_empty() {
             this.apply().await.context(
-                "this node's dynamic configs cannot be used; restore what they name, or delete them \
-                 with kafka-configs.sh --bootstrap-controller on another node's controller",
+                "this node's dynamic configs cannot be used; restore the files and settings that \
+                 they were made for, or delete them with kafka-configs.sh --bootstrap-controller on \
+                 another node's controller",
             )?;
         }
         Ok(this)

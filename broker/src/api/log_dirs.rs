@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use ferry_env::blocking;
 use ferry_replica::ReplicaManager;
 use ferry_replica::replication::{ReadReplicaRequest, ReadReplicaResponse};
+use ferry_storage::Condition;
 use ferry_wire::{TopicPartition, text, topic_name};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::alter_replica_log_dirs_response::{
@@ -100,9 +101,6 @@ fn describe(
         let folder = &log_dir.folder;
         let result =
             DescribeLogDirsResult::default().with_log_dir(text(folder.path.to_string_lossy()));
-        let Some(Ok(disk)) = log_dir.is_online().then(|| rustix::fs::statvfs(&folder.path)) else {
-            return result.with_error_code(ResponseError::KafkaStorageError.code());
-        };
         let here = Vec::from_iter(partitions.iter().filter_map(|(partition, place)| {
             let described = DescribeLogDirsPartition::default()
                 .with_partition_index(partition.name().partition);
@@ -123,12 +121,16 @@ fn describe(
                 .with_name(topic_name(topic[0].0))
                 .with_partitions(topic.iter().map(|(_, described)| described.clone()).collect())
         });
+        // The logs of a full folder are listed too, so that an operator can move some away.
+        let result = result.with_topics(topics.collect());
+        let Some(Ok(disk)) = log_dir.is_online().then(|| rustix::fs::statvfs(&folder.path)) else {
+            let is_full = log_dir.folder.condition() == Condition::Full;
+            let result = result.with_error_code(ResponseError::KafkaStorageError.code());
+            return if is_full { result } else { result.with_topics(Vec::new()) };
+        };
         let bytes =
             |blocks: u64| i64::try_from(blocks.saturating_mul(disk.f_frsize)).unwrap_or(i64::MAX);
-        result
-            .with_topics(topics.collect())
-            .with_total_bytes(bytes(disk.f_blocks))
-            .with_usable_bytes(bytes(disk.f_bavail))
+        result.with_total_bytes(bytes(disk.f_blocks)).with_usable_bytes(bytes(disk.f_bavail))
     });
     folders.collect()
 }

@@ -32,9 +32,9 @@ enum Command {
     },
     /// Gives a node's empty folders a cluster id; leaves formatted ones as they are
     Format {
-        /// The node's server.properties
+        /// The node's server.properties [default: as for start]
         #[arg(short, long, value_name = "FILE")]
-        config: PathBuf,
+        config: Option<PathBuf>,
         #[command(flatten)]
         options: FormatOptions,
     },
@@ -94,9 +94,9 @@ fn main() -> ExitCode {
     if error.is::<ConfigError>() { ExitCode::from(2) } else { ExitCode::FAILURE }
 }
 
-fn format(config: PathBuf, options: &FormatOptions) -> anyhow::Result<()> {
+fn format(config: Option<PathBuf>, options: &FormatOptions) -> anyhow::Result<()> {
     let cluster_id = &options.cluster_id;
-    match ferry_broker::format(&BrokerConfig::load(Some(&config), &[])?, options)? {
+    match ferry_broker::format(&BrokerConfig::load(config.as_deref(), &[])?, options)? {
         0 => println!("Every folder already belongs to cluster {cluster_id}."),
         count => println!("Formatted {count} folder(s) for cluster {cluster_id}."),
     }

@@ -1,9 +1,10 @@
 //! What a node in Ferry's image takes for the keys that nobody has set. They are those of Apache
 //! Kafka's image, so its Compose files keep their meaning.
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use ferry_metadata::config::{keys, list_items};
+use ferry_metadata::config::{ConfigKey, keys, list_items};
 use ferry_security::Settings;
 use ferry_storage::META_FILE;
 
@@ -15,7 +16,32 @@ pub(super) const VARIABLE: &str = "FERRY_IMAGE_ROOT";
 const OWN_FOLDER: &str = "var/lib/ferry/data";
 /// Kafka's image keeps its data in one of these. Ferry's has them only if a volume is mounted there.
 const KAFKAS_FOLDERS: [&str; 2] = ["tmp/kraft-combined-logs", "tmp/kafka-logs"];
+const CONFIG_FILES: [&str; 2] =
+    ["mnt/shared/config/server.properties", "etc/kafka/docker/server.properties"];
 const CLUSTER_ID: &str = "5L6g3nShT-eMCtK--X86sw";
+
+/// Returns the file that Kafka's image would start with. Its built-in one counts only if no variable
+/// is a config.
+pub(super) fn config_file(
+    root: &Path,
+    has_variables: bool,
+) -> Result<Option<PathBuf>, ConfigError> {
+    for path in CONFIG_FILES.iter().take(if has_variables { 1 } else { 2 }).map(|it| root.join(it))
+    {
+        match path.symlink_metadata() {
+            Ok(_) => return Ok(Some(path)),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            // A node that missed its file would serve with no login.
+            Err(error) => {
+                return Err(ConfigError(format!(
+                    "cannot look for {}: {error}; let this user, or run the container with --user",
+                    path.display()
+                )));
+            }
+        }
+    }
+    Ok(None)
+}
 
 /// Returns the settings to add to those that are `stated`.
 pub(super) fn defaults(root: &Path, stated: &Settings) -> Result<Settings, ConfigError> {
@@ -64,8 +90,9 @@ pub(super) fn defaults(root: &Path, stated: &Settings) -> Result<Settings, Confi
         add(keys::METRICS_LISTENER.name(), "0.0.0.0:9404");
     }
     // Nodes that are given no id must still agree on one. A node that is alone makes up its own.
-    let voters = get(keys::CONTROLLER_QUORUM_VOTERS.name()).unwrap_or_default();
-    let has_peers = !roles.contains(',') || voters.contains(',');
+    let lists = [keys::CONTROLLER_QUORUM_VOTERS, keys::CONTROLLER_QUORUM_BOOTSTRAP_SERVERS];
+    let names_several = |list: ConfigKey<_>| get(list.name()).is_some_and(|it| it.contains(','));
+    let has_peers = !roles.contains(',') || lists.into_iter().any(names_several);
     if is_new && has_peers && get(keys::CLUSTER_ID.name()).is_none() {
         add(keys::CLUSTER_ID.name(), CLUSTER_ID);
     }
@@ -111,6 +138,23 @@ mod tests {
         fs::write(own.join(META_FILE), "").unwrap();
         assert_eq!(folder("", ""), Ok(own));
         assert!(folder("", "KAFKA_LOG_DIR=/a").unwrap_err().to_string().contains("holds a node"));
+    }
+
+    #[test]
+    fn a_mounted_file_goes_first_and_a_variable_is_read_as_a_line_of_it() {
+        let root = tempfile::tempdir().unwrap();
+        let (root, [mounted, built_in]) =
+            (root.path(), CONFIG_FILES.map(|it| root.path().join(it)));
+        let found = || [false, true].map(|has_variables| config_file(root, has_variables).unwrap());
+        assert_eq!(found(), [None, None]);
+        for (file, expected) in [(&built_in, None), (&mounted, Some(mounted.clone()))] {
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, "").unwrap();
+            assert_eq!(found(), [Some(file.clone()), expected]);
+        }
+        let config = load(root, "", r"KAFKA_BROKER_RACK=a\u0062\\c\nd").unwrap();
+        assert_eq!(config.file["broker.rack"], "ab\\c\nd");
+        assert!(load(root, "", r"KAFKA_BROKER_RACK=\user").is_err());
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! Security keys that are spelt right, but have no listener or authorizer to act on. Kafka passes
 //! over most of them, and serves everyone. Ferry refuses them.
 
+use std::collections::BTreeSet;
+
 use ferry_metadata::config::{Layers, Overrides, keys, list_items};
 use ferry_security::{Mechanism, SecurityProtocol, Settings, shown_key};
 
@@ -147,9 +149,10 @@ fn listener_key_problem(rest: &str, value: &str, reach: &[Reachable]) -> Option<
         is_listener_key(key).then_some((listener, key))
     });
     let Some((listener, key)) = found else {
-        let names = Vec::from_iter(reach.iter().map(|it| &*it.name)).join(", ");
+        let names =
+            Vec::from_iter(BTreeSet::from_iter(reach.iter().map(|it| &*it.name))).join(", ");
         return Some(format!(
-            "it fits no listener; after {LISTENER_PREFIX} write one of {names} in lower case, and a mechanism only before a sasl key (in a variable, __ is _ and ___ is -)"
+            "it fits no listener; remove it, or after {LISTENER_PREFIX} write one of {names} in lower case, and a mechanism only before a sasl key (in a variable, __ is _ and ___ is -)"
         ));
     };
     let (protocols, speaks) = needs(key, value)?;

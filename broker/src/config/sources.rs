@@ -36,8 +36,17 @@ pub(super) struct Variable {
 impl BrokerConfig {
     /// Reads a properties file, then `KAFKA_*` variables, then `key=value` overrides. Later ones win.
     pub fn load(file: Option<&Path>, overrides: &[String]) -> Result<Self, ConfigError> {
-        let mut config = Self::from_sources(read_file(file)?, std::env::vars_os(), overrides)?;
-        config.origin.path = file.map(Into::into);
+        let environment = BTreeMap::from_iter(std::env::vars_os());
+        let path = match environment.get(OsStr::new(image::VARIABLE)) {
+            Some(root) if file.is_none() => {
+                let variables = read_variables(&environment)?;
+                let has_variables = variables.keys().any(|key| key != keys::CLUSTER_ID.name());
+                image::config_file(root.as_ref(), has_variables)?
+            }
+            _ => file.map(Into::into),
+        };
+        let mut config = Self::from_sources(read_file(path.as_deref())?, environment, overrides)?;
+        config.origin.path = path;
         Ok(config)
     }
 
@@ -154,7 +163,21 @@ fn read_variables(
         if text.trim().is_empty() && (is_indirect || name == CLUSTER_ID) {
             continue;
         }
-        let text = if is_indirect { from_secrets(&name, &text)? } else { text.into_owned() };
+        // Kafka's image writes each variable into a properties file.
+        let has_escapes =
+            text.contains('\\') && environment.contains_key(OsStr::new(image::VARIABLE));
+        let text = if is_indirect {
+            from_secrets(&name, &text)?
+        } else if has_escapes {
+            ferry_client::unescape_property(&text).ok_or_else(|| {
+                ConfigError(format!(
+                    r"{name} is read as in a properties file; write \\ for a backslash"
+                ))
+            })?
+        } else {
+            text.into_owned()
+        };
+        let is_indirect = is_indirect || has_escapes;
         match variables.get(&key) {
             None => drop(variables.insert(key, Variable { name, value: text, is_indirect })),
             Some(other) if other.value == text => {}

@@ -36,6 +36,8 @@ pub(super) fn check(review: &mut Review<'_>) {
         for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path()) {
             if let Some(name) = FutureLog::partition_of(&path).or(ferry_log::left_by(&path)) {
                 review.find(Fails, format!("The log of {name} is moving between folders. Run Ferry on this node until that ends, or cancel it with kafka-reassign-partitions."));
+            } else if path.is_dir() && !is_named_for_kafka(&path) {
+                review.find(Fails, format!("Kafka takes {} for a log, and cannot read its name. Move it out of log.dirs.", path.display()));
             }
         }
         for log in logs.iter().filter(|log| !log.to_string_lossy().ends_with("-stray")) {
@@ -47,6 +49,15 @@ pub(super) fn check(review: &mut Review<'_>) {
             }
         }
     }
+}
+
+/// Kafka passes over hidden folders and its own cache. Any other must be named after a partition.
+fn is_named_for_kafka(folder: &Path) -> bool {
+    let name = folder.file_name().unwrap_or_default().to_string_lossy();
+    let set_aside = name.strip_suffix("-stray").or(name.strip_suffix("-delete"));
+    let partition = set_aside.and_then(|it| it.rsplit_once('.')).map_or(&*name, |it| it.0);
+    let has_index = partition.rsplit_once('-').is_some_and(|it| it.1.parse::<i32>().is_ok());
+    has_index || name.starts_with('.') || name == "remote-log-index-cache"
 }
 
 fn logs_in(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use ferry_cluster::{LoadedMetadata, QuorumLeader, not_controller};
 use ferry_env::{Lifetime, Restart, blocking, clock};
 use ferry_metadata::ClusterImage;
-use ferry_raft::{Input, LogView, Message, Quorum, Ready, ReplyTo, VoterSet};
+use ferry_raft::{Input, LogView, Message, Quorum, QuorumId, Ready, ReplyTo, VoterSet};
 use ferry_storage::{Folder, Occupancy};
 use ferry_wire::{ApiError, LeaderEpoch, NodeId, Offset};
 use kafka_protocol::ResponseError;
@@ -16,7 +16,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::event::{Answer, AppendOutcome, ImageSubscription, QuorumEvent};
 use super::images::Images;
-use super::links::VoterLinks;
+use super::links::{SECOND_QUORUM, VoterLinks};
 use super::log::{DiskError, MetadataLog, io_error_in};
 use super::replay::{Replayer, SnapshotJob};
 use crate::config::QuorumSettings;
@@ -55,6 +55,8 @@ pub(super) struct Waiters {
     /// The requests that await a response. The fetches that the quorum holds bound their number.
     requests: BTreeMap<ReplyTo, Answer>,
     requests_seen: u64,
+    /// The other quorum whose request was last refused, and logged.
+    last_stranger: Option<QuorumId>,
     /// The epoch and the end of the one append that has yet to commit.
     append: Option<(LeaderEpoch, Offset, AppendOutcome)>,
     subscriber: ImageSubscriber,
@@ -138,6 +140,9 @@ impl QuorumDriver {
             QuorumEvent::Request(_, Some(theirs), response)
                 if self.disk.voters().quorum_id().is_some_and(|ours| ours != theirs) =>
             {
+                if self.waiters.last_stranger.replace(theirs) != Some(theirs) {
+                    tracing::error!("a node that calls this one {SECOND_QUORUM}");
+                }
                 drop(response.send(Err(ResponseError::InconsistentTopicId)));
             }
             QuorumEvent::Request(request, _, response) => {

@@ -18,6 +18,11 @@ use tokio::sync::{mpsc, watch};
 use super::event::QuorumEvent;
 use crate::config::{Address, ListenerKind, QuorumSettings, Security};
 
+/// It follows the name of the other node. Neither can tell which quorum is the one that counts.
+pub(super) const SECOND_QUORUM: &str = "has this cluster's id, but is of another quorum. Stop the \
+    node that was last formatted with --standalone, empty its metadata folder, and format it with \
+    --no-initial-controllers";
+
 /// How many different errors of one outage are logged.
 const MAX_CAUSES: usize = 8;
 
@@ -182,9 +187,7 @@ impl VoterLink {
                 ResponseError::InconsistentClusterId => {
                     format!("is not of cluster {}; correct cluster.id, or that address", self.me.cluster_id)
                 }
-                ResponseError::InconsistentTopicId => {
-                    "has this cluster's id, but another metadata log: one of the two nodes is of a second quorum that --standalone founded. Empty that node's metadata folder, and format it with --no-initial-controllers".into()
-                }
+                ResponseError::InconsistentTopicId => SECOND_QUORUM.into(),
                 ResponseError::ClusterAuthorizationFailed => {
                     "denies this node's principal; add it to super.users on every controller".into()
                 }

@@ -60,8 +60,11 @@ impl QuorumHandle {
         let dir = config.storage.metadata_log_dir();
         let directory = storage.metadata.id().context("the metadata folder has no id")?;
         let member = config.quorum.for_node(config.node_id, directory);
-        let (disk, quorum, replayer) = open_or_replace(&dir, config, &member)
+        let (disk, mut quorum, replayer) = open_or_replace(&dir, config, &member)
             .with_context(|| format!("cannot open {}", dir.display()))?;
+        if disk.end().offset == Offset(0) && config.roles.controller {
+            keep_from_founding(&mut quorum, storage)?;
+        }
         let settings = config.quorum.clone();
         let identity = Arc::new(Identity {
             cluster_id: storage.cluster_id.clone(),
@@ -231,6 +234,24 @@ fn open_or_replace(
     Ok((disk, quorum, replayer))
 }
 
+/// A controller with partitions and no metadata has lost that. A new quorum would know none of them.
+fn keep_from_founding(quorum: &mut Quorum, storage: &Storage) -> anyhow::Result<()> {
+    let Some(partition) = storage.any_partition() else { return Ok(()) };
+    let (partition, folder) = (partition.display(), storage.metadata.path.display());
+    let remedy = "name the folder that has __cluster_metadata-0 in metadata.log.dir, or restore \
+                  that; to begin a new cluster, move the partitions away";
+    ensure!(
+        quorum.is_catching_up() || !quorum.is_sole_voter(),
+        "this node has partitions such as {partition}, but no metadata in {folder}; {remedy}"
+    );
+    tracing::warn!(
+        "this node has partitions, but no metadata in {folder}, so it only joins a quorum that \
+         exists. If there is none, {remedy}"
+    );
+    quorum.remember_history();
+    Ok(())
+}
+
 /// Marks an error that comes from what the metadata log's files hold.
 #[derive(Debug, thiserror::Error)]
 #[error("the metadata log is damaged")]
@@ -270,6 +291,12 @@ fn open(
         tracing::info!(
             "this controller started empty; it votes once the quorum proves to be new, or once it \
              has heard from every other controller and copied the leader's log"
+        );
+    }
+    if config.roles.controller && quorum.voters().is_empty() {
+        tracing::info!(
+            "this controller waits for a quorum at its bootstrap servers; a new cluster's first one is \
+             formatted with --standalone or --initial-controllers"
         );
     }
     Ok((disk, quorum, replayer))

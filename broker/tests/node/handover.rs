@@ -168,3 +168,17 @@ async fn a_byte_order_mark_hides_the_first_key_from_kafka_and_the_printed_line_m
     home.add(&lines);
     assert_eq!(home.handover(&["--check"], &[]).0, 0);
 }
+
+#[tokio::test]
+async fn a_folder_that_kafka_would_misread_keeps_a_node_from_being_ready() {
+    let home = Home::new();
+    home.start(&[]).await.0.shutdown().await.unwrap();
+    home.add(&home.handover(&["--check"], &[]).1);
+    for (name, code) in [("t-0.1-stray", 0), (".hidden", 0), ("lost+found", 1), ("t-0.1-future", 1)]
+    {
+        let folder = home.0.path().join("data").join(name);
+        std::fs::create_dir(&folder).unwrap();
+        assert_eq!(home.handover(&["--check"], &[]).0, code, "{name}");
+        std::fs::remove_dir(folder).unwrap();
+    }
+}

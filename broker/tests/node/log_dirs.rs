@@ -205,3 +205,38 @@ async fn a_cordoned_folder_takes_no_new_log_and_a_broker_with_no_other_takes_no_
         }
     }
 }
+
+#[tokio::test]
+async fn a_node_that_has_lost_sight_of_its_metadata_founds_no_empty_cluster() {
+    let mut disks = Disks::start(&[BOTH]).await;
+    let (node, [a, b]) = (disks.cluster.client(0).await, ["0a", "0b"].map(|it| disks.folder(it)));
+    node.create_topic("t", 1, &[]).await;
+    node.write("t", 0, &["kept"]).await;
+    assert_eq!(move_to(&node, "t", &b).await, None);
+    wait_for_places(&node, "t", "b").await;
+    disks.cluster.stop_node(0).await;
+
+    let (cluster, [a, b]) = (&mut disks.cluster, [a, b].map(|it| it.display().to_string()));
+    for (log_dirs, words) in
+        [(format!("{b},{a}"), "set metadata.log.dir"), (b.clone(), "no metadata")]
+    {
+        cluster.configure("log.dirs", &log_dirs);
+        let started = ferry_broker::Broker::start(cluster.config(0, &cluster.id())).await;
+        assert!(started.is_err_and(|error| error.to_string().contains(words)), "{log_dirs}");
+    }
+    cluster.configure("metadata.log.dir", &a);
+    cluster.start_node(0).await;
+    assert_eq!(cluster.client(0).await.read("t", 0, 0).await, ["kept"]);
+}
+
+#[tokio::test]
+async fn a_log_that_was_set_aside_is_taken_back_once_the_metadata_knows_it() {
+    let mut disks = Disks::start(&[BOTH]).await;
+    let node = disks.cluster.client(0).await;
+    node.create_topic("t", 1, &[]).await;
+    node.write("t", 0, &["kept"]).await;
+    disks.cluster.stop_node(0).await;
+    ferry_storage::move_aside(&disks.folder("0a/t-0")).unwrap();
+    disks.cluster.start_node(0).await;
+    assert_eq!(disks.cluster.client(0).await.read("t", 0, 0).await, ["kept"]);
+}

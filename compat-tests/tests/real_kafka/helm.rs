@@ -139,6 +139,8 @@ async fn a_config_reaches_the_node_as_it_was_meant_or_is_refused() -> Result<()>
 
     for (values, words) in [
         ("config: {log.retention.ms: 9223372036854775807}", "put it in quotes"),
+        ("config: {log.dirs: /elsewhere}", "sets log.dirs itself"),
+        ("config: {'#key': 1}", "no key"),
         ("replica: 5", "replica"),
         ("listeners: {external: {port: 1}}", "external"),
         ("listeners: {clients: {port: 9093}}", "a port of its own"),

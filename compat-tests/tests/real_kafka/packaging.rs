@@ -106,7 +106,7 @@ async fn takes_what_kafkas_image_takes(name: &str, port: &Port, metrics: &Port) 
     locked_out.args(
         format!("run --rm --network none --volume {secrets}:/mnt/shared/config {name}").split(' '),
     );
-    ensure!(Process::run(locked_out).await?.exited(2)?.text().contains("cannot look into"));
+    ensure!(Process::run(locked_out).await?.exited(2)?.text().contains("cannot look for"));
     run("chmod", &["o+x", &secrets]).await?;
     let variables = [
         "CLUSTER_ID=4L6g3nShT-eMCtK--X86sw",

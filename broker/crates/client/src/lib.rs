@@ -27,6 +27,6 @@ pub use error::ClientError;
 pub use ferry_security::{SecurityProtocol, SettingError as ConfigError, embed_files};
 pub use properties::{
     Properties, PropertiesError, escape_property_key, property_line, read_properties,
-    read_properties_as_java,
+    read_properties_as_java, unescape_property,
 };
 pub use providers::{AllowedPaths, Providers};

@@ -70,6 +70,12 @@ pub fn property_line(key: &str, value: &str) -> String {
     format!("{}={}", escape_property_key(key), escape(value, ""))
 }
 
+/// What a value means in a properties file. Its own line ends are kept, unless a backslash precedes them.
+pub fn unescape_property(value: &str) -> Option<String> {
+    let line = value.replace("\\\n", "").replace('\n', r"\n").replace('\r', r"\r");
+    parse(&format!("key={line}")).ok()?.remove("key")
+}
+
 pub fn escape_property_key(key: &str) -> String {
     escape(key, " =:#!")
 }

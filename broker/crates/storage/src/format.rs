@@ -10,14 +10,24 @@ use ferry_wire::security::ScramCredential;
 use ferry_wire::{Offset, format_uuid, random_uuid};
 
 use crate::claim::{check_owner, claim_all, format_empty};
-use crate::{StorageConfig, bootstrap, make_folder_private};
+use crate::{META_FILE, StorageConfig, bootstrap, make_folder_private, metadata_log};
 
 pub struct Formatting<'a> {
     pub cluster_id: &'a str,
     pub users: Vec<ScramCredential>,
     pub voters: Option<FirstVoters>,
+    pub joining: Joining,
     /// Users and voters that come too late are then no error, so a script can format before each start.
     pub ignore_formatted: bool,
+}
+
+/// Whether the node is to join a dynamic quorum that exists.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Joining {
+    Asked,
+    /// It is a controller that could do nothing else, and nobody has said so.
+    Unclear,
+    NotAsked,
 }
 
 /// The voters that a new dynamic quorum begins with.
@@ -29,26 +39,31 @@ pub enum FirstVoters {
 
 /// Returns how many folders were not formatted before.
 pub fn format(config: &StorageConfig, formatting: Formatting<'_>) -> anyhow::Result<usize> {
-    let Formatting { cluster_id, mut users, mut voters, ignore_formatted } = formatting;
+    let Formatting { cluster_id, mut users, mut voters, joining, ignore_formatted } = formatting;
     let mut folders = claim_all(config, |_| true)?;
     check_owner(&folders, config, cluster_id)?;
     let (log_dir, metadata_dir) = (config.metadata_log_dir(), config.metadata_dir.canonicalize()?);
     let first_snapshot = snapshot::file_name(Position::default());
-    let mut files = Vec::from_iter(fs::read_dir(&log_dir).into_iter().flatten().flatten());
-    files.retain(|it| !it.file_name().to_string_lossy().starts_with(&first_snapshot));
-    let holds_records = |file: &fs::DirEntry| {
-        file.path().extension().is_some_and(|it| it == "log" || it == "checkpoint")
-            && !file.metadata().is_ok_and(|it| it.len() == 0)
-    };
+    metadata_log::check_place(config, folders.iter().map(|folder| &*folder.path))?;
+    let is_new = folders.iter().any(|folder| folder.path == metadata_dir && folder.meta.is_none());
+    ensure!(
+        !(is_new && joining == Joining::Unclear),
+        "say how this controller gets its quorum, with --standalone, --initial-controllers or --no-initial-controllers"
+    );
+    ensure!(
+        joining != Joining::Asked || ignore_formatted || !log_dir.join(&first_snapshot).exists(),
+        "this node was formatted with first voters; to have it join instead, remove {} and the {META_FILE} beside it",
+        log_dir.display()
+    );
     // Nodes that log in to each other as such users have no quorum until they exist.
-    if files.iter().any(holds_records) {
+    if metadata_log::holds_records(&log_dir) {
         ensure!(
             ignore_formatted || users.is_empty(),
             "this node has run already, so --add-scram would do nothing; add users with kafka-configs.sh"
         );
         users.clear();
     }
-    if !files.is_empty() {
+    if metadata_log::written_files(&log_dir).next().is_some() {
         ensure!(
             ignore_formatted || voters.is_none(),
             "this node has run already, so it keeps its voters; change them with kafka-metadata-quorum.sh, \

@@ -7,6 +7,7 @@ mod config;
 mod folder;
 mod format;
 mod meta;
+mod metadata_log;
 mod probe;
 pub mod reserve;
 mod secrets;
@@ -22,7 +23,7 @@ use ferry_wire::{NodeId, format_uuid, random_uuid};
 pub use crate::bootstrap::read_first_users;
 pub use crate::config::StorageConfig;
 pub use crate::folder::{Closing, Condition, Folder, Occupancy, is_full};
-pub use crate::format::{FirstVoters, Formatting, format};
+pub use crate::format::{FirstVoters, Formatting, Joining, format};
 pub use crate::meta::META_FILE;
 pub use crate::secrets::make_folder_private;
 
@@ -113,6 +114,7 @@ impl Storage {
                 )
             })?;
         check_owner(&folders, config, &cluster_id)?;
+        metadata_log::check_place(config, folders.iter().map(|folder| &*folder.path))?;
         if stored.is_none() {
             if let Some((_, error)) = failed.first() {
                 bail!("{error}; a new node needs all of its folders");

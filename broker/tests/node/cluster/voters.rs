@@ -264,3 +264,13 @@ async fn controllers_that_lack_their_scram_user_can_still_be_given_it() {
     cluster.stop_node(0).await;
     assert!(cluster.format(0, user()).unwrap_err().contains("kafka-configs.sh"));
 }
+
+#[tokio::test]
+async fn format_refuses_to_leave_it_open_whether_a_controller_founds_a_quorum() {
+    let cluster = stopped();
+    assert!(cluster.format(0, FormatOptions::default()).unwrap_err().contains("--standalone"));
+    cluster.format(0, standalone()).unwrap();
+    assert!(cluster.format(0, joining()).unwrap_err().contains("to have it join instead"));
+    assert_eq!(cluster.format(0, FormatOptions::default()), Ok(0));
+    assert_eq!(cluster.format(3, FormatOptions::default()), Ok(1));
+}

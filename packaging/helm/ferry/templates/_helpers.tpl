@@ -58,7 +58,13 @@ transaction.state.log.min.isr={{ max 1 (sub $copies 1) }}
 {{- if kindIs "map" $value }}
 {{- include "ferry.properties" (list (print $key ".") $value) }}
 {{- else if not (kindIs "invalid" $value) }}
-{{- $items := list }}
+{{- if not (regexMatch `^[\w.-]+$` $key) }}
+{{- fail (printf "%q in config is no key of a broker; use letters, digits, dots, - and _" $key) }}
+{{- end }}
+{{- if regexMatch `^((metadata\.)?log\.dirs?|(node|broker|cluster)\.id|process\.roles|(advertised\.)?listeners|metrics\.listener|listener\.security\.protocol\.map|(inter\.broker|controller)\.listener\.names?|controller\.quorum\.(voters|bootstrap\.servers))$` $key }}
+{{- fail (printf "the chart sets %s itself; take it out of config, and see values.yaml" $key) }}
+{{- end }}
+{{- $items := eq $key "config.providers" | ternary (list "env") list }}
 {{- range $item := kindIs "slice" $value | ternary $value (list $value) }}
 {{- if and (kindIs "float64" $item) (gt (maxf $item (mulf $item -1)) 9007199254740991.0) }}
 {{- fail (printf "Helm would round the value of %s; put it in quotes" $key) }}

@@ -29,7 +29,7 @@ spec:
       containers:
         - name: ferry
           {{- include "ferry.container" (list .Values.image .Values) | nindent 10 }}
-          command: [ferry-start]
+          command: [ferry-broker, start]
           env:
             - name: POD_NAME
               valueFrom: { fieldRef: { fieldPath: metadata.name } }

@@ -1,5 +1,6 @@
 //! Finding out which partition each folder in one of `log.dirs` belongs to.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fs, io};
 
@@ -59,6 +60,34 @@ pub(crate) fn find_logs(
         found.push((name, verdict));
     }
     Ok(found)
+}
+
+/// Takes back each log that was moved aside under other metadata, if this metadata has it here and
+/// no folder holds it. The partition would be served empty otherwise.
+pub(crate) fn restore_strays(folders: &[&Path], loaded: &LoadedMetadata, node_id: NodeId) {
+    let assigned = |path: &Path| {
+        let (name, _) = path.file_name()?.to_str()?.strip_suffix("-stray")?.rsplit_once('.')?;
+        let topic = loaded.image.topic_by_id(ferry_log::read_topic_id(path).ok()??)?;
+        let state = topic.partition(name.rsplit_once('-')?.1.parse().ok()?)?;
+        let since = topic.created_at.max(loaded.deleted_topics.get(&topic.id).copied());
+        let is_current = !since.is_some_and(|offset| topic_incarnation::predates(path, offset));
+        (is_current && state.replicas.contains(&node_id)).then(|| topic.name_of(state).to_string())
+    };
+    let mut strays = BTreeMap::<_, Vec<_>>::new();
+    for entry in folders.iter().flat_map(fs::read_dir).flatten().flatten() {
+        if let Some(name) = assigned(&entry.path()) {
+            strays.entry(name).or_default().push(entry.path());
+        }
+    }
+    strays.retain(|name, _| folders.iter().all(|folder| !folder.join(name).exists()));
+    // Of several, nothing says which is the newest.
+    for (name, found) in strays {
+        let [path] = &found[..] else { continue };
+        match fs::rename(path, path.with_file_name(name)) {
+            Ok(()) => tracing::warn!("took back {}, which the metadata knows", path.display()),
+            Err(error) => tracing::error!("cannot take back {}: {error}", path.display()),
+        }
+    }
 }
 
 fn examine(

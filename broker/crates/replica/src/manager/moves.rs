@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, ensure};
 use ferry_log::{FutureLog, LogError};
-use ferry_storage::move_aside;
 use ferry_wire::{ApiError, TopicPartition};
 use kafka_protocol::ResponseError::{
     InvalidReplicaAssignment, InvalidTopicException, KafkaStorageError, ReplicaNotAvailable,
@@ -223,14 +222,10 @@ impl ReplicaManager {
         let name = FutureLog::partition_of(dir).context("it is not named after a partition")?;
         ensure!(!self.missing.lock().contains_key(&name), "the log of {name} is not open");
         let partition = self.get(&name);
-        if partition
-            .as_ref()
-            .is_some_and(|it| it.reader().has_lost_records() || it.reader().size() == 0)
-            && fs::read_dir(dir)?.next().is_some()
-        {
-            // It may hold what the log has lost.
-            tracing::warn!("moved {} to {}", dir.display(), move_aside(dir)?.display());
-        }
+        ensure!(
+            !partition.as_ref().is_some_and(|it| it.reader().has_lost_records()),
+            "{name} has lost records that this copy may hold, so it stays until the next start"
+        );
         ferry_log::remove_partition_dir(dir)?;
         let Some(partition) = partition else { return Ok(()) };
         let folder = self.folder_at(dir.parent().unwrap_or(dir))?;

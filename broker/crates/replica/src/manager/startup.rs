@@ -1,7 +1,7 @@
 //! Recovering the logs that are on disk when the node starts.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
 use anyhow::ensure;
@@ -14,7 +14,7 @@ use ferry_wire::{Offset, TopicPartition};
 use uuid::Uuid;
 
 use super::checkpoints::{StoredOffsets, clean_shutdown_epoch};
-use super::discovery::{FoundLog, find_logs};
+use super::discovery::{FoundLog, find_logs, restore_strays};
 use super::missing::{Missing, StoredLog};
 use super::{LogDir, ReplicaManager, boot_mark, in_parallel, topic_configs};
 use crate::throttles::Throttles;
@@ -54,11 +54,14 @@ impl ReplicaManager {
         self.log_dirs.iter().filter(|log_dir| log_dir.is_in_use())
     }
 
+    fn paths_in_use(&self) -> Vec<&Path> {
+        self.in_use().map(|log_dir| &*log_dir.folder.path).collect()
+    }
+
     /// Returns the folders of the future logs. A move that cannot be settled keeps its partition
     /// offline.
     fn settle_moves(&self) -> Vec<PathBuf> {
-        let log_dirs = Vec::from_iter(self.in_use().map(|log_dir| &*log_dir.folder.path));
-        let settled = ferry_log::settle_moves(&log_dirs);
+        let settled = ferry_log::settle_moves(&self.paths_in_use());
         settled.inspect_err(|error| tracing::error!("{error}")).unwrap_or_default()
     }
 
@@ -128,6 +131,9 @@ impl ReplicaManager {
     pub fn load(&self, loaded: &LoadedMetadata) {
         let (image, state_change) = (&loaded.image, self.state_change.lock());
         let futures = self.settle_moves();
+        if self.in_use().count() == self.log_dirs.len() {
+            restore_strays(&self.paths_in_use(), loaded, self.identity.id);
+        }
         let mut found = HashMap::<_, Vec<_>>::new();
         let mut checkpoints = Vec::new();
         for (index, log_dir) in self.log_dirs.iter().enumerate().filter(|it| it.1.is_in_use()) {
