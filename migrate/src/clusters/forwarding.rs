@@ -1,6 +1,6 @@
 //! Asks the destination about the clients that it passes on to the source.
 
-use ferry_wire::forwarding::{DescribeForwardingRequest, DescribeForwardingResponse};
+use ferry_wire::forwarding::{DescribeForwardingRequest, DescribeForwardingResponse, Elections};
 
 use super::cluster::Cluster;
 use crate::failure::Result;
@@ -11,8 +11,7 @@ use crate::playbook::Playbook;
 pub enum Reach<'a> {
     Topics,
     ForwardedClients,
-    /// The members of these groups count too, though they read no topic.
-    DirectClients(&'a [String]),
+    DirectClients(&'a Elections),
 }
 
 impl Cluster {
@@ -28,9 +27,9 @@ impl Cluster {
             topics,
             with_clients: !matches!(reach, Reach::Topics),
             with_direct_use: matches!(reach, Reach::DirectClients(_)),
-            electing_groups: match reach {
-                Reach::DirectClients(groups) => groups.to_vec(),
-                Reach::Topics | Reach::ForwardedClients => Vec::new(),
+            elections: match reach {
+                Reach::DirectClients(elections) => elections.clone(),
+                Reach::Topics | Reach::ForwardedClients => Elections::default(),
             },
         };
         let described = self.client.describe_forwarding(&request).await;

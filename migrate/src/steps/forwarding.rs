@@ -6,7 +6,7 @@ use std::time::Duration;
 use ferry_client::ClientError;
 use ferry_wire::TopicPartition;
 use ferry_wire::forwarding::{
-    DirectClient, ForwardMirrorRequest, ForwardMirrorResponse, UnforwardMirrorRequest,
+    DirectClient, Elections, ForwardMirrorRequest, ForwardMirrorResponse, UnforwardMirrorRequest,
 };
 use ferry_wire::mirror::ForwardingState;
 use kafka_protocol::ResponseError;
@@ -19,7 +19,6 @@ use crate::code::Code;
 use crate::failure::{Failure, Result};
 use crate::finding::Finding;
 use crate::journal::{Entry, Journal, Outcome};
-use crate::judge::preflight::SPLIT_REMEDY;
 use crate::judge::{Mirror, Occasion};
 use crate::playbook::Playbook;
 use crate::words::{self, count, some_of};
@@ -37,13 +36,13 @@ pub async fn forward_clients(
     // Applications are about to depend on the copy, with its configs, ACLs and users.
     let account = settle(migration, journal, Occasion::Pause, migration.playbook.patience).await?;
     account.require_closed("it is not safe to move applications")?;
-    electing_groups(migration).await?;
+    let elections = elections(migration).await?;
     let mut watch = Watch::new(migration, timeout);
     loop {
         let progress = watch.progress().await?;
         let mut obstacles = progress.not_copying();
         if obstacles.is_empty() {
-            let reply = forward(migration, &progress.mirror).await?;
+            let reply = forward(migration, &progress.mirror, &elections).await?;
             if reply.obstacles.is_empty() {
                 journal.record(Entry::Forwarded)?;
                 return Ok(Outcome::new(format!(
@@ -60,29 +59,32 @@ pub async fn forward_clients(
     }
 }
 
-/// Returns the groups that read no topic, and must move with this wave all the same. It fails if the
-/// mirror would not relay one.
-pub(super) async fn electing_groups(migration: &Migration<'_>) -> Result<Vec<String>> {
-    let (part, whole) = (migration.playbook, migration.whole);
-    let (known, mut groups) = applications::find_electing(&migration.source).await?;
-    let split = known.iter().filter_map(|it| it.split_by_forwarding(part, whole));
-    if let Some(split) = split.min().filter(|_| !whole.ignores(Code::Torn.name())) {
-        return Err(Failure::found(split).remedy(SPLIT_REMEDY));
+/// Sorts the groups that elect a leader by whether they go with this wave.
+pub(super) async fn elections(migration: &Migration<'_>) -> Result<Elections> {
+    let (own, whole) = (migration.playbook.wave.as_deref(), migration.whole);
+    // The source forgets a group soon after its last member has left for the destination.
+    let (found, moved) = tokio::try_join!(
+        applications::find_electing(&migration.source),
+        applications::electing_groups(&migration.destination)
+    )?;
+    if !whole.ignores(Code::Torn.name()) {
+        found.require_owners(whole)?;
     }
-    groups.retain(|group| {
-        let application = known.iter().find(|it| it.group.as_ref() == Some(group));
-        let listing = Vec::from_iter(whole.waves_listing(group).map(|wave| Some(&wave.name)));
-        let belongs = application.map_or(listing == [part.wave.as_ref()], |application| {
-            application.election_within(part).is_some()
-        });
-        belongs && whole.groups.matches(group)
-    });
-    Ok(groups)
+    let mut elections = Elections::default();
+    for group in BTreeSet::from_iter(found.electing.keys().chain(moved.keys())) {
+        match found.owner_of(group, whole) {
+            Some(wave) if wave == own => elections.own.push(group.clone()),
+            Some(_) => elections.others.push(group.clone()),
+            None => {}
+        }
+    }
+    Ok(elections)
 }
 
 pub(super) async fn forward(
     migration: &Migration<'_>,
     mirror: &Mirror,
+    elections: &Elections,
 ) -> Result<ForwardMirrorResponse> {
     let Playbook { name, topics, .. } = migration.playbook;
     let request = ForwardMirrorRequest {
@@ -90,6 +92,7 @@ pub(super) async fn forward(
         topics: Some(mirror.names()),
         later_include: topics.include.to_string(),
         later_exclude: migration.playbook.left_to_others(),
+        elections: elections.clone(),
     };
     let reply = migration.destination.patient().forward_mirror(&request).await;
     reply.map_err(|error| refusal(migration, error))
@@ -112,7 +115,7 @@ pub async fn wait_for_clients(
     if journal.history().stop().is_some() {
         return Ok(Outcome::new("the brokers have switched already"));
     }
-    let electing = electing_groups(migration).await?;
+    let elections = elections(migration).await?;
     let mut watch = Watch::new(migration, timeout).naming_clients();
     let (mut earlier, mut quiet_since, mut last_seen) = (None, Instant::now(), Vec::new());
     loop {
@@ -123,12 +126,12 @@ pub async fn wait_for_clients(
             .forwarding(
                 migration.playbook,
                 Some(progress.mirror.names()),
-                Reach::DirectClients(&electing),
+                Reach::DirectClients(&elections),
             )
             .await?;
         let has_new_topics = now.topics.iter().any(|it| it.state != ForwardingState::Forwarded);
         if has_new_topics {
-            forward(migration, &progress.mirror).await?;
+            forward(migration, &progress.mirror, &elections).await?;
         }
         let direct = now.direct_use.since(earlier.as_ref().unwrap_or(&now.direct_use));
         if !direct.is_empty() || earlier.is_none() || has_new_topics {

@@ -9,7 +9,7 @@ use ferry_wire::mirror::ForwardingState;
 use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep};
 
-use super::forwarding::{electing_groups, forward, refusal};
+use super::forwarding::{elections, forward, refusal};
 use super::stop::{await_stop, conclude};
 use super::wait::Watch;
 use super::{fence, settle};
@@ -74,14 +74,14 @@ async fn ask_for_switch(
 ) -> Result<Vec<Finding>> {
     let account = settle(migration, journal, Occasion::Pause, migration.playbook.patience).await?;
     account.require_closed("it is not safe to switch")?;
-    let electing_groups = electing_groups(migration).await?;
+    let elections = elections(migration).await?;
     let mirror = migration.mirror().await?;
     let described = migration
         .destination
         .forwarding(migration.playbook, Some(mirror.names()), Reach::ForwardedClients)
         .await?;
     if described.topics.iter().any(|topic| topic.state != ForwardingState::Forwarded) {
-        let obstacles = forward(migration, &mirror).await?.obstacles;
+        let obstacles = forward(migration, &mirror, &elections).await?.obstacles;
         if !obstacles.is_empty() {
             return Ok(obstacles.iter().map(Finding::new).collect());
         }
@@ -103,7 +103,7 @@ async fn ask_for_switch(
             FenceMethod::Watch => forwarding::FenceMethod::None,
         },
         quiet_ms: QUIET_MS,
-        electing_groups,
+        elections,
     };
     let reply = migration.destination.patient().promote_mirror(&request).await;
     if reply.as_ref().is_err_and(|error| error.kind() == Some(ResponseError::InvalidRequest)) {

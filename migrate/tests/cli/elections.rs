@@ -56,6 +56,14 @@ fn members_on_source(old: &TestCluster) -> usize {
     old.wait(old.client.describe_groups(&[GROUP.into()])).all().unwrap()[GROUP].members.len()
 }
 
+/// Its first run ends after the forwarding has begun.
+fn wave(name: &str, topics: &str) -> String {
+    let gate = format!("run: 'test -e {name} || ! touch {name}'");
+    format!(
+        "wave: {{name: {name}, topics: [{topics}], steps: [forward_clients, {gate}, {SWITCH}]}}"
+    )
+}
+
 fn estate() -> (Workspace, TestCluster, TestCluster) {
     let (work, old, new) = teams(&[]);
     old.create(NewTopic::new("_schemas", 1, 1));
@@ -63,37 +71,67 @@ fn estate() -> (Workspace, TestCluster, TestCluster) {
 }
 
 #[test]
-fn a_registry_with_a_leader_on_each_cluster_holds_the_forwarding_up() {
+fn a_registry_that_leads_on_the_destination_holds_the_forwarding_up() {
     let (work, old, new) = estate();
     work.playbook(START).run().exits(0);
-    let (_direct, early) = (Registry::join(&old), Registry::join(&new));
+    let (direct, early) = (Registry::join(&old), Registry::join(&new));
     work.playbook(&format!("{START}, forward_clients: {{timeout: 1s}}"));
-    work.run()
-        .exits(1)
-        .says("\"schema-registry\" has members on the source, and has been used here");
+    work.run().exits(1).says("has a leader on each cluster");
+    drop(direct);
+    work.run().exits(1).says("has elected a leader here");
     drop(early);
     work.run().exits(0);
 }
 
 #[test]
-fn a_playbook_that_would_not_relay_the_registrys_group_is_refused() {
+fn a_registry_whose_group_is_not_relayed_moves_only_with_a_stop() {
     let (work, old, new) = estate();
-    let _direct = Registry::join(&old);
-    work.playbook_with("groups: {include: [reads-.*]}", &format!("{START}, forward_clients"));
+    let direct = Registry::join(&old);
+    let steps = format!("{START}, forward_clients: {{timeout: 1s}}, {SWITCH}");
+    work.playbook_with("groups: {include: [reads-.*]}", &steps);
     work.migrate(&["plan", "p.yaml"]).advises("blocker", "torn", "leaves out schema-registry");
-    work.run().exits(3).says("a leader on each cluster");
+    work.run().exits(1).says("would have a leader on each cluster");
     assert!(!new.takes_writes("_schemas"));
+    drop(direct);
+    let _moved = Registry::join(&new);
+    work.run().exits(0);
+}
+
+#[test]
+fn a_group_whose_topics_are_unknown_must_be_listed_in_a_wave() {
+    let (work, old, _new) = teams(&[]);
+    let _direct = Registry::join(&old);
+    let playbook = |groups: &str| {
+        let first = format!("wave: {{name: a, topics: [a], steps: [forward_clients, {SWITCH}]}}");
+        work.playbook(&format!(
+            "{START}, {first}, wave: {{name: rest, {groups} steps: [forward_clients]}}"
+        ));
+    };
+    playbook("");
+    work.migrate(&["plan", "p.yaml"]).advises("blocker", "torn", GROUP);
+    work.in_wave("run", "a").exits(3).says("List each under `groups`");
+    playbook("groups: [schema-registry],");
+    work.in_wave("run", "a").exits(0);
+}
+
+#[test]
+fn the_group_does_not_switch_with_an_earlier_wave_that_alone_is_forwarded() {
+    let (work, old, new) = estate();
+    let later = "wave: {name: own, steps: [forward_clients: {timeout: 1s}]}";
+    work.playbook(&format!("{START}, {}, {later}", wave("first", "a")));
+    work.in_wave("run", "first").exits(1);
+    let too_early = Registry::join(&new);
+    work.in_wave("run", "first").exits(0);
+    assert_eq!(members_on_source(&old), 1);
+    let rejoined = Registry::join(&new);
+    work.in_wave("run", "own").exits(1).says("has elected a leader here");
+    drop((too_early, rejoined));
+    work.in_wave("run", "own").exits(0);
 }
 
 #[test]
 fn the_group_moves_with_its_own_wave_and_stays_until_that_is_rolled_back() {
     let (work, old, new) = estate();
-    let wave = |name, topics| {
-        let gate = format!("run: 'test -e {name} || ! touch {name}'");
-        format!(
-            "wave: {{name: {name}, topics: [{topics}], steps: [forward_clients, {gate}, {SWITCH}]}}"
-        )
-    };
     work.playbook(&format!("{START}, {}, {}", wave("own", "_schemas"), wave("later", "a, b, c")));
     let direct = Registry::join(&old);
     for name in ["own", "later"] {

@@ -9,8 +9,6 @@ use bytes::Bytes;
 use ferry_wire::fields::encoded;
 use uuid::Uuid;
 
-use crate::VoterSet;
-
 /// It follows from the voters that the log's first batch names, so it never changes. All quorums
 /// that began as static ones have the same.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -20,9 +18,8 @@ impl QuorumId {
     /// The tagged field that holds it, in a request and in a snapshot's VotersRecord.
     pub(crate) const TAG: u32 = 12790;
 
-    pub(crate) fn founded_by(voters: &VoterSet) -> Self {
-        let directories = voters.iter().map(|voter| voter.key.directory.as_u128());
-        Self(Uuid::from_u128(directories.fold(0, u128::wrapping_add)))
+    pub(crate) fn founded_on(directories: impl Iterator<Item = Uuid>) -> Self {
+        Self(Uuid::from_u128(directories.map(|id| id.as_u128()).fold(0, u128::wrapping_add)))
     }
 
     pub fn put_in(self, tagged_fields: &mut BTreeMap<i32, Bytes>) {

@@ -210,7 +210,8 @@ impl VoterHistory {
     pub fn note(&mut self, batch: &Batch<'_>) -> Result<(), UnreadableVoters> {
         let named = VoterSet::named_in(batch)?.map(|record| record.voters);
         if batch.base_offset() == Offset(0) {
-            self.quorum_id = Some(named.as_ref().map(QuorumId::founded_by).unwrap_or_default());
+            let voters = named.iter().flat_map(|voters| voters.iter());
+            self.quorum_id = Some(QuorumId::founded_on(voters.map(|voter| voter.key.directory)));
         }
         self.sets.extend(named.map(|voters| (batch.next_offset(), voters)));
         Ok(())

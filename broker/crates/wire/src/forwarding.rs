@@ -50,7 +50,18 @@ wire_struct! {
         pub topics: Option<String>,
         /// A topic that the mirror finds later is forwarded if these patterns take it.
         pub later_include: String,
-        pub later_exclude: String,
+        pub later_exclude: String;
+        0 => pub elections: Elections,
+    }
+
+    /// The groups that read no topic, and by which an application such as Kafka Connect or a schema
+    /// registry elects its leader. Only the caller can tell whose topics they go with.
+    #[derive(Debug)]
+    pub struct Elections {
+        /// They go with the topics of this call.
+        pub own: Vec<String>,
+        /// They go with others, and so never with these.
+        pub others: Vec<String>,
     }
 
     #[derive(Debug)]
@@ -87,9 +98,7 @@ wire_struct! {
         pub fence: FenceMethod,
         /// How long the source must first be seen without a direct client.
         pub quiet_ms: i32;
-        /// The groups that move with the topics although they read none, as those do by which
-        /// Kafka Connect and a schema registry elect a leader.
-        0 => pub electing_groups: Vec<String>,
+        0 => pub elections: Elections,
     }
 
     #[derive(Debug)]
@@ -109,8 +118,7 @@ wire_struct! {
         pub with_clients: bool,
         /// It also looks for the clients that use the source directly, which needs the source.
         pub with_direct_use: bool;
-        /// As in [`PromoteMirrorRequest`].
-        0 => pub electing_groups: Vec<String>,
+        0 => pub elections: Elections,
     }
 
     #[derive(Debug)]

@@ -38,6 +38,7 @@ pub(crate) async fn forward(
         topics: topics.map(Into::into),
         later_include: topics.unwrap_or(".*").into(),
         later_exclude: String::new(),
+        elections: Default::default(),
     };
     let forwarded = insist("the forwarding cannot begin yet", async || {
         let reply = cluster.forward_mirror(&request).await?;
@@ -71,7 +72,7 @@ pub(crate) async fn promote(
     fence: Option<Fence>,
 ) -> Result<String> {
     let request = PromoteMirrorRequest {
-        electing_groups: Vec::new(),
+        elections: Default::default(),
         mirror: mirror.into(),
         topics: topics.map(Into::into),
         fence: match fence {

@@ -14,7 +14,7 @@ use super::clients;
 use super::cluster::Cluster;
 use crate::failure::Result;
 use crate::judge::Topics;
-use crate::judge::preflight::{Application, ApplicationKind, Applications};
+use crate::judge::preflight::{Application, ApplicationKind, Applications, ElectingGroups};
 use crate::words::some_of;
 
 const NO_TRACE: &str = "which topics belong together because of a producer without transactions, \
@@ -42,26 +42,33 @@ pub async fn find(source: &Cluster, topics: &Topics) -> Applications {
         .for_each(|application| application.topics.retain(|topic| topics.contains_key(topic)));
     all.retain(|application| !application.topics.is_empty());
     unseen.push(NO_TRACE.to_owned());
-    Applications { all, unseen }
+    Applications { all, unseen, electing: electing_among(&described) }
 }
 
-/// Finds only the applications that elect a leader through a group, and all groups that may be such.
-pub async fn find_electing(source: &Cluster) -> Result<(Vec<Application>, Vec<String>)> {
-    let names = source.group_names().await?;
-    let described = source.client.describe_groups(&names).await.into_iter();
-    let elects = |it: &GroupDescription| {
-        !["", "consumer", "share", "streams", LEASE_PROTOCOL_TYPE].contains(&&*it.protocol_type)
-    };
-    let electing = described.filter(|(_, answer)| answer.as_ref().is_ok_and(elects));
-    let electing = Vec::from_iter(electing.map(|(group, _)| group));
+/// Finds only the applications that elect a leader through a group.
+pub async fn find_electing(source: &Cluster) -> Result<Applications> {
+    let electing = electing_groups(source).await?;
     if electing.is_empty() {
-        return Ok(Default::default());
+        return Ok(Applications::default());
     }
-    let (topics, unseen) = (source.topics().await?, &mut Vec::new());
-    let (reads, described) = groups(source, unseen).await;
-    let mut all = connect::find(source, &topics, &reads, &described, unseen).await;
-    all.extend(schema_registry::find(&topics, &described, unseen));
-    Ok((all, electing))
+    let (topics, mut unseen) = (source.topics().await?, Vec::new());
+    let (reads, described) = groups(source, &mut unseen).await;
+    let mut all = connect::find(source, &topics, &reads, &described, &mut unseen).await;
+    all.extend(schema_registry::find(&topics, &described, &mut unseen));
+    Ok(Applications { all, unseen, electing })
+}
+
+pub async fn electing_groups(cluster: &Cluster) -> Result<ElectingGroups> {
+    let described = cluster.client.describe_groups(&cluster.group_names().await?).await;
+    Ok(electing_among(
+        &described.into_iter().filter_map(|(name, it)| Some((name, it.ok()?))).collect(),
+    ))
+}
+
+fn electing_among(groups: &BTreeMap<String, GroupDescription>) -> ElectingGroups {
+    let others = ["", "consumer", "share", "streams", LEASE_PROTOCOL_TYPE];
+    let electing = groups.iter().filter(|(_, it)| !others.contains(&&*it.protocol_type));
+    electing.map(|(name, it)| (name.clone(), !it.members.is_empty())).collect()
 }
 
 /// Returns each group, with the topics that it has commits in or subscribes to.

@@ -9,7 +9,6 @@ use crate::judge::preflight::{Application, ApplicationKind};
 use crate::words::some_of;
 
 const TOPIC: &str = "_schemas";
-const USUAL_GROUP: &str = "schema-registry";
 const PROTOCOL_TYPE: &str = "sr";
 
 pub(super) fn find(
@@ -19,15 +18,11 @@ pub(super) fn find(
 ) -> Option<Application> {
     let electing = groups.iter().filter(|(_, it)| it.protocol_type == PROTOCOL_TYPE);
     let mut electing = Vec::from_iter(electing.map(|(name, _)| name.clone()));
-    // With several registries, only the usual name says which one has the usual topic.
-    let is_alone = electing.len() == 1;
-    let own = electing.iter().position(|name| is_alone || name == USUAL_GROUP);
-    let group = own.filter(|_| topics.contains_key(TOPIC)).map(|place| electing.remove(place));
+    // With several registries, nothing says which one has this topic.
+    let is_plain = electing.len() == 1 && topics.contains_key(TOPIC);
+    let group = electing.pop_if(|_| is_plain);
     if !electing.is_empty() {
-        unseen.push(format!(
-            "the topics of the schema registries in {}; list each group in its topic's wave",
-            some_of(electing)
-        ));
+        unseen.push(format!("the topics of the schema registries in {}", some_of(electing)));
     }
     topics.get(TOPIC)?;
     let (name, topics) = (TOPIC.to_owned(), [TOPIC.to_owned()].into());
@@ -51,8 +46,6 @@ mod tests {
         assert_eq!(find(&[("orders".into(), 1)].into(), &groups, unseen), None);
         groups.extend([group("second", "sr")]);
         assert_eq!(find(&topics, &groups, unseen).unwrap().group, None);
-        groups.extend([group(USUAL_GROUP, "sr")]);
-        assert_eq!(find(&topics, &groups, unseen).unwrap().group.as_deref(), Some(USUAL_GROUP));
-        assert!(unseen.len() == 3 && unseen[2].contains("second"), "{unseen:?}");
+        assert!(unseen.len() == 2 && unseen[1].contains("second"), "{unseen:?}");
     }
 }

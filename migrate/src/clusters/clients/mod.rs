@@ -75,8 +75,10 @@ impl Watcher {
         if !placement.history.cutovers().any(Cutover::is_forwarding) {
             return Ok(None);
         }
-        let look =
-            || self.forwarder.forwarding(placement.playbook, None, Reach::DirectClients(&[]));
+        let elections = Default::default();
+        let look = || {
+            self.forwarder.forwarding(placement.playbook, None, Reach::DirectClients(&elections))
+        };
         let earlier = match earlier {
             Some(earlier) => earlier,
             None => {

@@ -115,7 +115,9 @@ fn groups(facts: &PreflightFacts<'_>, found: &mut Examination) {
         active.into_iter().partition(|group| facts.playbook.groups.matches(group));
     if !moving.is_empty() {
         let what = format!("{} reading now: {}", count(moving.len(), "group"), some_of(moving));
-        found.add(Note, Code::ActiveGroups, what, "Stop their consumers for the promotion.");
+        let remedy =
+            "Stop their consumers for a promotion, or move them for a switch with no stop.";
+        found.add(Note, Code::ActiveGroups, what, remedy);
     }
     if !staying.is_empty() {
         let what = format!("groups that are not selected read these topics: {}", some_of(staying));

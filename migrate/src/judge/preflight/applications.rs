@@ -1,13 +1,9 @@
 //! The topics that one application uses together, and that must therefore move together.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::Serialize;
-
-use crate::playbook::Playbook;
-
-pub const SPLIT_REMEDY: &str = "Add that group to `groups`, or move the application with a stop.";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -35,24 +31,6 @@ impl Application {
         let is_group = matches!(kind, ApplicationKind::Group | ApplicationKind::Streams);
         Self { kind, group: is_group.then(|| name.clone()), name, topics }
     }
-
-    /// The group through which its instances elect their leader, if the playbook, or this wave of it,
-    /// takes all of its topics.
-    pub fn election_within(&self, part: &Playbook) -> Option<&String> {
-        let elects =
-            matches!(self.kind, ApplicationKind::Connect | ApplicationKind::SchemaRegistry);
-        self.group
-            .as_ref()
-            .filter(|_| elects && self.topics.iter().all(|it| part.topics.matches(it)))
-    }
-
-    /// Says why a forwarding would give it two leaders, if it would.
-    pub fn split_by_forwarding(&self, part: &Playbook, whole: &Playbook) -> Option<String> {
-        let group = self.election_within(part).filter(|group| !whole.groups.matches(group))?;
-        Some(format!(
-            "`groups` leaves out {group}, so {self} would have a leader on each cluster, and both would write"
-        ))
-    }
 }
 
 impl fmt::Display for Application {
@@ -74,4 +52,8 @@ pub struct Applications {
     pub all: Vec<Application>,
     /// Each is a phrase for what may hide more applications.
     pub unseen: Vec<String>,
+    pub electing: ElectingGroups,
 }
+
+/// The groups whose members are no consumers, each with whether it has any.
+pub type ElectingGroups = BTreeMap<String, bool>;

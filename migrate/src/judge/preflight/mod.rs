@@ -5,6 +5,7 @@ mod advice;
 mod applications;
 mod capacity;
 mod contents;
+mod elections;
 mod facts;
 mod selection;
 mod settings;
@@ -21,7 +22,7 @@ use crate::journal::Outcome;
 use crate::words::{self, count};
 
 pub use advice::{Advice, Severity};
-pub use applications::{Application, ApplicationKind, Applications, SPLIT_REMEDY};
+pub use applications::{Application, ApplicationKind, Applications, ElectingGroups};
 pub use capacity::copy_time;
 pub use facts::{Access, Acls, BatchTraits, Contents, Passage, PreflightFacts, Refusal, Settings};
 pub use torn::torn_applications;
@@ -51,6 +52,7 @@ pub fn examine(facts: &PreflightFacts<'_>) -> Examination {
     capacity::examine(facts, &mut found);
     settings::examine(facts, &mut found);
     torn::examine(facts, &mut found);
+    elections::examine(facts, &mut found);
     way_back::examine(facts, &mut found);
     found.add_account(&facts.account, &facts.moved);
 

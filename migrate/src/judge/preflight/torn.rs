@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Examination;
 use super::advice::{Advice, Severity, TornApplication};
-use super::applications::{Application, ApplicationKind, SPLIT_REMEDY};
+use super::applications::{Application, ApplicationKind};
 use super::facts::PreflightFacts;
 use crate::code::Code;
-use crate::playbook::{Action, Playbook};
+use crate::playbook::Playbook;
 use crate::words::some_of;
 
 pub(super) fn examine(facts: &PreflightFacts<'_>, found: &mut Examination) {
@@ -17,17 +17,6 @@ pub(super) fn examine(facts: &PreflightFacts<'_>, found: &mut Examination) {
     };
     let torn = torn_applications(&facts.settled, &facts.applications.all);
     found.advice.extend(torn.into_iter().filter(|it| it.torn.as_ref().is_some_and(matters)));
-    let forwards = |action: &Action| matches!(action, Action::ForwardClients { .. });
-    for part in facts.settled.parts() {
-        let mut steps = facts.settled.steps_of(part.wave.as_deref());
-        let is_asked = facts.wave.is_none_or(|wave| part.wave.as_ref() == Some(wave));
-        if is_asked && steps.any(|step| forwards(&step.action)) {
-            let all = facts.applications.all.iter();
-            for split in all.filter_map(|it| it.split_by_forwarding(&part, &facts.settled)) {
-                found.add(Severity::Blocker, Code::Torn, split, SPLIT_REMEDY);
-            }
-        }
-    }
     found.unseen.extend_from_slice(&facts.applications.unseen);
 }
 

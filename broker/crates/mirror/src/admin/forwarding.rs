@@ -59,7 +59,7 @@ impl MirrorAdmin {
 
     async fn try_to_forward(
         &self,
-        ForwardMirrorRequest { mirror, topics, later_include, later_exclude }: ForwardMirrorRequest,
+        ForwardMirrorRequest { mirror, topics, later_include, later_exclude, elections }: ForwardMirrorRequest,
     ) -> Result<ForwardMirrorResponse, ApiError> {
         let chosen = unstopped(&*self.channel.current_image().await, &mirror, topics)?;
         if let Some((name, _)) = chosen.iter().find(|it| it.1 == DesiredState::Paused) {
@@ -76,7 +76,7 @@ impl MirrorAdmin {
         self.coordinator.auto_topics.ensure_internal_topic(OFFSETS_TOPIC).await?;
         // The first clients must find the source's ACLs and configs here.
         self.channel.sync_now(RefreshMirrorRequest::of_topics(&mirror)).await?;
-        let census = Census::take(&source, &topics, &[], false).await?;
+        let census = Census::take(&source, &topics, &elections, false).await?;
         let is_source_open = check_rights(&source, &topics, census.reports.has_authorizer).await?;
         let mut obstacles = census.unfit_groups();
         let early =
@@ -85,6 +85,15 @@ impl MirrorAdmin {
             format!(
                 "Group {group:?} has begun to read here, and would not be one group with the \
                  source's. Stop its consumers here and delete it here, or exclude the group."
+            )
+        }));
+        let leads_here = |group: &&String| {
+            source.config.groups.matches(group) && census.reports.groups[*group].is_in_use
+        };
+        obstacles.extend(elections.own.iter().filter(leads_here).map(|group| {
+            format!(
+                "Group {group:?} has elected a leader here, and one that starts on the source would \
+                 be a second. Stop its members here until the forwarding has begun."
             )
         }));
         obstacles.extend(census.reports.lagging);
@@ -145,7 +154,7 @@ impl MirrorAdmin {
             topics,
             with_clients,
             with_direct_use,
-            electing_groups,
+            elections,
         }: DescribeForwardingRequest,
     ) -> Result<DescribeForwardingResponse, ApiError> {
         let image = self.channel.current_image().await;
@@ -168,7 +177,7 @@ impl MirrorAdmin {
         if with_direct_use && !names.is_empty() {
             let source = self.sources.get(&mirror)?;
             let is_last = is_all_that_is_forwarded(&source, &names);
-            let census = Census::take(&source, &names, &electing_groups, is_last).await?;
+            let census = Census::take(&source, &names, &elections, is_last).await?;
             response.direct_use = census.direct_use();
             response.clients = census.reports.clients;
         } else if with_clients && !names.is_empty() {

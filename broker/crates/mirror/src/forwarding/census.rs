@@ -6,7 +6,9 @@ use std::hash::{Hash, Hasher};
 
 use ferry_client::{ClientError, GroupType};
 use ferry_wire::ApiError;
-use ferry_wire::forwarding::{DirectMember, DirectUse, DirectWrite, ForwardedClient, GroupCommits};
+use ferry_wire::forwarding::{
+    DirectMember, DirectUse, DirectWrite, Elections, ForwardedClient, GroupCommits,
+};
 use kafka_protocol::ResponseError;
 use twox_hash::XxHash3_64;
 
@@ -64,6 +66,8 @@ pub(crate) struct Census {
     pub reports: Reports,
     /// The source's groups that use the topics, or that must move with them.
     groups: BTreeMap<String, SourceGroup>,
+    /// Those among them that the mirror does not select, and so does not relay.
+    left_out: BTreeSet<String>,
 }
 
 impl Census {
@@ -71,12 +75,14 @@ impl Census {
     pub async fn take(
         source: &SourceCluster,
         topics: &[String],
-        electing_groups: &[String],
+        elections: &Elections,
         is_last: bool,
     ) -> Result<Self, ApiError> {
         source.survey(Some(&[])).await.map_err(refusal)?;
-        let mut groups = source_groups(source).await.map_err(|it| refusal(unavailable(&it)))?;
-        let reports = Reports::gather(&source.channel, topics, groups.keys().cloned().collect());
+        let mut groups =
+            source_groups(source, &elections.own).await.map_err(|it| refusal(unavailable(&it)))?;
+        let names = BTreeSet::from_iter(groups.keys().chain(&elections.own).cloned());
+        let reports = Reports::gather(&source.channel, topics, names.into_iter().collect());
         let reports = reports.await?;
         let topics = BTreeSet::from_iter(topics.iter().map(String::as_str));
         groups.retain(|name, group| {
@@ -86,24 +92,37 @@ impl Census {
             let is_split = reports.groups[name].is_in_use && group.elects();
             !group.topics().is_disjoint(&topics)
                 || is_split
-                || electing_groups.contains(name)
-                || is_last && is_relayed
+                || elections.own.contains(name)
+                || is_last && is_relayed && !elections.others.contains(name)
                 || is_rebalancing && group.offsets.is_empty()
         });
-        Ok(Self { reports, groups })
+        let left_out = groups.keys().filter(|name| !source.config.groups.matches(name));
+        Ok(Self { left_out: left_out.cloned().collect(), reports, groups })
     }
 
     /// The groups that a switch of the topics moves.
     pub fn groups_to_move(&self) -> Vec<String> {
         let on_source = self.groups.keys().filter(|name| !self.reports.groups[*name].is_in_use);
-        on_source.cloned().collect()
+        on_source.filter(|name| !self.left_out.contains(*name)).cloned().collect()
     }
 
     /// Says of each group that cannot be relayed, or moved, why not.
     pub fn unfit_groups(&self) -> Vec<String> {
         let running = self.groups.iter().filter(|(_, it)| !it.description.members.is_empty());
         let unfit = running.filter_map(|(name, group)| {
-            if self.reports.groups[name].is_in_use {
+            let is_in_use = self.reports.groups[name].is_in_use;
+            if is_in_use && group.elects() {
+                Some(format!(
+                    "Group {name:?} has a leader on each cluster. Stop its members here, or on the \
+                     source if its topics have switched. If both could write, check what they \
+                     wrote: a schema registry may have given out an id twice."
+                ))
+            } else if self.left_out.contains(name) {
+                Some(format!(
+                    "The mirror's groups leave out {name:?}, so its application would have a leader \
+                     on each cluster. Stop all of its members before you start any here."
+                ))
+            } else if is_in_use {
                 Some(format!(
                     "Group {name:?} has members on the source, and has been used here too. Stop \
                      one side. To keep the source's, delete the group here."
@@ -150,13 +169,16 @@ impl Census {
     }
 }
 
-/// The source's groups that the mirror selects.
+/// The source's groups that the mirror selects, or that are `named`.
 async fn source_groups(
     source: &SourceCluster,
+    named: &[String],
 ) -> Result<BTreeMap<String, SourceGroup>, ClientError> {
     let cluster = &source.cluster;
     let listed = cluster.list_groups().await?.into_iter();
-    let names = Vec::from_iter(listed.filter(|name| source.config.groups.matches(name)));
+    let names = Vec::from_iter(
+        listed.filter(|name| source.config.groups.matches(name) || named.contains(name)),
+    );
     let (described, offsets) =
         tokio::join!(cluster.describe_groups(&names), cluster.committed_offsets(&names));
     let mut groups = BTreeMap::new();

@@ -61,7 +61,7 @@ pub(super) async fn carry_out(
     if coordinator_epochs(&image)? != coordinators {
         return Err(try_again("A coordinator has moved during the switch."));
     }
-    let PromoteMirrorRequest { topics, electing_groups, .. } = call;
+    let (topics, electing_groups) = (call.topics, call.elections.own);
     let decision = SwitchDecision { id, topics, partition_count, electing_groups };
     Ok(channel.change(mirror, MirrorChange::DecideSwitch(decision)).await?.topics)
 }

@@ -26,12 +26,12 @@ pub(super) async fn prepare(
     obstacles: &mut Vec<String>,
 ) -> Result<(Switch, Vec<LeaderEpoch>), ApiError> {
     let is_last = is_all_that_is_forwarded(source, &topics);
-    let first = Census::take(source, &topics, &call.electing_groups, is_last).await?;
+    let first = Census::take(source, &topics, &call.elections, is_last).await?;
     let quiet = Duration::from_millis(call.quiet_ms.max(0).unsigned_abs().into());
     sleep(quiet.min(MAX_QUIET)).await;
     let fence = plan_fence(source, &topics, call.fence, obstacles).await?;
     let coordinators = coordinator_epochs(&source.channel.metadata.image())?;
-    let census = Census::take(source, &topics, &call.electing_groups, is_last).await?;
+    let census = Census::take(source, &topics, &call.elections, is_last).await?;
     let direct = census.direct_use().since(&first.direct_use());
     obstacles.extend(direct.iter().map(|client| format!("A client has not moved: {client}.")));
     obstacles.extend(census.unfit_groups());
