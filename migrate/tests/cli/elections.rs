@@ -160,3 +160,21 @@ fn the_group_moves_with_its_own_wave_and_stays_until_that_is_rolled_back() {
     let _moved_again = Registry::join(&new);
     assert_eq!(members_on_source(&old), 1);
 }
+
+#[test]
+fn a_waves_clients_include_the_group_until_its_last_member_has_moved() {
+    let (work, old, new) = estate();
+    let own = "name: own, topics: [_schemas], groups: [schema-registry], steps: [forward_clients]";
+    work.playbook(&format!("{START}, wave: {{{own}}}, {}", wave("later", "a, b, c")));
+    let direct = Registry::join(&old);
+    work.in_wave("run", "own").exits(0);
+    let listed = || {
+        let clients = work.migrate(&["clients", "p.yaml", "--wave", "own", "--interval", "200ms"]);
+        let client = &clients.events("wave_clients")[0]["clients"][0];
+        ["name", "state"].map(|key| client[key].as_str().unwrap().to_owned())
+    };
+    assert_eq!(listed(), [GROUP, "not_moved"]);
+    drop(direct);
+    let _moved = Registry::join(&new);
+    assert_eq!(listed(), [GROUP, "moved"]);
+}

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ferry_wire::Offset;
-use ferry_wire::forwarding::DirectUse;
+use ferry_wire::forwarding::{DirectUse, Elections};
 use tokio::time::sleep;
 
 use super::cluster::Cluster;
@@ -17,7 +17,7 @@ use super::forwarding::Reach;
 use super::migration::Migration;
 use crate::failure::Result;
 use crate::journal::{Cutover, History};
-use crate::judge::clients::{Cause, Census, Extents, Gap, Placement, Routes};
+use crate::judge::clients::{Cause, Census, Extents, Gap, Observation, Placement, Routes};
 use crate::playbook::{Side, covers};
 
 pub use blocking::BlockingClients;
@@ -56,7 +56,7 @@ impl Watcher {
             |side| Selection { is_wanted: &is_wanted, copied: copied(placement.history, side) };
         let scopes = [Side::Source, Side::Destination].map(scope);
         let seen = tokio::join!(self.source.look(&scopes[0]), self.destination.look(&scopes[1]));
-        let routes = self.routes(placement).await;
+        let routes = self.routes(placement, &seen.0).await;
         let mut census =
             Census::of(seen.into(), routes.as_ref().ok().and_then(Option::as_ref), placement);
         census.gaps.extend(routes.err().map(|error| Gap {
@@ -70,12 +70,18 @@ impl Watcher {
     }
 
     /// Writes and commits show only between two looks, so the first time it takes both.
-    async fn routes(&mut self, placement: Placement<'_>) -> Result<Option<Routes>> {
+    async fn routes(
+        &mut self,
+        placement: Placement<'_>,
+        source: &Observation,
+    ) -> Result<Option<Routes>> {
         let earlier = self.direct_use.take();
         if !placement.history.cutovers().any(Cutover::is_forwarding) {
             return Ok(None);
         }
-        let elections = Default::default();
+        let electing = source.groups.iter().filter(|(_, group)| group.runs_without_topics());
+        let own = electing.map(|(name, _)| name.clone()).collect();
+        let elections = Elections { own, others: Vec::new() };
         let look = || {
             self.forwarder.forwarding(placement.playbook, None, Reach::DirectClients(&elections))
         };

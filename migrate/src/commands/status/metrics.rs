@@ -68,7 +68,7 @@ impl Collector for Metrics {
     /// The names of playbooks and of waves have no character that a label must escape.
     fn encode(&self, mut out: DescriptorEncoder) -> fmt::Result {
         let Snapshot { facts, subject, waves, per_second, seconds_left, .. } = &*self.0;
-        let mut family = |gauge: &str, help: &str, values: &[Series<'_>]| {
+        let mut family = |gauge: &str, help: &str, values: &[Series<'_>]| -> fmt::Result {
             if values.iter().all(|(_, value)| value.is_none()) {
                 return Ok(());
             }

@@ -103,6 +103,10 @@ impl GroupActivity {
         let subscribed = self.members.iter().flat_map(|member| member.topics.iter().flatten());
         subscribed.chain(self.commits.keys()).collect()
     }
+
+    pub fn runs_without_topics(&self) -> bool {
+        !self.members.is_empty() && self.topics().is_empty()
+    }
 }
 
 #[derive(Debug, Clone, Default)]

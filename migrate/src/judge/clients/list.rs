@@ -145,6 +145,20 @@ impl Placement<'_> {
         places
     }
 
+    /// One that runs without topics, as a schema registry's does, is in the one wave that lists it.
+    fn of_group<'t>(
+        &self,
+        name: &str,
+        group: &'t GroupActivity,
+    ) -> BTreeMap<Place, BTreeSet<&'t str>> {
+        match Vec::from_iter(self.playbook.waves_listing(name))[..] {
+            [wave] if group.runs_without_topics() => {
+                [(Place { wave: Some(wave.name.clone()), selected: true }, BTreeSet::new())].into()
+            }
+            _ => self.split(group.topics()),
+        }
+    }
+
     pub(super) fn cutover(&self, place: &Place) -> Option<&Cutover> {
         place.selected.then(|| self.history.part(place.wave.as_ref()))
     }
@@ -248,7 +262,7 @@ impl Lister<'_> {
     }
 
     fn add_group(&mut self, name: &str, group: &GroupActivity) {
-        for (place, topics) in self.placement.split(group.topics()) {
+        for (place, topics) in self.placement.of_group(name, group) {
             let is_here = |at: &&TopicPartition| topics.contains(&*at.topic);
             let reads_here = |member: &&GroupMember| {
                 let is_read =
