@@ -56,7 +56,9 @@ pub(super) fn settings(
     let values = properties.iter().map(|(name, (_, value))| (name.clone(), value.clone()));
     let file = JaasFile::read(path, &values.collect()).map_err(|problem| fault(&problem))?;
     let listeners = sasl_listeners(stated);
-    if listeners.is_empty() && file.has_server_section() {
+    // Controllers often share the brokers' options, and the users in the file are not theirs.
+    let is_broker = stated.get(keys::PROCESS_ROLES.name()).is_none_or(|it| it.contains("broker"));
+    if is_broker && listeners.is_empty() && file.has_server_section() {
         return Err(fault(
             "no listener is SASL_SSL or SASL_PLAINTEXT, so it protects nothing; make one so, or remove the option",
         ));

@@ -282,4 +282,10 @@ fn a_jaas_file_serves_the_listeners_that_have_no_entry_of_their_own() {
     assert!(merged["listener.name.a.plain.sasl.jaas.config"].contains(r#""user_ann"="hunter""#));
     assert!(!merged["listener.name.b.plain.sasl.jaas.config"].contains("ann"));
     assert!(with_variables(&variables[..1]).unwrap_err().to_string().contains("protects nothing"));
+    let controller = [
+        variables[0],
+        ("KAFKA_PROCESS_ROLES", "controller"),
+        ("KAFKA_LISTENERS", "CONTROLLER://:9093"),
+    ];
+    assert!(!with_variables(&controller).unwrap().roles.broker);
 }
