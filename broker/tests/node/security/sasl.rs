@@ -196,7 +196,9 @@ async fn a_redirect_is_followed_but_takes_the_secret_to_no_other_server() {
             .map_err(|it| it.to_string())
     };
     assert_eq!(first_message("token").await, Ok(()));
-    assert!(first_message(&format!("{other}/token")).await.unwrap_err().contains("401"));
+    assert!(
+        first_message(&format!("{other}/token")).await.unwrap_err().contains("not sent the secret")
+    );
     assert!(first_message("https://127.0.0.1/").await.unwrap_err().contains("another scheme"));
     assert!(first_message("").await.unwrap_err().contains("keeps redirecting"));
 }

@@ -1,6 +1,6 @@
 //! Keys and certificates as OpenSSL made them in ZooKeeper's time, and as NSS does.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ferry_client::Connection;
 use ferry_compat_tests::{Ferry, Port, Process, Scratch};
 use tokio::process::Command;
@@ -9,10 +9,20 @@ use super::{PASSWORD, client_config, properties};
 
 #[tokio::test]
 async fn keys_under_old_ciphers_and_a_certificate_signed_with_sha1_work() -> Result<()> {
+    for key in
+        ["rsa:2048", "ec -pkeyopt ec_paramgen_curve:P-256", "ec -pkeyopt ec_paramgen_curve:P-384"]
+    {
+        connect_with_old_stores(key).await.context(key)?;
+    }
+    Ok(())
+}
+
+async fn connect_with_old_stores(key: &str) -> Result<()> {
     let (folder, port) = (Scratch::new()?, Port::claim()?);
-    let new_key = "req -newkey rsa:2048 -nodes -sha1";
+    let new_key = format!("req -newkey {key} -nodes -sha1");
     for line in [
         format!("{new_key} -x509 -subj /CN=authority -keyout ca.key -out ca.pem"),
+        format!("{new_key} -x509 -subj /CN=authority -keyout impostor.key -out impostor.pem"),
         format!(
             "{new_key} -subj /CN=broker -addext subjectAltName=IP:127.0.0.1 -keyout plain.key -out request"
         ),
@@ -54,6 +64,11 @@ async fn keys_under_old_ciphers_and_a_certificate_signed_with_sha1_work() -> Res
     let under_rc2 = folder.write("rc2.pem", text("rc2.key")? + &text("own.pem")?)?;
     settings[0].1 = &under_rc2;
     Connection::connect(&port.address(), &config(&settings)?).await?;
+
+    // This authority has the same name, so only the signature tells it from the true one.
+    let impostor = folder.file("impostor.pem");
+    let misled = [settings[0], ("ssl.truststore.location", &impostor), settings[2]];
+    ensure!(Connection::connect(&port.address(), &config(&misled)?).await.is_err());
 
     settings[2].1 = "another";
     ensure!(config(&settings).is_err_and(|it| it.to_string().contains("ssl.key.password")));

@@ -96,9 +96,14 @@ async fn follow(
     mut form: Option<Form<'_>>,
 ) -> Result<(StatusCode, Bytes), Failure> {
     let mut authorization = form.map(|it| it.authorization);
+    let has_secret = authorization.is_some();
     for _ in 0..=MAX_REDIRECTS {
         let response = send(&uri, tls, authorization, form.map(|it| it.body)).await?;
         let status = response.status();
+        if status == StatusCode::UNAUTHORIZED && has_secret && authorization.is_none() {
+            let server = uri.authority().map_or("", |it| it.as_str());
+            return Err(format!("it redirects to {server}, which is not sent the secret").into());
+        }
         let Some(location) = response.headers().get(LOCATION).filter(|_| status.is_redirection())
         else {
             return Ok((

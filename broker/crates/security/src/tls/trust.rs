@@ -92,7 +92,7 @@ impl Trust {
 
     /// This is for the authorities that a store names, and not for those of the system.
     pub fn allow_sha1(&mut self) {
-        self.certificate_algorithms.push(&super::sha1_signatures::Sha1WithRsa);
+        self.certificate_algorithms.extend(super::sha1_signatures::ALGORITHMS);
     }
 
     fn check(
@@ -204,7 +204,7 @@ impl Trust {
                 Role::Client => "its extended key usage lacks clientAuth".into(),
             }),
             (_, webpki::Error::UnsupportedSignatureAlgorithmContext(_)) => Flaw::Other(
-                "its chain is signed in a way that Ferry lacks, such as ECDSA with SHA-1".into(),
+                "its chain is signed in a way that Ferry lacks, such as DSA or MD5".into(),
             ),
             (_, error) => Flaw::Other(error.to_string()),
         })
