@@ -22,10 +22,14 @@ struct Registry<'a> {
 
 impl<'a> Registry<'a> {
     fn join(cluster: &'a TestCluster) -> Self {
+        Self::join_as(cluster, GROUP)
+    }
+
+    fn join_as(cluster: &'a TestCluster, group: &str) -> Self {
         let config = ClientConfig::new(&cluster.address).unwrap();
         let connection = cluster.wait(Connection::connect(&cluster.address, &config)).unwrap();
         let join = JoinGroupRequest::default()
-            .with_group_id(GroupId(text(GROUP)))
+            .with_group_id(GroupId(text(group)))
             .with_session_timeout_ms(600_000)
             .with_rebalance_timeout_ms(600_000)
             .with_protocol_type(text("sr"))
@@ -177,4 +181,33 @@ fn a_waves_clients_include_the_group_until_its_last_member_has_moved() {
     drop(direct);
     let _moved = Registry::join(&new);
     assert_eq!(listed(), [GROUP, "moved"]);
+}
+
+#[test]
+fn a_group_that_is_left_out_holds_the_forwarding_up_while_its_topics_are_unknown() {
+    let (work, old, _new) = estate();
+    let (direct, _second) = (Registry::join(&old), Registry::join_as(&old, "second"));
+    let groups = "groups: {include: ['.*'], exclude: [schema-registry]}";
+    work.playbook_with(groups, &format!("{START}, forward_clients"));
+    work.migrate(&["plan", "p.yaml"]).advises("blocker", "torn", "leaves out schema-registry");
+    work.run().exits(3).says("leaves out schema-registry");
+    drop(direct);
+    work.run().exits(0);
+}
+
+#[test]
+fn a_group_that_has_switched_with_the_wrong_wave_must_leave_the_source() {
+    let (work, old, new) = teams(&[]);
+    let first = wave("first", "a").replace("steps:", &format!("groups: [{GROUP}], steps:"));
+    let own = "wave: {name: own, steps: [forward_clients: {timeout: 1s}]}";
+    work.playbook(&format!("{START}, {first}, {own}"));
+    work.in_wave("run", "first").exits(1);
+    let moved = Registry::join(&new);
+    work.in_wave("run", "first").exits(0);
+    wait_until("the source has let the member go", || members_on_source(&old) == 0);
+    drop(moved);
+    let restarted = Registry::join(&old);
+    work.in_wave("run", "own").exits(1).says("has switched, but has a leader on the source");
+    drop(restarted);
+    work.in_wave("run", "own").exits(0);
 }

@@ -3,7 +3,7 @@
 
 use super::Examination;
 use super::advice::Severity;
-use super::applications::Applications;
+use super::applications::{Application, Applications};
 use super::facts::PreflightFacts;
 use crate::code::Code;
 use crate::failure::Failure;
@@ -25,7 +25,8 @@ pub(super) fn examine(facts: &PreflightFacts<'_>, found: &mut Examination) {
             found.add(Severity::Blocker, Code::Torn, what, "Add that group to `groups`.");
         }
     }
-    if whole.waves.iter().any(|wave| forwards(Some(&wave.name)))
+    let mut parts = whole.waves.iter().map(|wave| Some(&*wave.name)).chain([None]);
+    if parts.any(forwards)
         && let Err(failure) = applications.require_owners(whole)
     {
         found.add_failure(Code::Torn, failure);
@@ -33,9 +34,13 @@ pub(super) fn examine(facts: &PreflightFacts<'_>, found: &mut Examination) {
 }
 
 impl Applications {
+    fn of_group(&self, group: &str) -> Option<&Application> {
+        self.all.iter().find(|it| it.group.as_deref() == Some(group))
+    }
+
     /// Returns the wave that the group goes with, if that is known. Without waves it is `None`.
     pub fn owner_of<'a>(&self, group: &str, whole: &'a Playbook) -> Option<Option<&'a str>> {
-        let application = self.all.iter().find(|it| it.group.as_deref() == Some(group));
+        let application = self.of_group(group);
         let wave_of = |topic: &String| {
             let wave = whole.wave_of(topic).map(|wave| &*wave.name);
             (whole.topics.matches(topic) && wave.is_none() == whole.waves.is_empty())
@@ -50,12 +55,27 @@ impl Applications {
         }
     }
 
-    /// Fails if a running group would be relayed, and nothing says with which wave it must switch.
+    /// Fails if a running group may have topics that move, and nothing says with which wave.
     pub fn require_owners(&self, whole: &Playbook) -> Result<(), Failure> {
         let running = self.electing.iter().filter(|(_, has_members)| **has_members);
-        let mut unknown = Vec::from_iter(running.map(|(group, _)| group));
-        unknown
-            .retain(|group| whole.groups.matches(group) && self.owner_of(group, whole).is_none());
+        let unknown = running.map(|it| it.0).filter(|group| self.owner_of(group, whole).is_none());
+        let (unknown, mut left_out): (Vec<_>, Vec<_>) =
+            unknown.partition(|group| whole.groups.matches(group));
+        left_out.retain(|group| {
+            self.of_group(group)
+                .is_none_or(|it| it.topics.iter().any(|it| whole.topics.matches(it)))
+        });
+        if !left_out.is_empty() {
+            let what = format!(
+                "`groups` leaves out {}, whose applications may have topics that move, and would then \
+                 have a leader on each cluster",
+                some_of(left_out)
+            );
+            return Err(Failure::found(what).remedy(
+                "Add them to `groups`, or stop their members. If all of their topics stay on the \
+                 source, write `preflight: { ignore: [torn] }`.",
+            ));
+        }
         if unknown.is_empty() || whole.waves.is_empty() {
             return Ok(());
         }

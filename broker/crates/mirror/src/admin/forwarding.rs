@@ -96,6 +96,13 @@ impl MirrorAdmin {
                  be a second. Stop its members here until the forwarding has begun."
             )
         }));
+        // Its topics may be among these, if the playbook has listed it in the wrong wave.
+        obstacles.extend(census.left_behind.iter().map(|group| {
+            format!(
+                "Group {group:?} has switched, but has a leader on the source, and one that starts \
+                 here would be a second. Stop its members on the source for good."
+            )
+        }));
         obstacles.extend(census.reports.lagging);
         if !obstacles.is_empty() {
             return Ok(ForwardMirrorResponse { obstacles, ..Default::default() });

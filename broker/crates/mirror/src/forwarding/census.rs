@@ -13,6 +13,7 @@ use kafka_protocol::ResponseError;
 use twox_hash::XxHash3_64;
 
 use super::SourceGroup;
+use super::groups::has_switched;
 use super::tasks::ask_all;
 use crate::channel::MirrorChannel;
 use crate::protocol::calls::{ForwardingTask, GroupReport, ReportScope};
@@ -68,6 +69,8 @@ pub(crate) struct Census {
     groups: BTreeMap<String, SourceGroup>,
     /// Those among them that the mirror does not select, and so does not relay.
     left_out: BTreeSet<String>,
+    /// The source's groups that have a leader there, although an earlier switch has moved them.
+    pub left_behind: Vec<String>,
 }
 
 impl Census {
@@ -85,6 +88,10 @@ impl Census {
         let reports = Reports::gather(&source.channel, topics, names.into_iter().collect());
         let reports = reports.await?;
         let topics = BTreeSet::from_iter(topics.iter().map(String::as_str));
+        let image = source.channel.metadata.image();
+        let left_behind =
+            groups.iter().filter(|(name, it)| it.elects() && has_switched(&image, name));
+        let left_behind = left_behind.map(|(name, _)| name.clone()).collect();
         groups.retain(|name, group| {
             let is_rebalancing = group.description.members.iter().any(|it| it.topics.is_none());
             let is_relayed = !reports.groups[name].members.is_empty();
@@ -97,7 +104,7 @@ impl Census {
                 || is_rebalancing && group.offsets.is_empty()
         });
         let left_out = groups.keys().filter(|name| !source.config.groups.matches(name));
-        Ok(Self { left_out: left_out.cloned().collect(), reports, groups })
+        Ok(Self { left_out: left_out.cloned().collect(), left_behind, reports, groups })
     }
 
     /// The groups that a switch of the topics moves.

@@ -1,8 +1,9 @@
 //! Relays the calls about a group that lives on the source. Its direct and its moved members are
 //! then one group.
 //!
-//! A group lives here once it has members or commits here, or a switch has named it. Any other lives on the source if it uses
-//! a forwarded topic, or has members that use no topic at all, as Kafka Connect's do.
+//! A group lives here once it has members or commits here, or a switch has named it. Any other
+//! lives on the source if it uses a forwarded topic, or has members that use no topic at all, as
+//! Kafka Connect's do.
 
 mod membership;
 mod memory;
@@ -236,7 +237,7 @@ fn copied_since(image: &ClusterImage, topic: &str) -> Timestamp {
     mirror.map_or(Timestamp::NONE, |mirror| mirror.started)
 }
 
-fn has_switched(image: &ClusterImage, group: &str) -> bool {
+pub(super) fn has_switched(image: &ClusterImage, group: &str) -> bool {
     let mut switched = image.mirrors().flat_map(|mirror| &mirror.switched_groups);
     let topic_of = |it: &SwitchedGroup| image.topic(&it.topic).map(|topic| topic.forwarding());
     switched.any(|it| it.group == group && topic_of(it) == Some(ForwardingState::Switched))
