@@ -94,6 +94,7 @@ impl BrokerLifecycleManager {
             blocking(move || manager.replicas.whole_since(&manager.quorum.committed())).await?;
         let request = self.registration(endpoints, clean_epoch);
         loop {
+            let mut pause = SHORT_PAUSE;
             let obstacle = match self
                 .controller
                 .send(&request)
@@ -107,6 +108,7 @@ impl BrokerLifecycleManager {
                 }
                 // The run before this one may be dead, and its session about to end.
                 Ok((Some(ResponseError::DuplicateBrokerRegistration), _)) => {
+                    pause = SHORT_PAUSE * 10;
                     format!("another broker is running with node.id {}", self.identity.id)
                 }
                 Ok((Some(error), _)) if error.is_retriable() => {
@@ -120,7 +122,7 @@ impl BrokerLifecycleManager {
             if Instant::now() > deadline || self.lifetime.is_stopping() {
                 return Err(self.cannot_join(&obstacle));
             }
-            let _ = timeout(SHORT_PAUSE, leader.changed()).await;
+            let _ = timeout(pause, leader.changed()).await;
         }
     }
 

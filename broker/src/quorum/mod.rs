@@ -60,10 +60,16 @@ impl QuorumHandle {
         let dir = config.storage.metadata_log_dir();
         let directory = storage.metadata.id().context("the metadata folder has no id")?;
         let member = config.quorum.for_node(config.node_id, directory);
+        let is_new = !dir.try_exists()?;
         let (disk, mut quorum, replayer) = open_or_replace(&dir, config, &member)
             .with_context(|| format!("cannot open {}", dir.display()))?;
         if disk.end().offset == Offset(0) && config.roles.controller {
-            keep_from_founding(&mut quorum, storage)?;
+            let kept = keep_from_founding(&mut quorum, storage);
+            // An empty log would be in the way of the true one, which may be moved here.
+            if kept.is_err() && is_new {
+                std::fs::remove_dir_all(&dir)?;
+            }
+            kept?;
         }
         let settings = config.quorum.clone();
         let identity = Arc::new(Identity {

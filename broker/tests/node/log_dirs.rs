@@ -224,6 +224,7 @@ async fn a_node_that_has_lost_sight_of_its_metadata_founds_no_empty_cluster() {
         let started = ferry_broker::Broker::start(cluster.config(0, &cluster.id())).await;
         assert!(started.is_err_and(|error| error.to_string().contains(words)), "{log_dirs}");
     }
+    assert!(!std::path::Path::new(&b).join("__cluster_metadata-0").exists());
     cluster.configure("metadata.log.dir", &a);
     cluster.start_node(0).await;
     assert_eq!(cluster.client(0).await.read("t", 0, 0).await, ["kept"]);

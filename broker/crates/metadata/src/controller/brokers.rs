@@ -59,7 +59,10 @@ impl Controller {
             let kept_its_folders = old.log_dirs.iter().all(|id| broker.log_dirs.contains(id));
             // A folder's lock admits one process, so whoever has the folders has outlived the last.
             if is_alive && !old.fenced && (!kept_its_folders || old.log_dirs.is_empty()) {
-                let message = format!("Another broker is running with node.id {}.", old.id);
+                let message = format!(
+                    "A broker with node.id {} and other folders runs, or has only just stopped.",
+                    old.id
+                );
                 return Err(ApiError::new(ResponseError::DuplicateBrokerRegistration, message));
             }
             self.set_fenced(&old, true);
