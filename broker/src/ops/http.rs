@@ -16,7 +16,7 @@ use hyper_util::service::TowerToHyperService;
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::metrics::Monitored;
+use super::metrics::{Monitored, render};
 use crate::descriptors::Descriptors;
 use crate::network::accept;
 
@@ -88,8 +88,19 @@ async fn ready(State(node): State<Observed>) -> Response {
 }
 
 async fn metrics(State(observed): State<Observed>) -> Response {
-    let render = move || super::metrics::render(observed.get().as_deref(), &observed.folders);
-    match ferry_env::blocking(render).await {
+    let rendered = match observed.get() {
+        Some(node) => {
+            let (lifetime, folders) = (node.lifetime.clone(), observed.folders.clone());
+            // A disk that hangs may hold a log that a mirror's metrics need. It also stops the node.
+            tokio::select! {
+                biased;
+                () = lifetime.stopping() => render(None, &observed.folders),
+                whole = ferry_env::blocking(move || render(Some(&node), &folders)) => whole,
+            }
+        }
+        None => render(None, &observed.folders),
+    };
+    match rendered {
         Err(error) => unavailable(error),
         Ok(text) => ([(header::CONTENT_TYPE, OPEN_METRICS)], text).into_response(),
     }

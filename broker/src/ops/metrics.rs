@@ -28,7 +28,7 @@ pub(crate) struct Monitored {
     pub mirrors: Option<MirrorAdmin>,
 }
 
-/// Writes all metrics, as they are now, as OpenMetrics text. It blocks the thread.
+/// Writes all metrics, as they are now, as OpenMetrics text. With a node, it blocks the thread.
 pub(super) fn render(
     node: Option<&Monitored>,
     folders: &[Arc<Folder>],

@@ -33,7 +33,7 @@ impl FailingFolder {
     pub async fn gets_out_of_the_way(&self, cluster: &FerryCluster) -> Result<Duration> {
         let began = Instant::now();
         let witness = cluster.nodes[(self.node + 1) % FerryCluster::SIZE].client();
-        eventually("the failed folder's partitions to move", async || {
+        let moved = eventually("the failed folder's partitions to move", async || {
             let metadata = witness.cluster()?.metadata().await?;
             for name in &self.partitions {
                 let partition = metadata.partition(name).context("a partition is gone")?;
@@ -41,13 +41,12 @@ impl FailingFolder {
                 ensure!(partition.leader.is_some() && !is_in_sync, "{name} has {partition:?}");
             }
             Ok(())
-        })
-        .await?;
-        let took = began.elapsed();
-        eventually("the failed folder to show", async || {
+        });
+        // Monitoring asks from the first moment, so a scrape meets the disk before the node knows.
+        let shown = eventually("the failed folder to show", async || {
             self.shows(&cluster.nodes[self.node]).await
-        })
-        .await?;
+        });
+        let (took, ()) = tokio::try_join!(async { moved.await.map(|()| began.elapsed()) }, shown)?;
         Ok(took)
     }
 
